@@ -1,0 +1,187 @@
+/* Takes calls from the ring and answers them. System calls are raw, to stay clear of blocking.c. */
+#include "ring.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdio_ext.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+static struct ring *ring;
+static int bell_fd;
+static struct pollfd log_pipes[RING_STREAMS];
+static unsigned cursor;
+static bool calls_come_quickly;
+static __thread bool in_call __attribute__((tls_model("initial-exec")));
+
+static uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static struct slot *current_slot(void)
+{
+    return &ring->slots[cursor % RING_SLOTS];
+}
+
+static char *area_of(const struct slot *slot)
+{
+    return ring->areas + (size_t)slot->area * ring->area_bytes;
+}
+
+/* A process that the function forks must not speak for the handler. */
+static void detach_child(void)
+{
+    ring = NULL;
+    in_call = false;
+}
+
+int ring_attach(int memory, int bell, const int logs[RING_STREAMS])
+{
+    struct stat file;
+    if (fstat(memory, &file) != 0)
+        return errno;
+    ring = mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+    if (ring == MAP_FAILED)
+        return errno;
+    if (ring->version != RING_VERSION)
+        return EPROTO;
+    bell_fd = bell;
+    for (int i = 0; i < RING_STREAMS; i++)
+        log_pipes[i] = (struct pollfd){.fd = logs[i], .events = POLLIN};
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    return pthread_atfork(NULL, NULL, detach_child);
+}
+
+/* The server arms the bell before it looks, so one ring covers everything until its next look. */
+static void ring_bell(void)
+{
+    static const uint64_t one = 1;
+    if (atomic_exchange(&ring->bell_armed, 0))
+        syscall(SYS_write, bell_fd, &one, sizeof one);
+}
+
+static bool try_take(struct slot *slot)
+{
+    uint32_t expected = SLOT_POSTED;
+    return atomic_load(&slot->state) == SLOT_POSTED &&
+           atomic_compare_exchange_strong(&slot->state, &expected, SLOT_TAKEN);
+}
+
+/*
+ * Waking a sleeping core costs more than a short call. So a handler whose last call came within
+ * the spin time polls that long for the next, and offers its core to others as it does.
+ */
+static void await_call(struct slot *slot)
+{
+    uint64_t spin_end = now_ns() + ring->spin_ns;
+    while (calls_come_quickly && now_ns() < spin_end) {
+        sched_yield();
+        if (try_take(slot))
+            return;
+    }
+    do {
+        atomic_store(&ring->sleeping, 1);
+        if (atomic_load(&slot->state) != SLOT_POSTED)
+            syscall(SYS_futex, &ring->sleeping, FUTEX_WAIT, 1, NULL, NULL, 0);
+    } while (!try_take(slot));
+    atomic_store(&ring->sleeping, 0);
+    calls_come_quickly = now_ns() < spin_end;
+}
+
+struct call ring_take(void)
+{
+    struct slot *slot = current_slot();
+    if (!try_take(slot))
+        await_call(slot);
+    slot->started_ns = now_ns();
+    in_call = true;
+    return (struct call){
+        .payload = area_of(slot),
+        .length = slot->length,
+        .activation_id = slot->activation_id,
+        .deadline_epoch_ms = slot->deadline_epoch_ms,
+    };
+}
+
+/*
+ * Bytes written so far are those the server has read plus those still in the pipe. The server
+ * cuts each stream at these offsets, so the next call can start before the pipes are drained.
+ */
+static void mark_log_ends(struct slot *slot)
+{
+    if (__fpending(stdout) > 0)
+        fflush(stdout);
+    for (;; sched_yield()) {
+        uint32_t version = atomic_load(&ring->log_version);
+        if (syscall(SYS_poll, log_pipes, RING_STREAMS, 0) < 0 && errno == EINTR)
+            continue;
+        for (int i = 0; i < RING_STREAMS; i++) {
+            int unread = 0;
+            if (log_pipes[i].revents & POLLIN)
+                ioctl(log_pipes[i].fd, FIONREAD, &unread);
+            slot->log_end[i] = atomic_load(&ring->log_read[i]) + (uint64_t)unread;
+        }
+        if (version % 2 == 0 && version == atomic_load(&ring->log_version))
+            return;
+    }
+}
+
+void ring_reply(uint32_t status, const char *reply, size_t length)
+{
+    if (ring == NULL)
+        _exit(0);
+    in_call = false;
+    struct slot *slot = current_slot();
+    if (length <= ring->area_bytes)
+        memcpy(area_of(slot), reply, length);
+    slot->length = length > UINT32_MAX ? UINT32_MAX : (uint32_t)length;
+    slot->status = status;
+    mark_log_ends(slot);
+    slot->finished_ns = now_ns();
+    /* A signal handler may have jumped out of a blocking call. */
+    atomic_store_explicit(&ring->blocked_since_ns, 0, memory_order_relaxed);
+    atomic_store(&slot->state, SLOT_DONE);
+    cursor++;
+    ring_bell();
+}
+
+bool ring_in_call(void)
+{
+    return in_call;
+}
+
+static void publish_blocked_since(uint64_t since_ns)
+{
+    int saved_errno = errno;
+    atomic_store(&ring->blocked_since_ns, since_ns);
+    if (atomic_load(&ring->watched))
+        ring_bell();
+    errno = saved_errno;
+}
+
+void ring_block(void)
+{
+    in_call = false;
+    publish_blocked_since(now_ns());
+}
+
+void ring_wake(void)
+{
+    if (ring == NULL)
+        return;
+    current_slot()->blocked_ns += now_ns() - ring->blocked_since_ns;
+    publish_blocked_since(0);
+    in_call = true;
+}

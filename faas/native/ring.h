@@ -1,0 +1,71 @@
+/* The handler's side of the memory it shares with the server. dispatch/ring.rs is the other side. */
+#ifndef MANX_RING_H
+#define MANX_RING_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define RING_VERSION 1
+#define RING_SLOTS 32
+#define RING_STREAMS 2
+#define ACTIVATION_ID_CHARS 32
+
+#define EXPORTED __attribute__((visibility("default")))
+
+/*
+ * The server moves a slot from EMPTY to POSTED and may take it back. The handler moves it to TAKEN
+ * and then DONE. Both leave POSTED by compare-and-swap, so a call runs here or is recalled.
+ */
+enum slot_state { SLOT_EMPTY, SLOT_POSTED, SLOT_TAKEN, SLOT_DONE };
+
+struct slot {
+    _Alignas(128) _Atomic uint32_t state;
+    uint32_t area;   /* holds the payload, and then the reply */
+    uint32_t length; /* of a reply that does not fit: its full length */
+    uint32_t status;
+    uint64_t deadline_epoch_ms;
+    uint64_t started_ns;
+    uint64_t finished_ns;
+    _Atomic uint64_t blocked_ns;
+    uint64_t log_end[RING_STREAMS]; /* bytes written to each stream when the call ended */
+    char activation_id[ACTIVATION_ID_CHARS];
+};
+
+struct ring {
+    uint32_t version;
+    uint32_t area_bytes;
+    uint32_t spin_ns;
+    _Atomic uint32_t watched;     /* the server wants the bell when a call blocks or wakes */
+    _Atomic uint32_t bell_armed;  /* set by the server, cleared by whoever rings */
+    _Atomic uint32_t sleeping;    /* the handler needs a futex wake for its next call */
+    _Atomic uint32_t log_version; /* odd while the server reads a stream */
+    _Atomic uint64_t log_read[RING_STREAMS];
+    _Atomic uint64_t blocked_since_ns; /* zero unless the call is blocked */
+    struct slot slots[RING_SLOTS];
+    char areas[];
+};
+
+_Static_assert(sizeof(struct slot) == 128, "layout is shared with ring.rs");
+_Static_assert(offsetof(struct ring, slots) == 128, "layout is shared with ring.rs");
+
+struct call {
+    const char *payload;
+    size_t length;
+    const char *activation_id;
+    uint64_t deadline_epoch_ms;
+};
+
+/* Maps the ring. `logs` are read ends of standard output and error. Returns 0 or an errno. */
+int ring_attach(int memory, int bell, const int logs[RING_STREAMS]);
+/* Waits for the next call. */
+struct call ring_take(void);
+void ring_reply(uint32_t status, const char *reply, size_t length);
+
+/* True on the thread that runs a call, while it runs one and is not already counted as blocked. */
+bool ring_in_call(void);
+void ring_block(void);
+void ring_wake(void);
+
+#endif

@@ -1,0 +1,119 @@
+"""Finds what an import left behind that forked handlers must not share.
+
+Random generators and file positions can be renewed in each handler. Connections, threads and child
+processes cannot, so they are obstacles: the server then imports the action in every handler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import os
+import stat
+import sys
+from typing import Any
+
+from . import family
+
+
+def open_descriptors() -> set[int]:
+    listed = map(int, os.listdir("/proc/self/fd"))
+    # The listing includes its own descriptor, closed by now.
+    return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}
+
+
+class Inherited:
+    def __init__(self, own_fds: set[int]) -> None:
+        self._read_files: list[int] = []
+        self._generators = _find_generators()
+        self.obstacle = self._sort_descriptors(own_fds) or _find_company()
+
+    def renew(self) -> None:
+        """Runs in each new handler."""
+        for generator in self._generators:
+            _reseed(generator)
+        if "torch" in sys.modules:
+            sys.modules["torch"].seed()
+        for fd in self._read_files:
+            _reopen(fd)
+
+    def _sort_descriptors(self, own_fds: set[int]) -> str | None:
+        obstacle = None
+        for fd in sorted(open_descriptors() - own_fds):
+            # A thread of the action may close a descriptor at any moment.
+            with contextlib.suppress(OSError):
+                obstacle = self._sort_descriptor(fd) or obstacle
+        return obstacle
+
+    def _sort_descriptor(self, fd: int) -> str | None:
+        found = os.fstat(fd)
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        target = os.readlink(f"/proc/self/fd/{fd}")
+        is_log = any(os.path.samestat(found, os.fstat(stream)) for stream in (1, 2))
+        if is_log or target in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
+            return None
+        if stat.S_ISSOCK(found.st_mode):
+            return "its import leaves a socket open"
+        if stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode):
+            if flags & os.O_ACCMODE == os.O_RDONLY:
+                self._read_files.append(fd)
+                return None
+            if flags & os.O_ACCMODE == os.O_WRONLY and flags & os.O_APPEND:
+                return None
+        return f"its import leaves {target} open"
+
+
+def _find_company() -> str | None:
+    if family.child_pids():
+        return "its import leaves a child process"
+    if _thread_count() > 1:
+        # Pools that are safe to fork, such as OpenBLAS's, stop their threads when a fork begins.
+        pid = os.fork()
+        if pid == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+        if _thread_count() > 1:
+            return "its import leaves threads running"
+    return None
+
+
+def _thread_count() -> int:
+    return len(os.listdir("/proc/self/task"))
+
+
+def _find_generators() -> list[Any]:
+    """The `random` module renews its own default generator; nothing renews these."""
+    kinds: list[type] = []
+    if "random" in sys.modules:
+        kinds.append(getattr(sys.modules["random"], "Random", _Absent))
+    if "numpy.random" in sys.modules:
+        kinds += [sys.modules["numpy.random"].BitGenerator, sys.modules["numpy.random"].RandomState]
+    if not kinds:
+        return []
+    wanted = tuple(kinds)
+    # Unlike isinstance, this never wakes a lazy proxy object.
+    return [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+
+
+class _Absent:
+    """Stands for `random.Random` when an action's own module is named `random`."""
+
+
+def _reseed(generator: Any) -> None:
+    if hasattr(generator, "random_raw"):
+        generator.state = type(generator)().state
+    elif hasattr(generator, "get_state"):
+        # A RandomState's bit generator is renewed on its own; this drops its spare normal value.
+        generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
+    else:
+        generator.seed()
+
+
+def _reopen(fd: int) -> None:
+    """Gives this process its own position in a file."""
+    private = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        os.lseek(private, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(private, fd, inheritable=os.get_inheritable(fd))
+    os.close(private)

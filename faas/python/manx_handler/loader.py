@@ -1,0 +1,86 @@
+"""Imports an action's code, once, and tells the server whether the result can be forked."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import site
+import sys
+import types
+from typing import TYPE_CHECKING, TypedDict
+
+from . import forksafety, native, serving
+from .control import Channel, Report
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# OpenWhisk's name for the module, which keeps `if __name__ == "__main__"` blocks from running.
+MODULE_NAME = "main__"
+MAX_ERROR_CHARS = 4000
+
+
+class Request(TypedDict):
+    folder: str
+    main: str
+    env: dict[str, str]
+
+
+class Action:
+    def __init__(self, main: Callable[[object], object], state: forksafety.Inherited) -> None:
+        self.main = main
+        self.after_fork = state.renew
+
+
+def load(encoded_request: bytes, channel: Channel) -> Action | None:
+    request: Request = json.loads(encoded_request)
+    own_fds = forksafety.open_descriptors()
+    try:
+        main = _import_main(request)
+    except BaseException as error:
+        summary = serving.log_exception(error)
+        _flush()
+        channel.send(Report(report="failed", error=summary[:MAX_ERROR_CHARS]))
+        return None
+    _flush()
+    state = forksafety.Inherited(own_fds)
+    # A collection writes to every object it visits, which would copy the template's pages into
+    # each handler. Frozen objects are never visited.
+    gc.freeze()
+    channel.send(Report(report="loaded", obstacle=state.obstacle))
+    return Action(main, state)
+
+
+def _flush() -> None:
+    serving.flush_streams()
+    native.flush_c_streams()
+
+
+def _import_main(request: Request) -> Callable[[object], object]:
+    folder = request["folder"]
+    os.chdir(folder)
+    os.environ.update(request["env"])
+    _add_search_paths(folder)
+    path = os.path.join(folder, "__main__.py")
+    sys.argv = [path]
+    module = types.ModuleType(MODULE_NAME)
+    module.__file__ = path
+    sys.modules[MODULE_NAME] = module
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    exec(code, module.__dict__)
+    main: Callable[[object], object] | None = getattr(module, request["main"], None)
+    if not callable(main):
+        raise LookupError(f"the code defines no function named {request['main']!r}")
+    return main
+
+
+def _add_search_paths(folder: str) -> None:
+    """Puts the action's own files, and its virtualenv's, ahead of the interpreter's packages."""
+    inherited = list(sys.path)
+    libraries = os.path.join(folder, "virtualenv", "lib")
+    if os.path.isdir(libraries):
+        for version in sorted(os.listdir(libraries)):
+            site.addsitedir(os.path.join(libraries, version, "site-packages"))
+    sys.path[:] = [folder, *sys.path[len(inherited) :], *inherited]

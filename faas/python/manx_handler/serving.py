@@ -1,0 +1,100 @@
+"""A handler's loop: take a call, run the function, answer."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+import types
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from . import codec, native
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
+RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
+
+_streams: list[Any] = [sys.stdout, sys.stderr]
+_event_loop: Any = None
+
+
+def prepare_interpreter() -> None:
+    for stream in _streams:
+        # Whole lines leave at once, so a function that is killed keeps its log.
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, *_streams):
+        try:
+            stream.flush()
+        except Exception:  # The function may have closed or replaced it.
+            continue
+
+
+def log_exception(error: BaseException) -> str:
+    """Prints the traceback without this package's frames, and returns a one-line summary."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    report = "".join(traceback.format_exception(type(error), error, frames))
+    with open(2, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as log:
+        log.write(report)
+    try:
+        detail = str(error)
+    except Exception:
+        detail = ""
+    return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
+
+
+def serve(main: Callable[[object], object], fds: list[int]) -> NoReturn:
+    memory, bell, stdout, stderr = fds
+    errno = native.attach(memory, bell, stdout, stderr, os.environ._data)  # type: ignore[attr-defined]
+    if errno != 0:
+        raise OSError(errno, f"cannot attach the call ring: {os.strerror(errno)}")
+    os.close(memory)
+    decode, encode, exchange = codec.decode, codec.encode, native.exchange
+    payload = native.take()
+    while True:
+        try:
+            result = main(decode(payload))
+            if type(result) is not dict:
+                result = _settle(result)
+        except BaseException as error:
+            status, reply = _failure(error)
+        else:
+            try:
+                status, reply = RETURNED, encode(result)
+            except Exception as error:
+                status, reply = INVALID_RESULT, f"{type(error).__name__}: {error}"
+            del result
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        except Exception:
+            flush_streams()
+        payload = exchange(status, reply)
+
+
+def _settle(result: object) -> object:
+    if isinstance(result, types.CoroutineType):
+        global _event_loop
+        if _event_loop is None:
+            import asyncio
+
+            _event_loop = asyncio.new_event_loop()
+        result = _event_loop.run_until_complete(result)
+    return {} if result is None else result
+
+
+def _failure(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, str):
+            print(error.code, file=sys.stderr)
+        flush_streams()
+        os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
+    return OUT_OF_MEMORY if isinstance(error, MemoryError) else RAISED, log_exception(error)

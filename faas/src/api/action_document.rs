@@ -1,0 +1,286 @@
+//! An action as the API writes it: what a PUT may say, and what a GET answers.
+
+use std::borrow::Cow;
+use std::ops::RangeInclusive;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::error::ApiError;
+use crate::entity::action::{
+    Action, CodeDigest, Exec, Limits, MAX_CODE_BYTES, MAX_PAYLOAD_BYTES, PYTHON_KIND, Program,
+    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing,
+};
+use crate::entity::name::{FullName, MAX_NAME_BYTES};
+use crate::entity::pairs::{Pair, Pairs};
+use crate::sandbox::archive;
+use crate::{clock, json};
+
+pub(super) const TIMEOUT_MS: RangeInclusive<u32> = 100..=300_000;
+pub(super) const LOGS_MIB: RangeInclusive<u32> = 0..=10;
+pub(super) const CONCURRENCY: RangeInclusive<u32> = 1..=500;
+pub(super) const MIN_MEMORY_MIB: u32 = 128;
+/// Zipped code in base64, with parameters and annotations.
+pub(super) const MAX_PUT_BYTES: usize = MAX_CODE_BYTES / 3 * 4 + 3 * MAX_PAYLOAD_BYTES;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Put {
+    exec: Option<ExecPut>,
+    parameters: Option<Pairs>,
+    annotations: Option<Pairs>,
+    del_annotations: Option<Vec<String>>,
+    limits: Option<LimitsPut>,
+    version: Option<String>,
+    publish: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+struct ExecPut {
+    kind: String,
+    code: Option<String>,
+    main: Option<String>,
+    components: Option<Vec<String>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+struct LimitsPut {
+    timeout: Option<u32>,
+    memory: Option<u32>,
+    logs: Option<u32>,
+    concurrency: Option<u32>,
+}
+
+/// Applies a PUT's body to the action that it replaces, if any. Also returns new code.
+/// This may inflate a zip, so it belongs on a thread that may block.
+pub(super) fn apply_put(
+    body: &[u8],
+    name: FullName,
+    old: Option<&Action>,
+    max_memory_mib: u32,
+) -> Result<(Action, Option<Bytes>), ApiError> {
+    let body = json::trim(body);
+    if json::inspect(body, |_| ()).map_err(ApiError::malformed)? != json::Shape::Object {
+        return Err(ApiError::malformed("it is an array, expected a JSON object"));
+    }
+    let put: Put = serde_json::from_slice(body).map_err(ApiError::malformed)?;
+    let (exec, code) = match (put.exec, old) {
+        (Some(exec), _) => exec.resolve(&name.namespace)?,
+        (None, Some(old)) => (old.exec.clone(), None),
+        (None, None) => {
+            return Err(ApiError::bad_request(
+                "exec undefined: a new action needs its kind and code.",
+            ));
+        }
+    };
+    let old_limits = old.map(|old| old.limits).unwrap_or_default();
+    let old_annotations = old.map(|old| old.annotations.clone()).unwrap_or_default();
+    let family = exec.kind().split(':').next();
+    let action = Action {
+        version: next_version(put.version, old)?,
+        publish: put.publish.or(old.map(|old| old.publish)).unwrap_or(false),
+        parameters: put
+            .parameters
+            .or_else(|| old.map(|old| old.parameters.clone()))
+            .unwrap_or_default(),
+        annotations: old_annotations
+            .without(&put.del_annotations.unwrap_or_default())
+            .merged(put.annotations.unwrap_or_default())
+            .merged(vec![Pair::new("exec", &family)].into()),
+        limits: put.limits.unwrap_or_default().apply(old_limits, max_memory_mib)?,
+        updated_epoch_ms: clock::epoch_ms(),
+        namespace: name.namespace,
+        name: name.name,
+        exec,
+    };
+    check_pairs(&action)?;
+    Ok((action, code))
+}
+
+fn check_pairs(action: &Action) -> Result<(), ApiError> {
+    ApiError::check_size("parameters", action.parameters.size_bytes(), MAX_PAYLOAD_BYTES)?;
+    ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
+    let annotations = &action.annotations;
+    if annotations.raw(SHARING_ANNOTATION).is_some()
+        && annotations.get::<Sharing>(SHARING_ANNOTATION).is_none()
+    {
+        let message = format!(
+            "The annotation {SHARING_ANNOTATION} must be \"auto\", \"always\" or \"never\"."
+        );
+        return Err(ApiError::bad_request(message));
+    }
+    let is_unfit = |(name, value): &(String, String)| {
+        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+    };
+    match action.init_variables().into_iter().find(is_unfit) {
+        Some((name, _)) => Err(ApiError::bad_request(format!(
+            "The init parameter {name:?} cannot be an environment variable."
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn next_version(requested: Option<String>, old: Option<&Action>) -> Result<String, ApiError> {
+    let requested = requested.filter(|version| !version.is_empty());
+    let text = requested.as_deref().or(old.map(|old| old.version.as_str())).unwrap_or("0.0.0");
+    let parts: Option<Vec<u32>> = text.split('.').map(|part| part.parse().ok()).collect();
+    let Some(mut parts) = parts.filter(|parts| parts.len() <= 3) else {
+        return Err(ApiError::malformed(format_args!("the version {text:?} is not like 1.2.3")));
+    };
+    parts.resize(3, 0);
+    let patch = parts[2].saturating_add(requested.is_none().into());
+    Ok(format!("{}.{}.{patch}", parts[0], parts[1]))
+}
+
+impl LimitsPut {
+    fn apply(self, old: Limits, max_memory_mib: u32) -> Result<Limits, ApiError> {
+        let choose = |name, unit, new: Option<u32>, old, allowed: RangeInclusive<u32>| match new {
+            Some(value) if !allowed.contains(&value) => {
+                let (least, most) = allowed.into_inner();
+                Err(ApiError::bad_request(format!(
+                    "The {name} limit {value} is outside the allowed {least} to {most}{unit}."
+                )))
+            }
+            _ => Ok(new.unwrap_or(old)),
+        };
+        Ok(Limits {
+            timeout_ms: choose(
+                "timeout",
+                " milliseconds",
+                self.timeout,
+                old.timeout_ms,
+                TIMEOUT_MS,
+            )?,
+            memory_mib: choose(
+                "memory",
+                " MB",
+                self.memory,
+                old.memory_mib,
+                MIN_MEMORY_MIB..=max_memory_mib,
+            )?,
+            logs_mib: choose("logs", " MB", self.logs, old.logs_mib, LOGS_MIB)?,
+            concurrency: choose("concurrency", "", self.concurrency, old.concurrency, CONCURRENCY)?,
+        })
+    }
+}
+
+impl ExecPut {
+    fn resolve(self, namespace: &str) -> Result<(Exec, Option<Bytes>), ApiError> {
+        if self.kind == SEQUENCE_KIND {
+            let resolve = |text: &String| match FullName::resolve(text, namespace)? {
+                foreign if foreign.namespace != namespace => {
+                    Err(ApiError::forbidden(&foreign.to_string()))
+                }
+                own => Ok(own),
+            };
+            let components = self
+                .components
+                .unwrap_or_default()
+                .iter()
+                .map(resolve)
+                .collect::<Result<_, _>>()?;
+            return Ok((Exec::Sequence(components), None));
+        }
+        let kind = python_kind(self.kind)?;
+        let text =
+            self.code.ok_or_else(|| ApiError::malformed("'code' must be a string in 'exec'"))?;
+        let main = self.main.filter(|main| !main.is_empty());
+        ApiError::check_size("main", main.as_ref().map_or(0, String::len), MAX_NAME_BYTES)?;
+        let zip = decode_base64(&text);
+        let binary = zip.is_some();
+        let code = zip.unwrap_or_else(|| text.into_bytes());
+        ApiError::check_size("code", code.len(), MAX_CODE_BYTES)?;
+        if binary {
+            archive::check(&code)?;
+        }
+        Ok((
+            Exec::Program(Program { kind, code: CodeDigest::of(&code), binary, main }),
+            Some(code.into()),
+        ))
+    }
+}
+
+/// Every Python 3 kind runs on the node's one interpreter.
+fn python_kind(kind: String) -> Result<String, ApiError> {
+    let minor = kind.strip_prefix("python:3.").and_then(|minor| minor.parse::<u8>().ok());
+    match kind.as_str() {
+        "python" | "python:default" | PYTHON_KIND => Ok(PYTHON_KIND.to_owned()),
+        _ if minor.is_some() => Ok(kind),
+        _ => Err(ApiError::bad_request(format_args!(
+            "The specified runtime '{kind}' is not supported by this platform. Valid values are: \
+             'python:default', '{PYTHON_KIND}', 'python:3.N', '{SEQUENCE_KIND}'."
+        ))),
+    }
+}
+
+/// As in OpenWhisk, code is a zip if it looks like base64. The `base64` command wraps its lines.
+fn decode_base64(text: &str) -> Option<Vec<u8>> {
+    let unwrapped: Vec<u8> = text.trim().bytes().filter(|byte| !b"\r\n".contains(byte)).collect();
+    BASE64_STANDARD.decode(unwrapped).ok().filter(|code| !code.is_empty())
+}
+
+#[derive(Serialize)]
+pub(super) struct Document<'a> {
+    namespace: &'a str,
+    name: &'a str,
+    version: &'a str,
+    publish: bool,
+    exec: ExecDocument<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parameters: Option<&'a Pairs>,
+    annotations: &'a Pairs,
+    limits: Limits,
+    updated: u64,
+}
+
+#[derive(Default, Serialize)]
+struct ExecDocument<'a> {
+    kind: &'a str,
+    binary: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    code: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    main: Option<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    components: Vec<String>,
+}
+
+impl<'a> Document<'a> {
+    pub(super) fn new(action: &'a Action, code: Option<&'a [u8]>) -> Self {
+        let mut exec = ExecDocument { kind: action.exec.kind(), ..ExecDocument::default() };
+        match &action.exec {
+            Exec::Sequence(components) => {
+                exec.components = components.iter().map(FullName::to_string).collect()
+            }
+            Exec::Program(program) => {
+                let as_sent = |code| {
+                    if program.binary {
+                        BASE64_STANDARD.encode(code).into()
+                    } else {
+                        String::from_utf8_lossy(code)
+                    }
+                };
+                (exec.binary, exec.main, exec.code) =
+                    (program.binary, program.main.as_deref(), code.map(as_sent));
+            }
+        }
+        Self {
+            namespace: &action.namespace,
+            name: &action.name,
+            version: &action.version,
+            publish: action.publish,
+            exec,
+            parameters: Some(&action.parameters),
+            annotations: &action.annotations,
+            limits: action.limits,
+            updated: action.updated_epoch_ms,
+        }
+    }
+
+    /// As an item of a list.
+    pub(super) fn brief(action: &'a Action) -> Self {
+        Self { parameters: None, ..Self::new(action, None) }
+    }
+}

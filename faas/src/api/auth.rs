@@ -1,0 +1,46 @@
+//! HTTP basic authentication with a namespace's `uuid:secret`.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hyper::header::AUTHORIZATION;
+use hyper::{HeaderMap, StatusCode};
+
+use super::Asking;
+use super::error::ApiError;
+use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
+use crate::store::catalog::Catalog;
+
+const MAX_KEY_BYTES: usize = 256;
+
+pub(super) fn caller(catalog: &Catalog, headers: &HeaderMap) -> Result<Arc<Namespace>, ApiError> {
+    let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
+    let header = headers.get(AUTHORIZATION).ok_or_else(|| {
+        refuse("The resource requires authentication, which was not supplied with the request.")
+    })?;
+    identify(catalog, header.as_bytes())
+        .ok_or_else(|| refuse("The supplied authentication is invalid."))
+}
+
+fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
+    let (_, encoded) =
+        header.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;
+    let mut key = [0; MAX_KEY_BYTES];
+    let length = BASE64_STANDARD.decode_slice(encoded.trim_ascii(), &mut key).ok()?;
+    // A key read from its file may still end in a newline.
+    let (uuid, secret) =
+        std::str::from_utf8(&key[..length]).ok()?.trim_ascii_end().split_once(':')?;
+    catalog.namespace_of_key(uuid).filter(|namespace| namespace.has_secret(secret))
+}
+
+impl Asking<'_> {
+    /// The first namespace's key, which is in the data folder, is the operator's.
+    pub(super) fn must_be_operator(&self) -> Result<(), ApiError> {
+        if self.caller.name == FIRST_NAMESPACE {
+            Ok(())
+        } else {
+            Err(ApiError::forbidden("the node"))
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Errors as OpenWhisk sends them: a status, and `{"error", "code"}`.
+
+use std::fmt::Display;
+
+use hyper::StatusCode;
+use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+
+use super::message::{self, Response};
+use crate::entity::name::NameError;
+use crate::invoke::{InvokeError, Refusal, SequenceError};
+use crate::json;
+use crate::sandbox::archive::ArchiveError;
+use crate::store::StoreError;
+
+/// Parsers quote what they could not read, and that may be megabytes.
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+#[derive(Debug)]
+pub(super) struct ApiError {
+    status: StatusCode,
+    message: String,
+}
+
+impl ApiError {
+    pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string().chars().take(MAX_MESSAGE_CHARS).collect() }
+    }
+
+    pub(super) fn bad_request(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(super) fn malformed(problem: impl Display) -> Self {
+        Self::bad_request(format_args!("The request content was malformed: {problem}"))
+    }
+
+    pub(super) fn not_found() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "The requested resource does not exist.")
+    }
+
+    pub(super) fn forbidden(resource: &str) -> Self {
+        let message =
+            format_args!("The supplied authentication is not authorized to access '{resource}'.")
+                .to_string();
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+
+    pub(super) fn wrong_method() -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "HTTP method not allowed for this resource.")
+    }
+
+    pub(super) fn check_size(what: &str, bytes: usize, limit_bytes: usize) -> Result<(), Self> {
+        if bytes <= limit_bytes {
+            return Ok(());
+        }
+        let message = format!("{what} larger than allowed: {bytes} > {limit_bytes} bytes.");
+        Err(Self::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+    }
+
+    pub(super) fn into_response(self) -> Response {
+        let code = format!("{:032x}", fastrand::u128(..));
+        if self.status.is_server_error() {
+            tracing::debug!("request {code} failed: {}", self.message);
+        }
+        let body = format!(r#"{{"error":{},"code":"{code}"}}"#, json::quote(&self.message));
+        let mut response = message::json(self.status, body);
+        let advice = match self.status {
+            StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"Manx\"")),
+            StatusCode::TOO_MANY_REQUESTS => Some((RETRY_AFTER, "1")),
+            _ => None,
+        };
+        response
+            .headers_mut()
+            .extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+impl From<NameError> for ApiError {
+    fn from(error: NameError) -> Self {
+        match error {
+            NameError::TooLong(_) => Self::new(StatusCode::PAYLOAD_TOO_LARGE, error),
+            NameError::Illegal(_) | NameError::Malformed(_) => Self::bad_request(error),
+        }
+    }
+}
+
+impl From<StoreError> for ApiError {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Conflict => Self::new(StatusCode::CONFLICT, error),
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+        }
+    }
+}
+
+impl From<InvokeError> for ApiError {
+    fn from(error: InvokeError) -> Self {
+        match error {
+            InvokeError::Refused(Refusal::Stopping) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
+            InvokeError::Refused(refusal) => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal),
+            InvokeError::Store(error) => error.into(),
+        }
+    }
+}
+
+impl From<SequenceError> for ApiError {
+    fn from(error: SequenceError) -> Self {
+        Self::bad_request(error)
+    }
+}
+
+impl From<ArchiveError> for ApiError {
+    fn from(error: ArchiveError) -> Self {
+        match error {
+            ArchiveError::TooLarge | ArchiveError::TooMany => {
+                Self::new(StatusCode::PAYLOAD_TOO_LARGE, error)
+            }
+            _ => Self::bad_request(error),
+        }
+    }
+}

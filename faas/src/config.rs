@@ -1,0 +1,181 @@
+//! The configuration file. docs/configuration.md describes every key.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use serde::Deserialize;
+
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("cannot read {path}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{path}, line {line}: {problem}")]
+    Invalid { path: PathBuf, line: usize, problem: String },
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub server: Server,
+    pub functions: Functions,
+    pub dispatch: Dispatch,
+    pub limits: Limits,
+    pub records: Records,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Server {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    pub node_name: String,
+    pub threads: Option<NonZeroUsize>,
+    pub drain_seconds: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Functions {
+    pub python: PathBuf,
+    pub env: BTreeMap<String, String>,
+    pub memory_budget_mib: Option<NonZeroUsize>,
+    pub keep_alive_seconds: u32,
+    pub spare_handler_seconds: u32,
+    pub max_handlers: NonZeroUsize,
+    pub max_handlers_per_action: NonZeroUsize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Dispatch {
+    pub cores: Option<NonZeroUsize>,
+    pub reserve_cores: Option<usize>,
+    pub pin_handlers: bool,
+    pub spin_us: u16,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub invocations_per_minute: Option<NonZeroU32>,
+    pub concurrent_invocations: Option<NonZeroUsize>,
+    pub max_in_flight: NonZeroUsize,
+    pub max_in_flight_per_action: NonZeroUsize,
+    pub max_in_flight_mib: NonZeroUsize,
+    pub max_queue_seconds: NonZeroU32,
+    pub max_action_memory_mib: NonZeroU32,
+    pub max_actions: NonZeroUsize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Records {
+    pub batch_ms: u16,
+    pub max_count: NonZeroU64,
+    pub max_mib: NonZeroU32,
+    pub max_age_hours: NonZeroU32,
+}
+
+/// `$XDG_DATA_HOME/manx`, which is usually `~/.local/share/manx`.
+pub fn default_data_dir() -> PathBuf {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let home = || variable("HOME").map(|home| home.join(".local/share"));
+    variable("XDG_DATA_HOME").or_else(home).unwrap_or_else(|| "/var/lib".into()).join("manx")
+}
+
+macro_rules! nonzero {
+    ($value:expr) => {
+        const { std::num::NonZero::new($value).unwrap() }
+    };
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        Self {
+            listen: DEFAULT_ADDRESS.parse().expect("a valid address"),
+            data_dir: default_data_dir(),
+            node_name: host.trim().to_owned(),
+            threads: None,
+            drain_seconds: 30,
+        }
+    }
+}
+
+impl Default for Functions {
+    fn default() -> Self {
+        Self {
+            python: "python3".into(),
+            env: BTreeMap::new(),
+            memory_budget_mib: None,
+            keep_alive_seconds: 600,
+            spare_handler_seconds: 5,
+            max_handlers: nonzero!(2048),
+            max_handlers_per_action: nonzero!(512),
+        }
+    }
+}
+
+impl Default for Dispatch {
+    fn default() -> Self {
+        Self { cores: None, reserve_cores: None, pin_handlers: false, spin_us: 100 }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            invocations_per_minute: None,
+            concurrent_invocations: None,
+            max_in_flight: nonzero!(50_000),
+            max_in_flight_per_action: nonzero!(10_000),
+            max_in_flight_mib: nonzero!(512),
+            max_queue_seconds: nonzero!(3600),
+            max_action_memory_mib: nonzero!(4096),
+            max_actions: nonzero!(100_000),
+        }
+    }
+}
+
+impl Default for Records {
+    fn default() -> Self {
+        Self {
+            batch_ms: 100,
+            max_count: nonzero!(1_000_000),
+            max_mib: nonzero!(1024),
+            max_age_hours: nonzero!(7 * 24),
+        }
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self, ConfigError> {
+        let text = fs::read_to_string(path)
+            .map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
+        toml::from_str(&text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            let line = before.matches('\n').count() + 1;
+            ConfigError::Invalid { path: path.to_owned(), line, problem: explain(error.message()) }
+        })
+    }
+}
+
+/// Serde quotes an unknown key and then the valid ones, each in backticks.
+fn explain(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let unknown = quoted.next().filter(|_| message.starts_with("unknown field"));
+    let nearest =
+        unknown.and_then(|key| quoted.min_by_key(|valid| strsim::levenshtein(key, valid)));
+    match unknown.zip(nearest) {
+        Some((key, nearest)) => format!("unknown key `{key}`; did you mean `{nearest}`?"),
+        None => ["usize", "u64", "u32"]
+            .into_iter()
+            .fold(message.to_owned(), |text, integer| text.replace(integer, "whole number"))
+            .replace("u16", "whole number up to 65535"),
+    }
+}

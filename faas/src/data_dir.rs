@@ -1,0 +1,77 @@
+//! The data folder: what lives where, and the lock that gives it to one server.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{Flock, FlockArg};
+
+/// The first namespace's key.
+pub const AUTH_FILE: &str = "auth";
+/// The URL that the running server answers at.
+pub const URL_FILE: &str = "url";
+
+#[derive(Debug, thiserror::Error)]
+pub enum DataDirError {
+    #[error("{0} is in use by another server; stop that one or choose another --data-dir")]
+    InUse(PathBuf),
+    #[error("cannot write to {path}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+}
+
+#[derive(Debug)]
+pub struct DataDir {
+    path: PathBuf,
+    _lock: Flock<File>,
+}
+
+impl DataDir {
+    pub fn open(path: &Path) -> Result<Self, DataDirError> {
+        let failed = |cause| DataDirError::Write { path: path.to_owned(), cause };
+        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let path = path.canonicalize().map_err(failed)?;
+        let folder = File::open(&path).map_err(failed)?;
+        let lock = Flock::lock(folder, FlockArg::LockExclusiveNonblock).map_err(|(_, errno)| {
+            if errno == Errno::EAGAIN {
+                DataDirError::InUse(path.clone())
+            } else {
+                failed(errno.into())
+            }
+        })?;
+        let data_dir = Self { path, _lock: lock };
+        // A function may have left files that cannot be removed; new ones never reuse a name.
+        let _ = fs::remove_dir_all(data_dir.scratch());
+        DirBuilder::new().recursive(true).mode(0o700).create(data_dir.scratch()).map_err(failed)?;
+        Ok(data_dir)
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// For what can be rebuilt. It is emptied at every start.
+    pub fn scratch(&self) -> PathBuf {
+        self.file("manx-scratch")
+    }
+
+    /// Replaces a file in one step. Only its owner can read it.
+    pub fn publish(&self, name: &str, text: &str) -> Result<(), DataDirError> {
+        let path = self.file(name);
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(self.scratch())?;
+            file.write_all(text.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(&path).map(drop).map_err(io::Error::from)
+        };
+        write().map_err(|cause| DataDirError::Write { path: path.clone(), cause })
+    }
+}
+
+impl Drop for DataDir {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.file(URL_FILE));
+        let _ = fs::remove_dir_all(self.scratch());
+    }
+}

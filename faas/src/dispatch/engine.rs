@@ -1,0 +1,345 @@
+//! The task that owns every handler. It tells the policy what happened and does what it decides.
+
+use std::sync::Arc;
+use std::task::{self, Wake, Waker};
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::handler::Handler;
+use super::housekeeping::{self, Housekeeping, MemoryReading};
+use super::patrol::{self, Patrol};
+use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Sample, Ticket};
+use super::pools::Pools;
+use super::{Call, Services, Snapshot, ring};
+use crate::clock;
+use crate::config::Config;
+use crate::entity::activation::{Outcome, Status};
+use crate::sandbox::{Exit, LaunchError};
+
+/// How often plans are made while time alone can change them.
+const CONTENDED_TICK: Duration = Duration::from_millis(1);
+const MESSAGES_PER_TURN: usize = 256;
+/// A call is given to another handler when one dies without beginning it, but not for ever.
+const MAX_DEAD_HANDLERS: u8 = 3;
+
+#[derive(Debug)]
+pub(super) struct Job {
+    pub(super) call: Call,
+    pub(super) submitted: Duration,
+    /// Assigned when the engine receives the job.
+    key: CallId,
+    dead_handlers: u8,
+    answer: oneshot::Sender<Outcome>,
+}
+
+impl Job {
+    pub(super) fn new(call: Call, answer: oneshot::Sender<Outcome>) -> Self {
+        Self { call, submitted: clock::monotonic(), key: CallId(0), dead_handlers: 0, answer }
+    }
+
+    pub(super) fn answer(self, outcome: Outcome) {
+        let _ = self.answer.send(outcome);
+    }
+
+    /// For a call that never reached a handler.
+    pub(super) fn refuse(self, mut outcome: Outcome, now: Duration) {
+        outcome.times.queued = now.saturating_sub(self.submitted).saturating_sub(outcome.duration);
+        self.answer(outcome);
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Message {
+    Call(Box<Job>),
+    /// A handler rang, printed or died.
+    Stirred(HandlerId),
+    Spawned(PoolId, Box<Result<Handler, LaunchError>>),
+    Measured(MemoryReading),
+    Snapshot(oneshot::Sender<Snapshot>),
+}
+
+struct Stirring(HandlerId, mpsc::UnboundedSender<Message>);
+
+impl Wake for Stirring {
+    fn wake(self: Arc<Self>) {
+        let _ = self.1.send(Message::Stirred(self.0));
+    }
+}
+
+pub(super) struct Member {
+    pub(super) handler: Handler,
+    pub(super) pool: PoolId,
+    waker: Waker,
+    /// What the policy was last told.
+    pub(super) is_blocked: bool,
+}
+
+pub(super) struct Engine {
+    pub(super) config: Config,
+    pub(super) services: Services,
+    pub(super) outbox: mpsc::UnboundedSender<Message>,
+    pub(super) policy: Policy,
+    pub(super) pools: Pools,
+    pub(super) members: FxHashMap<HandlerId, Member>,
+    /// Handlers that have a call.
+    pub(super) busy: FxHashSet<HandlerId>,
+    /// Calls that no handler has.
+    pub(super) waiting: FxHashMap<CallId, Box<Job>>,
+    pub(super) now: Duration,
+    pub(super) patrol: Patrol,
+    pub(super) housekeeping: Housekeeping,
+    /// Whether handlers report blocking and waking as they happen. While every call can have a
+    /// core those change nothing, and so they cost a call no system call.
+    is_watching: bool,
+    last_key: u64,
+    decisions: Vec<Decision>,
+}
+
+impl Engine {
+    pub(super) fn new(
+        config: &Config,
+        services: Services,
+        outbox: mpsc::UnboundedSender<Message>,
+    ) -> Self {
+        let settings = policy::Settings {
+            max_handlers: config.functions.max_handlers.get(),
+            max_handlers_per_pool: config.functions.max_handlers_per_action.get(),
+            handler_idle: Duration::from_secs(config.functions.spare_handler_seconds.into()),
+            reserve_cores: config.dispatch.reserve_cores,
+            handler_depth: ring::SLOTS,
+        };
+        Self {
+            policy: Policy::new(settings, &services.launcher.cores()),
+            housekeeping: Housekeeping::new(config),
+            config: config.clone(),
+            services,
+            outbox,
+            pools: Pools::default(),
+            members: FxHashMap::default(),
+            busy: FxHashSet::default(),
+            waiting: FxHashMap::default(),
+            now: Duration::ZERO,
+            patrol: Patrol::default(),
+            is_watching: false,
+            last_key: 0,
+            decisions: Vec::new(),
+        }
+    }
+
+    pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+        let mut messages = Vec::new();
+        let mut timer = std::pin::pin!(tokio::time::sleep(Duration::ZERO));
+        let mut next_tick = None;
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut timer, if next_tick.is_some() => next_tick = None,
+                _ = inbox.recv_many(&mut messages, MESSAGES_PER_TURN) => {}
+            }
+            self.turn(&mut messages);
+            // Moving a timer costs more than letting it fire, so it is only ever brought forward.
+            let due = self.tick_interval().map(|interval| self.now + interval);
+            if let Some(due) = due.filter(|&due| next_tick.is_none_or(|armed| due < armed)) {
+                timer.as_mut().reset(Instant::now() + (due - self.now));
+                next_tick = Some(due);
+            }
+        }
+    }
+
+    fn tick_interval(&self) -> Option<Duration> {
+        if self.is_watching && self.policy.is_contended() {
+            Some(CONTENDED_TICK)
+        } else if self.busy.is_empty() {
+            self.housekeeping_interval()
+        } else {
+            Some(patrol::INTERVAL)
+        }
+    }
+
+    fn turn(&mut self, messages: &mut Vec<Message>) {
+        self.now = clock::monotonic();
+        self.policy.set_time(self.now);
+        for message in messages.drain(..) {
+            match message {
+                Message::Call(job) => self.submit(job),
+                Message::Stirred(id) => self.observe(id),
+                Message::Spawned(pool, started) => match *started {
+                    Ok(handler) => self.enlist(pool, handler),
+                    Err(error) => self.spawn_failed(pool, &error),
+                },
+                Message::Measured(reading) => self.apply_memory_reading(&reading),
+                Message::Snapshot(answer) => drop(answer.send(self.snapshot())),
+            }
+        }
+        if self.now >= self.patrol.last + patrol::INTERVAL {
+            self.patrol();
+        }
+        if self.now >= self.housekeeping.last + housekeeping::INTERVAL {
+            self.keep_house();
+        }
+        self.settle();
+    }
+
+    /// Plans and acts until acting gives the policy no news.
+    fn settle(&mut self) {
+        let mut decisions = std::mem::take(&mut self.decisions);
+        loop {
+            self.policy.plan(&mut decisions);
+            let mut has_news = self.act(&decisions);
+            decisions.clear();
+            let should_watch =
+                self.busy.len() > self.policy.core_count() || self.policy.is_contended();
+            if !std::mem::replace(&mut self.is_watching, should_watch) && should_watch {
+                for id in self.busy.iter().copied().collect::<Vec<_>>() {
+                    self.members[&id].handler.set_watched(true);
+                    self.collect(id);
+                }
+                has_news = true;
+            }
+            if !has_news {
+                self.decisions = decisions;
+                return;
+            }
+        }
+    }
+
+    /// True if calls came back, so that the policy must plan again.
+    fn act(&mut self, decisions: &[Decision]) -> bool {
+        let now = self.now;
+        let mut has_news = false;
+        for &decision in decisions {
+            match decision {
+                Decision::Post { handler, call } => self.post(handler, call),
+                Decision::Run { handler, core } => {
+                    let Some(member) = self.members.get_mut(&handler) else { continue };
+                    if self.config.dispatch.pin_handlers {
+                        member.handler.pin(core);
+                    }
+                    member.handler.set_held(false, now);
+                }
+                Decision::Hold { handler } => {
+                    self.members
+                        .get_mut(&handler)
+                        .into_iter()
+                        .for_each(|member| member.handler.set_held(true, now));
+                }
+                Decision::Recall { .. } => {}
+                Decision::Spawn { pool } => self.spawn(pool),
+                Decision::Retire { handler } => drop(self.members.remove(&handler)),
+            }
+        }
+        // Wakes wait until every call is in its ring. Recalls wait until the rings hold all that
+        // the policy thinks they do.
+        for &decision in decisions {
+            match decision {
+                Decision::Post { handler, .. } => self.members[&handler].handler.wake(),
+                Decision::Recall { handler } => has_news |= self.recall(handler, 1),
+                _ => {}
+            }
+        }
+        has_news
+    }
+
+    fn submit(&mut self, mut job: Box<Job>) {
+        self.last_key += 1;
+        job.key = CallId(self.last_key);
+        let pool = self.pools.for_call(&job.call, &self.services, self.now);
+        self.policy.submit(pool, Ticket { deadline: job.call.context.deadline, call: job.key });
+        self.waiting.insert(job.key, job);
+        self.housekeeping.note_activity();
+    }
+
+    fn post(&mut self, id: HandlerId, call: CallId) {
+        let job = self.waiting.remove(&call).expect("the policy posts only waiting calls");
+        let member = self.members.get_mut(&id).expect("the policy posts only to live handlers");
+        if let Some(mark) = &job.call.context.start_mark {
+            mark.set();
+        }
+        if member.handler.front().is_none() {
+            member.handler.set_watched(self.is_watching);
+            self.busy.insert(id);
+        }
+        member.handler.post(job, self.now, clock::epoch_ms());
+    }
+
+    /// Requeues the calls that a handler has not begun, beyond its first `keep`. True if any.
+    pub(super) fn recall(&mut self, id: HandlerId, keep: usize) -> bool {
+        let before = self.waiting.len();
+        while let Some(job) =
+            self.members.get_mut(&id).and_then(|member| member.handler.recall(keep))
+        {
+            self.policy.returned(id);
+            self.waiting.insert(job.key, job);
+        }
+        self.waiting.len() > before
+    }
+
+    fn enlist(&mut self, pool: PoolId, handler: Handler) {
+        self.last_key += 1;
+        let id = HandlerId(self.last_key);
+        let waker = Arc::new(Stirring(id, self.outbox.clone())).into();
+        self.members.insert(id, Member { handler, pool, waker, is_blocked: false });
+        self.policy.spawned(pool, id);
+        self.observe(id);
+    }
+
+    fn observe(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let exit = member.handler.poll(&mut task::Context::from_waker(&member.waker));
+        self.collect(id);
+        if let Some(exit) = exit {
+            self.bury(id, exit);
+        }
+    }
+
+    /// Answers a handler's finished calls, and tells the policy what state it is in.
+    pub(super) fn collect(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let mut has_finished = false;
+        while let Some((job, outcome)) = member.handler.take_finished(self.now) {
+            let sample = Sample { running: outcome.times.running, blocked: outcome.times.blocked };
+            self.policy.finished(id, sample);
+            job.answer(outcome);
+            has_finished = true;
+        }
+        let (is_idle, is_blocked) = (member.handler.front().is_none(), member.handler.is_blocked());
+        match (std::mem::replace(&mut member.is_blocked, is_blocked), is_blocked) {
+            (false, true) => self.policy.blocked(id),
+            (true, false) => self.policy.woke(id),
+            _ => {}
+        }
+        if is_idle || is_blocked {
+            // A hold can cross the handler's own report. Left stopped, it would never wake.
+            member.handler.set_held(false, self.now);
+        }
+        if is_idle && has_finished {
+            self.busy.remove(&id);
+        }
+    }
+
+    fn bury(&mut self, id: HandlerId, exit: Exit) {
+        let handler = &mut self.members.get_mut(&id).expect("it was just observed").handler;
+        let may_retry = handler.front().is_some_and(|job| job.dead_handlers < MAX_DEAD_HANDLERS);
+        let front = handler.front().map(|job| job.key);
+        self.recall(id, usize::from(!may_retry));
+        if let Some(job) = front.and_then(|key| self.waiting.get_mut(&key)) {
+            job.dead_handlers += 1;
+        }
+        let message =
+            format!("The action did not produce a valid response and exited unexpectedly: {exit}.");
+        self.kill(id, Status::DeveloperError, &message, false);
+    }
+
+    /// Ends a handler, and fails whatever calls it still has.
+    pub(super) fn kill(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
+        let Some(mut member) = self.members.remove(&id) else { return };
+        while let Some((job, outcome)) = member.handler.abort(status, message, self.now) {
+            job.answer(Outcome { timed_out, ..outcome });
+        }
+        self.busy.remove(&id);
+        self.policy.gone(id);
+    }
+}

@@ -1,0 +1,290 @@
+//! One handler process: its calls, its log, and where its time goes.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use manx_runtime::cores::{self, CoreId};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::engine::Job;
+use super::reply;
+use super::ring::Ring;
+use crate::clock;
+use crate::entity::action::Limits;
+use crate::entity::activation::{Outcome, Status, Times};
+use crate::sandbox::output::{Log, MAX_PIPE_BYTES, Output, STREAMS};
+use crate::sandbox::{Exit, Import, LaunchError, Process, Template};
+
+/// Adds up the spells that a call spends in some state.
+#[derive(Debug, Default)]
+struct Stopwatch {
+    since: Option<Duration>,
+    total: Duration,
+}
+
+impl Stopwatch {
+    fn set(&mut self, is_on: bool, now: Duration) {
+        self.total = self.read(now);
+        self.since = is_on.then_some(now);
+    }
+
+    fn read(&self, now: Duration) -> Duration {
+        self.total + self.since.map_or(Duration::ZERO, |since| now.saturating_sub(since))
+    }
+
+    /// Returns the total and starts again from zero, on or off as before.
+    fn lap(&mut self, now: Duration) -> Duration {
+        self.set(self.since.is_some(), now);
+        std::mem::take(&mut self.total)
+    }
+}
+
+/// Bytes read from a pipe that are not yet known to belong to a call.
+#[derive(Debug, Default)]
+struct Unassigned {
+    bytes: Vec<u8>,
+    /// The stream's offset just past them.
+    end: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Handler {
+    process: Process,
+    ring: Ring,
+    /// Every write makes a new edge, so the counter is never read.
+    bell: AsyncFd<OwnedFd>,
+    output: Output,
+    unassigned: [Unassigned; STREAMS],
+    log: Log,
+    pub(super) limits: Limits,
+    import: Option<Import>,
+    /// The call in progress, then its followers.
+    jobs: VecDeque<Box<Job>>,
+    /// When the first of them came to the front.
+    front_since: Duration,
+    held: Stopwatch,
+    /// Waits that the handler did not announce.
+    found_asleep: Stopwatch,
+    pinned_to: Option<CoreId>,
+}
+
+impl Handler {
+    pub(super) async fn start(
+        template: &Template,
+        limits: Limits,
+        spin_us: u16,
+    ) -> Result<Self, LaunchError> {
+        let (process, output, import) = template.instantiate().await?;
+        let (ring, memory) = Ring::create(spin_us)?;
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(std::io::Error::from)?;
+        process.serve(memory.as_fd(), bell.as_fd(), &output).await?;
+        Ok(Self {
+            process,
+            ring,
+            bell: crate::readiness::watch(bell.into(), Interest::READABLE)?,
+            output,
+            unassigned: Default::default(),
+            log: Log::new(limits.log_bytes()),
+            limits,
+            import,
+            jobs: VecDeque::new(),
+            front_since: Duration::ZERO,
+            held: Stopwatch::default(),
+            found_asleep: Stopwatch::default(),
+            pinned_to: None,
+        })
+    }
+
+    pub(super) fn pid(&self) -> Pid {
+        self.process.pid()
+    }
+
+    pub(super) fn front(&self) -> Option<&Job> {
+        self.jobs.front().map(Box::as_ref)
+    }
+
+    pub(super) fn post(&mut self, job: Box<Job>, now: Duration, now_epoch_ms: u64) {
+        if self.jobs.is_empty() {
+            self.front_since = now;
+        }
+        self.ring.post(
+            job.call.id,
+            &job.call.payload,
+            now_epoch_ms + u64::from(self.limits.timeout_ms),
+        );
+        self.jobs.push_back(job);
+    }
+
+    pub(super) fn wake(&self) {
+        self.ring.wake();
+    }
+
+    /// Takes back the newest call, unless it has begun or only `keep` are left.
+    pub(super) fn recall(&mut self, keep: usize) -> Option<Box<Job>> {
+        (self.jobs.len() > keep && self.ring.recall()).then(|| self.jobs.pop_back())?
+    }
+
+    pub(super) fn set_watched(&self, is_watched: bool) {
+        self.ring.set_watched(is_watched);
+    }
+
+    pub(super) fn set_held(&mut self, is_held: bool, now: Duration) {
+        if self.is_held() != is_held {
+            self.held.set(is_held, now);
+            self.process.signal(if is_held { Signal::SIGSTOP } else { Signal::SIGCONT });
+        }
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.held.since.is_some()
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        !self.jobs.is_empty() && (self.ring.is_blocked() || self.found_asleep.since.is_some())
+    }
+
+    /// Notes what the kernel says of the process. That matters only if the handler said nothing.
+    pub(super) fn set_asleep(&mut self, is_asleep: bool, now: Duration) {
+        self.found_asleep.set(is_asleep && !self.ring.is_blocked() && !self.jobs.is_empty(), now);
+    }
+
+    pub(super) fn pin(&mut self, core: CoreId) {
+        if self.pinned_to.replace(core) != Some(core) {
+            self.confine(&[core]);
+        }
+    }
+
+    pub(super) fn unpin(&mut self, cores: &[CoreId]) {
+        self.pinned_to = None;
+        self.confine(cores);
+    }
+
+    fn confine(&self, cores: &[CoreId]) {
+        // It fails for a process that has just died, which is about to be reported.
+        let _ = cores::confine(self.pid(), cores);
+    }
+
+    /// How long the call in progress has had, not counting time held for other calls.
+    pub(super) fn age(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.front_since).saturating_sub(self.held.read(now))
+    }
+
+    /// Registers for the handler's next sign of life, and reads a chunk of its output if there is
+    /// any. Follow it with [`Self::take_finished`] until that returns nothing.
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Option<Exit> {
+        while let Poll::Ready(Ok(mut guard)) = self.bell.poll_read_ready(context) {
+            guard.clear_ready();
+        }
+        self.ring.arm_bell();
+        for (stream, unassigned) in self.unassigned.iter_mut().enumerate() {
+            let read = || read_chunk(&mut self.ring, &self.output, stream, unassigned);
+            if self.output.poll_read(stream, context, read).is_ready() {
+                context.waker().wake_by_ref();
+            }
+        }
+        match self.process.poll_exit(context) {
+            Poll::Ready(exit) => Some(exit),
+            Poll::Pending => None,
+        }
+    }
+
+    pub(super) fn take_finished(&mut self, now: Duration) -> Option<(Box<Job>, Outcome)> {
+        let Some(reply) = self.ring.take_reply() else {
+            // No reply has appeared since these bytes were read, so they are the current call's.
+            for stream in 0..STREAMS {
+                self.assign_output(stream, self.unassigned[stream].end);
+            }
+            return None;
+        };
+        for (stream, end) in reply.log_end.into_iter().enumerate() {
+            self.assign_output(stream, end);
+        }
+        let (status, result) = reply::judge(reply.status, reply.body);
+        // The reply may be newer than `now`.
+        let finished = if reply.finished > now {
+            reply.finished.min(clock::monotonic())
+        } else {
+            reply.finished
+        };
+        self.conclude(Outcome::new(status, result), reply.started, finished, reply.blocked)
+    }
+
+    /// Ends the call in progress with an error. The handler must be dropped afterwards.
+    pub(super) fn abort(
+        &mut self,
+        status: Status,
+        message: &str,
+        now: Duration,
+    ) -> Option<(Box<Job>, Outcome)> {
+        self.process.signal(Signal::SIGKILL);
+        (0..STREAMS).for_each(|stream| self.assign_output(stream, u64::MAX));
+        let blocked = self.ring.blocked_so_far(now);
+        self.conclude(Outcome::error(status, message), self.front_since, now, blocked)
+    }
+
+    /// The times are the handler's claims, and are bounded by what the server saw.
+    fn conclude(
+        &mut self,
+        mut outcome: Outcome,
+        started: Duration,
+        finished: Duration,
+        blocked: Duration,
+    ) -> Option<(Box<Job>, Outcome)> {
+        let job = self.jobs.pop_front()?;
+        let started = started.min(finished).max(self.front_since);
+        let finished = finished.max(started);
+        let elapsed = finished - started;
+        self.front_since = finished;
+        self.found_asleep.set(false, finished);
+        let held = self.held.lap(finished).min(elapsed);
+        let blocked = blocked.saturating_add(self.found_asleep.lap(finished)).min(elapsed - held);
+        let queued = started.saturating_sub(job.submitted) + held;
+        outcome.times = Times { queued, running: elapsed - held - blocked, blocked };
+        outcome.duration = elapsed;
+        outcome.logs = self.log.finish();
+        if let Some(import) = self.import.take() {
+            outcome.logs.splice(..0, import.logs);
+            outcome.init = Some(import.duration);
+            outcome.duration += import.duration;
+            outcome.times.queued = queued.saturating_sub(import.duration);
+        }
+        outcome.start_epoch_ms =
+            outcome.start_epoch_ms.saturating_sub(clock::millis(outcome.duration));
+        Some((job, outcome))
+    }
+
+    /// Gives the stream up to offset `end` to the call in progress, or to nobody if there is none.
+    fn assign_output(&mut self, stream: usize, end: u64) {
+        let unassigned = &mut self.unassigned[stream];
+        while unassigned.end < end
+            && unassigned.bytes.len() < 2 * MAX_PIPE_BYTES
+            && read_chunk(&mut self.ring, &self.output, stream, unassigned) > 0
+        {}
+        if unassigned.bytes.is_empty() {
+            return;
+        }
+        let later = usize::try_from(unassigned.end.saturating_sub(end)).unwrap_or(usize::MAX);
+        let rest = unassigned.bytes.split_off(unassigned.bytes.len().saturating_sub(later));
+        let own = std::mem::replace(&mut unassigned.bytes, rest);
+        if !self.jobs.is_empty() {
+            self.log.push(stream, &own);
+        }
+    }
+}
+
+fn read_chunk(ring: &mut Ring, output: &Output, stream: usize, into: &mut Unassigned) -> usize {
+    let mut length = 0;
+    ring.read_log(stream, || {
+        length = output.read(stream, &mut into.bytes);
+        into.end += length as u64;
+        into.end
+    });
+    length
+}

@@ -1,0 +1,189 @@
+//! The engine's slow work: cores, expired calls, idle processes and the memory budget.
+
+use std::time::Duration;
+
+use manx_runtime::cores::CoreRequest;
+use nix::unistd::Pid;
+use rustc_hash::FxHashMap;
+
+use super::engine::{Engine, Message};
+use super::policy::{HandlerId, PoolId};
+use super::reply::CANCELLED;
+use crate::config::Config;
+use crate::entity::action::MIB;
+use crate::entity::activation::{Outcome, Status};
+use crate::sandbox::procfs;
+
+/// The paper's period for moving cores.
+pub(super) const INTERVAL: Duration = Duration::from_millis(200);
+const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) struct Housekeeping {
+    pub(super) last: Duration,
+    budget_bytes: usize,
+    last_measured: Duration,
+    is_measuring: bool,
+    /// Calls have run since memory was last measured.
+    is_stale: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct MemoryReading {
+    handlers: Vec<(HandlerId, usize)>,
+    /// Left empty when a quicker upper bound shows that the budget holds.
+    pools: FxHashMap<PoolId, usize>,
+}
+
+impl Housekeeping {
+    pub(super) fn new(config: &Config) -> Self {
+        let configured =
+            config.functions.memory_budget_mib.map(|mib| mib.get().saturating_mul(MIB));
+        Self {
+            last: Duration::ZERO,
+            budget_bytes: configured.unwrap_or_else(|| procfs::usable_memory_bytes() / 2),
+            last_measured: Duration::ZERO,
+            is_measuring: false,
+            is_stale: false,
+        }
+    }
+
+    pub(super) fn note_activity(&mut self) {
+        self.is_stale = true;
+    }
+}
+
+impl Engine {
+    /// With no call in progress. A node with nothing loaded does not wake at all.
+    pub(super) fn housekeeping_interval(&self) -> Option<Duration> {
+        let interval = if self.housekeeping.is_stale { INTERVAL } else { MEMORY_INTERVAL };
+        (!self.pools.by_id.is_empty()).then_some(interval)
+    }
+
+    pub(super) fn keep_house(&mut self) {
+        self.housekeeping.last = self.now;
+        self.renew_cores();
+        self.policy.set_shares();
+        self.policy.shrink(false);
+        self.expire_waiting();
+        self.unload_unwanted();
+        let house = &mut self.housekeeping;
+        house.is_stale |= !self.busy.is_empty();
+        if house.is_stale
+            && !house.is_measuring
+            && self.now >= house.last_measured + MEMORY_INTERVAL
+        {
+            (house.is_stale, house.is_measuring) = (false, true);
+            self.measure_memory();
+        }
+    }
+
+    fn renew_cores(&mut self) {
+        let request = CoreRequest { at_most: self.config.dispatch.cores.map(usize::from) };
+        // Without an answer, the last grant stands.
+        let Ok(cores) = self.services.allocator.grant(request) else { return };
+        if cores != self.services.launcher.cores() {
+            self.policy.set_cores(&cores);
+            self.members.values_mut().for_each(|member| member.handler.unpin(&cores));
+            self.services.launcher.set_cores(cores);
+        }
+    }
+
+    fn expire_waiting(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        for &pool in self.pools.by_id.keys() {
+            self.policy.withdraw(pool, |call| {
+                let context = &self.waiting[&call].call.context;
+                let message = if context.cancellation.is_cancelled() {
+                    CANCELLED
+                } else if self.now >= context.deadline {
+                    "The invocation waited longer than max_queue_seconds and was not run."
+                } else {
+                    return false;
+                };
+                let job = self.waiting.remove(&call).expect("it was just read");
+                job.refuse(Outcome::error(Status::InternalError, message), self.now);
+                true
+            });
+        }
+    }
+
+    /// Unloads old revisions, pools past their keep-alive, and templates that lost their last
+    /// handler to the node's limit.
+    fn unload_unwanted(&mut self) {
+        let functions = &self.config.functions;
+        let keep_alive = Duration::from_secs(functions.keep_alive_seconds.into());
+        let is_crowded = self.pools.by_id.len() > functions.max_handlers.get();
+        let pools = self.pools.by_id.iter().filter(|&(&id, pool)| {
+            pool.deployed.is_superseded()
+                || self.now >= pool.last_called + keep_alive
+                || (is_crowded && self.policy.census(id).handlers() == 0)
+        });
+        for id in pools.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.unload(id);
+        }
+    }
+
+    fn measure_memory(&self) {
+        let templates = self
+            .pools
+            .by_id
+            .iter()
+            .filter_map(|(&id, pool)| Some((id, None, pool.template.pid()?)));
+        let handlers =
+            self.members.iter().map(|(&id, member)| (member.pool, Some(id), member.handler.pid()));
+        let processes: Vec<_> = templates.chain(handlers).collect();
+        let (outbox, budget_bytes) = (self.outbox.clone(), self.housekeeping.budget_bytes);
+        tokio::task::spawn_blocking(move || {
+            outbox.send(Message::Measured(measure(&processes, budget_bytes)))
+        });
+    }
+
+    /// Over the budget, spare handlers go first, and then idle pools, least recently called first.
+    pub(super) fn apply_memory_reading(&mut self, reading: &MemoryReading) {
+        (self.housekeeping.is_measuring, self.housekeeping.last_measured) = (false, self.now);
+        for &(id, bytes) in &reading.handlers {
+            self.enforce_memory_limit(id, bytes);
+        }
+        let mut excess =
+            reading.pools.values().sum::<usize>().saturating_sub(self.housekeeping.budget_bytes);
+        if excess == 0 {
+            return;
+        }
+        self.housekeeping.is_stale = true;
+        if self.policy.shrink(true) {
+            return;
+        }
+        let mut by_age: Vec<_> =
+            self.pools.by_id.iter().map(|(&id, pool)| (pool.last_called, id)).collect();
+        by_age.sort_unstable();
+        for (_, id) in by_age {
+            if excess > 0 && self.unload(id) {
+                excess = excess.saturating_sub(reading.pools.get(&id).copied().unwrap_or(0));
+            }
+        }
+    }
+}
+
+fn measure(processes: &[(PoolId, Option<HandlerId>, Pid)], budget_bytes: usize) -> MemoryReading {
+    let mut reading = MemoryReading::default();
+    let mut upper_bound = 0;
+    for &(_, handler, pid) in processes {
+        // A template's descendants are its handlers, which are counted on their own.
+        let bytes = if handler.is_some() {
+            procfs::vitals(pid).memory_bytes
+        } else {
+            procfs::own_bytes(pid)
+        };
+        reading.handlers.extend(handler.map(|id| (id, bytes)));
+        upper_bound += bytes;
+    }
+    if upper_bound > budget_bytes {
+        for &(pool, _, pid) in processes {
+            *reading.pools.entry(pool).or_default() += procfs::proportional_bytes(pid);
+        }
+    }
+    reading
+}

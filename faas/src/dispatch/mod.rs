@@ -1,0 +1,102 @@
+//! Runs calls on handlers. [`policy`] decides; the engine observes and carries decisions out.
+
+mod engine;
+mod handler;
+mod housekeeping;
+mod patrol;
+pub mod policy;
+mod pools;
+mod reply;
+mod ring;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use manx_runtime::cores::CoreAllocator;
+use tokio::sync::{mpsc, oneshot};
+
+use self::engine::{Engine, Message};
+use crate::config::Config;
+use crate::entity::action::Deployed;
+use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::entity::namespace::Namespace;
+use crate::sandbox::Launcher;
+use crate::store::CodeStore;
+use crate::store::start_marks::StartMark;
+
+/// Ends the calls that share it: waiting ones never start, and running ones are killed.
+#[derive(Clone, Debug, Default)]
+pub struct Cancellation(Arc<AtomicBool>);
+
+impl Cancellation {
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// What an invocation hands down to every call made for it.
+#[derive(Clone, Debug)]
+pub struct Context {
+    pub namespace: Arc<Namespace>,
+    pub parent: Option<ActivationId>,
+    /// On the monotonic clock. Calls run in order of it, and one not started by then fails.
+    pub deadline: Duration,
+    pub cancellation: Cancellation,
+    /// Set just before user code can run.
+    pub start_mark: Option<Arc<StartMark>>,
+}
+
+#[derive(Debug)]
+pub struct Call {
+    pub id: ActivationId,
+    pub action: Arc<Deployed>,
+    /// Checked JSON with no white space around it.
+    pub payload: Bytes,
+    pub context: Context,
+}
+
+/// What the engine is built from.
+pub struct Services {
+    pub launcher: Arc<Launcher>,
+    pub code: Arc<dyn CodeStore>,
+    pub allocator: Arc<dyn CoreAllocator>,
+    /// Where functions reach the API.
+    pub api_url: String,
+}
+
+/// The dispatcher as an operator sees it.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    pub cores: usize,
+    pub pools: Vec<(Arc<Deployed>, policy::Census)>,
+}
+
+#[derive(Debug)]
+pub struct Dispatcher(mpsc::UnboundedSender<Message>);
+
+impl Dispatcher {
+    pub fn start(config: &Config, services: Services) -> Self {
+        // Callers bound the calls in flight, and a handler has one message a descriptor at most.
+        let (sender, inbox) = mpsc::unbounded_channel();
+        tokio::spawn(Engine::new(config, services, sender.clone()).run(inbox));
+        Self(sender)
+    }
+
+    pub async fn run(&self, call: Call) -> Outcome {
+        let (answer, outcome) = oneshot::channel();
+        let _ = self.0.send(Message::Call(Box::new(engine::Job::new(call, answer))));
+        outcome.await.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
+    }
+
+    pub async fn snapshot(&self) -> Snapshot {
+        let (answer, snapshot) = oneshot::channel();
+        let _ = self.0.send(Message::Snapshot(answer));
+        snapshot.await.unwrap_or_default()
+    }
+}

@@ -1,0 +1,80 @@
+//! Looks in on calls in progress: their time, their memory, and waits that they did not announce.
+
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::policy::HandlerId;
+use super::reply::CANCELLED;
+use crate::entity::activation::Status;
+use crate::sandbox::{memory_message, procfs};
+
+/// Also how late a time limit can be enforced.
+pub(super) const INTERVAL: Duration = Duration::from_millis(10);
+/// Blocked handlers can be many and rarely change, so they take turns to be read from /proc.
+const BLOCKED_PER_ROUND: usize = 4;
+
+#[derive(Debug, Default)]
+pub(super) struct Patrol {
+    pub(super) last: Duration,
+    /// Blocked handlers that are still to have their turn.
+    rota: Vec<HandlerId>,
+}
+
+impl Engine {
+    pub(super) fn patrol(&mut self) {
+        self.patrol.last = self.now;
+        let is_settled = |id: &HandlerId| self.members[id].handler.age(self.now) >= INTERVAL;
+        let settled: Vec<_> = self.busy.iter().copied().filter(is_settled).collect();
+        let refills_rota = self.patrol.rota.is_empty();
+        for id in settled {
+            self.collect(id);
+            let member = &self.members[&id];
+            let (handler, limits) = (&member.handler, member.handler.limits);
+            let Some(job) = handler.front() else { continue };
+            if job.call.context.cancellation.is_cancelled() {
+                self.stop_call(id, Status::InternalError, CANCELLED, false);
+            } else if handler.age(self.now) >= limits.timeout() {
+                let message = format!(
+                    "The action exceeded its time limits of {} milliseconds.",
+                    limits.timeout_ms
+                );
+                self.stop_call(id, Status::DeveloperError, &message, true);
+            } else if member.is_blocked && refills_rota {
+                self.patrol.rota.push(id);
+            } else if !member.is_blocked && !handler.is_held() {
+                self.examine(id);
+            }
+        }
+        let rest = self.patrol.rota.len().saturating_sub(BLOCKED_PER_ROUND);
+        for id in self.patrol.rota.split_off(rest) {
+            self.examine(id);
+        }
+    }
+
+    fn examine(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let vitals = procfs::vitals(member.handler.pid());
+        member.handler.set_asleep(vitals.is_asleep, self.now);
+        self.enforce_memory_limit(id, vitals.memory_bytes);
+        self.collect(id);
+    }
+
+    pub(super) fn enforce_memory_limit(&mut self, id: HandlerId, used_bytes: usize) {
+        let limit = self.members.get(&id).map(|member| member.handler.limits.memory_bytes());
+        if let Some(limit) = limit.filter(|&limit| used_bytes > limit) {
+            self.stop_call(id, Status::DeveloperError, &memory_message(limit), false);
+        }
+    }
+
+    /// Kills a handler over its call in progress. Its followers run elsewhere, and if it has moved
+    /// on to one of them meanwhile, it is spared.
+    fn stop_call(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
+        let front = |engine: &Self| engine.members[&id].handler.front().map(|job| job.call.id);
+        let culprit = front(self);
+        self.recall(id, 1);
+        self.collect(id);
+        if front(self).is_none_or(|call| Some(call) == culprit) {
+            self.kill(id, status, message, timed_out);
+        }
+    }
+}

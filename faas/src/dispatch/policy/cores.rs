@@ -1,0 +1,71 @@
+//! The granted cores: who owns each, and who runs on it.
+
+use manx_runtime::cores::CoreId;
+
+use super::{HandlerId, PoolId};
+
+#[derive(Debug)]
+struct Core {
+    id: CoreId,
+    owner: Option<PoolId>,
+    /// More than one only while pools outnumber cores, or for a moment after a wake.
+    running: Vec<HandlerId>,
+}
+
+/// In ascending order of id, and never empty.
+#[derive(Debug)]
+pub(super) struct Cores(Vec<Core>);
+
+impl Cores {
+    pub(super) fn new(ids: &[CoreId]) -> Self {
+        assert!(!ids.is_empty() && ids.is_sorted(), "a grant is sorted and never empty");
+        Self(ids.iter().map(|&id| Core { id, owner: None, running: Vec::new() }).collect())
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = CoreId> {
+        self.0.iter().map(|core| core.id)
+    }
+
+    /// The emptiest core; among those, the pool's own before unowned before borrowed, and then the
+    /// one whose caches the handler used last.
+    pub(super) fn choose(&self, pool: PoolId, last: Option<CoreId>) -> CoreId {
+        let cost = |core: &&Core| {
+            let foreign = core.owner.is_some_and(|owner| owner != pool);
+            (core.running.len(), foreign, core.owner.is_none(), Some(core.id) != last)
+        };
+        self.0.iter().min_by_key(cost).expect("a grant is never empty").id
+    }
+
+    pub(super) fn enter(&mut self, id: CoreId, handler: HandlerId) {
+        if let Some(core) = self.find(id) {
+            core.running.push(handler);
+        }
+    }
+
+    pub(super) fn leave(&mut self, id: CoreId, handler: HandlerId) {
+        if let Some(core) = self.find(id) {
+            core.running.retain(|&other| other != handler);
+        }
+    }
+
+    /// A handler that shares a core while another core is empty.
+    pub(super) fn crowded(&self) -> Option<HandlerId> {
+        let shared = self.0.iter().find(|core| core.running.len() > 1)?;
+        self.0.iter().any(|core| core.running.is_empty()).then(|| shared.running[1])
+    }
+
+    /// Passes one core from one owner to another. False if `from` has none.
+    pub(super) fn transfer(&mut self, from: Option<PoolId>, to: Option<PoolId>) -> bool {
+        let core = self.0.iter_mut().find(|core| core.owner == from);
+        core.map(|core| core.owner = to).is_some()
+    }
+
+    fn find(&mut self, id: CoreId) -> Option<&mut Core> {
+        let index = self.0.binary_search_by_key(&id, |core| core.id).ok()?;
+        Some(&mut self.0[index])
+    }
+}

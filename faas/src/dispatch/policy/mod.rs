@@ -1,0 +1,307 @@
+//! Decides which calls run where, and how many handlers each pool has. It does no I/O.
+//!
+//! The caller sets the time, reports events, and then collects [`Decision`]s. A pool runs its
+//! oldest ready calls on the cores it owns and borrows any core that would otherwise idle.
+
+mod cores;
+mod placing;
+mod pool;
+mod profile;
+mod shares;
+mod sizing;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use manx_runtime::cores::CoreId;
+use rustc_hash::FxHashMap;
+
+use self::cores::Cores;
+use self::pool::Pool;
+pub use self::profile::Sample;
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct PoolId(pub u64);
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct HandlerId(pub u64);
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct CallId(pub u64);
+
+/// A call's place in line. The least ticket is served first.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Ticket {
+    /// With one allowance for every call, earliest deadline first is oldest first.
+    pub deadline: Duration,
+    pub call: CallId,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Decision {
+    /// Hand the call to the handler, behind any that it has.
+    Post { handler: HandlerId, call: CallId },
+    /// Let the handler run, on this core.
+    Run { handler: HandlerId, core: CoreId },
+    /// Stop the handler until the next `Run`, or until it is seen to be blocked or idle.
+    Hold { handler: HandlerId },
+    /// Take back the calls that the handler has not begun, and report each as `returned`.
+    Recall { handler: HandlerId },
+    /// Start a handler, and report `spawned` or `spawn_failed`.
+    Spawn { pool: PoolId },
+    /// End an idle handler. The policy has already forgotten it.
+    Retire { handler: HandlerId },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub max_handlers: usize,
+    pub max_handlers_per_pool: usize,
+    /// How long a spare handler stays after a burst.
+    pub handler_idle: Duration,
+    /// Cores kept unowned for spikes. `None` keeps an eighth of them.
+    pub reserve_cores: Option<usize>,
+    /// The most calls that one handler can hold.
+    pub handler_depth: usize,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum State {
+    Idle,
+    Running(CoreId),
+    Blocked,
+    /// Ready, but not among its pool's oldest.
+    Held,
+}
+
+#[derive(Debug)]
+struct Handler {
+    pool: PoolId,
+    state: State,
+    /// The call in progress, then its followers.
+    calls: VecDeque<Ticket>,
+    /// When the state or the call in progress last changed.
+    since: Duration,
+    last_core: Option<CoreId>,
+}
+
+/// A pool as an operator sees it.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Census {
+    pub waiting: usize,
+    pub running: usize,
+    pub blocked: usize,
+    pub held: usize,
+    pub idle: usize,
+    pub starting: usize,
+    pub owned_cores: usize,
+}
+
+impl Census {
+    pub fn handlers(&self) -> usize {
+        self.running + self.blocked + self.held + self.idle
+    }
+}
+
+#[derive(Debug)]
+pub struct Policy {
+    settings: Settings,
+    now: Duration,
+    cores: Cores,
+    pools: FxHashMap<PoolId, Pool>,
+    handlers: FxHashMap<HandlerId, Handler>,
+    /// Every running handler, of every pool.
+    running: Vec<HandlerId>,
+    /// Pools that may have calls waiting or held.
+    wanting: Vec<PoolId>,
+    starting: usize,
+    shares_set_at: Duration,
+    decisions: Vec<Decision>,
+}
+
+impl Policy {
+    pub fn new(settings: Settings, cores: &[CoreId]) -> Self {
+        Self {
+            settings,
+            now: Duration::ZERO,
+            cores: Cores::new(cores),
+            pools: FxHashMap::default(),
+            handlers: FxHashMap::default(),
+            running: Vec::new(),
+            wanting: Vec::new(),
+            starting: 0,
+            shares_set_at: Duration::ZERO,
+            decisions: Vec::new(),
+        }
+    }
+
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
+    }
+
+    /// Adopts a new grant. Handlers on cores that left it are moved by the next plan.
+    pub fn set_cores(&mut self, cores: &[CoreId]) {
+        if self.cores.ids().eq(cores.iter().copied()) {
+            return;
+        }
+        self.cores = Cores::new(cores);
+        self.pools.values_mut().for_each(|pool| pool.owned = 0);
+        for id in self.running.clone() {
+            self.run(id);
+        }
+    }
+
+    pub fn submit(&mut self, pool: PoolId, ticket: Ticket) {
+        let queue = self.pools.entry(pool).or_default();
+        queue.accrue(self.now);
+        queue.enqueue(ticket);
+        self.want(pool);
+    }
+
+    /// Takes the calls that `leaves` selects out of a pool's queue.
+    pub fn withdraw(&mut self, pool: PoolId, mut leaves: impl FnMut(CallId) -> bool) {
+        if let Some(queue) = self.pools.get_mut(&pool) {
+            queue.accrue(self.now);
+            queue.waiting.retain(|ticket| !leaves(ticket.call));
+        }
+    }
+
+    /// The handler's call in progress ended.
+    pub fn finished(&mut self, id: HandlerId, sample: Sample) {
+        let Some(handler) = self.handlers.get_mut(&id) else { return };
+        handler.calls.pop_front();
+        handler.since = self.now;
+        let (pool, is_idle) = (handler.pool, handler.calls.is_empty());
+        self.pool_mut(pool).learn(sample);
+        if is_idle {
+            self.set_state(id, State::Idle);
+        }
+    }
+
+    pub fn blocked(&mut self, id: HandlerId) {
+        if self.handlers.get(&id).is_some_and(|handler| handler.state != State::Idle) {
+            self.set_state(id, State::Blocked);
+            self.recall_followers(id);
+        }
+    }
+
+    /// A blocked handler is running again. It does not ask first, so a lone call never waits for
+    /// the server; if that makes too many, the next plan holds the youngest.
+    pub fn woke(&mut self, id: HandlerId) {
+        if self.handlers.get(&id).is_some_and(|handler| handler.state == State::Blocked) {
+            self.pool_mut(self.handlers[&id].pool).stalled_since = None;
+            self.run(id);
+        }
+    }
+
+    /// The handler gave back its last call without beginning it.
+    pub fn returned(&mut self, id: HandlerId) {
+        let Some(handler) = self.handlers.get_mut(&id) else { return };
+        let Some(ticket) = handler.calls.pop_back() else { return };
+        let pool = handler.pool;
+        if handler.calls.is_empty() {
+            self.set_state(id, State::Idle);
+        }
+        self.submit(pool, ticket);
+    }
+
+    /// The handler is dead, and whatever it still held has been answered.
+    pub fn gone(&mut self, id: HandlerId) {
+        if let Some(pool) = self.handlers.get(&id).map(|handler| handler.pool) {
+            self.set_state(id, State::Idle);
+            self.pool_mut(pool).idle.retain(|&other| other != id);
+            self.handlers.remove(&id);
+        }
+    }
+
+    /// Moves the decisions that follow from the events so far into `out`, which must be empty.
+    pub fn plan(&mut self, out: &mut Vec<Decision>) {
+        self.place();
+        std::mem::swap(out, &mut self.decisions);
+    }
+
+    /// True while the passing of time alone can change a plan, so that plans should be frequent
+    /// and every block and wake should be reported at once.
+    pub fn is_contended(&self) -> bool {
+        !self.wanting.is_empty()
+            || self.running.len() > self.cores.len()
+            || self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
+    }
+
+    pub fn core_count(&self) -> usize {
+        self.cores.len()
+    }
+
+    pub fn census(&self, pool: PoolId) -> Census {
+        self.pools.get(&pool).map(Pool::census).unwrap_or_default()
+    }
+
+    fn pool_mut(&mut self, pool: PoolId) -> &mut Pool {
+        self.pools.get_mut(&pool).expect("a pool outlives its handlers and calls")
+    }
+
+    fn handler_mut(&mut self, id: HandlerId) -> &mut Handler {
+        self.handlers.get_mut(&id).expect("lists hold only live handlers")
+    }
+
+    fn want(&mut self, pool: PoolId) {
+        if !std::mem::replace(&mut self.pool_mut(pool).is_listed, true) {
+            self.wanting.push(pool);
+        }
+    }
+
+    fn run(&mut self, id: HandlerId) {
+        let handler = &self.handlers[&id];
+        let core = self.cores.choose(handler.pool, handler.last_core);
+        self.set_state(id, State::Running(core));
+        self.decisions.push(Decision::Run { handler: id, core });
+    }
+
+    fn recall_followers(&mut self, id: HandlerId) {
+        if self.handlers[&id].calls.len() > 1 {
+            self.decisions.push(Decision::Recall { handler: id });
+        }
+    }
+
+    /// The one place where a handler changes state, so that every list and count follows.
+    fn set_state(&mut self, id: HandlerId, state: State) {
+        let now = self.now;
+        let handler = self.handlers.get_mut(&id).expect("lists hold only live handlers");
+        let pool_id = handler.pool;
+        let pool = self.pools.get_mut(&pool_id).expect("a pool outlives its handlers");
+        pool.accrue(now);
+        match std::mem::replace(&mut handler.state, state) {
+            State::Idle => remove_latest(&mut pool.idle, id),
+            State::Blocked => pool.blocked -= 1,
+            State::Held => remove_latest(&mut pool.held, id),
+            State::Running(core) => {
+                remove_latest(&mut pool.running, id);
+                remove_latest(&mut self.running, id);
+                self.cores.leave(core, id);
+            }
+        }
+        handler.since = now;
+        match state {
+            State::Idle => pool.idle.push(id),
+            State::Blocked => pool.blocked += 1,
+            State::Held => {
+                pool.held.push(id);
+                self.want(pool_id);
+            }
+            State::Running(core) => {
+                handler.last_core = Some(core);
+                pool.running.push(id);
+                self.running.push(id);
+                self.cores.enter(core, id);
+            }
+        }
+    }
+}
+
+fn remove_latest(list: &mut Vec<HandlerId>, id: HandlerId) {
+    if let Some(index) = list.iter().rposition(|&other| other == id) {
+        list.remove(index);
+    }
+}

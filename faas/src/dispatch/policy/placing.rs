@@ -1,0 +1,226 @@
+//! Gives ready calls their places on cores.
+
+use std::time::Duration;
+
+use super::{Decision, HandlerId, Policy, PoolId, State, Ticket};
+
+/// A call that was expected to be brief and has run this long is treated as a long one.
+const OVERDUE: Duration = Duration::from_millis(1);
+
+impl Policy {
+    pub(super) fn place(&mut self) {
+        self.recall_from_overdue();
+        let mut contenders = std::mem::take(&mut self.wanting);
+        for &pool in &contenders {
+            self.draw_on_reserve(pool);
+            self.fill_entitlement(pool);
+        }
+        self.lend_idle_cores(&mut contenders);
+        self.wanting.append(&mut contenders);
+        self.take_back_loans();
+        for index in 0..self.wanting.len() {
+            self.prefer_oldest(self.wanting[index]);
+        }
+        while let Some(id) = self.cores.crowded() {
+            self.run(id);
+        }
+        self.wanting.retain(|id| {
+            let Some(pool) = self.pools.get_mut(id) else { return false };
+            if pool.waiting.is_empty() {
+                (pool.stalled_since, pool.bound_doublings) = (None, 0);
+            }
+            pool.is_listed = !(pool.waiting.is_empty() && pool.held.is_empty());
+            pool.is_listed
+        });
+    }
+
+    fn is_overdue(&self, id: HandlerId) -> bool {
+        self.now.saturating_sub(self.handlers[&id].since) > OVERDUE
+    }
+
+    fn recall_from_overdue(&mut self) {
+        for index in 0..self.running.len() {
+            if self.is_overdue(self.running[index]) {
+                self.recall_followers(self.running[index]);
+            }
+        }
+    }
+
+    /// Unowned cores go at once to a pool that was calm and now has calls waiting too long.
+    fn draw_on_reserve(&mut self, id: PoolId) {
+        let pool = &self.pools[&id];
+        let is_spike = !pool.was_overloaded
+            && self.running.len() >= self.cores.len()
+            && pool.usage.ready > pool.profile.high_ready();
+        if is_spike {
+            let demand = pool.running.len() + pool.held.len() + pool.waiting.len();
+            for _ in pool.entitled()..demand {
+                if !self.cores.transfer(None, Some(id)) {
+                    break;
+                }
+                self.pool_mut(id).owned += 1;
+            }
+        }
+    }
+
+    fn fill_entitlement(&mut self, id: PoolId) {
+        loop {
+            self.post_followers(id);
+            let pool = &self.pools[&id];
+            if pool.running.len() >= pool.entitled() || !self.advance(id) {
+                return;
+            }
+        }
+    }
+
+    /// Idle cores go to the oldest ready calls, whichever pool they belong to.
+    fn lend_idle_cores(&mut self, contenders: &mut [PoolId]) {
+        let mut hopeful = contenders.len();
+        while self.running.len() < self.cores.len() {
+            let candidates = contenders[..hopeful].iter().enumerate();
+            let oldest = candidates.filter_map(|(index, &id)| Some((self.next_ticket(id)?, index)));
+            let Some((_, index)) = oldest.min() else { return };
+            if self.advance(contenders[index]) {
+                self.post_followers(contenders[index]);
+            } else {
+                hopeful -= 1;
+                contenders.swap(index, hopeful);
+            }
+        }
+    }
+
+    fn take_back_loans(&mut self) {
+        while self.running.len() > self.cores.len() {
+            let borrows = |id: &&HandlerId| {
+                let pool = &self.pools[&self.handlers[id].pool];
+                pool.running.len() > pool.entitled()
+            };
+            let Some(youngest) = self.youngest_to_hold(self.running.iter().filter(borrows)) else {
+                return;
+            };
+            self.hold(youngest);
+        }
+    }
+
+    fn prefer_oldest(&mut self, id: PoolId) {
+        while let Some((oldest_held, handler)) = self.oldest_held(id) {
+            let youngest = self.youngest_to_hold(self.pools[&id].running.iter());
+            let Some(youngest) = youngest.filter(|&other| self.ticket(other) > oldest_held) else {
+                return;
+            };
+            self.hold(youngest);
+            self.run(handler);
+        }
+    }
+
+    /// Brief calls end sooner than they could be stopped, so they are left to.
+    fn youngest_to_hold<'a>(
+        &self,
+        running: impl Iterator<Item = &'a HandlerId>,
+    ) -> Option<HandlerId> {
+        let is_long = |id: &HandlerId| {
+            self.pools[&self.handlers[id].pool].profile.depth() == 1 || self.is_overdue(*id)
+        };
+        running.copied().filter(is_long).max_by_key(|&id| self.ticket(id))
+    }
+
+    fn hold(&mut self, id: HandlerId) {
+        self.recall_followers(id);
+        self.set_state(id, State::Held);
+        self.decisions.push(Decision::Hold { handler: id });
+    }
+
+    fn ticket(&self, id: HandlerId) -> Ticket {
+        self.handlers[&id].calls[0]
+    }
+
+    fn oldest_held(&self, id: PoolId) -> Option<(Ticket, HandlerId)> {
+        self.pools[&id].held.iter().map(|&handler| (self.ticket(handler), handler)).min()
+    }
+
+    fn next_ticket(&self, id: PoolId) -> Option<Ticket> {
+        let held = self.oldest_held(id).map(|(ticket, _)| ticket);
+        held.into_iter().chain(self.pools[&id].waiting.front().copied()).min()
+    }
+
+    /// Runs one more of the pool's calls. False if none can run yet.
+    fn advance(&mut self, id: PoolId) -> bool {
+        let held = self.oldest_held(id);
+        let waiting = self.pools[&id].waiting.front().copied();
+        let is_next = waiting.is_some_and(|next| held.is_none_or(|(ticket, _)| next < ticket));
+        if is_next && self.start_waiting(id) {
+            return true;
+        }
+        held.map(|(_, handler)| self.run(handler)).is_some()
+    }
+
+    fn start_waiting(&mut self, id: PoolId) -> bool {
+        let pool = &self.pools[&id];
+        let unused_cores = self.cores.len().saturating_sub(self.running.len());
+        let places = pool.entitled().saturating_sub(pool.running.len()).max(unused_cores);
+        let room = self.admission_room(id, places);
+        if room == 0 {
+            return false;
+        }
+        let Some(&handler) = self.pools[&id].idle.last() else {
+            self.grow(id, places, room);
+            return false;
+        };
+        self.run(handler);
+        self.post(id, handler);
+        true
+    }
+
+    /// How many more calls the admission bound lets in.
+    ///
+    /// The bound assumes that blocked calls wake as soon as they usually do. When they do not, it
+    /// would leave cores idle, so each spell without progress doubles it.
+    fn admission_room(&mut self, id: PoolId, places: usize) -> usize {
+        let now = self.now;
+        let pool = self.pool_mut(id);
+        let bound = pool.profile.admission_bound(pool.running.len() + places);
+        let room = |doublings| {
+            bound.saturating_mul(2_usize.saturating_pow(doublings)).saturating_sub(pool.admitted())
+        };
+        if let room @ 1.. = room(pool.bound_doublings) {
+            return room;
+        }
+        if now.saturating_sub(pool.stalled_since.unwrap_or(now)) <= pool.profile.patience() {
+            pool.stalled_since.get_or_insert(now);
+            return 0;
+        }
+        let widened = room(pool.bound_doublings + 1);
+        (pool.stalled_since, pool.bound_doublings) = (None, pool.bound_doublings + 1);
+        widened
+    }
+
+    /// Queues brief calls behind running handlers, which then go from call to call without a wake.
+    fn post_followers(&mut self, id: PoolId) {
+        let pool = &self.pools[&id];
+        let depth = pool.profile.depth().min(self.settings.handler_depth);
+        if depth == 1 || pool.waiting.is_empty() || !pool.held.is_empty() {
+            return;
+        }
+        // A borrowed core that its owner wants is left to run dry.
+        let is_crowded = self.running.len() > self.cores.len();
+        let feedable = if is_crowded { pool.entitled() } else { usize::MAX };
+        for index in 0..pool.running.len().min(feedable) {
+            let handler = self.pools[&id].running[index];
+            if !self.is_overdue(handler) {
+                let free = depth.saturating_sub(self.handlers[&handler].calls.len());
+                for _ in 0..free.min(self.pools[&id].waiting.len()) {
+                    self.post(id, handler);
+                }
+            }
+        }
+    }
+
+    fn post(&mut self, id: PoolId, handler: HandlerId) {
+        let now = self.now;
+        let pool = self.pool_mut(id);
+        pool.accrue(now);
+        let ticket = pool.waiting.pop_front().expect("only waiting calls are posted");
+        self.handler_mut(handler).calls.push_back(ticket);
+        self.decisions.push(Decision::Post { handler, call: ticket.call });
+    }
+}

@@ -1,0 +1,93 @@
+//! One pool's queue, handlers and recent load.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::profile::{Profile, Sample};
+use super::{Census, HandlerId, Ticket};
+
+/// Call-time spent in each state since shares were last set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Usage {
+    pub(super) running: Duration,
+    pub(super) blocked: Duration,
+    pub(super) ready: Duration,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    /// Calls that no handler has yet, least ticket first.
+    pub(super) waiting: VecDeque<Ticket>,
+    /// Most recently used last. Taking from the end keeps one handler warm and lets the rest age.
+    pub(super) idle: Vec<HandlerId>,
+    pub(super) running: Vec<HandlerId>,
+    pub(super) held: Vec<HandlerId>,
+    pub(super) blocked: usize,
+    pub(super) starting: usize,
+    pub(super) owned: usize,
+    /// Whether the pool is in `Policy::wanting`.
+    pub(super) is_listed: bool,
+    pub(super) was_overloaded: bool,
+    pub(super) no_spawn_until: Duration,
+    pub(super) profile: Profile,
+    /// Since when the admission bound has kept a core idle with no call making progress.
+    pub(super) stalled_since: Option<Duration>,
+    /// How often that has doubled the bound in this backlog.
+    pub(super) bound_doublings: u32,
+    pub(super) usage: Usage,
+    accrued_at: Duration,
+}
+
+impl Pool {
+    /// A pool with work may always run one call, so none waits for another pool's to end.
+    pub(super) fn entitled(&self) -> usize {
+        self.owned.max(1)
+    }
+
+    /// Handlers that have a call.
+    pub(super) fn admitted(&self) -> usize {
+        self.running.len() + self.held.len() + self.blocked
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.admitted() + self.idle.len() + self.starting
+    }
+
+    pub(super) fn enqueue(&mut self, ticket: Ticket) {
+        if self.waiting.back().is_none_or(|&last| last < ticket) {
+            self.waiting.push_back(ticket);
+        } else {
+            let index = self.waiting.partition_point(|&other| other < ticket);
+            self.waiting.insert(index, ticket);
+        }
+    }
+
+    pub(super) fn learn(&mut self, sample: Sample) {
+        self.profile.learn(sample);
+        self.stalled_since = None;
+    }
+
+    /// Brings `usage` up to `now`. Call it before any count changes.
+    pub(super) fn accrue(&mut self, now: Duration) {
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.accrued_at, now));
+        if elapsed.is_zero() {
+            return;
+        }
+        let times = |count: usize| elapsed.saturating_mul(count.try_into().unwrap_or(u32::MAX));
+        self.usage.running += times(self.running.len());
+        self.usage.blocked += times(self.blocked);
+        self.usage.ready += times(self.waiting.len() + self.held.len());
+    }
+
+    pub(super) fn census(&self) -> Census {
+        Census {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            blocked: self.blocked,
+            held: self.held.len(),
+            idle: self.idle.len(),
+            starting: self.starting,
+            owned_cores: self.owned,
+        }
+    }
+}

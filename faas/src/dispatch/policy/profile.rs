@@ -1,0 +1,89 @@
+//! What a pool's calls usually cost, and what follows from that.
+
+use std::time::Duration;
+
+/// Ready time, as a share of execution time, above which a pool needs more cores.
+pub(super) const HIGH_READY: f64 = 0.4;
+/// The share below which it can spare some.
+pub(super) const LOW_READY: f64 = 0.1;
+
+/// Work queued behind a running handler may take this long. Waking or stopping a handler costs
+/// about as much, so for less work neither pays.
+const FOLLOW_BUDGET: Duration = Duration::from_micros(150);
+/// One slow call among brief ones counts as no longer than this.
+const OUTLIER: Duration = Duration::from_millis(2);
+/// The longest that the admission bound may idle a core with no sign of progress.
+const MAX_PATIENCE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    pub running: Duration,
+    pub blocked: Duration,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Profile {
+    has_run: bool,
+    estimate: Option<Estimate>,
+}
+
+/// Moving averages, in seconds.
+#[derive(Clone, Copy, Debug)]
+struct Estimate {
+    running: f64,
+    blocked: f64,
+    clipped_total: f64,
+}
+
+impl Profile {
+    pub(super) fn learn(&mut self, sample: Sample) {
+        // A pool's first call pays for lazy imports and says little about the rest.
+        if !std::mem::replace(&mut self.has_run, true) {
+            return;
+        }
+        let (running, blocked) = (sample.running.as_secs_f64(), sample.blocked.as_secs_f64());
+        let clipped_total = (running + blocked).min(OUTLIER.as_secs_f64());
+        let mean = self.estimate.get_or_insert(Estimate { running, blocked, clipped_total });
+        // Too low a bound idles cores and too high a one only costs memory, so both averages move
+        // faster in the direction that raises it.
+        let weight = |raises_bound| if raises_bound { 0.25 } else { 0.125 };
+        mean.running += (running - mean.running) * weight(running < mean.running);
+        mean.blocked += (blocked - mean.blocked) * weight(blocked > mean.blocked);
+        mean.clipped_total += (clipped_total - mean.clipped_total) * 0.125;
+    }
+
+    /// How many calls one handler should hold at once: 1 unless they are brief.
+    pub(super) fn depth(&self) -> usize {
+        let fits = |mean: Estimate| whole(FOLLOW_BUDGET.as_secs_f64() / mean.clipped_total);
+        self.estimate.map_or(1, fits).max(1)
+    }
+
+    /// The most calls worth having in progress on `cores` cores: N (1 + I/B) (1 + HighReady).
+    ///
+    /// While one call is blocked for I, a core can do the busy part B of I/B others. More than
+    /// that, plus the allowed ready time, would only wait while holding a handler's memory.
+    pub(super) fn admission_bound(&self, cores: usize) -> usize {
+        self.estimate.map_or(usize::MAX, |mean| {
+            let per_core = 1.0 + mean.blocked / mean.running.max(f64::MIN_POSITIVE);
+            whole((cores as f64 * per_core * (1.0 + HIGH_READY)).ceil())
+        })
+    }
+
+    /// How long to trust the bound while every admitted call stays blocked.
+    pub(super) fn patience(&self) -> Duration {
+        let blocked = self.estimate.map_or(0.0, |mean| mean.blocked);
+        Duration::from_secs_f64(2.0 * blocked).min(MAX_PATIENCE)
+    }
+
+    /// The ready time that counts as overload for one call.
+    pub(super) fn high_ready(&self) -> Duration {
+        let total = self.estimate.map_or(0.0, |mean| mean.running + mean.blocked);
+        Duration::from_secs_f64(total * HIGH_READY)
+    }
+}
+
+/// Rounds down, saturating at both ends.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "saturation is meant")]
+pub(super) fn whole(value: f64) -> usize {
+    value as usize
+}

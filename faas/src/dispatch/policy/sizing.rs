@@ -1,0 +1,90 @@
+//! Grows pools with a burst and shrinks them after it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::{Decision, Handler, HandlerId, Policy, PoolId, State};
+
+const SPAWN_BACKOFF: Duration = Duration::from_secs(1);
+
+impl Policy {
+    pub fn spawned(&mut self, pool: PoolId, id: HandlerId) {
+        self.end_spawn(pool);
+        self.pool_mut(pool).idle.push(id);
+        let (calls, since) = (VecDeque::new(), self.now);
+        let handler = Handler { pool, state: State::Idle, calls, since, last_core: None };
+        self.handlers.insert(id, handler);
+    }
+
+    pub fn spawn_failed(&mut self, pool: PoolId) {
+        self.end_spawn(pool);
+        self.pool_mut(pool).no_spawn_until = self.now + SPAWN_BACKOFF;
+    }
+
+    /// Forgets a pool and retires its handlers, unless it has work. True if it is gone.
+    pub fn unload(&mut self, id: PoolId) -> bool {
+        let Some(pool) = self.pools.get(&id) else { return true };
+        if pool.size() > pool.idle.len() || !pool.waiting.is_empty() {
+            return false;
+        }
+        for handler in pool.idle.clone() {
+            self.retire(handler);
+        }
+        while self.cores.transfer(Some(id), None) {}
+        self.wanting.retain(|&other| other != id);
+        self.pools.remove(&id);
+        true
+    }
+
+    /// Retires spare handlers that have been idle for their time, or all of them if `at_once`.
+    /// Each pool keeps its most recently used one, and so its warm globals. True if any went.
+    pub fn shrink(&mut self, at_once: bool) -> bool {
+        let allowance = if at_once { Duration::ZERO } else { self.settings.handler_idle };
+        let spares = self.pools.values().flat_map(|pool| pool.idle.iter().rev().skip(1));
+        let is_stale = |id: &HandlerId| self.handlers[id].since + allowance <= self.now;
+        let stale: Vec<_> = spares.copied().filter(is_stale).collect();
+        stale.iter().for_each(|&handler| self.retire(handler));
+        !stale.is_empty()
+    }
+
+    /// Asks for handlers for a pool that has `places` free cores and may admit `room` more calls.
+    pub(super) fn grow(&mut self, id: PoolId, places: usize, room: usize) {
+        let pool = &self.pools[&id];
+        if self.now < pool.no_spawn_until {
+            return;
+        }
+        // Each call that blocks predicts another, so a pool of waiters doubles. Until the first
+        // handler is up, the import may yet fail, and one is enough to find out.
+        let useful = if pool.admitted() == 0 { 1 } else { places.max(pool.blocked) };
+        let wanted = useful.min(room).min(pool.waiting.len()).saturating_sub(pool.starting);
+        for _ in 0..wanted.min(self.settings.max_handlers_per_pool.saturating_sub(pool.size())) {
+            if !self.make_room(id) {
+                return;
+            }
+            self.starting += 1;
+            self.pool_mut(id).starting += 1;
+            self.decisions.push(Decision::Spawn { pool: id });
+        }
+    }
+
+    /// At the node's limit, the handler that has been idle longest gives way.
+    fn make_room(&mut self, newcomer: PoolId) -> bool {
+        if self.handlers.len() + self.starting < self.settings.max_handlers {
+            return true;
+        }
+        let others = self.pools.iter().filter(|(id, pool)| **id != newcomer && !pool.is_listed);
+        let idle = others.filter_map(|(_, pool)| pool.idle.first().copied());
+        let longest = idle.min_by_key(|id| (self.handlers[id].since, *id));
+        longest.map(|handler| self.retire(handler)).is_some()
+    }
+
+    fn retire(&mut self, handler: HandlerId) {
+        self.gone(handler);
+        self.decisions.push(Decision::Retire { handler });
+    }
+
+    fn end_spawn(&mut self, pool: PoolId) {
+        self.starting -= 1;
+        self.pool_mut(pool).starting -= 1;
+    }
+}

@@ -1,0 +1,138 @@
+//! A pool is the handlers of one action revision in one mode, and the template they come from.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::engine::{Engine, Message};
+use super::handler::Handler;
+use super::policy::PoolId;
+use super::{Call, Services, Snapshot};
+use crate::clock;
+use crate::entity::action::{Deployed, Revision, Sharing};
+use crate::entity::activation::{Outcome, Status};
+use crate::sandbox::{LaunchError, Template};
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+struct PoolKey {
+    revision: Revision,
+    mode: Sharing,
+}
+
+impl PoolKey {
+    fn of(deployed: &Deployed) -> Self {
+        Self { revision: deployed.revision, mode: deployed.sharing }
+    }
+}
+
+pub(super) struct Pool {
+    pub(super) deployed: Arc<Deployed>,
+    pub(super) template: Arc<Template>,
+    pub(super) last_called: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Pools {
+    ids: FxHashMap<PoolKey, PoolId>,
+    pub(super) by_id: FxHashMap<PoolId, Pool>,
+    last_id: u64,
+}
+
+impl Pools {
+    pub(super) fn for_call(&mut self, call: &Call, services: &Services, now: Duration) -> PoolId {
+        let id = *self.ids.entry(PoolKey::of(&call.action)).or_insert_with(|| {
+            self.last_id += 1;
+            PoolId(self.last_id)
+        });
+        let pool = self.by_id.entry(id).or_insert_with(|| {
+            let (launcher, code) = (Arc::clone(&services.launcher), Arc::clone(&services.code));
+            let env = environment(call, &services.api_url);
+            let template = Template::new(launcher, code, Arc::clone(&call.action), env).into();
+            Pool { deployed: Arc::clone(&call.action), template, last_called: now }
+        });
+        pool.last_called = now;
+        id
+    }
+}
+
+/// The variables that are the same for every call. The handler adds the rest.
+fn environment(call: &Call, api_url: &str) -> BTreeMap<String, String> {
+    let action = &call.action.action;
+    let mut env = action.init_variables();
+    let mut set = |name: &str, value| env.insert(format!("__OW_{name}"), value);
+    set("API_HOST", api_url.to_owned());
+    set("NAMESPACE", call.context.namespace.name.clone());
+    set("ACTION_NAME", action.full_name().to_string());
+    set("ACTION_VERSION", action.version.clone());
+    if action.annotations.is_set("provide-api-key") {
+        set("API_KEY", call.context.namespace.key());
+    }
+    env
+}
+
+impl Engine {
+    pub(super) fn spawn(&self, id: PoolId) {
+        let pool = &self.pools.by_id[&id];
+        let (template, limits) = (Arc::clone(&pool.template), pool.deployed.action.limits);
+        let (outbox, spin_us) = (self.outbox.clone(), self.config.dispatch.spin_us);
+        tokio::spawn(async move {
+            let started = Handler::start(&template, limits, spin_us).await;
+            let _ = outbox.send(Message::Spawned(id, Box::new(started)));
+        });
+    }
+
+    /// While the pool has other handlers, its calls wait for those. Otherwise they all fail, and
+    /// the next call starts afresh.
+    pub(super) fn spawn_failed(&mut self, id: PoolId, error: &LaunchError) {
+        self.policy.spawn_failed(id);
+        let census = self.policy.census(id);
+        let has_others = census.handlers() + census.starting > 0;
+        if has_others || !matches!(error, LaunchError::Import { .. }) {
+            let name = self.pools.by_id[&id].deployed.action.full_name();
+            tracing::warn!(
+                "cannot start a handler for {name}: {}",
+                error.to_string().escape_debug()
+            );
+        }
+        if has_others {
+            return;
+        }
+        let mut outcome = Outcome::error(Status::InternalError, &error.to_string());
+        if let LaunchError::Import { import, timed_out, .. } = error {
+            outcome.status = Status::DeveloperError;
+            outcome.logs.clone_from(&import.logs);
+            outcome.start_epoch_ms -= clock::millis(import.duration);
+            (outcome.duration, outcome.init) = (import.duration, Some(import.duration));
+            outcome.timed_out = *timed_out;
+        }
+        self.policy.withdraw(id, |call| {
+            let logs = std::mem::take(&mut outcome.logs);
+            if let Some(job) = self.waiting.remove(&call) {
+                job.refuse(Outcome { logs, ..outcome.clone() }, self.now);
+            }
+            true
+        });
+        self.unload(id);
+    }
+
+    /// Ends a pool's processes, unless it has work. True if it is gone.
+    pub(super) fn unload(&mut self, id: PoolId) -> bool {
+        let is_gone = self.policy.unload(id);
+        if let Some(pool) = is_gone.then(|| self.pools.by_id.remove(&id)).flatten() {
+            self.pools.ids.remove(&PoolKey::of(&pool.deployed));
+        }
+        is_gone
+    }
+
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let pools = self.pools.by_id.iter();
+        Snapshot {
+            cores: self.policy.core_count(),
+            pools: pools
+                .map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.census(id)))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Parameters and annotations: keys with JSON values, which are kept as they were written.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Pair {
+    pub key: String,
+    pub value: Box<RawValue>,
+    /// A parameter that is set in the environment at import, and not passed to calls.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub init: bool,
+}
+
+impl Pair {
+    pub fn new(key: &str, value: &impl Serialize) -> Self {
+        let value = to_raw_value(value).expect("the project's own values are JSON");
+        Self { key: key.to_owned(), value, init: false }
+    }
+}
+
+/// In the order written. A repeated key keeps its last value.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(from = "Vec<Pair>")]
+pub struct Pairs(Vec<Pair>);
+
+impl From<Vec<Pair>> for Pairs {
+    fn from(mut pairs: Vec<Pair>) -> Self {
+        let mut seen = std::collections::HashSet::new();
+        pairs.reverse();
+        pairs.retain(|pair| seen.insert(pair.key.clone()));
+        pairs.reverse();
+        Self(pairs)
+    }
+}
+
+impl Pairs {
+    pub fn iter(&self) -> impl Iterator<Item = &Pair> {
+        self.0.iter()
+    }
+
+    pub fn raw(&self, key: &str) -> Option<&RawValue> {
+        self.iter().find(|pair| pair.key == key).map(|pair| &*pair.value)
+    }
+
+    /// `None` also when the value has another type.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.raw(key)?.get()).ok()
+    }
+
+    /// OpenWhisk reads a flag as set unless it is false, null, zero or empty.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.raw(key).is_some_and(|value| !matches!(value.get(), "false" | "null" | "0" | "\"\""))
+    }
+
+    pub fn merged(self, newer: Self) -> Self {
+        self.0.into_iter().chain(newer.0).collect::<Vec<_>>().into()
+    }
+
+    pub fn without(mut self, keys: &[String]) -> Self {
+        let keys: std::collections::HashSet<_> = keys.iter().collect();
+        self.0.retain(|pair| !keys.contains(&pair.key));
+        self
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.iter().map(|pair| pair.key.len() + pair.value.get().len()).sum()
+    }
+}

@@ -1,0 +1,192 @@
+//! Counts invocations in flight, and refuses those past a limit before any work is done for them.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::Request;
+use crate::config::Limits;
+use crate::entity::action::{MIB, Revision};
+use crate::entity::namespace::Namespace;
+
+const RATE_WINDOW: Duration = Duration::from_secs(60);
+const DRAIN_POLL: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("Too many requests in the last minute (count: {}, allowed: {allowed}).", allowed + 1)]
+    Rate { allowed: u32 },
+    #[error("Too many concurrent requests in flight (count: {}, allowed: {allowed}).", allowed + 1)]
+    Concurrency { allowed: usize },
+    #[error("System is overloaded, try again later: the node is at its {0}.")]
+    Overloaded(&'static str),
+    #[error(
+        "System is overloaded, try again later: activation records cannot be stored fast enough."
+    )]
+    RecordsBacklogged,
+    #[error("The node is stopping.")]
+    Stopping,
+}
+
+impl Refusal {
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::Rate { .. } => "invocations_per_minute",
+            Self::Concurrency { .. } => "concurrent_invocations",
+            Self::Overloaded(limit) => limit,
+            Self::RecordsBacklogged => "records_backlog",
+            Self::Stopping => "stopping",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Tenant {
+    in_flight: usize,
+    window_start: Duration,
+    in_window: u32,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    in_flight: usize,
+    bytes: usize,
+    by_action: FxHashMap<Revision, usize>,
+    /// Kept only while a namespace limit is set.
+    by_namespace: HashMap<String, Tenant>,
+    is_closed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Admission {
+    limits: Limits,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+/// An invocation's share of the limits, given back when it is dropped.
+#[derive(Debug)]
+pub(super) struct Permit {
+    ledger: Arc<Mutex<Ledger>>,
+    bytes: usize,
+    action: Revision,
+    namespace: Option<Arc<Namespace>>,
+}
+
+impl Admission {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self { limits, ledger: Arc::default() }
+    }
+
+    pub(super) fn admit(&self, request: &Request, now: Duration) -> Result<Permit, Refusal> {
+        let limits = &self.limits;
+        let mut ledger = self.ledger.lock();
+        let of_action = ledger.by_action.get(&request.action.revision).copied().unwrap_or(0);
+        if ledger.is_closed {
+            return Err(Refusal::Stopping);
+        } else if ledger.in_flight >= limits.max_in_flight.get() {
+            return Err(Refusal::Overloaded("max_in_flight"));
+        } else if of_action >= limits.max_in_flight_per_action.get() {
+            return Err(Refusal::Overloaded("max_in_flight_per_action"));
+        } else if ledger.bytes / MIB >= limits.max_in_flight_mib.get() {
+            return Err(Refusal::Overloaded("max_in_flight_mib"));
+        }
+        let is_limited =
+            limits.invocations_per_minute.is_some() || limits.concurrent_invocations.is_some();
+        if is_limited {
+            ledger
+                .by_namespace
+                .entry(request.namespace.name.clone())
+                .or_default()
+                .admit(limits, now)?;
+        }
+        Ok(self.enter(&mut ledger, request, is_limited))
+    }
+
+    /// For an invocation that an earlier server accepted, and that therefore cannot be refused.
+    pub(super) fn readmit(&self, request: &Request) -> Permit {
+        self.enter(&mut self.ledger.lock(), request, false)
+    }
+
+    pub(super) fn in_flight(&self) -> usize {
+        self.ledger.lock().in_flight
+    }
+
+    pub(super) fn close(&self) {
+        self.ledger.lock().is_closed = true;
+    }
+
+    pub(super) async fn emptied(&self) {
+        while self.in_flight() > 0 {
+            tokio::time::sleep(DRAIN_POLL).await;
+        }
+    }
+
+    fn enter(&self, ledger: &mut Ledger, request: &Request, is_limited: bool) -> Permit {
+        let bytes = request.payload.len() + request.action.defaults_bytes();
+        let action = request.action.revision;
+        ledger.in_flight += 1;
+        ledger.bytes += bytes;
+        *ledger.by_action.entry(action).or_default() += 1;
+        let namespace = is_limited.then(|| Arc::clone(&request.namespace));
+        Permit { ledger: Arc::clone(&self.ledger), bytes, action, namespace }
+    }
+}
+
+impl Tenant {
+    fn admit(&mut self, limits: &Limits, now: Duration) -> Result<(), Refusal> {
+        if self.in_window == 0 || now >= self.window_start + RATE_WINDOW {
+            (self.window_start, self.in_window) = (now, 0);
+        }
+        if let Some(allowed) =
+            limits.concurrent_invocations.filter(|limit| self.in_flight >= limit.get())
+        {
+            return Err(Refusal::Concurrency { allowed: allowed.get() });
+        }
+        if let Some(allowed) =
+            limits.invocations_per_minute.filter(|limit| self.in_window >= limit.get())
+        {
+            return Err(Refusal::Rate { allowed: allowed.get() });
+        }
+        self.in_flight += 1;
+        self.in_window += 1;
+        Ok(())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut ledger = self.ledger.lock();
+        ledger.in_flight -= 1;
+        ledger.bytes -= self.bytes;
+        if let Entry::Occupied(mut count) = ledger.by_action.entry(self.action) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+        if let Some(tenant) = self
+            .namespace
+            .as_ref()
+            .and_then(|namespace| ledger.by_namespace.get_mut(&namespace.name))
+        {
+            tenant.in_flight -= 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rate_limit_lifts_when_its_minute_ends() {
+        let limits = Limits { invocations_per_minute: 2.try_into().ok(), ..Limits::default() };
+        let mut tenant = Tenant::default();
+        let mut admit = |second| tenant.admit(&limits, Duration::from_secs(second)).is_ok();
+        assert_eq!([admit(10), admit(11), admit(69), admit(70)], [true, true, false, true]);
+    }
+}

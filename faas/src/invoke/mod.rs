@@ -1,0 +1,238 @@
+//! An invocation from admission to its record.
+
+mod admission;
+mod recovery;
+mod sequence;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+pub use self::admission::Refusal;
+use self::admission::{Admission, Permit};
+use crate::clock;
+use crate::config::Config;
+use crate::dispatch::{Call, Cancellation, Context, Dispatcher};
+use crate::entity::action::{Deployed, Exec};
+use crate::entity::activation::{Activation, ActivationId, IdSource};
+use crate::entity::namespace::Namespace;
+use crate::metrics::Metrics;
+use crate::store::StoreError;
+use crate::store::catalog::Catalog;
+use crate::store::records::{Accepted, Receipt, Records};
+use crate::store::start_marks::{StartMark, StartMarks};
+
+pub use self::sequence::{SequenceError, check_sequence};
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvokeError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub namespace: Arc<Namespace>,
+    pub action: Arc<Deployed>,
+    /// A checked JSON object with no white space around it.
+    pub payload: Bytes,
+}
+
+#[derive(Debug)]
+pub enum Answer<T> {
+    Finished(T),
+    /// It is stored, and will end with a record under this id.
+    Accepted(ActivationId),
+}
+
+/// What an [`Invoker`] works with.
+pub struct Parts {
+    pub catalog: Catalog,
+    pub dispatcher: Dispatcher,
+    pub records: Records,
+    pub marks: Arc<StartMarks>,
+    pub ids: IdSource,
+    pub metrics: Metrics,
+}
+
+pub struct Invoker {
+    pub parts: Parts,
+    admission: Admission,
+    max_queue_time: Duration,
+    stopping: Cancellation,
+}
+
+type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
+
+/// An admitted invocation. It runs to its record even if it is dropped, as it is when a client
+/// hangs up.
+struct Running {
+    invoker: Arc<Invoker>,
+    work: Option<Work>,
+    receipt: Option<Receipt>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take() {
+            let (invoker, receipt) = (Arc::clone(&self.invoker), self.receipt.take());
+            tokio::spawn(async move {
+                let (activation, permit) = work.await;
+                invoker.close(activation, receipt, permit);
+            });
+        }
+    }
+}
+
+impl Invoker {
+    pub fn new(config: &Config, parts: Parts) -> Arc<Self> {
+        Arc::new(Self {
+            parts,
+            admission: Admission::new(config.limits.clone()),
+            max_queue_time: Duration::from_secs(config.limits.max_queue_seconds.get().into()),
+            stopping: Cancellation::default(),
+        })
+    }
+
+    /// Waits up to `patience` for the invocation, and hands its record to `show`.
+    pub async fn invoke<T>(
+        self: &Arc<Self>,
+        request: Request,
+        patience: Duration,
+        show: impl FnOnce(&Activation) -> T,
+    ) -> Result<Answer<T>, InvokeError> {
+        let permit = self.admit(&request)?;
+        let (id, of) = (self.parts.ids.next(), Arc::clone(&request.action));
+        let mut running = self.start(id, request, permit, None);
+        let work = running.work.as_mut().expect("it was just started");
+        if let Ok((activation, permit)) = tokio::time::timeout(patience, work).await {
+            running.work = None;
+            let shown = show(&activation);
+            self.close(activation, None, permit);
+            return Ok(Answer::Finished(shown));
+        }
+        running.receipt = Some(Receipt { mark: None });
+        self.parts.records.accept(Accepted { id, of, restart: None }).await?;
+        Ok(Answer::Accepted(id))
+    }
+
+    /// Returns once the invocation is stored.
+    pub async fn invoke_later(
+        self: &Arc<Self>,
+        request: Request,
+    ) -> Result<ActivationId, InvokeError> {
+        let permit = self.admit(&request)?;
+        let invoker = Arc::clone(self);
+        // In a task, so that an invocation is never stored and then forgotten by a dropped caller.
+        let accept = tokio::spawn(async move {
+            let id = invoker.parts.ids.next();
+            let mark = invoker.parts.marks.claim(id.serial);
+            let restart = Some((mark.slot, request.payload.clone()));
+            invoker
+                .parts
+                .records
+                .accept(Accepted { id, of: Arc::clone(&request.action), restart })
+                .await?;
+            drop(invoker.start(id, request, permit, Some(mark)));
+            Ok(id)
+        });
+        accept.await.map_err(|error| StoreError::Failed(error.to_string()))?
+    }
+
+    /// Lets invocations in flight finish for up to `patience`, and then cancels the rest.
+    pub async fn drain(&self, patience: impl Future<Output = ()>) {
+        tokio::select! {
+            () = self.admission.emptied() => {}
+            () = patience => {}
+        }
+        self.admission.close();
+        self.stopping.cancel();
+        self.admission.emptied().await;
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.admission.in_flight()
+    }
+
+    fn admit(&self, request: &Request) -> Result<Permit, Refusal> {
+        let admitted = if self.parts.records.is_backlogged() {
+            Err(Refusal::RecordsBacklogged)
+        } else {
+            self.admission.admit(request, clock::monotonic())
+        };
+        admitted.inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        id: ActivationId,
+        request: Request,
+        permit: Permit,
+        mark: Option<StartMark>,
+    ) -> Running {
+        let mark = mark.map(Arc::new);
+        let context = Context {
+            namespace: request.namespace,
+            parent: None,
+            deadline: clock::monotonic() + self.max_queue_time,
+            cancellation: self.stopping.clone(),
+            start_mark: mark.clone(),
+        };
+        let invoker = Arc::clone(self);
+        let work = async move {
+            let mut steps = sequence::Steps::default();
+            (invoker.run(id, request.action, request.payload, context, &mut steps).await, permit)
+        };
+        let receipt = mark.is_some().then_some(Receipt { mark });
+        Running { invoker: Arc::clone(self), work: Some(Box::pin(work)), receipt }
+    }
+
+    /// `steps` counts the actions that the outermost sequence has run.
+    async fn run(
+        &self,
+        id: ActivationId,
+        of: Arc<Deployed>,
+        payload: Bytes,
+        context: Context,
+        steps: &mut sequence::Steps,
+    ) -> Activation {
+        let (cause, payload) = (context.parent, of.with_defaults(payload));
+        let outcome = match &of.action.exec {
+            Exec::Program(_) => {
+                self.parts
+                    .dispatcher
+                    .run(Call { id, action: Arc::clone(&of), payload, context })
+                    .await
+            }
+            Exec::Sequence(components) => {
+                let context = Context { parent: Some(id), ..context };
+                Box::pin(self.run_sequence(components, payload, context, steps)).await
+            }
+        };
+        Activation { id, of, cause, outcome }
+    }
+
+    fn close(&self, activation: Activation, receipt: Option<Receipt>, permit: Permit) {
+        // A stored invocation that the node stopped before starting runs after the restart.
+        let mark = receipt.as_ref().and_then(|receipt| receipt.mark.as_ref());
+        if !(self.stopping.is_cancelled() && mark.is_some_and(|mark| !mark.is_set())) {
+            self.record(activation, receipt);
+        }
+        drop(permit);
+    }
+
+    fn record(&self, activation: Activation, receipt: Option<Receipt>) {
+        let action = &activation.of.action;
+        // A call that outlives its action must not bring the action's series back.
+        if !activation.of.is_superseded()
+            || self.parts.catalog.action(&action.namespace, &action.name).is_some()
+        {
+            self.parts.metrics.observe(&activation);
+        }
+        self.parts.records.add(activation, receipt);
+    }
+}

@@ -1,0 +1,145 @@
+//! Checks JSON in one pass without building it, so payloads and results travel as they came.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use bytes::Bytes;
+use serde::Deserializer;
+use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+/// Well inside what Python's parser, which recurses, can take.
+pub const MAX_DEPTH: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum JsonError {
+    #[error("it is not UTF-8: {0}")]
+    Encoding(#[from] std::str::Utf8Error),
+    #[error("{0}")]
+    Syntax(#[from] serde_json::Error),
+    #[error("it nests deeper than {MAX_DEPTH} levels")]
+    TooDeep,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Shape {
+    Object,
+    Array,
+}
+
+/// Drops a byte order mark and surrounding white space.
+pub fn trim(text: &[u8]) -> &[u8] {
+    text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).trim_ascii()
+}
+
+/// Checks that `text` is one object or array, and shows each of an object's keys to `see_key`.
+pub fn inspect(text: &[u8], see_key: impl FnMut(&str)) -> Result<Shape, JsonError> {
+    check_depth(text)?;
+    let mut parser = serde_json::Deserializer::from_str(std::str::from_utf8(text)?);
+    let shape = parser.deserialize_any(TopLevel(see_key))?;
+    parser.end()?;
+    Ok(shape)
+}
+
+pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {
+    // Counting is much faster than following strings, and settles nearly every case.
+    if text.iter().filter(|&&byte| byte == b'[' || byte == b'{').count() <= MAX_DEPTH {
+        return Ok(());
+    }
+    let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
+    for &byte in text {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = in_string,
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if depth > MAX_DEPTH {
+            return Err(JsonError::TooDeep);
+        }
+    }
+    Ok(())
+}
+
+pub fn quote(text: &str) -> String {
+    serde_json::to_string(text).expect("any string is JSON")
+}
+
+/// `{"error": message}`
+pub fn error_object(message: &str) -> Bytes {
+    format!("{{\"error\":{}}}", quote(message)).into()
+}
+
+pub fn string_array(lines: &[String]) -> Cow<'static, str> {
+    match lines {
+        [] => Cow::Borrowed("[]"),
+        _ => Cow::Owned(serde_json::to_string(lines).expect("any string is JSON")),
+    }
+}
+
+struct TopLevel<F>(F);
+
+impl<'de, F: FnMut(&str)> Visitor<'de> for TopLevel<F> {
+    type Value = Shape;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a JSON object")
+    }
+
+    /// The default message would repeat the whole string.
+    fn visit_str<E: serde::de::Error>(self, _: &str) -> Result<Shape, E> {
+        Err(E::invalid_type(serde::de::Unexpected::Other("a string"), &self))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Shape, A::Error> {
+        // Keys are read raw because one may hold a lone surrogate, which JSON allows and `str`
+        // does not. Such a key equals none that the server looks for.
+        while let Some((key, IgnoredAny)) = map.next_entry::<&RawValue, _>()? {
+            let quoted = key.get();
+            if !quoted.contains('\\') {
+                self.0(&quoted[1..quoted.len() - 1]);
+            } else if let Ok(key) = serde_json::from_str::<String>(quoted) {
+                self.0(&key);
+            }
+        }
+        Ok(Shape::Object)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Shape, A::Error> {
+        while items.next_element::<IgnoredAny>()?.is_some() {}
+        Ok(Shape::Array)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn keys(text: &str) -> Result<Vec<String>, JsonError> {
+        let mut keys = Vec::new();
+        inspect(text.as_bytes(), |key| keys.push(key.to_owned())).map(|_| keys)
+    }
+
+    #[test]
+    fn only_top_level_keys_are_seen_and_escapes_do_not_hide_them() {
+        let text = r#"{"a": {"b": 1}, "\u0065rror": [1e999], "\ud800": "\udc00"}"#;
+        assert_eq!(keys(text).unwrap(), ["a", "error"]);
+    }
+
+    #[test]
+    fn anything_but_one_object_or_array_is_refused() {
+        for text in ["", "1", "\"a\"", "null", "{}{}", "{\"a\":}", "{\"a\":NaN}", "[1,]", "{a:1}"] {
+            assert!(keys(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn depth_counts_brackets_outside_strings_only() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(keys(&nested(MAX_DEPTH)).is_ok());
+        assert!(matches!(keys(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
+        assert!(keys(&format!(r#"["\"{}"]"#, "[".repeat(1000))).is_ok());
+    }
+}

@@ -1,0 +1,160 @@
+//! What `/metrics` shows.
+
+use prometheus::core::Collector;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+};
+
+use crate::dispatch::Snapshot;
+use crate::entity::activation::{Activation, Status};
+
+const BUCKETS_SECONDS: [f64; 18] = [
+    0.000_025, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
+    0.5, 1.0, 2.5, 10.0, 60.0, 300.0,
+];
+const ACTION: [&str; 2] = ["namespace", "action"];
+const VALID: &str = "metric names and labels are valid and distinct";
+
+#[derive(Debug)]
+pub struct Metrics {
+    registry: Registry,
+    invocations: IntCounterVec,
+    cold_starts: IntCounterVec,
+    refusals: IntCounterVec,
+    /// In total, then queued, running and blocked.
+    latencies: [HistogramVec; 4],
+}
+
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<C>,
+) -> C {
+    let metric = metric.expect(VALID);
+    registry.register(Box::new(metric.clone())).expect(VALID);
+    metric
+}
+
+fn status_label(status: Status) -> &'static str {
+    match status {
+        Status::Success => "success",
+        Status::ApplicationError => "application_error",
+        Status::DeveloperError => "developer_error",
+        Status::InternalError => "internal_error",
+    }
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let registry = Registry::new();
+        let counter = |name, help, labels: &[&str]| {
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
+        let histogram = |(name, help)| {
+            let options = HistogramOpts::new(name, help).buckets(BUCKETS_SECONDS.into());
+            register(&registry, HistogramVec::new(options, &ACTION))
+        };
+        Self {
+            invocations: counter(
+                "manx_invocations_total",
+                "Invocations that ended.",
+                &[ACTION[0], ACTION[1], "status"],
+            ),
+            cold_starts: counter(
+                "manx_cold_starts_total",
+                "Invocations that waited for an import.",
+                &ACTION,
+            ),
+            refusals: counter(
+                "manx_refused_total",
+                "Invocations refused, by the limit that they met.",
+                &["reason"],
+            ),
+            latencies: [
+                ("manx_invocation_seconds", "From admission to the result."),
+                ("manx_invocation_queued_seconds", "Time ready to run but without a core."),
+                ("manx_invocation_running_seconds", "Time with a place on a core."),
+                (
+                    "manx_invocation_blocked_seconds",
+                    "Time waiting for sockets, timers, locks or processes.",
+                ),
+            ]
+            .map(histogram),
+            registry,
+        }
+    }
+}
+
+impl Metrics {
+    pub fn observe(&self, activation: &Activation) {
+        let (action, outcome) = (&activation.of.action, &activation.outcome);
+        let labels = [action.namespace.as_str(), action.name.as_str()];
+        self.invocations
+            .with_label_values(&[labels[0], labels[1], status_label(outcome.status)])
+            .inc();
+        if outcome.init.is_some() {
+            self.cold_starts.with_label_values(&labels).inc();
+        }
+        let times = outcome.times;
+        let total = times.queued + times.running + times.blocked + outcome.init.unwrap_or_default();
+        for (histogram, time) in
+            self.latencies.iter().zip([total, times.queued, times.running, times.blocked])
+        {
+            histogram.with_label_values(&labels).observe(time.as_secs_f64());
+        }
+    }
+
+    pub fn count_refusal(&self, reason: &str) {
+        self.refusals.with_label_values(&[reason]).inc();
+    }
+
+    /// Drops a deleted action's series. Those it never had are not an error.
+    pub fn forget(&self, namespace: &str, name: &str) {
+        for status in Status::ALL {
+            let _ = self.invocations.remove_label_values(&[namespace, name, status_label(status)]);
+        }
+        let _ = self.cold_starts.remove_label_values(&[namespace, name]);
+        for histogram in &self.latencies {
+            let _ = histogram.remove_label_values(&[namespace, name]);
+        }
+    }
+
+    pub fn render(&self, dispatch: &Snapshot, in_flight: usize) -> String {
+        let mut families = self.registry.gather();
+        families.extend(gauges(dispatch, in_flight).gather());
+        TextEncoder::new().encode_to_string(&families).expect(VALID)
+    }
+}
+
+fn gauges(dispatch: &Snapshot, in_flight: usize) -> Registry {
+    let registry = Registry::new();
+    let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
+    for (name, help, value) in [
+        ("manx_cores", "Cores granted to functions.", dispatch.cores),
+        ("manx_loaded_actions", "Action revisions that are in memory.", dispatch.pools.len()),
+        ("manx_in_flight", "Invocations admitted and not yet ended.", in_flight),
+    ] {
+        register(&registry, IntGauge::new(name, help)).set(number(value));
+    }
+    let gauge = |name, help, labels: &[&str]| {
+        register(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
+    };
+    let handlers = gauge("manx_handlers", "Handler processes.", &[ACTION[0], ACTION[1], "state"]);
+    let waiting =
+        gauge("manx_waiting_invocations", "Invocations that no handler has yet.", &ACTION);
+    let owned = gauge("manx_owned_cores", "Cores that an action owns.", &ACTION);
+    for (deployed, census) in &dispatch.pools {
+        let labels = [deployed.action.namespace.as_str(), deployed.action.name.as_str()];
+        waiting.with_label_values(&labels).add(number(census.waiting));
+        owned.with_label_values(&labels).add(number(census.owned_cores));
+        let states = [
+            ("running", census.running),
+            ("blocked", census.blocked),
+            ("held", census.held),
+            ("idle", census.idle),
+        ];
+        for (state, count) in states {
+            handlers.with_label_values(&[labels[0], labels[1], state]).add(number(count));
+        }
+    }
+    registry
+}

@@ -1,0 +1,172 @@
+//! Puts a server together, runs it, and drains it.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use manx_runtime::cores::{CoreAllocator, CoreError, CoreRequest};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::api::Api;
+use crate::api::server::Server;
+use crate::config::Config;
+use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, URL_FILE};
+use crate::dispatch::{Dispatcher, Services};
+use crate::entity::activation::IdSource;
+use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
+use crate::invoke::{Invoker, Parts};
+use crate::metrics::Metrics;
+use crate::sandbox::{LaunchError, Launcher};
+use crate::store::StoreError;
+use crate::store::catalog::Catalog;
+use crate::store::records::Records;
+use crate::store::sqlite::SqliteStore;
+use crate::store::start_marks::StartMarks;
+
+/// One I/O thread keeps about this many cores of no-op handlers busy.
+const CORES_PER_THREAD: usize = 4;
+const MAX_DEFAULT_THREADS: usize = 8;
+const LISTEN_BACKLOG: u32 = 4096;
+/// How long the last responses get to leave.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error(transparent)]
+    DataDir(#[from] DataDirError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Launch(#[from] LaunchError),
+    #[error(transparent)]
+    Cores(#[from] CoreError),
+    #[error("cannot start the node: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
+pub fn serve(config: &Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
+    // A handler takes five descriptors, and the usual soft limit is 1,024.
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+    let data_dir = DataDir::open(&config.server.data_dir)?;
+    let cores = allocator.grant(CoreRequest::default())?.len();
+    let default_threads = (cores / CORES_PER_THREAD).clamp(1, MAX_DEFAULT_THREADS);
+    let mut runtime = match config.server.threads.map_or(default_threads, usize::from) {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        threads => {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(threads);
+            builder
+        }
+    };
+    runtime
+        .enable_all()
+        .max_blocking_threads(32)
+        .build()?
+        .block_on(run(config, &data_dir, allocator))
+}
+
+async fn run(
+    config: &Config,
+    data_dir: &DataDir,
+    allocator: Arc<dyn CoreAllocator>,
+) -> Result<(), NodeError> {
+    let mut signals = StopSignals::listen()?;
+    let address = config.server.listen;
+    let listener = bind(address).map_err(|cause| NodeError::Listen { address, cause })?;
+    let url = local_url(listener.local_addr()?);
+
+    let store = Arc::new(SqliteStore::open(&data_dir.file("entities.db"))?);
+    let catalog = Catalog::follow(store.clone()).await?;
+    data_dir.publish(AUTH_FILE, &format!("{}\n", first_namespace(&catalog).await?.key()))?;
+    let (records, recovered) = Records::open(&data_dir.file("activations.db"), &config.records)?;
+
+    let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
+    let launcher = Arc::new(Launcher::start(&config.functions, &data_dir.scratch(), cores).await?);
+    let services = Services {
+        launcher: Arc::clone(&launcher),
+        code: store.clone(),
+        allocator,
+        api_url: url.clone(),
+    };
+    let parts = Parts {
+        catalog,
+        dispatcher: Dispatcher::start(config, services),
+        records,
+        marks: StartMarks::open(&data_dir.file("started"))?,
+        ids: IdSource::new(&config.server.node_name, recovered.last_serial),
+        metrics: Metrics::default(),
+    };
+    let invoker = Invoker::new(config, parts);
+    invoker.recover(recovered.unfinished).await?;
+
+    let api = Api { invoker: Arc::clone(&invoker), code: store, limits: config.limits.clone() };
+    let server = Server::start(listener, api);
+    data_dir.publish(URL_FILE, &format!("{url}\n"))?;
+    tracing::info!("serving at {url}; the key is in {}", data_dir.file(AUTH_FILE).display());
+    if !address.ip().is_loopback() {
+        tracing::warn!(
+            "{address} is reachable from other hosts: keys travel in clear text, and functions run as this user"
+        );
+    }
+
+    signals.next().await;
+    tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
+    server.close();
+    let patience = Duration::from_secs(config.server.drain_seconds.into());
+    invoker.drain(async { drop(tokio::time::timeout(patience, signals.next()).await) }).await;
+    let _ = tokio::time::timeout(FAREWELL, server.closed()).await;
+    launcher.stop().await;
+    invoker.parts.records.close();
+    Ok(())
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(LISTEN_BACKLOG)
+}
+
+fn local_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    format!("http://{address}")
+}
+
+async fn first_namespace(catalog: &Catalog) -> Result<Arc<Namespace>, StoreError> {
+    if let Some(namespace) = catalog.namespace(FIRST_NAMESPACE) {
+        return Ok(namespace);
+    }
+    let namespace = Namespace::with_new_key(FIRST_NAMESPACE);
+    catalog.create_namespace(&namespace).await?;
+    Ok(namespace.into())
+}
+
+struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    fn listen() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What the kernel says of a function process.
+
+use std::fs;
+
+use nix::unistd::Pid;
+
+/// A process tree larger than this is measured only in part.
+const MAX_DESCENDANTS: usize = 256;
+const OWN_MEMORY: [&str; 3] = ["RssAnon:", "RssShmem:", "VmSwap:"];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Vitals {
+    /// The main thread is waiting, as opposed to runnable or stopped.
+    pub is_asleep: bool,
+    /// Memory that no file backs: the process's own, inherited pages included, and its
+    /// descendants' proportional shares.
+    pub memory_bytes: usize,
+}
+
+/// All zeros for a process that is gone.
+pub fn vitals(pid: Pid) -> Vitals {
+    let status = status(pid);
+    let state = field(&status, "State:").unwrap_or_default();
+    let mut memory_bytes = sum_kib(&status, &OWN_MEMORY);
+    let mut unvisited = children(pid);
+    for _ in 0..MAX_DESCENDANTS {
+        let Some(descendant) = unvisited.pop() else { break };
+        memory_bytes += proportional_bytes(descendant);
+        unvisited.extend(children(descendant));
+    }
+    Vitals { is_asleep: state == "S" || state == "D", memory_bytes }
+}
+
+/// Memory that no file backs, counting shared pages in full and descendants not at all.
+pub fn own_bytes(pid: Pid) -> usize {
+    sum_kib(&status(pid), &OWN_MEMORY)
+}
+
+/// Memory that no file backs, with each shared page divided among its sharers. This walks the
+/// page tables, so it is much slower than [`vitals`].
+pub fn proportional_bytes(pid: Pid) -> usize {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    sum_kib(&rollup, &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+}
+
+/// The machine's memory, or this process's cgroup limit if that is lower.
+pub fn usable_memory_bytes() -> usize {
+    let read = |path: String| fs::read_to_string(path).unwrap_or_default();
+    let membership = read("/proc/self/cgroup".into());
+    let limits =
+        membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
+            ("", path) => Some(read(format!("/sys/fs/cgroup{path}/memory.max"))),
+            ("memory", path) => {
+                Some(read(format!("/sys/fs/cgroup/memory{path}/memory.limit_in_bytes")))
+            }
+            _ => None,
+        });
+    let total = sum_kib(&read("/proc/meminfo".into()), &["MemTotal:"]);
+    limits.filter_map(|limit| limit.trim().parse().ok()).fold(total, usize::min)
+}
+
+fn status(pid: Pid) -> String {
+    // A process can give itself a name that is not UTF-8.
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).unwrap_or_default())
+        .into_owned()
+}
+
+fn children(pid: Pid) -> Vec<Pid> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: String = threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
+    lists.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw).collect()
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()
+}
+
+fn sum_kib(text: &str, names: &[&str]) -> usize {
+    names.iter().filter_map(|name| field(text, name)?.parse::<usize>().ok()).sum::<usize>() * 1024
+}

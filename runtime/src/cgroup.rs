@@ -1,0 +1,164 @@
+//! The CPU controller's cgroup tree, on cgroup v2 and on hybrid v1.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CgroupError {
+    #[error("no cgroup tree under {0} has the cpu controller enabled")]
+    NoController(PathBuf),
+    #[error("cannot {operation} {path}: {source}")]
+    Refused { operation: &'static str, path: PathBuf, source: io::Error },
+}
+
+fn refused(operation: &'static str, path: &Path) -> impl FnOnce(io::Error) -> CgroupError {
+    let path = path.to_owned();
+    move |source| CgroupError::Refused { operation, path, source }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Version {
+    V1,
+    V2,
+}
+
+/// A group in the CPU controller's tree.
+#[derive(Clone, Debug)]
+pub struct CpuGroup {
+    path: PathBuf,
+    version: Version,
+}
+
+impl CpuGroup {
+    /// The top of the tree that is mounted under `sysroot`.
+    pub fn top(sysroot: &Path) -> Result<Self, CgroupError> {
+        let mounts = sysroot.join("sys/fs/cgroup");
+        let enabled = fs::read_to_string(mounts.join("cgroup.subtree_control")).unwrap_or_default();
+        if enabled.split_whitespace().any(|controller| controller == "cpu") {
+            return Ok(Self { path: mounts, version: Version::V2 });
+        }
+        ["cpu", "cpu,cpuacct"]
+            .into_iter()
+            .map(|name| Self { path: mounts.join(name), version: Version::V1 })
+            .find(|group| group.path.join("cpu.shares").exists())
+            .ok_or(CgroupError::NoController(mounts))
+    }
+
+    /// False inside a container, whose tree starts below the machine's.
+    pub fn is_top_of_machine(&self) -> bool {
+        match self.version {
+            Version::V1 => self.path.join("release_agent").exists(),
+            Version::V2 => !self.path.join("cgroup.type").exists(),
+        }
+    }
+
+    /// The group of this tree that `membership`, the text of `/proc/PID/cgroup`, names.
+    pub fn named_in(&self, membership: &str) -> Option<Self> {
+        membership.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let is_this_tree = match self.version {
+                Version::V1 => controllers.split(',').any(|controller| controller == "cpu"),
+                Version::V2 => controllers.is_empty(),
+            };
+            is_this_tree.then(|| self.child(path.trim_start_matches('/')))
+        })
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self { path: self.path.join(name), version: self.version }
+    }
+
+    pub fn child_names(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+
+    pub fn create(&self) -> Result<(), CgroupError> {
+        fs::create_dir(&self.path).map_err(refused("create", &self.path))
+    }
+
+    /// The kernel refuses this while the group holds a process.
+    pub fn remove(&self) -> Result<(), CgroupError> {
+        fs::remove_dir(&self.path).map_err(refused("remove", &self.path))
+    }
+
+    /// Makes the group run only when its siblings do not. Needs Linux 5.15.
+    pub fn set_idle(&self) -> Result<(), CgroupError> {
+        self.write("cpu.idle", "1")
+    }
+
+    pub fn set_least_weight(&self) -> Result<(), CgroupError> {
+        match self.version {
+            Version::V1 => self.write("cpu.shares", "2"),
+            Version::V2 => self.write("cpu.weight", "1"),
+        }
+    }
+
+    /// Writing `0` to the returned file moves the writer into the group.
+    pub fn entrance(&self) -> Result<fs::File, CgroupError> {
+        self.open("cgroup.procs")
+    }
+
+    pub fn move_members_to(&self, other: &Self) -> Result<(), CgroupError> {
+        let path = self.path.join("cgroup.procs");
+        let members = fs::read_to_string(&path).map_err(refused("read", &path))?;
+        members.lines().try_for_each(|pid| other.write("cgroup.procs", pid))
+    }
+
+    fn open(&self, file: &str) -> Result<fs::File, CgroupError> {
+        let path = self.path.join(file);
+        fs::File::options().write(true).open(&path).map_err(refused("open", &path))
+    }
+
+    fn write(&self, file: &str, value: &str) -> Result<(), CgroupError> {
+        io::Write::write_all(&mut self.open(file)?, value.as_bytes())
+            .map_err(refused("write", &self.path.join(file)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sysroot(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = root.path().join("sys/fs/cgroup").join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        root
+    }
+
+    const MEMBERSHIP: &str = "3:cpuset:/a\n2:cpu,cpuacct:/b\n0::/c/d\n";
+
+    #[test]
+    fn v2_is_used_when_its_cpu_controller_is_enabled() {
+        let root = sysroot(&[("cgroup.subtree_control", "cpuset cpu io\n")]);
+        let top = CpuGroup::top(root.path()).unwrap();
+        assert!(top.is_top_of_machine());
+        assert!(top.named_in(MEMBERSHIP).unwrap().path.ends_with("cgroup/c/d"));
+    }
+
+    #[test]
+    fn cpuset_is_not_mistaken_for_cpu() {
+        let root = sysroot(&[("cgroup.subtree_control", "cpuset memory\n")]);
+        assert!(matches!(CpuGroup::top(root.path()), Err(CgroupError::NoController(_))));
+    }
+
+    #[test]
+    fn a_containers_v1_tree_is_not_the_top_of_the_machine() {
+        let root = sysroot(&[("cpu,cpuacct/cpu.shares", "1024\n")]);
+        let top = CpuGroup::top(root.path()).unwrap();
+        assert!(!top.is_top_of_machine());
+        assert!(top.named_in(MEMBERSHIP).unwrap().path.ends_with("cpu,cpuacct/b"));
+    }
+
+    #[test]
+    fn a_missing_setting_is_refused_and_not_created() {
+        let root = sysroot(&[("cpu/cpu.shares", "1024\n")]);
+        let error = CpuGroup::top(root.path()).unwrap().set_idle().unwrap_err();
+        assert!(error.to_string().contains("cpu.idle"));
+    }
+}

@@ -1,0 +1,75 @@
+//! The one source of cores. Whatever runs work asks an allocator, and asks again as it goes.
+
+use std::fmt;
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// A logical CPU, numbered as the kernel does.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct CoreId(pub usize);
+
+impl fmt::Display for CoreId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CoreError {
+    #[error("cannot read which cores this process may use: {0}")]
+    Read(nix::Error),
+    #[error("cannot confine process {pid} to cores {cores:?}: {source}")]
+    Confine { pid: Pid, cores: Vec<CoreId>, source: nix::Error },
+}
+
+/// What a tenant asks of the allocator.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CoreRequest {
+    /// `None` asks for every core that can be had.
+    pub at_most: Option<usize>,
+}
+
+pub trait CoreAllocator: Send + Sync {
+    /// The cores that the tenant may use from now on: at least one, in ascending order.
+    ///
+    /// A grant replaces the previous one, so a tenant repeats its request to learn of changes.
+    /// It must answer at once, because dispatchers call it between invocations.
+    fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError>;
+}
+
+/// Grants the cores in this process's affinity mask, and so follows `taskset` and cpusets.
+#[derive(Debug, Default)]
+pub struct AffinityAllocator;
+
+impl CoreAllocator for AffinityAllocator {
+    fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError> {
+        let mask = sched_getaffinity(Pid::this()).map_err(CoreError::Read)?;
+        let allowed = (0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true));
+        Ok(allowed.map(CoreId).take(request.at_most.unwrap_or(usize::MAX).max(1)).collect())
+    }
+}
+
+/// Confines a thread, and what it starts from then on, to `cores`.
+pub fn confine(pid: Pid, cores: &[CoreId]) -> Result<(), CoreError> {
+    let mut mask = CpuSet::new();
+    cores
+        .iter()
+        .try_for_each(|core| mask.set(core.0))
+        .and_then(|()| sched_setaffinity(pid, &mask))
+        .map_err(|source| CoreError::Confine { pid, cores: cores.to_vec(), source })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grant_is_capped_by_the_request_and_never_empty() {
+        let grant = |at_most| AffinityAllocator.grant(CoreRequest { at_most }).unwrap();
+        let all = grant(None);
+        assert_eq!(grant(Some(1)), all[..1]);
+        assert_eq!(grant(Some(0)), all[..1]);
+        assert_eq!(grant(Some(all.len() + 1)), all);
+    }
+}

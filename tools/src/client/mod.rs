@@ -1,0 +1,93 @@
+//! A small client of the REST API.
+
+pub mod output;
+mod target;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::{Method, Request};
+
+pub use self::target::Target;
+
+/// A blocking invocation may take a minute, and a large upload some more.
+const TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_RESPONSE_BYTES: u64 = 512 << 20;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
+
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, ESCAPED).to_string()
+}
+
+#[derive(Debug)]
+pub struct Client {
+    agent: ureq::Agent,
+    url: String,
+    authorization: String,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub activation_id: Option<String>,
+    pub body: String,
+}
+
+#[derive(Deserialize)]
+struct Refusal {
+    error: String,
+}
+
+impl Reply {
+    pub fn checked(self) -> Result<Self> {
+        if self.status < 300 {
+            return Ok(self);
+        }
+        match serde_json::from_str::<Refusal>(&self.body) {
+            Ok(refusal) => bail!("{} (HTTP {})", refusal.error, self.status),
+            Err(_) => bail!("the server answered HTTP {}", self.status),
+        }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.body)
+            .context("the server's answer is not what OpenWhisk's API promises")
+    }
+}
+
+impl Client {
+    fn new(url: String, key: &str) -> Self {
+        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let agent = config.timeout_global(Some(TIMEOUT)).build().into();
+        Self { agent, url, authorization: format!("Basic {}", BASE64_STANDARD.encode(key)) }
+    }
+
+    pub fn get(&self, path: &str) -> Result<Reply> {
+        self.send(Method::GET, path, "")?.checked()
+    }
+
+    /// Any answer is a success here; see [`Reply::checked`].
+    pub fn send(&self, method: Method, path: &str, body: &str) -> Result<Reply> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.url))
+            .header("authorization", &self.authorization)
+            .header("content-type", "application/json")
+            .body(body)
+            .with_context(|| format!("{} is not a valid address", self.url))?;
+        let unreachable =
+            |error| anyhow!("cannot reach {}: {error}. Is `manx serve` running?", self.url);
+        let mut response = self.agent.run(request).map_err(unreachable)?;
+        let activation_id = response.headers().get("x-openwhisk-activation-id");
+        Ok(Reply {
+            status: response.status().as_u16(),
+            activation_id: activation_id.and_then(|id| id.to_str().ok()).map(str::to_owned),
+            body: response.body_mut().with_config().limit(MAX_RESPONSE_BYTES).read_to_string()?,
+        })
+    }
+}

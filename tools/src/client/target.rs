@@ -1,0 +1,82 @@
+//! Finds the server and the key: from flags or the environment, a data folder, or `wsk`'s file.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+use manx_faas::config::{DEFAULT_ADDRESS, default_data_dir};
+use manx_faas::data_dir::{AUTH_FILE, URL_FILE};
+
+use super::Client;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Target {
+    /// The server's address
+    #[arg(long, global = true, env = "MANX_APIHOST", value_name = "URL")]
+    apihost: Option<String>,
+    /// A namespace's key
+    #[arg(
+        long,
+        short = 'u',
+        global = true,
+        env = "MANX_AUTH",
+        hide_env_values = true,
+        value_name = "KEY"
+    )]
+    auth: Option<String>,
+    /// Take the address and the key from this server's data folder
+    #[arg(long, global = true, env = "MANX_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+#[derive(Debug, Default)]
+struct Found {
+    host: Option<String>,
+    key: Option<String>,
+}
+
+impl Target {
+    pub fn connect(&self) -> Result<Client> {
+        let data_dir = self.data_dir.clone().unwrap_or_else(default_data_dir);
+        let local = from_data_dir(&data_dir);
+        // The two sources are never mixed, so that one server's key is not sent to another.
+        let prefers_wsk = env::var_os("WSK_CONFIG_FILE").is_some() || local.host.is_none();
+        let wsk = (self.data_dir.is_none() && prefers_wsk).then(from_wsk_properties).flatten();
+        let found = wsk.unwrap_or(local);
+        let key = self.auth.clone().or(found.key).with_context(|| {
+            let path = data_dir.join(AUTH_FILE);
+            format!(
+                "cannot read a key from {}. Pass --data-dir, or --apihost and --auth",
+                path.display()
+            )
+        })?;
+        let host =
+            self.apihost.clone().or(found.host).unwrap_or_else(|| DEFAULT_ADDRESS.to_owned());
+        if host.starts_with("https://") {
+            bail!("cannot reach {host}: this command speaks plain HTTP only");
+        }
+        let host = host.trim_start_matches("http://").trim_end_matches('/');
+        Ok(Client::new(format!("http://{host}"), key.trim()))
+    }
+}
+
+fn from_data_dir(folder: &Path) -> Found {
+    let read = |name| fs::read_to_string(folder.join(name)).ok().map(|text| text.trim().to_owned());
+    Found { host: read(URL_FILE), key: read(AUTH_FILE) }
+}
+
+fn from_wsk_properties() -> Option<Found> {
+    let home = || env::var_os("HOME").map(|home| Path::new(&home).join(".wskprops"));
+    let text = fs::read_to_string(env::var_os("WSK_CONFIG_FILE").map(PathBuf::from).or_else(home)?)
+        .ok()?;
+    let value = |name| {
+        let mut pairs =
+            text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once('='));
+        pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+    };
+    // To wsk, a host with no scheme is an HTTPS one.
+    let with_scheme =
+        |host: String| if host.contains("://") { host } else { format!("https://{host}") };
+    Some(Found { host: value("APIHOST").map(with_scheme), key: value("AUTH") })
+}
