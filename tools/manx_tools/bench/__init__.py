@@ -1,0 +1,1 @@
+"""`make bench`: Manx beside its peers, in one run."""

@@ -1,0 +1,52 @@
+"""Measures Manx beside its peers. A missed target is reported, and is not a failure."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from ..node import Node
+from .scenarios import ALL, Figure
+
+
+def verdict(figure: Figure) -> str:
+    if figure.at_least is not None:
+        target, is_met = f">= {figure.at_least:.2f}", figure.ratio >= figure.at_least
+    elif figure.at_most is not None:
+        target, is_met = f"<= {figure.at_most:.2f}", figure.ratio <= figure.at_most
+    else:
+        return ""
+    return f"{target} {'met' if is_met else 'MISSED'}"
+
+
+def row(name: str, manx: str, peer: str, ratio: str, target: str, peer_name: str) -> str:
+    return f"{name:<46}{manx:>12}{peer:>12}{ratio:>8}  {target:<16}{peer_name}"
+
+
+def describe(figure: Figure) -> str:
+    digits = 0 if figure.unit == "/s" else 1
+    manx, peer = (f"{value:,.{digits}f} {figure.unit}" for value in (figure.manx, figure.peer))
+    return row(figure.name, manx, peer, f"{figure.ratio:.2f}x", verdict(figure), figure.peer_name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("--only", action="append", choices=ALL, help="run just this scenario")
+    parser.add_argument("--json", action="store_true", help="also print JSON; the table then goes to standard error")
+    options = parser.parse_args()
+    table = sys.stderr if options.json else sys.stdout
+    print(row("software tier, keys and records on", "Manx", "peer", "ratio", "target", ""), file=table)
+    figures = []
+    for name in options.only or ALL:
+        with tempfile.TemporaryDirectory() as folder, Node(Path(folder)) as node:
+            for figure in ALL[name](node):
+                print(describe(figure), file=table, flush=True)
+                figures.append({**dataclasses.asdict(figure), "ratio": figure.ratio})
+    if options.json:
+        print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()

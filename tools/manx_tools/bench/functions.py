@@ -1,0 +1,25 @@
+"""The functions under test. Manx deploys this file, and peer_apps.py imports it."""
+
+import time
+from typing import Any
+
+WAIT_SECONDS = 0.010
+COMPUTE_SECONDS = 0.002
+
+
+def noop(args: dict[str, Any]) -> dict[str, Any]:
+    return args
+
+
+def wait_compute_wait(args: dict[str, Any]) -> dict[str, Any]:
+    """Stands for a function that fetches, works and stores. Its server imports numpy first."""
+    import numpy as np
+
+    time.sleep(WAIT_SECONDS)
+    values = np.arange(2048.0)
+    # CPU time, so that a call does the same work however often it is preempted.
+    end = time.thread_time() + COMPUTE_SECONDS
+    while time.thread_time() < end:
+        values = np.sqrt(values + 1)
+    time.sleep(WAIT_SECONDS)
+    return {"n": args["n"], "sum": float(values.sum())}

@@ -1,0 +1,131 @@
+"""The measurements. Manx and its peer take turns, and each figure is a median."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import burst, processes
+from ..node import OWN, Node, result_path
+from . import functions, peers
+from .load import Load
+
+SOURCE = Path(functions.__file__).read_text()
+ROUNDS = 5
+ROUND_SECONDS = 2
+BURST_SIZE = 64
+BURSTS = 31
+COLD_STARTS = 50
+REGISTERED, IN_USE = 1000, 100
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+    manx: float
+    peer: float
+    peer_name: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.manx / self.peer
+
+
+def medians_in_turn(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def throughputs(connections: int, *loads: Load) -> list[float]:
+    def measure(load: Load) -> Callable[[], float]:
+        load.per_second(connections, 1)
+        return lambda: load.per_second(connections, ROUND_SECONDS)
+
+    return medians_in_turn(ROUNDS, *map(measure, loads))
+
+
+def warm(node: Node) -> Iterator[Figure]:
+    node.deploy("noop", SOURCE, "noop")
+    targets = {1: 1.0, 32: 1.25}
+    trials: dict[int, dict[peers.Peer, float]] = {connections: {} for connections in targets}
+    for peer in peers.noop_peers():
+        with peers.running(peer) as (port, _):
+            for connections, rates in trials.items():
+                rates[peer] = Load(port, node.key, ["/"]).per_second(connections, ROUND_SECONDS)
+    result_only = Load(node.port, node.key, [result_path("noop")])
+    whole_record = Load(node.port, node.key, [f"{OWN}/actions/noop?blocking=true"])
+    for connections, target in targets.items():
+        # One short trial is noisy, so the two best both go on.
+        first, second = sorted(trials[connections], key=trials[connections].__getitem__)[:-3:-1]
+        with peers.running(first) as (first_port, _), peers.running(second) as (second_port, _):
+            rivals = [Load(port, node.key, ["/"]) for port in (first_port, second_port)]
+            ours, ours_whole, *theirs = throughputs(connections, result_only, whole_record, *rivals)
+        best, best_name = max(zip(theirs, (first.name, second.name), strict=True))
+        name = f"no-op, {connections} connection{'s' * (connections > 1)}"
+        yield Figure(name, "/s", ours, best, best_name, at_least=target)
+        yield Figure(f"{name}, whole record returned", "/s", ours_whole, best, best_name)
+
+
+def bursts(node: Node) -> Iterator[Figure]:
+    node.deploy("burst", f"import numpy\n{SOURCE}", "wait_compute_wait")
+    node.result("burst", {"n": 0})
+    requests = [burst.post(result_path("burst"), node.key, {"n": n}) for n in range(BURST_SIZE)]
+    peer = peers.gunicorn(BURST_SIZE)
+    with peers.running(peer) as (port, pid):
+        first_ours, first_theirs = burst.fire(node.port, requests), burst.fire(port, requests)
+        pairs, our_mib = [], 0.0
+        for _ in range(BURSTS):
+            pairs.append((burst.fire(node.port, requests), burst.fire(port, requests)))
+            our_mib = max(our_mib, processes.pss_mib(node.process.pid))
+        their_mib = processes.pss_mib(pid)
+    ours, theirs = map(burst.Latency.median_of, zip(*pairs, strict=True))
+    name = f"burst of {BURST_SIZE}"
+    yield Figure(f"{name}, mean", "ms", ours.mean_ms, theirs.mean_ms, peer.name, at_most=0.85)
+    yield Figure(f"{name}, slowest", "ms", ours.slowest_ms, theirs.slowest_ms, peer.name, at_most=1)
+    yield Figure(f"{name}, peak PSS", "MiB", our_mib, their_mib, peer.name, at_most=0.5)
+    yield Figure(f"first {name}, from one handler, mean", "ms", first_ours.mean_ms, first_theirs.mean_ms, peer.name)
+
+
+def cold_start(node: Node) -> Iterator[Figure]:
+    def create_and_invoke() -> None:
+        name = f"new{time.monotonic_ns()}"
+        node.deploy(name, f"{SOURCE}\nNAME = {name!r}\n", "noop")
+        node.result(name, {"n": 1})
+
+    def start_python() -> None:
+        # The interpreter behind the virtual environment, which starts sooner.
+        subprocess.run([Path(sys.executable).resolve(), "-c", "import json"], check=True)
+
+    def timed(work: Callable[[], None]) -> Callable[[], float]:
+        def measure() -> float:
+            start = time.perf_counter()
+            work()
+            return (time.perf_counter() - start) * 1000
+
+        return measure
+
+    ours, theirs = medians_in_turn(COLD_STARTS, timed(create_and_invoke), timed(start_python))
+    yield Figure("create an action and get a reply", "ms", ours, theirs, 'python -c "import json"', at_most=0.75)
+
+
+def many_actions(node: Node) -> Iterator[Figure]:
+    names = [f"action{number}" for number in range(REGISTERED)]
+    for name in names:
+        node.deploy(name, f"{SOURCE}\nNAME = {name!r}\n", "noop")
+    paths = [result_path(name) for name in names[:: REGISTERED // IN_USE]]
+    many, one = throughputs(32, Load(node.port, node.key, paths), Load(node.port, node.key, paths[:1]))
+    yield Figure(f"{REGISTERED:,} actions, {IN_USE} in use", "/s", many, one, "one action", at_least=0.5)
+
+
+ALL: dict[str, Callable[[Node], Iterator[Figure]]] = {
+    "warm": warm,
+    "burst": bursts,
+    "cold": cold_start,
+    "many": many_actions,
+}

@@ -1,0 +1,107 @@
+"""Starts `manx serve` on loopback and talks to it."""
+
+import base64
+import http.client
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
+
+ROOT = Path(__file__).resolve().parents[2]
+MANX = ROOT / "build/bin/manx"
+OWN = "/api/v1/namespaces/_"
+START_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    def expect(self, status: int) -> Self:
+        if self.status != status:
+            raise RuntimeError(f"expected HTTP {status}, got {self.status}: {self.body[:1000]!r}")
+        return self
+
+
+def basic(key: str) -> str:
+    return "Basic " + base64.b64encode(key.encode()).decode()
+
+
+class Node:
+    """A server with its data, configuration and log under `folder`."""
+
+    def __init__(
+        self, folder: Path, config: str = "", python: str = sys.executable, port: int = 0
+    ) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.data_dir = folder / "data"
+        self.log = folder / "server.log"
+        (folder / "manx.toml").write_text(config)
+        self._command = [
+            *(str(MANX), "serve", "--listen", f"127.0.0.1:{port}", "--python", python),
+            *("--data-dir", str(self.data_dir), "--config", str(folder / "manx.toml")),
+        ]
+        self.start()
+
+    def start(self) -> None:
+        url_file = self.data_dir / "url"
+        url_file.unlink(missing_ok=True)
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(self._command, stderr=log, process_group=0)
+        deadline = time.monotonic() + START_SECONDS
+        while not url_file.exists():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"the server did not start:\n{self.log.read_text()}")
+            time.sleep(0.005)
+        self.url = url_file.read_text().strip()
+        self.port = urlsplit(self.url).port or 0
+        self.key = (self.data_dir / "auth").read_text().strip()
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def request(self, method: str, path: str, body: object = None, key: str | None = None) -> Reply:
+        """Sends bytes as they are and anything else as JSON. An empty key sends none."""
+        encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        if key != "":
+            headers["Authorization"] = basic(key or self.key)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        try:
+            connection.request(method, path, encoded, headers)
+            response = connection.getresponse()
+            return Reply(response.status, dict(response.getheaders()), response.read())
+        finally:
+            connection.close()
+
+    def put(self, name: str, body: object) -> Reply:
+        return self.request("PUT", f"{OWN}/actions/{quote(name)}?overwrite=true", body)
+
+    def deploy(self, name: str, code: str, main: str = "main", **fields: object) -> None:
+        self.put(name, {"exec": {"kind": "python:3", "code": code, "main": main}, **fields}).expect(200)
+
+    def result(self, name: str, payload: object = None) -> Any:
+        return self.request("POST", result_path(name), payload).expect(200).json
+
+
+def result_path(name: str) -> str:
+    return f"{OWN}/actions/{quote(name)}?blocking=true&result=true"

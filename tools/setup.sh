@@ -1,0 +1,105 @@
+#!/usr/bin/env bash
+# Installs what a make target needs and this machine lacks: system packages with apt, and Python
+# and npm packages under build/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+goal=${1:?usage: setup.sh build|run|test|bench}
+rust_minor=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' Cargo.toml)
+packages=()
+descriptions=()
+
+# need DESCRIPTION "DEBIAN PACKAGES" COMMAND...: notes the packages unless the command succeeds.
+need() {
+    local description=$1 names
+    read -ra names <<<"$2"
+    shift 2
+    if ! "$@" >/dev/null 2>&1; then
+        descriptions+=("$description")
+        packages+=("${names[@]}")
+    fi
+}
+
+has_rust() {
+    local minor
+    minor=$(cargo --version | cut -d. -f2) && ((minor >= rust_minor))
+}
+
+can_compile() {
+    echo '#include <stdio.h>' | cc -E -
+}
+
+install_packages() {
+    ((${#packages[@]} > 0)) || return 0
+    if ! grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release 2>/dev/null; then
+        echo "Please install the following, and run make again:" >&2
+        printf '  - %s\n' "${descriptions[@]}" >&2
+        echo "On Debian 12 the packages are: ${packages[*]}" >&2
+        exit 1
+    fi
+    local as_root=(env DEBIAN_FRONTEND=noninteractive)
+    if ((EUID != 0)); then
+        if ! command -v sudo >/dev/null; then
+            echo "Please run this as root, and then make again: apt-get install ${packages[*]}" >&2
+            exit 1
+        fi
+        as_root=(sudo "${as_root[@]}")
+    fi
+    echo "Installing ${packages[*]}"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${packages[@]}"
+}
+
+# once STAMP SOURCE COMMAND...: runs the command unless it has already run for this source file.
+once() {
+    local stamp=$1 source=$2
+    shift 2
+    if ! cmp -s "$source" "$stamp"; then
+        "$@"
+        cp "$source" "$stamp"
+    fi
+}
+
+install_python_packages() {
+    [[ -x build/venv/bin/pip ]] || python3 -m venv build/venv
+    once "build/venv/$2.installed" "$1" build/venv/bin/pip install --quiet --requirement "$1"
+}
+
+install_npm_packages() {
+    mkdir -p build/npm
+    cp tests/client/package.json tests/client/package-lock.json build/npm
+    npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
+}
+
+need "GNU make" make make --version
+need "a C compiler and the C library's headers" "gcc libc6-dev" can_compile
+need "Rust 1.$rust_minor or later, as from rustup" "rustc-web cargo-web ca-certificates" has_rust
+need "Python 3" python3 python3 --version
+if [[ $goal != build ]]; then
+    need "Python 3.11 or later, with venv" python3-venv \
+        python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
+fi
+if [[ $goal == test ]]; then
+    if command -v rustup >/dev/null && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then
+        rustup component add clippy rustfmt
+    fi
+    need "clippy" rust-web-clippy cargo clippy --version
+    need "rustfmt" rustfmt-web cargo fmt --version
+    need "clang-format" clang-format clang-format --version
+    need "ShellCheck" shellcheck shellcheck --version
+    need "Node.js 18 or later, with npm" "nodejs npm" npm --version
+fi
+if [[ $goal == bench ]]; then
+    need "wrk" wrk command -v wrk
+fi
+install_packages
+
+[[ $goal != build ]] || exit 0
+install_python_packages examples/requirements.txt examples
+case $goal in
+test)
+    install_python_packages tests/requirements.txt test
+    once build/npm/installed tests/client/package-lock.json install_npm_packages
+    ;;
+bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;
+esac
