@@ -21,6 +21,7 @@ static int bell_fd;
 static struct pollfd log_pipes[RING_STREAMS];
 static unsigned cursor;
 static bool calls_come_quickly;
+static uint64_t stretch_start_ns;
 static __thread bool in_call __attribute__((tls_model("initial-exec")));
 
 static uint64_t now_ns(void)
@@ -100,12 +101,18 @@ static void await_call(struct slot *slot)
     calls_come_quickly = now_ns() < spin_end;
 }
 
+static uint64_t begin_stretch(struct slot *slot)
+{
+    atomic_store_explicit(&slot->cpu, (uint32_t)(sched_getcpu() + 1), memory_order_relaxed);
+    return stretch_start_ns = now_ns();
+}
+
 struct call ring_take(void)
 {
     struct slot *slot = current_slot();
     if (!try_take(slot))
         await_call(slot);
-    slot->started_ns = now_ns();
+    slot->started_ns = begin_stretch(slot);
     in_call = true;
     return (struct call){
         .payload = area_of(slot),
@@ -138,6 +145,15 @@ static void mark_log_ends(struct slot *slot)
     }
 }
 
+static uint64_t end_stretch(struct slot *slot)
+{
+    uint64_t now = now_ns();
+    uint32_t stretch = slot->blocks;
+    if (now - stretch_start_ns > ring->brief_ns)
+        slot->long_stretches |= 1u << (stretch < 31 ? stretch : 31);
+    return now;
+}
+
 void ring_reply(uint32_t status, const char *reply, size_t length)
 {
     if (ring == NULL)
@@ -149,7 +165,7 @@ void ring_reply(uint32_t status, const char *reply, size_t length)
     slot->length = length > UINT32_MAX ? UINT32_MAX : (uint32_t)length;
     slot->status = status;
     mark_log_ends(slot);
-    slot->finished_ns = now_ns();
+    slot->finished_ns = end_stretch(slot);
     /* A signal handler may have jumped out of a blocking call. */
     atomic_store_explicit(&ring->blocked_since_ns, 0, memory_order_relaxed);
     atomic_store(&slot->state, SLOT_DONE);
@@ -174,14 +190,16 @@ static void publish_blocked_since(uint64_t since_ns)
 void ring_block(void)
 {
     in_call = false;
-    publish_blocked_since(now_ns());
+    publish_blocked_since(end_stretch(current_slot()));
 }
 
 void ring_wake(void)
 {
     if (ring == NULL)
         return;
-    current_slot()->blocked_ns += now_ns() - ring->blocked_since_ns;
+    struct slot *slot = current_slot();
+    slot->blocked_ns += begin_stretch(slot) - ring->blocked_since_ns;
+    slot->blocks++;
     publish_blocked_since(0);
     in_call = true;
 }

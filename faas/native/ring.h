@@ -31,6 +31,10 @@ struct slot {
     _Atomic uint64_t blocked_ns;
     uint64_t log_end[RING_STREAMS]; /* bytes written to each stream when the call ended */
     char activation_id[ACTIVATION_ID_CHARS];
+    /* Blocks divide a call into stretches of running. */
+    _Atomic uint32_t blocks;
+    uint32_t long_stretches; /* bit n: stretch n took more than brief_ns; the last bit: any later */
+    _Atomic uint32_t cpu;    /* where a stretch began, plus one; the server clears it */
 };
 
 struct ring {
@@ -41,6 +45,7 @@ struct ring {
     _Atomic uint32_t bell_armed;  /* set by the server, cleared by whoever rings */
     _Atomic uint32_t sleeping;    /* the handler needs a futex wake for its next call */
     _Atomic uint32_t log_version; /* odd while the server reads a stream */
+    uint32_t brief_ns;
     _Atomic uint64_t log_read[RING_STREAMS];
     _Atomic uint64_t blocked_since_ns; /* zero unless the call is blocked */
     struct slot slots[RING_SLOTS];

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::{CoreAllocator, CoreError, CoreRequest};
+use manx_runtime::cores::{self, CoreAllocator, CoreError, CoreRequest};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -66,6 +66,7 @@ pub fn serve(config: &Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), N
             builder
         }
     };
+    cores::prefer_short_slices();
     runtime
         .enable_all()
         .max_blocking_threads(32)

@@ -5,6 +5,8 @@ use std::fmt;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
+const SHORTEST_SLICE_NS: u64 = 100_000;
+
 /// A logical CPU, numbered as the kernel does.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct CoreId(pub usize);
@@ -58,6 +60,30 @@ pub fn confine(pid: Pid, cores: &[CoreId]) -> Result<(), CoreError> {
         .try_for_each(|core| mask.set(core.0))
         .and_then(|()| sched_setaffinity(pid, &mask))
         .map_err(|source| CoreError::Confine { pid, cores: cores.to_vec(), source })
+}
+
+/// Lets the calling thread, and threads that it starts, take a core from a running task as soon as
+/// they wake, with no larger share of it. This needs no privilege. Kernels before 6.12 ignore it.
+pub fn prefer_short_slices() {
+    set_slice(SHORTEST_SLICE_NS);
+}
+
+/// Undoes [`prefer_short_slices`]. It makes only system calls, so it can run between fork and exec.
+pub fn restore_slices() {
+    set_slice(0);
+}
+
+/// A hint, so a refusal is not an error.
+fn set_slice(slice_ns: u64) {
+    // SAFETY: sched_attr is plain integers, and both calls get a live one with its true size.
+    unsafe {
+        let mut settings: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&settings);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size, 0) == 0 {
+            settings.sched_runtime = slice_ns;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0);
+        }
+    }
 }
 
 #[cfg(test)]

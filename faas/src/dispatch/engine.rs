@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{self, Wake, Waker};
 use std::time::Duration;
 
+use manx_runtime::cores::CoreId;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -11,7 +12,7 @@ use tokio::time::Instant;
 use super::handler::Handler;
 use super::housekeeping::{self, Housekeeping, MemoryReading};
 use super::patrol::{self, Patrol};
-use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Sample, Ticket};
+use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
 use super::pools::Pools;
 use super::{Call, Services, Snapshot, ring};
 use crate::clock;
@@ -82,6 +83,7 @@ pub(super) struct Engine {
     pub(super) services: Services,
     pub(super) outbox: mpsc::UnboundedSender<Message>,
     pub(super) policy: Policy,
+    pub(super) cores: Vec<CoreId>,
     pub(super) pools: Pools,
     pub(super) members: FxHashMap<HandlerId, Member>,
     /// Handlers that have a call.
@@ -114,6 +116,7 @@ impl Engine {
         Self {
             policy: Policy::new(settings, &services.launcher.cores()),
             housekeeping: Housekeeping::new(config),
+            cores: services.launcher.cores(),
             config: config.clone(),
             services,
             outbox,
@@ -190,8 +193,7 @@ impl Engine {
             self.policy.plan(&mut decisions);
             let mut has_news = self.act(&decisions);
             decisions.clear();
-            let should_watch =
-                self.busy.len() > self.policy.core_count() || self.policy.is_contended();
+            let should_watch = self.should_watch();
             if !std::mem::replace(&mut self.is_watching, should_watch) && should_watch {
                 for id in self.busy.iter().copied().collect::<Vec<_>>() {
                     self.members[&id].handler.set_watched(true);
@@ -206,16 +208,25 @@ impl Engine {
         }
     }
 
+    fn should_watch(&self) -> bool {
+        self.busy.len() > self.cores.len() || self.policy.is_contended()
+    }
+
     /// True if calls came back, so that the policy must plan again.
     fn act(&mut self, decisions: &[Decision]) -> bool {
         let now = self.now;
         let mut has_news = false;
+        // The kernel would often wake a handler beside a running one, and take milliseconds to
+        // move it to the idle core. Steering confines it for just the moment of the wake, so its
+        // threads and subprocesses still have every core.
+        let is_pinning = self.config.dispatch.pin_handlers;
+        let is_steering = !is_pinning && self.should_watch();
         for &decision in decisions {
             match decision {
                 Decision::Post { handler, call } => self.post(handler, call),
-                Decision::Run { handler, core } => {
+                Decision::Run { handler, core, is_firm } => {
                     let Some(member) = self.members.get_mut(&handler) else { continue };
-                    if self.config.dispatch.pin_handlers {
+                    if is_pinning || (is_firm && is_steering) {
                         member.handler.pin(core);
                     }
                     member.handler.set_held(false, now);
@@ -238,6 +249,12 @@ impl Engine {
                 Decision::Post { handler, .. } => self.members[&handler].handler.wake(),
                 Decision::Recall { handler } => has_news |= self.recall(handler, 1),
                 _ => {}
+            }
+        }
+        for &decision in decisions.iter().filter(|_| is_steering) {
+            if let Decision::Run { handler, is_firm: true, .. } = decision {
+                let member = self.members.get_mut(&handler);
+                member.into_iter().for_each(|member| member.handler.unpin(&self.cores));
             }
         }
         has_news
@@ -299,8 +316,7 @@ impl Engine {
     pub(super) fn collect(&mut self, id: HandlerId) {
         let Some(member) = self.members.get_mut(&id) else { return };
         let mut has_finished = false;
-        while let Some((job, outcome)) = member.handler.take_finished(self.now) {
-            let sample = Sample { running: outcome.times.running, blocked: outcome.times.blocked };
+        while let Some((job, outcome, sample)) = member.handler.take_finished(self.now) {
             self.policy.finished(id, sample);
             job.answer(outcome);
             has_finished = true;
@@ -308,8 +324,11 @@ impl Engine {
         let (is_idle, is_blocked) = (member.handler.front().is_none(), member.handler.is_blocked());
         match (std::mem::replace(&mut member.is_blocked, is_blocked), is_blocked) {
             (false, true) => self.policy.blocked(id),
-            (true, false) => self.policy.woke(id),
+            (true, false) => self.policy.woke(id, member.handler.blocks()),
             _ => {}
+        }
+        if let Some(core) = member.handler.take_core() {
+            self.policy.seen_on(id, core);
         }
         if is_idle || is_blocked {
             // A hold can cross the handler's own report. Left stopped, it would never wake.

@@ -13,6 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::engine::Job;
+use super::policy::Sample;
 use super::reply;
 use super::ring::Ring;
 use crate::clock;
@@ -150,6 +151,14 @@ impl Handler {
         !self.jobs.is_empty() && (self.ring.is_blocked() || self.found_asleep.since.is_some())
     }
 
+    pub(super) fn blocks(&self) -> u32 {
+        self.ring.blocks()
+    }
+
+    pub(super) fn take_core(&self) -> Option<CoreId> {
+        self.front().and_then(|_| self.ring.take_core())
+    }
+
     /// Notes what the kernel says of the process. That matters only if the handler said nothing.
     pub(super) fn set_asleep(&mut self, is_asleep: bool, now: Duration) {
         self.found_asleep.set(is_asleep && !self.ring.is_blocked() && !self.jobs.is_empty(), now);
@@ -195,7 +204,7 @@ impl Handler {
         }
     }
 
-    pub(super) fn take_finished(&mut self, now: Duration) -> Option<(Box<Job>, Outcome)> {
+    pub(super) fn take_finished(&mut self, now: Duration) -> Option<(Box<Job>, Outcome, Sample)> {
         let Some(reply) = self.ring.take_reply() else {
             // No reply has appeared since these bytes were read, so they are the current call's.
             for stream in 0..STREAMS {
@@ -213,7 +222,10 @@ impl Handler {
         } else {
             reply.finished
         };
-        self.conclude(Outcome::new(status, result), reply.started, finished, reply.blocked)
+        let (job, outcome) =
+            self.conclude(Outcome::new(status, result), reply.started, finished, reply.blocked)?;
+        let Times { running, blocked, .. } = outcome.times;
+        Some((job, outcome, Sample { running, blocked, stretches: reply.stretches }))
     }
 
     /// Ends the call in progress with an error. The handler must be dropped afterwards.

@@ -82,10 +82,11 @@ impl Engine {
         let request = CoreRequest { at_most: self.config.dispatch.cores.map(usize::from) };
         // Without an answer, the last grant stands.
         let Ok(cores) = self.services.allocator.grant(request) else { return };
-        if cores != self.services.launcher.cores() {
+        if cores != self.cores {
             self.policy.set_cores(&cores);
             self.members.values_mut().for_each(|member| member.handler.unpin(&cores));
-            self.services.launcher.set_cores(cores);
+            self.services.launcher.set_cores(cores.clone());
+            self.cores = cores;
         }
     }
 

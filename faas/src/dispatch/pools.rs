@@ -129,7 +129,7 @@ impl Engine {
     pub(super) fn snapshot(&self) -> Snapshot {
         let pools = self.pools.by_id.iter();
         Snapshot {
-            cores: self.policy.core_count(),
+            cores: self.cores.len(),
             pools: pools
                 .map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.census(id)))
                 .collect(),

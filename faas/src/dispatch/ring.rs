@@ -10,10 +10,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use manx_runtime::cores::CoreId;
 use memmap2::MmapRaw;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+use super::policy::{BRIEF, Stretches};
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::ActivationId;
 use crate::sandbox::output::STREAMS;
@@ -40,6 +42,9 @@ struct Slot {
     blocked_ns: AtomicU64,
     log_end: [AtomicU64; STREAMS],
     activation_id: [AtomicU64; 4],
+    blocks: AtomicU32,
+    long_stretches: AtomicU32,
+    cpu: AtomicU32,
 }
 
 #[repr(C)]
@@ -51,6 +56,7 @@ struct Shared {
     bell_armed: AtomicU32,
     sleeping: AtomicU32,
     log_version: AtomicU32,
+    brief_ns: AtomicU32,
     log_read: [AtomicU64; STREAMS],
     blocked_since_ns: AtomicU64,
     slots: [Slot; SLOTS],
@@ -67,6 +73,7 @@ pub(super) struct Reply {
     pub(super) started: Duration,
     pub(super) finished: Duration,
     pub(super) blocked: Duration,
+    pub(super) stretches: Stretches,
     pub(super) log_end: [u64; STREAMS],
 }
 
@@ -102,6 +109,7 @@ impl Ring {
         ring.shared().version.store(VERSION, Relaxed);
         ring.shared().area_bytes.store(word(AREA_BYTES), Relaxed);
         ring.shared().spin_ns.store(u32::from(spin_us) * 1000, Relaxed);
+        ring.shared().brief_ns.store(BRIEF.subsec_nanos(), Relaxed);
         Ok((ring, file))
     }
 
@@ -115,6 +123,9 @@ impl Ring {
         slot.length.store(word(payload.len()), Relaxed);
         slot.deadline_epoch_ms.store(deadline_epoch_ms, Relaxed);
         slot.blocked_ns.store(0, Relaxed);
+        slot.blocks.store(0, Relaxed);
+        slot.cpu.store(0, Relaxed);
+        slot.long_stretches.store(0, Relaxed);
         for (cell, digits) in slot.activation_id.iter().zip(id.to_hex().chunks_exact(8)) {
             cell.store(u64::from_ne_bytes(digits.try_into().expect("8 bytes")), Relaxed);
         }
@@ -163,6 +174,10 @@ impl Ring {
             started: Duration::from_nanos(slot.started_ns.load(Relaxed)),
             finished: Duration::from_nanos(slot.finished_ns.load(Relaxed)),
             blocked: Duration::from_nanos(slot.blocked_ns.load(Relaxed)),
+            stretches: Stretches {
+                blocks: slot.blocks.load(Relaxed),
+                long: slot.long_stretches.load(Relaxed),
+            },
             log_end: slot.log_end.each_ref().map(|end| end.load(Relaxed)),
         };
         slot.state.store(EMPTY, Relaxed);
@@ -184,6 +199,16 @@ impl Ring {
 
     pub(super) fn is_blocked(&self) -> bool {
         self.shared().blocked_since_ns.load(SeqCst) != 0
+    }
+
+    /// Where the call in progress has started or woken, if it has since this was last asked.
+    pub(super) fn take_core(&self) -> Option<CoreId> {
+        (self.slot(0).cpu.swap(0, Relaxed) as usize).checked_sub(1).map(CoreId)
+    }
+
+    /// How often the call in progress has blocked and woken.
+    pub(super) fn blocks(&self) -> u32 {
+        self.slot(0).blocks.load(SeqCst)
     }
 
     /// How long the call in progress has spent blocked.

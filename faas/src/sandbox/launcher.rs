@@ -127,7 +127,14 @@ impl Launcher {
 
 async fn start_root(runtime: &CommandLine) -> io::Result<Root> {
     let (control, socket) = Control::pair()?;
-    let child = Command::new(&runtime.argv[0])
+    let mut command = Command::new(&runtime.argv[0]);
+    let ordinary_slices = || {
+        cores::restore_slices();
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
+    unsafe { command.pre_exec(ordinary_slices) };
+    let mut child = command
         .args(&runtime.argv[1..])
         .env_clear()
         .envs(&runtime.env)
@@ -139,8 +146,9 @@ async fn start_root(runtime: &CommandLine) -> io::Result<Root> {
         .stderr(Stdio::piped())
         // Ctrl-C at a terminal must reach the server alone, which then drains.
         .process_group(0)
-        .spawn();
-    let mut child = child?;
+        .spawn()?;
+    // The command holds the other end of the socket, which must close if the child dies.
+    drop(command);
     if let Some(stderr) = child.stderr.take() {
         tokio::spawn(relay(stderr));
     }

@@ -52,10 +52,17 @@ impl Cores {
         }
     }
 
-    /// A handler that shares a core while another core is empty.
-    pub(super) fn crowded(&self) -> Option<HandlerId> {
-        let shared = self.0.iter().find(|core| core.running.len() > 1)?;
-        self.0.iter().any(|core| core.running.is_empty()).then(|| shared.running[1])
+    pub(super) fn contains(&self, id: CoreId) -> bool {
+        self.0.binary_search_by_key(&id, |core| core.id).is_ok()
+    }
+
+    pub(super) fn empty(&self) -> usize {
+        self.0.iter().filter(|core| core.running.is_empty()).count()
+    }
+
+    /// The handlers of each core that has several.
+    pub(super) fn shared(&self) -> impl Iterator<Item = &[HandlerId]> {
+        self.0.iter().map(|core| &core.running[..]).filter(|running| running.len() > 1)
     }
 
     /// Passes one core from one owner to another. False if `from` has none.

@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 
 use self::cores::Cores;
 use self::pool::Pool;
-pub use self::profile::Sample;
+pub use self::profile::{BRIEF, Sample, Stretches};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct PoolId(pub u64);
@@ -43,8 +43,9 @@ pub struct Ticket {
 pub enum Decision {
     /// Hand the call to the handler, behind any that it has.
     Post { handler: HandlerId, call: CallId },
-    /// Let the handler run, on this core.
-    Run { handler: HandlerId, core: CoreId },
+    /// Let the handler run, on this core. Unless the choice is firm, the calls are so brief that
+    /// any core will do.
+    Run { handler: HandlerId, core: CoreId, is_firm: bool },
     /// Stop the handler until the next `Run`, or until it is seen to be blocked or idle.
     Hold { handler: HandlerId },
     /// Take back the calls that the handler has not begun, and report each as `returned`.
@@ -85,6 +86,8 @@ struct Handler {
     /// When the state or the call in progress last changed.
     since: Duration,
     last_core: Option<CoreId>,
+    /// How often the call in progress has blocked.
+    blocks: u32,
 }
 
 /// A pool as an operator sees it.
@@ -172,6 +175,7 @@ impl Policy {
     pub fn finished(&mut self, id: HandlerId, sample: Sample) {
         let Some(handler) = self.handlers.get_mut(&id) else { return };
         handler.calls.pop_front();
+        handler.blocks = 0;
         handler.since = self.now;
         let (pool, is_idle) = (handler.pool, handler.calls.is_empty());
         self.pool_mut(pool).learn(sample);
@@ -189,10 +193,23 @@ impl Policy {
 
     /// A blocked handler is running again. It does not ask first, so a lone call never waits for
     /// the server; if that makes too many, the next plan holds the youngest.
-    pub fn woke(&mut self, id: HandlerId) {
+    pub fn woke(&mut self, id: HandlerId, blocks: u32) {
         if self.handlers.get(&id).is_some_and(|handler| handler.state == State::Blocked) {
             self.pool_mut(self.handlers[&id].pool).stalled_since = None;
-            self.run(id);
+            self.handler_mut(id).blocks = blocks;
+            self.occupy(id);
+        }
+    }
+
+    /// The kernel, which picks the core of a handler that wakes, has put it on this one.
+    pub fn seen_on(&mut self, id: HandlerId, core: CoreId) {
+        let has_moved =
+            |handler: &Handler| matches!(handler.state, State::Running(assumed) if assumed != core);
+        if self.handlers.get(&id).is_some_and(has_moved)
+            && self.is_firm(id)
+            && self.cores.contains(core)
+        {
+            self.set_state(id, State::Running(core));
         }
     }
 
@@ -230,10 +247,6 @@ impl Policy {
             || self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
     }
 
-    pub fn core_count(&self) -> usize {
-        self.cores.len()
-    }
-
     pub fn census(&self, pool: PoolId) -> Census {
         self.pools.get(&pool).map(Pool::census).unwrap_or_default()
     }
@@ -252,11 +265,20 @@ impl Policy {
         }
     }
 
+    fn is_firm(&self, id: HandlerId) -> bool {
+        self.pools[&self.handlers[&id].pool].profile.depth() == 1
+    }
+
     fn run(&mut self, id: HandlerId) {
+        let core = self.occupy(id);
+        self.decisions.push(Decision::Run { handler: id, core, is_firm: self.is_firm(id) });
+    }
+
+    fn occupy(&mut self, id: HandlerId) -> CoreId {
         let handler = &self.handlers[&id];
         let core = self.cores.choose(handler.pool, handler.last_core);
         self.set_state(id, State::Running(core));
-        self.decisions.push(Decision::Run { handler: id, core });
+        core
     }
 
     fn recall_followers(&mut self, id: HandlerId) {

@@ -10,6 +10,7 @@ const OVERDUE: Duration = Duration::from_millis(1);
 impl Policy {
     pub(super) fn place(&mut self) {
         self.recall_from_overdue();
+        self.spread();
         let mut contenders = std::mem::take(&mut self.wanting);
         for &pool in &contenders {
             self.draw_on_reserve(pool);
@@ -21,9 +22,7 @@ impl Policy {
         for index in 0..self.wanting.len() {
             self.prefer_oldest(self.wanting[index]);
         }
-        while let Some(id) = self.cores.crowded() {
-            self.run(id);
-        }
+        self.spread();
         self.wanting.retain(|id| {
             let Some(pool) = self.pools.get_mut(id) else { return false };
             if pool.waiting.is_empty() {
@@ -36,6 +35,21 @@ impl Policy {
 
     fn is_overdue(&self, id: HandlerId) -> bool {
         self.now.saturating_sub(self.handlers[&id].since) > OVERDUE
+    }
+
+    /// Moves handlers that share a core to empty ones.
+    fn spread(&mut self) {
+        while self.cores.empty() > 0 {
+            let crowded = self.cores.shared().find_map(|running| self.staying(running).nth(1));
+            let Some(id) = crowded else { return };
+            self.run(id);
+        }
+    }
+
+    /// Cores with nothing on them, unless brief calls, which may be on any core, could fill them.
+    fn unused_cores(&self) -> usize {
+        let brief = self.running.iter().filter(|&&id| !self.is_firm(id)).count();
+        self.cores.empty().min(self.cores.len().saturating_sub(brief))
     }
 
     fn recall_from_overdue(&mut self) {
@@ -76,7 +90,7 @@ impl Policy {
     /// Idle cores go to the oldest ready calls, whichever pool they belong to.
     fn lend_idle_cores(&mut self, contenders: &mut [PoolId]) {
         let mut hopeful = contenders.len();
-        while self.running.len() < self.cores.len() {
+        while self.unused_cores() > 0 {
             let candidates = contenders[..hopeful].iter().enumerate();
             let oldest = candidates.filter_map(|(index, &id)| Some((self.next_ticket(id)?, index)));
             let Some((_, index)) = oldest.min() else { return };
@@ -90,21 +104,22 @@ impl Policy {
     }
 
     fn take_back_loans(&mut self) {
-        while self.running.len() > self.cores.len() {
-            let borrows = |id: &&HandlerId| {
+        while self.running.len() > self.cores.len()
+            && self.staying(&self.running).count() > self.cores.len()
+        {
+            let borrows = |id: &HandlerId| {
                 let pool = &self.pools[&self.handlers[id].pool];
-                pool.running.len() > pool.entitled()
+                self.staying(&pool.running).count() > pool.entitled()
             };
-            let Some(youngest) = self.youngest_to_hold(self.running.iter().filter(borrows)) else {
-                return;
-            };
+            let borrowers = self.staying(&self.running).filter(borrows);
+            let Some(youngest) = borrowers.max_by_key(|&id| self.ticket(id)) else { return };
             self.hold(youngest);
         }
     }
 
     fn prefer_oldest(&mut self, id: PoolId) {
         while let Some((oldest_held, handler)) = self.oldest_held(id) {
-            let youngest = self.youngest_to_hold(self.pools[&id].running.iter());
+            let youngest = self.staying(&self.pools[&id].running).max_by_key(|&id| self.ticket(id));
             let Some(youngest) = youngest.filter(|&other| self.ticket(other) > oldest_held) else {
                 return;
             };
@@ -113,15 +128,13 @@ impl Policy {
         }
     }
 
-    /// Brief calls end sooner than they could be stopped, so they are left to.
-    fn youngest_to_hold<'a>(
-        &self,
-        running: impl Iterator<Item = &'a HandlerId>,
-    ) -> Option<HandlerId> {
-        let is_long = |id: &HandlerId| {
-            self.pools[&self.handlers[id].pool].profile.depth() == 1 || self.is_overdue(*id)
-        };
-        running.copied().filter(is_long).max_by_key(|&id| self.ticket(id))
+    /// Leaves out handlers that should block or finish sooner than they could be stopped. Those
+    /// are not held, and nothing is held for them.
+    fn staying<'a>(&'a self, running: &'a [HandlerId]) -> impl Iterator<Item = HandlerId> + 'a {
+        running.iter().copied().filter(|&id| {
+            let handler = &self.handlers[&id];
+            !self.pools[&handler.pool].profile.is_brief_after(handler.blocks) || self.is_overdue(id)
+        })
     }
 
     fn hold(&mut self, id: HandlerId) {
@@ -148,7 +161,11 @@ impl Policy {
         let held = self.oldest_held(id);
         let waiting = self.pools[&id].waiting.front().copied();
         let is_next = waiting.is_some_and(|next| held.is_none_or(|(ticket, _)| next < ticket));
-        if is_next && self.start_waiting(id) {
+        // Strictly by age, no new call would start until every older one had done its work, and
+        // then the cores would idle through the newcomers' first wait. Starting them early costs
+        // the older calls only a brief stretch each.
+        let starts_early = waiting.is_some() && self.pools[&id].profile.blocks_first();
+        if (is_next || starts_early) && self.start_waiting(id) {
             return true;
         }
         held.map(|(_, handler)| self.run(handler)).is_some()
@@ -156,8 +173,8 @@ impl Policy {
 
     fn start_waiting(&mut self, id: PoolId) -> bool {
         let pool = &self.pools[&id];
-        let unused_cores = self.cores.len().saturating_sub(self.running.len());
-        let places = pool.entitled().saturating_sub(pool.running.len()).max(unused_cores);
+
+        let places = pool.entitled().saturating_sub(pool.running.len()).max(self.unused_cores());
         let room = self.admission_room(id, places);
         if room == 0 {
             return false;

@@ -7,24 +7,37 @@ pub(super) const HIGH_READY: f64 = 0.4;
 /// The share below which it can spare some.
 pub(super) const LOW_READY: f64 = 0.1;
 
-/// Work queued behind a running handler may take this long. Waking or stopping a handler costs
-/// about as much, so for less work neither pays.
-const FOLLOW_BUDGET: Duration = Duration::from_micros(150);
+/// Waking a handler, or stopping and resuming one, costs about this much, so for less work it does
+/// not pay.
+pub const BRIEF: Duration = Duration::from_micros(150);
 /// One slow call among brief ones counts as no longer than this.
 const OUTLIER: Duration = Duration::from_millis(2);
 /// The longest that the admission bound may idle a core with no sign of progress.
 const MAX_PATIENCE: Duration = Duration::from_millis(20);
+const STRETCHES: usize = u32::BITS as usize;
+const MAX_BRIEFNESS: u8 = 7;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sample {
     pub running: Duration,
     pub blocked: Duration,
+    pub stretches: Stretches,
+}
+
+/// A call's blocks divide it into stretches of running, numbered from zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stretches {
+    pub blocks: u32,
+    /// Bit n is set if stretch n was not [`BRIEF`]. The last bit stands for all later ones too.
+    pub long: u32,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Profile {
     has_run: bool,
     estimate: Option<Estimate>,
+    /// For each stretch, a saturating count of how often it has lately been brief.
+    briefness: [u8; STRETCHES],
 }
 
 /// Moving averages, in seconds.
@@ -41,6 +54,12 @@ impl Profile {
         if !std::mem::replace(&mut self.has_run, true) {
             return;
         }
+        let seen =
+            self.briefness.iter_mut().enumerate().take(stretch_index(sample.stretches.blocks) + 1);
+        for (stretch, count) in seen {
+            let is_long = sample.stretches.long >> stretch & 1 == 1;
+            *count = if is_long { count.saturating_sub(1) } else { MAX_BRIEFNESS.min(*count + 1) };
+        }
         let (running, blocked) = (sample.running.as_secs_f64(), sample.blocked.as_secs_f64());
         let clipped_total = (running + blocked).min(OUTLIER.as_secs_f64());
         let mean = self.estimate.get_or_insert(Estimate { running, blocked, clipped_total });
@@ -52,9 +71,20 @@ impl Profile {
         mean.clipped_total += (clipped_total - mean.clipped_total) * 0.125;
     }
 
+    /// Whether a call that has blocked this often will probably block again, or end, very soon.
+    pub(super) fn is_brief_after(&self, blocks: u32) -> bool {
+        self.briefness[stretch_index(blocks)] > MAX_BRIEFNESS / 2
+    }
+
+    /// Calls set off their first wait almost at once, and have longer work to do after it.
+    pub(super) fn blocks_first(&self) -> bool {
+        self.is_brief_after(0)
+            && self.estimate.is_some_and(|mean| mean.blocked > mean.running / 2.0)
+    }
+
     /// How many calls one handler should hold at once: 1 unless they are brief.
     pub(super) fn depth(&self) -> usize {
-        let fits = |mean: Estimate| whole(FOLLOW_BUDGET.as_secs_f64() / mean.clipped_total);
+        let fits = |mean: Estimate| whole(BRIEF.as_secs_f64() / mean.clipped_total);
         self.estimate.map_or(1, fits).max(1)
     }
 
@@ -80,6 +110,10 @@ impl Profile {
         let total = self.estimate.map_or(0.0, |mean| mean.running + mean.blocked);
         Duration::from_secs_f64(total * HIGH_READY)
     }
+}
+
+fn stretch_index(blocks: u32) -> usize {
+    (blocks as usize).min(STRETCHES - 1)
 }
 
 /// Rounds down, saturating at both ends.

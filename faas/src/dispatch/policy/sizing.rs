@@ -12,7 +12,8 @@ impl Policy {
         self.end_spawn(pool);
         self.pool_mut(pool).idle.push(id);
         let (calls, since) = (VecDeque::new(), self.now);
-        let handler = Handler { pool, state: State::Idle, calls, since, last_core: None };
+        let handler =
+            Handler { pool, state: State::Idle, calls, since, last_core: None, blocks: 0 };
         self.handlers.insert(id, handler);
     }
 
