@@ -1,5 +1,5 @@
 /*
- * The ring as three Python functions. Only functions of CPython's stable ABI are used and no object
+ * The handler's loop, for Python. Only functions of CPython's stable ABI are used and no object
  * layout is assumed, so one build serves every interpreter and needs none of their headers.
  */
 #include "ring.h"
@@ -18,6 +18,7 @@ typedef struct {
 } PyMethodDef;
 
 enum { METH_VARARGS = 1, METH_NOARGS = 4 };
+enum { STATUS_RETURNED = 0 };
 
 int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
 PyObject *Py_BuildValue(const char *format, ...);
@@ -25,14 +26,17 @@ PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *modul
 PyObject *PyBytes_FromString(const char *text);
 int PyBytes_AsStringAndSize(PyObject *bytes, char **data, ssize_t *size);
 int PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
+PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
+void PyErr_Clear(void);
 void *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *thread);
-long PyLong_AsLong(PyObject *number);
 PyObject *PyLong_FromLong(long number);
-PyObject *PyTuple_GetItem(PyObject *tuple, ssize_t index);
+PyObject *PyObject_CallFunctionObjArgs(PyObject *function, ...);
+PyObject *PySequence_GetItem(PyObject *sequence, ssize_t index);
+PyObject *PyUnicode_InternFromString(const char *text);
+PyObject *PyUnicode_Join(PyObject *separator, PyObject *parts);
 PyObject *PyUnicode_AsEncodedString(PyObject *text, const char *encoding, const char *errors);
 PyObject *PyUnicode_DecodeUTF8(const char *data, ssize_t size, const char *errors);
-void Py_IncRef(PyObject *object);
 void Py_DecRef(PyObject *object);
 
 /*
@@ -46,7 +50,10 @@ struct variable {
 };
 
 static struct variable activation_id, deadline;
-static PyObject *environ_data;
+static PyObject *zero, *empty_text, *stream_keys[RING_STREAMS];
+/* Borrowed from the caller of attach, which keeps them for the life of the process. */
+static PyObject *environ_data, *sys_names, *streams[RING_STREAMS];
+static bool needs_care;
 
 static void define(struct variable *variable, const char *name)
 {
@@ -78,59 +85,138 @@ static int assign_number(struct variable *variable, uint64_t number)
     return assign(variable, digits + first, sizeof digits - first);
 }
 
-/* attach(memory, bell, stdout, stderr, environ_data) -> errno */
+/* attach(memory, bell, stdout, stderr, environ_data, sys_names, (stdout, stderr)) -> errno */
 static PyObject *attach(PyObject *self, PyObject *arguments)
 {
     (void)self;
     int memory, bell, logs[RING_STREAMS];
-    if (!PyArg_ParseTuple(arguments, "iiiiO", &memory, &bell, &logs[0], &logs[1], &environ_data))
+    if (!PyArg_ParseTuple(arguments, "iiiiOO(OO)", &memory, &bell, &logs[0], &logs[1],
+                          &environ_data, &sys_names, &streams[0], &streams[1]))
         return NULL;
-    Py_IncRef(environ_data);
     define(&activation_id, "__OW_ACTIVATION_ID");
     define(&deadline, "__OW_DEADLINE");
     return PyLong_FromLong(ring_attach(memory, bell, logs));
 }
 
-/* take() -> payload */
-static PyObject *take(PyObject *self, PyObject *arguments)
+/* Returns the next call's parameters. */
+static PyObject *take(PyObject *scan)
 {
-    (void)self;
-    (void)arguments;
     void *thread = PyEval_SaveThread();
     struct call call = ring_take();
     PyEval_RestoreThread(thread);
     if (assign(&activation_id, call.activation_id, ACTIVATION_ID_CHARS) != 0 ||
         assign_number(&deadline, call.deadline_epoch_ms) != 0)
         return NULL;
-    return PyUnicode_DecodeUTF8(call.payload, (ssize_t)call.length, NULL);
+    PyObject *payload = PyUnicode_DecodeUTF8(call.payload, (ssize_t)call.length, NULL);
+    if (payload == NULL)
+        return NULL;
+    PyObject *scanned = PyObject_CallFunctionObjArgs(scan, payload, zero, NULL);
+    Py_DecRef(payload);
+    PyObject *parameters = scanned == NULL ? NULL : PySequence_GetItem(scanned, 0);
+    Py_DecRef(scanned);
+    return parameters;
 }
 
-/* exchange(status, reply) -> the next payload */
-static PyObject *exchange(PyObject *self, PyObject *arguments)
+/* A lone surrogate becomes \uXXXX, which is also how JSON writes it. */
+static PyObject *to_utf8(PyObject *text)
 {
-    PyObject *text = PyTuple_GetItem(arguments, 1);
-    if (text == NULL)
+    return text == NULL ? NULL : PyUnicode_AsEncodedString(text, NULL, "backslashreplace");
+}
+
+static bool streams_are_unchanged(void)
+{
+    return PyDict_GetItem(sys_names, stream_keys[0]) == streams[0] &&
+           PyDict_GetItem(sys_names, stream_keys[1]) == streams[1];
+}
+
+/* False, with nothing sent, unless the result is plain JSON and nothing else needs doing. */
+static bool answer_plainly(PyObject *encode, PyObject *result)
+{
+    if (needs_care || !streams_are_unchanged())
+        return false;
+    PyObject *chunks = PyObject_CallFunctionObjArgs(encode, result, zero, NULL);
+    PyObject *text = chunks == NULL ? NULL : PyUnicode_Join(empty_text, chunks);
+    PyObject *bytes = to_utf8(text);
+    char *data = NULL;
+    ssize_t size = 0;
+    if (bytes == NULL || PyBytes_AsStringAndSize(bytes, &data, &size) != 0)
+        PyErr_Clear();
+    bool is_plain = size > 0 && (data[0] == '{' || data[0] == '[');
+    if (is_plain)
+        ring_reply(STATUS_RETURNED, data, (size_t)size);
+    Py_DecRef(bytes);
+    Py_DecRef(text);
+    Py_DecRef(chunks);
+    return is_plain;
+}
+
+/*
+ * run_calls(main, scan, encode) -> result
+ *
+ * Answers calls until one raises or needs care, and leaves that one for Python to answer. When many
+ * actions share the cores every call starts with cold caches, and each line of Python run around
+ * the function would cost several misses.
+ */
+static PyObject *run_calls(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    PyObject *function, *scan, *encode;
+    if (!PyArg_ParseTuple(arguments, "OOO", &function, &scan, &encode))
         return NULL;
-    long status = PyLong_AsLong(PyTuple_GetItem(arguments, 0));
-    /* A lone surrogate becomes \uXXXX, which is also how JSON writes it. */
-    PyObject *reply = PyUnicode_AsEncodedString(text, NULL, "backslashreplace");
+    for (;;) {
+        PyObject *parameters = take(scan);
+        if (parameters == NULL)
+            return NULL;
+        PyObject *result = PyObject_CallFunctionObjArgs(function, parameters, NULL);
+        Py_DecRef(parameters);
+        if (result == NULL || !answer_plainly(encode, result))
+            return result;
+        Py_DecRef(result);
+    }
+}
+
+/* ask_for_care() makes run_calls return the current call's result. */
+static PyObject *ask_for_care(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    (void)arguments;
+    needs_care = true;
+    return Py_BuildValue("");
+}
+
+/* reply(status, text) */
+static PyObject *reply(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    unsigned status;
+    PyObject *text;
+    if (!PyArg_ParseTuple(arguments, "IO", &status, &text))
+        return NULL;
+    PyObject *bytes = to_utf8(text);
     char *data;
     ssize_t size;
-    if (reply == NULL || PyBytes_AsStringAndSize(reply, &data, &size) != 0)
+    if (bytes == NULL || PyBytes_AsStringAndSize(bytes, &data, &size) != 0)
         return NULL;
-    ring_reply((uint32_t)status, data, (size_t)size);
-    Py_DecRef(reply);
-    return take(self, NULL);
+    needs_care = false;
+    ring_reply(status, data, (size_t)size);
+    Py_DecRef(bytes);
+    return Py_BuildValue("");
 }
 
 EXPORTED PyObject *manx_python_functions(void)
 {
     static PyMethodDef methods[] = {
         {"attach", attach, METH_VARARGS, NULL},
-        {"take", take, METH_NOARGS, NULL},
-        {"exchange", exchange, METH_VARARGS, NULL},
+        {"run_calls", run_calls, METH_VARARGS, NULL},
+        {"ask_for_care", ask_for_care, METH_NOARGS, NULL},
+        {"reply", reply, METH_VARARGS, NULL},
     };
-    return Py_BuildValue("(NNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
+    zero = PyLong_FromLong(0);
+    empty_text = PyUnicode_InternFromString("");
+    stream_keys[0] = PyUnicode_InternFromString("stdout");
+    stream_keys[1] = PyUnicode_InternFromString("stderr");
+    return Py_BuildValue("(NNNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
                          PyCFunction_NewEx(&methods[1], NULL, NULL),
-                         PyCFunction_NewEx(&methods[2], NULL, NULL));
+                         PyCFunction_NewEx(&methods[2], NULL, NULL),
+                         PyCFunction_NewEx(&methods[3], NULL, NULL));
 }

@@ -33,7 +33,7 @@ static uint64_t now_ns(void)
 
 static struct slot *current_slot(void)
 {
-    return &ring->slots[cursor % RING_SLOTS];
+    return &ring->slots[cursor];
 }
 
 static char *area_of(const struct slot *slot)
@@ -81,8 +81,8 @@ static bool try_take(struct slot *slot)
 }
 
 /*
- * Waking a sleeping core costs more than a short call. So a handler whose last call came within
- * the spin time polls that long for the next, and offers its core to others as it does.
+ * Waking a sleeping core costs more than a short call. So a handler whose last call was brief, and
+ * came within the spin time, polls that long for the next, offering its core to others as it does.
  */
 static void await_call(struct slot *slot)
 {
@@ -99,6 +99,12 @@ static void await_call(struct slot *slot)
     } while (!try_take(slot));
     atomic_store(&ring->sleeping, 0);
     calls_come_quickly = now_ns() < spin_end;
+}
+
+static uint32_t stretch_bit(const struct slot *slot)
+{
+    uint32_t stretch = slot->blocks;
+    return 1u << (stretch < 31 ? stretch : 31);
 }
 
 static uint64_t begin_stretch(struct slot *slot)
@@ -148,9 +154,8 @@ static void mark_log_ends(struct slot *slot)
 static uint64_t end_stretch(struct slot *slot)
 {
     uint64_t now = now_ns();
-    uint32_t stretch = slot->blocks;
     if (now - stretch_start_ns > ring->brief_ns)
-        slot->long_stretches |= 1u << (stretch < 31 ? stretch : 31);
+        slot->long_stretches |= stretch_bit(slot);
     return now;
 }
 
@@ -166,10 +171,11 @@ void ring_reply(uint32_t status, const char *reply, size_t length)
     slot->status = status;
     mark_log_ends(slot);
     slot->finished_ns = end_stretch(slot);
+    calls_come_quickly &= slot->blocks == 0 && slot->long_stretches == 0;
     /* A signal handler may have jumped out of a blocking call. */
     atomic_store_explicit(&ring->blocked_since_ns, 0, memory_order_relaxed);
     atomic_store(&slot->state, SLOT_DONE);
-    cursor++;
+    cursor = (cursor + 1) % RING_SLOTS;
     ring_bell();
 }
 
@@ -178,11 +184,11 @@ bool ring_in_call(void)
     return in_call;
 }
 
-static void publish_blocked_since(uint64_t since_ns)
+static void publish_blocked_since(uint64_t since_ns, bool is_news)
 {
     int saved_errno = errno;
     atomic_store(&ring->blocked_since_ns, since_ns);
-    if (atomic_load(&ring->watched))
+    if (is_news && atomic_load(&ring->watched))
         ring_bell();
     errno = saved_errno;
 }
@@ -190,7 +196,7 @@ static void publish_blocked_since(uint64_t since_ns)
 void ring_block(void)
 {
     in_call = false;
-    publish_blocked_since(end_stretch(current_slot()));
+    publish_blocked_since(end_stretch(current_slot()), true);
 }
 
 void ring_wake(void)
@@ -200,6 +206,6 @@ void ring_wake(void)
     struct slot *slot = current_slot();
     slot->blocked_ns += begin_stretch(slot) - ring->blocked_since_ns;
     slot->blocks++;
-    publish_blocked_since(0);
+    publish_blocked_since(0, !(slot->brief_stretches & stretch_bit(slot)));
     in_call = true;
 }

@@ -1,4 +1,5 @@
-/* The handler's side of the memory it shares with the server. dispatch/ring.rs is the other side. */
+/* The handler's side of the memory it shares with the server. dispatch/ring.rs is the other side.
+ */
 #ifndef MANX_RING_H
 #define MANX_RING_H
 
@@ -8,7 +9,7 @@
 #include <stdint.h>
 
 #define RING_VERSION 1
-#define RING_SLOTS 32
+#define RING_SLOTS 24
 #define RING_STREAMS 2
 #define ACTIVATION_ID_CHARS 32
 
@@ -34,7 +35,8 @@ struct slot {
     /* Blocks divide a call into stretches of running. */
     _Atomic uint32_t blocks;
     uint32_t long_stretches; /* bit n: stretch n took more than brief_ns; the last bit: any later */
-    _Atomic uint32_t cpu;    /* where a stretch began, plus one; the server clears it */
+    uint32_t brief_stretches; /* those expected to be brief, whose start the server can miss */
+    _Atomic uint32_t cpu;     /* where a stretch began, plus one; the server clears it */
 };
 
 struct ring {

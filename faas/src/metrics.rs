@@ -7,6 +7,7 @@ use prometheus::{
 
 use crate::dispatch::Snapshot;
 use crate::entity::activation::{Activation, Status};
+use crate::store::catalog::Catalog;
 
 const BUCKETS_SECONDS: [f64; 18] = [
     0.000_025, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
@@ -85,8 +86,14 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn observe(&self, activation: &Activation) {
+    pub fn observe(&self, activation: &Activation, catalog: &Catalog) {
         let (action, outcome) = (&activation.of.action, &activation.outcome);
+        // A record that outlives its action must not bring the action's series back.
+        if activation.of.is_superseded()
+            && catalog.action(&action.namespace, &action.name).is_none()
+        {
+            return;
+        }
         let labels = [action.namespace.as_str(), action.name.as_str()];
         self.invocations
             .with_label_values(&[labels[0], labels[1], status_label(outcome.status)])

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::{self, CoreAllocator, CoreError, CoreRequest};
+use manx_runtime::cores::{CoreAllocator, CoreError, CoreRequest};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -66,7 +66,6 @@ pub fn serve(config: &Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), N
             builder
         }
     };
-    cores::prefer_short_slices();
     runtime
         .enable_all()
         .max_blocking_threads(32)
@@ -85,9 +84,13 @@ async fn run(
     let url = local_url(listener.local_addr()?);
 
     let store = Arc::new(SqliteStore::open(&data_dir.file("entities.db"))?);
-    let catalog = Catalog::follow(store.clone()).await?;
+    let catalog = Arc::new(Catalog::follow(store.clone()).await?);
     data_dir.publish(AUTH_FILE, &format!("{}\n", first_namespace(&catalog).await?.key()))?;
-    let (records, recovered) = Records::open(&data_dir.file("activations.db"), &config.records)?;
+    let metrics = Arc::new(Metrics::default());
+    let (observer, observed) = (Arc::clone(&metrics), Arc::clone(&catalog));
+    let observe = Box::new(move |activation: &_| observer.observe(activation, &observed));
+    let (records, recovered) =
+        Records::open(&data_dir.file("activations.db"), &config.records, observe)?;
 
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
     let launcher = Arc::new(Launcher::start(&config.functions, &data_dir.scratch(), cores).await?);
@@ -103,7 +106,7 @@ async fn run(
         records,
         marks: StartMarks::open(&data_dir.file("started"))?,
         ids: IdSource::new(&config.server.node_name, recovered.last_serial),
-        metrics: Metrics::default(),
+        metrics,
     };
     let invoker = Invoker::new(config, parts);
     invoker.recover(recovered.unfinished).await?;

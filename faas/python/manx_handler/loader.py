@@ -10,7 +10,7 @@ import sys
 import types
 from typing import TYPE_CHECKING, TypedDict
 
-from . import forksafety, native, serving
+from . import forksafety, native, serving, streams
 from .control import Channel, Report
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def load(encoded_request: bytes, channel: Channel) -> Action | None:
 
 
 def _flush() -> None:
-    serving.flush_streams()
+    streams.flush()
     native.flush_c_streams()
 
 

@@ -17,10 +17,11 @@ _prctl = _process.prctl
 _prctl.argtypes = [ctypes.c_int, ctypes.c_ulong]
 _fflush = _process.fflush
 
-attach: Callable[[int, int, int, int, object], int]
-take: Callable[[], str]
-exchange: Callable[[int, str], str]
-attach, take, exchange = _process.manx_python_functions()
+attach: Callable[[int, int, int, int, object, object, object], int]
+run_calls: Callable[[object, object, object], object]
+ask_for_care: Callable[[], None]
+reply: Callable[[int, str], None]
+attach, run_calls, ask_for_care, reply = _process.manx_python_functions()
 
 
 def prctl(option: int, value: int) -> None:

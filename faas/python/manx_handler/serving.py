@@ -8,7 +8,7 @@ import traceback
 import types
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import codec, native
+from . import codec, native, streams
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -16,24 +16,13 @@ if TYPE_CHECKING:
 # How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
 RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
 
-_streams: list[Any] = [sys.stdout, sys.stderr]
 _event_loop: Any = None
 
 
 def prepare_interpreter() -> None:
-    for stream in _streams:
-        # Whole lines leave at once, so a function that is killed keeps its log.
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    streams.install()
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
-
-
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr, *_streams):
-        try:
-            stream.flush()
-        except Exception:  # The function may have closed or replaced it.
-            continue
 
 
 def log_exception(error: BaseException) -> str:
@@ -53,31 +42,27 @@ def log_exception(error: BaseException) -> str:
 
 def serve(main: Callable[[object], object], fds: list[int]) -> NoReturn:
     memory, bell, stdout, stderr = fds
-    errno = native.attach(memory, bell, stdout, stderr, os.environ._data)  # type: ignore[attr-defined]
+    environ = os.environ._data  # type: ignore[attr-defined]
+    errno = native.attach(memory, bell, stdout, stderr, environ, vars(sys), streams.OWN)
     if errno != 0:
         raise OSError(errno, f"cannot attach the call ring: {os.strerror(errno)}")
     os.close(memory)
-    decode, encode, exchange = codec.decode, codec.encode, native.exchange
-    payload = native.take()
     while True:
-        try:
-            result = main(decode(payload))
-            if type(result) is not dict:
-                result = _settle(result)
-        except BaseException as error:
-            status, reply = _failure(error)
-        else:
-            try:
-                status, reply = RETURNED, encode(result)
-            except Exception as error:
-                status, reply = INVALID_RESULT, f"{type(error).__name__}: {error}"
-            del result
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        except Exception:
-            flush_streams()
-        payload = exchange(status, reply)
+        status, text = _run_until_care_is_needed(main)
+        codec.forget_payload()
+        streams.flush()
+        native.reply(status, text)
+
+
+def _run_until_care_is_needed(main: Callable[[object], object]) -> tuple[int, str]:
+    try:
+        result = _settle(native.run_calls(main, codec.scan, codec.chunks))
+    except BaseException as error:
+        return _failure(error)
+    try:
+        return RETURNED, codec.encode(result)
+    except Exception as error:
+        return INVALID_RESULT, f"{type(error).__name__}: {error}"
 
 
 def _settle(result: object) -> object:
@@ -95,6 +80,6 @@ def _failure(error: BaseException) -> tuple[int, str]:
     if isinstance(error, SystemExit):
         if isinstance(error.code, str):
             print(error.code, file=sys.stderr)
-        flush_streams()
+        streams.flush()
         os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
     return OUT_OF_MEMORY if isinstance(error, MemoryError) else RAISED, log_exception(error)

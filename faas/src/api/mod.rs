@@ -135,6 +135,7 @@ impl Api {
 
     async fn metrics(&self) -> Response {
         let invoker = Arc::clone(&self.invoker);
+        invoker.parts.records.flush().await;
         let snapshot = invoker.parts.dispatcher.snapshot().await;
         // Thousands of actions make megabytes of text.
         let render = move || invoker.parts.metrics.render(&snapshot, invoker.in_flight());

@@ -14,6 +14,7 @@ use super::housekeeping::{self, Housekeeping, MemoryReading};
 use super::patrol::{self, Patrol};
 use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
 use super::pools::Pools;
+use super::urgency::Urgency;
 use super::{Call, Services, Snapshot, ring};
 use crate::clock;
 use crate::config::Config;
@@ -21,7 +22,7 @@ use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{Exit, LaunchError};
 
 /// How often plans are made while time alone can change them.
-const CONTENDED_TICK: Duration = Duration::from_millis(1);
+const EXPECTANT_TICK: Duration = Duration::from_millis(1);
 const MESSAGES_PER_TURN: usize = 256;
 /// A call is given to another handler when one dies without beginning it, but not for ever.
 const MAX_DEAD_HANDLERS: u8 = 3;
@@ -55,27 +56,36 @@ impl Job {
 #[derive(Debug)]
 pub(super) enum Message {
     Call(Box<Job>),
-    /// A handler rang, printed or died.
+    Rang(HandlerId),
+    /// A handler printed or died.
     Stirred(HandlerId),
     Spawned(PoolId, Box<Result<Handler, LaunchError>>),
     Measured(MemoryReading),
     Snapshot(oneshot::Sender<Snapshot>),
 }
 
-struct Stirring(HandlerId, mpsc::UnboundedSender<Message>);
+/// Turns a descriptor's readiness into a message, which spares each handler a task.
+struct Alarm {
+    message: fn(HandlerId) -> Message,
+    handler: HandlerId,
+    outbox: mpsc::UnboundedSender<Message>,
+}
 
-impl Wake for Stirring {
+impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
-        let _ = self.1.send(Message::Stirred(self.0));
+        let _ = self.outbox.send((self.message)(self.handler));
     }
 }
 
 pub(super) struct Member {
     pub(super) handler: Handler,
     pub(super) pool: PoolId,
-    waker: Waker,
+    on_bell: Waker,
+    on_process: Waker,
     /// What the policy was last told.
     pub(super) is_blocked: bool,
+    /// When it was last seen to start a call, block or wake.
+    pub(super) changed_at: Duration,
 }
 
 pub(super) struct Engine {
@@ -91,6 +101,7 @@ pub(super) struct Engine {
     /// Calls that no handler has.
     pub(super) waiting: FxHashMap<CallId, Box<Job>>,
     pub(super) now: Duration,
+    pub(super) urgency: Urgency,
     pub(super) patrol: Patrol,
     pub(super) housekeeping: Housekeeping,
     /// Whether handlers report blocking and waking as they happen. While every call can have a
@@ -125,6 +136,7 @@ impl Engine {
             busy: FxHashSet::default(),
             waiting: FxHashMap::default(),
             now: Duration::ZERO,
+            urgency: Urgency::default(),
             patrol: Patrol::default(),
             is_watching: false,
             last_key: 0,
@@ -153,8 +165,8 @@ impl Engine {
     }
 
     fn tick_interval(&self) -> Option<Duration> {
-        if self.is_watching && self.policy.is_contended() {
-            Some(CONTENDED_TICK)
+        if self.is_watching && self.policy.is_expectant() {
+            Some(EXPECTANT_TICK)
         } else if self.busy.is_empty() {
             self.housekeeping_interval()
         } else {
@@ -168,6 +180,7 @@ impl Engine {
         for message in messages.drain(..) {
             match message {
                 Message::Call(job) => self.submit(job),
+                Message::Rang(id) => self.answer_bell(id),
                 Message::Stirred(id) => self.observe(id),
                 Message::Spawned(pool, started) => match *started {
                     Ok(handler) => self.enlist(pool, handler),
@@ -226,9 +239,13 @@ impl Engine {
                 Decision::Post { handler, call } => self.post(handler, call),
                 Decision::Run { handler, core, is_firm } => {
                     let Some(member) = self.members.get_mut(&handler) else { continue };
+                    if is_firm {
+                        self.urgency.raise(now);
+                    }
                     if is_pinning || (is_firm && is_steering) {
                         member.handler.pin(core);
                     }
+                    member.changed_at = now;
                     member.handler.set_held(false, now);
                 }
                 Decision::Hold { handler } => {
@@ -277,9 +294,10 @@ impl Engine {
         }
         if member.handler.front().is_none() {
             member.handler.set_watched(self.is_watching);
+            member.changed_at = self.now;
             self.busy.insert(id);
         }
-        member.handler.post(job, self.now, clock::epoch_ms());
+        member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
     }
 
     /// Requeues the calls that a handler has not begun, beyond its first `keep`. True if any.
@@ -297,15 +315,27 @@ impl Engine {
     fn enlist(&mut self, pool: PoolId, handler: Handler) {
         self.last_key += 1;
         let id = HandlerId(self.last_key);
-        let waker = Arc::new(Stirring(id, self.outbox.clone())).into();
-        self.members.insert(id, Member { handler, pool, waker, is_blocked: false });
+        let alarm =
+            |message| Arc::new(Alarm { message, handler: id, outbox: self.outbox.clone() }).into();
+        let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::Stirred));
+        self.members.insert(
+            id,
+            Member { handler, pool, on_bell, on_process, is_blocked: false, changed_at: self.now },
+        );
         self.policy.spawned(pool, id);
+        self.answer_bell(id);
         self.observe(id);
+    }
+
+    fn answer_bell(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get(&id) else { return };
+        member.handler.poll_bell(&mut task::Context::from_waker(&member.on_bell));
+        self.collect(id);
     }
 
     fn observe(&mut self, id: HandlerId) {
         let Some(member) = self.members.get_mut(&id) else { return };
-        let exit = member.handler.poll(&mut task::Context::from_waker(&member.waker));
+        let exit = member.handler.poll_process(&mut task::Context::from_waker(&member.on_process));
         self.collect(id);
         if let Some(exit) = exit {
             self.bury(id, exit);
@@ -322,6 +352,9 @@ impl Engine {
             has_finished = true;
         }
         let (is_idle, is_blocked) = (member.handler.front().is_none(), member.handler.is_blocked());
+        if has_finished || member.is_blocked != is_blocked {
+            member.changed_at = self.now;
+        }
         match (std::mem::replace(&mut member.is_blocked, is_blocked), is_blocked) {
             (false, true) => self.policy.blocked(id),
             (true, false) => self.policy.woke(id, member.handler.blocks()),

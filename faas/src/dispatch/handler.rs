@@ -111,14 +111,15 @@ impl Handler {
         self.jobs.front().map(Box::as_ref)
     }
 
-    pub(super) fn post(&mut self, job: Box<Job>, now: Duration, now_epoch_ms: u64) {
+    pub(super) fn post(&mut self, job: Box<Job>, now: Duration, brief_stretches: u32) {
         if self.jobs.is_empty() {
             self.front_since = now;
         }
         self.ring.post(
             job.call.id,
             &job.call.payload,
-            now_epoch_ms + u64::from(self.limits.timeout_ms),
+            clock::epoch_ms() + u64::from(self.limits.timeout_ms),
+            brief_stretches,
         );
         self.jobs.push_back(job);
     }
@@ -185,13 +186,17 @@ impl Handler {
         now.saturating_sub(self.front_since).saturating_sub(self.held.read(now))
     }
 
-    /// Registers for the handler's next sign of life, and reads a chunk of its output if there is
-    /// any. Follow it with [`Self::take_finished`] until that returns nothing.
-    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Option<Exit> {
+    /// Registers for the next reply, block or wake. Follow this, and [`Self::poll_process`], with
+    /// [`Self::take_finished`] until that returns nothing.
+    pub(super) fn poll_bell(&self, context: &mut Context<'_>) {
         while let Poll::Ready(Ok(mut guard)) = self.bell.poll_read_ready(context) {
             guard.clear_ready();
         }
         self.ring.arm_bell();
+    }
+
+    /// Registers for output and for the process's end, and reads a chunk of output if there is any.
+    pub(super) fn poll_process(&mut self, context: &mut Context<'_>) -> Option<Exit> {
         for (stream, unassigned) in self.unassigned.iter_mut().enumerate() {
             let read = || read_chunk(&mut self.ring, &self.output, stream, unassigned);
             if self.output.poll_read(stream, context, read).is_ready() {

@@ -63,6 +63,9 @@ impl Engine {
     pub(super) fn keep_house(&mut self) {
         self.housekeeping.last = self.now;
         self.renew_cores();
+        if !self.policy.has_long_work() {
+            self.urgency.relax(self.now);
+        }
         self.policy.set_shares();
         self.policy.shrink(false);
         self.expire_waiting();

@@ -8,6 +8,7 @@ pub mod policy;
 mod pools;
 mod reply;
 mod ring;
+mod urgency;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -10,13 +10,15 @@ use crate::sandbox::{memory_message, procfs};
 
 /// Also how late a time limit can be enforced.
 pub(super) const INTERVAL: Duration = Duration::from_millis(10);
-/// Blocked handlers can be many and rarely change, so they take turns to be read from /proc.
-const BLOCKED_PER_ROUND: usize = 4;
+/// Reading /proc takes tens of microseconds. A handler that has run for a whole interval is read
+/// every time; the others can be many, so they take turns, and only once their call is this old.
+const ROTA_AGE: Duration = Duration::from_millis(100);
+const TURNS_PER_ROUND: usize = 4;
 
 #[derive(Debug, Default)]
 pub(super) struct Patrol {
     pub(super) last: Duration,
-    /// Blocked handlers that are still to have their turn.
+    /// Handlers that are still to have their turn.
     rota: Vec<HandlerId>,
 }
 
@@ -39,13 +41,16 @@ impl Engine {
                     limits.timeout_ms
                 );
                 self.stop_call(id, Status::DeveloperError, &message, true);
-            } else if member.is_blocked && refills_rota {
-                self.patrol.rota.push(id);
-            } else if !member.is_blocked && !handler.is_held() {
+            } else if !member.is_blocked
+                && !handler.is_held()
+                && self.now >= member.changed_at + INTERVAL
+            {
                 self.examine(id);
+            } else if refills_rota && handler.age(self.now) >= ROTA_AGE {
+                self.patrol.rota.push(id);
             }
         }
-        let rest = self.patrol.rota.len().saturating_sub(BLOCKED_PER_ROUND);
+        let rest = self.patrol.rota.len().saturating_sub(TURNS_PER_ROUND);
         for id in self.patrol.rota.split_off(rest) {
             self.examine(id);
         }

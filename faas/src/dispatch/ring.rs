@@ -21,7 +21,8 @@ use crate::entity::activation::ActivationId;
 use crate::sandbox::output::STREAMS;
 
 const VERSION: u32 = 1;
-pub(super) const SLOTS: usize = 32;
+/// Few enough that the slots and a small payload share one page.
+pub(super) const SLOTS: usize = 24;
 /// Room for a payload and its defaults, however their keys are escaped. Pages are allocated only
 /// when touched. The odd tail keeps the areas' first lines in different cache sets.
 const AREA_BYTES: usize = 8 * MAX_PAYLOAD_BYTES + 256;
@@ -44,6 +45,7 @@ struct Slot {
     activation_id: [AtomicU64; 4],
     blocks: AtomicU32,
     long_stretches: AtomicU32,
+    brief_stretches: AtomicU32,
     cpu: AtomicU32,
 }
 
@@ -113,7 +115,13 @@ impl Ring {
         Ok((ring, file))
     }
 
-    pub(super) fn post(&mut self, id: ActivationId, payload: &[u8], deadline_epoch_ms: u64) {
+    pub(super) fn post(
+        &mut self,
+        id: ActivationId,
+        payload: &[u8],
+        deadline_epoch_ms: u64,
+        brief_stretches: u32,
+    ) {
         assert!(self.areas.len() < SLOTS && payload.len() <= AREA_BYTES);
         let area = self.used_areas.trailing_ones();
         // SAFETY: the area lies within the mapping, and the payload fits it.
@@ -124,6 +132,7 @@ impl Ring {
         slot.deadline_epoch_ms.store(deadline_epoch_ms, Relaxed);
         slot.blocked_ns.store(0, Relaxed);
         slot.blocks.store(0, Relaxed);
+        slot.brief_stretches.store(brief_stretches, Relaxed);
         slot.cpu.store(0, Relaxed);
         slot.long_stretches.store(0, Relaxed);
         for (cell, digits) in slot.activation_id.iter().zip(id.to_hex().chunks_exact(8)) {
@@ -274,7 +283,7 @@ mod tests {
         let (mut posted, mut ended) = (0, 0);
         for _ in 0..2000 {
             if posted - ended < SLOTS {
-                ring.post(ActivationId { serial: 1, node: 1, salt: 1 }, b"{}", 0);
+                ring.post(ActivationId { serial: 1, node: 1, salt: 1 }, b"{}", 0, 0);
                 posted += 1;
             }
             let mut noise =

@@ -51,12 +51,12 @@ pub enum Answer<T> {
 
 /// What an [`Invoker`] works with.
 pub struct Parts {
-    pub catalog: Catalog,
+    pub catalog: Arc<Catalog>,
     pub dispatcher: Dispatcher,
     pub records: Records,
     pub marks: Arc<StartMarks>,
     pub ids: IdSource,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
 }
 
 pub struct Invoker {
@@ -220,19 +220,8 @@ impl Invoker {
         // A stored invocation that the node stopped before starting runs after the restart.
         let mark = receipt.as_ref().and_then(|receipt| receipt.mark.as_ref());
         if !(self.stopping.is_cancelled() && mark.is_some_and(|mark| !mark.is_set())) {
-            self.record(activation, receipt);
+            self.parts.records.add(activation, receipt);
         }
         drop(permit);
-    }
-
-    fn record(&self, activation: Activation, receipt: Option<Receipt>) {
-        let action = &activation.of.action;
-        // A call that outlives its action must not bring the action's series back.
-        if !activation.of.is_superseded()
-            || self.parts.catalog.action(&action.namespace, &action.name).is_some()
-        {
-            self.parts.metrics.observe(&activation);
-        }
-        self.parts.records.add(activation, receipt);
     }
 }

@@ -111,7 +111,7 @@ impl Invoker {
             outcome.times.queued += step.outcome.times.queued;
             outcome.times.running += step.outcome.times.running;
             outcome.times.blocked += step.outcome.times.blocked;
-            self.record(step, None);
+            self.parts.records.add(step, None);
             if outcome.status != Status::Success {
                 break;
             }

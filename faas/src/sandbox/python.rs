@@ -27,7 +27,8 @@ const MODULES: &[(&str, &str)] = modules![
     "forksafety.py",
     "loader.py",
     "native.py",
-    "serving.py"
+    "serving.py",
+    "streams.py"
 ];
 
 /// The rest of the server's environment may hold secrets, so functions do not get it.

@@ -25,6 +25,8 @@ const BACKLOG_BYTES: usize = 128 * MIB;
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+pub type Observer = Box<dyn Fn(&Activation) + Send>;
+
 /// An invocation that is about to be acknowledged with a 202.
 #[derive(Debug)]
 pub struct Accepted {
@@ -78,14 +80,20 @@ pub struct Records {
 }
 
 impl Records {
-    pub fn open(path: &Path, settings: &config::Records) -> Result<(Self, Recovered), StoreError> {
+    /// `observe` sees each record once, on the writer's thread.
+    pub fn open(
+        path: &Path,
+        settings: &config::Records,
+        observe: Observer,
+    ) -> Result<(Self, Recovered), StoreError> {
         let table = RecordTable::open(path, settings.clone())?;
         let recovered =
             Recovered { last_serial: table.last_serial()?, unfinished: table.unfinished()? };
         let reader = RecordReader::open(path)?;
         let shared = Arc::new(Shared::default());
         let window = Duration::from_millis(settings.batch_ms.into());
-        let writer = Writer { shared: Arc::clone(&shared), table, window, is_failing: false };
+        let writer =
+            Writer { shared: Arc::clone(&shared), table, window, observe, is_failing: false };
         let writer = thread::Builder::new()
             .name("records".into())
             .spawn(|| writer.run())
@@ -121,11 +129,15 @@ impl Records {
         self.shared.queue.lock().bytes > BACKLOG_BYTES
     }
 
-    /// A reader that sees every record added so far, unless the disk refuses them.
-    pub async fn reader(&self) -> &RecordReader {
+    /// Returns once every record added so far has been observed and, if the disk allows, stored.
+    pub async fn flush(&self) {
         if self.shared.queue.lock().bytes > 0 {
             let _ = self.store_now([]).await;
         }
+    }
+
+    pub async fn reader(&self) -> &RecordReader {
+        self.flush().await;
         &self.reader
     }
 
@@ -158,6 +170,7 @@ struct Writer {
     shared: Arc<Shared>,
     table: RecordTable,
     window: Duration,
+    observe: Observer,
     is_failing: bool,
 }
 
@@ -174,10 +187,16 @@ impl Writer {
             }
             let shared = Arc::clone(&self.shared);
             let mut queue = self.await_batch(&shared, next_expiry);
+            let retried = batch.len();
             batch.append(&mut queue.writes);
             let (waiters, bytes) = (std::mem::take(&mut queue.waiters), queue.bytes);
             let is_last = queue.is_closing;
             drop(queue);
+            for write in &batch[retried..] {
+                if let Write::Record { activation, .. } = write {
+                    (self.observe)(activation);
+                }
+            }
             let stored = self.write(&mut batch);
             if stored.is_ok() {
                 shared.queue.lock().bytes -= bytes;

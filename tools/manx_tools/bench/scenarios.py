@@ -99,8 +99,7 @@ def cold_start(node: Node) -> Iterator[Figure]:
         node.result(name, {"n": 1})
 
     def start_python() -> None:
-        # The interpreter behind the virtual environment, which starts sooner.
-        subprocess.run([Path(sys.executable).resolve(), "-c", "import json"], check=True)
+        subprocess.run([sys.executable, "-c", "import json"], check=True)
 
     def timed(work: Callable[[], None]) -> Callable[[], float]:
         def measure() -> float:

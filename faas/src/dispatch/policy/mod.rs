@@ -239,12 +239,31 @@ impl Policy {
         std::mem::swap(out, &mut self.decisions);
     }
 
-    /// True while the passing of time alone can change a plan, so that plans should be frequent
-    /// and every block and wake should be reported at once.
+    /// The stretches of the pool's calls that are expected to be brief, as bits. A wake into one of
+    /// those need not be reported.
+    pub fn brief_stretches(&self, pool: PoolId) -> u32 {
+        self.pools[&pool].profile.brief_stretches()
+    }
+
+    /// True while the plan counts on something happening soon, and must be remade if it does not.
+    pub fn is_expectant(&self) -> bool {
+        self.staying(&self.running).count() < self.running.len()
+            || self.has_followers()
+            || self.wanting.iter().any(|id| self.pools[id].stalled_since.is_some())
+    }
+
+    /// True while a block or a wake can change the plan, and so should be reported at once.
     pub fn is_contended(&self) -> bool {
-        !self.wanting.is_empty()
-            || self.running.len() > self.cores.len()
-            || self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
+        !self.wanting.is_empty() || self.running.len() > self.cores.len() || self.has_followers()
+    }
+
+    /// True while a call is running that is not brief.
+    pub fn has_long_work(&self) -> bool {
+        self.staying(&self.running).next().is_some()
+    }
+
+    fn has_followers(&self) -> bool {
+        self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
     }
 
     pub fn census(&self, pool: PoolId) -> Census {

@@ -130,7 +130,10 @@ impl Policy {
 
     /// Leaves out handlers that should block or finish sooner than they could be stopped. Those
     /// are not held, and nothing is held for them.
-    fn staying<'a>(&'a self, running: &'a [HandlerId]) -> impl Iterator<Item = HandlerId> + 'a {
+    pub(super) fn staying<'a>(
+        &'a self,
+        running: &'a [HandlerId],
+    ) -> impl Iterator<Item = HandlerId> + 'a {
         running.iter().copied().filter(|&id| {
             let handler = &self.handlers[&id];
             !self.pools[&handler.pool].profile.is_brief_after(handler.blocks) || self.is_overdue(id)
@@ -164,7 +167,9 @@ impl Policy {
         // Strictly by age, no new call would start until every older one had done its work, and
         // then the cores would idle through the newcomers' first wait. Starting them early costs
         // the older calls only a brief stretch each.
-        let starts_early = waiting.is_some() && self.pools[&id].profile.blocks_first();
+        let pool = &self.pools[&id];
+        let starts_early =
+            waiting.is_some() && !pool.idle.is_empty() && pool.profile.blocks_first();
         if (is_next || starts_early) && self.start_waiting(id) {
             return true;
         }

@@ -38,6 +38,8 @@ pub(super) struct Profile {
     estimate: Option<Estimate>,
     /// For each stretch, a saturating count of how often it has lately been brief.
     briefness: [u8; STRETCHES],
+    /// A bit for each count that is in its upper half.
+    brief_stretches: u32,
 }
 
 /// Moving averages, in seconds.
@@ -59,6 +61,8 @@ impl Profile {
         for (stretch, count) in seen {
             let is_long = sample.stretches.long >> stretch & 1 == 1;
             *count = if is_long { count.saturating_sub(1) } else { MAX_BRIEFNESS.min(*count + 1) };
+            self.brief_stretches &= !(1 << stretch);
+            self.brief_stretches |= u32::from(*count > MAX_BRIEFNESS / 2) << stretch;
         }
         let (running, blocked) = (sample.running.as_secs_f64(), sample.blocked.as_secs_f64());
         let clipped_total = (running + blocked).min(OUTLIER.as_secs_f64());
@@ -73,7 +77,11 @@ impl Profile {
 
     /// Whether a call that has blocked this often will probably block again, or end, very soon.
     pub(super) fn is_brief_after(&self, blocks: u32) -> bool {
-        self.briefness[stretch_index(blocks)] > MAX_BRIEFNESS / 2
+        self.brief_stretches >> stretch_index(blocks) & 1 == 1
+    }
+
+    pub(super) fn brief_stretches(&self) -> u32 {
+        self.brief_stretches
     }
 
     /// Calls set off their first wait almost at once, and have longer work to do after it.

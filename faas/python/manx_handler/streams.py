@@ -1,0 +1,38 @@
+"""Standard output and error, arranged so that a call that prints nothing pays nothing."""
+
+from __future__ import annotations
+
+import io
+import sys
+
+from . import native
+
+
+class _Stream(io.TextIOWrapper):
+    """Whole lines leave at once, so a function that is killed keeps its log."""
+
+    def __init__(self, fd: int) -> None:
+        unbuffered = io.FileIO(fd, "w", closefd=False)
+        super().__init__(unbuffered, "utf-8", "backslashreplace", line_buffering=True)
+
+    def write(self, text: str) -> int:
+        if text[-1:] != "\n":
+            # The rest of the line may never come, and must not land in the next call's log.
+            native.ask_for_care()
+        return super().write(text)
+
+
+OWN = (_Stream(1), _Stream(2))
+
+
+def install() -> None:
+    sys.stdout, sys.stderr = OWN
+    vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr, *OWN):
+        try:
+            stream.flush()
+        except Exception:  # The function may have closed or replaced it.
+            continue

@@ -1,0 +1,38 @@
+//! Whether the dispatcher's thread takes a core from a running task as soon as it wakes.
+//!
+//! Beside calls that compute it must, or every decision would wait for a time slice to end. When
+//! all calls are brief it should not: letting work gather is then about a tenth faster.
+
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use manx_runtime::cores;
+
+/// How long after the last long call the thread stays urgent.
+const LINGER: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(super) struct Urgency {
+    /// The dispatcher can move between the server's threads.
+    urgent_threads: Vec<ThreadId>,
+    last_needed: Duration,
+}
+
+impl Urgency {
+    pub(super) fn raise(&mut self, now: Duration) {
+        self.last_needed = now;
+        let thread = thread::current().id();
+        if !self.urgent_threads.contains(&thread) {
+            self.urgent_threads.push(thread);
+            cores::prefer_short_slices();
+        }
+    }
+
+    pub(super) fn relax(&mut self, now: Duration) {
+        let thread = thread::current().id();
+        if now >= self.last_needed + LINGER && self.urgent_threads.contains(&thread) {
+            self.urgent_threads.retain(|&other| other != thread);
+            cores::restore_slices();
+        }
+    }
+}
