@@ -47,7 +47,9 @@ def place(args: dict[str, Any]) -> dict[str, Any]:
     order = (args["id"], json.dumps(args["items"]), args["total_cents"])
     try:
         with database:
-            is_new = database.execute("INSERT OR IGNORE INTO orders VALUES (?, ?, ?)", order).rowcount
+            is_new = database.execute(
+                "INSERT OR IGNORE INTO orders VALUES (?, ?, ?)", order
+            ).rowcount
             if is_new:
                 taken = [(quantity, product) for product, quantity in args["items"].items()]
                 database.executemany("UPDATE stock SET units = units - ? WHERE product = ?", taken)

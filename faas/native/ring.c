@@ -184,28 +184,36 @@ bool ring_in_call(void)
     return in_call;
 }
 
-static void publish_blocked_since(uint64_t since_ns, bool is_news)
+void ring_block(void)
 {
     int saved_errno = errno;
-    atomic_store(&ring->blocked_since_ns, since_ns);
-    if (is_news && atomic_load(&ring->watched))
+    in_call = false;
+    atomic_store(&ring->blocked_since_ns, end_stretch(current_slot()));
+    if (atomic_load(&ring->watched))
         ring_bell();
     errno = saved_errno;
 }
 
-void ring_block(void)
-{
-    in_call = false;
-    publish_blocked_since(end_stretch(current_slot()), true);
-}
-
+/*
+ * While calls outnumber cores, a call that has real work ahead waits for its place. Otherwise it
+ * goes straight on, so a lone call never waits for the server.
+ */
 void ring_wake(void)
 {
     if (ring == NULL)
         return;
+    int saved_errno = errno;
     struct slot *slot = current_slot();
-    slot->blocked_ns += begin_stretch(slot) - ring->blocked_since_ns;
+    slot->blocked_ns += now_ns() - ring->blocked_since_ns;
     slot->blocks++;
-    publish_blocked_since(0, !(slot->brief_stretches & stretch_bit(slot)));
+    atomic_store(&ring->blocked_since_ns, 0);
+    if (atomic_load(&ring->watched) && !(slot->brief_stretches & stretch_bit(slot))) {
+        atomic_store(&ring->asking, 1);
+        ring_bell();
+        for (uint32_t asking; (asking = atomic_load(&ring->asking)) != 0;)
+            syscall(SYS_futex, &ring->asking, FUTEX_WAIT, asking, NULL, NULL, 0);
+    }
+    begin_stretch(slot);
     in_call = true;
+    errno = saved_errno;
 }

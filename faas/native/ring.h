@@ -35,7 +35,7 @@ struct slot {
     /* Blocks divide a call into stretches of running. */
     _Atomic uint32_t blocks;
     uint32_t long_stretches; /* bit n: stretch n took more than brief_ns; the last bit: any later */
-    uint32_t brief_stretches; /* those expected to be brief, whose start the server can miss */
+    uint32_t brief_stretches; /* those expected to be brief, which start without asking */
     _Atomic uint32_t cpu;     /* where a stretch began, plus one; the server clears it */
 };
 
@@ -49,6 +49,7 @@ struct ring {
     _Atomic uint32_t log_version; /* odd while the server reads a stream */
     uint32_t brief_ns;
     _Atomic uint64_t log_read[RING_STREAMS];
+    _Atomic uint32_t asking;           /* woken, and waiting for the server to clear this */
     _Atomic uint64_t blocked_since_ns; /* zero unless the call is blocked */
     struct slot slots[RING_SLOTS];
     char areas[];

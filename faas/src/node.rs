@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ use crate::store::start_marks::StartMarks;
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
 const MAX_DEFAULT_THREADS: usize = 8;
+/// Five of its own, four for a template, and a share of the connections.
+const FILES_PER_HANDLER: u64 = 12;
 const LISTEN_BACKLOG: u32 = 4096;
 /// How long the last responses get to leave.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -50,11 +53,8 @@ pub enum NodeError {
 }
 
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub fn serve(config: &Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
-    // A handler takes five descriptors, and the usual soft limit is 1,024.
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-    }
+pub fn serve(mut config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
+    config.functions.max_handlers = config.functions.max_handlers.min(afforded_handlers()?);
     let data_dir = DataDir::open(&config.server.data_dir)?;
     let cores = allocator.grant(CoreRequest::default())?.len();
     let default_threads = (cores / CORES_PER_THREAD).clamp(1, MAX_DEFAULT_THREADS);
@@ -70,7 +70,16 @@ pub fn serve(config: &Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), N
         .enable_all()
         .max_blocking_threads(32)
         .build()?
-        .block_on(run(config, &data_dir, allocator))
+        .block_on(run(&config, &data_dir, allocator))
+}
+
+/// Raises the limit on open files, which is usually 1,024, and says how many handlers fit in it.
+fn afforded_handlers() -> io::Result<NonZeroUsize> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    let (soft, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let handlers = usize::try_from(soft / FILES_PER_HANDLER).unwrap_or(usize::MAX);
+    Ok(NonZeroUsize::new(handlers).unwrap_or(NonZeroUsize::MIN))
 }
 
 async fn run(
@@ -79,6 +88,8 @@ async fn run(
     allocator: Arc<dyn CoreAllocator>,
 ) -> Result<(), NodeError> {
     let mut signals = StopSignals::listen()?;
+    // With this caught, a file-size limit fails a write as a full disk does.
+    let _ = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let address = config.server.listen;
     let listener = bind(address).map_err(|cause| NodeError::Listen { address, cause })?;
     let url = local_url(listener.local_addr()?);

@@ -97,7 +97,9 @@ class Node:
         return self.request("PUT", f"{OWN}/actions/{quote(name)}?overwrite=true", body)
 
     def deploy(self, name: str, code: str, main: str = "main", **fields: object) -> None:
-        self.put(name, {"exec": {"kind": "python:3", "code": code, "main": main}, **fields}).expect(200)
+        self.put(name, {"exec": {"kind": "python:3", "code": code, "main": main}, **fields}).expect(
+            200
+        )
 
     def result(self, name: str, payload: object = None) -> Any:
         return self.request("POST", result_path(name), payload).expect(200).json

@@ -25,7 +25,9 @@ SPINNER = [sys.executable, "-S", "-c", "while True: pass"]
 def measure(node: Node, name: str, make_payload: Callable[[], object]) -> burst.Latency:
     def fire() -> burst.Latency:
         path = result_path(name)
-        return burst.fire(node.port, [burst.post(path, node.key, make_payload()) for _ in range(BURST_SIZE)])
+        return burst.fire(
+            node.port, [burst.post(path, node.key, make_payload()) for _ in range(BURST_SIZE)]
+        )
 
     return burst.Latency.median_of([fire() for _ in range(BURSTS)])
 
@@ -74,7 +76,10 @@ def show_batch(node: Node, make_payload: Callable[[], object]) -> None:
             used += sum(map(processes.cpu_seconds, pids))
             share = used / cores / (time.monotonic() - start)
         print(f"  {label:<24}{latency.mean_ms:>8.1f} ms{latency.slowest_ms:>8.1f} ms{share:>23.0%}")
-    print(f"\n  Bursts are {burst.SETTLE_SECONDS * 1000:.0f} ms apart. All figures were measured just now, in the software tier.")
+    print(
+        f"\n  Bursts are {burst.SETTLE_SECONDS * 1000:.0f} ms apart. "
+        "All figures were measured just now, in the software tier."
+    )
     # Without privileges this prints what is weaker.
     subprocess.run([MANX, "batch", "--", "true"], check=True)
 

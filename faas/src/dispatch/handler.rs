@@ -70,6 +70,8 @@ pub(super) struct Handler {
     /// When the first of them came to the front.
     front_since: Duration,
     held: Stopwatch,
+    is_stopped: bool,
+    has_asked: bool,
     /// Waits that the handler did not announce.
     found_asleep: Stopwatch,
     pinned_to: Option<CoreId>,
@@ -98,6 +100,8 @@ impl Handler {
             jobs: VecDeque::new(),
             front_since: Duration::ZERO,
             held: Stopwatch::default(),
+            is_stopped: false,
+            has_asked: false,
             found_asleep: Stopwatch::default(),
             pinned_to: None,
         })
@@ -137,10 +141,31 @@ impl Handler {
         self.ring.set_watched(is_watched);
     }
 
-    pub(super) fn set_held(&mut self, is_held: bool, now: Duration) {
-        if self.is_held() != is_held {
-            self.held.set(is_held, now);
-            self.process.signal(if is_held { Signal::SIGSTOP } else { Signal::SIGCONT });
+    /// Stops the process, wherever it is.
+    pub(super) fn hold(&mut self, now: Duration) {
+        self.held.set(true, now);
+        self.is_stopped = true;
+        self.process.signal(Signal::SIGSTOP);
+    }
+
+    /// True once each time that the call wakes and holds itself.
+    pub(super) fn take_request(&mut self, now: Duration) -> bool {
+        let is_new = !self.has_asked && !self.jobs.is_empty() && self.ring.is_asking();
+        if is_new {
+            self.has_asked = true;
+            self.held.set(true, now);
+            self.found_asleep.set(false, now);
+        }
+        is_new
+    }
+
+    pub(super) fn release(&mut self, now: Duration) {
+        self.held.set(false, now);
+        if std::mem::take(&mut self.has_asked) {
+            self.ring.grant();
+        }
+        if std::mem::take(&mut self.is_stopped) {
+            self.process.signal(Signal::SIGCONT);
         }
     }
 
@@ -162,7 +187,8 @@ impl Handler {
 
     /// Notes what the kernel says of the process. That matters only if the handler said nothing.
     pub(super) fn set_asleep(&mut self, is_asleep: bool, now: Duration) {
-        self.found_asleep.set(is_asleep && !self.ring.is_blocked() && !self.jobs.is_empty(), now);
+        let is_explained = self.jobs.is_empty() || self.is_held() || self.ring.is_blocked();
+        self.found_asleep.set(is_asleep && !is_explained, now);
     }
 
     pub(super) fn pin(&mut self, core: CoreId) {

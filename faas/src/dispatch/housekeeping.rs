@@ -93,7 +93,7 @@ impl Engine {
         }
     }
 
-    fn expire_waiting(&mut self) {
+    pub(super) fn expire_waiting(&mut self) {
         if self.waiting.is_empty() {
             return;
         }

@@ -1,8 +1,10 @@
 //! Runs calls on handlers. [`policy`] decides; the engine observes and carries decisions out.
 
+mod acting;
 mod engine;
 mod handler;
 mod housekeeping;
+mod observing;
 mod patrol;
 pub mod policy;
 mod pools;
@@ -32,10 +34,6 @@ use crate::store::start_marks::StartMark;
 pub struct Cancellation(Arc<AtomicBool>);
 
 impl Cancellation {
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
     pub fn is_cancelled(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
@@ -90,9 +88,22 @@ impl Dispatcher {
     }
 
     pub async fn run(&self, call: Call) -> Outcome {
+        // Nested sequences can each add their own default parameters.
+        if call.payload.len() > ring::MAX_CALL_BYTES {
+            let (size, limit) = (call.payload.len(), ring::MAX_CALL_BYTES);
+            let message = format!(
+                "payload and default parameters larger than allowed: {size} > {limit} bytes."
+            );
+            return Outcome::error(Status::ApplicationError, &message);
+        }
         let (answer, outcome) = oneshot::channel();
         let _ = self.0.send(Message::Call(Box::new(engine::Job::new(call, answer))));
         outcome.await.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
+    }
+
+    pub fn cancel(&self, cancellation: &Cancellation) {
+        cancellation.0.store(true, Ordering::Relaxed);
+        let _ = self.0.send(Message::Cancelled);
     }
 
     pub async fn snapshot(&self) -> Snapshot {

@@ -23,9 +23,11 @@ use crate::sandbox::output::STREAMS;
 const VERSION: u32 = 1;
 /// Few enough that the slots and a small payload share one page.
 pub(super) const SLOTS: usize = 24;
-/// Room for a payload and its defaults, however their keys are escaped. Pages are allocated only
-/// when touched. The odd tail keeps the areas' first lines in different cache sets.
-const AREA_BYTES: usize = 8 * MAX_PAYLOAD_BYTES + 256;
+/// A payload with its default parameters.
+pub(super) const MAX_CALL_BYTES: usize = 4 * MAX_PAYLOAD_BYTES;
+/// Pages are allocated only when touched. The odd tail keeps the areas' first lines in different
+/// cache sets.
+const AREA_BYTES: usize = MAX_CALL_BYTES + 256;
 
 const EMPTY: u32 = 0;
 const POSTED: u32 = 1;
@@ -60,6 +62,7 @@ struct Shared {
     log_version: AtomicU32,
     brief_ns: AtomicU32,
     log_read: [AtomicU64; STREAMS],
+    asking: AtomicU32,
     blocked_since_ns: AtomicU64,
     slots: [Slot; SLOTS],
 }
@@ -93,6 +96,15 @@ pub(super) struct Ring {
 
 fn word(value: usize) -> u32 {
     u32::try_from(value).expect("sizes in the ring fit 32 bits")
+}
+
+/// Clears a word that the handler sets before it waits on it.
+fn release(flag: &AtomicU32) {
+    if flag.load(SeqCst) != 0 {
+        flag.store(0, SeqCst);
+        // SAFETY: the address is of a live, aligned word.
+        unsafe { libc::syscall(libc::SYS_futex, flag.as_ptr(), libc::FUTEX_WAKE, 1) };
+    }
 }
 
 impl Ring {
@@ -145,12 +157,16 @@ impl Ring {
 
     /// Makes sure that the handler notices what has been posted.
     pub(super) fn wake(&self) {
-        let sleeping = &self.shared().sleeping;
-        if sleeping.load(SeqCst) != 0 {
-            sleeping.store(0, SeqCst);
-            // SAFETY: the address is of a live, aligned word.
-            unsafe { libc::syscall(libc::SYS_futex, sleeping.as_ptr(), libc::FUTEX_WAKE, 1) };
-        }
+        release(&self.shared().sleeping);
+    }
+
+    /// The call in progress has woken and waits for [`Self::grant`].
+    pub(super) fn is_asking(&self) -> bool {
+        self.shared().asking.load(SeqCst) != 0
+    }
+
+    pub(super) fn grant(&self) {
+        release(&self.shared().asking);
     }
 
     /// Takes back the newest call. False if the handler has begun it.

@@ -150,7 +150,7 @@ impl Invoker {
             () = patience => {}
         }
         self.admission.close();
-        self.stopping.cancel();
+        self.parts.dispatcher.cancel(&self.stopping);
         self.admission.emptied().await;
     }
 

@@ -13,6 +13,7 @@ use super::protocol::{Control, Exit, Order, Report};
 
 /// Far longer than a fork or an interpreter's start takes, even on a busy node.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+const DYING_TIME: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub struct Process {
@@ -71,6 +72,12 @@ impl Process {
             libc::pollfd { fd: self.pidfd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         // SAFETY: the pointer is to one live pollfd.
         unsafe { libc::poll(&raw mut exit, 1, 0) <= 0 }
+    }
+
+    /// A process closes its descriptors a moment before it counts as dead.
+    pub(super) async fn is_dying(&self) -> bool {
+        tokio::time::sleep(DYING_TIME).await;
+        !self.is_alive()
     }
 
     /// Does nothing once the process is dead.

@@ -103,8 +103,14 @@ impl Template {
             }
         };
         drop(state);
-        let (process, output) = self.launcher.launch(Origin::Fork(&parent.process)).await?;
-        Ok((process, output, import))
+        match self.launcher.launch(Origin::Fork(&parent.process)).await {
+            Ok((process, output)) => Ok((process, output, import)),
+            // An earlier import may have died just now. A new one gets one try.
+            Err(_) if import.is_none() && parent.process.is_dying().await => {
+                Box::pin(self.instantiate()).await
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn may_share(&self, obstacle: Option<String>) -> bool {

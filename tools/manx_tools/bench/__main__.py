@@ -34,10 +34,14 @@ def describe(figure: Figure) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", action="append", choices=ALL, help="run just this scenario")
-    parser.add_argument("--json", action="store_true", help="also print JSON; the table then goes to standard error")
+    parser.add_argument(
+        "--json", action="store_true", help="also print JSON; the table then goes to standard error"
+    )
     options = parser.parse_args()
     table = sys.stderr if options.json else sys.stdout
-    print(row("software tier, keys and records on", "Manx", "peer", "ratio", "target", ""), file=table)
+    print(
+        row("software tier, keys and records on", "Manx", "peer", "ratio", "target", ""), file=table
+    )
     figures = []
     for name in options.only or ALL:
         with tempfile.TemporaryDirectory() as folder, Node(Path(folder)) as node:

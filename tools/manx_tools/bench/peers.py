@@ -26,18 +26,25 @@ class Peer:
 def noop_peers() -> list[Peer]:
     """Each server in each of its interfaces, with one worker and with one for every core."""
     granian = "granian --host 127.0.0.1 --port {port} --interface"
+    uvicorn = "uvicorn --host 127.0.0.1 --port {port} --no-access-log --lifespan off"
     commands = {
-        "uvicorn": f"uvicorn --host 127.0.0.1 --port {{port}} --no-access-log --lifespan off {APPS}:asgi",
+        "uvicorn": f"{uvicorn} {APPS}:asgi",
         "granian ASGI": f"{granian} asginl {APPS}:asgi",
         "granian RSGI": f"{granian} rsgi {APPS}:rsgi",
         "granian WSGI": f"{granian} wsgi --blocking-threads 1 {APPS}:wsgi",
     }
     counts = sorted({1, len(os.sched_getaffinity(0))})
-    return [Peer(f"{name} x{count}", count, command) for name, command in commands.items() for count in counts]
+    return [
+        Peer(f"{name} x{count}", count, command)
+        for name, command in commands.items()
+        for count in counts
+    ]
 
 
 def gunicorn(workers: int) -> Peer:
-    command = f"gunicorn --bind 127.0.0.1:{{port}} --no-control-socket --preload {APPS}:burst_wsgi()"
+    command = (
+        f"gunicorn --bind 127.0.0.1:{{port}} --no-control-socket --preload {APPS}:burst_wsgi()"
+    )
     return Peer(f"gunicorn x{workers}", workers, command)
 
 
@@ -46,10 +53,17 @@ def running(peer: Peer) -> Iterator[tuple[int, int]]:
     """Yields the peer's port and process id."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", *peer.command.format(port=port).split(), f"--workers={peer.workers}"]
+    command = [
+        sys.executable,
+        "-m",
+        *peer.command.format(port=port).split(),
+        f"--workers={peer.workers}",
+    ]
     # Manx gives its functions this setting too.
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     try:
         _await_workers(peer, port, process.pid)
         yield port, process.pid

@@ -89,7 +89,13 @@ def bursts(node: Node) -> Iterator[Figure]:
     yield Figure(f"{name}, mean", "ms", ours.mean_ms, theirs.mean_ms, peer.name, at_most=0.85)
     yield Figure(f"{name}, slowest", "ms", ours.slowest_ms, theirs.slowest_ms, peer.name, at_most=1)
     yield Figure(f"{name}, peak PSS", "MiB", our_mib, their_mib, peer.name, at_most=0.5)
-    yield Figure(f"first {name}, from one handler, mean", "ms", first_ours.mean_ms, first_theirs.mean_ms, peer.name)
+    yield Figure(
+        f"first {name}, from one handler, mean",
+        "ms",
+        first_ours.mean_ms,
+        first_theirs.mean_ms,
+        peer.name,
+    )
 
 
 def cold_start(node: Node) -> Iterator[Figure]:
@@ -110,7 +116,14 @@ def cold_start(node: Node) -> Iterator[Figure]:
         return measure
 
     ours, theirs = medians_in_turn(COLD_STARTS, timed(create_and_invoke), timed(start_python))
-    yield Figure("create an action and get a reply", "ms", ours, theirs, 'python -c "import json"', at_most=0.75)
+    yield Figure(
+        "create an action and get a reply",
+        "ms",
+        ours,
+        theirs,
+        'python -c "import json"',
+        at_most=0.75,
+    )
 
 
 def many_actions(node: Node) -> Iterator[Figure]:
@@ -118,8 +131,12 @@ def many_actions(node: Node) -> Iterator[Figure]:
     for name in names:
         node.deploy(name, f"{SOURCE}\nNAME = {name!r}\n", "noop")
     paths = [result_path(name) for name in names[:: REGISTERED // IN_USE]]
-    many, one = throughputs(32, Load(node.port, node.key, paths), Load(node.port, node.key, paths[:1]))
-    yield Figure(f"{REGISTERED:,} actions, {IN_USE} in use", "/s", many, one, "one action", at_least=0.5)
+    many, one = throughputs(
+        32, Load(node.port, node.key, paths), Load(node.port, node.key, paths[:1])
+    )
+    yield Figure(
+        f"{REGISTERED:,} actions, {IN_USE} in use", "/s", many, one, "one action", at_least=0.5
+    )
 
 
 ALL: dict[str, Callable[[Node], Iterator[Figure]]] = {

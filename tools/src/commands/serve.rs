@@ -45,5 +45,5 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    Ok(manx_faas::node::serve(&config, Arc::new(AffinityAllocator))?)
+    Ok(manx_faas::node::serve(config, Arc::new(AffinityAllocator))?)
 }

@@ -11,6 +11,8 @@ mod shares;
 mod sizing;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod world;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -54,6 +56,19 @@ pub enum Decision {
     Spawn { pool: PoolId },
     /// End an idle handler. The policy has already forgotten it.
     Retire { handler: HandlerId },
+}
+
+impl Decision {
+    fn handler(self) -> Option<HandlerId> {
+        match self {
+            Self::Post { handler, .. }
+            | Self::Run { handler, .. }
+            | Self::Hold { handler }
+            | Self::Recall { handler }
+            | Self::Retire { handler } => Some(handler),
+            Self::Spawn { .. } => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -191,12 +206,20 @@ impl Policy {
         }
     }
 
-    /// A blocked handler is running again. It does not ask first, so a lone call never waits for
-    /// the server; if that makes too many, the next plan holds the youngest.
+    /// The handler has woken and waits for a `Run`.
+    pub fn asked(&mut self, id: HandlerId, blocks: u32) {
+        if self.handlers.get(&id).is_some_and(|handler| handler.state != State::Idle) {
+            self.note_wake(id, blocks);
+            self.set_state(id, State::Held);
+            self.recall_followers(id);
+        }
+    }
+
+    /// A blocked handler is running again without having asked. If that makes too many, the next
+    /// plan holds the youngest.
     pub fn woke(&mut self, id: HandlerId, blocks: u32) {
         if self.handlers.get(&id).is_some_and(|handler| handler.state == State::Blocked) {
-            self.pool_mut(self.handlers[&id].pool).stalled_since = None;
-            self.handler_mut(id).blocks = blocks;
+            self.note_wake(id, blocks);
             self.occupy(id);
         }
     }
@@ -224,13 +247,15 @@ impl Policy {
         self.submit(pool, ticket);
     }
 
-    /// The handler is dead, and whatever it still held has been answered.
+    /// The handler is dead, and whatever it still held has been answered. No later
+    /// decision names it.
     pub fn gone(&mut self, id: HandlerId) {
         if let Some(pool) = self.handlers.get(&id).map(|handler| handler.pool) {
             self.set_state(id, State::Idle);
             self.pool_mut(pool).idle.retain(|&other| other != id);
             self.handlers.remove(&id);
         }
+        self.decisions.retain(|decision| decision.handler() != Some(id));
     }
 
     /// Moves the decisions that follow from the events so far into `out`, which must be empty.
@@ -239,8 +264,8 @@ impl Policy {
         std::mem::swap(out, &mut self.decisions);
     }
 
-    /// The stretches of the pool's calls that are expected to be brief, as bits. A wake into one of
-    /// those need not be reported.
+    /// The stretches of the pool's calls that are expected to be brief, as bits. A handler that wakes
+    /// into one of those need not ask, or even report.
     pub fn brief_stretches(&self, pool: PoolId) -> u32 {
         self.pools[&pool].profile.brief_stretches()
     }
@@ -276,6 +301,11 @@ impl Policy {
 
     fn handler_mut(&mut self, id: HandlerId) -> &mut Handler {
         self.handlers.get_mut(&id).expect("lists hold only live handlers")
+    }
+
+    fn note_wake(&mut self, id: HandlerId, blocks: u32) {
+        self.pool_mut(self.handlers[&id].pool).stalled_since = None;
+        self.handler_mut(id).blocks = blocks;
     }
 
     fn want(&mut self, pool: PoolId) {

@@ -7,6 +7,9 @@ use super::{Decision, HandlerId, Policy, PoolId, State, Ticket};
 /// A call that was expected to be brief and has run this long is treated as a long one.
 const OVERDUE: Duration = Duration::from_millis(1);
 
+/// The longest that the admission bound may idle a core with no sign of progress.
+const PATIENCE: Duration = Duration::from_millis(1);
+
 impl Policy {
     pub(super) fn place(&mut self) {
         self.recall_from_overdue();
@@ -195,8 +198,8 @@ impl Policy {
 
     /// How many more calls the admission bound lets in.
     ///
-    /// The bound assumes that blocked calls wake as soon as they usually do. When they do not, it
-    /// would leave cores idle, so each spell without progress doubles it.
+    /// The bound assumes that blocked calls wake at an even pace. When they do not, it would leave
+    /// cores idle, so each spell without progress doubles it.
     fn admission_room(&mut self, id: PoolId, places: usize) -> usize {
         let now = self.now;
         let pool = self.pool_mut(id);
@@ -207,7 +210,7 @@ impl Policy {
         if let room @ 1.. = room(pool.bound_doublings) {
             return room;
         }
-        if now.saturating_sub(pool.stalled_since.unwrap_or(now)) <= pool.profile.patience() {
+        if now.saturating_sub(pool.stalled_since.unwrap_or(now)) <= PATIENCE {
             pool.stalled_since.get_or_insert(now);
             return 0;
         }

@@ -12,8 +12,6 @@ pub(super) const LOW_READY: f64 = 0.1;
 pub const BRIEF: Duration = Duration::from_micros(150);
 /// One slow call among brief ones counts as no longer than this.
 const OUTLIER: Duration = Duration::from_millis(2);
-/// The longest that the admission bound may idle a core with no sign of progress.
-const MAX_PATIENCE: Duration = Duration::from_millis(20);
 const STRETCHES: usize = u32::BITS as usize;
 const MAX_BRIEFNESS: u8 = 7;
 
@@ -105,12 +103,6 @@ impl Profile {
             let per_core = 1.0 + mean.blocked / mean.running.max(f64::MIN_POSITIVE);
             whole((cores as f64 * per_core * (1.0 + HIGH_READY)).ceil())
         })
-    }
-
-    /// How long to trust the bound while every admitted call stays blocked.
-    pub(super) fn patience(&self) -> Duration {
-        let blocked = self.estimate.map_or(0.0, |mean| mean.blocked);
-        Duration::from_secs_f64(2.0 * blocked).min(MAX_PATIENCE)
     }
 
     /// The ready time that counts as overload for one call.

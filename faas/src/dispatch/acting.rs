@@ -1,0 +1,118 @@
+//! Carries out the policy's decisions.
+
+use super::engine::Engine;
+use super::observing::Member;
+use super::policy::{CallId, Decision, HandlerId};
+
+const LIVE: &str = "decisions name only live handlers";
+
+impl Engine {
+    /// Plans and acts until acting gives the policy no news.
+    pub(super) fn settle(&mut self) {
+        let mut decisions = std::mem::take(&mut self.decisions);
+        loop {
+            self.policy.plan(&mut decisions);
+            let has_recalled = self.act(&decisions);
+            decisions.clear();
+            if !(self.update_watch() | has_recalled) {
+                self.decisions = decisions;
+                return;
+            }
+        }
+    }
+
+    fn should_watch(&self) -> bool {
+        self.busy.len() > self.cores.len() || self.policy.is_contended()
+    }
+
+    /// True if watching has just begun, and the handlers' states have been caught up with.
+    fn update_watch(&mut self) -> bool {
+        let should_watch = self.should_watch();
+        let begins = !std::mem::replace(&mut self.is_watching, should_watch) && should_watch;
+        if begins {
+            for id in self.busy.iter().copied().collect::<Vec<_>>() {
+                self.members[&id].handler.set_watched(true);
+                self.collect(id);
+            }
+        }
+        begins
+    }
+
+    /// True if calls came back.
+    ///
+    /// The kernel would often wake a handler beside a running one, and take milliseconds to move it
+    /// to the idle core. So a handler is steered: pinned for just the moment of its wake, which
+    /// leaves every core to its threads and subprocesses.
+    fn act(&mut self, decisions: &[Decision]) -> bool {
+        let now = self.now;
+        let is_pinning = self.config.dispatch.pin_handlers;
+        let is_steering = !is_pinning && self.should_watch();
+        for &decision in decisions {
+            match decision {
+                Decision::Post { handler, call } => self.post(handler, call),
+                Decision::Run { handler, core, is_firm } => {
+                    if is_firm {
+                        self.urgency.raise(now);
+                    }
+                    let member = self.member(handler);
+                    if is_pinning || (is_firm && is_steering) {
+                        member.handler.pin(core);
+                    }
+                    member.changed_at = now;
+                    member.handler.release(now);
+                }
+                Decision::Hold { handler } => self.member(handler).handler.hold(now),
+                Decision::Recall { .. } => {}
+                Decision::Spawn { pool } => self.spawn(pool),
+                Decision::Retire { handler } => drop(self.members.remove(&handler)),
+            }
+        }
+        // Wakes wait until every call is in its ring. Recalls wait until the rings hold all that
+        // the policy thinks they do.
+        let mut has_recalled = false;
+        for &decision in decisions {
+            match decision {
+                Decision::Post { handler, .. } => self.member(handler).handler.wake(),
+                Decision::Recall { handler } => has_recalled |= self.recall(handler, 1),
+                _ => {}
+            }
+        }
+        for &decision in decisions.iter().filter(|_| is_steering) {
+            if let Decision::Run { handler, is_firm: true, .. } = decision {
+                let member = self.members.get_mut(&handler).expect(LIVE);
+                member.handler.unpin(&self.cores);
+            }
+        }
+        has_recalled
+    }
+
+    fn member(&mut self, id: HandlerId) -> &mut Member {
+        self.members.get_mut(&id).expect(LIVE)
+    }
+
+    fn post(&mut self, id: HandlerId, call: CallId) {
+        let job = self.waiting.remove(&call).expect("the policy posts only waiting calls");
+        let member = self.members.get_mut(&id).expect(LIVE);
+        if let Some(mark) = &job.call.context.start_mark {
+            mark.set();
+        }
+        if member.handler.front().is_none() {
+            member.handler.set_watched(self.is_watching);
+            member.changed_at = self.now;
+            self.busy.insert(id);
+        }
+        member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
+    }
+
+    /// Requeues the calls that a handler has not begun, beyond its first `keep`. True if any.
+    pub(super) fn recall(&mut self, id: HandlerId, keep: usize) -> bool {
+        let before = self.waiting.len();
+        while let Some(job) =
+            self.members.get_mut(&id).and_then(|member| member.handler.recall(keep))
+        {
+            self.policy.returned(id);
+            self.waiting.insert(job.key, job);
+        }
+        self.waiting.len() > before
+    }
+}

@@ -1,0 +1,127 @@
+//! What handlers do, as the engine learns of it and tells the policy.
+
+use std::sync::Arc;
+use std::task::{self, Wake, Waker};
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::engine::{Engine, Message};
+use super::handler::Handler;
+use super::policy::{HandlerId, PoolId};
+use crate::entity::activation::{Outcome, Status};
+use crate::sandbox::Exit;
+
+/// A call is given to another handler when one dies without beginning it, but not for ever.
+const MAX_DEAD_HANDLERS: u8 = 3;
+
+/// Turns a descriptor's readiness into a message, which spares each handler a task.
+struct Alarm {
+    message: fn(HandlerId) -> Message,
+    handler: HandlerId,
+    outbox: mpsc::UnboundedSender<Message>,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        let _ = self.outbox.send((self.message)(self.handler));
+    }
+}
+
+pub(super) struct Member {
+    pub(super) handler: Handler,
+    pub(super) pool: PoolId,
+    on_bell: Waker,
+    on_process: Waker,
+    /// What the policy was last told.
+    pub(super) is_blocked: bool,
+    /// When it was last seen to start a call, block or wake.
+    pub(super) changed_at: Duration,
+}
+
+impl Engine {
+    pub(super) fn enlist(&mut self, pool: PoolId, handler: Handler) {
+        self.last_key += 1;
+        let id = HandlerId(self.last_key);
+        let alarm =
+            |message| Arc::new(Alarm { message, handler: id, outbox: self.outbox.clone() }).into();
+        let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::Stirred));
+        self.members.insert(
+            id,
+            Member { handler, pool, on_bell, on_process, is_blocked: false, changed_at: self.now },
+        );
+        self.policy.spawned(pool, id);
+        self.answer_bell(id);
+        self.observe(id);
+    }
+
+    pub(super) fn answer_bell(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get(&id) else { return };
+        member.handler.poll_bell(&mut task::Context::from_waker(&member.on_bell));
+        self.collect(id);
+    }
+
+    pub(super) fn observe(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let exit = member.handler.poll_process(&mut task::Context::from_waker(&member.on_process));
+        self.collect(id);
+        if let Some(exit) = exit {
+            self.bury(id, exit);
+        }
+    }
+
+    /// Answers a handler's finished calls, and tells the policy what state it is in.
+    pub(super) fn collect(&mut self, id: HandlerId) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let mut has_finished = false;
+        while let Some((job, outcome, sample)) = member.handler.take_finished(self.now) {
+            self.policy.finished(id, sample);
+            job.answer(outcome);
+            has_finished = true;
+        }
+        let has_asked = member.handler.take_request(self.now);
+        let (is_idle, is_blocked) = (member.handler.front().is_none(), member.handler.is_blocked());
+        if has_finished || member.is_blocked != is_blocked {
+            member.changed_at = self.now;
+        }
+        match (std::mem::replace(&mut member.is_blocked, is_blocked), is_blocked) {
+            (_, false) if has_asked => self.policy.asked(id, member.handler.blocks()),
+            (false, true) => self.policy.blocked(id),
+            (true, false) => self.policy.woke(id, member.handler.blocks()),
+            _ => {}
+        }
+        if let Some(core) = member.handler.take_core() {
+            self.policy.seen_on(id, core);
+        }
+        if is_idle || is_blocked {
+            // A hold can cross the handler's own report. Left stopped, it would never wake.
+            member.handler.release(self.now);
+        }
+        if is_idle && has_finished {
+            self.busy.remove(&id);
+        }
+    }
+
+    fn bury(&mut self, id: HandlerId, exit: Exit) {
+        let handler = &mut self.members.get_mut(&id).expect("it was just observed").handler;
+        let may_retry = handler.front().is_some_and(|job| job.dead_handlers < MAX_DEAD_HANDLERS);
+        let front = handler.front().map(|job| job.key);
+        self.recall(id, usize::from(!may_retry));
+        if let Some(job) = front.and_then(|key| self.waiting.get_mut(&key)) {
+            job.dead_handlers += 1;
+        }
+        let message =
+            format!("The action did not produce a valid response and exited unexpectedly: {exit}.");
+        self.kill(id, Status::DeveloperError, &message, false);
+    }
+
+    /// Ends a handler, and fails whatever calls it still has.
+    pub(super) fn kill(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
+        let Some(mut member) = self.members.remove(&id) else { return };
+        while let Some((job, outcome)) = member.handler.abort(status, message, self.now) {
+            job.answer(Outcome { timed_out, ..outcome });
+        }
+        self.busy.remove(&id);
+        self.policy.gone(id);
+    }
+}

@@ -1,0 +1,240 @@
+//! A simulated node that obeys the policy, for its tests. It refuses what real handlers could not do.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use super::*;
+
+pub(super) const STEP: Duration = Duration::from_micros(100);
+const SPAWN_STEPS: u32 = 10;
+const SHARE_STEPS: u32 = 2000;
+
+/// Steps of running and of being blocked, in turn. It starts and ends with running.
+pub(super) type Script = Vec<u32>;
+
+#[derive(Debug)]
+struct Progress {
+    script: Script,
+    phase: usize,
+    spent: u32,
+}
+
+#[derive(Debug, Default)]
+struct Process {
+    calls: VecDeque<CallId>,
+    may_run: bool,
+}
+
+pub(super) struct World {
+    pub(super) policy: Policy,
+    pub(super) step: u32,
+    /// The step at which each call ended.
+    pub(super) ended: BTreeMap<CallId, u32>,
+    pub(super) most_handlers: usize,
+    calls: BTreeMap<CallId, Progress>,
+    processes: BTreeMap<HandlerId, Process>,
+    spawns: VecDeque<(u32, PoolId)>,
+    last_id: u64,
+}
+
+pub(super) fn settings() -> Settings {
+    Settings {
+        max_handlers: 1000,
+        max_handlers_per_pool: 1000,
+        handler_idle: Duration::from_secs(1),
+        reserve_cores: None,
+        handler_depth: 8,
+    }
+}
+
+pub(super) fn core_ids(count: usize) -> Vec<CoreId> {
+    (0..count).map(CoreId).collect()
+}
+
+impl World {
+    pub(super) fn new(cores: usize, settings: Settings) -> Self {
+        Self {
+            policy: Policy::new(settings, &core_ids(cores)),
+            step: 0,
+            ended: BTreeMap::new(),
+            most_handlers: 0,
+            calls: BTreeMap::new(),
+            processes: BTreeMap::new(),
+            spawns: VecDeque::new(),
+            last_id: 0,
+        }
+    }
+
+    pub(super) fn submit(&mut self, pool: u64, script: &[u32]) -> CallId {
+        self.submit_due(pool, script, STEP * self.step)
+    }
+
+    pub(super) fn submit_due(&mut self, pool: u64, script: &[u32], deadline: Duration) -> CallId {
+        self.last_id += 1;
+        let call = CallId(self.last_id);
+        self.calls.insert(call, Progress { script: script.to_vec(), phase: 0, spent: 0 });
+        self.policy.submit(PoolId(pool), Ticket { deadline, call });
+        call
+    }
+
+    pub(super) fn census(&self, pool: u64) -> Census {
+        self.policy.census(PoolId(pool))
+    }
+
+    /// Kills one of the handlers, failing its call in progress.
+    pub(super) fn kill(&mut self, choice: usize) {
+        let Some(&id) = self.processes.keys().nth(choice % self.processes.len().max(1)) else {
+            return;
+        };
+        self.recall(id);
+        for call in self.processes.remove(&id).unwrap().calls {
+            self.end(call);
+        }
+        self.policy.gone(id);
+    }
+
+    pub(super) fn run(&mut self, steps: u32) {
+        (0..steps).for_each(|_| self.advance());
+    }
+
+    pub(super) fn run_until_done(&mut self) {
+        let limit = self.step + 1_000_000;
+        while !self.calls.is_empty() {
+            assert!(self.step < limit, "calls are stuck: {:#?}", self.policy);
+            self.advance();
+        }
+    }
+
+    fn advance(&mut self) {
+        self.settle();
+        self.check();
+        self.step += 1;
+        self.policy.set_time(STEP * self.step);
+        for id in self.processes.keys().copied().collect::<Vec<_>>() {
+            self.progress(id);
+        }
+        while self.spawns.front().is_some_and(|&(due, _)| due <= self.step) {
+            self.last_id += 1;
+            self.processes.insert(HandlerId(self.last_id), Process::default());
+            self.policy.spawned(self.spawns.pop_front().unwrap().1, HandlerId(self.last_id));
+        }
+        if self.step % SHARE_STEPS == 0 {
+            self.policy.set_shares();
+            self.policy.shrink(false);
+        }
+        self.most_handlers = self.most_handlers.max(self.processes.len());
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..10 {
+            let mut decisions = Vec::new();
+            self.policy.plan(&mut decisions);
+            if decisions.is_empty() {
+                return;
+            }
+            for decision in &decisions {
+                self.obey(*decision);
+            }
+            for decision in decisions {
+                if let Decision::Recall { handler } = decision {
+                    self.recall(handler);
+                }
+            }
+        }
+        panic!("the plan never settles: {:#?}", self.policy);
+    }
+
+    fn obey(&mut self, decision: Decision) {
+        match decision {
+            Decision::Post { handler, call } => {
+                let calls = &mut self.processes.get_mut(&handler).unwrap().calls;
+                calls.push_back(call);
+                assert!(calls.len() <= self.policy.settings.handler_depth);
+            }
+            Decision::Run { handler, .. } | Decision::Hold { handler } => {
+                self.processes.get_mut(&handler).unwrap().may_run =
+                    matches!(decision, Decision::Run { .. });
+            }
+            Decision::Recall { .. } => {}
+            Decision::Spawn { pool } => self.spawns.push_back((self.step + SPAWN_STEPS, pool)),
+            Decision::Retire { handler } => {
+                assert!(self.processes.remove(&handler).unwrap().calls.is_empty())
+            }
+        }
+    }
+
+    fn recall(&mut self, id: HandlerId) {
+        while self.processes.get(&id).is_some_and(|process| process.calls.len() > 1) {
+            self.processes.get_mut(&id).unwrap().calls.pop_back();
+            self.policy.returned(id);
+        }
+    }
+
+    fn progress(&mut self, id: HandlerId) {
+        let process = self.processes.get_mut(&id).unwrap();
+        let Some(&call) = process.calls.front() else { return };
+        let progress = self.calls.get_mut(&call).unwrap();
+        let was_blocked = progress.phase % 2 == 1;
+        progress.spent += u32::from(was_blocked || process.may_run);
+        if progress.spent < progress.script[progress.phase] {
+            return;
+        }
+        (progress.phase, progress.spent) = (progress.phase + 1, 0);
+        let blocks = u32::try_from(progress.phase / 2).unwrap();
+        if progress.phase == progress.script.len() {
+            process.calls.pop_front();
+            self.policy.finished(id, sample(&progress.script));
+            self.end(call);
+        } else if was_blocked {
+            process.may_run =
+                self.policy.brief_stretches(self.policy.handlers[&id].pool) >> blocks & 1 == 1;
+            if process.may_run {
+                self.policy.woke(id, blocks)
+            } else {
+                self.policy.asked(id, blocks)
+            }
+        } else {
+            self.policy.blocked(id);
+        }
+    }
+
+    fn end(&mut self, call: CallId) {
+        self.calls.remove(&call);
+        assert!(self.ended.insert(call, self.step).is_none(), "{call:?} ended twice");
+    }
+
+    /// What must hold after every plan.
+    fn check(&self) {
+        let policy = &self.policy;
+        let cores = policy.cores.len();
+        assert!(policy.handlers.len() + policy.starting <= policy.settings.max_handlers);
+        assert!(policy.pools.values().map(|pool| pool.owned).sum::<usize>() <= cores);
+        let is_oversubscribed = policy.staying(&policy.running).count() > cores;
+        for pool in policy.pools.values() {
+            assert!(pool.size() <= policy.settings.max_handlers_per_pool);
+            assert!(!is_oversubscribed || policy.staying(&pool.running).count() <= pool.entitled());
+            let could_start = !pool.waiting.is_empty() && !pool.idle.is_empty();
+            let is_bounded = pool.stalled_since.is_some() || pool.bound_doublings > 0;
+            if !pool.held.is_empty() || (could_start && !is_bounded) {
+                assert!(!pool.running.is_empty(), "a pool with ready work runs nothing");
+                assert!(policy.running.len() >= cores, "a core idles while work waits");
+            }
+            let oldest_held = pool.held.iter().map(|id| policy.handlers[id].calls[0]).min();
+            for id in policy.staying(&pool.running) {
+                assert!(oldest_held.is_none_or(|held| policy.handlers[&id].calls[0] < held));
+            }
+        }
+    }
+}
+
+fn sample(script: &[u32]) -> Sample {
+    let stretches = || script.iter().step_by(2);
+    let long =
+        stretches().enumerate().map(|(index, &steps)| u32::from(STEP * steps > BRIEF) << index);
+    Sample {
+        // A single step stands for anything brief.
+        running: stretches().map(|&steps| if steps == 1 { STEP / 10 } else { STEP * steps }).sum(),
+        blocked: STEP * script.iter().skip(1).step_by(2).sum::<u32>(),
+        stretches: Stretches { blocks: u32::try_from(script.len() / 2).unwrap(), long: long.sum() },
+    }
+}

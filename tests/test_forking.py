@@ -1,0 +1,174 @@
+"""Forking is safe for real code."""
+
+import glob
+import os
+import socketserver
+import subprocess
+import threading
+
+import pytest
+
+from support import at_once, pairs, texts
+
+HANDLERS = 6
+
+
+def across_handlers(node, name, setup, expression, **fields):
+    """Evaluates the expression once in each of several handlers."""
+    main = f"def main(args):\n value = {expression}\n time.sleep(0.7)\n return [os.getpid(), value]"
+    node.deploy(name, f"import os, time\n{setup}\n{main}", **fields)
+    pids, values = zip(
+        *at_once(lambda n: node.result(name, {"n": n}), range(HANDLERS)), strict=True
+    )
+    assert len(set(pids)) == HANDLERS
+    return list(values)
+
+
+def test_no_two_handlers_draw_the_same_random_numbers(node):
+    setup = """
+import random, numpy as np
+own, modern, legacy = random.Random(), np.random.default_rng(), np.random.RandomState()
+np.random.normal(), legacy.normal()
+"""
+    draws = "[random.random(), own.random(), np.random.normal(), modern.random(), legacy.normal()]"
+    for column in zip(*across_handlers(node, "random", setup, draws), strict=True):
+        assert len(set(column)) == HANDLERS
+
+
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_a_native_thread_pool_used_at_import_works_in_every_handler(start_node, threads):
+    node = start_node(f'[functions.env]\nOPENBLAS_NUM_THREADS = "{threads}"')
+    setup = "import numpy as np\nones = np.ones((400, 400))\nones @ ones\nIMPORTER = os.getpid()"
+    values = across_handlers(node, "blas", setup, "[(ones @ ones)[0, 0], IMPORTER]")
+    assert values == [[400, values[0][1]]] * HANDLERS
+
+
+def test_threads_started_at_import_run_in_every_handler(node):
+    setup = """
+from concurrent.futures import ThreadPoolExecutor
+pool = ThreadPoolExecutor(1)
+pool.submit(int).result()
+"""
+    values = across_handlers(node, "threads", setup, "pool.submit(abs, args['n']).result(5)")
+    assert values == list(range(HANDLERS))
+    assert (
+        "/guest/threads will import it anew, because its import leaves threads"
+        in node.log.read_text()
+    )
+
+
+@pytest.fixture
+def session_port():
+    """A server whose connections must log in first, and that names the connection in each reply."""
+
+    class Session(socketserver.StreamRequestHandler):
+        def handle(self):
+            if self.rfile.readline() == b"login\n":
+                for line in self.rfile:
+                    self.wfile.write(b"%d %s" % (self.client_address[1], line))
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Session) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever).start()
+        yield server.server_address[1]
+        server.shutdown()
+
+
+def test_a_connection_opened_at_import_is_never_shared(node, session_port):
+    setup = f"""
+import socket
+link = socket.create_connection(("127.0.0.1", {session_port}))
+link.send(b"login\\n")
+"""
+    ask = "link.send(b'%d\\n' % args['n']) and link.recv(99).decode().split()"
+    connections, answers = zip(*across_handlers(node, "connected", setup, ask), strict=True)
+    assert len(set(connections)) == HANDLERS
+    assert list(map(int, answers)) == list(range(HANDLERS))
+
+
+def test_a_database_opened_at_import_is_never_shared(node, tmp_path):
+    setup = (
+        f"import sqlite3\ndb = sqlite3.connect({str(tmp_path / 'db')!r})\nIMPORTER = os.getpid()"
+    )
+    assert all(across_handlers(node, "database", setup, "IMPORTER == os.getpid()"))
+
+
+def test_each_handler_has_its_own_position_in_a_file_opened_at_import(node, tmp_path):
+    (tmp_path / "file").write_text("abcdefghij")
+    setup = (
+        f"file = open({str(tmp_path / 'file')!r}, 'rb', 0)\nfile.read(1)\nIMPORTER = os.getpid()"
+    )
+    values = across_handlers(node, "reader", setup, "[file.read(1).decode(), IMPORTER]")
+    assert values == [["b", values[0][1]]] * HANDLERS
+
+
+@pytest.mark.parametrize(
+    ("choice", "opens", "imports"), [("always", "os.pipe()", 1), ("never", "", HANDLERS)]
+)
+def test_an_annotation_overrides_the_choice_to_fork(node, choice, opens, imports):
+    setup = f"{opens}\nIMPORTER = [os.getpid(), hash('text')]"
+    values = across_handlers(
+        node, choice, setup, "IMPORTER", annotations=pairs(share_import=choice)
+    )
+    # Forks keep their interpreter's hash seed, so distinct hashes mean distinct interpreters.
+    assert [len(set(column)) for column in zip(*values, strict=True)] == [imports, imports]
+
+
+def test_a_collection_does_not_copy_the_templates_memory(node):
+    setup = """
+import gc, re
+table = [[n] for n in range(500_000)]
+def private_mib():
+    gc.collect()
+    rollup = open("/proc/self/smaps_rollup").read()
+    return int(re.search(r"Private_Dirty: *(\\d+)", rollup)[1]) / 1024
+"""
+    # The table takes over 50 MiB.
+    assert max(across_handlers(node, "table", setup, "private_mib()")) < 10
+
+
+def test_multiprocessing_works_inside_a_function(node):
+    code = """
+        import multiprocessing
+        def square(n):
+            return n * n
+        def main(args):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                return pool.map(square, range(4))
+    """
+    node.deploy("pool", code)
+    assert [node.result("pool") for _ in range(2)] == [[0, 1, 4, 9]] * 2
+
+
+def other_interpreters():
+    candidates = [
+        "/usr/bin/python3",
+        *glob.glob(os.path.expanduser("~/.pyenv/versions/3*/bin/python")),
+    ]
+    usable = "import sys, _ctypes; assert sys.version_info >= (3, 8)"
+    found = filter(os.path.exists, sorted(candidates))
+    return [
+        path
+        for path in found
+        if not subprocess.run([path, "-c", usable], capture_output=True).returncode
+    ]
+
+
+@pytest.mark.parametrize("python", other_interpreters())
+def test_any_interpreter_serves_with_its_standard_library_alone(start_node, python):
+    node = start_node(python=python)
+    code = """
+        import sys, threading, time
+        def main(args):
+            print("hi", end="")
+            time.sleep(0.05)
+            threading.Event().wait(0.05)
+            return {**args, "python": sys.executable}
+    """
+    node.deploy("portable", code)
+    record = node.invoke("portable", {"é": 1.5}).json
+    assert record["response"]["result"] == {"é": 1.5, "python": python}
+    assert texts(record) == ["stdout: hi"]
+    assert node.metric("manx_invocation_blocked_seconds_sum") >= 0.099
+    node.deploy("cycle", "def main(args):\n args['self'] = args\n return args")
+    assert "RecursionError" in node.invoke("cycle").json["response"]["result"]["error"]
