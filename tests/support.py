@@ -67,7 +67,7 @@ class TestNode(Node):
 
 def manx(*arguments, check=True, env=None, **options):
     command = [MANX, *map(str, arguments)]
-    env = {**os.environ, **(env or {})}
+    env = {"PATH": os.environ["PATH"], **(env or {})}
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=60, **options)
     assert done.returncode == 0 or not check, done.stderr
     return done

@@ -4,7 +4,6 @@ import json
 import time
 
 import pytest
-
 from support import ECHO, OWN, annotation, at_once, error_of, pairs, texts, zipped
 
 EXEC = {"kind": "python:default", "code": ECHO}

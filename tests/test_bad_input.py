@@ -7,9 +7,9 @@ import struct
 import zipfile
 
 import pytest
+from support import ECHO, OWN, manx, pairs, zip_bytes, zipped
 
 from manx_tools.node import basic
-from support import ECHO, OWN, manx, pairs, zip_bytes, zipped
 
 EXEC = {"kind": "python:3", "code": ECHO}
 MAIN = {"__main__.py": ECHO}

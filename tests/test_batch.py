@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
+from support import eventually, is_alive, manx
 
 from manx_tools.node import MANX
 from manx_tools.processes import cpu_seconds
-from support import eventually, is_alive, manx
 
 SPINNER = [sys.executable, "-S", "-c", "print(flush=True)\nwhile True: pass"]
 NOBODY = 65534

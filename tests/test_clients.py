@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 from PIL import Image
+from support import ECHO, at_once, manx, zip_bytes
 
 from manx_tools import examples, tour
 from manx_tools.node import MANX, ROOT
-from support import ECHO, at_once, manx, zip_bytes
 
 
 def test_the_npm_client_drives_the_server(start_node, tmp_path):

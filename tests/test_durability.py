@@ -13,11 +13,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import ECHO, GATED, OWN, error_of, eventually, is_alive, manx, pairs, zipped
 
 from manx_tools import burst
 from manx_tools.node import result_path
 from manx_tools.processes import descendants
-from support import ECHO, GATED, OWN, error_of, eventually, is_alive, manx, pairs, zipped
 
 ONE_AT_A_TIME = "[functions]\nmax_handlers_per_action = 1\n"
 

@@ -5,9 +5,9 @@ import signal
 import time
 
 import pytest
+from support import ECHO, annotation, at_once, error_of, eventually, is_alive, texts
 
 from manx_tools.processes import descendants
-from support import ECHO, annotation, at_once, error_of, eventually, is_alive, texts
 
 APPLICATION, DEVELOPER = "application error", "action developer error"
 
@@ -205,3 +205,45 @@ def test_the_node_recovers_when_an_idle_process_is_killed(start_node, generation
     eventually(lambda: not any(map(is_alive, family[generation:])))
     time.sleep(0.05)
     assert node.result("echo", {"a": 1}) == {"a": 1}
+
+
+def test_long_lines_arrive_whole_though_their_calls_are_held(one_core):
+    code = "def main(args):\n for _ in range(4): print('x' * 1_000_000)"
+    one_core.deploy("long", code)
+    for reply in at_once(lambda _: one_core.invoke("long"), range(16), 8):
+        assert [len(text) for text in texts(reply.json)] == [1_000_008] * 4
+
+
+@pytest.mark.parametrize(
+    "setup", ["log = open('/dev/stdout', 'a', 1)", "log = os.fdopen(os.dup(1), 'w', 1)"]
+)
+def test_a_copy_of_standard_output_made_at_import_reaches_the_log(node, setup):
+    node.deploy("copied", f"import os\n{setup}\ndef main(args): print('line', file=log)")
+    assert texts(node.invoke("copied").json) == ["stdout: line"]
+
+
+def test_memory_shared_with_a_functions_own_children_counts_once(node):
+    statement = """
+data = b'x' * 80 * 2**20
+for _ in range(3):
+    if not os.fork():
+        time.sleep(1.2)
+        os._exit(0)
+for _ in range(3): os.wait()
+"""
+    assert node.invoke("obedient", {"do": statement}).json["response"]["success"]
+
+
+def test_orphans_that_nothing_waits_for_do_not_pile_up(node):
+    node.deploy("litters", OBEDIENT)
+    pid = node.result("litters", {"do": "os.system('true &' * 150)"})["pid"]
+    eventually(lambda: not is_alive(pid))
+    assert node.invoke("litters").status == 200
+
+
+def test_a_functions_subprocess_ends_even_if_the_root_interpreter_is_killed(start_node):
+    node = start_node()
+    node.deploy("starts", OBEDIENT)
+    (pid,) = node.result("starts", {"do": "result = [subprocess.Popen(['sleep', '60']).pid]"})
+    os.kill(descendants(node.process.pid)[0], signal.SIGKILL)
+    eventually(lambda: not is_alive(pid))

@@ -7,8 +7,7 @@ import subprocess
 import threading
 
 import pytest
-
-from support import at_once, pairs, texts
+from support import at_once, is_alive, pairs, texts
 
 HANDLERS = 6
 
@@ -127,17 +126,54 @@ def private_mib():
     assert max(across_handlers(node, "table", setup, "private_mib()")) < 10
 
 
-def test_multiprocessing_works_inside_a_function(node):
+def test_a_lock_in_shared_memory_does_not_outlive_the_call_that_held_it(node):
+    code = """
+        import multiprocessing, time
+        lock = multiprocessing.Lock()
+        def main(args):
+            with lock:
+                time.sleep(args["seconds"])
+    """
+    node.deploy("locks", code, limits={"timeout": 500})
+    assert [node.invoke("locks", {"seconds": seconds}).status for seconds in (9, 0)] == [502, 200]
+
+
+def test_an_async_function_runs_on_the_loop_of_its_import(node):
+    code = """
+        import asyncio
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        async def main(args):
+            return [await loop.run_in_executor(None, abs, -1)]
+    """
+    node.deploy("loop", code)
+    assert node.result("loop") == [1]
+
+
+def test_a_shared_imports_helper_process_outlives_its_handlers(node):
+    code = """
+        import os, subprocess
+        helper = subprocess.Popen(["sleep", "60"])
+        def main(args):
+            return os._exit(1) if args else [helper.pid]
+    """
+    node.deploy("helped", code, annotations=pairs(share_import="always"))
+    node.invoke("helped", {"exit": True}).expect(502)
+    assert is_alive(node.result("helped")[0])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_multiprocessing_works_inside_a_function(node, method):
     code = """
         import multiprocessing
         def square(n):
             return n * n
         def main(args):
-            with multiprocessing.get_context("fork").Pool(2) as pool:
+            with multiprocessing.get_context(args["method"]).Pool(2) as pool:
                 return pool.map(square, range(4))
     """
     node.deploy("pool", code)
-    assert [node.result("pool") for _ in range(2)] == [[0, 1, 4, 9]] * 2
+    assert [node.result("pool", {"method": method}) for _ in range(2)] == [[0, 1, 4, 9]] * 2
 
 
 def other_interpreters():

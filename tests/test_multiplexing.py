@@ -6,11 +6,11 @@ import threading
 import time
 
 import pytest
+from support import ECHO, annotation, at_once, eventually, is_alive
 
 from manx_tools import burst
 from manx_tools.node import result_path
 from manx_tools.processes import cpu_seconds, descendants
-from support import ECHO, annotation, at_once, eventually, is_alive
 
 # Reports when it was really on a core, as the times at which a loop went round.
 WORKER = """
@@ -199,6 +199,16 @@ def test_actions_take_turns_at_the_limit_of_handlers(start_node):
     results = at_once(lambda n: node.result(f"worker{n % 5}", {"sleep": 0.02}), range(30))
     assert len(results) == 30
     assert node.metric("manx_handlers") <= 2
+
+
+def test_a_backlog_at_the_limit_of_handlers_does_not_starve_another_action(start_node):
+    node = start_node("[functions]\nmax_handlers = 4\n[server]\ndrain_seconds = 0")
+    node.deploy("worker", WORKER)
+    node.deploy("echo", ECHO)
+    for _ in range(80):
+        node.invoke_later("worker", {"sleep": 0.2})
+    assert node.result("echo") == {}
+    assert node.metric("manx_waiting_invocations", action="worker") > 40
 
 
 def test_metrics_split_time_into_queued_running_and_blocked(one_core):

@@ -1,4 +1,4 @@
-"""Mixed load with faults, on one thread and on several: every answer is right, and nothing leaks."""
+"""Mixed load with faults, on one thread and on several: answers are right and nothing leaks."""
 
 import os
 import random

@@ -1,10 +1,10 @@
 """Keys, namespaces, limits on load, and what is kept of activations."""
 
 import contextlib
+import os
 import sqlite3
 
 import pytest
-
 from support import ECHO, GATED, OWN, error_of, eventually
 
 
@@ -121,6 +121,17 @@ def test_only_the_newest_records_are_kept(start_node):
         node.result("echo", {"n": number})
     kept = [record["response"]["result"]["n"] for record in node.get("activations?docs=true").json]
     assert kept == list(range(29, 19, -1))
+
+
+def test_a_slow_calls_record_is_not_older_than_those_that_overtook_it(start_node, tmp_path):
+    node = start_node("[records]\nmax_count = 10")
+    node.deploy("echo", ECHO)
+    node.deploy("gated", GATED)
+    slow = node.invoke_later("gated", {"started": os.devnull, "gate": str(tmp_path / "gate")})
+    for _ in range(20):
+        node.result("echo")
+    (tmp_path / "gate").touch()
+    assert node.record(slow)["response"]["success"]
 
 
 def test_records_are_bounded_in_bytes(start_node):

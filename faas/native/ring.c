@@ -16,11 +16,20 @@
 #include <time.h>
 #include <unistd.h>
 
+enum {
+    OFFER_INTERVAL_NS = 10 * 1000,
+    LOST_CORE_NS = 500 * 1000,
+    RELAPSE_NS = 20 * 1000 * 1000,
+    SHORTEST_PAUSE_NS = 2 * 1000 * 1000,
+    LONGEST_PAUSE_NS = 2000 * 1000 * 1000,
+};
+
 static struct ring *ring;
 static int bell_fd;
 static struct pollfd log_pipes[RING_STREAMS];
 static unsigned cursor;
 static bool calls_come_quickly;
+static uint64_t no_polling_until_ns;
 static uint64_t stretch_start_ns;
 static __thread bool in_call __attribute__((tls_model("initial-exec")));
 
@@ -81,24 +90,57 @@ static bool try_take(struct slot *slot)
 }
 
 /*
+ * The server or a client may be waiting for this very core, so a poll offers it up. Busy work that
+ * accepts keeps it for a whole time slice, which a sleeper's wake would have cut short. So each
+ * time that happens again soon, polling stops for twice as long.
+ */
+static void offer_core(void)
+{
+    static uint64_t pause_ns;
+    uint64_t before = now_ns();
+    sched_yield();
+    uint64_t after = now_ns();
+    if (after - before < LOST_CORE_NS)
+        return;
+    if (before > no_polling_until_ns + RELAPSE_NS)
+        pause_ns = SHORTEST_PAUSE_NS;
+    else if (pause_ns < LONGEST_PAUSE_NS)
+        pause_ns *= 2;
+    no_polling_until_ns = after + pause_ns;
+}
+
+/* True if it took a call before `end_ns`. */
+static bool poll_for_call(struct slot *slot, uint64_t end_ns)
+{
+    uint64_t next_offer_ns = 0;
+    for (uint64_t now = now_ns(); now < end_ns && now >= no_polling_until_ns; now = now_ns()) {
+        if (now >= next_offer_ns) {
+            offer_core();
+            next_offer_ns = now + OFFER_INTERVAL_NS;
+        }
+        if (try_take(slot))
+            return true;
+    }
+    return false;
+}
+
+/*
  * Waking a sleeping core costs more than a short call. So a handler whose last call was brief, and
- * came within the spin time, polls that long for the next, offering its core to others as it does.
+ * came within about the spin time, polls that long for the next.
  */
 static void await_call(struct slot *slot)
 {
-    uint64_t spin_end = now_ns() + ring->spin_ns;
-    while (calls_come_quickly && now_ns() < spin_end) {
-        sched_yield();
-        if (try_take(slot))
-            return;
-    }
+    uint64_t start_ns = now_ns();
+    if (calls_come_quickly && poll_for_call(slot, start_ns + ring->spin_ns))
+        return;
     do {
         atomic_store(&ring->sleeping, 1);
         if (atomic_load(&slot->state) != SLOT_POSTED)
             syscall(SYS_futex, &ring->sleeping, FUTEX_WAIT, 1, NULL, NULL, 0);
     } while (!try_take(slot));
     atomic_store(&ring->sleeping, 0);
-    calls_come_quickly = now_ns() < spin_end;
+    /* Sleeping itself lengthens the gap between a client's calls. */
+    calls_come_quickly = now_ns() < start_ns + ring->spin_ns * 3 / 2;
 }
 
 static uint32_t stretch_bit(const struct slot *slot)

@@ -43,7 +43,7 @@ pub fn inspect(text: &[u8], see_key: impl FnMut(&str)) -> Result<Shape, JsonErro
 
 pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {
     // Counting is much faster than following strings, and settles nearly every case.
-    if text.iter().filter(|&&byte| byte == b'[' || byte == b'{').count() <= MAX_DEPTH {
+    if memchr::memchr2_iter(b'[', b'{', text).nth(MAX_DEPTH).is_none() {
         return Ok(());
     }
     let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);

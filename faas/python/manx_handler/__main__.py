@@ -16,6 +16,7 @@ from .control import Channel, Report
 
 def obey(channel: Channel) -> None:
     action: loader.Action | None = None
+    is_forked = False
     children = family.Children()
     channel.send(Report(report="hello"))
     while True:
@@ -30,8 +31,7 @@ def obey(channel: Channel) -> None:
             if child_channel is not None:
                 channel.close()
                 channel = child_channel
-                if action is not None:
-                    action.after_fork()
+                is_forked = action is not None
                 channel.send(Report(report="hello"))
         elif order["order"] == "exec":
             os.dup2(channel.fileno(), 0)
@@ -44,6 +44,8 @@ def obey(channel: Channel) -> None:
                 return
         elif order["order"] == "serve" and action is not None:
             channel.close()
+            if is_forked:
+                action.after_fork()
             serving.serve(action.main, fds)
         else:
             raise ValueError(f"unexpected order {order}")

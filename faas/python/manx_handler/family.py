@@ -30,6 +30,8 @@ def child_pids() -> set[int]:
 class Children:
     def __init__(self) -> None:
         self._channels: dict[int, Channel] = {}
+        # Children that the action's import started.
+        self._own: set[int] = set()
         self._signal_pipe: tuple[int, int] | None = None
 
     def fork(self, fds: list[int]) -> Channel | None:
@@ -74,6 +76,7 @@ class Children:
 
     def _watch_for_exits(self) -> None:
         if self._signal_pipe is None:
+            self._own = child_pids()
             self._signal_pipe = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             signal.set_wakeup_fd(self._signal_pipe[1], warn_on_full_buffer=False)
             signal.signal(signal.SIGCHLD, lambda _signal, _frame: None)
@@ -101,5 +104,5 @@ class Children:
                 if channel is not None:
                     channel.send(Report(report="exited", status=ended[1]))
                     channel.close()
-        for stray in child_pids() - self._channels.keys():
+        for stray in child_pids() - self._channels.keys() - self._own:
             os.kill(stray, signal.SIGKILL)

@@ -1,7 +1,7 @@
 """Finds what an import left behind that forked handlers must not share.
 
-Random generators and file positions can be renewed in each handler. Connections, threads and child
-processes cannot, so they are obstacles: the server then imports the action in every handler.
+Random generators and file positions can be renewed in each handler. Connections, shared memory,
+threads and child processes cannot, so they are obstacles: every handler then imports for itself.
 """
 
 from __future__ import annotations
@@ -26,8 +26,10 @@ def open_descriptors() -> set[int]:
 class Inherited:
     def __init__(self, own_fds: set[int]) -> None:
         self._read_files: list[int] = []
+        # Copies of standard output or error, and which of the two each is.
+        self._log_copies: dict[int, int] = {}
         self._generators = _find_generators()
-        self.obstacle = self._sort_descriptors(own_fds) or _find_company()
+        self.obstacle = self._sort_descriptors(own_fds) or _find_shared_memory() or _find_company()
 
     def renew(self) -> None:
         """Runs in each new handler."""
@@ -37,6 +39,8 @@ class Inherited:
             sys.modules["torch"].seed()
         for fd in self._read_files:
             _reopen(fd)
+        for fd, stream in self._log_copies.items():
+            os.dup2(stream, fd, inheritable=os.get_inheritable(fd))
 
     def _sort_descriptors(self, own_fds: set[int]) -> str | None:
         obstacle = None
@@ -50,8 +54,11 @@ class Inherited:
         found = os.fstat(fd)
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         target = os.readlink(f"/proc/self/fd/{fd}")
-        is_log = any(os.path.samestat(found, os.fstat(stream)) for stream in (1, 2))
-        if is_log or target in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
+        for stream in (1, 2):
+            if os.path.samestat(found, os.fstat(stream)):
+                self._log_copies[fd] = stream
+                return None
+        if target in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
             return None
         if stat.S_ISSOCK(found.st_mode):
             return "its import leaves a socket open"
@@ -62,6 +69,13 @@ class Inherited:
             if flags & os.O_ACCMODE == os.O_WRONLY and flags & os.O_APPEND:
                 return None
         return f"its import leaves {target} open"
+
+
+def _find_shared_memory() -> str | None:
+    """A lock from `multiprocessing` lives in such memory, and a killed handler would keep it."""
+    with open("/proc/self/maps", "rb") as maps:
+        is_shared = b" rw-s " in maps.read()
+    return "its import leaves writable shared memory" if is_shared else None
 
 
 def _find_company() -> str | None:
@@ -107,7 +121,8 @@ def _reseed(generator: Any) -> None:
         # A RandomState's bit generator is renewed on its own; this drops its spare normal value.
         generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
     else:
-        generator.seed()
+        # A subclass's own `seed` may need arguments.
+        sys.modules["random"].Random.seed(generator)
 
 
 def _reopen(fd: int) -> None:

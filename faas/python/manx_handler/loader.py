@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
 import site
 import sys
+import time
 import types
 from typing import TYPE_CHECKING, TypedDict
 
@@ -61,8 +63,12 @@ def _import_main(request: Request) -> Callable[[object], object]:
     folder = request["folder"]
     os.chdir(folder)
     os.environ.update(request["env"])
+    time.tzset()
     _add_search_paths(folder)
     path = os.path.join(folder, "__main__.py")
+    # A new interpreter, such as one from `multiprocessing`, finds the module by this name.
+    with contextlib.suppress(FileExistsError):
+        os.symlink("__main__.py", f"{MODULE_NAME}.py")
     sys.argv = [path]
     module = types.ModuleType(MODULE_NAME)
     module.__file__ = path

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import traceback
 import types
+import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import codec, native, streams
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
 
 # How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
 RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
-
-_event_loop: Any = None
 
 
 def prepare_interpreter() -> None:
@@ -67,13 +67,21 @@ def _run_until_care_is_needed(main: Callable[[object], object]) -> tuple[int, st
 
 def _settle(result: object) -> object:
     if isinstance(result, types.CoroutineType):
-        global _event_loop
-        if _event_loop is None:
-            import asyncio
-
-            _event_loop = asyncio.new_event_loop()
-        result = _event_loop.run_until_complete(result)
+        result = _event_loop().run_until_complete(result)
     return {} if result is None else result
+
+
+def _event_loop() -> Any:
+    """The thread's loop, which the import may have bound its clients to."""
+    import asyncio
+
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if not (loop := asyncio.get_event_loop()).is_closed():
+            return loop
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop
 
 
 def _failure(error: BaseException) -> tuple[int, str]:

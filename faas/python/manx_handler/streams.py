@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import io
 import sys
+from typing import TYPE_CHECKING
 
 from . import native
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+class _Descriptor(io.BufferedWriter):
+    """Keeps nothing back. Unlike a raw file, it finishes a write that a signal cuts short."""
+
+    def write(self, data: ReadableBuffer) -> int:
+        written = super().write(data)
+        self.flush()
+        return written
 
 
 class _Stream(io.TextIOWrapper):
     """Whole lines leave at once, so a function that is killed keeps its log."""
 
+    mode = "w"
+
     def __init__(self, fd: int) -> None:
-        unbuffered = io.FileIO(fd, "w", closefd=False)
+        unbuffered = _Descriptor(io.FileIO(fd, "w", closefd=False))
         super().__init__(unbuffered, "utf-8", "backslashreplace", line_buffering=True)
 
     def write(self, text: str) -> int:

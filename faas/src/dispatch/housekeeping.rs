@@ -12,11 +12,14 @@ use super::reply::CANCELLED;
 use crate::config::Config;
 use crate::entity::action::MIB;
 use crate::entity::activation::{Outcome, Status};
-use crate::sandbox::procfs;
+use crate::sandbox::procfs::{self, Vitals};
 
 /// The paper's period for moving cores.
 pub(super) const INTERVAL: Duration = Duration::from_millis(200);
 const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
+/// A handler adopts its function's orphans, but cannot wait for them without taking exit statuses
+/// that the function may want. So one that has gathered this many is replaced.
+const MAX_ZOMBIES: usize = 128;
 
 #[derive(Debug)]
 pub(super) struct Housekeeping {
@@ -30,7 +33,7 @@ pub(super) struct Housekeeping {
 
 #[derive(Debug, Default)]
 pub(super) struct MemoryReading {
-    handlers: Vec<(HandlerId, usize)>,
+    handlers: Vec<(HandlerId, Vitals)>,
     /// Left empty when a quicker upper bound shows that the budget holds.
     pools: FxHashMap<PoolId, usize>,
 }
@@ -148,8 +151,12 @@ impl Engine {
     /// Over the budget, spare handlers go first, and then idle pools, least recently called first.
     pub(super) fn apply_memory_reading(&mut self, reading: &MemoryReading) {
         (self.housekeeping.is_measuring, self.housekeeping.last_measured) = (false, self.now);
-        for &(id, bytes) in &reading.handlers {
-            self.enforce_memory_limit(id, bytes);
+        for &(id, vitals) in &reading.handlers {
+            self.enforce_memory_limit(id, vitals.memory_bytes);
+            if vitals.zombies > MAX_ZOMBIES && !self.busy.contains(&id) {
+                self.members.remove(&id);
+                self.policy.gone(id);
+            }
         }
         let mut excess =
             reading.pools.values().sum::<usize>().saturating_sub(self.housekeeping.budget_bytes);
@@ -176,13 +183,10 @@ fn measure(processes: &[(PoolId, Option<HandlerId>, Pid)], budget_bytes: usize) 
     let mut upper_bound = 0;
     for &(_, handler, pid) in processes {
         // A template's descendants are its handlers, which are counted on their own.
-        let bytes = if handler.is_some() {
-            procfs::vitals(pid).memory_bytes
-        } else {
-            procfs::own_bytes(pid)
-        };
-        reading.handlers.extend(handler.map(|id| (id, bytes)));
-        upper_bound += bytes;
+        let measured = handler.map(|id| (id, procfs::vitals(pid)));
+        upper_bound +=
+            measured.map_or_else(|| procfs::own_bytes(pid), |(_, vitals)| vitals.memory_bytes);
+        reading.handlers.extend(measured);
     }
     if upper_bound > budget_bytes {
         for &(pool, _, pid) in processes {

@@ -15,6 +15,9 @@ use crate::entity::action::{Deployed, Revision, Sharing};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{LaunchError, Template};
 
+/// A failed import's log goes to every call that waited, unless it is longer than this.
+const MAX_REPEATED_LOG_BYTES: usize = 8192;
+
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 struct PoolKey {
     revision: Revision,
@@ -107,8 +110,11 @@ impl Engine {
             (outcome.duration, outcome.init) = (import.duration, Some(import.duration));
             outcome.timed_out = *timed_out;
         }
+        let is_log_short =
+            outcome.logs.iter().map(String::len).sum::<usize>() <= MAX_REPEATED_LOG_BYTES;
         self.policy.withdraw(id, |call| {
-            let logs = std::mem::take(&mut outcome.logs);
+            let logs =
+                if is_log_short { outcome.logs.clone() } else { std::mem::take(&mut outcome.logs) };
             if let Some(job) = self.waiting.remove(&call) {
                 job.refuse(Outcome { logs, ..outcome.clone() }, self.now);
             }

@@ -13,7 +13,7 @@ use crate::{clock, json};
 
 /// 32 hexadecimal digits: the serial number, then the node, then a random part.
 ///
-/// Serial numbers rise with time, which keeps records in order and their table append-only.
+/// Serial numbers rise with time, which keeps records in order and their indexes cheap to extend.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct ActivationId {
     pub serial: i64,

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use super::output::Output;
@@ -63,7 +63,11 @@ impl Process {
     pub fn poll_exit(&self, context: &mut Context<'_>) -> Poll<Exit> {
         self.control.poll_report(context).map(|report| match report {
             Some((Report::Exited { status }, _)) => Exit(Some(status)),
-            _ => Exit(None),
+            _ => {
+                // With its parent gone too, there may be nobody to kill what it started.
+                let _ = killpg(self.pid, Signal::SIGKILL);
+                Exit(None)
+            }
         })
     }
 

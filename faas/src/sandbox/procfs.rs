@@ -13,8 +13,10 @@ pub struct Vitals {
     /// The main thread is waiting, as opposed to runnable or stopped.
     pub is_asleep: bool,
     /// Memory that no file backs: the process's own, inherited pages included, and its
-    /// descendants' proportional shares.
+    /// descendants' private pages.
     pub memory_bytes: usize,
+    /// Descendants that have ended and that nothing has waited for.
+    pub zombies: usize,
 }
 
 /// All zeros for a process that is gone.
@@ -22,13 +24,16 @@ pub fn vitals(pid: Pid) -> Vitals {
     let status = status(pid);
     let state = field(&status, "State:").unwrap_or_default();
     let mut memory_bytes = sum_kib(&status, &OWN_MEMORY);
+    let mut zombies = 0;
     let mut unvisited = children(pid);
     for _ in 0..MAX_DESCENDANTS {
         let Some(descendant) = unvisited.pop() else { break };
-        memory_bytes += proportional_bytes(descendant);
+        let rollup = rollup(descendant);
+        memory_bytes += sum_kib(&rollup, &["Private_Dirty:"]);
+        zombies += usize::from(rollup.is_empty());
         unvisited.extend(children(descendant));
     }
-    Vitals { is_asleep: state == "S" || state == "D", memory_bytes }
+    Vitals { is_asleep: state == "S" || state == "D", memory_bytes, zombies }
 }
 
 /// Memory that no file backs, counting shared pages in full and descendants not at all.
@@ -39,8 +44,7 @@ pub fn own_bytes(pid: Pid) -> usize {
 /// Memory that no file backs, with each shared page divided among its sharers. This walks the
 /// page tables, so it is much slower than [`vitals`].
 pub fn proportional_bytes(pid: Pid) -> usize {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
-    sum_kib(&rollup, &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+    sum_kib(&rollup(pid), &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
 }
 
 /// The machine's memory, or this process's cgroup limit if that is lower.
@@ -57,6 +61,10 @@ pub fn usable_memory_bytes() -> usize {
         });
     let total = sum_kib(&read("/proc/meminfo".into()), &["MemTotal:"]);
     limits.filter_map(|limit| limit.trim().parse().ok()).fold(total, usize::min)
+}
+
+fn rollup(pid: Pid) -> String {
+    fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default()
 }
 
 fn status(pid: Pid) -> String {

@@ -14,6 +14,7 @@ use crate::entity::activation::{Activation, ActivationId};
 use crate::{clock, json};
 
 /// What all records of one version of an action share is stored once, as their source.
+/// Records leave in the order that they were written, so a slow call's stays as long as any other.
 pub(super) const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE sources (
         id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, name TEXT NOT NULL,
@@ -21,12 +22,13 @@ pub(super) const MIGRATIONS: [&str; 1] = ["
         UNIQUE (namespace, name, version, annotations)
     );
     CREATE TABLE records (
-        serial INTEGER PRIMARY KEY, node INTEGER NOT NULL, salt INTEGER NOT NULL,
+        position INTEGER PRIMARY KEY,
+        serial INTEGER NOT NULL UNIQUE, node INTEGER NOT NULL, salt INTEGER NOT NULL,
         source INTEGER NOT NULL, cause TEXT, status INTEGER NOT NULL,
         start_epoch_ms INTEGER NOT NULL, duration_ms INTEGER NOT NULL, wait_ms INTEGER NOT NULL,
         init_ms INTEGER, timed_out INTEGER NOT NULL, result BLOB NOT NULL, logs TEXT NOT NULL
     );
-    CREATE INDEX records_by_source ON records (source);
+    CREATE INDEX records_by_source ON records (source, serial);
     CREATE TABLE accepted (
         serial INTEGER PRIMARY KEY, node INTEGER NOT NULL, salt INTEGER NOT NULL,
         source INTEGER NOT NULL, accepted_epoch_ms INTEGER NOT NULL,
@@ -35,7 +37,7 @@ pub(super) const MIGRATIONS: [&str; 1] = ["
 "];
 
 const INSERT_RECORD: &str =
-    "INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
 const MAX_REMEMBERED_SOURCES: usize = 65_536;
 
 /// An invocation that was acknowledged and has no record yet.
@@ -123,8 +125,8 @@ impl RecordTable {
     pub(super) fn expire(&mut self) -> rusqlite::Result<()> {
         let age_ms = u64::from(self.retention.max_age_hours.get()) * 3_600_000;
         self.count -= self.connection.execute(
-            "DELETE FROM records WHERE serial < ifnull(
-                (SELECT serial FROM records WHERE start_epoch_ms >= ? ORDER BY serial LIMIT 1),
+            "DELETE FROM records WHERE position < ifnull(
+                (SELECT position FROM records WHERE start_epoch_ms >= ? ORDER BY position LIMIT 1),
                 9223372036854775807)",
             [clock::epoch_ms().saturating_sub(age_ms)],
         )? as u64;
@@ -210,7 +212,7 @@ fn abandon(
     let added = transaction
         .prepare_cached(
             "INSERT OR IGNORE INTO records
-             SELECT serial, node, salt, source, NULL, ?, accepted_epoch_ms, 0, 0, NULL, 0, ?, '[]'
+             SELECT NULL, serial, node, salt, source, NULL, ?, accepted_epoch_ms, 0, 0, NULL, 0, ?, '[]'
              FROM accepted WHERE serial = ?",
         )?
         .execute(params![status, &json::error_object(reason)[..], id.serial])?;
@@ -224,7 +226,8 @@ fn trim_to_size(
     count: u64,
 ) -> rusqlite::Result<u64> {
     let mut remove_oldest = transaction.prepare_cached(
-        "DELETE FROM records WHERE serial <= (SELECT serial FROM records ORDER BY serial LIMIT 1 OFFSET ?)",
+        "DELETE FROM records
+         WHERE position <= (SELECT position FROM records ORDER BY position LIMIT 1 OFFSET ?)",
     )?;
     let mut used_bytes = transaction.prepare_cached(
         "SELECT (page_count - freelist_count) * page_size

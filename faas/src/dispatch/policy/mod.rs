@@ -193,7 +193,7 @@ impl Policy {
         handler.blocks = 0;
         handler.since = self.now;
         let (pool, is_idle) = (handler.pool, handler.calls.is_empty());
-        self.pool_mut(pool).learn(sample);
+        self.pool_mut(pool).profile.learn(sample);
         if is_idle {
             self.set_state(id, State::Idle);
         }
@@ -209,7 +209,7 @@ impl Policy {
     /// The handler has woken and waits for a `Run`.
     pub fn asked(&mut self, id: HandlerId, blocks: u32) {
         if self.handlers.get(&id).is_some_and(|handler| handler.state != State::Idle) {
-            self.note_wake(id, blocks);
+            self.handler_mut(id).blocks = blocks;
             self.set_state(id, State::Held);
             self.recall_followers(id);
         }
@@ -219,7 +219,7 @@ impl Policy {
     /// plan holds the youngest.
     pub fn woke(&mut self, id: HandlerId, blocks: u32) {
         if self.handlers.get(&id).is_some_and(|handler| handler.state == State::Blocked) {
-            self.note_wake(id, blocks);
+            self.handler_mut(id).blocks = blocks;
             self.occupy(id);
         }
     }
@@ -303,11 +303,6 @@ impl Policy {
         self.handlers.get_mut(&id).expect("lists hold only live handlers")
     }
 
-    fn note_wake(&mut self, id: HandlerId, blocks: u32) {
-        self.pool_mut(self.handlers[&id].pool).stalled_since = None;
-        self.handler_mut(id).blocks = blocks;
-    }
-
     fn want(&mut self, pool: PoolId) {
         if !std::mem::replace(&mut self.pool_mut(pool).is_listed, true) {
             self.wanting.push(pool);
@@ -315,7 +310,7 @@ impl Policy {
     }
 
     fn is_firm(&self, id: HandlerId) -> bool {
-        self.pools[&self.handlers[&id].pool].profile.depth() == 1
+        self.pools[&self.handlers[&id].pool].profile.computes()
     }
 
     fn run(&mut self, id: HandlerId) {

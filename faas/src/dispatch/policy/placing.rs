@@ -6,30 +6,36 @@ use super::{Decision, HandlerId, Policy, PoolId, State, Ticket};
 
 /// A call that was expected to be brief and has run this long is treated as a long one.
 const OVERDUE: Duration = Duration::from_millis(1);
-
-/// The longest that the admission bound may idle a core with no sign of progress.
-const PATIENCE: Duration = Duration::from_millis(1);
+const STARTS_PER_CORE: usize = 4;
 
 impl Policy {
     pub(super) fn place(&mut self) {
         self.recall_from_overdue();
         self.spread();
+        self.seat_newcomers();
         let mut contenders = std::mem::take(&mut self.wanting);
         for &pool in &contenders {
             self.draw_on_reserve(pool);
             self.fill_entitlement(pool);
         }
         self.lend_idle_cores(&mut contenders);
+        for &pool in &contenders {
+            self.start_waiters(pool);
+        }
         self.wanting.append(&mut contenders);
         self.take_back_loans();
         for index in 0..self.wanting.len() {
             self.prefer_oldest(self.wanting[index]);
         }
         self.spread();
+        let is_saturated = || self.staying(&self.running).count() >= self.cores.len();
+        let is_saturated = !self.wanting.is_empty() && is_saturated();
         self.wanting.retain(|id| {
             let Some(pool) = self.pools.get_mut(id) else { return false };
             if pool.waiting.is_empty() {
                 (pool.stalled_since, pool.bound_doublings) = (None, 0);
+            } else if is_saturated || !pool.held.is_empty() {
+                pool.stalled_since = None;
             }
             pool.is_listed = !(pool.waiting.is_empty() && pool.held.is_empty());
             pool.is_listed
@@ -106,6 +112,22 @@ impl Policy {
         }
     }
 
+    /// Calls that block at once are started several to a core. One at a time, each start would
+    /// wait for two wakes, and the cores would idle for most of that.
+    fn start_waiters(&mut self, id: PoolId) {
+        loop {
+            let pool = &self.pools[&id];
+            let may_start = pool.profile.blocks_first()
+                && !pool.waiting.is_empty()
+                && self.running.len() < self.cores.len() * STARTS_PER_CORE
+                && self.staying(&self.running).count() < self.cores.len()
+                && pool.held.is_empty();
+            let Some(&handler) = pool.idle.last().filter(|_| may_start) else { return };
+            self.run(handler);
+            self.post(id, handler);
+        }
+    }
+
     fn take_back_loans(&mut self) {
         while self.running.len() > self.cores.len()
             && self.staying(&self.running).count() > self.cores.len()
@@ -157,66 +179,50 @@ impl Policy {
         self.pools[&id].held.iter().map(|&handler| (self.ticket(handler), handler)).min()
     }
 
-    fn next_ticket(&self, id: PoolId) -> Option<Ticket> {
+    pub(super) fn next_ticket(&self, id: PoolId) -> Option<Ticket> {
         let held = self.oldest_held(id).map(|(ticket, _)| ticket);
         held.into_iter().chain(self.pools[&id].waiting.front().copied()).min()
     }
 
-    /// Runs one more of the pool's calls. False if none can run yet.
+    /// Runs one more of the pool's calls, on a place that is free. False if none can run yet.
     fn advance(&mut self, id: PoolId) -> bool {
+        let pool = &self.pools[&id];
         let held = self.oldest_held(id);
-        let waiting = self.pools[&id].waiting.front().copied();
-        let is_next = waiting.is_some_and(|next| held.is_none_or(|(ticket, _)| next < ticket));
+        let Some(&next) = pool.waiting.front() else {
+            return held.map(|(_, handler)| self.run(handler)).is_some();
+        };
         // Strictly by age, no new call would start until every older one had done its work, and
         // then the cores would idle through the newcomers' first wait. Starting them early costs
         // the older calls only a brief stretch each.
-        let pool = &self.pools[&id];
-        let starts_early =
-            waiting.is_some() && !pool.idle.is_empty() && pool.profile.blocks_first();
-        if (is_next || starts_early) && self.start_waiting(id) {
-            return true;
+        let starts_early = || pool.profile.blocks_first() && self.admission_room(id) > 0;
+        let is_next = held.is_none_or(|(ticket, _)| next < ticket || starts_early());
+        match (pool.idle.last().copied().filter(|_| is_next), held) {
+            (Some(handler), _) => {
+                self.run(handler);
+                self.post(id, handler);
+            }
+            (None, Some((_, handler))) => self.run(handler),
+            (None, None) => {
+                self.grow(id);
+                return false;
+            }
         }
-        held.map(|(_, handler)| self.run(handler)).is_some()
-    }
-
-    fn start_waiting(&mut self, id: PoolId) -> bool {
-        let pool = &self.pools[&id];
-
-        let places = pool.entitled().saturating_sub(pool.running.len()).max(self.unused_cores());
-        let room = self.admission_room(id, places);
-        if room == 0 {
-            return false;
-        }
-        let Some(&handler) = self.pools[&id].idle.last() else {
-            self.grow(id, places, room);
-            return false;
-        };
-        self.run(handler);
-        self.post(id, handler);
         true
     }
 
+    /// How many more of the pool's calls could run now.
+    pub(super) fn free_places(&self, id: PoolId) -> usize {
+        let pool = &self.pools[&id];
+        pool.entitled().saturating_sub(pool.running.len()).max(self.unused_cores())
+    }
+
     /// How many more calls the admission bound lets in.
-    ///
-    /// The bound assumes that blocked calls wake at an even pace. When they do not, it would leave
-    /// cores idle, so each spell without progress doubles it.
-    fn admission_room(&mut self, id: PoolId, places: usize) -> usize {
-        let now = self.now;
-        let pool = self.pool_mut(id);
-        let bound = pool.profile.admission_bound(pool.running.len() + places);
-        let room = |doublings| {
-            bound.saturating_mul(2_usize.saturating_pow(doublings)).saturating_sub(pool.admitted())
-        };
-        if let room @ 1.. = room(pool.bound_doublings) {
-            return room;
-        }
-        if now.saturating_sub(pool.stalled_since.unwrap_or(now)) <= PATIENCE {
-            pool.stalled_since.get_or_insert(now);
-            return 0;
-        }
-        let widened = room(pool.bound_doublings + 1);
-        (pool.stalled_since, pool.bound_doublings) = (None, pool.bound_doublings + 1);
-        widened
+    pub(super) fn admission_room(&self, id: PoolId) -> usize {
+        let pool = &self.pools[&id];
+        let bound = pool.profile.admission_bound(pool.running.len() + self.free_places(id));
+        bound
+            .saturating_mul(2_usize.saturating_pow(pool.bound_doublings))
+            .saturating_sub(pool.admitted())
     }
 
     /// Queues brief calls behind running handlers, which then go from call to call without a wake.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::profile::{Profile, Sample};
+use super::profile::Profile;
 use super::{Census, HandlerId, Ticket};
 
 /// Call-time spent in each state since shares were last set.
@@ -30,7 +30,7 @@ pub(super) struct Pool {
     pub(super) was_overloaded: bool,
     pub(super) no_spawn_until: Duration,
     pub(super) profile: Profile,
-    /// Since when the admission bound has kept a core idle with no call making progress.
+    /// Since when the admission bound has been leaving a core without real work.
     pub(super) stalled_since: Option<Duration>,
     /// How often that has doubled the bound in this backlog.
     pub(super) bound_doublings: u32,
@@ -60,11 +60,6 @@ impl Pool {
             let index = self.waiting.partition_point(|&other| other < ticket);
             self.waiting.insert(index, ticket);
         }
-    }
-
-    pub(super) fn learn(&mut self, sample: Sample) {
-        self.profile.learn(sample);
-        self.stalled_since = None;
     }
 
     /// Brings `usage` up to `now`. Call it before any count changes.

@@ -45,6 +45,7 @@ pub(super) struct Profile {
 struct Estimate {
     running: f64,
     blocked: f64,
+    clipped_running: f64,
     clipped_total: f64,
 }
 
@@ -64,12 +65,19 @@ impl Profile {
         }
         let (running, blocked) = (sample.running.as_secs_f64(), sample.blocked.as_secs_f64());
         let clipped_total = (running + blocked).min(OUTLIER.as_secs_f64());
-        let mean = self.estimate.get_or_insert(Estimate { running, blocked, clipped_total });
+        let clipped_running = running.min(clipped_total);
+        let mean = self.estimate.get_or_insert(Estimate {
+            running,
+            blocked,
+            clipped_running,
+            clipped_total,
+        });
         // Too low a bound idles cores and too high a one only costs memory, so both averages move
         // faster in the direction that raises it.
         let weight = |raises_bound| if raises_bound { 0.25 } else { 0.125 };
         mean.running += (running - mean.running) * weight(running < mean.running);
         mean.blocked += (blocked - mean.blocked) * weight(blocked > mean.blocked);
+        mean.clipped_running += (clipped_running - mean.clipped_running) * 0.125;
         mean.clipped_total += (clipped_total - mean.clipped_total) * 0.125;
     }
 
@@ -86,6 +94,11 @@ impl Profile {
     pub(super) fn blocks_first(&self) -> bool {
         self.is_brief_after(0)
             && self.estimate.is_some_and(|mean| mean.blocked > mean.running / 2.0)
+    }
+
+    /// Calls run long enough for it to matter which core they are on.
+    pub(super) fn computes(&self) -> bool {
+        self.estimate.is_none_or(|mean| mean.clipped_running > BRIEF.as_secs_f64())
     }
 
     /// How many calls one handler should hold at once: 1 unless they are brief.

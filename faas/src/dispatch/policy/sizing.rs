@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use super::{Decision, Handler, HandlerId, Policy, PoolId, State};
 
+/// The longest that the admission bound may leave a core without work.
+const PATIENCE: Duration = Duration::from_millis(1);
 const SPAWN_BACKOFF: Duration = Duration::from_secs(1);
 
 impl Policy {
@@ -48,8 +50,23 @@ impl Policy {
         !stale.is_empty()
     }
 
-    /// Asks for handlers for a pool that has `places` free cores and may admit `room` more calls.
-    pub(super) fn grow(&mut self, id: PoolId, places: usize, room: usize) {
+    /// The admission bound assumes that blocked calls wake at an even pace. When they do not, it
+    /// would leave cores idle, so each spell of that doubles it.
+    fn widen_if_stalled(&mut self, id: PoolId) {
+        let (now, is_bound) = (self.now, self.admission_room(id) == 0);
+        let pool = self.pool_mut(id);
+        if !is_bound {
+            pool.stalled_since = None;
+        } else if now >= *pool.stalled_since.get_or_insert(now) + PATIENCE {
+            (pool.stalled_since, pool.bound_doublings) =
+                (Some(now), pool.bound_doublings.saturating_add(1));
+        }
+    }
+
+    /// Asks for handlers for a pool that has a free place, a waiting call and no idle handler.
+    pub(super) fn grow(&mut self, id: PoolId) {
+        self.widen_if_stalled(id);
+        let (places, room) = (self.free_places(id), self.admission_room(id));
         let pool = &self.pools[&id];
         if self.now < pool.no_spawn_until {
             return;
@@ -68,12 +85,33 @@ impl Policy {
         }
     }
 
-    /// At the node's limit, the handler that has been idle longest gives way.
+    /// At the node's limit, pools with no handler ask for one before others can reuse theirs.
+    pub(super) fn seat_newcomers(&mut self) {
+        if self.is_full() {
+            let mut newcomers = self.wanting.clone();
+            newcomers.retain(|id| self.pools[id].size() == 0);
+            newcomers.sort_by_key(|&id| self.next_ticket(id));
+            newcomers.into_iter().for_each(|id| self.grow(id));
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.handlers.len() + self.starting >= self.settings.max_handlers
+    }
+
+    /// At the node's limit, the handler that has been idle longest gives way. A pool that has work
+    /// gives one up only to a pool with none, and its last one only to an older call.
     fn make_room(&mut self, newcomer: PoolId) -> bool {
-        if self.handlers.len() + self.starting < self.settings.max_handlers {
+        if !self.is_full() {
             return true;
         }
-        let others = self.pools.iter().filter(|(id, pool)| **id != newcomer && !pool.is_listed);
+        let has_none = self.pools[&newcomer].size() == 0;
+        let others = self.pools.iter().filter(|&(&id, pool)| {
+            let yields = || pool.size() > 1 || self.next_ticket(newcomer) < self.next_ticket(id);
+            id != newcomer
+                && !pool.idle.is_empty()
+                && (pool.waiting.is_empty() || (has_none && yields()))
+        });
         let idle = others.filter_map(|(_, pool)| pool.idle.first().copied());
         let longest = idle.min_by_key(|id| (self.handlers[id].since, *id));
         longest.map(|handler| self.retire(handler)).is_some()

@@ -214,8 +214,8 @@ impl World {
             assert!(pool.size() <= policy.settings.max_handlers_per_pool);
             assert!(!is_oversubscribed || policy.staying(&pool.running).count() <= pool.entitled());
             let could_start = !pool.waiting.is_empty() && !pool.idle.is_empty();
-            let is_bounded = pool.stalled_since.is_some() || pool.bound_doublings > 0;
-            if !pool.held.is_empty() || (could_start && !is_bounded) {
+
+            if !pool.held.is_empty() || could_start {
                 assert!(!pool.running.is_empty(), "a pool with ready work runs nothing");
                 assert!(policy.running.len() >= cores, "a core idles while work waits");
             }
