@@ -149,9 +149,14 @@ static uint32_t stretch_bit(const struct slot *slot)
     return 1u << (stretch < 31 ? stretch : 31);
 }
 
-static uint64_t begin_stretch(struct slot *slot)
+static void note_cpu(struct slot *slot)
 {
     atomic_store_explicit(&slot->cpu, (uint32_t)(sched_getcpu() + 1), memory_order_relaxed);
+}
+
+static uint64_t begin_stretch(struct slot *slot)
+{
+    note_cpu(slot);
     return stretch_start_ns = now_ns();
 }
 
@@ -250,6 +255,7 @@ void ring_wake(void)
     slot->blocks++;
     atomic_store(&ring->blocked_since_ns, 0);
     if (atomic_load(&ring->watched) && !(slot->brief_stretches & stretch_bit(slot))) {
+        note_cpu(slot);
         atomic_store(&ring->asking, 1);
         ring_bell();
         for (uint32_t asking; (asking = atomic_load(&ring->asking)) != 0;)

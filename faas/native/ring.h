@@ -36,7 +36,7 @@ struct slot {
     _Atomic uint32_t blocks;
     uint32_t long_stretches; /* bit n: stretch n took more than brief_ns; the last bit: any later */
     uint32_t brief_stretches; /* those expected to be brief, which start without asking */
-    _Atomic uint32_t cpu;     /* where a stretch began, plus one; the server clears it */
+    _Atomic uint32_t cpu;     /* where it last started or woke, plus one; the server clears it */
 };
 
 struct ring {

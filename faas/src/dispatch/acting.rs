@@ -55,8 +55,10 @@ impl Engine {
                         self.urgency.raise(now);
                     }
                     let member = self.member(handler);
-                    if is_pinning || (is_firm && is_steering) {
+                    if is_pinning {
                         member.handler.pin(core);
+                    } else if is_firm && is_steering {
+                        member.handler.steer(core);
                     }
                     member.changed_at = now;
                     member.handler.release(now);
@@ -80,7 +82,9 @@ impl Engine {
         for &decision in decisions.iter().filter(|_| is_steering) {
             if let Decision::Run { handler, is_firm: true, .. } = decision {
                 let member = self.members.get_mut(&handler).expect(LIVE);
-                member.handler.unpin(&self.cores);
+                if member.handler.is_pinned() {
+                    member.handler.unpin(&self.cores);
+                }
             }
         }
         has_recalled

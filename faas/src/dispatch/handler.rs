@@ -75,6 +75,8 @@ pub(super) struct Handler {
     /// Waits that the handler did not announce.
     found_asleep: Stopwatch,
     pinned_to: Option<CoreId>,
+    /// Where it went to sleep when it asked for a place.
+    waiting_on: Option<CoreId>,
 }
 
 impl Handler {
@@ -104,6 +106,7 @@ impl Handler {
             has_asked: false,
             found_asleep: Stopwatch::default(),
             pinned_to: None,
+            waiting_on: None,
         })
     }
 
@@ -181,8 +184,17 @@ impl Handler {
         self.ring.blocks()
     }
 
-    pub(super) fn take_core(&self) -> Option<CoreId> {
-        self.front().and_then(|_| self.ring.take_core())
+    pub(super) fn take_core(&mut self) -> Option<CoreId> {
+        let core = self.front().and_then(|_| self.ring.take_core());
+        self.waiting_on = core.or(self.waiting_on).filter(|_| self.has_asked);
+        core
+    }
+
+    /// Confines the handler for its wake, unless that would leave it on `core` anyway.
+    pub(super) fn steer(&mut self, core: CoreId) {
+        if self.waiting_on.take() != Some(core) {
+            self.pin(core);
+        }
     }
 
     /// Notes what the kernel says of the process. That matters only if the handler said nothing.
@@ -195,6 +207,10 @@ impl Handler {
         if self.pinned_to.replace(core) != Some(core) {
             self.confine(&[core]);
         }
+    }
+
+    pub(super) fn is_pinned(&self) -> bool {
+        self.pinned_to.is_some()
     }
 
     pub(super) fn unpin(&mut self, cores: &[CoreId]) {

@@ -25,10 +25,16 @@ pub(super) struct Patrol {
 impl Engine {
     pub(super) fn patrol(&mut self) {
         self.patrol.last = self.now;
-        let is_settled = |id: &HandlerId| self.members[id].handler.age(self.now) >= INTERVAL;
-        let settled: Vec<_> = self.busy.iter().copied().filter(is_settled).collect();
+        // A held call uses neither time nor memory.
+        let needs_look = |id: &HandlerId| {
+            let handler = &self.members[id].handler;
+            let is_cancelled =
+                || handler.front().is_some_and(|job| job.call.context.cancellation.is_cancelled());
+            if handler.is_held() { is_cancelled() } else { handler.age(self.now) >= INTERVAL }
+        };
+        let due: Vec<_> = self.busy.iter().copied().filter(needs_look).collect();
         let refills_rota = self.patrol.rota.is_empty();
-        for id in settled {
+        for id in due {
             self.collect(id);
             let member = &self.members[&id];
             let (handler, limits) = (&member.handler, member.handler.limits);

@@ -89,7 +89,7 @@ enum State {
     Running(CoreId),
     Blocked,
     /// Ready, but not among its pool's oldest.
-    Held,
+    Held(Ticket),
 }
 
 #[derive(Debug)]
@@ -192,10 +192,12 @@ impl Policy {
         handler.calls.pop_front();
         handler.blocks = 0;
         handler.since = self.now;
-        let (pool, is_idle) = (handler.pool, handler.calls.is_empty());
+        let (pool, state, next) = (handler.pool, handler.state, handler.calls.front().copied());
         self.pool_mut(pool).profile.learn(sample);
-        if is_idle {
-            self.set_state(id, State::Idle);
+        match (next, state) {
+            (None, _) => self.set_state(id, State::Idle),
+            (Some(next), State::Held(_)) => self.set_state(id, State::Held(next)),
+            _ => {}
         }
     }
 
@@ -210,7 +212,7 @@ impl Policy {
     pub fn asked(&mut self, id: HandlerId, blocks: u32) {
         if self.handlers.get(&id).is_some_and(|handler| handler.state != State::Idle) {
             self.handler_mut(id).blocks = blocks;
-            self.set_state(id, State::Held);
+            self.set_state(id, State::Held(self.ticket(id)));
             self.recall_followers(id);
         }
     }
@@ -303,6 +305,10 @@ impl Policy {
         self.handlers.get_mut(&id).expect("lists hold only live handlers")
     }
 
+    fn ticket(&self, id: HandlerId) -> Ticket {
+        self.handlers[&id].calls[0]
+    }
+
     fn want(&mut self, pool: PoolId) {
         if !std::mem::replace(&mut self.pool_mut(pool).is_listed, true) {
             self.wanting.push(pool);
@@ -341,7 +347,7 @@ impl Policy {
         match std::mem::replace(&mut handler.state, state) {
             State::Idle => remove_latest(&mut pool.idle, id),
             State::Blocked => pool.blocked -= 1,
-            State::Held => remove_latest(&mut pool.held, id),
+            State::Held(ticket) => _ = pool.held.remove(&(ticket, id)),
             State::Running(core) => {
                 remove_latest(&mut pool.running, id);
                 remove_latest(&mut self.running, id);
@@ -352,8 +358,8 @@ impl Policy {
         match state {
             State::Idle => pool.idle.push(id),
             State::Blocked => pool.blocked += 1,
-            State::Held => {
-                pool.held.push(id);
+            State::Held(ticket) => {
+                pool.held.insert((ticket, id));
                 self.want(pool_id);
             }
             State::Running(core) => {

@@ -167,16 +167,12 @@ impl Policy {
 
     fn hold(&mut self, id: HandlerId) {
         self.recall_followers(id);
-        self.set_state(id, State::Held);
+        self.set_state(id, State::Held(self.ticket(id)));
         self.decisions.push(Decision::Hold { handler: id });
     }
 
-    fn ticket(&self, id: HandlerId) -> Ticket {
-        self.handlers[&id].calls[0]
-    }
-
     fn oldest_held(&self, id: PoolId) -> Option<(Ticket, HandlerId)> {
-        self.pools[&id].held.iter().map(|&handler| (self.ticket(handler), handler)).min()
+        self.pools[&id].held.first().copied()
     }
 
     pub(super) fn next_ticket(&self, id: PoolId) -> Option<Ticket> {

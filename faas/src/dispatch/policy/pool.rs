@@ -1,6 +1,6 @@
 //! One pool's queue, handlers and recent load.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::profile::Profile;
@@ -21,7 +21,8 @@ pub(super) struct Pool {
     /// Most recently used last. Taking from the end keeps one handler warm and lets the rest age.
     pub(super) idle: Vec<HandlerId>,
     pub(super) running: Vec<HandlerId>,
-    pub(super) held: Vec<HandlerId>,
+    /// Each with the ticket of its call in progress.
+    pub(super) held: BTreeSet<(Ticket, HandlerId)>,
     pub(super) blocked: usize,
     pub(super) starting: usize,
     pub(super) owned: usize,

@@ -219,7 +219,7 @@ impl World {
                 assert!(!pool.running.is_empty(), "a pool with ready work runs nothing");
                 assert!(policy.running.len() >= cores, "a core idles while work waits");
             }
-            let oldest_held = pool.held.iter().map(|id| policy.handlers[id].calls[0]).min();
+            let oldest_held = pool.held.iter().map(|(_, id)| policy.handlers[id].calls[0]).min();
             for id in policy.staying(&pool.running) {
                 assert!(oldest_held.is_none_or(|held| policy.handlers[&id].calls[0] < held));
             }
