@@ -1,9 +1,10 @@
-"""An order service in two functions, `price` and `place`, which a sequence joins.
+"""An order service in two actions, `price` and `place`, which a sequence joins.
 
 An order has an `id` and `items`, a map from product to quantity. Placing an id again changes
 nothing, so a client can retry. `database` is a default parameter of `place`.
 """
 
+import fcntl
 import functools
 import json
 import sqlite3
@@ -33,6 +34,7 @@ def connect(path: str) -> sqlite3.Connection:
     """Each handler connects on its first call and stays connected."""
     database = sqlite3.connect(path, timeout=30, isolation_level="IMMEDIATE")
     database.executescript("""
+        PRAGMA journal_mode = WAL;
         CREATE TABLE IF NOT EXISTS stock (product TEXT PRIMARY KEY, units CHECK (units >= 0));
         CREATE TABLE IF NOT EXISTS orders (id TEXT PRIMARY KEY, items TEXT, total_cents INTEGER);
     """)
@@ -43,7 +45,13 @@ def connect(path: str) -> sqlite3.Connection:
 
 
 def place(args: dict[str, Any]) -> dict[str, Any]:
-    database = connect(args["database"])
+    # SQLite's writers poll for their turn, with growing sleeps. On a lock they simply queue.
+    with open(f"{args['database']}.lock", "w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        return store(connect(args["database"]), args)
+
+
+def store(database: sqlite3.Connection, args: dict[str, Any]) -> dict[str, Any]:
     order = (args["id"], json.dumps(args["items"]), args["total_cents"])
     try:
         with database:

@@ -68,6 +68,12 @@ def test_action_commands(node, hello, tmp_path):
         "0.0.1",
         "sequence",
     ]
+    assert (
+        node.record(
+            json.loads(node.cli("action", "invoke", "twice", "--json").stdout)["activationId"]
+        )["name"]
+        == "twice"
+    )
     node.cli("action", "delete", "twice")
     assert "does not exist" in node.cli("action", "invoke", "twice", check=False).stderr
 

@@ -128,7 +128,8 @@ async fn run(
     tracing::info!("serving at {url}; the key is in {}", data_dir.file(AUTH_FILE).display());
     if !address.ip().is_loopback() {
         tracing::warn!(
-            "{address} is reachable from other hosts: keys travel in clear text, and functions run as this user"
+            "{address} is reachable from other hosts: keys travel in clear text, and functions \
+             run as this user"
         );
     }
 

@@ -1,8 +1,10 @@
 """Starts `manx serve` on loopback and talks to it."""
 
 import base64
+import ctypes
 import http.client
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -16,6 +18,9 @@ ROOT = Path(__file__).resolve().parents[2]
 MANX = ROOT / "build/bin/manx"
 OWN = "/api/v1/namespaces/_"
 START_SECONDS = 30
+PR_SET_PDEATHSIG = 1
+
+_prctl = ctypes.CDLL(None).prctl
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ def basic(key: str) -> str:
     return "Basic " + base64.b64encode(key.encode()).decode()
 
 
+def _stop_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 class Node:
     """A server with its data, configuration and log under `folder`."""
 
@@ -58,7 +67,9 @@ class Node:
         url_file = self.data_dir / "url"
         url_file.unlink(missing_ok=True)
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(self._command, stderr=log, process_group=0)
+            self.process = subprocess.Popen(
+                self._command, stderr=log, process_group=0, preexec_fn=_stop_with_parent
+            )
         deadline = time.monotonic() + START_SECONDS
         while not url_file.exists():
             if self.process.poll() is not None or time.monotonic() > deadline:

@@ -87,11 +87,12 @@ impl Api {
 
     pub(super) fn describe_limits(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
         asking.must_be(&Method::GET)?;
+        let concurrent = self.limits.concurrent_invocations.unwrap_or(self.limits.max_in_flight);
         // OpenWhisk has no word for "unlimited".
         let most = i32::MAX.unsigned_abs();
         Ok(message::ok(&json!({
             "invocationsPerMinute": self.limits.invocations_per_minute.map_or(most, u32::from),
-            "concurrentInvocations": self.limits.concurrent_invocations.unwrap_or(self.limits.max_in_flight),
+            "concurrentInvocations": concurrent,
             "storeActivations": true,
             "minActionMemory": MIN_MEMORY_MIB,
             "maxActionMemory": self.limits.max_action_memory_mib,

@@ -6,7 +6,7 @@ use super::engine::Engine;
 use super::policy::HandlerId;
 use super::reply::CANCELLED;
 use crate::entity::activation::Status;
-use crate::sandbox::{memory_message, procfs};
+use crate::sandbox::{memory_message, procfs, timeout_message};
 
 /// Also how late a time limit can be enforced.
 pub(super) const INTERVAL: Duration = Duration::from_millis(10);
@@ -42,10 +42,7 @@ impl Engine {
             if job.call.context.cancellation.is_cancelled() {
                 self.stop_call(id, Status::InternalError, CANCELLED, false);
             } else if handler.age(self.now) >= limits.timeout() {
-                let message = format!(
-                    "The action exceeded its time limits of {} milliseconds.",
-                    limits.timeout_ms
-                );
+                let message = format!("{}.", timeout_message(&limits));
                 self.stop_call(id, Status::DeveloperError, &message, true);
             } else if !member.is_blocked
                 && !handler.is_held()

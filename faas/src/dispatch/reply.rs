@@ -18,7 +18,8 @@ pub(super) fn judge(status: u32, body: Result<Vec<u8>, usize>) -> (Status, Bytes
         Ok(body) => body,
         Err(length) => {
             let message = format!(
-                "The action produced a response that exceeded the allowed length: {length} > {MAX_PAYLOAD_BYTES} bytes."
+                "The action produced a response that exceeded the allowed length: \
+                 {length} > {MAX_PAYLOAD_BYTES} bytes."
             );
             return (Status::ApplicationError, error_object(&message));
         }

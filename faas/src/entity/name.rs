@@ -14,7 +14,8 @@ pub enum NameError {
     TooLong(usize),
     #[error(
         "The name of the entity contains illegal characters: {0:?}. A name starts with a letter, \
-         digit or underscore, may go on with those, spaces and @ . & -, and does not end in a space."
+         digit or underscore, may go on with those, spaces and @ . & -, and does not end in \
+         a space."
     )]
     Illegal(String),
     #[error("{0:?} is not an action's name. Write NAME or /NAMESPACE/NAME.")]

@@ -31,7 +31,7 @@ impl Invoker {
         if !(restarts.is_empty() && abandoned.is_empty()) {
             let (rerun, failed) = (restarts.len(), abandoned.len());
             tracing::info!(
-                "of the invocations left by the last run, {rerun} will start and {failed} get an error record"
+                "recovering invocations: {rerun} will start, and {failed} get an error record"
             );
         }
         self.parts.records.abandon(abandoned).await?;

@@ -15,7 +15,8 @@ pub enum SequenceError {
     #[error("No component specified for the sequence.")]
     Empty,
     #[error(
-        "Too many actions in the sequence. The limit is {MAX_SEQUENCE_ACTIONS}, nested ones included."
+        "Too many actions in the sequence. The limit is {MAX_SEQUENCE_ACTIONS}, nested ones \
+         included."
     )]
     TooLong,
     #[error("Sequence may not refer to itself.")]

@@ -42,6 +42,11 @@ pub enum LaunchError {
     Import { message: String, import: Import, timed_out: bool },
 }
 
+/// Without its full stop.
+pub fn timeout_message(limits: &crate::entity::action::Limits) -> String {
+    format!("The action exceeded its time limits of {} milliseconds", limits.timeout_ms)
+}
+
 pub fn memory_message(limit_bytes: usize) -> String {
     format!(
         "The action exhausted its memory and was aborted. Its limit is {} MB.",

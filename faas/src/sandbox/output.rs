@@ -131,7 +131,8 @@ impl Log {
         (0..STREAMS).for_each(|stream| self.end_line(stream));
         if std::mem::take(&mut self.used_bytes) > self.limit_bytes && self.limit_bytes > 0 {
             let limit = self.limit_bytes;
-            self.add_line(1, &format!("Logs were truncated because the total bytes size exceeds the limit of {limit} bytes."));
+            let reason = format!("the total bytes size exceeds the limit of {limit} bytes");
+            self.add_line(1, &format!("Logs were truncated because {reason}."));
         }
         std::mem::take(&mut self.lines)
     }

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use super::launcher::{Launcher, Origin};
 use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
-use super::{LaunchError, Process, archive, memory_message, procfs};
+use super::{LaunchError, Process, archive, memory_message, procfs, timeout_message};
 use crate::entity::action::{Deployed, Exec, Program, Sharing};
 use crate::store::CodeStore;
 
@@ -162,16 +162,16 @@ impl Template {
         process.control.send(Order::Load, &[request.as_fd()]).await?;
 
         let limits = self.deployed.action.limits;
+        let max_bytes = limits.memory_bytes();
         let started = Instant::now();
         let mut log = Log::new(limits.log_bytes());
         let mut timed_out = false;
         let loaded = tokio::select! {
             report = process.control.report() => interpret(report.map(|(report, _)| report)),
-            () = outgrows(process.pid(), limits.memory_bytes()) => Err(memory_message(limits.memory_bytes())),
+            () = outgrows(process.pid(), max_bytes) => Err(memory_message(max_bytes)),
             () = tokio::time::sleep(limits.timeout()) => {
                 timed_out = true;
-                let limit = limits.timeout_ms;
-                Err(format!("The action exceeded its time limits of {limit} milliseconds during initialization."))
+                Err(format!("{} during initialization.", timeout_message(&limits)))
             }
             never = output.follow(&mut log) => match never {},
         };

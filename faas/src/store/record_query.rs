@@ -16,8 +16,10 @@ const SUMMARY: &str = "serial, node, salt, namespace, name, version, annotations
 
 /// Selects records by the index alone, so that a list never reads the rows it skips.
 const MATCHING: &str = "FROM records
-    WHERE source IN (SELECT id FROM sources WHERE namespace = :namespace AND (:name IS NULL OR name = :name))
-    AND (:since IS NULL OR start_epoch_ms >= :since) AND (:upto IS NULL OR start_epoch_ms <= :upto)";
+    WHERE source IN (
+        SELECT id FROM sources WHERE namespace = :namespace AND (:name IS NULL OR name = :name))
+    AND (:since IS NULL OR start_epoch_ms >= :since)
+    AND (:upto IS NULL OR start_epoch_ms <= :upto)";
 
 #[derive(Clone, Debug)]
 pub struct Filter {
@@ -67,12 +69,14 @@ impl RecordReader {
             let bodies = if filter.in_full { "result, logs" } else { "x'', ''" };
             let mut query = connection.prepare_cached(&format!(
                 "SELECT {SUMMARY}, {bodies} FROM records JOIN sources ON source = id
-                 WHERE serial IN (SELECT serial {MATCHING} ORDER BY serial DESC LIMIT :limit OFFSET :skip)
+                 WHERE serial IN (
+                     SELECT serial {MATCHING} ORDER BY serial DESC LIMIT :limit OFFSET :skip)
                  ORDER BY serial DESC"
             ))?;
             let mut rows = query.query(named_params! {
-                ":namespace": filter.namespace, ":name": filter.name, ":since": filter.since_epoch_ms,
-                ":upto": filter.upto_epoch_ms, ":limit": filter.limit, ":skip": filter.skip,
+                ":namespace": filter.namespace, ":name": filter.name,
+                ":since": filter.since_epoch_ms, ":upto": filter.upto_epoch_ms,
+                ":limit": filter.limit, ":skip": filter.skip,
             })?;
             while let Some(row) = rows.next()? {
                 if !show(&mut page, read(row)?) {
@@ -89,8 +93,8 @@ impl RecordReader {
         blocking(&self.0, move |connection| {
             let mut query = connection.prepare_cached(&format!("SELECT count(*) {MATCHING}"))?;
             let parameters = named_params! {
-                ":namespace": filter.namespace, ":name": filter.name, ":since": filter.since_epoch_ms,
-                ":upto": filter.upto_epoch_ms,
+                ":namespace": filter.namespace, ":name": filter.name,
+                ":since": filter.since_epoch_ms, ":upto": filter.upto_epoch_ms,
             };
             let count: u64 = query.query_row(parameters, |row| row.get(0))?;
             Ok(count.saturating_sub(filter.skip.into()))

@@ -212,7 +212,8 @@ fn abandon(
     let added = transaction
         .prepare_cached(
             "INSERT OR IGNORE INTO records
-             SELECT NULL, serial, node, salt, source, NULL, ?, accepted_epoch_ms, 0, 0, NULL, 0, ?, '[]'
+             SELECT NULL, serial, node, salt, source, NULL, ?,
+                    accepted_epoch_ms, 0, 0, NULL, 0, ?, '[]'
              FROM accepted WHERE serial = ?",
         )?
         .execute(params![status, &json::error_object(reason)[..], id.serial])?;

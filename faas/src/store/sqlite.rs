@@ -110,7 +110,8 @@ fn sweep_code(connection: &Connection, grace_s: i64) -> rusqlite::Result<()> {
     let sql = "DELETE FROM unused_code WHERE since_epoch_s <= unixepoch() - ? RETURNING digest";
     let mut due = connection.prepare_cached(sql)?;
     let due: Vec<String> = due.query_map([grace_s], |row| row.get(0))?.collect::<Result<_, _>>()?;
-    let sql = "DELETE FROM code WHERE digest = ?1 AND NOT EXISTS (SELECT 1 FROM entities WHERE code = ?1)";
+    let sql = "DELETE FROM code WHERE digest = ?1
+               AND NOT EXISTS (SELECT 1 FROM entities WHERE code = ?1)";
     due.iter().try_for_each(|digest| connection.prepare_cached(sql)?.execute([digest]).map(drop))
 }
 

@@ -24,17 +24,7 @@ pub enum Command {
         definition: Definition,
     },
     /// Invoke an action
-    Invoke {
-        name: String,
-        /// Wait, and print the activation record
-        #[arg(long, short)]
-        blocking: bool,
-        /// Wait, and print only the result
-        #[arg(long, short)]
-        result: bool,
-        #[command(flatten)]
-        parameters: Parameters,
-    },
+    Invoke(Invocation),
     /// Show an action
     Get {
         name: String,
@@ -49,6 +39,22 @@ pub enum Command {
     Delete { name: String },
     /// List actions, most recently changed first
     List(Paging),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Invocation {
+    name: String,
+    /// Wait, and print the activation record
+    #[arg(long, short)]
+    blocking: bool,
+    /// Wait, and print only the result
+    #[arg(long, short)]
+    result: bool,
+    /// Print only JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    parameters: Parameters,
 }
 
 #[derive(Deserialize)]
@@ -71,10 +77,7 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
     match command {
         Command::Create { name, definition } => put(&client, &name, &definition, false),
         Command::Update { name, definition } => put(&client, &name, &definition, true),
-        Command::Invoke { name, blocking, result, parameters } => {
-            let path = format!("{}?blocking={}&result={result}", path(&name), blocking || result);
-            invoke(&client, &name, &path, &parameters.payload()?, result)
-        }
+        Command::Invoke(invocation) => invoke(&client, &invocation),
         Command::Get { name, code, json } => {
             let reply = client.get(&format!("{}?code={code}", path(&name)));
             let reply = reply.with_context(|| format!("cannot get action {name}"))?;
@@ -115,26 +118,28 @@ fn put(client: &Client, name: &str, definition: &Definition, overwrite: bool) ->
     output::line(format_args!("ok: {verb}d action {name}"))
 }
 
-fn invoke(client: &Client, name: &str, path: &str, payload: &str, result_only: bool) -> Result<()> {
-    let reply = client.send(Method::POST, path, payload)?;
+fn invoke(client: &Client, invocation: &Invocation) -> Result<()> {
+    let Invocation { name, result, json, .. } = invocation;
+    let waits = invocation.blocking || *result;
+    let path = format!("{}?blocking={waits}&result={result}", path(name));
+    let reply = client.send(Method::POST, &path, &invocation.parameters.payload()?)?;
     let Some(id) = &reply.activation_id else {
         return reply.checked().map(drop).with_context(|| format!("cannot invoke action {name}"));
     };
-    match reply.status {
-        202 if path.contains("blocking=true") => {
-            bail!("{name} has not finished yet; get its result with `manx activation result {id}`")
-        }
-        202 => output::line(format_args!("ok: invoked {name} with id {id}")),
-        200 if result_only => output::json(&reply.body),
-        200 => {
-            output::line(format_args!("ok: invoked {name} with id {id}"))?;
-            output::json(&reply.body)
-        }
-        _ => {
-            output::json(&reply.body)?;
-            bail!("{name} failed; see `manx activation logs {id}`")
-        }
+    if waits && reply.status == 202 {
+        bail!("{name} has not finished yet; get its result with `manx activation result {id}`");
     }
+    let has_failed = reply.status >= 300;
+    if !(has_failed || *result || *json) {
+        output::line(format_args!("ok: invoked {name} with id {id}"))?;
+    }
+    if waits || *json {
+        output::json(&reply.body)?;
+    }
+    if has_failed {
+        bail!("{name} failed; see `manx activation logs {id}`");
+    }
+    Ok(())
 }
 
 fn list(client: &Client, paging: &Paging) -> Result<()> {

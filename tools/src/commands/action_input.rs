@@ -21,7 +21,8 @@ type Values = BTreeMap<String, Box<RawValue>>;
 #[derive(Debug, clap::Args)]
 pub struct Parameters {
     /// A parameter; VALUE is JSON if it reads as JSON, and a string otherwise
-    #[arg(long = "param", short, num_args = 2, value_names = ["KEY", "VALUE"], allow_hyphen_values = true)]
+    #[arg(long = "param", short, num_args = 2, value_names = ["KEY", "VALUE"])]
+    #[arg(allow_hyphen_values = true)]
     params: Vec<String>,
     /// A file that holds parameters as a JSON object
     #[arg(long, short = 'P', value_name = "FILE")]
@@ -30,7 +31,7 @@ pub struct Parameters {
 
 #[derive(Debug, clap::Args)]
 pub struct Definition {
-    /// A Python file, a zip, or a folder with a __main__.py; with --sequence, names joined by commas
+    /// A Python file, a zip, or a folder with a __main__.py; with --sequence, a list like a,b,c
     #[arg(value_name = "CODE")]
     code: Option<String>,
     /// Make a sequence of the actions that CODE names
@@ -45,7 +46,8 @@ pub struct Definition {
     #[command(flatten)]
     parameters: Parameters,
     /// An annotation
-    #[arg(long = "annotation", short, num_args = 2, value_names = ["KEY", "VALUE"], allow_hyphen_values = true)]
+    #[arg(long = "annotation", short, num_args = 2, value_names = ["KEY", "VALUE"])]
+    #[arg(allow_hyphen_values = true)]
     annotations: Vec<String>,
     /// A file that holds annotations as a JSON object
     #[arg(long, short = 'A', value_name = "FILE")]

@@ -266,8 +266,8 @@ impl Policy {
         std::mem::swap(out, &mut self.decisions);
     }
 
-    /// The stretches of the pool's calls that are expected to be brief, as bits. A handler that wakes
-    /// into one of those need not ask, or even report.
+    /// The stretches of the pool's calls that are expected to be brief, as bits. A handler that
+    /// wakes into one of those need not ask, or even report.
     pub fn brief_stretches(&self, pool: PoolId) -> u32 {
         self.pools[&pool].profile.brief_stretches()
     }

@@ -58,7 +58,7 @@ impl Profile {
         let seen =
             self.briefness.iter_mut().enumerate().take(stretch_index(sample.stretches.blocks) + 1);
         for (stretch, count) in seen {
-            let is_long = sample.stretches.long >> stretch & 1 == 1;
+            let is_long = sample.stretches.long & (1 << stretch) != 0;
             *count = if is_long { count.saturating_sub(1) } else { MAX_BRIEFNESS.min(*count + 1) };
             self.brief_stretches &= !(1 << stretch);
             self.brief_stretches |= u32::from(*count > MAX_BRIEFNESS / 2) << stretch;
@@ -83,7 +83,7 @@ impl Profile {
 
     /// Whether a call that has blocked this often will probably block again, or end, very soon.
     pub(super) fn is_brief_after(&self, blocks: u32) -> bool {
-        self.brief_stretches >> stretch_index(blocks) & 1 == 1
+        self.brief_stretches & (1 << stretch_index(blocks)) != 0
     }
 
     pub(super) fn brief_stretches(&self) -> u32 {

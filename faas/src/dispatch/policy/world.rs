@@ -1,4 +1,4 @@
-//! A simulated node that obeys the policy, for its tests. It refuses what real handlers could not do.
+//! A simulated node that obeys the policy, for its tests. It refuses what handlers could not do.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -187,7 +187,7 @@ impl World {
             self.end(call);
         } else if was_blocked {
             process.may_run =
-                self.policy.brief_stretches(self.policy.handlers[&id].pool) >> blocks & 1 == 1;
+                self.policy.brief_stretches(self.policy.handlers[&id].pool) & (1 << blocks) != 0;
             if process.may_run {
                 self.policy.woke(id, blocks)
             } else {
