@@ -7,7 +7,7 @@ import subprocess
 import threading
 
 import pytest
-from support import at_once, is_alive, pairs, texts
+from support import at_once, eventually, is_alive, pairs, texts
 
 HANDLERS = 6
 
@@ -208,3 +208,14 @@ def test_any_interpreter_serves_with_its_standard_library_alone(start_node, pyth
     assert node.metric("manx_invocation_blocked_seconds_sum") >= 0.099
     node.deploy("cycle", "def main(args):\n args['self'] = args\n return args")
     assert "RecursionError" in node.invoke("cycle").json["response"]["result"]["error"]
+
+
+def test_a_thread_that_a_call_leaves_runs_between_calls(node, tmp_path):
+    code = """
+        import os, threading
+        def main(args):
+            threading.Timer(0.2, os.mkdir, [args["path"]]).start()
+    """
+    node.deploy("leaves", code)
+    node.result("leaves", {"path": str(tmp_path / "made")})
+    eventually((tmp_path / "made").exists)

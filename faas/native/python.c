@@ -24,6 +24,7 @@ int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
 PyObject *Py_BuildValue(const char *format, ...);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyBytes_FromString(const char *text);
+PyObject *PyBytes_FromStringAndSize(const char *text, ssize_t size);
 int PyBytes_AsStringAndSize(PyObject *bytes, char **data, ssize_t *size);
 int PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
 PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
@@ -38,6 +39,9 @@ PyObject *PyUnicode_Join(PyObject *separator, PyObject *parts);
 PyObject *PyUnicode_AsEncodedString(PyObject *text, const char *encoding, const char *errors);
 PyObject *PyUnicode_DecodeUTF8(const char *data, ssize_t size, const char *errors);
 void Py_DecRef(PyObject *object);
+
+/* From glibc 2.32. With no other thread, nothing needs the interpreter's lock between calls. */
+extern char __libc_single_threaded __attribute__((weak));
 
 /*
  * A variable that changes with every call. setenv never frees what it replaces, so the entry is
@@ -66,7 +70,7 @@ static int assign(struct variable *variable, const char *text, size_t length)
 {
     memcpy(variable->value, text, length);
     variable->value[length] = '\0';
-    PyObject *value = PyBytes_FromString(variable->value);
+    PyObject *value = PyBytes_FromStringAndSize(text, (ssize_t)length);
     if (value == NULL)
         return -1;
     int failed = PyDict_SetItem(environ_data, variable->key, value);
@@ -101,9 +105,11 @@ static PyObject *attach(PyObject *self, PyObject *arguments)
 /* Returns the next call's parameters. */
 static PyObject *take(PyObject *scan)
 {
-    void *thread = PyEval_SaveThread();
+    bool is_alone = &__libc_single_threaded != NULL && __libc_single_threaded;
+    void *thread = is_alone ? NULL : PyEval_SaveThread();
     struct call call = ring_take();
-    PyEval_RestoreThread(thread);
+    if (thread != NULL)
+        PyEval_RestoreThread(thread);
     if (assign(&activation_id, call.activation_id, ACTIVATION_ID_CHARS) != 0 ||
         assign_number(&deadline, call.deadline_epoch_ms) != 0)
         return NULL;

@@ -73,6 +73,19 @@ pub fn restore_slices() {
     set_slice(0);
 }
 
+/// Sets whether a thread, when it wakes, waits for the running task's slice to end. Its share of
+/// the core stays the same. A thread in a real-time or idle class is left alone.
+pub fn set_patient(pid: Pid, is_patient: bool) {
+    let policy = if is_patient { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the pointer is to a live sched_param.
+    unsafe {
+        if matches!(libc::sched_getscheduler(pid.as_raw()), libc::SCHED_OTHER | libc::SCHED_BATCH) {
+            libc::sched_setscheduler(pid.as_raw(), policy, &parameters);
+        }
+    }
+}
+
 /// A hint, so a refusal is not an error.
 fn set_slice(slice_ns: u64) {
     // SAFETY: sched_attr is plain integers, and both calls get a live one with its true size.

@@ -1,10 +1,21 @@
 //! Carries out the policy's decisions.
 
+use manx_runtime::cores;
+
 use super::engine::Engine;
 use super::observing::Member;
 use super::policy::{CallId, Decision, HandlerId};
 
+const THRONG_PER_CORE: usize = 4;
 const LIVE: &str = "decisions name only live handlers";
+
+impl Member {
+    fn set_patient(&mut self, is_patient: bool) {
+        if std::mem::replace(&mut self.is_patient, is_patient) != is_patient {
+            cores::set_patient(self.handler.pid(), is_patient);
+        }
+    }
+}
 
 impl Engine {
     /// Plans and acts until acting gives the policy no news.
@@ -47,6 +58,10 @@ impl Engine {
         let now = self.now;
         let is_pinning = self.config.dispatch.pin_handlers;
         let is_steering = !is_pinning && self.should_watch();
+        // In a throng of brief calls, each wake would preempt the server halfway through its turn.
+        // The gap between the two thresholds keeps handlers from changing class at every call.
+        let is_crowded = self.busy.len() > self.cores.len() && !self.policy.has_long_work();
+        let is_thronged = is_crowded && self.busy.len() > THRONG_PER_CORE * self.cores.len();
         for &decision in decisions {
             match decision {
                 Decision::Post { handler, call } => self.post(handler, call),
@@ -60,6 +75,9 @@ impl Engine {
                     } else if is_firm && is_steering {
                         member.handler.steer(core);
                     }
+                    member.set_patient(
+                        !is_firm && (is_thronged || (member.is_patient && is_crowded)),
+                    );
                     member.changed_at = now;
                     member.handler.release(now);
                 }

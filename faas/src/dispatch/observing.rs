@@ -35,6 +35,8 @@ pub(super) struct Member {
     on_process: Waker,
     /// What the policy was last told.
     pub(super) is_blocked: bool,
+    /// Its wakes do not preempt.
+    pub(super) is_patient: bool,
     /// When it was last seen to start a call, block or wake.
     pub(super) changed_at: Duration,
 }
@@ -48,7 +50,15 @@ impl Engine {
         let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::Stirred));
         self.members.insert(
             id,
-            Member { handler, pool, on_bell, on_process, is_blocked: false, changed_at: self.now },
+            Member {
+                handler,
+                pool,
+                on_bell,
+                on_process,
+                is_blocked: false,
+                is_patient: false,
+                changed_at: self.now,
+            },
         );
         self.policy.spawned(pool, id);
         self.answer_bell(id);
