@@ -28,8 +28,7 @@ impl Policy {
             self.prefer_oldest(self.wanting[index]);
         }
         self.spread();
-        let is_saturated = || self.staying(&self.running).count() >= self.cores.len();
-        let is_saturated = !self.wanting.is_empty() && is_saturated();
+        let is_saturated = !self.wanting.is_empty() && self.is_saturated();
         self.wanting.retain(|id| {
             let Some(pool) = self.pools.get_mut(id) else { return false };
             if pool.waiting.is_empty() {
@@ -59,6 +58,11 @@ impl Policy {
     fn unused_cores(&self) -> usize {
         let brief = self.running.iter().filter(|&&id| !self.is_firm(id)).count();
         self.cores.empty().min(self.cores.len().saturating_sub(brief))
+    }
+
+    /// There is a call that is not brief for every core.
+    fn is_saturated(&self) -> bool {
+        self.staying(&self.running).count() >= self.cores.len()
     }
 
     fn recall_from_overdue(&mut self) {
@@ -120,11 +124,10 @@ impl Policy {
             let may_start = pool.profile.blocks_first()
                 && !pool.waiting.is_empty()
                 && self.running.len() < self.cores.len() * STARTS_PER_CORE
-                && self.staying(&self.running).count() < self.cores.len()
+                && !self.is_saturated()
                 && pool.held.is_empty();
             let Some(&handler) = pool.idle.last().filter(|_| may_start) else { return };
-            self.run(handler);
-            self.post(id, handler);
+            self.start(id, handler);
         }
     }
 
@@ -193,10 +196,7 @@ impl Policy {
         let starts_early = || pool.profile.blocks_first() && self.admission_room(id) > 0;
         let is_next = held.is_none_or(|(ticket, _)| next < ticket || starts_early());
         match (pool.idle.last().copied().filter(|_| is_next), held) {
-            (Some(handler), _) => {
-                self.run(handler);
-                self.post(id, handler);
-            }
+            (Some(handler), _) => self.start(id, handler),
             (None, Some((_, handler))) => self.run(handler),
             (None, None) => {
                 self.grow(id);
@@ -240,6 +240,12 @@ impl Policy {
                 }
             }
         }
+    }
+
+    /// Gives an idle handler a core and the pool's next call.
+    fn start(&mut self, id: PoolId, handler: HandlerId) {
+        self.run(handler);
+        self.post(id, handler);
     }
 
     fn post(&mut self, id: PoolId, handler: HandlerId) {
