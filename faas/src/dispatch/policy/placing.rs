@@ -31,9 +31,10 @@ impl Policy {
         let is_saturated = !self.wanting.is_empty() && self.is_saturated();
         self.wanting.retain(|id| {
             let Some(pool) = self.pools.get_mut(id) else { return false };
-            if pool.waiting.is_empty() {
+            // Calls that only just started can fill the cores; held ones show real surplus.
+            if pool.waiting.is_empty() || !pool.held.is_empty() {
                 (pool.stalled_since, pool.bound_doublings) = (None, 0);
-            } else if is_saturated || !pool.held.is_empty() {
+            } else if is_saturated {
                 pool.stalled_since = None;
             }
             pool.is_listed = !(pool.waiting.is_empty() && pool.held.is_empty());

@@ -33,7 +33,7 @@ pub(super) struct Pool {
     pub(super) profile: Profile,
     /// Since when the admission bound has been leaving a core without real work.
     pub(super) stalled_since: Option<Duration>,
-    /// How often that has doubled the bound in this backlog.
+    /// How often that has doubled the bound since the pool last had calls held.
     pub(super) bound_doublings: u32,
     pub(super) usage: Usage,
     accrued_at: Duration,
