@@ -7,6 +7,9 @@ from support import TestNode
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long forms")
+    parser.addoption(
+        "--kernel", action="append", default=[], help="run tests/guest on 6.1, 6.12 or debug"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

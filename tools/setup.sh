@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-goal=${1:?usage: setup.sh build|run|test|bench}
+goal=${1:?usage: setup.sh build|run|test|guest|debug-guest|bench}
 rust_minor=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' Cargo.toml)
 packages=()
 descriptions=()
@@ -27,6 +27,10 @@ has_rust() {
 
 can_compile() {
     echo '#include <stdio.h>' | cc -E -
+}
+
+has_kernel_build_tools() {
+    hash bc bison flex xz && [[ -e /usr/include/gelf.h ]]
 }
 
 install_packages() {
@@ -89,6 +93,17 @@ if [[ $goal == test ]]; then
     need "ShellCheck" shellcheck shellcheck --version
     need "Node.js 18 or later, with npm" "nodejs npm" npm --version
 fi
+if [[ $goal == *guest ]]; then
+    need "QEMU for x86-64" qemu-system-x86 qemu-system-x86_64 --version
+    need "BusyBox" busybox-static test -x /bin/busybox
+    need "cpio" cpio cpio --version
+    need "depmod and modprobe" kmod test -x /sbin/depmod
+    need "sparse" sparse sparse --version
+    need "libelf, for the kernel's build tools" libelf1 test -e /usr/lib/x86_64-linux-gnu/libelf.so.1
+fi
+if [[ $goal == debug-guest ]]; then
+    need "the kernel's build dependencies" "bc bison flex libelf-dev xz-utils" has_kernel_build_tools
+fi
 if [[ $goal == bench ]]; then
     need "wrk" wrk command -v wrk
 fi
@@ -101,5 +116,6 @@ test)
     install_python_packages tests/requirements.txt test
     once build/npm/installed tests/client/package-lock.json install_npm_packages
     ;;
+*guest) install_python_packages tests/requirements.txt test ;;
 bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;
 esac

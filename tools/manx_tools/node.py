@@ -43,7 +43,7 @@ def basic(key: str) -> str:
     return "Basic " + base64.b64encode(key.encode()).decode()
 
 
-def _stop_with_parent() -> None:
+def stop_with_parent() -> None:
     _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
@@ -68,7 +68,7 @@ class Node:
         url_file.unlink(missing_ok=True)
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                self._command, stderr=log, process_group=0, preexec_fn=_stop_with_parent
+                self._command, stderr=log, process_group=0, preexec_fn=stop_with_parent
             )
         deadline = time.monotonic() + START_SECONDS
         while not url_file.exists():

@@ -1,0 +1,129 @@
+"""Drives kmod/tests/rig.c. The guest's CPUs 0 and 1 share a core, as do 2 and 3."""
+
+import json
+import time
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from support import eventually
+
+OPEN, LEND, KEEP = range(3)
+EXCLUSIVE_SIBLINGS, FLUSH_L1D, BRANCH_BARRIER = 1, 2, 4
+IDLE, PRIMARY, HARVEST, KERNEL = range(4)
+TRACING = "/sys/kernel/tracing"
+
+
+@dataclass
+class Vm:
+    rig: "Rig"
+    slot: int
+    pid: int
+    tid: int
+
+    @property
+    def counters(self):
+        return SimpleNamespace(**self.rig.ask("show", self.slot))
+
+    def progress_in(self, seconds):
+        before = self.counters.progress
+        time.sleep(seconds)
+        return (self.counters.progress - before) % 2**32
+
+    def wait_for_progress(self):
+        eventually(lambda: self.progress_in(0.05))
+
+    def set_busy(self, is_busy=True):
+        assert self.rig.ask("busy", self.slot, int(is_busy)) == 1, "a wake was lost"
+
+    def signal(self, number, pause=False):
+        assert self.rig.ask("signal", self.slot, int(number), int(pause)) == 0
+
+    def has_ended(self):
+        return self.rig.ask("reap", self.slot) == self.pid
+
+    @property
+    def thread(self):
+        return self.rig.thread(self.tid)
+
+    def wait_until_held(self):
+        # A hold sleeps in TASK_IDLE, which nothing else in these machines does.
+        eventually(lambda: self.thread.state == "I")
+
+
+class Rig:
+    def __init__(self, guest):
+        self.guest = guest
+        self._background = []
+
+    def ask(self, *words):
+        self.guest.rig.send(" ".join(map(str, words)))
+        return json.loads(self.guest.rig.receive())
+
+    def _start(self, is_server, rival, cpus, cgroup):
+        mask = sum(1 << cpu for cpu in cpus)
+        return Vm(self, *self.ask("start", int(is_server), rival, mask, cgroup))
+
+    def spinner(self, *cpus, cgroup="", is_idle_class=False):
+        vm = self._start(False, 0, cpus, cgroup)
+        if is_idle_class:
+            self.guest.run(f"chrt -i -p 0 {vm.tid}")
+        return vm
+
+    def server(self, *cpus, rival=None, cgroup=""):
+        return self._start(True, rival.slot if rival else 0, cpus, cgroup)
+
+    def background(self, script):
+        """Starts a shell in its own process group, and returns its id."""
+        self.guest.run(f"cat >/tmp/job{len(self._background)} <<'END'\n{script}\nEND")
+        started = f"setsid sh /tmp/job{len(self._background)} >/dev/null 2>&1 & echo $!"
+        self._background.append(int(self.guest.run(started)))
+        return self._background[-1]
+
+    def thread(self, tid):
+        stat, status = self.guest.run(f"cat /proc/{tid}/task/{tid}/stat /proc/{tid}/status").split(
+            "\n", 1
+        )
+        fields = stat.rpartition(")")[2].split()
+        return SimpleNamespace(
+            state=fields[0],
+            start_ticks=int(fields[19]),
+            cpu=int(fields[36]),
+            policy=int(fields[38]),
+            cpus=status.split("Cpus_allowed_list:")[1].split()[0],
+        )
+
+    def set_policy(self, *cpus, mode=LEND, flags=0, threshold_us=0):
+        """Every other core becomes open."""
+        words = [word for cpu in cpus for word in (cpu, mode, flags, threshold_us)]
+        assert self.ask("policies", len(cpus), *words) == 0
+
+    def set_harvest(self, *tids):
+        words = [word for tid in tids for word in (tid, self.thread(tid).start_ticks)]
+        assert self.ask("harvest", len(tids), *words) == len(tids)
+
+    def cycles(self, server, spinner, count):
+        """Returns the shortest time from a request to the spinner's next progress, in seconds."""
+        result = self.ask("cycles", server.slot, spinner.slot, count)
+        assert result["done"] == count, "a wake or a loan was lost"
+        return result["shortest_ns"] / 1e9
+
+    def stats(self, cpu):
+        return SimpleNamespace(**self.ask("stats", cpu))
+
+    def trace(self, *events):
+        """Starts recording only these events, and returns a function that stops and reads."""
+        self.guest.run(f"echo >{TRACING}/trace; echo {' '.join(events)} >{TRACING}/set_event")
+        return lambda: self.guest.run(f"echo >{TRACING}/set_event; cat {TRACING}/trace")
+
+    def clean_up(self):
+        while self._background:
+            self.guest.attempt(f"kill -9 -{self._background.pop()}")
+        self.ask("quit")
+        self.guest.run(
+            f"echo >{TRACING}/set_event; cd /sys/devices/system/cpu\n"
+            "for cpu in cpu[1-3]; do echo 1 >$cpu/online; done"
+        )
+
+
+def bucket_start_ns(bucket):
+    return 256 * (bucket if bucket < 4 else (4 + bucket % 4) << (bucket // 4 - 1))

@@ -1,0 +1,1 @@
+"""Builds the modules for Debian's kernels and boots those in QEMU."""
