@@ -6,6 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use manx_runtime::config::{self as runtime, AgentConfig};
 use serde::Deserialize;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
@@ -26,6 +27,11 @@ pub struct Config {
     pub dispatch: Dispatch,
     pub limits: Limits,
     pub records: Records,
+    pub agent: runtime::Agent,
+    pub lending: runtime::Lending,
+    pub guard: runtime::Guard,
+    pub primary: Vec<runtime::Primary>,
+    pub harvest: Vec<runtime::Harvest>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -154,6 +160,11 @@ impl Default for Records {
 }
 
 impl Config {
+    pub fn of_agent(&self) -> AgentConfig {
+        let Self { agent, lending, guard, primary, harvest, .. } = self.clone();
+        AgentConfig { agent, lending, guard, primary, harvest }
+    }
+
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = fs::read_to_string(path)
             .map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
@@ -173,7 +184,7 @@ fn explain(message: &str) -> String {
         unknown.and_then(|key| quoted.min_by_key(|valid| strsim::levenshtein(key, valid)));
     match unknown.zip(nearest) {
         Some((key, nearest)) => format!("unknown key `{key}`; did you mean `{nearest}`?"),
-        None => ["usize", "u64", "u32"]
+        None => ["usize", "u64", "u32", "i32"]
             .into_iter()
             .fold(message.to_owned(), |text, integer| text.replace(integer, "whole number"))
             .replace("u16", "whole number up to 65535"),

@@ -53,9 +53,12 @@ pub enum NodeError {
 }
 
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub fn serve(mut config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
+pub fn serve(
+    mut config: Config,
+    data_dir: &DataDir,
+    allocator: Arc<dyn CoreAllocator>,
+) -> Result<(), NodeError> {
     config.functions.max_handlers = config.functions.max_handlers.min(afforded_handlers()?);
-    let data_dir = DataDir::open(&config.server.data_dir)?;
     let cores = allocator.grant(CoreRequest::default())?.len();
     let default_threads = (cores / CORES_PER_THREAD).clamp(1, MAX_DEFAULT_THREADS);
     let mut runtime = match config.server.threads.map_or(default_threads, usize::from) {
@@ -70,7 +73,7 @@ pub fn serve(mut config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<()
         .enable_all()
         .max_blocking_threads(32)
         .build()?
-        .block_on(run(&config, &data_dir, allocator))
+        .block_on(run(&config, data_dir, allocator))
 }
 
 /// Raises the limit on open files, which is usually 1,024, and says how many handlers fit in it.

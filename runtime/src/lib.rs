@@ -1,5 +1,14 @@
-//! The node's view of its hardware: who may use which cores, and how batch work harvests the rest.
+//! The node agent: who may use which cores, and how batch work harvests the rest.
 
-pub mod cgroup;
+pub mod agent;
+mod allocation;
+pub mod config;
+mod core_set;
 pub mod cores;
+pub mod doctor;
+mod hardware;
 pub mod harvest;
+pub mod journal;
+
+pub use core_set::CoreSet;
+pub use hardware::cgroup;

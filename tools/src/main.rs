@@ -9,12 +9,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::client::Target;
-use crate::commands::{action, activation, batch, namespace, serve};
+use crate::commands::{action, activation, agent, batch, doctor, namespace, serve, status, top};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Serverless functions and batch work on the same servers.
+/// Latency-critical services, serverless functions and batch work on the same servers.
 #[derive(Debug, Parser)]
 #[command(name = "manx", version)]
 struct Cli {
@@ -26,6 +26,20 @@ struct Cli {
 enum Command {
     /// Run the function server
     Serve(serve::Options),
+    /// Run the node agent alone, for virtual machines and services
+    Agent(agent::Options),
+    /// Say which tier each mechanism gets on this machine, and why
+    Doctor(doctor::Options),
+    /// Show the agent's workloads and their cores
+    Status(status::Options),
+    /// Watch who has each core
+    Top(top::Options),
+    /// Have the agent read its configuration again
+    Reload(status::Address),
+    /// Tell the agent a Primary's latency
+    Report(status::ReportOptions),
+    /// Undo what an agent that crashed had changed
+    Restore(agent::RestoreOptions),
     /// Run a command on the cycles that nothing else wants
     Batch(batch::Options),
     /// Create, invoke and inspect actions
@@ -49,6 +63,13 @@ fn main() -> ExitCode {
     let ended = match Cli::parse().command {
         Command::Batch(options) => return batch::run(options),
         Command::Serve(options) => serve::run(options),
+        Command::Agent(options) => agent::run(options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Status(options) => status::run(&options),
+        Command::Top(options) => top::run(&options),
+        Command::Reload(address) => status::reload(&address),
+        Command::Report(options) => status::report(options),
+        Command::Restore(options) => agent::restore(&options),
         Command::Action(remote) => action::run(remote.command, &remote.target),
         Command::Activation(remote) => activation::run(remote.command, &remote.target),
         Command::Namespace(remote) => namespace::run(remote.command, &remote.target),

@@ -12,6 +12,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::idle_group::{IdleGroup, Weakness};
+use crate::hardware::thread::{Class, set_class};
 
 const FORWARDED: [Signal; 6] = [
     Signal::SIGHUP,
@@ -71,19 +72,10 @@ impl BatchJob {
             if let Some(mut entrance) = entrance.as_ref() {
                 entrance.write_all(b"0")?;
             }
-            become_idle()
+            set_class(0, Class::IDLE)
         };
         // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
         unsafe { command.pre_exec(enter) }.spawn()
-    }
-}
-
-fn become_idle() -> io::Result<()> {
-    let parameters = libc::sched_param { sched_priority: 0 };
-    // SAFETY: the pointer is to a live sched_param.
-    match unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &parameters) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 

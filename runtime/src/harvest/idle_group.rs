@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use crate::cgroup::{CgroupError, CpuGroup};
 
 /// The owner's process id follows, so that a later job can tell a leftover from a live group.
-const PREFIX: &str = "manx-batch-";
+pub(super) const PREFIX: &str = "manx-batch-";
 
 /// Why a job yields less than it should.
 #[derive(Debug, thiserror::Error)]

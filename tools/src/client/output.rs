@@ -10,6 +10,18 @@ pub fn json(text: &str) -> anyhow::Result<()> {
     line(indent(text))
 }
 
+/// A report, as JSON or as lines of text.
+pub fn either(
+    as_json: bool,
+    report: &impl serde::Serialize,
+    text: impl FnOnce() -> Vec<String>,
+) -> anyhow::Result<()> {
+    if as_json {
+        return json(&serde_json::to_string(report)?);
+    }
+    text().iter().try_for_each(|text| line(printable(text)))
+}
+
 /// Lays JSON out without parsing it, which would round long numbers.
 fn indent(json: &str) -> String {
     let mut out = String::with_capacity(json.len() * 2);

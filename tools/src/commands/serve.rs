@@ -1,12 +1,18 @@
 //! `manx serve`
 
-use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use manx_faas::config::Config;
-use manx_runtime::cores::AffinityAllocator;
+use manx_faas::data_dir::DataDir;
+use manx_faas::node::NodeError;
+use manx_runtime::agent::{self, Agent, AgentError, Client, SOCKET_FILE, Tenant, system_socket};
+use manx_runtime::journal::Journal;
+
+use super::agent::loader;
+
+const TENANT_NAME: &str = "functions";
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -25,6 +31,9 @@ pub struct Options {
     /// Identifies this node in activation ids [default: the host's name]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
+    /// Have the embedded agent take the cores and cgroups from DIR/sys
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = super::folder)]
+    sysroot: PathBuf,
 }
 
 fn resolve(address: &str) -> Result<SocketAddr, String> {
@@ -39,11 +48,54 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     config.server.data_dir = options.data_dir.unwrap_or(config.server.data_dir);
     config.server.node_name = options.node_name.unwrap_or(config.server.node_name);
     config.functions.python = options.python.unwrap_or(config.functions.python);
-    // With the default, a closed standard error would be reported to standard error, and panic.
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-    Ok(manx_faas::node::serve(config, Arc::new(AffinityAllocator))?)
+    super::start_logging();
+
+    let data_dir = DataDir::open(&config.server.data_dir)?;
+    let (agent, sockets) = find_agent(&config, options.config, options.sysroot, &data_dir)?;
+    let served = Tenant::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
+        .map_err(NodeError::from)
+        .and_then(|tenant| manx_faas::node::serve(config, &data_dir, Arc::new(tenant)));
+    let stopped = agent.map_or(Ok(()), Agent::stop);
+    served?;
+    Ok(stopped?)
+}
+
+/// Embeds an agent unless the system's is running. Returns it, and the sockets to ask for cores.
+fn find_agent(
+    config: &Config,
+    file: Option<PathBuf>,
+    sysroot: PathBuf,
+    data_dir: &DataDir,
+) -> anyhow::Result<(Option<Agent>, Vec<PathBuf>)> {
+    let has_rules = !config.primary.is_empty() || !config.harvest.is_empty();
+    let (system, own, state_dir) = (system_socket(), data_dir.file(SOCKET_FILE), data_dir.file(""));
+    if Client::connect(&system).is_ok() {
+        tracing::info!("taking cores from the agent at {}", system.display());
+        if has_rules {
+            tracing::warn!("that agent's configuration decides which work is Primary or Harvest");
+        }
+        if Journal::exists_in(&state_dir)? {
+            Journal::open(&state_dir)?.restore()?;
+        }
+        return Ok((None, vec![system]));
+    }
+    let (config, reload, socket) = (config.of_agent(), loader(file), own.clone());
+    match Agent::start(agent::Options {
+        config,
+        reload,
+        sysroot,
+        state_dir,
+        socket,
+        is_embedded: true,
+    }) {
+        Ok(agent) if has_rules => Ok((Some(agent), vec![own])),
+        // An agent that manages nothing else gives way to a system agent that starts later.
+        Ok(agent) => Ok((Some(agent), vec![system, own])),
+        // Some file systems cannot hold a socket.
+        Err(error @ AgentError::Listen { .. }) if !has_rules => {
+            tracing::warn!("{error}; going on without an agent");
+            Ok((None, vec![system]))
+        }
+        Err(error) => Err(error.into()),
+    }
 }

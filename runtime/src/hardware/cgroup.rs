@@ -1,7 +1,10 @@
-//! The CPU controller's cgroup tree, on cgroup v2 and on hybrid v1.
+//! The cgroup trees, on cgroup v2 and on hybrid v1.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
+
+use super::folders_in;
+use super::thread::{self, Tid};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CgroupError {
@@ -20,6 +23,64 @@ fn refused(operation: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Cg
 enum Version {
     V1,
     V2,
+}
+
+/// Where a machine's trees are mounted.
+#[derive(Clone, Debug)]
+pub(crate) struct Trees {
+    pub is_unified: bool,
+    pub cpu: Option<CpuGroup>,
+    pub cpuset: Option<PathBuf>,
+    searched: Vec<PathBuf>,
+}
+
+impl Trees {
+    pub fn find(sysroot: &Path) -> Self {
+        let mounts = sysroot.join("sys/fs/cgroup");
+        let cpu = CpuGroup::top(sysroot).ok();
+        if mounts.join("cgroup.subtree_control").exists() {
+            return Self {
+                is_unified: true,
+                cpu,
+                cpuset: Some(mounts.clone()),
+                searched: vec![mounts],
+            };
+        }
+        let mounted = |name: &str| Some(mounts.join(name)).filter(|tree| tree.is_dir());
+        let cpuset = mounted("cpuset");
+        let searched = [
+            mounted("systemd"),
+            mounted("unified"),
+            cpu.as_ref().map(|top| top.path.clone()),
+            cpuset.clone(),
+        ];
+        Self { is_unified: false, cpu, cpuset, searched: searched.into_iter().flatten().collect() }
+    }
+
+    /// The trees in which a workload may be found, those that track it best first.
+    pub fn searched(&self) -> impl Iterator<Item = &Path> {
+        self.searched.iter().map(PathBuf::as_path)
+    }
+}
+
+/// The threads of a group and of every group below it.
+pub(crate) fn threads_below(group: &Path) -> Vec<Tid> {
+    let (mut threads, mut unvisited) = (Vec::new(), vec![group.to_owned()]);
+    while let Some(group) = unvisited.pop() {
+        threads.extend(
+            ["cgroup.threads", "tasks"]
+                .into_iter()
+                .flat_map(|file| thread::ids_in(group.join(file))),
+        );
+        unvisited.extend(folders_in(&group));
+    }
+    threads
+}
+
+/// Never creates the file. The newline lets an empty value reach the kernel.
+pub(crate) fn write_setting(path: &Path, value: &str) -> io::Result<()> {
+    let mut file = fs::File::options().write(true).truncate(true).open(path)?;
+    io::Write::write_all(&mut file, format!("{value}\n").as_bytes())
 }
 
 /// A group in the CPU controller's tree.
@@ -64,6 +125,10 @@ impl CpuGroup {
         })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn child(&self, name: &str) -> Self {
         Self { path: self.path.join(name), version: self.version }
     }
@@ -97,7 +162,8 @@ impl CpuGroup {
 
     /// Writing `0` to the returned file moves the writer into the group.
     pub fn entrance(&self) -> Result<fs::File, CgroupError> {
-        self.open("cgroup.procs")
+        let path = self.path.join("cgroup.procs");
+        fs::File::options().write(true).open(&path).map_err(refused("open", &path))
     }
 
     pub fn move_members_to(&self, other: &Self) -> Result<(), CgroupError> {
@@ -106,14 +172,9 @@ impl CpuGroup {
         members.lines().try_for_each(|pid| other.write("cgroup.procs", pid))
     }
 
-    fn open(&self, file: &str) -> Result<fs::File, CgroupError> {
-        let path = self.path.join(file);
-        fs::File::options().write(true).open(&path).map_err(refused("open", &path))
-    }
-
     fn write(&self, file: &str, value: &str) -> Result<(), CgroupError> {
-        io::Write::write_all(&mut self.open(file)?, value.as_bytes())
-            .map_err(refused("write", &self.path.join(file)))
+        let path = self.path.join(file);
+        write_setting(&path, value).map_err(refused("write", &path))
     }
 }
 

@@ -1,0 +1,251 @@
+//! The agent's state, and the round that brings the machine into line with it.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::AgentError;
+use super::notes::Notes;
+use super::plan::{Plan, Scene};
+use super::roster::{Kind, Roster};
+use super::status::Sampler;
+use crate::allocation::Allocation;
+use crate::config::AgentConfig;
+use crate::hardware::cgroup::Trees;
+use crate::hardware::lend_device::{self, HarvestThread, LendDevice};
+use crate::hardware::topology::Topology;
+use crate::hardware::{read_value, thread};
+use crate::harvest::record::Record;
+use crate::harvest::terms::Means;
+use crate::journal::{self, Journal, Restored};
+
+#[derive(Debug)]
+pub(super) struct Engine {
+    pub config: AgentConfig,
+    pub topology: Topology,
+    pub roster: Roster,
+    pub allocation: Allocation,
+    pub device: Option<LendDevice>,
+    pub notes: Notes,
+    pub sampler: Sampler,
+    /// Records that could not be undone, kept for `manx restore`.
+    pub leftovers: Vec<Record>,
+    sysroot: PathBuf,
+    is_embedded: bool,
+    began: Instant,
+    is_unsaved: bool,
+}
+
+fn log(restored: &Restored) {
+    for failure in &restored.failures {
+        tracing::warn!("{failure}");
+    }
+}
+
+impl Engine {
+    pub fn new(config: AgentConfig, sysroot: &Path, is_embedded: bool) -> Result<Self, AgentError> {
+        let topology = match Topology::read(sysroot) {
+            // A server must start in a container that hides /sys.
+            Err(_) if is_embedded => {
+                Topology::flat(thread::affinity(0).map_err(AgentError::Start)?)
+            }
+            read => read?,
+        };
+        let mut engine = Self {
+            config: AgentConfig::default(),
+            topology,
+            roster: Roster::default(),
+            allocation: Allocation::default(),
+            device: None,
+            notes: Notes::default(),
+            sampler: Sampler::default(),
+            leftovers: Vec::new(),
+            sysroot: sysroot.to_owned(),
+            is_embedded,
+            began: Instant::now(),
+            is_unsaved: false,
+        };
+        engine.configure(config).map_err(AgentError::Config)?;
+        Ok(engine)
+    }
+
+    /// A configuration that is refused changes nothing.
+    pub fn configure(&mut self, config: AgentConfig) -> Result<(), String> {
+        config.check(self.topology.online)?;
+        self.roster.resolve_pids(&config)?;
+        self.config = config;
+        Ok(())
+    }
+
+    fn adopts_batch_jobs(&self) -> bool {
+        self.config.lending.adopt_batch_jobs.unwrap_or(!self.is_embedded)
+    }
+
+    /// An embedded agent with only its server to manage has nothing to do between requests.
+    pub fn is_dormant(&self) -> bool {
+        self.has_only_tenants() && self.config.rules().next().is_none() && !self.adopts_batch_jobs()
+    }
+
+    pub fn has_only_tenants(&self) -> bool {
+        self.roster.workloads.iter().all(|workload| matches!(workload.kind, Kind::Tenant(_)))
+    }
+
+    /// Takes the module up when it appears, and lets it go when the configuration says so.
+    fn attend_to_module(&mut self, as_controller: bool) -> Option<String> {
+        let has_harvest = self.adopts_batch_jobs() || !self.config.harvest.is_empty();
+        if !self.config.lending.module || self.is_embedded && !has_harvest {
+            self.device = None;
+        } else if self.device.is_none() {
+            match LendDevice::open(&self.sysroot, as_controller) {
+                Ok(device) => {
+                    tracing::info!("lending through the manx_lend module");
+                    self.device = Some(device);
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Some(format!("cannot use the manx_lend module: {error}")),
+            }
+        }
+        None
+    }
+
+    fn plan(&mut self, trees: &Trees) -> Plan {
+        let scene = Scene {
+            config: &self.config,
+            topology: &self.topology,
+            trees,
+            means: Means {
+                module: self.device.as_ref().map(LendDevice::supported_flags),
+                has_core_scheduling: thread::cookie(0).is_ok(),
+            },
+            has_autogroups: read_value("/proc/sys/kernel/sched_autogroup_enabled")
+                .is_some_and(|value| value == "1"),
+            previous_home: self.allocation.home,
+            now: self.began.elapsed(),
+        };
+        let plan = scene.plan(&mut self.roster.workloads);
+        self.allocation = plan.allocation.clone();
+        plan
+    }
+
+    /// What a first round would do. Nothing is changed.
+    pub fn rehearse(&mut self) -> Vec<String> {
+        let trees = Trees::find(&self.sysroot);
+        let module_note = self.attend_to_module(false);
+        self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
+        self.roster.follow(self.topology.online, |_, _| {});
+        let plan = self.plan(&trees);
+        self.notes.replace(plan.notes.into_iter().chain(module_note).collect());
+        let planned = self.roster.workloads.iter().zip(plan.changes);
+        let described = planned.flat_map(|(workload, changes)| {
+            changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
+        });
+        described.collect()
+    }
+
+    /// `is_watched` says that someone wants the figures, even if no decision needs them.
+    pub fn round(&mut self, journal: &Journal, is_watched: bool) {
+        if Topology::read_online(&self.sysroot).is_ok_and(|online| online != self.topology.online) {
+            self.topology = Topology::read(&self.sysroot).unwrap_or_else(|_| self.topology.clone());
+        }
+        let trees = Trees::find(&self.sysroot);
+        let mut notes: BTreeSet<_> = self.attend_to_module(true).into_iter().collect();
+        let listed_ns = lend_device::now_ns();
+        let gone = self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
+        self.retire(gone);
+        if is_watched || !self.has_only_tenants() {
+            self.roster.follow(self.topology.online, |name, changes| {
+                self.notes.apply(name, &changes, |_| {})
+            });
+        }
+        self.sampler.sample(&self.topology, self.device.as_ref());
+
+        let mut plan = self.plan(&trees);
+        notes.append(&mut plan.notes);
+        match self.save(journal) {
+            Ok(()) => {
+                // Harvest threads must be known to the module before its cores are lent.
+                notes.extend(self.instruct_module(&plan, listed_ns).err());
+                for (workload, changes) in self.roster.workloads.iter_mut().zip(&plan.changes) {
+                    let name = workload.name().to_owned();
+                    self.notes.apply(&name, changes, |change| workload.custody.applied(change));
+                }
+            }
+            Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
+        }
+        self.notes.replace(notes);
+    }
+
+    fn retire(&mut self, gone: Vec<Record>) {
+        let workloads = &self.roster.workloads;
+        let is_foreign =
+            |tid| workloads.iter().any(|workload| workload.custody.threads.contains_key(&tid));
+        let mut restored = Restored::default();
+        for record in gone.into_iter().filter(Record::has_changed_anything) {
+            self.is_unsaved = true;
+            if !journal::undo(&record, is_foreign, &mut restored) {
+                self.leftovers.push(record);
+            }
+        }
+        log(&restored);
+    }
+
+    fn save(&mut self, journal: &Journal) -> Result<(), journal::JournalError> {
+        for workload in &mut self.roster.workloads {
+            let custody = &mut workload.custody;
+            self.is_unsaved |=
+                std::mem::take(&mut custody.is_unsaved) && custody.record.has_changed_anything();
+        }
+        if self.is_unsaved {
+            self.leftovers.retain(|record| record.source.exists() || record.shelter.is_some());
+            let records = self.roster.workloads.iter().map(|workload| &workload.custody.record);
+            journal.save(records.chain(&self.leftovers))?;
+            self.is_unsaved = false;
+        }
+        Ok(())
+    }
+
+    fn instruct_module(&self, plan: &Plan, listed_ns: u64) -> Result<(), String> {
+        let Some(device) = &self.device else { return Ok(()) };
+        let harvests = self.roster.workloads.iter().filter(|workload| workload.is_harvest());
+        let threads: Vec<_> = harvests
+            .flat_map(|workload| workload.custody.threads.values())
+            .map(|thread| HarvestThread {
+                tid: thread.tid,
+                reserved: 0,
+                start_ticks: thread.start_ticks,
+            })
+            .take(lend_device::MAX_THREADS)
+            .collect();
+        device
+            .set_harvest(&threads, listed_ns)
+            .and_then(|()| device.set_policies(&plan.policies))
+            .map_err(|error| format!("the manx_lend module refused its instructions: {error}"))
+    }
+
+    /// Puts everything back, and says how many changes the kernel refused.
+    pub fn stop(mut self, journal: &Journal) -> Result<usize, journal::JournalError> {
+        // The module moves threads by their masks, which must be still while they are put back.
+        self.device = None;
+        let records = self.roster.workloads.into_iter().map(|workload| workload.custody.record);
+        let records = records.filter(Record::has_changed_anything).chain(self.leftovers).collect();
+        let mut restored = Restored::default();
+        journal.save(&journal::undo_all(records, &mut restored))?;
+        log(&restored);
+        Ok(restored.failures.len())
+    }
+
+    pub fn report(&mut self, name: &str, latency: Duration) -> Result<(), String> {
+        let primary = self
+            .roster
+            .workloads
+            .iter_mut()
+            .find(|workload| workload.name() == name && !workload.is_harvest());
+        let primary = primary.ok_or_else(|| format!("no Primary named {name:?} is running"))?;
+        if primary.terms().latency_target_us.is_none() {
+            return Err(format!("{name} has no `latency_target_us` to hold a report against"));
+        }
+        primary.worst_report = primary.worst_report.max(Some(latency));
+        Ok(())
+    }
+}

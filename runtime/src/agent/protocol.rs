@@ -1,0 +1,125 @@
+//! What is said on the agent's socket: one JSON request a line, and one JSON reply a line.
+
+use std::num::NonZeroUsize;
+
+use serde::{Deserialize, Serialize};
+
+use crate::CoreSet;
+use crate::doctor::Tier;
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Envelope {
+    pub version: u32,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Reload,
+    /// A Primary's own measure of its tail.
+    Report {
+        primary: String,
+        latency_us: u64,
+    },
+    /// Makes the asking process a Primary for as long as it stays connected.
+    Cores(Tenancy),
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Tenancy {
+    pub name: String,
+    pub allowed: CoreSet,
+    pub at_most: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done {},
+    Error(String),
+    Status(Box<Status>),
+    Cores(Grant),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Grant {
+    pub cores: CoreSet,
+    /// Whether other cores belong to someone, so that all the tenant's threads should keep off.
+    pub has_neighbours: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Status {
+    pub tier: Tier,
+    pub cores: Vec<CoreStatus>,
+    pub workloads: Vec<WorkloadStatus>,
+    /// Rules that match nothing at present.
+    pub absent: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Primary,
+    Buffer,
+    Harvest,
+    Housekeeping,
+    Free,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct CoreStatus {
+    pub core: usize,
+    pub node: usize,
+    pub role: Role,
+    pub owners: Vec<String>,
+    /// The workload on the core at the last look, or `kernel`, `other` or `idle`.
+    pub running: String,
+    pub primary_percent: f64,
+    pub harvest_percent: f64,
+    pub module: Option<Loans>,
+}
+
+/// The module's figures for a core, since it was loaded.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Loans {
+    pub loans: u64,
+    pub reclaims: u64,
+    pub holds: u64,
+    pub moves: u64,
+    pub flushes: u64,
+    pub barriers: u64,
+    pub lent_seconds: f64,
+    pub idle_p50_us: Option<f64>,
+    pub reclaim_p50_us: Option<f64>,
+    pub reclaim_p99_us: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct WorkloadStatus {
+    pub name: String,
+    pub role: Role,
+    pub threads: usize,
+    pub vcpus: usize,
+    pub cores: CoreSet,
+    /// 100 is one core.
+    pub cpu_percent: f64,
+    pub lending: Option<LendingStatus>,
+}
+
+/// How a Primary lends, with the guard's restraint included.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct LendingStatus {
+    pub buffer: CoreSet,
+    pub idle_threshold_us: u32,
+    pub guard_level: usize,
+    pub is_paused: bool,
+    /// The mean wait for a core.
+    pub delay_us: Option<f64>,
+}

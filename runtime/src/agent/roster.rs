@@ -1,0 +1,218 @@
+//! The workloads that are on the machine now, and which threads each has.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::meter::Meter;
+use super::protocol::Tenancy;
+use crate::CoreSet;
+use crate::config::{AgentConfig, Selector, Terms};
+use crate::hardware::cgroup::Trees;
+use crate::hardware::thread::{self, Tid};
+use crate::harvest::change::Change;
+use crate::harvest::custody::Custody;
+use crate::harvest::discovery::{self, Found, Source};
+use crate::harvest::guard::Guard;
+use crate::harvest::record::Record;
+
+#[derive(Clone, Debug)]
+pub(super) enum Kind {
+    Primary(Terms),
+    /// A Primary that asks for cores and places its own threads.
+    Tenant(Tenancy),
+    Harvest {
+        is_batch_job: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Workload {
+    pub kind: Kind,
+    pub is_domain: bool,
+    pub custody: Custody,
+    pub meter: Meter,
+    pub guard: Guard,
+    pub worst_report: Option<Duration>,
+    pub cores: CoreSet,
+    pub buffer: CoreSet,
+    pub threshold_us: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Roster {
+    /// In the order of the configuration.
+    pub workloads: Vec<Workload>,
+    pub absent: Vec<String>,
+    /// By connection.
+    pub tenants: BTreeMap<usize, (Source, Tenancy)>,
+    /// The process that each configured pid meant when it was first read.
+    processes: BTreeMap<Tid, Source>,
+}
+
+impl Workload {
+    pub fn name(&self) -> &str {
+        &self.custody.record.name
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.custody.record.source
+    }
+
+    pub fn is_harvest(&self) -> bool {
+        matches!(self.kind, Kind::Harvest { .. })
+    }
+
+    pub fn terms(&self) -> Terms {
+        match &self.kind {
+            Kind::Primary(terms) => *terms,
+            Kind::Tenant(tenancy) => Terms { cores: tenancy.at_most, ..Terms::default() },
+            Kind::Harvest { .. } => Terms::default(),
+        }
+    }
+
+    /// A thread that two workloads contain belongs to the one that names it most closely.
+    fn precedence(&self) -> impl Ord + use<> {
+        let is_batch_job = matches!(self.kind, Kind::Harvest { is_batch_job: true });
+        let (start_ticks, depth) = match self.source() {
+            Source::Process { pid, start_ticks } => (Some((*start_ticks, *pid)), 0),
+            Source::Group { path, .. } => (None, path.components().count()),
+        };
+        Reverse((is_batch_job, start_ticks, depth))
+    }
+}
+
+impl Roster {
+    /// Fixes what each pid in a new configuration means, so that a reused one is never taken.
+    pub fn resolve_pids(&mut self, config: &AgentConfig) -> Result<(), String> {
+        let mut processes = BTreeMap::new();
+        for (rule, _) in config.rules() {
+            let Selector::Pid(pid) = rule.selector else { continue };
+            let source = self.processes.get(&pid).cloned().or_else(|| Source::process(pid));
+            let problem = || {
+                format!("{:?} names pid {pid}, which is not a running user process", rule.label())
+            };
+            processes.insert(pid, source.ok_or_else(problem)?);
+        }
+        self.processes = processes;
+        Ok(())
+    }
+
+    fn find(
+        &mut self,
+        config: &AgentConfig,
+        trees: &Trees,
+        adopts_batch_jobs: bool,
+    ) -> Vec<(Found, Kind, bool)> {
+        let mut found = Vec::new();
+        for (source, tenancy) in self.tenants.values() {
+            found.push((
+                Found { name: tenancy.name.clone(), source: source.clone() },
+                Kind::Tenant(tenancy.clone()),
+                false,
+            ));
+        }
+        self.absent.clear();
+        for (rule, terms) in config.rules() {
+            let matches = match rule.selector {
+                Selector::Pid(pid) => {
+                    // What a process started stays in the workload after it has ended.
+                    let has_members = |source: &Source| {
+                        self.workloads.iter().any(|known| {
+                            known.source() == source && !known.custody.threads.is_empty()
+                        })
+                    };
+                    let source = self
+                        .processes
+                        .get(&pid)
+                        .filter(|source| source.exists() || has_members(source));
+                    source
+                        .map(|source| Found { name: rule.label(), source: source.clone() })
+                        .into_iter()
+                        .collect()
+                }
+                _ => discovery::find_groups(trees, rule),
+            };
+            self.absent.extend(matches.is_empty().then(|| rule.label()));
+            let kind = terms.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
+            let is_domain = matches!(rule.selector, Selector::Domain(_));
+            found.extend(matches.into_iter().map(|one| (one, kind.clone(), is_domain)));
+        }
+        let jobs = if adopts_batch_jobs { discovery::find_batch_jobs(trees) } else { Vec::new() };
+        found
+            .extend(jobs.into_iter().map(|job| (job, Kind::Harvest { is_batch_job: true }, false)));
+        found
+    }
+
+    /// Brings the list up to date, and returns the records of workloads that have left it.
+    pub fn refresh(
+        &mut self,
+        config: &AgentConfig,
+        trees: &Trees,
+        adopts_batch_jobs: bool,
+    ) -> Vec<Record> {
+        let found = self.find(config, trees, adopts_batch_jobs);
+        let mut before = std::mem::take(&mut self.workloads);
+        for (Found { name, source }, kind, is_domain) in found {
+            // The first rule to match has it.
+            if self.workloads.iter().any(|taken| *taken.source() == source) {
+                continue;
+            }
+            let is_same = |known: &Workload| {
+                *known.source() == source
+                    && std::mem::discriminant(&known.kind) == std::mem::discriminant(&kind)
+            };
+            let mut workload = match before.iter().position(is_same) {
+                Some(position) => Workload { kind, ..before.swap_remove(position) },
+                None => Workload {
+                    kind,
+                    is_domain,
+                    custody: Custody::new(String::new(), source),
+                    meter: Meter::default(),
+                    guard: Guard::default(),
+                    worst_report: None,
+                    cores: CoreSet::default(),
+                    buffer: CoreSet::default(),
+                    threshold_us: 0,
+                },
+            };
+            workload.custody.record.name = name;
+            self.workloads.push(workload);
+        }
+        before.into_iter().map(|gone| gone.custody.record).collect()
+    }
+
+    /// Reads every workload's threads. `undo` must act at once on those that have left one, since
+    /// they may be about to join another.
+    pub fn follow(&mut self, online: CoreSet, mut undo: impl FnMut(&str, Vec<Change>)) {
+        let mut order: Vec<_> = self.workloads.iter_mut().collect();
+        order.sort_by_key(|workload| workload.precedence());
+        let own_threads = thread::threads_of(nix::unistd::Pid::this().as_raw());
+        let mut taken = BTreeSet::new();
+        let mut members = Vec::new();
+        for workload in &order {
+            let mut threads = workload.custody.record.members();
+            let is_tenant = matches!(workload.kind, Kind::Tenant(_));
+            threads
+                .retain(|tid, _| (is_tenant || !own_threads.contains(tid)) && taken.insert(*tid));
+            members.push(threads);
+        }
+
+        let mut has_undone = false;
+        for (workload, threads) in order.iter_mut().zip(&members) {
+            let changes = workload.custody.release_all_but(threads, online);
+            has_undone |= !changes.is_empty();
+            undo(workload.name(), changes);
+        }
+        for (workload, mut threads) in order.into_iter().zip(members) {
+            if has_undone {
+                threads = threads
+                    .into_keys()
+                    .filter_map(|tid| Some((tid, thread::Thread::read(tid)?)))
+                    .collect();
+            }
+            workload.custody.follow(threads, online);
+            workload.meter.read(&workload.custody);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Thin access to the kernel. Whatever reads sysfs takes its root.
+
+pub mod cgroup;
+pub mod lend_device;
+pub mod thread;
+pub mod topology;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// A small file's text without its final newline, if it can be read.
+pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// The folders in `parent`, in order of name. In sysfs many of them are links.
+pub fn folders_in(parent: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    let is_folder = |entry: &fs::DirEntry| {
+        entry
+            .file_type()
+            .is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir())
+    };
+    let mut folders: Vec<_> = entries.filter(is_folder).map(|entry| entry.path()).collect();
+    folders.sort();
+    folders
+}
+
+pub fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}

@@ -1,0 +1,207 @@
+//! Finds the work that a rule names, and its threads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use super::idle_group;
+use crate::config::{Rule, Selector};
+use crate::hardware::cgroup::{self, Trees};
+use crate::hardware::thread::{self, Thread, Tid};
+use crate::hardware::{folders_in, name_of};
+
+/// Slices nest, but not without end.
+const MAX_DEPTH: usize = 8;
+
+/// One life of a workload. A restarted unit or a reused pid is a different source.
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Process {
+        pid: Tid,
+        start_ticks: u64,
+    },
+    /// `path` is inside the tree that is mounted at `tree`.
+    Group {
+        tree: PathBuf,
+        path: PathBuf,
+        inode: u64,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Found {
+    pub name: String,
+    pub source: Source,
+}
+
+impl Source {
+    pub fn process(pid: Tid) -> Option<Self> {
+        let pid = thread::process_of(pid)?;
+        Thread::read(pid).map(|thread| Self::Process { pid, start_ticks: thread.start_ticks })
+    }
+
+    fn group(tree: &Path, folder: &Path) -> Option<Self> {
+        let path = folder.strip_prefix(tree).ok()?;
+        // The journal is JSON, which cannot hold other names.
+        path.to_str()?;
+        Some(Self::Group {
+            tree: tree.into(),
+            path: path.into(),
+            inode: folder.metadata().ok()?.ino(),
+        })
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Process { .. } => None,
+            Self::Group { path, .. } => Some(path),
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        let now = match self {
+            Self::Process { pid, .. } => Self::process(*pid),
+            Self::Group { tree, path, .. } => Self::group(tree, &tree.join(path)),
+        };
+        now.as_ref() == Some(self)
+    }
+
+    /// A process brings its descendants, and those of `known` threads that have been orphaned.
+    pub fn threads(&self, known: impl Iterator<Item = (Tid, u64)>) -> BTreeMap<Tid, Thread> {
+        let tids = match self {
+            Self::Group { tree, path, .. } if self.exists() => {
+                cgroup::threads_below(&tree.join(path))
+            }
+            Self::Group { .. } => Vec::new(),
+            Self::Process { pid, start_ticks } => {
+                family([(*pid, *start_ticks)].into_iter().chain(known))
+            }
+        };
+        tids.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect()
+    }
+}
+
+fn family(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
+    let mut members = BTreeSet::new();
+    for (root, start_ticks) in roots {
+        let is_same = || Thread::read(root).is_some_and(|thread| thread.start_ticks == start_ticks);
+        let mut unvisited = if !members.contains(&root) && is_same() { vec![root] } else { vec![] };
+        while let Some(process) = unvisited.pop() {
+            for tid in thread::threads_of(process) {
+                if members.insert(tid) {
+                    unvisited.extend(thread::children_of(tid));
+                }
+            }
+        }
+    }
+    members.into_iter().collect()
+}
+
+/// The groups that a rule names. A rule with a pid names none.
+pub fn find_groups(trees: &Trees, rule: &Rule) -> Vec<Found> {
+    let (Selector::Cgroup(text) | Selector::Unit(text) | Selector::Domain(text)) = &rule.selector
+    else {
+        return Vec::new();
+    };
+    let pattern = WildMatch::new(text);
+    let mut found: Vec<Found> = Vec::new();
+    for tree in trees.searched() {
+        let named = |folder: PathBuf, name: Option<String>| Some((name?, folder));
+        let matches: Vec<_> = match &rule.selector {
+            Selector::Cgroup(_) => expand(tree, text)
+                .into_iter()
+                .filter_map(|folder| {
+                    Some((folder.strip_prefix(tree).ok()?.to_str()?.to_owned(), folder))
+                })
+                .collect(),
+            Selector::Unit(_) => units(tree, MAX_DEPTH)
+                .into_iter()
+                .filter_map(|folder| {
+                    let name =
+                        Some(name_of(&folder).to_owned()).filter(|name| pattern.matches(name));
+                    named(folder, name)
+                })
+                .collect(),
+            _ => units(tree, MAX_DEPTH)
+                .into_iter()
+                .filter_map(|folder| {
+                    let name = domain_in(&folder).filter(|name| pattern.matches(name));
+                    named(folder, name)
+                })
+                .collect(),
+        };
+        for (own_name, folder) in matches {
+            let name = match &rule.name {
+                Some(name) if text.contains(['*', '?']) => format!("{name}/{own_name}"),
+                Some(name) => name.clone(),
+                None => own_name,
+            };
+            let Some(source) = Source::group(tree, &folder) else { continue };
+            // On cgroup v1, one workload has a group in several trees.
+            if found.iter().all(|other| other.source.path() != source.path()) {
+                found.push(Found { name, source });
+            }
+        }
+    }
+    found
+}
+
+/// The groups of running `manx batch` jobs.
+pub fn find_batch_jobs(trees: &Trees) -> Vec<Found> {
+    let Some(tree) = trees.cpu.as_ref().map(|top| top.path()) else { return Vec::new() };
+    let job = |folder: PathBuf| {
+        let name = format!("batch-{}", name_of(&folder).strip_prefix(idle_group::PREFIX)?);
+        Some(Found { name, source: Source::group(tree, &folder)? })
+    };
+    folders_in(tree).into_iter().filter_map(job).collect()
+}
+
+fn expand(tree: &Path, pattern: &str) -> Vec<PathBuf> {
+    pattern.split('/').fold(vec![tree.to_owned()], |parents, part| {
+        let part_pattern = WildMatch::new(part);
+        let children = parents.iter().flat_map(|parent| match part.contains(['*', '?']) {
+            true => folders_in(parent),
+            false => vec![parent.join(part)],
+        });
+        children.filter(|child| child.is_dir() && part_pattern.matches(name_of(child))).collect()
+    })
+}
+
+/// Whatever is in systemd's slices and libvirt's partitions.
+fn units(parent: &Path, depth: usize) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for folder in folders_in(parent) {
+        let name = name_of(&folder);
+        let holds_units =
+            name.ends_with(".slice") || name.ends_with(".partition") || name == "machine";
+        if holds_units && depth > 0 {
+            found.extend(units(&folder, depth - 1));
+        }
+        found.push(folder);
+    }
+    found
+}
+
+/// The name of the libvirt domain that has this group.
+///
+/// The group's name drops some characters and is cut short, so QEMU's command line is asked first.
+fn domain_in(folder: &Path) -> Option<String> {
+    let group = name_of(folder).replace("\\x2d", "-");
+    let with_systemd = group.strip_prefix("machine-").and_then(|rest| rest.strip_suffix(".scope"));
+    let machine = with_systemd.or(group.strip_suffix(".libvirt-qemu"))?;
+    let (id, short_name) = machine.strip_prefix("qemu-")?.split_once('-')?;
+    id.parse::<u32>().ok()?;
+    let mut members = cgroup::threads_below(folder).into_iter().take(MAX_DEPTH);
+    let full_name = members.find_map(|tid| guest_name(&thread::arguments(tid)));
+    Some(full_name.unwrap_or_else(|| short_name.to_owned()))
+}
+
+/// From `-name guest=NAME,debug-threads=on`, where a comma in the name is doubled.
+fn guest_name(arguments: &[String]) -> Option<String> {
+    let value = arguments.windows(2).find(|pair| pair[0] == "-name")?[1].strip_prefix("guest=")?;
+    Some(value.replace(",,", "\0").split(',').next()?.replace('\0', ","))
+}

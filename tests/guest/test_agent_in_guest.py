@@ -1,0 +1,314 @@
+"""`manx agent` with real machines and real cgroups, with and without the module."""
+
+import json
+import signal
+import sys
+
+import pytest
+from rig import KEEP, LEND, OPEN
+from support import eventually
+
+from manx_tools.node import ROOT
+
+TREE = "/sys/fs/cgroup"
+SCHED_OTHER, SCHED_IDLE = 0, 5
+SPIN = "while :; do :; done"
+MOUNTS = {
+    "v2": f"mount -t cgroup2 none {TREE}; echo +cpu +cpuset >{TREE}/cgroup.subtree_control",
+    # Debian's 6.12 has no cpusets on v1.
+    "v1": f"""
+        mount -t tmpfs none {TREE}; cd {TREE}; mkdir cpu cpuset systemd
+        mount -t cgroup -o cpu none cpu; mount -t cgroup -o none,name=systemd none systemd
+        mount -t cgroup -o cpuset none cpuset || rmdir cpuset""",
+}
+
+
+class Host:
+    """The guest, as an operator sees it."""
+
+    def __init__(self, rig):
+        self.rig, self.run = rig, rig.guest.run
+
+    def mount(self, version):
+        # A controller leaves its last tree a moment after that is unmounted.
+        eventually(lambda: self.unmount() and self.rig.guest.attempt(MOUNTS[version])[0] == 0)
+
+    def unmount(self):
+        script = f"""
+            find {TREE} -depth -type d -exec rmdir {{}} + 2>/dev/null || true; sleep 0.2
+            echo -cpu -cpuset 2>/dev/null >{TREE}/cgroup.subtree_control || true
+            for tree in $(grep -o ' {TREE}[^ ]*' /proc/mounts | sort -r); do umount $tree; done"""
+        return self.rig.guest.attempt(script)[0] == 0
+
+    def group(self, path):
+        """Makes a cgroup v2 group that has both controllers."""
+        parent = TREE
+        for name in path.split("/"):
+            self.run(
+                f"echo +cpu +cpuset >'{parent}/cgroup.subtree_control'; mkdir -p '{parent}/{name}'"
+            )
+            parent += f"/{name}"
+        return parent
+
+    def domain(self, number, name):
+        return self.group(rf"machine.slice/machine-qemu\x2d{number}\x2d{name}.scope")
+
+    def spin_in(self, *groups):
+        joins = "".join(f"echo $$ >{group}/cgroup.procs\n" for group in groups)
+        return self.rig.background(joins + SPIN)
+
+    def configure(self, config):
+        self.run(f"cat >/tmp/manx.toml <<'END'\n{config}\nEND")
+
+    def start_agent(self, config):
+        self.configure(f"guard.enabled = false\n{config}" if "guard" not in config else config)
+        self.agent = self.rig.background("exec manx agent --config /tmp/manx.toml 2>/tmp/agent.log")
+        eventually(lambda: self.rig.guest.attempt("manx status")[0] == 0, seconds=60)
+
+    def reload(self, config):
+        self.configure(f"guard.enabled = false\n{config}")
+        self.run("manx reload")
+
+    def stop_agent(self, name="TERM"):
+        self.run(f"kill -{name} {self.agent}; while [ -e /proc/{self.agent} ]; do sleep 0.1; done")
+
+    def status(self):
+        return json.loads(self.run("manx status --json"))
+
+    def workloads(self):
+        return {each["name"]: each for each in self.status()["workloads"]}
+
+    def placement(self, tid):
+        thread = self.rig.thread(tid)
+        return thread.cpus, thread.policy
+
+    def read(self, *paths):
+        return [self.run(f"cat '{path}'") for path in paths]
+
+
+@pytest.fixture
+def host(rig):
+    host = Host(rig)
+    host.mount("v2")
+    yield host
+    rig.clean_up()
+    eventually(lambda: rig.guest.attempt("pidof manx")[0] != 0)
+    host.run("manx restore")
+    eventually(host.unmount)
+
+
+MACHINES = """
+    agent.housekeeping_cpus = "0"
+    primary = [{ domain = "web", cpus = "2" }]
+    harvest = [{ domain = "batch*" }]
+"""
+
+
+def test_the_agent_follows_machines_as_they_come_and_go(host):
+    host.start_agent(MACHINES.replace(', cpus = "2"', ""))
+    assert (host.status()["tier"], host.status()["absent"]) == ("software", ["web", "batch*"])
+    batch = host.rig.spinner(cgroup=host.domain(1, "batch1"))
+    for number in (2, 3):
+        group = host.domain(number, "web")
+        web = host.rig.server(cgroup=group, rival=batch)
+        eventually(lambda web=web: len(host.rig.thread(web.tid).cpus) == 1)
+        assert host.workloads()["web"]["vcpus"] == 1
+        assert host.placement(batch.tid) == ("1-3", SCHED_IDLE)
+        host.rig.cycles(web, batch, 10)
+        web.signal(signal.SIGKILL)
+        eventually(web.has_ended)
+        eventually(lambda group=group: host.rig.guest.attempt(f"rmdir '{group}'")[0] == 0)
+        eventually(lambda: "web" not in host.workloads())
+    host.stop_agent()
+    assert host.placement(batch.tid) == ("0-3", SCHED_OTHER)
+    assert "WARN" not in host.run("cat /tmp/agent.log")
+
+
+def test_the_agent_takes_up_the_module_and_its_death_releases_held_work(host):
+    group = host.domain(1, "batch")
+    batch = host.rig.spinner(2, cgroup=group)
+    web = host.rig.server(cgroup=host.domain(2, "web"), rival=batch)
+    host.start_agent(MACHINES)
+    host.run("insmod /manx_lend.ko")
+    assert json.loads(host.run("manx doctor --json"))["lending"]["tier"] == "hardware"
+    eventually(lambda: host.status()["tier"] == "hardware")
+    assert [host.rig.stats(cpu).mode for cpu in range(4)] == [OPEN, OPEN, LEND, OPEN]
+
+    host.rig.cycles(web, batch, 100)
+    assert web.counters.overlaps == 0
+    eventually(lambda: host.status()["cores"][2]["running"] == "batch")
+    web.set_busy()
+    eventually(lambda: host.status()["cores"][2]["running"] == "web")
+    loans = host.status()["cores"][2]["module"]
+    assert loans["reclaims"] >= 90
+    assert loans["lent_seconds"] > 0
+    assert loans["reclaim_p99_us"] >= loans["reclaim_p50_us"] > 0
+    assert "RECLAIM P99" in host.run("manx top --count 1")
+
+    web.set_busy(False)
+    host.reload(MACHINES + "lending.buffer_cores = 1")
+    assert host.rig.stats(2).mode == KEEP
+    batch.wait_until_held()
+    host.stop_agent("KILL")
+    batch.wait_for_progress()
+    assert (host.placement(batch.tid), host.read(f"{group}/cpu.idle")) == (("2", SCHED_IDLE), ["1"])
+    host.run("manx restore")
+    assert (host.placement(batch.tid), host.read(f"{group}/cpu.idle")) == (
+        ("2", SCHED_OTHER),
+        ["0"],
+    )
+    assert host.placement(web.tid) == ("0-3", SCHED_OTHER)
+
+
+def test_the_configured_controls_reach_the_module_which_can_be_let_go(host):
+    batch = host.rig.spinner(3, cgroup=host.domain(1, "batch"))
+    web = host.rig.server(cgroup=host.domain(2, "web"), rival=batch)
+    host.run("insmod /manx_lend.ko")
+    controls = "exclusive_siblings = true, flush_l1d = true, branch_barrier = true"
+    host.start_agent(MACHINES + f"lending = {{ {controls}, idle_threshold_us = 300000 }}")
+    assert host.rig.cycles(web, batch, 3) >= 0.3
+    host.reload(MACHINES + f"lending = {{ {controls} }}")
+    host.run(f"taskset -pc 2 {batch.tid}")
+    eventually(lambda: host.workloads()["batch"]["cores"] == "2")
+    host.rig.cycles(web, batch, 5)
+    assert min(host.rig.stats(2).flushes, host.rig.stats(2).barriers) >= 9
+
+    host.reload(MACHINES + "lending.module = false")
+    host.run("rmmod manx_lend")
+    assert host.status()["tier"] == "software"
+    host.rig.cycles(web, batch, 5)
+
+
+def test_the_guard_climbs_from_threshold_to_pause_while_harvest_goes_on_at_home(host):
+    batch = host.rig.spinner(cgroup=host.domain(1, "batch"))
+    host.rig.server(cgroup=host.domain(2, "web"))
+    host.run("insmod /manx_lend.ko")
+    terms = 'cpus = "2-3", latency_target_us = 1000'
+    host.start_agent("guard.relax_seconds = 1\n" + MACHINES.replace('cpus = "2"', terms))
+
+    def after_reporting(latency_us):
+        host.run(f"manx report web {latency_us}")
+        return [host.rig.stats(cpu).mode for cpu in (2, 3)]
+
+    eventually(lambda: after_reporting(1500) == [KEEP, KEEP], seconds=120)
+    steps = host.run("grep -o 'lends.*' /tmp/agent.log | tr -dc '0-9 \n'").splitlines()
+    assert [step.split()[::2] for step in steps[:4]] == [
+        ["2", "200"],
+        ["2", "2000"],
+        ["1", "2000"],
+        ["0", "2000"],
+    ]
+    batch.wait_for_progress()
+    eventually(lambda: after_reporting(100) == [LEND, LEND], seconds=120)
+
+
+def test_on_v2_cpusets_and_weights_are_set_and_put_back_around_pinned_threads(host):
+    web, jobs = host.group("system.slice/web.service"), host.group("jobs.slice")
+    host.run(f"echo 37 >{jobs}/cpu.weight; echo 1-3 >{jobs}/cpuset.cpus")
+    floating, pinned, job = host.spin_in(web), host.spin_in(web), host.spin_in(jobs)
+    eventually(lambda: len(host.run(f"cat {web}/cgroup.procs {jobs}/cgroup.procs").split()) == 3)
+    host.run(f"taskset -pc 3 {pinned}")
+    files = (f"{web}/cpuset.cpus", f"{jobs}/cpuset.cpus", f"{jobs}/cpu.idle")
+    host.start_agent(
+        'primary = [{ unit = "web", cores = 2, buffer_cores = 1 }]\n'
+        'harvest = [{ unit = "jobs.slice" }]'
+    )
+    assert host.read(*files) == ["2-3", "1,3", "1"]
+    assert [host.rig.thread(tid).cpus for tid in (floating, pinned, job)] == ["2-3", "3", "1,3"]
+
+    # systemd writes its own values again when it reloads.
+    host.run(f"echo 0 >{jobs}/cpu.idle; echo 1-3 >{jobs}/cpuset.cpus")
+    eventually(lambda: host.read(*files) == ["2-3", "1,3", "1"])
+    host.stop_agent()
+    assert host.read(*files, f"{jobs}/cpu.weight") == ["", "1-3", "0", "37"]
+    assert [host.rig.thread(tid).cpus for tid in (floating, pinned, job)] == ["0-3", "3", "1-3"]
+
+
+def test_work_that_would_not_yield_gets_a_primarys_cores_only_from_the_module(host):
+    job = host.spin_in(host.group("system.slice/job.service"))
+    host.rig.server(cgroup=host.domain(2, "web"))
+    host.start_agent(MACHINES.replace('domain = "batch*"', 'unit = "job"'))
+    eventually(lambda: host.placement(job) == ("1,3", SCHED_IDLE))
+    assert "job.service gets none of web's cores" in host.status()["notes"][0]
+    host.run("insmod /manx_lend.ko")
+    eventually(lambda: host.placement(job) == ("1-3", SCHED_IDLE) and not host.status()["notes"])
+
+
+def test_on_hybrid_v1_a_unit_is_sheltered_and_a_container_is_set_in_place(host):
+    host.mount("v1")
+    has_cpusets = host.rig.guest.attempt(f"test -d {TREE}/cpuset")[0] == 0
+    unit, container = f"{TREE}/systemd/system.slice/job.service", [f"{TREE}/cpu/docker/a"]
+    host.run(f"mkdir -p {unit} {container[0]}; echo 300 >{container[0]}/cpu.shares")
+    if has_cpusets:
+        container.append(f"{TREE}/cpuset/docker/a")
+        host.run(f"echo 1 >{TREE}/cpuset/cgroup.clone_children; mkdir -p {container[1]}")
+    job, contained, web = host.spin_in(unit), host.spin_in(*container), host.spin_in()
+    eventually(lambda: len(host.run(f"cat {unit}/tasks {container[-1]}/tasks").split()) == 2)
+    before = host.read(f"/proc/{job}/cgroup")
+    host.start_agent(
+        f'primary = [{{ pid = {web}, cpus = "2" }}]\n'
+        'harvest = [{ unit = "job" }, { cgroup = "docker/*" }]'
+    )
+    assert ":cpu:/manx-harvest-" in host.read(f"/proc/{job}/cgroup")[0]
+    assert host.placement(job) == ("0-3", SCHED_IDLE)
+    assert host.placement(contained) == ("0-1,3", SCHED_IDLE)
+    assert not has_cpusets or host.read(f"{container[1]}/cpuset.cpus") == ["0-1,3"]
+    assert host.read(f"{container[0]}/cpu.idle") == ["1"]
+    host.stop_agent()
+    assert host.read(f"/proc/{job}/cgroup", f"{container[0]}/cpu.shares") == [*before, "300"]
+    assert host.placement(job) == host.placement(contained) == ("0-3", SCHED_OTHER)
+
+
+def test_a_batch_job_is_idle_on_v2_and_the_agent_adopts_it(host):
+    host.rig.server(cgroup=host.domain(2, "web"))
+    launcher = host.rig.background(f"exec manx batch -- sh -c '{SPIN}' 2>/tmp/batch.log")
+    group = f"{TREE}/manx-batch-{launcher}"
+    job = int(
+        eventually(lambda: host.rig.guest.attempt(f"cat {group}/cgroup.procs 2>/dev/null")[1])
+    )
+    assert host.read(f"{group}/cpu.idle", "/tmp/batch.log") == ["1", ""]
+    host.start_agent(MACHINES + "lending.buffer_cores = 1")
+    assert host.workloads()[f"batch-{launcher}"]["cores"] == host.rig.thread(job).cpus == "1,3"
+    host.run(f"kill {launcher}")
+    eventually(lambda: list(host.workloads()) == ["web"])
+    assert host.rig.guest.attempt(f"test -e {group}")[0] == 1
+
+
+def test_a_primary_is_given_another_core_when_its_own_goes_offline(host):
+    web = host.rig.server(cgroup=host.domain(2, "web"))
+    host.run("insmod /manx_lend.ko")
+    host.start_agent(MACHINES.replace(', cpus = "2"', ""))
+    first = host.workloads()["web"]["cores"]
+    host.run(f"echo 0 >/sys/devices/system/cpu/cpu{first}/online")
+    eventually(lambda: host.rig.thread(web.tid).cpus == host.workloads()["web"]["cores"] != first)
+    web.set_busy()
+    host.run(f"echo 1 >/sys/devices/system/cpu/cpu{first}/online")
+    eventually(lambda: len(host.status()["cores"]) == 4)
+    host.stop_agent()
+    assert host.rig.thread(web.tid).cpus == "0-3"
+
+
+def test_without_the_module_siblings_are_kept_apart_by_core_scheduling_or_not_lent(host):
+    batch = host.rig.spinner(cgroup=host.domain(1, "batch"))
+    host.rig.server(cgroup=host.domain(2, "web"))
+    has_core_scheduling = host.rig.ask("cookie", batch.tid) == 0
+    host.start_agent(MACHINES + "lending.exclusive_siblings = true")
+    assert batch.thread.cpus == ("1-3" if has_core_scheduling else "1")
+    if has_core_scheduling:
+        assert host.rig.ask("cookie", batch.tid) == host.rig.ask("cookie", batch.pid) > 0
+        host.stop_agent()
+        assert host.rig.ask("cookie", batch.tid) == 0
+
+
+@pytest.mark.full
+def test_the_bare_metal_comparison_runs_and_unloads_the_module(host):
+    module = host.rig.guest.kernel.build_modules() / "manx_lend.ko"
+    output = host.run(
+        "mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host\n"
+        "for shared in proc sys dev tmp; do mount --rbind /$shared /host/$shared; done\n"
+        f"PATH=/usr/sbin:/usr/bin:/sbin:/bin PYTHONPATH={ROOT}/tools "
+        f"/bin/chroot /host {sys.executable} -B "
+        f"-m manx_tools.bench.lending {module} --rounds 1 --seconds 0.2\n"
+        "mount --make-rslave /host; umount -l /host; test ! -e /dev/manx_lend"
+    )
+    assert output.count("Manx (hardware tier)") == 2

@@ -1,0 +1,46 @@
+"""Sysroots: fake ones, and the captures under ../shared/data."""
+
+import tarfile
+
+import pytest
+
+from manx_tools.node import ROOT
+
+DATA = ROOT.parent / "shared/data"
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
+def shared(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"../shared/data/{name} is absent")
+    return DATA / name
+
+
+def captured(folder, archive, machine):
+    with tarfile.open(shared(f"sysfs/{archive}")) as capture:
+        wanted = [member for member in capture if member.name.startswith(f"{machine}/")]
+        capture.extractall(folder, wanted)
+    return folder / machine
+
+
+def two_sockets(root, *groups):
+    """Sixteen threads, where n and n + 8 share a core, with cgroup v2 and these empty groups."""
+    system, tree = "sys/devices/system", "sys/fs/cgroup"
+    files = {
+        f"{system}/cpu/online": "0-15",
+        f"{system}/node/node0/cpulist": "0-3,8-11",
+        f"{system}/node/node1/cpulist": "4-7,12-15",
+    }
+    for cpu in range(16):
+        files[f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}"
+    files[f"{tree}/cgroup.subtree_control"] = "cpuset cpu"
+    for group in groups:
+        settings = {"cpuset.cpus": "", "cpu.idle": "0", "cpu.weight": "100"}
+        files |= {f"{tree}/{group}/{name}": value for name, value in settings.items()}
+    return write_tree(root, files)

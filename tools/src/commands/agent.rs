@@ -1,0 +1,100 @@
+//! `manx agent` and `manx restore`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use manx_faas::config::Config;
+use manx_runtime::agent::{self, Agent, Loader, system_socket};
+use manx_runtime::journal::{self, Journal, Restored};
+use nix::sys::signal::{SigSet, Signal};
+
+use super::{start_logging, tables};
+use crate::client::output;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// A TOML file that names the Primary and Harvest work
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// With --dry-run, print JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
+    /// Where to keep the journal
+    #[arg(long, value_name = "DIR", default_value = journal::SYSTEM_FOLDER)]
+    state_dir: PathBuf,
+    /// Where to listen [default: $MANX_AGENT_SOCKET or /run/manx/agent.sock]
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// Take the cores and cgroups from DIR/sys
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = super::folder)]
+    sysroot: PathBuf,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct RestoreOptions {
+    /// The folder with the journal; for an embedded agent, the server's data folder
+    #[arg(long, alias = "data-dir", value_name = "DIR", default_value = journal::SYSTEM_FOLDER)]
+    state_dir: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn loader(file: Option<PathBuf>) -> Loader {
+    Box::new(move || {
+        let config =
+            file.as_deref().map(Config::read).transpose().map_err(|error| error.to_string())?;
+        Ok(config.unwrap_or_default().of_agent())
+    })
+}
+
+pub fn run(options: Options) -> anyhow::Result<()> {
+    let reload = loader(options.config);
+    let config = reload().map_err(anyhow::Error::msg)?;
+    if options.dry_run {
+        let rehearsal = agent::rehearse(config, &options.sysroot)?;
+        return output::either(options.json, &rehearsal, || tables::rehearsal(&rehearsal));
+    }
+
+    start_logging();
+    // Blocked before any thread starts, so that all of them inherit it.
+    let signals: SigSet =
+        [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM].into_iter().collect();
+    signals.thread_block()?;
+    let socket = options.socket.unwrap_or_else(system_socket);
+    let (sysroot, state_dir) = (options.sysroot, options.state_dir);
+    let agent = Agent::start(agent::Options {
+        config,
+        reload,
+        sysroot,
+        state_dir,
+        socket: socket.clone(),
+        is_embedded: false,
+    })?;
+    tracing::info!("the agent is listening on {}", socket.display());
+    while signals.wait() == Ok(Signal::SIGHUP) {
+        agent.reload();
+    }
+    agent.stop()?;
+    tracing::info!("stopped, with every setting put back");
+    Ok(())
+}
+
+pub fn restore(options: &RestoreOptions) -> anyhow::Result<()> {
+    let folder = &options.state_dir;
+    let has_journal =
+        Journal::exists_in(folder).with_context(|| format!("cannot read {}", folder.display()))?;
+    let restored =
+        if has_journal { Journal::open(folder)?.restore()? } else { Restored::default() };
+    output::either(options.json, &restored, || match restored.changes.is_empty() {
+        true => vec!["Nothing was changed.".into()],
+        false => restored.changes.clone(),
+    })?;
+    if !restored.failures.is_empty() {
+        bail!("these stay in the journal:\n{}", restored.failures.join("\n"));
+    }
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! Lays the agent's status out as text.
+
+use manx_runtime::CoreSet;
+use manx_runtime::agent::Rehearsal;
+use manx_runtime::agent::protocol::{CoreStatus, Role, Status, WorkloadStatus};
+use manx_runtime::cores::CoreId;
+
+const BAR_WIDTH: usize = 20;
+const NOTHING: &str = "-";
+
+fn role_name(role: Role) -> &'static str {
+    match role {
+        Role::Primary => "primary",
+        Role::Buffer => "buffer",
+        Role::Harvest => "harvest",
+        Role::Housekeeping => "housekeeping",
+        Role::Free => "free",
+    }
+}
+
+/// Pads each column to its widest cell.
+fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let rows: Vec<_> =
+        [header.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter().filter_map(|row: &Vec<String>| Some(row.get(column)?.chars().count())).max()
+    };
+    let widths: Vec<_> = (0..header.len()).filter_map(width).collect();
+    let pad = |(cell, &width): (&String, &usize)| format!("{cell:<width$}");
+    let line = |row: &Vec<String>| row.iter().zip(&widths).map(pad).collect::<Vec<_>>().join("  ");
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
+fn or_nothing(text: String) -> String {
+    if text.is_empty() { NOTHING.into() } else { text }
+}
+
+fn micros(us: Option<f64>) -> String {
+    us.map_or(NOTHING.into(), |us| format!("{us:.0} µs"))
+}
+
+fn workload_row(workload: &WorkloadStatus) -> Vec<String> {
+    let size = match workload.vcpus {
+        0 => workload.threads.to_string(),
+        vcpus => format!("{} ({vcpus} vCPU)", workload.threads),
+    };
+    let cpu = format!("{:.0}%", workload.cpu_percent);
+    let mut row = vec![
+        workload.name.clone(),
+        role_name(workload.role).into(),
+        size,
+        workload.cores.to_string(),
+        cpu,
+    ];
+    if let Some(lending) = &workload.lending {
+        let guard = match lending.guard_level {
+            0 => "relaxed".into(),
+            _ if lending.is_paused => "paused".into(),
+            level => format!("step {level}"),
+        };
+        let threshold = micros(Some(lending.idle_threshold_us.into()));
+        row.extend([
+            or_nothing(lending.buffer.to_string()),
+            threshold,
+            micros(lending.delay_us),
+            guard,
+        ]);
+    }
+    row
+}
+
+fn headline(status: &Status) -> String {
+    let with_role = |role| {
+        let cores: CoreSet = status
+            .cores
+            .iter()
+            .filter(|core| core.role == role)
+            .map(|core| CoreId(core.core))
+            .collect();
+        (!cores.is_empty()).then(|| format!("{} {cores}", role_name(role)))
+    };
+    let roles = [Role::Primary, Role::Buffer, Role::Harvest, Role::Free, Role::Housekeeping];
+    let cores: Vec<_> = roles.into_iter().filter_map(with_role).collect();
+    format!("Lending in the {} tier. Cores: {}.", status.tier, cores.join("; "))
+}
+
+pub fn summary(status: &Status) -> Vec<String> {
+    let mut lines = vec![headline(status)];
+    if !status.workloads.is_empty() {
+        let header =
+            ["NAME", "ROLE", "THREADS", "CORES", "CPU", "BUFFER", "THRESHOLD", "DELAY", "GUARD"];
+        lines.push(String::new());
+        lines.extend(align(&header, status.workloads.iter().map(workload_row)));
+    }
+    let absent =
+        status.absent.iter().map(|name| format!("note: nothing matches {name} at present"));
+    let notes: Vec<_> =
+        status.notes.iter().map(|note| format!("note: {note}")).chain(absent).collect();
+    lines.extend((!notes.is_empty()).then(String::new).into_iter().chain(notes));
+    lines
+}
+
+pub fn rehearsal(rehearsal: &Rehearsal) -> Vec<String> {
+    let heading =
+        if rehearsal.changes.is_empty() { "Nothing would change." } else { "The agent would:" };
+    let changes = rehearsal.changes.iter().map(|change| format!("  {change}"));
+    summary(&rehearsal.status)
+        .into_iter()
+        .chain([String::new(), heading.into()])
+        .chain(changes)
+        .collect()
+}
+
+fn core_row(core: &CoreStatus) -> Vec<String> {
+    let symbol = |cell: usize| {
+        let percent = (cell as f64 + 0.5) * 100.0 / BAR_WIDTH as f64;
+        match percent - core.primary_percent {
+            ..0.0 => '#',
+            beyond if beyond < core.harvest_percent => '+',
+            _ => '.',
+        }
+    };
+    let mut row = vec![
+        core.core.to_string(),
+        core.node.to_string(),
+        role_name(core.role).into(),
+        or_nothing(core.owners.join(",")),
+        core.running.clone(),
+        (0..BAR_WIDTH).map(symbol).collect(),
+        format!("{:.0}%", core.primary_percent),
+        format!("{:.0}%", core.harvest_percent),
+    ];
+    row.extend(
+        core.module
+            .iter()
+            .flat_map(|loans| [loans.loans.to_string(), micros(loans.reclaim_p99_us)]),
+    );
+    row
+}
+
+pub fn cores(status: &Status) -> Vec<String> {
+    let mut header =
+        vec!["CORE", "NODE", "ROLE", "OWNER", "RUNNING", "#PRIMARY +HARVEST", "PRI", "HARV"];
+    if status.cores.iter().any(|core| core.module.is_some()) {
+        header.extend(["LOANS", "RECLAIM P99"]);
+    }
+    align(&header, status.cores.iter().map(core_row))
+}
