@@ -1,13 +1,18 @@
 VENV   := build/venv
 PYTHON := PYTHONPATH=tools $(VENV)/bin/python
 NATIVE := $(wildcard faas/native/*.c)
+BENCH  := $(wildcard tools/manx_tools/bench/*.c)
+RIG    := $(wildcard kmod/tests/*.c)
+KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch])
+GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2 --dist loadgroup
+C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
 SOURCE := faas/python tools/manx_tools examples
 
 export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all run demo test test-full lint bench clean
+.PHONY: all run demo kmod test test-full test-kmod test-kmod-debug lint bench bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -24,9 +29,20 @@ demo: all
 	@tools/setup.sh run
 	@$(PYTHON) -m manx_tools.tour
 
-test: all lint
+kmod:
+	$(MAKE) -C kmod $(if $(KDIR),KDIR=$(abspath $(KDIR)))
+
+test: all lint test-kmod
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest $(PYTEST_FLAGS)
+
+test-kmod: all bench-programs
+	@tools/setup.sh guest
+	$(GUESTS) $(PYTEST_FLAGS)
+
+test-kmod-debug: all bench-programs
+	@tools/setup.sh debug-guest
+	$(GUESTS) --kernel debug $(PYTEST_FLAGS)
 
 test-full: PYTEST_FLAGS := --full
 test-full: export PROPTEST_CASES := 5000
@@ -36,17 +52,29 @@ lint:
 	@tools/setup.sh test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(CC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fsyntax-only $(NATIVE)
-	clang-format --dry-run -Werror $(NATIVE) faas/native/*.h
+	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG)
+	clang-format --dry-run -Werror $(NATIVE) faas/native/*.h $(BENCH) $(KMOD)
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
-	shellcheck .ci/run tools/setup.sh
+	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh
 	node --check tests/client/drive.js
 
-bench: all
+.PHONY: bench-programs
+bench-programs: $(BENCH:tools/manx_tools/bench/%.c=build/bench/%)
+
+build/bench/%: tools/manx_tools/bench/%.c
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) -O2 -pthread -o $@ $< -lm
+
+bench: all bench-programs
 	@tools/setup.sh bench
 	@$(PYTHON) -m manx_tools.bench $(BENCH_FLAGS)
+
+# This loads the module into the running kernel, so it is for a machine set aside for it.
+bench-kmod: all bench-programs kmod
+	$(if $(filter 0,$(shell id -u)),,sudo) env PYTHONPATH=tools python3 -B \
+	    -m manx_tools.bench.lending build/kmod/host/manx_lend.ko $(BENCH_FLAGS)
 
 clean:
 	rm -rf build

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ..node import Node
+from . import lending
 from .scenarios import ALL, Figure
 
 
@@ -33,21 +34,28 @@ def describe(figure: Figure) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("--only", action="append", choices=ALL, help="run just this scenario")
+    parser.add_argument(
+        "--only", action="append", choices=[*ALL, "lending"], help="run just this scenario"
+    )
     parser.add_argument(
         "--json", action="store_true", help="also print JSON; the table then goes to standard error"
     )
     options = parser.parse_args()
     table = sys.stderr if options.json else sys.stdout
-    print(
-        row("software tier, keys and records on", "Manx", "peer", "ratio", "target", ""), file=table
-    )
-    figures = []
-    for name in options.only or ALL:
+    chosen = options.only or [*ALL, "lending"]
+    scenarios = [name for name in chosen if name in ALL]
+    if scenarios:
+        title = "software tier, keys and records on"
+        print(row(title, "Manx", "peer", "ratio", "target", ""), file=table)
+    figures: list[dict[str, object]] = []
+    for name in scenarios:
         with tempfile.TemporaryDirectory() as folder, Node(Path(folder)) as node:
             for figure in ALL[name](node):
                 print(describe(figure), file=table, flush=True)
                 figures.append({**dataclasses.asdict(figure), "ratio": figure.ratio})
+    if "lending" in chosen:
+        print(file=table)
+        figures += lending.report(table)
     if options.json:
         print(json.dumps(figures, indent=2))
 
