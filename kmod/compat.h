@@ -58,11 +58,14 @@ static inline void manx_vma_change(struct vm_area_struct *vma, vm_flags_t set, v
  */
 static inline bool manx_task_work_add(struct task_struct *task, struct callback_head *work)
 {
+	struct callback_head *head;
+
 	do {
-		work->next = smp_load_acquire(&task->task_works);
+		head = smp_load_acquire(&task->task_works);
 		if (READ_ONCE(task->flags) & PF_EXITING)
 			return false;
-	} while (cmpxchg(&task->task_works, work->next, work) != work->next);
+		work->next = head;
+	} while (cmpxchg(&task->task_works, head, work) != head);
 	set_tsk_thread_flag(task, TIF_NOTIFY_RESUME);
 	return true;
 }

@@ -41,6 +41,6 @@ def two_sockets(root, *groups):
         files[f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}"
     files[f"{tree}/cgroup.subtree_control"] = "cpuset cpu"
     for group in groups:
-        settings = {"cpuset.cpus": "", "cpu.idle": "0", "cpu.weight": "100"}
+        settings = {"cpuset.cpus": "0-15", "cpu.idle": "0", "cpu.weight": "100"}
         files |= {f"{tree}/{group}/{name}": value for name, value in settings.items()}
     return write_tree(root, files)

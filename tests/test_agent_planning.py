@@ -172,5 +172,5 @@ def test_a_journal_of_the_first_format_is_restored_in_its_own_boot_only(tmp_path
     assert "is damaged" in restore(stored[:100]).stderr
     assert (group / "cpu.idle").read_text() == "1\n"
     assert restore(stored).returncode == 0
-    assert [(group / name).read_text() for name in ("cpu.idle", "cpuset.cpus")] == ["0\n", "\n"]
+    assert [(group / name).read_text() for name in ("cpu.idle", "cpuset.cpus")] == ["0\n", "0-15\n"]
     assert not (tmp_path / "agent-journal.json").exists()

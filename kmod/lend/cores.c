@@ -17,6 +17,10 @@
 /* These run no user code, so they cannot be held, and their coming does not end a loan. */
 #define KERNEL_ONLY (PF_KTHREAD | PF_IO_WORKER | PF_USER_WORKER | PF_EXITING)
 
+/* Wakes happen in an interrupt, which a returning Primary waits out, so a crowd wakes in turns. */
+#define WAKES_AT_ONCE 2
+#define WAKE_GAP_NS (50 * NSEC_PER_USEC)
+
 DEFINE_PER_CPU_ALIGNED(struct lend_core, lend_cores);
 static enum cpuhp_state hotplug_state;
 
@@ -54,7 +58,7 @@ u64 lend_core_opens_ns(const struct lend_core *core)
 }
 
 /* Sets this core's timer for the first opening that a thread held here or next door awaits. */
-static void await_opening(struct lend_core *core)
+static void await_opening(struct lend_core *core, u64 earliest_ns)
 {
 	u64 first_ns = LEND_NEVER;
 	unsigned int cpu;
@@ -63,7 +67,8 @@ static void await_opening(struct lend_core *core)
 		if (!list_empty(&lend_core_of(cpu)->held))
 			first_ns = min(first_ns, lend_core_opens_ns(lend_core_of(cpu)));
 	if (first_ns != LEND_NEVER && core->is_online)
-		hrtimer_start(&core->lend_timer, first_ns, HRTIMER_MODE_ABS_PINNED_HARD);
+		hrtimer_start(&core->lend_timer, max(first_ns, earliest_ns),
+			      HRTIMER_MODE_ABS_PINNED_HARD);
 }
 
 static enum hrtimer_restart on_opening(struct hrtimer *timer)
@@ -73,9 +78,9 @@ static enum hrtimer_restart on_opening(struct hrtimer *timer)
 
 	for_each_cpu(cpu, topology_sibling_cpumask(core->cpu))
 		if (lend_now() >= lend_core_opens_ns(lend_core_of(cpu)))
-			lend_hold_release_core(lend_core_of(cpu));
+			lend_hold_release_some(lend_core_of(cpu), WAKES_AT_ONCE);
 	raw_spin_lock(&core->lock);
-	await_opening(core);
+	await_opening(core, lend_now() + WAKE_GAP_NS);
 	raw_spin_unlock(&core->lock);
 	return HRTIMER_NORESTART;
 }
@@ -204,7 +209,7 @@ void lend_core_occupy(struct task_struct *task, bool was_runnable)
 	struct lend_core *core = this_cpu_ptr(&lend_cores);
 	enum manx_lend_occupant previous;
 	struct lend_thread *thread;
-	bool must_close = false;
+	bool is_displacing, must_close = false;
 	u64 now_ns;
 
 	rcu_read_lock();
@@ -212,6 +217,8 @@ void lend_core_occupy(struct task_struct *task, bool was_runnable)
 	now_ns = lend_now();
 	end_grace(core, now_ns);
 	previous = core->occupant;
+	/* Kernel threads carry a Primary's I/O, so they too must not wait. Harvest's own may. */
+	is_displacing = previous == MANX_LEND_KERNEL && was_runnable && !lend_thread_of(core->task);
 	if (previous == MANX_LEND_PRIMARY)
 		core->primary_seen_ns = now_ns;
 	core->task = task;
@@ -225,8 +232,7 @@ void lend_core_occupy(struct task_struct *task, bool was_runnable)
 		finish_reclaim(core, core->flags ? lend_now() : now_ns);
 		break;
 	case MANX_LEND_HARVEST:
-		/* Kernel threads carry a Primary's I/O, so they too are not made to wait. */
-		if (previous == MANX_LEND_KERNEL && was_runnable)
+		if (is_displacing)
 			must_close = claim(core, now_ns);
 		thread = lend_thread_of(task);
 		if (thread && !admit(core, thread, now_ns))
@@ -236,7 +242,7 @@ void lend_core_occupy(struct task_struct *task, bool was_runnable)
 		/* Core scheduling may idle a core that its Primary still wants. */
 		if (previous != MANX_LEND_PRIMARY || !was_runnable)
 			become_quiet(core);
-		await_opening(core);
+		await_opening(core, 0);
 		break;
 	case MANX_LEND_KERNEL:
 		break;
@@ -275,8 +281,7 @@ bool lend_core_admit(struct lend_core *core, struct lend_thread *thread)
 {
 	if (core->quiet_ns == LEND_NEVER && single_task_running()) {
 		become_quiet(core);
-		if (closes_siblings(core))
-			await_opening(core);
+		await_opening(core, 0);
 	}
 	return admit(core, thread, lend_now());
 }
@@ -350,6 +355,7 @@ void lend_cores_stop(void)
 		core->task = NULL;
 		core->occupant = MANX_LEND_IDLE;
 		core->last_tenant = MANX_LEND_IDLE;
+		core->l1d_tenant = MANX_LEND_IDLE;
 		core->grace_began_ns = 0;
 		lend_stats_account(core, lend_now());
 		raw_spin_unlock_irq(&core->lock);
@@ -358,12 +364,22 @@ void lend_cores_stop(void)
 
 static void set_online(struct lend_core *core, bool is_online)
 {
+	unsigned int cpu;
+
+	/* The first sibling keeps this for all, and which one is first may be changing. */
+	for_each_cpu(cpu, topology_sibling_cpumask(core->cpu))
+		WRITE_ONCE(lend_core_of(cpu)->l1d_tenant, MANX_LEND_IDLE);
+	rcu_read_lock();
 	raw_spin_lock_irq(&core->lock);
 	WRITE_ONCE(core->is_online, is_online);
 	end_loan(core, lend_now());
 	core->primary_seen_ns = lend_now();
 	WRITE_ONCE(core->quiet_ns, is_online && core->mode != MANX_LEND_OPEN ? LEND_NEVER : 0);
-	raw_spin_unlock_irq(&core->lock);
+	raw_spin_unlock(&core->lock);
+	if (is_online && closes_siblings(core))
+		close_siblings(core, lend_now());
+	local_irq_enable();
+	rcu_read_unlock();
 	lend_rescue_choose_cpu();
 }
 
@@ -380,7 +396,7 @@ static int on_cpu_offline(unsigned int cpu)
 	set_online(core, false);
 	hrtimer_cancel(&core->lend_timer);
 	hrtimer_cancel(&core->grace_timer);
-	lend_hold_release_core(core);
+	lend_hold_release_some(core, UINT_MAX);
 	return 0;
 }
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Clearing what one tenant left in the core before the other's code runs. */
 #include <linux/gfp.h>
+#include <linux/topology.h>
 #include <asm/cpufeature.h>
 
 #include "lend.h"
@@ -48,14 +49,31 @@ static void flush_l1d(void)
 	rmb(); /* The loads must be complete before the next tenant's begin. */
 }
 
+/* SMT siblings share an L1D, so where they take turns it also changes hands between them. */
+static bool passes_between_siblings(const struct lend_core *core, enum manx_lend_occupant tenant)
+{
+	const u32 both = MANX_LEND_EXCLUSIVE_SIBLINGS | MANX_LEND_FLUSH_L1D;
+	const struct cpumask *siblings = topology_sibling_cpumask(core->cpu);
+	struct lend_core *first = NULL;
+	unsigned int cpu;
+
+	for_each_cpu(cpu, siblings) {
+		first = first ?: lend_core_of(cpu);
+		if ((READ_ONCE(lend_core_of(cpu)->flags) & both) == both)
+			return xchg(&first->l1d_tenant, tenant) != tenant;
+	}
+	return false;
+}
+
 /* Called on the core itself, with its lock held, before a tenant's code may run. */
 void lend_hand_over(struct lend_core *core, enum manx_lend_occupant tenant)
 {
-	u32 flags = core->flags & (MANX_LEND_FLUSH_L1D | MANX_LEND_BRANCH_BARRIER);
-	bool is_new = core->last_tenant != tenant;
+	u32 flags = passes_between_siblings(core, tenant) ? MANX_LEND_FLUSH_L1D : 0;
 
+	if (core->last_tenant != tenant)
+		flags |= core->flags & (MANX_LEND_FLUSH_L1D | MANX_LEND_BRANCH_BARRIER);
 	core->last_tenant = tenant;
-	if (!is_new || !flags)
+	if (!flags)
 		return;
 	if (flags & MANX_LEND_BRANCH_BARRIER) {
 		manx_write_msr(MSR_IA32_PRED_CMD, PRED_CMD_IBPB);

@@ -83,15 +83,16 @@ void lend_hold_release(struct lend_thread *thread)
 	rcu_read_unlock();
 }
 
-/* Each thread asks again wherever it wakes, so releasing too many is harmless. */
-void lend_hold_release_core(struct lend_core *core)
+/* Each thread asks again wherever it wakes, so releasing one needlessly is harmless. */
+void lend_hold_release_some(struct lend_core *core, unsigned int count)
 {
 	struct lend_thread *thread, *next;
 	unsigned long interrupts;
 	LIST_HEAD(released);
 
 	raw_spin_lock_irqsave(&core->lock, interrupts);
-	list_splice_init(&core->held, &released);
+	while (count-- && !list_empty(&core->held))
+		list_move_tail(core->held.next, &released);
 	raw_spin_unlock_irqrestore(&core->lock, interrupts);
 	list_for_each_entry_safe(thread, next, &released, in_held)
 		lend_hold_release(thread);

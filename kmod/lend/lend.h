@@ -32,7 +32,8 @@ struct lend_thread {
 	bool is_held;  /* whoever takes it off a held list must clear this, or put it back */
 	struct list_head in_held;
 	u64 held_ns;
-	u64 grace_ns; /* how long it may still run on a closed core */
+	u64 rescued_ns; /* the rescue that last looked at it */
+	u64 grace_ns;	/* how long it may still run on a closed core */
 
 	struct list_head in_sweep;
 	struct rcu_head rcu;
@@ -49,6 +50,7 @@ struct lend_core {
 	enum manx_lend_occupant occupant;
 	struct task_struct *task;
 	enum manx_lend_occupant last_tenant; /* whose user code ran last */
+	enum manx_lend_occupant l1d_tenant;  /* the same, over this CPU's physical core */
 	bool is_lent;
 	u64 grace_began_ns;
 
@@ -98,7 +100,7 @@ void lend_threads_exit(void);
 bool lend_hold_arm(struct lend_thread *thread);
 void lend_hold_disarm(struct lend_thread *thread);
 void lend_hold_release(struct lend_thread *thread);
-void lend_hold_release_core(struct lend_core *core);
+void lend_hold_release_some(struct lend_core *core, unsigned int count);
 
 /* rescue.c */
 int lend_rescue_init(void);

@@ -5,6 +5,7 @@
  * A short hold is cheaper than a migration and keeps the thread's cache warm, so this looks only
  * once a tick, and only while something is held.
  */
+#include <linux/cpu.h>
 #include <linux/module.h>
 #include <linux/sched/signal.h>
 #include <linux/topology.h>
@@ -89,24 +90,39 @@ static bool choose_target(const struct task_struct *task, unsigned int from)
 /*
  * Left to itself, the scheduler would wake the thread on the idlest core, which is likely a closed
  * one. So its affinity is narrowed for the wake. It stays held until that is undone, so that no
- * child inherits the narrow mask.
+ * child inherits the narrow mask. No exported call compares and sets a mask, so one written between
+ * a test here and the next line is lost; the agent writes its own again.
  */
 static void move(struct lend_thread *thread, unsigned int target)
 {
 	struct task_struct *task = thread->task;
 
-	cpumask_copy(saved_affinity, &task->cpus_mask);
-	if (!cpumask_test_cpu(target, saved_affinity) ||
-	    set_cpus_allowed_ptr(task, cpumask_of(target)))
+	/* If the target went offline meanwhile, the kernel would discard the whole affinity. */
+	if (target == task_cpu(task) || !cpus_read_trylock())
 		return;
-	wake_up_process(task);
-	/* Any other mask is a newer wish of the task's owner. */
-	if (cpumask_equal(&task->cpus_mask, cpumask_of(target)))
-		set_cpus_allowed_ptr(task, saved_affinity);
+	cpumask_copy(saved_affinity, &task->cpus_mask);
+	if (cpumask_test_cpu(target, saved_affinity) &&
+	    !set_cpus_allowed_ptr(task, cpumask_of(target))) {
+		wake_up_process(task);
+		/* Any other mask is a newer wish of the task's owner. */
+		if (cpumask_equal(&task->cpus_mask, cpumask_of(target)))
+			set_cpus_allowed_ptr(task, saved_affinity);
+	}
+	cpus_read_unlock();
+}
+
+/*
+ * A thread may meet its checkpoint after taking a fatal signal, when no other can reach it.
+ * signal_pending() would also count io_uring's completions.
+ */
+static bool has_signal_to_act_on(struct task_struct *task)
+{
+	return task_sigpending(task) || (READ_ONCE(task->signal->flags) & SIGNAL_GROUP_EXIT) ||
+	       READ_ONCE(task->signal->group_exec_task);
 }
 
 /* Takes a thread that is on no list, and releases it or puts it back. */
-static void settle(struct lend_core *core, struct lend_thread *thread)
+static void settle(struct lend_core *core, struct lend_thread *thread, u64 opens_ns)
 {
 	bool has_target = choose_target(thread->task, core->cpu);
 	bool is_released = true;
@@ -119,31 +135,40 @@ static void settle(struct lend_core *core, struct lend_thread *thread)
 	if (has_target) {
 		core->stats->moves += last_target != core->cpu;
 		trace_manx_lend_move(last_target, thread->task->pid, lend_now() - thread->held_ns);
-	} else if (signal_pending(thread->task)) {
+	} else if (has_signal_to_act_on(thread->task)) {
 		thread->grace_ns = clamp(READ_ONCE(signal_grace_us), 50U, 1000000U) * NSEC_PER_USEC;
 		core->stats->graces++;
-	} else if (core->is_online && !READ_ONCE(thread->is_forgotten)) {
-		list_add_tail(&thread->in_held, &core->held);
-		is_released = false;
+	} else if (lend_core_opens_ns(core) >= opens_ns && !READ_ONCE(thread->is_forgotten)) {
+		/* A core that became quiet meanwhile has set no timer for a thread off its list. */
+		is_released = !core->is_online;
+		if (!is_released)
+			list_add_tail(&thread->in_held, &core->held);
 	}
 	raw_spin_unlock_irq(&core->lock);
 	if (is_released)
 		lend_hold_release(thread);
 }
 
+/* One thread at a time, because a Primary's wake waits for this lock. The oldest are first. */
 static void rescue_from(struct lend_core *core, u64 overdue_ns)
 {
-	struct lend_thread *thread, *next;
-	LIST_HEAD(overdue);
+	while (!list_empty(&core->held)) {
+		struct lend_thread *thread;
+		u64 opens_ns;
+		bool is_due;
 
-	raw_spin_lock_irq(&core->lock);
-	list_for_each_entry_safe(thread, next, &core->held, in_held)
-		if (thread->held_ns < overdue_ns)
-			list_move_tail(&thread->in_held, &overdue);
-	raw_spin_unlock_irq(&core->lock);
-	list_for_each_entry_safe(thread, next, &overdue, in_held) {
-		list_del(&thread->in_held);
-		settle(core, thread);
+		raw_spin_lock_irq(&core->lock);
+		opens_ns = lend_core_opens_ns(core);
+		thread = list_first_entry_or_null(&core->held, struct lend_thread, in_held);
+		is_due = thread && thread->held_ns < overdue_ns && thread->rescued_ns != overdue_ns;
+		if (is_due) {
+			thread->rescued_ns = overdue_ns;
+			list_del(&thread->in_held);
+		}
+		raw_spin_unlock_irq(&core->lock);
+		if (!is_due)
+			return;
+		settle(core, thread, opens_ns);
 		cond_resched();
 	}
 }
@@ -160,8 +185,7 @@ static void rescue(struct work_struct *work)
 	for_each_online_cpu(cpu) {
 		struct lend_core *core = lend_core_of(cpu);
 
-		if (!list_empty(&core->held))
-			rescue_from(core, overdue_ns);
+		rescue_from(core, overdue_ns);
 		is_any_held |= !list_empty(&core->held);
 	}
 	if (is_any_held)

@@ -169,7 +169,7 @@ static bool sweep(u64 listed_ns)
 	/* After this, nothing arms these threads, and none of them begins a hold. */
 	synchronize_rcu();
 	for_each_possible_cpu(cpu)
-		lend_hold_release_core(lend_core_of(cpu));
+		lend_hold_release_some(lend_core_of(cpu), UINT_MAX);
 	list_for_each_entry_safe(thread, next, &swept, in_sweep) {
 		lend_hold_disarm(thread);
 		lend_thread_put(thread);

@@ -133,6 +133,7 @@ static void join(const char *cgroup)
 static void run_machine(unsigned int slot, const struct vm_options *options, int interrupt)
 {
 	struct sigaction action = {.sa_handler = on_signal};
+	unsigned long every_cpu = ~0UL;
 	pthread_t thread;
 	int vcpu;
 
@@ -141,6 +142,7 @@ static void run_machine(unsigned int slot, const struct vm_options *options, int
 	MUST(dup2(2, 1));
 	MUST(close_range(3, ~0U, 0));
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	MUST(sched_setaffinity(0, sizeof(every_cpu), (cpu_set_t *)&every_cpu));
 	if (options->cgroup)
 		join(options->cgroup);
 	sigaction(SIGUSR1, &action, NULL);

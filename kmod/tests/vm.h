@@ -32,7 +32,7 @@ struct vm {
 struct vm_options {
 	bool is_server; /* halts between interrupts; otherwise it spins */
 	unsigned int rival;
-	unsigned long cpus; /* a mask for the vCPU thread, or 0 to inherit */
+	unsigned long cpus; /* a mask for the vCPU thread, or 0 for all */
 	const char *cgroup; /* a folder to join, or NULL */
 };
 

@@ -24,7 +24,7 @@
 enum manx_lend_mode {
 	MANX_LEND_OPEN = 0, /* No Primary owns the core, so Harvest threads run at will. */
 	MANX_LEND_LEND = 1, /* They run once the Primary has been idle for the threshold. */
-	MANX_LEND_KEEP = 2, /* They never run. */
+	MANX_LEND_KEEP = 2, /* They are never lent it. */
 };
 
 /* While this core's Primary wants it, its SMT siblings are closed too. */

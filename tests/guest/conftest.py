@@ -7,7 +7,9 @@ from manx_tools.guest import kernels
 from manx_tools.guest.machine import Guest
 
 # Warnings or worse that a test causes on purpose, and that say nothing about the module.
-EXPECTED = re.compile(r"taints kernel|tainting kernel|no longer affine|hrtimer: interrupt took")
+EXPECTED = re.compile(
+    r"taints kernel|tainting kernel|no longer affine|subsys name 'cpuset'|hrtimer: interrupt took"
+)
 TROUBLE = re.compile(r"WARNING:|BUG:|Oops|Call Trace|KASAN")
 
 

@@ -205,6 +205,7 @@ def test_the_guard_climbs_from_threshold_to_pause_while_harvest_goes_on_at_home(
 def test_on_v2_cpusets_and_weights_are_set_and_put_back_around_pinned_threads(host):
     web, jobs = host.group("system.slice/web.service"), host.group("jobs.slice")
     host.run(f"echo 37 >{jobs}/cpu.weight; echo 1-3 >{jobs}/cpuset.cpus")
+    host.run(f"echo 0-3 >{web}/cpuset.cpus")
     floating, pinned, job = host.spin_in(web), host.spin_in(web), host.spin_in(jobs)
     eventually(lambda: len(host.run(f"cat {web}/cgroup.procs {jobs}/cgroup.procs").split()) == 3)
     host.run(f"taskset -pc 3 {pinned}")
@@ -220,7 +221,7 @@ def test_on_v2_cpusets_and_weights_are_set_and_put_back_around_pinned_threads(ho
     host.run(f"echo 0 >{jobs}/cpu.idle; echo 1-3 >{jobs}/cpuset.cpus")
     eventually(lambda: host.read(*files) == ["2-3", "1,3", "1"])
     host.stop_agent()
-    assert host.read(*files, f"{jobs}/cpu.weight") == ["", "1-3", "0", "37"]
+    assert host.read(*files, f"{jobs}/cpu.weight") == ["0-3", "1-3", "0", "37"]
     assert [host.rig.thread(tid).cpus for tid in (floating, pinned, job)] == ["0-3", "3", "1-3"]
 
 
@@ -229,6 +230,8 @@ def test_work_that_would_not_yield_gets_a_primarys_cores_only_from_the_module(ho
     host.rig.server(cgroup=host.domain(2, "web"))
     host.start_agent(MACHINES.replace('domain = "batch*"', 'unit = "job"'))
     eventually(lambda: host.placement(job) == ("1,3", SCHED_IDLE))
+    # The kernel would refuse to make this empty again while it has members.
+    assert host.read(f"{TREE}/system.slice/job.service/cpuset.cpus") == [""]
     assert "job.service gets none of web's cores" in host.status()["notes"][0]
     host.run("insmod /manx_lend.ko")
     eventually(lambda: host.placement(job) == ("1-3", SCHED_IDLE) and not host.status()["notes"])

@@ -169,6 +169,20 @@ def test_every_handover_flushes_when_asked_and_only_then(lender, pair):
     assert all(entered.count(str(vm.tid)) >= 19 for vm in pair)
 
 
+def test_the_l1d_is_flushed_when_it_passes_between_exclusive_siblings(lender):
+    harvest = lender.spinner(SIBLING, is_idle_class=True)
+    primary = lender.server(CORE, rival=harvest)
+    lender.set_harvest(harvest.tid)
+    lender.set_policy(CORE, flags=EXCLUSIVE_SIBLINGS | FLUSH_L1D)
+    harvest.wait_for_progress()
+    for _ in range(5):
+        primary.set_busy()
+        harvest.wait_until_held()
+        primary.set_busy(False)
+        harvest.wait_for_progress()
+    assert min(lender.stats(CORE).flushes, lender.stats(SIBLING).flushes) >= 5
+
+
 def test_tracepoints_name_the_core_and_the_threads(lender, pair):
     primary, harvest = pair
     lender.set_policy(CORE, threshold_us=20_000)

@@ -10,6 +10,7 @@ use super::notes::Notes;
 use super::plan::{Plan, Scene};
 use super::roster::{Kind, Roster};
 use super::status::Sampler;
+use crate::CoreSet;
 use crate::allocation::Allocation;
 use crate::config::AgentConfig;
 use crate::hardware::cgroup::Trees;
@@ -32,6 +33,8 @@ pub(super) struct Engine {
     /// Records that could not be undone, kept for `manx restore`.
     pub leftovers: Vec<Record>,
     sysroot: PathBuf,
+    /// The process's affinity at its start.
+    own_cores: CoreSet,
     is_embedded: bool,
     began: Instant,
     is_unsaved: bool,
@@ -45,11 +48,10 @@ fn log(restored: &Restored) {
 
 impl Engine {
     pub fn new(config: AgentConfig, sysroot: &Path, is_embedded: bool) -> Result<Self, AgentError> {
+        let own_cores = thread::affinity(0).map_err(AgentError::Start)?;
         let topology = match Topology::read(sysroot) {
             // A server must start in a container that hides /sys.
-            Err(_) if is_embedded => {
-                Topology::flat(thread::affinity(0).map_err(AgentError::Start)?)
-            }
+            Err(_) if is_embedded => Topology::flat(own_cores),
             read => read?,
         };
         let mut engine = Self {
@@ -62,6 +64,7 @@ impl Engine {
             sampler: Sampler::default(),
             leftovers: Vec::new(),
             sysroot: sysroot.to_owned(),
+            own_cores,
             is_embedded,
             began: Instant::now(),
             is_unsaved: false,
@@ -174,6 +177,18 @@ impl Engine {
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
         self.notes.replace(notes);
+        self.keep_out_of_the_way();
+    }
+
+    /// A round on a Primary's core would delay it, and would count as its work.
+    fn keep_out_of_the_way(&mut self) {
+        let owned: CoreSet = self.allocation.primaries.iter().copied().collect();
+        let allowed = self.own_cores & self.topology.online;
+        let wanted =
+            (allowed & self.config.agent.housekeeping_cpus).or(allowed - owned).or(self.own_cores);
+        if !self.is_embedded && thread::affinity(0).is_ok_and(|now| now != wanted) {
+            thread::confine_own_process(wanted);
+        }
     }
 
     fn retire(&mut self, gone: Vec<Record>) {

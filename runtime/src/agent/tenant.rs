@@ -80,9 +80,7 @@ impl Link {
             .filter(|grant| grant.has_neighbours)
             .map_or(allowed, |grant| grant.cores & allowed);
         if wanted != mask {
-            for tid in thread::threads_of(own) {
-                let _ = thread::set_affinity(tid, wanted);
-            }
+            thread::confine_own_process(wanted);
             self.mask = thread::affinity(own).unwrap_or(mask);
         }
         grant.map_or(self.mask, |grant| grant.cores & allowed)

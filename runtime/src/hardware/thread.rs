@@ -157,6 +157,13 @@ pub fn set_affinity(tid: Tid, mut cores: CoreSet) -> io::Result<()> {
     Ok(())
 }
 
+/// For the caller's own good, so a refusal is not an error.
+pub fn confine_own_process(cores: CoreSet) {
+    for tid in threads_of(nix::unistd::Pid::this().as_raw()) {
+        let _ = set_affinity(tid, cores);
+    }
+}
+
 /// Keeps the nice value and the reset-on-fork flag. It can run between fork and exec.
 pub fn set_class(tid: Tid, class: Class) -> io::Result<()> {
     let parameters = libc::sched_param { sched_priority: class.priority };

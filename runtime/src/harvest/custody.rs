@@ -173,7 +173,7 @@ impl Custody {
                 return None;
             }
             Some(_) if !self.suspected.is_empty() && !is_ours => return None,
-            _ if now.or(online) & online == cores => return None,
+            _ if now & online == cores => return None,
             Some(_) => {}
             None => self.remember(path.clone(), text),
         }
@@ -192,7 +192,9 @@ impl Custody {
         let group = trees.cpuset.as_ref()?.join(self.record.source.path()?);
         // On cgroup v1 a parent cannot have fewer cores than its children.
         let is_possible = trees.is_unified || folders_in(&group).is_empty();
-        (is_possible && group.join("cpuset.cpus").exists()).then_some(group)
+        // An empty list cannot be written back while the group has members.
+        let is_set = read_value(group.join("cpuset.cpus")).is_some_and(|list| !list.is_empty());
+        (is_possible && is_set).then_some(group)
     }
 
     /// The cpuset that the threads are in, as a path in its tree.

@@ -19,6 +19,7 @@ port() {
 
 # A port can be open only once.
 exec 3<>"$(port shell)" 4<>"$(port rig)"
-while :; do rig <&4 >&4 2>&4 3>&- 4>&-; done &
+# The rig polls, which on any other core would count as its Primary's work.
+while :; do taskset 1 rig <&4 >&4 2>&4 3>&- 4>&-; done &
 sh <&3 >&3 3>&- 4>&-
 poweroff -f
