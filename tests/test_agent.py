@@ -136,6 +136,34 @@ def test_an_owners_later_pinning_is_kept(start, start_agent):
     assert settings(child)[:2] == ({FIRST}, os.SCHED_OTHER)
 
 
+def test_an_owner_may_pin_to_a_mask_that_the_agent_once_gave(start, start_agent):
+    primary = start(PARENT)
+    agent = start_agent(f'primary = [{{ name = "web", pid = {primary.pid}, cores = 1 }}]')
+    given = os.sched_getaffinity(primary.pid)
+    for cores in ({max(ALLOWED - given)}, given):
+        os.sched_setaffinity(primary.pid, cores)
+        eventually(lambda cores=cores: workload(agent, "web")["cores"] == str(*cores))
+    agent.stop()
+    assert os.sched_getaffinity(primary.pid) == given
+
+
+def test_forking_work_does_not_keep_the_journal_busy(start, start_agent):
+    harvest = start(PARENT)
+    agent = start_agent(f'harvest = [{{ name = "job", pid = {harvest.pid} }}]')
+    written = (agent.state_dir / "agent-journal.json").stat().st_mtime_ns
+    fork(harvest)
+    eventually(lambda: workload(agent, "job")["threads"] == 2)
+    assert (agent.state_dir / "agent-journal.json").stat().st_mtime_ns == written
+
+
+def test_harvest_that_cannot_be_flushed_after_gets_a_core_of_its_own(start, start_agent):
+    primary, harvest = start(PARENT), start(PARENT)
+    config = f"primary = [{{ pid = {primary.pid} }}]\nharvest = [{{ pid = {harvest.pid} }}]"
+    agent = start_agent(config, lending="flush_l1d = true")
+    assert not os.sched_getaffinity(primary.pid) & os.sched_getaffinity(harvest.pid)
+    assert "need the module" in agent.status()["notes"][0]
+
+
 def test_reported_latency_pauses_harvesting_which_then_resumes(start, start_agent):
     primary, harvest = start(PARENT), start(SPIN)
     agent = start_agent(
@@ -192,6 +220,19 @@ def test_the_function_server_is_a_primary_of_the_system_agent(
     eventually(lambda: node.metric("manx_cores") == len(ALLOWED) - 1)
     node.stop()
     eventually(lambda: not workload(agent, "functions"))
+
+
+def test_a_server_moves_to_a_later_agent_and_takes_the_terms_of_its_rule(
+    start_agent, start_node, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("MANX_AGENT_SOCKET", str(tmp_path / "agent/agent.sock"))
+    node = start_node()
+    agent = start_agent(f'primary = [{{ pid = {node.process.pid}, cpus = "{LAST}" }}]')
+    eventually(lambda: (workload(agent, "functions") or {}).get("cores") == str(LAST))
+    eventually(lambda: node.metric("manx_cores") == 1)
+    eventually(lambda: agent.status()["notes"] == [])
+    agent.stop()
+    eventually(lambda: node.metric("manx_cores") == len(ALLOWED))
 
 
 def test_an_embedded_agent_manages_only_what_it_is_told_to(start, start_node):

@@ -1,6 +1,7 @@
 """`manx agent` on sysroots: what it would do, and what it refuses."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from machines import captured, two_sockets, write_tree
 from support import eventually, manx
 
 from manx_tools.agent import Agent
+from manx_tools.node import MANX
 
 VM = r"machine.slice/machine-qemu\x2d{}\x2d{}.scope"
 GROUPS = ("system.slice/web.service", "system.slice/db.service", "harvest.slice")
@@ -141,6 +143,20 @@ def test_a_bad_reload_changes_nothing_and_a_good_one_takes_effect(tmp_path):
         eventually(lambda: contents(tmp_path) == before)
 
 
+def test_what_the_owner_sets_after_a_crash_is_not_overwritten(tmp_path):
+    group = two_sockets(tmp_path, *GROUPS) / "sys/fs/cgroup/harvest.slice"
+    expected = contents(tmp_path)
+    agent = Agent(tmp_path, CONFIG, "--sysroot", str(tmp_path))
+    agent.process.kill()
+    agent.process.wait()
+    owners = {"cpuset.cpus": 5, "cpu.idle": 0, "cpu.weight": 30}
+    write_tree(group, owners)
+    manx("restore", "--state-dir", agent.state_dir)
+    assert contents(tmp_path) == expected | {
+        group / name: f"{value}\n" for name, value in owners.items()
+    }
+
+
 def test_a_refused_write_is_reported_once_and_tried_again_later(tmp_path):
     two_sockets(tmp_path, *GROUPS)
     setting = tmp_path / "sys/fs/cgroup/harvest.slice/cpu.idle"
@@ -153,6 +169,18 @@ def test_a_refused_write_is_reported_once_and_tried_again_later(tmp_path):
         (tmp_path / "zero").rename(setting)
         eventually(lambda: setting.read_text() == "1\n" and not agent.status()["notes"])
         assert agent.log.read_text().count("cannot write") == 1
+
+
+def test_a_server_with_a_sysroot_plans_on_that_machine(tmp_path):
+    two_sockets(tmp_path)
+    flags = ("--listen", "127.0.0.1:0", "--data-dir", tmp_path / "data", "--sysroot", tmp_path)
+    with subprocess.Popen([MANX, "serve", *flags], stderr=subprocess.DEVNULL) as server:
+        try:
+            eventually((tmp_path / "data/url").exists)
+            status = manx("status", "--json", "--socket", tmp_path / "data/agent.sock").stdout
+        finally:
+            server.terminate()
+    assert [core["node"] for core in json.loads(status)["cores"]] == ([0] * 4 + [1] * 4) * 2
 
 
 def test_a_journal_of_the_first_format_is_restored_in_its_own_boot_only(tmp_path):

@@ -53,7 +53,13 @@ pub enum NodeError {
 }
 
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub fn serve(
+pub fn serve(config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
+    let data_dir = DataDir::open(&config.server.data_dir)?;
+    serve_in(config, &data_dir, allocator)
+}
+
+/// As [`serve`], in a data folder that the caller has opened.
+pub fn serve_in(
     mut config: Config,
     data_dir: &DataDir,
     allocator: Arc<dyn CoreAllocator>,

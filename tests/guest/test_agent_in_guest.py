@@ -225,6 +225,53 @@ def test_on_v2_cpusets_and_weights_are_set_and_put_back_around_pinned_threads(ho
     assert [host.rig.thread(tid).cpus for tid in (floating, pinned, job)] == ["0-3", "3", "1-3"]
 
 
+def test_a_group_that_fills_after_the_agent_starts_stays_in_its_cpuset_and_is_freed(host):
+    web = host.group("web")
+    host.run(f"echo 1-3 >{web}/cpuset.cpus")
+    host.start_agent('primary = [{ cgroup = "web", cores = 2 }]')
+    assert host.read(f"{web}/cpuset.cpus") == ["2-3"]
+    service = host.spin_in(web)
+    eventually(lambda: host.workloads()["web"]["threads"] == 1)
+    host.stop_agent()
+    assert (host.read(f"{web}/cpuset.cpus"), host.rig.thread(service).cpus) == (["1-3"], "1-3")
+
+
+def test_a_primary_inside_a_harvest_group_is_not_made_idle_with_it(host):
+    groups = [host.group(path) for path in ("jobs", "jobs/job")]
+    host.run(f"echo 0-3 >{groups[0]}/cpuset.cpus")
+    job = host.spin_in(groups[1])
+    host.start_agent(
+        'primary = [{ cgroup = "jobs/db", cpus = 2 }]\nharvest = [{ cgroup = "jobs" }]'
+    )
+    assert host.read(*(f"{group}/cpu.idle" for group in groups)) == ["1", "0"]
+    groups.append(host.group("jobs/db"))
+    database = host.spin_in(groups[2])
+    eventually(lambda: host.read(*(f"{group}/cpu.idle" for group in groups)) == ["0", "1", "0"])
+    eventually(lambda: host.placement(database) == ("2", SCHED_OTHER))
+    assert (host.placement(job), host.status()["notes"]) == (("0-3", SCHED_IDLE), [])
+
+
+def test_a_process_keeps_its_pinning_in_a_shelter_and_its_child_in_a_named_group_is_not_taken(host):
+    home, web = host.group("session"), host.group("web")
+    parent = host.rig.background(
+        f"echo $$ >{home}/cgroup.procs; taskset -pc 1,2 $$\n"
+        f"sh -c 'echo $$ >{web}/cgroup.procs; exec sleep 600' & wait"
+    )
+    child = int(eventually(lambda: host.read(f"{web}/cgroup.procs")[0]))
+    host.start_agent(
+        f'primary = [{{ cgroup = "web", cpus = 2 }}]\nharvest = [{{ pid = {parent} }}]'
+    )
+    host.run("sleep 3")
+    assert host.read(f"/proc/{parent}/cgroup")[0].endswith(f"0::/manx-harvest-{parent}")
+    assert [host.placement(parent), host.placement(child)] == [
+        ("1-2", SCHED_IDLE),
+        ("2", SCHED_OTHER),
+    ]
+    host.stop_agent()
+    assert host.read(f"/proc/{parent}/cgroup")[0].endswith("0::/session")
+    assert host.placement(parent) == ("1-2", SCHED_OTHER)
+
+
 def test_work_that_would_not_yield_gets_a_primarys_cores_only_from_the_module(host):
     job = host.spin_in(host.group("system.slice/job.service"))
     host.rig.server(cgroup=host.domain(2, "web"))
@@ -232,7 +279,7 @@ def test_work_that_would_not_yield_gets_a_primarys_cores_only_from_the_module(ho
     eventually(lambda: host.placement(job) == ("1,3", SCHED_IDLE))
     # The kernel would refuse to make this empty again while it has members.
     assert host.read(f"{TREE}/system.slice/job.service/cpuset.cpus") == [""]
-    assert "job.service gets none of web's cores" in host.status()["notes"][0]
+    assert "job.service is not lent web's cores" in host.status()["notes"][0]
     host.run("insmod /manx_lend.ko")
     eventually(lambda: host.placement(job) == ("1-3", SCHED_IDLE) and not host.status()["notes"])
 
@@ -303,15 +350,54 @@ def test_without_the_module_siblings_are_kept_apart_by_core_scheduling_or_not_le
         assert host.rig.ask("cookie", batch.tid) == 0
 
 
+@pytest.fixture
+def on_host_root(host):
+    """A prefix that runs one of the host's programs in the guest."""
+    host.run(
+        "mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host\n"
+        "for shared in proc sys dev tmp; do mount --rbind /$shared /host/$shared; done"
+    )
+    yield "chroot /host /usr/bin/env PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+    host.run("mount --make-rslave /host; umount -l /host")
+
+
 @pytest.mark.full
-def test_the_bare_metal_comparison_runs_and_unloads_the_module(host):
+def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_host_root):
+    def monitor(command):
+        host.run(f"echo '{command}' >/tmp/monitor")
+
+    # Its firmware is one jump to itself, at the reset vector.
+    host.run(
+        "head -c 65536 /dev/zero >/tmp/firmware; rm -f /tmp/monitor; mkfifo /tmp/monitor\n"
+        "printf '\\353\\376' | dd of=/tmp/firmware bs=1 seek=65520 conv=notrunc\n"
+        "insmod /manx_lend.ko; echo 50000 >/sys/module/manx_lend/parameters/signal_grace_us"
+    )
+    qemu = host.rig.background(
+        f"echo $$ >'{host.domain(1, 'batch1')}/cgroup.procs'\n"
+        f"exec {on_host_root} qemu-system-x86_64 -accel kvm -nodefaults -display none -m 16 "
+        "-name guest=batch_1,debug-threads=on -smp 2 -bios /tmp/firmware -monitor stdio "
+        "<>/tmp/monitor >/tmp/qemu.log 2>&1"
+    )
+    web = host.rig.server(cgroup=host.domain(2, "web"))
+    host.start_agent(MACHINES.replace("batch*", "batch_1"))
+    eventually(lambda: host.workloads().get("batch_1", {}).get("vcpus") == 2, seconds=200)
+    vcpu = int(host.run(f"grep -l 'CPU 0/KVM' /proc/{qemu}/task/*/comm").split("/")[4])
+    host.run(f"taskset -pc 2 {vcpu}")
+    eventually(lambda: host.rig.stats(2).tid == vcpu, seconds=60)
+    web.set_busy()
+    eventually(lambda: host.rig.thread(vcpu).state == "I", seconds=60)
+    monitor("stop\ninfo status")
+    eventually(lambda: "VM status: paused" in host.run("cat /tmp/qemu.log"), seconds=200)
+    web.set_busy(False)
+    monitor("cont")
+    eventually(lambda: host.rig.stats(2).tid == vcpu, seconds=60)
+
+
+@pytest.mark.full
+def test_the_bare_metal_comparison_runs_and_unloads_the_module(host, on_host_root):
     module = host.rig.guest.kernel.build_modules() / "manx_lend.ko"
     output = host.run(
-        "mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host\n"
-        "for shared in proc sys dev tmp; do mount --rbind /$shared /host/$shared; done\n"
-        f"PATH=/usr/sbin:/usr/bin:/sbin:/bin PYTHONPATH={ROOT}/tools "
-        f"/bin/chroot /host {sys.executable} -B "
-        f"-m manx_tools.bench.lending {module} --rounds 1 --seconds 0.2\n"
-        "mount --make-rslave /host; umount -l /host; test ! -e /dev/manx_lend"
+        f"PYTHONPATH={ROOT}/tools {on_host_root} {sys.executable} -B -m manx_tools.bench.lending "
+        f"{module} --rounds 1 --seconds 0.2; test ! -e /dev/manx_lend"
     )
     assert output.count("Manx (hardware tier)") == 2

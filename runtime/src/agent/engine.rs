@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::AgentError;
 use super::notes::Notes;
 use super::plan::{Plan, Scene};
-use super::roster::{Kind, Roster};
+use super::roster::{Roster, Workload};
 use super::status::Sampler;
 use crate::CoreSet;
 use crate::allocation::Allocation;
@@ -91,7 +91,7 @@ impl Engine {
     }
 
     pub fn has_only_tenants(&self) -> bool {
-        self.roster.workloads.iter().all(|workload| matches!(workload.kind, Kind::Tenant(_)))
+        self.roster.workloads.iter().all(Workload::is_tenant)
     }
 
     /// Takes the module up when it appears, and lets it go when the configuration says so.
@@ -160,6 +160,9 @@ impl Engine {
             self.roster.follow(self.topology.online, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
             });
+        }
+        if self.has_only_tenants() {
+            self.roster.workloads.iter_mut().for_each(|tenant| tenant.adopted_terms = None);
         }
         self.sampler.sample(&self.topology, self.device.as_ref());
 

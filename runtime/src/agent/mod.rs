@@ -117,7 +117,12 @@ impl Agent {
     /// Undoes whatever a crashed agent left, and returns once the first round is done.
     pub fn start(options: Options) -> Result<Self, AgentError> {
         let group = socket_group(&options.config).map_err(AgentError::Config)?;
-        let mut engine = Engine::new(options.config, &options.sysroot, options.is_embedded)?;
+        let mut engine = Engine::new(options.config, &options.sysroot, options.is_embedded)
+            .inspect_err(|_| {
+                if Journal::exists_in(&options.state_dir).unwrap_or(false) {
+                    tracing::warn!("an earlier agent's changes stand; `manx restore` undoes them");
+                }
+            })?;
         let journal = Journal::open(&options.state_dir)?;
         let (events, received) = mpsc::channel();
         let listening = Listening::start(&options.socket, events.clone())

@@ -49,7 +49,7 @@ impl Scene<'_> {
         let has_harvest = workloads.iter().any(Workload::is_harvest);
 
         let mut primaries: Vec<_> =
-            workloads.iter_mut().filter(|workload| !workload.is_harvest()).collect();
+            workloads.iter_mut().filter(|workload| workload.is_primary()).collect();
         let mut restraints = Vec::new();
         for (primary, &cores) in primaries.iter_mut().zip(&plan.allocation.primaries) {
             primary.cores = cores;
@@ -69,14 +69,25 @@ impl Scene<'_> {
         }
         plan.notes.extend(shortages(&primaries));
 
+        plan.changes = self.idle(workloads);
         for (index, reach) in reaches.iter().enumerate() {
             if workloads[index].is_harvest() {
                 workloads[index].cores =
                     self.harvest_cores(&workloads[index], reach, workloads, &terms, &mut plan);
             }
-            plan.changes.push(self.changes(workloads, index, reach));
+            self.confine(workloads, index, reach, &mut plan.changes[index]);
         }
         plan.notes.extend(terms.notes.into_iter().filter(|_| has_harvest));
+        plan.notes.extend(
+            workloads.iter().filter(|workload| workload.is_displaced && !workload.has_tenant).map(
+                |workload| {
+                    format!(
+                        "{} has no threads, because narrower rules have them all",
+                        workload.name()
+                    )
+                },
+            ),
+        );
         plan.policies = terms.policies;
         plan
     }
@@ -86,20 +97,26 @@ impl Scene<'_> {
             Kind::Tenant(tenancy) => {
                 Reach { allowed: tenancy.allowed & self.topology.online, ..Reach::default() }
             }
-            _ => workload.custody.reach(self.topology),
+            _ => workload.custody.reach(self.topology, self.trees),
         }
     }
 
     fn allocate(&self, workloads: &[Workload], reaches: &[Reach]) -> Allocation {
+        // An affinity cannot be empty, so work that is lent nothing must have somewhere else to be.
+        let needs_home = workloads.iter().any(Workload::is_harvest)
+            && self.config.agent.housekeeping_cpus.is_empty()
+            && terms::lacks_flushing(&self.config.lending, self.means);
         let mut requests = Requests {
             housekeeping: self.config.agent.housekeeping_cpus,
-            harvest_cores: self.config.lending.harvest_cores,
+            harvest_cores: self.config.lending.harvest_cores.or(needs_home.then_some(1)),
             previous_home: self.previous_home,
             ..Requests::default()
         };
         for (workload, &reach) in workloads.iter().zip(reaches) {
             if workload.is_harvest() {
                 requests.harvests.push(reach);
+            }
+            if !workload.is_primary() {
                 continue;
             }
             let demand = demand(workload);
@@ -159,74 +176,93 @@ impl Scene<'_> {
     ) -> CoreSet {
         let (name, reach) = (harvest.name(), reach.suitable());
         let mut barred = CoreSet::default();
-        if self.means.module.is_none() && !harvest.custody.threads.is_empty() {
-            let scope = harvest.custody.yields_within(self.trees, self.has_autogroups);
-            for primary in
-                all.iter().filter(|other| !other.is_harvest() && other.cores.meets(reach))
-            {
-                let group = primary.custody.scheduling_group(self.trees);
-                let yields = match (&scope, group) {
-                    (Some(scope), Some(group)) => group.starts_with(scope),
-                    _ => {
-                        primary.custody.threads.is_empty()
-                            || self.trees.cpu.is_none() && !self.has_autogroups
-                    }
-                };
-                if !yields {
-                    barred |= primary.cores;
-                    plan.notes.insert(format!(
-                        "{name} gets none of {}'s cores, because cpu.idle yields only to sibling \
-                         groups; load the module, or move it to a top-level slice with \
-                         CPUWeight=idle",
-                        primary.name()
-                    ));
-                }
+        let is_software = self.means.module.is_none();
+        for primary in
+            all.iter().filter(|other| is_software && other.is_primary() && other.cores.meets(reach))
+        {
+            let yields = match primary.custody.scheduling_group(self.trees) {
+                Some(group) => harvest.custody.yields_to(&group, self.trees, self.has_autogroups),
+                None => self.trees.cpu.is_some() || !self.has_autogroups,
+            };
+            if !yields {
+                barred |= primary.cores;
+                plan.notes.insert(format!(
+                    "{name} is not lent {}'s cores, because cpu.idle yields only to sibling groups; \
+                     load the module, or move it to a top-level slice with CPUWeight=idle",
+                    primary.name()
+                ));
             }
         }
-        let housekeeping = self.config.agent.housekeeping_cpus;
-        let allocation = &plan.allocation;
-        if !reach.meets(allocation.home | allocation.free | housekeeping) {
-            plan.notes.insert(format!(
-                "{name} has no core of its own, so it waits while its Primaries are busy; set \
-                 `harvest_cores`, or widen its pinning"
-            ));
-        }
-        terms.harvest_cores(allocation, reach, housekeeping, barred)
+        let (allocation, housekeeping) = (&plan.allocation, self.config.agent.housekeeping_cpus);
+        let cores = terms.harvest_cores(allocation, reach, housekeeping, barred);
+        let consequence = match cores & (terms.closed | barred) {
+            forced if is_software && !forced.is_empty() => {
+                Some(format!("it runs on core {forced}, which should not be lent"))
+            }
+            _ if reach.meets(allocation.home | allocation.free | housekeeping) => None,
+            _ => Some("it waits while its Primaries are busy".into()),
+        };
+        plan.notes.extend(consequence.map(|consequence| {
+            format!("{name} has no core of its own, so {consequence}; set `harvest_cores`, or widen its pinning")
+        }));
+        cores
     }
 
-    fn changes(&self, workloads: &mut [Workload], index: usize, reach: &Reach) -> Vec<Change> {
-        let path = workloads[index].source().path();
-        let is_inside = |other: &Workload| {
-            other
-                .source()
-                .path()
-                .zip(path)
-                .is_some_and(|(inner, outer)| inner != outer && inner.starts_with(outer))
+    fn idle(&self, workloads: &mut [Workload]) -> Vec<Vec<Change>> {
+        let top = self.trees.cpu.as_ref().map(|top| top.path());
+        let group_of = |primary: &Workload| match primary.source().path() {
+            Some(path) => Some(top?.join(path)),
+            None => primary.custody.scheduling_group(self.trees),
         };
-        let has_nested = workloads.iter().any(is_inside);
-        let has_lodger = || {
-            let pids = workloads.iter().filter(|other| other.source().path().is_none());
-            let mut groups = pids.filter_map(|other| other.custody.cpuset_of_threads());
-            groups.any(|group| path.is_some_and(|path| group.starts_with(path)))
+        let primaries: Vec<_> = workloads
+            .iter()
+            .filter(|workload| workload.is_primary())
+            .filter_map(group_of)
+            .collect();
+        let idle = |workload: &mut Workload| {
+            if !workload.is_harvest() {
+                return Vec::new();
+            }
+            let mut changes = workload.custody.make_idle(self.trees, &primaries);
+            if self.config.lending.exclusive_siblings && self.means.has_core_scheduling {
+                changes.extend(workload.custody.separate_siblings());
+            }
+            changes
+        };
+        workloads.iter_mut().map(idle).collect()
+    }
+
+    fn confine(
+        &self,
+        workloads: &mut [Workload],
+        index: usize,
+        reach: &Reach,
+        changes: &mut Vec<Change>,
+    ) {
+        let workload = &workloads[index];
+        if workload.is_tenant() {
+            return;
+        }
+        let is_inside = |other: &Workload| {
+            let group =
+                other.source().path().map(Into::into).or_else(|| other.custody.cpuset_of_threads());
+            group
+                .zip(workload.source().path())
+                .is_some_and(|(inner, outer)| inner.starts_with(outer))
         };
         // A cpuset would bind others' threads too, and would make libvirt's own pinning fail.
-        let may_use_cpuset =
-            !has_nested && !workloads[index].is_domain && path.is_some() && !has_lodger();
+        let may_use_cpuset = !workload.is_domain
+            && workload.source().path().is_some()
+            && !workloads.iter().enumerate().any(|(at, other)| at != index && is_inside(other));
 
-        let workload = &mut workloads[index];
-        let (is_harvest, custody) = (workload.is_harvest(), &mut workload.custody);
-        let mut changes = Vec::new();
-        if is_harvest {
-            changes = custody.make_idle(self.trees);
-            if self.config.lending.exclusive_siblings && self.means.has_core_scheduling {
-                changes.extend(custody.separate_siblings());
-            }
-        }
-        if !matches!(workload.kind, Kind::Tenant(_)) && !workload.cores.is_empty() {
-            let cpuset = custody.cpuset(self.trees).filter(|_| may_use_cpuset);
-            changes.extend(custody.confine(workload.cores, reach, cpuset, self.topology.online));
-        }
-        changes
+        let Workload { custody, cores, .. } = &mut workloads[index];
+        let (cpuset, online) = (
+            Some(*cores).filter(|cores| may_use_cpuset && !cores.is_empty()),
+            self.topology.online,
+        );
+        changes.extend(custody.set_cpuset(cpuset, reach, self.trees, online));
+        let is_reset = changes.iter().any(Change::resets_masks);
+        changes.extend(custody.set_affinities(*cores, reach, is_reset, online));
     }
 }
 

@@ -9,7 +9,7 @@ use super::protocol::Tenancy;
 use crate::CoreSet;
 use crate::config::{AgentConfig, Selector, Terms};
 use crate::hardware::cgroup::Trees;
-use crate::hardware::thread::{self, Tid};
+use crate::hardware::thread::{self, Thread, Tid};
 use crate::harvest::change::Change;
 use crate::harvest::custody::Custody;
 use crate::harvest::discovery::{self, Found, Source};
@@ -30,6 +30,12 @@ pub(super) enum Kind {
 pub(super) struct Workload {
     pub kind: Kind,
     pub is_domain: bool,
+    /// Narrower rules have all its threads, so it needs no cores.
+    pub is_displaced: bool,
+    /// A tenant runs in it, and has adopted its terms.
+    pub has_tenant: bool,
+    /// For a tenant, those of the rule that contains it.
+    pub adopted_terms: Option<Terms>,
     pub custody: Custody,
     pub meter: Meter,
     pub guard: Guard,
@@ -63,10 +69,21 @@ impl Workload {
         matches!(self.kind, Kind::Harvest { .. })
     }
 
+    pub fn is_tenant(&self) -> bool {
+        matches!(self.kind, Kind::Tenant(_))
+    }
+
+    pub fn is_primary(&self) -> bool {
+        !self.is_harvest() && !self.is_displaced
+    }
+
     pub fn terms(&self) -> Terms {
         match &self.kind {
             Kind::Primary(terms) => *terms,
-            Kind::Tenant(tenancy) => Terms { cores: tenancy.at_most, ..Terms::default() },
+            Kind::Tenant(tenancy) => {
+                let terms = self.adopted_terms.unwrap_or_default();
+                Terms { cores: terms.cores.or(tenancy.at_most), ..terms }
+            }
             Kind::Harvest { .. } => Terms::default(),
         }
     }
@@ -155,7 +172,9 @@ impl Roster {
         let mut before = std::mem::take(&mut self.workloads);
         for (Found { name, source }, kind, is_domain) in found {
             // The first rule to match has it.
-            if self.workloads.iter().any(|taken| *taken.source() == source) {
+            if self.workloads.iter().any(|taken| {
+                *taken.source() == source && taken.is_tenant() == matches!(kind, Kind::Tenant(_))
+            }) {
                 continue;
             }
             let is_same = |known: &Workload| {
@@ -167,6 +186,9 @@ impl Roster {
                 None => Workload {
                     kind,
                     is_domain,
+                    is_displaced: false,
+                    has_tenant: false,
+                    adopted_terms: None,
                     custody: Custody::new(String::new(), source),
                     meter: Meter::default(),
                     guard: Guard::default(),
@@ -187,16 +209,7 @@ impl Roster {
     pub fn follow(&mut self, online: CoreSet, mut undo: impl FnMut(&str, Vec<Change>)) {
         let mut order: Vec<_> = self.workloads.iter_mut().collect();
         order.sort_by_key(|workload| workload.precedence());
-        let own_threads = thread::threads_of(nix::unistd::Pid::this().as_raw());
-        let mut taken = BTreeSet::new();
-        let mut members = Vec::new();
-        for workload in &order {
-            let mut threads = workload.custody.record.members();
-            let is_tenant = matches!(workload.kind, Kind::Tenant(_));
-            threads
-                .retain(|tid, _| (is_tenant || !own_threads.contains(tid)) && taken.insert(*tid));
-            members.push(threads);
-        }
+        let members = divide_threads(&mut order);
 
         let mut has_undone = false;
         for (workload, threads) in order.iter_mut().zip(&members) {
@@ -206,13 +219,50 @@ impl Roster {
         }
         for (workload, mut threads) in order.into_iter().zip(members) {
             if has_undone {
-                threads = threads
-                    .into_keys()
-                    .filter_map(|tid| Some((tid, thread::Thread::read(tid)?)))
-                    .collect();
+                threads =
+                    threads.into_keys().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect();
             }
             workload.custody.follow(threads, online);
             workload.meter.read(&workload.custody);
         }
     }
+}
+
+/// Gives each thread to the first workload that contains it.
+fn divide_threads(order: &mut [&mut Workload]) -> Vec<BTreeMap<Tid, Thread>> {
+    let mut members: Vec<_> =
+        order.iter().map(|workload| workload.custody.record.members()).collect();
+    order.iter_mut().for_each(|workload| workload.has_tenant = false);
+    for inner in 0..order.len() {
+        let Source::Process { pid, .. } = *order[inner].source() else { continue };
+        let mut adopted = None;
+        for outer in (inner + 1..order.len()).rev() {
+            if !members[outer].contains_key(&pid) {
+                // A descendant that has gone into a named group is that group's.
+                if order[outer].source().path().is_some() {
+                    let mut own = std::mem::take(&mut members[inner]);
+                    own.retain(|tid, _| !members[outer].contains_key(tid));
+                    members[inner] = own;
+                }
+            } else if let (Kind::Tenant(_), Kind::Primary(terms)) =
+                (&order[inner].kind, &order[outer].kind)
+            {
+                adopted = Some(*terms);
+                order[outer].has_tenant = true;
+            }
+        }
+        order[inner].adopted_terms = adopted;
+    }
+
+    let own_threads = thread::threads_of(nix::unistd::Pid::this().as_raw());
+    let mut taken = BTreeSet::new();
+    for (workload, threads) in order.iter_mut().zip(&mut members) {
+        let (is_tenant, had_any) = (workload.is_tenant(), !threads.is_empty());
+        threads.retain(|tid, _| (is_tenant || !own_threads.contains(tid)) && taken.insert(*tid));
+        workload.is_displaced = had_any && threads.is_empty() && !is_tenant;
+        if workload.is_displaced {
+            workload.cores = CoreSet::default();
+        }
+    }
+    members
 }

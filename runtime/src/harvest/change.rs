@@ -70,11 +70,11 @@ impl Change {
         })
     }
 
-    /// The cores that this writes to a cpuset. Before Linux 6.2, that resets every member's mask.
-    pub fn cpuset(&self) -> Option<CoreSet> {
+    /// Before Linux 6.2, a thread loses its affinity when its cpuset changes.
+    pub fn resets_masks(&self) -> bool {
         match self {
-            Self::Write { path, value } if path.ends_with("cpuset.cpus") => value.parse().ok(),
-            _ => None,
+            Self::Write { path, .. } => path.ends_with("cpuset.cpus"),
+            other => matches!(other, Self::Move { .. }),
         }
     }
 

@@ -12,6 +12,8 @@ const LONGEST_WINDOW: Duration = Duration::from_secs(2);
 const REPORT_LIFE: Duration = Duration::from_secs(10);
 /// This many times the limit pauses harvesting, without the steps between.
 const SEVERE: f64 = 4.0;
+/// Trouble this soon after a step back is put down to it, however slowly windows close.
+const RELAPSE_WINDOWS: u32 = 4;
 const MAX_PATIENCE: u32 = 16;
 
 /// How far harvesting is held back.
@@ -48,7 +50,8 @@ pub struct Guard {
     reported_at: Option<Duration>,
     bad_windows: u32,
     calm_since: Duration,
-    relaxed_at: Option<Duration>,
+    /// When it last stepped back, and how many windows have closed since.
+    relaxed: Option<(Duration, u32)>,
     /// Doubles the wait before relaxing, each time that relaxing brought the trouble back.
     relapses: u32,
     /// The pressure that remained with harvesting paused, which therefore is not its doing.
@@ -87,6 +90,7 @@ impl Guard {
     /// `now` counts from any fixed moment.
     pub fn observe(&mut self, limits: &Limits, now: Duration, seen: Observation) {
         let Some(pressure) = self.close_window(limits, now, seen) else { return };
+        self.relaxed = self.relaxed.map(|(at, windows)| (at, windows.saturating_add(1)));
         let paused = limits.ladder().len() - 1;
         self.level = self.level.min(paused);
         let tolerated = (self.floor * 1.25).max(1.0);
@@ -107,8 +111,9 @@ impl Guard {
             (self.floor, self.relapses) = (pressure, 0);
             return;
         }
-        let has_relapsed =
-            self.relaxed_at.take().is_some_and(|at| now - at < limits.relax_after * 2);
+        let has_relapsed = self.relaxed.take().is_some_and(|(at, windows)| {
+            windows <= RELAPSE_WINDOWS || now - at < limits.relax_after * 2
+        });
         self.relapses = if has_relapsed {
             (self.relapses + 1).min(MAX_PATIENCE.ilog2())
         } else {
@@ -126,7 +131,7 @@ impl Guard {
             self.relapses = self.relapses.saturating_sub(1);
         } else {
             self.level -= 1;
-            self.relaxed_at = Some(now);
+            self.relaxed = Some((now, 0));
         }
     }
 
@@ -231,6 +236,22 @@ mod tests {
         assert_eq!((overloaded[1].buffer_cores, overloaded[99]), (8, LIMITS.configured));
         trial.run(20, |_| delay(10));
         assert_ne!(trial.run(2, |_| delay(150))[1], LIMITS.configured);
+    }
+
+    #[test]
+    fn a_primary_that_reports_rarely_is_probed_ever_more_rarely_too() {
+        let (mut guard, mut bad_reports) = (Guard::default(), 0);
+        for report in 0..200 {
+            let is_hurt = guard.restraint(&LIMITS) == LIMITS.configured;
+            bad_reports += u32::from(is_hurt && report >= 100);
+            let worst_report = Some(Duration::from_micros(if is_hurt { 1500 } else { 100 }));
+            guard.observe(
+                &LIMITS,
+                Duration::from_secs(3 * report),
+                Observation { worst_report, ..delay(0) },
+            );
+        }
+        assert!((1..20).contains(&bad_reports));
     }
 
     #[test]

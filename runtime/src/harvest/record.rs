@@ -26,8 +26,8 @@ pub struct Record {
     /// If threads were made idle: the class of those that have inherited that.
     pub usual_class: Option<Class>,
     pub has_cookie: bool,
-    /// In the order in which they are put back.
-    pub settings: Vec<Setting>,
+    pub cpuset: Option<Cpuset>,
+    pub idled: Vec<Idled>,
     pub shelter: Option<Shelter>,
 }
 
@@ -45,9 +45,24 @@ pub struct Mask {
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub struct Setting {
-    pub path: PathBuf,
-    pub original: String,
+pub struct Cpuset {
+    pub group: PathBuf,
+    pub original: CoreSet,
+    /// Before and after the last write, since a crash may come between the journal and that.
+    pub written: [CoreSet; 2],
+}
+
+/// A group that was made idle. Undoing that resets its weight, so the weight is kept too.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Idled {
+    pub group: PathBuf,
+    pub weight: Weight,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Weight {
+    file: String,
+    value: String,
 }
 
 /// An idle group that the agent made, for Harvest work that has no group of its own.
@@ -60,7 +75,7 @@ pub struct Shelter {
 
 impl Record {
     pub fn new(name: String, source: Source) -> Self {
-        let (threads, masks, settings) = Default::default();
+        let (threads, masks, idled) = Default::default();
         Self {
             name,
             source,
@@ -68,7 +83,8 @@ impl Record {
             masks,
             usual_class: None,
             has_cookie: false,
-            settings,
+            cpuset: None,
+            idled,
             shelter: None,
         }
     }
@@ -76,7 +92,8 @@ impl Record {
     pub fn has_changed_anything(&self) -> bool {
         !self.masks.is_empty()
             || self.usual_class.is_some()
-            || !self.settings.is_empty()
+            || self.cpuset.is_some()
+            || !self.idled.is_empty()
             || self.shelter.is_some()
     }
 
@@ -110,7 +127,7 @@ impl Record {
 
     /// True if this is news.
     pub fn note_mask(&mut self, mask: Mask) -> bool {
-        let is_new = !self.masks.contains(&mask);
+        let is_new = mask.given != mask.original && !self.masks.contains(&mask);
         if is_new {
             self.masks.drain(..self.masks.len().saturating_sub(MAX_MASKS - 1));
             self.masks.push(mask);
@@ -118,16 +135,14 @@ impl Record {
         is_new
     }
 
-    pub fn setting(&mut self, path: &Path) -> Option<&mut Setting> {
-        self.settings.iter_mut().find(|setting| setting.path == path)
-    }
-
-    /// Whatever the thread's owner has set since is left as it is.
-    pub fn undo_thread(&self, thread: &Thread, online: CoreSet) -> Vec<Change> {
+    /// Whatever the thread's owner has set since is left as it is, or set again if `is_reset`.
+    pub fn undo_thread(&self, thread: &Thread, online: CoreSet, is_reset: bool) -> Vec<Change> {
         let (tid, original) = (thread.tid, self.original(thread, online));
         let mut changes = Vec::new();
-        if self.original_of(thread.cores, online).is_some() {
-            let cores = if original.cores.covers(online) { CoreSet::ALL } else { original.cores };
+        let is_ours = self.original_of(thread.cores, online).is_some();
+        if is_ours || is_reset {
+            let cores = if is_ours { original.cores } else { thread.cores };
+            let cores = if cores.covers(online) { CoreSet::ALL } else { cores };
             changes.extend(cores.meets(online).then_some(Change::Affinity { tid, cores }));
         }
         if self.usual_class.is_some()
@@ -152,22 +167,69 @@ impl Record {
         });
         threads.extend(departed.map(|thread| (thread.tid, thread)));
 
-        let settings = self.settings.iter().filter(|_| self.source.exists());
-        for Setting { path, original } in settings {
-            if read_value(path).is_some_and(|value| value != *original) {
-                changes.push(Change::Write { path: path.clone(), value: original.clone() });
-            }
+        // A child may have left its unit before it was seen, and still be in the shelter.
+        let sheltered =
+            self.shelter.iter().flat_map(|shelter| cgroup::threads_below(&shelter.group));
+        threads.extend(sheltered.filter_map(|tid| Some((tid, Thread::read(tid)?))));
+
+        if self.source.exists() {
+            changes.extend(self.cpuset.iter().filter_map(|cpuset| cpuset.undo(online)));
+            changes.extend(self.idled.iter().flat_map(Idled::undo));
         }
-        let resets_masks = changes.iter().any(|change| change.cpuset().is_some());
         changes.extend(self.shelter.iter().flat_map(Shelter::undo));
-        for thread in threads.values().filter(|thread| !is_foreign(thread.tid)) {
-            let is_pinned = self.original_of(thread.cores, online).is_none();
-            if resets_masks && is_pinned {
-                changes.push(Change::Affinity { tid: thread.tid, cores: thread.cores });
-            }
-            changes.extend(self.undo_thread(thread, online));
-        }
+        let is_reset = changes.iter().any(Change::resets_masks);
+        let own = threads.values().filter(|thread| !is_foreign(thread.tid));
+        changes.extend(own.flat_map(|thread| self.undo_thread(thread, online, is_reset)));
         changes
+    }
+}
+
+impl Cpuset {
+    pub fn read(group: &Path) -> Option<CoreSet> {
+        read_value(group.join("cpuset.cpus"))?.parse().ok()
+    }
+
+    pub fn write(&self, cores: CoreSet) -> Change {
+        Change::Write { path: self.group.join("cpuset.cpus"), value: cores.to_string() }
+    }
+
+    pub fn is_as_left(&self, now: CoreSet, online: CoreSet) -> bool {
+        self.written.iter().any(|&written| written & online == now & online)
+    }
+
+    fn undo(&self, online: CoreSet) -> Option<Change> {
+        let now = Self::read(&self.group)?;
+        (now != self.original && self.is_as_left(now, online)).then(|| self.write(self.original))
+    }
+}
+
+impl Idled {
+    pub fn undo(&self) -> Vec<Change> {
+        let write = |file: &str, value: &str| Change::Write {
+            path: self.group.join(file),
+            value: value.into(),
+        };
+        match read_value(self.group.join("cpu.idle")).as_deref() {
+            Some("1") => vec![write("cpu.idle", "0"), write(&self.weight.file, &self.weight.value)],
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Weight {
+    /// The file and its default, on cgroup v2 and on v1.
+    const KINDS: [(&str, &str); 2] = [("cpu.weight", "100"), ("cpu.shares", "1024")];
+
+    /// `None` for a group that the CPU controller does not see.
+    pub fn read(group: &Path) -> Option<Self> {
+        let read = |(file, _): (&str, _)| {
+            Some(Self { file: file.into(), value: read_value(group.join(file))? })
+        };
+        Self::KINDS.into_iter().find_map(read)
+    }
+
+    pub fn is_default(&self) -> bool {
+        Self::KINDS.contains(&(&self.file, &self.value))
     }
 }
 

@@ -36,6 +36,10 @@ fn flags(lending: &Lending) -> u32 {
         | flag(lending.branch_barrier, lend_device::BRANCH_BARRIER)
 }
 
+pub fn lacks_flushing(lending: &Lending, means: Means) -> bool {
+    flags(lending) & !means.module.unwrap_or(0) & !lend_device::EXCLUSIVE_SIBLINGS != 0
+}
+
 /// Isolation that was asked for and cannot be given stops the lending that would need it.
 pub fn decide(
     topology: &Topology,
@@ -47,7 +51,7 @@ pub fn decide(
     let mut terms = Terms::default();
     let owned: CoreSet = allocation.primaries.iter().copied().collect();
     let lacking = flags(lending) & !means.module.unwrap_or(0);
-    if lacking & (lend_device::FLUSH_L1D | lend_device::BRANCH_BARRIER) != 0 {
+    if lacks_flushing(lending, means) {
         terms.closed |= owned;
         terms.notes.push(match means.module {
             Some(_) => "no core is lent, because this CPU has no branch barrier (IBPB)".into(),

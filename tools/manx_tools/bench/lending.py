@@ -19,6 +19,7 @@ from ..agent import Agent
 from ..node import ROOT, stop_with_parent
 
 PROGRAMS = ROOT / "build/bench"
+SERVICE_NS = 500_000
 MAX_SERVICE_CORES = 8
 MAX_P99_RATIO, MIN_IDLE_SHARE = 1.15, 0.90
 
@@ -71,7 +72,15 @@ class Comparison:
     def __init__(self, seconds: float, with_module: bool) -> None:
         self.seconds, self.with_module = seconds, with_module
         self.pacer, *self.cores = sorted(os.sched_getaffinity(0))[: MAX_SERVICE_CORES + 1]
-        self.steps = int(subprocess.check_output([PROGRAMS / "service"]))
+        self.steps = 10_000
+
+    def calibrate(self) -> None:
+        """Sizes a request as it really runs, alone and after a sleep, and not in a warm loop."""
+        for _ in range(3):
+            command = [PROGRAMS / "service", self.steps, self.seconds / 10, self.pacer, *self.cores]
+            output = subprocess.check_output(list(map(str, command)), input=b"\n")
+            _, cpu_ns, *latencies = output.split()
+            self.steps = max(1, round(self.steps * SERVICE_NS * len(latencies) / int(cpu_ns)))
 
     def _job(self, job: str, sharing: str) -> list[object]:
         idle_class = ["chrt", "--idle", 0] if sharing in (IDLE, IDLE_APART) else []
@@ -132,6 +141,7 @@ def compare(rounds: int, seconds: float, with_module: bool) -> list[Result]:
     for number in range(rounds):
         if sys.stderr.isatty():
             print(f"lending: round {number + 1} of {rounds}", end="\r", file=sys.stderr)
+        comparison.calibrate()
         table.append([comparison.measure(*case) for case in cases])
     return [median_of(column) for column in zip(*table, strict=True)]
 

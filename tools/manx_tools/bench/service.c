@@ -3,8 +3,7 @@
  *
  * Each worker has a core and a queue. Requests arrive at random, whatever the backlog, and each is
  * a fixed amount of work over a table that fits in L2. It starts at a line of input, and prints the
- * workers' CPU time and then every latency, in nanoseconds. With no arguments it prints how many
- * steps take 500 us.
+ * workers' CPU time and then every latency, in nanoseconds.
  */
 #include <err.h>
 #include <math.h>
@@ -58,23 +57,6 @@ static void work(struct worker *worker, long count)
     worker->result = value;
 }
 
-static long calibrate(void)
-{
-    static struct worker worker;
-    const long trial = 30000;
-    int64_t best_ns = INT64_MAX;
-
-    fill(&worker);
-    for (int i = 0; i < 300; i++) {
-        int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
-
-        work(&worker, trial);
-        int64_t took_ns = clock_ns(CLOCK_MONOTONIC) - began_ns;
-        best_ns = took_ns < best_ns ? took_ns : best_ns;
-    }
-    return trial * SERVICE_NS / best_ns;
-}
-
 static void *serve(void *argument)
 {
     struct worker *worker = argument;
@@ -117,7 +99,7 @@ static void pace(struct worker *workers, int count, size_t requests)
 int main(int argc, char **argv)
 {
     if (argc < 5)
-        return printf("%ld\n", calibrate()) < 0;
+        errx(2, "usage: service STEPS SECONDS PACER_CPU WORKER_CPU...");
     int count = argc - 4;
     size_t requests = (size_t)(atof(argv[2]) * 1e9 * LOAD / SERVICE_NS) * (size_t)count;
     struct worker *workers = calloc((size_t)count, sizeof(*workers));

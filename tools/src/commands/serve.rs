@@ -54,7 +54,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let (agent, sockets) = find_agent(&config, options.config, options.sysroot, &data_dir)?;
     let served = Tenant::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
         .map_err(NodeError::from)
-        .and_then(|tenant| manx_faas::node::serve(config, &data_dir, Arc::new(tenant)));
+        .and_then(|tenant| manx_faas::node::serve_in(config, &data_dir, Arc::new(tenant)));
     let stopped = agent.map_or(Ok(()), Agent::stop);
     served?;
     Ok(stopped?)
