@@ -6,9 +6,11 @@ from rig import Rig
 from manx_tools.guest import kernels
 from manx_tools.guest.machine import Guest
 
-# Warnings or worse that a test causes on purpose, and that say nothing about the module.
+# What the tests cause on purpose, and what a kernel says of an emulator's uneven time.
 EXPECTED = re.compile(
-    r"taints kernel|tainting kernel|no longer affine|subsys name 'cpuset'|hrtimer: interrupt took"
+    "taints kernel|tainting kernel|no longer affine|subsys name 'cpuset'"
+    "|hrtimer: interrupt took|clocksource: |increased min_delta_ns|RT throttling"
+    "|DL replenish lagged"
 )
 TROUBLE = re.compile(r"WARNING:|BUG:|Oops|Call Trace|KASAN")
 

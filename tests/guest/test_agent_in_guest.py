@@ -361,7 +361,6 @@ def on_host_root(host):
     host.run("mount --make-rslave /host; umount -l /host")
 
 
-@pytest.mark.full
 def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_host_root):
     def monitor(command):
         host.run(f"echo '{command}' >/tmp/monitor")

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -47,7 +47,32 @@ def stop_with_parent() -> None:
     _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-class Node:
+class Daemon:
+    """A `manx` process that logs to a file."""
+
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    def _await_start(self, is_ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"manx did not start:\n{self.log.read_text()}")
+            time.sleep(0.005)
+
+    def stop(self) -> int:
+        self.process.terminate()
+        return self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+class Node(Daemon):
     """A server with its data, configuration and log under `folder`."""
 
     def __init__(
@@ -70,25 +95,10 @@ class Node:
             self.process = subprocess.Popen(
                 self._command, stderr=log, process_group=0, preexec_fn=stop_with_parent
             )
-        deadline = time.monotonic() + START_SECONDS
-        while not url_file.exists():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
-                raise RuntimeError(f"the server did not start:\n{self.log.read_text()}")
-            time.sleep(0.005)
+        self._await_start(url_file.exists)
         self.url = url_file.read_text().strip()
         self.port = urlsplit(self.url).port or 0
         self.key = (self.data_dir / "auth").read_text().strip()
-
-    def stop(self) -> int:
-        self.process.terminate()
-        return self.process.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def request(self, method: str, path: str, body: object = None, key: str | None = None) -> Reply:
         """Sends bytes as they are and anything else as JSON. An empty key sends none."""

@@ -129,7 +129,7 @@ impl Roster {
                 false,
             ));
         }
-        self.absent.clear();
+        let was_absent = std::mem::take(&mut self.absent);
         for (rule, terms) in config.rules() {
             let matches = match rule.selector {
                 Selector::Pid(pid) => {
@@ -150,7 +150,12 @@ impl Roster {
                 }
                 _ => discovery::find_groups(trees, rule),
             };
-            self.absent.extend(matches.is_empty().then(|| rule.label()));
+            if matches.is_empty() {
+                if !was_absent.contains(&rule.label()) {
+                    tracing::info!("nothing matches {} at present", rule.label());
+                }
+                self.absent.push(rule.label());
+            }
             let kind = terms.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
             let is_domain = matches!(rule.selector, Selector::Domain(_));
             found.extend(matches.into_iter().map(|one| (one, kind.clone(), is_domain)));
