@@ -119,7 +119,14 @@ impl Scene<'_> {
             if !workload.is_primary() {
                 continue;
             }
-            let demand = demand(workload);
+            let is_alone = workloads.len() == 1 && requests.housekeeping.is_empty();
+            let demand = match demand(workload) {
+                // With nobody to keep off its siblings, a server is faster on separate cores.
+                Demand::Count(count) if is_alone && workload.is_tenant() => {
+                    Demand::Exactly(reach.allowed.iter().take(count).collect())
+                }
+                demand => demand,
+            };
             // A machine that is starting has had the rest until its vCPUs appeared.
             let is_kept = matches!(demand, Demand::Count(count) if workload.cores.len() <= count);
             let previous = if is_kept { workload.cores } else { CoreSet::default() };

@@ -8,7 +8,7 @@ use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
 use manx_faas::node::NodeError;
 use manx_runtime::agent::{self, Agent, AgentError, Client, SOCKET_FILE, Tenant, system_socket};
-use manx_runtime::journal::Journal;
+use manx_runtime::journal::{Journal, JournalError};
 
 use super::agent::loader;
 
@@ -75,7 +75,11 @@ fn find_agent(
             tracing::warn!("that agent's configuration decides which work is Primary or Harvest");
         }
         if Journal::exists_in(&state_dir)? {
-            Journal::open(&state_dir)?.restore()?;
+            match Journal::open(&state_dir) {
+                // The system's agent may keep its own journal in this folder.
+                Err(JournalError::InUse(_)) => {}
+                opened => drop(opened?.restore()?),
+            }
         }
         return Ok((None, vec![system]));
     }
