@@ -14,7 +14,7 @@ import pytest
 from support import ECHO, eventually, manx
 
 from manx_tools.agent import Agent
-from manx_tools.node import MANX
+from manx_tools.node import MANX, Node
 from manx_tools.processes import cpu_seconds, descendants
 
 ALLOWED = os.sched_getaffinity(0)
@@ -233,6 +233,19 @@ def test_a_server_moves_to_a_later_agent_and_takes_the_terms_of_its_rule(
     eventually(lambda: agent.status()["notes"] == [])
     agent.stop()
     eventually(lambda: node.metric("manx_cores") == len(ALLOWED))
+
+
+def test_a_server_starts_in_the_folder_of_the_system_agents_journal(
+    start, start_agent, tmp_path, monkeypatch
+):
+    harvest = start(SPIN)
+    agent = start_agent(f"harvest = [{{ pid = {harvest.pid} }}]")
+    monkeypatch.setenv("MANX_AGENT_SOCKET", str(agent.socket))
+    (tmp_path / "node").mkdir()
+    (tmp_path / "node/data").symlink_to(agent.state_dir)
+    assert (agent.state_dir / "agent-journal.json").exists()
+    with Node(tmp_path / "node"):
+        assert os.sched_getscheduler(harvest.pid) == os.SCHED_IDLE
 
 
 def test_an_embedded_agent_manages_only_what_it_is_told_to(start, start_node):

@@ -1,6 +1,7 @@
 """`manx agent` on sysroots: what it would do, and what it refuses."""
 
 import json
+import socket
 import subprocess
 from pathlib import Path
 
@@ -181,6 +182,16 @@ def test_a_server_with_a_sysroot_plans_on_that_machine(tmp_path):
         finally:
             server.terminate()
     assert [core["node"] for core in json.loads(status)["cores"]] == ([0] * 4 + [1] * 4) * 2
+
+
+def test_a_lone_servers_capped_cores_are_not_siblings(tmp_path):
+    two_sockets(tmp_path)
+    request = {"request": "cores", "name": "functions", "allowed": "0-15", "at_most": 2}
+    agent = Agent(tmp_path / "agent", "lending.module = false", "--sysroot", str(tmp_path))
+    with agent, socket.socket(socket.AF_UNIX) as link:
+        link.connect(str(agent.socket))
+        link.sendall(json.dumps({"version": 1, **request}).encode() + b"\n")
+        assert json.loads(link.recv(4096))["cores"]["cores"] == "0-1"
 
 
 def test_a_journal_of_the_first_format_is_restored_in_its_own_boot_only(tmp_path):

@@ -1,9 +1,11 @@
 //! The one source of cores. Whatever runs work asks an allocator, and asks again as it goes.
 
-use std::fmt;
+use std::{fmt, io};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+
+use crate::CoreSet;
+use crate::hardware::thread;
 
 const SHORTEST_SLICE_NS: u64 = 100_000;
 
@@ -32,6 +34,12 @@ pub struct CoreRequest {
     pub at_most: Option<usize>,
 }
 
+impl CoreRequest {
+    pub(crate) fn take_from(self, cores: CoreSet) -> Vec<CoreId> {
+        cores.iter().take(self.at_most.unwrap_or(usize::MAX).max(1)).collect()
+    }
+}
+
 pub trait CoreAllocator: Send + Sync {
     /// The cores that the tenant may use from now on: at least one, in ascending order.
     ///
@@ -46,20 +54,20 @@ pub struct AffinityAllocator;
 
 impl CoreAllocator for AffinityAllocator {
     fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError> {
-        let mask = sched_getaffinity(Pid::this()).map_err(CoreError::Read)?;
-        let allowed = (0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true));
-        Ok(allowed.map(CoreId).take(request.at_most.unwrap_or(usize::MAX).max(1)).collect())
+        let allowed = thread::affinity(Pid::this().as_raw());
+        Ok(request.take_from(allowed.map_err(|error| CoreError::Read(errno_of(&error)))?))
     }
 }
 
 /// Confines a thread, and what it starts from then on, to `cores`.
 pub fn confine(pid: Pid, cores: &[CoreId]) -> Result<(), CoreError> {
-    let mut mask = CpuSet::new();
-    cores
-        .iter()
-        .try_for_each(|core| mask.set(core.0))
-        .and_then(|()| sched_setaffinity(pid, &mask))
-        .map_err(|source| CoreError::Confine { pid, cores: cores.to_vec(), source })
+    thread::set_affinity(pid.as_raw(), cores.iter().copied().collect()).map_err(|error| {
+        CoreError::Confine { pid, cores: cores.to_vec(), source: errno_of(&error) }
+    })
+}
+
+fn errno_of(error: &io::Error) -> nix::Error {
+    nix::Error::from_raw(error.raw_os_error().unwrap_or(0))
 }
 
 /// Lets the calling thread, and threads that it starts, take a core from a running task as soon as

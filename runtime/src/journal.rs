@@ -57,6 +57,12 @@ pub struct Restored {
     pub failures: Vec<String>,
 }
 
+impl Restored {
+    pub(crate) fn log_failures(&self) {
+        self.failures.iter().for_each(|failure| tracing::warn!("{failure}"));
+    }
+}
+
 #[derive(Debug)]
 pub struct Journal {
     path: PathBuf,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::AgentError;
 use super::notes::Notes;
 use super::plan::{Plan, Scene};
-use super::roster::{Roster, Workload};
+use super::roster::Roster;
 use super::status::Sampler;
 use crate::CoreSet;
 use crate::allocation::Allocation;
@@ -38,12 +38,6 @@ pub(super) struct Engine {
     is_embedded: bool,
     began: Instant,
     is_unsaved: bool,
-}
-
-fn log(restored: &Restored) {
-    for failure in &restored.failures {
-        tracing::warn!("{failure}");
-    }
 }
 
 impl Engine {
@@ -87,11 +81,9 @@ impl Engine {
 
     /// An embedded agent with only its server to manage has nothing to do between requests.
     pub fn is_dormant(&self) -> bool {
-        self.has_only_tenants() && self.config.rules().next().is_none() && !self.adopts_batch_jobs()
-    }
-
-    pub fn has_only_tenants(&self) -> bool {
-        self.roster.workloads.iter().all(Workload::is_tenant)
+        self.roster.has_only_tenants()
+            && self.config.rules().next().is_none()
+            && !self.adopts_batch_jobs()
     }
 
     /// Takes the module up when it appears, and lets it go when the configuration says so.
@@ -156,13 +148,10 @@ impl Engine {
         let listed_ns = lend_device::now_ns();
         let gone = self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.retire(gone);
-        if is_watched || !self.has_only_tenants() {
+        if is_watched || !self.roster.has_only_tenants() {
             self.roster.follow(self.topology.online, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
             });
-        }
-        if self.has_only_tenants() {
-            self.roster.workloads.iter_mut().for_each(|tenant| tenant.adopted_terms = None);
         }
         self.sampler.sample(&self.topology, self.device.as_ref());
 
@@ -205,7 +194,7 @@ impl Engine {
                 self.leftovers.push(record);
             }
         }
-        log(&restored);
+        restored.log_failures();
     }
 
     fn save(&mut self, journal: &Journal) -> Result<(), journal::JournalError> {
@@ -249,7 +238,7 @@ impl Engine {
         let records = records.filter(Record::has_changed_anything).chain(self.leftovers).collect();
         let mut restored = Restored::default();
         journal.save(&journal::undo_all(records, &mut restored))?;
-        log(&restored);
+        restored.log_failures();
         Ok(restored.failures.len())
     }
 

@@ -133,7 +133,7 @@ impl Agent {
         if !restored.changes.is_empty() {
             tracing::info!("undid {} changes that the last agent left", restored.changes.len());
         }
-        restored.failures.iter().for_each(|failure| tracing::warn!("{failure}"));
+        restored.log_failures();
         engine.leftovers = leftovers;
 
         let now = Instant::now();
@@ -233,7 +233,7 @@ impl Service {
             Request::Status => {
                 let was_watched = Instant::now() < self.watched_until;
                 self.watched_until = Instant::now() + WATCH;
-                if !was_watched && self.engine.has_only_tenants() {
+                if !was_watched && self.engine.roster.has_only_tenants() {
                     // Nothing has been measuring, and a rate takes two looks.
                     self.round();
                     std::thread::sleep(ROUND / 2);

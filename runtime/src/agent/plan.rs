@@ -1,6 +1,7 @@
 //! One round of decisions: cores for everyone, the guards' restraint, and the changes they mean.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::roster::{Kind, Workload};
@@ -32,6 +33,12 @@ pub(super) struct Plan {
     /// In the order of the workloads.
     pub changes: Vec<Vec<Change>>,
     pub notes: BTreeSet<String>,
+}
+
+/// Where a workload is in the cgroup trees.
+struct Place {
+    scheduling_group: Option<PathBuf>,
+    cpuset: Option<PathBuf>,
 }
 
 fn demand(workload: &Workload) -> Demand {
@@ -69,13 +76,25 @@ impl Scene<'_> {
         }
         plan.notes.extend(shortages(&primaries));
 
-        plan.changes = self.idle(workloads);
+        let places: Vec<_> = workloads.iter().map(|workload| self.place(workload)).collect();
+        plan.changes = self.idle(workloads, &places);
         for (index, reach) in reaches.iter().enumerate() {
             if workloads[index].is_harvest() {
-                workloads[index].cores =
-                    self.harvest_cores(&workloads[index], reach, workloads, &terms, &mut plan);
+                workloads[index].cores = self.harvest_cores(
+                    &workloads[index],
+                    reach,
+                    workloads.iter().zip(&places),
+                    &terms,
+                    &mut plan,
+                );
             }
-            self.confine(workloads, index, reach, &mut plan.changes[index]);
+            let holds_others = workloads[index].source().path().is_some_and(|outer| {
+                let mut others = places.iter().enumerate().filter(|&(at, _)| at != index);
+                others.any(|(_, other)| {
+                    other.cpuset.as_ref().is_some_and(|inner| inner.starts_with(outer))
+                })
+            });
+            self.confine(&mut workloads[index], holds_others, reach, &mut plan.changes[index]);
         }
         plan.notes.extend(terms.notes.into_iter().filter(|_| has_harvest));
         plan.notes.extend(
@@ -98,6 +117,17 @@ impl Scene<'_> {
                 Reach { allowed: tenancy.allowed & self.topology.online, ..Reach::default() }
             }
             _ => workload.custody.reach(self.topology, self.trees),
+        }
+    }
+
+    fn place(&self, workload: &Workload) -> Place {
+        let (custody, path) = (&workload.custody, workload.source().path());
+        Place {
+            scheduling_group: workload
+                .is_primary()
+                .then(|| custody.scheduling_group(self.trees))
+                .flatten(),
+            cpuset: path.map(Into::into).or_else(|| custody.cpuset_of_threads()),
         }
     }
 
@@ -173,22 +203,22 @@ impl Scene<'_> {
         restraint
     }
 
-    fn harvest_cores(
+    fn harvest_cores<'w>(
         &self,
         harvest: &Workload,
         reach: &Reach,
-        all: &[Workload],
+        all: impl Iterator<Item = (&'w Workload, &'w Place)>,
         terms: &Terms,
         plan: &mut Plan,
     ) -> CoreSet {
         let (name, reach) = (harvest.name(), reach.suitable());
         let mut barred = CoreSet::default();
         let is_software = self.means.module.is_none();
-        for primary in
-            all.iter().filter(|other| is_software && other.is_primary() && other.cores.meets(reach))
+        for (primary, place) in
+            all.filter(|(other, _)| is_software && other.is_primary() && other.cores.meets(reach))
         {
-            let yields = match primary.custody.scheduling_group(self.trees) {
-                Some(group) => harvest.custody.yields_to(&group, self.trees, self.has_autogroups),
+            let yields = match &place.scheduling_group {
+                Some(group) => harvest.custody.yields_to(group, self.trees, self.has_autogroups),
                 None => self.trees.cpu.is_some() || !self.has_autogroups,
             };
             if !yields {
@@ -215,15 +245,16 @@ impl Scene<'_> {
         cores
     }
 
-    fn idle(&self, workloads: &mut [Workload]) -> Vec<Vec<Change>> {
+    fn idle(&self, workloads: &mut [Workload], places: &[Place]) -> Vec<Vec<Change>> {
         let top = self.trees.cpu.as_ref().map(|top| top.path());
-        let group_of = |primary: &Workload| match primary.source().path() {
+        let group_of = |(primary, place): (&Workload, &Place)| match primary.source().path() {
             Some(path) => Some(top?.join(path)),
-            None => primary.custody.scheduling_group(self.trees),
+            None => place.scheduling_group.clone(),
         };
         let primaries: Vec<_> = workloads
             .iter()
-            .filter(|workload| workload.is_primary())
+            .zip(places)
+            .filter(|(workload, _)| workload.is_primary())
             .filter_map(group_of)
             .collect();
         let idle = |workload: &mut Workload| {
@@ -241,28 +272,20 @@ impl Scene<'_> {
 
     fn confine(
         &self,
-        workloads: &mut [Workload],
-        index: usize,
+        workload: &mut Workload,
+        holds_others: bool,
         reach: &Reach,
         changes: &mut Vec<Change>,
     ) {
-        let workload = &workloads[index];
         if workload.is_tenant() {
             return;
         }
-        let is_inside = |other: &Workload| {
-            let group =
-                other.source().path().map(Into::into).or_else(|| other.custody.cpuset_of_threads());
-            group
-                .zip(workload.source().path())
-                .is_some_and(|(inner, outer)| inner.starts_with(outer))
-        };
-        // A cpuset would bind others' threads too, and would make libvirt's own pinning fail.
-        let may_use_cpuset = !workload.is_domain
-            && workload.source().path().is_some()
-            && !workloads.iter().enumerate().any(|(at, other)| at != index && is_inside(other));
 
-        let Workload { custody, cores, .. } = &mut workloads[index];
+        // A cpuset would bind others' threads too, and would make libvirt's own pinning fail.
+        let may_use_cpuset =
+            !workload.is_domain && workload.source().path().is_some() && !holds_others;
+
+        let Workload { custody, cores, .. } = workload;
         let (cpuset, online) = (
             Some(*cores).filter(|cores| may_use_cpuset && !cores.is_empty()),
             self.topology.online,

@@ -12,7 +12,7 @@ use crate::hardware::cgroup::Trees;
 use crate::hardware::thread::{self, Thread, Tid};
 use crate::harvest::change::Change;
 use crate::harvest::custody::Custody;
-use crate::harvest::discovery::{self, Found, Source};
+use crate::harvest::discovery::{self, Found, Source, Survey};
 use crate::harvest::guard::Guard;
 use crate::harvest::record::Record;
 
@@ -100,6 +100,10 @@ impl Workload {
 }
 
 impl Roster {
+    pub fn has_only_tenants(&self) -> bool {
+        self.workloads.iter().all(Workload::is_tenant)
+    }
+
     /// Fixes what each pid in a new configuration means, so that a reused one is never taken.
     pub fn resolve_pids(&mut self, config: &AgentConfig) -> Result<(), String> {
         let mut processes = BTreeMap::new();
@@ -129,6 +133,7 @@ impl Roster {
                 false,
             ));
         }
+        let survey = Survey::new(trees);
         let was_absent = std::mem::take(&mut self.absent);
         for (rule, terms) in config.rules() {
             let matches = match rule.selector {
@@ -148,7 +153,7 @@ impl Roster {
                         .into_iter()
                         .collect()
                 }
-                _ => discovery::find_groups(trees, rule),
+                _ => survey.find_groups(rule),
             };
             if matches.is_empty() {
                 if !was_absent.contains(&rule.label()) {
@@ -187,7 +192,7 @@ impl Roster {
                     && std::mem::discriminant(&known.kind) == std::mem::discriminant(&kind)
             };
             let mut workload = match before.iter().position(is_same) {
-                Some(position) => Workload { kind, ..before.swap_remove(position) },
+                Some(position) => Workload { kind, is_domain, ..before.swap_remove(position) },
                 None => Workload {
                     kind,
                     is_domain,
@@ -205,6 +210,9 @@ impl Roster {
             };
             workload.custody.record.name = name;
             self.workloads.push(workload);
+        }
+        if self.has_only_tenants() {
+            self.workloads.iter_mut().for_each(|tenant| tenant.adopted_terms = None);
         }
         before.into_iter().map(|gone| gone.custody.record).collect()
     }

@@ -50,8 +50,7 @@ impl Tenant {
 
 impl CoreAllocator for Tenant {
     fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError> {
-        let granted = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(granted.iter().take(request.at_most.unwrap_or(usize::MAX).max(1)).collect())
+        Ok(request.take_from(*self.0.lock().unwrap_or_else(PoisonError::into_inner)))
     }
 }
 

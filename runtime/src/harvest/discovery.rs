@@ -1,5 +1,6 @@
 //! Finds the work that a rule names, and its threads.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,8 @@ use crate::hardware::{folders_in, name_of};
 
 /// Slices nest, but not without end.
 const MAX_DEPTH: usize = 8;
+/// A domain's group may hold a few helpers besides QEMU, whose threads all have its arguments.
+const MAX_THREADS_ASKED: usize = 8;
 
 /// One life of a workload. A restarted unit or a reused pid is a different source.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -101,40 +104,39 @@ fn family(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
     members.into_iter().collect()
 }
 
-/// The groups that a rule names. A rule with a pid names none.
-pub fn find_groups(trees: &Trees, rule: &Rule) -> Vec<Found> {
-    let (Selector::Cgroup(text) | Selector::Unit(text) | Selector::Domain(text)) = &rule.selector
-    else {
-        return Vec::new();
-    };
-    let pattern = WildMatch::new(text);
-    let mut found: Vec<Found> = Vec::new();
-    for tree in trees.searched() {
-        let named = |folder: PathBuf, name: Option<String>| Some((name?, folder));
-        let matches: Vec<_> = match &rule.selector {
-            Selector::Cgroup(_) => expand(tree, text)
-                .into_iter()
-                .filter_map(|folder| {
-                    Some((folder.strip_prefix(tree).ok()?.to_str()?.to_owned(), folder))
-                })
-                .collect(),
-            Selector::Unit(_) => units(tree, MAX_DEPTH)
-                .into_iter()
-                .filter_map(|folder| {
-                    let name =
-                        Some(name_of(&folder).to_owned()).filter(|name| pattern.matches(name));
-                    named(folder, name)
-                })
-                .collect(),
-            _ => units(tree, MAX_DEPTH)
-                .into_iter()
-                .filter_map(|folder| {
-                    let name = domain_in(&folder).filter(|name| pattern.matches(name));
-                    named(folder, name)
-                })
-                .collect(),
+/// One look at the cgroup trees. However many rules ask, the slices are walked once.
+pub struct Survey<'a> {
+    trees: &'a Trees,
+    units: OnceCell<Vec<Named<'a>>>,
+    domains: OnceCell<Vec<Named<'a>>>,
+}
+
+#[derive(Clone)]
+struct Named<'a> {
+    name: String,
+    tree: &'a Path,
+    folder: PathBuf,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(trees: &'a Trees) -> Self {
+        Self { trees, units: OnceCell::new(), domains: OnceCell::new() }
+    }
+
+    /// The groups that a rule names. A rule with a pid names none.
+    pub fn find_groups(&self, rule: &Rule) -> Vec<Found> {
+        let among = |all: &[Named<'a>], text: &str| {
+            let pattern = WildMatch::new(text);
+            all.iter().filter(|one| pattern.matches(&one.name)).cloned().collect()
         };
-        for (own_name, folder) in matches {
+        let (text, matches): (_, Vec<_>) = match &rule.selector {
+            Selector::Cgroup(text) => (text, self.groups(text)),
+            Selector::Unit(text) => (text, among(self.units(), text)),
+            Selector::Domain(text) => (text, among(self.domains(), text)),
+            Selector::Pid(_) => return Vec::new(),
+        };
+        let mut found: Vec<Found> = Vec::new();
+        for Named { name: own_name, tree, folder } in matches {
             let name = match &rule.name {
                 Some(name) if text.contains(['*', '?']) => format!("{name}/{own_name}"),
                 Some(name) => name.clone(),
@@ -146,8 +148,32 @@ pub fn find_groups(trees: &Trees, rule: &Rule) -> Vec<Found> {
                 found.push(Found { name, source });
             }
         }
+        found
     }
-    found
+
+    fn groups(&self, pattern: &str) -> Vec<Named<'a>> {
+        let of_tree = |tree| {
+            expand(tree, pattern).into_iter().filter_map(move |folder| {
+                Some(Named { name: folder.strip_prefix(tree).ok()?.to_str()?.into(), tree, folder })
+            })
+        };
+        self.trees.searched().flat_map(of_tree).collect()
+    }
+
+    fn units(&self) -> &[Named<'a>] {
+        let of_tree = |tree| {
+            let named =
+                move |folder: PathBuf| Named { name: name_of(&folder).into(), tree, folder };
+            units(tree, MAX_DEPTH).into_iter().map(named)
+        };
+        self.units.get_or_init(|| self.trees.searched().flat_map(of_tree).collect())
+    }
+
+    fn domains(&self) -> &[Named<'a>] {
+        let rename =
+            |unit: &Named<'a>| Some(Named { name: domain_in(&unit.folder)?, ..unit.clone() });
+        self.domains.get_or_init(|| self.units().iter().filter_map(rename).collect())
+    }
 }
 
 /// The groups of running `manx batch` jobs.
@@ -195,7 +221,7 @@ fn domain_in(folder: &Path) -> Option<String> {
     let machine = with_systemd.or(group.strip_suffix(".libvirt-qemu"))?;
     let (id, short_name) = machine.strip_prefix("qemu-")?.split_once('-')?;
     id.parse::<u32>().ok()?;
-    let mut members = cgroup::threads_below(folder).into_iter().take(MAX_DEPTH);
+    let mut members = cgroup::threads_below(folder).into_iter().take(MAX_THREADS_ASKED);
     let full_name = members.find_map(|tid| guest_name(&thread::arguments(tid)));
     Some(full_name.unwrap_or_else(|| short_name.to_owned()))
 }
