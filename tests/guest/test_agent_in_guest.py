@@ -369,7 +369,8 @@ def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_h
     host.run(
         "head -c 65536 /dev/zero >/tmp/firmware; rm -f /tmp/monitor; mkfifo /tmp/monitor\n"
         "printf '\\353\\376' | dd of=/tmp/firmware bs=1 seek=65520 conv=notrunc\n"
-        "insmod /manx_lend.ko; echo 50000 >/sys/module/manx_lend/parameters/signal_grace_us"
+        # The grace is in real time, and an emulated QEMU takes thousands of times longer to pause.
+        "insmod /manx_lend.ko; echo 1000000 >/sys/module/manx_lend/parameters/signal_grace_us"
     )
     qemu = host.rig.background(
         f"echo $$ >'{host.domain(1, 'batch1')}/cgroup.procs'\n"
@@ -380,6 +381,9 @@ def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_h
     web = host.rig.server(cgroup=host.domain(2, "web"))
     host.start_agent(MACHINES.replace("batch*", "batch_1"))
     eventually(lambda: host.workloads().get("batch_1", {}).get("vcpus") == 2, seconds=200)
+    # Until the machine runs, its vCPUs take the lock that the monitor needs.
+    monitor("info status")
+    eventually(lambda: "VM status: running" in host.run("cat /tmp/qemu.log"), seconds=300)
     vcpu = int(host.run(f"grep -l 'CPU 0/KVM' /proc/{qemu}/task/*/comm").split("/")[4])
     host.run(f"taskset -pc 2 {vcpu}")
     eventually(lambda: host.rig.stats(2).tid == vcpu, seconds=60)
