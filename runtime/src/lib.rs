@@ -11,4 +11,4 @@ pub mod harvest;
 pub mod journal;
 
 pub use core_set::CoreSet;
-pub use hardware::cgroup;
+pub use hardware::{cgroup, limit_group};

@@ -229,6 +229,11 @@ impl Service {
     }
 
     fn answer(&mut self, peer: Peer, request: Request) -> Result<Reply, String> {
+        // Where a server cannot hide this socket from its functions, they are kept out here.
+        if self.engine.roster.tenants.values().any(|(tenant, _)| tenant.may_have_started(peer.pid))
+        {
+            return Err("what a function server starts may not use the agent".into());
+        }
         match request {
             Request::Status => {
                 let was_watched = Instant::now() < self.watched_until;

@@ -3,6 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use nix::errno::Errno;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
 use super::folders_in;
 use super::thread::{self, Tid};
 
@@ -14,7 +18,10 @@ pub enum CgroupError {
     Refused { operation: &'static str, path: PathBuf, source: io::Error },
 }
 
-fn refused(operation: &'static str, path: &Path) -> impl FnOnce(io::Error) -> CgroupError {
+pub(super) fn refused(
+    operation: &'static str,
+    path: &Path,
+) -> impl FnOnce(io::Error) -> CgroupError {
     let path = path.to_owned();
     move |source| CgroupError::Refused { operation, path, source }
 }
@@ -77,6 +84,20 @@ pub(crate) fn threads_below(group: &Path) -> Vec<Tid> {
     threads
 }
 
+/// The group that `/proc/PID/cgroup` names for a v1 controller, or with "" for the v2 tree.
+pub(super) fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
+    membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|name| name == controller).then(|| path.trim_start_matches('/'))
+    })
+}
+
+/// Whether a group that is named for this process id was left by an owner that has ended.
+pub(crate) fn is_abandoned(owner: &str) -> bool {
+    let is_gone = |pid| pid == Pid::this() || kill(pid, None) == Err(Errno::ESRCH);
+    owner.parse().map(Pid::from_raw).is_ok_and(is_gone)
+}
+
 /// Never creates the file. The newline lets an empty value reach the kernel.
 pub(crate) fn write_setting(path: &Path, value: &str) -> io::Result<()> {
     let mut file = fs::File::options().write(true).truncate(true).open(path)?;
@@ -115,14 +136,8 @@ impl CpuGroup {
 
     /// The group of this tree that `membership`, the text of `/proc/PID/cgroup`, names.
     pub fn named_in(&self, membership: &str) -> Option<Self> {
-        membership.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let is_this_tree = match self.version {
-                Version::V1 => controllers.split(',').any(|controller| controller == "cpu"),
-                Version::V2 => controllers.is_empty(),
-            };
-            is_this_tree.then(|| self.child(path.trim_start_matches('/')))
-        })
+        let controller = if self.version == Version::V1 { "cpu" } else { "" };
+        path_in(membership, controller).map(|path| self.child(path))
     }
 
     pub fn path(&self) -> &Path {

@@ -2,6 +2,7 @@
 
 pub mod cgroup;
 pub mod lend_device;
+pub mod limit_group;
 pub mod thread;
 pub mod topology;
 

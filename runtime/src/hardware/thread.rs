@@ -109,6 +109,10 @@ pub fn process_of(tid: Tid) -> Option<Tid> {
     status_field(tid, "Tgid")?.parse().ok()
 }
 
+pub fn parent_of(tid: Tid) -> Option<Tid> {
+    status_field(tid, "PPid")?.parse().ok()
+}
+
 /// The numbers of the NUMA nodes whose memory the thread may use.
 pub fn memory_nodes(tid: Tid) -> Option<CoreSet> {
     status_field(tid, "Mems_allowed_list")?.parse().ok()

@@ -73,6 +73,20 @@ impl Source {
         now.as_ref() == Some(self)
     }
 
+    /// True of a process's descendants, and of one that has ended and so cannot be traced. Zero
+    /// stands for a process outside this pid namespace.
+    pub fn may_have_started(&self, other: Tid) -> bool {
+        let Self::Process { pid, .. } = self else { return false };
+        let mut ancestor = other;
+        while ancestor != 0 {
+            match thread::parent_of(ancestor) {
+                Some(parent) if parent != *pid => ancestor = parent,
+                _ => return true,
+            }
+        }
+        false
+    }
+
     /// A process brings its descendants, and those of `known` threads that have been orphaned.
     pub fn threads(&self, known: impl Iterator<Item = (Tid, u64)>) -> BTreeMap<Tid, Thread> {
         let tids = match self {

@@ -6,11 +6,9 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use nix::errno::Errno;
-use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::cgroup::{CgroupError, CpuGroup};
+use crate::cgroup::{CgroupError, CpuGroup, is_abandoned};
 
 /// The owner's process id follows, so that a later job can tell a leftover from a live group.
 pub(super) const PREFIX: &str = "manx-batch-";
@@ -80,8 +78,7 @@ impl Drop for IdleGroup {
 /// Removes the empty groups of jobs whose owner was killed.
 fn remove_leftovers(top: &CpuGroup) {
     for name in top.child_names() {
-        let owner = name.strip_prefix(PREFIX).and_then(|pid| pid.parse().ok()).map(Pid::from_raw);
-        if owner.is_some_and(|pid| pid == Pid::this() || kill(pid, None) == Err(Errno::ESRCH)) {
+        if name.strip_prefix(PREFIX).is_some_and(is_abandoned) {
             let _ = top.child(&name).remove();
         }
     }
