@@ -53,12 +53,12 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG)
-	clang-format --dry-run -Werror $(NATIVE) faas/native/*.h $(BENCH) $(KMOD)
+	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD)
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
 	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh
-	node --check tests/client/drive.js
+	for script in faas/node/*.js tests/client/drive.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs
 bench-programs: $(BENCH:tools/manx_tools/bench/%.c=build/bench/%)

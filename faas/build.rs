@@ -2,8 +2,8 @@
 
 use std::{env, path::PathBuf};
 
-const SOURCES: [&str; 4] =
-    ["native/blocking.c", "native/python.c", "native/ring.c", "native/signals.c"];
+const SOURCES: [&str; 7] =
+    ["blocking", "environment", "library", "node", "python", "ring", "signals"];
 
 fn main() {
     println!("cargo::rerun-if-changed=native");
@@ -13,10 +13,10 @@ fn main() {
         .get_compiler()
         .to_command()
         .args(["-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-fvisibility=hidden"])
-        // Lazy binding lets programs other than Python load the library.
+        // Lazy binding lets Python and Node.js each load it without the other's functions.
         .args(["-shared", "-fPIC", "-Wl,-z,lazy", "-o"])
         .arg(out_dir.join("libmanx_handler.so"))
-        .args(SOURCES)
+        .args(SOURCES.map(|name| format!("native/{name}.c")))
         .args(["-ldl", "-lpthread"])
         .status()
         .expect("cannot run the C compiler");

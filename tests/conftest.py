@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 
@@ -17,19 +18,35 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
+@pytest.fixture(scope="session")
+def sharing(tmp_path_factory):
+    """The setting that lets functions see the tests' temporary folders."""
+    tmp_path_factory.getbasetemp().chmod(0o755)
+    return f"sandbox.writable = [{json.dumps(str(tmp_path_factory.getbasetemp()))}]\n"
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """Functions, which are other users, can write here."""
+    tmp_path.chmod(0o777)
+    return tmp_path
+
+
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
+def node(tmp_path_factory, sharing):
     """A node with default settings, shared by a module's tests."""
-    with TestNode(tmp_path_factory.mktemp("node")) as started:
+    with TestNode(tmp_path_factory.mktemp("node"), sharing) as started:
         yield started
 
 
 @pytest.fixture
-def start_node(tmp_path):
+def start_node(tmp_path, sharing):
     """Starts nodes of a test's own."""
     nodes = []
 
     def start(config="", python=sys.executable):
+        bom = "\ufeff" * config.startswith("\ufeff")
+        config = bom + sharing + config.removeprefix(bom)
         # The space and the colon would split a path in LD_PRELOAD.
         nodes.append(TestNode(tmp_path / f"node: {len(nodes)}", config, python))
         return nodes[-1]

@@ -11,8 +11,21 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from manx_tools.node import MANX, OWN, Node
+from manx_tools.processes import descendants
 
 ECHO = "def main(args):\n    return args\n"
+
+# Returns the value of the expression in its payload, or the name of the OSError that it raises.
+EVALUATE = """
+import ctypes, errno, getpass, glob, os, resource, socket, subprocess, tempfile, time
+import urllib.request
+libc = ctypes.CDLL(None, use_errno=True)
+def main(args):
+    try:
+        return [eval(args["do"], dict(globals()))]
+    except OSError as error:
+        return [type(error).__name__]
+"""
 
 # Marks its start with a file, and runs until another file appears.
 GATED = """
@@ -31,6 +44,9 @@ class TestNode(Node):
 
     def deploy(self, name, code, main="main", **fields):
         super().deploy(name, textwrap.dedent(code), main, **fields)
+
+    def evaluate(self, name, expression):
+        return self.result(name, {"do": expression})[0]
 
     def sequence(self, name, *components):
         return self.put(name, {"exec": {"kind": "sequence", "components": components}})
@@ -59,6 +75,12 @@ class TestNode(Node):
 
     def cli(self, *arguments, check=True):
         return manx(*arguments, check=check, env={"MANX_DATA_DIR": str(self.data_dir)})
+
+    def processes(self, program=None):
+        """Its descendants that are in a cell, apart from the keepers, by the host's ids."""
+        found = [pid for pid in descendants(self.process.pid) if is_alive(pid)]
+        inside = [pid for pid in found if len(ids := nested_ids(pid)) > 2 and ids[-1] != 1]
+        return [pid for pid in inside if program is None or read_proc(pid, "comm") == program]
 
     def crash(self):
         self.process.kill()
@@ -120,8 +142,18 @@ def zipped(files, links=None):
     return base64.b64encode(zip_bytes(files, links)).decode()
 
 
-def is_alive(pid):
+def read_proc(pid, name):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return Path(f"/proc/{pid}/{name}").read_text().strip()
     except OSError:
-        return False
+        return ""
+
+
+def is_alive(pid):
+    return read_proc(pid, "stat").rpartition(") ")[2][:1] not in ("", "Z")
+
+
+def nested_ids(pid):
+    """A process's id in each pid namespace, from this one inwards."""
+    lines = read_proc(pid, "status").splitlines()
+    return [int(each) for line in lines if line.startswith("NSpid:") for each in line.split()[1:]]

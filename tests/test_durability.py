@@ -172,7 +172,7 @@ def test_no_process_outlives_the_server(start_node, ending):
         node.invoke_later("forked", {"spin": True})
     eventually(lambda: node.metric("manx_handlers", state="held") == 2)
     family = descendants(node.process.pid)
-    assert len(family) == 10
+    assert len(node.processes()) == 9
     os.killpg(node.process.pid, ending)
     node.process.wait(10)
     eventually(lambda: not any(map(is_alive, family)), seconds=0 if ending == signal.SIGTERM else 5)

@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from support import ECHO, annotation, at_once, error_of, eventually, is_alive, texts
+from support import ECHO, annotation, at_once, error_of, eventually, is_alive, read_proc, texts
 
 from manx_tools.processes import descendants
 
@@ -83,7 +83,7 @@ def test_an_exception_leaves_its_traceback_and_the_handler(node):
 )
 def test_a_hang_ends_on_time_with_everything_it_started(node, hang):
     node.deploy("hangs", OBEDIENT, limits={"timeout": 400})
-    start = "print(subprocess.Popen(['sleep', '60'], start_new_session=True).pid)"
+    start = "subprocess.Popen(['sleep', '60'], start_new_session=True)"
     record = node.invoke("hangs", {"do": f"{start}\n{hang}"}).expect(502).json
     assert error_of(record) == (
         DEVELOPER,
@@ -91,7 +91,7 @@ def test_a_hang_ends_on_time_with_everything_it_started(node, hang):
     )
     assert annotation(record, "timeout") is True
     assert 400 <= record["duration"] < 2000
-    eventually(lambda: not is_alive(int(texts(record)[0].split()[1])))
+    eventually(lambda: not node.processes("sleep"))
 
 
 def test_spinning_calls_on_every_core_do_not_hold_up_another_action(one_core):
@@ -194,13 +194,17 @@ time.sleep(60)
     assert node.invoke("obedient").status == 200
 
 
-@pytest.mark.parametrize("generation", [0, 1, 2], ids=["root", "template", "handler"])
+@pytest.mark.parametrize(
+    "generation", range(6), ids=["outer", "root", "base", "keeper", "template", "handler"]
+)
 def test_the_node_recovers_when_an_idle_process_is_killed(start_node, generation):
     node = start_node()
-    node.deploy("echo", ECHO)
+    node.deploy("echo", f"import numpy\n{ECHO}")
     node.result("echo")
-    family = descendants(node.process.pid)
-    assert len(family) == 3
+    family = node.processes()[-1:]
+    while (parent := int(read_proc(family[0], "stat").split()[3])) != node.process.pid:
+        family.insert(0, parent)
+    assert len(family) == 6
     os.kill(family[generation], signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, family[generation:])))
     time.sleep(0.05)
@@ -237,13 +241,13 @@ for _ in range(3): os.wait()
 def test_orphans_that_nothing_waits_for_do_not_pile_up(node):
     node.deploy("litters", OBEDIENT)
     pid = node.result("litters", {"do": "os.system('true &' * 150)"})["pid"]
-    eventually(lambda: not is_alive(pid))
-    assert node.invoke("litters").status == 200
+    eventually(lambda: node.result("litters")["pid"] != pid)
 
 
 def test_a_functions_subprocess_ends_even_if_the_root_interpreter_is_killed(start_node):
     node = start_node()
     node.deploy("starts", OBEDIENT)
-    (pid,) = node.result("starts", {"do": "result = [subprocess.Popen(['sleep', '60']).pid]"})
+    node.result("starts", {"do": "subprocess.Popen(['sleep', '60'], start_new_session=True)"})
+    (pid,) = node.processes("sleep")
     os.kill(descendants(node.process.pid)[0], signal.SIGKILL)
     eventually(lambda: not is_alive(pid))

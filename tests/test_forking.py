@@ -7,7 +7,7 @@ import subprocess
 import threading
 
 import pytest
-from support import at_once, eventually, is_alive, pairs, texts
+from support import at_once, eventually, pairs, texts
 
 HANDLERS = 6
 
@@ -159,7 +159,8 @@ def test_a_shared_imports_helper_process_outlives_its_handlers(node):
     """
     node.deploy("helped", code, annotations=pairs(share_import="always"))
     node.invoke("helped", {"exit": True}).expect(502)
-    assert is_alive(node.result("helped")[0])
+    node.result("helped")
+    assert len(node.processes("sleep")) == 1
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from support import ECHO, annotation, at_once, eventually, is_alive
+from support import ECHO, annotation, at_once, eventually
 
 from manx_tools import burst
 from manx_tools.node import result_path
@@ -48,7 +48,7 @@ def test_handlers_grow_from_one_import_and_shrink_after_the_burst(start_node, tm
     }
     assert len(pids) == 40
     assert imports.read_text() == "x"
-    eventually(lambda: sum(map(is_alive, pids)) == 1)
+    eventually(lambda: len(node.processes()) == 2)
     assert node.result("sleeper")["pid"] in pids
 
 
@@ -172,11 +172,11 @@ def test_pinning_gives_each_running_call_one_core(start_node):
 
 def test_idle_actions_are_unloaded_to_fit_the_budget_oldest_first(start_node):
     node = start_node("[functions]\nmemory_budget_mib = 150")
-    pids = []
     for number in range(4):
         node.deploy(f"large{number}", f"\n    held = b'x' * 50 * 2**20{WORKER}")
-        pids.append(node.result(f"large{number}")["pid"])
-    eventually(lambda: list(map(is_alive, pids)) == [False, False, True, True])
+        node.result(f"large{number}")
+    eventually(lambda: len(node.processes()) == 4)
+    assert [node.metric("manx_handlers", action=f"large{n}") for n in range(4)] == [0, 0, 1, 1]
     assert annotation(node.invoke("large0").expect(200).json, "initTime") is not None
 
 
@@ -186,10 +186,12 @@ def test_old_revisions_and_unused_actions_leave_no_process(start_node):
     running = node.invoke_later("worker", {"sleep": 0.5})
     node.deploy("worker", ECHO)
     assert node.result("worker") == {}
-    old_pid = node.record(running)["response"]["result"]["pid"]
-    eventually(lambda: not is_alive(old_pid))
-    eventually(lambda: len(descendants(node.process.pid)) == 1)
-    eventually(lambda: not list(node.data_dir.glob("*/action-*")))
+    assert node.record(running)["response"]["success"]
+    assert list(node.data_dir.glob("*/code/*"))
+    eventually(lambda: not node.processes())
+    # The root interpreter, its parent, and a spare cell's keeper.
+    eventually(lambda: len(descendants(node.process.pid)) == 3)
+    eventually(lambda: not list(node.data_dir.glob("*/code/*")))
 
 
 def test_actions_take_turns_at_the_limit_of_handlers(start_node):

@@ -7,8 +7,6 @@ import time
 import pytest
 from support import at_once, eventually, texts
 
-from manx_tools.processes import descendants
-
 MIXED = """
     import os, time
     def main(args):
@@ -60,6 +58,6 @@ def test_mixed_load_with_faults(start_node, threads, seconds):
     calls = sum(at_once(client, range(24)))
     assert calls > 100
     assert node.get("activations?count=true").json == {"activations": calls}
-    eventually(lambda: len(descendants(node.process.pid)) == 1)
-    eventually(lambda: open_files() <= files_before + 2)
+    eventually(lambda: not node.processes())
+    eventually(lambda: open_files() <= files_before + 4)
     assert node.metric("manx_in_flight") == 0

@@ -90,6 +90,8 @@ if [[ $goal == test ]]; then
     need "clippy" rust-web-clippy cargo clippy --version
     need "rustfmt" rustfmt-web cargo fmt --version
     need "clang-format" clang-format clang-format --version
+    need "a C++ compiler" g++ c++ --version
+    need "Debian's Python" python3 test -x /usr/bin/python3
     need "ShellCheck" shellcheck shellcheck --version
     need "Node.js 18 or later, with npm" "nodejs npm" npm --version
 fi

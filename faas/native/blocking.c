@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <netdb.h>
 #include <poll.h>
+#include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <sys/epoll.h>
@@ -25,12 +26,16 @@
 
 /* Defines `name` so that the real function counts as blocked time when `will_wait` holds. */
 #define WRAP(type, name, parameters, arguments, will_wait)                                         \
+    WRAP_AFTER((void)0, type, name, parameters, arguments, will_wait)
+
+#define WRAP_AFTER(first, type, name, parameters, arguments, will_wait)                            \
     EXPORTED type name parameters                                                                  \
     {                                                                                              \
         static type(*_Atomic real) parameters;                                                     \
         if (real == NULL)                                                                          \
             real = dlsym(RTLD_NEXT, #name);                                                        \
         int saved_errno = errno;                                                                   \
+        first;                                                                                     \
         bool blocks = ring_in_call() && (will_wait);                                               \
         errno = saved_errno;                                                                       \
         if (!blocks)                                                                               \
@@ -91,6 +96,17 @@ WRAP(int, select, (int count, fd_set *in, fd_set *out, fd_set *other, struct tim
      (count, in, out, other, timeout), timeout == NULL || timeout->tv_sec || timeout->tv_usec)
 WRAP(int, epoll_wait, (int fd, struct epoll_event *events, int count, int timeout),
      (fd, events, count, timeout), timeout != 0 && not_ready(fd, POLLIN))
+WRAP(int, epoll_pwait,
+     (int fd, struct epoll_event *events, int count, int timeout, const sigset_t *mask),
+     (fd, events, count, timeout, mask), timeout != 0 && not_ready(fd, POLLIN))
+
+/* What _FORTIFY_SOURCE turns these calls into. */
+WRAP(int, __poll_chk, (struct pollfd *fds, nfds_t count, int timeout, size_t room),
+     (fds, count, timeout, room), timeout != 0 && none_ready(fds, count))
+WRAP(ssize_t, __read_chk, (int fd, void *data, size_t size, size_t room), (fd, data, size, room),
+     io_waits(fd, POLLIN, 0))
+WRAP(ssize_t, __recv_chk, (int fd, void *data, size_t size, size_t room, int flags),
+     (fd, data, size, room, flags), io_waits(fd, POLLIN, flags))
 
 WRAP(ssize_t, read, (int fd, void *data, size_t size), (fd, data, size), io_waits(fd, POLLIN, 0))
 WRAP(ssize_t, readv, (int fd, const struct iovec *parts, int count), (fd, parts, count),
@@ -106,7 +122,10 @@ WRAP(ssize_t, send, (int fd, const void *data, size_t size, int flags), (fd, dat
      io_waits(fd, POLLOUT, flags))
 WRAP(int, accept4, (int fd, __SOCKADDR_ARG peer, socklen_t *peer_size, int flags),
      (fd, peer, peer_size, flags), io_waits(fd, POLLIN, 0))
-WRAP(int, connect, (int fd, __CONST_SOCKADDR_ARG peer, socklen_t peer_size), (fd, peer, peer_size),
+WRAP(int, accept, (int fd, __SOCKADDR_ARG peer, socklen_t *peer_size), (fd, peer, peer_size),
+     io_waits(fd, POLLIN, 0))
+WRAP_AFTER(ring_mark_connection(fd, peer.__sockaddr__, peer_size),
+     int, connect, (int fd, __CONST_SOCKADDR_ARG peer, socklen_t peer_size), (fd, peer, peer_size),
      is_blocking(fd))
 WRAP(int, getaddrinfo,
      (const char *host, const char *service, const struct addrinfo *hints, struct addrinfo **found),
@@ -122,5 +141,6 @@ WRAP(int, sem_timedwait, (sem_t *semaphore, const struct timespec *until), (sema
      is_taken(semaphore))
 WRAP(int, sem_clockwait, (sem_t *semaphore, clockid_t clock, const struct timespec *until),
      (semaphore, clock, until), is_taken(semaphore))
+WRAP(int, pthread_join, (pthread_t thread, void **value), (thread, value), true)
 WRAP(int, flock, (int fd, int operation), (fd, operation), !(operation & (LOCK_NB | LOCK_UN)))
 /* clang-format on */

@@ -2,9 +2,8 @@
  * The handler's loop, for Python. Only functions of CPython's stable ABI are used and no object
  * layout is assumed, so one build serves every interpreter and needs none of their headers.
  */
-#include "ring.h"
+#include "environment.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/types.h>
 
@@ -18,13 +17,11 @@ typedef struct {
 } PyMethodDef;
 
 enum { METH_VARARGS = 1, METH_NOARGS = 4 };
-enum { STATUS_RETURNED = 0 };
 
 int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
 PyObject *Py_BuildValue(const char *format, ...);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyBytes_FromString(const char *text);
-PyObject *PyBytes_FromStringAndSize(const char *text, ssize_t size);
 int PyBytes_AsStringAndSize(PyObject *bytes, char **data, ssize_t *size);
 int PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
 PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
@@ -43,51 +40,10 @@ void Py_DecRef(PyObject *object);
 /* From glibc 2.32. With no other thread, nothing needs the interpreter's lock between calls. */
 extern char __libc_single_threaded __attribute__((weak));
 
-/*
- * A variable that changes with every call. setenv never frees what it replaces, so the entry is
- * handed to putenv once and rewritten in place.
- */
-struct variable {
-    char entry[64];
-    char *value;
-    PyObject *key;
-};
-
-static struct variable activation_id, deadline;
-static PyObject *zero, *empty_text, *stream_keys[RING_STREAMS];
+static PyObject *zero, *empty_text, *stream_keys[RING_STREAMS], *variable_keys[VARIABLES];
 /* Borrowed from the caller of attach, which keeps them for the life of the process. */
 static PyObject *environ_data, *sys_names, *streams[RING_STREAMS];
 static bool needs_care;
-
-static void define(struct variable *variable, const char *name)
-{
-    variable->value = stpcpy(stpcpy(variable->entry, name), "=");
-    variable->key = PyBytes_FromString(name);
-    putenv(variable->entry);
-}
-
-static int assign(struct variable *variable, const char *text, size_t length)
-{
-    memcpy(variable->value, text, length);
-    variable->value[length] = '\0';
-    PyObject *value = PyBytes_FromStringAndSize(text, (ssize_t)length);
-    if (value == NULL)
-        return -1;
-    int failed = PyDict_SetItem(environ_data, variable->key, value);
-    Py_DecRef(value);
-    return failed;
-}
-
-static int assign_number(struct variable *variable, uint64_t number)
-{
-    char digits[20];
-    size_t first = sizeof digits;
-    do {
-        digits[--first] = (char)('0' + number % 10);
-        number /= 10;
-    } while (number > 0);
-    return assign(variable, digits + first, sizeof digits - first);
-}
 
 /* attach(memory, bell, stdout, stderr, environ_data, sys_names, (stdout, stderr)) -> errno */
 static PyObject *attach(PyObject *self, PyObject *arguments)
@@ -97,22 +53,31 @@ static PyObject *attach(PyObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "iiiiOO(OO)", &memory, &bell, &logs[0], &logs[1],
                           &environ_data, &sys_names, &streams[0], &streams[1]))
         return NULL;
-    define(&activation_id, "__OW_ACTIVATION_ID");
-    define(&deadline, "__OW_DEADLINE");
+    environment_define();
     return PyLong_FromLong(ring_attach(memory, bell, logs));
 }
 
-/* Returns the next call's parameters. */
-static PyObject *take(PyObject *scan)
+static struct call take(void)
 {
     bool is_alone = &__libc_single_threaded != NULL && __libc_single_threaded;
     void *thread = is_alone ? NULL : PyEval_SaveThread();
     struct call call = ring_take();
     if (thread != NULL)
         PyEval_RestoreThread(thread);
-    if (assign(&activation_id, call.activation_id, ACTIVATION_ID_CHARS) != 0 ||
-        assign_number(&deadline, call.deadline_epoch_ms) != 0)
-        return NULL;
+    return call;
+}
+
+/* Sets the call's variables, and returns its parameters. */
+static PyObject *open_call(struct call call, PyObject *scan)
+{
+    environment_assign(&call);
+    for (int i = 0; i < VARIABLES; i++) {
+        PyObject *value = PyBytes_FromString(environment_value(i));
+        bool is_set = value != NULL && PyDict_SetItem(environ_data, variable_keys[i], value) == 0;
+        Py_DecRef(value);
+        if (!is_set)
+            return NULL;
+    }
     PyObject *payload = PyUnicode_DecodeUTF8(call.payload, (ssize_t)call.length, NULL);
     if (payload == NULL)
         return NULL;
@@ -136,7 +101,8 @@ static bool streams_are_unchanged(void)
 }
 
 /* False, with nothing sent, unless the result is plain JSON and nothing else needs doing. */
-static bool answer_plainly(PyObject *encode, PyObject *result)
+static bool answer_plainly(PyObject *encode, PyObject *result,
+                           void (*send)(uint32_t, const char *, size_t))
 {
     if (needs_care || !streams_are_unchanged())
         return false;
@@ -149,7 +115,7 @@ static bool answer_plainly(PyObject *encode, PyObject *result)
         PyErr_Clear();
     bool is_plain = size > 0 && (data[0] == '{' || data[0] == '[');
     if (is_plain)
-        ring_reply(STATUS_RETURNED, data, (size_t)size);
+        send(STATUS_RETURNED, data, (size_t)size);
     Py_DecRef(bytes);
     Py_DecRef(text);
     Py_DecRef(chunks);
@@ -170,15 +136,37 @@ static PyObject *run_calls(PyObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "OOO", &function, &scan, &encode))
         return NULL;
     for (;;) {
-        PyObject *parameters = take(scan);
+        PyObject *parameters = open_call(take(), scan);
         if (parameters == NULL)
             return NULL;
         PyObject *result = PyObject_CallFunctionObjArgs(function, parameters, NULL);
         Py_DecRef(parameters);
-        if (result == NULL || !answer_plainly(encode, result))
+        if (result == NULL || !answer_plainly(encode, result, ring_reply))
             return result;
         Py_DecRef(result);
     }
+}
+
+/*
+ * rehearse(scan, encode)
+ *
+ * A new fork faults on each page that it first writes, and on each page of code. A handler that
+ * will answer only one call takes those faults here, before the call arrives.
+ */
+static PyObject *rehearse(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    PyObject *scan, *encode;
+    if (!PyArg_ParseTuple(arguments, "OO", &scan, &encode))
+        return NULL;
+    char payload[] = "{\"key\":[\"text\",1,1000,0.5,true,null,{}]}";
+    char id[ACTIVATION_ID_CHARS] = "00000000000000000000000000000000";
+    PyObject *parameters = open_call((struct call){payload, strlen(payload), id, 0}, scan);
+    if (parameters == NULL)
+        return NULL;
+    answer_plainly(encode, parameters, ring_rehearse);
+    Py_DecRef(parameters);
+    return Py_BuildValue("");
 }
 
 /* ask_for_care() makes run_calls return the current call's result. */
@@ -216,13 +204,16 @@ EXPORTED PyObject *manx_python_functions(void)
         {"run_calls", run_calls, METH_VARARGS, NULL},
         {"ask_for_care", ask_for_care, METH_NOARGS, NULL},
         {"reply", reply, METH_VARARGS, NULL},
+        {"rehearse", rehearse, METH_VARARGS, NULL},
     };
     zero = PyLong_FromLong(0);
     empty_text = PyUnicode_InternFromString("");
     stream_keys[0] = PyUnicode_InternFromString("stdout");
     stream_keys[1] = PyUnicode_InternFromString("stderr");
-    return Py_BuildValue("(NNNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
-                         PyCFunction_NewEx(&methods[1], NULL, NULL),
-                         PyCFunction_NewEx(&methods[2], NULL, NULL),
-                         PyCFunction_NewEx(&methods[3], NULL, NULL));
+    for (int i = 0; i < VARIABLES; i++)
+        variable_keys[i] = PyBytes_FromString(variable_names[i]);
+    return Py_BuildValue(
+        "(NNNNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
+        PyCFunction_NewEx(&methods[1], NULL, NULL), PyCFunction_NewEx(&methods[2], NULL, NULL),
+        PyCFunction_NewEx(&methods[3], NULL, NULL), PyCFunction_NewEx(&methods[4], NULL, NULL));
 }

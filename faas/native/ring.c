@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -26,6 +27,7 @@ enum {
 
 static struct ring *ring;
 static int bell_fd;
+static struct sockaddr_in api, own;
 static struct pollfd log_pipes[RING_STREAMS];
 static unsigned cursor;
 static bool calls_come_quickly;
@@ -67,6 +69,10 @@ int ring_attach(int memory, int bell, const int logs[RING_STREAMS])
         return errno;
     if (ring->version != RING_VERSION)
         return EPROTO;
+    close(memory);
+    api = (struct sockaddr_in){.sin_port = (in_port_t)ring->api_port,
+                               .sin_addr = {ring->api_address}};
+    own = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {ring->own_address}};
     bell_fd = bell;
     for (int i = 0; i < RING_STREAMS; i++)
         log_pipes[i] = (struct pollfd){.fd = logs[i], .events = POLLIN};
@@ -213,7 +219,7 @@ void ring_reply(uint32_t status, const char *reply, size_t length)
     in_call = false;
     struct slot *slot = current_slot();
     if (length <= ring->area_bytes)
-        memcpy(area_of(slot), reply, length);
+        memmove(area_of(slot), reply, length);
     slot->length = length > UINT32_MAX ? UINT32_MAX : (uint32_t)length;
     slot->status = status;
     mark_log_ends(slot);
@@ -224,6 +230,26 @@ void ring_reply(uint32_t status, const char *reply, size_t length)
     atomic_store(&slot->state, SLOT_DONE);
     cursor = (cursor + 1) % RING_SLOTS;
     ring_bell();
+}
+
+void ring_rehearse(uint32_t status, const char *reply, size_t length)
+{
+    static char area[64];
+    struct slot unused = {.status = status};
+    memmove(area, reply, length < sizeof area ? length : sizeof area);
+    begin_stretch(&unused);
+    mark_log_ends(&unused);
+}
+
+void ring_mark_connection(int fd, const struct sockaddr *peer, socklen_t peer_size)
+{
+    const struct sockaddr_in *to = (const struct sockaddr_in *)peer;
+    if (api.sin_port == 0 || to == NULL || peer_size < sizeof *to || to->sin_family != AF_INET ||
+        to->sin_port != api.sin_port || to->sin_addr.s_addr != api.sin_addr.s_addr)
+        return;
+    /* A socket that is bound already goes on as it is. */
+    setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &(int){1}, sizeof(int));
+    bind(fd, (const struct sockaddr *)&own, sizeof own);
 }
 
 bool ring_in_call(void)

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/socket.h>
 
 #define RING_VERSION 1
 #define RING_SLOTS 24
@@ -51,6 +52,10 @@ struct ring {
     _Atomic uint64_t log_read[RING_STREAMS];
     _Atomic uint32_t asking;           /* woken, and waiting for the server to clear this */
     _Atomic uint64_t blocked_since_ns; /* zero unless the call is blocked */
+    /* In network order: the API's IPv4 address, and the one that this handler calls it from. */
+    uint32_t api_address;
+    uint32_t own_address;
+    uint32_t api_port;
     struct slot slots[RING_SLOTS];
     char areas[];
 };
@@ -58,18 +63,25 @@ struct ring {
 _Static_assert(sizeof(struct slot) == 128, "layout is shared with ring.rs");
 _Static_assert(offsetof(struct ring, slots) == 128, "layout is shared with ring.rs");
 
+enum { STATUS_RETURNED = 0 };
+
 struct call {
-    const char *payload;
+    char *payload; /* with room for a terminator */
     size_t length;
     const char *activation_id;
     uint64_t deadline_epoch_ms;
 };
 
-/* Maps the ring. `logs` are read ends of standard output and error. Returns 0 or an errno. */
+/* Maps `memory`, and closes it. `logs` are read ends of standard output and error. Returns 0 or an
+ * errno. */
 int ring_attach(int memory, int bell, const int logs[RING_STREAMS]);
 /* Waits for the next call. */
 struct call ring_take(void);
 void ring_reply(uint32_t status, const char *reply, size_t length);
+/* Touches what ring_reply does, and sends nothing. */
+void ring_rehearse(uint32_t status, const char *reply, size_t length);
+/* Has a connection to the node's API come from the address that names this handler. */
+void ring_mark_connection(int fd, const struct sockaddr *peer, socklen_t peer_size);
 
 /* True on the thread that runs a call, while it runs one and is not already counted as blocked. */
 bool ring_in_call(void);

@@ -10,6 +10,12 @@ use manx_runtime::config::{self as runtime, AgentConfig};
 use serde::Deserialize;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
+/// A Node.js handler has about half as many threads.
+const TASKS_PER_HANDLER: usize = 16;
+/// The most that pids.max takes.
+const MAX_TASKS: usize = 1 << 22;
+/// Folders of a cell that the host's cannot stand in for.
+const RESERVED: [&str; 3] = ["/proc", "/manx", "/action"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -24,6 +30,7 @@ pub enum ConfigError {
 pub struct Config {
     pub server: Server,
     pub functions: Functions,
+    pub sandbox: Sandbox,
     pub dispatch: Dispatch,
     pub limits: Limits,
     pub records: Records,
@@ -32,6 +39,9 @@ pub struct Config {
     pub guard: runtime::Guard,
     pub primary: Vec<runtime::Primary>,
     pub harvest: Vec<runtime::Harvest>,
+    /// Where this was read from. It may hold passwords.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -48,12 +58,28 @@ pub struct Server {
 #[serde(default, deny_unknown_fields)]
 pub struct Functions {
     pub python: PathBuf,
+    pub node: PathBuf,
     pub env: BTreeMap<String, String>,
     pub memory_budget_mib: Option<NonZeroUsize>,
     pub keep_alive_seconds: u32,
     pub spare_handler_seconds: u32,
     pub max_handlers: NonZeroUsize,
     pub max_handlers_per_action: NonZeroUsize,
+    pub max_shared_imports: usize,
+    pub memo_mib: usize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub enabled: bool,
+    pub allow_unsandboxed: bool,
+    pub readable: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
+    pub hidden: Vec<PathBuf>,
+    pub max_processes: NonZeroU32,
+    pub first_user: NonZeroU32,
+    pub users: NonZeroU32,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -76,6 +102,7 @@ pub struct Limits {
     pub max_queue_seconds: NonZeroU32,
     pub max_action_memory_mib: NonZeroU32,
     pub max_actions: NonZeroUsize,
+    pub max_call_depth: u16,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -117,13 +144,67 @@ impl Default for Functions {
     fn default() -> Self {
         Self {
             python: "python3".into(),
+            node: "node".into(),
             env: BTreeMap::new(),
             memory_budget_mib: None,
             keep_alive_seconds: 600,
             spare_handler_seconds: 5,
             max_handlers: nonzero!(2048),
             max_handlers_per_action: nonzero!(512),
+            max_shared_imports: 8,
+            memo_mib: 64,
         }
+    }
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            allow_unsandboxed: false,
+            readable: Vec::new(),
+            writable: Vec::new(),
+            hidden: Vec::new(),
+            max_processes: nonzero!(512),
+            // Above the ids that systemd and the shadow tools hand out.
+            first_user: nonzero!(0x7000_0000),
+            users: nonzero!(1 << 27),
+        }
+    }
+}
+
+impl Sandbox {
+    /// The most processes and threads for a cell with this many handlers.
+    pub(crate) fn tasks_for(&self, handlers: usize) -> usize {
+        (self.max_processes.get() as usize + TASKS_PER_HANDLER * handlers).min(MAX_TASKS)
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        if self.first_user.checked_add(self.users.get()).is_none() {
+            return Err(
+                "`sandbox.first_user` and `sandbox.users` add up to more than a user id".into()
+            );
+        }
+        for (key, paths) in
+            [("readable", &self.readable), ("writable", &self.writable), ("hidden", &self.hidden)]
+        {
+            for path in paths {
+                let problem = match path.canonicalize() {
+                    _ if path.is_relative() => "is not an absolute path".into(),
+                    Ok(real)
+                        if real.parent().is_none()
+                            || RESERVED.iter().any(|own| real.starts_with(own))
+                            || real == Path::new("/dev") =>
+                    {
+                        "the sandbox makes for itself".into()
+                    }
+                    Ok(_) => continue,
+                    Err(error) => format!("cannot be found: {error}"),
+                };
+                return Err(format!("`sandbox.{key}` names {}, which {problem}", path.display()));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -144,6 +225,7 @@ impl Default for Limits {
             max_queue_seconds: nonzero!(3600),
             max_action_memory_mib: nonzero!(4096),
             max_actions: nonzero!(100_000),
+            max_call_depth: 256,
         }
     }
 }
@@ -168,11 +250,18 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = fs::read_to_string(path)
             .map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
-        toml::from_str(&text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            let line = before.matches('\n').count() + 1;
-            ConfigError::Invalid { path: path.to_owned(), line, problem: explain(error.message()) }
-        })
+        toml::from_str(&text).map(|config| Self { file: Some(path.to_owned()), ..config }).map_err(
+            |error| {
+                let before =
+                    error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+                let line = before.matches('\n').count() + 1;
+                ConfigError::Invalid {
+                    path: path.to_owned(),
+                    line,
+                    problem: explain(error.message()),
+                }
+            },
+        )
     }
 }
 

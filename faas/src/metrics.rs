@@ -21,9 +21,19 @@ pub struct Metrics {
     registry: Registry,
     invocations: IntCounterVec,
     cold_starts: IntCounterVec,
+    memo_hits: IntCounterVec,
     refusals: IntCounterVec,
     /// In total, then queued, running and blocked.
     latencies: [HistogramVec; 4],
+}
+
+/// What the node's other parts say of themselves.
+#[derive(Debug)]
+pub struct Totals {
+    pub in_flight: usize,
+    pub memo_bytes: usize,
+    pub shared_imports: usize,
+    pub sandbox: Vec<(&'static str, bool)>,
 }
 
 fn register<C: Collector + Clone + 'static>(
@@ -65,6 +75,11 @@ impl Default for Metrics {
                 "Invocations that waited for an import.",
                 &ACTION,
             ),
+            memo_hits: counter(
+                "manx_memo_hits_total",
+                "Invocations answered by a memoised result.",
+                &ACTION,
+            ),
             refusals: counter(
                 "manx_refused_total",
                 "Invocations refused, by the limit that they met.",
@@ -101,6 +116,9 @@ impl Metrics {
         if outcome.init.is_some() {
             self.cold_starts.with_label_values(&labels).inc();
         }
+        if outcome.is_memoised {
+            self.memo_hits.with_label_values(&labels).inc();
+        }
         let times = outcome.times;
         let total = times.queued + times.running + times.blocked + outcome.init.unwrap_or_default();
         for (histogram, time) in
@@ -120,31 +138,42 @@ impl Metrics {
             let _ = self.invocations.remove_label_values(&[namespace, name, status_label(status)]);
         }
         let _ = self.cold_starts.remove_label_values(&[namespace, name]);
+        let _ = self.memo_hits.remove_label_values(&[namespace, name]);
         for histogram in &self.latencies {
             let _ = histogram.remove_label_values(&[namespace, name]);
         }
     }
 
-    pub fn render(&self, dispatch: &Snapshot, in_flight: usize) -> String {
+    pub fn render(&self, dispatch: &Snapshot, totals: &Totals) -> String {
         let mut families = self.registry.gather();
-        families.extend(gauges(dispatch, in_flight).gather());
+        families.extend(gauges(dispatch, totals).gather());
         TextEncoder::new().encode_to_string(&families).expect(VALID)
     }
 }
 
-fn gauges(dispatch: &Snapshot, in_flight: usize) -> Registry {
+fn gauges(dispatch: &Snapshot, totals: &Totals) -> Registry {
     let registry = Registry::new();
     let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
     for (name, help, value) in [
         ("manx_cores", "Cores granted to functions.", dispatch.cores),
         ("manx_loaded_actions", "Action revisions that are in memory.", dispatch.pools.len()),
-        ("manx_in_flight", "Invocations admitted and not yet ended.", in_flight),
+        ("manx_in_flight", "Invocations admitted and not yet ended.", totals.in_flight),
+        ("manx_memo_bytes", "Memory that memoised results take.", totals.memo_bytes),
+        (
+            "manx_shared_imports",
+            "Interpreters that hold packages for actions to share.",
+            totals.shared_imports,
+        ),
     ] {
         register(&registry, IntGauge::new(name, help)).set(number(value));
     }
     let gauge = |name, help, labels: &[&str]| {
         register(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
     };
+    let sandbox = gauge("manx_sandbox", "Whether a part of the sandbox is in force.", &["part"]);
+    for &(part, is_in_force) in &totals.sandbox {
+        sandbox.with_label_values(&[part]).set(is_in_force.into());
+    }
     let handlers = gauge("manx_handlers", "Handler processes.", &[ACTION[0], ACTION[1], "state"]);
     let waiting =
         gauge("manx_waiting_invocations", "Invocations that no handler has yet.", &ACTION);

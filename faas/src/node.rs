@@ -11,10 +11,11 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::api::Api;
 use crate::api::server::Server;
+use crate::api::{Api, local};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, URL_FILE};
+use crate::dispatch::callers::CallKeys;
 use crate::dispatch::{Dispatcher, Services};
 use crate::entity::activation::IdSource;
 use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
@@ -40,6 +41,10 @@ const FAREWELL: Duration = Duration::from_secs(2);
 pub enum NodeError {
     #[error("cannot listen on {address}: {cause}")]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error(
+        "will not serve {address} to other hosts, because functions are not sandboxed: {reason}. Listen on loopback, or pass --allow-unsandboxed"
+    )]
+    Unsandboxed { address: SocketAddr, reason: String },
     #[error(transparent)]
     DataDir(#[from] DataDirError),
     #[error(transparent)]
@@ -101,7 +106,8 @@ async fn run(
     let _ = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let address = config.server.listen;
     let listener = bind(address).map_err(|cause| NodeError::Listen { address, cause })?;
-    let url = local_url(listener.local_addr()?);
+    let api_address = local_address(listener.local_addr()?);
+    let url = format!("http://{api_address}");
 
     let store = Arc::new(SqliteStore::open(&data_dir.file("entities.db"))?);
     let catalog = Arc::new(Catalog::follow(store.clone()).await?);
@@ -113,12 +119,15 @@ async fn run(
         Records::open(&data_dir.file("activations.db"), &config.records, observe)?;
 
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
-    let launcher = Arc::new(Launcher::start(&config.functions, &data_dir.scratch(), cores).await?);
+    let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
+    check_sandbox(config, &launcher).await?;
+    let call_keys = Arc::new(CallKeys::default());
     let services = Services {
         launcher: Arc::clone(&launcher),
         code: store.clone(),
         allocator,
-        api_url: url.clone(),
+        api_address,
+        call_keys: Arc::clone(&call_keys),
     };
     let parts = Parts {
         catalog,
@@ -129,17 +138,20 @@ async fn run(
         metrics,
     };
     let invoker = Invoker::new(config, parts);
+    let api = Arc::new(Api {
+        invoker: Arc::clone(&invoker),
+        code: store,
+        limits: config.limits.clone(),
+        launcher: Arc::clone(&launcher),
+    });
+    local::start(Arc::clone(&api), call_keys)?;
     invoker.recover(recovered.unfinished).await?;
 
-    let api = Api { invoker: Arc::clone(&invoker), code: store, limits: config.limits.clone() };
     let server = Server::start(listener, api);
     data_dir.publish(URL_FILE, &format!("{url}\n"))?;
     tracing::info!("serving at {url}; the key is in {}", data_dir.file(AUTH_FILE).display());
     if !address.ip().is_loopback() {
-        tracing::warn!(
-            "{address} is reachable from other hosts: keys travel in clear text, and functions \
-             run as this user"
-        );
+        tracing::warn!("{address} is reachable from other hosts, and keys travel in clear text");
     }
 
     signals.next().await;
@@ -153,6 +165,16 @@ async fn run(
     Ok(())
 }
 
+async fn check_sandbox(config: &Config, launcher: &Launcher) -> Result<(), NodeError> {
+    let (address, protection) = (config.server.listen, launcher.protection());
+    protection.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    let needs_sandbox =
+        !address.ip().to_canonical().is_loopback() && !config.sandbox.allow_unsandboxed;
+    let Some(reason) = protection.breach().filter(|_| needs_sandbox) else { return Ok(()) };
+    launcher.stop().await;
+    Err(NodeError::Unsandboxed { address, reason })
+}
+
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -160,7 +182,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(LISTEN_BACKLOG)
 }
 
-fn local_url(mut address: SocketAddr) -> String {
+fn local_address(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {
             Ipv4Addr::LOCALHOST.into()
@@ -168,7 +190,7 @@ fn local_url(mut address: SocketAddr) -> String {
             Ipv6Addr::LOCALHOST.into()
         });
     }
-    format!("http://{address}")
+    address
 }
 
 async fn first_namespace(catalog: &Catalog) -> Result<Arc<Namespace>, StoreError> {

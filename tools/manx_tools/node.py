@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -76,14 +76,20 @@ class Node(Daemon):
     """A server with its data, configuration and log under `folder`."""
 
     def __init__(
-        self, folder: Path, config: str = "", python: str = sys.executable, port: int = 0
+        self,
+        folder: Path,
+        config: str = "",
+        python: str = sys.executable,
+        port: int = 0,
+        command: Sequence[str | Path] = (MANX,),
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = folder / "data"
         self.log = folder / "server.log"
         (folder / "manx.toml").write_text(config)
         self._command = [
-            *(str(MANX), "serve", "--listen", f"127.0.0.1:{port}", "--python", python),
+            *command,
+            *("serve", "--listen", f"127.0.0.1:{port}", "--python", python),
             *("--data-dir", str(self.data_dir), "--config", str(folder / "manx.toml")),
         ]
         self.start()

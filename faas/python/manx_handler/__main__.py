@@ -1,7 +1,6 @@
 """The life of every function process: obey the server's orders until told to serve calls.
 
-The first interpreter only forks. A child that loads an action is that action's template, and a
-child of the template becomes a handler. sandbox/protocol.rs defines the orders.
+sandbox/mod.rs shows who forks whom, and sandbox/protocol.rs defines the orders.
 """
 
 from __future__ import annotations
@@ -9,46 +8,96 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from typing import Any
 
-from . import family, loader, serving
+from . import cell, confinement, enclosure, family, landlock, loader, preloading, serving
 from .control import Channel, Report
 
 
-def obey(channel: Channel) -> None:
-    action: loader.Action | None = None
-    is_forked = False
-    children = family.Children()
-    channel.send(Report(report="hello"))
-    while True:
-        children.tend_until_readable(channel)
-        received = channel.receive()
-        if received is None:
-            children.kill_all()
-            return
-        order, fds = received
-        if order["order"] == "fork":
-            child_channel = children.fork(fds)
-            if child_channel is not None:
-                channel.close()
-                channel = child_channel
-                is_forked = action is not None
-                channel.send(Report(report="hello"))
-        elif order["order"] == "exec":
-            os.dup2(channel.fileno(), 0)
-            os.chdir(order["folder"])
-            os.execve(order["argv"][0], order["argv"], order["env"])
-        elif order["order"] == "load":
-            with open(fds[0], "rb") as request:
-                action = loader.load(request.read(), channel)
-            if action is None:
+class Process:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.children = family.Children()
+        self.cell: cell.Cell | None = None
+        self.action: loader.Action | None = None
+
+    def obey(self) -> None:
+        self.channel.send(Report(report="hello"))
+        while True:
+            self.children.tend_until_readable(self.channel)
+            received = self.channel.receive()
+            if received is None:
+                self.children.kill_all()
                 return
-        elif order["order"] == "serve" and action is not None:
-            channel.close()
-            if is_forked:
-                action.after_fork()
-            serving.serve(action.main, fds)
-        else:
-            raise ValueError(f"unexpected order {order}")
+            order, fds = received
+            try:
+                report: Report | None = getattr(self, f"on_{order['order']}")(order, fds)
+            except OSError as error:
+                report = Report(report="failed", error=error.strerror or str(error))
+            if report is not None:
+                self.channel.send(report)
+                if report["report"] == "failed":
+                    return
+
+    def on_fork(self, order: Any, fds: list[int]) -> Report | None:
+        channel = self.children.fork(fds, order["in_new_namespace"])
+        if channel is None:
+            return None
+        self.channel.close()
+        self.channel = channel
+        if self.action is not None:
+            self.action.is_forked = True
+        return Report(report="hello")
+
+    def on_enclose(self, order: Any, _: list[int]) -> Report:
+        enclosure.enclose(order, self.channel)
+        return Report(report="hello")
+
+    def on_probe(self, _order: Any, _: list[int]) -> Report:
+        return Report(report="probed", landlock_version=landlock.version())
+
+    def on_preload(self, order: Any, _: list[int]) -> Report:
+        return preloading.preload(order)
+
+    def on_prepare(self, order: Any, fds: list[int]) -> Report:
+        cell.prepare(fds, order["has_namespaces"])
+        return Report(report="done")
+
+    def on_furnish(self, order: Any, _: list[int]) -> Report:
+        self.cell = cell.Cell(order)
+        return Report(report="done")
+
+    def on_view(self, _: Any, fds: list[int]) -> None:
+        handler = Channel(fds[0])
+        if self.cell is not None:
+            self.cell.offer_view(handler)
+        handler.close()
+
+    def on_confine(self, order: Any, _: list[int]) -> Report:
+        confinement.confine(order)
+        return Report(report="done")
+
+    def on_exec(self, order: Any, _: list[int]) -> None:
+        os.dup2(self.channel.fileno(), 0)
+        os.chdir(order["folder"])
+        os.execve(order["argv"][0], order["argv"], order["env"])
+
+    def on_load(self, _: Any, fds: list[int]) -> Report:
+        with open(fds[0], "rb") as file:
+            request = file.read()
+        self.action, report = loader.load(request)
+        return report
+
+    def on_enter(self, _: Any, fds: list[int]) -> Report:
+        confinement.enter_view(Channel(fds[0]))
+        if self.action is not None:
+            self.action.is_in_view = True
+        return Report(report="done")
+
+    def on_serve(self, order: Any, fds: list[int]) -> None:
+        assert self.action is not None
+        self.channel.close()
+        self.action.serve(fds, order["number"], order["is_single_use"])
 
 
 def main() -> None:
@@ -62,7 +111,7 @@ def main() -> None:
     family.adopt_orphans()
     gc.collect()
     gc.freeze()
-    obey(channel)
+    Process(channel).obey()
     # Threads that an action started must not keep the process alive.
     os._exit(0)
 

@@ -7,24 +7,18 @@ import contextlib
 import json
 import os
 import socket
-from typing import TypedDict
+from typing import Any, TypedDict
 
 MAX_PACKET_BYTES = 65536
 MAX_DESCRIPTORS = 8
-
-
-class Order(TypedDict):
-    order: str
-    # Only an exec order has these.
-    argv: list[str]
-    env: dict[str, str]
-    folder: str
 
 
 class Report(TypedDict, total=False):
     report: str
     error: str
     obstacle: str | None
+    modules: list[str]
+    landlock_version: int
     status: int
 
 
@@ -39,12 +33,13 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, report: Report) -> None:
+    def send(self, report: Report, fds: list[int] | None = None) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         # The server closes the socket of a process that it no longer cares about.
         with contextlib.suppress(ConnectionError):
-            self._socket.send(json.dumps(report).encode(), socket.MSG_NOSIGNAL)
+            self._socket.sendmsg([json.dumps(report).encode()], rights, socket.MSG_NOSIGNAL)
 
-    def receive(self) -> tuple[Order, list[int]] | None:
+    def receive(self) -> tuple[dict[str, Any], list[int]] | None:
         """Returns the next order and its descriptors, or None once the server has let go."""
         fds = array.array("i")
         space = socket.CMSG_SPACE(MAX_DESCRIPTORS * fds.itemsize)

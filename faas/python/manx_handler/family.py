@@ -11,12 +11,12 @@ import os
 import select
 import signal
 
-from . import native
+from . import linux, native
 from .control import Channel, Report
 
 
 def adopt_orphans() -> None:
-    native.prctl(native.PR_SET_CHILD_SUBREAPER, 1)
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
 
 
 def child_pids() -> set[int]:
@@ -27,6 +27,19 @@ def child_pids() -> set[int]:
     return pids
 
 
+def _fork_into_namespace() -> int:
+    """The child is the first process of a new pid namespace. Later children are not in it."""
+    with open("/proc/self/ns/pid", "rb", 0) as own:
+        linux.call("unshare", linux.CLONE_NEWPID, about="a pid namespace")
+        pid = -1
+        try:
+            pid = os.fork()
+        finally:
+            if pid != 0:
+                linux.call("setns", own.fileno(), linux.CLONE_NEWPID)
+    return pid
+
+
 class Children:
     def __init__(self) -> None:
         self._channels: dict[int, Channel] = {}
@@ -34,20 +47,20 @@ class Children:
         self._own: set[int] = set()
         self._signal_pipe: tuple[int, int] | None = None
 
-    def fork(self, fds: list[int]) -> Channel | None:
+    def fork(self, fds: list[int], in_new_namespace: bool) -> Channel | None:
         """Returns the child's channel in the child, and None in the parent."""
         control, stdout, stderr = fds
         channel = Channel(control)
         self._watch_for_exits()
         parent = os.getpid()
         try:
-            pid = os.fork()
+            pid = _fork_into_namespace() if in_new_namespace else os.fork()
         except OSError as error:
             channel.send(Report(report="failed", error=f"cannot fork: {error}"))
             channel.close()
             pid = -1
         if pid == 0:
-            self._become_child(parent)
+            self._become_child(0 if in_new_namespace else parent)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
         elif pid > 0:
@@ -83,7 +96,7 @@ class Children:
             native.ignore_stopped_children()
 
     def _become_child(self, parent: int) -> None:
-        native.prctl(native.PR_SET_PDEATHSIG, signal.SIGKILL)
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
         os.setpgid(0, 0)

@@ -16,6 +16,18 @@ from typing import Any
 
 from . import family
 
+# A base's objects are frozen, which hides them from the collector's list.
+_frozen_generators: list[Any] = []
+
+
+def remember_generators() -> None:
+    _frozen_generators[:] = _find_generators()
+
+
+def renew_frozen_generators() -> None:
+    """Every action that is forked from a base would otherwise draw the same numbers."""
+    _renew_generators(_frozen_generators)
+
 
 def open_descriptors() -> set[int]:
     listed = map(int, os.listdir("/proc/self/fd"))
@@ -24,21 +36,24 @@ def open_descriptors() -> set[int]:
 
 
 class Inherited:
-    def __init__(self, own_fds: set[int]) -> None:
-        self._read_files: list[int] = []
+    def __init__(self, own_fds: set[int], needs_paths: bool = False) -> None:
+        self._needs_paths = needs_paths
+        # Files that are open for reading or for appending, with their paths and flags.
+        self._files: dict[int, tuple[str, int]] = {}
         # Copies of standard output or error, and which of the two each is.
         self._log_copies: dict[int, int] = {}
         self._generators = _find_generators()
         self.obstacle = self._sort_descriptors(own_fds) or _find_shared_memory() or _find_company()
 
-    def renew(self) -> None:
+    def renew(self, is_in_view: bool) -> None:
         """Runs in each new handler."""
-        for generator in self._generators:
-            _reseed(generator)
-        if "torch" in sys.modules:
-            sys.modules["torch"].seed()
-        for fd in self._read_files:
-            _reopen(fd)
+        _renew_generators(self._generators)
+        for fd, (path, flags) in self._files.items():
+            # A descriptor would lead out of the view, to the file that all handlers start from.
+            if is_in_view:
+                _reopen(fd, path, flags)
+            elif flags == os.O_RDONLY:
+                _reopen(fd, f"/proc/self/fd/{fd}", flags)
         for fd, stream in self._log_copies.items():
             os.dup2(stream, fd, inheritable=os.get_inheritable(fd))
 
@@ -63,10 +78,10 @@ class Inherited:
         if stat.S_ISSOCK(found.st_mode):
             return "its import leaves a socket open"
         if stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode):
-            if flags & os.O_ACCMODE == os.O_RDONLY:
-                self._read_files.append(fd)
-                return None
-            if flags & os.O_ACCMODE == os.O_WRONLY and flags & os.O_APPEND:
+            mode = flags & (os.O_ACCMODE | os.O_APPEND)
+            is_reachable = not self._needs_paths or os.path.exists(target)
+            if mode in (os.O_RDONLY, os.O_WRONLY | os.O_APPEND) and is_reachable:
+                self._files[fd] = (target, mode)
                 return None
         return f"its import leaves {target} open"
 
@@ -107,11 +122,19 @@ def _find_generators() -> list[Any]:
         return []
     wanted = tuple(kinds)
     # Unlike isinstance, this never wakes a lazy proxy object.
-    return [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+    found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+    return _frozen_generators + found
 
 
 class _Absent:
     """Stands for `random.Random` when an action's own module is named `random`."""
+
+
+def _renew_generators(generators: list[Any]) -> None:
+    for generator in generators:
+        _reseed(generator)
+    if "torch" in sys.modules:
+        sys.modules["torch"].seed()
 
 
 def _reseed(generator: Any) -> None:
@@ -125,9 +148,9 @@ def _reseed(generator: Any) -> None:
         sys.modules["random"].Random.seed(generator)
 
 
-def _reopen(fd: int) -> None:
+def _reopen(fd: int, path: str, flags: int) -> None:
     """Gives this process its own position in a file."""
-    private = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+    private = os.open(path, flags)
     with contextlib.suppress(OSError):
         os.lseek(private, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
     os.dup2(private, fd, inheritable=os.get_inheritable(fd))

@@ -10,13 +10,16 @@ import site
 import sys
 import time
 import types
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NoReturn, TypedDict
 
 from . import forksafety, native, serving, streams
-from .control import Channel, Report
+from .control import Report
+from .library import Library
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+    Main = Callable[[object], object] | Library
 
 # OpenWhisk's name for the module, which keeps `if __name__ == "__main__"` blocks from running.
 MODULE_NAME = "main__"
@@ -27,31 +30,46 @@ class Request(TypedDict):
     folder: str
     main: str
     env: dict[str, str]
+    is_native: bool
+    sdk: str
+    # Its handlers will each enter a view.
+    has_views: bool
 
 
 class Action:
-    def __init__(self, main: Callable[[object], object], state: forksafety.Inherited) -> None:
-        self.main = main
-        self.after_fork = state.renew
+    def __init__(self, main: Main, state: forksafety.Inherited) -> None:
+        self._main, self._state = main, state
+        self.is_forked = self.is_in_view = False
+
+    def serve(self, fds: list[int], number: int, is_single_use: bool) -> NoReturn:
+        os.environ["MANX_HANDLER"] = str(number)
+        if self.is_forked:
+            self._state.renew(self.is_in_view)
+        if isinstance(self._main, Library):
+            serving.serve_library(self._main, fds)
+        serving.serve(self._main, fds, is_single_use)
 
 
-def load(encoded_request: bytes, channel: Channel) -> Action | None:
+def load(encoded_request: bytes) -> tuple[Action | None, Report]:
     request: Request = json.loads(encoded_request)
     own_fds = forksafety.open_descriptors()
+    forksafety.renew_frozen_generators()
     try:
-        main = _import_main(request)
+        os.chdir(request["folder"])
+        os.environ.update(request["env"])
+        time.tzset()
+        is_native = request["is_native"]
+        main = Library(request["folder"], request["main"]) if is_native else _import_main(request)
     except BaseException as error:
         summary = serving.log_exception(error)
         _flush()
-        channel.send(Report(report="failed", error=summary[:MAX_ERROR_CHARS]))
-        return None
+        return None, Report(report="failed", error=summary[:MAX_ERROR_CHARS])
     _flush()
-    state = forksafety.Inherited(own_fds)
+    state = forksafety.Inherited(own_fds, needs_paths=request["has_views"])
     # A collection writes to every object it visits, which would copy the template's pages into
     # each handler. Frozen objects are never visited.
     gc.freeze()
-    channel.send(Report(report="loaded", obstacle=state.obstacle))
-    return Action(main, state)
+    return Action(main, state), Report(report="loaded", obstacle=state.obstacle)
 
 
 def _flush() -> None:
@@ -61,10 +79,8 @@ def _flush() -> None:
 
 def _import_main(request: Request) -> Callable[[object], object]:
     folder = request["folder"]
-    os.chdir(folder)
-    os.environ.update(request["env"])
-    time.tzset()
     _add_search_paths(folder)
+    sys.path.append(request["sdk"])
     path = os.path.join(folder, "__main__.py")
     # A new interpreter, such as one from `multiprocessing`, finds the module by this name.
     with contextlib.suppress(FileExistsError):

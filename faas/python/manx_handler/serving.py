@@ -15,6 +15,8 @@ from . import codec, native, streams
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from .library import Library
+
 # How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
 RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
 
@@ -40,18 +42,27 @@ def log_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
 
 
-def serve(main: Callable[[object], object], fds: list[int]) -> NoReturn:
+def serve_library(library: Library, fds: list[int]) -> NoReturn:
+    raise _not_attached(native.serve_library(library.address, fds))
+
+
+def serve(main: Callable[[object], object], fds: list[int], is_single_use: bool) -> NoReturn:
     memory, bell, stdout, stderr = fds
     environ = os.environ._data  # type: ignore[attr-defined]
     errno = native.attach(memory, bell, stdout, stderr, environ, vars(sys), streams.OWN)
     if errno != 0:
-        raise OSError(errno, f"cannot attach the call ring: {os.strerror(errno)}")
-    os.close(memory)
+        raise _not_attached(errno)
+    if is_single_use:
+        native.rehearse(codec.scan, codec.chunks)
     while True:
         status, text = _run_until_care_is_needed(main)
         codec.forget_payload()
         streams.flush()
         native.reply(status, text)
+
+
+def _not_attached(errno: int) -> Exception:
+    return RuntimeError(f"cannot attach the call ring: {os.strerror(errno)}")
 
 
 def _run_until_care_is_needed(main: Callable[[object], object]) -> tuple[int, str]:

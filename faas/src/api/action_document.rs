@@ -6,12 +6,14 @@ use std::ops::RangeInclusive;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::error::ApiError;
 use crate::entity::action::{
-    Action, CodeDigest, Exec, Limits, MAX_CODE_BYTES, MAX_PAYLOAD_BYTES, PYTHON_KIND, Program,
-    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing,
+    Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
+    MAX_PAYLOAD_BYTES, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
+    SHARING_ANNOTATION, Sharing,
 };
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
@@ -102,15 +104,8 @@ pub(super) fn apply_put(
 fn check_pairs(action: &Action) -> Result<(), ApiError> {
     ApiError::check_size("parameters", action.parameters.size_bytes(), MAX_PAYLOAD_BYTES)?;
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
-    let annotations = &action.annotations;
-    if annotations.raw(SHARING_ANNOTATION).is_some()
-        && annotations.get::<Sharing>(SHARING_ANNOTATION).is_none()
-    {
-        let message = format!(
-            "The annotation {SHARING_ANNOTATION} must be \"auto\", \"always\" or \"never\"."
-        );
-        return Err(ApiError::bad_request(message));
-    }
+    check_choice::<Sharing>(action, SHARING_ANNOTATION, r#""auto", "always" or "never""#)?;
+    check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)?;
     let is_unfit = |(name, value): &(String, String)| {
         name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
     };
@@ -120,6 +115,17 @@ fn check_pairs(action: &Action) -> Result<(), ApiError> {
         ))),
         None => Ok(()),
     }
+}
+
+fn check_choice<T: DeserializeOwned>(
+    action: &Action,
+    key: &str,
+    choices: &str,
+) -> Result<(), ApiError> {
+    if action.annotations.raw(key).is_some() && action.annotations.get::<T>(key).is_none() {
+        return Err(ApiError::bad_request(format!("The annotation {key} must be {choices}.")));
+    }
+    Ok(())
 }
 
 fn next_version(requested: Option<String>, old: Option<&Action>) -> Result<String, ApiError> {
@@ -183,7 +189,7 @@ impl ExecPut {
                 .collect::<Result<_, _>>()?;
             return Ok((Exec::Sequence(components), None));
         }
-        let kind = python_kind(self.kind)?;
+        let kind = resolve_kind(self.kind)?;
         let text =
             self.code.ok_or_else(|| ApiError::malformed("'code' must be a string in 'exec'"))?;
         let main = self.main.filter(|main| !main.is_empty());
@@ -192,25 +198,32 @@ impl ExecPut {
         let binary = zip.is_some();
         let code = zip.unwrap_or_else(|| text.into_bytes());
         ApiError::check_size("code", code.len(), MAX_CODE_BYTES)?;
-        if binary {
-            archive::check(&code)?;
+        let program = Program { kind, code: CodeDigest::of(&code), binary, main };
+        if program.is_zip(&code) {
+            archive::check(&code, program.runtime())?;
+        } else if !binary && program.runtime() == Runtime::Native {
+            return Err(ApiError::bad_request(
+                "A native action's code must be a shared library, or a zip that holds action.so, in base64.",
+            ));
         }
-        Ok((
-            Exec::Program(Program { kind, code: CodeDigest::of(&code), binary, main }),
-            Some(code.into()),
-        ))
+        Ok((Exec::Program(program), Some(code.into())))
     }
 }
 
-/// Every Python 3 kind runs on the node's one interpreter.
-fn python_kind(kind: String) -> Result<String, ApiError> {
-    let minor = kind.strip_prefix("python:3.").and_then(|minor| minor.parse::<u8>().ok());
+/// Every kind of a language runs on the node's one interpreter for it.
+fn resolve_kind(kind: String) -> Result<String, ApiError> {
+    let is_numbered = |family| {
+        kind.strip_prefix(family).is_some_and(|version: &str| version.parse::<u8>().is_ok())
+    };
     match kind.as_str() {
         "python" | "python:default" | PYTHON_KIND => Ok(PYTHON_KIND.to_owned()),
-        _ if minor.is_some() => Ok(kind),
+        "nodejs" | "nodejs:default" => Ok(NODE_KIND.to_owned()),
+        "native" | "native:default" | NATIVE_KIND => Ok(NATIVE_KIND.to_owned()),
+        _ if is_numbered("python:3.") || is_numbered("nodejs:") => Ok(kind),
         _ => Err(ApiError::bad_request(format_args!(
             "The specified runtime '{kind}' is not supported by this platform. Valid values are: \
-             'python:default', '{PYTHON_KIND}', 'python:3.N', '{SEQUENCE_KIND}'."
+             'python:default', '{PYTHON_KIND}', 'python:3.N', 'nodejs:default', 'nodejs:N', \
+             'native:default', '{NATIVE_KIND}', '{SEQUENCE_KIND}'."
         ))),
     }
 }

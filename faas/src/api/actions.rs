@@ -53,6 +53,7 @@ impl Api {
                 "The node is at its max_actions.",
             ));
         }
+        let was_pure = old.as_ref().is_some_and(|old| old.is_pure);
         let expected = old.as_ref().map(|old| old.revision);
         let name = FullName { namespace: asking.caller.name.clone(), name: name.to_owned() };
         let max_memory_mib = self.limits.max_action_memory_mib.get();
@@ -66,6 +67,9 @@ impl Api {
             self.code.put_code(code.clone()).await?;
         }
         catalog.put_action(&action, expected).await?;
+        if was_pure {
+            self.invoker.memo.drop_outdated();
+        }
         let code = if code.is_some() { code } else { self.code_of(&action).await? };
         show(action, code).await
     }
@@ -89,6 +93,9 @@ impl Api {
         let deployed = self.find_action(asking, name)?;
         let code = self.code_of(&deployed.action).await?;
         self.invoker.parts.catalog.delete_action(&deployed).await?;
+        if deployed.is_pure {
+            self.invoker.memo.drop_outdated();
+        }
         self.invoker.parts.metrics.forget(&asking.caller.name, name);
         show(deployed.action.clone(), code).await
     }

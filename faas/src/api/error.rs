@@ -17,8 +17,8 @@ const MAX_MESSAGE_CHARS: usize = 1000;
 
 #[derive(Debug)]
 pub(super) struct ApiError {
-    status: StatusCode,
-    message: String,
+    pub(super) status: StatusCode,
+    pub(super) message: String,
 }
 
 impl ApiError {
@@ -99,6 +99,9 @@ impl From<InvokeError> for ApiError {
         match error {
             InvokeError::Refused(Refusal::Stopping) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
+            InvokeError::Refused(Refusal::Depth { .. }) => {
+                Self::new(StatusCode::LOOP_DETECTED, error)
             }
             InvokeError::Refused(refusal) => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal),
             InvokeError::Store(error) => error.into(),

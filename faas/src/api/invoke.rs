@@ -1,5 +1,6 @@
 //! Invoking an action: the warm path's first and last steps.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,8 +10,10 @@ use hyper::header::{HeaderName, HeaderValue};
 use super::error::ApiError;
 use super::message::{self, Response};
 use super::{Api, Asking, record_document};
+use crate::dispatch::callers::HandlerNumber;
 use crate::entity::action::{Deployed, MAX_PAYLOAD_BYTES};
 use crate::entity::activation::{Activation, ActivationId, Status};
+use crate::entity::namespace::Namespace;
 use crate::invoke::{Answer, Request};
 use crate::json::{self, Shape};
 
@@ -33,8 +36,8 @@ impl Api {
         }
         let body = asking.body.read("request", MAX_PAYLOAD_BYTES).await?;
         let action = self.find_action(&asking, name)?;
-        let request =
-            Request { payload: checked_payload(body, &action)?, namespace: asking.caller, action };
+        let handler = asking.handler.filter(|_| is_blocking);
+        let request = self.request(asking.caller, action, body, handler).await?;
         if !is_blocking {
             return Ok(accepted(self.invoker.invoke_later(request).await?));
         }
@@ -43,6 +46,22 @@ impl Api {
             Answer::Finished(response) => Ok(response),
             Answer::Accepted(id) => Ok(accepted(id)),
         }
+    }
+
+    /// `waiter` is the handler that will wait for the result, if a function is calling.
+    pub(super) async fn request(
+        &self,
+        namespace: Arc<Namespace>,
+        action: Arc<Deployed>,
+        body: Bytes,
+        waiter: Option<HandlerNumber>,
+    ) -> Result<Request, ApiError> {
+        let payload = checked_payload(body, &action)?;
+        let lineage = match waiter {
+            Some(handler) => Some(self.invoker.parts.dispatcher.lineage(handler, &namespace).await),
+            None => None,
+        };
+        Ok(Request { namespace, action, payload, lineage })
     }
 }
 

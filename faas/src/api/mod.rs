@@ -6,6 +6,7 @@ mod activations;
 mod auth;
 mod error;
 mod invoke;
+pub mod local;
 mod message;
 mod namespaces;
 mod query;
@@ -24,9 +25,12 @@ use self::error::ApiError;
 use self::message::{Body, Response};
 use self::query::Query;
 use crate::config::Limits;
+use crate::dispatch::callers::HandlerNumber;
 use crate::entity::name::{self, OWN_NAMESPACE};
 use crate::entity::namespace::Namespace;
 use crate::invoke::Invoker;
+use crate::metrics::Totals;
+use crate::sandbox::Launcher;
 use crate::store::CodeStore;
 
 /// One more than the longest route has, so that longer paths match none.
@@ -36,11 +40,13 @@ pub struct Api {
     pub invoker: Arc<Invoker>,
     pub code: Arc<dyn CodeStore>,
     pub limits: Limits,
+    pub launcher: Arc<Launcher>,
 }
 
 /// An authenticated request.
 struct Asking<'a> {
     caller: Arc<Namespace>,
+    handler: Option<HandlerNumber>,
     method: &'a Method,
     query: Query<'a>,
     body: &'a mut Body,
@@ -76,8 +82,13 @@ impl Api {
             _ => return Err(ApiError::not_found()),
         }
         let caller = auth::caller(&self.invoker.parts.catalog, &head.headers)?;
-        let asking =
-            Asking { caller, method: &head.method, query: Query::new(head.uri.query()), body };
+        let asking = Asking {
+            caller,
+            handler: peer.handler,
+            method: &head.method,
+            query: Query::new(head.uri.query()),
+            body,
+        };
         match segments {
             ["api", "v1", "namespaces", namespace, rest @ ..] => {
                 asking.must_own(&decode(namespace))?;
@@ -137,8 +148,14 @@ impl Api {
         let invoker = Arc::clone(&self.invoker);
         invoker.parts.records.flush().await;
         let snapshot = invoker.parts.dispatcher.snapshot().await;
+        let totals = Totals {
+            in_flight: invoker.in_flight(),
+            memo_bytes: invoker.memo.bytes(),
+            shared_imports: self.launcher.shared_imports(),
+            sandbox: self.launcher.protection().parts().into(),
+        };
         // Thousands of actions make megabytes of text.
-        let render = move || invoker.parts.metrics.render(&snapshot, invoker.in_flight());
+        let render = move || invoker.parts.metrics.render(&snapshot, &totals);
         let text = tokio::task::spawn_blocking(render).await.unwrap_or_default();
         message::typed(StatusCode::OK, HeaderValue::from_static(prometheus::TEXT_FORMAT), text)
     }
@@ -146,6 +163,8 @@ impl Api {
 
 struct Peer {
     is_loopback: bool,
+    /// The function that is calling, if one is.
+    handler: Option<HandlerNumber>,
 }
 
 impl Asking<'_> {

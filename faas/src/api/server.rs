@@ -11,11 +11,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{Api, Peer};
+use crate::dispatch::callers::HandlerNumber;
 
 /// Further connections wait in the kernel's backlog.
 pub const MAX_CONNECTIONS: u32 = 10_000;
 const MAX_HEAD_BYTES: usize = 256 * 1024;
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+pub(super) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 pub struct Server {
     acceptor: tokio::task::AbortHandle,
@@ -24,11 +25,11 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(listener: TcpListener, api: Api) -> Self {
+    pub fn start(listener: TcpListener, api: Arc<Api>) -> Self {
         let (closing, notice) = watch::channel(false);
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
         let acceptor =
-            tokio::spawn(accept(listener, api.into(), Arc::clone(&slots), notice)).abort_handle();
+            tokio::spawn(accept(listener, api, Arc::clone(&slots), notice)).abort_handle();
         Self { acceptor, closing, slots }
     }
 
@@ -52,7 +53,10 @@ async fn accept(
     while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
         match listener.accept().await {
             Ok((stream, address)) => {
-                let peer = Peer { is_loopback: address.ip().to_canonical().is_loopback() };
+                let peer = Peer {
+                    is_loopback: address.ip().to_canonical().is_loopback(),
+                    handler: HandlerNumber::of_peer(address.ip()),
+                };
                 tokio::spawn(converse(stream, peer, Arc::clone(&api), notice.clone(), slot));
             }
             Err(error) => {

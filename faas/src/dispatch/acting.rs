@@ -5,6 +5,7 @@ use manx_runtime::cores;
 use super::engine::Engine;
 use super::observing::Member;
 use super::policy::{CallId, Decision, HandlerId};
+use super::pools::AFTERWARDS;
 
 const THRONG_PER_CORE: usize = 4;
 const LIVE: &str = "decisions name only live handlers";
@@ -84,7 +85,7 @@ impl Engine {
                 Decision::Hold { handler } => self.member(handler).handler.hold(now),
                 Decision::Recall { .. } => {}
                 Decision::Spawn { pool } => self.spawn(pool),
-                Decision::Retire { handler } => drop(self.members.remove(&handler)),
+                Decision::Retire { handler } => self.retire(handler),
             }
         }
         // Wakes wait until every call is in its ring. Recalls wait until the rings hold all that
@@ -106,6 +107,16 @@ impl Engine {
             }
         }
         has_recalled
+    }
+
+    fn retire(&mut self, id: HandlerId) {
+        if let Some(member) = self.members.remove(&id).filter(|member| member.handler.is_single_use)
+        {
+            tokio::spawn(async move {
+                tokio::time::sleep(AFTERWARDS).await;
+                drop(member);
+            });
+        }
     }
 
     fn member(&mut self, id: HandlerId) -> &mut Member {

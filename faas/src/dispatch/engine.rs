@@ -1,5 +1,7 @@
 //! The task that owns every handler. Each turn it takes in events, and then settles a plan.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use manx_runtime::cores::CoreId;
@@ -7,6 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::callers::HandlerNumber;
 use super::handler::Handler;
 use super::housekeeping::{self, Housekeeping, MemoryReading};
 use super::observing::Member;
@@ -15,10 +18,12 @@ use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
 use super::pools::Pools;
 use super::reply::CANCELLED;
 use super::urgency::Urgency;
-use super::{Call, Services, Snapshot, ring};
+use super::{Call, Lineage, Services, Snapshot, ring};
 use crate::clock;
 use crate::config::Config;
+use crate::entity::action::Isolation;
 use crate::entity::activation::{Outcome, Status};
+use crate::entity::namespace::Namespace;
 use crate::sandbox::LaunchError;
 
 /// How often plans are made while time alone can change them.
@@ -54,6 +59,7 @@ impl Job {
 #[derive(Debug)]
 pub(super) enum Message {
     Call(Box<Job>),
+    Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
     Rang(HandlerId),
     /// A handler printed or died.
     Stirred(HandlerId),
@@ -83,6 +89,7 @@ pub(super) struct Engine {
     /// core those change nothing, and so they cost a call no system call.
     pub(super) is_watching: bool,
     pub(super) last_key: u64,
+    pub(super) last_number: HandlerNumber,
     pub(super) decisions: Vec<Decision>,
 }
 
@@ -115,6 +122,7 @@ impl Engine {
             patrol: Patrol::default(),
             is_watching: false,
             last_key: 0,
+            last_number: HandlerNumber(0),
             decisions: Vec::new(),
         }
     }
@@ -155,6 +163,9 @@ impl Engine {
         for message in messages.drain(..) {
             match message {
                 Message::Call(job) => self.submit(job),
+                Message::Calling(caller, namespace, answer) => {
+                    _ = answer.send(self.lineage(caller, &namespace));
+                }
                 Message::Rang(id) => self.answer_bell(id),
                 Message::Stirred(id) => self.observe(id),
                 Message::Spawned(pool, started) => match *started {
@@ -175,6 +186,18 @@ impl Engine {
         self.settle();
     }
 
+    fn lineage(&self, caller: HandlerNumber, namespace: &Namespace) -> Lineage {
+        let mut handlers = self.busy.iter().map(|id| &self.members[id].handler);
+        let job = handlers.find(|handler| handler.number == caller).and_then(Handler::in_progress);
+        let context = job
+            .map(|job| &job.call.context)
+            .filter(|context| context.namespace.name == namespace.name);
+        context.map_or(Lineage::UNKNOWN, |context| Lineage {
+            depth: context.depth.saturating_add(1),
+            deadline: Some(context.deadline),
+        })
+    }
+
     fn submit(&mut self, mut job: Box<Job>) {
         if job.call.context.cancellation.is_cancelled() {
             return job.refuse(Outcome::error(Status::InternalError, CANCELLED), self.now);
@@ -182,7 +205,14 @@ impl Engine {
         self.last_key += 1;
         job.key = CallId(self.last_key);
         let pool = self.pools.for_call(&job.call, &self.services, self.now);
-        self.policy.submit(pool, Ticket { deadline: job.call.context.deadline, call: job.key });
+        if job.call.action.isolation == Isolation::Fresh {
+            self.policy.make_single_use(pool);
+        }
+        let context = &job.call.context;
+        self.policy.submit(
+            pool,
+            Ticket { depth: Reverse(context.depth), deadline: context.deadline, call: job.key },
+        );
         self.waiting.insert(job.key, job);
         self.housekeeping.note_activity();
     }

@@ -1,6 +1,7 @@
 //! One handler process: its calls, its log, and where its time goes.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::callers::HandlerNumber;
 use super::engine::Job;
 use super::policy::Sample;
 use super::reply;
@@ -54,6 +56,15 @@ struct Unassigned {
     end: u64,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setup {
+    pub(super) limits: Limits,
+    pub(super) spin_us: u16,
+    pub(super) number: HandlerNumber,
+    pub(super) api_address: SocketAddr,
+    pub(super) is_single_use: bool,
+}
+
 #[derive(Debug)]
 pub(super) struct Handler {
     process: Process,
@@ -64,7 +75,10 @@ pub(super) struct Handler {
     unassigned: [Unassigned; STREAMS],
     log: Log,
     pub(super) limits: Limits,
+    pub(super) number: HandlerNumber,
+    pub(super) is_single_use: bool,
     import: Option<Import>,
+    ready_at: Duration,
     /// The call in progress, then its followers.
     jobs: VecDeque<Box<Job>>,
     /// When the first of them came to the front.
@@ -80,16 +94,16 @@ pub(super) struct Handler {
 }
 
 impl Handler {
-    pub(super) async fn start(
-        template: &Template,
-        limits: Limits,
-        spin_us: u16,
-    ) -> Result<Self, LaunchError> {
+    pub(super) async fn start(template: &Template, setup: Setup) -> Result<Self, LaunchError> {
+        let Setup { limits, spin_us, number, api_address, is_single_use } = setup;
         let (process, output, import) = template.instantiate().await?;
         let (ring, memory) = Ring::create(spin_us)?;
+        if let SocketAddr::V4(api) = api_address {
+            ring.set_addresses(api, number.address());
+        }
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(std::io::Error::from)?;
-        process.serve(memory.as_fd(), bell.as_fd(), &output).await?;
+        process.serve(memory.as_fd(), bell.as_fd(), &output, number.0, is_single_use).await?;
         Ok(Self {
             process,
             ring,
@@ -99,6 +113,9 @@ impl Handler {
             log: Log::new(limits.log_bytes()),
             limits,
             import,
+            number,
+            is_single_use,
+            ready_at: clock::monotonic(),
             jobs: VecDeque::new(),
             front_since: Duration::ZERO,
             held: Stopwatch::default(),
@@ -116,6 +133,15 @@ impl Handler {
 
     pub(super) fn front(&self) -> Option<&Job> {
         self.jobs.front().map(Box::as_ref)
+    }
+
+    /// Unlike the front, this is right even if the handler's bell has not been heard yet.
+    pub(super) fn in_progress(&self) -> Option<&Job> {
+        self.jobs.get(self.ring.finished()).map(Box::as_ref)
+    }
+
+    pub(super) fn memory_kill(&self, exit: Exit) -> Option<String> {
+        self.process.memory_kill(exit)
     }
 
     pub(super) fn post(&mut self, job: Box<Job>, now: Duration, brief_stretches: u32) {
@@ -310,9 +336,12 @@ impl Handler {
         outcome.logs = self.log.finish();
         if let Some(import) = self.import.take() {
             outcome.logs.splice(..0, import.logs);
-            outcome.init = Some(import.duration);
-            outcome.duration += import.duration;
-            outcome.times.queued = queued.saturating_sub(import.duration);
+            // A handler that was ready beforehand kept nobody waiting.
+            if job.submitted < self.ready_at {
+                outcome.init = Some(import.duration);
+                outcome.duration += import.duration;
+                outcome.times.queued = queued.saturating_sub(import.duration);
+            }
         }
         outcome.start_epoch_ms =
             outcome.start_epoch_ms.saturating_sub(clock::millis(outcome.duration));

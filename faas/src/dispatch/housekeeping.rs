@@ -60,7 +60,8 @@ impl Engine {
     /// With no call in progress. A node with nothing loaded does not wake at all.
     pub(super) fn housekeeping_interval(&self) -> Option<Duration> {
         let interval = if self.housekeeping.is_stale { INTERVAL } else { MEMORY_INTERVAL };
-        (!self.pools.by_id.is_empty()).then_some(interval)
+        (!self.pools.by_id.is_empty() || self.services.launcher.shared_imports() > 0)
+            .then_some(interval)
     }
 
     pub(super) fn keep_house(&mut self) {
@@ -122,6 +123,7 @@ impl Engine {
     fn unload_unwanted(&mut self) {
         let functions = &self.config.functions;
         let keep_alive = Duration::from_secs(functions.keep_alive_seconds.into());
+        self.services.launcher.expire_shared_imports(keep_alive);
         let is_crowded = self.pools.by_id.len() > functions.max_handlers.get();
         let pools = self.pools.by_id.iter().filter(|&(&id, pool)| {
             pool.deployed.is_superseded()

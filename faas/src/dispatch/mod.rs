@@ -1,6 +1,7 @@
 //! Runs calls on handlers. [`policy`] decides; the engine observes and carries decisions out.
 
 mod acting;
+pub mod callers;
 mod engine;
 mod handler;
 mod housekeeping;
@@ -12,6 +13,7 @@ mod reply;
 mod ring;
 mod urgency;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -20,6 +22,7 @@ use bytes::Bytes;
 use manx_runtime::cores::CoreAllocator;
 use tokio::sync::{mpsc, oneshot};
 
+use self::callers::{CallKeys, HandlerNumber};
 use self::engine::{Engine, Message};
 use crate::config::Config;
 use crate::entity::action::Deployed;
@@ -44,11 +47,25 @@ impl Cancellation {
 pub struct Context {
     pub namespace: Arc<Namespace>,
     pub parent: Option<ActivationId>,
+    /// How many functions are waiting above it.
+    pub depth: u16,
     /// On the monotonic clock. Calls run in order of it, and one not started by then fails.
     pub deadline: Duration,
     pub cancellation: Cancellation,
     /// Set just before user code can run.
     pub start_mark: Option<Arc<StartMark>>,
+}
+
+/// What a call takes from the function that makes it and waits for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Lineage {
+    pub depth: u16,
+    /// Unless the caller is an import, or a thread that outlived its call.
+    pub deadline: Option<Duration>,
+}
+
+impl Lineage {
+    const UNKNOWN: Self = Self { depth: 1, deadline: None };
 }
 
 #[derive(Debug)]
@@ -66,7 +83,8 @@ pub struct Services {
     pub code: Arc<dyn CodeStore>,
     pub allocator: Arc<dyn CoreAllocator>,
     /// Where functions reach the API.
-    pub api_url: String,
+    pub api_address: SocketAddr,
+    pub call_keys: Arc<CallKeys>,
 }
 
 /// The dispatcher as an operator sees it.
@@ -99,6 +117,12 @@ impl Dispatcher {
         let (answer, outcome) = oneshot::channel();
         let _ = self.0.send(Message::Call(Box::new(engine::Job::new(call, answer))));
         outcome.await.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
+    }
+
+    pub async fn lineage(&self, caller: HandlerNumber, namespace: &Arc<Namespace>) -> Lineage {
+        let (answer, lineage) = oneshot::channel();
+        let _ = self.0.send(Message::Calling(caller, Arc::clone(namespace), answer));
+        lineage.await.unwrap_or(Lineage::UNKNOWN)
     }
 
     pub fn cancel(&self, cancellation: &Cancellation) {

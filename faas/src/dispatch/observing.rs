@@ -115,13 +115,14 @@ impl Engine {
     fn bury(&mut self, id: HandlerId, exit: Exit) {
         let handler = &mut self.members.get_mut(&id).expect("it was just observed").handler;
         let may_retry = handler.front().is_some_and(|job| job.dead_handlers < MAX_DEAD_HANDLERS);
-        let front = handler.front().map(|job| job.key);
+        let (front, memory_kill) = (handler.front().map(|job| job.key), handler.memory_kill(exit));
         self.recall(id, usize::from(!may_retry));
         if let Some(job) = front.and_then(|key| self.waiting.get_mut(&key)) {
             job.dead_handlers += 1;
         }
-        let message =
-            format!("The action did not produce a valid response and exited unexpectedly: {exit}.");
+        let message = memory_kill.unwrap_or_else(|| {
+            format!("The action did not produce a valid response and exited unexpectedly: {exit}.")
+        });
         self.kill(id, Status::DeveloperError, &message, false);
     }
 

@@ -7,16 +7,18 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::engine::{Engine, Message};
-use super::handler::Handler;
+use super::handler::{Handler, Setup};
 use super::policy::PoolId;
 use super::{Call, Services, Snapshot};
 use crate::clock;
-use crate::entity::action::{Deployed, Revision, Sharing};
+use crate::entity::action::{Deployed, Isolation, Revision, Sharing};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{LaunchError, Template};
 
 /// A failed import's log goes to every call that waited, unless it is longer than this.
 const MAX_REPEATED_LOG_BYTES: usize = 8192;
+/// Work that no call is waiting for is put off this long, so that a brief call's reply leaves first.
+pub(super) const AFTERWARDS: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 struct PoolKey {
@@ -51,7 +53,7 @@ impl Pools {
         });
         let pool = self.by_id.entry(id).or_insert_with(|| {
             let (launcher, code) = (Arc::clone(&services.launcher), Arc::clone(&services.code));
-            let env = environment(call, &services.api_url);
+            let env = environment(call, services);
             let template = Template::new(launcher, code, Arc::clone(&call.action), env).into();
             Pool { deployed: Arc::clone(&call.action), template, last_called: now }
         });
@@ -61,11 +63,12 @@ impl Pools {
 }
 
 /// The variables that are the same for every call. The handler adds the rest.
-fn environment(call: &Call, api_url: &str) -> BTreeMap<String, String> {
+fn environment(call: &Call, services: &Services) -> BTreeMap<String, String> {
     let action = &call.action.action;
     let mut env = action.init_variables();
+    env.insert("MANX_CALLS".into(), services.call_keys.variable(&call.context.namespace));
     let mut set = |name: &str, value| env.insert(format!("__OW_{name}"), value);
-    set("API_HOST", api_url.to_owned());
+    set("API_HOST", format!("http://{}", services.api_address));
     set("NAMESPACE", call.context.namespace.name.clone());
     set("ACTION_NAME", action.full_name().to_string());
     set("ACTION_VERSION", action.version.clone());
@@ -76,12 +79,23 @@ fn environment(call: &Call, api_url: &str) -> BTreeMap<String, String> {
 }
 
 impl Engine {
-    pub(super) fn spawn(&self, id: PoolId) {
+    pub(super) fn spawn(&mut self, id: PoolId) {
+        self.last_number = self.last_number.next();
         let pool = &self.pools.by_id[&id];
-        let (template, limits) = (Arc::clone(&pool.template), pool.deployed.action.limits);
-        let (outbox, spin_us) = (self.outbox.clone(), self.config.dispatch.spin_us);
+        let setup = Setup {
+            limits: pool.deployed.action.limits,
+            spin_us: self.config.dispatch.spin_us,
+            number: self.last_number,
+            api_address: self.services.api_address,
+            is_single_use: pool.deployed.isolation == Isolation::Fresh,
+        };
+        let (template, outbox) = (Arc::clone(&pool.template), self.outbox.clone());
+        let can_wait = self.policy.census(id).idle > 0;
         tokio::spawn(async move {
-            let started = Handler::start(&template, limits, spin_us).await;
+            if can_wait && setup.is_single_use {
+                tokio::time::sleep(AFTERWARDS).await;
+            }
+            let started = Handler::start(&template, setup).await;
             let _ = outbox.send(Message::Spawned(id, Box::new(started)));
         });
     }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -64,6 +65,9 @@ struct Shared {
     log_read: [AtomicU64; STREAMS],
     asking: AtomicU32,
     blocked_since_ns: AtomicU64,
+    api_address: AtomicU32,
+    own_address: AtomicU32,
+    api_port: AtomicU32,
     slots: [Slot; SLOTS],
 }
 
@@ -125,6 +129,18 @@ impl Ring {
         ring.shared().spin_ns.store(u32::from(spin_us) * 1000, Relaxed);
         ring.shared().brief_ns.store(BRIEF.subsec_nanos(), Relaxed);
         Ok((ring, file))
+    }
+
+    /// Has the handler connect to the API from `own`.
+    pub(super) fn set_addresses(&self, api: SocketAddrV4, own: Ipv4Addr) {
+        self.shared().api_address.store(api.ip().to_bits().to_be(), Relaxed);
+        self.shared().api_port.store(api.port().to_be().into(), Relaxed);
+        self.shared().own_address.store(own.to_bits().to_be(), Relaxed);
+    }
+
+    /// How many of the oldest calls have replies that have not been taken.
+    pub(super) fn finished(&self) -> usize {
+        (0..self.areas.len()).take_while(|&at| self.slot(at).state.load(SeqCst) == DONE).count()
     }
 
     pub(super) fn post(

@@ -19,10 +19,18 @@ pub const MAX_PAYLOAD_BYTES: usize = MIB;
 pub const MAX_SEQUENCE_ACTIONS: usize = 50;
 
 pub const PYTHON_KIND: &str = "python:3";
+pub const NODE_KIND: &str = "nodejs:20";
+/// The number is the version of manx_action.h.
+pub const NATIVE_KIND: &str = "native:1";
 pub const SEQUENCE_KIND: &str = "sequence";
 
 /// The annotation that selects a [`Sharing`].
 pub const SHARING_ANNOTATION: &str = "share-import";
+
+/// The annotation that selects an [`Isolation`].
+pub const ISOLATION_ANNOTATION: &str = "isolation";
+pub const PURE_ANNOTATION: &str = "pure-function";
+pub const ELF_MAGIC: &[u8] = b"\x7fELF";
 
 /// The SHA-256 of a piece of code, in hexadecimal: its address in the store.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -43,9 +51,45 @@ pub struct Program {
     /// As the user named it, such as `python:3.11`.
     pub kind: String,
     pub code: CodeDigest,
-    /// A zip, and not source text.
+    /// A zip or a library, and not source text.
     pub binary: bool,
     pub main: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Runtime {
+    Python,
+    Node,
+    Native,
+}
+
+impl Runtime {
+    /// A zip must have one of these. Code that is not a zip becomes the first.
+    pub fn entry_points(self) -> &'static [&'static str] {
+        match self {
+            Self::Python => &["__main__.py"],
+            Self::Node => &["index.js", "index.mjs", "index.cjs", "package.json"],
+            Self::Native => &["action.so"],
+        }
+    }
+
+    pub fn default_main(self) -> &'static str {
+        if self == Self::Native { "manx_main" } else { "main" }
+    }
+}
+
+impl Program {
+    pub fn runtime(&self) -> Runtime {
+        match self.kind.split(':').next() {
+            Some("nodejs") => Runtime::Node,
+            Some("native") => Runtime::Native,
+            _ => Runtime::Python,
+        }
+    }
+
+    pub fn is_zip(&self, code: &[u8]) -> bool {
+        self.binary && !(self.runtime() == Runtime::Native && code.starts_with(ELF_MAGIC))
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -110,6 +154,15 @@ pub enum Sharing {
     Never,
 }
 
+/// Whether a handler runs more than one call.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Isolation {
+    #[default]
+    Reuse,
+    Fresh,
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Action {
     pub namespace: String,
@@ -146,6 +199,9 @@ pub struct Deployed {
     pub action: Action,
     pub revision: Revision,
     pub sharing: Sharing,
+    pub isolation: Isolation,
+    /// Its results depend on its parameters alone, and it has no other effect.
+    pub is_pure: bool,
     /// The annotations that all of its records have, as the items of a JSON array.
     pub record_annotations: String,
     /// Default parameters, as the members of a JSON object.
@@ -165,6 +221,10 @@ impl Deployed {
         Self {
             revision,
             sharing: action.annotations.get(SHARING_ANNOTATION).unwrap_or_default(),
+            isolation: action.annotations.get(ISOLATION_ANNOTATION).unwrap_or_default(),
+            // A quoted "false" is set, to OpenWhisk, but is surely not meant to be here.
+            is_pure: action.annotations.is_set(PURE_ANNOTATION)
+                && action.annotations.get::<String>(PURE_ANNOTATION).as_deref() != Some("false"),
             record_annotations: super::activation::fixed_annotations(&action),
             defaults: members.collect::<Vec<_>>().join(","),
             final_keys: fixed.map(|pair| pair.key.clone()).collect(),

@@ -124,6 +124,8 @@ pub struct Outcome {
     /// Set on the call that waited for the action's import.
     pub init: Option<Duration>,
     pub timed_out: bool,
+    /// The action did not run, because it is pure and this result was known.
+    pub is_memoised: bool,
 }
 
 impl Outcome {
@@ -138,6 +140,7 @@ impl Outcome {
             times: Times::default(),
             init: None,
             timed_out: false,
+            is_memoised: false,
         }
     }
 

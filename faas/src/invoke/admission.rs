@@ -28,6 +28,8 @@ pub enum Refusal {
         "System is overloaded, try again later: activation records cannot be stored fast enough."
     )]
     RecordsBacklogged,
+    #[error("Functions may call each other at most {allowed} deep.")]
+    Depth { allowed: u16 },
     #[error("The node is stopping.")]
     Stopping,
 }
@@ -39,6 +41,7 @@ impl Refusal {
             Self::Concurrency { .. } => "concurrent_invocations",
             Self::Overloaded(limit) => limit,
             Self::RecordsBacklogged => "records_backlog",
+            Self::Depth { .. } => "max_call_depth",
             Self::Stopping => "stopping",
         }
     }
@@ -87,6 +90,8 @@ impl Admission {
         let of_action = ledger.by_action.get(&request.action.revision).copied().unwrap_or(0);
         if ledger.is_closed {
             return Err(Refusal::Stopping);
+        } else if request.lineage.is_some_and(|lineage| lineage.depth > limits.max_call_depth) {
+            return Err(Refusal::Depth { allowed: limits.max_call_depth });
         } else if ledger.in_flight >= limits.max_in_flight.get() {
             return Err(Refusal::Overloaded("max_in_flight"));
         } else if of_action >= limits.max_in_flight_per_action.get() {

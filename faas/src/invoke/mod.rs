@@ -1,6 +1,7 @@
 //! An invocation from admission to its record.
 
 mod admission;
+mod memo;
 mod recovery;
 mod sequence;
 
@@ -12,11 +13,12 @@ use bytes::Bytes;
 
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
+use self::memo::Memo;
 use crate::clock;
 use crate::config::Config;
-use crate::dispatch::{Call, Cancellation, Context, Dispatcher};
-use crate::entity::action::{Deployed, Exec};
-use crate::entity::activation::{Activation, ActivationId, IdSource};
+use crate::dispatch::{Call, Cancellation, Context, Dispatcher, Lineage};
+use crate::entity::action::{Deployed, Exec, MIB};
+use crate::entity::activation::{Activation, ActivationId, IdSource, Outcome, Status};
 use crate::entity::namespace::Namespace;
 use crate::metrics::Metrics;
 use crate::store::StoreError;
@@ -40,6 +42,8 @@ pub struct Request {
     pub action: Arc<Deployed>,
     /// A checked JSON object with no white space around it.
     pub payload: Bytes,
+    /// Set when a function waits for this.
+    pub lineage: Option<Lineage>,
 }
 
 #[derive(Debug)]
@@ -61,6 +65,7 @@ pub struct Parts {
 
 pub struct Invoker {
     pub parts: Parts,
+    pub memo: Memo,
     admission: Admission,
     max_queue_time: Duration,
     stopping: Cancellation,
@@ -92,6 +97,7 @@ impl Invoker {
     pub fn new(config: &Config, parts: Parts) -> Arc<Self> {
         Arc::new(Self {
             parts,
+            memo: Memo::new(config.functions.memo_mib.saturating_mul(MIB)),
             admission: Admission::new(config.limits.clone()),
             max_queue_time: Duration::from_secs(config.limits.max_queue_seconds.get().into()),
             stopping: Cancellation::default(),
@@ -178,7 +184,11 @@ impl Invoker {
         let context = Context {
             namespace: request.namespace,
             parent: None,
-            deadline: clock::monotonic() + self.max_queue_time,
+            depth: request.lineage.map_or(0, |lineage| lineage.depth),
+            deadline: request
+                .lineage
+                .and_then(|lineage| lineage.deadline)
+                .unwrap_or_else(|| clock::monotonic() + self.max_queue_time),
             cancellation: self.stopping.clone(),
             start_mark: mark.clone(),
         };
@@ -203,10 +213,7 @@ impl Invoker {
         let (cause, payload) = (context.parent, of.with_defaults(payload));
         let outcome = match &of.action.exec {
             Exec::Program(_) => {
-                self.parts
-                    .dispatcher
-                    .run(Call { id, action: Arc::clone(&of), payload, context })
-                    .await
+                self.run_program(Call { id, action: Arc::clone(&of), payload, context }).await
             }
             Exec::Sequence(components) => {
                 let context = Context { parent: Some(id), ..context };
@@ -214,6 +221,22 @@ impl Invoker {
             }
         };
         Activation { id, of, cause, outcome }
+    }
+
+    async fn run_program(&self, call: Call) -> Outcome {
+        let key = call
+            .action
+            .is_pure
+            .then(|| (memo::Key::of(&call.action, &call.payload), Arc::clone(&call.action)));
+        if let Some(result) = key.as_ref().and_then(|(key, _)| self.memo.get(*key)) {
+            call.context.start_mark.iter().for_each(|mark| mark.set());
+            return Outcome { is_memoised: true, ..Outcome::new(Status::Success, result) };
+        }
+        let outcome = self.parts.dispatcher.run(call).await;
+        if let Some((key, action)) = key.filter(|_| outcome.status == Status::Success) {
+            self.memo.insert(key, &action, &outcome.result);
+        }
+        outcome
     }
 
     fn close(&self, activation: Activation, receipt: Option<Receipt>, permit: Permit) {

@@ -24,7 +24,11 @@ impl Invoker {
                 (None, _) => abandoned.push((id, INTERRUPTED)),
                 (_, None) => abandoned.push((id, REMOVED)),
                 (Some((mark, payload)), Some((namespace, action))) => {
-                    restarts.push((id, Request { namespace, action, payload }, mark));
+                    restarts.push((
+                        id,
+                        Request { namespace, action, payload, lineage: None },
+                        mark,
+                    ));
                 }
             }
         }

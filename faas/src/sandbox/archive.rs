@@ -8,9 +8,8 @@ use std::path::{Component, Path, PathBuf};
 
 use zip::ZipArchive;
 
-use crate::entity::action::MIB;
+use crate::entity::action::{MIB, Runtime};
 
-pub const ENTRY_POINT: &str = "__main__.py";
 const MAX_UNPACKED_BYTES: u64 = 512 * MIB as u64;
 const MAX_ENTRIES: usize = 65_535;
 const MAX_PATH_BYTES: usize = 1024;
@@ -26,8 +25,8 @@ pub enum ArchiveError {
     TooLarge,
     #[error("The zip has more than {MAX_ENTRIES} entries.")]
     TooMany,
-    #[error("The zip has no {ENTRY_POINT} at its top level.")]
-    NoEntryPoint,
+    #[error("The zip has no {} at its top level.", .0.entry_points().join(" or "))]
+    NoEntryPoint(Runtime),
 }
 
 #[derive(Debug)]
@@ -51,9 +50,9 @@ fn bad_entry(name: &Path, problem: impl ToString) -> ArchiveError {
 }
 
 /// Refuses what [`unpack`] would, without writing anything.
-pub fn check(code: &[u8]) -> Result<(), ArchiveError> {
+pub fn check(code: &[u8], runtime: Runtime) -> Result<(), ArchiveError> {
     let mut zip = ZipArchive::new(Cursor::new(code))?;
-    for entry in list(&mut zip)? {
+    for entry in list(&mut zip, runtime)? {
         if let Kind::File { size, .. } = entry.kind {
             inflate(zip.by_index(entry.index)?, size, &mut io::sink())
                 .map_err(|error| bad_entry(&entry.path, format!("is damaged: {error}")))?;
@@ -62,9 +61,9 @@ pub fn check(code: &[u8]) -> Result<(), ArchiveError> {
     Ok(())
 }
 
-pub fn unpack(code: &[u8], folder: &Path) -> Result<(), ArchiveError> {
+pub fn unpack(code: &[u8], runtime: Runtime, folder: &Path) -> Result<(), ArchiveError> {
     let mut zip = ZipArchive::new(Cursor::new(code))?;
-    for entry in list(&mut zip)? {
+    for entry in list(&mut zip, runtime)? {
         write(&mut zip, &entry, &folder.join(&entry.path))
             .map_err(|error| bad_entry(&entry.path, format!("cannot be written: {error}")))?;
     }
@@ -93,7 +92,7 @@ fn inflate(content: impl Read, size: u64, into: &mut impl io::Write) -> io::Resu
 }
 
 /// The entries to write, each with a path that stays inside the action's folder.
-fn list(zip: &mut Zip<'_>) -> Result<Vec<Entry>, ArchiveError> {
+fn list(zip: &mut Zip<'_>, runtime: Runtime) -> Result<Vec<Entry>, ArchiveError> {
     if zip.len() > MAX_ENTRIES {
         return Err(ArchiveError::TooMany);
     }
@@ -123,7 +122,7 @@ fn list(zip: &mut Zip<'_>) -> Result<Vec<Entry>, ArchiveError> {
             entries.push(Entry { index, path, kind });
         }
     }
-    let mut entries = rooted_at_entry_point(entries)?;
+    let mut entries = rooted_at_entry_point(entries, runtime)?;
     // A virtualenv links to the interpreter that made it, which the node does not use.
     entries.retain(|entry| {
         !(matches!(entry.kind, Kind::Link(_)) && entry.path.starts_with("virtualenv/bin"))
@@ -152,20 +151,29 @@ fn relative_path(name: &str) -> Result<PathBuf, ArchiveError> {
 }
 
 /// Zipping a folder instead of its contents puts everything one level down.
-fn rooted_at_entry_point(mut entries: Vec<Entry>) -> Result<Vec<Entry>, ArchiveError> {
-    let has_entry_point =
-        |entries: &[Entry]| entries.iter().any(|entry| entry.path == Path::new(ENTRY_POINT));
+fn rooted_at_entry_point(
+    mut entries: Vec<Entry>,
+    runtime: Runtime,
+) -> Result<Vec<Entry>, ArchiveError> {
+    let has_entry_point = |entries: &[Entry]| {
+        entries
+            .iter()
+            .any(|entry| runtime.entry_points().iter().any(|name| entry.path == Path::new(name)))
+    };
     if has_entry_point(&entries) {
         return Ok(entries);
     }
     let top = entries.first().and_then(|entry| entry.path.iter().next()).map(PathBuf::from);
-    let top = top.ok_or(ArchiveError::NoEntryPoint)?;
+    let top = top.ok_or(ArchiveError::NoEntryPoint(runtime))?;
     for entry in &mut entries {
-        entry.path =
-            entry.path.strip_prefix(&top).map_err(|_| ArchiveError::NoEntryPoint)?.to_owned();
+        entry.path = entry
+            .path
+            .strip_prefix(&top)
+            .map_err(|_| ArchiveError::NoEntryPoint(runtime))?
+            .to_owned();
     }
     entries.retain(|entry| entry.path != Path::new(""));
-    if has_entry_point(&entries) { Ok(entries) } else { Err(ArchiveError::NoEntryPoint) }
+    if has_entry_point(&entries) { Ok(entries) } else { Err(ArchiveError::NoEntryPoint(runtime)) }
 }
 
 /// Nothing may be written through a link or over another entry, and no link may lead outside.

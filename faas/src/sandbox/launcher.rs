@@ -1,73 +1,52 @@
-//! The one place where function processes come from.
-//!
-//! A root interpreter is started ahead of time and forks on request. A runtime that must not be
-//! forked is executed in such a child, so every process has the root above it, and the root kills
-//! them all when its socket to the server closes, however the server ended.
+//! The one place where cells come from.
 
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
-use manx_runtime::cores::{self, CoreId};
+use manx_runtime::cores::CoreId;
 use parking_lot::Mutex;
-use tokio::process::{Child, Command};
 
-use super::output::Output;
-use super::process::{self, Process};
-use super::protocol::{CommandLine, Control, Order};
-use super::{LaunchError, python};
-use crate::config;
+use super::LaunchError;
+use super::bases::{Base, Bases, Wish};
+use super::cell::Blank;
+use super::protection::Protection;
+use super::root::Root;
+use super::site::Site;
+use crate::config::Config;
 
-/// When memory runs out, the kernel kills function processes before anything else.
-const OOM_SCORE: &str = "1000";
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Where a new process gets its memory from.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Origin<'a> {
-    /// A fork of the root interpreter.
-    Root,
-    /// A newly executed runtime.
-    Spawn,
-    Fork(&'a Process),
-}
-
-#[derive(Debug)]
-struct Root {
-    process: Arc<Process>,
-    child: Child,
-}
+/// The next spare cell is made once the cold start that took the last is likely to be over.
+const SPARE_DELAY: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct Launcher {
-    runtime: CommandLine,
-    scratch: PathBuf,
-    root: tokio::sync::Mutex<Option<Root>>,
+    pub(super) site: Arc<Site>,
+    /// `None` once the node is stopping.
+    root: tokio::sync::Mutex<Option<(Root, Arc<Base>)>>,
+    bases: Mutex<Bases>,
     cores: Mutex<Vec<CoreId>>,
 }
 
 impl Launcher {
     pub async fn start(
-        settings: &config::Functions,
+        config: &Config,
         scratch: &Path,
         cores: Vec<CoreId>,
     ) -> Result<Self, LaunchError> {
-        let runtime =
-            python::install(&settings.python, &settings.env, &scratch.join("python")).await?;
-        let root = start_root(&runtime).await.map_err(|error| LaunchError::Interpreter {
-            path: settings.python.clone(),
-            problem: format!(
-                "{error}. It must be dynamically linked, and the data folder must allow execution"
-            ),
-        })?;
+        let (site, root) = Site::survey(config, scratch).await?;
+        let base = Base::root(Arc::clone(&root.process));
+        prepare_spare(&site, &base);
         Ok(Self {
-            runtime,
-            scratch: scratch.to_owned(),
-            root: Some(root).into(),
+            site,
+            root: Some((root, base)).into(),
+            bases: Mutex::default(),
             cores: cores.into(),
         })
+    }
+
+    pub fn protection(&self) -> &Protection {
+        &self.site.protection
     }
 
     /// The cores that new processes are confined to.
@@ -79,86 +58,64 @@ impl Launcher {
         *self.cores.lock() = cores;
     }
 
+    /// How many interpreters hold packages for actions to share.
+    pub fn shared_imports(&self) -> usize {
+        self.bases.lock().count()
+    }
+
+    pub fn expire_shared_imports(&self, keep_alive: Duration) {
+        self.bases.lock().expire(keep_alive);
+    }
+
     /// Returns once no function process is left.
     pub async fn stop(&self) {
-        if let Some(mut root) = self.root.lock().await.take() {
-            root.process.control.close();
-            let _ = tokio::time::timeout(STOP_TIMEOUT, root.child.wait()).await;
+        if let Some((mut root, _)) = self.root.lock().await.take() {
+            root.stop().await;
         }
+        self.site.cgroups.iter().for_each(|tree| tree.remove_all());
     }
 
-    pub(super) fn scratch(&self) -> &Path {
-        &self.scratch
+    pub(super) async fn base_for(&self, wish: Option<&Wish>) -> Result<Arc<Base>, LaunchError> {
+        let root = self.root().await?;
+        Ok(match wish {
+            Some(wish) => Bases::find(&self.bases, &self.site, root, wish).await,
+            None => root,
+        })
     }
 
-    /// A confined process that waits for its first order.
-    pub(super) async fn launch(
-        &self,
-        origin: Origin<'_>,
-    ) -> Result<(Process, Output), LaunchError> {
-        let (process, output) = match origin {
-            Origin::Fork(parent) => parent.fork().await?,
-            Origin::Root | Origin::Spawn => self.root().await?.fork().await?,
+    pub(super) async fn blank(&self, base: Arc<Base>) -> Result<Blank, LaunchError> {
+        let spare = base.spare.lock().take().filter(Blank::is_alive);
+        prepare_spare(&self.site, &base);
+        let mut blank = match spare {
+            Some(spare) => spare,
+            None => Blank::prepare(&self.site, &base.process).await?,
         };
-        self.confine(&process)?;
-        if matches!(origin, Origin::Spawn) {
-            process.control.send(Order::Exec(&self.runtime), &[]).await?;
-            process::hello(&process.control).await?;
-        }
-        Ok((process, output))
+        blank.base = Some(base);
+        Ok(blank)
     }
 
-    /// Everything that restricts a process goes here. A child of the root has no user code yet.
-    fn confine(&self, process: &Process) -> Result<(), LaunchError> {
-        fs::write(format!("/proc/{}/oom_score_adj", process.pid()), OOM_SCORE)?;
-        Ok(cores::confine(process.pid(), &self.cores())?)
-    }
-
-    async fn root(&self) -> io::Result<Arc<Process>> {
-        let mut root = self.root.lock().await;
-        let root = root.as_mut().ok_or_else(|| io::Error::other("the node is stopping"))?;
-        if let Some(status) = root.child.try_wait()? {
-            tracing::warn!("the root interpreter ended ({status}); starting another");
-            *root = start_root(&self.runtime).await?;
+    async fn root(&self) -> Result<Arc<Base>, LaunchError> {
+        let mut current = self.root.lock().await;
+        let (root, base) =
+            current.as_mut().ok_or_else(|| io::Error::other("the node is stopping"))?;
+        if !root.process.is_alive() {
+            tracing::warn!("the root interpreter has ended; starting another");
+            root.stop().await;
+            *root = Root::start(&self.site).await?;
+            *base = Base::root(Arc::clone(&root.process));
         }
-        Ok(Arc::clone(&root.process))
+        Ok(Arc::clone(base))
     }
 }
 
-async fn start_root(runtime: &CommandLine) -> io::Result<Root> {
-    let (control, socket) = Control::pair()?;
-    let mut command = Command::new(&runtime.argv[0]);
-    let ordinary_slices = || {
-        cores::restore_slices();
-        Ok(())
-    };
-    // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
-    unsafe { command.pre_exec(ordinary_slices) };
-    let mut child = command
-        .args(&runtime.argv[1..])
-        .env_clear()
-        .envs(&runtime.env)
-        .current_dir(&runtime.folder)
-        .stdin(socket)
-        // Python keeps what it learns of its streams at the start, such as whether they can seek,
-        // and a function's streams are pipes.
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        // Ctrl-C at a terminal must reach the server alone, which then drains.
-        .process_group(0)
-        .spawn()?;
-    // The command holds the other end of the socket, which must close if the child dies.
-    drop(command);
-    if let Some(stderr) = child.stderr.take() {
-        tokio::spawn(relay(stderr));
-    }
-    Ok(Root { process: Process::greet(control).await?.into(), child })
-}
-
-async fn relay(stderr: tokio::process::ChildStderr) {
-    use tokio::io::{AsyncBufReadExt, BufReader};
-    let mut lines = BufReader::new(stderr).lines();
-    while let Ok(Some(line)) = lines.next_line().await {
-        tracing::warn!("root interpreter: {line}");
-    }
+fn prepare_spare(site: &Arc<Site>, base: &Arc<Base>) {
+    let (site, base) = (Arc::clone(site), Arc::downgrade(base));
+    tokio::spawn(async move {
+        tokio::time::sleep(SPARE_DELAY).await;
+        let Some(base) = base.upgrade().filter(|base| base.spare.lock().is_none()) else { return };
+        // A cold start that finds no spare meets the same error, and reports it.
+        if let Ok(blank) = Blank::prepare(&site, &base.process).await {
+            base.spare.lock().get_or_insert(blank);
+        }
+    });
 }

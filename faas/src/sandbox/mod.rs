@@ -1,18 +1,28 @@
-//! Function processes: how they start, what they are told, and what they print.
+//! Function processes: how they start, what confines them, and what they print.
 //!
 //! ```text
-//! server ── root interpreter ─┬─ template (imports once) ─┬─ handler
-//!                             │                           └─ handler
-//!                             └─ handler that imports for itself
+//! server ── root interpreter ─┬─ keeper of a cell ── template (imports once) ─┬─ handler
+//!                             │                                               └─ handler
+//!                             ├─ keeper of a cell ── handler that imports for itself
+//!                             └─ base (holds numpy) ── keeper of a cell ── …
 //! ```
 
+mod allowance;
 pub mod archive;
+mod bases;
+mod cell;
+mod imports;
 mod launcher;
+mod layout;
 pub mod output;
 mod process;
 pub mod procfs;
+mod protection;
 mod protocol;
-mod python;
+mod root;
+mod runtimes;
+mod seccomp;
+mod site;
 mod template;
 
 use std::io;
@@ -29,6 +39,17 @@ pub enum LaunchError {
         "cannot use {path} to run functions: {problem}. Name CPython 3.8 or later with --python"
     )]
     Interpreter { path: PathBuf, problem: String },
+    #[error(
+        "cannot run Node.js actions with {0}. Install Node.js 18 or later, or set `functions.node`, and restart the server"
+    )]
+    NoNode(String),
+    #[error("bad configuration: {0}")]
+    Settings(String),
+    /// By the machine, which does not allow some part of the sandbox.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Cgroup(#[from] manx_runtime::cgroup::CgroupError),
     #[error("cannot start a process: {0}")]
     Io(#[from] io::Error),
     #[error(transparent)]

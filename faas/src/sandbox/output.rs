@@ -1,10 +1,13 @@
 //! A process's standard output and error, and the log lines made from them.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::task::{Context, Poll, ready};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::{Mode, fchmod};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -23,14 +26,22 @@ impl Output {
         let pipe = || {
             let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
             fcntl(&read, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            // Opening /dev/stdout is checked against this, and the function is another user.
+            fchmod(&write, Mode::from_bits_truncate(0o622))?;
             io::Result::Ok((crate::readiness::watch(read, Interest::READABLE)?, write))
         };
         let (stdout, stderr) = (pipe()?, pipe()?);
         Ok((Self([stdout.0, stderr.0]), [stdout.1, stderr.1]))
     }
 
-    pub(super) fn fds(&self) -> [BorrowedFd<'_>; STREAMS] {
-        self.0.each_ref().map(AsFd::as_fd)
+    /// Read ends for the process itself. With copies of the server's own, it could make the server's
+    /// reads block.
+    pub(super) fn reopen(&self) -> io::Result<[File; STREAMS]> {
+        let [stdout, stderr] = self.0.each_ref().map(|pipe| {
+            let path = format!("/proc/self/fd/{}", pipe.as_raw_fd());
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+        });
+        Ok([stdout?, stderr?])
     }
 
     /// Appends one chunk of what the pipe holds now. Returns its size.

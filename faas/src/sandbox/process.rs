@@ -2,12 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
+use super::allowance::Seat;
+use super::cell::Cell;
 use super::output::Output;
 use super::protocol::{Control, Exit, Order, Report};
 
@@ -21,6 +24,9 @@ pub struct Process {
     /// Signals go through this, so none can reach a stranger that was given the same id.
     pidfd: OwnedFd,
     pub(super) control: Control,
+    pub(super) seat: Option<Seat>,
+    /// It lasts as long as any of its processes.
+    pub(super) cell: Option<Arc<Cell>>,
 }
 
 impl Process {
@@ -34,13 +40,19 @@ impl Process {
             .filter(|&fd| fd >= 0)
             .ok_or_else(io::Error::last_os_error)?;
         // SAFETY: the descriptor is new, and nothing else owns it.
-        Ok(Self { pid, pidfd: unsafe { OwnedFd::from_raw_fd(fd) }, control })
+        let pidfd = unsafe { OwnedFd::from_raw_fd(fd) };
+        Ok(Self { pid, pidfd, control, seat: None, cell: None })
     }
 
-    pub(super) async fn fork(&self) -> io::Result<(Self, Output)> {
+    pub(super) async fn fork(&self, in_new_namespace: bool) -> io::Result<(Self, Output)> {
         let (control, socket) = Control::pair()?;
         let (output, [stdout, stderr]) = Output::pipes()?;
-        self.control.send(Order::Fork, &[socket.as_fd(), stdout.as_fd(), stderr.as_fd()]).await?;
+        self.control
+            .send(
+                Order::Fork { in_new_namespace },
+                &[socket.as_fd(), stdout.as_fd(), stderr.as_fd()],
+            )
+            .await?;
         drop((socket, stdout, stderr));
         Ok((Self::greet(control).await?, output))
     }
@@ -51,9 +63,24 @@ impl Process {
         memory: BorrowedFd<'_>,
         bell: BorrowedFd<'_>,
         output: &Output,
+        number: u32,
+        is_single_use: bool,
     ) -> io::Result<()> {
-        let [stdout, stderr] = output.fds();
-        self.control.send(Order::Serve, &[memory, bell, stdout, stderr]).await
+        let [stdout, stderr] = output.reopen()?;
+        let fds = [memory, bell, stdout.as_fd(), stderr.as_fd()];
+        self.control.send(Order::Serve { number, is_single_use }, &fds).await
+    }
+
+    /// Gives an order that takes no time to speak of, and waits for its report.
+    pub(super) async fn ask(&self, order: Order<'_>, fds: &[BorrowedFd<'_>]) -> io::Result<Report> {
+        self.control.send(order, fds).await?;
+        Ok(next_report(&self.control).await?.0)
+    }
+
+    /// What to tell the user, if the kernel killed it for passing its cell's limit.
+    pub fn memory_kill(&self, exit: Exit) -> Option<String> {
+        let seat = self.seat.as_ref().filter(|_| exit.may_be_by_the_kernel())?;
+        seat.take_memory_kill().map(super::memory_message)
     }
 
     pub fn pid(&self) -> Pid {
@@ -107,12 +134,19 @@ impl Drop for Process {
 }
 
 pub(super) async fn hello(control: &Control) -> io::Result<Pid> {
+    match next_report(control).await? {
+        (Report::Hello, pid) => Ok(pid),
+        _ => Err(io::Error::other("it spoke out of turn")),
+    }
+}
+
+async fn next_report(control: &Control) -> io::Result<(Report, Pid)> {
     match tokio::time::timeout(HELLO_TIMEOUT, control.report()).await? {
-        Some((Report::Hello, pid)) => Ok(pid),
         Some((Report::Failed { error }, _)) => Err(io::Error::other(error)),
         Some((Report::Exited { status }, _)) => {
             Err(io::Error::other(Exit(Some(status)).to_string()))
         }
-        _ => Err(io::Error::other("it ended before it was ready")),
+        Some(report) => Ok(report),
+        None => Err(io::Error::other("it ended before it was ready")),
     }
 }

@@ -49,18 +49,8 @@ pub fn proportional_bytes(pid: Pid) -> usize {
 
 /// The machine's memory, or this process's cgroup limit if that is lower.
 pub fn usable_memory_bytes() -> usize {
-    let read = |path: String| fs::read_to_string(path).unwrap_or_default();
-    let membership = read("/proc/self/cgroup".into());
-    let limits =
-        membership.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
-            ("", path) => Some(read(format!("/sys/fs/cgroup{path}/memory.max"))),
-            ("memory", path) => {
-                Some(read(format!("/sys/fs/cgroup/memory{path}/memory.limit_in_bytes")))
-            }
-            _ => None,
-        });
-    let total = sum_kib(&read("/proc/meminfo".into()), &["MemTotal:"]);
-    limits.filter_map(|limit| limit.trim().parse().ok()).fold(total, usize::min)
+    let total = sum_kib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), &["MemTotal:"]);
+    manx_runtime::limit_group::own_memory_limit().map_or(total, |limit| limit.min(total))
 }
 
 fn rollup(pid: Pid) -> String {

@@ -3,11 +3,11 @@
 //! A process says `hello` and then waits for orders, so the server can confine it before it holds
 //! any user code. Nothing it reports afterwards is trusted beyond its own action.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::task::{Context, Poll, ready};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -19,12 +19,16 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::imports::Imports;
+use super::layout::Layout;
+use super::site::User;
+
 const MAX_PACKET_BYTES: usize = 65_536;
 
 /// How to start a runtime from nothing. It finds its control socket on standard input.
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct CommandLine {
-    pub(super) argv: Vec<String>,
+    pub(super) argv: Vec<PathBuf>,
     pub(super) env: BTreeMap<String, String>,
     pub(super) folder: PathBuf,
 }
@@ -33,29 +37,104 @@ pub(super) struct CommandLine {
 #[serde(tag = "order", rename_all = "lowercase")]
 pub(super) enum Order<'a> {
     /// With the child's control socket, standard output and standard error.
-    Fork,
+    Fork {
+        in_new_namespace: bool,
+    },
+    /// For the root: go on as a new process in namespaces, which says `hello` again.
+    Enclose(Enclosure<'a>),
+    Probe,
+    /// Become a base.
+    Preload(Preloading<'a>),
+    /// Become a keeper. With the entrances of its cgroup.
+    Prepare {
+        has_namespaces: bool,
+    },
+    Furnish(Furnishing<'a>),
+    /// For a keeper: make a view, and send it down this socket. It sends no report.
+    View,
+    /// Enter the view that comes down this socket.
+    Enter,
+    Confine(Terms<'a>),
     /// Become another program, which says `hello` again.
     Exec(&'a CommandLine),
     /// With a file that holds a [`LoadRequest`], which may be too large for a packet.
     Load,
     /// With the ring's memory, its bell, and read ends of standard output and standard error.
-    Serve,
+    Serve {
+        number: u32,
+        is_single_use: bool,
+    },
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Enclosure<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) needs_user_namespace: bool,
+    pub(super) runtime: &'a Path,
+    pub(super) code: &'a Path,
+    pub(super) mount_point: &'a Path,
+    pub(super) cgroup_prefixes: Vec<PathBuf>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Preloading<'a> {
+    pub(super) imports: &'a Imports,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) user: Option<u32>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Furnishing<'a> {
+    pub(super) code: &'a Path,
+    pub(super) size_bytes: usize,
+    #[serde(flatten)]
+    pub(super) user: User,
+    pub(super) uses_overlay: bool,
+    pub(super) beneath: Vec<PathBuf>,
+    pub(super) links: BTreeMap<PathBuf, PathBuf>,
+    pub(super) private: &'a BTreeSet<PathBuf>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Terms<'a> {
+    #[serde(flatten)]
+    pub(super) user: User,
+    pub(super) has_namespaces: bool,
+    pub(super) keeps_chroot: bool,
+    pub(super) max_processes: Option<usize>,
+    pub(super) landlock: Option<Paths>,
+    pub(super) filter: Option<&'a str>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Paths {
+    pub(super) readable: Vec<PathBuf>,
+    pub(super) writable: Vec<PathBuf>,
 }
 
 #[derive(Debug, Serialize)]
 pub(super) struct LoadRequest<'a> {
-    pub(super) folder: &'a std::path::Path,
+    pub(super) folder: PathBuf,
     pub(super) main: &'a str,
-    pub(super) env: &'a BTreeMap<String, String>,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) is_native: bool,
+    pub(super) sdk: PathBuf,
+    pub(super) has_views: bool,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(tag = "report", rename_all = "lowercase")]
 pub(super) enum Report {
     Hello,
-    /// `obstacle` says why the process must not be forked.
+    Done,
+    Probed {
+        landlock_version: u32,
+    },
+    /// `obstacle` says why the process must not be forked. A base lists its `modules`.
     Loaded {
         obstacle: Option<String>,
+        #[serde(default)]
+        modules: BTreeSet<String>,
     },
     Failed {
         error: String,
@@ -69,6 +148,14 @@ pub(super) enum Report {
 /// How a process ended: its wait status, unless its parent died too.
 #[derive(Clone, Copy, Debug)]
 pub struct Exit(pub(super) Option<i32>);
+
+impl Exit {
+    pub(super) fn may_be_by_the_kernel(self) -> bool {
+        self.0.is_none_or(|status| {
+            libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGKILL
+        })
+    }
+}
 
 impl fmt::Display for Exit {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -142,7 +229,7 @@ impl Control {
 }
 
 fn receive(socket: &OwnedFd) -> io::Result<(Report, Pid)> {
-    let mut packet = vec![0; MAX_PACKET_BYTES];
+    let mut packet = [0; MAX_PACKET_BYTES];
     // With room for credentials alone, the kernel discards any descriptors that were attached.
     let mut attached = nix::cmsg_space!(UnixCredentials);
     let mut parts = [IoSliceMut::new(&mut packet)];

@@ -2,23 +2,26 @@
 //! importing in each otherwise.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use manx_runtime::cores;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
-use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
-use super::launcher::{Launcher, Origin};
+use super::bases::Wish;
+use super::cell::{Cell, Code, Spec};
+use super::launcher::Launcher;
 use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
-use super::{LaunchError, Process, archive, memory_message, procfs, timeout_message};
-use crate::entity::action::{Deployed, Exec, Program, Sharing};
+use super::runtimes::SDK_FOLDER;
+use super::{LaunchError, Process, archive, memory_message, process, procfs, timeout_message};
+use crate::entity::action::{Deployed, Exec, Isolation, Program, Runtime, Sharing};
 use crate::store::CodeStore;
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -51,12 +54,23 @@ impl Drop for Parent {
     }
 }
 
+/// A process that has imported the action.
+struct Loaded {
+    process: Process,
+    output: Output,
+    import: Import,
+    /// Why it must not be forked.
+    obstacle: Option<String>,
+}
+
 pub struct Template {
     launcher: Arc<Launcher>,
-    code: Arc<dyn CodeStore>,
+    store: Arc<dyn CodeStore>,
     deployed: Arc<Deployed>,
     env: BTreeMap<String, String>,
-    folder: OnceCell<TempDir>,
+    unpacked: OnceCell<(Arc<Code>, Option<Arc<Wish>>)>,
+    /// The one that all its handlers share, unless the action is fresh.
+    cell: Mutex<Option<Arc<Cell>>>,
     state: Mutex<State>,
 }
 
@@ -64,11 +78,16 @@ impl Template {
     /// Starts nothing until the first handler is asked for.
     pub fn new(
         launcher: Arc<Launcher>,
-        code: Arc<dyn CodeStore>,
+        store: Arc<dyn CodeStore>,
         deployed: Arc<Deployed>,
         env: BTreeMap<String, String>,
     ) -> Self {
-        Self { launcher, code, deployed, env, folder: OnceCell::new(), state: Mutex::default() }
+        let (unpacked, cell, state) = Default::default();
+        let mut template = Self { launcher, store, deployed, env, unpacked, cell, state };
+        if template.is_executed() || template.is_fresh() && !template.launcher.site.has_views() {
+            *template.state.get_mut() = State::Unshared;
+        }
+        template
     }
 
     /// The shared process, if there is one.
@@ -86,11 +105,12 @@ impl Template {
             State::Shared(parent) if parent.process.is_alive() => (Arc::clone(parent), None),
             State::Unshared => {
                 drop(state);
-                let (process, output, import, _) = self.load().await?;
+                let Loaded { process, output, import, .. } = self.load(false).await?;
                 return Ok((process, output, Some(import)));
             }
             _ => {
-                let (process, output, import, obstacle) = self.load().await?;
+                let Loaded { process, output, import, obstacle } =
+                    self.load(self.is_fresh()).await?;
                 if !self.may_share(obstacle) {
                     *state = State::Unshared;
                     return Ok((process, output, Some(import)));
@@ -103,7 +123,7 @@ impl Template {
             }
         };
         drop(state);
-        match self.launcher.launch(Origin::Fork(&parent.process)).await {
+        match self.fork(&parent.process).await {
             Ok((process, output)) => Ok((process, output, import)),
             // An earlier import may have died just now. A new one gets one try.
             Err(_) if import.is_none() && parent.process.is_dying().await => {
@@ -113,18 +133,26 @@ impl Template {
         }
     }
 
-    fn may_share(&self, obstacle: Option<String>) -> bool {
-        match (self.deployed.sharing, obstacle) {
-            (Sharing::Auto, Some(obstacle)) => {
-                let name = self.deployed.action.full_name();
-                tracing::info!(
-                    "each handler of {name} will import it anew, because {}",
-                    obstacle.escape_debug()
-                );
-                false
-            }
-            (sharing, _) => sharing != Sharing::Never,
+    async fn fork(&self, parent: &Process) -> Result<(Process, Output), LaunchError> {
+        let cell = parent.cell.as_ref().expect("an action is loaded only in a cell");
+        let (process, output) = cell.fork(parent).await?;
+        cores::confine(process.pid(), &self.launcher.cores())?;
+        if self.is_fresh() {
+            cell.give_view(&process).await?;
         }
+        Ok((process, output))
+    }
+
+    fn may_share(&self, obstacle: Option<String>) -> bool {
+        // What an obstacle holds would carry one fresh call's changes to the next.
+        let is_forced = self.deployed.sharing == Sharing::Always && !self.is_fresh();
+        let Some(obstacle) = obstacle.filter(|_| !is_forced) else { return true };
+        let name = self.deployed.action.full_name();
+        tracing::info!(
+            "each handler of {name} will import it anew, because {}",
+            obstacle.escape_debug()
+        );
+        false
     }
 
     fn program(&self) -> &Program {
@@ -134,31 +162,104 @@ impl Template {
         }
     }
 
-    async fn unpack(&self) -> Result<TempDir, LaunchError> {
-        let code = self.code.code(&self.program().code).await?;
-        let (scratch, is_zip) = (self.launcher.scratch().to_owned(), self.program().binary);
+    fn is_fresh(&self) -> bool {
+        self.deployed.isolation == Isolation::Fresh
+    }
+
+    /// Each handler is a newly executed interpreter.
+    fn is_executed(&self) -> bool {
+        self.deployed.sharing == Sharing::Never || self.program().runtime() == Runtime::Node
+    }
+
+    fn spec(&self) -> Spec {
+        let action = &self.deployed.action;
+        let user = self.launcher.site.user_of(&action.full_name().to_string());
+        Spec { user, memory_bytes: action.limits.memory_bytes(), is_fresh: self.is_fresh() }
+    }
+
+    async fn unpack(&self) -> Result<(Arc<Code>, Option<Arc<Wish>>), LaunchError> {
+        let (program, site) = (self.program(), Arc::clone(&self.launcher.site));
+        let bytes = self.store.code(&program.code).await?;
+        let (runtime, owner, is_zip) =
+            (program.runtime(), self.spec().user, program.is_zip(&bytes));
+        // A package may read an `init` parameter as it is imported.
+        let may_use_base = runtime == Runtime::Python
+            && !self.is_executed()
+            && self.deployed.action.init_variables().is_empty();
         let unpack = move || {
-            let folder = TempDir::with_prefix_in("action-", scratch)?;
-            if is_zip {
-                archive::unpack(&code, folder.path())?;
-            } else {
-                std::fs::write(folder.path().join(archive::ENTRY_POINT), code)?;
-            }
-            Ok(folder)
+            let entry_point = runtime.entry_points()[0];
+            let code = Code::create(&site, owner, |folder| match is_zip {
+                true => Ok(archive::unpack(&bytes, runtime, folder)?),
+                false => Ok(fs::write(folder.join(entry_point), &bytes)?),
+            })?;
+            let wish = may_use_base
+                .then(|| Wish::of(code.path(), entry_point, &site.runtimes.package_folders()));
+            Ok((code.into(), wish.flatten().map(Arc::new)))
         };
         tokio::task::spawn_blocking(unpack).await.map_err(io::Error::other)?
     }
 
-    /// Imports the action in a new process. Also returns why that process must not be forked.
-    async fn load(&self) -> Result<(Process, Output, Import, Option<String>), LaunchError> {
-        let origin =
-            if self.deployed.sharing == Sharing::Never { Origin::Spawn } else { Origin::Root };
-        let (folder, (process, output)) = tokio::try_join!(
-            self.folder.get_or_try_init(|| self.unpack()),
-            self.launcher.launch(origin)
-        )?;
-        let main = self.program().main.as_deref().unwrap_or("main");
-        let request = request_file(&LoadRequest { folder: folder.path(), main, env: &self.env })?;
+    /// Also returns how long it waited for packages that actions share.
+    async fn cell(&self) -> Result<(Arc<Cell>, Duration), LaunchError> {
+        if self.is_fresh() {
+            return self.make_cell().await;
+        }
+        let mut shared = self.cell.lock().await;
+        if let Some(cell) = shared.clone().filter(|cell| cell.is_alive()) {
+            return Ok((cell, Duration::ZERO));
+        }
+        self.make_cell().await.inspect(|(cell, _)| *shared = Some(Arc::clone(cell)))
+    }
+
+    async fn make_cell(&self) -> Result<(Arc<Cell>, Duration), LaunchError> {
+        let site = &self.launcher.site;
+        // Without an overlay, a cell writes to the unpacked files themselves.
+        let (code, wish) = match self.is_fresh() && site.protection.overlays.is_err() {
+            true => self.unpack().await?,
+            false => self.unpacked.get_or_try_init(|| self.unpack()).await?.clone(),
+        };
+        let started = Instant::now();
+        let base = self.launcher.base_for(wish.as_deref()).await?;
+        let waited = started.elapsed();
+        let blank = self.launcher.blank(base).await?;
+        Ok((Cell::furnish(site, blank, code, self.spec()).await?, waited))
+    }
+
+    /// A confined process of the action's runtime.
+    async fn start(
+        &self,
+        cell: &Arc<Cell>,
+        has_views: bool,
+    ) -> Result<(Process, Output), LaunchError> {
+        let (runtimes, folder) =
+            (&self.launcher.site.runtimes, self.launcher.site.runtime_folder());
+        let command = match self.program().runtime() {
+            Runtime::Node => Some(runtimes.node(folder, self.deployed.action.limits.memory_mib)?),
+            _ => self.is_executed().then(|| runtimes.python(folder)),
+        };
+        let (process, output) = cell.spawn(has_views).await?;
+        cores::confine(process.pid(), &self.launcher.cores())?;
+        if let Some(command) = command {
+            process.control.send(Order::Exec(&command), &[]).await?;
+            process::hello(&process.control).await?;
+        }
+        Ok((process, output))
+    }
+
+    /// Imports the action in a new process.
+    async fn load(&self, has_views: bool) -> Result<Loaded, LaunchError> {
+        let (cell, shared_import) = self.cell().await?;
+        let (process, output) = self.start(&cell, has_views).await?;
+        let (program, mut env) = (self.program(), cell.home_variables()?);
+        env.extend(self.env.clone());
+        let request = request_file(&LoadRequest {
+            folder: cell.folder(),
+            main: program.main.as_deref().unwrap_or(program.runtime().default_main()),
+            env,
+            is_native: program.runtime() == Runtime::Native,
+            sdk: self.launcher.site.runtime_folder().join(SDK_FOLDER),
+            has_views,
+        })?;
         process.control.send(Order::Load, &[request.as_fd()]).await?;
 
         let limits = self.deployed.action.limits;
@@ -167,7 +268,7 @@ impl Template {
         let mut log = Log::new(limits.log_bytes());
         let mut timed_out = false;
         let loaded = tokio::select! {
-            report = process.control.report() => interpret(report.map(|(report, _)| report)),
+            report = process.control.report() => interpret(&process, report.map(|(report, _)| report)),
             () = outgrows(process.pid(), max_bytes) => Err(memory_message(max_bytes)),
             () = tokio::time::sleep(limits.timeout()) => {
                 timed_out = true;
@@ -176,19 +277,10 @@ impl Template {
             never = output.follow(&mut log) => match never {},
         };
         output.drain(&mut log);
-        let import = Import { logs: log.finish(), duration: started.elapsed() };
+        let import = Import { logs: log.finish(), duration: shared_import + started.elapsed() };
         match loaded {
-            Ok(obstacle) => Ok((process, output, import, obstacle)),
+            Ok(obstacle) => Ok(Loaded { process, output, import, obstacle }),
             Err(message) => Err(LaunchError::Import { message, import, timed_out }),
-        }
-    }
-}
-
-impl Drop for Template {
-    fn drop(&mut self) {
-        // A virtualenv has thousands of files, and this runs on the dispatcher's thread.
-        if let Some(folder) = self.folder.take() {
-            tokio::task::spawn_blocking(|| drop(folder));
         }
     }
 }
@@ -200,16 +292,17 @@ fn request_file(request: &LoadRequest<'_>) -> io::Result<File> {
     Ok(file)
 }
 
-fn interpret(report: Option<Report>) -> Result<Option<String>, String> {
+fn interpret(process: &Process, report: Option<Report>) -> Result<Option<String>, String> {
     let exit = match report {
-        Some(Report::Loaded { obstacle }) => return Ok(obstacle),
+        Some(Report::Loaded { obstacle, .. }) => return Ok(obstacle),
         Some(Report::Failed { error }) => {
             return Err(format!("The action failed during initialization: {error}"));
         }
         Some(Report::Exited { status }) => Exit(Some(status)),
-        Some(Report::Hello) | None => Exit(None),
+        _ => Exit(None),
     };
-    Err(format!("The action did not initialize and exited unexpectedly: {exit}."))
+    let unexplained = || format!("The action did not initialize and exited unexpectedly: {exit}.");
+    Err(process.memory_kill(exit).unwrap_or_else(unexplained))
 }
 
 async fn outgrows(pid: Pid, limit_bytes: usize) {

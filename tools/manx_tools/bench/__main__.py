@@ -8,8 +8,18 @@ import tempfile
 from pathlib import Path
 
 from ..node import Node
-from . import lending
-from .scenarios import ALL, Figure
+from . import isolation, lending, scenarios
+from .scenarios import Figure
+
+ALL = {
+    "warm": scenarios.warm,
+    "burst": scenarios.bursts,
+    "cold": scenarios.cold_start,
+    "many": scenarios.many_actions,
+    "calls": isolation.local_calls,
+    "fresh": isolation.fresh_calls,
+    "imports": isolation.shared_import,
+}
 
 
 def verdict(figure: Figure) -> str:
@@ -43,12 +53,12 @@ def main() -> None:
     options = parser.parse_args()
     table = sys.stderr if options.json else sys.stdout
     chosen = options.only or [*ALL, "lending"]
-    scenarios = [name for name in chosen if name in ALL]
-    if scenarios:
+    on_a_node = [name for name in chosen if name in ALL]
+    if on_a_node:
         title = "software tier, keys and records on"
         print(row(title, "Manx", "peer", "ratio", "target", ""), file=table)
     figures: list[dict[str, object]] = []
-    for name in scenarios:
+    for name in on_a_node:
         with tempfile.TemporaryDirectory() as folder, Node(Path(folder)) as node:
             for figure in ALL[name](node):
                 print(describe(figure), file=table, flush=True)

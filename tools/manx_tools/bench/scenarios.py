@@ -137,11 +137,3 @@ def many_actions(node: Node) -> Iterator[Figure]:
     yield Figure(
         f"{REGISTERED:,} actions, {IN_USE} in use", "/s", many, one, "one action", at_least=0.5
     )
-
-
-ALL: dict[str, Callable[[Node], Iterator[Figure]]] = {
-    "warm": warm,
-    "burst": bursts,
-    "cold": cold_start,
-    "many": many_actions,
-}

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use manx_faas::entity::action::SEQUENCE_KIND;
+use manx_faas::entity::action::{ELF_MAGIC, Runtime, SEQUENCE_KIND};
 use manx_faas::entity::pairs::Pair;
 use manx_faas::json;
 use serde::Serialize;
@@ -31,16 +31,16 @@ pub struct Parameters {
 
 #[derive(Debug, clap::Args)]
 pub struct Definition {
-    /// A Python file, a zip, or a folder with a __main__.py; with --sequence, a list like a,b,c
+    /// A Python or JavaScript file, a shared library, a zip or a folder; with --sequence, a list like a,b,c
     #[arg(value_name = "CODE")]
     code: Option<String>,
     /// Make a sequence of the actions that CODE names
     #[arg(long, requires = "code", conflicts_with_all = ["kind", "main"])]
     sequence: bool,
-    /// The runtime [default: python:default]
+    /// The runtime, such as nodejs:default [default: what CODE looks like]
     #[arg(long, requires = "code")]
     kind: Option<String>,
-    /// The function to call [default: main]
+    /// The function to call [default: main, or manx_main in a library]
     #[arg(long, requires = "code")]
     main: Option<String>,
     #[command(flatten)]
@@ -122,10 +122,11 @@ impl Definition {
             let components = Some(code.split(',').map(str::trim).collect());
             return Ok(Exec { kind: SEQUENCE_KIND, components, ..Exec::default() });
         }
-        let guess = if code.ends_with(".js") { "nodejs:default" } else { "python:default" };
+        let bytes = read_bytes(Path::new(code)).with_context(|| format!("cannot read {code}"))?;
+        let guess = guess_kind(code, &bytes);
         Ok(Exec {
             kind: self.kind.as_deref().unwrap_or(guess),
-            code: Some(read_code(Path::new(code)).with_context(|| format!("cannot read {code}"))?),
+            code: Some(encode(code, bytes).with_context(|| format!("cannot read {code}"))?),
             main: self.main.as_deref(),
             components: None,
         })
@@ -156,11 +157,38 @@ fn utf8(bytes: Vec<u8>) -> Result<String> {
     }
 }
 
-fn read_code(path: &Path) -> Result<String> {
-    let bytes = if path.is_dir() { zip_folder(path)? } else { fs::read(path)? };
-    let is_zip = bytes.starts_with(b"PK\x03\x04")
-        || path.extension().is_some_and(|extension| extension == "zip");
-    if is_zip { Ok(BASE64_STANDARD.encode(bytes)) } else { utf8(bytes) }
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    if path.is_dir() { zip_folder(path) } else { Ok(fs::read(path)?) }
+}
+
+fn encode(name: &str, bytes: Vec<u8>) -> Result<String> {
+    let is_binary =
+        bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(ELF_MAGIC) || name.ends_with(".zip");
+    if is_binary { Ok(BASE64_STANDARD.encode(bytes)) } else { utf8(bytes) }
+}
+
+/// From a file's extension or, for a zip, from the entry point that is nearest its top.
+fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
+    let kinds = [
+        (Runtime::Python, "python:default"),
+        (Runtime::Node, "nodejs:default"),
+        (Runtime::Native, "native:default"),
+    ];
+    let zip = zip::ZipArchive::new(Cursor::new(bytes)).ok();
+    let depth = |runtime: Runtime| {
+        let files = zip.iter().flat_map(|zip| zip.file_names()).map(|file| file.split('/'));
+        let is_entry = |parts: &std::str::Split<'_, char>| {
+            parts.clone().next_back().is_some_and(|last| runtime.entry_points().contains(&last))
+        };
+        files.filter(is_entry).map(Iterator::count).min().unwrap_or(usize::MAX)
+    };
+    let is_script = [".js", ".mjs", ".cjs"].iter().any(|extension| name.ends_with(extension));
+    let rank = |&(runtime, _): &(Runtime, _)| match runtime {
+        Runtime::Node if is_script => 0,
+        Runtime::Native if bytes.starts_with(ELF_MAGIC) => 0,
+        _ => depth(runtime),
+    };
+    kinds.into_iter().min_by_key(rank).map_or(kinds[0].1, |(_, kind)| kind)
 }
 
 /// Links are followed, as `zip -r` follows them.

@@ -28,6 +28,9 @@ pub struct Options {
     /// The interpreter that runs functions [default: python3]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
+    /// Listen beyond loopback even if functions cannot be sandboxed
+    #[arg(long)]
+    allow_unsandboxed: bool,
     /// Identifies this node in activation ids [default: the host's name]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
@@ -48,6 +51,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     config.server.data_dir = options.data_dir.unwrap_or(config.server.data_dir);
     config.server.node_name = options.node_name.unwrap_or(config.server.node_name);
     config.functions.python = options.python.unwrap_or(config.functions.python);
+    config.sandbox.allow_unsandboxed |= options.allow_unsandboxed;
+    config.sandbox.check().map_err(anyhow::Error::msg)?;
     super::start_logging();
 
     let data_dir = DataDir::open(&config.server.data_dir)?;

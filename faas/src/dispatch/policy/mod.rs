@@ -14,6 +14,7 @@ mod tests;
 #[cfg(test)]
 mod world;
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -36,6 +37,8 @@ pub struct CallId(pub u64);
 /// A call's place in line. The least ticket is served first.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Ticket {
+    /// How many functions wait above it. Each holds a handler until it ends, so deeper goes first.
+    pub depth: Reverse<u16>,
     /// With one allowance for every call, earliest deadline first is oldest first.
     pub deadline: Duration,
     pub call: CallId,
@@ -171,6 +174,11 @@ impl Policy {
         }
     }
 
+    /// Each of the pool's handlers will run one call and be retired.
+    pub fn make_single_use(&mut self, pool: PoolId) {
+        self.pools.entry(pool).or_default().is_single_use = true;
+    }
+
     pub fn submit(&mut self, pool: PoolId, ticket: Ticket) {
         let queue = self.pools.entry(pool).or_default();
         queue.accrue(self.now);
@@ -195,7 +203,10 @@ impl Policy {
         let (pool, state, next) = (handler.pool, handler.state, handler.calls.front().copied());
         self.pool_mut(pool).profile.learn(sample);
         match (next, state) {
-            (None, _) => self.set_state(id, State::Idle),
+            (None, _) => {
+                self.set_state(id, State::Idle);
+                self.retire_if_spent(id);
+            }
             (Some(next), State::Held(_)) => self.set_state(id, State::Held(next)),
             _ => {}
         }
@@ -254,7 +265,9 @@ impl Policy {
     pub fn gone(&mut self, id: HandlerId) {
         if let Some(pool) = self.handlers.get(&id).map(|handler| handler.pool) {
             self.set_state(id, State::Idle);
-            self.pool_mut(pool).idle.retain(|&other| other != id);
+            let pool = self.pool_mut(pool);
+            pool.idle.retain(|&other| other != id);
+            pool.overdraft = pool.overdraft.saturating_sub(1);
             self.handlers.remove(&id);
         }
         self.decisions.retain(|decision| decision.handler() != Some(id));

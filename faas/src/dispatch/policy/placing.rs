@@ -226,7 +226,7 @@ impl Policy {
     fn post_followers(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
         let depth = pool.profile.depth().min(self.settings.handler_depth);
-        if depth == 1 || pool.waiting.is_empty() || !pool.held.is_empty() {
+        if depth == 1 || pool.is_single_use || pool.waiting.is_empty() || !pool.held.is_empty() {
             return;
         }
         // A borrowed core that its owner wants is left to run dry.
@@ -247,6 +247,7 @@ impl Policy {
     fn start(&mut self, id: PoolId, handler: HandlerId) {
         self.run(handler);
         self.post(id, handler);
+        self.fork_ahead(id);
     }
 
     fn post(&mut self, id: PoolId, handler: HandlerId) {

@@ -26,6 +26,9 @@ pub(super) struct Pool {
     pub(super) blocked: usize,
     pub(super) starting: usize,
     pub(super) owned: usize,
+    pub(super) is_single_use: bool,
+    /// How many handlers it was given beyond the limits.
+    pub(super) overdraft: usize,
     /// Whether the pool is in `Policy::wanting`.
     pub(super) is_listed: bool,
     pub(super) was_overloaded: bool,
@@ -52,6 +55,11 @@ impl Pool {
 
     pub(super) fn size(&self) -> usize {
         self.admitted() + self.idle.len() + self.starting
+    }
+
+    /// Waiting calls that functions have made.
+    pub(super) fn nested(&self) -> usize {
+        self.waiting.partition_point(|ticket| ticket.depth.0 > 0)
     }
 
     pub(super) fn enqueue(&mut self, ticket: Ticket) {

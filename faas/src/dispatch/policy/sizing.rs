@@ -3,11 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::pool::Pool;
 use super::{Decision, Handler, HandlerId, Policy, PoolId, State};
 
 /// The longest that the admission bound may leave a core without work.
 const PATIENCE: Duration = Duration::from_millis(1);
 const SPAWN_BACKOFF: Duration = Duration::from_secs(1);
+/// Handlers that a single-use pool keeps ready. The second covers the time that a fork takes.
+const FORKED_AHEAD: usize = 2;
 
 impl Policy {
     pub fn spawned(&mut self, pool: PoolId, id: HandlerId) {
@@ -21,7 +24,9 @@ impl Policy {
 
     pub fn spawn_failed(&mut self, pool: PoolId) {
         self.end_spawn(pool);
-        self.pool_mut(pool).no_spawn_until = self.now + SPAWN_BACKOFF;
+        let (now, pool) = (self.now, self.pool_mut(pool));
+        pool.no_spawn_until = now + SPAWN_BACKOFF;
+        pool.overdraft = pool.overdraft.saturating_sub(1);
     }
 
     /// Forgets a pool and retires its handlers, unless it has work. True if it is gone.
@@ -43,7 +48,8 @@ impl Policy {
     /// Each pool keeps its most recently used one, and so its warm globals. True if any went.
     pub fn shrink(&mut self, at_once: bool) -> bool {
         let allowance = if at_once { Duration::ZERO } else { self.settings.handler_idle };
-        let spares = self.pools.values().flat_map(|pool| pool.idle.iter().rev().skip(1));
+        let kept = |pool: &Pool| if pool.is_single_use && !at_once { FORKED_AHEAD } else { 1 };
+        let spares = self.pools.values().flat_map(|pool| pool.idle.iter().rev().skip(kept(pool)));
         let is_stale = |id: &HandlerId| self.handlers[id].since + allowance <= self.now;
         let stale: Vec<_> = spares.copied().filter(is_stale).collect();
         stale.iter().for_each(|&handler| self.retire(handler));
@@ -74,15 +80,68 @@ impl Policy {
         // Each call that blocks predicts another, so a pool of waiters doubles. Until the first
         // handler is up, the import may yet fail, and one is enough to find out.
         let useful = if pool.admitted() == 0 { 1 } else { places.max(pool.blocked) };
+        // A nested call is part of work that has been admitted already.
+        let room = room.max(pool.nested());
         let wanted = useful.min(room).min(pool.waiting.len()).saturating_sub(pool.starting);
-        for _ in 0..wanted.min(self.settings.max_handlers_per_pool.saturating_sub(pool.size())) {
-            if !self.make_room(id) {
+        for _ in 0..wanted {
+            if !(self.is_below_its_limit(id) && self.make_room(id)) {
+                return self.overdraw(id);
+            }
+            self.spawn(id);
+        }
+    }
+
+    /// Callers may hold every handler that the limits allow while they wait for their calls. So a
+    /// call that is deeper than any that its pool has in progress gets a handler regardless. The
+    /// deepest call on the node can then always finish, at the cost of one handler for each level.
+    fn overdraw(&mut self, id: PoolId) {
+        if self.pools[&id].starting == 0 && self.is_next_the_deepest(id) {
+            self.pool_mut(id).overdraft += 1;
+            self.spawn(id);
+        }
+    }
+
+    fn is_next_the_deepest(&self, id: PoolId) -> bool {
+        let next = self.pools[&id].waiting.front().filter(|next| next.depth.0 > 0);
+        next.is_some_and(|next| {
+            let own = self.handlers.values().filter(|handler| handler.pool == id);
+            own.filter_map(|handler| handler.calls.front()).all(|call| call.depth.0 < next.depth.0)
+        })
+    }
+
+    /// For a handler that has just become idle.
+    pub(super) fn retire_if_spent(&mut self, handler: HandlerId) {
+        let id = self.handlers[&handler].pool;
+        let pool = &self.pools[&id];
+        if pool.is_single_use || pool.overdraft > 0 && !self.is_next_the_deepest(id) {
+            self.retire(handler);
+            self.fork_ahead(id);
+        }
+    }
+
+    pub(super) fn fork_ahead(&mut self, id: PoolId) {
+        loop {
+            let pool = &self.pools[&id];
+            let is_short = pool.is_single_use && pool.idle.len() + pool.starting < FORKED_AHEAD;
+            if !is_short
+                || self.now < pool.no_spawn_until
+                || !self.is_below_its_limit(id)
+                || self.is_full()
+            {
                 return;
             }
-            self.starting += 1;
-            self.pool_mut(id).starting += 1;
-            self.decisions.push(Decision::Spawn { pool: id });
+            self.spawn(id);
         }
+    }
+
+    fn is_below_its_limit(&self, id: PoolId) -> bool {
+        self.pools[&id].size() < self.settings.max_handlers_per_pool
+    }
+
+    fn spawn(&mut self, id: PoolId) {
+        self.starting += 1;
+        self.pool_mut(id).starting += 1;
+        self.decisions.push(Decision::Spawn { pool: id });
     }
 
     /// At the node's limit, pools with no handler ask for one before others can reuse theirs.

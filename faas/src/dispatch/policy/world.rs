@@ -73,7 +73,7 @@ impl World {
         self.last_id += 1;
         let call = CallId(self.last_id);
         self.calls.insert(call, Progress { script: script.to_vec(), phase: 0, spent: 0 });
-        self.policy.submit(PoolId(pool), Ticket { deadline, call });
+        self.policy.submit(PoolId(pool), Ticket { depth: Reverse(0), deadline, call });
         call
     }
 

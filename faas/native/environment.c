@@ -1,0 +1,36 @@
+/* setenv never frees what it replaces, so each entry is handed to putenv once and rewritten. */
+#include "environment.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const char *const variable_names[VARIABLES] = {"__OW_ACTIVATION_ID", "__OW_DEADLINE"};
+
+static char entries[VARIABLES][64];
+static char *values[VARIABLES];
+
+void environment_define(void)
+{
+    for (int i = 0; i < VARIABLES; i++) {
+        values[i] = stpcpy(stpcpy(entries[i], variable_names[i]), "=");
+        putenv(entries[i]);
+    }
+}
+
+void environment_assign(const struct call *call)
+{
+    memcpy(values[ACTIVATION_ID], call->activation_id, ACTIVATION_ID_CHARS);
+    char digits[21] = {0};
+    size_t first = sizeof digits - 1;
+    uint64_t number = call->deadline_epoch_ms;
+    do {
+        digits[--first] = (char)('0' + number % 10);
+        number /= 10;
+    } while (number > 0);
+    memcpy(values[DEADLINE], digits + first, sizeof digits - first);
+}
+
+const char *environment_value(enum variable variable)
+{
+    return values[variable];
+}

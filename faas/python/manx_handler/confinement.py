@@ -1,0 +1,78 @@
+"""Takes a process's privileges away, before it is given an action's code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from typing import TypedDict
+
+from . import landlock, linux
+from .control import Channel
+
+MAX_CAPABILITY = 63
+
+
+class Paths(TypedDict):
+    readable: list[str]
+    writable: list[str]
+
+
+class Terms(TypedDict):
+    user: int | None
+    group: int | None
+    has_namespaces: bool
+    # Its handlers will each enter a view.
+    keeps_chroot: bool
+    # Set where no cgroup limits them.
+    max_processes: int | None
+    landlock: Paths | None
+    # A BPF program, in hexadecimal.
+    filter: str | None
+
+
+def confine(terms: Terms) -> None:
+    user, group = terms["user"], terms["group"]
+    if user is not None and group is not None:
+        linux.prctl(linux.PR_SET_KEEPCAPS, 1)
+        os.setgroups([])
+        os.setresgid(group, group, group)
+        os.setresuid(user, user, user)
+    if terms["has_namespaces"]:
+        # A machine may allow root its other namespaces and forbid this kind.
+        with contextlib.suppress(OSError):
+            linux.enter_user_namespace()
+            if terms["max_processes"] is not None:
+                # From Linux 5.14 this counts only the namespace's processes.
+                linux.limit_processes(terms["max_processes"])
+    with contextlib.suppress(OSError):
+        for capability in range(MAX_CAPABILITY + 1):
+            linux.prctl(linux.PR_CAPBSET_DROP, capability)
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    if terms["landlock"] is not None:
+        landlock.restrict(**terms["landlock"])
+    if terms["filter"] is not None:
+        linux.filter_system_calls(bytes.fromhex(terms["filter"]))
+    linux.set_capabilities(terms["keeps_chroot"] << linux.CAP_SYS_CHROOT)
+    # A change of user resets both.
+    linux.prctl(linux.PR_SET_DUMPABLE, 1)
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def enter_view(keeper: Channel) -> None:
+    """The view lasts while its namespace's descriptor stays open, which is until this exits."""
+    received = keeper.receive()
+    keeper.close()
+    if received is None or not received[1]:
+        raise OSError(received[0].get("error") if received else "the cell has ended")
+    _namespace, root = received[1]
+    working_folder = os.getcwd()
+    os.fchdir(root)
+    os.close(root)
+    os.chroot(".")
+    os.chdir(working_folder)
+    # The template is out of a handler's reach because it has a capability that they lack. This
+    # puts handlers out of each other's.
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)
+    linux.set_capabilities(0)
+    landlock.restrict_signals()

@@ -1,0 +1,188 @@
+//! Calls from functions through the SDK, on a Unix socket. python/manx/_link.py is the other side.
+//!
+//! Numbers are little-endian. A client sends its version and its key, and then requests, which
+//! are answered in any order.
+//!
+//! ```text
+//! request: tag u32, handler u32, payload length u32, name length u16, waits u16, name, payload
+//! reply:   tag u32, code u32, body length u32, activation id [32], body
+//! ```
+//!
+//! A code is an activation's status, with its result, or an HTTP status, with a message.
+
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use hyper::StatusCode;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Mutex, Semaphore};
+
+use super::Api;
+use super::error::ApiError;
+use super::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
+use crate::dispatch::callers::{CallKeys, HandlerNumber, KEY_BYTES};
+use crate::entity::action::{MAX_PAYLOAD_BYTES, MIB};
+use crate::entity::activation::{Activation, ActivationId};
+use crate::entity::name::FullName;
+use crate::entity::namespace::Namespace;
+use crate::invoke::{Answer, Refusal};
+
+const VERSION: u32 = 1;
+/// The most unanswered requests on one connection.
+const WINDOW: usize = 256;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+/// The caller's own time limit ends its wait long before this.
+const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+
+struct Switchboard {
+    api: Arc<Api>,
+    keys: Arc<CallKeys>,
+    /// Bytes of results that callers have not read yet.
+    unread: Semaphore,
+}
+
+struct Request {
+    tag: u32,
+    handler: HandlerNumber,
+    waits: bool,
+    name: String,
+    payload: Bytes,
+}
+
+struct Reply {
+    code: u32,
+    id: Option<ActivationId>,
+    body: Bytes,
+}
+
+/// It goes on through a drain, so that calls in flight can finish.
+pub fn start(api: Arc<Api>, keys: Arc<CallKeys>) -> io::Result<()> {
+    let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
+    let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
+    listener.set_nonblocking(true)?;
+    let unread = api.limits.max_in_flight_mib.get().saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
+    let switchboard = Switchboard { api, keys, unread: Semaphore::new(unread) };
+    tokio::spawn(accept(UnixListener::from_std(listener)?, switchboard.into()));
+    Ok(())
+}
+
+async fn accept(listener: UnixListener, switchboard: Arc<Switchboard>) {
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_BACKOFF).await;
+            continue;
+        };
+        // Left to wait, a caller could be waiting for its own ancestors to finish.
+        let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else { continue };
+        let switchboard = Arc::clone(&switchboard);
+        tokio::spawn(async move { drop((switchboard.converse(stream).await, slot)) });
+    }
+}
+
+impl Switchboard {
+    async fn converse(self: Arc<Self>, stream: UnixStream) -> io::Result<()> {
+        let (reader, writer) = stream.into_split();
+        let (mut reader, writer) = (BufReader::new(reader), Arc::new(Mutex::new(writer)));
+        let mut greeting = [0; 4 + KEY_BYTES];
+        tokio::time::timeout(GREETING_TIMEOUT, reader.read_exact(&mut greeting)).await??;
+        let key = greeting.strip_prefix(&VERSION.to_le_bytes());
+        let caller = key
+            .and_then(|key| self.keys.namespace_of(key))
+            .ok_or(io::ErrorKind::PermissionDenied)?;
+        let window = Arc::new(Semaphore::new(WINDOW));
+        while let Ok(place) = Arc::clone(&window).acquire_owned().await {
+            let request = read_request(&mut reader).await?;
+            let (switchboard, caller, writer) =
+                (Arc::clone(&self), Arc::clone(&caller), Arc::clone(&writer));
+            tokio::spawn(async move {
+                let tag = request.tag;
+                let reply = switchboard.invoke(caller, request).await.unwrap_or_else(Reply::from);
+                drop((switchboard.send(&writer, tag, reply).await, place));
+            });
+        }
+        Ok(())
+    }
+
+    async fn invoke(&self, caller: Arc<Namespace>, request: Request) -> Result<Reply, ApiError> {
+        let name = FullName::resolve(&request.name, &caller.name)?;
+        if name.namespace != caller.name {
+            return Err(ApiError::forbidden(&name.to_string()));
+        }
+        let (api, missing) = (&self.api, || {
+            ApiError::new(StatusCode::NOT_FOUND, format_args!("The action {name} does not exist."))
+        });
+        let action =
+            api.invoker.parts.catalog.action(&name.namespace, &name.name).ok_or_else(missing)?;
+        let handler = request.waits.then_some(request.handler);
+        let invocation = api.request(caller, action, request.payload, handler).await?;
+        let accepted = |id| Reply {
+            code: StatusCode::ACCEPTED.as_u16().into(),
+            id: Some(id),
+            body: Bytes::new(),
+        };
+        if !request.waits {
+            return Ok(accepted(api.invoker.invoke_later(invocation).await?));
+        }
+        let show = |Activation { id, outcome, .. }: &Activation| Reply {
+            code: outcome.status as u32,
+            id: Some(*id),
+            body: outcome.result.clone(),
+        };
+        Ok(match api.invoker.invoke(invocation, PATIENCE, show).await? {
+            Answer::Finished(reply) => reply,
+            Answer::Accepted(id) => accepted(id),
+        })
+    }
+
+    async fn send(
+        &self,
+        writer: &Mutex<OwnedWriteHalf>,
+        tag: u32,
+        mut reply: Reply,
+    ) -> io::Result<()> {
+        let length =
+            |reply: &Reply| u32::try_from(reply.body.len()).expect("a result is at most 1 MB");
+        let room = self.unread.try_acquire_many(length(&reply));
+        if room.is_err() {
+            let refusal = Refusal::Overloaded("max_in_flight_mib");
+            reply = ApiError::new(
+                StatusCode::INSUFFICIENT_STORAGE,
+                format_args!("The action ran, but its result was dropped. {refusal}"),
+            )
+            .into();
+        }
+        let mut writer = writer.lock().await;
+        let mut frame = Vec::with_capacity(44 + reply.body.len());
+        [tag, reply.code, length(&reply)].into_iter().for_each(|word| frame.put_u32_le(word));
+        frame.put_slice(&reply.id.map_or([0; 32], ActivationId::to_hex));
+        frame.put(reply.body);
+        writer.write_all(&frame).await
+    }
+}
+
+impl From<ApiError> for Reply {
+    fn from(error: ApiError) -> Self {
+        Self { code: error.status.as_u16().into(), id: None, body: error.message.into() }
+    }
+}
+
+async fn read_request(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Request> {
+    let (tag, handler) = (reader.read_u32_le().await?, HandlerNumber(reader.read_u32_le().await?));
+    let payload_bytes = reader.read_u32_le().await? as usize;
+    let (name_bytes, waits) =
+        (usize::from(reader.read_u16_le().await?), reader.read_u16_le().await? != 0);
+    if payload_bytes > MAX_PAYLOAD_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut rest = vec![0; name_bytes + payload_bytes];
+    reader.read_exact(&mut rest).await?;
+    let name = String::from_utf8_lossy(&rest[..name_bytes]).into_owned();
+    Ok(Request { tag, handler, waits, name, payload: Bytes::from(rest).slice(name_bytes..) })
+}

@@ -1,0 +1,72 @@
+//! How a function's own calls name the handler that makes them.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::entity::namespace::Namespace;
+
+pub const KEY_BYTES: usize = 32;
+/// A handler connects to the API from its own address in 127.128.0.0/9.
+const NETWORK: u32 = Ipv4Addr::new(127, 128, 0, 0).to_bits();
+const NUMBER_MASK: u32 = (1 << 23) - 1;
+
+/// Never zero. A caller can claim any number, so one counts only within the caller's namespace.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct HandlerNumber(pub u32);
+
+impl HandlerNumber {
+    /// The network's own address and its broadcast address are left out.
+    pub(super) fn next(self) -> Self {
+        Self(self.0 % (NUMBER_MASK - 1) + 1)
+    }
+
+    pub(super) fn address(self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(NETWORK | self.0)
+    }
+
+    pub fn of_peer(address: IpAddr) -> Option<Self> {
+        let IpAddr::V4(address) = address.to_canonical() else { return None };
+        let bits = address.to_bits();
+        (bits & !NUMBER_MASK == NETWORK).then_some(Self(bits & NUMBER_MASK))
+    }
+}
+
+/// The socket for local calls, and the keys that let a namespace's functions use it.
+#[derive(Debug)]
+pub struct CallKeys {
+    /// In the abstract namespace, which every cell shares with the host.
+    pub socket_name: String,
+    keys: Mutex<Keys>,
+}
+
+#[derive(Debug, Default)]
+struct Keys {
+    by_name: HashMap<String, String>,
+    namespaces: HashMap<String, Arc<Namespace>>,
+}
+
+impl Default for CallKeys {
+    fn default() -> Self {
+        Self { socket_name: format!("manx-{}", Uuid::new_v4().simple()), keys: Mutex::default() }
+    }
+}
+
+impl CallKeys {
+    /// The value of `MANX_CALLS`.
+    pub(super) fn variable(&self, namespace: &Arc<Namespace>) -> String {
+        let Keys { by_name, namespaces } = &mut *self.keys.lock();
+        let key = by_name
+            .entry(namespace.name.clone())
+            .or_insert_with(|| Uuid::new_v4().simple().to_string());
+        namespaces.insert(key.clone(), Arc::clone(namespace));
+        format!("{}:{key}", self.socket_name)
+    }
+
+    pub fn namespace_of(&self, key: &[u8]) -> Option<Arc<Namespace>> {
+        self.keys.lock().namespaces.get(std::str::from_utf8(key).ok()?).cloned()
+    }
+}

@@ -1,0 +1,226 @@
+//! Bases: interpreters that hold some of the node's installed packages, for cells to fork from.
+//!
+//! A base never holds an action's files, so any namespace may use it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tokio::time::Instant;
+
+use super::cell::Blank;
+use super::imports::{self, Imports, Scan};
+use super::output::Log;
+use super::protocol::{Order, Preloading, Report};
+use super::site::Site;
+use super::{LaunchError, Process};
+
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Sets of packages that could not be shared are remembered too, up to this many entries in all.
+const MAX_ENTRIES: usize = 256;
+
+/// An interpreter that cells fork from. The root is the one that holds no packages.
+#[derive(Debug)]
+pub(super) struct Base {
+    pub(super) process: Arc<Process>,
+    /// The top-level modules that its packages brought in.
+    modules: BTreeSet<String>,
+    /// It dies with this.
+    parent: Option<Arc<Base>>,
+    pub(super) spare: Mutex<Option<Blank>>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    packages: BTreeSet<String>,
+    /// `None` if they cannot be shared.
+    base: Arc<OnceCell<Option<Arc<Base>>>>,
+    last_used: Instant,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Bases {
+    entries: Vec<Entry>,
+    /// When each folder of packages last changed.
+    versions: Vec<Option<SystemTime>>,
+}
+
+/// What an action wants of the node's packages.
+#[derive(Debug)]
+pub(super) struct Wish {
+    scan: Scan,
+    packages: BTreeSet<String>,
+    versions: Vec<Option<SystemTime>>,
+}
+
+impl Wish {
+    /// This reads files, so it belongs on a thread that may block.
+    pub(super) fn of(code: &Path, entry_point: &str, package_folders: &[PathBuf]) -> Option<Self> {
+        let mut scan = Scan::of(code, entry_point)?;
+        let packages = imports::installed(&scan.imports, package_folders);
+        scan.imports.retain(|(module, _)| packages.contains(imports::top_level(module)));
+        let versions =
+            package_folders.iter().map(|folder| folder.metadata().ok()?.modified().ok()).collect();
+        (!packages.is_empty()).then_some(Self { scan, packages, versions })
+    }
+}
+
+impl Base {
+    pub(super) fn root(process: Arc<Process>) -> Arc<Self> {
+        Arc::new(Self { process, modules: BTreeSet::new(), parent: None, spare: Mutex::default() })
+    }
+
+    /// False if one of the action's own modules would have been imported in place of one here.
+    fn suits(&self, wish: &Wish) -> bool {
+        self.modules.is_disjoint(&wish.scan.own)
+            && self.parent.as_ref().is_none_or(|parent| parent.suits(wish))
+    }
+
+    async fn extend(
+        self: &Arc<Self>,
+        site: &Site,
+        imports: &Imports,
+    ) -> Result<Arc<Self>, LaunchError> {
+        let (process, output) = self.process.fork(false).await?;
+        let env = if site.has_namespaces() {
+            site.home_variables(Path::new("/tmp"))?
+        } else {
+            Default::default()
+        };
+        let order = Order::Preload(Preloading { imports, env, user: site.user_of("").user });
+        process.control.send(order, &[]).await?;
+        let mut log = Log::new(1 << 10);
+        let report = tokio::select! {
+            report = tokio::time::timeout(IMPORT_TIMEOUT, process.control.report()) => report.ok().flatten(),
+            never = output.follow(&mut log) => match never {},
+        };
+        output.drain(&mut log);
+        let obstacle = match report {
+            Some((Report::Loaded { obstacle: Some(obstacle), .. }, _)) => obstacle,
+            // That belongs in the log of each action that imports them.
+            Some(_) if !log.finish().is_empty() => "their import prints".into(),
+            Some((Report::Loaded { modules, .. }, _)) => {
+                let parent = Some(Arc::clone(self));
+                return Ok(Arc::new(Self {
+                    process: process.into(),
+                    modules,
+                    parent,
+                    spare: Mutex::default(),
+                }));
+            }
+            _ => "their import does not finish".into(),
+        };
+        Err(LaunchError::Refused(obstacle))
+    }
+}
+
+impl Entry {
+    fn ready(&self) -> Option<&Arc<Base>> {
+        self.base.get()?.as_ref()
+    }
+
+    fn holds_memory(&self) -> bool {
+        self.base.get().is_none_or(Option::is_some)
+    }
+
+    /// No cell or other base descends from it, and nobody is waiting for it.
+    fn is_unused(&self) -> bool {
+        Arc::strong_count(&self.base) == 1
+            && self.ready().is_none_or(|base| Arc::strong_count(base) == 1)
+    }
+}
+
+impl Bases {
+    /// The base that holds the most of what the action wants. One that holds it all is made if
+    /// there is room, which costs the action no more than importing for itself.
+    pub(super) async fn find(
+        bases: &Mutex<Self>,
+        site: &Site,
+        root: Arc<Base>,
+        wish: &Wish,
+    ) -> Arc<Base> {
+        let (nearest, exact) = bases.lock().look_up(wish, site.functions.max_shared_imports);
+        let nearest = nearest.unwrap_or(root);
+        let Some(exact) = exact else { return nearest };
+        let make = || async {
+            let made = nearest.extend(site, &wish.scan.imports).await;
+            let names = || Vec::from_iter(wish.packages.iter().map(String::as_str)).join(", ");
+            made.inspect_err(|why| {
+                tracing::info!(
+                    "each action will import {} for itself: {}",
+                    names(),
+                    why.to_string().escape_debug()
+                )
+            })
+            .ok()
+        };
+        exact.get_or_init(make).await.clone().filter(|base| base.suits(wish)).unwrap_or(nearest)
+    }
+
+    #[expect(clippy::type_complexity, reason = "it is the type of a field")]
+    fn look_up(
+        &mut self,
+        wish: &Wish,
+        most: usize,
+    ) -> (Option<Arc<Base>>, Option<Arc<OnceCell<Option<Arc<Base>>>>>) {
+        if self.versions != wish.versions {
+            *self = Self { entries: Vec::new(), versions: wish.versions.clone() };
+        }
+        self.entries.retain(|entry| entry.ready().is_none_or(|base| base.process.is_alive()));
+        let subsets = self.entries.iter().filter(|entry| entry.packages.is_subset(&wish.packages));
+        let usable = subsets.filter_map(|entry| {
+            Some((entry.packages.len(), entry.ready().filter(|base| base.suits(wish))?))
+        });
+        let nearest = usable.max_by_key(|(count, _)| *count).map(|(_, base)| Arc::clone(base));
+
+        let known = self.entries.iter().position(|entry| entry.packages == wish.packages);
+        let index = known.or_else(|| {
+            self.make_room(most).then(|| {
+                self.entries.push(Entry {
+                    packages: wish.packages.clone(),
+                    base: Arc::default(),
+                    last_used: Instant::now(),
+                });
+                self.entries.len() - 1
+            })
+        });
+        let exact = index.map(|index| {
+            self.entries[index].last_used = Instant::now();
+            Arc::clone(&self.entries[index].base)
+        });
+        (nearest, exact)
+    }
+
+    fn make_room(&mut self, most: usize) -> bool {
+        let is_full = self.count() >= most;
+        if is_full || self.entries.len() >= MAX_ENTRIES {
+            let candidates = self
+                .entries
+                .iter()
+                .enumerate()
+                .filter(|(_, entry)| entry.is_unused() && entry.holds_memory() == is_full);
+            let Some((oldest, _)) = candidates.min_by_key(|(_, entry)| entry.last_used) else {
+                return false;
+            };
+            self.entries.swap_remove(oldest);
+        }
+        true
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.entries.iter().filter(|entry| entry.holds_memory()).count()
+    }
+
+    /// Ends the bases that nothing has descended from for this long.
+    pub(super) fn expire(&mut self, keep_alive: Duration) {
+        let now = Instant::now();
+        self.entries
+            .iter_mut()
+            .filter(|entry| !entry.is_unused())
+            .for_each(|entry| entry.last_used = now);
+        self.entries.retain(|entry| !entry.is_unused() || now < entry.last_used + keep_alive);
+    }
+}

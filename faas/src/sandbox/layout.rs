@@ -1,0 +1,194 @@
+//! Which of the host's files functions see.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Serialize;
+
+use super::protocol::Paths;
+
+const SYSTEM: [&str; 13] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/opt",
+    "/etc",
+    // These are often links to somewhere under /run or /var.
+    "/etc/resolv.conf",
+    "/etc/localtime",
+    "/var/cache/fontconfig",
+    // Numerical libraries size themselves by these.
+    "/sys/devices/system",
+    "/sys/kernel/mm",
+];
+const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+/// Each cell has its own.
+const TEMPORARY: [&str; 2] = ["/tmp", "/dev/shm"];
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+/// Its paths hold no links, except the last part of those in `links`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(super) struct Layout {
+    readable: BTreeSet<PathBuf>,
+    writable: BTreeSet<PathBuf>,
+    links: BTreeMap<PathBuf, PathBuf>,
+    /// Secrets that lie inside what is shown.
+    hidden: BTreeSet<PathBuf>,
+    #[serde(skip)]
+    secrets: BTreeSet<PathBuf>,
+    /// Shown folders where an interpreter has files that only their owner can reach.
+    #[serde(skip)]
+    pub(super) private: BTreeSet<PathBuf>,
+}
+
+impl Layout {
+    /// Paths that do not exist are left out.
+    pub(super) fn new(
+        interpreters: &[PathBuf],
+        readable: &[PathBuf],
+        writable: &[PathBuf],
+        secrets: &[PathBuf],
+    ) -> Self {
+        let mut layout = Self::default();
+        let mut resolve = |paths: &[PathBuf]| -> BTreeSet<_> {
+            let found = paths.iter().filter_map(|path| follow(path, &mut layout.links));
+            found.filter(|path| path.parent().is_some()).collect()
+        };
+        let (interpreters, writable) = (resolve(interpreters), outermost(&resolve(writable)));
+        let others = resolve(&[&SYSTEM.map(PathBuf::from), readable].concat());
+        layout.readable = outermost(&(&interpreters | &others));
+        layout.readable.retain(|path| !is_inside(path, &writable));
+        layout.writable = writable;
+        layout.secrets = secrets.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let shown = &layout.readable | &layout.writable;
+        layout.hidden = outermost(&layout.secrets);
+        layout.hidden.retain(|secret| is_inside(secret, &shown));
+        let is_private = |top: &&PathBuf| {
+            let parts = interpreters.iter().flat_map(|path| path.ancestors());
+            parts.filter(|part| part.starts_with(top)).any(is_closed_to_others)
+        };
+        layout.private = layout.readable.iter().filter(is_private).cloned().collect();
+        layout
+    }
+
+    /// What a cell's own temporary folders would cover.
+    pub(super) fn beneath_temporary(&self) -> (Vec<PathBuf>, BTreeMap<PathBuf, PathBuf>) {
+        let is_covered = |path: &Path| TEMPORARY.iter().any(|folder| path.starts_with(folder));
+        let shown = outermost(&(&self.readable | &self.writable));
+        let mut links = self.links.clone();
+        links.retain(|link, _| is_covered(link) && !is_inside(link, &shown));
+        (shown.into_iter().filter(|path| is_covered(path)).collect(), links)
+    }
+
+    /// The same, for Landlock. It cannot hide a file, so it is given everything around each secret.
+    pub(super) fn for_landlock(
+        &self,
+        own: &[&Path],
+        runtime: &Path,
+        shares_temporary: bool,
+    ) -> Paths {
+        let around = |paths: &BTreeSet<PathBuf>, extra: &[&str]| {
+            let mut found = Vec::new();
+            for path in paths.iter().map(PathBuf::as_path).chain(extra.iter().map(Path::new)) {
+                self.add_all_but_secrets(path, &mut found);
+            }
+            found
+        };
+        let mut readable = around(&self.readable, &["/proc"]);
+        readable.push(runtime.to_owned());
+        // Listing a crowded /tmp for every process would be slow, and would show its contents.
+        let is_free = |folder: &&str| !self.secrets.iter().any(|secret| secret.starts_with(folder));
+        let temporary = TEMPORARY.into_iter().filter(|folder| shares_temporary && is_free(folder));
+        let mut writable = around(&self.writable, &temporary.chain(DEVICES).collect::<Vec<_>>());
+        writable.extend(own.iter().map(|path| path.to_path_buf()));
+        Paths { readable, writable }
+    }
+
+    fn add_all_but_secrets(&self, path: &Path, found: &mut Vec<PathBuf>) {
+        if !self.secrets.iter().any(|secret| secret.starts_with(path)) {
+            found.push(path.to_owned());
+        } else if !self.secrets.contains(path) {
+            let entries = fs::read_dir(path).into_iter().flatten().flatten();
+            for entry in entries
+                .filter(|entry| !entry.path().is_symlink() && entry.path().to_str().is_some())
+            {
+                self.add_all_but_secrets(&entry.path(), found);
+            }
+        }
+    }
+}
+
+fn is_inside(path: &Path, folders: &BTreeSet<PathBuf>) -> bool {
+    path.ancestors().any(|folder| folders.contains(folder))
+}
+
+fn outermost(paths: &BTreeSet<PathBuf>) -> BTreeSet<PathBuf> {
+    let is_outermost =
+        |path: &&PathBuf| !path.parent().is_some_and(|parent| is_inside(parent, paths));
+    paths.iter().filter(is_outermost).cloned().collect()
+}
+
+fn is_closed_to_others(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| {
+        let needed = if found.is_dir() { 0o5 } else { 0o4 };
+        found.mode() & needed != needed
+    })
+}
+
+/// The real path, noting each link on the way to it.
+fn follow(path: &Path, links: &mut BTreeMap<PathBuf, PathBuf>) -> Option<PathBuf> {
+    let mut path = Some(path.to_owned()).filter(|path| path.exists())?;
+    'restart: for _ in 0..MAX_LINKS {
+        let mut real = PathBuf::new();
+        let mut parts = path.components();
+        while let Some(part) = parts.next() {
+            match part {
+                Component::ParentDir => drop(real.pop()),
+                part => real.push(part),
+            }
+            if let Ok(target) = real.read_link() {
+                let whole = real.parent()?.join(&target);
+                links.insert(real, target);
+                path = whole.components().chain(parts).collect();
+                continue 'restart;
+            }
+        }
+        return Some(real);
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_are_kept_and_secrets_are_hidden_or_walked_around() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().canonicalize().unwrap().join(name);
+        ["real/lib", "shared/data", "shared/open"]
+            .iter()
+            .for_each(|name| fs::create_dir_all(at(name)).unwrap());
+        std::os::unix::fs::symlink("real", at("alias")).unwrap();
+        let layout = Layout::new(
+            &[at("alias/lib"), at("absent")],
+            &[],
+            &[at("shared")],
+            &[at("shared/data")],
+        );
+        assert!(
+            layout.readable.contains(&at("real/lib")) && !layout.readable.contains(&at("absent"))
+        );
+        assert_eq!(layout.links[&at("alias")], Path::new("real"));
+        assert_eq!(layout.hidden, [at("shared/data")].into());
+        let mut writable = layout.for_landlock(&[], Path::new("/runtime"), false).writable;
+        writable.retain(|path| !path.starts_with("/dev"));
+        assert_eq!(writable, [at("shared/open")]);
+    }
+}

@@ -1,0 +1,203 @@
+//! What every cell of a node is made from, and the trials that find what the machine allows.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use manx_runtime::limit_group::LimitTree;
+use sha2::{Digest, Sha256};
+
+use super::cell::{Blank, Cell, Code, Spec};
+use super::layout::Layout;
+use super::protection::Protection;
+use super::protocol::{Enclosure, Order, Report};
+use super::root::Root;
+use super::runtimes::Runtimes;
+use super::{LaunchError, seccomp};
+use crate::config::{self, Config};
+use crate::entity::action::Limits;
+
+/// Where a cell has the handler code. enclosure.py puts it there.
+const ENCLOSED_RUNTIME: &str = "/manx/runtime";
+
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub(super) struct User {
+    pub(super) user: Option<u32>,
+    pub(super) group: Option<u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Site {
+    pub(super) protection: Protection,
+    pub(super) runtimes: Runtimes,
+    pub(super) layout: Layout,
+    pub(super) cgroups: Option<LimitTree>,
+    pub(super) settings: config::Sandbox,
+    pub(super) functions: config::Functions,
+    /// Holds a folder for each loaded action.
+    pub(super) code: PathBuf,
+    mount_point: PathBuf,
+    needs_user_namespace: bool,
+    /// The ordinary one, and a fresh action's.
+    filters: [String; 2],
+}
+
+impl Site {
+    /// Tries the whole sandbox, and gives up each part that the machine refuses.
+    pub(super) async fn survey(
+        config: &Config,
+        scratch: &Path,
+    ) -> Result<(Arc<Self>, Root), LaunchError> {
+        let mut site = Arc::new(Self::new(config, scratch).await?);
+        let root = loop {
+            match Root::start(&site).await {
+                Ok(root) => break root,
+                Err(LaunchError::Refused(_)) if !site.needs_user_namespace => {
+                    let site = Self::amend(&mut site);
+                    site.needs_user_namespace = true;
+                    site.protection.users = Err("this root may not make namespaces".into());
+                }
+                Err(LaunchError::Refused(reason)) => {
+                    Self::amend(&mut site).protection.lose_namespaces(reason)
+                }
+                Err(error) => return Err(error),
+            }
+        };
+        if site.protection.is_enabled && site.protection.namespaces.is_err() {
+            if let Report::Probed { landlock_version } = root.process.ask(Order::Probe, &[]).await?
+            {
+                Self::amend(&mut site).protection.landlock_version = landlock_version;
+            }
+        }
+        if Self::try_cell(&site, &root).await.is_err() {
+            Self::find_what_works(&mut site, &root).await?;
+        }
+        Ok((site, root))
+    }
+
+    async fn new(config: &Config, scratch: &Path) -> Result<Self, LaunchError> {
+        let settings = config.sandbox.clone();
+        settings.check().map_err(LaunchError::Settings)?;
+        let mut protection = Protection::hoped_for(settings.enabled);
+        let claimed = settings.enabled.then(LimitTree::claim).transpose();
+        let cgroups = claimed.unwrap_or_else(|error| {
+            protection.cgroups = Err(error.to_string());
+            None
+        });
+        let is_root = nix::unistd::geteuid().is_root();
+        if !is_root {
+            protection.users = Err("the server is not root".into());
+        }
+        let runtimes = Runtimes::install(&config.functions, &scratch.join("runtime")).await?;
+        let data_dir = scratch.parent().unwrap_or(scratch);
+        let secrets: Vec<_> = [data_dir.to_owned()]
+            .into_iter()
+            .chain(config.file.clone())
+            .chain(settings.hidden.clone())
+            .collect();
+        let layout =
+            Layout::new(&runtimes.paths(), &settings.readable, &settings.writable, &secrets);
+        let (code, mount_point) = (scratch.join("code"), scratch.join("root"));
+        [&code, &mount_point].into_iter().try_for_each(fs::create_dir)?;
+        Ok(Self {
+            protection,
+            runtimes,
+            layout,
+            cgroups,
+            settings,
+            functions: config.functions.clone(),
+            code,
+            mount_point,
+            needs_user_namespace: !is_root,
+            filters: [false, true].map(seccomp::program),
+        })
+    }
+
+    fn amend(site: &mut Arc<Self>) -> &mut Self {
+        Arc::get_mut(site).expect("a trial's cell is gone when the trial ends")
+    }
+
+    /// Starts from none of the parts in doubt, and adds each that works.
+    async fn find_what_works(site: &mut Arc<Self>, root: &Root) -> Result<(), LaunchError> {
+        type Part = fn(&mut Protection) -> &mut Result<(), String>;
+        let parts: [Part; 5] = [
+            |all| &mut all.cgroups,
+            |all| &mut all.seccomp,
+            |all| &mut all.users,
+            |all| &mut all.overlays,
+            |all| &mut all.views,
+        ];
+        let protection = &mut Self::amend(site).protection;
+        let hopes = parts.map(|part| std::mem::replace(part(protection), Err(String::new())));
+        Self::try_cell(site, root).await?;
+        for (part, hope) in parts.into_iter().zip(hopes) {
+            *part(&mut Self::amend(site).protection) = hope;
+            if let Err(error) = Self::try_cell(site, root).await {
+                *part(&mut Self::amend(site).protection) = Err(error.to_string());
+            }
+        }
+        Ok(())
+    }
+
+    async fn try_cell(site: &Arc<Self>, root: &Root) -> Result<(), LaunchError> {
+        let code = Code::create(site, User { user: None, group: None }, |folder| {
+            Ok(fs::write(folder.join("file"), "")?)
+        })?;
+        let blank = Blank::prepare(site, &root.process).await?;
+        let spec = Spec {
+            user: site.user_of(""),
+            memory_bytes: Limits::default().memory_bytes(),
+            is_fresh: true,
+        };
+        let cell = Cell::furnish(site, blank, code.into(), spec).await?;
+        let (process, _output) = cell.spawn(site.has_views()).await?;
+        if site.has_views() {
+            cell.give_view(&process).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn has_namespaces(&self) -> bool {
+        self.protection.namespaces.is_ok()
+    }
+
+    pub(super) fn has_views(&self) -> bool {
+        self.protection.views.is_ok() && self.protection.overlays.is_ok()
+    }
+
+    pub(super) fn enclosure(&self) -> Option<Enclosure<'_>> {
+        self.has_namespaces().then(|| Enclosure {
+            layout: &self.layout,
+            needs_user_namespace: self.needs_user_namespace,
+            runtime: &self.runtimes.folder,
+            code: &self.code,
+            mount_point: &self.mount_point,
+            cgroup_prefixes: self.cgroups.iter().flat_map(LimitTree::prefixes).collect(),
+        })
+    }
+
+    /// Where function processes find the handler code.
+    pub(super) fn runtime_folder(&self) -> &Path {
+        if self.has_namespaces() { Path::new(ENCLOSED_RUNTIME) } else { &self.runtimes.folder }
+    }
+
+    /// It follows from the name, so that an action's files in a shared folder stay its own.
+    pub(super) fn user_of(&self, action: &str) -> User {
+        let hash = u32::from_be_bytes(Sha256::digest(action)[..4].try_into().expect("4 bytes"));
+        let first = self.protection.users.is_ok().then_some(self.settings.first_user.get());
+        User { user: first.map(|first| first + hash % self.settings.users), group: first }
+    }
+
+    pub(super) fn filter(&self, is_fresh: bool) -> Option<&str> {
+        self.protection.seccomp.is_ok().then_some(&self.filters[usize::from(is_fresh)])
+    }
+
+    /// Points programs at a folder that they can write to, unless the operator has named one.
+    pub(super) fn home_variables(&self, folder: &Path) -> io::Result<BTreeMap<String, String>> {
+        let folder = folder.to_str().ok_or(io::ErrorKind::InvalidData)?;
+        let names =
+            ["HOME", "TMPDIR"].into_iter().filter(|name| !self.functions.env.contains_key(*name));
+        Ok(names.map(|name| (name.into(), folder.into())).collect())
+    }
+}

@@ -1,0 +1,125 @@
+"""Actions fork from interpreters that already hold the node's packages."""
+
+import subprocess
+import sys
+
+import pytest
+from support import TestNode, eventually, pairs, texts, zipped
+
+from manx_tools.node import OWN, result_path
+
+# Each import of a package has its own stamp.
+STAMPED = "import os\nSTAMP = os.urandom(8).hex()\nSETTING = os.environ.get('SETTING')\n"
+PACKAGES = {
+    "heavy/__init__.py": f"{STAMPED}import helper",
+    "heavy/part.py": STAMPED,
+    "helper.py": "WHOSE = 'node'",
+    "light.py": STAMPED,
+    "noisy.py": f"{STAMPED}print('hello')",
+    "threaded.py": f"{STAMPED}import threading\nthreading.Timer(99, int).start()",
+}
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a node on an interpreter that has those packages."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    for name, text in PACKAGES.items():
+        (packages / name).parent.mkdir(exist_ok=True)
+        (packages / name).write_text(text)
+    nodes = []
+
+    def start(config=""):
+        nodes.append(TestNode(tmp_path / "node", config, str(tmp_path / "env/bin/python")))
+        nodes[-1].packages = packages
+        return nodes[-1]
+
+    yield start
+    for node in nodes:
+        node.stop()
+
+
+def value(node, imports, expression, files=None, key=None, **fields):
+    """Deploys a new action, and evaluates the expression in it."""
+    name = f"action{len(node.request('GET', f'{OWN}/actions', key=key).json)}"
+    code = zipped(
+        {"__main__.py": f"{imports}\ndef main(args): return [{expression}]", **(files or {})}
+    )
+    body = {"exec": {"kind": "python:3", "code": code}, **fields}
+    node.request("PUT", f"{OWN}/actions/{name}", body, key).expect(200)
+    return node.request("POST", result_path(name), {}, key).expect(200).json[0]
+
+
+def test_actions_of_any_namespace_share_one_import_and_none_of_their_changes(start):
+    node = start()
+    key = node.request("PUT", "/manx/v1/namespaces/tenant").json["key"]
+    stamps = value(
+        node, "from heavy import part\nimport heavy\nheavy.mark = 1", "[heavy.STAMP, part.STAMP]"
+    )
+    look = "[heavy.STAMP, heavy.part.STAMP, hasattr(heavy, 'mark')]"
+    assert value(node, "import heavy.part", look, key=key) == [*stamps, False]
+    assert value(node, "import heavy, light", "heavy.STAMP") == stamps[0]
+    assert (
+        value(node, "from app import heavy", "heavy.STAMP", {"app.py": "import heavy"}) == stamps[0]
+    )
+    assert (
+        value(node, "import heavy", "heavy.STAMP", annotations=pairs(isolation="fresh"))
+        == stamps[0]
+    )
+    assert node.metric("manx_shared_imports") == 2
+
+
+def test_an_actions_own_modules_win_and_reach_no_other_action(start):
+    node = start()
+    assert value(node, "import heavy", "heavy.STAMP", {"heavy.py": "STAMP = 'own'"}) == "own"
+    assert (
+        value(node, "import heavy", "heavy.helper.WHOSE", {"helper.py": "WHOSE = 'own'"}) == "own"
+    )
+    assert value(node, "import heavy", "heavy.helper.WHOSE") == "node"
+    bundled = {"virtualenv/lib/python3/site-packages/heavy.py": "STAMP = 'own'"}
+    assert value(node, "import heavy", "heavy.STAMP", bundled) == "own"
+
+
+def test_what_could_change_an_import_turns_sharing_off(start):
+    node = start()
+    stamp = value(node, "import light", "light.STAMP")
+    assert (
+        value(node, "import os\nos.environ['SETTING'] = 'code'\nimport light", "light.SETTING")
+        == "code"
+    )
+    init = [{"key": "SETTING", "value": "init", "init": True}]
+    assert value(node, "import light", "light.SETTING", parameters=init) == "init"
+    assert (
+        value(node, "import light", "light.STAMP", annotations=pairs(share_import="never")) != stamp
+    )
+    (node.packages / "light-2.dist-info").mkdir()
+    assert value(node, "import light", "light.STAMP") != stamp
+
+
+@pytest.mark.parametrize(("package", "why"), [("threaded", "threads running"), ("noisy", "prints")])
+def test_a_package_that_cannot_be_shared_is_imported_by_each_action(start, package, why):
+    node = start()
+    assert len({value(node, f"import {package} as package", "package.STAMP") for _ in "ab"}) == 2
+    assert node.log.read_text().count(f"will import {package} for itself") == 1
+    assert why in node.log.read_text()
+    if package == "noisy":
+        (record,) = node.get("activations?name=action1&docs=true").json
+        assert texts(record) == ["stdout: hello"]
+
+
+def test_their_number_is_bounded_and_unused_ones_end(start):
+    node = start("functions.max_shared_imports = 1\nfunctions.keep_alive_seconds = 2")
+    value(node, "import heavy", "1")
+    assert len({value(node, "import light", "light.STAMP") for _ in "ab"}) == 2
+    eventually(lambda: node.metric("manx_shared_imports") == 0)
+    assert len({value(node, "import light", "light.STAMP") for _ in "ab"}) == 1
+
+
+def test_numpy_draws_different_numbers_in_each_action_and_handler(node):
+    imports = "import numpy.random, random\nAT_IMPORT = numpy.random.random()"
+    draws = [
+        value(node, imports, "[AT_IMPORT, numpy.random.random(), random.random()]") for _ in "abc"
+    ]
+    assert len({draw for each in draws for draw in each}) == 9
+    assert node.metric("manx_shared_imports") == 1
