@@ -82,6 +82,7 @@ need "Python 3" python3 python3 --version
 if [[ $goal != build ]]; then
     need "Python 3.11 or later, with venv" python3-venv \
         python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
+    need "Redis 7 or later" redis-server redis-server --version
 fi
 if [[ $goal == test ]]; then
     if command -v rustup >/dev/null && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then

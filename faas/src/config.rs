@@ -27,6 +27,7 @@ pub struct Config {
     pub dispatch: Dispatch,
     pub limits: Limits,
     pub records: Records,
+    pub storage: crate::storage::Settings,
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,
     pub guard: runtime::Guard,

@@ -17,4 +17,5 @@ mod metrics;
 pub mod node;
 mod readiness;
 mod sandbox;
+pub mod storage;
 mod store;

@@ -110,6 +110,13 @@ impl Metrics {
         }
     }
 
+    /// Adds metrics that another part of the node keeps.
+    pub fn include(&self, collectors: Vec<Box<dyn Collector>>) {
+        for collector in collectors {
+            self.registry.register(collector).expect(VALID);
+        }
+    }
+
     pub fn count_refusal(&self, reason: &str) {
         self.refusals.with_label_values(&[reason]).inc();
     }

@@ -21,6 +21,7 @@ use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
 use crate::invoke::{Invoker, Parts};
 use crate::metrics::Metrics;
 use crate::sandbox::{LaunchError, Launcher};
+use crate::storage::Storage;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::Records;
@@ -114,11 +115,14 @@ async fn run(
 
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
     let launcher = Arc::new(Launcher::start(&config.functions, &data_dir.scratch(), cores).await?);
+    let storage = Arc::new(Storage::start(config, data_dir)?);
+    metrics.include(storage.collectors());
     let services = Services {
         launcher: Arc::clone(&launcher),
         code: store.clone(),
         allocator,
         api_url: url.clone(),
+        storage: Arc::clone(&storage),
     };
     let parts = Parts {
         catalog,
@@ -150,6 +154,7 @@ async fn run(
     let _ = tokio::time::timeout(FAREWELL, server.closed()).await;
     launcher.stop().await;
     invoker.parts.records.close();
+    storage.stop();
     Ok(())
 }
 

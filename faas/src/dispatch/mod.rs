@@ -26,6 +26,7 @@ use crate::entity::action::Deployed;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::namespace::Namespace;
 use crate::sandbox::Launcher;
+use crate::storage::Storage;
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
 
@@ -67,6 +68,7 @@ pub struct Services {
     pub allocator: Arc<dyn CoreAllocator>,
     /// Where functions reach the API.
     pub api_url: String,
+    pub storage: Arc<Storage>,
 }
 
 /// The dispatcher as an operator sees it.

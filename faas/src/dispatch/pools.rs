@@ -14,6 +14,7 @@ use crate::clock;
 use crate::entity::action::{Deployed, Revision, Sharing};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{LaunchError, Template};
+use crate::storage;
 
 /// A failed import's log goes to every call that waited, unless it is longer than this.
 const MAX_REPEATED_LOG_BYTES: usize = 8192;
@@ -51,7 +52,7 @@ impl Pools {
         });
         let pool = self.by_id.entry(id).or_insert_with(|| {
             let (launcher, code) = (Arc::clone(&services.launcher), Arc::clone(&services.code));
-            let env = environment(call, &services.api_url);
+            let env = environment(call, services);
             let template = Template::new(launcher, code, Arc::clone(&call.action), env).into();
             Pool { deployed: Arc::clone(&call.action), template, last_called: now }
         });
@@ -61,11 +62,14 @@ impl Pools {
 }
 
 /// The variables that are the same for every call. The handler adds the rest.
-fn environment(call: &Call, api_url: &str) -> BTreeMap<String, String> {
+fn environment(call: &Call, services: &Services) -> BTreeMap<String, String> {
     let action = &call.action.action;
     let mut env = action.init_variables();
+    if let Some(url) = services.storage.variable_for(&call.context.namespace.name) {
+        env.entry(storage::URL_VARIABLE.into()).or_insert(url);
+    }
     let mut set = |name: &str, value| env.insert(format!("__OW_{name}"), value);
-    set("API_HOST", api_url.to_owned());
+    set("API_HOST", services.api_url.clone());
     set("NAMESPACE", call.context.namespace.name.clone());
     set("ACTION_NAME", action.full_name().to_string());
     set("ACTION_VERSION", action.version.clone());

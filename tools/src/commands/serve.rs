@@ -28,6 +28,10 @@ pub struct Options {
     /// The interpreter that runs functions [default: python3]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
+    /// The Redis that keeps functions' data, as redis://… or unix://… [default: a private one]
+    // Not parsed by clap, whose errors would print the password.
+    #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
+    redis: Option<String>,
     /// Identifies this node in activation ids [default: the host's name]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
@@ -48,6 +52,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     config.server.data_dir = options.data_dir.unwrap_or(config.server.data_dir);
     config.server.node_name = options.node_name.unwrap_or(config.server.node_name);
     config.functions.python = options.python.unwrap_or(config.functions.python);
+    let redis = options.redis.filter(|url| !url.is_empty()).map(|url| url.parse()).transpose()?;
+    config.storage.redis = redis.or(config.storage.redis);
     super::start_logging();
 
     let data_dir = DataDir::open(&config.server.data_dir)?;

@@ -1,0 +1,128 @@
+//! The Redis behind the service, whoever runs it.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::address::{Endpoint, RedisUrl};
+use super::isolation::{Grant, Isolation};
+use super::private::PrivateRedis;
+use super::resp::Protocol;
+use super::settings::Settings;
+use super::upstream::{Fault, Upstream, within};
+
+const LOADING_RETRY: Duration = Duration::from_millis(20);
+const FAREWELL: Duration = Duration::from_secs(1);
+
+pub(super) struct Backend {
+    pub(super) url: RedisUrl,
+    private: Option<PrivateRedis>,
+    isolation: Isolation,
+    timeout: Duration,
+    has_been_reached: Cell<bool>,
+}
+
+impl Backend {
+    pub(super) fn new(settings: &Settings, folder: PathBuf, node_id: String) -> Self {
+        let (url, private) = match &settings.redis {
+            Some(url) => (url.clone(), None),
+            None => {
+                let private = PrivateRedis::new(folder, settings);
+                (private.url(), Some(private))
+            }
+        };
+        Self {
+            isolation: Isolation::new(node_id, url.database),
+            url,
+            private,
+            timeout: settings.timeout(),
+            has_been_reached: Cell::new(false),
+        }
+    }
+
+    /// A namespace's shared link. It stays the operator's, and carries only commands that the
+    /// service knows to keep to their database.
+    pub(super) async fn open_link(&self, namespace: &str) -> Result<(Upstream, Grant), Fault> {
+        let mut loading = None;
+        let open = async {
+            let mut link = match &self.private {
+                Some(private) => private.log_in().await?,
+                None => Upstream::log_in(&self.url).await?,
+            };
+            loop {
+                match link.ask(&[b"PING"]).await {
+                    Err(fault) if fault.is_refusal("LOADING") => loading = Some(fault),
+                    Err(fault) if !fault.is_refusal("NOPERM") => return Err(fault),
+                    _ => break,
+                }
+                tokio::time::sleep(LOADING_RETRY).await;
+            }
+            loading = None;
+            if !self.has_been_reached.replace(true) {
+                self.warn_if_open().await;
+            }
+            let grant = self.isolation.grant(&mut link, namespace).await?;
+            Ok((link, grant))
+        };
+        within(self.timeout, open).await.map_err(|fault| loading.unwrap_or(fault))
+    }
+
+    /// A connection for one client, as its namespace's user.
+    pub(super) async fn open_dedicated(
+        &self,
+        grant: &Grant,
+        protocol: Protocol,
+        name: &[u8],
+    ) -> Result<Upstream, Fault> {
+        let database = grant.database.to_string();
+        let mut commands: Vec<Vec<&[u8]>> = Vec::new();
+        if grant.database != 0 {
+            commands.push(vec![b"SELECT", database.as_bytes()]);
+        }
+        if let Some((user, password)) = &grant.user {
+            commands.push(vec![b"AUTH", user.as_bytes(), password.as_bytes()]);
+        }
+        if protocol != Protocol::Resp2 {
+            commands.push(vec![b"HELLO", protocol.number()]);
+        }
+        if !name.is_empty() {
+            commands.push(vec![b"CLIENT", b"SETNAME", name]);
+        }
+        let open = async {
+            let mut upstream = Upstream::log_in(&self.url).await?;
+            upstream.ask_all(&commands).await?;
+            Ok(upstream)
+        };
+        within(self.timeout, open).await
+    }
+
+    /// Returns after [`Self::stop`], once no process is left.
+    pub(super) async fn supervise(&self) {
+        if let Some(private) = &self.private {
+            private.supervise().await;
+        }
+    }
+
+    pub(super) async fn stop(&self) {
+        if let Some(private) = &self.private {
+            private.stop();
+        } else if self.has_been_reached.get() {
+            let delete = async {
+                self.isolation.delete_users(&mut Upstream::log_in(&self.url).await?).await
+            };
+            // Users left behind have a password that nobody knows, and the next start reuses them.
+            let _ = within(FAREWELL, delete).await;
+        }
+    }
+
+    async fn warn_if_open(&self) {
+        let ping = async { Upstream::connect(&self.url.endpoint).await?.ask(&[b"PING"]).await };
+        if matches!(self.url.endpoint, Endpoint::Tcp { .. }) && ping.await.is_ok() {
+            tracing::warn!(
+                "the Redis at {} needs no password, so functions can reach it directly and read \
+                 any namespace's keys; set requirepass, or use a Unix socket",
+                self.url
+            );
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Decides which way each command goes, and rewrites or refuses those that could leave a database.
+
+use bytes::Bytes;
+
+use super::conversation::{Expect, Topic};
+use super::resp::{self, Request};
+use super::shape::Shape;
+
+const COPY_SCRIPT: &str = include_str!("copy.lua");
+/// No name that matters here is longer.
+const MAX_NAME_BYTES: usize = 24;
+const ALL: usize = usize::MAX;
+const NO_SUCH_DATABASE: Route = Route::Local(Local::Fail("ERR DB index is out of range"));
+const SYNTAX_ERROR: Route = Route::Local(Local::Fail("ERR syntax error"));
+
+#[derive(Debug)]
+pub(super) enum Route {
+    Get,
+    Set,
+    /// Keeps no state, never blocks, and may write its first `keys` arguments.
+    Shared {
+        keys: usize,
+        shape: Shape,
+    },
+    Dedicated(Expect),
+    Publish,
+    /// Waits for the client's earlier commands, because what it does depends on their outcome.
+    Local(Local),
+}
+
+#[derive(Debug)]
+pub(super) enum Local {
+    Auth,
+    Hello,
+    Reset,
+    Quit,
+    SelectOwn,
+    SetName,
+    GetName,
+    Reply,
+    Wait,
+    Subscription {
+        topic: Topic,
+        is_leaving: bool,
+    },
+    ListChannels,
+    /// An error that makes a transaction fail as a whole.
+    Refuse(Bytes),
+    /// An error that Redis would find only when the command ran.
+    Fail(&'static str),
+}
+
+/// A word in lower case, for matching.
+pub(super) struct Name([u8; MAX_NAME_BYTES], usize);
+
+impl Name {
+    pub(super) fn of(word: Option<&Bytes>) -> Self {
+        let word = word.filter(|word| word.len() <= MAX_NAME_BYTES).map_or(&[][..], |word| word);
+        let mut name = Self([0; MAX_NAME_BYTES], word.len());
+        name.0[..word.len()].copy_from_slice(word);
+        name.0.make_ascii_lowercase();
+        name
+    }
+
+    pub(super) fn as_str(&self) -> &str {
+        std::str::from_utf8(&self.0[..self.1]).unwrap_or_default()
+    }
+}
+
+fn refuse(text: &str) -> Route {
+    Route::Local(Local::Refuse(resp::error(text)))
+}
+
+fn forbid(what: &str) -> Route {
+    refuse(&format!("NOPERM {what} is not available to functions"))
+}
+
+pub(super) fn wrong_arity(name: &str) -> Bytes {
+    resp::error(&format!("ERR wrong number of arguments for '{name}' command"))
+}
+
+/// Redis compares names as C strings, so it could take one with a NUL in it for a shorter one.
+fn has_nul(words: &[Bytes]) -> bool {
+    words.iter().any(|word| word.contains(&0))
+}
+
+pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
+    let name = Name::of(request.first());
+    let shared = |keys, shape| Route::Shared { keys, shape };
+    let subscription = |topic, is_leaving| Route::Local(Local::Subscription { topic, is_leaving });
+    match (name.as_str(), request.len()) {
+        ("get", 2) => Route::Get,
+        ("set", 3) => Route::Set,
+        (
+            "set" | "setex" | "psetex" | "setnx" | "getset" | "getdel" | "getex" | "append"
+            | "incr" | "incrby" | "decr" | "decrby" | "expire" | "pexpire" | "persist" | "hset"
+            | "hdel" | "hincrby" | "lpush" | "rpush" | "sadd" | "srem",
+            _,
+        ) => shared(1, Shape::Scalar),
+        ("del" | "unlink" | "mset", _) => shared(ALL, Shape::Scalar),
+        (
+            "ping" | "echo" | "exists" | "type" | "ttl" | "pttl" | "strlen" | "hget" | "hexists"
+            | "llen" | "scard" | "sismember",
+            _,
+        ) => shared(0, Shape::Scalar),
+        ("mget" | "hmget", _) => shared(0, Shape::Values),
+        ("info", _) => shared(0, Shape::Text),
+
+        ("multi", _) => Route::Dedicated(Expect::Multi),
+        ("exec", _) | ("discard", 1) => Route::Dedicated(Expect::EndOfMulti),
+        ("watch", _) => Route::Dedicated(Expect::Watch),
+        ("unwatch", _) => Route::Dedicated(Expect::Unwatch),
+        (
+            "blpop" | "brpop" | "blmove" | "brpoplpush" | "blmpop" | "bzpopmin" | "bzpopmax"
+            | "bzmpop" | "xread" | "xreadgroup",
+            _,
+        ) => Route::Dedicated(Expect::Blocking),
+        ("himport", _) => Route::Dedicated(Expect::Lasting),
+        ("wait" | "waitaof", _) => Route::Local(Local::Wait),
+
+        ("publish" | "spublish", _) => Route::Publish,
+        ("subscribe", _) => subscription(Topic::Channel, false),
+        ("psubscribe", _) => subscription(Topic::Pattern, false),
+        ("ssubscribe", _) => subscription(Topic::Shard, false),
+        ("unsubscribe", _) => subscription(Topic::Channel, true),
+        ("punsubscribe", _) => subscription(Topic::Pattern, true),
+        ("sunsubscribe", _) => subscription(Topic::Shard, true),
+
+        ("auth", _) => Route::Local(Local::Auth),
+        ("hello", _) => Route::Local(Local::Hello),
+        ("quit", _) => Route::Local(Local::Quit),
+        ("reset", 1) => Route::Local(Local::Reset),
+        ("select", 2) if request[1] == "0" => Route::Local(Local::SelectOwn),
+        ("select", 2) => NO_SUCH_DATABASE,
+        (name @ ("reset" | "select"), _) => Route::Local(Local::Refuse(wrong_arity(name))),
+        ("flushall", _) => {
+            request[0] = Bytes::from_static(b"FLUSHDB");
+            Route::Dedicated(Expect::Plain)
+        }
+        ("copy", _) => copy(request),
+        (name @ ("client" | "script" | "pubsub"), 2..) => {
+            subcommand(name, request, is_first_namespace)
+        }
+        (name @ ("function" | "fcall" | "fcall_ro"), _) if !is_first_namespace => {
+            refuse(&format!("NOPERM '{name}' is available only to the first namespace"))
+        }
+        (
+            name @ ("swapdb" | "move" | "migrate" | "acl" | "config" | "debug" | "monitor"
+            | "module" | "cluster" | "shutdown" | "save" | "bgsave" | "bgrewriteaof"
+            | "lastsave" | "slowlog" | "commandlog" | "latency" | "sync" | "psync"
+            | "replconf" | "replicaof" | "slaveof" | "failover" | "role" | "pfdebug"
+            | "pfselftest"),
+            _,
+        ) => forbid(&format!("'{name}'")),
+        _ if has_nul(&request[..1]) => refuse("ERR unknown command"),
+        _ => Route::Dedicated(Expect::Plain),
+    }
+}
+
+fn subcommand(command: &str, request: &Request, is_first_namespace: bool) -> Route {
+    let name = Name::of(request.get(1));
+    let has_option =
+        |option: &str| request[2..].iter().any(|word| word.eq_ignore_ascii_case(option.as_bytes()));
+    match (command, name.as_str(), request.len()) {
+        _ if has_nul(&request[1..2]) => refuse("ERR unknown subcommand"),
+        ("client", "setname", 3) => Route::Local(Local::SetName),
+        ("client", "getname", 2) => Route::Local(Local::GetName),
+        ("client", "reply", 3) => Route::Local(Local::Reply),
+        ("client", "setinfo", _) => Route::Shared { keys: 0, shape: Shape::Scalar },
+        // Clients try this at every connection. It would send them to Redis's own address.
+        ("client", "maint_notifications", _) => {
+            refuse("ERR unknown subcommand 'MAINT_NOTIFICATIONS'. Try CLIENT HELP.")
+        }
+        // These would name every namespace's keys, or write to a stranger's connection.
+        ("client", "tracking", _)
+            if has_option("bcast") || has_option("redirect") || has_nul(request) =>
+        {
+            forbid("tracking with BCAST or REDIRECT")
+        }
+        ("client", "tracking" | "no-touch", _) => Route::Dedicated(Expect::Lasting),
+        ("client", "list" | "kill" | "pause" | "unpause" | "unblock" | "no-evict", _)
+        | ("script", "kill" | "debug", _) => forbid(&format!("'{command}|{}'", name.as_str())),
+        ("script", "flush", _) if !is_first_namespace => {
+            refuse("NOPERM 'script|flush' is available only to the first namespace")
+        }
+        ("pubsub", "channels" | "numsub" | "numpat" | "shardchannels" | "shardnumsub", _) => {
+            Route::Local(Local::ListChannels)
+        }
+        _ => Route::Dedicated(Expect::Plain),
+    }
+}
+
+/// An ACL cannot allow COPY without its DB option, so a script stands in for it.
+fn copy(request: &mut Request) -> Route {
+    let [_, source, destination, options @ ..] = request.as_slice() else {
+        return Route::Local(Local::Refuse(wrong_arity("copy")));
+    };
+    let (mut options, mut mode) = (options.iter(), "keep");
+    while let Some(option) = options.next() {
+        match Name::of(Some(option)).as_str() {
+            "replace" => mode = "replace",
+            "db" => match options.next() {
+                Some(database) if database == "0" => {}
+                Some(_) => return NO_SUCH_DATABASE,
+                None => return SYNTAX_ERROR,
+            },
+            _ => return SYNTAX_ERROR,
+        }
+    }
+    let script = COPY_SCRIPT.as_bytes();
+    *request = resp::request(&[b"EVAL", script, b"2", source, destination, mode.as_bytes()]);
+    Route::Dedicated(Expect::Plain)
+}

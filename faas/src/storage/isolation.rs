@@ -1,0 +1,154 @@
+//! Gives each namespace a database, and a Redis user that cannot leave it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use super::channels::Channels;
+use super::resp;
+use super::tokens;
+use super::upstream::{Fault, Upstream};
+use crate::entity::namespace::FIRST_NAMESPACE;
+
+const CLAIM: &str = include_str!("claim.lua");
+const NO_DATABASE_LEFT: i64 = -1;
+/// The last of Redis's default sixteen.
+const REGISTRY_DATABASE: u32 = 15;
+
+/// Redis holds scripts to these rules too. RESET, AUTH and HELLO cannot be denied, but no script
+/// can run them and the service never passes them on as they came.
+const RULES: &str = "reset on ~* resetchannels +@all -@admin -select -swapdb -move -copy -migrate \
+                     -flushall -acl -cluster -pubsub -script|kill -script|debug";
+/// Libraries and the cache of scripts belong to the whole server.
+const FIRST_NAMESPACE_ONLY: &str = "-function -fcall -fcall_ro -script|flush";
+/// Redis would allow only patterns that a rule spells out. No script can subscribe, so the service
+/// sees every subscription, and confines it.
+const SUBSCRIBING: &str = "(+subscribe +psubscribe +ssubscribe allchannels)";
+
+/// What a namespace's connections use, until its shared link is lost.
+#[derive(Clone)]
+pub(super) struct Grant {
+    pub(super) database: u32,
+    /// A name and a password.
+    pub(super) user: Option<(String, String)>,
+    pub(super) channels: Channels,
+}
+
+pub(super) struct Isolation {
+    /// Tells this node's users from others', and is the same after a crash.
+    node_id: String,
+    first_database: u32,
+    password: String,
+    databases: RefCell<BTreeMap<String, u32>>,
+    has_warned: Cell<bool>,
+}
+
+impl Isolation {
+    pub(super) fn new(node_id: String, first_database: u32) -> Self {
+        Self {
+            node_id,
+            first_database,
+            password: tokens::secret(),
+            databases: RefCell::default(),
+            has_warned: Cell::new(false),
+        }
+    }
+
+    /// Redis may have restarted with nothing, so every new link does all of this again.
+    pub(super) async fn grant(&self, link: &mut Upstream, namespace: &str) -> Result<Grant, Fault> {
+        let is_first = namespace == FIRST_NAMESPACE;
+        let database = if is_first {
+            self.first_database
+        } else {
+            // Nothing is claimed on a server that could not guard it.
+            let first = Channels::new(self.first_database, true);
+            self.create_user(link, self.first_database, &first).await?.ok_or_else(unguarded)?;
+            self.claim(link, namespace).await?
+        };
+        let channels = Channels::new(database, is_first);
+        let user = self.create_user(link, database, &channels).await?;
+        if user.is_none() && !is_first {
+            return Err(unguarded());
+        }
+        if database != 0 {
+            link.ask(&[b"SELECT", database.to_string().as_bytes()]).await?;
+        }
+        Ok(Grant { database, user, channels })
+    }
+
+    pub(super) async fn delete_users(&self, upstream: &mut Upstream) -> Result<(), Fault> {
+        let mut databases: Vec<u32> = self.databases.borrow().values().copied().collect();
+        databases.push(self.first_database);
+        let names: Vec<String> = databases.iter().map(|&number| self.user(number)).collect();
+        let mut words: Vec<&[u8]> = vec![b"ACL", b"DELUSER"];
+        words.extend(names.iter().map(String::as_bytes));
+        upstream.ask(&words).await.map(drop)
+    }
+
+    fn user(&self, database: u32) -> String {
+        format!("manx-{}-{database}", self.node_id)
+    }
+
+    /// `None` if this server, or the operator's user, does not allow it.
+    async fn create_user(
+        &self,
+        link: &mut Upstream,
+        database: u32,
+        channels: &Channels,
+    ) -> Result<Option<(String, String)>, Fault> {
+        let name = self.user(database);
+        let more = if database == self.first_database { "" } else { FIRST_NAMESPACE_ONLY };
+        let (password, allowed) = (&self.password, channels.rules());
+        let command = format!("ACL SETUSER {name} {RULES} {more} {allowed} >{password}");
+        let words = command.split_ascii_whitespace().chain([SUBSCRIBING]);
+        match link.ask(&words.map(str::as_bytes).collect::<Vec<_>>()).await {
+            Ok(_) => Ok(Some((name, password.clone()))),
+            Err(fault) if fault.is_refusal("ERR") || fault.is_refusal("NOPERM") => {
+                if !self.has_warned.replace(true) {
+                    tracing::warn!(
+                        "{}; storage serves only the first namespace, and its scripts are not \
+                         confined",
+                        fault.to_string().replace(password, "")
+                    );
+                }
+                Ok(None)
+            }
+            Err(fault) => Err(fault),
+        }
+    }
+
+    async fn claim(&self, link: &mut Upstream, namespace: &str) -> Result<u32, Fault> {
+        let first = self.first_database;
+        let registry = REGISTRY_DATABASE - u32::from(first == REGISTRY_DATABASE);
+        let mut arguments = vec![format!("{first}/{namespace}"), registry.to_string()];
+        // If the registry has been lost, it no longer shows which empty databases are in use.
+        let in_use = self.databases.borrow().clone();
+        let others = in_use.iter().filter(|(name, _)| *name != namespace).map(|(_, &used)| used);
+        arguments.extend(others.chain([first]).map(|number| number.to_string()));
+        let mut words: Vec<&[u8]> = vec![b"EVAL", CLAIM.as_bytes(), b"0"];
+        words.extend(arguments.iter().map(String::as_bytes));
+        let claimed = resp::integer(&link.ask(&words).await?);
+        let Some(database) = claimed.and_then(|number| u32::try_from(number).ok()) else {
+            return Err(Fault::Namespace(if claimed == Some(NO_DATABASE_LEFT) {
+                format!(
+                    "Redis has no empty database left for the namespace {namespace}; raise \
+                     `databases` in its configuration"
+                )
+            } else {
+                format!(
+                    "manx:databases, in Redis's database {registry}, is from a later version of \
+                     Manx or gives {namespace} a database that is in use"
+                )
+            }));
+        };
+        self.databases.borrow_mut().insert(namespace.to_owned(), database);
+        Ok(database)
+    }
+}
+
+fn unguarded() -> Fault {
+    Fault::Namespace(
+        "only the first namespace is served, because keeping others apart needs Redis 7 or later \
+         and a user that may run ACL SETUSER"
+            .into(),
+    )
+}

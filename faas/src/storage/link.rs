@@ -1,0 +1,143 @@
+//! A namespace's shared connection. It carries out the combiner's decisions, and judges for all of
+//! the namespace's connections whether Redis is there.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::time::{Interval, MissedTickBehavior};
+
+use super::alarm::Alarm;
+use super::service::Service;
+use super::tenant::{Tenant, Waiter};
+use super::upstream::{Fault, Upstream};
+use crate::clock;
+
+const TICK: Duration = Duration::from_millis(500);
+/// Keeps a Redis with an idle `timeout` from closing the link.
+const IDLE_HEARTBEAT: Duration = Duration::from_secs(10);
+/// How long the link outlives the namespace's last client.
+const LINGER: Duration = Duration::from_secs(60);
+/// Commands that come sooner than this after a failure wait for the next attempt.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// Opens the link whenever it is needed and down.
+pub(super) async fn maintain(service: Rc<Service>, tenant: Rc<Tenant>) {
+    let mut reported = None;
+    loop {
+        poll_fn(|context| {
+            tenant.link_bell.listen(context.waker());
+            if tenant.needs_link() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        let Err(fault) = serve(&service, &tenant, &mut reported).await else {
+            tenant.grant.send_replace(None);
+            continue;
+        };
+        tenant.fail(&fault.reply());
+        service.counters.outages.inc();
+        service.counters.up.set(matches!(fault, Fault::Namespace(_)).into());
+        let text = fault.to_string();
+        if reported.as_ref() != Some(&text) {
+            let (namespace, url) = (&tenant.namespace, &service.backend.url);
+            tracing::warn!("storage for {namespace} at {url} is unavailable: {text}");
+            reported = Some(text);
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+}
+
+async fn serve(
+    service: &Service,
+    tenant: &Tenant,
+    reported: &mut Option<String>,
+) -> Result<(), Fault> {
+    let (upstream, grant) = service.backend.open_link(&tenant.namespace).await?;
+    if reported.take().is_some() {
+        tracing::info!("storage for {} is available again", tenant.namespace);
+    }
+    service.counters.up.set(1);
+    tenant.is_grant_stale.set(false);
+    tenant.grant.send_replace(Some(grant));
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (alarm, now) = (Alarm::new()?, clock::monotonic());
+    let mut link = Link { service, tenant, upstream, alarm, ticks, heard: now, used: now };
+    poll_fn(|context| link.poll(context)).await
+}
+
+struct Link<'a> {
+    service: &'a Service,
+    tenant: &'a Tenant,
+    upstream: Upstream,
+    alarm: Alarm,
+    ticks: Interval,
+    /// When bytes last came from Redis.
+    heard: Duration,
+    /// When the namespace last had a client.
+    used: Duration,
+}
+
+impl Link<'_> {
+    /// Ends well when the link has gone unused.
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        self.tenant.link_bell.listen(context.waker());
+        if self.tenant.is_grant_stale.get() {
+            let problem = "the namespace's user has been removed from Redis";
+            return Poll::Ready(Err(Fault::Namespace(problem.into())));
+        }
+        let now = clock::monotonic();
+        self.receive(now, context)?;
+        while self.ticks.poll_tick(context).is_ready() {
+            self.check(now)?;
+            if now.saturating_sub(self.used) >= LINGER {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let mut combiner = self.tenant.combiner.borrow_mut();
+        match combiner.due() {
+            Some(due) if due > now => self.alarm.wake_at(due, context)?,
+            Some(_) => combiner.flush(now, |words| self.upstream.outbox.push_request(words)),
+            None => {}
+        }
+        self.upstream.send(context)?;
+        self.service.counters.add(&std::mem::take(&mut combiner.tally));
+        Poll::Pending
+    }
+
+    fn receive(&mut self, now: Duration, context: &mut Context<'_>) -> Result<(), Fault> {
+        let before = self.upstream.replies.inbox.len();
+        let mut combiner = self.tenant.combiner.borrow_mut();
+        while let Poll::Ready(reply) = self.upstream.poll_reply(context)? {
+            self.heard = now;
+            if !combiner.receive(reply, now, |waiter: Waiter, answer| drop(waiter.send(answer))) {
+                return Err(Fault::Namespace("Redis sent a reply that nothing asked for".into()));
+            }
+        }
+        let partial = self.upstream.replies.inbox.len();
+        if partial > before {
+            self.heard = now;
+        }
+        if partial > self.service.settings.max_buffered_bytes() {
+            return Err(Fault::Namespace("a reply is larger than max_buffered_mib".into()));
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, now: Duration) -> Result<(), Fault> {
+        let mut combiner = self.tenant.combiner.borrow_mut();
+        let (limit, since) = (self.service.settings.timeout(), combiner.waiting_since());
+        if since.is_some_and(|since| now.saturating_sub(since.max(self.heard)) >= limit) {
+            return Err(Fault::Silent(limit));
+        }
+        if self.tenant.clients() > 0 || since.is_some() {
+            self.used = now;
+        }
+        let quiet = if self.tenant.dedicated.get() > 0 { TICK / 2 } else { IDLE_HEARTBEAT };
+        if now.saturating_sub(self.heard) >= quiet {
+            combiner.heartbeat(now, |words| self.upstream.outbox.push_request(words));
+        }
+        Ok(())
+    }
+}

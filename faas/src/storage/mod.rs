@@ -1,0 +1,159 @@
+//! The storage service: a Redis server to functions, and a client of the real one.
+//!
+//! ```text
+//! client ─ commands ┬─ combiner ─ link ─────┬─ backend: the operator's Redis, or a private one
+//!                   ╰─ dedicated connection ╯
+//! ```
+//!
+//! It has a thread of its own, so that a function's call to it never waits for the dispatcher.
+
+mod address;
+mod alarm;
+mod backend;
+mod channels;
+mod client;
+mod combiner;
+mod commands;
+mod conversation;
+mod counters;
+mod isolation;
+mod link;
+mod private;
+mod resp;
+mod service;
+mod settings;
+mod shape;
+mod tenant;
+mod tokens;
+mod upstream;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::{fs, io};
+
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use sha2::{Digest, Sha256};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
+use tokio::sync::oneshot;
+
+pub use self::address::{RedisUrl, UrlError};
+use self::backend::Backend;
+use self::counters::Counters;
+use self::service::Service;
+pub use self::settings::{Fsync, Settings};
+use self::tokens::Tokens;
+use crate::config::Config;
+use crate::data_dir::DataDir;
+
+/// The variable that tells a function where the service is.
+pub const URL_VARIABLE: &str = "REDIS_URL";
+/// The private Redis's folder, in the data folder.
+const REDIS_FOLDER: &str = "redis";
+const LISTEN_BACKLOG: u32 = 4096;
+
+pub struct Storage {
+    address: SocketAddr,
+    tokens: Arc<Tokens>,
+    counters: Counters,
+    /// The operator has given functions a `REDIS_URL` of their own.
+    is_overridden: bool,
+    running: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
+}
+
+impl Storage {
+    /// Starts listening. Redis is not started or contacted until a client needs it.
+    pub fn start(config: &Config, data_dir: &DataDir) -> io::Result<Self> {
+        let (tokens, counters) = (Arc::new(Tokens::default()), Counters::default());
+        let (settings, folder) = (config.storage.clone(), data_dir.file(REDIS_FOLDER));
+        let node_id = node_id(&config.server.node_name, &data_dir.file(""))?;
+        let (their_tokens, their_counters) = (Arc::clone(&tokens), counters.clone());
+        let ((stop, stopped), (report, reported)) = (oneshot::channel(), mpsc::channel());
+        let thread = thread::Builder::new().name("manx-storage".into()).spawn(move || {
+            let (runtime, listener) = match listen() {
+                Ok(listening) => listening,
+                Err(error) => return drop(report.send(Err(error))),
+            };
+            let _ = report.send(listener.local_addr());
+            let backend = Backend::new(&settings, folder, node_id);
+            let service = Service::new(settings, backend, their_counters, their_tokens);
+            runtime.block_on(run(Rc::new(service), listener, stopped));
+            // A name look-up may be stuck.
+            runtime.shutdown_background();
+        })?;
+        Ok(Self {
+            address: reported.recv().map_err(io::Error::other)??,
+            tokens,
+            counters,
+            is_overridden: config.functions.env.contains_key(URL_VARIABLE),
+            running: Mutex::new(Some((stop, thread))),
+        })
+    }
+
+    /// Whoever has this URL can use the namespace's data, until the server stops.
+    pub fn url_for(&self, namespace: &str) -> String {
+        format!("redis://:{}@{}/0", self.tokens.of(namespace), self.address)
+    }
+
+    /// The value of [`URL_VARIABLE`] for a namespace's functions, unless the operator has set one.
+    pub fn variable_for(&self, namespace: &str) -> Option<String> {
+        (!self.is_overridden).then(|| self.url_for(namespace))
+    }
+
+    pub fn collectors(&self) -> Vec<Box<dyn Collector>> {
+        self.counters.collectors()
+    }
+
+    /// Blocks until every client is closed and the private Redis has ended.
+    pub fn stop(&self) {
+        if let Some((stop, thread)) = self.running.lock().take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn listen() -> io::Result<(LocalRuntime, TcpListener)> {
+    let mut builder = Builder::new_current_thread();
+    let runtime =
+        builder.enable_all().max_blocking_threads(4).build_local(LocalOptions::default())?;
+    let listener = runtime.block_on(async {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        socket.listen(LISTEN_BACKLOG)
+    })?;
+    Ok((runtime, listener))
+}
+
+async fn run(service: Rc<Service>, listener: TcpListener, stopped: oneshot::Receiver<()>) {
+    let serve = async {
+        tokio::select! {
+            () = service.accept(listener) => {}
+            _ = stopped => {}
+        }
+        service.backend.stop().await;
+    };
+    tokio::join!(serve, service.backend.supervise());
+}
+
+/// Containers can share a name and a path, so the folder's inode counts too.
+fn node_id(node_name: &str, data_dir: &Path) -> io::Result<String> {
+    let digest = Sha256::new()
+        .chain_update(node_name)
+        .chain_update(data_dir.as_os_str().as_bytes())
+        .chain_update(fs::metadata(data_dir)?.ino().to_le_bytes())
+        .finalize();
+    Ok(hex::encode(&digest[..6]))
+}

@@ -1,0 +1,64 @@
+//! The `[storage]` section of the configuration.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::RedisUrl;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub redis: Option<RedisUrl>,
+    pub redis_server: Option<PathBuf>,
+    pub fsync: Fsync,
+    pub max_script_seconds: NonZeroU32,
+    pub timeout_ms: NonZeroU32,
+    pub max_connections: NonZeroU32,
+    pub max_request_mib: NonZeroU32,
+    pub max_buffered_mib: NonZeroU32,
+    pub spin_us: u16,
+}
+
+/// Redis's `appendfsync`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Fsync {
+    Always,
+    Everysec,
+    No,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let nonzero = |value| NonZeroU32::new(value).unwrap_or(NonZeroU32::MIN);
+        Self {
+            redis: None,
+            redis_server: None,
+            fsync: Fsync::Always,
+            max_script_seconds: nonzero(60),
+            // Redis is silent for the first five seconds of a long script.
+            timeout_ms: nonzero(6000),
+            max_connections: nonzero(4096),
+            max_request_mib: nonzero(256),
+            max_buffered_mib: nonzero(1024),
+            spin_us: 100,
+        }
+    }
+}
+
+impl Settings {
+    pub(super) fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout_ms.get().into())
+    }
+
+    pub(super) fn max_request_bytes(&self) -> usize {
+        (self.max_request_mib.get() as usize) << 20
+    }
+
+    pub(super) fn max_buffered_bytes(&self) -> usize {
+        (self.max_buffered_mib.get() as usize) << 20
+    }
+}

@@ -1,0 +1,127 @@
+//! What a namespace's clients share: the combiner, the link's state, and a budget of memory.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::task::Waker;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use tokio::sync::{oneshot, watch};
+
+use super::combiner::{Answer, Combiner};
+use super::isolation::Grant;
+use crate::entity::namespace::FIRST_NAMESPACE;
+
+pub(super) type Waiter = oneshot::Sender<Answer>;
+
+/// Wakes one task, which then looks for itself at what has changed.
+#[derive(Default)]
+pub(super) struct Bell(RefCell<Option<Waker>>);
+
+impl Bell {
+    pub(super) fn listen(&self, waker: &Waker) {
+        self.0.borrow_mut().get_or_insert_with(|| waker.clone());
+    }
+
+    pub(super) fn ring(&self) {
+        if let Some(waker) = self.0.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// The part of a client that other tasks can reach.
+#[derive(Default)]
+pub(super) struct Member {
+    pub(super) bell: Bell,
+    /// The error for everything that the client is waiting for.
+    pub(super) outage: Cell<Option<Bytes>>,
+    pub(super) is_evicted: Cell<bool>,
+    held_bytes: Cell<usize>,
+}
+
+impl Member {
+    pub(super) fn evict(&self) {
+        self.is_evicted.set(true);
+        self.bell.ring();
+    }
+}
+
+pub(super) struct Tenant {
+    pub(super) namespace: String,
+    pub(super) combiner: RefCell<Combiner<Waiter>>,
+    pub(super) link_bell: Bell,
+    /// Set while the link is up.
+    pub(super) grant: watch::Sender<Option<Grant>>,
+    /// Dedicated connections, open or opening. They rely on the link to notice a silent Redis.
+    pub(super) dedicated: Cell<usize>,
+    /// Ends the link, so that the next one makes the namespace's user again.
+    pub(super) is_grant_stale: Cell<bool>,
+    members: RefCell<FxHashMap<u64, Rc<Member>>>,
+    held_bytes: Cell<usize>,
+}
+
+impl Tenant {
+    pub(super) fn new(namespace: String) -> Self {
+        Self {
+            namespace,
+            combiner: RefCell::default(),
+            link_bell: Bell::default(),
+            grant: watch::Sender::new(None),
+            dedicated: Cell::new(0),
+            is_grant_stale: Cell::new(false),
+            members: RefCell::default(),
+            held_bytes: Cell::new(0),
+        }
+    }
+
+    pub(super) fn is_first(&self) -> bool {
+        self.namespace == FIRST_NAMESPACE
+    }
+
+    pub(super) fn clients(&self) -> usize {
+        self.members.borrow().len()
+    }
+
+    pub(super) fn needs_link(&self) -> bool {
+        self.dedicated.get() > 0 || self.combiner.borrow().has_unsent()
+    }
+
+    pub(super) fn join(&self, id: u64, member: Rc<Member>) {
+        self.members.borrow_mut().insert(id, member);
+    }
+
+    pub(super) fn leave(&self, id: u64) {
+        if let Some(member) = self.members.borrow_mut().remove(&id) {
+            self.held_bytes.set(self.held_bytes.get() - member.held_bytes.take());
+        }
+    }
+
+    /// Notes what a client has buffered. Over the budget, the client with the most is closed.
+    pub(super) fn account(&self, member: &Member, bytes: usize, budget_bytes: usize) {
+        self.held_bytes.set(self.held_bytes.get() - member.held_bytes.replace(bytes) + bytes);
+        if self.held_bytes.get() <= budget_bytes {
+            return;
+        }
+        let members = self.members.borrow();
+        let largest = members.values().max_by_key(|member| member.held_bytes.get());
+        if let Some(largest) = largest.filter(|member| !member.is_evicted.get()) {
+            tracing::warn!(
+                "closing a storage client of {} that has {} MiB buffered; see max_buffered_mib",
+                self.namespace,
+                largest.held_bytes.get() >> 20
+            );
+            largest.evict();
+        }
+    }
+
+    /// Ends every wait, on the link and on dedicated connections.
+    pub(super) fn fail(&self, error: &Bytes) {
+        self.grant.send_replace(None);
+        self.combiner.borrow_mut().abandon();
+        for member in self.members.borrow().values() {
+            member.outage.set(Some(error.clone()));
+            member.bell.ring();
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The passwords in functions' `REDIS_URL`. They last as long as the server's process.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
+use uuid::Uuid;
+
+/// 122 bits from the operating system's generator, in hexadecimal.
+pub(super) fn secret() -> String {
+    Uuid::new_v4().simple().to_string()
+}
+
+/// A token is `NUMBER-SECRET`. The number finds the namespace, so no look-up depends on a secret.
+#[derive(Default)]
+pub(super) struct Tokens(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    numbers: HashMap<String, usize>,
+    /// Each namespace, with its token.
+    issued: Vec<(String, String)>,
+}
+
+impl Tokens {
+    pub(super) fn of(&self, namespace: &str) -> String {
+        let Table { numbers, issued } = &mut *self.0.lock();
+        let number = *numbers.entry(namespace.to_owned()).or_insert_with(|| {
+            issued.push((namespace.to_owned(), format!("{}-{}", issued.len(), secret())));
+            issued.len() - 1
+        });
+        issued[number].1.clone()
+    }
+
+    pub(super) fn namespace(&self, token: &[u8]) -> Option<String> {
+        let (number, _) = std::str::from_utf8(token).ok()?.split_once('-')?;
+        let table = self.0.lock();
+        let (namespace, issued) = table.issued.get(number.parse::<usize>().ok()?)?;
+        bool::from(issued.as_bytes().ct_eq(token)).then(|| namespace.clone())
+    }
+}
