@@ -39,7 +39,7 @@ class Wire:
     def __init__(self, url, protocol=2, log_in=True):
         parts = urlsplit(url)
         self.token = parts.password
-        self.socket = socket.create_connection((parts.hostname, parts.port), timeout=30)
+        self.socket = socket.create_connection((parts.hostname, parts.port), timeout=20)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.file = self.socket.makefile("rb")
         if log_in:

@@ -114,7 +114,7 @@ def play(url, protocol, seed, steps):
                 else:
                     yield commands, sorted(until_marker(listener, commands))
             elif dice < 0.09:
-                one.pipeline(["DEL", "queue"])
+                two.pipeline(["DEL", "queue"], ["UNWATCH"])
                 one.send(["BLMPOP", 0, 1, "queue", "LEFT"], ["GET", "a"])
                 pushed = two.pipeline(["MULTI"], ["RPUSH", "queue", script.word("V")], ["EXEC"])
                 yield "a blocking pop", [*pushed, one.reply(), one.reply()]

@@ -103,6 +103,12 @@ impl Link<'_> {
         }
         self.upstream.send(context)?;
         self.service.counters.add(&std::mem::take(&mut combiner.tally));
+        let spin = Duration::from_micros(self.service.settings.spin_us.into());
+        let is_near = combiner.round_trip().is_some_and(|round_trip| round_trip < spin);
+        if is_near && combiner.waiting_since().is_some_and(|since| now < since + spin) {
+            std::thread::yield_now();
+            let _ = std::pin::pin!(tokio::task::yield_now()).poll(context);
+        }
         Poll::Pending
     }
 

@@ -8,8 +8,11 @@ import tempfile
 from pathlib import Path
 
 from ..node import Node
-from . import lending
-from .scenarios import ALL, Figure
+from . import lending, storage
+from .scenarios import ALL as FUNCTIONS
+from .scenarios import Figure
+
+ALL = {**FUNCTIONS, "storage": storage.figures}
 
 
 def verdict(figure: Figure) -> str:

@@ -18,10 +18,15 @@ use super::resp::{self, NIL, Request};
 const MAX_VECTOR_KEYS: usize = 256;
 const MAX_VECTOR_BYTES: usize = 1 << 20;
 const GET: Bytes = Bytes::from_static(b"GET");
+const MGET: Bytes = Bytes::from_static(b"MGET");
 
-/// A group's place in the order that Redis runs them in.
+/// A command's place in the order that Redis runs them in.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Position(u64);
+pub struct Position {
+    group: u64,
+    /// Among the group's reads, which may leave as several commands.
+    place: usize,
+}
 
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Answer {
@@ -131,17 +136,18 @@ impl<W> Combiner<W> {
             self.tally.reads_combined += 1;
             return read.position;
         }
-        let open = self.open_reads.filter(|&index| self.position(index) >= after);
+        let open = self.open_reads.filter(|&index| self.position(index).group >= after.group);
         let index = open.filter(|_| !self.written.contains(&key)).unwrap_or_else(|| {
             self.written.clear();
             self.gather(Group::Reads(Vec::new()))
         });
         self.last_read += 1;
+        let mut position = self.position(index);
         if let Group::Reads(ids) = &mut self.gathered[index] {
+            position.place = ids.len();
             ids.push(self.last_read);
             self.open_reads = (ids.len() < MAX_VECTOR_KEYS).then_some(index);
         }
-        let position = self.position(index);
         self.undisturbed.entry(key.clone()).or_default().push(self.last_read);
         let read =
             Read { key, position, waiters: vec![waiter], stage: Stage::Gathering, fences: None };
@@ -151,7 +157,7 @@ impl<W> Combiner<W> {
 
     pub fn set(&mut self, key: Bytes, value: Bytes, after: Position, waiter: W) -> Position {
         let after = after.max(self.disturb(&key));
-        let open = self.open_writes.filter(|&index| self.position(index) >= after);
+        let open = self.open_writes.filter(|&index| self.position(index).group >= after.group);
         let index = open.unwrap_or_else(|| {
             self.gather(Group::Writes { pairs: Vec::new(), bytes: 0, waiters: Vec::new() })
         });
@@ -199,6 +205,10 @@ impl<W> Combiner<W> {
         self.sent.front().map(|&(_, since)| since)
     }
 
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.pace.round_trip
+    }
+
     pub fn flush(&mut self, now: Duration, mut send: impl FnMut(&[Bytes])) {
         for id in std::mem::take(&mut self.checks) {
             if let Some(read) = self.reads.get(&id) {
@@ -210,7 +220,7 @@ impl<W> Combiner<W> {
         self.groups_sent += self.gathered.len() as u64;
         for group in std::mem::take(&mut self.gathered) {
             match group {
-                Group::Reads(ids) => self.send_reads(ids, now, &mut send),
+                Group::Reads(ids) => self.send_reads(&ids, now, &mut send),
                 Group::Writes { mut pairs, waiters, .. } => {
                     let is_vector = waiters.len() > 1;
                     pairs.insert(0, Bytes::from_static(if is_vector { b"MSET" } else { b"SET" }));
@@ -279,7 +289,7 @@ impl<W> Combiner<W> {
     }
 
     fn position(&self, index: usize) -> Position {
-        Position(self.groups_sent + index as u64)
+        Position { group: self.groups_sent + index as u64, place: 0 }
     }
 
     fn gather(&mut self, group: Group<W>) -> usize {
@@ -287,29 +297,26 @@ impl<W> Combiner<W> {
         self.gathered.len() - 1
     }
 
-    fn send_reads(&mut self, ids: Vec<ReadId>, now: Duration, send: &mut impl FnMut(&[Bytes])) {
-        let mergeable = ids.iter().filter(|id| self.reads[id].stage == Stage::Gathering).count();
-        let may_merge = mergeable > 1 && self.pace.are_misses_rare();
-        let (mut keys, mut merged) = (Vec::new(), Vec::new());
-        for id in ids {
-            let Some(read) = self.reads.get_mut(&id) else { continue };
-            read.fences = Some(self.fences);
-            self.tally.reads_sent += 1;
-            if may_merge && read.stage == Stage::Gathering {
-                read.stage = Stage::InVector;
-                keys.push(read.key.clone());
-                merged.push(id);
-            } else {
-                read.stage = Stage::Single;
-                send(&[GET, read.key.clone()]);
-                self.sent.push_back((Sent::Get(id), now));
+    fn send_reads(&mut self, ids: &[ReadId], now: Duration, send: &mut impl FnMut(&[Bytes])) {
+        let may_merge =
+            |id: &ReadId| self.pace.are_misses_rare() && self.reads[id].stage == Stage::Gathering;
+        let runs: Vec<&[ReadId]> =
+            ids.chunk_by(|id, next| may_merge(id) && may_merge(next)).collect();
+        for run in runs {
+            let (name, stage, sent) = match run {
+                [id] => (GET, Stage::Single, Sent::Get(*id)),
+                _ => (MGET, Stage::InVector, Sent::Vector(run.to_vec())),
+            };
+            let mut words = vec![name];
+            for id in run {
+                let Some(read) = self.reads.get_mut(id) else { continue };
+                (read.stage, read.fences) = (stage, Some(self.fences));
+                words.push(read.key.clone());
             }
-        }
-        if may_merge {
-            keys.insert(0, Bytes::from_static(b"MGET"));
-            send(&keys);
-            self.tally.vectors += 1;
-            self.sent.push_back((Sent::Vector(merged), now));
+            send(&words);
+            self.tally.reads_sent += run.len() as u64;
+            self.tally.vectors += u64::from(stage == Stage::InVector);
+            self.sent.push_back((sent, now));
         }
     }
 
