@@ -22,6 +22,7 @@ use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
 use crate::invoke::{Invoker, Parts};
 use crate::metrics::Metrics;
 use crate::sandbox::{LaunchError, Launcher};
+use crate::storage::Storage;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::Records;
@@ -122,12 +123,15 @@ async fn run(
     let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
     check_sandbox(config, &launcher).await?;
     let call_keys = Arc::new(CallKeys::default());
+    let storage = Arc::new(Storage::start(config, data_dir)?);
+    metrics.include(storage.collectors());
     let services = Services {
         launcher: Arc::clone(&launcher),
         code: store.clone(),
         allocator,
         api_address,
         call_keys: Arc::clone(&call_keys),
+        storage: Arc::clone(&storage),
     };
     let parts = Parts {
         catalog,
@@ -162,6 +166,7 @@ async fn run(
     let _ = tokio::time::timeout(FAREWELL, server.closed()).await;
     launcher.stop().await;
     invoker.parts.records.close();
+    storage.stop();
     Ok(())
 }
 

@@ -29,6 +29,7 @@ use crate::entity::action::Deployed;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::namespace::Namespace;
 use crate::sandbox::Launcher;
+use crate::storage::Storage;
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
 
@@ -85,6 +86,7 @@ pub struct Services {
     /// Where functions reach the API.
     pub api_address: SocketAddr,
     pub call_keys: Arc<CallKeys>,
+    pub storage: Arc<Storage>,
 }
 
 /// The dispatcher as an operator sees it.

@@ -14,6 +14,7 @@ use crate::clock;
 use crate::entity::action::{Deployed, Isolation, Revision, Sharing};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{LaunchError, Template};
+use crate::storage;
 
 /// A failed import's log goes to every call that waited, unless it is longer than this.
 const MAX_REPEATED_LOG_BYTES: usize = 8192;
@@ -66,6 +67,9 @@ impl Pools {
 fn environment(call: &Call, services: &Services) -> BTreeMap<String, String> {
     let action = &call.action.action;
     let mut env = action.init_variables();
+    if let Some(url) = services.storage.variable_for(&call.context.namespace.name) {
+        env.entry(storage::URL_VARIABLE.into()).or_insert(url);
+    }
     env.insert("MANX_CALLS".into(), services.call_keys.variable(&call.context.namespace));
     let mut set = |name: &str, value| env.insert(format!("__OW_{name}"), value);
     set("API_HOST", format!("http://{}", services.api_address));

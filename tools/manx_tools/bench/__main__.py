@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ..node import Node
-from . import isolation, lending, scenarios
+from . import isolation, lending, scenarios, storage
 from .scenarios import Figure
 
 ALL = {
@@ -16,6 +16,7 @@ ALL = {
     "burst": scenarios.bursts,
     "cold": scenarios.cold_start,
     "many": scenarios.many_actions,
+    "storage": storage.figures,
     "calls": isolation.local_calls,
     "fresh": isolation.fresh_calls,
     "imports": isolation.shared_import,
