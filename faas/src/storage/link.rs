@@ -2,6 +2,7 @@
 //! the namespace's connections whether Redis is there.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::alarm::Alarm;
+use super::polling::{Awaited, Polling};
 use super::service::Service;
 use super::tenant::{Tenant, Waiter};
 use super::upstream::{Fault, Upstream};
@@ -63,7 +65,8 @@ async fn serve(
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (alarm, now) = (Alarm::new()?, clock::monotonic());
-    let mut link = Link { service, tenant, upstream, alarm, ticks, heard: now, used: now };
+    let polling = Polling::new(Duration::from_micros(service.settings.spin_us.into()));
+    let mut link = Link { service, tenant, upstream, alarm, ticks, polling, heard: now, used: now };
     poll_fn(|context| link.poll(context)).await
 }
 
@@ -73,6 +76,7 @@ struct Link<'a> {
     upstream: Upstream,
     alarm: Alarm,
     ticks: Interval,
+    polling: Polling,
     /// When bytes last came from Redis.
     heard: Duration,
     /// When the namespace last had a client.
@@ -103,13 +107,23 @@ impl Link<'_> {
         }
         self.upstream.send(context)?;
         self.service.counters.add(&std::mem::take(&mut combiner.tally));
-        let spin = Duration::from_micros(self.service.settings.spin_us.into());
-        let is_near = combiner.round_trip().is_some_and(|round_trip| round_trip < spin);
-        if is_near && combiner.waiting_since().is_some_and(|since| now < since + spin) {
-            std::thread::yield_now();
-            let _ = std::pin::pin!(tokio::task::yield_now()).poll(context);
+        let awaited = combiner.waiting_since().map_or(Awaited::Request, |_| Awaited::Reply);
+        if self.polling.should_poll(awaited, now) {
+            self.poll_again(now, context);
         }
         Poll::Pending
+    }
+
+    /// Has the runtime look at every socket without sleeping, and then come back.
+    fn poll_again(&mut self, now: Duration, context: &mut Context<'_>) {
+        // Redis or the client may have been woken on this core. Replies that have just come go to
+        // their clients first.
+        if self.heard != now {
+            let before = clock::monotonic();
+            std::thread::yield_now();
+            self.polling.offered(before, clock::monotonic());
+        }
+        let _ = pin!(tokio::task::yield_now()).poll(context);
     }
 
     fn receive(&mut self, now: Duration, context: &mut Context<'_>) -> Result<(), Fault> {

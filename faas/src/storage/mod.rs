@@ -18,6 +18,7 @@ mod conversation;
 mod counters;
 mod isolation;
 mod link;
+mod polling;
 mod private;
 mod resp;
 mod service;

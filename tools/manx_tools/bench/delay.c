@@ -1,6 +1,7 @@
 /*
- * delay PORT MICROSECONDS: relays loopback connections to PORT, and holds every reply that long.
- * It prints its own port. Bandwidth is not limited, and both ends must keep reading.
+ * delay PORT MICROSECONDS MBIT: relays loopback connections to PORT, and holds every reply that
+ * long. Replies share a link of MBIT megabits a second, unless that is 0. It prints its own port.
+ * Both ends must keep reading.
  */
 #include <arpa/inet.h>
 #include <err.h>
@@ -34,7 +35,7 @@ static struct {
 } ends[MAX_FILES];
 static struct chunk *first, **last = &first;
 static int poller, timer;
-static int64_t delay_ns;
+static int64_t delay_ns, link_mbit, link_free_ns;
 
 static int64_t now_ns(void)
 {
@@ -69,7 +70,12 @@ static void hold(int to, const char *bytes, size_t size)
     struct chunk *chunk = malloc(sizeof(*chunk) + size);
     if (!chunk)
         err(1, "cannot hold a reply");
-    *chunk = (struct chunk){.due_ns = now_ns() + delay_ns, .to = to, .size = size};
+    int64_t now = now_ns();
+    if (link_free_ns < now)
+        link_free_ns = now;
+    if (link_mbit)
+        link_free_ns += size * 8 * 1000 / link_mbit;
+    *chunk = (struct chunk){.due_ns = link_free_ns + delay_ns, .to = to, .size = size};
     memcpy(chunk->bytes, bytes, size);
     *last = chunk;
     last = &chunk->next;
@@ -114,13 +120,14 @@ static void release_due(void)
 
 int main(int count, char **arguments)
 {
-    if (count != 3)
-        errx(2, "usage: delay PORT MICROSECONDS");
+    if (count != 4)
+        errx(2, "usage: delay PORT MICROSECONDS MBIT");
     struct sockaddr_in own = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     struct sockaddr_in target = own;
     socklen_t size = sizeof(own);
     target.sin_port = htons(atoi(arguments[1]));
     delay_ns = atoll(arguments[2]) * 1000;
+    link_mbit = atoll(arguments[3]);
 
     int listener = socket(AF_INET, SOCK_STREAM, 0);
     if (bind(listener, &own, size) || listen(listener, MAX_FILES) ||

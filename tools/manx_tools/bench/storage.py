@@ -6,6 +6,7 @@ import random
 import statistics
 import subprocess
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from .. import burst
@@ -17,17 +18,35 @@ from .scenarios import BURST_SIZE, Figure, medians_in_turn
 SOURCE = Path(storage_functions.__file__).read_text()
 PEER = "direct connections"
 ROUND_TRIP_US = 1000
-# Each invocation reads some of the shared keys one after another, in its own order, and then
-# writes a key of its own.
-SHARED_KEYS, READS_EACH = 16, 8
+READS_EACH = 8
 VALUE_BYTES = 1024
-WARM_UPS, BURSTS = 5, 41
+WARM_UPS, BURSTS = 5, 21
 LONE_ROUNDS = 21
 
 
+@dataclass(frozen=True)
+class Workload:
+    """Each invocation reads shared keys one after another, and then writes a key of its own."""
+
+    name: str
+    shared_keys: int
+    value_bytes: int
+    link_mbit: int = 0
+
+    def choose(self, keys: list[str], chance: random.Random) -> list[str]:
+        return keys if len(keys) == READS_EACH else chance.sample(keys, READS_EACH)
+
+
+WORKLOADS = [
+    Workload("the same 8 keys", READS_EACH, VALUE_BYTES),
+    Workload("any 8 of 16 keys", 16, VALUE_BYTES),
+    Workload("the same 8, 64 KiB, 1 Gb/s", READS_EACH, 64 << 10, link_mbit=1000),
+]
+
+
 @contextlib.contextmanager
-def delayed(port: int) -> Iterator[int]:
-    command = [str(ROOT / "build/bench/delay"), str(port), str(ROUND_TRIP_US)]
+def delayed(port: int, link_mbit: int) -> Iterator[int]:
+    command = [str(ROOT / "build/bench/delay"), str(port), str(ROUND_TRIP_US), str(link_mbit)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=stop_with_parent) as relay:
         try:
             assert relay.stdout
@@ -40,15 +59,18 @@ def node_on(folder: Path, url: str) -> Node:
     return Node(folder, f'[storage]\nredis = "{url}"')
 
 
-def overlapping_reads(folder: Path, server: RedisServer) -> Iterator[Figure]:
-    keys = [f"shared:{number}" for number in range(SHARED_KEYS)]
+def overlapping_reads(folder: Path, server: RedisServer, workload: Workload) -> Iterator[Figure]:
+    keys = [f"shared:{number}" for number in range(workload.shared_keys)]
     operator = server.client()
-    operator.mset(dict.fromkeys(keys, bytes(VALUE_BYTES)))
-    with delayed(server.port) as port, node_on(folder, server.url(port=port)) as node:
+    operator.mset(dict.fromkeys(keys, bytes(workload.value_bytes)))
+    with (
+        delayed(server.port, workload.link_mbit) as port,
+        node_on(folder, server.url(port=port)) as node,
+    ):
 
         def fire(name: str, direct: str | None, seed: int) -> tuple[float, float]:
             """When the last invocation ended, and how many keys Redis was asked for."""
-            choose = functools.partial(random.Random(seed).sample, keys, READS_EACH)
+            choose = functools.partial(workload.choose, keys, random.Random(seed))
             payloads = (
                 {"direct": direct, "keys": choose(), "output": f"output:{number}"}
                 for number in range(BURST_SIZE)
@@ -68,8 +90,8 @@ def overlapping_reads(folder: Path, server: RedisServer) -> Iterator[Figure]:
         ]
     columns = zip(*rounds[WARM_UPS:], strict=True)
     our_ms, our_reads, their_ms, their_reads = map(statistics.median, columns)
-    name = f"{BURST_SIZE} calls, Redis 1 ms away"
-    yield Figure(f"{name}, reads sent", "keys", our_reads, their_reads, PEER, at_most=0.5)
+    name = f"{BURST_SIZE} calls, {workload.name}"
+    yield Figure(f"{name}, reads", "keys", our_reads, their_reads, PEER, at_most=0.5)
     yield Figure(f"{name}, slowest", "ms", our_ms, their_ms, PEER, at_most=1 / 1.3)
 
 
@@ -95,5 +117,6 @@ def figures(idle: Node) -> Iterator[Figure]:
     folder = idle.data_dir.parent
     idle.stop()
     with RedisServer(folder / "redis") as server:
-        yield from overlapping_reads(folder / "far", server)
+        for number, workload in enumerate(WORKLOADS):
+            yield from overlapping_reads(folder / f"far{number}", server, workload)
         yield from lone_get(folder / "near", server)

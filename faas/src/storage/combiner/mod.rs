@@ -205,10 +205,6 @@ impl<W> Combiner<W> {
         self.sent.front().map(|&(_, since)| since)
     }
 
-    pub fn round_trip(&self) -> Option<Duration> {
-        self.pace.round_trip
-    }
-
     pub fn flush(&mut self, now: Duration, mut send: impl FnMut(&[Bytes])) {
         for id in std::mem::take(&mut self.checks) {
             if let Some(read) = self.reads.get(&id) {

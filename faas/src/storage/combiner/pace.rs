@@ -14,7 +14,7 @@ const MAX_MISS_SHARE: f32 = 0.125;
 #[derive(Debug, Default)]
 pub(super) struct Pace {
     /// Falls at once and rises slowly, so that a slow command does not count as distance.
-    pub(super) round_trip: Option<Duration>,
+    round_trip: Option<Duration>,
     last_sent: Duration,
     miss_share: f32,
 }
