@@ -1,18 +1,37 @@
 """An order service in two actions, `price` and `place`, which a sequence joins.
 
 An order has an `id` and `items`, a map from product to quantity. Placing an id again changes
-nothing, so a client can retry. `database` is a default parameter of `place`.
+nothing, so a client can retry. Stock and orders are in the node's storage.
 """
 
-import fcntl
-import functools
 import json
-import sqlite3
+import os
 from typing import Any
+
+import redis
 
 PRICES_CENTS = {"kettle": 3499, "mug": 899, "tea": 549}
 OPENING_STOCK = 1_000_000
 FREE_SHIPPING_CENTS, SHIPPING_CENTS = 5000, 495
+
+# Redis runs a script as one step, so two orders cannot both take the last unit.
+PLACE = """
+local stock, order = KEYS[1], KEYS[2]
+local items, total_cents, opening_stock = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
+local earlier_total = redis.call('HGET', order, 'total_cents')
+if earlier_total then return {earlier_total, 1} end
+for product, quantity in pairs(items) do
+    redis.call('HSETNX', stock, product, opening_stock)
+    if tonumber(redis.call('HGET', stock, product)) < quantity then return nil end
+end
+for product, quantity in pairs(items) do redis.call('HINCRBY', stock, product, -quantity) end
+redis.call('HSET', order, 'items', ARGV[1], 'total_cents', total_cents)
+return {total_cents, 0}
+"""
+
+# The client connects on its first command, so each handler gets a connection of its own.
+store = redis.Redis.from_url(os.environ["REDIS_URL"])
+run_place = store.register_script(PLACE)
 
 
 def price(args: dict[str, Any]) -> dict[str, Any]:
@@ -29,40 +48,12 @@ def price(args: dict[str, Any]) -> dict[str, Any]:
     return {"id": args["id"], "items": items, "total_cents": goods + shipping}
 
 
-@functools.cache
-def connect(path: str) -> sqlite3.Connection:
-    """Each handler connects on its first call and stays connected."""
-    database = sqlite3.connect(path, timeout=30, isolation_level="IMMEDIATE")
-    database.executescript("""
-        PRAGMA journal_mode = WAL;
-        CREATE TABLE IF NOT EXISTS stock (product TEXT PRIMARY KEY, units CHECK (units >= 0));
-        CREATE TABLE IF NOT EXISTS orders (id TEXT PRIMARY KEY, items TEXT, total_cents INTEGER);
-    """)
-    with database:
-        opening = [(product, OPENING_STOCK) for product in PRICES_CENTS]
-        database.executemany("INSERT OR IGNORE INTO stock VALUES (?, ?)", opening)
-    return database
-
-
 def place(args: dict[str, Any]) -> dict[str, Any]:
-    # SQLite's writers poll for their turn, with growing sleeps. On a lock they simply queue.
-    with open(f"{args['database']}.lock", "w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        return store(connect(args["database"]), args)
-
-
-def store(database: sqlite3.Connection, args: dict[str, Any]) -> dict[str, Any]:
-    order = (args["id"], json.dumps(args["items"]), args["total_cents"])
-    try:
-        with database:
-            is_new = database.execute(
-                "INSERT OR IGNORE INTO orders VALUES (?, ?, ?)", order
-            ).rowcount
-            if is_new:
-                taken = [(quantity, product) for product, quantity in args["items"].items()]
-                database.executemany("UPDATE stock SET units = units - ? WHERE product = ?", taken)
-    except sqlite3.IntegrityError:
+    outcome = run_place(
+        keys=["stock", f"order:{args['id']}"],
+        args=[json.dumps(args["items"]), args["total_cents"], OPENING_STOCK],
+    )
+    if outcome is None:
         return {"error": "not enough stock"}
-    query = "SELECT total_cents FROM orders WHERE id = ?"
-    (total_cents,) = database.execute(query, [args["id"]]).fetchone()
-    return {"id": args["id"], "total_cents": total_cents, "repeated": not is_new}
+    total_cents, is_repeated = outcome
+    return {"id": args["id"], "total_cents": int(total_cents), "repeated": bool(is_repeated)}

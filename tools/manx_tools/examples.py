@@ -19,11 +19,7 @@ def deploy(node: Node) -> None:
     node.deploy("thumbnail", source("thumbnail.py"))
     node.deploy("digits", source("digits.py"))
     node.deploy("price-order", source("orders.py"), main="price")
-    database = {"key": "database", "value": str(node.data_dir.parent.resolve() / "orders.db")}
-    final = {"key": "final", "value": True}
-    node.deploy(
-        "place-order", source("orders.py"), "place", parameters=[database], annotations=[final]
-    )
+    node.deploy("place-order", source("orders.py"), "place")
     steps = ["price-order", "place-order"]
     node.put("order", {"exec": {"kind": "sequence", "components": steps}}).expect(200)
 
