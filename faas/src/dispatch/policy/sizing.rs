@@ -20,6 +20,9 @@ impl Policy {
         let handler =
             Handler { pool, state: State::Idle, calls, since, last_core: None, blocks: 0 };
         self.handlers.insert(id, handler);
+        if self.pools[&pool].overdraft > 0 && !self.is_next_the_deepest(pool) {
+            self.retire(id);
+        }
     }
 
     pub fn spawn_failed(&mut self, pool: PoolId) {
@@ -159,21 +162,28 @@ impl Policy {
     }
 
     /// At the node's limit, the handler that has been idle longest gives way. A pool that has work
-    /// gives one up only to a pool with none, and its last one only to an older call.
+    /// gives one up only to a pool with none, and its last one only to an older call. One that
+    /// has a nested call waiting gives up none.
     fn make_room(&mut self, newcomer: PoolId) -> bool {
-        if !self.is_full() {
-            return true;
+        // An overdrawn node needs more than one to go.
+        while self.is_full() {
+            let Some(handler) = self.handler_to_give_way(newcomer) else { return false };
+            self.retire(handler);
         }
+        true
+    }
+
+    fn handler_to_give_way(&self, newcomer: PoolId) -> Option<HandlerId> {
         let has_none = self.pools[&newcomer].size() == 0;
         let others = self.pools.iter().filter(|&(&id, pool)| {
             let yields = || pool.size() > 1 || self.next_ticket(newcomer) < self.next_ticket(id);
             id != newcomer
                 && !pool.idle.is_empty()
+                && pool.nested() == 0
                 && (pool.waiting.is_empty() || (has_none && yields()))
         });
         let idle = others.filter_map(|(_, pool)| pool.idle.first().copied());
-        let longest = idle.min_by_key(|id| (self.handlers[id].since, *id));
-        longest.map(|handler| self.retire(handler)).is_some()
+        idle.min_by_key(|id| (self.handlers[id].since, *id))
     }
 
     fn retire(&mut self, handler: HandlerId) {

@@ -6,23 +6,33 @@ use std::time::Duration;
 use super::*;
 
 pub(super) const STEP: Duration = Duration::from_micros(100);
-const SPAWN_STEPS: u32 = 10;
+pub(super) const SPAWN_STEPS: u32 = 10;
 const SHARE_STEPS: u32 = 2000;
+const CALLER: [u32; 3] = [1, 1, 1];
+pub(super) const SINGLE_USE_POOL: u64 = 4;
 
 /// Steps of running and of being blocked, in turn. It starts and ends with running.
 pub(super) type Script = Vec<u32>;
+
+/// For each level of nested calls, their pool and how many each caller makes.
+pub(super) type Tree = Vec<(u64, usize)>;
 
 #[derive(Debug)]
 struct Progress {
     script: Script,
     phase: usize,
     spent: u32,
+    ticket: Ticket,
+    /// It makes these calls when it first blocks, and stays blocked until they have ended.
+    below: Tree,
+    awaited: Vec<CallId>,
 }
 
 #[derive(Debug, Default)]
 struct Process {
     calls: VecDeque<CallId>,
     may_run: bool,
+    calls_ended: usize,
 }
 
 pub(super) struct World {
@@ -35,6 +45,7 @@ pub(super) struct World {
     processes: BTreeMap<HandlerId, Process>,
     spawns: VecDeque<(u32, PoolId)>,
     last_id: u64,
+    deepest: usize,
 }
 
 pub(super) fn settings() -> Settings {
@@ -62,6 +73,7 @@ impl World {
             processes: BTreeMap::new(),
             spawns: VecDeque::new(),
             last_id: 0,
+            deepest: 0,
         }
     }
 
@@ -70,11 +82,43 @@ impl World {
     }
 
     pub(super) fn submit_due(&mut self, pool: u64, script: &[u32], deadline: Duration) -> CallId {
+        self.enter(pool, script, 0, deadline, &[])
+    }
+
+    pub(super) fn submit_tree(&mut self, pool: u64, below: &[(u64, usize)]) -> CallId {
+        self.enter(pool, &CALLER, 0, STEP * self.step, below)
+    }
+
+    fn enter(
+        &mut self,
+        pool: u64,
+        script: &[u32],
+        depth: u16,
+        deadline: Duration,
+        below: &[(u64, usize)],
+    ) -> CallId {
         self.last_id += 1;
-        let call = CallId(self.last_id);
-        self.calls.insert(call, Progress { script: script.to_vec(), phase: 0, spent: 0 });
-        self.policy.submit(PoolId(pool), Ticket { depth: Reverse(0), deadline, call });
-        call
+        let ticket = Ticket { depth: Reverse(depth), deadline, call: CallId(self.last_id) };
+        let (script, below) = (script.to_vec(), below.to_vec());
+        let progress = Progress { script, phase: 0, spent: 0, ticket, below, awaited: Vec::new() };
+        self.calls.insert(ticket.call, progress);
+        self.deepest = self.deepest.max(depth.into());
+        if pool == SINGLE_USE_POOL {
+            self.policy.make_single_use(PoolId(pool));
+        }
+        self.policy.submit(PoolId(pool), ticket);
+        ticket.call
+    }
+
+    fn call_below(&mut self, caller: CallId) {
+        let progress = self.calls.get_mut(&caller).unwrap();
+        let (tree, Ticket { depth, deadline, .. }) =
+            (std::mem::take(&mut progress.below), progress.ticket);
+        if let [(pool, width), below @ ..] = &tree[..] {
+            let enter = |_| self.enter(*pool, &CALLER, depth.0 + 1, deadline, below);
+            let made = (0..*width).map(enter).collect();
+            self.calls.get_mut(&caller).unwrap().awaited = made;
+        }
     }
 
     pub(super) fn census(&self, pool: u64) -> Census {
@@ -98,7 +142,7 @@ impl World {
     }
 
     pub(super) fn run_until_done(&mut self) {
-        let limit = self.step + 1_000_000;
+        let limit = self.step + 100_000;
         while !self.calls.is_empty() {
             assert!(self.step < limit, "calls are stuck: {:#?}", self.policy);
             self.advance();
@@ -176,13 +220,17 @@ impl World {
         let progress = self.calls.get_mut(&call).unwrap();
         let was_blocked = progress.phase % 2 == 1;
         progress.spent += u32::from(was_blocked || process.may_run);
-        if progress.spent < progress.script[progress.phase] {
+        progress.awaited.retain(|call| !self.ended.contains_key(call));
+        if progress.spent < progress.script[progress.phase] || !progress.awaited.is_empty() {
             return;
         }
         (progress.phase, progress.spent) = (progress.phase + 1, 0);
         let blocks = u32::try_from(progress.phase / 2).unwrap();
         if progress.phase == progress.script.len() {
             process.calls.pop_front();
+            process.calls_ended += 1;
+            let is_single_use = self.policy.handlers[&id].pool == PoolId(SINGLE_USE_POOL);
+            assert!(!is_single_use || process.calls_ended == 1, "a single-use handler was reused");
             self.policy.finished(id, sample(&progress.script));
             self.end(call);
         } else if was_blocked {
@@ -195,6 +243,7 @@ impl World {
             }
         } else {
             self.policy.blocked(id);
+            self.call_below(call);
         }
     }
 
@@ -207,11 +256,15 @@ impl World {
     fn check(&self) {
         let policy = &self.policy;
         let cores = policy.cores.len();
-        assert!(policy.handlers.len() + policy.starting <= policy.settings.max_handlers);
+        // Each pool may have one more handler for each level of nesting.
+        let overdrafts = policy.pools.len() * self.deepest;
+        assert!(
+            policy.handlers.len() + policy.starting <= policy.settings.max_handlers + overdrafts
+        );
         assert!(policy.pools.values().map(|pool| pool.owned).sum::<usize>() <= cores);
         let is_oversubscribed = policy.staying(&policy.running).count() > cores;
         for pool in policy.pools.values() {
-            assert!(pool.size() <= policy.settings.max_handlers_per_pool);
+            assert!(pool.size() <= policy.settings.max_handlers_per_pool + self.deepest);
             assert!(!is_oversubscribed || policy.staying(&pool.running).count() <= pool.entitled());
             let could_start = !pool.waiting.is_empty() && !pool.idle.is_empty();
 
