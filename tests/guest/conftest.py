@@ -1,7 +1,9 @@
 import re
 
 import pytest
+from host import Host
 from rig import Rig
+from support import eventually
 
 from manx_tools.guest import kernels
 from manx_tools.guest.machine import Guest
@@ -51,3 +53,25 @@ def lender(rig):
     rig.guest.run("insmod /manx_lend.ko")
     assert rig.ask("open") == 0
     return rig
+
+
+@pytest.fixture
+def host(rig):
+    host = Host(rig)
+    host.mount("v2")
+    yield host
+    rig.clean_up()
+    eventually(lambda: rig.guest.attempt("pidof manx")[0] != 0)
+    host.run("manx restore")
+    eventually(host.unmount)
+
+
+@pytest.fixture
+def on_host_root(host):
+    """A prefix that runs one of the host's programs in the guest."""
+    host.run(
+        "mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host\n"
+        "for shared in proc sys dev tmp; do mount --rbind /$shared /host/$shared; done"
+    )
+    yield "chroot /host /usr/bin/env PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+    host.run("mount --make-rslave /host; umount -l /host")

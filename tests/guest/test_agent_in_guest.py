@@ -5,96 +5,13 @@ import signal
 import sys
 
 import pytest
+from host import SPIN, TREE
 from rig import KEEP, LEND, OPEN
 from support import eventually
 
 from manx_tools.node import ROOT
 
-TREE = "/sys/fs/cgroup"
 SCHED_OTHER, SCHED_IDLE = 0, 5
-SPIN = "while :; do :; done"
-MOUNTS = {
-    "v2": f"mount -t cgroup2 none {TREE}; echo +cpu +cpuset >{TREE}/cgroup.subtree_control",
-    # Debian's 6.12 has no cpusets on v1.
-    "v1": f"""
-        mount -t tmpfs none {TREE}; cd {TREE}; mkdir cpu cpuset systemd
-        mount -t cgroup -o cpu none cpu; mount -t cgroup -o none,name=systemd none systemd
-        mount -t cgroup -o cpuset none cpuset || rmdir cpuset""",
-}
-
-
-class Host:
-    """The guest, as an operator sees it."""
-
-    def __init__(self, rig):
-        self.rig, self.run = rig, rig.guest.run
-
-    def mount(self, version):
-        # A controller leaves its last tree a moment after that is unmounted.
-        eventually(lambda: self.unmount() and self.rig.guest.attempt(MOUNTS[version])[0] == 0)
-
-    def unmount(self):
-        script = f"""
-            find {TREE} -depth -type d -exec rmdir {{}} + 2>/dev/null || true; sleep 0.2
-            echo -cpu -cpuset 2>/dev/null >{TREE}/cgroup.subtree_control || true
-            for tree in $(grep -o ' {TREE}[^ ]*' /proc/mounts | sort -r); do umount $tree; done"""
-        return self.rig.guest.attempt(script)[0] == 0
-
-    def group(self, path):
-        """Makes a cgroup v2 group that has both controllers."""
-        parent = TREE
-        for name in path.split("/"):
-            self.run(
-                f"echo +cpu +cpuset >'{parent}/cgroup.subtree_control'; mkdir -p '{parent}/{name}'"
-            )
-            parent += f"/{name}"
-        return parent
-
-    def domain(self, number, name):
-        return self.group(rf"machine.slice/machine-qemu\x2d{number}\x2d{name}.scope")
-
-    def spin_in(self, *groups):
-        joins = "".join(f"echo $$ >{group}/cgroup.procs\n" for group in groups)
-        return self.rig.background(joins + SPIN)
-
-    def configure(self, config):
-        self.run(f"cat >/tmp/manx.toml <<'END'\n{config}\nEND")
-
-    def start_agent(self, config):
-        self.configure(f"guard.enabled = false\n{config}" if "guard" not in config else config)
-        self.agent = self.rig.background("exec manx agent --config /tmp/manx.toml 2>/tmp/agent.log")
-        eventually(lambda: self.rig.guest.attempt("manx status")[0] == 0, seconds=60)
-
-    def reload(self, config):
-        self.configure(f"guard.enabled = false\n{config}")
-        self.run("manx reload")
-
-    def stop_agent(self, name="TERM"):
-        self.run(f"kill -{name} {self.agent}; while [ -e /proc/{self.agent} ]; do sleep 0.1; done")
-
-    def status(self):
-        return json.loads(self.run("manx status --json"))
-
-    def workloads(self):
-        return {each["name"]: each for each in self.status()["workloads"]}
-
-    def placement(self, tid):
-        thread = self.rig.thread(tid)
-        return thread.cpus, thread.policy
-
-    def read(self, *paths):
-        return [self.run(f"cat '{path}'") for path in paths]
-
-
-@pytest.fixture
-def host(rig):
-    host = Host(rig)
-    host.mount("v2")
-    yield host
-    rig.clean_up()
-    eventually(lambda: rig.guest.attempt("pidof manx")[0] != 0)
-    host.run("manx restore")
-    eventually(host.unmount)
 
 
 MACHINES = """
@@ -348,17 +265,6 @@ def test_without_the_module_siblings_are_kept_apart_by_core_scheduling_or_not_le
         assert host.rig.ask("cookie", batch.tid) == host.rig.ask("cookie", batch.pid) > 0
         host.stop_agent()
         assert host.rig.ask("cookie", batch.tid) == 0
-
-
-@pytest.fixture
-def on_host_root(host):
-    """A prefix that runs one of the host's programs in the guest."""
-    host.run(
-        "mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host\n"
-        "for shared in proc sys dev tmp; do mount --rbind /$shared /host/$shared; done"
-    )
-    yield "chroot /host /usr/bin/env PATH=/usr/sbin:/usr/bin:/sbin:/bin"
-    host.run("mount --make-rslave /host; umount -l /host")
 
 
 def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_host_root):

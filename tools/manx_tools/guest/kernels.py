@@ -17,7 +17,7 @@ DEBIAN = {"6.1": "linux-headers-amd64", "6.12": "linux-headers-6.12-amd64"}
 DEBUG = "debug"
 DEBUG_SERIES = "6.12"
 DEBUG_CONFIG = Path(__file__).with_name("debug.config")
-DRIVERS = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd")
+DRIVERS = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd", "overlay")
 
 
 @dataclass(frozen=True)
