@@ -62,6 +62,13 @@ def test_a_call_gives_the_result_and_leaves_a_record(node):
     )
 
 
+def test_text_and_numbers_pass_through_a_call_unchanged(node):
+    node.deploy("relay", "import manx\ndef main(args): return manx.invoke('echo', args)")
+    payload = '{"a":0.12345678901234567890123,"b":1e400,"c":"\\ud800","d":"%s"}' % ("я" * 400_000)
+    reply = node.request("POST", result_path("relay"), payload.encode())
+    assert reply.expect(200).body.decode() == payload
+
+
 def test_a_started_call_runs_on_its_own(node):
     activation = node.evaluate("try", "manx.start('echo', {'a': 1})")
     assert node.record(activation)["response"]["result"] == {"a": 1}
@@ -221,7 +228,7 @@ def test_a_pure_action_runs_once_for_each_input_until_it_changes(node):
     assert node.metric("manx_memo_bytes") == 0
 
 
-@pytest.mark.parametrize(("value", "payload"), [(True, {"error": "x"}), (False, {}), ("false", {})])
+@pytest.mark.parametrize(("value", "payload"), [(True, {"error": "x"}), (False, {}), ("no", {})])
 def test_failures_and_other_actions_are_not_memoised(node, value, payload):
     node.deploy("impure", COUNTED, annotations=pairs(pure_function=value))
     assert (

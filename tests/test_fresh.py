@@ -112,3 +112,20 @@ def test_the_mode_follows_the_annotation(node):
         assert [node.result("counter") for _ in counts] == counts
     refusal = node.put("counter", {"annotations": pairs(isolation="frsh")}).expect(400)
     assert '"reuse" or "fresh"' in refusal.json["error"]
+
+
+def test_what_an_import_set_up_works_in_each_call(node):
+    code = """
+        import grp, numpy.random, os, signal
+        generator = numpy.random.default_rng(1)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        os.makedirs("/tmp/made/inner")
+        def main(args):
+            if os.getuid() > 65535:
+                os.rename("/tmp/made", "/tmp/moved")
+            is_kept = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+            return [generator.spawn(1)[0].random(), is_kept, grp.getgrgid(os.getgid()).gr_name]
+    """
+    node.deploy("prepared", code, annotations=pairs(**FRESH))
+    first, second = (node.result("prepared") for _ in "ab")
+    assert (first[0] != second[0], first[1]) == (True, True)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import textwrap
+import time
 
 import pytest
 from support import annotation, at_once, error_of, pairs, texts, zipped
@@ -30,7 +31,7 @@ def script(node, name, code, main=None, **fields):
         ("\ufeff#!/usr/bin/env node\r\nconst main = async (args) => args;\r\n", None),
         ("exports.main = (args) => Promise.resolve(args)", None),
         ("global.main = (args) => args", None),
-        ("module.exports = { api: { get: (args) => args } }", "api.get"),
+        ("module.exports = { api: { same: (a) => a, get(a) { return this.same(a) } } }", "api.get"),
         ("import os from 'os'; export function other(args) { return args }", "other"),
         ("async function main(args) { await import('os'); return args }", None),
         (
@@ -86,6 +87,8 @@ def test_javascript_keeps_its_globals_and_sees_each_calls_environment(node):
         ("throw new TypeError('boom')", APPLICATION, "TypeError: boom"),
         ("return Promise.reject({ why: 'no' })", APPLICATION, "{'why': 'no'}"),
         ("return new Promise(() => {})", APPLICATION, "can never settle"),
+        ("require('vm').runInNewContext('null.x')", APPLICATION, "TypeError"),
+        ("return new Promise(() => setTimeout(() => null.x))", APPLICATION, "TypeError"),
         ("return 'text'", DEVELOPER, "valid JSON"),
         ("args.self = args; return args", DEVELOPER, "circular"),
         ("process.exit(3)", DEVELOPER, "exited with status 3"),
@@ -109,6 +112,22 @@ def test_a_javascript_failure_is_explained_and_the_next_call_works(node, body, s
 def test_javascript_that_does_not_load_says_why(node, code, words):
     script(node, "broken", code)
     assert words in error_of(node.invoke("broken").expect(502).json)[1]
+
+
+def test_a_stray_javascript_error_is_logged_and_fails_no_other_call(node):
+    code = """
+        let calls = 0;
+        function main() {
+            Promise.reject(new Error("forgotten"));
+            setTimeout(() => { throw new Error("late") }, 20);
+            return [++calls];
+        }
+    """
+    script(node, "careless", code)
+    assert "forgotten" in str(node.invoke("careless").expect(200).json["logs"])
+    time.sleep(0.1)
+    record = node.invoke("careless").expect(200).json
+    assert (record["response"]["result"], "late" in str(record["logs"])) == ([2], True)
 
 
 def test_a_javascript_wait_gives_up_the_core(one_core):

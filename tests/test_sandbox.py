@@ -263,6 +263,9 @@ def test_the_operator_can_show_and_hide_the_hosts_folders(tmp_path):
     config = "".join(
         f"sandbox.{key} = {json.dumps([str(tmp_path / name)])}\n" for key, name in paths.items()
     )
+    (tmp_path / "spool/fixed").mkdir()
+    (tmp_path / "spool/fixed").chmod(0o777)
+    config = config.replace("readable = [", f'readable = ["{tmp_path}/spool/fixed", ')
     with TestNode(tmp_path / "node", config) as node:
         node.deploy("try", zipped({"__main__.py": f"BASE = {str(tmp_path)!r}\n{EVALUATE}"}))
         reads = "[open(f'{BASE}/models/{name}').read() for name in ('public', 'secret')]"
@@ -270,6 +273,12 @@ def test_the_operator_can_show_and_hide_the_hosts_folders(tmp_path):
         assert node.evaluate("try", "open(BASE + '/models/new', 'w')") == "OSError"
         assert node.evaluate("try", "open(BASE + '/spool/new', 'w').write('x')") == 1
         assert (tmp_path / "spool/new").exists()
+        assert node.evaluate("try", "open(BASE + '/spool/fixed/new', 'w')") == "OSError"
+
+
+@needs_root
+def test_a_configuration_that_an_edit_would_reveal_is_warned_of(start_node):
+    assert "if it were replaced" in start_node().log.read_text()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ PACKAGES = {
     "helper.py": "WHOSE = 'node'",
     "light.py": STAMPED,
     "noisy.py": f"{STAMPED}print('hello')",
+    "nosy.py": f"{STAMPED}URL = os.getenv('REDIS_URL')",
+    "greedy.py": f"{STAMPED}ALL = dict(os.environ)",
     "threaded.py": f"{STAMPED}import threading\nthreading.Timer(99, int).start()",
 }
 
@@ -97,7 +99,15 @@ def test_what_could_change_an_import_turns_sharing_off(start):
     assert value(node, "import light", "light.STAMP") != stamp
 
 
-@pytest.mark.parametrize(("package", "why"), [("threaded", "threads running"), ("noisy", "prints")])
+@pytest.mark.parametrize(
+    ("package", "why"),
+    [
+        ("threaded", "threads running"),
+        ("noisy", "prints"),
+        ("nosy", "reads REDIS_URL"),
+        ("greedy", "whole environment"),
+    ],
+)
 def test_a_package_that_cannot_be_shared_is_imported_by_each_action(start, package, why):
     node = start()
     assert len({value(node, f"import {package} as package", "package.STAMP") for _ in "ab"}) == 2

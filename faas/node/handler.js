@@ -2,6 +2,7 @@
 "use strict";
 
 const fs = require("node:fs");
+const { isNativeError } = require("node:util").types;
 const { load } = require("./loader.js");
 
 // How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
@@ -20,51 +21,61 @@ const nextTurn = setImmediate;
 const now = performance.now.bind(performance);
 const report = (message) => node.report(stringify(message));
 
-/** Rejects what is being awaited, if nothing is left that could settle it. */
-let abandon = () => {};
+/** Rejects what is being awaited, if anything is. */
+let abandon = null;
 
 function settled(value) {
   return new Promise((resolve, reject) => {
-    abandon = () => reject(new Error("it returned a promise that can never settle"));
+    abandon = reject;
     Promise.resolve(value).then(resolve, reject);
-  });
+  }).finally(() => (abandon = null));
 }
+
+const isError = (value) => value instanceof Error || isNativeError(value);
 
 /** Logs the stack, and returns a one-line summary. */
 function describe(error) {
   console.error(error);
-  return error instanceof Error ? `${error.name}: ${error.message}` : String(error);
+  return isError(error) ? `${error.name}: ${error.message}` : String(error);
 }
 
-function answer(result) {
-  let text;
-  try {
-    text = stringify(result ?? {}) ?? typeof result;
-  } catch (error) {
-    return node.reply(INVALID_RESULT, String(error));
-  }
-  node.reply(RETURNED, text);
-}
-
+/** Returns a status and a text. */
 async function run(main, payload) {
   let result;
   try {
     result = main(parse(payload));
     if (typeof result?.then === "function") result = await settled(result);
   } catch (error) {
-    if (error instanceof Error) return node.reply(RAISED, describe(error));
+    if (isError(error)) return [RAISED, describe(error)];
     // As in OpenWhisk, what a promise is rejected with becomes the error.
     result = { error: error ?? {} };
   }
-  answer(result);
+  try {
+    return [RETURNED, stringify(result ?? {}) ?? typeof result];
+  } catch (error) {
+    return [INVALID_RESULT, String(error)];
+  }
 }
 
 function serve(main) {
   const idleSince = now();
   const payload = node.take();
-  const start = () => run(main, payload).then(() => nextTurn(serve, main));
+  const finish = ([status, text]) => {
+    node.reply(status, text);
+    serve(main);
+  };
+  // The turn before the reply puts a stray rejection in this call's log.
+  const start = () => run(main, payload).then((outcome) => nextTurn(finish, outcome));
   if (now() - idleSince > STALE_MS) nextTurn(start);
   else start();
+}
+
+/** By default these would end the process, and so fail whichever call came next. */
+function watchForStrayErrors() {
+  const neverSettles = () => abandon?.(new Error("it returned a promise that can never settle"));
+  process.on("beforeExit", () => abandon && nextTurn(neverSettles));
+  process.on("unhandledRejection", (error) => console.error("Unhandled rejection:", error));
+  process.on("uncaughtException", (error) => (abandon ?? describe)(error));
 }
 
 async function obey() {
@@ -72,7 +83,7 @@ async function obey() {
   delete process.env.LD_PRELOAD;
   // Otherwise, what does not fit in the pipe would land in a later call's log.
   for (const stream of [process.stdout, process.stderr]) stream._handle.setBlocking(true);
-  process.on("beforeExit", () => nextTurn(abandon));
+  watchForStrayErrors();
   report({ report: "hello" });
 
   const [file] = node.receive();

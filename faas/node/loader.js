@@ -60,11 +60,17 @@ async function exportsOf(folder, name) {
 
 exports.load = async (folder, name) => {
   const found = await exportsOf(folder, name);
-  const member = (object) => name.split(".").reduce((outer, key) => outer?.[key], object);
+  const keys = name.split(".");
+  const method = keys.pop();
+  const member = (object) => {
+    const owner = keys.reduce((outer, key) => outer?.[key], object);
+    return owner?.[method]?.bind?.(owner);
+  };
   const whole = name === "main" ? [found, found?.default] : [];
   const main = [member(found), member(found?.default), ...whole].find(
     (candidate) => typeof candidate === "function",
   );
-  if (!main) throw new ReferenceError(`the code defines no function named '${name}'`);
+  const verb = found?.[Symbol.toStringTag] === "Module" ? "exports" : "defines";
+  if (!main) throw new ReferenceError(`the code ${verb} no function named '${name}'`);
   return main;
 };

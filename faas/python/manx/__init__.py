@@ -13,6 +13,7 @@ def main(args):
 from __future__ import annotations
 
 import json
+import sys
 from typing import TYPE_CHECKING, Any
 
 from . import _link
@@ -24,8 +25,11 @@ __all__ = ["ActionError", "CallError", "Refused", "invoke", "invoke_all", "start
 
 _STATUSES = ("success", "application error", "action developer error", "whisk internal error")
 _ACCEPTED = 202
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-_decode = json.JSONDecoder().raw_decode
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decode: Any = json.JSONDecoder().raw_decode
+# The handler's codec keeps numbers that a float only approximates. A new interpreter lacks it.
+if _codec := sys.modules.get("manx_handler.codec"):
+    _encode, _decode = _codec.encode, _codec.scan
 
 
 class CallError(Exception):
@@ -76,7 +80,8 @@ def start(action: str, parameters: Mapping[str, Any] | None = None) -> str:
 
 
 def _request(action: str, parameters: Mapping[str, Any] | None) -> _link.Request:
-    payload = b"{}" if parameters is None else _encode(dict(parameters)).encode()
+    # A lone surrogate becomes its escape.
+    payload = _encode(dict(parameters or {})).encode(errors="backslashreplace")
     size = len(payload) + len(action.encode())
     if len(payload) > _link.MAX_PAYLOAD_BYTES or len(action.encode()) > _link.MAX_NAME_BYTES:
         raise Refused(413, f"the call is larger than allowed: {size} bytes")
@@ -87,7 +92,7 @@ def _result(action: str, reply: _link.Reply) -> Any:
     code, activation_id, body = reply
     if code >= len(_STATUSES):
         raise Refused(code, body.decode())
-    result = _decode(body.decode())[0]
+    result = _decode(body.decode(), 0)[0]
     if code != 0:
         raise ActionError(action, activation_id.decode(), _STATUSES[code], result)
     return result

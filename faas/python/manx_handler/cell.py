@@ -96,8 +96,9 @@ class Cell:
     def _overlay(self, lower: str, name: str) -> None:
         os.mkdir(f"{CODE}/{name}.work")
         options = f"lowerdir={lower},upperdir={CODE}/{name},workdir={CODE}/{name}.work"
-        # Only the machine's root may set the trusted attributes that an overlay uses by default.
-        extra = ",userxattr" if self._plan["user"] is None else ""
+        # Only the machine's root may set the trusted attributes that an overlay uses by default,
+        # and without them it cannot rename a folder.
+        extra = ",userxattr" if self._plan["user"] is None else ",redirect_dir=on"
         linux.mount("overlay", WRITABLE[name], options + extra)
 
     @contextlib.contextmanager
@@ -113,11 +114,16 @@ class Cell:
 
     def _introduce_user(self) -> None:
         """Programs fail in odd ways when their user has no name."""
-        if os.path.isfile("/etc/passwd"):
-            entry = f"function:x:{self._plan['user']}:{self._plan['group']}::/tmp:/bin/sh\n"
-            linux.write_file(f"{CODE}/passwd", f"root:x:0:0::/:/bin/sh\n{entry}")
-            os.chmod(f"{CODE}/passwd", 0o444)
-            linux.bind(f"{CODE}/passwd", "/etc/passwd")
+        user, group = self._plan["user"], self._plan["group"]
+        files = {
+            "passwd": f"root:x:0:0::/:/bin/sh\nfunction:x:{user}:{group}::/tmp:/bin/sh\n",
+            "group": f"root:x:0:\nfunctions:x:{group}:\n",
+        }
+        for name, text in files.items():
+            if os.path.isfile(f"/etc/{name}"):
+                linux.write_file(f"{CODE}/{name}", text)
+                os.chmod(f"{CODE}/{name}", 0o444)
+                linux.bind(f"{CODE}/{name}", f"/etc/{name}")
 
     def _lend(self, path: str) -> None:
         """Lets the action's user read a folder as its owner does."""

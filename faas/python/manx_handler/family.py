@@ -10,6 +10,7 @@ import contextlib
 import os
 import select
 import signal
+from typing import Any
 
 from . import linux, native
 from .control import Channel, Report
@@ -46,6 +47,8 @@ class Children:
         # Children that the action's import started.
         self._own: set[int] = set()
         self._signal_pipe: tuple[int, int] | None = None
+        # What the import set for SIGCHLD, which children get back.
+        self._earlier_handler: Any = None
 
     def fork(self, fds: list[int], in_new_namespace: bool) -> Channel | None:
         """Returns the child's channel in the child, and None in the parent."""
@@ -92,7 +95,7 @@ class Children:
             self._own = child_pids()
             self._signal_pipe = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             signal.set_wakeup_fd(self._signal_pipe[1], warn_on_full_buffer=False)
-            signal.signal(signal.SIGCHLD, lambda _signal, _frame: None)
+            self._earlier_handler = signal.signal(signal.SIGCHLD, lambda _signal, _frame: None)
             native.ignore_stopped_children()
 
     def _become_child(self, parent: int) -> None:
@@ -102,7 +105,7 @@ class Children:
         os.setpgid(0, 0)
         adopt_orphans()
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, self._earlier_handler or signal.SIG_DFL)
         for fd in self._signal_pipe or ():
             os.close(fd)
         self._signal_pipe = None

@@ -139,7 +139,8 @@ def _renew_generators(generators: list[Any]) -> None:
 
 def _reseed(generator: Any) -> None:
     if hasattr(generator, "random_raw"):
-        generator.state = type(generator)().state
+        # This replaces its seed sequence too, from which it spawns others.
+        generator.__init__()
     elif hasattr(generator, "get_state"):
         # A RandomState's bit generator is renewed on its own; this drops its spare normal value.
         generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})

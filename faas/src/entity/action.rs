@@ -222,9 +222,7 @@ impl Deployed {
             revision,
             sharing: action.annotations.get(SHARING_ANNOTATION).unwrap_or_default(),
             isolation: action.annotations.get(ISOLATION_ANNOTATION).unwrap_or_default(),
-            // A quoted "false" is set, to OpenWhisk, but is surely not meant to be here.
-            is_pure: action.annotations.is_set(PURE_ANNOTATION)
-                && action.annotations.get::<String>(PURE_ANNOTATION).as_deref() != Some("false"),
+            is_pure: action.annotations.is_true(PURE_ANNOTATION),
             record_annotations: super::activation::fixed_annotations(&action),
             defaults: members.collect::<Vec<_>>().join(","),
             final_keys: fixed.map(|pair| pair.key.clone()).collect(),

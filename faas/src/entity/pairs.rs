@@ -54,6 +54,12 @@ impl Pairs {
         self.raw(key).is_some_and(|value| !matches!(value.get(), "false" | "null" | "0" | "\"\""))
     }
 
+    /// For Manx's own flags, where `no` or `False` must not count as set.
+    pub fn is_true(&self, key: &str) -> bool {
+        self.raw(key)
+            .is_some_and(|value| value.get().trim_matches('"').eq_ignore_ascii_case("true"))
+    }
+
     pub fn merged(self, newer: Self) -> Self {
         self.0.into_iter().chain(newer.0).collect::<Vec<_>>().into()
     }

@@ -61,9 +61,12 @@ impl Layout {
             found.filter(|path| path.parent().is_some()).collect()
         };
         let (interpreters, writable) = (resolve(interpreters), outermost(&resolve(writable)));
-        let others = resolve(&[&SYSTEM.map(PathBuf::from), readable].concat());
-        layout.readable = outermost(&(&interpreters | &others));
+        let system = resolve(&Vec::from_iter(SYSTEM.iter().map(PathBuf::from).chain(resolver())));
+        let named = resolve(readable);
+        layout.readable = outermost(&(&(&interpreters | &system) | &named));
         layout.readable.retain(|path| !is_inside(path, &writable));
+        let is_exception = |path: &PathBuf| is_inside(path, &writable) && !writable.contains(path);
+        layout.readable.extend(named.into_iter().filter(is_exception));
         layout.writable = writable;
         layout.secrets = secrets.iter().filter_map(|path| path.canonicalize().ok()).collect();
         let shown = &layout.readable | &layout.writable;
@@ -75,6 +78,11 @@ impl Layout {
         };
         layout.private = layout.readable.iter().filter(is_private).cloned().collect();
         layout
+    }
+
+    /// Whether only a mount on the file itself hides it. Replacing the file removes that mount.
+    pub(super) fn is_thinly_hidden(&self, file: &Path) -> bool {
+        file.canonicalize().is_ok_and(|file| self.hidden.contains(&file))
     }
 
     /// What a cell's own temporary folders would cover.
@@ -122,6 +130,12 @@ impl Layout {
             }
         }
     }
+}
+
+/// The folder of a name service's own resolv.conf, which it replaces whenever the network changes.
+fn resolver() -> Option<PathBuf> {
+    let folder = fs::canonicalize("/etc/resolv.conf").ok()?.parent()?.to_owned();
+    folder.parent()?.starts_with("/run").then_some(folder)
 }
 
 fn is_inside(path: &Path, folders: &BTreeSet<PathBuf>) -> bool {

@@ -1,6 +1,7 @@
 //! What every cell of a node is made from, and the trials that find what the machine allows.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
@@ -20,6 +21,7 @@ use crate::entity::action::Limits;
 
 /// Where a cell has the handler code. enclosure.py puts it there.
 const ENCLOSED_RUNTIME: &str = "/manx/runtime";
+const CONFIG_FOLDER: &str = "/etc/manx";
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub(super) struct User {
@@ -73,6 +75,7 @@ impl Site {
         if Self::try_cell(&site, &root).await.is_err() {
             Self::find_what_works(&mut site, &root).await?;
         }
+        config.file.iter().for_each(|file| site.warn_if_exposed(file));
         Ok((site, root))
     }
 
@@ -91,7 +94,7 @@ impl Site {
         }
         let runtimes = Runtimes::install(&config.functions, &scratch.join("runtime")).await?;
         let data_dir = scratch.parent().unwrap_or(scratch);
-        let secrets: Vec<_> = [data_dir.to_owned()]
+        let secrets: Vec<_> = [data_dir.to_owned(), CONFIG_FOLDER.into()]
             .into_iter()
             .chain(config.file.clone())
             .chain(settings.hidden.clone())
@@ -112,6 +115,20 @@ impl Site {
             needs_user_namespace: !is_root,
             filters: [false, true].map(seccomp::program),
         })
+    }
+
+    fn warn_if_exposed(&self, file: &Path) {
+        let is_public = file.metadata().is_ok_and(|found| found.mode() & 0o004 != 0);
+        if self.has_namespaces()
+            && self.layout.is_thinly_hidden(file)
+            && (is_public || self.protection.users.is_err())
+        {
+            tracing::warn!(
+                "functions could read {} if it were replaced, as editors do; move it to \
+                 {CONFIG_FOLDER}, or add its folder to `sandbox.hidden`",
+                file.display()
+            );
+        }
     }
 
     fn amend(site: &mut Arc<Self>) -> &mut Self {

@@ -202,6 +202,9 @@ fn zip_folder(folder: &Path) -> Result<Vec<u8>> {
                 .unix_permissions(entry.metadata()?.permissions().mode());
             zip.start_file_from_path(entry.path().strip_prefix(folder)?, options)?;
             zip.write_all(&fs::read(entry.path())?)?;
+        } else if entry.depth() > 0 && entry.file_type().is_dir() {
+            let name = entry.path().strip_prefix(folder)?;
+            zip.add_directory_from_path(name, SimpleFileOptions::default())?;
         }
     }
     Ok(zip.finish()?.into_inner())
