@@ -16,7 +16,7 @@ use memmap2::MmapRaw;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::policy::{BRIEF, Stretches};
+use super::policy::{BRIEF_STRETCH, Stretches};
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::ActivationId;
 use crate::sandbox::output::STREAMS;
@@ -127,7 +127,7 @@ impl Ring {
         ring.shared().version.store(VERSION, Relaxed);
         ring.shared().area_bytes.store(word(AREA_BYTES), Relaxed);
         ring.shared().spin_ns.store(u32::from(spin_us) * 1000, Relaxed);
-        ring.shared().brief_ns.store(BRIEF.subsec_nanos(), Relaxed);
+        ring.shared().brief_ns.store(BRIEF_STRETCH.subsec_nanos(), Relaxed);
         Ok((ring, file))
     }
 

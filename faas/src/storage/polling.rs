@@ -45,11 +45,17 @@ impl Polling {
     pub(super) fn should_poll(&mut self, awaited: Awaited, now: Duration) -> bool {
         if awaited != self.awaited {
             // Sleeping itself lengthens a wait.
-            self.was_quick[self.awaited as usize] = now < self.since + self.limit * 3 / 2;
+            self.was_quick[self.awaited as usize] = now < self.since + self.limit() * 3 / 2;
             (self.awaited, self.since) = (awaited, now);
         }
         self.was_quick[awaited as usize]
-            && (self.paused_until..self.since + self.limit).contains(&now)
+            && (self.paused_until..self.since + self.limit()).contains(&now)
+    }
+
+    /// In a stream of requests every wait is repaid. After a pause, Redis's own wake takes longest.
+    fn limit(&self) -> Duration {
+        let is_lone = self.awaited == Awaited::Reply && !self.was_quick[Awaited::Request as usize];
+        if is_lone { self.limit } else { self.limit * 3 }
     }
 
     /// Notes how long other threads kept the core when it was offered to them.
@@ -81,8 +87,8 @@ mod tests {
         assert!(!polling.should_poll(Request, at(5040)));
         assert!(polling.should_poll(Reply, at(5100)));
         assert!(polling.should_poll(Request, at(5140)));
-        assert!(!polling.should_poll(Request, at(5240)));
-        polling.offered(at(5240), at(7000));
+        assert!(!polling.should_poll(Request, at(5440)));
+        polling.offered(at(5440), at(7000));
         assert!(!polling.should_poll(Reply, at(7000)));
     }
 }

@@ -23,7 +23,7 @@ use rustc_hash::FxHashMap;
 
 use self::cores::Cores;
 use self::pool::Pool;
-pub use self::profile::{BRIEF, Sample, Stretches};
+pub use self::profile::{BRIEF_STRETCH, Sample, Stretches};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct PoolId(pub u64);

@@ -7,9 +7,10 @@ pub(super) const HIGH_READY: f64 = 0.4;
 /// The share below which it can spare some.
 pub(super) const LOW_READY: f64 = 0.1;
 
-/// Waking a handler, or stopping and resuming one, costs about this much, so for less work it does
-/// not pay.
-pub const BRIEF: Duration = Duration::from_micros(150);
+/// Waking a handler costs about this much, so for a shorter call it does not pay.
+const BRIEF: Duration = Duration::from_micros(150);
+/// Holding a call and resuming it leaves a core without work for nearly half of this.
+pub const BRIEF_STRETCH: Duration = Duration::from_micros(500);
 /// One slow call among brief ones counts as no longer than this.
 const OUTLIER: Duration = Duration::from_millis(2);
 const STRETCHES: usize = u32::BITS as usize;
@@ -26,7 +27,7 @@ pub struct Sample {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stretches {
     pub blocks: u32,
-    /// Bit n is set if stretch n was not [`BRIEF`]. The last bit stands for all later ones too.
+    /// Bit n is set if stretch n passed [`BRIEF_STRETCH`]. The last bit stands for later ones too.
     pub long: u32,
 }
 

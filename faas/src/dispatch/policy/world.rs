@@ -282,8 +282,9 @@ impl World {
 
 fn sample(script: &[u32]) -> Sample {
     let stretches = || script.iter().step_by(2);
-    let long =
-        stretches().enumerate().map(|(index, &steps)| u32::from(STEP * steps > BRIEF) << index);
+    let long = stretches()
+        .enumerate()
+        .map(|(index, &steps)| u32::from(STEP * steps > BRIEF_STRETCH) << index);
     Sample {
         // A single step stands for anything brief.
         running: stretches().map(|&steps| if steps == 1 { STEP / 10 } else { STEP * steps }).sum(),
