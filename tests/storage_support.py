@@ -12,11 +12,6 @@ def backed_by(url, more=""):
     return f'[storage]\nredis = "{url}"\n{more}'
 
 
-def new_namespace(node, name):
-    """Returns its key."""
-    return node.cli("namespace", "create", name).stdout.strip()
-
-
 def storage_url(node, key=None):
     """What a function of the key's namespace finds in REDIS_URL."""
     action = {"exec": {"kind": "python:3", "code": TELL_URL}}

@@ -54,6 +54,16 @@ class TestNode(Node):
     def get(self, path):
         return self.request("GET", f"{OWN}/{path}")
 
+    def write(self, path, body=None, key=None):
+        return self.request("PUT", f"{OWN}/{path}?overwrite=true", body or {}, key)
+
+    def delete(self, path):
+        return self.request("DELETE", f"{OWN}/{path}")
+
+    def new_namespace(self, name):
+        """Returns its key."""
+        return self.cli("namespace", "create", name).stdout.strip()
+
     def invoke(self, name, payload=None, query="blocking=true"):
         return self.request("POST", f"{OWN}/actions/{name}?{query}", payload)
 

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from storage_support import Wire, backed_by, new_namespace, storage_url
+from storage_support import Wire, backed_by, storage_url
 from support import TestNode
 
 from manx_tools.redis_server import RedisServer
@@ -131,7 +131,7 @@ def servers(tmp_path_factory):
         RedisServer(folder / "behind", "--hz", "500") as behind,
         TestNode(folder / "node", backed_by(behind.url())) as node,
     ):
-        second = storage_url(node, new_namespace(node, "second"))
+        second = storage_url(node, node.new_namespace("second"))
         yield {"direct": direct.url(), "first": storage_url(node), "second": second}
 
 

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from storage_support import Wire, await_blocked, backed_by, new_namespace, storage_url
+from storage_support import Wire, await_blocked, backed_by, storage_url
 from support import TestNode, eventually, is_alive
 
 from manx_tools.redis_server import RedisServer, connect
@@ -27,7 +27,7 @@ def await_service(wire):
 @pytest.mark.parametrize("fault", ["dies", "hangs"])
 def test_every_waiter_gets_an_error_and_service_resumes(start_node, server, fault):
     node = start_node(backed_by(server.url(), "timeout_ms = 1000"))
-    url = storage_url(node, new_namespace(node, "second"))
+    url = storage_url(node, node.new_namespace("second"))
     reader, joiner, writer, popper, newcomer, watcher, listener = (Wire(url) for _ in range(7))
     watcher.ask("WATCH", "k")
     listener.ask("SUBSCRIBE", "news")
@@ -102,7 +102,7 @@ def test_the_private_redis_starts_on_first_use_and_is_closed_to_others(tmp_path)
 
 def test_acknowledged_writes_outlive_the_node_and_its_redis(start_node):
     node = start_node()
-    keys = [None, new_namespace(node, "second")]
+    keys = [None, node.new_namespace("second")]
     for crashes in range(3):
         urls = [storage_url(node, key) for key in keys]
         assert [connect(url).incr("count") for url in urls] == [crashes + 1] * 2

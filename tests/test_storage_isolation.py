@@ -2,7 +2,7 @@
 
 import pytest
 import redis
-from storage_support import Wire, backed_by, new_namespace, storage_url
+from storage_support import Wire, backed_by, storage_url
 from support import TestNode
 
 from manx_tools.redis_server import RedisServer, connect
@@ -20,7 +20,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def urls(tmp_path_factory, server):
     with TestNode(tmp_path_factory.mktemp("node"), backed_by(server.url())) as node:
-        keys = {name: None if name == "first" else new_namespace(node, name) for name in DATABASES}
+        keys = {name: None if name == "first" else node.new_namespace(name) for name in DATABASES}
         found = {name: storage_url(node, key) for name, key in keys.items()}
         for url in found.values():
             connect(url).ping()
@@ -119,7 +119,7 @@ def test_claims_skip_used_databases_last_and_run_out_clearly(start_node, tmp_pat
         for database in set(range(1, 15)) - {5}:
             server.client(database).set("someone else's", 1)
         node = start_node(backed_by(server.url()))
-        keys = [new_namespace(node, name) for name in ("lucky", "late")]
+        keys = [node.new_namespace(name) for name in ("lucky", "late")]
         connect(storage_url(node, keys[0])).set("k", 1)
         assert server.client(5).get("k") == b"1"
         assert len(server.client().acl_users()) > 1
@@ -139,7 +139,7 @@ def test_without_acls_only_the_first_namespace_is_served(start_node, tmp_path):
         with Wire(storage_url(node)) as wire:
             assert wire.ask("EVAL", "return 1", 0) == b":1\r\n"
             assert wire.ask("SWAPDB", 0, 1).startswith(b"-NOPERM")
-        with Wire(storage_url(node, new_namespace(node, "second"))) as wire:
+        with Wire(storage_url(node, node.new_namespace("second"))) as wire:
             assert b"only the first namespace" in wire.ask("GET", "k")
         assert server.client().info("keyspace") == {}
     log = node.log.read_text()

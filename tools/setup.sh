@@ -75,6 +75,11 @@ install_npm_packages() {
     npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
 }
 
+build_wskdeploy() {
+    local program=$PWD/build/go/wskdeploy
+    (cd tests/client && go build -mod=readonly -o "$program" github.com/apache/openwhisk-wskdeploy)
+}
+
 need "GNU make" make make --version
 need "a C compiler and the C library's headers" "gcc libc6-dev" can_compile
 need "Rust 1.$rust_minor or later, as from rustup" "rustc-web cargo-web ca-certificates" has_rust
@@ -95,6 +100,9 @@ if [[ $goal == test ]]; then
     need "Debian's Python" python3 test -x /usr/bin/python3
     need "ShellCheck" shellcheck shellcheck --version
     need "Node.js 18 or later, with npm" "nodejs npm" npm --version
+    need "Go 1.19 or later" golang-go go version
+    need "Chromium, with its driver" "chromium chromium-driver" hash chromium chromedriver
+    need "OpenSSL's command" openssl openssl version
 fi
 if [[ $goal == *guest ]]; then
     need "QEMU for x86-64" qemu-system-x86 qemu-system-x86_64 --version
@@ -118,6 +126,7 @@ case $goal in
 test)
     install_python_packages tests/requirements.txt test
     once build/npm/installed tests/client/package-lock.json install_npm_packages
+    once build/go/built tests/client/go.mod build_wskdeploy
     ;;
 *guest) install_python_packages tests/requirements.txt test ;;
 bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;

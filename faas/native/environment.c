@@ -17,8 +17,20 @@ void environment_define(void)
     }
 }
 
+/* The environment points into one copy until the next call's have replaced all of its entries. */
+static void assign_own_variables(const struct call *call)
+{
+    static char copies[2][MAX_VARIABLES_BYTES];
+    static int turn;
+    char *copy = memcpy(copies[turn ^= 1], call->variables, call->variables_length);
+    for (char *entry = copy; entry < copy + call->variables_length; entry += strlen(entry) + 1)
+        putenv(entry);
+}
+
 void environment_assign(const struct call *call)
 {
+    if (call->variables_length > 0 && call->variables_length <= MAX_VARIABLES_BYTES)
+        assign_own_variables(call);
     memcpy(values[ACTIVATION_ID], call->activation_id, ACTIVATION_ID_CHARS);
     char digits[21] = {0};
     size_t first = sizeof digits - 1;

@@ -22,6 +22,8 @@ int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
 PyObject *Py_BuildValue(const char *format, ...);
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyBytes_FromString(const char *text);
+PyObject *PyBytes_FromStringAndSize(const char *text, ssize_t size);
+int PyDict_DelItem(PyObject *dict, PyObject *key);
 int PyBytes_AsStringAndSize(PyObject *bytes, char **data, ssize_t *size);
 int PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
 PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
@@ -67,6 +69,25 @@ static struct call take(void)
     return call;
 }
 
+static bool mirror_own_variables(const struct call *call)
+{
+    bool is_done = true;
+    for (size_t at = 0; is_done && at < call->variables_length;) {
+        const char *entry = call->variables + at, *equals = strchrnul(entry, '=');
+        PyObject *name = PyBytes_FromStringAndSize(entry, equals - entry);
+        PyObject *value = *equals == '\0' ? NULL : PyBytes_FromString(equals + 1);
+        if (name != NULL && *equals == '\0' && PyDict_DelItem(environ_data, name) != 0)
+            PyErr_Clear();
+        is_done =
+            name != NULL &&
+            (*equals == '\0' || (value != NULL && PyDict_SetItem(environ_data, name, value) == 0));
+        Py_DecRef(name);
+        Py_DecRef(value);
+        at += strlen(entry) + 1;
+    }
+    return is_done;
+}
+
 /* Sets the call's variables, and returns its parameters. */
 static PyObject *open_call(struct call call, PyObject *scan)
 {
@@ -78,6 +99,8 @@ static PyObject *open_call(struct call call, PyObject *scan)
         if (!is_set)
             return NULL;
     }
+    if (!mirror_own_variables(&call))
+        return NULL;
     PyObject *payload = PyUnicode_DecodeUTF8(call.payload, (ssize_t)call.length, NULL);
     if (payload == NULL)
         return NULL;
@@ -161,7 +184,7 @@ static PyObject *rehearse(PyObject *self, PyObject *arguments)
         return NULL;
     char payload[] = "{\"key\":[\"text\",1,1000,0.5,true,null,{}]}";
     char id[ACTIVATION_ID_CHARS] = "00000000000000000000000000000000";
-    PyObject *parameters = open_call((struct call){payload, strlen(payload), id, 0}, scan);
+    PyObject *parameters = open_call((struct call){payload, strlen(payload), id, 0, NULL, 0}, scan);
     if (parameters == NULL)
         return NULL;
     answer_plainly(encode, parameters, ring_rehearse);

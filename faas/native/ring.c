@@ -178,6 +178,8 @@ struct call ring_take(void)
         .length = slot->length,
         .activation_id = slot->activation_id,
         .deadline_epoch_ms = slot->deadline_epoch_ms,
+        .variables = area_of(slot) + slot->length + 1,
+        .variables_length = slot->variables_length,
     };
 }
 

@@ -13,6 +13,7 @@
 #define RING_SLOTS 24
 #define RING_STREAMS 2
 #define ACTIVATION_ID_CHARS 32
+#define MAX_VARIABLES_BYTES 16384
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -36,8 +37,9 @@ struct slot {
     /* Blocks divide a call into stretches of running. */
     _Atomic uint32_t blocks;
     uint32_t long_stretches; /* bit n: stretch n took more than brief_ns; the last bit: any later */
-    uint32_t brief_stretches; /* those expected to be brief, which start without asking */
-    _Atomic uint32_t cpu;     /* where it last started or woke, plus one; the server clears it */
+    uint32_t brief_stretches;  /* those expected to be brief, which start without asking */
+    _Atomic uint32_t cpu;      /* where it last started or woke, plus one; the server clears it */
+    uint32_t variables_length; /* they follow the payload and its terminator */
 };
 
 struct ring {
@@ -70,6 +72,9 @@ struct call {
     size_t length;
     const char *activation_id;
     uint64_t deadline_epoch_ms;
+    /* Each is NAME=value, or NAME to unset it, and a zero byte. Every call names the same ones. */
+    const char *variables;
+    size_t variables_length;
 };
 
 /* Maps `memory`, and closes it. `logs` are read ends of standard output and error. Returns 0 or an

@@ -17,6 +17,10 @@ pub fn epoch_ms() -> u64 {
     millis(epoch())
 }
 
+pub fn epoch_ms_signed() -> i64 {
+    epoch_ms().try_into().unwrap_or(i64::MAX)
+}
+
 pub fn millis(duration: Duration) -> u64 {
     duration.as_secs().saturating_mul(1000).saturating_add(duration.subsec_millis().into())
 }

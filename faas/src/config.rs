@@ -1,6 +1,6 @@
 //! The configuration file. docs/configuration.md describes every key.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,8 @@ use manx_runtime::config::{self as runtime, AgentConfig};
 use serde::Deserialize;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
+/// Where the systemd unit keeps its data.
+const SYSTEM_DATA_DIR: &str = "/var/lib/manx-server";
 /// A Node.js handler has about half as many threads.
 const TASKS_PER_HANDLER: usize = 16;
 /// The most that pids.max takes.
@@ -29,6 +31,7 @@ pub enum ConfigError {
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub server: Server,
+    pub log: Log,
     pub functions: Functions,
     pub sandbox: Sandbox,
     pub dispatch: Dispatch,
@@ -43,6 +46,9 @@ pub struct Config {
     /// Where this was read from. It may hold passwords.
     #[serde(skip)]
     pub file: Option<PathBuf>,
+    /// What that file says.
+    #[serde(skip)]
+    pub written: toml::Table,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -53,6 +59,35 @@ pub struct Server {
     pub node_name: String,
     pub threads: Option<NonZeroUsize>,
     pub drain_seconds: u32,
+    pub stall_seconds: NonZeroU32,
+    pub idle_seconds: NonZeroU32,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -96,6 +131,7 @@ pub struct Dispatch {
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub invocations_per_minute: Option<NonZeroU32>,
+    pub fires_per_minute: Option<NonZeroU32>,
     pub concurrent_invocations: Option<NonZeroUsize>,
     pub max_in_flight: NonZeroUsize,
     pub max_in_flight_per_action: NonZeroUsize,
@@ -122,6 +158,16 @@ pub fn default_data_dir() -> PathBuf {
     variable("XDG_DATA_HOME").or_else(home).unwrap_or_else(|| "/var/lib".into()).join("manx")
 }
 
+/// For commands: the default folder, unless that is absent and the system's service has one.
+pub fn find_data_dir() -> PathBuf {
+    let (own, system) = (default_data_dir(), Path::new(SYSTEM_DATA_DIR));
+    if !own.join(crate::data_dir::ENTITIES_FILE).exists() && system.exists() {
+        system.into()
+    } else {
+        own
+    }
+}
+
 macro_rules! nonzero {
     ($value:expr) => {
         const { std::num::NonZero::new($value).unwrap() }
@@ -137,6 +183,10 @@ impl Default for Server {
             node_name: host.trim().to_owned(),
             threads: None,
             drain_seconds: 30,
+            stall_seconds: nonzero!(30),
+            idle_seconds: nonzero!(300),
+            tls_certificate: None,
+            tls_key: None,
         }
     }
 }
@@ -219,6 +269,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             invocations_per_minute: None,
+            fires_per_minute: None,
             concurrent_invocations: None,
             max_in_flight: nonzero!(50_000),
             max_in_flight_per_action: nonzero!(10_000),
@@ -248,21 +299,38 @@ impl Config {
         AgentConfig { agent, lending, guard, primary, harvest }
     }
 
+    /// Each value in the file, by a name like `server.listen`.
+    fn settings(&self) -> BTreeMap<String, &toml::Value> {
+        let mut settings = BTreeMap::new();
+        for (section, value) in &self.written {
+            match value.as_table() {
+                Some(table) => settings
+                    .extend(table.iter().map(|(key, value)| (format!("{section}.{key}"), value))),
+                None => drop(settings.insert(section.clone(), value)),
+            }
+        }
+        settings
+    }
+
+    pub fn sets(&self, key: &str) -> bool {
+        self.settings().contains_key(key)
+    }
+
+    pub(crate) fn changed_keys(&self, earlier: &Self) -> Vec<String> {
+        let (new, old) = (self.settings(), earlier.settings());
+        let keys = BTreeSet::from_iter(new.keys().chain(old.keys()));
+        keys.into_iter().filter(|&key| new.get(key) != old.get(key)).cloned().collect()
+    }
+
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = fs::read_to_string(path)
             .map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
-        toml::from_str(&text).map(|config| Self { file: Some(path.to_owned()), ..config }).map_err(
-            |error| {
-                let before =
-                    error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-                let line = before.matches('\n').count() + 1;
-                ConfigError::Invalid {
-                    path: path.to_owned(),
-                    line,
-                    problem: explain(error.message()),
-                }
-            },
-        )
+        let (file, written) = (Some(path.to_owned()), text.parse().unwrap_or_default());
+        toml::from_str(&text).map(|config| Self { file, written, ..config }).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            let line = before.matches('\n').count() + 1;
+            ConfigError::Invalid { path: path.to_owned(), line, problem: explain(error.message()) }
+        })
     }
 }
 

@@ -7,11 +7,17 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
+use parking_lot::Mutex;
+
+use crate::entity::namespace::FIRST_NAMESPACE;
+use crate::store::catalog::Catalog;
 
 /// The first namespace's key.
 pub const AUTH_FILE: &str = "auth";
-/// The URL that the running server answers at.
+/// The URL that the running server answers at on this machine, without TLS.
 pub const URL_FILE: &str = "url";
+pub const ENTITIES_FILE: &str = "entities.db";
+pub const RECORDS_FILE: &str = "activations.db";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DataDirError {
@@ -58,15 +64,38 @@ impl DataDir {
 
     /// Replaces a file in one step. Only its owner can read it.
     pub fn publish(&self, name: &str, text: &str) -> Result<(), DataDirError> {
-        let path = self.file(name);
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(self.scratch())?;
-            file.write_all(text.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(&path).map(drop).map_err(io::Error::from)
-        };
-        write().map_err(|cause| DataDirError::Write { path: path.clone(), cause })
+        publish(&self.file(name), &self.scratch(), text)
     }
+
+    pub(crate) fn auth_file(&self) -> AuthFile {
+        AuthFile { path: self.file(AUTH_FILE), scratch: self.scratch().into() }
+    }
+}
+
+/// Keeps [`AUTH_FILE`] current.
+#[derive(Debug)]
+pub struct AuthFile {
+    path: PathBuf,
+    /// Its lock keeps an older key from being written after a newer one.
+    scratch: Mutex<PathBuf>,
+}
+
+impl AuthFile {
+    pub(crate) fn publish(&self, catalog: &Catalog) -> Result<(), DataDirError> {
+        let scratch = self.scratch.lock();
+        let key = catalog.namespace(FIRST_NAMESPACE).and_then(|first| first.function_key());
+        key.map_or(Ok(()), |key| publish(&self.path, &scratch, &format!("{key}\n")))
+    }
+}
+
+fn publish(path: &Path, scratch: &Path, text: &str) -> Result<(), DataDirError> {
+    let write = || {
+        let mut file = tempfile::NamedTempFile::new_in(scratch)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(io::Error::from)
+    };
+    write().map_err(|cause| DataDirError::Write { path: path.to_owned(), cause })
 }
 
 impl Drop for DataDir {

@@ -1,6 +1,7 @@
 //! Checks JSON in one pass without building it, so payloads and results travel as they came.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt;
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use serde_json::value::RawValue;
 
 /// Well inside what Python's parser, which recurses, can take.
 pub const MAX_DEPTH: usize = 256;
+pub const EMPTY: Bytes = Bytes::from_static(b"{}");
 
 #[derive(Debug, thiserror::Error)]
 pub enum JsonError {
@@ -19,6 +21,8 @@ pub enum JsonError {
     Syntax(#[from] serde_json::Error),
     #[error("it nests deeper than {MAX_DEPTH} levels")]
     TooDeep,
+    #[error("it is an array, expected a JSON object")]
+    Array,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -39,6 +43,41 @@ pub fn inspect(text: &[u8], see_key: impl FnMut(&str)) -> Result<Shape, JsonErro
     let shape = parser.deserialize_any(TopLevel(see_key))?;
     parser.end()?;
     Ok(shape)
+}
+
+/// A request's body as a checked object with no white space around it. Nothing counts as `{}`.
+pub fn object(body: Bytes, see_key: impl FnMut(&str)) -> Result<Bytes, JsonError> {
+    let text = trim(&body);
+    if text.is_empty() || text == b"null" {
+        return Ok(EMPTY);
+    }
+    if inspect(text, see_key)? == Shape::Array {
+        return Err(JsonError::Array);
+    }
+    Ok(if text.len() == body.len() { body } else { body.slice_ref(text) })
+}
+
+/// `None` unless `text` is an object.
+pub fn members(text: &[u8]) -> Option<HashMap<String, &RawValue>> {
+    serde_json::from_slice(text).ok()
+}
+
+/// Puts one object's members in front of another's. Parsers keep the last of a repeated key, so
+/// `over` wins without either being parsed. If `over` is not an object, it is returned as it is.
+pub fn merge(under: &[u8], over: Bytes) -> Bytes {
+    let first = under[1..under.len() - 1].trim_ascii();
+    let Some(rest) = over.strip_prefix(b"{").filter(|_| !first.is_empty()) else { return over };
+    let separator: &[u8] = if rest.trim_ascii_start() == b"}" { b"" } else { b"," };
+    [b"{", first, separator, rest].concat().into()
+}
+
+/// An object as it is, and any other value as an object's only member.
+pub fn boxed(key: &str, value: &[u8]) -> Bytes {
+    if value.starts_with(b"{") {
+        Bytes::copy_from_slice(value)
+    } else {
+        [b"{", quote(key).as_bytes(), b":", value, b"}"].concat().into()
+    }
 }
 
 pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {

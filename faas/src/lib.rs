@@ -6,16 +6,24 @@
 //! ```
 
 mod api;
+pub mod backup;
+mod check;
 mod clock;
 pub mod config;
 pub mod data_dir;
 pub mod dispatch;
 pub mod entity;
+mod environment;
+mod history;
+pub mod http;
 mod invoke;
 pub mod json;
 mod metrics;
 pub mod node;
+pub mod proxy;
 mod readiness;
+mod reload;
 mod sandbox;
+mod signals;
 pub mod storage;
 mod store;

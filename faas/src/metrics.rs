@@ -5,8 +5,11 @@ use prometheus::{
     HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
+use crate::clock;
 use crate::dispatch::Snapshot;
 use crate::entity::activation::{Activation, Status};
+use crate::entity::name::FullName;
+use crate::history::History;
 use crate::store::catalog::Catalog;
 
 const BUCKETS_SECONDS: [f64; 18] = [
@@ -18,6 +21,7 @@ const VALID: &str = "metric names and labels are valid and distinct";
 
 #[derive(Debug)]
 pub struct Metrics {
+    pub history: History,
     registry: Registry,
     invocations: IntCounterVec,
     cold_starts: IntCounterVec,
@@ -95,6 +99,7 @@ impl Default for Metrics {
                 ),
             ]
             .map(histogram),
+            history: History::default(),
             registry,
         }
     }
@@ -102,11 +107,10 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn observe(&self, activation: &Activation, catalog: &Catalog) {
-        let (action, outcome) = (&activation.of.action, &activation.outcome);
+        let Activation { of, outcome, .. } = activation;
+        let Some(action) = &of.counted_as else { return };
         // A record that outlives its action must not bring the action's series back.
-        if activation.of.is_superseded()
-            && catalog.action(&action.namespace, &action.name).is_none()
-        {
+        if of.is_superseded() && catalog.action(&action.namespace, &action.name).is_none() {
             return;
         }
         let labels = [action.namespace.as_str(), action.name.as_str()];
@@ -121,6 +125,7 @@ impl Metrics {
         }
         let times = outcome.times;
         let total = times.queued + times.running + times.blocked + outcome.init.unwrap_or_default();
+        self.history.add(action, clock::epoch_ms(), total, outcome.status != Status::Success);
         for (histogram, time) in
             self.latencies.iter().zip([total, times.queued, times.running, times.blocked])
         {
@@ -140,7 +145,9 @@ impl Metrics {
     }
 
     /// Drops a deleted action's series. Those it never had are not an error.
-    pub fn forget(&self, namespace: &str, name: &str) {
+    pub fn forget(&self, action: &FullName) {
+        self.history.forget(action);
+        let (namespace, name) = (action.namespace.as_str(), action.name.as_str());
         for status in Status::ALL {
             let _ = self.invocations.remove_label_values(&[namespace, name, status_label(status)]);
         }

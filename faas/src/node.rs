@@ -7,21 +7,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use manx_runtime::cores::{CoreAllocator, CoreError, CoreRequest};
+use manx_runtime::supervisor;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
 
-use crate::api::server::Server;
+pub use crate::api::Machine;
 use crate::api::{Api, local};
 use crate::config::Config;
-use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, URL_FILE};
+use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
 use crate::dispatch::callers::CallKeys;
 use crate::dispatch::{Dispatcher, Services};
 use crate::entity::activation::IdSource;
-use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
+use crate::entity::namespace::{FIRST_NAMESPACE, Key, Namespace};
+use crate::environment;
+use crate::http::server::{self, Server};
+use crate::http::tls::{Tls, TlsError};
 use crate::invoke::{Invoker, Parts};
 use crate::metrics::Metrics;
+use crate::reload::{Reloader, Reread};
 use crate::sandbox::{LaunchError, Launcher};
+use crate::signals::StopSignals;
 use crate::storage::Storage;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
@@ -34,9 +41,6 @@ const CORES_PER_THREAD: usize = 4;
 const MAX_DEFAULT_THREADS: usize = 8;
 /// Five of its own, four for a template, and a share of the connections.
 const FILES_PER_HANDLER: u64 = 12;
-const LISTEN_BACKLOG: u32 = 4096;
-/// How long the last responses get to leave.
-const FAREWELL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
@@ -46,6 +50,11 @@ pub enum NodeError {
         "will not serve {address} to other hosts, because functions are not sandboxed: {reason}. Listen on loopback, or pass --allow-unsandboxed"
     )]
     Unsandboxed { address: SocketAddr, reason: String },
+    /// The proxy's one function.
+    #[error("cannot load the function: {0}")]
+    Function(String),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
     #[error(transparent)]
     DataDir(#[from] DataDirError),
     #[error(transparent)]
@@ -58,6 +67,14 @@ pub enum NodeError {
     Io(#[from] io::Error),
 }
 
+/// What a server takes from the program that runs it.
+pub struct Host<'a> {
+    pub allocator: Arc<dyn CoreAllocator>,
+    pub machine: Machine,
+    /// Called on SIGHUP.
+    pub reread: Reread<'a>,
+}
+
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
 pub fn serve(config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
     let data_dir = DataDir::open(&config.server.data_dir)?;
@@ -66,10 +83,23 @@ pub fn serve(config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), No
 
 /// As [`serve`], in a data folder that the caller has opened.
 pub fn serve_in(
-    mut config: Config,
+    config: Config,
     data_dir: &DataDir,
     allocator: Arc<dyn CoreAllocator>,
 ) -> Result<(), NodeError> {
+    let (machine, reread) = (Machine::new(Vec::new(), "/".into()), &|| Ok(config.clone()));
+    serve_on(config.clone(), data_dir, Host { allocator, machine, reread })
+}
+
+pub fn serve_on(mut config: Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
+    prepare(&mut config, &*host.allocator)?.block_on(run(&config, data_dir, host))
+}
+
+/// Fits the configuration to the machine, and makes the threads that serve.
+pub(crate) fn prepare(
+    config: &mut Config,
+    allocator: &dyn CoreAllocator,
+) -> Result<Runtime, NodeError> {
     config.functions.max_handlers = config.functions.max_handlers.min(afforded_handlers()?);
     let cores = allocator.grant(CoreRequest::default())?.len();
     let default_threads = (cores / CORES_PER_THREAD).clamp(1, MAX_DEFAULT_THREADS);
@@ -81,11 +111,7 @@ pub fn serve_in(
             builder
         }
     };
-    runtime
-        .enable_all()
-        .max_blocking_threads(32)
-        .build()?
-        .block_on(run(&config, data_dir, allocator))
+    Ok(runtime.enable_all().max_blocking_threads(32).build()?)
 }
 
 /// Raises the limit on open files, which is usually 1,024, and says how many handlers fit in it.
@@ -97,27 +123,73 @@ fn afforded_handlers() -> io::Result<NonZeroUsize> {
     Ok(NonZeroUsize::new(handlers).unwrap_or(NonZeroUsize::MIN))
 }
 
-async fn run(
+async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
+    let (mut signals, mut hangups) = (StopSignals::listen()?, signal(SignalKind::hangup())?);
+    let tls = Tls::load(&config.server)?.map(Arc::new);
+    let public = bind(config.server.listen)?;
+    // Functions and the local command need not know which name the certificate is for.
+    let plain = tls.as_ref().map(|_| bind((Ipv4Addr::LOCALHOST, 0).into())).transpose()?;
+    let api_address = local_address(plain.as_ref().unwrap_or(&public).local_addr()?);
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let url = format!("{scheme}://{}", local_address(public.local_addr()?));
+
+    let (api, storage) =
+        assemble(config, data_dir, host.allocator, host.machine, api_address).await?;
+    let invoker = &api.invoker;
+    let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
+    let mut server = Server::new(Arc::clone(&api), (&config.server).into());
+    server.listen(public, tls.clone());
+    plain.into_iter().for_each(|listener| server.listen(listener, None));
+    data_dir.publish(URL_FILE, &format!("http://{api_address}\n"))?;
+    tracing::info!("serving at {url}; the key is in {}", data_dir.file(AUTH_FILE).display());
+    if !config.server.listen.ip().is_loopback() && tls.is_none() {
+        let address = config.server.listen;
+        tracing::warn!("{address} is reachable from other hosts, and keys travel in clear text");
+    }
+    supervisor::say_ready();
+    tokio::spawn(beat(Arc::clone(invoker)));
+
+    let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };
+    loop {
+        tokio::select! {
+            () = signals.next() => break,
+            _ = hangups.recv() => reloader.reload(),
+        }
+    }
+    supervisor::say_stopping();
+    tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
+    alarms.abort();
+    server.close();
+    let patience = Duration::from_secs(config.server.drain_seconds.into());
+    invoker.drain(async { drop(tokio::time::timeout(patience, signals.next()).await) }).await;
+    server.closed(Duration::ZERO).await;
+    api.launcher.stop().await;
+    invoker.parts.records.close();
+    storage.stop();
+    Ok(())
+}
+
+/// Opens the stores, starts what runs functions, and takes up what the last server left.
+async fn assemble(
     config: &Config,
     data_dir: &DataDir,
     allocator: Arc<dyn CoreAllocator>,
-) -> Result<(), NodeError> {
-    let mut signals = StopSignals::listen()?;
-    // With this caught, a file-size limit fails a write as a full disk does.
-    let _ = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-    let address = config.server.listen;
-    let listener = bind(address).map_err(|cause| NodeError::Listen { address, cause })?;
-    let api_address = local_address(listener.local_addr()?);
-    let url = format!("http://{api_address}");
-
-    let store = Arc::new(SqliteStore::open(&data_dir.file("entities.db"))?);
+    machine: Machine,
+    api_address: SocketAddr,
+) -> Result<(Arc<Api>, Arc<Storage>), NodeError> {
+    let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
     let catalog = Arc::new(Catalog::follow(store.clone()).await?);
-    data_dir.publish(AUTH_FILE, &format!("{}\n", first_namespace(&catalog).await?.key()))?;
+    if catalog.namespace(FIRST_NAMESPACE).is_none() {
+        let keys = vec![Key::generate(true).0];
+        catalog.create_namespace(&Namespace { name: FIRST_NAMESPACE.into(), keys }).await?;
+    }
+    let auth_file = data_dir.auth_file();
+    auth_file.publish(&catalog)?;
     let metrics = Arc::new(Metrics::default());
     let (observer, observed) = (Arc::clone(&metrics), Arc::clone(&catalog));
     let observe = Box::new(move |activation: &_| observer.observe(activation, &observed));
     let (records, recovered) =
-        Records::open(&data_dir.file("activations.db"), &config.records, observe)?;
+        Records::open(&data_dir.file(RECORDS_FILE), &config.records, observe)?;
 
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
     let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
@@ -129,9 +201,12 @@ async fn run(
         launcher: Arc::clone(&launcher),
         code: store.clone(),
         allocator,
-        api_address,
-        call_keys: Arc::clone(&call_keys),
-        storage: Arc::clone(&storage),
+        api_address: Some(api_address),
+        environment: environment::on_node(
+            api_address,
+            Arc::clone(&call_keys),
+            Arc::clone(&storage),
+        ),
     };
     let parts = Parts {
         catalog,
@@ -141,33 +216,29 @@ async fn run(
         ids: IdSource::new(&config.server.node_name, recovered.last_serial),
         metrics,
     };
-    let invoker = Invoker::new(config, parts);
     let api = Arc::new(Api {
-        invoker: Arc::clone(&invoker),
+        invoker: Invoker::new(config, parts),
         code: store,
-        limits: config.limits.clone(),
-        launcher: Arc::clone(&launcher),
+        launcher,
+        auth_file,
+        machine: machine.into(),
+        node_name: config.server.node_name.clone(),
+        max_handlers_per_action: config.functions.max_handlers_per_action.get(),
+        package_members: Default::default(),
     });
     local::start(Arc::clone(&api), call_keys)?;
-    invoker.recover(recovered.unfinished).await?;
+    api.invoker.recover(recovered.unfinished).await?;
+    Ok((api, storage))
+}
 
-    let server = Server::start(listener, api);
-    data_dir.publish(URL_FILE, &format!("{url}\n"))?;
-    tracing::info!("serving at {url}; the key is in {}", data_dir.file(AUTH_FILE).display());
-    if !address.ip().is_loopback() {
-        tracing::warn!("{address} is reachable from other hosts, and keys travel in clear text");
+/// Feeds systemd's watchdog for as long as the dispatcher answers.
+async fn beat(invoker: Arc<Invoker>) {
+    let Some(interval) = supervisor::heartbeat_interval() else { return };
+    loop {
+        invoker.parts.dispatcher.snapshot().await;
+        supervisor::say_alive();
+        tokio::time::sleep(interval).await;
     }
-
-    signals.next().await;
-    tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
-    server.close();
-    let patience = Duration::from_secs(config.server.drain_seconds.into());
-    invoker.drain(async { drop(tokio::time::timeout(patience, signals.next()).await) }).await;
-    let _ = tokio::time::timeout(FAREWELL, server.closed()).await;
-    launcher.stop().await;
-    invoker.parts.records.close();
-    storage.stop();
-    Ok(())
 }
 
 async fn check_sandbox(config: &Config, launcher: &Launcher) -> Result<(), NodeError> {
@@ -180,11 +251,8 @@ async fn check_sandbox(config: &Config, launcher: &Launcher) -> Result<(), NodeE
     Err(NodeError::Unsandboxed { address, reason })
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(LISTEN_BACKLOG)
+pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener, NodeError> {
+    server::bind(address).map_err(|cause| NodeError::Listen { address, cause })
 }
 
 fn local_address(mut address: SocketAddr) -> SocketAddr {
@@ -196,29 +264,4 @@ fn local_address(mut address: SocketAddr) -> SocketAddr {
         });
     }
     address
-}
-
-async fn first_namespace(catalog: &Catalog) -> Result<Arc<Namespace>, StoreError> {
-    if let Some(namespace) = catalog.namespace(FIRST_NAMESPACE) {
-        return Ok(namespace);
-    }
-    let namespace = Namespace::with_new_key(FIRST_NAMESPACE);
-    catalog.create_namespace(&namespace).await?;
-    Ok(namespace.into())
-}
-
-struct StopSignals([Signal; 2]);
-
-impl StopSignals {
-    fn listen() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
 }

@@ -9,6 +9,7 @@ pub mod doctor;
 mod hardware;
 pub mod harvest;
 pub mod journal;
+pub mod supervisor;
 
 pub use core_set::CoreSet;
 pub use hardware::{cgroup, limit_group};

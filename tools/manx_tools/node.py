@@ -26,7 +26,7 @@ _prctl = ctypes.CDLL(None).prctl
 @dataclass(frozen=True)
 class Reply:
     status: int
-    headers: Mapping[str, str]
+    headers: http.client.HTTPMessage
     body: bytes
 
     @property
@@ -41,6 +41,21 @@ class Reply:
 
 def basic(key: str) -> str:
     return "Basic " + base64.b64encode(key.encode()).decode()
+
+
+def exchange(
+    port: int, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
+) -> Reply:
+    """Sends bytes as they are and anything else as JSON."""
+    encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    try:
+        usual = {"Content-Type": "application/json"}
+        connection.request(method, path, encoded, {**usual, **(headers or {})})
+        response = connection.getresponse()
+        return Reply(response.status, response.headers, response.read())
+    finally:
+        connection.close()
 
 
 def stop_with_parent() -> None:
@@ -107,18 +122,9 @@ class Node(Daemon):
         self.key = (self.data_dir / "auth").read_text().strip()
 
     def request(self, method: str, path: str, body: object = None, key: str | None = None) -> Reply:
-        """Sends bytes as they are and anything else as JSON. An empty key sends none."""
-        encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
-        if key != "":
-            headers["Authorization"] = basic(key or self.key)
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        try:
-            connection.request(method, path, encoded, headers)
-            response = connection.getresponse()
-            return Reply(response.status, dict(response.getheaders()), response.read())
-        finally:
-            connection.close()
+        """An empty key sends none."""
+        headers = {} if key == "" else {"Authorization": basic(key or self.key)}
+        return exchange(self.port, method, path, body, headers)
 
     def put(self, name: str, body: object) -> Reply:
         return self.request("PUT", f"{OWN}/actions/{quote(name)}?overwrite=true", body)

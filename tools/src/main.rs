@@ -2,14 +2,18 @@
 
 mod client;
 mod commands;
+mod logging;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
-use crate::commands::{action, activation, agent, batch, doctor, namespace, serve, status, top};
+use crate::commands::{
+    action, activation, agent, backup, batch, config, doctor, key, manual, namespace, package,
+    proxy, rule, serve, status, top, trigger,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -26,6 +30,8 @@ struct Cli {
 enum Command {
     /// Run the function server
     Serve(serve::Options),
+    /// Run one function in a container, for OpenWhisk or Knative
+    Proxy(proxy::Options),
     /// Run the node agent alone, for virtual machines and services
     Agent(agent::Options),
     /// Say which tier each mechanism gets on this machine, and why
@@ -44,10 +50,27 @@ enum Command {
     Batch(batch::Options),
     /// Create, invoke and inspect actions
     Action(Remote<action::Command>),
+    /// Group actions, share them, and bind parameters to them
+    Package(Remote<package::Command>),
+    /// Create and fire triggers
+    Trigger(Remote<trigger::Command>),
+    /// Tie triggers to actions
+    Rule(Remote<rule::Command>),
     /// Read the records of invocations
     Activation(Remote<activation::Command>),
     /// List and create namespaces
     Namespace(Remote<namespace::Command>),
+    /// Create, rotate and revoke keys
+    Key(Remote<key::Command>),
+    /// Check a configuration file
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Copy a server's data to an archive, or back
+    Backup(backup::Options),
+    /// Print a shell's completion script
+    Completions(manual::CompletionOptions),
+    /// Write the man pages
+    Manual(manual::Options),
 }
 
 /// A command that talks to a running server.
@@ -63,6 +86,7 @@ fn main() -> ExitCode {
     let ended = match Cli::parse().command {
         Command::Batch(options) => return batch::run(options),
         Command::Serve(options) => serve::run(options),
+        Command::Proxy(options) => proxy::run(options),
         Command::Agent(options) => agent::run(options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Status(options) => status::run(&options),
@@ -73,6 +97,14 @@ fn main() -> ExitCode {
         Command::Action(remote) => action::run(remote.command, &remote.target),
         Command::Activation(remote) => activation::run(remote.command, &remote.target),
         Command::Namespace(remote) => namespace::run(remote.command, &remote.target),
+        Command::Package(remote) => package::run(remote.command, &remote.target),
+        Command::Trigger(remote) => trigger::run(remote.command, &remote.target),
+        Command::Rule(remote) => rule::run(remote.command, &remote.target),
+        Command::Key(remote) => key::run(remote.command, &remote.target),
+        Command::Config(command) => config::run(command),
+        Command::Backup(options) => backup::run(options),
+        Command::Completions(options) => manual::completions(Cli::command(), &options),
+        Command::Manual(options) => manual::pages(Cli::command(), &options),
     };
     let Err(error) = ended else { return ExitCode::SUCCESS };
     // A reader such as `head` closing the pipe is not worth a message.
@@ -83,4 +115,14 @@ fn main() -> ExitCode {
         eprintln!("error: {error:#}");
     }
     ExitCode::FAILURE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_of_a_command_clash() {
+        Cli::command().debug_assert();
+    }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::error::ApiError;
+use super::entities::{check_parameters, next_version};
 use crate::entity::action::{
     Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
     MAX_PAYLOAD_BYTES, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
@@ -17,6 +17,7 @@ use crate::entity::action::{
 };
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
+use crate::http::error::ApiError;
 use crate::sandbox::archive;
 use crate::{clock, json};
 
@@ -25,7 +26,7 @@ pub(super) const LOGS_MIB: RangeInclusive<u32> = 0..=10;
 pub(super) const CONCURRENCY: RangeInclusive<u32> = 1..=500;
 pub(super) const MIN_MEMORY_MIB: u32 = 128;
 /// Zipped code in base64, with parameters and annotations.
-pub(super) const MAX_PUT_BYTES: usize = MAX_CODE_BYTES / 3 * 4 + 3 * MAX_PAYLOAD_BYTES;
+pub(crate) const MAX_PUT_BYTES: usize = MAX_CODE_BYTES / 3 * 4 + 3 * MAX_PAYLOAD_BYTES;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -81,7 +82,7 @@ pub(super) fn apply_put(
     let old_annotations = old.map(|old| old.annotations.clone()).unwrap_or_default();
     let family = exec.kind().split(':').next();
     let action = Action {
-        version: next_version(put.version, old)?,
+        version: next_version(put.version, old.map(|old| old.version.as_str()))?,
         publish: put.publish.or(old.map(|old| old.publish)).unwrap_or(false),
         parameters: put
             .parameters
@@ -101,20 +102,11 @@ pub(super) fn apply_put(
     Ok((action, code))
 }
 
-fn check_pairs(action: &Action) -> Result<(), ApiError> {
-    ApiError::check_size("parameters", action.parameters.size_bytes(), MAX_PAYLOAD_BYTES)?;
+pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
+    check_parameters(&action.parameters)?;
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
     check_choice::<Sharing>(action, SHARING_ANNOTATION, r#""auto", "always" or "never""#)?;
-    check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)?;
-    let is_unfit = |(name, value): &(String, String)| {
-        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-    };
-    match action.init_variables().into_iter().find(is_unfit) {
-        Some((name, _)) => Err(ApiError::bad_request(format!(
-            "The init parameter {name:?} cannot be an environment variable."
-        ))),
-        None => Ok(()),
-    }
+    check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)
 }
 
 fn check_choice<T: DeserializeOwned>(
@@ -126,18 +118,6 @@ fn check_choice<T: DeserializeOwned>(
         return Err(ApiError::bad_request(format!("The annotation {key} must be {choices}.")));
     }
     Ok(())
-}
-
-fn next_version(requested: Option<String>, old: Option<&Action>) -> Result<String, ApiError> {
-    let requested = requested.filter(|version| !version.is_empty());
-    let text = requested.as_deref().or(old.map(|old| old.version.as_str())).unwrap_or("0.0.0");
-    let parts: Option<Vec<u32>> = text.split('.').map(|part| part.parse().ok()).collect();
-    let Some(mut parts) = parts.filter(|parts| parts.len() <= 3) else {
-        return Err(ApiError::malformed(format_args!("the version {text:?} is not like 1.2.3")));
-    };
-    parts.resize(3, 0);
-    let patch = parts[2].saturating_add(requested.is_none().into());
-    Ok(format!("{}.{}.{patch}", parts[0], parts[1]))
 }
 
 impl LimitsPut {
@@ -175,12 +155,7 @@ impl LimitsPut {
 impl ExecPut {
     fn resolve(self, namespace: &str) -> Result<(Exec, Option<Bytes>), ApiError> {
         if self.kind == SEQUENCE_KIND {
-            let resolve = |text: &String| match FullName::resolve(text, namespace)? {
-                foreign if foreign.namespace != namespace => {
-                    Err(ApiError::forbidden(&foreign.to_string()))
-                }
-                own => Ok(own),
-            };
+            let resolve = |text: &String| FullName::resolve(text, namespace);
             let components = self
                 .components
                 .unwrap_or_default()
@@ -210,8 +185,20 @@ impl ExecPut {
     }
 }
 
+/// The kinds that clients are told of. Other versions are accepted too.
+pub(super) fn listed_kinds() -> Vec<String> {
+    let pythons = (8..=14).map(|minor| format!("{PYTHON_KIND}.{minor}"));
+    let nodes = (10..=24).step_by(2).map(|major| format!("nodejs:{major}"));
+    [PYTHON_KIND.into()]
+        .into_iter()
+        .chain(pythons)
+        .chain(nodes)
+        .chain([NATIVE_KIND.into()])
+        .collect()
+}
+
 /// Every kind of a language runs on the node's one interpreter for it.
-fn resolve_kind(kind: String) -> Result<String, ApiError> {
+pub(crate) fn resolve_kind(kind: String) -> Result<String, ApiError> {
     let is_numbered = |family| {
         kind.strip_prefix(family).is_some_and(|version: &str| version.parse::<u8>().is_ok())
     };
@@ -219,6 +206,10 @@ fn resolve_kind(kind: String) -> Result<String, ApiError> {
         "python" | "python:default" | PYTHON_KIND => Ok(PYTHON_KIND.to_owned()),
         "nodejs" | "nodejs:default" => Ok(NODE_KIND.to_owned()),
         "native" | "native:default" | NATIVE_KIND => Ok(NATIVE_KIND.to_owned()),
+        "blackbox" => Err(ApiError::bad_request(
+            "The runtime 'blackbox' is not supported by this platform, which runs no Docker images. \
+             Deploy the code as a Python, Node.js or native action.",
+        )),
         _ if is_numbered("python:3.") || is_numbered("nodejs:") => Ok(kind),
         _ => Err(ApiError::bad_request(format_args!(
             "The specified runtime '{kind}' is not supported by this platform. Valid values are: \
@@ -229,15 +220,16 @@ fn resolve_kind(kind: String) -> Result<String, ApiError> {
 }
 
 /// As in OpenWhisk, code is a zip if it looks like base64. The `base64` command wraps its lines.
-fn decode_base64(text: &str) -> Option<Vec<u8>> {
+pub(crate) fn decode_base64(text: &str) -> Option<Vec<u8>> {
     let unwrapped: Vec<u8> = text.trim().bytes().filter(|byte| !b"\r\n".contains(byte)).collect();
     BASE64_STANDARD.decode(unwrapped).ok().filter(|code| !code.is_empty())
 }
 
 #[derive(Serialize)]
 pub(super) struct Document<'a> {
-    namespace: &'a str,
-    name: &'a str,
+    /// With the package, if it is in one.
+    namespace: String,
+    name: String,
     version: &'a str,
     publish: bool,
     exec: ExecDocument<'a>,
@@ -279,9 +271,10 @@ impl<'a> Document<'a> {
                     (program.binary, program.main.as_deref(), code.map(as_sent));
             }
         }
+        let (namespace, name) = action.full_name().path_and_leaf();
         Self {
-            namespace: &action.namespace,
-            name: &action.name,
+            namespace,
+            name,
             version: &action.version,
             publish: action.publish,
             exec,

@@ -2,11 +2,11 @@
 
 use hyper::{Method, StatusCode};
 
-use super::error::ApiError;
-use super::message::{self, Response};
-use super::{Api, Asking, namespaces, record_document};
+use super::{Api, Asking, entities, record_document};
 use crate::entity::action::MIB;
 use crate::entity::activation::Record;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Response};
 use crate::store::record_query::Filter;
 
 /// A page of full records ends early once it is this large.
@@ -61,7 +61,7 @@ impl Api {
             (true, true) => {
                 Err(ApiError::bad_request("The parameter 'docs' is not permitted with 'count'."))
             }
-            (true, false) => Ok(namespaces::count("activations", reader.count(filter).await?)),
+            (true, false) => Ok(entities::count("activations", reader.count(filter).await?)),
             (false, _) => {
                 let add = move |body: &mut Vec<u8>, record: Record<'_>| {
                     if body.len() > 1 {

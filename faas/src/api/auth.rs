@@ -8,8 +8,8 @@ use hyper::header::AUTHORIZATION;
 use hyper::{HeaderMap, StatusCode};
 
 use super::Asking;
-use super::error::ApiError;
 use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
+use crate::http::error::ApiError;
 use crate::store::catalog::Catalog;
 
 const MAX_KEY_BYTES: usize = 256;
@@ -31,7 +31,7 @@ fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
     // A key read from its file may still end in a newline.
     let (uuid, secret) =
         std::str::from_utf8(&key[..length]).ok()?.trim_ascii_end().split_once(':')?;
-    catalog.namespace_of_key(uuid).filter(|namespace| namespace.has_secret(secret))
+    catalog.namespace_of_key(uuid).filter(|namespace| namespace.accepts(uuid, secret))
 }
 
 impl Asking<'_> {

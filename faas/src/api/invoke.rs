@@ -7,15 +7,17 @@ use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::header::{HeaderName, HeaderValue};
 
-use super::error::ApiError;
-use super::message::{self, Response};
 use super::{Api, Asking, record_document};
+use crate::dispatch::Lineage;
 use crate::dispatch::callers::HandlerNumber;
-use crate::entity::action::{Deployed, MAX_PAYLOAD_BYTES};
+use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::{Activation, ActivationId, Status};
+use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Response};
 use crate::invoke::{Answer, Request};
-use crate::json::{self, Shape};
+use crate::json;
 
 const MAX_WAIT_MS: u64 = 60_000;
 static ACTIVATION_ID: HeaderName = HeaderName::from_static("x-openwhisk-activation-id");
@@ -48,7 +50,6 @@ impl Api {
         }
     }
 
-    /// `waiter` is the handler that will wait for the result, if a function is calling.
     pub(super) async fn request(
         &self,
         namespace: Arc<Namespace>,
@@ -56,38 +57,21 @@ impl Api {
         body: Bytes,
         waiter: Option<HandlerNumber>,
     ) -> Result<Request, ApiError> {
-        let payload = checked_payload(body, &action)?;
-        let lineage = match waiter {
-            Some(handler) => Some(self.invoker.parts.dispatcher.lineage(handler, &namespace).await),
-            None => None,
-        };
-        Ok(Request { namespace, action, payload, lineage })
+        let request = Request::checked(namespace, action, body)?;
+        Ok(Request { lineage: self.lineage(waiter, &request.namespace).await, ..request })
+    }
+
+    /// `waiter` is the handler that will wait for the result, if a function is calling.
+    pub(super) async fn lineage(
+        &self,
+        waiter: Option<HandlerNumber>,
+        namespace: &Arc<Namespace>,
+    ) -> Option<Lineage> {
+        Some(self.invoker.parts.dispatcher.lineage(waiter?, namespace).await)
     }
 }
 
-fn checked_payload(body: Bytes, action: &Deployed) -> Result<Bytes, ApiError> {
-    let text = json::trim(&body);
-    if text.is_empty() || text == b"null" {
-        return Ok(Bytes::from_static(b"{}"));
-    }
-    let mut overridden = None;
-    let see_key = |key: &str| {
-        if action.is_final(key) {
-            overridden = Some(key.to_owned());
-        }
-    };
-    if json::inspect(text, see_key).map_err(ApiError::malformed)? == Shape::Array {
-        return Err(ApiError::malformed("it is an array, expected a JSON object"));
-    }
-    if let Some(key) = overridden {
-        return Err(ApiError::bad_request(format!(
-            "Request defines parameters that are not allowed: {key:?} is final."
-        )));
-    }
-    Ok(if text.len() == body.len() { body } else { body.slice_ref(text) })
-}
-
-fn finished(activation: &Activation, result_only: bool) -> Response {
+pub(super) fn finished(activation: &Activation, result_only: bool) -> Response {
     let status = match activation.outcome.status {
         Status::Success => StatusCode::OK,
         Status::ApplicationError | Status::DeveloperError => StatusCode::BAD_GATEWAY,
@@ -102,11 +86,11 @@ fn finished(activation: &Activation, result_only: bool) -> Response {
     with_id(message::json(status, body), activation.id)
 }
 
-fn accepted(id: ActivationId) -> Response {
+pub(super) fn accepted(id: ActivationId) -> Response {
     with_id(message::json(StatusCode::ACCEPTED, format!(r#"{{"activationId":"{id}"}}"#)), id)
 }
 
-fn with_id(mut response: Response, id: ActivationId) -> Response {
+pub(super) fn with_id(mut response: Response, id: ActivationId) -> Response {
     let value = HeaderValue::from_bytes(&id.to_hex()).expect("digits are a valid header value");
     response.headers_mut().insert(ACTIVATION_ID.clone(), value);
     response

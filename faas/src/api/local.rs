@@ -24,13 +24,13 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::Api;
-use super::error::ApiError;
-use super::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
 use crate::dispatch::callers::{CallKeys, HandlerNumber, KEY_BYTES};
 use crate::entity::action::{MAX_PAYLOAD_BYTES, MIB};
 use crate::entity::activation::{Activation, ActivationId};
 use crate::entity::name::FullName;
 use crate::entity::namespace::Namespace;
+use crate::http::error::ApiError;
+use crate::http::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
 use crate::invoke::{Answer, Refusal};
 
 const VERSION: u32 = 1;
@@ -66,7 +66,13 @@ pub fn start(api: Arc<Api>, keys: Arc<CallKeys>) -> io::Result<()> {
     let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
     let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
-    let unread = api.limits.max_in_flight_mib.get().saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
+    let unread = api
+        .invoker
+        .limits()
+        .max_in_flight_mib
+        .get()
+        .saturating_mul(MIB)
+        .min(Semaphore::MAX_PERMITS);
     let switchboard = Switchboard { api, keys, unread: Semaphore::new(unread) };
     tokio::spawn(accept(UnixListener::from_std(listener)?, switchboard.into()));
     Ok(())
@@ -112,14 +118,8 @@ impl Switchboard {
 
     async fn invoke(&self, caller: Arc<Namespace>, request: Request) -> Result<Reply, ApiError> {
         let name = FullName::resolve(&request.name, &caller.name)?;
-        if name.namespace != caller.name {
-            return Err(ApiError::forbidden(&name.to_string()));
-        }
-        let (api, missing) = (&self.api, || {
-            ApiError::new(StatusCode::NOT_FOUND, format_args!("The action {name} does not exist."))
-        });
-        let action =
-            api.invoker.parts.catalog.action(&name.namespace, &name.name).ok_or_else(missing)?;
+        let api = &self.api;
+        let action = api.catalog().resolve(&caller.name, &name)?;
         let handler = request.waits.then_some(request.handler);
         let invocation = api.request(caller, action, request.payload, handler).await?;
         let accepted = |id| Reply {

@@ -1,37 +1,45 @@
 //! OpenWhisk's REST API, and the node's own few routes.
 
-mod action_document;
+pub(crate) mod action_document;
 mod actions;
 mod activations;
+pub mod alarms;
 mod auth;
-mod error;
+mod dashboard;
+mod entities;
 mod invoke;
+mod keys;
 pub mod local;
-mod message;
 mod namespaces;
-mod query;
+mod packages;
 mod record_document;
-pub mod server;
+mod rules;
+mod triggers;
+pub(crate) mod web;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use hyper::body::Incoming;
-use hyper::header::HeaderValue;
-use hyper::{Method, Request, StatusCode};
+use hyper::header::{HeaderValue, ORIGIN};
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
+use tokio::sync::RwLock;
 
-use self::error::ApiError;
-use self::message::{Body, Response};
-use self::query::Query;
-use crate::config::Limits;
+pub use self::dashboard::Machine;
+use crate::data_dir::AuthFile;
 use crate::dispatch::callers::HandlerNumber;
 use crate::entity::name::{self, OWN_NAMESPACE};
 use crate::entity::namespace::Namespace;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Body, Response};
+use crate::http::query::Query;
+use crate::http::server::{Peer, Site};
 use crate::invoke::Invoker;
 use crate::metrics::Totals;
 use crate::sandbox::Launcher;
 use crate::store::CodeStore;
+use crate::store::catalog::Catalog;
 
 /// One more than the longest route has, so that longer paths match none.
 const MAX_SEGMENTS: usize = 8;
@@ -39,32 +47,51 @@ const MAX_SEGMENTS: usize = 8;
 pub struct Api {
     pub invoker: Arc<Invoker>,
     pub code: Arc<dyn CodeStore>,
-    pub limits: Limits,
     pub launcher: Arc<Launcher>,
+    pub auth_file: AuthFile,
+    pub machine: Arc<Machine>,
+    pub node_name: String,
+    pub max_handlers_per_action: usize,
+    /// Keeps an action from entering a package that is being deleted.
+    pub package_members: RwLock<()>,
 }
 
 /// An authenticated request.
 struct Asking<'a> {
     caller: Arc<Namespace>,
+    /// The namespace that the path names, unless that is the caller's.
+    other: Option<Cow<'a, str>>,
     handler: Option<HandlerNumber>,
     method: &'a Method,
     query: Query<'a>,
     body: &'a mut Body,
 }
 
-impl Api {
-    async fn answer(&self, request: Request<Incoming>, peer: &Peer) -> Response {
-        let (head, incoming) = request.into_parts();
-        let mut body = Body::new(incoming, &head.headers);
-        let response =
-            self.route(&head, &mut body, peer).await.unwrap_or_else(ApiError::into_response);
-        body.discard();
+impl Site for Api {
+    async fn answer(&self, head: &Parts, body: &mut Body, peer: &Peer) -> Response {
+        if let Some(path) = head.uri.path().strip_prefix("/api/v1/web/") {
+            let answered = Box::pin(self.serve_web(path, head, body, peer)).await;
+            return answered.unwrap_or_else(ApiError::into_response);
+        }
+        let mut response =
+            self.route(head, body, peer).await.unwrap_or_else(ApiError::into_response);
+        // Any page may call these, as in OpenWhisk, because it must bring a key.
+        let needs_key = || ["/api/", "/manx/"].iter().any(|top| head.uri.path().starts_with(top));
+        if head.headers.contains_key(ORIGIN) && needs_key() {
+            message::allow_any_origin(&mut response, None);
+        }
         response
+    }
+}
+
+impl Api {
+    fn catalog(&self) -> &Catalog {
+        &self.invoker.parts.catalog
     }
 
     async fn route(
         &self,
-        head: &hyper::http::request::Parts,
+        head: &Parts,
         body: &mut Body,
         peer: &Peer,
     ) -> Result<Response, ApiError> {
@@ -77,13 +104,17 @@ impl Api {
                 return Ok(message::json(StatusCode::OK, r#"{"status":"ok"}"#));
             }
             (&Method::GET, ["metrics"]) if peer.is_loopback => return Ok(self.metrics().await),
-            (&Method::GET, [""] | ["api", "v1"]) => return Ok(namespaces::describe_api()),
+            (&Method::GET, [""] | ["api", "v1"]) => return Ok(self.describe_api()),
+            (&Method::GET, ["dashboard"]) => return Ok(dashboard::page()),
+            (&Method::OPTIONS, ["api" | "manx", "v1", ..]) => {
+                return Ok(message::empty(StatusCode::OK));
+            }
             (_, ["api" | "manx", "v1", ..] | ["metrics"]) => {}
             _ => return Err(ApiError::not_found()),
         }
-        let caller = auth::caller(&self.invoker.parts.catalog, &head.headers)?;
-        let asking = Asking {
-            caller,
+        let mut asking = Asking {
+            caller: auth::caller(self.catalog(), &head.headers)?,
+            other: None,
             handler: peer.handler,
             method: &head.method,
             query: Query::new(head.uri.query()),
@@ -91,14 +122,24 @@ impl Api {
         };
         match segments {
             ["api", "v1", "namespaces", namespace, rest @ ..] => {
-                asking.must_own(&decode(namespace))?;
-                self.route_in_namespace(asking, rest).await
+                asking.enter(namespace)?;
+                match rest {
+                    ["actions", package] if head.uri.path().ends_with('/') => {
+                        Box::pin(self.route_folder(asking, &entity_name(package)?)).await
+                    }
+                    _ => self.route_in_namespace(asking, rest).await,
+                }
             }
             ["api", "v1", "namespaces"] => namespaces::list_own(&asking),
             ["manx", "v1", "namespaces"] => self.list_namespaces(&asking),
             ["manx", "v1", "namespaces", name] => {
                 Box::pin(self.create_namespace(&asking, &entity_name(name)?)).await
             }
+            ["manx", "v1", "namespaces", namespace, "keys", rest @ ..] => {
+                asking.enter(namespace)?;
+                Box::pin(self.route_keys(&asking, rest)).await
+            }
+            ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["metrics"] => {
                 asking.must_be(&Method::GET)?;
                 asking.must_be_operator()?;
@@ -114,32 +155,37 @@ impl Api {
         asking: Asking<'_>,
         path: &[&str],
     ) -> Result<Response, ApiError> {
+        let may_be_shared = matches!(
+            (asking.method, path),
+            (&Method::GET | &Method::POST, ["actions", _, _]) | (&Method::GET, ["packages", ..])
+        );
+        if !may_be_shared {
+            asking.must_own()?;
+        }
         match path {
-            ["actions", name] => {
-                let name = entity_name(name)?;
-                match *asking.method {
-                    Method::POST => self.invoke(asking, &name).await,
-                    Method::PUT => Box::pin(self.put_action(asking, &name)).await,
-                    Method::GET => Box::pin(self.get_action(&asking, &name)).await,
-                    Method::DELETE => Box::pin(self.delete_action(&asking, &name)).await,
-                    _ => Err(ApiError::wrong_method()),
-                }
+            ["actions", name] => self.route_action(asking, &entity_name(name)?).await,
+            ["actions", alarms::PACKAGE, feed @ ("alarm" | "interval" | "once")]
+                if asking.method == Method::POST
+                    && asking.other.as_deref() == Some(alarms::SYSTEM_NAMESPACE) =>
+            {
+                Box::pin(self.call_feed(asking, feed)).await
             }
-            ["actions"] => self.list_actions(&asking),
-            ["actions", package, ..] => Err(ApiError::new(
-                StatusCode::NOT_FOUND,
-                format!(
-                    "The package {:?} does not exist. This release has no packages.",
-                    entity_name(package)?
-                ),
-            )),
+            ["actions", package, name] => {
+                let name = format!("{}/{}", entity_name(package)?, entity_name(name)?);
+                self.route_action(asking, &name).await
+            }
+            ["actions"] => self.list_actions(&asking, self.catalog().actions(&asking.caller.name)),
             ["activations"] => Box::pin(self.list_activations(&asking)).await,
             ["activations", id, part @ ..] => {
                 Box::pin(self.get_activation(&asking, id, part)).await
             }
             ["limits"] => self.describe_limits(&asking),
-            // Clients list all four collections to show a namespace.
-            ["packages" | "triggers" | "rules"] => namespaces::list_nothing(&asking),
+            ["packages"] => self.list_packages(&asking),
+            ["packages", name] => Box::pin(self.route_package(asking, &entity_name(name)?)).await,
+            ["triggers"] => self.list_triggers(&asking),
+            ["triggers", name] => Box::pin(self.route_trigger(asking, &entity_name(name)?)).await,
+            ["rules"] => self.list_rules(&asking),
+            ["rules", name] => Box::pin(self.route_rule(asking, &entity_name(name)?)).await,
             _ => Err(ApiError::not_found()),
         }
     }
@@ -161,23 +207,30 @@ impl Api {
     }
 }
 
-struct Peer {
-    is_loopback: bool,
-    /// The function that is calling, if one is.
-    handler: Option<HandlerNumber>,
-}
+impl<'a> Asking<'a> {
+    fn enter(&mut self, segment: &'a str) -> Result<(), ApiError> {
+        let namespace = decode(segment);
+        if namespace != OWN_NAMESPACE && namespace != self.caller.name {
+            name::check(&namespace)?;
+            self.other = Some(namespace);
+        }
+        Ok(())
+    }
 
-impl Asking<'_> {
+    fn namespace(&self) -> &str {
+        self.other.as_deref().unwrap_or(&self.caller.name)
+    }
+
+    fn is_own(&self) -> bool {
+        self.other.is_none()
+    }
+
     fn must_be(&self, method: &Method) -> Result<(), ApiError> {
         if self.method == method { Ok(()) } else { Err(ApiError::wrong_method()) }
     }
 
-    fn must_own(&self, namespace: &str) -> Result<(), ApiError> {
-        if namespace == OWN_NAMESPACE || namespace == self.caller.name {
-            return Ok(());
-        }
-        name::check(namespace)?;
-        Err(ApiError::forbidden(namespace))
+    fn must_own(&self) -> Result<(), ApiError> {
+        self.other.as_deref().map_or(Ok(()), |other| Err(ApiError::forbidden(other)))
     }
 }
 

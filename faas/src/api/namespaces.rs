@@ -1,18 +1,21 @@
 //! Namespaces, their keys and their limits.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 use serde_json::json;
 
-use super::action_document::{CONCURRENCY, LOGS_MIB, MIN_MEMORY_MIB, TIMEOUT_MS};
-use super::error::ApiError;
-use super::message::{self, Response};
+use super::action_document::{CONCURRENCY, LOGS_MIB, MIN_MEMORY_MIB, TIMEOUT_MS, listed_kinds};
 use super::{Api, Asking};
-use crate::entity::action::{MAX_PAYLOAD_BYTES, MAX_SEQUENCE_ACTIONS};
+use crate::entity::action::{
+    MAX_PAYLOAD_BYTES, MAX_SEQUENCE_ACTIONS, NATIVE_KIND, NODE_KIND, PYTHON_KIND, SEQUENCE_KIND,
+};
 use crate::entity::name::OWN_NAMESPACE;
-use crate::entity::namespace::Namespace;
+use crate::entity::namespace::{Key, Namespace};
+use crate::http::error::ApiError;
+use crate::http::message::{self, Response};
 use crate::store::StoreError;
 
 const MAX_NAMESPACES: usize = 10_000;
@@ -23,32 +26,48 @@ struct NewNamespace<'a> {
     key: String,
 }
 
-pub(super) fn describe_api() -> Response {
-    message::ok(&json!({
-        "description": "Manx",
-        "api_paths": ["/api/v1"],
-        "api_version": "1.0.0",
-        "api_version_path": "v1",
-        "build": env!("CARGO_PKG_VERSION"),
-    }))
-}
-
 pub(super) fn list_own(asking: &Asking<'_>) -> Result<Response, ApiError> {
     asking.must_be(&Method::GET)?;
     Ok(message::ok(&[&asking.caller.name]))
 }
 
-pub(super) fn list_nothing(asking: &Asking<'_>) -> Result<Response, ApiError> {
-    asking.must_be(&Method::GET)?;
-    Ok(message::json(StatusCode::OK, "[]"))
-}
-
-/// What a list answers with `?count=true`.
-pub(super) fn count(collection: &str, count: u64) -> Response {
-    message::ok(&BTreeMap::from([(collection, count)]))
+/// OpenWhisk has no word for "unlimited".
+fn per_minute(limit: Option<NonZeroU32>) -> u32 {
+    limit.map_or(i32::MAX.unsigned_abs(), u32::from)
 }
 
 impl Api {
+    /// `wskdeploy` reads the runtimes here.
+    pub(super) fn describe_api(&self) -> Response {
+        let mut runtimes = BTreeMap::<_, Vec<_>>::new();
+        for kind in listed_kinds() {
+            let family = kind.split(':').next().unwrap_or_default().to_owned();
+            runtimes.entry(family).or_default().push(json!({
+                "kind": kind,
+                "default": ([PYTHON_KIND, NODE_KIND, NATIVE_KIND].contains(&kind.as_str())),
+                "deprecated": false,
+                "attached": true,
+                "requireMain": false,
+                "image": "",
+            }));
+        }
+        let limits = self.invoker.limits();
+        message::ok(&json!({
+            "description": "Manx",
+            "api_paths": ["/api/v1"],
+            "api_version": "1.0.0",
+            "api_version_path": "v1",
+            "build": env!("CARGO_PKG_VERSION"),
+            "runtimes": runtimes,
+            "limits": {
+                "actions_per_minute": per_minute(limits.invocations_per_minute),
+                "triggers_per_minute": per_minute(limits.fires_per_minute),
+                "concurrent_actions": limits.concurrent_invocations.unwrap_or(limits.max_in_flight),
+                "sequence_length": MAX_SEQUENCE_ACTIONS,
+            },
+        }))
+    }
+
     pub(super) fn list_namespaces(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
         asking.must_be(&Method::GET)?;
         asking.must_be_operator()?;
@@ -75,9 +94,10 @@ impl Api {
                 "The node is at its limit of {MAX_NAMESPACES} namespaces."
             )));
         }
-        let namespace = Namespace::with_new_key(name);
+        let (stored, key) = Key::generate(false);
+        let namespace = Namespace { name: name.to_owned(), keys: vec![stored] };
         match catalog.create_namespace(&namespace).await {
-            Ok(()) => Ok(message::ok(&NewNamespace { name, key: namespace.key() })),
+            Ok(()) => Ok(message::ok(&NewNamespace { name, key })),
             Err(StoreError::Conflict) => {
                 Err(ApiError::new(StatusCode::CONFLICT, "resource already exists"))
             }
@@ -87,15 +107,17 @@ impl Api {
 
     pub(super) fn describe_limits(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
         asking.must_be(&Method::GET)?;
-        let concurrent = self.limits.concurrent_invocations.unwrap_or(self.limits.max_in_flight);
-        // OpenWhisk has no word for "unlimited".
-        let most = i32::MAX.unsigned_abs();
+        let limits = self.invoker.limits();
+        let concurrent = limits.concurrent_invocations.unwrap_or(limits.max_in_flight);
         Ok(message::ok(&json!({
-            "invocationsPerMinute": self.limits.invocations_per_minute.map_or(most, u32::from),
+            "invocationsPerMinute": per_minute(limits.invocations_per_minute),
+            "firesPerMinute": per_minute(limits.fires_per_minute),
+            "allowedKinds": listed_kinds().into_iter().chain([SEQUENCE_KIND.into()]).collect::<Vec<_>>(),
+            "maxActionInstances": self.max_handlers_per_action,
             "concurrentInvocations": concurrent,
             "storeActivations": true,
             "minActionMemory": MIN_MEMORY_MIB,
-            "maxActionMemory": self.limits.max_action_memory_mib,
+            "maxActionMemory": limits.max_action_memory_mib,
             "minActionLogs": LOGS_MIB.start(),
             "maxActionLogs": LOGS_MIB.end(),
             "minActionTimeout": TIMEOUT_MS.start(),

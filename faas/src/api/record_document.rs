@@ -29,7 +29,7 @@ pub(super) fn write(into: &mut Vec<u8>, record: &Record<'_>, in_full: bool) {
     out.field(r#"{"activationId":""#, record.id.to_hex())
         .field(r#"","namespace":""#, record.namespace)
         .field(r#"","subject":""#, record.namespace)
-        .field(r#"","name":""#, record.name)
+        .field(r#"","name":""#, record.name.rsplit('/').next().unwrap_or_default())
         .field(r#"","version":""#, record.version);
     if let Some(cause) = record.cause {
         out.field(r#"","cause":""#, cause.to_hex());

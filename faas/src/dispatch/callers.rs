@@ -57,7 +57,7 @@ impl Default for CallKeys {
 
 impl CallKeys {
     /// The value of `MANX_CALLS`.
-    pub(super) fn variable(&self, namespace: &Arc<Namespace>) -> String {
+    pub(crate) fn variable(&self, namespace: &Arc<Namespace>) -> String {
         let Keys { by_name, namespaces } = &mut *self.keys.lock();
         let key = by_name
             .entry(namespace.name.clone())

@@ -59,6 +59,7 @@ impl Job {
 #[derive(Debug)]
 pub(super) enum Message {
     Call(Box<Job>),
+    Warm(Box<Job>),
     Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
     Rang(HandlerId),
     /// A handler printed or died.
@@ -163,13 +164,17 @@ impl Engine {
         for message in messages.drain(..) {
             match message {
                 Message::Call(job) => self.submit(job),
+                Message::Warm(job) => self.warm(*job),
                 Message::Calling(caller, namespace, answer) => {
                     _ = answer.send(self.lineage(caller, &namespace));
                 }
                 Message::Rang(id) => self.answer_bell(id),
                 Message::Stirred(id) => self.observe(id),
                 Message::Spawned(pool, started) => match *started {
-                    Ok(handler) => self.enlist(pool, handler),
+                    Ok(mut handler) => {
+                        self.pools.report_warm(pool, &mut handler);
+                        self.enlist(pool, handler);
+                    }
                     Err(error) => self.spawn_failed(pool, &error),
                 },
                 Message::Measured(reading) => self.apply_memory_reading(&reading),
@@ -198,16 +203,31 @@ impl Engine {
         })
     }
 
+    fn pool_for(&mut self, call: &Call) -> PoolId {
+        let pool = self.pools.for_call(call, &self.services, self.now);
+        if call.action.isolation == Isolation::Fresh {
+            self.policy.make_single_use(pool);
+        }
+        pool
+    }
+
+    fn warm(&mut self, job: Job) {
+        let pool = self.pool_for(&job.call);
+        if self.policy.warm(pool) {
+            self.pools.await_warm(pool, job);
+            self.housekeeping.note_activity();
+        } else {
+            job.answer(Outcome::new(Status::Success, crate::json::EMPTY));
+        }
+    }
+
     fn submit(&mut self, mut job: Box<Job>) {
         if job.call.context.cancellation.is_cancelled() {
             return job.refuse(Outcome::error(Status::InternalError, CANCELLED), self.now);
         }
         self.last_key += 1;
         job.key = CallId(self.last_key);
-        let pool = self.pools.for_call(&job.call, &self.services, self.now);
-        if job.call.action.isolation == Isolation::Fresh {
-            self.policy.make_single_use(pool);
-        }
+        let pool = self.pool_for(&job.call);
         let context = &job.call.context;
         self.policy.submit(
             pool,

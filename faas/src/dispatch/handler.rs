@@ -61,7 +61,7 @@ pub(super) struct Setup {
     pub(super) limits: Limits,
     pub(super) spin_us: u16,
     pub(super) number: HandlerNumber,
-    pub(super) api_address: SocketAddr,
+    pub(super) api_address: Option<SocketAddr>,
     pub(super) is_single_use: bool,
 }
 
@@ -98,7 +98,7 @@ impl Handler {
         let Setup { limits, spin_us, number, api_address, is_single_use } = setup;
         let (process, output, import) = template.instantiate().await?;
         let (ring, memory) = Ring::create(spin_us)?;
-        if let SocketAddr::V4(api) = api_address {
+        if let Some(SocketAddr::V4(api)) = api_address {
             ring.set_addresses(api, number.address());
         }
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
@@ -127,6 +127,10 @@ impl Handler {
         })
     }
 
+    pub(super) fn take_import(&mut self) -> Option<Import> {
+        self.import.take()
+    }
+
     pub(super) fn pid(&self) -> Pid {
         self.process.pid()
     }
@@ -150,7 +154,7 @@ impl Handler {
         }
         self.ring.post(
             job.call.id,
-            &job.call.payload,
+            [&job.call.payload, &job.call.variables],
             clock::epoch_ms() + u64::from(self.limits.timeout_ms),
             brief_stretches,
         );

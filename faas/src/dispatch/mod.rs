@@ -13,6 +13,7 @@ mod reply;
 mod ring;
 mod urgency;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,16 +23,18 @@ use bytes::Bytes;
 use manx_runtime::cores::CoreAllocator;
 use tokio::sync::{mpsc, oneshot};
 
-use self::callers::{CallKeys, HandlerNumber};
+use self::callers::HandlerNumber;
 use self::engine::{Engine, Message};
 use crate::config::Config;
-use crate::entity::action::Deployed;
 use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
 use crate::sandbox::Launcher;
-use crate::storage::Storage;
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
+
+/// The same as in native/ring.h.
+pub const MAX_VARIABLES_BYTES: usize = 16_384;
 
 /// Ends the calls that share it: waiting ones never start, and running ones are killed.
 #[derive(Clone, Debug, Default)]
@@ -75,8 +78,20 @@ pub struct Call {
     pub action: Arc<Deployed>,
     /// Checked JSON with no white space around it.
     pub payload: Bytes,
+    /// Variables for this call alone. Each is `NAME=value`, or `NAME` to unset it, and a zero byte.
+    /// Calls that share handlers must all name the same ones.
+    pub variables: Bytes,
     pub context: Context,
 }
+
+impl Call {
+    pub fn new(id: ActivationId, action: Arc<Deployed>, payload: Bytes, context: Context) -> Self {
+        Self { id, action, payload, variables: Bytes::new(), context }
+    }
+}
+
+/// The variables of the processes that will run a call, and later calls of its action.
+pub type Environment = Box<dyn Fn(&Call) -> BTreeMap<String, String> + Send>;
 
 /// What the engine is built from.
 pub struct Services {
@@ -84,9 +99,8 @@ pub struct Services {
     pub code: Arc<dyn CodeStore>,
     pub allocator: Arc<dyn CoreAllocator>,
     /// Where functions reach the API.
-    pub api_address: SocketAddr,
-    pub call_keys: Arc<CallKeys>,
-    pub storage: Arc<Storage>,
+    pub api_address: Option<SocketAddr>,
+    pub environment: Environment,
 }
 
 /// The dispatcher as an operator sees it.
@@ -109,15 +123,24 @@ impl Dispatcher {
 
     pub async fn run(&self, call: Call) -> Outcome {
         // Nested sequences can each add their own default parameters.
-        if call.payload.len() > ring::MAX_CALL_BYTES {
-            let (size, limit) = (call.payload.len(), ring::MAX_CALL_BYTES);
+        let (size, limit) = (call.payload.len() + call.variables.len(), ring::MAX_CALL_BYTES);
+        if size > limit {
             let message = format!(
                 "payload and default parameters larger than allowed: {size} > {limit} bytes."
             );
             return Outcome::error(Status::ApplicationError, &message);
         }
+        self.ask(Message::Call, call).await
+    }
+
+    /// Starts a handler for the call's action, and runs nothing. The outcome is the import's.
+    pub async fn warm(&self, call: Call) -> Outcome {
+        self.ask(Message::Warm, call).await
+    }
+
+    async fn ask(&self, message: fn(Box<engine::Job>) -> Message, call: Call) -> Outcome {
         let (answer, outcome) = oneshot::channel();
-        let _ = self.0.send(Message::Call(Box::new(engine::Job::new(call, answer))));
+        let _ = self.0.send(message(Box::new(engine::Job::new(call, answer))));
         outcome.await.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
     }
 

@@ -1,85 +1,77 @@
-//! A pool is the handlers of one action revision in one mode, and the template they come from.
+//! A pool is the handlers of one revision of an action, as one namespace runs it,
+//! and the template they come from.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::engine::{Engine, Message};
+use super::engine::{Engine, Job, Message};
 use super::handler::{Handler, Setup};
 use super::policy::PoolId;
 use super::{Call, Services, Snapshot};
 use crate::clock;
-use crate::entity::action::{Deployed, Isolation, Revision, Sharing};
+use crate::entity::action::Isolation;
 use crate::entity::activation::{Outcome, Status};
+use crate::entity::deployed::Deployed;
+use crate::entity::source::Instance;
 use crate::sandbox::{LaunchError, Template};
-use crate::storage;
 
 /// A failed import's log goes to every call that waited, unless it is longer than this.
 const MAX_REPEATED_LOG_BYTES: usize = 8192;
 /// Work that no call is waiting for is put off this long, so that a brief call's reply leaves first.
 pub(super) const AFTERWARDS: Duration = Duration::from_millis(1);
 
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-struct PoolKey {
-    revision: Revision,
-    mode: Sharing,
-}
-
-impl PoolKey {
-    fn of(deployed: &Deployed) -> Self {
-        Self { revision: deployed.revision, mode: deployed.sharing }
-    }
-}
-
 pub(super) struct Pool {
     pub(super) deployed: Arc<Deployed>,
     pub(super) template: Arc<Template>,
     pub(super) last_called: Duration,
+    /// Who waits for its first handler, with no call to run.
+    warming: Vec<Job>,
 }
 
 #[derive(Default)]
 pub(super) struct Pools {
-    ids: FxHashMap<PoolKey, PoolId>,
+    ids: FxHashMap<Instance, PoolId>,
     pub(super) by_id: FxHashMap<PoolId, Pool>,
     last_id: u64,
 }
 
 impl Pools {
     pub(super) fn for_call(&mut self, call: &Call, services: &Services, now: Duration) -> PoolId {
-        let id = *self.ids.entry(PoolKey::of(&call.action)).or_insert_with(|| {
+        let id = *self.ids.entry(call.action.instance()).or_insert_with(|| {
             self.last_id += 1;
             PoolId(self.last_id)
         });
         let pool = self.by_id.entry(id).or_insert_with(|| {
             let (launcher, code) = (Arc::clone(&services.launcher), Arc::clone(&services.code));
-            let env = environment(call, services);
+            let env = (services.environment)(call);
             let template = Template::new(launcher, code, Arc::clone(&call.action), env).into();
-            Pool { deployed: Arc::clone(&call.action), template, last_called: now }
+            Pool {
+                deployed: Arc::clone(&call.action),
+                template,
+                last_called: now,
+                warming: Vec::new(),
+            }
         });
         pool.last_called = now;
         id
     }
-}
 
-/// The variables that are the same for every call. The handler adds the rest.
-fn environment(call: &Call, services: &Services) -> BTreeMap<String, String> {
-    let action = &call.action.action;
-    let mut env = action.init_variables();
-    if let Some(url) = services.storage.variable_for(&call.context.namespace.name) {
-        env.entry(storage::URL_VARIABLE.into()).or_insert(url);
+    pub(super) fn await_warm(&mut self, id: PoolId, job: Job) {
+        self.by_id.get_mut(&id).expect("it was just asked for").warming.push(job);
     }
-    env.insert("MANX_CALLS".into(), services.call_keys.variable(&call.context.namespace));
-    let mut set = |name: &str, value| env.insert(format!("__OW_{name}"), value);
-    set("API_HOST", format!("http://{}", services.api_address));
-    set("NAMESPACE", call.context.namespace.name.clone());
-    set("ACTION_NAME", action.full_name().to_string());
-    set("ACTION_VERSION", action.version.clone());
-    if action.annotations.is_set("provide-api-key") {
-        set("API_KEY", call.context.namespace.key());
+
+    fn take_warming(&mut self, id: PoolId) -> Vec<Job> {
+        self.by_id.get_mut(&id).map(|pool| std::mem::take(&mut pool.warming)).unwrap_or_default()
     }
-    env
+
+    pub(super) fn report_warm(&mut self, id: PoolId, handler: &mut Handler) {
+        for job in self.take_warming(id) {
+            let logs = handler.take_import().map(|import| import.logs).unwrap_or_default();
+            job.answer(Outcome { logs, ..Outcome::new(Status::Success, crate::json::EMPTY) });
+        }
+    }
 }
 
 impl Engine {
@@ -128,6 +120,7 @@ impl Engine {
             (outcome.duration, outcome.init) = (import.duration, Some(import.duration));
             outcome.timed_out = *timed_out;
         }
+        self.pools.take_warming(id).into_iter().for_each(|job| job.answer(outcome.clone()));
         let is_log_short =
             outcome.logs.iter().map(String::len).sum::<usize>() <= MAX_REPEATED_LOG_BYTES;
         self.policy.withdraw(id, |call| {
@@ -145,7 +138,7 @@ impl Engine {
     pub(super) fn unload(&mut self, id: PoolId) -> bool {
         let is_gone = self.policy.unload(id);
         if let Some(pool) = is_gone.then(|| self.pools.by_id.remove(&id)).flatten() {
-            self.pools.ids.remove(&PoolKey::of(&pool.deployed));
+            self.pools.ids.remove(&pool.deployed.instance());
         }
         is_gone
     }

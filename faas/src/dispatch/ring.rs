@@ -50,6 +50,7 @@ struct Slot {
     long_stretches: AtomicU32,
     brief_stretches: AtomicU32,
     cpu: AtomicU32,
+    variables_length: AtomicU32,
 }
 
 #[repr(C)]
@@ -146,17 +147,22 @@ impl Ring {
     pub(super) fn post(
         &mut self,
         id: ActivationId,
-        payload: &[u8],
+        [payload, variables]: [&[u8]; 2],
         deadline_epoch_ms: u64,
         brief_stretches: u32,
     ) {
-        assert!(self.areas.len() < SLOTS && payload.len() <= AREA_BYTES);
+        assert!(self.areas.len() < SLOTS && payload.len() + variables.len() < AREA_BYTES);
         let area = self.used_areas.trailing_ones();
-        // SAFETY: the area lies within the mapping, and the payload fits it.
-        unsafe { self.area(area).copy_from_nonoverlapping(payload.as_ptr(), payload.len()) };
+        for (offset, bytes) in [(0, payload), (payload.len() + 1, variables)] {
+            // SAFETY: the area lies within the mapping, and both parts fit it.
+            unsafe {
+                self.area(area).add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+            };
+        }
         let slot = self.slot(self.areas.len());
         slot.area.store(area, Relaxed);
         slot.length.store(word(payload.len()), Relaxed);
+        slot.variables_length.store(word(variables.len()), Relaxed);
         slot.deadline_epoch_ms.store(deadline_epoch_ms, Relaxed);
         slot.blocked_ns.store(0, Relaxed);
         slot.blocks.store(0, Relaxed);
@@ -315,7 +321,7 @@ mod tests {
         let (mut posted, mut ended) = (0, 0);
         for _ in 0..2000 {
             if posted - ended < SLOTS {
-                ring.post(ActivationId { serial: 1, node: 1, salt: 1 }, b"{}", 0, 0);
+                ring.post(ActivationId { serial: 1, node: 1, salt: 1 }, [b"{}", b""], 0, 0);
                 posted += 1;
             }
             let mut noise =

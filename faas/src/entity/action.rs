@@ -1,10 +1,8 @@
-//! An action as it is stored, and a revision of it as it is run.
+//! An action as it is stored.
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io::Cursor;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -76,6 +74,30 @@ impl Runtime {
     pub fn default_main(self) -> &'static str {
         if self == Self::Native { "manx_main" } else { "main" }
     }
+}
+
+/// From a file's extension or, for a zip, from the entry point that is nearest its top.
+pub fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
+    let kinds = [
+        (Runtime::Python, "python:default"),
+        (Runtime::Node, "nodejs:default"),
+        (Runtime::Native, "native:default"),
+    ];
+    let zip = zip::ZipArchive::new(Cursor::new(bytes)).ok();
+    let depth = |runtime: Runtime| {
+        let files = zip.iter().flat_map(|zip| zip.file_names()).map(|file| file.split('/'));
+        let is_entry = |parts: &std::str::Split<'_, char>| {
+            parts.clone().next_back().is_some_and(|last| runtime.entry_points().contains(&last))
+        };
+        files.filter(is_entry).map(Iterator::count).min().unwrap_or(usize::MAX)
+    };
+    let is_script = [".js", ".mjs", ".cjs"].iter().any(|extension| name.ends_with(extension));
+    let rank = |&(runtime, _): &(Runtime, _)| match runtime {
+        Runtime::Node if is_script => 0,
+        Runtime::Native if bytes.starts_with(ELF_MAGIC) => 0,
+        _ => depth(runtime),
+    };
+    kinds.into_iter().min_by_key(rank).map_or(kinds[0].1, |(_, kind)| kind)
 }
 
 impl Program {
@@ -166,6 +188,7 @@ pub enum Isolation {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Action {
     pub namespace: String,
+    /// `package/action` for one in a package.
     pub name: String,
     pub version: String,
     pub publish: bool,
@@ -178,83 +201,14 @@ pub struct Action {
 
 impl Action {
     pub fn full_name(&self) -> FullName {
-        FullName { namespace: self.namespace.clone(), name: self.name.clone() }
+        FullName::new(&self.namespace, &self.name)
     }
 
-    /// The environment variables that its `init` parameters define.
-    pub fn init_variables(&self) -> BTreeMap<String, String> {
-        let text = |raw: &str| serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned());
-        let parameters = self.parameters.iter().filter(|pair| pair.init);
-        parameters.map(|pair| (pair.key.clone(), text(pair.value.get()))).collect()
+    pub fn package(&self) -> Option<&str> {
+        self.name.split_once('/').map(|(package, _)| package)
     }
 }
 
 /// Orders the writes to a store. No two writes share one, whatever their keys.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Revision(pub i64);
-
-/// One revision of an action, with what every invocation needs worked out once.
-#[derive(Debug)]
-pub struct Deployed {
-    pub action: Action,
-    pub revision: Revision,
-    pub sharing: Sharing,
-    pub isolation: Isolation,
-    /// Its results depend on its parameters alone, and it has no other effect.
-    pub is_pure: bool,
-    /// The annotations that all of its records have, as the items of a JSON array.
-    pub record_annotations: String,
-    /// Default parameters, as the members of a JSON object.
-    defaults: String,
-    /// Parameters that a caller may not set.
-    final_keys: HashSet<String>,
-    superseded: AtomicBool,
-}
-
-impl Deployed {
-    pub fn new(action: Action, revision: Revision) -> Self {
-        let passed = || action.parameters.iter().filter(|pair| !pair.init);
-        let members =
-            passed().map(|pair| format!("{}:{}", crate::json::quote(&pair.key), pair.value));
-        let is_final = action.annotations.is_set("final");
-        let fixed = passed().filter(|pair| is_final && pair.value.get() != "null");
-        Self {
-            revision,
-            sharing: action.annotations.get(SHARING_ANNOTATION).unwrap_or_default(),
-            isolation: action.annotations.get(ISOLATION_ANNOTATION).unwrap_or_default(),
-            is_pure: action.annotations.is_true(PURE_ANNOTATION),
-            record_annotations: super::activation::fixed_annotations(&action),
-            defaults: members.collect::<Vec<_>>().join(","),
-            final_keys: fixed.map(|pair| pair.key.clone()).collect(),
-            superseded: AtomicBool::new(false),
-            action,
-        }
-    }
-
-    pub fn is_final(&self, key: &str) -> bool {
-        !self.final_keys.is_empty() && self.final_keys.contains(key)
-    }
-
-    pub fn defaults_bytes(&self) -> usize {
-        self.defaults.len()
-    }
-
-    /// Puts the defaults in front of an object's own members. Parsers keep the last of a repeated
-    /// key, so the caller's values win without the payload being parsed.
-    pub fn with_defaults(&self, payload: Bytes) -> Bytes {
-        let Some(rest) = payload.strip_prefix(b"{").filter(|_| !self.defaults.is_empty()) else {
-            return payload;
-        };
-        let separator: &[u8] = if rest.trim_ascii_start() == b"}" { b"" } else { b"," };
-        [b"{", self.defaults.as_bytes(), separator, rest].concat().into()
-    }
-
-    /// The action has been updated or deleted since this revision.
-    pub fn is_superseded(&self) -> bool {
-        self.superseded.load(Ordering::Relaxed)
-    }
-
-    pub fn supersede(&self) {
-        self.superseded.store(true, Ordering::Relaxed);
-    }
-}

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::action::{Action, Deployed};
+use super::source::Source;
 use crate::{clock, json};
 
 /// 32 hexadecimal digits: the serial number, then the node, then a random part.
@@ -152,8 +152,8 @@ impl Outcome {
 #[derive(Clone, Debug)]
 pub struct Activation {
     pub id: ActivationId,
-    pub of: Arc<Deployed>,
-    /// The sequence that this is a step of.
+    pub of: Arc<Source>,
+    /// The sequence or conductor that this is a step of.
     pub cause: Option<ActivationId>,
     pub outcome: Outcome,
 }
@@ -167,13 +167,13 @@ impl Activation {
 
     /// `logs` is this activation's log as a JSON array.
     pub fn record<'a>(&'a self, logs: &'a str) -> Record<'a> {
-        let action = &self.of.action;
+        let Source { namespace, name, version, annotations, .. } = &*self.of;
         Record {
             id: self.id,
-            namespace: &action.namespace,
-            name: &action.name,
-            version: &action.version,
-            annotations: &self.of.record_annotations,
+            namespace,
+            name,
+            version,
+            annotations,
             cause: self.cause,
             status: self.outcome.status,
             start_epoch_ms: self.outcome.start_epoch_ms,
@@ -204,17 +204,6 @@ pub struct Record<'a> {
     pub timed_out: bool,
     pub result: &'a [u8],
     pub logs: &'a str,
-}
-
-/// The annotations that every record of this revision has, as the items of a JSON array.
-pub(super) fn fixed_annotations(action: &Action) -> String {
-    use super::pairs::Pair;
-    let pairs = [
-        Pair::new("path", &format!("{}/{}", action.namespace, action.name)),
-        Pair::new("kind", &action.exec.kind()),
-        Pair::new("limits", &action.limits),
-    ];
-    pairs.map(|pair| serde_json::to_string(&pair).expect("pairs are JSON")).join(",")
 }
 
 #[cfg(test)]

@@ -1,7 +1,13 @@
-//! The things that users create and read: names, actions, namespaces and activation records.
+//! What the node stores and shows, and what it derives from that to run.
 
 pub mod action;
 pub mod activation;
+pub mod deployed;
+pub mod header;
 pub mod name;
 pub mod namespace;
+pub mod package;
 pub mod pairs;
+pub mod schedule;
+pub mod source;
+pub mod trigger;

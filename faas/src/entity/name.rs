@@ -18,7 +18,7 @@ pub enum NameError {
          a space."
     )]
     Illegal(String),
-    #[error("{0:?} is not an action's name. Write NAME or /NAMESPACE/NAME.")]
+    #[error("{0:?} is not an entity's name. Write [/NAMESPACE/][PACKAGE/]NAME.")]
     Malformed(String),
 }
 
@@ -33,25 +33,45 @@ pub fn check(name: &str) -> Result<(), NameError> {
     if is_legal { Ok(()) } else { Err(NameError::Illegal(name.to_owned())) }
 }
 
-/// An action's name with its namespace, written `/namespace/name`.
-#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+/// An entity's name with its namespace, written `/namespace/name` or `/namespace/package/action`.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct FullName {
     pub namespace: String,
     pub name: String,
 }
 
 impl FullName {
-    /// Reads a name in a request body, on behalf of the namespace `caller`.
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    /// Reads a name in a request body, on behalf of the namespace `caller`. In `a/b`, `a` is a
+    /// package unless it names that namespace.
     pub fn resolve(text: &str, caller: &str) -> Result<Self, NameError> {
-        let (namespace, name) = match text.strip_prefix('/').unwrap_or(text).split_once('/') {
-            Some(parts) => parts,
-            None if text.starts_with('/') => return Err(NameError::Malformed(text.to_owned())),
-            None => (caller, text),
+        let is_rooted = text.starts_with('/');
+        let path = text.strip_prefix('/').unwrap_or(text);
+        path.split('/').try_for_each(check)?;
+        let (namespace, name) = match (path.split_once('/'), path.matches('/').count()) {
+            (None, _) if !is_rooted => (caller, path),
+            (Some((first, _)), 1) if !is_rooted && first != caller && first != OWN_NAMESPACE => {
+                (caller, path)
+            }
+            (Some(parts), 1 | 2) => parts,
+            _ => return Err(NameError::Malformed(text.to_owned())),
         };
-        check(namespace)?;
-        name.split('/').try_for_each(check)?;
-        let namespace = if namespace == OWN_NAMESPACE { caller } else { namespace };
-        Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
+        Ok(Self::new(if namespace == OWN_NAMESPACE { caller } else { namespace }, name))
+    }
+
+    /// Without the first slash.
+    pub fn path(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    /// As OpenWhisk's documents divide it: the namespace with any package, and the rest.
+    pub fn path_and_leaf(&self) -> (String, String) {
+        let path = self.path();
+        let (folder, leaf) = path.rsplit_once('/').expect("a path has a namespace");
+        (folder.to_owned(), leaf.to_owned())
     }
 }
 
@@ -83,6 +103,9 @@ mod tests {
             assert_eq!(resolve(text).unwrap(), "/me/f");
         }
         assert_eq!(resolve("/you/f").unwrap(), "/you/f");
-        assert!(resolve("/f").is_err());
+        for text in ["p/f", "/_/p/f", "me/p/f"] {
+            assert_eq!(resolve(text).unwrap(), "/me/p/f");
+        }
+        assert!(resolve("/f").is_err() && resolve("/a/b/c/d").is_err());
     }
 }

@@ -1,8 +1,13 @@
 //! Parameters and annotations: keys with JSON values, which are kept as they were written.
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
+
+use crate::json;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Pair {
@@ -68,6 +73,20 @@ impl Pairs {
         let keys: std::collections::HashSet<_> = keys.iter().collect();
         self.0.retain(|pair| !keys.contains(&pair.key));
         self
+    }
+
+    /// The environment variables that the `init` parameters define.
+    pub fn init_variables(&self) -> BTreeMap<String, String> {
+        let text = |raw: &str| serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned());
+        let parameters = self.iter().filter(|pair| pair.init);
+        parameters.map(|pair| (pair.key.clone(), text(pair.value.get()))).collect()
+    }
+
+    /// As a JSON object, without the `init` parameters.
+    pub fn to_payload(&self) -> Bytes {
+        let passed = self.iter().filter(|pair| !pair.init);
+        let members = passed.map(|pair| format!("{}:{}", json::quote(&pair.key), pair.value));
+        format!("{{{}}}", Vec::from_iter(members).join(",")).into()
     }
 
     pub fn size_bytes(&self) -> usize {

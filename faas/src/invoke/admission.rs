@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +11,9 @@ use rustc_hash::FxHashMap;
 
 use super::Request;
 use crate::config::Limits;
-use crate::entity::action::{MIB, Revision};
+use crate::entity::action::MIB;
 use crate::entity::namespace::Namespace;
+use crate::entity::source::Instance;
 
 const RATE_WINDOW: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -20,6 +22,8 @@ const DRAIN_POLL: Duration = Duration::from_millis(10);
 pub enum Refusal {
     #[error("Too many requests in the last minute (count: {}, allowed: {allowed}).", allowed + 1)]
     Rate { allowed: u32 },
+    #[error("Too many firings in the last minute (count: {}, allowed: {allowed}).", allowed + 1)]
+    Firings { allowed: u32 },
     #[error("Too many concurrent requests in flight (count: {}, allowed: {allowed}).", allowed + 1)]
     Concurrency { allowed: usize },
     #[error("System is overloaded, try again later: the node is at its {0}.")]
@@ -38,6 +42,7 @@ impl Refusal {
     pub(super) fn label(self) -> &'static str {
         match self {
             Self::Rate { .. } => "invocations_per_minute",
+            Self::Firings { .. } => "fires_per_minute",
             Self::Concurrency { .. } => "concurrent_invocations",
             Self::Overloaded(limit) => limit,
             Self::RecordsBacklogged => "records_backlog",
@@ -48,25 +53,31 @@ impl Refusal {
 }
 
 #[derive(Debug, Default)]
+struct Window {
+    start: Duration,
+    count: u32,
+}
+
+#[derive(Debug, Default)]
 struct Tenant {
     in_flight: usize,
-    window_start: Duration,
-    in_window: u32,
+    invocations: Window,
+    firings: Window,
 }
 
 #[derive(Debug, Default)]
 struct Ledger {
+    limits: Limits,
     in_flight: usize,
     bytes: usize,
-    by_action: FxHashMap<Revision, usize>,
-    /// Kept only while a namespace limit is set.
+    by_action: FxHashMap<Instance, usize>,
+    /// Invocations are counted here only while a namespace limit is set.
     by_namespace: HashMap<String, Tenant>,
     is_closed: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Admission {
-    limits: Limits,
     ledger: Arc<Mutex<Ledger>>,
 }
 
@@ -75,19 +86,37 @@ pub(super) struct Admission {
 pub(super) struct Permit {
     ledger: Arc<Mutex<Ledger>>,
     bytes: usize,
-    action: Revision,
+    action: Instance,
     namespace: Option<Arc<Namespace>>,
 }
 
 impl Admission {
     pub(super) fn new(limits: Limits) -> Self {
-        Self { limits, ledger: Arc::default() }
+        Self { ledger: Arc::new(Mutex::new(Ledger { limits, ..Ledger::default() })) }
+    }
+
+    pub(super) fn limits(&self) -> Limits {
+        self.ledger.lock().limits.clone()
+    }
+
+    pub(super) fn set_limits(&self, limits: Limits) {
+        self.ledger.lock().limits = limits;
+    }
+
+    pub(super) fn max_queue_time(&self) -> Duration {
+        Duration::from_secs(self.ledger.lock().limits.max_queue_seconds.get().into())
+    }
+
+    pub(super) fn count_firing(&self, namespace: &Namespace, now: Duration) -> Result<(), Refusal> {
+        let Ledger { limits, by_namespace, .. } = &mut *self.ledger.lock();
+        let firings = &mut by_namespace.entry(namespace.name.clone()).or_default().firings;
+        firings.count(limits.fires_per_minute, now).map_err(|allowed| Refusal::Firings { allowed })
     }
 
     pub(super) fn admit(&self, request: &Request, now: Duration) -> Result<Permit, Refusal> {
-        let limits = &self.limits;
-        let mut ledger = self.ledger.lock();
-        let of_action = ledger.by_action.get(&request.action.revision).copied().unwrap_or(0);
+        let ledger = &mut *self.ledger.lock();
+        let limits = &ledger.limits;
+        let of_action = ledger.by_action.get(&request.action.instance()).copied().unwrap_or(0);
         if ledger.is_closed {
             return Err(Refusal::Stopping);
         } else if request.lineage.is_some_and(|lineage| lineage.depth > limits.max_call_depth) {
@@ -108,7 +137,7 @@ impl Admission {
                 .or_default()
                 .admit(limits, now)?;
         }
-        Ok(self.enter(&mut ledger, request, is_limited))
+        Ok(self.enter(ledger, request, is_limited))
     }
 
     /// For an invocation that an earlier server accepted, and that therefore cannot be refused.
@@ -132,7 +161,7 @@ impl Admission {
 
     fn enter(&self, ledger: &mut Ledger, request: &Request, is_limited: bool) -> Permit {
         let bytes = request.payload.len() + request.action.defaults_bytes();
-        let action = request.action.revision;
+        let action = request.action.instance();
         ledger.in_flight += 1;
         ledger.bytes += bytes;
         *ledger.by_action.entry(action).or_default() += 1;
@@ -141,23 +170,29 @@ impl Admission {
     }
 }
 
+impl Window {
+    fn count(&mut self, limit: Option<NonZeroU32>, now: Duration) -> Result<(), u32> {
+        if self.count == 0 || now >= self.start + RATE_WINDOW {
+            *self = Self { start: now, count: 0 };
+        }
+        if let Some(allowed) = limit.filter(|limit| self.count >= limit.get()) {
+            return Err(allowed.get());
+        }
+        self.count = self.count.saturating_add(1);
+        Ok(())
+    }
+}
+
 impl Tenant {
     fn admit(&mut self, limits: &Limits, now: Duration) -> Result<(), Refusal> {
-        if self.in_window == 0 || now >= self.window_start + RATE_WINDOW {
-            (self.window_start, self.in_window) = (now, 0);
-        }
         if let Some(allowed) =
             limits.concurrent_invocations.filter(|limit| self.in_flight >= limit.get())
         {
             return Err(Refusal::Concurrency { allowed: allowed.get() });
         }
-        if let Some(allowed) =
-            limits.invocations_per_minute.filter(|limit| self.in_window >= limit.get())
-        {
-            return Err(Refusal::Rate { allowed: allowed.get() });
-        }
+        let counted = self.invocations.count(limits.invocations_per_minute, now);
+        counted.map_err(|allowed| Refusal::Rate { allowed })?;
         self.in_flight += 1;
-        self.in_window += 1;
         Ok(())
     }
 }

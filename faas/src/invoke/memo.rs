@@ -7,18 +7,19 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::entity::action::{Deployed, Revision};
+use crate::entity::deployed::Deployed;
+use crate::entity::source::Instance;
 
 /// What an entry takes besides its result.
 const ENTRY_BYTES: usize = 192;
 
-/// With the revision in it, a changed action finds none of its old results.
+/// With the instance in it, a changed action finds none of its old results.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(super) struct Key(Revision, [u8; 32]);
+pub(super) struct Key(Instance, [u8; 32]);
 
 impl Key {
     pub(super) fn of(action: &Deployed, payload: &[u8]) -> Self {
-        Self(action.revision, Sha256::digest(payload).into())
+        Self(action.instance(), Sha256::digest(payload).into())
     }
 }
 

@@ -1,8 +1,12 @@
 //! An invocation from admission to its record.
 
 mod admission;
+mod alarms;
+mod conductor;
+mod firing;
 mod memo;
 mod recovery;
+mod request;
 mod sequence;
 
 use std::pin::Pin;
@@ -14,12 +18,13 @@ use bytes::Bytes;
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
 use self::memo::Memo;
+pub use self::request::{PayloadError, Request};
 use crate::clock;
-use crate::config::Config;
-use crate::dispatch::{Call, Cancellation, Context, Dispatcher, Lineage};
-use crate::entity::action::{Deployed, Exec, MIB};
+use crate::config::{Config, Limits};
+use crate::dispatch::{Call, Cancellation, Context, Dispatcher};
+use crate::entity::action::{Exec, MIB};
 use crate::entity::activation::{Activation, ActivationId, IdSource, Outcome, Status};
-use crate::entity::namespace::Namespace;
+use crate::entity::deployed::Deployed;
 use crate::metrics::Metrics;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
@@ -34,16 +39,6 @@ pub enum InvokeError {
     Refused(#[from] Refusal),
     #[error(transparent)]
     Store(#[from] StoreError),
-}
-
-#[derive(Debug)]
-pub struct Request {
-    pub namespace: Arc<Namespace>,
-    pub action: Arc<Deployed>,
-    /// A checked JSON object with no white space around it.
-    pub payload: Bytes,
-    /// Set when a function waits for this.
-    pub lineage: Option<Lineage>,
 }
 
 #[derive(Debug)]
@@ -67,7 +62,6 @@ pub struct Invoker {
     pub parts: Parts,
     pub memo: Memo,
     admission: Admission,
-    max_queue_time: Duration,
     stopping: Cancellation,
 }
 
@@ -99,7 +93,6 @@ impl Invoker {
             parts,
             memo: Memo::new(config.functions.memo_mib.saturating_mul(MIB)),
             admission: Admission::new(config.limits.clone()),
-            max_queue_time: Duration::from_secs(config.limits.max_queue_seconds.get().into()),
             stopping: Cancellation::default(),
         })
     }
@@ -112,7 +105,7 @@ impl Invoker {
         show: impl FnOnce(&Activation) -> T,
     ) -> Result<Answer<T>, InvokeError> {
         let permit = self.admit(&request)?;
-        let (id, of) = (self.parts.ids.next(), Arc::clone(&request.action));
+        let (id, of) = (self.parts.ids.next(), Arc::clone(&request.action.source));
         let mut running = self.start(id, request, permit, None);
         let work = running.work.as_mut().expect("it was just started");
         if let Ok((activation, permit)) = tokio::time::timeout(patience, work).await {
@@ -141,7 +134,7 @@ impl Invoker {
             invoker
                 .parts
                 .records
-                .accept(Accepted { id, of: Arc::clone(&request.action), restart })
+                .accept(Accepted { id, of: Arc::clone(&request.action.source), restart })
                 .await?;
             drop(invoker.start(id, request, permit, Some(mark)));
             Ok(id)
@@ -158,6 +151,14 @@ impl Invoker {
         self.admission.close();
         self.parts.dispatcher.cancel(&self.stopping);
         self.admission.emptied().await;
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.admission.limits()
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        self.admission.set_limits(limits);
     }
 
     pub fn in_flight(&self) -> usize {
@@ -188,7 +189,7 @@ impl Invoker {
             deadline: request
                 .lineage
                 .and_then(|lineage| lineage.deadline)
-                .unwrap_or_else(|| clock::monotonic() + self.max_queue_time),
+                .unwrap_or_else(|| clock::monotonic() + self.admission.max_queue_time()),
             cancellation: self.stopping.clone(),
             start_mark: mark.clone(),
         };
@@ -201,7 +202,7 @@ impl Invoker {
         Running { invoker: Arc::clone(self), work: Some(Box::pin(work)), receipt }
     }
 
-    /// `steps` counts the actions that the outermost sequence has run.
+    /// `steps` counts the actions that the outermost sequence or conductor has run.
     async fn run(
         &self,
         id: ActivationId,
@@ -210,20 +211,30 @@ impl Invoker {
         context: Context,
         steps: &mut sequence::Steps,
     ) -> Activation {
-        let (cause, payload) = (context.parent, of.with_defaults(payload));
-        let outcome = match &of.action.exec {
-            Exec::Program(_) => {
-                self.run_program(Call { id, action: Arc::clone(&of), payload, context }).await
+        let (cause, source) = (context.parent, Arc::clone(&of.source));
+        let payload = of.with_defaults(payload);
+        let outcome = match (&of.action.exec, &of.conducting) {
+            (Exec::Program(_), None) => self.run_program(Call::new(id, of, payload, context)).await,
+            (Exec::Program(_), Some(own_runs)) => {
+                let context = Context { parent: Some(id), ..context };
+                Box::pin(self.conduct(&of, own_runs, payload, context, steps)).await
             }
-            Exec::Sequence(components) => {
+            (Exec::Sequence(components), _) => {
                 let context = Context { parent: Some(id), ..context };
                 Box::pin(self.run_sequence(components, payload, context, steps)).await
             }
         };
-        Activation { id, of, cause, outcome }
+        Activation { id, of: source, cause, outcome }
     }
 
-    async fn run_program(&self, call: Call) -> Outcome {
+    async fn run_program(&self, mut call: Call) -> Outcome {
+        if call.action.needs_key {
+            let catalog = &self.parts.catalog;
+            match Box::pin(catalog.with_function_key(&call.context.namespace.name)).await {
+                Ok(namespace) => call.context.namespace = namespace,
+                Err(error) => return Outcome::error(Status::InternalError, &error.to_string()),
+            }
+        }
         let key = call
             .action
             .is_pure

@@ -20,7 +20,10 @@ impl Invoker {
                 Some((self.parts.marks.reclaim(slot, id.serial)?, payload))
             });
             let catalog = &self.parts.catalog;
-            match (restart, catalog.namespace(&namespace).zip(catalog.action(&namespace, &name))) {
+            let foreign = name.strip_prefix('/').and_then(|path| path.split_once('/'));
+            let (owner, name) = foreign.unwrap_or((&namespace, &name));
+            let action = catalog.resolve_in(&namespace, owner, name).ok();
+            match (restart, catalog.namespace(&namespace).zip(action)) {
                 (None, _) => abandoned.push((id, INTERRUPTED)),
                 (_, None) => abandoned.push((id, REMOVED)),
                 (Some((mark, payload)), Some((namespace, action))) => {

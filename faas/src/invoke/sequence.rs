@@ -1,14 +1,18 @@
 //! Sequences: each step's result is the next step's payload.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::Invoker;
+use super::conductor::Score;
 use crate::dispatch::Context;
 use crate::entity::action::{Exec, MAX_SEQUENCE_ACTIONS};
-use crate::entity::activation::{Outcome, Status};
+use crate::entity::activation::{Activation, Outcome, Status};
+use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::json;
-use crate::store::catalog::Catalog;
+use crate::store::catalog::{Catalog, Unresolved};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SequenceError {
@@ -23,6 +27,8 @@ pub enum SequenceError {
     Cyclic,
     #[error("Sequence component does not exist: {0}.")]
     Missing(FullName),
+    #[error("The supplied authentication is not authorized to access '{0}'.")]
+    Forbidden(FullName),
 }
 
 /// What a sequence has used of its length. A component can change after a sequence is checked, so
@@ -31,22 +37,41 @@ pub enum SequenceError {
 pub(super) struct Steps {
     programs: usize,
     depth: usize,
+    pub(super) score: Score,
 }
 
 impl Steps {
     fn enter(&mut self, exec: &Exec) -> Result<(), SequenceError> {
         self.programs += usize::from(matches!(exec, Exec::Program(_)));
-        self.depth += 1;
-        if self.programs.max(self.depth) > MAX_SEQUENCE_ACTIONS {
-            Err(SequenceError::TooLong)
-        } else {
-            Ok(())
+        if self.programs > MAX_SEQUENCE_ACTIONS {
+            return Err(SequenceError::TooLong);
         }
+        self.descend()
     }
 
-    fn leave(&mut self) {
+    pub(super) fn descend(&mut self) -> Result<(), SequenceError> {
+        if self.depth == MAX_SEQUENCE_ACTIONS {
+            return Err(SequenceError::TooLong);
+        }
+        self.depth += 1;
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self) {
         self.depth -= 1;
     }
+
+    /// A sequence in a conductor, and a conductor in a sequence, count their own length.
+    pub(super) fn afresh(&self) -> Self {
+        Self { depth: self.depth, ..Self::default() }
+    }
+}
+
+fn find(catalog: &Catalog, caller: &str, name: &FullName) -> Result<Arc<Deployed>, SequenceError> {
+    catalog.resolve(caller, name).map_err(|error| match error {
+        Unresolved::Forbidden(_) => SequenceError::Forbidden(name.clone()),
+        _ => SequenceError::Missing(name.clone()),
+    })
 }
 
 pub fn check_sequence(
@@ -70,10 +95,13 @@ fn check_components(
         if component == sequence {
             return Err(SequenceError::Cyclic);
         }
-        let found = catalog.action(&component.namespace, &component.name);
-        let found = found.ok_or_else(|| SequenceError::Missing(component.clone()))?;
-        steps.enter(&found.action.exec)?;
-        if let Exec::Sequence(nested) = &found.action.exec {
+        let action = &find(catalog, &sequence.namespace, component)?.action;
+        // A binding gives it another name.
+        if action.full_name() == *sequence {
+            return Err(SequenceError::Cyclic);
+        }
+        steps.enter(&action.exec)?;
+        if let Exec::Sequence(nested) = &action.exec {
             check_components(catalog, sequence, nested, steps)?;
         }
         steps.leave();
@@ -82,7 +110,6 @@ fn check_components(
 }
 
 impl Invoker {
-    /// As in OpenWhisk, the log lists the steps' activation ids and the duration is their sum.
     /// Every step keeps the sequence's deadline, and so its place in line.
     pub(super) async fn run_sequence(
         &self,
@@ -91,32 +118,36 @@ impl Invoker {
         context: Context,
         steps: &mut Steps,
     ) -> Outcome {
-        let mut outcome = Outcome::new(Status::Success, payload);
+        let mut whole = Outcome::new(Status::Success, payload);
         for component in components {
-            let found = self.parts.catalog.action(&component.namespace, &component.name);
-            let found = found.ok_or_else(|| SequenceError::Missing(component.clone()));
-            let action =
-                match found.and_then(|action| steps.enter(&action.action.exec).map(|()| action)) {
-                    Ok(action) => action,
-                    Err(error) => {
-                        let result = json::error_object(&error.to_string());
-                        return Outcome { status: Status::ApplicationError, result, ..outcome };
-                    }
-                };
-            let input = outcome.result.clone();
-            let step = self.run(self.parts.ids.next(), action, input, context.clone(), steps).await;
+            let found = find(&self.parts.catalog, &context.namespace.name, component);
+            let action = match found.and_then(|it| steps.enter(&it.action.exec).map(|()| it)) {
+                Ok(action) => action,
+                Err(error) => {
+                    let result = json::error_object(&error.to_string());
+                    return Outcome { status: Status::ApplicationError, result, ..whole };
+                }
+            };
+            let (id, input) = (self.parts.ids.next(), whole.result.clone());
+            let own = if action.conducting.is_some() { &mut steps.afresh() } else { &mut *steps };
+            let step = self.run(id, action, input, context.clone(), own).await;
             steps.leave();
-            outcome.logs.push(step.id.to_string());
-            (outcome.status, outcome.result) = (step.outcome.status, step.outcome.result.clone());
-            outcome.duration += step.outcome.duration;
-            outcome.times.queued += step.outcome.times.queued;
-            outcome.times.running += step.outcome.times.running;
-            outcome.times.blocked += step.outcome.times.blocked;
-            self.parts.records.add(step, None);
-            if outcome.status != Status::Success {
+            self.add_step(&mut whole, step);
+            if whole.status != Status::Success {
                 break;
             }
         }
-        outcome
+        whole
+    }
+
+    /// As in OpenWhisk, the log lists the steps' activation ids and the duration is their sum.
+    pub(super) fn add_step(&self, whole: &mut Outcome, step: Activation) {
+        whole.logs.push(step.id.to_string());
+        (whole.status, whole.result) = (step.outcome.status, step.outcome.result.clone());
+        whole.duration += step.outcome.duration;
+        whole.times.queued += step.outcome.times.queued;
+        whole.times.running += step.outcome.times.running;
+        whole.times.blocked += step.outcome.times.blocked;
+        self.parts.records.add(step, None);
     }
 }

@@ -112,6 +112,12 @@ pub struct Log {
 /// `2026-01-01T00:00:00.000000Z stdout: `
 const PREFIX_BYTES: usize = 36;
 
+/// A log line's stream, and its text without the prefix.
+pub fn split_line(line: &str) -> (usize, &str) {
+    let (prefix, text) = line.split_at_checked(PREFIX_BYTES).unwrap_or(("", line));
+    (usize::from(prefix.contains(STREAM_NAMES[1])), text)
+}
+
 impl Log {
     pub fn new(limit_bytes: usize) -> Self {
         Self { limit_bytes, used_bytes: 0, lines: Vec::new(), unfinished: Default::default() }

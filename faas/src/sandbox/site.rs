@@ -75,7 +75,11 @@ impl Site {
         if Self::try_cell(&site, &root).await.is_err() {
             Self::find_what_works(&mut site, &root).await?;
         }
-        config.file.iter().for_each(|file| site.warn_if_exposed(file));
+        config
+            .file
+            .iter()
+            .chain(&config.server.tls_key)
+            .for_each(|file| site.warn_if_exposed(file));
         Ok((site, root))
     }
 
@@ -97,6 +101,7 @@ impl Site {
         let secrets: Vec<_> = [data_dir.to_owned(), CONFIG_FOLDER.into()]
             .into_iter()
             .chain(config.file.clone())
+            .chain(config.server.tls_key.clone())
             .chain(settings.hidden.clone())
             .collect();
         let layout =

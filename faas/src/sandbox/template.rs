@@ -21,7 +21,8 @@ use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
 use super::runtimes::SDK_FOLDER;
 use super::{LaunchError, Process, archive, memory_message, process, procfs, timeout_message};
-use crate::entity::action::{Deployed, Exec, Isolation, Program, Runtime, Sharing};
+use crate::entity::action::{Exec, Isolation, Program, Runtime, Sharing};
+use crate::entity::deployed::Deployed;
 use crate::store::CodeStore;
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -172,8 +173,8 @@ impl Template {
     }
 
     fn spec(&self) -> Spec {
-        let action = &self.deployed.action;
-        let user = self.launcher.site.user_of(&action.full_name().to_string());
+        let Deployed { action, source, .. } = &*self.deployed;
+        let user = self.launcher.site.user_of(&format!("/{}/{}", source.namespace, source.name));
         Spec { user, memory_bytes: action.limits.memory_bytes(), is_fresh: self.is_fresh() }
     }
 
@@ -185,7 +186,7 @@ impl Template {
         // A package may read an `init` parameter as it is imported.
         let may_use_base = runtime == Runtime::Python
             && !self.is_executed()
-            && self.deployed.action.init_variables().is_empty();
+            && self.deployed.action.parameters.init_variables().is_empty();
         let unpack = move || {
             let entry_point = runtime.entry_points()[0];
             let code = Code::create(&site, owner, |folder| match is_zip {

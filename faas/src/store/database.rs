@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
+use rusqlite::functions::{Context, FunctionFlags};
+use sha2::{Digest, Sha256};
 
 use super::StoreError;
 
@@ -43,10 +45,19 @@ fn prepare(connection: &mut Connection, steps: &[&str], format: usize) -> rusqli
     if steps.is_empty() {
         return Ok(());
     }
+    let sha256 = |call: &Context<'_>| Ok(hex::encode(Sha256::digest(call.get::<String>(0)?)));
+    connection.create_scalar_function("sha256", 1, FunctionFlags::SQLITE_UTF8, sha256)?;
     let transaction = connection.transaction()?;
     steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
     transaction.pragma_update(None, "user_version", format)?;
-    transaction.commit()
+    transaction.commit()?;
+    if steps.len() < format {
+        // What a migration removed, such as a secret, must not linger in free pages.
+        if let Err(error) = connection.execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);") {
+            tracing::warn!("cannot compact a migrated database: {error}");
+        }
+    }
+    Ok(())
 }
 
 /// Runs `work` on a thread that may block. It finishes even if the caller stops waiting.

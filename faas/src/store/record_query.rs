@@ -37,7 +37,7 @@ pub struct Filter {
 pub struct RecordReader(Arc<Mutex<Connection>>);
 
 impl RecordReader {
-    pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
+    pub(crate) fn open(path: &Path) -> Result<Self, StoreError> {
         Ok(Self(Arc::new(Mutex::new(database::open(path, &MIGRATIONS)?))))
     }
 

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use super::records::{Accepted, Write};
 use super::{StoreError, database};
 use crate::config::Records as Retention;
-use crate::entity::action::{Deployed, Revision};
 use crate::entity::activation::{Activation, ActivationId};
+use crate::entity::source::{Instance, Source};
 use crate::{clock, json};
 
 /// What all records of one version of an action share is stored once, as their source.
@@ -54,7 +54,7 @@ pub struct Unfinished {
 pub(super) struct RecordTable {
     connection: Connection,
     retention: Retention,
-    sources: FxHashMap<Revision, i64>,
+    sources: FxHashMap<Instance, i64>,
     count: u64,
 }
 
@@ -139,23 +139,19 @@ impl RecordTable {
 
 fn source_id(
     transaction: &Transaction<'_>,
-    known: &mut FxHashMap<Revision, i64>,
-    of: &Deployed,
+    known: &mut FxHashMap<Instance, i64>,
+    of: &Source,
 ) -> rusqlite::Result<i64> {
-    if let Some(&id) = known.get(&of.revision) {
+    if let Some(&id) = known.get(&of.instance) {
         return Ok(id);
     }
-    let action = &of.action;
     let id = transaction
         .prepare_cached(
             "INSERT INTO sources (namespace, name, version, annotations) VALUES (?, ?, ?, ?)
              ON CONFLICT DO UPDATE SET version = version RETURNING id",
         )?
-        .query_row(
-            [&action.namespace, &action.name, &action.version, &of.record_annotations],
-            |row| row.get(0),
-        )?;
-    known.insert(of.revision, id);
+        .query_row([&of.namespace, &of.name, &of.version, &of.annotations], |row| row.get(0))?;
+    known.insert(of.instance, id);
     Ok(id)
 }
 

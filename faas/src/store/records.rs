@@ -15,8 +15,9 @@ use super::record_table::RecordTable;
 pub use super::record_table::Unfinished;
 use super::start_marks::StartMark;
 use crate::config;
-use crate::entity::action::{Deployed, MIB};
+use crate::entity::action::MIB;
 use crate::entity::activation::{Activation, ActivationId};
+use crate::entity::source::Source;
 
 /// A batch this large is written without waiting for its window to close.
 const EAGER_BYTES: usize = 4 * MIB;
@@ -31,7 +32,7 @@ pub type Observer = Box<dyn Fn(&Activation) + Send>;
 #[derive(Debug)]
 pub struct Accepted {
     pub id: ActivationId,
-    pub of: Arc<Deployed>,
+    pub of: Arc<Source>,
     /// Its start mark's slot and its payload, unless it is already running.
     pub restart: Option<(u32, Bytes)>,
 }

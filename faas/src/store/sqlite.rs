@@ -13,7 +13,9 @@ use super::database::{self, blocking};
 use super::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
 use crate::entity::action::{CodeDigest, Revision};
 
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [TABLES, HASHED_KEYS];
+
+const TABLES: &str = "
     CREATE TABLE revision (latest INTEGER NOT NULL);
     INSERT INTO revision VALUES (0);
     CREATE TABLE entities (
@@ -22,7 +24,22 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE INDEX entities_by_code ON entities (code);
     CREATE TABLE code (digest TEXT PRIMARY KEY, content BLOB NOT NULL);
     CREATE TABLE unused_code (digest TEXT PRIMARY KEY, since_epoch_s INTEGER NOT NULL);
-"];
+";
+
+/// A namespace gets a list of keys, and only the first namespace's secret stays readable. This
+/// format also has packages, triggers and rules.
+const HASHED_KEYS: &str = "
+    UPDATE entities
+    SET key = 'v2' || substr(key, 3), value = CAST(json_object(
+        'name', old ->> 'name',
+        'keys', json_array(json_object('id', old ->> 'uuid', 'secret', json(iif(
+            old ->> 'name' = 'guest',
+            json_object('clear', old ->> 'secret'),
+            json_object('sha256', sha256(old ->> 'secret'))))))
+    ) AS BLOB)
+    FROM (SELECT key AS old_key, CAST(value AS TEXT) AS old FROM entities)
+    WHERE key = old_key AND key GLOB 'v1/namespaces/*';
+";
 
 /// Calls that were accepted just before an update may still need the old code.
 const UNUSED_CODE_GRACE_S: i64 = 600;

@@ -2,6 +2,7 @@
 
 pub mod output;
 mod target;
+mod trust;
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Method, Request};
+use ureq::tls::TlsConfig;
 
 pub use self::target::Target;
 
@@ -27,8 +29,8 @@ pub fn escape(text: &str) -> String {
 #[derive(Debug)]
 pub struct Client {
     agent: ureq::Agent,
-    url: String,
-    authorization: String,
+    pub url: String,
+    key: String,
 }
 
 #[derive(Debug)]
@@ -61,10 +63,15 @@ impl Reply {
 }
 
 impl Client {
-    fn new(url: String, key: &str) -> Self {
+    fn new(url: String, key: &str, tls: Option<TlsConfig>) -> Self {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let config = config.tls_config(tls.unwrap_or_default());
         let agent = config.timeout_global(Some(TIMEOUT)).build().into();
-        Self { agent, url, authorization: format!("Basic {}", BASE64_STANDARD.encode(key)) }
+        Self { agent, url, key: key.to_owned() }
+    }
+
+    pub fn key_id(&self) -> &str {
+        self.key.split(':').next().unwrap_or_default()
     }
 
     pub fn get(&self, path: &str) -> Result<Reply> {
@@ -76,12 +83,17 @@ impl Client {
         let request = Request::builder()
             .method(method)
             .uri(format!("{}{path}", self.url))
-            .header("authorization", &self.authorization)
+            .header("authorization", format!("Basic {}", BASE64_STANDARD.encode(&self.key)))
             .header("content-type", "application/json")
             .body(body)
             .with_context(|| format!("{} is not a valid address", self.url))?;
-        let unreachable =
-            |error| anyhow!("cannot reach {}: {error}. Is `manx serve` running?", self.url);
+        let unreachable = |error: ureq::Error| {
+            let advice = match error.to_string().contains("certificate") {
+                true => "Name the certificate's authority with --cacert",
+                false => "Is `manx serve` running?",
+            };
+            anyhow!("cannot reach {}: {error}. {advice}", self.url)
+        };
         let mut response = self.agent.run(request).map_err(unreachable)?;
         let activation_id = response.headers().get("x-openwhisk-activation-id");
         Ok(Reply {

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
-use manx_faas::config::{DEFAULT_ADDRESS, default_data_dir};
+use anyhow::{Context, Result};
+use manx_faas::config::{DEFAULT_ADDRESS, find_data_dir};
 use manx_faas::data_dir::{AUTH_FILE, URL_FILE};
 
 use super::Client;
+use super::trust::Trust;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -28,6 +29,8 @@ pub struct Target {
     /// Take the address and the key from this server's data folder
     #[arg(long, global = true, env = "MANX_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    trust: Trust,
 }
 
 #[derive(Debug, Default)]
@@ -38,7 +41,7 @@ struct Found {
 
 impl Target {
     pub fn connect(&self) -> Result<Client> {
-        let data_dir = self.data_dir.clone().unwrap_or_else(default_data_dir);
+        let data_dir = self.data_dir.clone().unwrap_or_else(find_data_dir);
         let local = from_data_dir(&data_dir);
         // The two sources are never mixed, so that one server's key is not sent to another.
         let prefers_wsk = env::var_os("WSK_CONFIG_FILE").is_some() || local.host.is_none();
@@ -53,11 +56,9 @@ impl Target {
         })?;
         let host =
             self.apihost.clone().or(found.host).unwrap_or_else(|| DEFAULT_ADDRESS.to_owned());
-        if host.starts_with("https://") {
-            bail!("cannot reach {host}: this command speaks plain HTTP only");
-        }
-        let host = host.trim_start_matches("http://").trim_end_matches('/');
-        Ok(Client::new(format!("http://{host}"), key.trim()))
+        let tls = host.starts_with("https://").then(|| self.trust.config()).transpose()?;
+        let scheme = if host.contains("://") { "" } else { "http://" };
+        Ok(Client::new(format!("{scheme}{}", host.trim_end_matches('/')), key.trim(), tls))
     }
 }
 

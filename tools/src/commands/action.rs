@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, bail};
 use manx_faas::entity::name::OWN_NAMESPACE;
-use serde::Deserialize;
+use manx_faas::entity::package::NO_PACKAGE;
 use ureq::http::Method;
 
 use super::Paging;
 use super::action_input::{Definition, Parameters};
+use super::entity::{Collection, Listed, split};
 use crate::client::{Client, Target, escape, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -31,6 +32,9 @@ pub enum Command {
         /// Print only its code; a zip is printed in base64
         #[arg(long, conflicts_with = "json")]
         code: bool,
+        /// Print only its address as a web action
+        #[arg(long, conflicts_with_all = ["code", "json"])]
+        url: bool,
         /// Print only JSON
         #[arg(long)]
         json: bool,
@@ -38,7 +42,12 @@ pub enum Command {
     /// Delete an action
     Delete { name: String },
     /// List actions, most recently changed first
-    List(Paging),
+    List {
+        /// Only this package's
+        package: Option<String>,
+        #[command(flatten)]
+        paging: Paging,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -57,72 +66,48 @@ pub struct Invocation {
     parameters: Parameters,
 }
 
-#[derive(Deserialize)]
-struct Action {
-    namespace: String,
-    name: String,
-    version: String,
-    exec: Exec,
-}
-
-#[derive(Deserialize)]
-struct Exec {
-    #[serde(default)]
-    kind: String,
-    code: Option<String>,
-}
-
 pub fn run(command: Command, target: &Target) -> Result<()> {
-    let client = target.connect()?;
+    let actions = Collection { client: target.connect()?, noun: "action" };
     match command {
-        Command::Create { name, definition } => put(&client, &name, &definition, false),
-        Command::Update { name, definition } => put(&client, &name, &definition, true),
-        Command::Invoke(invocation) => invoke(&client, &invocation),
-        Command::Get { name, code, json } => {
-            let reply = client.get(&format!("{}?code={code}", path(&name)));
+        Command::Create { name, definition } => actions.put(&name, &definition.body()?, false),
+        Command::Update { name, definition } => actions.put(&name, &definition.body()?, true),
+        Command::Invoke(invocation) => invoke(&actions, &invocation),
+        Command::Get { name, code, url, json } => {
+            let reply = actions.client.get(&format!("{}?code={code}", actions.path(&name)));
             let reply = reply.with_context(|| format!("cannot get action {name}"))?;
             if code {
-                let code = reply.parse::<Action>()?.exec.code.context("a sequence has no code")?;
+                let code = reply.parse::<Listed>()?.exec.code.context("a sequence has no code")?;
                 return output::line(code.strip_suffix('\n').unwrap_or(&code));
+            }
+            if url {
+                return output::line(web_url(&actions.client, &name)?);
             }
             if !json {
                 output::line(format_args!("ok: got action {name}"))?;
             }
             output::json(&reply.body)
         }
-        Command::Delete { name } => {
-            let reply = client.send(Method::DELETE, &path(&name), "")?;
-            reply.checked().with_context(|| format!("cannot delete action {name}"))?;
-            output::line(format_args!("ok: deleted action {name}"))
+        Command::Delete { name } => actions.delete(&name, ""),
+        Command::List { package, paging } => {
+            let folder = package.map(|name| format!("{}/", name.trim_end_matches('/')));
+            actions.list(&folder.unwrap_or_default(), &paging, |action| &action.exec.kind)
         }
-        Command::List(paging) => list(&client, &paging),
     }
 }
 
-/// Takes `name` or `/namespace/name`.
-fn path(name: &str) -> String {
-    let qualified = name.strip_prefix('/').and_then(|rest| rest.split_once('/'));
-    let (namespace, name) = qualified.unwrap_or((OWN_NAMESPACE, name));
-    let segments: Vec<_> = name.split('/').map(escape).collect();
-    format!("/api/v1/namespaces/{}/actions/{}", escape(namespace), segments.join("/"))
+fn web_url(client: &Client, name: &str) -> Result<String> {
+    let (named, rest) = split(name);
+    let own = client.get("/api/v1/namespaces")?.parse::<Vec<String>>()?.concat();
+    let (package, action) = rest.split_once('/').unwrap_or((NO_PACKAGE, rest));
+    let parts = [if named == OWN_NAMESPACE { &own } else { named }, package, action];
+    Ok(format!("{}/api/v1/web/{}", client.url, parts.map(escape).join("/")))
 }
 
-fn put(client: &Client, name: &str, definition: &Definition, overwrite: bool) -> Result<()> {
-    let verb = if overwrite { "update" } else { "create" };
-    let reply = client.send(
-        Method::PUT,
-        &format!("{}?overwrite={overwrite}", path(name)),
-        &definition.body()?,
-    )?;
-    reply.checked().with_context(|| format!("cannot {verb} action {name}"))?;
-    output::line(format_args!("ok: {verb}d action {name}"))
-}
-
-fn invoke(client: &Client, invocation: &Invocation) -> Result<()> {
+fn invoke(actions: &Collection, invocation: &Invocation) -> Result<()> {
     let Invocation { name, result, json, .. } = invocation;
     let waits = invocation.blocking || *result;
-    let path = format!("{}?blocking={waits}&result={result}", path(name));
-    let reply = client.send(Method::POST, &path, &invocation.parameters.payload()?)?;
+    let path = format!("{}?blocking={waits}&result={result}", actions.path(name));
+    let reply = actions.client.send(Method::POST, &path, &invocation.parameters.payload()?)?;
     let Some(id) = &reply.activation_id else {
         return reply.checked().map(drop).with_context(|| format!("cannot invoke action {name}"));
     };
@@ -140,16 +125,4 @@ fn invoke(client: &Client, invocation: &Invocation) -> Result<()> {
         bail!("{name} failed; see `manx activation logs {id}`");
     }
     Ok(())
-}
-
-fn list(client: &Client, paging: &Paging) -> Result<()> {
-    let reply = client.get(&format!("/api/v1/namespaces/_/actions?{}", paging.query()))?;
-    if paging.json {
-        return output::json(&reply.body);
-    }
-    output::line("actions")?;
-    reply.parse::<Vec<Action>>()?.iter().try_for_each(|action| {
-        let name = format!("/{}/{}", action.namespace, action.name);
-        output::line(format_args!("{name:<56} {:<8} {}", action.version, action.exec.kind))
-    })
 }

@@ -1,4 +1,4 @@
-//! Turns `wsk`-style flags and files into the bodies of action requests.
+//! Turns `wsk`-style flags and files into the bodies of requests.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use manx_faas::entity::action::{ELF_MAGIC, Runtime, SEQUENCE_KIND};
+use manx_faas::entity::action::{ELF_MAGIC, SEQUENCE_KIND, guess_kind};
 use manx_faas::entity::pairs::Pair;
 use manx_faas::json;
 use serde::Serialize;
@@ -30,6 +30,26 @@ pub struct Parameters {
 }
 
 #[derive(Debug, clap::Args)]
+pub struct Annotations {
+    /// An annotation
+    #[arg(long = "annotation", short, num_args = 2, value_names = ["KEY", "VALUE"])]
+    #[arg(allow_hyphen_values = true)]
+    annotations: Vec<String>,
+    /// A file that holds annotations as a JSON object
+    #[arg(long, short = 'A', value_name = "FILE")]
+    annotation_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Web {
+    #[value(alias = "yes")]
+    True,
+    Raw,
+    #[value(alias = "no")]
+    False,
+}
+
+#[derive(Debug, clap::Args)]
 pub struct Definition {
     /// A Python or JavaScript file, a shared library, a zip or a folder; with --sequence, a list like a,b,c
     #[arg(value_name = "CODE")]
@@ -45,13 +65,14 @@ pub struct Definition {
     main: Option<String>,
     #[command(flatten)]
     parameters: Parameters,
-    /// An annotation
-    #[arg(long = "annotation", short, num_args = 2, value_names = ["KEY", "VALUE"])]
-    #[arg(allow_hyphen_values = true)]
-    annotations: Vec<String>,
-    /// A file that holds annotations as a JSON object
-    #[arg(long, short = 'A', value_name = "FILE")]
-    annotation_file: Option<PathBuf>,
+    #[command(flatten)]
+    annotations: Annotations,
+    /// Export it as a web action, with final parameters; raw leaves requests unparsed
+    #[arg(long, value_name = "HOW")]
+    web: Option<Web>,
+    /// Have the web action ask for this secret, or with `true` for a namespace's key
+    #[arg(long, value_name = "SECRET")]
+    web_secure: Option<String>,
     /// An annotation to remove
     #[arg(long = "del-annotation", value_name = "KEY")]
     del_annotations: Vec<String>,
@@ -95,26 +116,48 @@ impl Parameters {
         Ok(serde_json::to_string(&self.values()?)?)
     }
 
+    /// Parameters are replaced as a whole, so an update that names none must not send any.
+    pub(super) fn pairs(&self) -> Result<Option<Vec<Pair>>> {
+        let has_any = self.param_file.is_some() || !self.params.is_empty();
+        has_any.then(|| self.values().map(pairs)).transpose()
+    }
+
     fn values(&self) -> Result<Values> {
         gather(self.param_file.as_deref(), &self.params)
     }
 }
 
+impl Annotations {
+    pub(super) fn pairs(&self) -> Result<Vec<Pair>> {
+        gather(self.annotation_file.as_deref(), &self.annotations).map(pairs)
+    }
+}
+
+fn pairs(values: Values) -> Vec<Pair> {
+    values.into_iter().map(|(key, value)| Pair { key, value, init: false }).collect()
+}
+
 impl Definition {
-    pub(super) fn body(&self) -> Result<String> {
-        let pairs = |values: Values| {
-            values.into_iter().map(|(key, value)| Pair { key, value, init: false }).collect()
-        };
-        // Parameters are replaced as a whole, so an update that names none must not send any.
-        let has_parameters =
-            self.parameters.param_file.is_some() || !self.parameters.params.is_empty();
-        Ok(serde_json::to_string(&Put {
+    pub(super) fn body(&self) -> Result<impl Serialize> {
+        Ok(Put {
             exec: self.code.as_deref().map(|code| self.exec(code)).transpose()?,
-            parameters: has_parameters.then(|| self.parameters.values().map(pairs)).transpose()?,
-            annotations: pairs(gather(self.annotation_file.as_deref(), &self.annotations)?),
+            parameters: self.parameters.pairs()?,
+            annotations: [self.web_annotations(), self.annotations.pairs()?].concat(),
             del_annotations: &self.del_annotations,
             limits: self.limits,
-        })?)
+        })
+    }
+
+    fn web_annotations(&self) -> Vec<Pair> {
+        let flags = self.web.into_iter().flat_map(|web| {
+            let is_web = web != Web::False;
+            [("web-export", is_web), ("raw-http", web == Web::Raw), ("final", is_web)]
+        });
+        let guard = self.web_secure.as_ref().map(|secret| match secret.parse::<bool>() {
+            Ok(flag) => Pair::new("require-whisk-auth", &flag),
+            Err(_) => Pair::new("require-whisk-auth", secret),
+        });
+        flags.map(|(key, value)| Pair::new(key, &value)).chain(guard).collect()
     }
 
     fn exec<'a>(&'a self, code: &'a str) -> Result<Exec<'a>> {
@@ -122,7 +165,7 @@ impl Definition {
             let components = Some(code.split(',').map(str::trim).collect());
             return Ok(Exec { kind: SEQUENCE_KIND, components, ..Exec::default() });
         }
-        let bytes = read_bytes(Path::new(code)).with_context(|| format!("cannot read {code}"))?;
+        let bytes = read_code(Path::new(code))?;
         let guess = guess_kind(code, &bytes);
         Ok(Exec {
             kind: self.kind.as_deref().unwrap_or(guess),
@@ -157,38 +200,18 @@ fn utf8(bytes: Vec<u8>) -> Result<String> {
     }
 }
 
-fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    if path.is_dir() { zip_folder(path) } else { Ok(fs::read(path)?) }
+/// A folder is zipped.
+pub(super) fn read_code(path: &Path) -> Result<Vec<u8>> {
+    let read = if path.is_dir() { zip_folder(path) } else { fs::read(path).map_err(Into::into) };
+    read.with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub(super) fn is_binary(name: &str, bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(ELF_MAGIC) || name.ends_with(".zip")
 }
 
 fn encode(name: &str, bytes: Vec<u8>) -> Result<String> {
-    let is_binary =
-        bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(ELF_MAGIC) || name.ends_with(".zip");
-    if is_binary { Ok(BASE64_STANDARD.encode(bytes)) } else { utf8(bytes) }
-}
-
-/// From a file's extension or, for a zip, from the entry point that is nearest its top.
-fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
-    let kinds = [
-        (Runtime::Python, "python:default"),
-        (Runtime::Node, "nodejs:default"),
-        (Runtime::Native, "native:default"),
-    ];
-    let zip = zip::ZipArchive::new(Cursor::new(bytes)).ok();
-    let depth = |runtime: Runtime| {
-        let files = zip.iter().flat_map(|zip| zip.file_names()).map(|file| file.split('/'));
-        let is_entry = |parts: &std::str::Split<'_, char>| {
-            parts.clone().next_back().is_some_and(|last| runtime.entry_points().contains(&last))
-        };
-        files.filter(is_entry).map(Iterator::count).min().unwrap_or(usize::MAX)
-    };
-    let is_script = [".js", ".mjs", ".cjs"].iter().any(|extension| name.ends_with(extension));
-    let rank = |&(runtime, _): &(Runtime, _)| match runtime {
-        Runtime::Node if is_script => 0,
-        Runtime::Native if bytes.starts_with(ELF_MAGIC) => 0,
-        _ => depth(runtime),
-    };
-    kinds.into_iter().min_by_key(rank).map_or(kinds[0].1, |(_, kind)| kind)
+    if is_binary(name, &bytes) { Ok(BASE64_STANDARD.encode(bytes)) } else { utf8(bytes) }
 }
 
 /// Links are followed, as `zip -r` follows them.

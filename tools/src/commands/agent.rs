@@ -1,15 +1,19 @@
 //! `manx agent` and `manx restore`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use manx_faas::config::Config;
-use manx_runtime::agent::{self, Agent, Loader, system_socket};
+use manx_runtime::agent::protocol::Request;
+use manx_runtime::agent::{self, Agent, Client, Loader, system_socket};
 use manx_runtime::journal::{self, Journal, Restored};
+use manx_runtime::supervisor;
 use nix::sys::signal::{SigSet, Signal};
 
-use super::{start_logging, tables};
+use super::tables;
 use crate::client::output;
+use crate::logging;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -31,6 +35,8 @@ pub struct Options {
     /// Take the cores and cgroups from DIR/sys
     #[arg(long, value_name = "DIR", default_value = "/", value_parser = super::folder)]
     sysroot: PathBuf,
+    #[command(flatten)]
+    log: logging::Flags,
 }
 
 #[derive(Debug, clap::Args)]
@@ -52,14 +58,14 @@ pub fn loader(file: Option<PathBuf>) -> Loader {
 }
 
 pub fn run(options: Options) -> anyhow::Result<()> {
-    let reload = loader(options.config);
-    let config = reload().map_err(anyhow::Error::msg)?;
+    let whole = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    let (config, reload) = (whole.of_agent(), loader(options.config));
     if options.dry_run {
         let rehearsal = agent::rehearse(config, &options.sysroot)?;
         return output::either(options.json, &rehearsal, || tables::rehearsal(&rehearsal));
     }
 
-    start_logging();
+    options.log.start(whole.log);
     // Blocked before any thread starts, so that all of them inherit it.
     let signals: SigSet =
         [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM].into_iter().collect();
@@ -75,12 +81,27 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         is_embedded: false,
     })?;
     tracing::info!("the agent is listening on {}", socket.display());
+    supervisor::say_ready();
+    if let Some(interval) = supervisor::heartbeat_interval() {
+        std::thread::spawn(move || beat(&socket, interval));
+    }
     while signals.wait() == Ok(Signal::SIGHUP) {
         agent.reload();
     }
+    supervisor::say_stopping();
     agent.stop()?;
     tracing::info!("stopped, with every setting put back");
     Ok(())
+}
+
+/// Feeds systemd's watchdog for as long as the agent answers.
+fn beat(socket: &Path, interval: Duration) {
+    loop {
+        if Client::connect(socket).and_then(|mut agent| agent.ask(Request::Status)).is_ok() {
+            supervisor::say_alive();
+        }
+        std::thread::sleep(interval);
+    }
 }
 
 pub fn restore(options: &RestoreOptions) -> anyhow::Result<()> {

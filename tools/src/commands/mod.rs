@@ -4,24 +4,32 @@ pub mod action;
 mod action_input;
 pub mod activation;
 pub mod agent;
+pub mod backup;
 pub mod batch;
+pub mod config;
 pub mod doctor;
+mod entity;
+pub mod key;
+pub mod manual;
 pub mod namespace;
+pub mod package;
+pub mod proxy;
+pub mod rule;
 pub mod serve;
 pub mod status;
 mod tables;
 pub mod top;
+pub mod trigger;
 
-use std::io;
 use std::path::PathBuf;
 
-fn start_logging() {
-    // With the default, a closed standard error would be reported to standard error, and panic.
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+use manx_faas::storage::{RedisUrl, UrlError};
+
+const SYSTEM_CONFIG: &str = "/etc/manx/manx.toml";
+
+/// Not parsed by clap, whose errors would print the password.
+fn redis_url(flag: Option<&str>) -> Result<Option<RedisUrl>, UrlError> {
+    flag.filter(|url| !url.is_empty()).map(str::parse).transpose()
 }
 
 /// Made absolute, because a journal outlives the working directory.

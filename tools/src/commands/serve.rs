@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
-use manx_faas::node::NodeError;
+use manx_faas::node::{self, Host, Machine, NodeError};
 use manx_runtime::agent::{self, Agent, AgentError, Client, SOCKET_FILE, Tenant, system_socket};
 use manx_runtime::journal::{Journal, JournalError};
 
 use super::agent::loader;
+use crate::logging;
 
 const TENANT_NAME: &str = "functions";
 
@@ -29,7 +30,6 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
     /// The Redis that keeps functions' data, as redis://… or unix://… [default: a private one]
-    // Not parsed by clap, whose errors would print the password.
     #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
     redis: Option<String>,
     /// Listen beyond loopback even if functions cannot be sandboxed
@@ -41,31 +41,58 @@ pub struct Options {
     /// Have the embedded agent take the cores and cgroups from DIR/sys
     #[arg(long, value_name = "DIR", default_value = "/", value_parser = super::folder)]
     sysroot: PathBuf,
+    /// Serve HTTPS with this PEM certificate, followed by its chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    log: logging::Flags,
 }
 
-fn resolve(address: &str) -> Result<SocketAddr, String> {
+pub(super) fn resolve(address: &str) -> Result<SocketAddr, String> {
     let problem = |cause: &dyn ToString| format!("{}; write HOST:PORT", cause.to_string());
     let found = address.to_socket_addrs().map_err(|error| problem(&error))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| problem(&"no such host"))
 }
 
+impl Options {
+    /// The file's settings, with the flags applied.
+    fn configuration(&self) -> anyhow::Result<Config> {
+        let mut config = self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+        let server = &mut config.server;
+        server.listen = self.listen.unwrap_or(server.listen);
+        server.data_dir = self.data_dir.as_ref().unwrap_or(&server.data_dir).clone();
+        server.node_name = self.node_name.as_ref().unwrap_or(&server.node_name).clone();
+        server.tls_certificate = self.tls_cert.clone().or(server.tls_certificate.take());
+        server.tls_key = self.tls_key.clone().or(server.tls_key.take());
+        config.functions.python = self.python.clone().unwrap_or(config.functions.python);
+        config.storage.redis = super::redis_url(self.redis.as_deref())?.or(config.storage.redis);
+        config.sandbox.allow_unsandboxed |= self.allow_unsandboxed;
+        config.sandbox.check().map_err(anyhow::Error::msg)?;
+        Ok(config)
+    }
+}
+
 pub fn run(options: Options) -> anyhow::Result<()> {
-    let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    config.server.listen = options.listen.unwrap_or(config.server.listen);
-    config.server.data_dir = options.data_dir.unwrap_or(config.server.data_dir);
-    config.server.node_name = options.node_name.unwrap_or(config.server.node_name);
-    config.functions.python = options.python.unwrap_or(config.functions.python);
-    let redis = options.redis.filter(|url| !url.is_empty()).map(|url| url.parse()).transpose()?;
-    config.storage.redis = redis.or(config.storage.redis);
-    config.sandbox.allow_unsandboxed |= options.allow_unsandboxed;
-    config.sandbox.check().map_err(anyhow::Error::msg)?;
-    super::start_logging();
+    let config = options.configuration()?;
+    options.log.start(config.log);
 
     let data_dir = DataDir::open(&config.server.data_dir)?;
-    let (agent, sockets) = find_agent(&config, options.config, options.sysroot, &data_dir)?;
+    let (file, sysroot) = (options.config.clone(), options.sysroot.clone());
+    let (agent, sockets) = find_agent(&config, file, sysroot.clone(), &data_dir)?;
+    let reread = &|| {
+        let config = options.configuration().map_err(|error| error.to_string())?;
+        agent.iter().for_each(Agent::reload);
+        Ok(config)
+    };
+    let machine = Machine::new(sockets.clone(), sysroot);
     let served = Tenant::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
         .map_err(NodeError::from)
-        .and_then(|tenant| manx_faas::node::serve_in(config, &data_dir, Arc::new(tenant)));
+        .and_then(|tenant| {
+            node::serve_on(config, &data_dir, Host { allocator: Arc::new(tenant), machine, reread })
+        });
     let stopped = agent.map_or(Ok(()), Agent::stop);
     served?;
     Ok(stopped?)

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{anyhow, bail};
-use manx_faas::config::default_data_dir;
+use manx_faas::config::find_data_dir;
 use manx_runtime::agent::protocol::{Reply, Request, Status};
 use manx_runtime::agent::{Client, SOCKET_FILE, system_socket};
 
@@ -43,7 +43,7 @@ pub struct ReportOptions {
 
 impl Address {
     pub fn connect(&self) -> anyhow::Result<Client> {
-        let embedded = self.data_dir.clone().unwrap_or_else(default_data_dir).join(SOCKET_FILE);
+        let embedded = self.data_dir.clone().unwrap_or_else(find_data_dir).join(SOCKET_FILE);
         let sockets = self
             .socket
             .clone()

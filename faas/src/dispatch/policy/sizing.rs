@@ -25,6 +25,14 @@ impl Policy {
         }
     }
 
+    /// Gives a pool with no handler its first, if there is room. True if one is starting.
+    pub fn warm(&mut self, id: PoolId) -> bool {
+        if self.pools.entry(id).or_default().size() == 0 && self.make_room(id) {
+            self.spawn(id);
+        }
+        self.pools[&id].starting > 0
+    }
+
     pub fn spawn_failed(&mut self, pool: PoolId) {
         self.end_spawn(pool);
         let (now, pool) = (self.now, self.pool_mut(pool));

@@ -7,49 +7,54 @@ use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 
 use super::message::{self, Response};
 use crate::entity::name::NameError;
-use crate::invoke::{InvokeError, Refusal, SequenceError};
+use crate::invoke::{InvokeError, PayloadError, Refusal, SequenceError};
 use crate::json;
 use crate::sandbox::archive::ArchiveError;
 use crate::store::StoreError;
+use crate::store::catalog::Unresolved;
 
 /// Parsers quote what they could not read, and that may be megabytes.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
 #[derive(Debug)]
-pub(super) struct ApiError {
-    pub(super) status: StatusCode,
-    pub(super) message: String,
+pub(crate) struct ApiError {
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
 }
 
 impl ApiError {
-    pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
+    pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string().chars().take(MAX_MESSAGE_CHARS).collect() }
     }
 
-    pub(super) fn bad_request(message: impl Display) -> Self {
+    pub(crate) fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub(super) fn malformed(problem: impl Display) -> Self {
+    pub(crate) fn malformed(problem: impl Display) -> Self {
         Self::bad_request(format_args!("The request content was malformed: {problem}"))
     }
 
-    pub(super) fn not_found() -> Self {
+    pub(crate) fn not_found() -> Self {
         Self::new(StatusCode::NOT_FOUND, "The requested resource does not exist.")
     }
 
-    pub(super) fn forbidden(resource: &str) -> Self {
+    pub(crate) fn forbidden(resource: &str) -> Self {
         let message =
             format_args!("The supplied authentication is not authorized to access '{resource}'.")
                 .to_string();
         Self::new(StatusCode::FORBIDDEN, message)
     }
 
-    pub(super) fn wrong_method() -> Self {
+    pub(crate) fn conflict(message: impl Display) -> Self {
+        Self::new(StatusCode::CONFLICT, message)
+    }
+
+    pub(crate) fn wrong_method() -> Self {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "HTTP method not allowed for this resource.")
     }
 
-    pub(super) fn check_size(what: &str, bytes: usize, limit_bytes: usize) -> Result<(), Self> {
+    pub(crate) fn check_size(what: &str, bytes: usize, limit_bytes: usize) -> Result<(), Self> {
         if bytes <= limit_bytes {
             return Ok(());
         }
@@ -57,7 +62,7 @@ impl ApiError {
         Err(Self::new(StatusCode::PAYLOAD_TOO_LARGE, message))
     }
 
-    pub(super) fn into_response(self) -> Response {
+    pub(crate) fn into_response(self) -> Response {
         let code = format!("{:032x}", fastrand::u128(..));
         if self.status.is_server_error() {
             tracing::debug!("request {code} failed: {}", self.message);
@@ -111,7 +116,25 @@ impl From<InvokeError> for ApiError {
 
 impl From<SequenceError> for ApiError {
     fn from(error: SequenceError) -> Self {
+        match error {
+            SequenceError::Forbidden(_) => Self::new(StatusCode::FORBIDDEN, error),
+            _ => Self::bad_request(error),
+        }
+    }
+}
+
+impl From<PayloadError> for ApiError {
+    fn from(error: PayloadError) -> Self {
         Self::bad_request(error)
+    }
+}
+
+impl From<Unresolved> for ApiError {
+    fn from(error: Unresolved) -> Self {
+        match error {
+            Unresolved::Forbidden(_) => Self::new(StatusCode::FORBIDDEN, error),
+            _ => Self::new(StatusCode::NOT_FOUND, error),
+        }
     }
 }
 

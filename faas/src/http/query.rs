@@ -9,28 +9,28 @@ const DEFAULT_PAGE: u32 = 30;
 const MAX_PAGE: u32 = 200;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Query<'a>(&'a str);
+pub(crate) struct Query<'a>(&'a str);
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Page {
-    pub(super) skip: u32,
-    pub(super) limit: u32,
+pub(crate) struct Page {
+    pub(crate) skip: u32,
+    pub(crate) limit: u32,
 }
 
 impl<'a> Query<'a> {
-    pub(super) fn new(query: Option<&'a str>) -> Self {
+    pub(crate) fn new(query: Option<&'a str>) -> Self {
         Self(query.unwrap_or_default())
     }
 
     /// An empty value counts as none.
-    pub(super) fn text(self, name: &str) -> Option<Cow<'a, str>> {
+    pub(crate) fn text(self, name: &str) -> Option<Cow<'a, str>> {
         let mut pairs = self.0.split('&').filter(|pair| pair.starts_with(name));
         let decode =
             |pair: &'a str| form_urlencoded::parse(pair.as_bytes()).find(|(key, _)| key == name);
         pairs.find_map(decode).map(|(_, value)| value).filter(|value| !value.is_empty())
     }
 
-    pub(super) fn flag(self, name: &str, default: bool) -> Result<bool, ApiError> {
+    pub(crate) fn flag(self, name: &str, default: bool) -> Result<bool, ApiError> {
         let Some(value) = self.text(name) else { return Ok(default) };
         let is_among = |words: [&str; 4]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
         if is_among(["true", "yes", "on", "1"]) {
@@ -42,7 +42,7 @@ impl<'a> Query<'a> {
         }
     }
 
-    pub(super) fn number<T: FromStr>(self, name: &str) -> Result<Option<T>, ApiError> {
+    pub(crate) fn number<T: FromStr>(self, name: &str) -> Result<Option<T>, ApiError> {
         let parse = |value: Cow<'_, str>| {
             value.parse().map_err(|_| malformed(name, &value, "a whole number, 0 or more"))
         };
@@ -50,7 +50,7 @@ impl<'a> Query<'a> {
     }
 
     /// A limit of 0 means the most.
-    pub(super) fn page(self) -> Result<Page, ApiError> {
+    pub(crate) fn page(self) -> Result<Page, ApiError> {
         let limit = match self.number("limit")?.unwrap_or(DEFAULT_PAGE) {
             0 => MAX_PAGE,
             limit @ ..=MAX_PAGE => limit,

@@ -1,0 +1,262 @@
+//! The feeds of `/whisk.system/alarms`, through which OpenWhisk's clients make a trigger periodic.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::entities::parse;
+use super::{Api, Asking, invoke};
+use crate::entity::action::MAX_PAYLOAD_BYTES;
+use crate::entity::activation::{Activation, Outcome, Status};
+use crate::entity::name::FullName;
+use crate::entity::schedule::{Afterwards, Cron, Schedule, Times};
+use crate::entity::source::Source;
+use crate::entity::trigger::Trigger;
+use crate::http::error::ApiError;
+use crate::http::message::Response;
+use crate::{clock, json};
+
+pub const SYSTEM_NAMESPACE: &str = "whisk.system";
+pub const PACKAGE: &str = "alarms";
+
+/// Numbers and flags often come as strings, and dates as numbers.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a feed's setting must be a string, a whole number or a boolean")]
+enum Setting {
+    Flag(bool),
+    Number(i64),
+    Text(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Order {
+    trigger_name: String,
+    #[serde(default)]
+    lifecycle_event: Event,
+    cron: Option<String>,
+    timezone: Option<String>,
+    minutes: Option<Setting>,
+    date: Option<Setting>,
+    start_date: Option<Setting>,
+    stop_date: Option<Setting>,
+    max_triggers: Option<Setting>,
+    delete_after_fire: Option<Setting>,
+    #[serde(rename = "trigger_payload")]
+    payload: Option<Box<RawValue>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "UPPERCASE")]
+enum Event {
+    #[default]
+    Create,
+    Read,
+    Update,
+    Delete,
+    Pause,
+    Unpause,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    config: Settings<'a>,
+    status: State,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Settings<'a> {
+    name: &'a str,
+    namespace: &'a str,
+    payload: Option<&'a RawValue>,
+    cron: Option<&'a str>,
+    timezone: Option<&'a str>,
+    minutes: Option<u32>,
+    start_date: Option<String>,
+    stop_date: Option<String>,
+    remaining_triggers: Option<u64>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct State {
+    active: bool,
+    next_firing: Option<String>,
+}
+
+fn bad(key: &str, problem: impl std::fmt::Display) -> ApiError {
+    ApiError::bad_request(format_args!("The feed's parameter '{key}' is not valid: {problem}."))
+}
+
+fn written(epoch_ms: i64) -> Option<String> {
+    Some(Timestamp::from_millisecond(epoch_ms).ok()?.to_string())
+}
+
+impl Setting {
+    fn text(&self) -> String {
+        match self {
+            Self::Flag(flag) => flag.to_string(),
+            Self::Number(number) => number.to_string(),
+            Self::Text(text) => text.trim().to_owned(),
+        }
+    }
+
+    /// A time with no offset is in UTC.
+    fn epoch_ms(&self, key: &str) -> Result<i64, ApiError> {
+        let text = self.text();
+        let in_utc = |_| TimeZone::UTC.to_timestamp(text.parse()?);
+        let time = match text.parse() {
+            Ok(epoch_ms) => Timestamp::from_millisecond(epoch_ms),
+            Err(_) => text.parse::<Timestamp>().or_else(in_utc),
+        };
+        let advice = "write it like 2030-01-31T09:00:00Z, or in milliseconds since 1970";
+        time.map(Timestamp::as_millisecond).map_err(|_| bad(key, advice))
+    }
+
+    fn count(&self, key: &str) -> Result<u32, ApiError> {
+        let count = self.text().parse().ok().filter(|&count| count > 0);
+        count.ok_or_else(|| bad(key, "it must be a whole number above 0"))
+    }
+}
+
+impl Order {
+    fn times(&self, feed: &str, old: Option<&Times>) -> Result<Times, ApiError> {
+        let missing = |key| bad(key, "it is missing");
+        match (feed, old) {
+            ("once", _) if self.date.is_none() && old.is_none() => Err(missing("date")),
+            ("once", _) => Ok(Times::Once),
+            ("interval", Some(old @ Times::Interval { .. })) if self.minutes.is_none() => {
+                Ok(old.clone())
+            }
+            ("interval", _) => {
+                let minutes = self.minutes.as_ref().ok_or_else(|| missing("minutes"))?;
+                Ok(Times::Interval { minutes: minutes.count("minutes")? })
+            }
+            _ => {
+                let (old_expression, old_zone) = match old {
+                    Some(Times::Cron { expression, timezone }) => (Some(expression), &**timezone),
+                    _ => (None, "UTC"),
+                };
+                let expression = self.cron.as_ref().or(old_expression);
+                let expression = expression.ok_or_else(|| missing("cron"))?.clone();
+                let timezone = self.timezone.as_deref().unwrap_or(old_zone).to_owned();
+                Cron::parse(&expression, &timezone).map_err(|problem| bad("cron", problem))?;
+                Ok(Times::Cron { expression, timezone })
+            }
+        }
+    }
+
+    /// What it does not name stays as in `old`.
+    fn schedule(&self, feed: &str, old: Option<&Schedule>, now: i64) -> Result<Schedule, ApiError> {
+        let times = self.times(feed, old.map(|old| &old.times))?;
+        let is_once = matches!(times, Times::Once);
+        let (start_key, start) =
+            if is_once { ("date", &self.date) } else { ("startDate", &self.start_date) };
+        let start = start.as_ref().map(|date| date.epoch_ms(start_key)).transpose()?;
+        if is_once && start.is_some_and(|date| date <= now) {
+            return Err(bad("date", "it must be in the future"));
+        }
+        let stop = self.stop_date.as_ref().map(|date| date.epoch_ms("stopDate")).transpose()?;
+        let remaining = match &self.max_triggers {
+            _ if is_once && start.is_some() => Some(1),
+            Some(most) if most.text() == "-1" && !is_once => None,
+            Some(most) if !is_once => Some(most.count("maxTriggers")?.into()),
+            _ => old.and_then(|old| old.remaining),
+        };
+        let afterwards = match self.delete_after_fire.as_ref().map(Setting::text).as_deref() {
+            None => old.map_or(Afterwards::Nothing, |old| old.afterwards),
+            Some("false") => Afterwards::Nothing,
+            Some("true") => Afterwards::Trigger,
+            Some("rules") => Afterwards::TriggerAndRules,
+            Some(_) => return Err(bad("deleteAfterFire", "it must be false, true or rules")),
+        };
+        let payload = self.payload.as_ref().or(old.map(|old| &old.payload));
+        let payload = payload.map_or(json::EMPTY, |it| json::boxed("payload", it.get().as_bytes()));
+        let schedule = Schedule {
+            times,
+            start_epoch_ms: start.or(old.map(|old| old.start_epoch_ms)).unwrap_or(now),
+            stop_epoch_ms: stop.or(old.and_then(|old| old.stop_epoch_ms)),
+            remaining,
+            payload: parse(&payload)?,
+            is_paused: false,
+            afterwards,
+        };
+        match schedule.next_after(now) {
+            Some(_) => Ok(Schedule { is_paused: old.is_some_and(|old| old.is_paused), ..schedule }),
+            None => Err(ApiError::bad_request("With these settings the trigger would never fire.")),
+        }
+    }
+}
+
+fn report(trigger: &Trigger, now: i64) -> Report<'_> {
+    let (name, namespace) = (&trigger.header.name, &trigger.header.namespace);
+    let mut config = Settings { name, namespace, ..Settings::default() };
+    if let Some(schedule) = &trigger.schedule {
+        config.payload = Some(&schedule.payload);
+        config.start_date = written(schedule.start_epoch_ms);
+        config.stop_date = schedule.stop_epoch_ms.and_then(written);
+        config.remaining_triggers = schedule.remaining;
+        match &schedule.times {
+            Times::Cron { expression, timezone } => {
+                config.cron = Some(expression);
+                config.timezone = Some(timezone);
+            }
+            Times::Interval { minutes } => config.minutes = Some(*minutes),
+            Times::Once => {}
+        }
+    }
+    let next = trigger.schedule.as_ref().and_then(|schedule| schedule.next_after(now));
+    Report { config, status: State { active: next.is_some(), next_firing: next.and_then(written) } }
+}
+
+impl Api {
+    /// Answers as an action would, and leaves a record.
+    pub(super) async fn call_feed(
+        &self,
+        asking: Asking<'_>,
+        feed: &str,
+    ) -> Result<Response, ApiError> {
+        let is_blocking = asking.query.flag("blocking", false)?;
+        let result_only = asking.query.flag("result", false)?;
+        let body = asking.body.read("request", MAX_PAYLOAD_BYTES).await?;
+        let order: Order = parse(&json::object(body, |_| ()).map_err(ApiError::malformed)?)?;
+        let caller = &asking.caller.name;
+        let name = FullName::resolve(&order.trigger_name, caller)?;
+        if name.namespace != *caller {
+            return Err(ApiError::forbidden(&name.to_string()));
+        }
+        let stored = self.find::<Trigger>(&asking, &name.name)?;
+        let (old, now) = (stored.schedule.as_ref(), clock::epoch_ms_signed());
+        let schedule = match order.lifecycle_event {
+            Event::Create => Some(order.schedule(feed, None, now)?),
+            Event::Update => Some(order.schedule(feed, old, now)?),
+            Event::Read => old.cloned(),
+            Event::Delete => None,
+            event => old.map(|old| Schedule { is_paused: event == Event::Pause, ..old.clone() }),
+        };
+        let mut trigger = Trigger { schedule, ..Trigger::clone(&stored) };
+        if order.lifecycle_event != Event::Read {
+            trigger.header.updated_epoch_ms = clock::epoch_ms();
+            self.catalog().put(&trigger, Some(stored.revision)).await?;
+        }
+        let result = to_raw_value(&report(&trigger, now)).expect("a report is JSON");
+        let path = FullName::new(SYSTEM_NAMESPACE, &format!("{PACKAGE}/{feed}"));
+        let activation = Activation {
+            id: self.invoker.parts.ids.next(),
+            of: Arc::new(Source::new(caller, &path.to_string(), "0.0.1", &path, &[])),
+            cause: None,
+            outcome: Outcome::new(Status::Success, result.get().to_owned().into()),
+        };
+        let response = match is_blocking {
+            true => invoke::finished(&activation, result_only),
+            false => invoke::accepted(activation.id),
+        };
+        self.invoker.parts.records.add(activation, None);
+        self.invoker.parts.records.flush().await;
+        Ok(response)
+    }
+}

@@ -1,0 +1,161 @@
+//! What the routes of packages, triggers and rules have in common.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use hyper::{Method, StatusCode};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Api, Asking};
+use crate::clock;
+use crate::entity::action::MAX_PAYLOAD_BYTES;
+use crate::entity::header::Header;
+use crate::entity::pairs::Pairs;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Response};
+use crate::json;
+use crate::store::catalog::{Kind, Stored};
+
+/// Parameters and annotations, with room for their keys.
+const MAX_PUT_BYTES: usize = 3 * MAX_PAYLOAD_BYTES;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct CommonPut {
+    version: Option<String>,
+    publish: Option<bool>,
+    annotations: Option<Pairs>,
+    parameters: Option<Pairs>,
+}
+
+/// A PUT, with its common fields applied to the entity that it replaces.
+pub(super) struct Put<T, Own> {
+    pub(super) old: Option<Arc<Stored<T>>>,
+    pub(super) header: Header,
+    pub(super) parameters: Option<Pairs>,
+    pub(super) own: Own,
+}
+
+pub(super) fn parse<T: DeserializeOwned>(object: &[u8]) -> Result<T, ApiError> {
+    serde_json::from_slice(object).map_err(ApiError::malformed)
+}
+
+pub(super) fn next_version(wanted: Option<String>, old: Option<&str>) -> Result<String, ApiError> {
+    let wanted = wanted.filter(|version| !version.is_empty());
+    let text = wanted.as_deref().or(old).unwrap_or("0.0.0");
+    let parts: Option<Vec<u32>> = text.split('.').map(|part| part.parse().ok()).collect();
+    let Some(mut parts) = parts.filter(|parts| parts.len() <= 3) else {
+        return Err(ApiError::malformed(format_args!("the version {text:?} is not like 1.2.3")));
+    };
+    parts.resize(3, 0);
+    let patch = parts[2].saturating_add(wanted.is_none().into());
+    Ok(format!("{}.{}.{patch}", parts[0], parts[1]))
+}
+
+pub(super) fn check_parameters(parameters: &Pairs) -> Result<(), ApiError> {
+    ApiError::check_size("parameters", parameters.size_bytes(), MAX_PAYLOAD_BYTES)?;
+    let is_unfit = |(name, value): &(String, String)| {
+        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+    };
+    match parameters.init_variables().into_iter().find(is_unfit) {
+        Some((name, _)) => Err(ApiError::bad_request(format!(
+            "The init parameter {name:?} cannot be an environment variable."
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// What a list answers with `?count=true`.
+pub(super) fn count(collection: &str, count: u64) -> Response {
+    message::ok(&std::collections::BTreeMap::from([(collection, count)]))
+}
+
+impl Asking<'_> {
+    /// Answers with a page of `items`, the highest `order` first, or with their count.
+    pub(super) fn list<T, K: Ord, D: Serialize>(
+        &self,
+        collection: &str,
+        mut items: Vec<T>,
+        order: impl Fn(&T) -> K,
+        describe: impl Fn(T) -> D,
+    ) -> Result<Response, ApiError> {
+        self.must_be(&Method::GET)?;
+        let page = self.query.page()?;
+        if self.query.flag("count", false)? {
+            return Ok(count(collection, (items.len() as u64).saturating_sub(page.skip.into())));
+        }
+        items.sort_unstable_by_key(|item| Reverse(order(item)));
+        let shown = items.into_iter().skip(page.skip as usize).take(page.limit as usize);
+        Ok(message::ok(&Vec::from_iter(shown.map(describe))))
+    }
+}
+
+impl Api {
+    pub(super) fn find<T: Kind>(
+        &self,
+        asking: &Asking<'_>,
+        name: &str,
+    ) -> Result<Arc<Stored<T>>, ApiError> {
+        self.catalog().get(&asking.caller.name, name).ok_or_else(ApiError::not_found)
+    }
+
+    /// All kinds of entity share one space of names.
+    pub(super) fn check_noun(
+        &self,
+        namespace: &str,
+        name: &str,
+        noun: &str,
+    ) -> Result<(), ApiError> {
+        match self.catalog().noun_of(namespace, name).filter(|&other| other != noun) {
+            Some(other) => Err(ApiError::conflict(format_args!(
+                "Resource by this name exists but is not in this collection: {name:?} is the name \
+                 of some {other}."
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// `existing` counts the node's entities of this kind.
+    pub(super) fn check_put(
+        &self,
+        asking: &Asking<'_>,
+        (noun, name): (&str, &str),
+        existing: impl FnOnce() -> usize,
+    ) -> Result<(), ApiError> {
+        let overwrite = asking.query.flag("overwrite", false)?;
+        self.check_noun(&asking.caller.name, name, noun)?;
+        match self.catalog().noun_of(&asking.caller.name, name) {
+            Some(_) if !overwrite => Err(ApiError::conflict("resource already exists")),
+            None if existing() >= self.invoker.limits().max_actions.get() => Err(ApiError::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format_args!("The node is at its max_actions, and can hold no further {noun}."),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn read_put<T: Kind, Own: DeserializeOwned>(
+        &self,
+        asking: &mut Asking<'_>,
+        name: &str,
+    ) -> Result<Put<T, Own>, ApiError> {
+        let body = asking.body.read("request", MAX_PUT_BYTES).await?;
+        let old = self.find::<T>(asking, name).ok();
+        self.check_put(asking, (T::NOUN, name), || self.catalog().count::<T>())?;
+        let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
+        let (put, before) = (parse::<CommonPut>(&body)?, old.as_deref().map(|old| old.header()));
+        let annotations = put.annotations.or_else(|| before.map(|old| old.annotations.clone()));
+        let header = Header {
+            namespace: asking.caller.name.clone(),
+            name: name.to_owned(),
+            version: next_version(put.version, before.map(|old| old.version.as_str()))?,
+            publish: put.publish.or(before.map(|old| old.publish)).unwrap_or(false),
+            annotations: annotations.unwrap_or_default(),
+            updated_epoch_ms: clock::epoch_ms(),
+        };
+        ApiError::check_size("annotations", header.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
+        put.parameters.iter().try_for_each(check_parameters)?;
+        Ok(Put { old, header, parameters: put.parameters, own: parse(&body)? })
+    }
+}

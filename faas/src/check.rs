@@ -1,0 +1,36 @@
+//! What can be found wrong with a configuration without starting a server.
+
+use std::path::Path;
+
+use crate::config::Config;
+use crate::http::tls::Tls;
+
+fn is_runnable(program: &Path) -> bool {
+    let runs = |path: &Path| {
+        path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok()
+    };
+    if program.components().count() > 1 {
+        return runs(program);
+    }
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders).any(|folder| runs(&folder.join(program)))
+}
+
+impl Config {
+    /// Each is a reason that a server would refuse this or could not use it.
+    pub fn problems(&self) -> Vec<String> {
+        let mut problems = Vec::from_iter(self.sandbox.check().err());
+        problems.extend(Tls::load(&self.server).err().map(|error| error.to_string()));
+        let programs = [
+            ("functions.python", Some(&self.functions.python)),
+            ("functions.node", Some(&self.functions.node)),
+            ("storage.redis_server", self.storage.redis_server.as_ref()),
+        ];
+        for (key, program) in programs.into_iter().filter(|(key, _)| self.sets(key)) {
+            problems.extend(program.filter(|program| !is_runnable(program)).map(|program| {
+                format!("`{key}` names {}, which is not a program here", program.display())
+            }));
+        }
+        problems
+    }
+}

@@ -1,0 +1,104 @@
+//! One revision of an action as one namespace runs it, with what every call needs worked out once.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::action::{
+    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Revision, SEQUENCE_KIND,
+    SHARING_ANNOTATION, Sharing,
+};
+use super::name::FullName;
+use super::pairs::{Pair, Pairs};
+use super::source::{Instance, Source};
+use crate::json;
+
+#[derive(Debug)]
+pub struct Deployed {
+    pub action: Action,
+    pub revision: Revision,
+    pub source: Arc<Source>,
+    /// Set for a conductor: the source of its own runs, between the actions that it names.
+    pub conducting: Option<Arc<Source>>,
+    pub sharing: Sharing,
+    pub isolation: Isolation,
+    /// Its results depend on its parameters alone, and it has no other effect.
+    pub is_pure: bool,
+    pub needs_key: bool,
+    /// Default parameters, as a JSON object.
+    defaults: Bytes,
+    /// Parameters that a caller may not set.
+    final_keys: HashSet<String>,
+}
+
+/// How a namespace reaches an action in a package.
+#[derive(Debug)]
+pub struct Route<'a> {
+    pub namespace: &'a str,
+    /// As in [`Source::name`].
+    pub name: &'a str,
+    pub binding: Option<FullName>,
+    pub inherited: Pairs,
+}
+
+impl Deployed {
+    pub fn new(action: Action, revision: Revision) -> Self {
+        let FullName { namespace, name } = &action.full_name();
+        let route = Route { namespace, name, binding: None, inherited: Pairs::default() };
+        Self::by_route(action, revision, route)
+    }
+
+    pub fn by_route(mut action: Action, revision: Revision, route: Route<'_>) -> Self {
+        action.parameters = route.inherited.merged(action.parameters);
+        let (annotations, path) = (&action.annotations, action.full_name());
+        let source = |kind: &str, is_conductor: bool| {
+            let mut pairs = vec![Pair::new("kind", &kind), Pair::new("limits", &action.limits)];
+            pairs.extend(route.binding.as_ref().map(|name| Pair::new("binding", &name.path())));
+            pairs.extend(is_conductor.then(|| Pair::new("conductor", &true)));
+            Source::new(route.namespace, route.name, &action.version, &path, &pairs)
+        };
+        let plain = source(action.exec.kind(), false);
+        let (whole, conducting) = match action.exec {
+            Exec::Program(_) if annotations.is_set("conductor") => {
+                (source(SEQUENCE_KIND, true), Some(plain.into()))
+            }
+            _ => (plain, None),
+        };
+        let is_final = annotations.is_set("final");
+        let passed = action.parameters.iter().filter(|pair| !pair.init);
+        let fixed = passed.filter(|pair| is_final && pair.value.get() != "null");
+        Self {
+            revision,
+            source: whole.counted_as(path.clone()).into(),
+            conducting,
+            sharing: annotations.get(SHARING_ANNOTATION).unwrap_or_default(),
+            isolation: annotations.get(ISOLATION_ANNOTATION).unwrap_or_default(),
+            is_pure: annotations.is_true(PURE_ANNOTATION),
+            needs_key: annotations.is_set("provide-api-key"),
+            defaults: action.parameters.to_payload(),
+            final_keys: fixed.map(|pair| pair.key.clone()).collect(),
+            action,
+        }
+    }
+
+    pub fn instance(&self) -> Instance {
+        self.source.instance
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.source.is_superseded()
+    }
+
+    pub fn is_final(&self, key: &str) -> bool {
+        !self.final_keys.is_empty() && self.final_keys.contains(key)
+    }
+
+    pub fn defaults_bytes(&self) -> usize {
+        self.defaults.len()
+    }
+
+    pub fn with_defaults(&self, payload: Bytes) -> Bytes {
+        json::merge(&self.defaults, payload)
+    }
+}

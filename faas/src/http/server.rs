@@ -1,0 +1,159 @@
+//! Accepts connections, and closes them in good order when the node stops.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+
+use super::message::{Body, Response};
+pub(crate) use super::stalls::Patience;
+use super::stalls::{Activity, Watched};
+use super::tls::Tls;
+use crate::dispatch::callers::HandlerNumber;
+
+/// Further connections wait in the kernel's backlog.
+pub(crate) const MAX_CONNECTIONS: u32 = 10_000;
+const LISTEN_BACKLOG: u32 = 4096;
+const MAX_HEAD_BYTES: usize = 256 * 1024;
+pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+/// How long the last responses get to leave.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+pub(crate) struct Peer {
+    pub(crate) is_loopback: bool,
+    /// The function that is calling, if one is.
+    pub(crate) handler: Option<HandlerNumber>,
+}
+
+pub(crate) trait Site: Send + Sync + 'static {
+    fn answer(
+        &self,
+        head: &Parts,
+        body: &mut Body,
+        peer: &Peer,
+    ) -> impl Future<Output = Response> + Send;
+}
+
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(LISTEN_BACKLOG)
+}
+
+pub(crate) struct Server<S> {
+    shared: Arc<Shared<S>>,
+    acceptors: JoinSet<()>,
+}
+
+struct Shared<S> {
+    site: Arc<S>,
+    patience: Patience,
+    closing: watch::Sender<bool>,
+    slots: Arc<Semaphore>,
+}
+
+impl<S: Site> Server<S> {
+    pub(crate) fn new(site: Arc<S>, patience: Patience) -> Self {
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+        let shared = Shared { site, patience, closing: watch::Sender::new(false), slots };
+        Self { shared: shared.into(), acceptors: JoinSet::new() }
+    }
+
+    pub(crate) fn listen(&mut self, listener: TcpListener, tls: Option<Arc<Tls>>) {
+        self.acceptors.spawn(Arc::clone(&self.shared).accept(listener, tls));
+    }
+
+    /// Takes no more connections, and closes each one after its current request.
+    pub(crate) fn close(&mut self) {
+        self.acceptors.abort_all();
+        self.shared.closing.send_replace(true);
+    }
+
+    /// Waits up to `patience` for the connections to end, and a little longer.
+    pub(crate) async fn closed(&self, patience: Duration) {
+        let all = self.shared.slots.acquire_many(MAX_CONNECTIONS);
+        let _ = tokio::time::timeout(patience + FAREWELL, all).await;
+    }
+}
+
+impl<S: Site> Shared<S> {
+    async fn accept(self: Arc<Self>, listener: TcpListener, tls: Option<Arc<Tls>>) {
+        while let Ok(slot) = Arc::clone(&self.slots).acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, address)) => {
+                    let (shared, tls) = (Arc::clone(&self), tls.clone());
+                    tokio::spawn(async move {
+                        shared.greet(stream, address, tls).await;
+                        drop(slot);
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_BACKOFF).await;
+                }
+            }
+        }
+    }
+
+    async fn greet(&self, stream: TcpStream, address: SocketAddr, tls: Option<Arc<Tls>>) {
+        let _ = stream.set_nodelay(true);
+        let peer = Peer {
+            is_loopback: address.ip().to_canonical().is_loopback(),
+            handler: HandlerNumber::of_peer(address.ip()),
+        };
+        let Some(tls) = tls else { return self.converse(stream, peer).await };
+        // Boxed, so that a plain connection does not carry the size of TLS.
+        Box::pin(async {
+            match tokio::time::timeout(self.patience.stall, tls.accept(stream)).await {
+                Ok(Ok(stream)) => self.converse(stream, peer).await,
+                Ok(Err(error)) => tracing::debug!(%address, "a TLS handshake failed: {error}"),
+                Err(_) => {}
+            }
+        })
+        .await;
+    }
+
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer) {
+        let activity = Activity::default();
+        let service = service_fn(|request: Request<Incoming>| async {
+            activity.begin_work();
+            let (head, incoming) = request.into_parts();
+            let mut body = Body::new(incoming, &head.headers, self.patience.stall);
+            let response = self.site.answer(&head, &mut body, &peer).await;
+            body.discard();
+            activity.end_work();
+            Ok::<_, Infallible>(response)
+        });
+        let mut builder = http1::Builder::new();
+        builder.max_buf_size(MAX_HEAD_BYTES).writev(false);
+        let stream = TokioIo::new(Watched { stream, activity: &activity });
+        let mut connection = std::pin::pin!(builder.serve_connection(stream, service));
+        let mut stalled = std::pin::pin!(activity.stalled(self.patience));
+        let mut closing = self.closing.subscribe();
+        // A connection's errors are its client's business.
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = &mut stalled => return,
+            _ = closing.wait_for(|&is_closing| is_closing) => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        tokio::select! {
+            _ = connection => {}
+            () = stalled => {}
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Fires periodic triggers. Firings that fall due while the node is down are skipped.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{InvokeError, Invoker};
+use crate::clock;
+use crate::entity::action::Revision;
+use crate::entity::schedule::{Afterwards, Schedule};
+use crate::entity::trigger::Trigger;
+use crate::store::StoreError;
+use crate::store::catalog::Stored;
+
+/// The wall clock can be set while this sleeps.
+const LONGEST_SLEEP_MS: i64 = 5000;
+
+/// Each trigger by its next firing.
+type Agenda = BTreeMap<(i64, Revision), Arc<Stored<Trigger>>>;
+
+fn next_after(trigger: &Trigger, epoch_ms: i64) -> Option<i64> {
+    trigger.schedule.as_ref()?.next_after(epoch_ms)
+}
+
+impl Invoker {
+    /// Runs until it is dropped.
+    pub async fn ring_alarms(self: Arc<Self>) {
+        let mut changes = self.parts.catalog.trigger_changes();
+        changes.mark_changed();
+        let mut agenda = Agenda::new();
+        // Everything due up to then has fired. It never goes back, so nothing fires twice.
+        let mut done_until = clock::epoch_ms_signed();
+        loop {
+            let wait_ms =
+                agenda.keys().next().map_or(i64::MAX, |(due, _)| due - clock::epoch_ms_signed());
+            let wait = Duration::from_millis(wait_ms.clamp(0, LONGEST_SLEEP_MS).unsigned_abs());
+            if let Ok(Ok(())) = tokio::time::timeout(wait, changes.changed()).await {
+                agenda = self.revise(agenda, done_until);
+            }
+            let now = clock::epoch_ms_signed();
+            done_until = done_until.max(now);
+            while let Some(first) = agenda.first_entry().filter(|first| first.key().0 <= now) {
+                let trigger = first.remove();
+                let next = next_after(&trigger, done_until).filter(|&next| next > done_until);
+                agenda.extend(next.map(|next| ((next, trigger.revision), Arc::clone(&trigger))));
+                tokio::spawn(Arc::clone(&self).ring(trigger));
+            }
+        }
+    }
+
+    fn revise(&self, old: Agenda, done_until: i64) -> Agenda {
+        let known: HashMap<_, _> = old.into_keys().map(|(due, revision)| (revision, due)).collect();
+        let periodic = self.parts.catalog.select(|trigger: &Trigger| trigger.schedule.is_some());
+        let entry = |trigger: Arc<Stored<Trigger>>| {
+            let changed = trigger.header.updated_epoch_ms.try_into().unwrap_or(0);
+            let due = known.get(&trigger.revision).copied();
+            let due = due.or_else(|| next_after(&trigger, done_until.max(changed)))?;
+            Some(((due, trigger.revision), trigger))
+        };
+        periodic.into_iter().filter_map(entry).collect()
+    }
+
+    async fn ring(self: Arc<Self>, trigger: Arc<Stored<Trigger>>) {
+        let Some(schedule) = &trigger.schedule else { return };
+        match self.fire_on(schedule, &trigger).await {
+            // It has just been changed, and its new form decides.
+            Ok(()) | Err(InvokeError::Store(StoreError::Conflict)) => {}
+            Err(error) => {
+                let trigger = trigger.header.full_name().to_string();
+                tracing::warn!(trigger, "a periodic trigger missed a firing: {error}");
+            }
+        }
+    }
+
+    async fn fire_on(
+        self: &Arc<Self>,
+        schedule: &Schedule,
+        trigger: &Arc<Stored<Trigger>>,
+    ) -> Result<(), InvokeError> {
+        let (catalog, name) = (&self.parts.catalog, trigger.header.full_name());
+        let Some(namespace) = catalog.namespace(&name.namespace) else { return Ok(()) };
+        // Counted first, so that a crash cannot add a firing.
+        if let Some(remaining) = schedule.remaining {
+            let schedule = Some(Schedule { remaining: Some(remaining - 1), ..schedule.clone() });
+            let counted = Trigger { schedule, ..Trigger::clone(trigger) };
+            catalog.put(&counted, Some(trigger.revision)).await?;
+        }
+        let payload = Bytes::copy_from_slice(schedule.payload.get().as_bytes());
+        self.fire(namespace, Arc::clone(trigger), payload).await?;
+        if schedule.remaining != Some(1) || schedule.afterwards == Afterwards::Nothing {
+            return Ok(());
+        }
+        if schedule.afterwards == Afterwards::TriggerAndRules {
+            for rule in catalog.rules_of(&name) {
+                catalog.delete(&rule.header.full_name(), rule.revision).await?;
+            }
+        }
+        match catalog.get::<Trigger>(&name.namespace, &name.name) {
+            Some(spent) => Ok(catalog.delete(&name, spent.revision).await?),
+            None => Ok(()),
+        }
+    }
+}

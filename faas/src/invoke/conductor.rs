@@ -1,0 +1,122 @@
+//! Conductors: actions that choose, as they run, which action comes next.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde_json::value::RawValue;
+
+use super::Invoker;
+use super::sequence::Steps;
+use crate::dispatch::{Call, Context};
+use crate::entity::action::MAX_SEQUENCE_ACTIONS;
+use crate::entity::activation::{Activation, Outcome, Status};
+use crate::entity::deployed::Deployed;
+use crate::entity::name::FullName;
+use crate::entity::source::Source;
+use crate::json;
+
+const TOO_LONG: &str = "Composition attempted to activate too many actions.";
+const MAX_CONDUCTOR_RUNS: usize = 2 * MAX_SEQUENCE_ACTIONS + 1;
+
+/// What a conductor has used of its limits, which those that it names share.
+#[derive(Debug, Default)]
+pub(super) struct Score {
+    components: usize,
+    conductor_runs: usize,
+}
+
+/// What a conductor's result asks for.
+struct Continuation {
+    action: Option<Box<RawValue>>,
+    params: Option<Bytes>,
+    state: Option<Bytes>,
+}
+
+impl Continuation {
+    fn read(result: &[u8]) -> Self {
+        let members = json::members(result).unwrap_or_default();
+        let field = |key: &str| members.get(key).copied();
+        let boxed = |key, value: &RawValue| json::boxed(key, value.get().as_bytes());
+        Self {
+            action: field("action").filter(|name| name.get() != "null").map(RawValue::to_owned),
+            params: field("params").map(|params| boxed("value", params)),
+            state: field("state").map(|state| boxed("state", state)),
+        }
+    }
+}
+
+impl Invoker {
+    /// `own_runs` is the source of the conductor's own records.
+    pub(super) async fn conduct(
+        &self,
+        conductor: &Arc<Deployed>,
+        own_runs: &Arc<Source>,
+        mut payload: Bytes,
+        context: Context,
+        steps: &mut Steps,
+    ) -> Outcome {
+        let mut whole = Outcome::new(Status::Success, Bytes::new());
+        while steps.score.conductor_runs < MAX_CONDUCTOR_RUNS {
+            steps.score.conductor_runs += 1;
+            let (id, action) = (self.parts.ids.next(), Arc::clone(conductor));
+            let call = Call::new(id, action, payload, context.clone());
+            let outcome = self.run_program(call).await;
+            let own = Activation { id, of: Arc::clone(own_runs), cause: context.parent, outcome };
+            self.add_step(&mut whole, own);
+            if whole.status != Status::Success {
+                return whole;
+            }
+            let Continuation { action, params, state } = Continuation::read(&whole.result);
+            let Some(name) = action else {
+                return Outcome { result: params.unwrap_or(whole.result), ..whole };
+            };
+            let output = match self.find_component(&name, &context, steps) {
+                Ok(component) => {
+                    let input = params.unwrap_or(json::EMPTY);
+                    let id = self.parts.ids.next();
+                    let is_conductor = component.conducting.is_some();
+                    let own = if is_conductor { &mut *steps } else { &mut steps.afresh() };
+                    let step = self.run(id, component, input, context.clone(), own).await;
+                    steps.leave();
+                    self.add_step(&mut whole, step);
+                    if whole.status == Status::InternalError {
+                        return whole;
+                    }
+                    json::boxed("value", &whole.result)
+                }
+                Err(problem) => json::error_object(&problem),
+            };
+            payload = conductor.with_defaults(json::merge(&output, state.unwrap_or(json::EMPTY)));
+        }
+        Outcome { status: Status::ApplicationError, result: json::error_object(TOO_LONG), ..whole }
+    }
+
+    fn find_component(
+        &self,
+        name: &RawValue,
+        context: &Context,
+        steps: &mut Steps,
+    ) -> Result<Arc<Deployed>, String> {
+        let caller = &context.namespace.name;
+        let text = serde_json::from_str::<String>(name.get()).ok();
+        let name =
+            text.and_then(|text| FullName::resolve(&text, caller).ok()).ok_or_else(|| {
+                format!(
+                    "Failed to parse action name from json value {:.300} during composition.",
+                    name.get()
+                )
+            })?;
+        if steps.score.components >= MAX_SEQUENCE_ACTIONS {
+            return Err(TOO_LONG.into());
+        }
+        let component = self.parts.catalog.resolve(caller, &name).map_err(|error| {
+            format!(
+                "Failed to resolve action with name '{}' during composition. {error}",
+                name.path()
+            )
+        })?;
+        steps.descend().map_err(|_| TOO_LONG)?;
+        steps.score.components += usize::from(component.conducting.is_none());
+        Ok(component)
+    }
+}

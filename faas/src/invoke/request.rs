@@ -1,0 +1,47 @@
+//! An invocation whose payload has been checked.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::dispatch::Lineage;
+use crate::entity::deployed::Deployed;
+use crate::entity::namespace::Namespace;
+use crate::json::{self, JsonError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum PayloadError {
+    #[error("The request content was malformed: {0}")]
+    Malformed(#[from] JsonError),
+    #[error("Request defines parameters that are not allowed: {0:?} is final.")]
+    Final(String),
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub namespace: Arc<Namespace>,
+    pub action: Arc<Deployed>,
+    /// A checked JSON object with no white space around it.
+    pub payload: Bytes,
+    /// Set when a function waits for this.
+    pub lineage: Option<Lineage>,
+}
+
+impl Request {
+    pub fn checked(
+        namespace: Arc<Namespace>,
+        action: Arc<Deployed>,
+        body: Bytes,
+    ) -> Result<Self, PayloadError> {
+        let mut overridden = None;
+        let payload = json::object(body, |key| {
+            if action.is_final(key) {
+                overridden = Some(key.to_owned());
+            }
+        })?;
+        match overridden {
+            Some(key) => Err(PayloadError::Final(key)),
+            None => Ok(Self { namespace, action, payload, lineage: None }),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Loads the proxy's function, runs its calls, and prints what they logged.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use manx_runtime::cores::CoreAllocator;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::api::action_document::resolve_kind;
+use crate::clock;
+use crate::config::Config;
+use crate::dispatch::{Call, Cancellation, Context, Dispatcher, Services};
+use crate::entity::action::{Action, CodeDigest, Exec, Limits, Program, Revision, guess_kind};
+use crate::entity::activation::{IdSource, Outcome, Status};
+use crate::entity::deployed::Deployed;
+use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
+use crate::entity::pairs::{Pair, Pairs};
+use crate::http::error::ApiError;
+use crate::invoke::{InvokeError, Refusal};
+use crate::sandbox::output::split_line;
+use crate::sandbox::{Launcher, archive};
+use crate::storage::{self, Storage};
+use crate::store::{CodeStore, StoreError};
+
+/// The platform around the proxy sets the real limit.
+const LONGEST_CALL_MS: u32 = 3_600_000;
+
+#[derive(Debug)]
+pub struct Definition {
+    pub name: String,
+    /// Guessed from the name and the code if it is `None`.
+    pub kind: Option<String>,
+    pub code: Bytes,
+    pub is_binary: bool,
+    pub main: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub annotations: Pairs,
+}
+
+/// Holds the code that was last given to it.
+#[derive(Default)]
+struct OneCode(Mutex<Bytes>);
+
+#[async_trait]
+impl CodeStore for OneCode {
+    async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError> {
+        *self.0.lock() = code.clone();
+        Ok(CodeDigest::of(&code))
+    }
+
+    async fn code(&self, _: &CodeDigest) -> Result<Bytes, StoreError> {
+        Ok(self.0.lock().clone())
+    }
+}
+
+pub(super) struct Runner {
+    dispatcher: Dispatcher,
+    code: Arc<OneCode>,
+    ids: IdSource,
+    namespace: Arc<Namespace>,
+    limits: Limits,
+    room: Semaphore,
+}
+
+impl Runner {
+    pub(super) fn new(
+        config: &Config,
+        launcher: Arc<Launcher>,
+        allocator: Arc<dyn CoreAllocator>,
+        storage: Option<Storage>,
+    ) -> Self {
+        let environment = Box::new(move |call: &Call| {
+            let mut env = call.action.action.parameters.init_variables();
+            if let Some(url) = storage.as_ref().and_then(|it| it.variable_for(FIRST_NAMESPACE)) {
+                env.entry(storage::URL_VARIABLE.into()).or_insert(url);
+            }
+            env
+        });
+        let code = Arc::new(OneCode::default());
+        let services =
+            Services { launcher, code: code.clone(), allocator, api_address: None, environment };
+        let memory_mib = config.limits.max_action_memory_mib.get();
+        Self {
+            dispatcher: Dispatcher::start(config, services),
+            code,
+            ids: IdSource::new(&config.server.node_name, 0),
+            namespace: Namespace { name: FIRST_NAMESPACE.into(), keys: Vec::new() }.into(),
+            limits: Limits { timeout_ms: LONGEST_CALL_MS, memory_mib, ..Limits::default() },
+            room: Semaphore::new(config.limits.max_in_flight_per_action.get().min(1 << 30)),
+        }
+    }
+
+    /// Imports the function. If that fails, the outcome says why.
+    pub(super) async fn load(
+        &self,
+        definition: Definition,
+    ) -> Result<(Arc<Deployed>, Outcome), ApiError> {
+        let Definition { name, kind, code, is_binary, main, env, annotations } = definition;
+        let kind = resolve_kind(kind.unwrap_or_else(|| guess_kind(&name, &code).into()))?;
+        let digest = self.code.put_code(code.clone()).await?;
+        let program = Program { kind, code: digest, binary: is_binary, main };
+        if program.is_zip(&code) {
+            archive::check(&code, program.runtime())?;
+        }
+        let variables =
+            env.iter().map(|(name, value)| Pair { init: true, ..Pair::new(name, value) });
+        let action = Action {
+            namespace: FIRST_NAMESPACE.into(),
+            name,
+            version: "0.0.1".into(),
+            publish: false,
+            exec: Exec::Program(program),
+            parameters: Vec::from_iter(variables).into(),
+            annotations,
+            limits: self.limits,
+            updated_epoch_ms: clock::epoch_ms(),
+        };
+        crate::api::action_document::check_pairs(&action)?;
+        let function = Arc::new(Deployed::new(action, Revision::default()));
+        let outcome = self.dispatcher.warm(self.call(&function, Bytes::new())).await;
+        Ok((function, outcome))
+    }
+
+    /// The call is ended at `deadline_epoch_ms`.
+    pub(super) async fn run(
+        &self,
+        function: &Arc<Deployed>,
+        payload: Bytes,
+        variables: Bytes,
+        deadline_epoch_ms: Option<u64>,
+    ) -> Result<Outcome, ApiError> {
+        let full = |_| InvokeError::Refused(Refusal::Overloaded("max_in_flight_per_action"));
+        let _place = self.room.try_acquire().map_err(full)?;
+        let call = Call { variables, ..self.call(function, payload) };
+        let cancellation = call.context.cancellation.clone();
+        let mut running = std::pin::pin!(self.dispatcher.run(call));
+        // One that has already passed shows that the clocks disagree, or that the caller means none.
+        let left_ms =
+            deadline_epoch_ms.and_then(|deadline| deadline.checked_sub(clock::epoch_ms()));
+        let Some(left_ms) = left_ms.filter(|&left| left < LONGEST_CALL_MS.into()) else {
+            return Ok(running.await);
+        };
+        if let Ok(outcome) =
+            tokio::time::timeout(Duration::from_millis(left_ms), &mut running).await
+        {
+            return Ok(outcome);
+        }
+        self.dispatcher.cancel(&cancellation);
+        let logs = running.await.logs;
+        Ok(Outcome {
+            logs,
+            ..Outcome::error(Status::DeveloperError, "The action passed its deadline.")
+        })
+    }
+
+    fn call(&self, function: &Arc<Deployed>, payload: Bytes) -> Call {
+        let context = Context {
+            namespace: Arc::clone(&self.namespace),
+            parent: None,
+            depth: 0,
+            deadline: clock::monotonic() + Duration::from_millis(LONGEST_CALL_MS.into()),
+            cancellation: Cancellation::default(),
+            start_mark: None,
+        };
+        Call::new(self.ids.next(), Arc::clone(function), payload, context)
+    }
+}
+
+/// Writes one call's lines to the streams that they came from, with no other call's among them.
+pub(super) fn print_log(lines: &[String], ending: &str) {
+    let mut texts = [String::new(), String::new()];
+    for (stream, text) in lines.iter().map(|line| split_line(line)) {
+        texts[stream].extend([text, "\n"]);
+    }
+    let [output, errors] = texts.map(|text| text + ending);
+    // Both are held, so that the streams have the calls in the same order.
+    let (mut stdout, mut stderr) = (io::stdout().lock(), io::stderr().lock());
+    let _ = stdout.write_all(output.as_bytes());
+    let _ = stderr.write_all(errors.as_bytes());
+}

@@ -1,0 +1,92 @@
+//! One function as a Knative service. Every request is a call: a CloudEvent, or plain HTTP.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+
+use super::events;
+use super::function::{Definition, Runner, print_log};
+use crate::api::web::input;
+use crate::api::web::output::{self, Extension};
+use crate::entity::action::MAX_PAYLOAD_BYTES;
+use crate::entity::activation::{Outcome, Status};
+use crate::entity::deployed::Deployed;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Body, Response};
+use crate::http::server::{Peer, Site};
+use crate::json;
+
+const HTTP_FIELDS: [&str; 3] = ["statusCode", "headers", "body"];
+
+pub(super) struct Service {
+    runner: Runner,
+    function: Arc<Deployed>,
+}
+
+impl Site for Service {
+    async fn answer(&self, head: &Parts, body: &mut Body, _: &Peer) -> Response {
+        self.call(head, body).await.unwrap_or_else(ApiError::into_response)
+    }
+}
+
+fn describes_http(result: &[u8]) -> bool {
+    json::members(result).is_some_and(|members| {
+        !members.is_empty() && members.keys().all(|key| HTTP_FIELDS.contains(&key.as_str()))
+    })
+}
+
+impl Service {
+    pub(super) async fn load(runner: Runner, definition: Definition) -> Result<Self, String> {
+        let (function, outcome) = runner.load(definition).await.map_err(|error| error.message)?;
+        print_log(&outcome.logs, "");
+        match outcome.status {
+            Status::Success => Ok(Self { runner, function }),
+            _ => Err(String::from_utf8_lossy(&outcome.result).into()),
+        }
+    }
+
+    async fn call(&self, head: &Parts, body: &mut Body) -> Result<Response, ApiError> {
+        if head.method == Method::GET && head.uri.path() == "/healthz" {
+            return Ok(message::json(StatusCode::OK, r#"{"status":"ok"}"#));
+        }
+        let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
+        let event = events::read(&head.headers, &body)?;
+        let is_event = event.is_some();
+        let payload = match event {
+            Some(event) => event,
+            None => input::payload(&self.function, head, head.uri.path(), None, body)?,
+        };
+        let outcome = self.runner.run(&self.function, payload, Bytes::new(), None).await?;
+        if !outcome.logs.is_empty() {
+            print_log(&outcome.logs, "");
+        }
+        respond(&outcome, is_event).map_err(|error| {
+            tracing::warn!("a call failed: {}", error.message.escape_debug());
+            // Only a 5xx makes a broker deliver an event again.
+            ApiError::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "There was an error processing your request.",
+            )
+        })
+    }
+}
+
+fn respond(outcome: &Outcome, is_event: bool) -> Result<Response, ApiError> {
+    let result = &outcome.result;
+    let error = || json::members(result)?.remove("error").map(|error| error.get().as_bytes());
+    match outcome.status {
+        Status::Success => match events::write(result)? {
+            Some(reply) => Ok(reply),
+            // A broker counts any other body as a failure.
+            None if is_event => Ok(message::empty(StatusCode::NO_CONTENT)),
+            None if describes_http(result) => output::response(outcome, Extension::Http),
+            None => Ok(message::json(StatusCode::OK, result.clone())),
+        },
+        Status::ApplicationError if error().is_some_and(describes_http) => {
+            output::response(outcome, Extension::Http)
+        }
+        _ => Err(ApiError::bad_request(String::from_utf8_lossy(result))),
+    }
+}

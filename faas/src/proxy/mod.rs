@@ -1,0 +1,82 @@
+//! One function in a container: behind OpenWhisk's action-container protocol, or as a Knative
+//! service. It has the node's dispatcher, and no keys, records or catalog.
+
+mod events;
+mod function;
+mod knative;
+mod openwhisk;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use manx_runtime::cores::{CoreAllocator, CoreRequest};
+
+pub use self::function::Definition;
+use self::function::Runner;
+use crate::config::Config;
+use crate::data_dir::DataDir;
+use crate::entity::pairs::Pairs;
+use crate::http::server::{Server, Site};
+use crate::node::{self, NodeError};
+use crate::sandbox::Launcher;
+use crate::signals::StopSignals;
+use crate::storage::Storage;
+
+/// What the proxy serves.
+#[derive(Debug)]
+pub enum Role {
+    /// Whatever `/init` brings. `kind` overrides the guess from its code.
+    OpenWhisk {
+        kind: Option<String>,
+        annotations: Pairs,
+    },
+    Knative(Definition),
+}
+
+/// Serves until SIGTERM or SIGINT. The data folder holds only scratch files.
+pub fn serve(
+    mut config: Config,
+    role: Role,
+    allocator: Arc<dyn CoreAllocator>,
+) -> Result<(), NodeError> {
+    let data_dir = DataDir::open(&config.server.data_dir)?;
+    node::prepare(&mut config, &*allocator)?.block_on(async {
+        let mut signals = StopSignals::listen()?;
+        let cores =
+            allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
+        let launcher = Arc::new(Launcher::start(&config, &data_dir.scratch(), cores).await?);
+        // A private Redis would end with the container.
+        let storage = config.storage.redis.as_ref().map(|_| Storage::start(&config, &data_dir));
+        let runner = Runner::new(&config, Arc::clone(&launcher), allocator, storage.transpose()?);
+        let served = match role {
+            Role::OpenWhisk { kind, annotations } => {
+                listen(&config, openwhisk::Container::new(runner, kind, annotations), &mut signals)
+                    .await
+            }
+            Role::Knative(definition) => match knative::Service::load(runner, definition).await {
+                Ok(service) => listen(&config, service, &mut signals).await,
+                Err(problem) => Err(NodeError::Function(problem)),
+            },
+        };
+        launcher.stop().await;
+        served
+    })
+}
+
+async fn listen(
+    config: &Config,
+    site: impl Site,
+    signals: &mut StopSignals,
+) -> Result<(), NodeError> {
+    let listener = node::bind(config.server.listen)?;
+    tracing::info!("serving at http://{}", listener.local_addr()?);
+    let mut server = Server::new(site.into(), (&config.server).into());
+    server.listen(listener, None);
+    signals.next().await;
+    server.close();
+    tokio::select! {
+        () = server.closed(Duration::from_secs(config.server.drain_seconds.into())) => {}
+        () = signals.next() => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! OpenWhisk's action-container protocol: one `/init`, and then any number of `/run`s at once.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::sync::Mutex;
+
+use super::function::{Definition, Runner, print_log};
+use crate::api::action_document::{MAX_PUT_BYTES, decode_base64};
+use crate::dispatch::MAX_VARIABLES_BYTES;
+use crate::entity::action::MAX_PAYLOAD_BYTES;
+use crate::entity::activation::Status;
+use crate::entity::deployed::Deployed;
+use crate::entity::pairs::Pairs;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Body, Response};
+use crate::http::server::{Peer, Site};
+use crate::json;
+
+/// The invoker divides a container's output into activations at this line.
+const END_OF_LOG: &str = "XXX_THE_END_OF_A_WHISK_ACTIVATION_XXX\n";
+/// A payload, with the defaults that the controller has merged into it.
+const MAX_RUN_BYTES: usize = 3 * MAX_PAYLOAD_BYTES;
+/// The fields of a `/run` that become `__OW_` variables.
+const CONTEXT: [&str; 8] = [
+    "namespace",
+    "action_name",
+    "action_version",
+    "activation_id",
+    "transaction_id",
+    "api_host",
+    "api_key",
+    "deadline",
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Init {
+    value: InitValue,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct InitValue {
+    name: Option<String>,
+    main: Option<String>,
+    code: Option<String>,
+    binary: Option<bool>,
+    env: Option<BTreeMap<String, Box<RawValue>>>,
+}
+
+struct Loaded {
+    function: Arc<Deployed>,
+    /// Each name of `CONTEXT` as a variable, and its value from `/init`.
+    context: [(String, Option<String>); CONTEXT.len()],
+}
+
+pub(super) struct Container {
+    runner: Runner,
+    kind: Option<String>,
+    annotations: Pairs,
+    loading: Mutex<()>,
+    loaded: OnceLock<Loaded>,
+}
+
+/// A string without its quotes, nothing for null, and anything else as it is written.
+fn text(value: &RawValue) -> String {
+    serde_json::from_str::<Option<String>>(value.get())
+        .map_or_else(|_| value.get().to_owned(), Option::unwrap_or_default)
+}
+
+/// OpenWhisk takes an object for an error only if `error` is its one member.
+fn refusal(error: ApiError) -> Response {
+    message::json(error.status, json::error_object(&error.message))
+}
+
+impl Site for Container {
+    async fn answer(&self, head: &Parts, body: &mut Body, _: &Peer) -> Response {
+        match (&head.method, head.uri.path()) {
+            (&Method::POST, "/run") => {
+                let ran = self.run(body).await;
+                ran.inspect_err(|_| print_log(&[], END_OF_LOG)).unwrap_or_else(refusal)
+            }
+            (&Method::POST, "/init") => Box::pin(self.init(body)).await.unwrap_or_else(refusal),
+            (&Method::GET, "/healthz") => message::json(StatusCode::OK, r#"{"status":"ok"}"#),
+            (_, "/run" | "/init") => refusal(ApiError::wrong_method()),
+            _ => refusal(ApiError::not_found()),
+        }
+    }
+}
+
+impl Container {
+    pub(super) fn new(runner: Runner, kind: Option<String>, annotations: Pairs) -> Self {
+        Self { runner, kind, annotations, loading: Mutex::default(), loaded: OnceLock::new() }
+    }
+
+    async fn init(&self, body: &mut Body) -> Result<Response, ApiError> {
+        let body = body.read("request", MAX_PUT_BYTES).await?;
+        let _alone = self.loading.lock().await;
+        if self.loaded.get().is_some() {
+            let message = "Cannot initialize the action more than once.";
+            return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+        }
+        let definition = self.definition(&body).inspect_err(|_| print_log(&[], END_OF_LOG))?;
+        let context = CONTEXT.map(|field| {
+            let name = format!("__OW_{}", field.to_ascii_uppercase());
+            let value = definition.env.get(&name).cloned();
+            (name, value)
+        });
+        let (function, outcome) = self.runner.load(definition).await.map_err(|error| {
+            print_log(&[], END_OF_LOG);
+            ApiError { status: StatusCode::BAD_GATEWAY, ..error }
+        })?;
+        if outcome.status != Status::Success {
+            print_log(&outcome.logs, END_OF_LOG);
+            return Ok(message::json(StatusCode::BAD_GATEWAY, outcome.result));
+        }
+        print_log(&outcome.logs, "");
+        self.loaded.get_or_init(|| Loaded { function, context });
+        Ok(message::json(StatusCode::OK, r#"{"ok":true}"#))
+    }
+
+    fn definition(&self, body: &[u8]) -> Result<Definition, ApiError> {
+        let Init { value } =
+            serde_json::from_slice(json::trim(body)).map_err(ApiError::malformed)?;
+        let missing = || ApiError::new(StatusCode::FORBIDDEN, "Missing main/no code to execute.");
+        let code = value.code.filter(|code| !code.trim().is_empty()).ok_or_else(missing)?;
+        let is_binary = value.binary.unwrap_or(false);
+        let code = if is_binary { decode_base64(&code) } else { Some(code.into_bytes()) };
+        let env = value.env.into_iter().flatten().map(|(name, value)| (name, text(&value)));
+        Ok(Definition {
+            name: value.name.unwrap_or_else(|| "action".into()),
+            kind: self.kind.clone(),
+            code: code.ok_or_else(|| ApiError::malformed("its binary code is not base64"))?.into(),
+            is_binary,
+            main: value.main.filter(|main| !main.is_empty()),
+            env: env.collect(),
+            annotations: self.annotations.clone(),
+        })
+    }
+
+    async fn run(&self, body: &mut Body) -> Result<Response, ApiError> {
+        let body = body.read("request", MAX_RUN_BYTES).await?;
+        let unready = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "No action defined yet.");
+        let Loaded { function, context } = self.loaded.get().ok_or_else(unready)?;
+        let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
+        let fields = json::members(&body).unwrap_or_default();
+        let given = |field: &str| fields.get(field).copied().filter(|value| value.get() != "null");
+        let payload = given("value").map_or(json::EMPTY, |it| body.slice_ref(it.get().as_bytes()));
+        let mut variables = Vec::new();
+        for (field, (name, from_init)) in CONTEXT.iter().zip(context) {
+            variables.extend(name.as_bytes());
+            if let Some(value) = given(field).map(text).or_else(|| from_init.clone()) {
+                variables.push(b'=');
+                variables.extend(value.bytes().filter(|&byte| byte != 0));
+            }
+            variables.push(0);
+        }
+        ApiError::check_size("context", variables.len(), MAX_VARIABLES_BYTES)?;
+        let deadline = given("deadline").and_then(|deadline| text(deadline).parse().ok());
+        let outcome = self.runner.run(function, payload, Bytes::from(variables), deadline).await?;
+        print_log(&outcome.logs, END_OF_LOG);
+        let status = match outcome.status {
+            Status::Success | Status::ApplicationError => StatusCode::OK,
+            Status::DeveloperError | Status::InternalError => StatusCode::BAD_GATEWAY,
+        };
+        Ok(message::json(status, outcome.result))
+    }
+}

@@ -1,0 +1,5 @@
+module manx-client-tests
+
+go 1.19
+
+require github.com/apache/openwhisk-wskdeploy v0.0.0-20220815044620-520cbbbffb6e

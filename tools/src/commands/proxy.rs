@@ -1,0 +1,125 @@
+//! `manx proxy`
+
+use std::io::IsTerminal;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use manx_faas::config::{Config, LogLevel};
+use manx_faas::proxy::{self, Definition, Role};
+use manx_runtime::cores::AffinityAllocator;
+use manx_runtime::limit_group::own_memory_limit;
+
+use super::action_input::{Annotations, is_binary, read_code};
+use crate::logging;
+
+const DEFAULT_PORT: u16 = 8080;
+const MAX_MEMORY_MIB: u32 = 1 << 20;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Where to listen: HOST:PORT, or an IP address alone for $PORT or 8080 [default: 127.0.0.1]
+    #[arg(long, env = "MANX_LISTEN", value_name = "ADDR")]
+    listen: Option<String>,
+    /// Serve this file, zip or folder as a Knative service, and not what /init brings
+    #[arg(long, env = "MANX_FUNCTION", value_name = "CODE")]
+    function: Option<PathBuf>,
+    /// The function to call [default: main, or manx_main in a library]
+    #[arg(long, env = "MANX_MAIN", requires = "function")]
+    main: Option<String>,
+    /// The runtime, such as nodejs:default [default: what the code looks like, or python:default]
+    #[arg(long, env = "MANX_KIND")]
+    kind: Option<String>,
+    #[command(flatten)]
+    annotations: Annotations,
+    /// A TOML file of settings, which flags override
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The interpreter that runs functions [default: python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+    /// Give the function the storage service, in front of this Redis
+    #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
+    redis: Option<String>,
+    #[command(flatten)]
+    log: logging::Flags,
+}
+
+fn address(listen: Option<&str>) -> Result<SocketAddr> {
+    let host = match listen.map(|text| (text, text.parse::<IpAddr>())) {
+        None => Ipv4Addr::LOCALHOST.into(),
+        Some((_, Ok(host))) => host,
+        Some((text, Err(_))) => {
+            return super::serve::resolve(text).map_err(|why| anyhow::anyhow!("--listen: {why}"));
+        }
+    };
+    let port = std::env::var("PORT").ok().filter(|port| !port.is_empty());
+    let port =
+        port.map(|port| port.parse().with_context(|| format!("PORT is {port:?}, not a port")));
+    Ok(SocketAddr::new(host, port.transpose()?.unwrap_or(DEFAULT_PORT)))
+}
+
+/// The container is the sandbox, and its environment and its memory are the function's.
+fn fit_to_container(config: &mut Config) {
+    if !config.sets("sandbox.enabled") {
+        config.sandbox.enabled = false;
+    }
+    if !config.sets("functions.keep_alive_seconds") {
+        config.functions.keep_alive_seconds = u32::MAX;
+    }
+    if !config.sets("limits.max_action_memory_mib") {
+        let limit_mib = own_memory_limit().and_then(|bytes| u32::try_from(bytes >> 20).ok());
+        let limit_mib = limit_mib.unwrap_or(MAX_MEMORY_MIB).min(MAX_MEMORY_MIB);
+        config.limits.max_action_memory_mib = NonZeroU32::new(limit_mib).unwrap_or(NonZeroU32::MIN);
+    }
+    // With one action there is nobody to share with.
+    config.functions.max_shared_imports = 0;
+    for (name, value) in std::env::vars_os() {
+        match (name.into_string(), value.into_string()) {
+            (Ok(name), Ok(value)) if !name.starts_with("MANX_") => {
+                config.functions.env.entry(name).or_insert(value);
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    if options.listen.is_some() || !config.sets("server.listen") {
+        config.server.listen = address(options.listen.as_deref())?;
+    }
+    config.functions.python = options.python.unwrap_or(config.functions.python);
+    config.storage.redis = super::redis_url(options.redis.as_deref())?.or(config.storage.redis);
+    fit_to_container(&mut config);
+    let annotations = options.annotations.pairs()?.into();
+    let role = match options.function {
+        None => Role::OpenWhisk { kind: options.kind, annotations },
+        Some(path) => {
+            let (name, code) = (path.display().to_string(), read_code(&path)?);
+            let (kind, main, env) = (options.kind, options.main, Default::default());
+            let is_binary = is_binary(&name, &code);
+            Role::Knative(Definition {
+                name,
+                kind,
+                code: code.into(),
+                is_binary,
+                main,
+                env,
+                annotations,
+            })
+        }
+    };
+    // OpenWhisk would put this program's own lines in the action's log.
+    let is_watched = std::io::stderr().is_terminal() || config.server.listen.port() == 0;
+    if matches!(role, Role::OpenWhisk { .. }) && !is_watched && !config.sets("log.level") {
+        config.log.level = LogLevel::Warn;
+    }
+    options.log.start(config.log);
+    let scratch = tempfile::Builder::new().prefix("manx-proxy-").tempdir();
+    let scratch = scratch.context("cannot make a temporary folder; set TMPDIR")?;
+    config.server.data_dir = scratch.path().to_owned();
+    Ok(proxy::serve(config, role, Arc::new(AffinityAllocator))?)
+}
