@@ -12,7 +12,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all run demo kmod test test-full test-kmod test-kmod-debug lint bench bench-kmod clean
+.PHONY: all run demo kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -46,7 +46,12 @@ test-kmod-debug: all bench-programs
 
 test-full: PYTEST_FLAGS := --full
 test-full: export PROPTEST_CASES := 5000
-test-full: test
+test-full: test test-install
+
+# This needs root, and installs a small Debian in a temporary folder.
+test-install: all
+	@tools/setup.sh install-test
+	$(PYTHON) -m pytest tests/packaging --full
 
 lint:
 	@tools/setup.sh test
@@ -57,8 +62,8 @@ lint:
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
-	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh
-	for script in faas/node/*.js tests/client/drive.js; do node --check $$script || exit; done
+	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
+	for script in faas/*/*.js tests/client/drive.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs
 bench-programs: $(BENCH:tools/manx_tools/bench/%.c=build/bench/%)
@@ -78,3 +83,5 @@ bench-kmod: all bench-programs kmod
 
 clean:
 	rm -rf build
+
+include deploy/install.mk

@@ -113,7 +113,7 @@ def test_the_longest_and_oddest_names(node):
         ("GET activations?count=true&docs=true", 400, "'docs'"),
         ("GET activations/123", 400, "activation id"),
         (f"GET activations/{'f' * 32}", 404, "does not exist"),
-        ("PUT actions/package/name", 404, "no packages"),
+        ("PUT actions/package/name", 404, "package /guest/package does not exist"),
         ("PATCH actions/echo", 405, "not allowed"),
         ("GET nothing", 404, "does not exist"),
     ],

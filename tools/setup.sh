@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-goal=${1:?usage: setup.sh build|run|test|guest|debug-guest|bench}
+goal=${1:?usage: setup.sh build|run|deb|test|guest|debug-guest|install-test|bench}
 rust_minor=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' Cargo.toml)
 packages=()
 descriptions=()
@@ -84,7 +84,7 @@ need "GNU make" make make --version
 need "a C compiler and the C library's headers" "gcc libc6-dev" can_compile
 need "Rust 1.$rust_minor or later, as from rustup" "rustc-web cargo-web ca-certificates" has_rust
 need "Python 3" python3 python3 --version
-if [[ $goal != build ]]; then
+if [[ $goal != build && $goal != deb ]]; then
     need "Python 3.11 or later, with venv" python3-venv \
         python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
     need "Redis 7 or later" redis-server redis-server --version
@@ -103,8 +103,17 @@ if [[ $goal == test ]]; then
     need "Go 1.19 or later" golang-go go version
     need "Chromium, with its driver" "chromium chromium-driver" hash chromium chromedriver
     need "OpenSSL's command" openssl openssl version
+    need "systemd-analyze" systemd systemd-analyze --version
 fi
-if [[ $goal == *guest ]]; then
+if [[ $goal == deb || $goal == *test ]]; then
+    need "Debian's packaging tools" "build-essential debhelper" dpkg -s build-essential debhelper
+fi
+if [[ $goal == install-test ]]; then
+    need "debootstrap" debootstrap test -x /usr/sbin/debootstrap
+    need "mke2fs" e2fsprogs test -x /sbin/mke2fs
+    need "git" git git --version
+fi
+if [[ $goal == *guest || $goal == install-test ]]; then
     need "QEMU for x86-64" qemu-system-x86 qemu-system-x86_64 --version
     need "BusyBox" busybox-static test -x /bin/busybox
     need "cpio" cpio cpio --version
@@ -120,7 +129,7 @@ if [[ $goal == bench ]]; then
 fi
 install_packages
 
-[[ $goal != build ]] || exit 0
+[[ $goal != build && $goal != deb ]] || exit 0
 install_python_packages examples/requirements.txt examples
 case $goal in
 test)
@@ -128,6 +137,6 @@ test)
     once build/npm/installed tests/client/package-lock.json install_npm_packages
     once build/go/built tests/client/go.mod build_wskdeploy
     ;;
-*guest) install_python_packages tests/requirements.txt test ;;
+*guest | install-test) install_python_packages tests/requirements.txt test ;;
 bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;
 esac

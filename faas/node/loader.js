@@ -11,6 +11,16 @@ const IDENTIFIER = /^[A-Za-z_$][\w$]*$/;
 const COMMON_JS = ["exports", "require", "module", "__filename", "__dirname"];
 const MODULE_SYNTAX = /Unexpected token 'export'|outside a module|await is only valid/;
 
+const resolve = Module._resolveFilename;
+Module._resolveFilename = function (request, ...rest) {
+  try {
+    return resolve.call(this, request, ...rest);
+  } catch (error) {
+    if (request !== "openwhisk" || error.code !== "MODULE_NOT_FOUND") throw error;
+    return path.join(__dirname, "openwhisk.js");
+  }
+};
+
 const readText = (file) => fs.readFileSync(file, "utf8").replace(/^\uFEFF/, "");
 
 function findEntry(folder) {

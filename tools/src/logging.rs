@@ -1,10 +1,13 @@
 //! Where a daemon's log goes, and in what form.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use manx_faas::config::{Log, LogFormat, LogLevel};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use tracing::Level;
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Logging")]
@@ -21,6 +24,15 @@ fn choice<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
     T::deserialize(text.into_deserializer())
 }
 
+/// Reports the error that ends the program.
+pub fn last_words(error: &anyhow::Error) {
+    if IS_JSON.load(Relaxed) {
+        tracing::error!("{error:#}");
+    } else {
+        eprintln!("error: {error:#}");
+    }
+}
+
 impl Flags {
     /// The flags override `configured`.
     pub fn start(&self, configured: Log) {
@@ -35,7 +47,10 @@ impl Flags {
         let log = log.with_max_level(level);
         match self.log_format.unwrap_or(configured.format) {
             LogFormat::Text => log.with_target(false).init(),
-            LogFormat::Json => log.json().flatten_event(true).init(),
+            LogFormat::Json => {
+                IS_JSON.store(true, Relaxed);
+                log.json().flatten_event(true).init();
+            }
         }
     }
 }

@@ -112,7 +112,7 @@ fn main() -> ExitCode {
         .downcast_ref::<io::Error>()
         .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
     {
-        eprintln!("error: {error:#}");
+        logging::last_words(&error);
     }
     ExitCode::FAILURE
 }

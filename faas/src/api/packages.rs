@@ -94,7 +94,7 @@ impl Api {
         }
     }
 
-    /// Of another namespace, only the published ones.
+    /// Of another namespace, only the published ones, and 403 if it has none.
     pub(super) fn list_packages(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
         let is_visible = |package: &Package| package.is_open_to(&asking.caller.name);
         let packages = if asking.query.flag("public", false)? && asking.is_own() {
@@ -104,6 +104,9 @@ impl Api {
             all.retain(|package| is_visible(package));
             all
         };
+        if packages.is_empty() {
+            asking.must_own()?;
+        }
         asking.list("packages", packages, |package| package.revision, Document::brief)
     }
 

@@ -31,7 +31,7 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
         "enclosure.py", "family.py", "forksafety.py", "landlock.py", "library.py", "linux.py",
         "loader.py", "native.py", "preloading.py", "serving.py", "streams.py"),
     embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py"),
-    embed!("node" => ""; "handler.js", "loader.js"),
+    embed!("node" => ""; "handler.js", "loader.js", "openwhisk.js"),
 ];
 
 /// Each names files, or lists of them, that functions must be able to read.

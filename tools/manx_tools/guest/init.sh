@@ -22,4 +22,6 @@ exec 3<>"$(port shell)" 4<>"$(port rig)"
 # The rig polls, which on any other core would count as its Primary's work.
 while :; do taskset 1 rig <&4 >&4 2>&4 3>&- 4>&-; done &
 sh <&3 >&3 3>&- 4>&-
+# A test may have left another system to boot.
+[ ! -x /next-init ] || exec /next-init
 poweroff -f

@@ -46,8 +46,8 @@ def run(*command: str | Path, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def obtain(name: str) -> Kernel:
-    return _debug() if name == DEBUG else _debian(name)
+def obtain(name: str, more_drivers: tuple[str, ...] = ()) -> Kernel:
+    return _debug() if name == DEBUG else _debian(name, DRIVERS + more_drivers)
 
 
 def _refresh_package_lists() -> None:
@@ -74,7 +74,7 @@ def _unpack(packages: list[str], into: Path) -> None:
             run("dpkg-deb", "--extract", archive, into)
 
 
-def _debian(series: str) -> Kernel:
+def _debian(series: str, wanted: tuple[str, ...]) -> Kernel:
     root = STORE / series
     stamp = root / "release"
     if not stamp.exists():
@@ -91,7 +91,7 @@ def _debian(series: str) -> Kernel:
         run("depmod", "--basedir", root, release)
         stamp.write_text(release)
     release = stamp.read_text()
-    plan = run("modprobe", "-d", root, "-S", release, "--show-depends", "--all", *DRIVERS)
+    plan = run("modprobe", "-d", root, "-S", release, "--show-depends", "--all", *wanted)
     drivers = dict.fromkeys(map(Path, re.findall(r"^insmod (.+\.ko\S*)", plan, re.M)))
     image = root / f"boot/vmlinuz-{release}"
     return Kernel(series, image, root / f"usr/src/linux-headers-{release}", tuple(drivers))

@@ -70,7 +70,7 @@ class Port:
 
 
 class Guest:
-    def __init__(self, kernel: Kernel, folder: Path) -> None:
+    def __init__(self, kernel: Kernel, folder: Path, disk: Path | None = None) -> None:
         self.kernel = kernel
         self.console = folder / "console.log"
         self._shell, self.rig = ports = Port("shell", self.console), Port("rig", self.console)
@@ -82,6 +82,7 @@ class Guest:
             "-virtfs",
             "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap",
             *(option for port in ports for option in port.options()),
+            *(("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe") if disk else ()),
         ]
         with self.console.open("w") as console:
             self._process = subprocess.Popen(
@@ -112,6 +113,19 @@ class Guest:
         if status != 0:
             raise GuestError(f"`{script}` ended with status {status}:\n{output}")
         return output.strip()
+
+    def boot_disk(self) -> None:
+        """Makes the disk the root, and its init the first process. The shell moves there too."""
+        script = (
+            "#!/bin/sh\nmount --move /dev /disk/dev\nchroot /disk /bin/sh <&3 >&3 3>&- 4>&- &\n"
+            "exec switch_root /disk /sbin/init 3>&- 4>&-\n"
+        )
+        self.run(
+            "mkdir /disk; mount -t ext4 /dev/vda /disk\n"
+            f"printf %s {shlex.quote(script)} >/next-init; chmod +x /next-init"
+        )
+        self._shell.send("echo leaving; exit")
+        self._shell.receive()
 
     def __enter__(self) -> Self:
         return self

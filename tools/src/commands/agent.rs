@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use manx_faas::config::Config;
 use manx_runtime::agent::protocol::Request;
 use manx_runtime::agent::{self, Agent, Client, Loader, system_socket};
+use manx_runtime::config::AgentConfig;
 use manx_runtime::journal::{self, Journal, Restored};
 use manx_runtime::supervisor;
 use nix::sys::signal::{SigSet, Signal};
@@ -32,6 +33,9 @@ pub struct Options {
     /// Where to listen [default: $MANX_AGENT_SOCKET or /run/manx/agent.sock]
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
+    /// Let this group use the socket, unless the file names one
+    #[arg(long, value_name = "GROUP")]
+    socket_group: Option<String>,
     /// Take the cores and cgroups from DIR/sys
     #[arg(long, value_name = "DIR", default_value = "/", value_parser = super::folder)]
     sysroot: PathBuf,
@@ -49,17 +53,24 @@ pub struct RestoreOptions {
     json: bool,
 }
 
-pub fn loader(file: Option<PathBuf>) -> Loader {
+fn settings(whole: &Config, socket_group: Option<String>) -> AgentConfig {
+    let mut config = whole.of_agent();
+    config.agent.socket_group = config.agent.socket_group.or(socket_group);
+    config
+}
+
+pub fn loader(file: Option<PathBuf>, socket_group: Option<String>) -> Loader {
     Box::new(move || {
         let config =
             file.as_deref().map(Config::read).transpose().map_err(|error| error.to_string())?;
-        Ok(config.unwrap_or_default().of_agent())
+        Ok(settings(&config.unwrap_or_default(), socket_group.clone()))
     })
 }
 
 pub fn run(options: Options) -> anyhow::Result<()> {
     let whole = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    let (config, reload) = (whole.of_agent(), loader(options.config));
+    let config = settings(&whole, options.socket_group.clone());
+    let reload = loader(options.config, options.socket_group);
     if options.dry_run {
         let rehearsal = agent::rehearse(config, &options.sysroot)?;
         return output::either(options.json, &rehearsal, || tables::rehearsal(&rehearsal));

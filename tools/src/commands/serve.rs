@@ -121,7 +121,7 @@ fn find_agent(
         }
         return Ok((None, vec![system]));
     }
-    let (config, reload, socket) = (config.of_agent(), loader(file), own.clone());
+    let (config, reload, socket) = (config.of_agent(), loader(file, None), own.clone());
     match Agent::start(agent::Options {
         config,
         reload,

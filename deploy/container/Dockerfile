@@ -1,0 +1,15 @@
+# `manx proxy` as an OpenWhisk runtime, or as the base of a Knative service. From the top folder:
+#   make && docker build -f deploy/container/Dockerfile -t manx/runtime-python build/bin
+# Add --build-arg KIND=nodejs:default for Node.js actions.
+FROM debian:12-slim
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates nodejs python3 python3-redis \
+    && rm -rf /var/lib/apt/lists/*
+COPY manx /usr/bin/manx
+
+ARG KIND=python:default
+ENV MANX_KIND=$KIND
+ENV MANX_LISTEN=0.0.0.0
+USER 65534
+EXPOSE 8080
+ENTRYPOINT ["/usr/bin/manx", "proxy"]

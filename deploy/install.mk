@@ -1,0 +1,59 @@
+# Installing and packaging. The top Makefile includes this.
+PREFIX     ?= /usr/local
+SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX)),/etc,$(PREFIX)/etc)
+VERSION    ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+TO    = $(DESTDIR)$(PREFIX)
+CONF  = $(DESTDIR)$(SYSCONFDIR)/manx/manx.toml
+DKMS  = $(DESTDIR)/usr/src/manx-$(VERSION)
+STAGE = build/deb/manx
+FILL  = sed -e 's|@BINDIR@|$(PREFIX)/bin|g; s|@SYSCONFDIR@|$(SYSCONFDIR)|g; s|@VERSION@|$(VERSION)|g'
+PUT   = install -D -m 644
+
+BASH_COMPLETION := share/bash-completion/completions/manx
+ZSH_COMPLETION  := share/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site-functions)/_manx
+FISH_COMPLETION := share/fish/vendor_completions.d/manx.fish
+UNITDIR ?= $(PREFIX)/lib/systemd/system
+
+.PHONY: install install-dkms uninstall deb
+
+# Unlike `all`, this needs no toolchain while the program is current, as under sudo.
+build/bin/manx: Cargo.lock $(shell find faas runtime tools/src Cargo.toml tools/Cargo.toml -type f)
+	$(MAKE) all
+
+install: build/bin/manx
+	install -D -s build/bin/manx "$(TO)/bin/manx"
+	$(PUT) faas/include/manx_action.h "$(TO)/include/manx_action.h"
+	$(FILL) deploy/systemd/manx-agent.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-agent.service"
+	$(FILL) deploy/systemd/manx-server.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-server.service"
+	$(FILL) deploy/systemd/tmpfiles.conf | $(PUT) /dev/stdin "$(TO)/lib/tmpfiles.d/manx.conf"
+	$(PUT) deploy/systemd/sysusers.conf "$(TO)/lib/sysusers.d/manx.conf"
+	build/bin/manx completions bash | $(PUT) /dev/stdin "$(TO)/$(BASH_COMPLETION)"
+	build/bin/manx completions zsh | $(PUT) /dev/stdin "$(TO)/$(ZSH_COMPLETION)"
+	build/bin/manx completions fish | $(PUT) /dev/stdin "$(TO)/$(FISH_COMPLETION)"
+	install -d "$(TO)/share/man/man1"
+	umask 022 && build/bin/manx manual "$(TO)/share/man/man1"
+	$(PUT) -t "$(TO)/share/doc/manx" docs/* deploy/grafana.json
+	test -e "$(CONF)" || $(PUT) deploy/manx.toml "$(CONF)"
+
+install-dkms:
+	for file in $(patsubst kmod/%,%,$(filter-out kmod/tests/%,$(KMOD))) Kbuild; do \
+	    $(PUT) kmod/$$file "$(DKMS)/$$file" || exit; done
+	$(FILL) deploy/dkms/dkms.conf | $(PUT) /dev/stdin "$(DKMS)/dkms.conf"
+
+# The configuration and the data stay.
+uninstall:
+	rm -f "$(DESTDIR)$(UNITDIR)"/manx-agent.service "$(DESTDIR)$(UNITDIR)"/manx-server.service
+	cd "$(TO)" && rm -rf bin/manx include/manx_action.h lib/tmpfiles.d/manx.conf \
+	    lib/sysusers.d/manx.conf $(BASH_COMPLETION) $(ZSH_COMPLETION) $(FISH_COMPLETION) \
+	    share/man/man1/manx.1 share/man/man1/manx-*.1 share/doc/manx
+
+deb: build/bin/manx
+	@tools/setup.sh deb
+	rm -rf build/deb
+	mkdir -p $(STAGE)
+	cp -r deploy/debian $(STAGE)
+	printf 'manx (%s) unstable; urgency=medium\n\n  * Release.\n\n -- %s  %s\n' '$(VERSION)' \
+	    "$$(sed -n 's/^Maintainer: //p' deploy/debian/control)" "$$(date -R)" >$(STAGE)/debian/changelog
+	cd $(STAGE) && MAKEFLAGS= dpkg-buildpackage --build=binary --no-sign --compression-level=1
+	rm -r $(STAGE)
