@@ -7,7 +7,9 @@ const MAX_RESULT_CHARS = 20_000;
 const total = (history, field) => history.reduce((sum, point) => sum + point[field], 0);
 
 function showLatency(overview, chosen) {
-  const action = overview.actions.find(({ name, history }) => (chosen ? name === chosen : history.length));
+  const busiestFirst = (one, other) =>
+    total(other.history, "calls") - total(one.history, "calls") || one.name.localeCompare(other.name);
+  const action = [...overview.actions].sort(busiestFirst).find(({ name }) => !chosen || name === chosen);
   byId("chosen").textContent = action?.name ?? "";
   if (!action?.history.length) {
     return show("chart", note(`No calls in the last ${overview.span_ms / 60_000} minutes.`));

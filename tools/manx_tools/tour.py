@@ -99,7 +99,9 @@ The node keeps serving until Ctrl-C. In another terminal, try:
   export PATH={shlex.quote(str(MANX.parent))}:$PATH MANX_DATA_DIR={shlex.quote(str(node.data_dir))}
   manx action invoke order --result -p id first -p items '{{"tea": 2}}'
   manx activation list
-  curl {node.url}/metrics""")
+  curl {node.url}/metrics
+
+The dashboard is at {node.url}/dashboard, and its key is in {node.data_dir / "auth"}.""")
 
 
 def preferred_port() -> int:
