@@ -99,6 +99,14 @@ def test_a_bad_archive_is_refused_and_changes_nothing(archive, tmp_path):
         assert sorted(file.name for file in (tmp_path / "data").iterdir()) == before
 
 
+def test_a_backup_replaces_a_file_only_by_force(node, tmp_path):
+    (tmp_path / "only.zip").write_text("precious")
+    assert "--restore" in node.cli("backup", tmp_path / "only.zip", check=False).stderr
+    assert (tmp_path / "only.zip").read_text() == "precious"
+    node.cli("backup", tmp_path / "only.zip", "--force")
+    assert zipfile.is_zipfile(tmp_path / "only.zip")
+
+
 def test_a_folder_that_is_no_node_is_not_backed_up(tmp_path):
     done = manx("backup", tmp_path / "a.zip", "--data-dir", tmp_path, check=False)
     assert ("not a server's data folder" in done.stderr, list(tmp_path.iterdir())) == (True, [])

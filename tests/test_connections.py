@@ -60,6 +60,7 @@ def test_the_command_checks_the_certificate(secure, tmp_path):
     assert "/guest/echo" in listing("--cacert", tmp_path / "tls.crt").stdout
     assert "/guest/echo" in listing("--insecure").stdout
     assert "/guest/echo" in secure.cli("action", "list").stdout
+    assert secure.cli("action", "get", "echo", "--url").stdout.startswith(secure.secure_url)
     with connect(secure.secure_port) as plain:
         plain.sendall(HEALTH)
         assert b"200" not in read_to_end(plain)

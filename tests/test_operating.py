@@ -32,6 +32,8 @@ def test_a_good_file_passes_and_absent_work_is_only_noted(tmp_path):
         ('server.tls_key = "key.pem"', "needs both"),
         ('functions.python = "/absent/python"', "not a program"),
         ('sandbox.readable = ["/absent"]', "cannot be found"),
+        ('server.data_dir = "/dev/null/data"', "cannot be a folder"),
+        ('server.listen = "0.0.0.0:1"\nsandbox.enabled = false', "allow_unsandboxed"),
         ("[[primary]]\ncores = 1", "exactly one"),
     ],
 )

@@ -174,6 +174,8 @@ def test_an_event_is_acknowledged_retried_or_refused(serve):
     assert [send(data).status for data in (1, 0, b"{")] == [204, 500, 400]
     assert send(b"\xff", "image/png").status == 204
     assert proxy.output.read_text() == "1.0\n/w==\n"
+    proxy = serve("def main(event):\n    return {'statusCode': len(event['data'])}\n")
+    assert [send(b"[" * size, "text/plain").status for size in (200, 429)] == [204, 429]
     assert "has no source" in send(1, source="").expect(400).json["error"]
     assert send([], "application/cloudevents-batch+json").status == 415
 

@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from support import ECHO, eventually, pairs
+from support import ECHO, annotation, eventually, pairs
 
 from manx_tools.node import OWN
 
@@ -95,6 +95,28 @@ def test_a_single_firing_can_take_its_trigger_and_rules_with_it(node):
     assert node.get("rules/once-rule").status == 404
 
 
+def test_updates_at_the_due_moment_lose_no_firing(node):
+    wire(node, "busy")
+    feed(node, "alarm", "busy", cron="* * * * * *", maxTriggers=3).expect(200)
+    while len(starts := [each["start"] for each in node.get("activations?name=busy").json]) < 3:
+        node.write("triggers/busy")
+    assert starts[0] // 1000 - starts[2] // 1000 == 2
+
+
+def test_a_single_firing_becomes_periodic_and_a_bad_update_changes_nothing(node):
+    node.cli("trigger", "create", "shift", "--at", "January 31, 2100 09:00:00", "-a", "owner", "me")
+    node.cli("trigger", "update", "shift", "--every", 5)
+    config = json.loads(node.cli("trigger", "schedule", "shift").stdout)["config"]
+    assert (config["startDate"] < "2100", "remainingTriggers" in config) == (True, False)
+    before = node.get("triggers/shift").json
+    assert [annotation(before, key) for key in ("owner", "feed")] == [
+        "me",
+        "/whisk.system/alarms/interval",
+    ]
+    node.cli("trigger", "update", "shift", "--cron", "bad", "-p", "a", 1, check=False)
+    assert node.get("triggers/shift").json == before
+
+
 def test_a_schedule_is_paused_resumed_and_removed(node):
     wire(node, "slow")
     start = "2100-01-01T09:00:00Z"
@@ -110,7 +132,7 @@ def test_a_schedule_is_paused_resumed_and_removed(node):
     [
         ("alarm", {}, "'cron' is not valid: it is missing"),
         ("alarm", {"cron": "* * *"}, "3 fields"),
-        ("alarm", {"cron": "61 * * * *"}, "'cron' is not valid"),
+        ("alarm", {"cron": "0 61 * * *"}, 'in "61"'),
         ("alarm", {"cron": "0 0 30 2 *"}, "never fire"),
         ("alarm", {"cron": "* * * * *", "timezone": "Mars/Olympus"}, "Mars/Olympus"),
         ("alarm", {"cron": "* * * * *", "stopDate": "2001-01-01"}, "never fire"),

@@ -43,6 +43,7 @@ def test_the_request_becomes_parameters(node):
         ("application/json; charset=utf-8", b'\xef\xbb\xbf{"a": 1}\r\n', {"a": 1}),
         ("application/json", b"[1]", {"__ow_body": [1]}),
         ("text/csv", "é,b".encode(), {"__ow_body": "é,b"}),
+        ("text/plain; charset=ISO-8859-1", b"bl\xe5", {"__ow_body": "blå"}),
         ("image/png", BYTES, {"__ow_body": ENCODED}),
     ],
 )
@@ -147,6 +148,8 @@ def test_an_action_can_ask_for_a_secret_or_a_key(node):
         assert visit(node, "guarded.json").status == 401
         assert visit(node, "guarded.json", x_require_whisk_auth="guess").status == 401
         assert visit(node, "guarded.json", x_require_whisk_auth=str(secret)).status == 200
+    export(node, "guarded", require_whisk_auth="")
+    assert visit(node, "guarded.json", x_require_whisk_auth="").status == 401
     export(node, "guarded", require_whisk_auth=True)
     assert visit(node, "guarded.json", x_require_whisk_auth="true").status == 401
     key = basic(node.new_namespace("visitor"))

@@ -53,10 +53,10 @@ COLLECTIONS = ("packages", "actions", "triggers", "rules")
 
 
 def test_a_project_is_deployed_updated_and_removed(node, tmp_path):
-    def wskdeploy(*command):
+    def wskdeploy(*command, manifest="manifest.yaml"):
         target = ("--apihost", node.url, "--auth", node.key, "--namespace", "guest")
         done = subprocess.run(
-            [ROOT / "build/go/wskdeploy", *command, *target, "-m", "manifest.yaml"],
+            [ROOT / "build/go/wskdeploy", *command, *target, "-m", manifest],
             cwd=tmp_path,
             env={"HOME": str(tmp_path)},
             capture_output=True,
@@ -79,7 +79,9 @@ def test_a_project_is_deployed_updated_and_removed(node, tmp_path):
     assert json.loads(node.cli("trigger", "schedule", "nightly").stdout)["status"]["active"]
 
     (tmp_path / "manifest.yaml").write_text(MANIFEST.replace("EUR", "NOK"))
-    wskdeploy()
+    wskdeploy("sync")
     assert node.result("shop/quote", {"count": 1}) == {"text": "3 NOK"}
+    wskdeploy("export", "--projectname", "shop", manifest="exported/manifest.yaml")
+    assert "0 3 * * *" in (tmp_path / "exported/manifest.yaml").read_text()
     wskdeploy("undeploy")
     assert counts() == [0, 0, 0, 0]

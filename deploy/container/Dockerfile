@@ -1,9 +1,10 @@
 # `manx proxy` as an OpenWhisk runtime, or as the base of a Knative service. From the top folder:
 #   make && docker build -f deploy/container/Dockerfile -t manx/runtime-python build/bin
-# Add --build-arg KIND=nodejs:default for Node.js actions.
+# For Node.js actions: --build-arg KIND=nodejs:default -t manx/runtime-nodejs
 FROM debian:12-slim
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates nodejs python3 python3-redis \
+    && apt-get install -y --no-install-recommends ca-certificates nodejs python3 \
+        python3-redis python3-requests \
     && rm -rf /var/lib/apt/lists/*
 COPY manx /usr/bin/manx
 

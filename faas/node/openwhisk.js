@@ -22,12 +22,18 @@ module.exports = (options) => {
     const url = `${host.includes("://") ? "" : "https://"}${host}/api/v1/namespaces/${path}${tail}`;
     const authorization = `Basic ${Buffer.from(key).toString("base64")}`;
     const headers = { authorization, "content-type": "application/json" };
-    const response = await fetch(url, { method, headers, body: JSON.stringify(params) });
-    const body = response.status === 204 ? "" : await response.json();
-    if (response.ok) return body;
+    const rejectUnauthorized = !(options?.ignore_certs ?? process.env.__OW_IGNORE_CERTS === "true");
+    const response = await new Promise((resolve, reject) => {
+      const { request } = require(url.startsWith("https") ? "node:https" : "node:http");
+      const settings = { method, headers, rejectUnauthorized, agent: false };
+      request(url, settings, resolve).on("error", reject).end(JSON.stringify(params));
+    });
+    const { statusCode } = response;
+    const body = statusCode === 204 ? "" : await require("node:stream/consumers").json(response);
+    if (statusCode < 300) return body;
     const problem = JSON.stringify(body.response?.result?.error ?? body.error);
-    const error = new Error(`${method} ${url} returned HTTP ${response.status}: ${problem}`);
-    throw Object.assign(error, { name: "OpenWhiskError", statusCode: response.status, error: body });
+    const error = new Error(`${method} ${url} returned HTTP ${statusCode}: ${problem}`);
+    throw Object.assign(error, { name: "OpenWhiskError", statusCode, error: body });
   }
 
   const named = (request, alias) =>

@@ -30,6 +30,8 @@ pub enum BackupError {
     NoData(PathBuf),
     #[error("{0} already holds a node's data; pass --force to move that aside")]
     Occupied(PathBuf),
+    #[error("it exists; pass --force to replace it, or --restore to restore from it")]
+    Exists,
     #[error("it is not a whole backup: {0}")]
     Damaged(String),
     #[error("it has format {0} and this release reads up to {FORMAT}; use a newer release")]
@@ -59,10 +61,14 @@ pub fn create(
     data_dir: &Path,
     archive: &Path,
     with_records: bool,
+    force: bool,
     progress: impl Fn(&str),
 ) -> Result<Manifest, BackupError> {
     if !data_dir.join(ENTITIES_FILE).try_exists()? {
         return Err(BackupError::NoData(data_dir.to_owned()));
+    }
+    if !force && archive.try_exists()? {
+        return Err(BackupError::Exists);
     }
     let archive = std::path::absolute(archive)?;
     let beside = archive.parent().unwrap_or(&archive);

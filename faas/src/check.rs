@@ -21,6 +21,19 @@ impl Config {
     pub fn problems(&self) -> Vec<String> {
         let mut problems = Vec::from_iter(self.sandbox.check().err());
         problems.extend(Tls::load(&self.server).err().map(|error| error.to_string()));
+        let (address, folder) = (self.server.listen, &self.server.data_dir);
+        if folder.ancestors().find(|path| path.exists()).is_some_and(|path| !path.is_dir()) {
+            problems.push(format!(
+                "`server.data_dir` names {}, which cannot be a folder",
+                folder.display()
+            ));
+        }
+        let is_exposed = !address.ip().to_canonical().is_loopback();
+        if is_exposed && !self.sandbox.enabled && !self.sandbox.allow_unsandboxed {
+            problems.push(format!(
+                "serving {address} with no sandbox needs `sandbox.allow_unsandboxed`"
+            ));
+        }
         let programs = [
             ("functions.python", Some(&self.functions.python)),
             ("functions.node", Some(&self.functions.node)),

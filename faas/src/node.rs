@@ -130,11 +130,12 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     // Functions and the local command need not know which name the certificate is for.
     let plain = tls.as_ref().map(|_| bind((Ipv4Addr::LOCALHOST, 0).into())).transpose()?;
     let api_address = local_address(plain.as_ref().unwrap_or(&public).local_addr()?);
+    let tls_port = tls.is_some().then_some(public.local_addr()?.port());
     let scheme = if tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", local_address(public.local_addr()?));
 
     let (api, storage) =
-        assemble(config, data_dir, host.allocator, host.machine, api_address).await?;
+        assemble(config, data_dir, host.allocator, host.machine, api_address, tls_port).await?;
     let invoker = &api.invoker;
     let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
     let mut server = Server::new(Arc::clone(&api), (&config.server).into());
@@ -176,6 +177,7 @@ async fn assemble(
     allocator: Arc<dyn CoreAllocator>,
     machine: Machine,
     api_address: SocketAddr,
+    tls_port: Option<u16>,
 ) -> Result<(Arc<Api>, Arc<Storage>), NodeError> {
     let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
     let catalog = Arc::new(Catalog::follow(store.clone()).await?);
@@ -223,6 +225,7 @@ async fn assemble(
         auth_file,
         machine: machine.into(),
         node_name: config.server.node_name.clone(),
+        tls_port,
         max_handlers_per_action: config.functions.max_handlers_per_action.get(),
         package_members: Default::default(),
     });

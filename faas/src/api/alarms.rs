@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -72,12 +73,21 @@ struct Report<'a> {
 struct Settings<'a> {
     name: &'a str,
     namespace: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
     payload: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     cron: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     timezone: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     minutes: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    date: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     start_date: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     stop_date: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     remaining_triggers: Option<u64>,
 }
 
@@ -109,9 +119,14 @@ impl Setting {
     fn epoch_ms(&self, key: &str) -> Result<i64, ApiError> {
         let text = self.text();
         let in_utc = |_| TimeZone::UTC.to_timestamp(text.parse()?);
+        let as_in_mail = |_| Ok::<_, jiff::Error>(jiff::fmt::rfc2822::parse(&text)?.timestamp());
+        let in_words =
+            |_| TimeZone::UTC.to_timestamp(DateTime::strptime("%B %d, %Y %H:%M:%S", &text)?);
         let time = match text.parse() {
             Ok(epoch_ms) => Timestamp::from_millisecond(epoch_ms),
-            Err(_) => text.parse::<Timestamp>().or_else(in_utc),
+            Err(_) => {
+                text.parse::<Timestamp>().or_else(in_utc).or_else(as_in_mail).or_else(in_words)
+            }
         };
         let advice = "write it like 2030-01-31T09:00:00Z, or in milliseconds since 1970";
         time.map(Timestamp::as_millisecond).map_err(|_| bad(key, advice))
@@ -144,7 +159,13 @@ impl Order {
                 let expression = self.cron.as_ref().or(old_expression);
                 let expression = expression.ok_or_else(|| missing("cron"))?.clone();
                 let timezone = self.timezone.as_deref().unwrap_or(old_zone).to_owned();
-                Cron::parse(&expression, &timezone).map_err(|problem| bad("cron", problem))?;
+                let zone = TimeZone::get(&timezone).map_err(|_| {
+                    bad(
+                        "timezone",
+                        format_args!("{timezone:?} is not a zone that this machine knows"),
+                    )
+                })?;
+                Cron::parse(&expression, zone).map_err(|problem| bad("cron", problem))?;
                 Ok(Times::Cron { expression, timezone })
             }
         }
@@ -152,8 +173,11 @@ impl Order {
 
     /// What it does not name stays as in `old`.
     fn schedule(&self, feed: &str, old: Option<&Schedule>, now: i64) -> Result<Schedule, ApiError> {
+        let payload = self.payload.as_ref().or(old.map(|old| &old.payload));
+        let is_once = feed == "once";
+        // A single firing's date and count mean nothing to a periodic one, nor the reverse.
+        let old = old.filter(|old| matches!(old.times, Times::Once) == is_once);
         let times = self.times(feed, old.map(|old| &old.times))?;
-        let is_once = matches!(times, Times::Once);
         let (start_key, start) =
             if is_once { ("date", &self.date) } else { ("startDate", &self.start_date) };
         let start = start.as_ref().map(|date| date.epoch_ms(start_key)).transpose()?;
@@ -174,7 +198,6 @@ impl Order {
             Some("rules") => Afterwards::TriggerAndRules,
             Some(_) => return Err(bad("deleteAfterFire", "it must be false, true or rules")),
         };
-        let payload = self.payload.as_ref().or(old.map(|old| &old.payload));
         let payload = payload.map_or(json::EMPTY, |it| json::boxed("payload", it.get().as_bytes()));
         let schedule = Schedule {
             times,
@@ -206,7 +229,7 @@ fn report(trigger: &Trigger, now: i64) -> Report<'_> {
                 config.timezone = Some(timezone);
             }
             Times::Interval { minutes } => config.minutes = Some(*minutes),
-            Times::Once => {}
+            Times::Once => config.date = config.start_date.take(),
         }
     }
     let next = trigger.schedule.as_ref().and_then(|schedule| schedule.next_after(now));

@@ -41,8 +41,7 @@ use crate::sandbox::Launcher;
 use crate::store::CodeStore;
 use crate::store::catalog::Catalog;
 
-/// One more than the longest route has, so that longer paths match none.
-const MAX_SEGMENTS: usize = 8;
+const MAX_SEGMENTS: usize = 7;
 
 pub struct Api {
     pub invoker: Arc<Invoker>,
@@ -51,6 +50,7 @@ pub struct Api {
     pub auth_file: AuthFile,
     pub machine: Arc<Machine>,
     pub node_name: String,
+    pub tls_port: Option<u16>,
     pub max_handlers_per_action: usize,
     /// Keeps an action from entering a package that is being deleted.
     pub package_members: RwLock<()>,
@@ -96,8 +96,16 @@ impl Api {
         peer: &Peer,
     ) -> Result<Response, ApiError> {
         let mut segments = [""; MAX_SEGMENTS];
-        let parts = head.uri.path().trim_matches('/').split('/');
-        let count = segments.iter_mut().zip(parts).map(|(segment, part)| *segment = part).count();
+        let mut count = 0_usize;
+        for part in head.uri.path().trim_matches('/').split('/') {
+            // wskdeploy reaches a feed this way, and OpenWhisk's front end resolves it.
+            if part == ".." {
+                count = count.saturating_sub(1);
+            } else {
+                *segments.get_mut(count).ok_or_else(ApiError::not_found)? = part;
+                count += 1;
+            }
+        }
         let segments = &segments[..count];
         match (&head.method, segments) {
             (&Method::GET | &Method::HEAD, ["healthz"]) => {

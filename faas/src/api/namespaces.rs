@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::action_document::{CONCURRENCY, LOGS_MIB, MIN_MEMORY_MIB, TIMEOUT_MS, listed_kinds};
+use super::alarms::SYSTEM_NAMESPACE;
 use super::{Api, Asking};
 use crate::entity::action::{
     MAX_PAYLOAD_BYTES, MAX_SEQUENCE_ACTIONS, NATIVE_KIND, NODE_KIND, PYTHON_KIND, SEQUENCE_KIND,
@@ -58,6 +59,7 @@ impl Api {
             "api_version": "1.0.0",
             "api_version_path": "v1",
             "build": env!("CARGO_PKG_VERSION"),
+            "tls_port": self.tls_port,
             "runtimes": runtimes,
             "limits": {
                 "actions_per_minute": per_minute(limits.invocations_per_minute),
@@ -88,6 +90,9 @@ impl Api {
             return Err(ApiError::bad_request(
                 "The name '_' is reserved: it means the caller's namespace.",
             ));
+        }
+        if name == SYSTEM_NAMESPACE {
+            return Err(ApiError::bad_request(format!("The name '{name}' is reserved for feeds.")));
         }
         if catalog.namespace_names().len() >= MAX_NAMESPACES {
             return Err(ApiError::bad_request(format_args!(

@@ -1,7 +1,8 @@
 //! When a periodic trigger fires.
 
 use cronexpr::Crontab;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -59,7 +60,7 @@ impl Schedule {
                 after + period - (after - self.start_epoch_ms).rem_euclid(period)
             }
             Times::Cron { expression, timezone } => {
-                Cron::parse(expression, timezone).ok()?.next_after(after)?
+                Cron::parse(expression, TimeZone::get(timezone).ok()?).ok()?.next_after(after)?
             }
         };
         self.stop_epoch_ms.is_none_or(|stop| next <= stop).then_some(next)
@@ -71,47 +72,88 @@ impl Schedule {
 pub struct Cron {
     /// Seconds have the range and the syntax of minutes, so they are held as a table's minutes.
     seconds: Crontab,
+    /// In UTC if the time of day is fixed, and then read as a clock in `fixed_in`.
     minutes: Crontab,
+    fixed_in: Option<TimeZone>,
+}
+
+/// The parser takes no leading zeros, and no range that ends in Sunday's name.
+fn normalised(field: &str) -> String {
+    let upper = field.to_ascii_uppercase().replace("-SUN", "-7");
+    let words = upper.split_inclusive([',', '-', '/']).map(|word| {
+        let digits = word.chars().take_while(char::is_ascii_digit).count();
+        let zeros = word.chars().take_while(|&character| character == '0').count();
+        &word[zeros.min(digits.saturating_sub(1))..]
+    });
+    words.collect()
+}
+
+fn at(epoch_ms: i64) -> Option<Timestamp> {
+    Timestamp::from_millisecond(epoch_ms).ok()
 }
 
 impl Cron {
-    pub fn parse(expression: &str, timezone: &str) -> Result<Self, String> {
-        if jiff::tz::TimeZone::get(timezone).is_err() {
-            return Err(format!("{timezone:?} is not a time zone that this machine knows"));
-        }
-        let fields: Vec<_> = expression.split_whitespace().collect();
-        let (seconds, rest) = match fields.len() {
+    pub fn parse(expression: &str, zone: TimeZone) -> Result<Self, String> {
+        let spelt_out = match expression.trim() {
+            "@hourly" => "0 * * * *",
+            "@daily" | "@midnight" => "0 0 * * *",
+            "@weekly" => "0 0 * * 0",
+            "@monthly" => "0 0 1 * *",
+            "@yearly" | "@annually" => "0 0 1 1 *",
             _ if expression.len() > MAX_CRON_BYTES => return Err("it is too long".into()),
+            _ => expression,
+        };
+        let fields: Vec<_> = spelt_out.split_whitespace().map(normalised).collect();
+        let (seconds, rest) = match fields.len() {
             5 => ("0", &fields[..]),
-            6 => (fields[0], &fields[1..]),
+            6 => (fields[0].as_str(), &fields[1..]),
             count => return Err(format!("it has {count} fields, and needs 5, or 6 with seconds")),
         };
+        // An error quotes the text, points into it, and gives the cause.
         let parse = |text: String| {
             cronexpr::parse_crontab(&text).map_err(|error| {
-                let text = error.to_string();
-                text.rsplit('^').next().unwrap_or_default().trim().to_owned()
+                let message = error.to_string();
+                let (before, cause) = message.rsplit_once('^').unwrap_or(("", &message));
+                let column = before.rsplit('\n').next().unwrap_or_default().len();
+                let index = text.get(..column).unwrap_or_default().matches(' ').count();
+                format!("in {:?}, {}", text.split(' ').nth(index).unwrap_or_default(), cause.trim())
             })
         };
+        let is_fixed = !rest[..2].iter().any(|field| field.starts_with('*'));
+        let name = zone.iana_name().filter(|_| !is_fixed).unwrap_or("UTC");
         Ok(Self {
             seconds: parse(format!("{seconds} * * * * UTC"))?,
-            minutes: parse(format!("{} {timezone}", rest.join(" ").to_ascii_uppercase()))?,
+            minutes: parse(format!("{} {name}", rest.join(" ")))?,
+            fixed_in: is_fixed.then_some(zone),
         })
     }
 
-    pub fn next_after(&self, epoch_ms: i64) -> Option<i64> {
-        let at = |epoch_ms| Timestamp::from_millisecond(epoch_ms).ok();
-        let following = |table: &Crontab, time: Timestamp| {
-            Some(table.find_next(time).ok()?.timestamp().as_millisecond())
+    /// As in Debian's cron, a fixed time comes once on the days that clocks change.
+    fn minute_after(&self, epoch_ms: i64) -> Option<i64> {
+        let Some(zone) = &self.fixed_in else {
+            return Some(self.minutes.find_next(at(epoch_ms)?).ok()?.timestamp().as_millisecond());
         };
-        let second_after =
-            |second: i64| Some(following(&self.seconds, at(second * MINUTE_MS)?)? / MINUTE_MS);
+        let mut clock = TimeZone::UTC.to_timestamp(zone.to_datetime(at(epoch_ms)?)).ok()?;
+        loop {
+            let next = self.minutes.find_next(clock).ok()?;
+            let real = zone.to_timestamp(next.datetime()).ok()?.as_millisecond();
+            if real > epoch_ms {
+                return Some(real);
+            }
+            clock = next.timestamp();
+        }
+    }
+
+    pub fn next_after(&self, epoch_ms: i64) -> Option<i64> {
+        let second_after = |second: i64| {
+            Some(self.seconds.find_next(at(second * MINUTE_MS)?).ok()?.timestamp().as_second() / 60)
+        };
         let minute = epoch_ms - epoch_ms.rem_euclid(MINUTE_MS);
-        let before = at(minute)?.checked_sub(SignedDuration::from_mins(1)).ok()?;
         let second = second_after((epoch_ms - minute) / 1000)?;
-        if second < 60 && following(&self.minutes, before)? == minute {
+        if second < 60 && self.minute_after(minute - MINUTE_MS)? == minute {
             return Some(minute + second * 1000);
         }
-        Some(following(&self.minutes, at(minute)?)? + (second_after(59)? - 60) * 1000)
+        Some(self.minute_after(minute)? + (second_after(59)? - 60) * 1000)
     }
 }
 
@@ -132,12 +174,28 @@ mod tests {
             ("15,45 5 * * * *", "2027-01-01T10:00:00Z", "2027-01-01T10:05:15Z"),
             ("0 9 * * mon", "2027-01-01T10:00:00Z", "2027-01-04T09:00:00Z"),
             ("0 0 * * 0", "2027-01-01T10:00:00Z", "2027-01-03T00:00:00Z"),
+            ("00 05 03 * * SAT-SUN", "2027-01-02T10:00:00Z", "2027-01-03T03:05:00Z"),
+            ("@daily", "2027-01-01T10:00:00Z", "2027-01-02T00:00:00Z"),
             ("0 0 29 2 *", "2027-01-01T10:00:00Z", "2028-02-29T00:00:00Z"),
         ] {
-            let found = Cron::parse(expression, "UTC").unwrap().next_after(epoch_ms(after));
+            let found = Cron::parse(expression, TimeZone::UTC).unwrap().next_after(epoch_ms(after));
             assert_eq!(found, Some(epoch_ms(next)), "{expression}");
         }
-        assert_eq!(Cron::parse("0 0 30 2 *", "UTC").unwrap().next_after(0), None);
+        assert_eq!(Cron::parse("0 0 30 2 *", TimeZone::UTC).unwrap().next_after(0), None);
+    }
+
+    #[test]
+    fn a_daily_job_comes_once_when_clocks_change_and_an_hourly_one_every_hour() {
+        for (expression, after, next) in [
+            ("30 2 * * *", "2027-03-27T12:00:00Z", "2027-03-28T01:30:00Z"),
+            ("30 2 * * *", "2027-10-30T12:00:00Z", "2027-10-31T00:30:00Z"),
+            ("30 2 * * *", "2027-10-31T00:30:00Z", "2027-11-01T01:30:00Z"),
+            ("30 2 * * *", "2027-10-31T01:10:00Z", "2027-11-01T01:30:00Z"),
+            ("30 * * * *", "2027-10-31T00:30:00Z", "2027-10-31T01:30:00Z"),
+        ] {
+            let cron = Cron::parse(expression, TimeZone::get("Europe/Oslo").unwrap()).unwrap();
+            assert_eq!(cron.next_after(epoch_ms(after)), Some(epoch_ms(next)), "{after}");
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@ use crate::store::catalog::Stored;
 
 /// The wall clock can be set while this sleeps.
 const LONGEST_SLEEP_MS: i64 = 5000;
+const RETRY: Duration = Duration::from_millis(1);
 
 /// Each trigger by its next firing.
 type Agenda = BTreeMap<(i64, Revision), Arc<Stored<Trigger>>>;
@@ -42,34 +43,47 @@ impl Invoker {
             let now = clock::epoch_ms_signed();
             done_until = done_until.max(now);
             while let Some(first) = agenda.first_entry().filter(|first| first.key().0 <= now) {
-                let trigger = first.remove();
+                let ((due, _), trigger) = first.remove_entry();
                 let next = next_after(&trigger, done_until).filter(|&next| next > done_until);
                 agenda.extend(next.map(|next| ((next, trigger.revision), Arc::clone(&trigger))));
-                tokio::spawn(Arc::clone(&self).ring(trigger));
+                tokio::spawn(Arc::clone(&self).ring(trigger, due));
             }
         }
     }
 
     fn revise(&self, old: Agenda, done_until: i64) -> Agenda {
-        let known: HashMap<_, _> = old.into_keys().map(|(due, revision)| (revision, due)).collect();
+        let by_name = |((due, revision), trigger): (_, Arc<Stored<Trigger>>)| {
+            (trigger.header.full_name(), (due, revision))
+        };
+        let known: HashMap<_, _> = old.into_iter().map(by_name).collect();
         let periodic = self.parts.catalog.select(|trigger: &Trigger| trigger.schedule.is_some());
         let entry = |trigger: Arc<Stored<Trigger>>| {
             let changed = trigger.header.updated_epoch_ms.try_into().unwrap_or(0);
-            let due = known.get(&trigger.revision).copied();
-            let due = due.or_else(|| next_after(&trigger, done_until.max(changed)))?;
+            let due = match known.get(&trigger.header.full_name()) {
+                Some(&(due, revision)) if revision == trigger.revision => due,
+                // A change must not skip the firing that was about to happen.
+                Some(&(due, _)) => next_after(&trigger, done_until.max(changed.min(due - 1)))?,
+                None => next_after(&trigger, done_until.max(changed))?,
+            };
             Some(((due, trigger.revision), trigger))
         };
         periodic.into_iter().filter_map(entry).collect()
     }
 
-    async fn ring(self: Arc<Self>, trigger: Arc<Stored<Trigger>>) {
-        let Some(schedule) = &trigger.schedule else { return };
-        match self.fire_on(schedule, &trigger).await {
-            // It has just been changed, and its new form decides.
-            Ok(()) | Err(InvokeError::Store(StoreError::Conflict)) => {}
-            Err(error) => {
-                let trigger = trigger.header.full_name().to_string();
-                tracing::warn!(trigger, "a periodic trigger missed a firing: {error}");
+    async fn ring(self: Arc<Self>, trigger: Arc<Stored<Trigger>>, due: i64) {
+        let name = trigger.header.full_name();
+        let is_due = |trigger: &Arc<Stored<Trigger>>| next_after(trigger, due - 1) == Some(due);
+        while let Some(trigger) = self.parts.catalog.get(&name.namespace, &name.name).filter(is_due)
+        {
+            let Some(schedule) = &trigger.schedule else { return };
+            match self.fire_on(schedule, &trigger).await {
+                // It has just been changed, and its new form decides.
+                Err(InvokeError::Store(StoreError::Conflict)) => tokio::time::sleep(RETRY).await,
+                Err(error) => {
+                    let trigger = name.to_string();
+                    return tracing::warn!(trigger, "a periodic trigger missed a firing: {error}");
+                }
+                Ok(()) => return,
             }
         }
     }

@@ -60,11 +60,13 @@ fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> Resul
             event.insert("datacontenttype", string(&String::from_utf8_lossy(value.as_bytes())));
         }
     }
-    json::check_depth(body).map_err(ApiError::malformed)?;
-    let parsed = || serde_json::from_slice::<Box<RawValue>>(json::trim(body));
+    let parsed = || {
+        json::check_depth(body).map_err(ApiError::malformed)?;
+        serde_json::from_slice::<Box<RawValue>>(json::trim(body)).map_err(ApiError::malformed)
+    };
     let data = match (media, std::str::from_utf8(body)) {
         _ if body.is_empty() => return Ok(serde_json::to_vec(&event).expect("it is JSON").into()),
-        (Some(media), _) if media.is_json() => Some(parsed().map_err(ApiError::malformed)?),
+        (Some(media), _) if media.is_json() => Some(parsed()?),
         (Some(media), Ok(text)) if media.is_text() => Some(string(text)),
         (None, _) => parsed().ok(),
         _ => None,

@@ -76,12 +76,16 @@ impl Service {
 fn respond(outcome: &Outcome, is_event: bool) -> Result<Response, ApiError> {
     let result = &outcome.result;
     let error = || json::members(result)?.remove("error").map(|error| error.get().as_bytes());
+    // A broker counts a body that is no event as a failure.
+    let accepted = || message::empty(StatusCode::NO_CONTENT);
     match outcome.status {
         Status::Success => match events::write(result)? {
             Some(reply) => Ok(reply),
-            // A broker counts any other body as a failure.
-            None if is_event => Ok(message::empty(StatusCode::NO_CONTENT)),
-            None if describes_http(result) => output::response(outcome, Extension::Http),
+            None if describes_http(result) => {
+                let response = output::response(outcome, Extension::Http)?;
+                Ok(if is_event && response.status().is_success() { accepted() } else { response })
+            }
+            None if is_event => Ok(accepted()),
             None => Ok(message::json(StatusCode::OK, result.clone())),
         },
         Status::ApplicationError if error().is_some_and(describes_http) => {

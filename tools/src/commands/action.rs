@@ -95,12 +95,23 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
     }
 }
 
+#[derive(serde::Deserialize)]
+struct Description {
+    tls_port: Option<u16>,
+}
+
 fn web_url(client: &Client, name: &str) -> Result<String> {
     let (named, rest) = split(name);
     let own = client.get("/api/v1/namespaces")?.parse::<Vec<String>>()?.concat();
     let (package, action) = rest.split_once('/').unwrap_or((NO_PACKAGE, rest));
     let parts = [if named == OWN_NAMESPACE { &own } else { named }, package, action];
-    Ok(format!("{}/api/v1/web/{}", client.url, parts.map(escape).join("/")))
+    // The data folder names the plain port, which is not for visitors.
+    let tls_port = client.get("/api/v1")?.parse::<Description>()?.tls_port;
+    let plain_host = client.url.strip_prefix("http://").and_then(|rest| rest.rsplit_once(':'));
+    let secure = plain_host.zip(tls_port).map(|((host, _), port)| format!("https://{host}:{port}"));
+    let (site, path) = (secure.as_ref().unwrap_or(&client.url), parts.map(escape).join("/"));
+    let extension = if action.contains('.') { ".http" } else { "" };
+    Ok(format!("{site}/api/v1/web/{path}{extension}"))
 }
 
 fn invoke(actions: &Collection, invocation: &Invocation) -> Result<()> {

@@ -71,7 +71,7 @@ pub struct Definition {
     #[arg(long, value_name = "HOW")]
     web: Option<Web>,
     /// Have the web action ask for this secret, or with `true` for a namespace's key
-    #[arg(long, value_name = "SECRET")]
+    #[arg(long, value_name = "SECRET", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     web_secure: Option<String>,
     /// An annotation to remove
     #[arg(long = "del-annotation", value_name = "KEY")]

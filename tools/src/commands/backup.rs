@@ -22,8 +22,8 @@ pub struct Options {
     /// Fill the data folder from the archive; its server must be stopped
     #[arg(long)]
     restore: bool,
-    /// With --restore, move what the folder holds aside first
-    #[arg(long, requires = "restore")]
+    /// Replace FILE if it exists; with --restore, move what the folder holds aside
+    #[arg(long)]
     force: bool,
     /// Print the archive's manifest as JSON
     #[arg(long)]
@@ -39,8 +39,9 @@ pub fn run(options: Options) -> Result<()> {
         }
     };
     if !options.restore {
-        let manifest = backup::create(&data_dir, &options.file, !options.no_records, progress)
-            .with_context(|| format!("cannot back {folder} up to {file}"))?;
+        let manifest =
+            backup::create(&data_dir, &options.file, !options.no_records, options.force, progress)
+                .with_context(|| format!("cannot back {folder} up to {file}"))?;
         return output::either(options.json, &manifest, || {
             vec![format!("ok: backed {folder} up to {file}")]
         });

@@ -37,6 +37,7 @@ pub struct Settings {
 pub struct Put {
     pub parameters: Option<Vec<Pair>>,
     pub annotations: Option<Vec<Pair>>,
+    pub version: Option<&'static str>,
     pub publish: Option<bool>,
     pub binding: Option<Binding>,
     pub trigger: Option<String>,
@@ -60,6 +61,8 @@ pub struct Listed {
     pub status: String,
     #[serde(default)]
     pub exec: Exec,
+    #[serde(default)]
+    annotations: Vec<Pair>,
 }
 
 #[derive(Default, Deserialize)]
@@ -106,6 +109,21 @@ impl Collection {
         let (verb, body) =
             (if overwrite { "update" } else { "create" }, serde_json::to_string(body)?);
         self.change(verb, Method::PUT, name, &format!("overwrite={overwrite}"), &body)
+    }
+
+    /// The API replaces these entities' annotations, and the command merges them, as for actions.
+    pub fn merged(&self, name: &str, mut body: Put) -> Result<Put> {
+        let reply = self.client.send(Method::GET, &self.path(name), "")?;
+        if let (200, Some(new)) = (reply.status, &mut body.annotations) {
+            let mut kept = reply.parse::<Listed>()?.annotations;
+            kept.retain(|old| new.iter().all(|pair| pair.key != old.key));
+            new.extend(kept);
+        }
+        Ok(body)
+    }
+
+    pub fn merge(&self, name: &str, body: Put, overwrite: bool) -> Result<()> {
+        self.put(name, &self.merged(name, body)?, overwrite)
     }
 
     pub fn delete(&self, name: &str, query: &str) -> Result<()> {

@@ -51,7 +51,7 @@ pub struct Definition {
 pub fn run(command: Command, target: &Target) -> Result<()> {
     let packages = Collection { client: target.connect()?, noun: "package" };
     let put = |Definition { name, shared, settings }, overwrite| {
-        packages.put(&name, &Put { publish: shared, ..settings.put()? }, overwrite)
+        packages.merge(&name, Put { publish: shared, ..settings.put()? }, overwrite)
     };
     match command {
         Command::Create(definition) => put(definition, false),

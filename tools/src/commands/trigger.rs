@@ -86,29 +86,27 @@ fn tell_feed(triggers: &Collection, feed: &str, order: &Order<'_>) -> Result<Rep
     triggers.client.send(Method::POST, &path, &serde_json::to_string(order)?)?.checked()
 }
 
+/// A schedule that the feed refuses leaves the trigger as it was.
 fn put(triggers: &Collection, definition: &Definition, overwrite: bool) -> Result<()> {
     let Definition { name, times, settings } = definition;
     let mut body = settings.put()?;
-    let Some(feed) = times.feed() else { return triggers.put(name, &body, overwrite) };
+    let Some(feed) = times.feed() else { return triggers.merge(name, body, overwrite) };
     let (path, verb) = (triggers.path(name), if overwrite { "update" } else { "create" });
-    let is_new = triggers.client.send(Method::GET, &path, "")?.status == 404;
-    if is_new || body.annotations.is_some() {
-        body.annotations
-            .get_or_insert_default()
-            .push(Pair::new("feed", &format!("{ALARMS}/{feed}")));
+    let failed = || format!("cannot {verb} trigger {name}");
+    let is_new = !overwrite || triggers.client.send(Method::GET, &path, "")?.status == 404;
+    if is_new {
+        triggers.client.send(Method::PUT, &path, "{}")?.checked().with_context(failed)?;
     }
-    let (failed, body) =
-        (|| format!("cannot {verb} trigger {name}"), serde_json::to_string(&body)?);
-    let stored =
-        triggers.client.send(Method::PUT, &format!("{path}?overwrite={overwrite}"), &body)?;
-    stored.checked().with_context(failed)?;
     let told =
         tell_feed(triggers, feed, &Order { trigger_name: name, lifecycle_event: "UPDATE", times });
     if told.is_err() && is_new {
         triggers.client.send(Method::DELETE, &path, "")?;
     }
     told.with_context(failed)?;
-    output::line(format_args!("ok: {verb}d trigger {name}"))
+    body.annotations.get_or_insert_default().push(Pair::new("feed", &format!("{ALARMS}/{feed}")));
+    body.version = is_new.then_some("0.0.1");
+    let body = serde_json::to_string(&triggers.merged(name, body)?)?;
+    triggers.change(verb, Method::PUT, name, "overwrite=true", &body)
 }
 
 pub fn run(command: Command, target: &Target) -> Result<()> {

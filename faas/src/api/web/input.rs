@@ -49,10 +49,9 @@ fn string(text: &str) -> Box<RawValue> {
 
 /// As in OpenWhisk, JSON counts as binary here.
 fn opaque(media: Option<&Media>, body: &[u8]) -> Box<RawValue> {
-    if media.is_some_and(|media| media.is_text() && !media.is("application/json")) {
-        string(&String::from_utf8_lossy(body))
-    } else {
-        string(&BASE64_STANDARD.encode(body))
+    match media.filter(|media| media.is_text() && !media.is("application/json")) {
+        Some(media) => string(&media.decode(body)),
+        None => string(&BASE64_STANDARD.encode(body)),
     }
 }
 

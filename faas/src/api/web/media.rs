@@ -12,36 +12,60 @@ const TEXTUAL_APPLICATIONS: [&str; 6] = [
     "application/x-tex",
 ];
 
-/// A type and a subtype, in lower case and without parameters.
-pub(crate) struct Media(String);
+/// A type and a subtype, in lower case. Text is in UTF-8 unless it is declared to be Latin-1.
+pub(crate) struct Media {
+    name: String,
+    is_latin1: bool,
+}
 
 impl Media {
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
-        let value = String::from_utf8_lossy(headers.get(CONTENT_TYPE)?.as_bytes());
-        Some(Self(value.split(';').next()?.trim().to_ascii_lowercase()))
+        let value =
+            String::from_utf8_lossy(headers.get(CONTENT_TYPE)?.as_bytes()).to_ascii_lowercase();
+        let mut parts = value.split(';').map(str::trim);
+        let name = parts.next()?.to_owned();
+        let charset = parts.find_map(|part| part.strip_prefix("charset=")).unwrap_or_default();
+        Some(Self {
+            name,
+            is_latin1: ["iso-8859-1", "latin1"].contains(&charset.trim_matches('"')),
+        })
+    }
+
+    pub(crate) fn decode(&self, bytes: &[u8]) -> String {
+        match self.is_latin1 {
+            true => bytes.iter().map(|&byte| char::from(byte)).collect(),
+            false => String::from_utf8_lossy(bytes).into(),
+        }
+    }
+
+    pub(crate) fn encode(&self, text: String) -> Vec<u8> {
+        match self.is_latin1 {
+            true => text.chars().map(|character| character.try_into().unwrap_or(b'?')).collect(),
+            false => text.into(),
+        }
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.0
+        &self.name
     }
 
     pub(crate) fn is(&self, name: &str) -> bool {
-        self.0 == name
+        self.name == name
     }
 
     pub(crate) fn is_well_formed(&self) -> bool {
-        self.0.split_once('/').is_some_and(|(main, sub)| !main.is_empty() && !sub.is_empty())
+        self.name.split_once('/').is_some_and(|(main, sub)| !main.is_empty() && !sub.is_empty())
     }
 
     pub(crate) fn is_json(&self) -> bool {
-        self.is("application/json") || self.0.ends_with("+json")
+        self.is("application/json") || self.name.ends_with("+json")
     }
 
     /// OpenWhisk counts every image as binary, SVG included.
     pub(crate) fn is_text(&self) -> bool {
-        self.0.starts_with("text/")
+        self.name.starts_with("text/")
             || self.is_json()
-            || TEXTUAL_APPLICATIONS.contains(&self.0.as_str())
-            || (self.0.starts_with("application/") && self.0.ends_with("+xml"))
+            || TEXTUAL_APPLICATIONS.contains(&self.name.as_str())
+            || (self.name.starts_with("application/") && self.name.ends_with("+xml"))
     }
 }

@@ -46,7 +46,8 @@ struct Target<'a> {
 
 fn has_secret(headers: &HeaderMap, secret: &str) -> bool {
     let offered = headers.get("x-require-whisk-auth");
-    offered.is_some_and(|offered| offered.as_bytes().ct_eq(secret.as_bytes()).into())
+    !secret.is_empty()
+        && offered.is_some_and(|offered| offered.as_bytes().ct_eq(secret.as_bytes()).into())
 }
 
 impl Api {

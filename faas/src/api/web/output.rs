@@ -155,7 +155,7 @@ fn encode(body: &RawValue, headers: &mut HeaderMap) -> Result<Bytes, ApiError> {
     };
     let is_json = |bytes: &[u8]| serde_json::from_slice::<&RawValue>(bytes).is_ok();
     if media.is_text() && (!media.is_json() || is_json(string.as_bytes())) {
-        return Ok(string.into());
+        return Ok(media.encode(string).into());
     }
     // Older actions send JSON in base64 too.
     match BASE64_STANDARD.decode(string.replace(['\r', '\n'], "")) {
