@@ -123,7 +123,7 @@ function showMechanisms({ mechanisms, sandbox, agent }) {
   const items = Object.entries(mechanisms).map(([name, finding]) => {
     const tier = name === "lending" && agent ? agent.tier : finding.tier;
     const label = finding.is_used ? tier : `${tier}, not in use`;
-    return item(name, tier, label, [finding.reason, finding.fix, ...finding.warnings]);
+    return item(name, tier, label, [finding.reason, finding.fix, finding.scenario && `To simulate it: ${finding.scenario}`, ...finding.warnings]);
   });
   const parts = (isInForce) => sandbox.filter(([, state]) => state === isInForce).map(([name]) => name);
   const missing = parts(false).filter((name) => name !== "landlock");

@@ -6,7 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use manx_runtime::config::{self as runtime, AgentConfig};
+use manx_runtime::config::{self as runtime, AgentConfig, explain};
 use serde::Deserialize;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
@@ -331,20 +331,5 @@ impl Config {
             let line = before.matches('\n').count() + 1;
             ConfigError::Invalid { path: path.to_owned(), line, problem: explain(error.message()) }
         })
-    }
-}
-
-/// Serde quotes an unknown key and then the valid ones, each in backticks.
-fn explain(message: &str) -> String {
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    let unknown = quoted.next().filter(|_| message.starts_with("unknown field"));
-    let nearest =
-        unknown.and_then(|key| quoted.min_by_key(|valid| strsim::levenshtein(key, valid)));
-    match unknown.zip(nearest) {
-        Some((key, nearest)) => format!("unknown key `{key}`; did you mean `{nearest}`?"),
-        None => ["usize", "u64", "u32", "i32"]
-            .into_iter()
-            .fold(message.to_owned(), |text, integer| text.replace(integer, "whole number"))
-            .replace("u16", "whole number up to 65535"),
     }
 }

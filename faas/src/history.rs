@@ -1,4 +1,4 @@
-//! Each action's latency over the last few minutes, for the dashboard.
+//! Each action's latency over the last few minutes, for the dashboard, and its profile.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::entity::activation::Times;
 use crate::entity::name::FullName;
 
 pub const SLOT_MS: u64 = 5000;
@@ -27,6 +28,15 @@ pub struct Point {
     pub p99_us: f64,
 }
 
+/// Totals, whose growth over some time describes an action's calls.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Profile {
+    calls: u64,
+    running_seconds: f64,
+    running_squares: f64,
+    blocked_seconds: f64,
+}
+
 #[derive(Debug)]
 struct Slot {
     time: u64,
@@ -38,6 +48,7 @@ struct Slot {
 struct Series {
     closed: VecDeque<Point>,
     open: Slot,
+    profile: Profile,
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +87,14 @@ impl Slot {
 }
 
 impl History {
-    pub fn add(&self, action: &FullName, epoch_ms: u64, latency: Duration, has_failed: bool) {
+    pub fn add(
+        &self,
+        action: &FullName,
+        epoch_ms: u64,
+        latency: Duration,
+        times: Times,
+        has_failed: bool,
+    ) {
         let (time, table) = (epoch_ms - epoch_ms % SLOT_MS, &mut *self.0.lock());
         let is_recent = |earlier: u64| earlier + SPAN_MS > time;
         if table.by_action.len() >= MAX_ACTIONS && table.swept_slot != time {
@@ -87,7 +105,11 @@ impl History {
         let series = match table.by_action.get_mut(action) {
             Some(series) => series,
             None if has_room => {
-                let series = Series { closed: VecDeque::new(), open: Slot::new(time) };
+                let series = Series {
+                    closed: VecDeque::new(),
+                    open: Slot::new(time),
+                    profile: Profile::default(),
+                };
                 table.by_action.entry(action.clone()).or_insert(series)
             }
             None => return,
@@ -99,6 +121,20 @@ impl History {
         }
         series.open.counts[bucket_of(latency)] += 1;
         series.open.errors += u32::from(has_failed);
+        let (profile, running) = (&mut series.profile, times.running.as_secs_f64());
+        profile.calls += 1;
+        profile.running_seconds += running;
+        profile.running_squares += running * running;
+        profile.blocked_seconds += times.blocked.as_secs_f64();
+    }
+
+    pub fn profiles(&self) -> Vec<(FullName, Profile)> {
+        self.0
+            .lock()
+            .by_action
+            .iter()
+            .map(|(name, series)| (name.clone(), series.profile))
+            .collect()
     }
 
     pub fn forget(&self, action: &FullName) {
@@ -125,8 +161,10 @@ mod tests {
     #[test]
     fn each_slot_has_its_own_percentiles_until_the_span_has_passed() {
         let (history, action) = (History::default(), FullName::new("guest", "a"));
-        (1..=100).for_each(|ms| history.add(&action, 0, Duration::from_millis(ms), ms > 97));
-        history.add(&action, SLOT_MS, Duration::ZERO, false);
+        (1..=100).for_each(|ms| {
+            history.add(&action, 0, Duration::from_millis(ms), Times::default(), ms > 97)
+        });
+        history.add(&action, SLOT_MS, Duration::ZERO, Times::default(), false);
         let [first, second] = history.points(&action, SLOT_MS)[..] else { panic!("two slots") };
         assert_eq!((first.calls, first.errors, second.calls), (100, 3, 1));
         assert!((first.p50_us / 50_000.0 - 1.0).abs() < 0.045);

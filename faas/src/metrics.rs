@@ -125,7 +125,13 @@ impl Metrics {
         }
         let times = outcome.times;
         let total = times.queued + times.running + times.blocked + outcome.init.unwrap_or_default();
-        self.history.add(action, clock::epoch_ms(), total, outcome.status != Status::Success);
+        self.history.add(
+            action,
+            clock::epoch_ms(),
+            total,
+            times,
+            outcome.status != Status::Success,
+        );
         for (histogram, time) in
             self.latencies.iter().zip([total, times.queued, times.running, times.blocked])
         {

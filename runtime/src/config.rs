@@ -279,3 +279,18 @@ impl AgentConfig {
         Ok(())
     }
 }
+
+/// Serde quotes an unknown key and then the valid ones, each in backticks.
+pub fn explain(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let unknown = quoted.next().filter(|_| message.starts_with("unknown field"));
+    let nearest =
+        unknown.and_then(|key| quoted.min_by_key(|valid| strsim::levenshtein(key, valid)));
+    match unknown.zip(nearest) {
+        Some((key, nearest)) => format!("unknown key `{key}`; did you mean `{nearest}`?"),
+        None => ["usize", "u64", "u32", "i32"]
+            .into_iter()
+            .fold(message.to_owned(), |text, integer| text.replace(integer, "whole number"))
+            .replace("u16", "whole number up to 65535"),
+    }
+}

@@ -11,8 +11,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, backup, batch, config, doctor, key, manual, namespace, package,
-    proxy, rule, serve, status, top, trigger,
+    action, activation, agent, backup, batch, config, doctor, key, manual, model, namespace,
+    package, proxy, rule, serve, status, top, trigger,
 };
 
 #[global_allocator]
@@ -62,6 +62,9 @@ enum Command {
     Namespace(Remote<namespace::Command>),
     /// Create, rotate and revoke keys
     Key(Remote<key::Command>),
+    /// Simulate hardware that cannot be bought
+    #[command(subcommand)]
+    Model(model::Command),
     /// Check a configuration file
     #[command(subcommand)]
     Config(config::Command),
@@ -101,6 +104,7 @@ fn main() -> ExitCode {
         Command::Trigger(remote) => trigger::run(remote.command, &remote.target),
         Command::Rule(remote) => rule::run(remote.command, &remote.target),
         Command::Key(remote) => key::run(remote.command, &remote.target),
+        Command::Model(command) => model::run(command),
         Command::Config(command) => config::run(command),
         Command::Backup(options) => backup::run(options),
         Command::Completions(options) => manual::completions(Cli::command(), &options),

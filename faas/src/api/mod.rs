@@ -12,6 +12,7 @@ mod keys;
 pub mod local;
 mod namespaces;
 mod packages;
+mod profiles;
 mod record_document;
 mod rules;
 mod triggers;
@@ -148,6 +149,7 @@ impl Api {
                 Box::pin(self.route_keys(&asking, rest)).await
             }
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
+            ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
             ["metrics"] => {
                 asking.must_be(&Method::GET)?;
                 asking.must_be_operator()?;

@@ -29,6 +29,8 @@ pub struct Finding {
     /// False for a mechanism that Manx only detects.
     pub is_used: bool,
     pub warnings: Vec<String>,
+    /// In the model tier, the command that simulates it.
+    pub scenario: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -53,7 +55,21 @@ impl fmt::Display for Tier {
 
 impl Finding {
     fn new(tier: Tier, reason: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { tier, reason: reason.into(), fix: fix.into(), is_used: false, warnings: Vec::new() }
+        Self {
+            tier,
+            reason: reason.into(),
+            fix: fix.into(),
+            is_used: false,
+            warnings: Vec::new(),
+            scenario: None,
+        }
+    }
+
+    fn modelled_by(self, preset: &str) -> Self {
+        Self {
+            scenario: (self.tier == Tier::Model).then(|| format!("manx model run {preset}")),
+            ..self
+        }
     }
 }
 
@@ -61,12 +77,13 @@ impl Diagnosis {
     /// Reads only files under `sysroot`, and changes none.
     pub fn of(sysroot: &Path) -> Self {
         let mut diagnosis = Self {
-            lending: Finding { is_used: true, ..lending::examine(sysroot) },
-            cache: hardware::cache(sysroot),
-            frequency: hardware::frequency(sysroot),
-            energy: hardware::energy(sysroot),
-            dsa: hardware::accelerator(sysroot, "dsa", "DSA"),
-            iaa: hardware::accelerator(sysroot, "iax", "IAA"),
+            lending: Finding { is_used: true, ..lending::examine(sysroot) }
+                .modelled_by("hardharvest"),
+            cache: hardware::cache(sysroot).modelled_by("mosaic"),
+            frequency: hardware::frequency(sysroot).modelled_by("frequency"),
+            energy: hardware::energy(sysroot).modelled_by("frequency"),
+            dsa: hardware::accelerator(sysroot, "dsa", "DSA").modelled_by("accelflow"),
+            iaa: hardware::accelerator(sysroot, "iax", "IAA").modelled_by("accelflow"),
         };
         rivals::warn(sysroot, &mut diagnosis);
         diagnosis

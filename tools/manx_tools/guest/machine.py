@@ -117,7 +117,8 @@ class Guest:
     def boot_disk(self) -> None:
         """Makes the disk the root, and its init the first process. The shell moves there too."""
         script = (
-            "#!/bin/sh\nmount --bind /dev /disk/dev\nchroot /disk /bin/sh <&3 >&3 3>&- 4>&- &\n"
+            "#!/bin/sh\nmount --bind /dev /disk/dev\nexport PATH=/usr/sbin:/usr/bin:/bin\n"
+            "chroot /disk /bin/sh <&3 >&3 3>&- 4>&- &\n"
             "exec switch_root /disk /sbin/init 3>&- 4>&-\n"
         )
         self.run(

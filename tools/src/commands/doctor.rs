@@ -31,6 +31,12 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
                     .iter()
                     .map(|warning| format!("{:11}{:<10}{warning}", "", "warning")),
             );
+            lines.extend(
+                finding
+                    .scenario
+                    .iter()
+                    .map(|command| format!("{:11}{:<10}{command}", "", "simulate")),
+            );
             unused.extend((!finding.is_used).then_some(name));
         }
         lines.extend([

@@ -11,6 +11,7 @@ pub mod doctor;
 mod entity;
 pub mod key;
 pub mod manual;
+pub mod model;
 pub mod namespace;
 pub mod package;
 pub mod proxy;

@@ -1,0 +1,137 @@
+//! What happens to a core's structures when it changes hands: regions and flushes between virtual
+//! machines, and tiles or classes between functions.
+
+use super::cache::{Cache, low_ways};
+use super::pipeline::Pipeline;
+use super::{CHUNKS, ChunkMap, Processor, TILED, TileSizes};
+use crate::scenario::settings::{Flush, Partitioning};
+
+impl Pipeline<'_> {
+    /// Those that have a harvest region. The L2 is last.
+    fn regions(&mut self) -> impl Iterator<Item = &mut Cache> {
+        let core = &mut *self.core;
+        let first = [&mut core.l1i, &mut core.l1d, &mut core.itlb, &mut core.dtlb];
+        first.into_iter().chain(&mut core.l2_tlb).chain([&mut *self.l2])
+    }
+
+    /// `ways` turns a structure's harvest region into the ways that may be filled.
+    pub(super) fn confine(&mut self, ways: impl Fn(u32) -> u32) {
+        self.regions()
+            .for_each(|cache| cache.fillable = ways(cache.harvest) & low_ways(cache.ways()));
+    }
+
+    fn tiled_caches(&mut self) -> [Option<&mut Cache>; TILED.len() - 1] {
+        [Some(self.l2), self.l3.as_deref_mut(), self.core.l2_tlb.as_mut(), Some(&mut self.core.btb)]
+    }
+
+    pub(super) fn map(&mut self, maps: Option<[ChunkMap; TILED.len()]>) {
+        self.core.predictor.tile = maps.map(|maps| maps[TILED.len() - 1]);
+        for (index, cache) in self.tiled_caches().into_iter().enumerate() {
+            cache.into_iter().for_each(|cache| cache.tile = maps.map(|maps| maps[index]));
+        }
+    }
+}
+
+impl Processor<'_> {
+    /// For either direction. An L2 that neighbours are using is not flushed.
+    pub(crate) fn flush(&mut self, core: usize) {
+        let (harvest, is_l2_private) =
+            (&self.settings.harvest, self.settings.machine.l2.shared_by == 1);
+        if harvest.flush == Flush::None {
+            return;
+        }
+        let (mut pipeline, _) = self.pipeline(core, false);
+        let (count, mut kept) = (pipeline.regions().count(), 0);
+        for cache in pipeline.regions().take(count - usize::from(!is_l2_private)) {
+            let ways = if harvest.regions { cache.harvest } else { low_ways(cache.ways()) };
+            cache.invalidate(0..cache.sets(), ways);
+            kept = cache.ways() - ways.count_ones();
+        }
+        pipeline.log.into_iter().filter(|_| is_l2_private).for_each(|log| log.flush(kept));
+    }
+
+    /// Runs `job` with the core as the batch job sees it: with no tiles, and within its region.
+    pub(crate) fn as_batch<T>(
+        &mut self,
+        core: usize,
+        is_lent: bool,
+        job: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let is_confined = is_lent && self.settings.harvest.regions;
+        let (mut pipeline, _) = self.pipeline(core, false);
+        (pipeline.core.function, pipeline.core.l3_ways) = (None, u32::MAX);
+        pipeline.map(None);
+        pipeline.confine(|harvest| if is_confined { harvest } else { u32::MAX });
+        let result = job(self);
+        self.pipeline(core, false).0.confine(|_| u32::MAX);
+        result
+    }
+
+    /// Makes the function's partitions the active ones, and returns the cycles that this takes.
+    pub(crate) fn switch_to(&mut self, core: usize, function: usize, sizes: &TileSizes) -> f64 {
+        let (settings, l3) = (self.settings, self.l3_of(core));
+        let is_same = self.cores[core].function.replace(function) == Some(function);
+        match settings.tiles.mode {
+            Partitioning::Chunks if !is_same => self.take_chunks(core, function, sizes),
+            Partitioning::Cat => {
+                let (own, machine) = (&mut self.cores[core], &settings.machine);
+                let mut is_known = own.classes.has(function);
+                self.l2[core].fillable = own.classes.activate(function, sizes[0], machine.l2.ways);
+                if let Some(classes) = self.l3_classes.get_mut(l3) {
+                    is_known &= classes.has(function);
+                    own.l3_ways = classes.activate(function, sizes[1], machine.l3.ways);
+                }
+                if is_known { 0.0 } else { settings.tiles.class_change_us * 1e3 * machine.ghz }
+            }
+            _ => 0.0,
+        }
+    }
+
+    /// Each structure walks its lost chunks at a set a cycle, and all do so at once.
+    fn take_chunks(&mut self, core: usize, function: usize, sizes: &TileSizes) -> f64 {
+        let (tiles, sampling) = (&self.settings.tiles, f64::from(self.settings.run.sampling));
+        let (mut pipeline, _) = self.pipeline(core, false);
+        let activation = pipeline.core.states.activate(function, sizes);
+        let mut cycles = [0.0; TILED.len()];
+        for (structure, chunk) in activation.taken {
+            let cache = pipeline.tiled_caches().into_iter().nth(structure);
+            match cache {
+                Some(Some(cache)) => {
+                    let (sets, chunk) = (cache.sets() / CHUNKS, u32::from(chunk));
+                    let dirty = cache.invalidate(chunk * sets..(chunk + 1) * sets, u32::MAX);
+                    cycles[structure] +=
+                        f64::from(sets) + f64::from(dirty) * tiles.write_back_cycles;
+                }
+                Some(None) => {}
+                None => pipeline.core.predictor.clear_chunk(chunk.into()),
+            }
+        }
+        pipeline.map(Some(activation.maps));
+        tiles.voltage_cycles + cycles.into_iter().fold(0.0, f64::max) * sampling
+    }
+
+    /// What the function lacks on a core, and what others would lose to it there.
+    pub(crate) fn shortfall(&self, core: usize, function: usize, sizes: &TileSizes) -> (u32, u32) {
+        let core = &self.cores[core];
+        match self.settings.tiles.mode {
+            Partitioning::Chunks => core.states.shortfall(function, sizes),
+            Partitioning::Cat => (u32::from(!core.classes.has(function)), 0),
+            Partitioning::None => (u32::from(core.function != Some(function)), 0),
+        }
+    }
+
+    /// The share of the tiled structures' bits that a tile keeps at full voltage.
+    pub(crate) fn awake_share(&self, sizes: &TileSizes) -> f64 {
+        let machine = &self.settings.machine;
+        let table_kib = |entries: u32| f64::from(entries) * 8.0 / 1024.0;
+        let kib = [
+            machine.l2.kib.into(),
+            machine.l3.kib_per_core.into(),
+            table_kib(machine.l2_tlb.entries),
+            table_kib(machine.btb.entries),
+            machine.predictor_kib.into(),
+        ];
+        let awake: f64 = kib.iter().zip(sizes).map(|(kib, &chunks)| kib * f64::from(chunks)).sum();
+        awake / f64::from(CHUNKS) / kib.iter().sum::<f64>()
+    }
+}

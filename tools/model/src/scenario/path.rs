@@ -1,0 +1,166 @@
+//! A service's path, such as `T1-CPU-4x(T9-T10)-CPU-T2`, and the steps that it compiles to.
+
+use serde::Deserialize;
+
+use self::Accelerator::*;
+
+const MAX_STEPS: usize = 10_000;
+const MAX_WIDTH: u32 = 1000;
+const MAX_NESTING: usize = 8;
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Accelerator {
+    Tcp,
+    Encr,
+    Decr,
+    Rpc,
+    Ser,
+    Dser,
+    Cmp,
+    Dcmp,
+    Ldb,
+}
+
+pub(crate) const ACCELERATORS: [Accelerator; 9] = [Tcp, Encr, Decr, Rpc, Ser, Dser, Cmp, Dcmp, Ldb];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Step {
+    /// One equal part of the service's own instructions.
+    Cpu,
+    /// For another server.
+    Wait,
+    Call(usize),
+    /// The following steps, up to `end`, run this many times side by side.
+    Fork {
+        width: u32,
+        end: usize,
+    },
+    Stage(Accelerator),
+    /// A stage that only a compressed message takes.
+    IfCompressed(Accelerator),
+    /// What an output dispatcher does between two stages.
+    Branch,
+    Transform,
+    NextTrace,
+}
+
+/// What follows a trace settles whether T5's cache had the key. No reply is an exception.
+fn trace(number: u32, is_miss: bool) -> Option<Vec<Step>> {
+    use Step::{Branch, IfCompressed, Stage, Transform};
+    let stages = |stages: &[Accelerator]| Vec::from_iter(stages.iter().map(|&each| Stage(each)));
+    let (send, send_call) = (stages(&[Ser, Encr, Tcp]), stages(&[Ser, Rpc, Encr, Tcp]));
+    let (receive, receive_call) = (stages(&[Tcp, Decr, Dser]), stages(&[Tcp, Decr, Rpc, Dser]));
+    let (deliver, compress) =
+        (vec![Branch, IfCompressed(Dcmp), Stage(Ldb)], vec![IfCompressed(Cmp)]);
+    let parts = match number {
+        1 => vec![receive_call, deliver],
+        2 => vec![send_call],
+        3 => vec![stages(&[Cmp]), send_call],
+        4 => vec![send],
+        5 if is_miss => vec![receive, vec![Branch, Transform], send],
+        5 => vec![receive, vec![Branch], deliver],
+        6 => vec![receive, vec![Branch], deliver, vec![Branch, Transform], compress, send],
+        7 => vec![receive, vec![Branch], stages(&[Ldb])],
+        8 | 11 => vec![compress, send],
+        9 => vec![compress, send_call],
+        10 => vec![receive_call, vec![Branch], deliver],
+        12 => vec![receive, deliver],
+        _ => return None,
+    };
+    Some(parts.concat())
+}
+
+fn trace_number(word: &str) -> Option<u32> {
+    word.strip_prefix('T')?.parse().ok()
+}
+
+pub(crate) fn is_service_name(word: &str) -> bool {
+    let is_plain = word.chars().all(|it| it.is_alphanumeric() || it == '_');
+    is_plain && !["", "CPU", "WAIT"].contains(&word) && trace_number(word).is_none()
+}
+
+pub(crate) fn compile(path: &str, services: &[&str]) -> Result<Vec<Step>, String> {
+    let spaced = path.replace(['-', ','], " ").replace('(', "( ").replace(')', " ) ");
+    let words: Vec<_> = spaced.split_whitespace().collect();
+    let (mut steps, mut open_forks) = (Vec::new(), Vec::new());
+    for (index, &word) in words.iter().enumerate() {
+        if let Some(number) = trace_number(word) {
+            let is_miss = words.get(index + 1) == Some(&"T6");
+            let is_reply = [5, 6, 7, 10, 12].contains(&number);
+            if is_reply && steps.last() == Some(&Step::Stage(Tcp)) {
+                steps.push(Step::Wait);
+            }
+            steps.extend(is_reply.then_some(Step::NextTrace));
+            steps.extend(
+                trace(number, is_miss).ok_or(format!("traces go from T1 to T12, not {word}"))?,
+            );
+        } else if let Some(count) = word.strip_suffix("x(") {
+            let width = count.parse().ok().filter(|width| (1..=MAX_WIDTH).contains(width));
+            let width = width.ok_or(format!("`{word}` needs a count from 1 to {MAX_WIDTH}"))?;
+            open_forks.push((steps.len(), width));
+            steps.push(Step::Fork { width, end: 0 });
+        } else if word == ")" {
+            let (start, width) = open_forks.pop().ok_or("a `)` closes nothing")?;
+            steps[start] = Step::Fork { width, end: steps.len() };
+        } else {
+            steps.push(match (word, services.iter().position(|&name| name == word)) {
+                ("CPU", _) => Step::Cpu,
+                ("WAIT", _) => Step::Wait,
+                (_, Some(service)) => Step::Call(service),
+                _ => return Err(format!("`{word}` is not CPU, WAIT, a trace, `Nx(` or a service")),
+            });
+        }
+        if steps.len() > MAX_STEPS || open_forks.len() > MAX_NESTING {
+            return Err(format!("it has over {MAX_STEPS} steps, or nests over {MAX_NESTING} deep"));
+        }
+    }
+    match () {
+        () if steps.is_empty() => Err("it is empty".into()),
+        () if !open_forks.is_empty() => Err("a `(` is not closed".into()),
+        () => Ok(steps),
+    }
+}
+
+/// Each step, with how many times one request takes it.
+pub(crate) fn repeats(steps: &[Step]) -> impl Iterator<Item = (Step, f64)> {
+    let mut forks: Vec<(usize, f64)> = Vec::new();
+    steps.iter().enumerate().map(move |(index, &step)| {
+        forks.retain(|&(end, _)| index < end);
+        let times = forks.iter().map(|(_, width)| width).product();
+        if let Step::Fork { width, end } = step {
+            forks.push((end, width.into()));
+        }
+        (step, times)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_paths_use_the_published_numbers_of_accelerators() {
+        for (path, compressed, count) in [
+            ("T1-CPU-4x(T9-T10)-CPU-3x(T9-T10)-CPU-T2", 1.0, 87.0),
+            ("T1-CPU-T4-T5-CPU-T9-T10-CPU-T3", 0.5, 28.0),
+            ("T1-CPU-T8-T7-CPU-T2", 1.0, 18.0),
+            ("T1-CPU-3x(T8-T7)-CPU-T2", 0.0, 30.0),
+            ("T1-CPU-T4-T5-T6-T7-CPU-T2", 0.0, 29.0),
+            ("T1-CPU-T8-T7-CPU-T3", 1.0, 19.0),
+            ("T1-CPU-T2", 0.0, 9.0),
+            ("T1-CPU-T8-T7-CPU-T9-T10-CPU-T2", 0.0, 25.0),
+        ] {
+            let used = |(step, times)| match step {
+                Step::Stage(_) => times,
+                Step::IfCompressed(_) => times * compressed,
+                _ => 0.0,
+            };
+            assert_eq!(
+                repeats(&compile(path, &[]).unwrap()).map(used).sum::<f64>(),
+                count,
+                "{path}"
+            );
+        }
+    }
+}

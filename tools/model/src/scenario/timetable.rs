@@ -1,0 +1,72 @@
+//! Recorded arrivals: a text file whose first column is seconds, or dates with times.
+
+use std::path::Path;
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
+use crate::ModelError;
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_GAP_SECONDS: f64 = 86_400.0;
+
+#[derive(Debug)]
+pub(crate) struct Timetable {
+    /// The seconds before each arrival. The first gets the mean, so that the list can repeat.
+    pub(crate) gaps: Vec<f64>,
+}
+
+/// Where columns are not separated by commas, a comma is a decimal point.
+fn first_column(row: &str, has_other_separator: bool) -> String {
+    let cell = match row.trim_start().strip_prefix('"') {
+        Some(quoted) => quoted.split('"').next(),
+        None if has_other_separator => row.split([';', '\t', '|']).next(),
+        None => row.split(',').next(),
+    };
+    cell.unwrap_or_default().trim().replace(',', ".")
+}
+
+/// Whole seconds and the rest, which one float would round for a date.
+fn time_in(cell: &str) -> Option<(i64, f64)> {
+    if let Ok(seconds) = cell.parse::<f64>() {
+        return seconds.is_finite().then_some((0, seconds));
+    }
+    let time: Timestamp =
+        cell.parse().or_else(|_| TimeZone::UTC.to_timestamp(cell.parse()?)).ok()?;
+    Some((time.as_second(), f64::from(time.subsec_nanosecond()) / 1e9))
+}
+
+impl Timetable {
+    pub(super) fn load(path: &Path) -> Result<Self, ModelError> {
+        let text = crate::read_text(path, MAX_FILE_BYTES)?;
+        let invalid = |place, problem| ModelError::Invalid {
+            place: format!("{}{place}", path.display()),
+            problem,
+        };
+        let is_blank = |row: &str| row.chars().all(|it| it.is_whitespace() || ",;|\"".contains(it));
+        let is_remark = |row: &str| row.starts_with('#') || row.starts_with("sep=");
+        let mut rows =
+            text.lines().zip(1..).filter(|(row, _)| !is_blank(row) && !is_remark(row)).peekable();
+        let has_other_separator =
+            rows.peek().is_some_and(|(row, _)| row.contains([';', '\t', '|']));
+        let time_of = |row: &str| time_in(&first_column(row, has_other_separator));
+        rows.next_if(|(heading, _)| time_of(heading).is_none());
+        let mut times = Vec::new();
+        let mut origin = None;
+        for (row, line) in rows {
+            let problem = || format!("{row:.40?} does not start with seconds or a date");
+            let (whole, rest) =
+                time_of(row).ok_or_else(|| invalid(format!(", line {line}"), problem()))?;
+            times.push((whole - *origin.get_or_insert(whole)) as f64 + rest);
+        }
+        times.sort_unstable_by(f64::total_cmp);
+        let mut gaps = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
+        let mean = gaps.iter().sum::<f64>() / gaps.len().max(1) as f64;
+        if mean <= 0.0 || gaps.iter().any(|&gap| gap > MAX_GAP_SECONDS) {
+            let problem = "it needs two different times, and no gap of more than a day".into();
+            return Err(invalid(String::new(), problem));
+        }
+        gaps.insert(0, mean);
+        Ok(Self { gaps })
+    }
+}

@@ -1,0 +1,261 @@
+//! What is measured between the end of the warm-up and the last measured arrival.
+
+use hdrhistogram::Histogram;
+
+use super::Server;
+use super::task::{PARTS, Role, TaskId};
+use crate::cpu::{TILED, probes};
+use crate::figures::{Effort, Figures, Results};
+use crate::numbers::{Picos, to_us, whole};
+use crate::scenario::settings::{Orchestration, Partitioning, Settings};
+
+const PERCENTILES: [(&str, f64); 5] =
+    [("p50", 0.5), ("p90", 0.9), ("p95", 0.95), ("p99", 0.99), ("p99.9", 0.999)];
+/// Arrivals go on by this share, so that the last measured requests still meet a load.
+const COOL_DOWN: f64 = 0.1;
+/// Refusing more than this share, or falling behind by it, is unstable.
+const TOLERANCE: f64 = 0.01;
+const LEAST_GROWTH: f64 = 50.0;
+
+/// Spans are in picoseconds, summed over cores.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Window {
+    length: f64,
+    busy: f64,
+    awake: f64,
+    pub(super) lent: f64,
+    pub(super) batch_instructions: f64,
+    instructions: f64,
+    cycles: f64,
+    replies: u64,
+    pub(super) loans: u64,
+    pub(super) overflows: u64,
+    pub(super) accelerator_overflows: u64,
+    pub(super) fallbacks: u64,
+}
+
+pub(super) struct Meter {
+    pub(super) busy_cores: f64,
+    pub(super) awake_cores: f64,
+    pub(super) window: Window,
+    closed: Option<Window>,
+    /// The numbers of the first measured request, and of the one after the last.
+    first: u64,
+    last: u64,
+    arrived: u64,
+    in_flight: u64,
+    /// The least in flight at any arrival of each quarter.
+    backlogs: [u64; 4],
+    finished: u64,
+    refused: u64,
+    late: u64,
+    spent: [f64; PARTS.len()],
+    /// In nanoseconds, for each service.
+    latencies: Vec<Histogram<u32>>,
+}
+
+fn histogram() -> Histogram<u32> {
+    Histogram::new(3).expect("three digits are allowed")
+}
+
+fn latency_us(histogram: &Histogram<u32>) -> Figures<f64> {
+    let percentiles =
+        PERCENTILES.map(|(name, share)| (name, histogram.value_at_quantile(share) as f64 / 1e3));
+    [("mean", histogram.mean() / 1e3)].into_iter().chain(percentiles).collect()
+}
+
+impl Meter {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let first = whole(f64::from(settings.run.requests) * settings.run.warm_up);
+        Self {
+            busy_cores: 0.0,
+            awake_cores: 0.0,
+            window: Window::default(),
+            closed: None,
+            first,
+            last: first + u64::from(settings.run.requests),
+            arrived: 0,
+            in_flight: 0,
+            backlogs: [u64::MAX; 4],
+            finished: 0,
+            refused: 0,
+            late: 0,
+            spent: Default::default(),
+            latencies: vec![histogram(); settings.service.len()],
+        }
+    }
+
+    pub(super) fn pass(&mut self, span: Picos) {
+        self.window.length += span as f64;
+        self.window.busy += self.busy_cores * span as f64;
+        self.window.awake += self.awake_cores * span as f64;
+    }
+
+    pub(super) fn count_work(&mut self, instructions: f64, cycles: f64) {
+        self.window.instructions += instructions;
+        self.window.cycles += cycles;
+    }
+
+    pub(super) fn wants_arrivals(&self) -> bool {
+        self.arrived <= self.last + whole((self.last - self.first) as f64 * COOL_DOWN)
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.closed.is_some() && self.finished == self.last - self.first
+    }
+
+    /// A burst's backlog drains. One whose floor rises from quarter to quarter does not.
+    fn is_falling_behind(&self) -> bool {
+        let growth = self.backlogs[3].saturating_sub(self.backlogs[1]) as f64;
+        let keeps_rising = self.backlogs.is_sorted_by(|earlier, later| earlier < later);
+        keeps_rising && growth > LEAST_GROWTH.max(TOLERANCE * (self.last - self.first) as f64 / 2.0)
+    }
+}
+
+impl Server<'_> {
+    /// Returns whether the request is one of those measured.
+    pub(super) fn count_arrival(&mut self) -> bool {
+        let (number, first, last) = (self.meter.arrived, self.meter.first, self.meter.last);
+        if number == first {
+            self.settle_loans();
+            self.processor.start_measuring();
+            self.meter.window = Window::default();
+        } else if number == last {
+            self.close_window();
+        }
+        let (meter, is_measured) = (&mut self.meter, (first..last).contains(&number));
+        if is_measured {
+            let quarter = usize::try_from((number - first) * 4 / (last - first)).unwrap_or(0);
+            meter.backlogs[quarter] = meter.backlogs[quarter].min(meter.in_flight);
+        }
+        (meter.arrived, meter.in_flight) = (number + 1, meter.in_flight + 1);
+        is_measured
+    }
+
+    fn close_window(&mut self) -> Window {
+        self.settle_loans();
+        *self.meter.closed.get_or_insert(self.meter.window)
+    }
+
+    pub(super) fn count_reply(&mut self, id: TaskId) {
+        let (meter, task) = (&mut self.meter, &self.tasks[id]);
+        meter.in_flight -= 1;
+        meter.window.replies += u64::from(!task.is_refused);
+        if task.role != (Role::Request { is_measured: true }) {
+            return;
+        }
+        meter.finished += 1;
+        meter.refused += u64::from(task.is_refused);
+        if !task.is_refused {
+            meter.late += u64::from(self.now > task.deadline);
+            meter.spent.iter_mut().zip(task.spent).for_each(|(sum, span)| *sum += to_us(span));
+            let nanoseconds = task.spent.iter().map(|&span| span as f64).sum::<f64>() / 1e3;
+            let recorded =
+                meter.latencies[self.functions[task.function].service].record(whole(nanoseconds));
+            recorded.expect("it grows to fit");
+        }
+    }
+
+    /// Voltage follows frequency. A chunk that is not in use leaks less.
+    fn watts(&self, window: &Window, working: f64) -> f64 {
+        let (power, cores) = (&self.settings.power, f64::from(self.settings.machine.cores));
+        let voltage = self.settings.machine.ghz / power.nominal_ghz;
+        let asleep = match self.settings.tiles.mode {
+            Partitioning::Chunks => cores - working + (window.busy - window.awake) / window.length,
+            _ => 0.0,
+        };
+        let leaking = cores - asleep * power.tiled_leakage * (1.0 - power.low_voltage);
+        power.core_watts
+            * (power.leakage * leaking * voltage
+                + (1.0 - power.leakage) * working * voltage.powi(3))
+    }
+
+    fn server_figures(&self, window: &Window, served: f64) -> Figures<f64> {
+        let (settings, meter) = (self.settings, &self.meter);
+        let (seconds, own_cores) = (window.length / 1e12, f64::from(settings.harvest.cores));
+        let (busy, batch_cores) =
+            (window.busy / window.length, own_cores + window.lent / window.length);
+        let own_work = own_cores * self.batch.own_speed * settings.machine.ghz;
+        let (rate, watts) =
+            (window.replies as f64 / seconds, self.watts(window, busy + batch_cores));
+        let each = |count: u64| count as f64 / f64::from(settings.run.requests);
+        let (has_batch, has_flow) =
+            (settings.has_batch_job(), settings.accelerators.orchestration != Orchestration::None);
+        let figures = [
+            ("requests_per_second", true, rate),
+            ("refused", true, each(meter.refused)),
+            ("late", true, meter.late as f64 / served),
+            ("service_cores", true, busy),
+            ("utilisation", true, (busy + batch_cores) / f64::from(settings.machine.cores)),
+            ("instructions_per_cycle", true, window.instructions / window.cycles.max(1.0)),
+            ("watts", true, watts),
+            ("joules_per_request", true, watts * seconds / window.replies.max(1) as f64),
+            ("overflows_per_request", settings.scheduler.hardware_queue, each(window.overflows)),
+            ("batch_cores", has_batch, batch_cores),
+            ("batch_gips", has_batch, own_work + window.batch_instructions / seconds / 1e9),
+            ("loans_per_second", has_batch, window.loans as f64 / seconds),
+            ("accelerator_overflows_per_request", has_flow, each(window.accelerator_overflows)),
+            ("fallbacks_per_request", has_flow, each(window.fallbacks)),
+        ];
+        figures
+            .into_iter()
+            .filter(|figure| figure.1)
+            .map(|(name, _, value)| (name, value))
+            .collect()
+    }
+
+    fn hit_rates(&self) -> Figures<f64> {
+        let lookups = probes::lookups(&self.processor.counts).into_iter();
+        let used = lookups
+            .filter(|(name, counts)| counts.accesses > 0 && self.settings.has_structure(name));
+        let rates =
+            used.map(|(name, counts)| (name, 1.0 - counts.misses as f64 / counts.accesses as f64));
+        rates.chain(self.processor.best_l2_hit_rate().map(|rate| ("l2_belady", rate))).collect()
+    }
+
+    pub(super) fn results(mut self) -> Results<f64> {
+        let mut window = self.close_window();
+        window.length = window.length.max(1.0);
+        let (meter, names) = (&self.meter, || self.settings.service.keys().cloned());
+        let mut all = histogram();
+        meter.latencies.iter().for_each(|each| all.add(each).expect("it grows to fit"));
+        let served = all.len().max(1) as f64;
+        let unstable = match () {
+            () if self.is_full() => {
+                Some("its backlog reached the limit, and the run was cut short")
+            }
+            () if meter.refused as f64 > TOLERANCE * meter.finished as f64 => {
+                Some("its queues are full, and refuse requests")
+            }
+            () if meter.is_falling_behind() => Some("its backlog keeps growing"),
+            () if self.now == Picos::MAX => Some("its requests take months"),
+            () => None,
+        };
+        let entered = names().zip(&meter.latencies).filter(|(_, latencies)| !latencies.is_empty());
+        let tiled = match self.settings.tiles.mode {
+            Partitioning::None => 0,
+            Partitioning::Cat => 2,
+            Partitioning::Chunks => TILED.len(),
+        };
+        let tiles = |&first: &usize| {
+            TILED.into_iter().zip(self.functions[first].tiles).take(tiled).collect()
+        };
+        Results {
+            unstable,
+            latency_us: latency_us(&all),
+            breakdown_us: PARTS.into_iter().zip(meter.spent.map(|sum| sum / served)).collect(),
+            server: self.server_figures(&window, served),
+            hit_rates: self.hit_rates(),
+            services: entered.map(|(name, latencies)| (name, latency_us(latencies))).collect(),
+            tiles: names()
+                .zip(self.first_functions.iter().map(tiles))
+                .filter(|_| tiled > 0)
+                .collect(),
+            effort: Effort {
+                requests: meter.arrived,
+                cache_accesses: self.processor.accesses,
+                simulated_seconds: to_us(self.now) / 1e6,
+            },
+        }
+    }
+}

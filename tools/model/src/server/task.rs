@@ -1,0 +1,93 @@
+//! A request, a call that it makes, or one branch of a fork.
+
+use super::offloading::Passage;
+use crate::numbers::{Picos, Random};
+use crate::stream::Cursor;
+
+pub(super) type TaskId = usize;
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) enum Part {
+    Queue,
+    Reclaim,
+    Switch,
+    Cpu,
+    /// An accelerator's work, done on a core.
+    Tax,
+    AcceleratorQueue,
+    Accelerator,
+    Orchestration,
+    Network,
+    Backend,
+}
+
+/// In the order of [`Part`].
+pub(crate) const PARTS: [&str; 10] = [
+    "queue",
+    "reclaim",
+    "switch",
+    "cpu",
+    "tax",
+    "accelerator_queue",
+    "accelerator",
+    "orchestration",
+    "network",
+    "backend",
+];
+
+pub(super) type Spent = [Picos; PARTS.len()];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Role {
+    Request {
+        is_measured: bool,
+    },
+    Call {
+        parent: TaskId,
+    },
+    /// It shares its parent's entry in the queue.
+    Branch {
+        parent: TaskId,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Phase {
+    Arriving,
+    Working,
+    Replying,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Task {
+    pub(super) role: Role,
+    pub(super) phase: Phase,
+    pub(super) function: usize,
+    /// The next step of its service's path, and where it stops.
+    pub(super) step: usize,
+    pub(super) end: usize,
+    pub(super) children: u32,
+    /// Where its entry is, and where it waits for a core. They differ after it is stolen.
+    pub(super) home: usize,
+    pub(super) queue: usize,
+    pub(super) is_overflowed: bool,
+    pub(super) is_refused: bool,
+    pub(super) core: Option<usize>,
+    pub(super) deadline: Picos,
+    /// Up to `accounted`.
+    pub(super) spent: Spent,
+    pub(super) accounted: Picos,
+    pub(super) instructions: f64,
+    pub(super) message_bytes: f64,
+    pub(super) is_compressed: bool,
+    pub(super) passage: Passage,
+    pub(super) cursor: Cursor,
+    pub(super) random: Random,
+}
+
+impl Task {
+    pub(super) fn charge(&mut self, part: Part, until: Picos) {
+        self.spent[part as usize] += until.saturating_sub(self.accounted);
+        self.accounted = self.accounted.max(until);
+    }
+}

@@ -1,0 +1,99 @@
+//! What a program does to a core: its fetches, data accesses and branches.
+
+mod recorded;
+mod synthetic;
+pub mod trace_file;
+pub mod valgrind;
+
+use std::sync::Arc;
+
+use rand::SeedableRng;
+
+pub(crate) use self::recorded::Recorded;
+pub(crate) use self::synthetic::Synthetic;
+use crate::cpu::pipeline::Pipeline;
+use crate::numbers::{Random, scramble, whole};
+
+/// An allocator hands the same memory out again after this many requests.
+const PRIVATE_SLOTS: u64 = 16;
+const LEAST_DETAILED_ACCESSES: usize = 512;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Stream {
+    Synthetic(Synthetic),
+    Recorded(Arc<Recorded>),
+}
+
+/// One request's place in a stream.
+#[derive(Clone, Debug)]
+pub(crate) struct Cursor {
+    /// Added to addresses, so that functions share none.
+    space: u32,
+    private_space: u32,
+    position: usize,
+    random: Random,
+}
+
+impl Cursor {
+    pub(crate) fn new(function: usize, request: u64, seed: u64) -> Self {
+        let space = |slot: u64| scramble((function as u64 + 1) << 8 | slot);
+        let (space, private_space) = (space(0), space(1 + request % PRIVATE_SLOTS));
+        Self { space, private_space, position: 0, random: Random::seed_from_u64(seed) }
+    }
+
+    /// With a recorded program's own addresses.
+    pub(crate) fn unmoved() -> Self {
+        Self { space: 0, ..Self::new(0, 0, 0) }
+    }
+}
+
+impl Stream {
+    /// `None` for a stream that touches nothing.
+    pub(crate) fn instructions_per_step(&self) -> Option<f64> {
+        match self {
+            Self::Synthetic(synthetic) => synthetic.instructions_per_step(),
+            Self::Recorded(recorded) => {
+                Some(recorded.instructions as f64 / recorded.steps() as f64)
+            }
+        }
+    }
+
+    pub(crate) fn recorded_instructions(&self) -> f64 {
+        match self {
+            Self::Synthetic(_) => 0.0,
+            Self::Recorded(recorded) => recorded.instructions as f64,
+        }
+    }
+
+    pub(crate) fn steps_for(&self, accesses: usize) -> usize {
+        match self {
+            Self::Synthetic(_) => accesses.div_ceil(synthetic::ACCESSES_PER_STEP),
+            Self::Recorded(_) => accesses,
+        }
+    }
+
+    /// How much of a stretch shows its cost. A recording has phases, so all of it is needed.
+    pub(crate) fn detailed_steps(&self, accesses_per_line: usize, cache_lines: usize) -> usize {
+        match self {
+            Self::Synthetic(synthetic) => {
+                let accesses = accesses_per_line * synthetic.reused_lines().min(cache_lines);
+                self.steps_for(accesses.max(LEAST_DETAILED_ACCESSES))
+            }
+            Self::Recorded(recorded) => 2 * recorded.steps(),
+        }
+    }
+
+    pub(crate) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, steps: usize) {
+        match self {
+            Self::Synthetic(synthetic) => synthetic.feed(pipeline, cursor, steps),
+            Self::Recorded(recorded) => recorded.feed(pipeline, cursor, steps),
+        }
+    }
+
+    pub(crate) fn skip(&self, cursor: &mut Cursor, steps: f64) {
+        if let Self::Recorded(recorded) = self {
+            let skipped = usize::try_from(whole(steps % recorded.steps() as f64)).unwrap_or(0);
+            cursor.position = (cursor.position + skipped) % recorded.steps();
+        }
+    }
+}

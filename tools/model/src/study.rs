@@ -1,0 +1,138 @@
+//! Runs many simulations in parallel: every seed of every case, and searches for the highest load.
+
+use std::num::NonZeroUsize;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::figures::{Estimate, Results};
+use crate::numbers::{small, whole};
+use crate::scenario::settings::Arrivals;
+use crate::scenario::{Case, Scenario};
+use crate::server::simulate;
+
+/// A service meets its target if its p99 is within this many times its mean when the server is idle.
+const TARGET_FACTOR: f64 = 5.0;
+const IDLE_UTILISATION: f64 = 0.01;
+/// The search spans this factor below what would fill the cores, and ends within 2%.
+const SEARCH_RANGE: f64 = 16.0;
+const SEARCH_STEPS: u32 = 7;
+/// A trial lasts at least this many latencies, so that a backlog has time to show.
+const LATENCIES_PER_TRIAL: f64 = 10.0;
+const MAX_TRIAL_REQUESTS: f64 = 200_000.0;
+
+/// Is told how many jobs are done, and how many there are.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+#[derive(Clone, Copy)]
+pub struct Workers<'a> {
+    pub threads: NonZeroUsize,
+    pub progress: Progress<'a>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Outcome {
+    pub variant: String,
+    pub point: IndexMap<String, String>,
+    pub seeds: u32,
+    #[serde(flatten)]
+    pub results: Results<Estimate>,
+    /// In requests a second, if it was searched for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Estimate>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Study {
+    pub tier: &'static str,
+    pub cases: Vec<Outcome>,
+}
+
+impl Workers<'_> {
+    /// In the order of `jobs`, whichever thread did each.
+    fn map<J: Sync, T: Send + Sync>(self, jobs: &[J], work: impl Fn(&J) -> T + Sync) -> Vec<T> {
+        let results = Vec::from_iter(jobs.iter().map(|_| OnceLock::new()));
+        let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let serve = || {
+            let next =
+                || Some(taken.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < jobs.len());
+            for index in std::iter::from_fn(next) {
+                results[index].get_or_init(|| work(&jobs[index]));
+                (self.progress)(done.fetch_add(1, Ordering::Relaxed) + 1, jobs.len());
+            }
+        };
+        (self.progress)(0, jobs.len());
+        std::thread::scope(|scope| {
+            (0..self.threads.get().min(jobs.len())).for_each(|_| _ = scope.spawn(serve))
+        });
+        results.into_iter().filter_map(OnceLock::into_inner).collect()
+    }
+
+    /// `wants_capacity` is asked of each case's index.
+    pub fn study(self, cases: &[Case], wants_capacity: impl Fn(usize) -> bool + Sync) -> Study {
+        let seeds = |(index, case): (usize, &Case)| {
+            let run = &case.scenario.settings.run;
+            (run.seed..run.seed + u64::from(run.seeds)).map(move |seed| (index, seed))
+        };
+        let jobs = Vec::from_iter(cases.iter().enumerate().flat_map(seeds));
+        let work = |&(index, seed): &(usize, u64)| {
+            let (scenario, results) =
+                (&cases[index].scenario, simulate(&cases[index].scenario, seed));
+            let capacity = wants_capacity(index).then(|| capacity(scenario, &results, seed));
+            (results, capacity)
+        };
+        let mut finished = self.map(&jobs, work).into_iter();
+        let outcome = |case: &Case| {
+            let seeds = case.scenario.settings.run.seeds;
+            let (runs, capacities): (Vec<_>, Vec<_>) =
+                finished.by_ref().take(seeds as usize).unzip();
+            let capacities: Option<Vec<f64>> = capacities.into_iter().collect();
+            let (variant, point) = (case.variant.clone(), case.point.clone());
+            Outcome {
+                variant,
+                point,
+                seeds,
+                results: Results::over(&runs),
+                capacity: capacities.as_deref().map(Estimate::of),
+            }
+        };
+        Study { tier: "model", cases: cases.iter().map(outcome).collect() }
+    }
+}
+
+/// The highest Poisson rate at which every service meets its target, or 0.
+fn capacity(scenario: &Scenario, usual: &Results<f64>, seed: u64) -> f64 {
+    let (mut trial, requests) = (scenario.clone(), f64::from(scenario.settings.run.requests));
+    (trial.settings.load.arrivals, trial.timetable) = (Arrivals::Poisson, None);
+    let mut at = |rate: f64, requests: f64| {
+        trial.settings.load.rate = rate;
+        trial.settings.run.requests = small(whole(requests.clamp(100.0, MAX_TRIAL_REQUESTS)));
+        simulate(&trial, seed)
+    };
+    let cores = f64::from(scenario.settings.primary_cores());
+    let filling = |results: &Results<f64>| {
+        results.server["requests_per_second"].max(1.0) * cores
+            / results.server["service_cores"].max(1e-3)
+    };
+    let idle = at(filling(usual) * IDLE_UTILISATION, requests / 4.0);
+    let (mut low, mut high, mut best) =
+        (1.5 * filling(&idle) / SEARCH_RANGE, 1.5 * filling(&idle), 0.0);
+    let meets = |results: &Results<f64>| {
+        let limit =
+            |name| idle.services.get(name).map_or(f64::MAX, |idle| TARGET_FACTOR * idle["mean"]);
+        results.unstable.is_none()
+            && results.services.iter().all(|(name, latency)| latency["p99"] <= limit(name))
+    };
+    for _ in 0..SEARCH_STEPS {
+        let rate = (low * high).sqrt();
+        let enough = rate * idle.latency_us["mean"] / 1e6 * LATENCIES_PER_TRIAL;
+        if meets(&at(rate, enough.max(requests / 2.0))) {
+            (low, best) = (rate, rate);
+        } else {
+            high = rate;
+        }
+    }
+    best
+}

@@ -1,0 +1,85 @@
+//! `manx model`
+
+mod capture;
+mod record;
+mod run;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use manx_model::scenario::{DEFAULTS, PRESETS};
+
+use crate::client::output;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Simulate a scenario file or a preset
+    Run(run::Options),
+    /// List the papers' ratios beside the model's
+    Reproduce(run::ReproduceOptions),
+    /// Print a preset, or with `defaults` every key; with no name, list them
+    Show { preset: Option<String> },
+    /// Record a program's accesses and branches, through valgrind
+    Record(record::Options),
+    /// Run a recorded program on one simulated core, and count its misses
+    Misses(run::MissesOptions),
+    /// Write a scenario from what a running node has served
+    Capture(capture::Options),
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Run(options) => run::scenario(&options),
+        Command::Reproduce(options) => run::reproduce(&options),
+        Command::Show { preset } => show(preset.as_deref()),
+        Command::Record(options) => record::run(&options),
+        Command::Misses(options) => run::misses(&options),
+        Command::Capture(options) => capture::run(&options),
+    }
+}
+
+fn show(name: Option<&str>) -> Result<()> {
+    let mut all = [("defaults", DEFAULTS)].into_iter().chain(PRESETS);
+    let Some(name) = name else {
+        return all.try_for_each(|(name, text)| {
+            let remarks = text.lines().map_while(|line| line.strip_prefix("# "));
+            let sentence = Vec::from_iter(remarks).join(" ").split(". ").next().map(String::from);
+            output::line(format_args!(
+                "{name:<13}{}",
+                sentence.unwrap_or_default().trim_end_matches('.')
+            ))
+        });
+    };
+    let found = all.find(|(known, _)| *known == name);
+    output::line(
+        found
+            .with_context(|| format!("there is no preset {name}; `manx model show` lists them"))?
+            .1
+            .trim_end(),
+    )
+}
+
+/// A file that takes its name only once it is whole. Making it early finds a bad path early.
+struct Draft {
+    file: tempfile::NamedTempFile,
+    path: PathBuf,
+}
+
+impl Draft {
+    fn new(path: &std::path::Path) -> Result<Self> {
+        use std::os::unix::fs::PermissionsExt;
+        let path = std::path::absolute(path)?;
+        let mut builder = tempfile::Builder::new();
+        let file = builder
+            .permissions(PermissionsExt::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(&path));
+        Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path })
+    }
+
+    fn keep(self) -> Result<()> {
+        self.file
+            .persist(&self.path)
+            .map(drop)
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}

@@ -1,0 +1,147 @@
+//! `manx model run`, `reproduce` and `misses`
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use manx_model::cpu::probes;
+use manx_model::scenario::Plan;
+use manx_model::study::Workers;
+use manx_model::{report, reproduce};
+
+use super::Draft;
+use crate::client::output;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// A TOML file, or a preset such as hardharvest
+    file: PathBuf,
+    /// Run only this variant
+    #[arg(long = "variant", value_name = "NAME")]
+    variants: Vec<String>,
+    /// Run at each of these values, as in load.rate=1000,2000
+    #[arg(long = "sweep", value_name = "KEY=VALUES", value_parser = assignment)]
+    sweeps: Vec<(String, String)>,
+    /// Also search for the highest rate with p99 under five times the idle mean
+    #[arg(long)]
+    capacity: bool,
+    /// Also write a report with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct ReproduceOptions {
+    /// Only this system's rows
+    #[arg(long, value_name = "SYSTEM", value_parser = reproduce::SYSTEMS)]
+    only: Vec<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct MissesOptions {
+    /// From `manx model record`
+    trace: PathBuf,
+    /// The file or preset whose first variant is the machine
+    #[arg(long, value_name = "FILE", default_value = "hardharvest")]
+    scenario: PathBuf,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+#[derive(Debug, clap::Args)]
+struct Changes {
+    /// Change a key, as in machine.l2.kib=1024
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = assignment)]
+    sets: Vec<(String, String)>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Args)]
+struct Common {
+    #[command(flatten)]
+    changes: Changes,
+    /// Simulations at once [default: one for each core]
+    #[arg(long, short, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
+    Ok((key.trim().into(), value.into()))
+}
+
+impl Changes {
+    fn plan(&self, file: &std::path::Path) -> Result<Plan> {
+        let mut plan = Plan::open(file)?;
+        self.sets.iter().for_each(|(key, value)| plan.set(key, value));
+        Ok(plan)
+    }
+}
+
+impl Common {
+    /// Progress shows only on a terminal.
+    fn work<T>(&self, job: impl FnOnce(Workers<'_>) -> T) -> T {
+        let style = ProgressStyle::with_template("{bar:40} {pos} of {len} runs, {elapsed}");
+        let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
+        bar.enable_steady_tick(std::time::Duration::from_millis(500));
+        let progress = &|done: usize, all: usize| {
+            bar.set_length(all as u64);
+            bar.set_position(done as u64);
+        };
+        let threads =
+            self.jobs.or(std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN);
+        let result = job(Workers { threads, progress });
+        bar.finish_and_clear();
+        result
+    }
+}
+
+pub fn scenario(options: &Options) -> Result<()> {
+    let mut plan = options.common.changes.plan(&options.file)?;
+    options.sweeps.iter().for_each(|(key, values)| plan.sweep(key, values));
+    if !options.variants.is_empty() {
+        plan.keep_variants(&options.variants).map_err(anyhow::Error::msg)?;
+    }
+    let (cases, page) = (plan.cases()?, options.html.as_deref().map(Draft::new).transpose()?);
+    let study = options.common.work(|workers| workers.study(&cases, |_| options.capacity));
+    if let Some(mut page) = page {
+        let title = options.file.file_name().unwrap_or_default().to_string_lossy();
+        page.file.write_all(report::page(&title, &study).as_bytes())?;
+        page.keep()?;
+    }
+    output::either(options.common.changes.json, &study, || report::table(&study))
+}
+
+pub fn reproduce(ReproduceOptions { only, common }: &ReproduceOptions) -> Result<()> {
+    let rows = common.work(|workers| reproduce::reproduce(only, &common.changes.sets, workers))?;
+    output::either(common.changes.json, &rows, || report::comparison(&rows))
+}
+
+pub fn misses(MissesOptions { trace, scenario, changes }: &MissesOptions) -> Result<()> {
+    let misses = probes::misses(trace, &changes.plan(scenario)?.cases()?[0].scenario.settings)?;
+    output::either(changes.json, &misses, || {
+        let mut rows = vec![
+            ["simulated", "accesses", "misses", "for 1,000 instructions"].map(String::from).into(),
+        ];
+        rows.extend(misses.structures.iter().map(|(&name, counts)| {
+            let rate = format!("{:.2}", 1e3 * counts.misses as f64 / misses.instructions as f64);
+            vec![name.into(), counts.accesses.to_string(), counts.misses.to_string(), rate]
+        }));
+        let speed = format!(
+            "{} instructions, {:.2} a cycle",
+            misses.instructions, misses.instructions_per_cycle
+        );
+        let best = misses
+            .l2_belady_hit_rate
+            .map(|rate| format!("Belady's L2 would hit {:.1}%", 100.0 * rate));
+        report::aligned(&rows, 1).into_iter().chain([String::new(), speed]).chain(best).collect()
+    })
+}
