@@ -97,10 +97,12 @@ class TestNode(Node):
         self.process.wait()
 
 
-def manx(*arguments, check=True, env=None, **options):
+def manx(*arguments, check=True, env=None, timeout=120, **options):
     command = [MANX, *map(str, arguments)]
     env = {"PATH": os.environ["PATH"], **(env or {})}
-    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=60, **options)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=env, timeout=timeout, **options
+    )
     assert done.returncode == 0 or not check, done.stderr
     return done
 

@@ -102,6 +102,7 @@ if [[ $goal == test ]]; then
     need "Node.js 18 or later, with npm" "nodejs npm" npm --version
     need "Go 1.19 or later" golang-go go version
     need "Chromium, with its driver" "chromium chromium-driver" hash chromium chromedriver
+    need "valgrind" valgrind valgrind --version
     need "OpenSSL's command" openssl openssl version
     need "systemd-analyze" systemd systemd-analyze --version
 fi
@@ -126,6 +127,7 @@ if [[ $goal == debug-guest ]]; then
 fi
 if [[ $goal == bench ]]; then
     need "wrk" wrk command -v wrk
+    need "valgrind" valgrind valgrind --version
 fi
 install_packages
 

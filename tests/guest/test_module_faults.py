@@ -127,12 +127,13 @@ def test_cores_go_and_come_under_held_and_running_threads(lender):
         lender.guest.run(f"echo 1 >/sys/devices/system/cpu/cpu{cpu}/online")
 
 
-def test_fifty_loads_and_unloads_under_load(rig):
+@pytest.mark.parametrize("turns", [10, pytest.param(50, marks=pytest.mark.full)])
+def test_loads_and_unloads_under_load(rig, turns):
     spinners = [rig.spinner(CORE, is_idle_class=True), rig.spinner(HOME, CORE, SIBLING)]
     primary = rig.server(CORE, rival=spinners[0])
     tids = [*(vm.tid for vm in spinners), rig.background(FORKING)]
     words = [word for tid in tids for word in (tid, rig.thread(tid).start_ticks)]
-    for turn in range(50):
+    for turn in range(turns):
         rig.guest.run("insmod /manx_lend.ko")
         assert (rig.ask("open"), rig.ask("harvest", len(tids), *words)) == (0, len(tids))
         rig.set_policy(CORE, SIBLING, flags=turn % 4, threshold_us=turn * 10)
@@ -147,7 +148,7 @@ def test_fifty_loads_and_unloads_under_load(rig):
         rig.guest.run("rmmod manx_lend")
         if turn % 10 == 0:
             primary.set_busy(False)
-    assert primary.counters.served == primary.counters.wakes == 105
+    assert primary.counters.served == primary.counters.wakes == 2 * turns + turns // 10
     for vm in spinners:
         vm.wait_for_progress()
 

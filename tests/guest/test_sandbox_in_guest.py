@@ -8,6 +8,8 @@ from support import EVALUATE, eventually
 
 from manx_tools.node import MANX
 
+pytestmark = pytest.mark.full
+
 NOBODY = 65534
 SERVICE = f"{TREE}/manx.service"
 CLIENT = "MANX_DATA_DIR=/tmp/node/data manx action"
@@ -27,7 +29,7 @@ def main(args):
 """
 
 
-@pytest.fixture(params=[0, pytest.param(NOBODY, marks=pytest.mark.full)], ids=["root", "nobody"])
+@pytest.fixture(params=[0, NOBODY], ids=["root", "nobody"])
 def user(request, host):
     if host.rig.guest.attempt("grep -q overlay /proc/filesystems")[0] != 0:
         pytest.skip("this kernel is built without what the sandbox uses")
@@ -80,6 +82,7 @@ def test_the_whole_sandbox_works_and_leaves_the_cgroup_as_it_was(host, user, ser
     assert [json.loads(evaluate("try", mark)) for _ in "ab"] == [[[False, 1]]] * 2
     hoard = "[os.write(fd, bytes(2**20)) for fd in [os.memfd_create('m')] for _ in range(1000)]"
     assert "limit is 128 MB" in evaluate("try", hoard)
+    assert "Memory cgroup out of memory" in host.run("dmesg -c")
     deploy("threads", THREADS)
     assert 40 < json.loads(evaluate("threads", ""))[0] < 100
 

@@ -5,10 +5,12 @@ import dataclasses
 import json
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 from ..node import Node
-from . import isolation, lending, scenarios, storage
+from . import isolation, lending, model, scenarios, storage
 from .scenarios import Figure
 
 ALL = {
@@ -20,6 +22,11 @@ ALL = {
     "calls": isolation.local_calls,
     "fresh": isolation.fresh_calls,
     "imports": isolation.shared_import,
+}
+# These need no node, and print tables of their own.
+APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
+    "lending": lending.report,
+    "model": model.report,
 }
 
 
@@ -46,14 +53,14 @@ def describe(figure: Figure) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument(
-        "--only", action="append", choices=[*ALL, "lending"], help="run just this scenario"
+        "--only", action="append", choices=[*ALL, *APART], help="run just this scenario"
     )
     parser.add_argument(
         "--json", action="store_true", help="also print JSON; the table then goes to standard error"
     )
     options = parser.parse_args()
     table = sys.stderr if options.json else sys.stdout
-    chosen = options.only or [*ALL, "lending"]
+    chosen = options.only or [*ALL, *APART]
     on_a_node = [name for name in chosen if name in ALL]
     if on_a_node:
         title = "software tier, keys and records on"
@@ -64,9 +71,9 @@ def main() -> None:
             for figure in ALL[name](node):
                 print(describe(figure), file=table, flush=True)
                 figures.append({**dataclasses.asdict(figure), "ratio": figure.ratio})
-    if "lending" in chosen:
+    for name in (name for name in chosen if name in APART):
         print(file=table)
-        figures += lending.report(table)
+        figures += APART[name](table)
     if options.json:
         print(json.dumps(figures, indent=2))
 

@@ -62,5 +62,5 @@ pub(crate) fn skewed(sigma: f64, random: &mut Random) -> f64 {
 /// Scatters the bits of a small number.
 pub(crate) fn scramble(value: u64) -> u32 {
     let mixed = value.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32
+    ((mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32
 }

@@ -1,68 +1,94 @@
 //! A set-associative structure: a cache, a TLB or a BTB.
+//!
+//! An access does the same arithmetic on every way of its set, eight at a time and with no branch,
+//! so the host never has to guess whether the simulated cache will hit.
 
 use std::ops::Range;
+
+use wide::{CmpEq, CmpGt, i16x8, i32x8};
 
 use super::{CHUNKS, ChunkMap};
 use crate::numbers::{small, whole};
 use crate::scenario::settings::Replacement;
 
 pub(crate) const MAX_WAYS: u32 = 32;
-const EMPTY: u32 = u32::MAX;
+const EMPTY: i32 = -1;
 
-// An entry's state is one word, so that the least of a set is its LRU entry and names its way.
-const WAY: u64 = 0b1_1111;
+// The fields of an entry's state.
+/// How many others of its set have been used since it was.
+const AGE: i16 = 0b1_1111;
 /// Code, and data that outlives a request.
-pub(crate) const SHARED: u64 = 1 << 5;
-pub(crate) const DIRTY: u64 = 1 << 6;
+pub(crate) const SHARED: u8 = 1 << 5;
+pub(crate) const DIRTY: u8 = 1 << 6;
 /// RRIP's two-bit prediction of the distance to the next use.
-const DISTANCE: u64 = 0b11 << 7;
-const ONE_FURTHER: u64 = 1 << 7;
-const TICK: u64 = 1 << 9;
+const DISTANCE: i16 = 0b11 << 7;
+const LONG: i16 = 0b10 << 7;
+const VACANT: i16 = 1 << 10;
+
+// Each way bids to take an access, and the highest bid wins. Age settles the rest.
+const ALLOWED: i16 = 1 << 9;
+const HIT: i16 = 1 << 11;
+
+/// Eight ways of a set. Those past its last are never filled.
+#[derive(Clone, Copy, Debug)]
+struct Ways {
+    tags: i32x8,
+    states: i16x8,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cache {
-    tags: Vec<u32>,
-    states: Vec<u64>,
+    groups: Vec<Ways>,
+    groups_per_set: usize,
     sets: u32,
-    ways: usize,
-    clock: u64,
+    ways: u32,
     replacement: Replacement,
     /// How many of a set's most recent entries `shared-first` does not consider.
-    spared: usize,
+    spared: i16,
     /// The ways of the harvest region.
     pub(super) harvest: u32,
     /// The ways that a miss may fill. A hit may be in any.
     pub(super) fillable: u32,
-    pub(super) tile: Option<ChunkMap>,
-}
-
-fn matches<const WAYS: usize>(tags: &[u32], tag: u32) -> u32 {
-    let tags: &[u32; WAYS] = tags.first_chunk().expect("a set has that many ways");
-    (0..WAYS).fold(0, |found, way| found | u32::from(tags[way] == tag) << way)
-}
-
-fn way_of(state: u64) -> usize {
-    (state & WAY) as usize
+    /// Where each set is, within the running function's tile. Empty if there is none.
+    tile: Vec<u32>,
 }
 
 pub(super) fn low_ways(count: u32) -> u32 {
     u32::MAX.checked_shr(MAX_WAYS - count).unwrap_or(0)
 }
 
+#[inline(always)]
+fn each(value: impl Into<i16>) -> i16x8 {
+    i16x8::splat(value.into())
+}
+
+/// All ones in each way of a group whose bit is set.
+#[inline(always)]
+fn spread(ways: u32, group: usize) -> i16x8 {
+    let bits = i16x8::new([1, 2, 4, 8, 16, 32, 64, 128]);
+    (each(ways.to_le_bytes()[group]) & bits).cmp_eq(bits)
+}
+
 impl Cache {
     pub(crate) fn new(sets: u32, ways: u32) -> Self {
-        let entries = sets as usize * ways as usize;
+        let groups_per_set = ways.div_ceil(8).next_power_of_two() as usize;
+        // The first way starts as the oldest, and those past the last never age.
+        let age = |way: usize| i16::try_from((ways as usize).checked_sub(way + 1)?).ok();
+        let state = |way| age(way).map_or(AGE, |age| age | VACANT);
+        let group = |group| Ways {
+            tags: i32x8::splat(EMPTY),
+            states: i16x8::new(std::array::from_fn(|lane| state(8 * group + lane))),
+        };
         Self {
-            tags: vec![EMPTY; entries],
-            states: (0..u64::from(ways)).cycle().take(entries).collect(),
+            groups: Vec::from_iter((0..groups_per_set).map(group)).repeat(sets as usize),
+            groups_per_set,
             sets,
-            ways: ways as usize,
-            clock: 0,
+            ways,
             replacement: Replacement::Lru,
             spared: 0,
             harvest: 0,
             fillable: low_ways(ways),
-            tile: None,
+            tile: Vec::new(),
         }
     }
 
@@ -73,13 +99,18 @@ impl Cache {
         candidates: f64,
         region: f64,
     ) -> Self {
-        let (ways, share) = (self.ways(), |share: f64| small(whole(share * self.ways as f64)));
-        let spared = (ways - share(candidates).max(1)) as usize;
-        Self { replacement, spared, harvest: low_ways(share(region).min(ways - 1).max(1)), ..self }
+        let (ways, share) = (self.ways, |share: f64| small(whole(share * f64::from(self.ways))));
+        let harvest = low_ways(share(region).min(ways - 1).max(1));
+        Self {
+            replacement,
+            spared: (ways - share(candidates).max(1)).try_into().unwrap_or(0),
+            harvest,
+            ..self
+        }
     }
 
     pub(crate) fn ways(&self) -> u32 {
-        small(self.ways)
+        self.ways
     }
 
     pub(crate) fn sets(&self) -> u32 {
@@ -87,102 +118,94 @@ impl Cache {
     }
 
     pub(super) fn entries(&self) -> usize {
-        self.tags.len()
+        self.sets as usize * self.ways as usize
     }
 
-    #[inline]
-    fn set_of(&self, tag: u32) -> usize {
-        let set = if self.sets.is_power_of_two() { tag & (self.sets - 1) } else { tag % self.sets };
-        let Some(tile) = &self.tile else { return set as usize };
-        let per_chunk = self.sets / CHUNKS;
-        (u32::from(tile[(set / per_chunk) as usize]) * per_chunk + set % per_chunk) as usize
+    pub(super) fn set_tile(&mut self, chunks: Option<ChunkMap>) {
+        let size = self.sets / CHUNKS;
+        self.tile.clear();
+        for first in chunks.into_iter().flatten().map(|chunk| u32::from(chunk) * size) {
+            self.tile.extend(first..first + size);
+        }
     }
 
     /// Returns whether it hit. A miss brings the tag in.
-    #[inline]
-    pub(crate) fn access(&mut self, tag: u32, marks: u64) -> bool {
-        let start = self.set_of(tag) * self.ways;
-        let tags = &self.tags[start..start + self.ways];
-        // With a constant length, the comparisons become vector instructions.
-        let found = match self.ways {
-            4 => matches::<4>(tags, tag),
-            8 => matches::<8>(tags, tag),
-            12 => matches::<12>(tags, tag),
-            16 => matches::<16>(tags, tag),
-            _ => tags.iter().position(|&each| each == tag).map_or(0, |way| 1 << way),
-        };
-        self.clock += TICK;
-        if found == 0 {
-            self.fill(start, tag, marks);
-            return false;
+    #[inline(always)]
+    pub(crate) fn access(&mut self, tag: u32, marks: u8) -> bool {
+        match self.groups_per_set {
+            1 => self.access_in::<1>(tag, marks),
+            2 => self.access_in::<2>(tag, marks),
+            _ => self.access_in::<4>(tag, marks),
         }
-        let state = &mut self.states[start + found.trailing_zeros() as usize];
-        *state = self.clock | *state & (WAY | DIRTY) | marks;
-        true
     }
 
-    fn fill(&mut self, start: usize, tag: u32, marks: u64) {
-        let is_open = self.fillable == low_ways(self.ways());
-        let (states, fillable) = (&mut self.states[start..start + self.ways], self.fillable);
-        let allowed = |state: &u64| fillable >> way_of(*state) & 1 == 1;
-        let victim = match self.replacement {
-            Replacement::Rrip => most_distant(states, allowed),
-            Replacement::SharedFirst if is_open => {
-                shared_first(states, marks, self.harvest, self.spared)
+    /// How readily the policy gives each way up.
+    #[inline(always)]
+    fn rank(&self, states: i16x8, group: usize, marks: u8) -> i16x8 {
+        match self.replacement {
+            Replacement::Lru => i16x8::ZERO,
+            Replacement::Rrip => states & each(DISTANCE),
+            // HardHarvest's Algorithm 4.1. Shared entries go outside the harvest region and private
+            // ones inside it. Among the candidates, a private entry is evicted before a shared one.
+            Replacement::SharedFirst => {
+                let is_preferred =
+                    spread(self.harvest, group) ^ (each(marks) & each(SHARED)).cmp_eq(each(SHARED));
+                let is_private = (states & each(SHARED)).cmp_eq(i16x8::ZERO);
+                let is_candidate = (states & each(VACANT | AGE)).cmp_gt(each(self.spared - 1));
+                // A mask is -1.
+                ((each(1_u8) - is_private - (is_private & is_preferred)) << 5) & is_candidate
             }
-            _ if is_open => states.iter().fold(u64::MAX, |least, &state| least.min(state)),
-            _ => states.iter().copied().filter(allowed).min().unwrap_or(0),
-        };
-        states[way_of(victim)] = self.clock | (2 * ONE_FURTHER) | marks | victim & WAY;
-        self.tags[start + way_of(victim)] = tag;
+        }
+    }
+
+    #[inline(always)]
+    fn access_in<const GROUPS: usize>(&mut self, tag: u32, marks: u8) -> bool {
+        let set = if self.sets.is_power_of_two() { tag & (self.sets - 1) } else { tag % self.sets };
+        let first = self.tile.get(set as usize).copied().unwrap_or(set) as usize * GROUPS;
+        let mut set: [Ways; GROUPS] =
+            *self.groups[first..].first_chunk().expect("a set has that many");
+        let (wanted, mut bids) =
+            (i32x8::splat(i32::from_ne_bytes(tag.to_ne_bytes())), [i16x8::ZERO; GROUPS]);
+        for (group, Ways { tags, states }) in set.into_iter().enumerate() {
+            let keenness = states & each(VACANT) | each(ALLOWED) | self.rank(states, group, marks);
+            let hits = i16x8::from_i32x8_saturate(tags.cmp_eq(wanted));
+            bids[group] =
+                keenness & spread(self.fillable, group) | hits & each(HIT) | states & each(AGE);
+        }
+        let highest = bids.into_iter().fold(i16x8::ZERO, i16x8::max).reduce_max();
+        let (best, is_hit) = (each(highest), each(highest).cmp_gt(each(HIT - 1)));
+        for (group, Ways { tags, states }) in set.iter_mut().enumerate() {
+            let mut older = *states - (best & each(AGE)).cmp_gt(*states & each(AGE));
+            if self.replacement == Replacement::Rrip {
+                // The set grows more distant until its victim is as distant as can be.
+                let evicts = each(VACANT).cmp_gt(best) & spread(self.fillable, group);
+                older += evicts & (each(DISTANCE) - (best & each(DISTANCE)));
+            }
+            let wins = bids[group].cmp_eq(best);
+            *states =
+                wins.blend(each(marks) | is_hit.blend(*states & each(DIRTY), each(LONG)), older);
+            *tags = i32x8::from_i16x8(wins).blend(wanted, *tags);
+        }
+        self.groups[first..][..GROUPS].copy_from_slice(&set);
+        highest >= HIT
     }
 
     /// Empties some ways of some sets, and returns how many entries had to be written back.
     pub(super) fn invalidate(&mut self, sets: Range<u32>, ways: u32) -> u32 {
-        let entries = sets.start as usize * self.ways..sets.end as usize * self.ways;
-        let mut dirty = 0;
-        for (tag, state) in self.tags[entries.clone()].iter_mut().zip(&mut self.states[entries]) {
-            if ways >> way_of(*state) & 1 == 1 {
-                dirty += u32::from(*state & DIRTY != 0);
-                (*tag, *state) = (EMPTY, *state & WAY);
+        let (size, mut dirty) = (self.groups_per_set, 0);
+        for set in
+            self.groups[sets.start as usize * size..sets.end as usize * size].chunks_exact_mut(size)
+        {
+            for (group, Ways { tags, states }) in set.iter_mut().enumerate() {
+                let goes = spread(ways, group);
+                dirty +=
+                    (*states & goes & each(DIRTY)).cmp_gt(i16x8::ZERO).move_mask().count_ones();
+                *states = goes.blend(*states & each(AGE) | each(VACANT), *states);
+                *tags |= i32x8::from_i16x8(goes);
             }
         }
         dirty
     }
-}
-
-/// Static RRIP: the set ages until an entry is predicted to be distant.
-fn most_distant(states: &mut [u64], allowed: impl Fn(&u64) -> bool) -> u64 {
-    let candidates = || states.iter().copied().filter(&allowed);
-    if let Some(empty) = candidates().find(|&state| state < TICK) {
-        return empty;
-    }
-    let victim = candidates().rev().max_by_key(|state| state & DISTANCE).unwrap_or(0);
-    let ageing = DISTANCE - (victim & DISTANCE);
-    states.iter_mut().filter(|state| allowed(state)).for_each(|state| *state += ageing);
-    victim
-}
-
-/// HardHarvest's Algorithm 4.1. Shared entries go outside the harvest region, private ones inside
-/// it, and a private entry is evicted before a shared one.
-fn shared_first(states: &[u64], marks: u64, harvest: u32, spared: usize) -> u64 {
-    let mut too_recent = u64::MAX;
-    for _ in 0..spared {
-        let older = |&state: &u64| if state < too_recent { state } else { 0 };
-        too_recent = states.iter().map(older).fold(0, u64::max);
-    }
-    let preferred = if marks & SHARED == 0 { harvest } else { !harvest };
-    let ranked = |&state: &u64| {
-        let is_elsewhere = u64::from(preferred >> way_of(state) & 1 == 0);
-        let rank = match state {
-            ..TICK => is_elsewhere,
-            _ if state >= too_recent => 5,
-            _ if state & SHARED == 0 => 2 + is_elsewhere,
-            _ => 4,
-        };
-        rank << 60 | state
-    };
-    states.iter().map(ranked).fold(u64::MAX, u64::min)
 }
 
 #[cfg(test)]
@@ -190,10 +213,10 @@ mod tests {
     use super::*;
 
     /// One set of four ways. The first two are the harvest region.
-    fn after(replacement: Replacement, candidates: f64, accesses: &[(u32, u64)]) -> Vec<u32> {
+    fn after(replacement: Replacement, candidates: f64, accesses: &[(u32, u8)]) -> Vec<i32> {
         let mut cache = Cache::new(1, 4).with_policy(replacement, candidates, 0.5);
         accesses.iter().for_each(|&(tag, marks)| _ = cache.access(tag, marks));
-        cache.tags
+        cache.groups[0].tags.to_array()[..4].into()
     }
 
     #[test]
@@ -219,12 +242,25 @@ mod tests {
     }
 
     #[test]
+    fn every_width_is_exactly_lru() {
+        for ways in 1..=MAX_WAYS {
+            let (mut cache, mut recent) = (Cache::new(1, ways), Vec::new());
+            for tag in (0..2000).map(|turn| crate::numbers::scramble(turn) % (2 * ways)) {
+                assert_eq!(cache.access(tag, 0), recent.contains(&tag), "{ways}");
+                recent.retain(|&other| other != tag);
+                recent.insert(0, tag);
+                recent.truncate(ways as usize);
+            }
+        }
+    }
+
+    #[test]
     fn a_way_mask_limits_fills_and_neither_evicts_nor_limits_hits() {
         let mut cache = Cache::new(1, 4);
         (1..=4).for_each(|tag| _ = cache.access(tag, DIRTY));
         cache.fillable = 0b1000;
         assert_eq!([1, 5, 6, 2].map(|tag| cache.access(tag, 0)), [true, false, false, true]);
-        assert_eq!(cache.tags, [1, 2, 3, 6]);
+        assert_eq!(cache.groups[0].tags.to_array()[..4], [1, 2, 3, 6]);
         assert_eq!(cache.invalidate(0..1, 0b1100), 1);
     }
 }

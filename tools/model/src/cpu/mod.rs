@@ -15,7 +15,7 @@ mod tiles;
 use self::belady::Log;
 use self::cache::Cache;
 pub(crate) use self::cache::MAX_WAYS;
-use self::pipeline::{Counts, Penalties, Pipeline};
+use self::pipeline::{Batches, Counts, Penalties, Pipeline};
 use self::predictor::Predictor;
 pub(crate) use self::running::{Cost, Work};
 use self::tiles::{Classes, StatesTable};
@@ -35,10 +35,9 @@ type ChunkMap = [u8; CHUNKS as usize];
 
 #[derive(Clone, Debug)]
 struct Core {
-    l1i: Cache,
-    l1d: Cache,
-    itlb: Cache,
-    dtlb: Cache,
+    /// For code, and for data.
+    l1: [Cache; 2],
+    l1_tlbs: [Cache; 2],
     l2_tlb: Option<Cache>,
     btb: Cache,
     predictor: Predictor,
@@ -58,6 +57,7 @@ pub(crate) struct Processor<'a> {
     l3_classes: Vec<Classes>,
     pools: Vec<Cache>,
     logs: Vec<Log>,
+    batches: Batches,
     /// The services' events since measuring began.
     pub(crate) counts: Counts,
     /// Every access that has been simulated.
@@ -89,10 +89,8 @@ impl<'a> Processor<'a> {
         let lines = |kib: u32| u64::from(kib) * LINES_PER_KIB;
         let (first_tlb, second_tlb) = (&machine.l1_tlb, &machine.l2_tlb);
         let core = Core {
-            l1i: private(lines(machine.l1i.kib), machine.l1i.ways, 1),
-            l1d: private(lines(machine.l1d.kib), machine.l1d.ways, 1),
-            itlb: private(first_tlb.entries.into(), first_tlb.ways, 1),
-            dtlb: private(first_tlb.entries.into(), first_tlb.ways, 1),
+            l1: [&machine.l1i, &machine.l1d].map(|l1| private(lines(l1.kib), l1.ways, 1)),
+            l1_tlbs: [first_tlb; 2].map(|tlb| private(tlb.entries.into(), tlb.ways, 1)),
             l2_tlb: (second_tlb.entries > 0)
                 .then(|| private(second_tlb.entries.into(), second_tlb.ways, chunks)),
             btb: table(machine.btb.entries.into(), machine.btb.ways, chunks),
@@ -126,6 +124,7 @@ impl<'a> Processor<'a> {
                 .collect(),
             counts: Counts::default(),
             accesses: 0,
+            batches: Batches::default(),
         }
     }
 
@@ -155,6 +154,7 @@ impl<'a> Processor<'a> {
             pool: self.pools.get_mut(node).filter(|_| !is_batch),
             log: self.logs.get_mut(l2).filter(|_| !is_batch),
             counts: Counts::default(),
+            batches: &mut self.batches,
             last_line: 0,
         };
         (pipeline, &self.penalties)

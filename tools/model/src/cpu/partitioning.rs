@@ -10,8 +10,7 @@ impl Pipeline<'_> {
     /// Those that have a harvest region. The L2 is last.
     fn regions(&mut self) -> impl Iterator<Item = &mut Cache> {
         let core = &mut *self.core;
-        let first = [&mut core.l1i, &mut core.l1d, &mut core.itlb, &mut core.dtlb];
-        first.into_iter().chain(&mut core.l2_tlb).chain([&mut *self.l2])
+        core.l1.iter_mut().chain(&mut core.l1_tlbs).chain(&mut core.l2_tlb).chain([&mut *self.l2])
     }
 
     /// `ways` turns a structure's harvest region into the ways that may be filled.
@@ -25,9 +24,9 @@ impl Pipeline<'_> {
     }
 
     pub(super) fn map(&mut self, maps: Option<[ChunkMap; TILED.len()]>) {
-        self.core.predictor.tile = maps.map(|maps| maps[TILED.len() - 1]);
+        self.core.predictor.set_tile(maps.map(|maps| maps[TILED.len() - 1]));
         for (index, cache) in self.tiled_caches().into_iter().enumerate() {
-            cache.into_iter().for_each(|cache| cache.tile = maps.map(|maps| maps[index]));
+            cache.into_iter().for_each(|cache| cache.set_tile(maps.map(|maps| maps[index])));
         }
     }
 }

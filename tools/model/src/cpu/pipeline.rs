@@ -3,7 +3,7 @@
 use std::ops::{AddAssign, Index};
 
 use super::belady::Log;
-use super::cache::{Cache, SHARED};
+use super::cache::{Cache, DIRTY, SHARED};
 use super::{Core, parallelism};
 use crate::scenario::settings::Settings;
 
@@ -14,9 +14,9 @@ pub(crate) const POOL: usize = 2;
 pub(crate) const MEMORY: usize = 3;
 
 // Indices of counts. The first three are followed by one count for each place above.
-const JUMP_MISSES: usize = 0;
-const NEXT_LINE_MISSES: usize = 4;
-const DATA_MISSES: usize = 8;
+const JUMP_MISSES: u8 = 0;
+const NEXT_LINE_MISSES: u8 = 4;
+const DATA_MISSES: u8 = 8;
 pub(crate) const FETCHES: usize = 12;
 pub(crate) const DATA_ACCESSES: usize = 13;
 pub(crate) const TRANSLATIONS: usize = 14;
@@ -48,15 +48,18 @@ impl AddAssign<&Self> for Counts {
 
 impl Counts {
     pub(crate) fn served_by(&self, place: usize) -> u64 {
-        [JUMP_MISSES, NEXT_LINE_MISSES, DATA_MISSES].map(|kind| self[kind + place]).iter().sum()
+        [JUMP_MISSES, NEXT_LINE_MISSES, DATA_MISSES]
+            .map(|kind| self[usize::from(kind) + place])
+            .iter()
+            .sum()
     }
 
     pub(crate) fn fetch_misses(&self) -> u64 {
-        self.0[JUMP_MISSES..DATA_MISSES].iter().sum()
+        self.0[..DATA_MISSES.into()].iter().sum()
     }
 
     pub(crate) fn data_misses(&self) -> u64 {
-        self.0[DATA_MISSES..FETCHES].iter().sum()
+        self.0[DATA_MISSES.into()..FETCHES].iter().sum()
     }
 }
 
@@ -79,9 +82,9 @@ impl Penalties {
         for (place, latency) in
             beyond_l2.map(|more| machine.l2.cycles + more).into_iter().enumerate()
         {
-            cycles[JUMP_MISSES + place] = latency;
-            cycles[NEXT_LINE_MISSES + place] = latency / overlap;
-            cycles[DATA_MISSES + place] = latency / overlap;
+            cycles[usize::from(JUMP_MISSES) + place] = latency;
+            cycles[usize::from(NEXT_LINE_MISSES) + place] = latency / overlap;
+            cycles[usize::from(DATA_MISSES) + place] = latency / overlap;
         }
         cycles[TLB_MISSES] =
             if machine.l2_tlb.entries > 0 { machine.l2_tlb.cycles / overlap } else { 0.0 };
@@ -96,69 +99,147 @@ impl Penalties {
     }
 }
 
+/// Accesses to one structure, in order. Taking them in batches keeps its loop tight.
+#[derive(Clone, Debug)]
+struct Batch {
+    /// A tag, and its marks with the index of its kind of miss.
+    items: [(u32, u8); BATCH + 1],
+    length: usize,
+}
+
+pub(crate) const BATCH: usize = 255;
+const MARKS: u8 = SHARED | DIRTY;
+
+impl Batch {
+    /// It writes either way, which costs less than a branch.
+    #[inline(always)]
+    fn push_if(&mut self, is_wanted: bool, item: (u32, u8)) {
+        self.items[self.length & BATCH] = item;
+        self.length += usize::from(is_wanted);
+    }
+
+    /// Keeps the items that `is_done` does not take, and returns how many there were before.
+    #[inline(always)]
+    fn sift(&mut self, mut is_done: impl FnMut(u32, u8) -> bool) -> u64 {
+        let count = std::mem::take(&mut self.length);
+        for index in 0..count {
+            let (tag, marks) = self.items[index & BATCH];
+            self.push_if(!is_done(tag, marks), (tag, marks));
+        }
+        count as u64
+    }
+}
+
+/// What is waiting for the structures. A stream adds at most [`BATCH`] of each before it drains.
+#[derive(Clone, Debug)]
+pub(super) struct Batches {
+    lines: Batch,
+    pages: Batch,
+    branches: Batch,
+}
+
+impl Default for Batches {
+    fn default() -> Self {
+        let empty = || Batch { items: [(0, 0); BATCH + 1], length: 0 };
+        Self { lines: empty(), pages: empty(), branches: empty() }
+    }
+}
+
 pub(crate) struct Pipeline<'a> {
     pub(super) core: &'a mut Core,
     pub(super) l2: &'a mut Cache,
     pub(super) l3: Option<&'a mut Cache>,
     pub(super) pool: Option<&'a mut Cache>,
     pub(super) log: Option<&'a mut Log>,
+    pub(super) batches: &'a mut Batches,
     pub(super) counts: Counts,
     pub(super) last_line: u32,
 }
 
 impl Pipeline<'_> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fetch(&mut self, line: u32) {
-        self.counts.0[FETCHES] += 1;
         let follows = line == std::mem::replace(&mut self.last_line, line).wrapping_add(1);
-        if !self.core.l1i.access(line, SHARED) {
-            self.serve(line, SHARED, if follows { NEXT_LINE_MISSES } else { JUMP_MISSES });
-        }
+        let kind = if follows { NEXT_LINE_MISSES } else { JUMP_MISSES };
+        self.batches.lines.push_if(true, (line, SHARED | kind));
     }
 
-    #[inline]
-    pub(crate) fn touch(&mut self, line: u32, marks: u64) {
-        self.counts.0[DATA_ACCESSES] += 1;
-        if !self.core.l1d.access(line, marks) {
-            self.serve(line, marks, DATA_MISSES);
-        }
+    #[inline(always)]
+    pub(crate) fn touch(&mut self, line: u32, marks: u8) {
+        self.batches.lines.push_if(true, (line, marks | DATA_MISSES));
     }
 
-    fn serve(&mut self, line: u32, marks: u64, kind: usize) {
-        let is_in_l2 = self.l2.access(line, marks);
-        if let Some(log) = &mut self.log {
-            log.reference(line);
-        }
-        let has = |cache: &mut Option<&mut Cache>| {
-            cache.as_mut().is_some_and(|it| it.access(line, marks))
-        };
-        let place = match is_in_l2 {
-            true => L2,
-            false if has(&mut self.l3) => L3,
-            false if marks == SHARED && has(&mut self.pool) => POOL,
-            false => MEMORY,
-        };
-        self.counts.0[kind + place] += 1;
+    #[inline(always)]
+    pub(crate) fn translate(&mut self, page: u32, marks: u8, is_code: bool) {
+        self.batches.pages.push_if(true, (page, marks | u8::from(!is_code)));
     }
 
-    #[inline]
-    pub(crate) fn translate(&mut self, page: u32, marks: u64, is_code: bool) {
-        self.counts.0[TRANSLATIONS] += 1;
-        let first = if is_code { &mut self.core.itlb } else { &mut self.core.dtlb };
-        if !first.access(page, marks) {
-            let is_known = self.core.l2_tlb.as_mut().is_some_and(|tlb| tlb.access(page, marks));
-            self.counts.0[TLB_MISSES] += 1;
-            self.counts.0[PAGE_WALKS] += u64::from(!is_known);
-        }
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(crate) fn branch(&mut self, site: u32, is_taken: bool) {
-        self.counts.0[BRANCHES] += 1;
-        self.counts.0[MISPREDICTIONS] += u64::from(!self.core.predictor.predict(site, is_taken));
-        if is_taken {
-            self.counts.0[TAKEN_BRANCHES] += 1;
-            self.counts.0[BTB_MISSES] += u64::from(!self.core.btb.access(site, SHARED));
+        self.batches.branches.push_if(true, (site, is_taken.into()));
+    }
+
+    pub(crate) fn drain(&mut self) {
+        let (Batches { lines, pages, branches }, core, counts) =
+            (&mut *self.batches, &mut *self.core, &mut self.counts.0);
+        let mut data = 0;
+        let accesses = lines.sift(
+            #[inline(always)]
+            |line, marks| {
+                let is_data = marks & DATA_MISSES != 0;
+                data += u64::from(is_data);
+                core.l1[usize::from(is_data)].access(line, marks & MARKS)
+            },
+        );
+        (counts[FETCHES], counts[DATA_ACCESSES]) =
+            (counts[FETCHES] + accesses - data, counts[DATA_ACCESSES] + data);
+        if let Some(log) = &mut self.log {
+            lines.items[..lines.length].iter().for_each(|&(line, _)| log.reference(line));
         }
+        let levels = [Some(&mut *self.l2), self.l3.as_deref_mut(), self.pool.as_deref_mut()];
+        for (place, cache) in levels.into_iter().enumerate() {
+            let Some(cache) = cache else { continue };
+            lines.sift(
+                #[inline(always)]
+                |line, marks| {
+                    let is_hit = (place != POOL || marks & MARKS == SHARED)
+                        && cache.access(line, marks & MARKS);
+                    counts[(marks & !MARKS) as usize + place] += u64::from(is_hit);
+                    is_hit
+                },
+            );
+        }
+        lines.sift(|_, marks| {
+            counts[(marks & !MARKS) as usize + MEMORY] += 1;
+            true
+        });
+
+        counts[TRANSLATIONS] += pages.sift(
+            #[inline(always)]
+            |page, marks| core.l1_tlbs[marks as usize & 1].access(page, marks & MARKS),
+        );
+        counts[TLB_MISSES] += pages.length as u64;
+        if let Some(tlb) = &mut core.l2_tlb {
+            pages.sift(
+                #[inline(always)]
+                |page, marks| tlb.access(page, marks & MARKS),
+            );
+        }
+        counts[PAGE_WALKS] += std::mem::take(&mut pages.length) as u64;
+
+        let mut wrong = 0;
+        counts[BRANCHES] += branches.sift(
+            #[inline(always)]
+            |site, is_taken| {
+                wrong += u64::from(!core.predictor.predict(site, is_taken != 0));
+                is_taken == 0
+            },
+        );
+        counts[MISPREDICTIONS] += wrong;
+        counts[TAKEN_BRANCHES] += branches.sift(
+            #[inline(always)]
+            |site, _| core.btb.access(site, SHARED),
+        );
+        counts[BTB_MISSES] += std::mem::take(&mut branches.length) as u64;
     }
 }

@@ -1,111 +1,107 @@
 //! A TAGE-style branch predictor: two-bit counters, and four tagged tables of longer histories.
 
+use wide::u32x4;
+
 use super::{CHUNKS, ChunkMap};
 
-const HISTORY_BITS: [u32; 4] = [4, 10, 24, 60];
-const MAX_COUNTER: i8 = 3;
-const MAX_USEFUL: u8 = 3;
+const TABLES: usize = 4;
+/// Their histories are of 4, 8, 16 and 32 branches.
+const HISTORIES: [u32; TABLES] = [0xf, 0xff, 0xffff, u32::MAX];
+const CHUNK_BITS: u32 = CHUNKS.ilog2();
 
-/// A counter predicts "taken" from 0 up. A tag of 0 is an empty entry.
-#[derive(Clone, Copy, Debug, Default)]
-struct Entry {
-    tag: u16,
-    counter: i8,
-    useful: u8,
-}
+// An entry is a tag, two bits of usefulness, and a counter that predicts "taken" in its upper half.
+const COUNTER: u32 = 0b111;
+const TAKEN: u32 = 0b100;
+const USEFUL: u32 = 0b11 << 3;
+const ONCE_USEFUL: u32 = 1 << 3;
+const TAG: u32 = 0x7ff << 5;
+const IN_USE: u32 = 1 << 16;
+const EMPTY: u32 = TAKEN - 1;
+
+/// The next counter, for "not taken" and for "taken". An untagged one has only the middle values.
+const TRAINED: [[[u8; 8]; 2]; 2] = [
+    [[2, 2, 2, 2, 3, 4, 4, 4], [3, 3, 3, 4, 5, 5, 5, 5]],
+    [[0, 0, 1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 7]],
+];
 
 #[derive(Clone, Debug)]
 pub(super) struct Predictor {
-    base: Vec<i8>,
-    tables: Vec<[Entry; HISTORY_BITS.len()]>,
-    history: u64,
-    pub(super) tile: Option<ChunkMap>,
-}
-
-fn train(counter: &mut i8, is_taken: bool, most: i8) {
-    *counter = (*counter + if is_taken { 1 } else { -1 }).clamp(-most - 1, most);
+    /// A row has an entry of each tagged table, and then four untagged counters.
+    rows: Vec<[u32; 2 * TABLES]>,
+    row_bits: u32,
+    history: u32,
+    tile: Option<ChunkMap>,
 }
 
 impl Predictor {
-    /// A tagged entry counts as two bytes, and the base table is not counted.
+    /// A tagged entry counts as two bytes, and the untagged ones are not counted.
     pub(super) fn new(bytes: usize) -> Self {
-        let rows = 1 << (bytes / 2 / HISTORY_BITS.len()).max(CHUNKS as usize).ilog2();
-        Self {
-            base: vec![-1; 2 * rows],
-            tables: vec![Default::default(); rows],
-            history: 0,
-            tile: None,
-        }
+        let row_bits = (bytes / 2 / TABLES).max(CHUNKS as usize).ilog2();
+        Self { rows: vec![[EMPTY; 2 * TABLES]; 1 << row_bits], row_bits, history: 0, tile: None }
     }
 
-    #[inline]
-    fn row(&self, hash: u64, rows: usize) -> usize {
-        let row = (hash >> 40) as usize & (rows - 1);
-        let Some(tile) = &self.tile else { return row };
-        let shift = rows.trailing_zeros() - CHUNKS.trailing_zeros();
-        usize::from(tile[row >> shift]) << shift | row & ((1 << shift) - 1)
+    pub(super) fn set_tile(&mut self, chunks: Option<ChunkMap>) {
+        self.tile = chunks;
     }
 
     /// Returns whether it was right, and learns.
-    #[inline]
+    #[inline(always)]
     pub(super) fn predict(&mut self, site: u32, is_taken: bool) -> bool {
-        let (mut rows, mut tags, mut hits) = ([0; 4], [0; 4], 0_u32);
-        let seed = u64::from(site).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        for (table, bits) in HISTORY_BITS.into_iter().enumerate() {
-            let hash =
-                (seed ^ self.history & ((1 << bits) - 1)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            rows[table] = self.row(hash, self.tables.len());
-            tags[table] = (hash >> 29 & 0x7ff) as u16 + 1;
-            hits |= u32::from(self.tables[rows[table]][table].tag == tags[table]) << table;
-        }
-        self.history = self.history << 1 | u64::from(is_taken);
-        let base = self.row(seed, self.base.len());
-        let base_is_right = (self.base[base] >= 0) == is_taken;
-        train(&mut self.base[base], is_taken, 1);
-        let Some(provider) = hits.checked_ilog2().map(|table| table as usize) else {
-            if !base_is_right {
-                self.allocate(0, rows, tags, is_taken);
-            }
-            return base_is_right;
+        let seed = site.wrapping_mul(0x9e37_79b1);
+        let mixed = u32x4::splat(seed) ^ u32x4::splat(self.history) & u32x4::new(HISTORIES);
+        let hashes: u32x4 = (mixed ^ (mixed >> 16_u32)) * u32x4::splat(0x85eb_ca6b);
+        self.history = (self.history << 1) | u32::from(is_taken);
+        let (hashes, all) = (hashes.to_array(), self.rows.as_flattened_mut());
+        let (shift, chunk_shift) = (32 - self.row_bits, self.row_bits - CHUNK_BITS);
+        let place = |hash: u32, column: usize| {
+            let moved = self.tile.as_ref().map_or(0, |chunks| {
+                (u32::from(chunks[(hash >> (32 - CHUNK_BITS)) as usize])
+                    ^ (hash >> (32 - CHUNK_BITS)))
+                    << chunk_shift
+            });
+            ((hash >> shift) ^ moved) as usize * 2 * TABLES + column
         };
-        let second = (hits ^ 1 << provider).checked_ilog2().map(|table| table as usize);
-        let second_is_right = second.map_or(base_is_right, |table| {
-            (self.tables[rows[table]][table].counter >= 0) == is_taken
-        });
-        let entry = &mut self.tables[rows[provider]][provider];
-        let is_right = (entry.counter >= 0) == is_taken;
-        let is_new = entry.useful == 0 && matches!(entry.counter, -1 | 0);
-        train(&mut entry.counter, is_taken, MAX_COUNTER);
-        if is_right != second_is_right {
-            entry.useful = if is_right {
-                MAX_USEFUL.min(entry.useful + 1)
-            } else {
-                entry.useful.saturating_sub(1)
-            };
+        // The untagged table is 0.
+        let (mut places, mut hits) =
+            ([place(seed, TABLES + site as usize % TABLES); TABLES + 1], 1_u32);
+        for (table, hash) in hashes.into_iter().enumerate() {
+            places[table + 1] = place(hash, table);
+            hits |= u32::from((all[places[table + 1]] ^ (hash | IN_USE)) & (TAG | IN_USE) == 0)
+                << (table + 1);
         }
-        let was_right = if is_new { second_is_right } else { is_right };
+        let provider = hits.ilog2() as usize;
+        let (entry, other) =
+            (all[places[provider]], all[places[((hits ^ (1 << provider)) | 1).ilog2() as usize]]);
+        let (is_right, other_is_right) =
+            ((entry & TAKEN != 0) == is_taken, (other & TAKEN != 0) == is_taken);
+        let trained =
+            TRAINED[usize::from(provider > 0)][usize::from(is_taken)][(entry & COUNTER) as usize];
+        all[places[provider]] = entry & !COUNTER | u32::from(trained);
+        if is_right & other_is_right {
+            return true;
+        }
+        let useful = entry & USEFUL;
+        let worth = (useful + ONCE_USEFUL * u32::from(is_right))
+            .saturating_sub(ONCE_USEFUL * u32::from(other_is_right));
+        all[places[provider]] ^= useful ^ worth.min(USEFUL);
+        let is_new = useful == 0 && (TAKEN - 1..=TAKEN).contains(&(entry & COUNTER));
+        let was_right = if is_new { other_is_right } else { is_right };
         if !was_right && !is_right {
-            self.allocate(provider + 1, rows, tags, is_taken);
+            // It takes the first entry of a longer history that is not useful. Those that it passes age.
+            for (&place, hash) in places[1..].iter().zip(hashes).skip(provider) {
+                if all[place] & USEFUL == 0 {
+                    all[place] = hash & TAG | IN_USE | (EMPTY + u32::from(is_taken));
+                    break;
+                }
+                all[place] -= ONCE_USEFUL;
+            }
         }
         was_right
     }
 
-    /// Takes the first entry of a longer history that is not useful. Those that it passes age.
-    fn allocate(&mut self, first: usize, rows: [usize; 4], tags: [u16; 4], is_taken: bool) {
-        for table in first..HISTORY_BITS.len() {
-            let entry = &mut self.tables[rows[table]][table];
-            if entry.useful == 0 {
-                *entry = Entry { tag: tags[table], counter: i8::from(is_taken) - 1, useful: 0 };
-                return;
-            }
-            entry.useful -= 1;
-        }
-    }
-
     pub(super) fn clear_chunk(&mut self, chunk: usize) {
-        let rows = self.tables.len() / CHUNKS as usize;
-        self.tables[chunk * rows..][..rows].fill(Default::default());
-        self.base[chunk * 2 * rows..][..2 * rows].fill(-1);
+        let size = self.rows.len() / CHUNKS as usize;
+        self.rows[chunk * size..][..size].fill([EMPTY; 2 * TABLES]);
     }
 }
 

@@ -109,6 +109,7 @@ fn ranges(settings: &Settings) -> Checked {
     )?;
     let has_source = load.arrivals != Arrivals::Recorded || load.file.is_some();
     need(has_source, "load.arrivals", "is `recorded`, which needs `load.file`")?;
+    within("harvest.job.private_copies", harvest.job.private_copies, 1, 4096)?;
     within("harvest.job.skew", harvest.job.skew, 1, 8)
 }
 
@@ -125,6 +126,7 @@ fn services(settings: &Settings) -> Checked {
         within(&key("message_sigma"), service.message_sigma, 0, 2)?;
         within(&key("compressed"), service.compressed, 0, 1)?;
         within(&key("footprint.skew"), service.footprint.skew, 1, 8)?;
+        within(&key("footprint.private_copies"), service.footprint.private_copies, 1, 4096)?;
         let has_length = service.instructions.is_some() || service.footprint.trace.is_some();
         need(has_length, &format!("service.{name}"), "needs `instructions` or `footprint.trace`")?;
     }

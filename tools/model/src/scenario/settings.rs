@@ -128,6 +128,7 @@ sections! {
         code_kib: u32,
         data_kib: u32,
         private_kib: u32,
+        private_copies: u32,
         rare_kib: u32,
         branches: u32,
         skew: u32,

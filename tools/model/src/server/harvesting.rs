@@ -72,7 +72,7 @@ impl Server<'_> {
         match harvest.flush {
             Flush::None => 0,
             Flush::Software => from_us(harvest.software_flush_us * share),
-            Flush::Hardware => self.clock.span(harvest.hardware_flush_cycles * share / 0.5),
+            Flush::Hardware => self.clock.span(2.0 * share * harvest.hardware_flush_cycles),
         }
     }
 
@@ -94,7 +94,10 @@ impl Server<'_> {
         queue.returning += 1;
         self.settle(core);
         self.processor.flush(core);
-        let switched = self.cores[core].lent_from.saturating_add(self.reassignment());
+        // A loan that has not begun must first be completed, except for a flush of its region.
+        let skipped = if self.settings.harvest.regions { self.flush_time() } else { 0 };
+        let free = self.now.max(self.cores[core].lent_from.saturating_sub(skipped));
+        let switched = free.saturating_add(self.reassignment());
         let flushed_at = switched.saturating_add(self.flush_time());
         (self.cores[core].wanted_at, self.cores[core].flushed_at) = (self.now, flushed_at);
         // With regions, the owner starts at once in the rest of each structure.

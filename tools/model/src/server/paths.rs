@@ -16,9 +16,9 @@ impl<'a> Server<'a> {
     }
 
     pub(super) fn arrive(&mut self) {
-        let (service, random) = self.arrivals.request();
+        let (function, random) = self.arrivals.request();
         let is_measured = self.count_arrival();
-        let task = self.create(Role::Request { is_measured }, service, random);
+        let task = self.create(Role::Request { is_measured }, function, random);
         self.tasks[task].deadline =
             self.now.saturating_add(from_us(self.service_of(task).deadline_us));
         self.sleep(task, from_us(self.settings.network.remote_us / 2.0), Part::Network);
@@ -37,10 +37,9 @@ impl<'a> Server<'a> {
         free
     }
 
-    fn create(&mut self, role: Role, index: usize, mut random: Random) -> TaskId {
+    fn create(&mut self, role: Role, function: usize, mut random: Random) -> TaskId {
+        let index = self.functions[function].service;
         let (service, program) = (&self.settings.service[index], &self.scenario.programs[index]);
-        let function =
-            self.first_functions[index] + random.random_range(0..service.instances) as usize;
         let queue = self.place(function);
         let task = Task {
             role,
@@ -63,7 +62,11 @@ impl<'a> Server<'a> {
                 * skewed(service.message_sigma, &mut random),
             is_compressed: random.random_bool(service.compressed),
             passage: Default::default(),
-            cursor: Cursor::new(function, self.functions[function].started, random.next_u64()),
+            cursor: Cursor::new(
+                function,
+                self.functions[function].started as u64,
+                random.next_u64(),
+            ),
             random,
         };
         self.add(task)
@@ -151,8 +154,10 @@ impl<'a> Server<'a> {
         match step {
             Step::Call(service) => {
                 self.release_core(task);
-                let random = Random::from_rng(&mut self.tasks[task].random);
-                let child = self.create(Role::Call { parent: task }, service, random);
+                let mut random = Random::from_rng(&mut self.tasks[task].random);
+                let instance = random.random_range(0..self.settings.service[service].instances);
+                let function = self.first_functions[service] + instance as usize;
+                let child = self.create(Role::Call { parent: task }, function, random);
                 (self.tasks[task].children, self.tasks[child].deadline) =
                     (1, self.tasks[task].deadline);
                 let span = self.send(task, child, self.tasks[child].message_bytes);

@@ -17,7 +17,7 @@ pub(super) struct Function {
     pub(super) service: usize,
     pub(super) queues: Vec<usize>,
     pub(super) tiles: TileSizes,
-    pub(super) started: u64,
+    pub(super) started: usize,
     pub(super) last_core: Option<usize>,
     /// A stretch's mean length on a core without its state, and with it.
     profile: [f64; 2],
@@ -84,9 +84,7 @@ impl Server<'_> {
         let rotated = || queues[drawn..].iter().chain(&queues[..drawn]).copied();
         let least_loaded = || rotated().min_by_key(|&queue| self.queues[queue].load()).unwrap_or(0);
         match self.settings.scheduler.placement {
-            Placement::RoundRobin => {
-                queues[(index + (function.started % queues.len() as u64) as usize) % queues.len()]
-            }
+            Placement::RoundRobin => queues[(index + function.started) % queues.len()],
             Placement::Random => queues[drawn],
             Placement::LeastLoaded => least_loaded(),
             Placement::Affinity => {

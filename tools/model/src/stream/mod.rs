@@ -11,11 +11,9 @@ use rand::SeedableRng;
 
 pub(crate) use self::recorded::Recorded;
 pub(crate) use self::synthetic::Synthetic;
-use crate::cpu::pipeline::Pipeline;
+use crate::cpu::pipeline::{BATCH, Pipeline};
 use crate::numbers::{Random, scramble, whole};
 
-/// An allocator hands the same memory out again after this many requests.
-const PRIVATE_SLOTS: u64 = 16;
 const LEAST_DETAILED_ACCESSES: usize = 512;
 
 #[derive(Clone, Debug)]
@@ -29,16 +27,19 @@ pub(crate) enum Stream {
 pub(crate) struct Cursor {
     /// Added to addresses, so that functions share none.
     space: u32,
-    private_space: u32,
+    request: u64,
     position: usize,
     random: Random,
 }
 
 impl Cursor {
     pub(crate) fn new(function: usize, request: u64, seed: u64) -> Self {
-        let space = |slot: u64| scramble((function as u64 + 1) << 8 | slot);
-        let (space, private_space) = (space(0), space(1 + request % PRIVATE_SLOTS));
-        Self { space, private_space, position: 0, random: Random::seed_from_u64(seed) }
+        Self {
+            space: scramble(function as u64 + 1),
+            request,
+            position: 0,
+            random: Random::seed_from_u64(seed),
+        }
     }
 
     /// With a recorded program's own addresses.
@@ -84,9 +85,16 @@ impl Stream {
     }
 
     pub(crate) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, steps: usize) {
-        match self {
-            Self::Synthetic(synthetic) => synthetic.feed(pipeline, cursor, steps),
-            Self::Recorded(recorded) => recorded.feed(pipeline, cursor, steps),
+        let most = match self {
+            Self::Synthetic(_) => BATCH / synthetic::ACCESSES_PER_STEP,
+            Self::Recorded(_) => BATCH,
+        };
+        for count in (0..steps).step_by(most).map(|done| most.min(steps - done)) {
+            match self {
+                Self::Synthetic(synthetic) => synthetic.feed(pipeline, cursor, count),
+                Self::Recorded(recorded) => recorded.feed(pipeline, cursor, count),
+            }
+            pipeline.drain();
         }
     }
 

@@ -64,7 +64,7 @@ impl Builder {
         }
         let (number, next) = (number / self.sampling, small(self.regions.len()));
         let region = *self.regions.entry(number >> KEPT_BITS).or_insert(next);
-        Some(region << KEPT_BITS | small(number & ((1 << KEPT_BITS) - 1)))
+        Some((region << KEPT_BITS) | small(number & ((1 << KEPT_BITS) - 1)))
     }
 
     fn emit(&mut self, number: u64, event: impl FnOnce(u32) -> Event) {
@@ -96,7 +96,6 @@ impl Builder {
             _ if self.survey.written_pages.contains(&page) => 0,
             _ => SHARED,
         };
-        let marks = u8::try_from(marks).expect("marks are in the low byte");
         if std::mem::replace(&mut self.last_data_page, page) != page {
             self.emit(page, |tag| Event::DataPage(tag, marks));
         }
@@ -148,7 +147,7 @@ impl Recorded {
         self.events.len()
     }
 
-    /// Goes round to the start.
+    /// Goes round to the start. Each step adds one access.
     pub(super) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, mut steps: usize) {
         let moved = |tag: u32| tag.wrapping_add(cursor.space);
         while steps > 0 {
@@ -156,11 +155,9 @@ impl Recorded {
             for &event in &self.events[cursor.position..][..count] {
                 match event {
                     Event::Fetch(line) => pipeline.fetch(moved(line)),
-                    Event::Data(line, marks) => pipeline.touch(moved(line), marks.into()),
+                    Event::Data(line, marks) => pipeline.touch(moved(line), marks),
                     Event::CodePage(page) => pipeline.translate(moved(page), SHARED, true),
-                    Event::DataPage(page, marks) => {
-                        pipeline.translate(moved(page), marks.into(), false)
-                    }
+                    Event::DataPage(page, marks) => pipeline.translate(moved(page), marks, false),
                     Event::Branch(site, is_taken) => pipeline.branch(moved(site), is_taken),
                 }
             }

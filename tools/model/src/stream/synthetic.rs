@@ -21,11 +21,11 @@ const DATA_OFFSET: u32 = 1 << 30;
 const RARE_OFFSET: u32 = 1 << 31;
 
 // Shares of 256.
-const RARE_ACCESSES: u64 = 5;
-const PRIVATE_ACCESSES: u64 = 64;
-const PRIVATE_WRITES: u64 = 128;
-const CORRELATED_BRANCHES: u32 = 64;
-const SURPRISES: u64 = 3;
+const RARE_ACCESSES: u8 = 1;
+const PRIVATE_ACCESSES: u8 = 64;
+const PRIVATE_WRITES: u8 = 128;
+const CORRELATED_BRANCHES: u8 = 128;
+const SURPRISES: u8 = 3;
 
 /// Sizes are in lines, routines and branches, after sampling.
 #[derive(Clone, Debug)]
@@ -33,6 +33,8 @@ pub(crate) struct Synthetic {
     routines: u32,
     data: u32,
     private: u32,
+    /// An allocator hands the same memory out again after this many requests.
+    private_copies: u32,
     rare: u32,
     branches: u32,
     skew: u32,
@@ -48,8 +50,9 @@ impl Synthetic {
             routines: lines(footprint.code_kib).div_ceil(LINES_PER_ROUTINE),
             data: lines(footprint.data_kib),
             private: lines(footprint.private_kib),
+            private_copies: footprint.private_copies,
             rare: lines(footprint.rare_kib),
-            branches: footprint.branches.div_ceil(sampling),
+            branches: footprint.branches.div_ceil(sampling).min(DATA_OFFSET).next_multiple_of(2),
             skew: footprint.skew,
             sampling,
         }
@@ -72,12 +75,27 @@ impl Synthetic {
     fn popular(&self, count: u32, random: u64) -> u32 {
         let uniform = random >> 32;
         let skewed = (1..self.skew).fold(uniform, |product, _| (product * uniform) >> 32);
-        ((skewed * u64::from(count)) >> 32) as u32
+        pick(count, skewed)
     }
 
     pub(super) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, steps: usize) {
-        let Cursor { space, private_space, random, .. } = cursor;
+        let Cursor { space, request, random, .. } = cursor;
+        let private_space =
+            scramble((u64::from(*space) << 16) | (*request % u64::from(self.private_copies)));
         let page = |line: u32| line / USED_LINES_PER_PAGE;
+        // Shared, private and rare data. A table spares the host a branch that it could not predict.
+        let shared = (space.wrapping_add(DATA_OFFSET), self.data, SHARED);
+        let private = (private_space, self.private, 0);
+        let (shared, private) = (
+            if self.data > 0 { shared } else { private },
+            if self.private > 0 { private } else { shared },
+        );
+        let regions = [
+            shared,
+            shared,
+            private,
+            (private.0, private.1, if private.2 == 0 { DIRTY } else { SHARED }),
+        ];
         for _ in 0..steps {
             let first = self.popular(self.routines, random.next_u64()) * LINES_PER_ROUTINE;
             if self.routines > 0 {
@@ -89,35 +107,39 @@ impl Synthetic {
                     pipeline.fetch(space.wrapping_add(line));
                 }
                 let dice = random.next_u64();
-                if let Some((line, marks)) = self.data_line(dice, *space, *private_space) {
+                let [kind, writes, surprises @ .., _, _, _, _] = dice.to_le_bytes();
+                let (base, count, marks) = regions[2 * usize::from(kind > !PRIVATE_ACCESSES)
+                    + usize::from(writes < PRIVATE_WRITES)];
+                let touched = match kind < RARE_ACCESSES && self.rare > 0 {
+                    true => Some((
+                        space.wrapping_add(RARE_OFFSET + pick(self.rare, dice >> 32)),
+                        SHARED,
+                    )),
+                    false => {
+                        (count > 0).then(|| (base.wrapping_add(self.popular(count, dice)), marks))
+                    }
+                };
+                if let Some((line, marks)) = touched {
                     pipeline.translate(page(line), marks, false);
                     pipeline.touch(line, marks);
                 }
-                let mut was_taken = false;
-                for surprise in [dice >> 16, dice >> 24].into_iter().filter(|_| self.branches > 0) {
-                    let habit = scramble(site.into());
-                    let follows = habit >> 8 & 0xff < CORRELATED_BRANCHES && was_taken;
-                    was_taken = (habit & 1 == 1) ^ follows ^ (surprise & 0xff < SURPRISES);
-                    pipeline.branch(space.wrapping_add(site), was_taken);
-                    site = if site + 1 == self.branches { 0 } else { site + 1 };
+                if self.branches > 0 {
+                    let [one, other, follows, _] = scramble(site.into()).to_le_bytes();
+                    let is_taken = (one & 1 == 1) ^ (surprises[0] < SURPRISES);
+                    pipeline.branch(space.wrapping_add(site), is_taken);
+                    let echo = is_taken & (follows < CORRELATED_BRANCHES);
+                    pipeline.branch(
+                        space.wrapping_add(site + 1),
+                        (other & 1 == 1) ^ echo ^ (surprises[1] < SURPRISES),
+                    );
+                    site = if site + 2 == self.branches { 0 } else { site + 2 };
                 }
             }
         }
     }
+}
 
-    #[inline]
-    fn data_line(&self, dice: u64, space: u32, private_space: u32) -> Option<(u32, u64)> {
-        let (kind, written) =
-            (dice & 0xff, if dice >> 8 & 0xff < PRIVATE_WRITES { DIRTY } else { 0 });
-        if kind < RARE_ACCESSES && self.rare > 0 {
-            let line = (((dice >> 32) * u64::from(self.rare)) >> 32) as u32;
-            return Some((space.wrapping_add(RARE_OFFSET + line), SHARED));
-        }
-        let is_private = self.private > 0 && (kind >= 256 - PRIVATE_ACCESSES || self.data == 0);
-        let (base, count, marks) = match is_private {
-            true => (private_space, self.private, written),
-            false => (space.wrapping_add(DATA_OFFSET), self.data, SHARED),
-        };
-        (count > 0).then(|| (base.wrapping_add(self.popular(count, dice)), marks))
-    }
+/// `fraction` has 32 bits.
+fn pick(count: u32, fraction: u64) -> u32 {
+    ((fraction * u64::from(count)) >> 32) as u32
 }

@@ -50,7 +50,8 @@ impl<W: Write> Writer<W> {
                 std::mem::replace(&mut self.next_instruction, address.wrapping_add(size));
             address = if address == expected { 0 } else { address };
         }
-        self.output.write_all(&((kind as u64) << 62 | size << 56 | address & ADDRESS).to_le_bytes())
+        self.output
+            .write_all(&(((kind as u64) << 62) | (size << 56) | address & ADDRESS).to_le_bytes())
     }
 
     pub(super) fn finish(self) -> io::Result<()> {
@@ -76,7 +77,7 @@ pub(super) fn read(
         input.read_exact(&mut bytes).map_err(damaged)?;
         let word = u64::from_le_bytes(bytes);
         let kind = [Kind::Instruction, Kind::Read, Kind::Write, Kind::Write][(word >> 62) as usize];
-        let (mut address, size) = (word & ADDRESS, (word >> 56 & MAX_SIZE).max(1));
+        let (mut address, size) = (word & ADDRESS, ((word >> 56) & MAX_SIZE).max(1));
         let is_jump = kind == Kind::Instruction && address != 0;
         if kind == Kind::Instruction {
             address = if is_jump { address } else { next_instruction };
