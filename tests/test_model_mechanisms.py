@@ -82,7 +82,9 @@ def test_blocked_time_is_lent_only_when_asked(ideal):
     service = {"service__only__path": "CPU-WAIT", "every_service__wait_us": 3000}
     sweep = ("--sweep", "harvest.lend=completion,blocking")
     cases = ideal(*sweep, machine__cores=8, load__rate=500, run__requests=4000, **service, **quick)
-    assert column(cases, "server", "batch_cores") == approx([6, 7.5], rel=0.02)
+    # Half a core computes. Of the 1.5 that are blocked, other requests use some.
+    completion, blocking = column(cases, "server", "batch_cores")
+    assert (6 < completion < 6.8, blocking) == (True, approx(7.5, rel=0.02))
 
 
 def test_a_region_keeps_the_owners_lines_and_belady_bounds_every_policy():

@@ -26,6 +26,9 @@ enum Measure {
 /// and a rate.
 type Claim = (Measure, &'static str, &'static str, f64);
 
+/// Less than this prints as 1.00.
+const LEAST_GAIN: f64 = 1.005;
+
 const fn cut(percent: f64) -> f64 {
     100.0 / (100.0 - percent)
 }
@@ -199,7 +202,7 @@ pub fn reproduce(
             paper,
             model,
             tier: "model",
-            same_direction: model > 1.0,
+            same_direction: model >= LEAST_GAIN,
             within_2x: (0.5..=2.0).contains(&(model / paper)),
             unstable: measure != Capacity
                 && [before, after].iter().any(|side| side.results.unstable.is_some()),
