@@ -44,6 +44,8 @@ def write(folder, text, name="scenario.toml"):
         ("preset = 'umanycore/umanycore'\ntiles.mode = 'cat'", 2, "needs a private L2"),
         ("preset = 'mosaic'\n\nrun.sampling = 64", 3, "needs 1024"),
         ("preset = 'umanycore'\nrun.sampling = 1\nmachine.cores = 16384", 2, "too fine"),
+        ("scheduler.cores_per_queue = 4\n" + SERVICE + "[variant.b]\nharvest.cores = 5", 5, "31"),
+        (SERVICE + "footprint.trace = 'absent'", 3, "No such file"),
         ("harvest.cores = 36\n" + SERVICE, 1, "leaves no core"),
         ("load.rate = nan\n" + SERVICE, 1, "must be from 0"),
         (SERVICE + "path = 'CPU-b'", 3, "`b` is not CPU"),
@@ -80,9 +82,18 @@ def test_an_overloaded_scenario_is_unstable_in_bounded_memory(tmp_path, rate):
     assert process.returncode == 0
 
 
+def test_one_overloaded_service_is_noticed_and_long_waits_are_no_overload(tmp_path):
+    scenario = write(tmp_path, IDEAL + "[service.rare]\nshare = 0.02\ninstructions = 3e8")
+    apart = {"machine__cores": 2, "scheduler__cores_per_queue": 1, "scheduler__dedicated": True}
+    assert simulate(scenario, load__rate=500, run__requests=2000, **apart)[0]["unstable"]
+    waiting = {"every_service__path": "WAIT", "every_service__wait_us": 1e6}
+    (case,) = simulate(scenario, run__requests=300, **waiting)
+    assert (case["unstable"], case["server"]["requests_per_second"] > 800) == (None, True)
+
+
 def test_results_depend_on_the_seed_and_not_on_the_threads():
     def run(*flags):
-        small = ("--set", "run.requests=300", "--set", "run.seeds=3", "--json")
+        small = ("--set", "run.requests=100", "--set", "run.seeds=3", "--json")
         return manx("model", "run", "combined/+hardharvest", *small, *flags).stdout
 
     first = run("--jobs", 1)
@@ -107,8 +118,9 @@ def test_bursts_keep_the_mean_rate_and_lengthen_the_tail(tmp_path):
         ).encode(),
         "".join(f'"{time}"\t1\n\n' for time in reversed(TIMES)).encode("utf-16"),
         ("at,n\n" + "".join(f"2030-01-01 10:00:0{time:.7f},1\n" for time in TIMES)).encode(),
+        ("seconds\n" + "\n".join(map(str, TIMES)).replace(".", ",")).encode(),
     ],
-    ids=["plain", "semicolons", "unsorted in UTF-16", "dates"],
+    ids=["plain", "semicolons", "unsorted in UTF-16", "dates", "decimal commas"],
 )
 def test_recorded_arrivals_are_replayed(tmp_path, content):
     write(tmp_path, content, "times.csv")

@@ -59,6 +59,12 @@ def test_stealing_evens_out_queues(ideal):
     assert (alone, shared < alone / 5) == (approx(500 * 0.625 / 0.375, rel=0.1), True)
 
 
+def test_a_thief_does_not_poll_while_every_core_is_busy(ideal):
+    queues = {"machine__cores": 2, "scheduler__cores_per_queue": 1, "scheduler__steal_us": 1}
+    (case,) = ideal(service__only__instructions=1e12, run__requests=100, **queues)
+    assert case["unstable"]
+
+
 def test_a_pool_serves_shared_misses_and_leaf_spine_has_the_least_contention():
     sweep = ("--sweep", "network.topology=fat-tree,mesh,leaf-spine")
     small = {"run__seeds": 1, "run__requests": 300, "machine__cores": 512}
@@ -85,6 +91,13 @@ def test_blocked_time_is_lent_only_when_asked(ideal):
     # Half a core computes. Of the 1.5 that are blocked, other requests use some.
     completion, blocking = column(cases, "server", "batch_cores")
     assert (6 < completion < 6.8, blocking) == (True, approx(7.5, rel=0.02))
+
+
+def test_the_batch_job_and_the_services_share_the_memorys_bandwidth():
+    sweep = ("--sweep", "memory.gb_per_second=25.6,2")
+    wide, narrow = simulate("hardharvest/hardharvest", *sweep, run__seeds=1, run__requests=200)
+    assert narrow["server"]["batch_gips"] < wide["server"]["batch_gips"] * 0.7
+    assert narrow["breakdown_us"]["network"] > 5 * wide["breakdown_us"]["network"]
 
 
 def test_a_region_keeps_the_owners_lines_and_belady_bounds_every_policy():
@@ -170,6 +183,12 @@ def test_capacity_is_where_the_tail_reaches_its_limit(ideal):
     (case,) = ideal("--capacity", run__requests=400_000, every_service__spread=0.1)
     (there,) = ideal(load__rate=case["capacity"], run__requests=200_000, every_service__spread=0.1)
     assert 4500 < there["latency_us"]["p99"] < 5100
+
+
+def test_capacity_is_found_where_an_accelerator_is_the_limit(ideal):
+    service = {"service__only__path": "T2", "every_service__message_kib": 2}
+    (case,) = ideal("--capacity", machine__cores=64, **service, **DIRECT)
+    assert 0.8 < case["capacity"] / (8 / (104e-6 / 3.5)) < 1
 
 
 @pytest.mark.parametrize("size", ["short", pytest.param("whole", marks=pytest.mark.full)])

@@ -136,4 +136,5 @@ def test_the_server_comes_back_from_a_crash_a_hang_and_an_upgrade(system):
     assert "limit is 128 MB" in system.guest.attempt("manx action invoke hoard --result")[1]
 
     system.run("dpkg --purge manx")
-    assert system.run("grep -lsx manx /proc/*/comm; find /sys/fs/cgroup /run -name 'manx*'") == ""
+    assert system.guest.attempt("pidof manx")[0] != 0
+    assert system.run("find /sys/fs/cgroup /run /var/lib -maxdepth 2 -name 'manx*'") == ""

@@ -15,10 +15,12 @@ use crate::server::simulate;
 
 /// A service meets its target if its p99 is within this many times its mean when the server is idle.
 const TARGET_FACTOR: f64 = 5.0;
-const IDLE_UTILISATION: f64 = 0.01;
-/// The search spans this factor below what would fill the cores, and ends within 2%.
-const SEARCH_RANGE: f64 = 16.0;
-const SEARCH_STEPS: u32 = 7;
+/// In flight, on average, on an idle server.
+const IDLE_REQUESTS: f64 = 0.05;
+const LEAST_RATE: f64 = 0.01;
+/// The search steps down by this factor, and then narrows to 2%.
+const SEARCH_RANGE: f64 = 4.0;
+const SEARCH_STEPS: u32 = 6;
 /// A trial lasts at least this many latencies, so that a backlog has time to show.
 const LATENCIES_PER_TRIAL: f64 = 10.0;
 const MAX_TRIAL_REQUESTS: f64 = 200_000.0;
@@ -111,28 +113,32 @@ fn capacity(scenario: &Scenario, usual: &Results<f64>, seed: u64) -> f64 {
         trial.settings.run.requests = small(whole(requests.clamp(100.0, MAX_TRIAL_REQUESTS)));
         simulate(&trial, seed)
     };
-    let cores = f64::from(scenario.settings.primary_cores());
-    let filling = |results: &Results<f64>| {
-        results.server["requests_per_second"].max(1.0) * cores
-            / results.server["service_cores"].max(1e-3)
-    };
-    let idle = at(filling(usual) * IDLE_UTILISATION, requests / 4.0);
-    let (mut low, mut high, mut best) =
-        (1.5 * filling(&idle) / SEARCH_RANGE, 1.5 * filling(&idle), 0.0);
+    let idle_rate = IDLE_REQUESTS * 1e6 / usual.latency_us["mean"].max(1.0);
+    let idle = at(idle_rate.max(LEAST_RATE), requests / 4.0);
+    let core_seconds = idle.server["service_cores"] / idle.server["requests_per_second"];
+    let filling = f64::from(scenario.settings.primary_cores()) / core_seconds.max(1e-9);
     let meets = |results: &Results<f64>| {
         let limit =
             |name| idle.services.get(name).map_or(f64::MAX, |idle| TARGET_FACTOR * idle["mean"]);
         results.unstable.is_none()
             && results.services.iter().all(|(name, latency)| latency["p99"] <= limit(name))
     };
-    for _ in 0..SEARCH_STEPS {
-        let rate = (low * high).sqrt();
+    let mut passes = |rate: f64| {
         let enough = rate * idle.latency_us["mean"] / 1e6 * LATENCIES_PER_TRIAL;
-        if meets(&at(rate, enough.max(requests / 2.0))) {
-            (low, best) = (rate, rate);
-        } else {
-            high = rate;
+        meets(&at(rate, enough.max(requests / 2.0)))
+    };
+    // Something other than the cores may be the limit, and far lower.
+    let mut high = 1.5 * filling;
+    while !passes(high / SEARCH_RANGE) {
+        high /= SEARCH_RANGE;
+        if high < idle_rate {
+            return 0.0;
         }
     }
-    best
+    let mut low = high / SEARCH_RANGE;
+    for _ in 0..SEARCH_STEPS {
+        let rate = (low * high).sqrt();
+        *(if passes(rate) { &mut low } else { &mut high }) = rate;
+    }
+    low
 }

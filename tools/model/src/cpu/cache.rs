@@ -49,6 +49,8 @@ pub(crate) struct Cache {
     pub(super) harvest: u32,
     /// The ways that a miss may fill. A hit may be in any.
     pub(super) fillable: u32,
+    /// The running function's ways under CAT.
+    pub(super) class: u32,
     /// Where each set is, within the running function's tile. Empty if there is none.
     tile: Vec<u32>,
 }
@@ -88,6 +90,7 @@ impl Cache {
             spared: 0,
             harvest: 0,
             fillable: low_ways(ways),
+            class: u32::MAX,
             tile: Vec::new(),
         }
     }
@@ -119,6 +122,12 @@ impl Cache {
 
     pub(super) fn entries(&self) -> usize {
         self.sets as usize * self.ways as usize
+    }
+
+    /// A class that lies wholly outside `region` gives way.
+    pub(super) fn confine(&mut self, region: u32) {
+        let region = region & low_ways(self.ways);
+        self.fillable = if region & self.class == 0 { region } else { region & self.class };
     }
 
     pub(super) fn set_tile(&mut self, chunks: Option<ChunkMap>) {

@@ -15,8 +15,7 @@ impl Pipeline<'_> {
 
     /// `ways` turns a structure's harvest region into the ways that may be filled.
     pub(super) fn confine(&mut self, ways: impl Fn(u32) -> u32) {
-        self.regions()
-            .for_each(|cache| cache.fillable = ways(cache.harvest) & low_ways(cache.ways()));
+        self.regions().for_each(|cache| cache.confine(ways(cache.harvest)));
     }
 
     fn tiled_caches(&mut self) -> [Option<&mut Cache>; TILED.len() - 1] {
@@ -59,6 +58,7 @@ impl Processor<'_> {
         let is_confined = is_lent && self.settings.harvest.regions;
         let (mut pipeline, _) = self.pipeline(core, false);
         (pipeline.core.function, pipeline.core.l3_ways) = (None, u32::MAX);
+        pipeline.l2.class = u32::MAX;
         pipeline.map(None);
         pipeline.confine(|harvest| if is_confined { harvest } else { u32::MAX });
         let result = job(self);
@@ -75,7 +75,8 @@ impl Processor<'_> {
             Partitioning::Cat => {
                 let (own, machine) = (&mut self.cores[core], &settings.machine);
                 let mut is_known = own.classes.has(function);
-                self.l2[core].fillable = own.classes.activate(function, sizes[0], machine.l2.ways);
+                self.l2[core].class = own.classes.activate(function, sizes[0], machine.l2.ways);
+                self.l2[core].confine(u32::MAX);
                 if let Some(classes) = self.l3_classes.get_mut(l3) {
                     is_known &= classes.has(function);
                     own.l3_ways = classes.activate(function, sizes[1], machine.l3.ways);

@@ -68,14 +68,15 @@ pub(crate) fn size_tiles(settings: &Settings, program: &Program) -> TileSizes {
     sizes
 }
 
-/// The batch job's instructions a cycle, on its own core or on a lent one.
-pub(crate) fn batch_speed(scenario: &Scenario, is_lent: bool) -> f64 {
+/// The batch job's instructions, and its bytes from memory, in a cycle of its own core or a lent one.
+pub(crate) fn batch_rates(scenario: &Scenario, is_lent: bool) -> (f64, f64) {
     let (stream, instructions) = (&scenario.batch_job, 10.0 * PROBE_INSTRUCTIONS);
     let cursor = &mut Cursor::new(0, 0, 0);
     lone_core(&scenario.settings).as_batch(0, is_lent, |processor| {
-        let mut run = || processor.run(0, Work { stream, cursor, instructions }, 0.0).cycles;
+        let mut run = || processor.run(0, Work { stream, cursor, instructions }, 0.0);
         run();
-        instructions / run()
+        let cost = run();
+        (instructions / cost.cycles, cost.memory_bytes / cost.cycles)
     })
 }
 

@@ -8,9 +8,9 @@ const MAX_CORES: u32 = 16_384;
 const MAX_FUNCTIONS: u64 = 4096;
 const MAX_SERVICES: usize = 1024;
 const MAX_SEEDS: u32 = 1000;
-/// Each takes 12 bytes.
-const MAX_ENTRIES: f64 = 40e6;
-const MAX_SECONDS: f64 = 1e6;
+/// Each takes 8 bytes.
+const MAX_ENTRIES: f64 = 64e6;
+pub(super) const MAX_SECONDS: f64 = 1e6;
 
 /// The first of `keys` that the user wrote is blamed.
 #[derive(Debug)]
@@ -61,6 +61,7 @@ fn ranges(settings: &Settings) -> Checked {
     within("run.sampling", run.sampling, 1, 1024)?;
     within("machine.cores", machine.cores, 1, MAX_CORES)?;
     within("machine.ghz", machine.ghz, 0.01, 100)?;
+    within("power.nominal_ghz", power.nominal_ghz, 0.01, 100)?;
     within("tiles.states", tiles.states, 1, 64)?;
     within("tiles.classes", tiles.classes, 1, 64)?;
     within("load.burst_sigma", load.burst_sigma, 0, 2)?;
@@ -88,8 +89,11 @@ fn ranges(settings: &Settings) -> Checked {
     ] {
         within(key, share, 0, 1)?;
     }
-    let speedups = flow.speedup.values().map(|&speedup| ("accelerators.speedup", speedup));
-    for (key, rate) in speedups.chain([
+    for (accelerator, &speedup) in &flow.speedup {
+        let key = format!("accelerators.speedup.{accelerator:?}").to_lowercase();
+        need(speedup > 0.0, &key, "must be above 0")?;
+    }
+    for (key, rate) in [
         ("load.rate", load.rate),
         ("load.speed", load.speed),
         ("memory.gb_per_second", memory.gb_per_second),
@@ -97,8 +101,7 @@ fn ranges(settings: &Settings) -> Checked {
         ("accelerators.dma_bytes", flow.dma_bytes),
         ("accelerators.entry_kib", flow.entry_kib),
         ("accelerators.load_gb_per_second", flow.load_gb_per_second),
-        ("power.nominal_ghz", power.nominal_ghz),
-    ]) {
+    ] {
         need(rate > 0.0, key, "must be above 0")?;
     }
     let seconds = f64::from(run.requests) / load.rate;
@@ -159,7 +162,9 @@ fn structures(settings: &Settings) -> Checked {
         let sets = entries / u64::from(ways);
         need(sets > 0, &keys, format_args!("is too small for {ways} ways"))?;
         let least = sampling * if is_deep && has_chunks { CHUNKS.into() } else { 1 };
-        let advice = format!("gives {sets} sets, and a `run.sampling` of {sampling} needs {least}");
+        let advice = format!(
+            "gives {sets} sets, and a `run.sampling` of {sampling} needs {least}; lower that, or enlarge this"
+        );
         need(sets >= least, &keys, advice)?;
         let can_divide = !settings.harvest.regions || ways > 1 || ["l3", "btb"].contains(&name);
         need(
@@ -167,16 +172,19 @@ fn structures(settings: &Settings) -> Checked {
             &format!("machine.{name}.ways harvest.regions"),
             "is too few for regions",
         )?;
-        total += entries as f64;
+        total += (sets * u64::from(ways.next_power_of_two().max(8))) as f64;
     }
     let pools = f64::from(cores.div_ceil(settings.network.cores_per_node));
-    total = total * f64::from(cores) + pools * lines(settings.memory.pool_mib) as f64 * 1024.0;
-    let keys = "run.sampling machine.cores memory.pool_mib machine.l3 machine.l2 machine";
+    let (caches, pooled) =
+        (total * f64::from(cores), pools * lines(settings.memory.pool_mib) as f64 * 1024.0);
+    let is_small = (caches + pooled) / sampling as f64 <= MAX_ENTRIES;
     need(
-        total / sampling as f64 <= MAX_ENTRIES,
-        keys,
-        "is too fine for caches this large; raise it",
+        is_small || caches > pooled,
+        "memory.pool_mib run.sampling",
+        "is too large for this `run.sampling`",
     )?;
+    let keys = "run.sampling machine.cores machine.l3 machine.l2 machine";
+    need(is_small, keys, "is too fine for caches this large; raise it")?;
     for (name, sharers) in [("l2", machine.l2.shared_by), ("l3", settings.cores_per_l3())] {
         let keys = format!("machine.{name}.shared_by machine.cores");
         need(cores % sharers == 0, &keys, format_args!("must divide the {cores} cores"))?;

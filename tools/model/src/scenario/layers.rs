@@ -13,6 +13,8 @@ pub(super) struct Layer {
     pub(super) table: Table,
     /// By dotted key, the latest last. Presets have none, so that blame falls on the user's text.
     places: IndexMap<String, String>,
+    /// How many of those come from below the top layer that has any.
+    below: usize,
 }
 
 fn joined(prefix: &str, key: &str) -> String {
@@ -49,7 +51,7 @@ pub(super) fn leaves<'a>(table: &'a Table, prefix: &str) -> Vec<(String, &'a Val
 
 impl Layer {
     pub(super) fn built_in(text: &str) -> Self {
-        Self { table: text.parse().expect("a preset is TOML"), places: IndexMap::new() }
+        Self { table: text.parse().expect("a preset is TOML"), ..Self::default() }
     }
 
     pub(super) fn parse(text: &str, name: &str) -> Result<Self, ModelError> {
@@ -63,13 +65,13 @@ impl Layer {
         let mut found = Vec::new();
         find_places(DeTable::parse(text).map_err(invalid)?.get_ref(), "", &mut found);
         let places = found.into_iter().map(|(key, offset)| (key, place(offset))).collect();
-        Ok(Self { table: text.parse().map_err(invalid)?, places })
+        Ok(Self { table: text.parse().map_err(invalid)?, places, below: 0 })
     }
 
     pub(super) fn single(key: &str, value: Value, place: &str) -> Self {
         let nest = |value, part: &str| Value::Table(Table::from_iter([(part.to_owned(), value)]));
         let Value::Table(table) = key.rsplit('.').fold(value, nest) else { unreachable!() };
-        Self { table, places: IndexMap::from([(key.to_owned(), place.to_owned())]) }
+        Self { table, places: IndexMap::from([(key.to_owned(), place.to_owned())]), below: 0 }
     }
 
     pub(super) fn cover(&mut self, top: &Self) {
@@ -77,6 +79,9 @@ impl Layer {
         for (key, place) in &top.places {
             self.places.shift_remove(key);
             self.places.insert(key.clone(), place.clone());
+        }
+        if !top.places.is_empty() {
+            self.below = self.places.len() - top.places.len();
         }
     }
 
@@ -90,7 +95,7 @@ impl Layer {
         let inner = |(path, place): (&String, &String)| {
             Some((path.strip_prefix(key)?.strip_prefix('.')?.to_owned(), place.clone()))
         };
-        Ok(Some(Self { table, places: self.places.iter().filter_map(inner).collect() }))
+        Ok(Some(Self { table, places: self.places.iter().filter_map(inner).collect(), below: 0 }))
     }
 
     pub(super) fn take_text(&mut self, key: &str) -> Result<Option<String>, ModelError> {
@@ -110,7 +115,10 @@ impl Layer {
             let latest = |key: &str| self.places.iter().rfind(|(written, _)| fits(written, key));
             keys.iter().find_map(|key| latest(key.as_ref()))
         };
-        let found = search(&|written, key| written == key)
+        let on_top =
+            |key: &str| self.places.get_index_of(key).is_some_and(|index| index >= self.below);
+        let found = search(&|written, key| written == key && on_top(key))
+            .or_else(|| search(&|written, key| written == key))
             .or_else(|| search(&|written, key| is_in(written, key)))
             .or_else(|| search(&|written, key| is_in(key, written)));
         found.map_or("the scenario".into(), |(_, place)| place.clone())

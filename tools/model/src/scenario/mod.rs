@@ -85,8 +85,14 @@ impl Scenario {
         let (steps, sampling) = (compile_paths(&settings).map_err(blame)?, settings.run.sampling);
         let visits = count_visits(&settings, &steps).map_err(blame)?;
         let mut programs = Vec::new();
-        for ((service, steps), visits) in settings.service.values().zip(steps).zip(visits) {
-            let stream = files.stream(&service.footprint, sampling)?;
+        let naming = |keys: &str, error: ModelError| match error {
+            ModelError::Read { .. } => blame(refuse(keys, format_args!("is not usable: {error}"))),
+            _ => error,
+        };
+        for (((name, service), steps), visits) in settings.service.iter().zip(steps).zip(visits) {
+            let keys = format!("service.{name}.footprint.trace every_service.footprint.trace");
+            let stream =
+                files.stream(&service.footprint, sampling).map_err(|error| naming(&keys, error))?;
             let instructions = service.instructions.unwrap_or(stream.recorded_instructions());
             let runs = path::repeats(&steps).filter(|(step, _)| *step == Step::Cpu);
             let instructions_per_step =
@@ -95,13 +101,22 @@ impl Scenario {
         }
         let file =
             settings.load.file.as_ref().filter(|_| settings.load.arrivals == Arrivals::Recorded);
-        let timetable = file.map(|path| files.timetable(path)).transpose()?;
-        Ok(Self {
-            batch_job: files.stream(&settings.harvest.job, sampling)?,
-            programs,
-            timetable,
-            settings,
-        })
+        let timetable = file
+            .map(|path| files.timetable(path))
+            .transpose()
+            .map_err(|error| naming("load.file", error))?;
+        let seconds =
+            timetable.as_ref().map_or(0.0, |it| it.gaps[0] * f64::from(settings.run.requests));
+        if seconds / settings.load.speed > check::MAX_SECONDS {
+            return Err(blame(refuse(
+                "load.speed load.file",
+                "is so low that the run passes 11 days",
+            )));
+        }
+        let batch_job = files
+            .stream(&settings.harvest.job, sampling)
+            .map_err(|error| naming("harvest.job.trace", error))?;
+        Ok(Self { settings, programs, batch_job, timetable })
     }
 }
 

@@ -86,9 +86,11 @@ pub(crate) fn compile(path: &str, services: &[&str]) -> Result<Vec<Step>, String
     let (mut steps, mut open_forks) = (Vec::new(), Vec::new());
     for (index, &word) in words.iter().enumerate() {
         if let Some(number) = trace_number(word) {
-            let is_miss = words.get(index + 1) == Some(&"T6");
+            let is_miss = words[index + 1..].iter().find_map(|word| trace_number(word)) == Some(6);
             let is_reply = [5, 6, 7, 10, 12].contains(&number);
-            if is_reply && steps.last() == Some(&Step::Stage(Tcp)) {
+            let is_settled =
+                |step: &&Step| matches!(step, Step::Wait | Step::Call(_) | Step::Stage(_));
+            if is_reply && steps.iter().rfind(is_settled) == Some(&Step::Stage(Tcp)) {
                 steps.push(Step::Wait);
             }
             steps.extend(is_reply.then_some(Step::NextTrace));
@@ -138,6 +140,15 @@ pub(crate) fn repeats(steps: &[Step]) -> impl Iterator<Item = (Step, f64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_reply_follows_one_wait_or_call() {
+        let waits = |path| {
+            compile(path, &["db"]).unwrap().iter().filter(|&&step| step == Step::Wait).count()
+        };
+        assert_eq!(["T9-T10", "T9-CPU-T10", "T9-WAIT-T10", "T9-db-T10"].map(waits), [1, 1, 1, 0]);
+        assert_eq!(compile("T4-T5-WAIT-T6", &[]), compile("T4-T5-T6", &[]));
+    }
 
     #[test]
     fn the_published_paths_use_the_published_numbers_of_accelerators() {

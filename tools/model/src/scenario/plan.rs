@@ -182,7 +182,13 @@ impl Plan {
             for (variant, changes) in variants {
                 let mut whole = self.base.clone();
                 [changes, top].into_iter().for_each(|layer| whole.cover(layer));
-                let scenario = Scenario::from_layer(whole, &mut files)?;
+                let scenario =
+                    Scenario::from_layer(whole, &mut files).map_err(|error| match error {
+                        ModelError::Invalid { place, problem } if variants.len() > 1 => {
+                            invalid(&place, format!("{problem} (in the variant {variant})"))
+                        }
+                        _ => error,
+                    })?;
                 cases.push(Case { variant: variant.clone(), point: point.clone(), scenario });
             }
         }

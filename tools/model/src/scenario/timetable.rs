@@ -28,7 +28,7 @@ fn first_column(row: &str, has_other_separator: bool) -> String {
 
 /// Whole seconds and the rest, which one float would round for a date.
 fn time_in(cell: &str) -> Option<(i64, f64)> {
-    if let Ok(seconds) = cell.parse::<f64>() {
+    if let Ok(seconds) = cell.split(' ').next()?.parse::<f64>() {
         return seconds.is_finite().then_some((0, seconds));
     }
     let time: Timestamp =
@@ -47,8 +47,16 @@ impl Timetable {
         let is_remark = |row: &str| row.starts_with('#') || row.starts_with("sep=");
         let mut rows =
             text.lines().zip(1..).filter(|(row, _)| !is_blank(row) && !is_remark(row)).peekable();
-        let has_other_separator =
-            rows.peek().is_some_and(|(row, _)| row.contains([';', '\t', '|']));
+        let first = rows.peek().map_or("", |(row, _)| *row);
+        let is_lone_heading = !first.contains(',') && time_in(&first_column(first, true)).is_none();
+        let has_other_separator = is_lone_heading || first.contains([';', '\t', '|']);
+        let is_two_numbers =
+            |(row, _): (&str, _)| row.trim().replacen(',', "", 1).parse::<u64>().is_ok();
+        if first.contains(',') && rows.clone().all(is_two_numbers) {
+            let problem =
+                "its commas could be decimal points or separators; give its columns a heading";
+            return Err(invalid(String::new(), problem.into()));
+        }
         let time_of = |row: &str| time_in(&first_column(row, has_other_separator));
         rows.next_if(|(heading, _)| time_of(heading).is_none());
         let mut times = Vec::new();

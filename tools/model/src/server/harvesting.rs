@@ -10,28 +10,43 @@ use crate::stream::Cursor;
 /// No service has this address space.
 const BATCH_FUNCTION: usize = 1 << 20;
 
+/// The services' requests to memory still get through.
+const MOST_BANDWIDTH: f64 = 0.95;
+
 /// It always has work.
 pub(super) struct Batch {
     cursor: Cursor,
     /// Instructions a cycle, once warm.
     pub(super) own_speed: f64,
     lent_speed: f64,
+    /// The share of the memory's bandwidth that it wants for each core.
+    appetite: f64,
 }
 
 impl Batch {
     pub(super) fn new(scenario: &Scenario, seed: u64) -> Self {
-        let speed = |is_lent| {
-            if scenario.settings.has_batch_job() {
-                probes::batch_speed(scenario, is_lent)
+        let (settings, memory) = (&scenario.settings, &scenario.settings.memory);
+        let rates = |is_lent| {
+            if settings.has_batch_job() {
+                probes::batch_rates(scenario, is_lent)
             } else {
-                0.0
+                (0.0, 0.0)
             }
         };
-        Self {
-            cursor: Cursor::new(BATCH_FUNCTION, 0, seed),
-            own_speed: speed(false),
-            lent_speed: speed(true),
-        }
+        let ((own_speed, _), (lent_speed, bytes)) = (rates(false), rates(true));
+        let appetite =
+            bytes * settings.machine.ghz / memory.gb_per_second / f64::from(memory.controllers);
+        Self { cursor: Cursor::new(BATCH_FUNCTION, 0, seed), own_speed, lent_speed, appetite }
+    }
+
+    /// The share of the memory's bandwidth that it takes on this many cores.
+    pub(super) fn memory_load(&self, cores: f64) -> f64 {
+        (cores * self.appetite).min(MOST_BANDWIDTH)
+    }
+
+    /// On more cores than this, it waits for memory.
+    pub(super) fn fed_cores(&self) -> f64 {
+        MOST_BANDWIDTH / self.appetite
     }
 }
 
@@ -83,6 +98,7 @@ impl Server<'_> {
         self.cores[core].lent_from =
             self.now.saturating_add(self.reassignment()).saturating_add(self.flush_time());
         self.meter.window.loans += 1;
+        self.meter.batch_cores += 1.0;
     }
 
     /// The latest loan has most of the owner's state left, if it has begun. Otherwise the oldest
@@ -92,6 +108,7 @@ impl Server<'_> {
         let begun = queue.lent.iter().rposition(|&core| self.cores[core].lent_from <= self.now);
         let core = queue.lent.remove(begun.unwrap_or(0));
         queue.returning += 1;
+        self.meter.batch_cores -= 1.0;
         self.settle(core);
         self.processor.flush(core);
         // A loan that has not begun must first be completed, except for a flush of its region.

@@ -3,7 +3,7 @@
 use hdrhistogram::Histogram;
 
 use super::Server;
-use super::task::{PARTS, Role, TaskId};
+use super::task::{PARTS, Part, Role, TaskId};
 use crate::cpu::{TILED, probes};
 use crate::figures::{Effort, Figures, Results};
 use crate::numbers::{Picos, to_us, whole};
@@ -15,7 +15,10 @@ const PERCENTILES: [(&str, f64); 5] =
 const COOL_DOWN: f64 = 0.1;
 /// Refusing more than this share, or falling behind by it, is unstable.
 const TOLERANCE: f64 = 0.01;
-const LEAST_GROWTH: f64 = 50.0;
+const LEAST_GROWTH: f64 = 10.0;
+/// A function has fallen behind if even its luckiest late request waits for this many of its own lengths.
+const LEAST_WAIT: f64 = 5.0;
+const WORK: [Part; 4] = [Part::Cpu, Part::Tax, Part::Accelerator, Part::Backend];
 
 /// Spans are in picoseconds, summed over cores.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +27,9 @@ pub(super) struct Window {
     busy: f64,
     awake: f64,
     pub(super) lent: f64,
+    /// The batch job's cores, and those of them that memory could feed.
+    batch: f64,
+    fed: f64,
     pub(super) batch_instructions: f64,
     instructions: f64,
     cycles: f64,
@@ -37,6 +43,7 @@ pub(super) struct Window {
 pub(super) struct Meter {
     pub(super) busy_cores: f64,
     pub(super) awake_cores: f64,
+    pub(super) batch_cores: f64,
     pub(super) window: Window,
     closed: Option<Window>,
     /// The numbers of the first measured request, and of the one after the last.
@@ -46,6 +53,8 @@ pub(super) struct Meter {
     in_flight: u64,
     /// The least in flight at any arrival of each quarter.
     backlogs: [u64; 4],
+    /// For each function, its least wait in each quarter, as a multiple of its request's work.
+    waits: Vec<[f64; 4]>,
     finished: u64,
     refused: u64,
     late: u64,
@@ -65,11 +74,13 @@ fn latency_us(histogram: &Histogram<u32>) -> Figures<f64> {
 }
 
 impl Meter {
-    pub(super) fn new(settings: &Settings) -> Self {
+    pub(super) fn new(settings: &Settings, functions: usize) -> Self {
         let first = whole(f64::from(settings.run.requests) * settings.run.warm_up);
         Self {
             busy_cores: 0.0,
             awake_cores: 0.0,
+            batch_cores: settings.harvest.cores.into(),
+            waits: vec![[f64::NAN; 4]; functions],
             window: Window::default(),
             closed: None,
             first,
@@ -85,7 +96,9 @@ impl Meter {
         }
     }
 
-    pub(super) fn pass(&mut self, span: Picos) {
+    pub(super) fn pass(&mut self, span: Picos, fed_cores: f64) {
+        self.window.batch += self.batch_cores * span as f64;
+        self.window.fed += self.batch_cores.min(fed_cores) * span as f64;
         self.window.length += span as f64;
         self.window.busy += self.busy_cores * span as f64;
         self.window.awake += self.awake_cores * span as f64;
@@ -104,17 +117,25 @@ impl Meter {
         self.closed.is_some() && self.finished == self.last - self.first
     }
 
-    /// A burst's backlog drains. One whose floor rises from quarter to quarter does not.
+    /// A burst's backlog drains, and one whose floor rises from quarter to quarter does not. That
+    /// shows in the requests in flight, if they mostly wait, or in one function's waits.
     fn is_falling_behind(&self) -> bool {
         let growth = self.backlogs[3].saturating_sub(self.backlogs[1]) as f64;
-        let keeps_rising = self.backlogs.is_sorted_by(|earlier, later| earlier < later);
-        keeps_rising && growth > LEAST_GROWTH.max(TOLERANCE * (self.last - self.first) as f64 / 2.0)
+        let least_growth = LEAST_GROWTH.max(TOLERANCE * (self.last - self.first) as f64 / 2.0);
+        let work: f64 = WORK.iter().map(|&part| self.spent[part as usize]).sum();
+        let is_swelling = self.backlogs.is_sorted_by(|earlier, later| earlier < later)
+            && growth > least_growth
+            && self.spent.iter().sum::<f64>() > 2.0 * work;
+        let is_rising = |waits: &[f64; 4]| {
+            waits.is_sorted_by(|earlier, later| earlier < later) && waits[2] > LEAST_WAIT
+        };
+        is_swelling || self.waits.iter().any(is_rising)
     }
 }
 
 impl Server<'_> {
-    /// Returns whether the request is one of those measured.
-    pub(super) fn count_arrival(&mut self) -> bool {
+    /// For a request that is measured, returns its quarter of the run.
+    pub(super) fn count_arrival(&mut self) -> Option<usize> {
         let (number, first, last) = (self.meter.arrived, self.meter.first, self.meter.last);
         if number == first {
             self.settle_loans();
@@ -124,12 +145,13 @@ impl Server<'_> {
             self.close_window();
         }
         let (meter, is_measured) = (&mut self.meter, (first..last).contains(&number));
-        if is_measured {
-            let quarter = usize::try_from((number - first) * 4 / (last - first)).unwrap_or(0);
+        let quarter = is_measured
+            .then(|| usize::try_from((number - first) * 4 / (last - first)).unwrap_or(0));
+        if let Some(quarter) = quarter {
             meter.backlogs[quarter] = meter.backlogs[quarter].min(meter.in_flight);
         }
         (meter.arrived, meter.in_flight) = (number + 1, meter.in_flight + 1);
-        is_measured
+        quarter
     }
 
     fn close_window(&mut self) -> Window {
@@ -141,15 +163,16 @@ impl Server<'_> {
         let (meter, task) = (&mut self.meter, &self.tasks[id]);
         meter.in_flight -= 1;
         meter.window.replies += u64::from(!task.is_refused);
-        if task.role != (Role::Request { is_measured: true }) {
-            return;
-        }
+        let Role::Request { quarter: Some(quarter) } = task.role else { return };
         meter.finished += 1;
         meter.refused += u64::from(task.is_refused);
         if !task.is_refused {
             meter.late += u64::from(self.now > task.deadline);
             meter.spent.iter_mut().zip(task.spent).for_each(|(sum, span)| *sum += to_us(span));
             let nanoseconds = task.spent.iter().map(|&span| span as f64).sum::<f64>() / 1e3;
+            let work = WORK.iter().map(|&part| task.spent[part as usize] as f64).sum::<f64>() / 1e3;
+            let least = &mut meter.waits[task.function][quarter];
+            *least = least.min(nanoseconds / work.max(1.0) - 1.0);
             let recorded =
                 meter.latencies[self.functions[task.function].service].record(whole(nanoseconds));
             recorded.expect("it grows to fit");
@@ -170,14 +193,16 @@ impl Server<'_> {
                 + (1.0 - power.leakage) * working * voltage.powi(3))
     }
 
-    fn server_figures(&self, window: &Window, served: f64) -> Figures<f64> {
+    fn server_figures(&self, window: &Window, served: f64, is_stable: bool) -> Figures<f64> {
         let (settings, meter) = (self.settings, &self.meter);
+        // Replies lag, so in a short run they understate what a stable server does.
+        let replies = if is_stable { served } else { window.replies as f64 };
         let (seconds, own_cores) = (window.length / 1e12, f64::from(settings.harvest.cores));
         let (busy, batch_cores) =
             (window.busy / window.length, own_cores + window.lent / window.length);
         let own_work = own_cores * self.batch.own_speed * settings.machine.ghz;
-        let (rate, watts) =
-            (window.replies as f64 / seconds, self.watts(window, busy + batch_cores));
+        let (rate, watts) = (replies / seconds, self.watts(window, busy + batch_cores));
+        let fed_share = if window.batch > 0.0 { window.fed / window.batch } else { 1.0 };
         let each = |count: u64| count as f64 / f64::from(settings.run.requests);
         let (has_batch, has_flow) =
             (settings.has_batch_job(), settings.accelerators.orchestration != Orchestration::None);
@@ -189,10 +214,14 @@ impl Server<'_> {
             ("utilisation", true, (busy + batch_cores) / f64::from(settings.machine.cores)),
             ("instructions_per_cycle", true, window.instructions / window.cycles.max(1.0)),
             ("watts", true, watts),
-            ("joules_per_request", true, watts * seconds / window.replies.max(1) as f64),
+            ("joules_per_request", true, watts * seconds / replies.max(1.0)),
             ("overflows_per_request", settings.scheduler.hardware_queue, each(window.overflows)),
             ("batch_cores", has_batch, batch_cores),
-            ("batch_gips", has_batch, own_work + window.batch_instructions / seconds / 1e9),
+            (
+                "batch_gips",
+                has_batch,
+                (own_work + window.batch_instructions / seconds / 1e9) * fed_share,
+            ),
             ("loans_per_second", has_batch, window.loans as f64 / seconds),
             ("accelerator_overflows_per_request", has_flow, each(window.accelerator_overflows)),
             ("fallbacks_per_request", has_flow, each(window.fallbacks)),
@@ -244,7 +273,7 @@ impl Server<'_> {
             unstable,
             latency_us: latency_us(&all),
             breakdown_us: PARTS.into_iter().zip(meter.spent.map(|sum| sum / served)).collect(),
-            server: self.server_figures(&window, served),
+            server: self.server_figures(&window, served, unstable.is_none()),
             hit_rates: self.hit_rates(),
             services: entered.map(|(name, latencies)| (name, latency_us(latencies))).collect(),
             tiles: names()

@@ -70,6 +70,8 @@ struct Server<'a> {
     functions: Vec<Function>,
     first_functions: Vec<usize>,
     queues: Vec<Queue>,
+    /// Queues with work that no core was free to steal.
+    starved: Vec<usize>,
     cores: Vec<Core>,
     processor: Processor<'a>,
     network: Network<'a>,
@@ -86,7 +88,7 @@ pub fn simulate(scenario: &Scenario, seed: u64) -> Results<f64> {
     let first = server.arrivals.next_after(0);
     server.schedule(first, Event::Arrival);
     while let Some(Reverse((time, _, event))) = server.events.pop() {
-        server.meter.pass(time - server.now);
+        server.meter.pass(time - server.now, server.batch.fed_cores());
         server.now = time;
         match event {
             Event::Arrival => server.arrive(),
@@ -107,6 +109,7 @@ impl<'a> Server<'a> {
     fn new(scenario: &'a Scenario, seed: u64) -> Self {
         let settings = &scenario.settings;
         let (functions, first_functions) = placement::functions(scenario);
+        let meter = Meter::new(settings, functions.len());
         let penalties = Penalties::new(settings, mean_trip_cycles(settings));
         Self {
             scenario,
@@ -123,11 +126,12 @@ impl<'a> Server<'a> {
             functions,
             first_functions,
             queues: scheduling::queues(settings),
+            starved: Vec::new(),
             cores: vec![Core::default(); settings.primary_cores() as usize],
             processor: Processor::new(settings, penalties, settings.machine.cores),
             network: Network::new(settings),
             batch: Batch::new(scenario, seed),
-            meter: Meter::new(settings),
+            meter,
         }
     }
 
@@ -145,7 +149,7 @@ impl<'a> Server<'a> {
     }
 
     /// A server that has been up for long has run every function, and has used every core. That
-    /// would take a large one far more requests than its warm-up has.
+    /// would take a large one far more requests than its warm-up has, so each gets its share of cores.
     fn warm_caches(&mut self) {
         let width = self.settings.cores_per_queue() as usize;
         let homes = self.functions.iter().enumerate().flat_map(|(index, function)| {

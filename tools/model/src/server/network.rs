@@ -142,6 +142,13 @@ impl<'a> Network<'a> {
             .saturating_add(self.clock.span(self.route.len() as f64 * network.hop_cycles + length))
     }
 
+    /// The stall of a stretch's misses behind a steady `load` on the controllers, as in M/D/1.
+    pub(super) fn wait_behind(&self, load: f64, cost: &Cost) -> Picos {
+        from_ns(
+            cost.memory_bytes / self.settings.memory.gb_per_second * load / (2.0 * (1.0 - load)),
+        )
+    }
+
     /// The stall that contention adds to a stretch's misses. Their other latency is in its cycles.
     pub(super) fn carry_misses(
         &mut self,

@@ -17,8 +17,8 @@ impl<'a> Server<'a> {
 
     pub(super) fn arrive(&mut self) {
         let (function, random) = self.arrivals.request();
-        let is_measured = self.count_arrival();
-        let task = self.create(Role::Request { is_measured }, function, random);
+        let quarter = self.count_arrival();
+        let task = self.create(Role::Request { quarter }, function, random);
         self.tasks[task].deadline =
             self.now.saturating_add(from_us(self.service_of(task).deadline_us));
         self.sleep(task, from_us(self.settings.network.remote_us / 2.0), Part::Network);
@@ -135,7 +135,9 @@ impl<'a> Server<'a> {
             self.now,
             &mut self.random,
         );
-        let running = self.clock.span(cost.cycles);
+        let crowding =
+            self.network.wait_behind(self.batch.memory_load(self.meter.batch_cores), &cost);
+        let (stall, running) = (stall.saturating_add(crowding), self.clock.span(cost.cycles));
 
         self.queues[task.queue].expected_free = self.now.saturating_add(function.expected(is_warm));
         function.observe(is_warm, change.saturating_add(running));

@@ -131,6 +131,12 @@ impl Server<'_> {
             self.start(task, core);
         }
         self.balance(queue);
+        if !self.queues[queue].idle.is_empty() {
+            while let Some(starved) = self.starved.pop() {
+                self.queues[starved].is_watched = false;
+                self.watch(starved);
+            }
+        }
     }
 
     fn start(&mut self, id: TaskId, core: usize) {
@@ -202,11 +208,13 @@ impl Server<'_> {
         let shortfall = |&(_, core): &(usize, usize)| {
             self.processor.shortfall(core, index, &self.functions[index].tiles)
         };
-        if let Some((thief, _)) = idle.min_by_key(shortfall) {
-            self.queues[victim].ready.pop_front();
-            self.tasks[task].queue = thief;
-            self.hold_core(task);
-        }
+        let Some((thief, _)) = idle.min_by_key(shortfall) else {
+            self.queues[victim].is_watched = true;
+            return self.starved.push(victim);
+        };
+        self.queues[victim].ready.pop_front();
+        self.tasks[task].queue = thief;
+        self.hold_core(task);
         self.dispatch(victim);
     }
 }

@@ -40,7 +40,8 @@ pub(super) type Spent = [Picos; PARTS.len()];
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
     Request {
-        is_measured: bool,
+        /// Of the run, if it is measured.
+        quarter: Option<usize>,
     },
     Call {
         parent: TaskId,
