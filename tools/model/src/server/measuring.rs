@@ -15,6 +15,7 @@ const PERCENTILES: [(&str, f64); 5] =
 const COOL_DOWN: f64 = 0.1;
 /// Refusing more than this share, or falling behind by it, is unstable.
 const TOLERANCE: f64 = 0.01;
+const SATURATED: f64 = 0.998;
 const LEAST_GROWTH: f64 = 10.0;
 /// A function has fallen behind if even its luckiest late request waits for this many of its own lengths.
 const LEAST_WAIT: f64 = 5.0;
@@ -257,6 +258,11 @@ impl Server<'_> {
                 Some("its queues are full, and refuse requests")
             }
             () if meter.is_falling_behind() => Some("its backlog keeps growing"),
+            () if window.busy / window.length
+                > SATURATED * f64::from(self.settings.primary_cores()) =>
+            {
+                Some("its cores are never idle")
+            }
             () if self.now == Picos::MAX => Some("its requests take months"),
             () => None,
         };
