@@ -135,6 +135,6 @@ def test_the_server_comes_back_from_a_crash_a_hang_and_an_upgrade(system):
     assert "Watchdog timeout" not in system.run("journalctl --unit manx-agent")
     assert "limit is 128 MB" in system.guest.attempt("manx action invoke hoard --result")[1]
 
-    system.run("dpkg --purge manx")
+    system.run("dpkg --purge manx manx-dkms")
     assert system.guest.attempt("pidof manx")[0] != 0
     assert system.run("find /sys/fs/cgroup /run /var/lib -maxdepth 2 -name 'manx*'") == ""
