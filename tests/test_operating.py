@@ -57,8 +57,9 @@ def test_a_reload_applies_limits_and_names_what_needs_a_restart(start_node):
     assert [node.invoke("echo").status for _ in "ab"] == [200, 429]
     reload("limits = 5", "keeping the old configuration")
     assert node.invoke("echo").status == 429
+    # The embedded agent logs the same words, and may be first.
     reload("", "reloaded the configuration\n")
-    assert node.invoke("echo").status == 200
+    eventually(lambda: node.invoke("echo").status == 200)
 
 
 def test_a_json_log_has_one_object_a_line_and_no_secret(start_node):
