@@ -1,6 +1,7 @@
 """The sandbox on cgroup v2 and on Debian's kernels, with and without root."""
 
 import json
+import re
 
 import pytest
 from host import TREE
@@ -82,7 +83,6 @@ def test_the_whole_sandbox_works_and_leaves_the_cgroup_as_it_was(host, user, ser
     assert [json.loads(evaluate("try", mark)) for _ in "ab"] == [[[False, 1]]] * 2
     hoard = "[os.write(fd, bytes(2**20)) for fd in [os.memfd_create('m')] for _ in range(1000)]"
     assert "limit is 128 MB" in evaluate("try", hoard)
-    assert "Memory cgroup out of memory" in host.run("dmesg -c")
     deploy("threads", THREADS)
     assert 40 < json.loads(evaluate("threads", ""))[0] < 100
 
@@ -90,3 +90,8 @@ def test_the_whole_sandbox_works_and_leaves_the_cgroup_as_it_was(host, user, ser
     assert (
         host.run(f"find {SERVICE} -mindepth 1 -type d; cat {SERVICE}/cgroup.subtree_control") == ""
     )
+    # The kernel reports the kill, and again if the cell's limit falls before its memory is freed.
+    # Before 6.6 it also remarks that an unprivileged overlay on tmpfs has no attributes.
+    log = host.run("dmesg -c")
+    assert "Memory cgroup out of memory" in log
+    assert not re.search("WARNING:|BUG:|Oops", log), log
