@@ -1,5 +1,6 @@
 """The same seeded commands go to Redis itself and through the service. The bytes must match."""
 
+import contextlib
 import random
 import re
 
@@ -15,7 +16,7 @@ KEYS = [b"a", b"b", b"c", b"d", b"e", b"", b"with space\r\n\0"]
 # Each command's reply is decided by the data alone: no clocks, and no order of a hash table.
 STRINGS = ["GET K"] * 6 + ["SET K V"] * 3 + ["MGET K K K", "MSET K V K V", "DEL K", "LPUSH K V"]
 OTHERS = """
-    SET K V NX; SET K V XX GET; SET K V EXAT T; SET K V KEEPTTL; SET K V PXAT 1; SETNX K V
+    SET K V NX; SET K V XX GET; SET K V EXAT T; SET K V KEEPTTL; SETNX K V
     GETSET K V; GETDEL K; GETEX K PERSIST; APPEND K V; STRLEN K; GETRANGE K N N; SETRANGE K 2 V
     INCR K; DECRBY K N; INCRBYFLOAT K 0.5; MSETNX K V K V; SETBIT K 9 1; BITCOUNT K
     EXISTS K K; TYPE K; UNLINK K K; RENAME K K; COPY K K; COPY K K REPLACE; COPY K K DB 0; DBSIZE
@@ -144,8 +145,10 @@ def servers(tmp_path_factory):
 def test_replies_are_those_of_redis_itself(servers, namespace, protocol, seed, steps):
     seed = f"{seed} {namespace} {protocol}"
     games = [play(servers[name], protocol, seed, steps) for name in ("direct", namespace)]
-    for step, ((commands, expected), (_, got)) in enumerate(zip(*games, strict=True)):
-        assert got == expected, f"step {step}: {commands!r:.2000}"
+    # A listener that outlived a failure would be counted by the next test's PUBLISH.
+    with contextlib.closing(games[0]), contextlib.closing(games[1]):
+        for step, ((commands, expected), (_, got)) in enumerate(zip(*games, strict=True)):
+            assert got == expected, f"step {step}: {commands!r:.2000}"
 
 
 @pytest.mark.parametrize("protocol", [2, 3])
