@@ -34,12 +34,8 @@ pub struct Options {
     kind: Option<String>,
     #[command(flatten)]
     annotations: Annotations,
-    /// A TOML file of settings, which flags override
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The interpreter that runs functions [default: python3]
-    #[arg(long, value_name = "PATH")]
-    python: Option<PathBuf>,
+    #[command(flatten)]
+    settings: super::serve::Settings,
     /// Give the function the storage service, in front of this Redis
     #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
     redis: Option<String>,
@@ -87,12 +83,10 @@ fn fit_to_container(config: &mut Config) {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    let mut config = options.settings.read(options.redis.as_deref())?;
     if options.listen.is_some() || !config.sets("server.listen") {
         config.server.listen = address(options.listen.as_deref())?;
     }
-    config.functions.python = options.python.unwrap_or(config.functions.python);
-    config.storage.redis = super::redis_url(options.redis.as_deref())?.or(config.storage.redis);
     fit_to_container(&mut config);
     let annotations = options.annotations.pairs()?.into();
     let role = match options.function {

@@ -23,12 +23,8 @@ pub struct Options {
     /// Where to keep actions, records and the key [default: ~/.local/share/manx]
     #[arg(long, env = "MANX_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// A TOML file of settings, which flags override
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The interpreter that runs functions [default: python3]
-    #[arg(long, value_name = "PATH")]
-    python: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
     /// The Redis that keeps functions' data, as redis://… or unix://… [default: a private one]
     #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
     redis: Option<String>,
@@ -57,18 +53,36 @@ pub(super) fn resolve(address: &str) -> Result<SocketAddr, String> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| problem(&"no such host"))
 }
 
+// The flags that `manx proxy` has too.
+#[derive(Debug, clap::Args)]
+pub(super) struct Settings {
+    /// A TOML file of settings, which flags override
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The interpreter that runs functions [default: python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+}
+
+impl Settings {
+    pub(super) fn read(&self, redis: Option<&str>) -> anyhow::Result<Config> {
+        let mut config = self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+        config.functions.python = self.python.clone().unwrap_or(config.functions.python);
+        config.storage.redis = super::redis_url(redis)?.or(config.storage.redis);
+        Ok(config)
+    }
+}
+
 impl Options {
     /// The file's settings, with the flags applied.
     fn configuration(&self) -> anyhow::Result<Config> {
-        let mut config = self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+        let mut config = self.settings.read(self.redis.as_deref())?;
         let server = &mut config.server;
         server.listen = self.listen.unwrap_or(server.listen);
         server.data_dir = self.data_dir.as_ref().unwrap_or(&server.data_dir).clone();
         server.node_name = self.node_name.as_ref().unwrap_or(&server.node_name).clone();
         server.tls_certificate = self.tls_cert.clone().or(server.tls_certificate.take());
         server.tls_key = self.tls_key.clone().or(server.tls_key.take());
-        config.functions.python = self.python.clone().unwrap_or(config.functions.python);
-        config.storage.redis = super::redis_url(self.redis.as_deref())?.or(config.storage.redis);
         config.sandbox.allow_unsandboxed |= self.allow_unsandboxed;
         config.sandbox.check().map_err(anyhow::Error::msg)?;
         Ok(config)
@@ -80,7 +94,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     options.log.start(config.log);
 
     let data_dir = DataDir::open(&config.server.data_dir)?;
-    let (file, sysroot) = (options.config.clone(), options.sysroot.clone());
+    let (file, sysroot) = (options.settings.config.clone(), options.sysroot.clone());
     let (agent, sockets) = find_agent(&config, file, sysroot.clone(), &data_dir)?;
     let reread = &|| {
         let config = options.configuration().map_err(|error| error.to_string())?;
