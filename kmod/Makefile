@@ -1,7 +1,7 @@
 # Builds the modules for the running kernel, or for the one whose headers are in KDIR.
 KDIR ?= /lib/modules/$(shell uname -r)/build
 OUT  ?= $(abspath ../build/kmod/host)
-SOURCES := Kbuild $(wildcard *.h uapi/*.h lend/*.[ch])
+SOURCES := Kbuild $(wildcard *.h uapi/*.h lend/*.[ch] tile/*.[ch])
 
 # Type information for BPF would need pahole, and nothing here uses it.
 KBUILD_FLAGS := CONFIG_DEBUG_INFO_BTF_MODULES=

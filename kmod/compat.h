@@ -22,9 +22,13 @@
 
 #if LINUX_VERSION_CODE < KERNEL_VERSION(6, 16, 0)
 #define manx_write_msr wrmsrl
+#define manx_try_read_msr rdmsrl_safe
+#define manx_try_write_msr wrmsrl_safe
 #define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task
 #else
 #define manx_write_msr wrmsrq
+#define manx_try_read_msr rdmsrq_safe
+#define manx_try_write_msr wrmsrq_safe
 #define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task, bool group_dead
 #endif
 
@@ -45,6 +49,16 @@ static inline void manx_vma_change(struct vm_area_struct *vma, vm_flags_t set, v
 	vma->vm_flags = (vma->vm_flags | set) & ~clear;
 #else
 	vm_flags_mod(vma, set, clear);
+#endif
+}
+
+/* Whether it is in a resctrl group, whose class then applies in place of its CPU's. */
+static inline bool manx_task_has_own_class(const struct task_struct *task)
+{
+#ifdef CONFIG_X86_CPU_RESCTRL
+	return READ_ONCE(task->closid);
+#else
+	return false;
 #endif
 }
 

@@ -8,16 +8,12 @@
 #include <linux/uaccess.h>
 
 #include "lend.h"
+#include "requests.h"
 
 #define KNOWN_FLAGS (MANX_LEND_EXCLUSIVE_SIBLINGS | MANX_LEND_FLUSH_L1D | MANX_LEND_BRANCH_BARRIER)
 
 static DEFINE_MUTEX(control);
 static bool has_controller;
-
-static bool is_controller(const struct file *file)
-{
-	return file->f_mode & FMODE_WRITE;
-}
 
 static int device_open(struct inode *inode, struct file *file)
 {
@@ -25,7 +21,7 @@ static int device_open(struct inode *inode, struct file *file)
 
 	if (!capable(CAP_SYS_ADMIN))
 		return -EPERM;
-	if (!is_controller(file))
+	if (!manx_is_controller(file))
 		return 0;
 	mutex_lock(&control);
 	if (!has_controller)
@@ -40,7 +36,7 @@ static int device_open(struct inode *inode, struct file *file)
 
 static int device_release(struct inode *inode, struct file *file)
 {
-	if (!is_controller(file))
+	if (!manx_is_controller(file))
 		return 0;
 	mutex_lock(&control);
 	lend_cores_configure(NULL);
@@ -147,9 +143,9 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 	case MANX_LEND_GET_INFO:
 		return get_info(argument);
 	case MANX_LEND_SET_POLICIES:
-		return is_controller(file) ? set_policies(argument) : -EBADF;
+		return manx_is_controller(file) ? set_policies(argument) : -EBADF;
 	case MANX_LEND_SET_HARVEST:
-		return is_controller(file) ? set_harvest(argument) : -EBADF;
+		return manx_is_controller(file) ? set_harvest(argument) : -EBADF;
 	default:
 		return -ENOTTY;
 	}
@@ -157,11 +153,7 @@ static long device_ioctl(struct file *file, unsigned int command, unsigned long 
 
 static int device_mmap(struct file *file, struct vm_area_struct *vma)
 {
-	if (vma->vm_flags & (VM_WRITE | VM_EXEC))
-		return -EPERM;
-	/* A child's copy of the mapping would keep a dead controller's session alive. */
-	manx_vma_change(vma, VM_DONTCOPY, VM_MAYWRITE | VM_MAYEXEC);
-	return lend_stats_map(vma);
+	return manx_vma_make_read_only(vma) ?: lend_stats_map(vma);
 }
 
 static const struct file_operations operations = {

@@ -27,7 +27,7 @@ struct manx_lend_stats *lend_stats_of(unsigned int cpu)
 
 int lend_stats_map(struct vm_area_struct *vma)
 {
-	return vma->vm_pgoff ? -EINVAL : remap_vmalloc_range(vma, entries, 0);
+	return remap_vmalloc_range(vma, entries, 0);
 }
 
 /* Charges the time since the last call to the published occupant, and publishes the present one. */

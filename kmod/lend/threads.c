@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The set of Harvest threads. It is keyed by task and holds each, so a reused id means nothing. */
 #include <linux/hashtable.h>
-#include <linux/pid.h>
 #include <linux/sched/task.h>
 #include <linux/slab.h>
 #include <linux/wait.h>
 
 #include "lend.h"
+#include "requests.h"
 
 static DEFINE_HASHTABLE(table, 12);
 static DEFINE_RAW_SPINLOCK(table_lock);
@@ -114,21 +114,6 @@ void lend_thread_exiting(struct task_struct *task)
 	rcu_read_unlock();
 }
 
-static struct task_struct *get_listed(const struct manx_lend_thread *listed)
-{
-	struct task_struct *task;
-
-	rcu_read_lock();
-	task = get_pid_task(find_vpid(listed->tid), PIDTYPE_PID);
-	rcu_read_unlock();
-	if (task && ((task->flags & PF_KTHREAD) ||
-		     task->start_boottime / (NSEC_PER_SEC / USER_HZ) != listed->start_ticks)) {
-		put_task_struct(task);
-		return NULL;
-	}
-	return task;
-}
-
 static bool refresh(const struct task_struct *task)
 {
 	struct lend_thread *thread;
@@ -184,7 +169,7 @@ int lend_threads_replace(const struct manx_lend_thread *listed, u32 count, u64 l
 	int found = 0;
 
 	for (u32 i = 0; i < count; i++) {
-		struct task_struct *task = get_listed(&listed[i]);
+		struct task_struct *task = manx_get_thread(listed[i].tid, listed[i].start_ticks);
 
 		cond_resched();
 		if (!task)

@@ -15,10 +15,10 @@
 #include <unistd.h>
 
 #include "../uapi/manx_lend.h"
+#include "rig.h"
 #include "vm.h"
 
 #define PATIENCE_NS 20000000000ULL
-#define MAX_LISTED 32
 
 static struct vm vms[MAX_VMS];
 static unsigned int vm_count;
@@ -29,7 +29,7 @@ static char *word(void)
 	return strtok(NULL, " \n");
 }
 
-static long long number(void)
+long long number(void)
 {
 	const char *text = word();
 
@@ -51,7 +51,7 @@ static unsigned long long now_ns(void)
 	return now.tv_sec * 1000000000ULL + now.tv_nsec;
 }
 
-static void reply(int result)
+void reply(int result)
 {
 	printf("%d", result < 0 ? -errno : result);
 }
@@ -232,35 +232,46 @@ static void quit(void)
 		if (waitpid(vms[i].pid, NULL, WNOHANG) == 0 && kill(vms[i].pid, SIGKILL) == 0)
 			waitpid(vms[i].pid, NULL, 0);
 	close(device);
+	tile_quit();
 	puts("0");
 	exit(0);
 }
 
-static const struct {
-	const char *name;
-	void (*run)(void);
-} commands[] = {
-	{"start", start},	  {"show", show},	   {"busy", busy},
-	{"cycles", cycles},	  {"signal", send_signal}, {"reap", reap},
-	{"open", open_device},	  {"close", close_device}, {"policies", set_policies},
-	{"harvest", set_harvest}, {"stats", stats},	   {"quit", quit},
+static const struct command commands[] = {
+	{"start", start},
+	{"show", show},
+	{"busy", busy},
+	{"cycles", cycles},
+	{"signal", send_signal},
+	{"reap", reap},
+	{"open", open_device},
+	{"close", close_device},
+	{"policies", set_policies},
+	{"harvest", set_harvest},
+	{"stats", stats},
+	{"quit", quit},
 	{"cookie", cookie},
+	{NULL, NULL},
 };
+
+static const struct command *find(const struct command *command, const char *name)
+{
+	while (command->name && strcmp(command->name, name))
+		command++;
+	return command->name ? command : NULL;
+}
 
 int main(void)
 {
-	const size_t count = sizeof(commands) / sizeof(*commands);
 	char line[4096];
 
 	while (fgets(line, sizeof(line), stdin)) {
 		const char *name = strtok(line, " \n");
-		size_t i = 0;
+		const struct command *command = find(commands, name) ?: find(tile_commands, name);
 
-		while (i < count && strcmp(name, commands[i].name))
-			i++;
-		if (i == count)
+		if (!command)
 			errx(1, "unknown command %s", name);
-		commands[i].run();
+		command->run();
 		puts("");
 		fflush(stdout);
 	}

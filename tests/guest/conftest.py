@@ -32,9 +32,9 @@ def booted(request, tmp_path_factory):
 
 @pytest.fixture
 def guest(booted):
-    """Afterwards the module must unload, and the kernel must have had nothing to warn of."""
+    """Afterwards the modules must unload, and the kernel must have had nothing to warn of."""
     yield booted
-    booted.run("[ ! -e /dev/manx_lend ] || rmmod manx_lend")
+    booted.run("for name in manx_lend manx_tile; do [ ! -e /dev/$name ] || rmmod $name; done")
     log = booted.run("dmesg -r -c")
     warnings = re.findall(r"^<[0-4]>.*", log, re.M)
     assert not [line for line in warnings if not EXPECTED.search(line)], log

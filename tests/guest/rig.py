@@ -1,4 +1,4 @@
-"""Drives kmod/tests/rig.c. The guest's CPUs 0 and 1 share a core, as do 2 and 3."""
+"""Drives kmod/tests/rig*.c. The guest's CPUs 0 and 1 share a core, as do 2 and 3."""
 
 import json
 import time

@@ -1,6 +1,8 @@
-"""The module's source and symbols, against each kernel."""
+"""The modules' source and symbols, against each kernel."""
 
 import re
+
+import pytest
 
 from manx_tools.guest.kernels import run
 from manx_tools.node import ROOT
@@ -11,11 +13,12 @@ DEBIAN_ONLY = {"task_work_add"}
 def test_sparse_finds_nothing(booted, tmp_path):
     settings = (f"KDIR={booted.kernel.headers}", f"OUT={tmp_path}", "SPARSE=1")
     output = run("make", "-C", ROOT / "kmod", *settings)
-    assert output.count("CHECK ") >= len(list(ROOT.glob("kmod/lend/*.c")))
+    assert output.count("CHECK ") >= len([*ROOT.glob("kmod/lend/*.c"), *ROOT.glob("kmod/tile/*.c")])
 
 
-def test_no_symbol_is_one_that_only_debian_exports(booted):
-    listing = run("nm", "--undefined-only", booted.kernel.build_modules() / "manx_lend.ko")
+@pytest.mark.parametrize("module", ["manx_lend.ko", "manx_tile.ko"])
+def test_no_symbol_is_one_that_only_debian_exports(booted, module):
+    listing = run("nm", "--undefined-only", booted.kernel.build_modules() / module)
     symbols = set(re.findall(r"U (\S+)", listing))
-    assert "wake_up_process" in symbols
+    assert "misc_register" in symbols
     assert not symbols & DEBIAN_ONLY

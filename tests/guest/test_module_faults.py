@@ -160,7 +160,7 @@ def test_a_seeded_fuzz_gets_the_right_errors_and_harms_nothing(rig, seed, count)
     spinners = [rig.spinner(CORE, is_idle_class=True), rig.spinner(HOME, CORE, SIBLING)]
     primary = rig.server(CORE, rival=spinners[0])
     victims = " ".join(map(str, [*(vm.tid for vm in spinners), rig.background(FORKING)]))
-    answers = json.loads(rig.guest.run(f"insmod /manx_lend.ko; fuzz {seed} {count} {victims}"))
+    answers = json.loads(rig.guest.run(f"insmod /manx_lend.ko; fuzz lend {seed} {count} {victims}"))
     assert min(answers.values()) > count / 10
 
     assert rig.ask("open") == 0

@@ -9,7 +9,10 @@ from pathlib import Path
 from ..node import MANX, ROOT
 from .kernels import Kernel, run
 
-TEST_PROGRAMS = {"rig": ("rig.c", "vm.c"), "fuzz": ("fuzz.c",)}
+TEST_PROGRAMS = {
+    "rig": ("rig.c", "rig_tile.c", "vm.c"),
+    "fuzz": ("fuzz.c", "fuzz_lend.c", "fuzz_tile.c"),
+}
 C_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread")
 
 
