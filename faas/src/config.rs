@@ -41,6 +41,7 @@ pub struct Config {
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,
     pub guard: runtime::Guard,
+    pub cache: runtime::Cache,
     pub primary: Vec<runtime::Primary>,
     pub harvest: Vec<runtime::Harvest>,
     /// Where this was read from. It may hold passwords.
@@ -124,6 +125,7 @@ pub struct Dispatch {
     pub cores: Option<NonZeroUsize>,
     pub reserve_cores: Option<usize>,
     pub pin_handlers: bool,
+    pub warm_cores: bool,
     pub spin_us: u16,
 }
 
@@ -261,7 +263,13 @@ impl Sandbox {
 
 impl Default for Dispatch {
     fn default() -> Self {
-        Self { cores: None, reserve_cores: None, pin_handlers: false, spin_us: 100 }
+        Self {
+            cores: None,
+            reserve_cores: None,
+            pin_handlers: false,
+            warm_cores: true,
+            spin_us: 100,
+        }
     }
 }
 
@@ -295,8 +303,8 @@ impl Default for Records {
 
 impl Config {
     pub fn of_agent(&self) -> AgentConfig {
-        let Self { agent, lending, guard, primary, harvest, .. } = self.clone();
-        AgentConfig { agent, lending, guard, primary, harvest }
+        let Self { agent, lending, guard, cache, primary, harvest, .. } = self.clone();
+        AgentConfig { agent, lending, guard, cache, primary, harvest }
     }
 
     /// Each value in the file, by a name like `server.listen`.

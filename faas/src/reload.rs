@@ -6,14 +6,15 @@ use crate::config::Config;
 use crate::http::tls::Tls;
 use crate::invoke::Invoker;
 
-/// Sections and keys that take effect without a restart. The last five are the embedded agent's.
-const RELOADABLE: [&str; 8] = [
+/// Sections and keys that take effect without a restart. The last six are the embedded agent's.
+const RELOADABLE: [&str; 9] = [
     "limits",
     "server.tls_certificate",
     "server.tls_key",
     "agent",
     "lending",
     "guard",
+    "cache",
     "primary",
     "harvest",
 ];

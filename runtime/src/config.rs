@@ -15,6 +15,7 @@ pub struct AgentConfig {
     pub agent: Agent,
     pub lending: Lending,
     pub guard: Guard,
+    pub cache: Cache,
     pub primary: Vec<Primary>,
     pub harvest: Vec<Harvest>,
 }
@@ -46,6 +47,25 @@ pub struct Guard {
     pub max_delay_us: NonZeroU32,
     pub relax_seconds: NonZeroU32,
 }
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    pub regions: bool,
+    pub harvest_l2_percent: Percent,
+    pub harvest_l3_percent: Percent,
+    pub harvest_bandwidth_percent: Percent,
+    pub harvest_bandwidth_mbps: Option<NonZeroU32>,
+    pub tiles: bool,
+    pub slowdown_percent: Percent,
+    pub module: Option<bool>,
+    pub switch_l2: bool,
+    pub max_classes: Option<NonZeroUsize>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct Percent(pub u32);
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(try_from = "u32")]
@@ -137,6 +157,37 @@ impl Default for Guard {
             max_delay_us: const { NonZeroU32::new(100).unwrap() },
             relax_seconds: const { NonZeroU32::new(2).unwrap() },
         }
+    }
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self {
+            regions: false,
+            harvest_l2_percent: Percent(50),
+            harvest_l3_percent: Percent(25),
+            harvest_bandwidth_percent: Percent(50),
+            harvest_bandwidth_mbps: None,
+            tiles: false,
+            slowdown_percent: Percent(10),
+            module: None,
+            switch_l2: false,
+            max_classes: None,
+        }
+    }
+}
+
+impl Cache {
+    pub fn is_on(&self) -> bool {
+        self.regions || self.tiles || self.module == Some(true)
+    }
+}
+
+impl TryFrom<u32> for Percent {
+    type Error = &'static str;
+
+    fn try_from(percent: u32) -> Result<Self, &'static str> {
+        (1..=100).contains(&percent).then_some(Self(percent)).ok_or("a percentage is from 1 to 100")
     }
 }
 
@@ -233,6 +284,9 @@ impl AgentConfig {
 
     /// Finds what no single key shows: conflicts between tables, and with this machine.
     pub(crate) fn check(&self, online: CoreSet) -> Result<(), String> {
+        if self.cache.switch_l2 && (!self.cache.tiles || self.cache.module == Some(false)) {
+            return Err("`cache.switch_l2` needs `cache.tiles` and `cache.module`".into());
+        }
         let rules: Vec<_> = self.rules().map(|(rule, _)| rule).collect();
         for (position, rule) in rules.iter().enumerate() {
             let is_twin =

@@ -1,11 +1,14 @@
 //! The one source of cores. Whatever runs work asks an allocator, and asks again as it goes.
 
+use std::sync::Weak;
 use std::{fmt, io};
 
 use nix::unistd::Pid;
 
 use crate::CoreSet;
+use crate::cache::protocol::{FunctionReport, Tiling};
 use crate::hardware::thread;
+use crate::hardware::tile_device::TileDevice;
 
 const SHORTEST_SLICE_NS: u64 = 100_000;
 
@@ -40,12 +43,25 @@ impl CoreRequest {
     }
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct Tiles {
+    pub tiling: Tiling,
+    /// It is weak so that the module can be unloaded once the agent has let it go.
+    pub module: Weak<TileDevice>,
+}
+
 pub trait CoreAllocator: Send + Sync {
     /// The cores that the tenant may use from now on: at least one, in ascending order.
     ///
     /// A grant replaces the previous one, so a tenant repeats its request to learn of changes.
     /// It must answer at once, because dispatchers call it between invocations.
     fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError>;
+
+    /// Takes the tenant's functions, if anyone wants them, and returns their tiles as last heard.
+    /// This too must answer at once.
+    fn tile(&self, _functions: &dyn Fn() -> Vec<FunctionReport>) -> Tiles {
+        Tiles::default()
+    }
 }
 
 /// Grants the cores in this process's affinity mask, and so follows `taskset` and cpusets.

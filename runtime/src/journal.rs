@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::CoreSet;
+use crate::cache::claim::{self, Claim};
 use crate::hardware::read_value;
 use crate::hardware::thread::Tid;
 use crate::hardware::topology::Topology;
@@ -17,6 +19,8 @@ use crate::harvest::record::Record;
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/manx";
 const FILE: &str = "agent-journal.json";
+const CLAIMS_FILE: &str = "cache-journal.json";
+/// Of both files.
 const VERSION: u32 = 1;
 /// Threads fork while they are being put back, so undoing is repeated until it finds nothing.
 const UNDO_PASSES: usize = 5;
@@ -40,15 +44,21 @@ struct Header {
 }
 
 #[derive(Serialize)]
-struct Written<'a> {
+struct Written<T> {
     #[serde(flatten)]
     header: Header,
-    workloads: Vec<&'a Record>,
+    #[serde(flatten)]
+    body: T,
 }
 
-#[derive(Deserialize)]
-struct Body {
-    workloads: Vec<Record>,
+#[derive(Default, Deserialize, Serialize)]
+struct Workloads<T> {
+    workloads: T,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+struct Claims<T> {
+    groups: T,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -65,7 +75,7 @@ impl Restored {
 
 #[derive(Debug)]
 pub struct Journal {
-    path: PathBuf,
+    folder: PathBuf,
     _lock: Flock<File>,
 }
 
@@ -114,67 +124,80 @@ impl Journal {
                     errno => failed(errno.into()),
                 },
             )?;
-        Ok(Self { path: folder.join(FILE), _lock: lock })
+        Ok(Self { folder: folder.to_owned(), _lock: lock })
     }
 
     pub fn exists_in(folder: &Path) -> io::Result<bool> {
-        folder.join(FILE).try_exists()
-    }
-
-    fn failed(&self, cause: io::Error) -> JournalError {
-        JournalError::Io { path: self.path.clone(), cause }
+        Ok(folder.join(FILE).try_exists()? || folder.join(CLAIMS_FILE).try_exists()?)
     }
 
     /// Every setting in a journal ends with the machine's uptime, so an earlier boot's is void.
-    fn read(&self) -> Result<Vec<Record>, JournalError> {
-        let bytes = match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            read => read.map_err(|cause| self.failed(cause))?,
+    fn read<T: Default + DeserializeOwned>(&self, file: &str) -> Result<T, JournalError> {
+        let path = self.folder.join(file);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
+            read => read.map_err(|cause| JournalError::Io { path: path.clone(), cause })?,
         };
-        let damaged = |cause| JournalError::Damaged { path: self.path.clone(), cause };
+        let damaged = |cause| JournalError::Damaged { path: path.clone(), cause };
         let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
         if header.boot_id != boot_id() {
-            return Ok(Vec::new());
+            return Ok(T::default());
         }
         if header.version > VERSION {
-            return Err(JournalError::Newer { path: self.path.clone(), version: header.version });
+            return Err(JournalError::Newer { path, version: header.version });
         }
-        Ok(serde_json::from_slice::<Body>(&bytes).map_err(damaged)?.workloads)
+        serde_json::from_slice(&bytes).map_err(damaged)
     }
 
-    /// Replaces the journal in one step, or removes it if there is nothing to undo.
+    /// Replaces a file in one step, or removes it if there is nothing to undo.
+    fn write(&self, file: &str, body: Option<impl Serialize>) -> Result<(), JournalError> {
+        let (path, header) =
+            (self.folder.join(file), Header { version: VERSION, boot_id: boot_id() });
+        let done = match body {
+            Some(body) => replace_file(&path, &Written { header, body }),
+            None if path.exists() => fs::remove_file(&path),
+            None => Ok(()),
+        };
+        done.map_err(|cause| JournalError::Io { path, cause })
+    }
+
     pub(crate) fn save<'a>(
         &self,
         records: impl IntoIterator<Item = &'a Record>,
     ) -> Result<(), JournalError> {
         let workloads: Vec<_> =
             records.into_iter().filter(|record| record.has_changed_anything()).collect();
-        let write = || {
-            if workloads.is_empty() {
-                return if self.path.exists() { fs::remove_file(&self.path) } else { Ok(()) };
-            }
-            let header = Header { version: VERSION, boot_id: boot_id() };
-            let draft = self.path.with_extension("new");
-            let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec(&Written { header, workloads })?)?;
-            // Without this a power cut could leave an empty file, which would stop the next start.
-            file.sync_data()?;
-            fs::rename(draft, &self.path)
-        };
-        write().map_err(|cause| self.failed(cause))
+        self.write(FILE, (!workloads.is_empty()).then_some(Workloads { workloads }))
+    }
+
+    pub(crate) fn save_claims(&self, groups: &[Claim]) -> Result<(), JournalError> {
+        self.write(CLAIMS_FILE, (!groups.is_empty()).then_some(Claims { groups }))
     }
 
     /// Undoes what an agent left behind. Whatever the kernel refuses stays in the journal.
     pub fn restore(&self) -> Result<Restored, JournalError> {
-        self.restore_keeping().map(|(restored, _)| restored)
+        self.restore_keeping().map(|(restored, ..)| restored)
     }
 
-    pub(crate) fn restore_keeping(&self) -> Result<(Restored, Vec<Record>), JournalError> {
+    pub(crate) fn restore_keeping(
+        &self,
+    ) -> Result<(Restored, Vec<Record>, Vec<Claim>), JournalError> {
         let mut restored = Restored::default();
-        let left = undo_all(self.read()?, &mut restored);
-        self.save(&left)?;
-        Ok((restored, left))
+        let records = undo_all(self.read::<Workloads<_>>(FILE)?.workloads, &mut restored);
+        self.save(&records)?;
+        let claims = claim::release_all(self.read::<Claims<_>>(CLAIMS_FILE)?.groups, &mut restored);
+        self.save_claims(&claims)?;
+        Ok((restored, records, claims))
     }
+}
+
+pub(crate) fn replace_file(path: &Path, contents: &impl Serialize) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft)?;
+    file.write_all(&serde_json::to_vec(contents)?)?;
+    // Without this a power cut could leave an empty file, which would stop the next start.
+    file.sync_data()?;
+    fs::rename(draft, path)
 }
 
 /// Returns the records that could not be undone in full.

@@ -2,6 +2,7 @@
 
 pub mod agent;
 mod allocation;
+pub mod cache;
 pub mod config;
 mod core_set;
 pub mod cores;
@@ -10,6 +11,7 @@ mod hardware;
 pub mod harvest;
 pub mod journal;
 pub mod supervisor;
+pub mod tiles;
 
 pub use core_set::CoreSet;
-pub use hardware::{cgroup, limit_group};
+pub use hardware::{caches, cgroup, limit_group, tile_device};

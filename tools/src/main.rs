@@ -11,8 +11,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, backup, batch, config, doctor, key, manual, model, namespace,
-    package, proxy, rule, serve, status, top, trigger,
+    action, activation, agent, backup, batch, config, doctor, key, manual, measure, model,
+    namespace, package, proxy, rule, serve, status, tiles, top, trigger,
 };
 
 #[global_allocator]
@@ -48,6 +48,10 @@ enum Command {
     Restore(agent::RestoreOptions),
     /// Run a command on the cycles that nothing else wants
     Batch(batch::Options),
+    /// Show functions' cache tiles and resctrl's classes
+    Tiles(tiles::Options),
+    /// Measure a command's IPC, misses, cache occupancy and bandwidth
+    Measure(measure::Options),
     /// Create, invoke and inspect actions
     Action(Remote<action::Command>),
     /// Group actions, share them, and bind parameters to them
@@ -88,6 +92,11 @@ struct Remote<C: Subcommand> {
 fn main() -> ExitCode {
     let ended = match Cli::parse().command {
         Command::Batch(options) => return batch::run(options),
+        Command::Measure(options) => match measure::run(&options) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
+        Command::Tiles(options) => tiles::run(&options),
         Command::Serve(options) => serve::run(options),
         Command::Proxy(options) => proxy::run(options),
         Command::Agent(options) => agent::run(options),

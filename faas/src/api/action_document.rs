@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use manx_runtime::tiles::Tile;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ use super::entities::{check_parameters, next_version};
 use crate::entity::action::{
     Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
     MAX_PAYLOAD_BYTES, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
-    SHARING_ANNOTATION, Sharing,
+    SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
 };
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
@@ -106,7 +107,19 @@ pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
     check_parameters(&action.parameters)?;
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
     check_choice::<Sharing>(action, SHARING_ANNOTATION, r#""auto", "always" or "never""#)?;
-    check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)
+    check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)?;
+    check_tile(action)
+}
+
+fn check_tile(action: &Action) -> Result<(), ApiError> {
+    let Some(raw) = action.annotations.raw(TILE_ANNOTATION) else { return Ok(()) };
+    let is_tile = raw.get().starts_with('{')
+        && action.annotations.get(TILE_ANNOTATION).is_some_and(Tile::is_valid);
+    is_tile.then_some(()).ok_or_else(|| {
+        ApiError::bad_request(format!(
+            r#"The annotation {TILE_ANNOTATION} must be like {{"l2": 4, "l3": 2}}, with up to 32 ways each, and optionally "l2-code" and "l3-code", which must be fewer."#
+        ))
+    })
 }
 
 fn check_choice<T: DeserializeOwned>(

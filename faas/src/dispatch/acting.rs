@@ -58,7 +58,7 @@ impl Engine {
     fn act(&mut self, decisions: &[Decision]) -> bool {
         let now = self.now;
         let is_pinning = self.config.dispatch.pin_handlers;
-        let is_steering = !is_pinning && self.should_watch();
+        let is_contended = self.should_watch();
         // In a throng of brief calls, each wake would preempt the server halfway through its turn.
         // The gap between the two thresholds keeps handlers from changing class at every call.
         let is_crowded = self.busy.len() > self.cores.len() && !self.policy.has_long_work();
@@ -70,6 +70,8 @@ impl Engine {
                     if is_firm {
                         self.urgency.raise(now);
                     }
+                    let is_steering = is_contended || self.policy.needs_steering(handler);
+                    let is_queued = self.policy.is_queued(handler);
                     let member = self.member(handler);
                     if is_pinning {
                         member.handler.pin(core);
@@ -77,7 +79,8 @@ impl Engine {
                         member.handler.steer(core);
                     }
                     member.set_patient(
-                        !is_firm && (is_thronged || (member.is_patient && is_crowded)),
+                        is_queued
+                            || (!is_firm && (is_thronged || (member.is_patient && is_crowded))),
                     );
                     member.changed_at = now;
                     member.handler.release(now);
@@ -98,7 +101,7 @@ impl Engine {
                 _ => {}
             }
         }
-        for &decision in decisions.iter().filter(|_| is_steering) {
+        for &decision in decisions.iter().filter(|_| !is_pinning) {
             if let Decision::Run { handler, is_firm: true, .. } = decision {
                 let member = self.members.get_mut(&handler).expect(LIVE);
                 if member.handler.is_pinned() {

@@ -1,9 +1,11 @@
 //! The task that owns every handler. Each turn it takes in events, and then settles a plan.
 
 use std::cmp::Reverse;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use manx_runtime::caches::Caches;
 use manx_runtime::cores::CoreId;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
@@ -17,6 +19,7 @@ use super::patrol::{self, Patrol};
 use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
 use super::pools::Pools;
 use super::reply::CANCELLED;
+use super::tiling::{self, Module};
 use super::urgency::Urgency;
 use super::{Call, Lineage, Services, Snapshot, ring};
 use crate::clock;
@@ -85,6 +88,7 @@ pub(super) struct Engine {
     pub(super) now: Duration,
     pub(super) urgency: Urgency,
     pub(super) patrol: Patrol,
+    pub(super) module: Module,
     pub(super) housekeeping: Housekeeping,
     /// Whether handlers report blocking and waking as they happen. While every call can have a
     /// core those change nothing, and so they cost a call no system call.
@@ -107,8 +111,13 @@ impl Engine {
             reserve_cores: config.dispatch.reserve_cores,
             handler_depth: ring::SLOTS,
         };
+        let mut policy = Policy::new(settings, &services.launcher.cores());
+        if config.dispatch.warm_cores {
+            tiling::follow_warmth(&mut policy, &Caches::read(Path::new("/")));
+        }
         Self {
-            policy: Policy::new(settings, &services.launcher.cores()),
+            policy,
+            module: Module::default(),
             housekeeping: Housekeeping::new(config),
             cores: services.launcher.cores(),
             config: config.clone(),
@@ -188,6 +197,7 @@ impl Engine {
         if self.now >= self.housekeeping.last + housekeeping::INTERVAL {
             self.keep_house();
         }
+        self.read_module();
         self.settle();
     }
 

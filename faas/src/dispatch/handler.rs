@@ -220,6 +220,11 @@ impl Handler {
         core
     }
 
+    /// Where the oldest finished call last ran.
+    pub(super) fn take_finished_core(&self) -> Option<CoreId> {
+        (self.ring.finished() > 0).then(|| self.ring.take_core())?
+    }
+
     /// Confines the handler for its wake, unless that would leave it on `core` anyway.
     pub(super) fn steer(&mut self, core: CoreId) {
         if self.waiting_on.take() != Some(core) {
@@ -229,8 +234,12 @@ impl Handler {
 
     /// Notes what the kernel says of the process. That matters only if the handler said nothing.
     pub(super) fn set_asleep(&mut self, is_asleep: bool, now: Duration) {
-        let is_explained = self.jobs.is_empty() || self.is_held() || self.ring.is_blocked();
-        self.found_asleep.set(is_asleep && !is_explained, now);
+        self.found_asleep.set(is_asleep && self.is_unexplained(), now);
+    }
+
+    /// If it is asleep, nothing that the server knows of is the reason.
+    pub(super) fn is_unexplained(&self) -> bool {
+        !(self.jobs.is_empty() || self.is_held() || self.ring.is_blocked())
     }
 
     pub(super) fn pin(&mut self, core: CoreId) {

@@ -74,6 +74,7 @@ impl Engine {
         self.policy.shrink(false);
         self.expire_waiting();
         self.unload_unwanted();
+        self.renew_tiles();
         let house = &mut self.housekeeping;
         house.is_stale |= !self.busy.is_empty();
         if house.is_stale

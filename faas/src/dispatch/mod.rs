@@ -11,6 +11,7 @@ pub mod policy;
 mod pools;
 mod reply;
 mod ring;
+mod tiling;
 mod urgency;
 
 use std::collections::BTreeMap;

@@ -83,9 +83,13 @@ impl Engine {
     /// Answers a handler's finished calls, and tells the policy what state it is in.
     pub(super) fn collect(&mut self, id: HandlerId) {
         let Some(member) = self.members.get_mut(&id) else { return };
+        if let Some(core) = member.handler.take_finished_core() {
+            self.policy.seen_on(id, core);
+        }
         let mut has_finished = false;
         while let Some((job, outcome, sample)) = member.handler.take_finished(self.now) {
             self.policy.finished(id, sample);
+            self.pools.count(member.pool, sample.running);
             job.answer(outcome);
             has_finished = true;
         }

@@ -59,7 +59,7 @@ impl Engine {
         }
     }
 
-    fn examine(&mut self, id: HandlerId) {
+    pub(super) fn examine(&mut self, id: HandlerId) {
         let Some(member) = self.members.get_mut(&id) else { return };
         let vitals = procfs::vitals(member.handler.pid());
         member.handler.set_asleep(vitals.is_asleep, self.now);

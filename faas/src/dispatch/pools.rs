@@ -26,6 +26,9 @@ pub(super) struct Pool {
     pub(super) deployed: Arc<Deployed>,
     pub(super) template: Arc<Template>,
     pub(super) last_called: Duration,
+    /// This and the next are totals.
+    pub(super) calls: u64,
+    pub(super) running: Duration,
     /// Who waits for its first handler, with no call to run.
     warming: Vec<Job>,
 }
@@ -51,11 +54,19 @@ impl Pools {
                 deployed: Arc::clone(&call.action),
                 template,
                 last_called: now,
+                calls: 0,
+                running: Duration::ZERO,
                 warming: Vec::new(),
             }
         });
         pool.last_called = now;
         id
+    }
+
+    pub(super) fn count(&mut self, id: PoolId, running: Duration) {
+        if let Some(pool) = self.by_id.get_mut(&id) {
+            (pool.calls, pool.running) = (pool.calls + 1, pool.running + running);
+        }
     }
 
     pub(super) fn await_warm(&mut self, id: PoolId, job: Job) {

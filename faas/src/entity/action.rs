@@ -27,6 +27,7 @@ pub const SHARING_ANNOTATION: &str = "share-import";
 
 /// The annotation that selects an [`Isolation`].
 pub const ISOLATION_ANNOTATION: &str = "isolation";
+pub const TILE_ANNOTATION: &str = "cache-tile";
 pub const PURE_ANNOTATION: &str = "pure-function";
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
 

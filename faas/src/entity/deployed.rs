@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use manx_runtime::tiles::Tile;
 
 use super::action::{
     Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Revision, SEQUENCE_KIND,
-    SHARING_ANNOTATION, Sharing,
+    SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
 };
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
@@ -26,6 +27,7 @@ pub struct Deployed {
     /// Its results depend on its parameters alone, and it has no other effect.
     pub is_pure: bool,
     pub needs_key: bool,
+    pub tile: Option<Tile>,
     /// Default parameters, as a JSON object.
     defaults: Bytes,
     /// Parameters that a caller may not set.
@@ -76,6 +78,7 @@ impl Deployed {
             isolation: annotations.get(ISOLATION_ANNOTATION).unwrap_or_default(),
             is_pure: annotations.is_true(PURE_ANNOTATION),
             needs_key: annotations.is_set("provide-api-key"),
+            tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             defaults: action.parameters.to_payload(),
             final_keys: fixed.map(|pair| pair.key.clone()).collect(),
             action,

@@ -12,7 +12,8 @@ use super::roster::Roster;
 use super::status::Sampler;
 use crate::CoreSet;
 use crate::allocation::Allocation;
-use crate::config::AgentConfig;
+use crate::cache;
+use crate::config::{self, AgentConfig};
 use crate::hardware::cgroup::Trees;
 use crate::hardware::lend_device::{self, HarvestThread, LendDevice};
 use crate::hardware::topology::Topology;
@@ -28,11 +29,12 @@ pub(super) struct Engine {
     pub roster: Roster,
     pub allocation: Allocation,
     pub device: Option<LendDevice>,
+    pub cache: cache::Controller,
     pub notes: Notes,
     pub sampler: Sampler,
     /// Records that could not be undone, kept for `manx restore`.
     pub leftovers: Vec<Record>,
-    sysroot: PathBuf,
+    pub sysroot: PathBuf,
     /// The process's affinity at its start.
     own_cores: CoreSet,
     is_embedded: bool,
@@ -54,6 +56,7 @@ impl Engine {
             roster: Roster::default(),
             allocation: Allocation::default(),
             device: None,
+            cache: cache::Controller::new(sysroot),
             notes: Notes::default(),
             sampler: Sampler::default(),
             leftovers: Vec::new(),
@@ -84,6 +87,7 @@ impl Engine {
         self.roster.has_only_tenants()
             && self.config.rules().next().is_none()
             && !self.adopts_batch_jobs()
+            && self.cache.is_idle()
     }
 
     /// Takes the module up when it appears, and lets it go when the configuration says so.
@@ -115,6 +119,7 @@ impl Engine {
             },
             has_autogroups: read_value("/proc/sys/kernel/sched_autogroup_enabled")
                 .is_some_and(|value| value == "1"),
+            has_region: self.cache.has_region(),
             previous_home: self.allocation.home,
             now: self.began.elapsed(),
         };
@@ -130,12 +135,19 @@ impl Engine {
         self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.roster.follow(self.topology.online, |_, _| {});
         let plan = self.plan(&trees);
-        self.notes.replace(plan.notes.into_iter().chain(module_note).collect());
+        let [cache_notes, cache_changes] = self.partition(0, None);
+        self.notes.replace(plan.notes.into_iter().chain(module_note).chain(cache_notes).collect());
         let planned = self.roster.workloads.iter().zip(plan.changes);
         let described = planned.flat_map(|(workload, changes)| {
             changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
         });
-        described.collect()
+        described.chain(cache_changes).collect()
+    }
+
+    fn partition(&mut self, listed_ns: u64, journal: Option<&Journal>) -> [Vec<String>; 2] {
+        let module = self.config.cache.module.or((!self.is_embedded).then_some(true));
+        let scene = self.roster.cache_scene(self.topology.online, listed_ns);
+        self.cache.round(config::Cache { module, ..self.config.cache }, scene, journal)
     }
 
     /// `is_watched` says that someone wants the figures, even if no decision needs them.
@@ -148,7 +160,7 @@ impl Engine {
         let listed_ns = lend_device::now_ns();
         let gone = self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.retire(gone);
-        if is_watched || !self.roster.has_only_tenants() {
+        if is_watched || !self.roster.has_only_tenants() || self.cache.wants_functions() {
             self.roster.follow(self.topology.online, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
             });
@@ -168,6 +180,8 @@ impl Engine {
             }
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
+        let [cache_notes, _] = self.partition(listed_ns, Some(journal));
+        notes.extend(cache_notes);
         self.notes.replace(notes);
         self.keep_out_of_the_way();
     }
@@ -237,6 +251,7 @@ impl Engine {
         let records = self.roster.workloads.into_iter().map(|workload| workload.custody.record);
         let records = records.filter(Record::has_changed_anything).chain(self.leftovers).collect();
         let mut restored = Restored::default();
+        self.cache.stop(journal, &mut restored);
         journal.save(&journal::undo_all(records, &mut restored))?;
         restored.log_failures();
         Ok(restored.failures.len())

@@ -1,5 +1,6 @@
 //! The node agent: the one owner of cores. It runs alone, or as a thread of the function server.
 
+mod cache_scene;
 mod engine;
 mod meter;
 mod notes;
@@ -10,6 +11,7 @@ mod socket;
 mod status;
 mod tenant;
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -20,8 +22,11 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Gid, Group};
 use serde::Serialize;
 
+use crate::cache::Profiler;
+use crate::cache::protocol::Tiling;
 use crate::config::AgentConfig;
 use crate::hardware::thread::Tid;
+use crate::hardware::tile_device::TileDevice;
 use crate::hardware::topology::TopologyError;
 use crate::harvest::discovery::Source;
 use crate::journal::{Journal, JournalError};
@@ -76,7 +81,7 @@ struct Peer {
 
 #[derive(Debug)]
 enum Event {
-    Asked(Peer, Request, Sender<Reply>),
+    Asked(Peer, Request, Sender<(Reply, Option<File>)>),
     Left(usize),
     Reload,
     Stop,
@@ -116,6 +121,11 @@ pub struct Agent {
 impl Agent {
     /// Undoes whatever a crashed agent left, and returns once the first round is done.
     pub fn start(options: Options) -> Result<Self, AgentError> {
+        Self::start_with(options, None)
+    }
+
+    /// The profiler sizes tiles where there are no counters.
+    pub fn start_with(options: Options, profiler: Option<Profiler>) -> Result<Self, AgentError> {
         let group = socket_group(&options.config).map_err(AgentError::Config)?;
         let mut engine = Engine::new(options.config, &options.sysroot, options.is_embedded)
             .inspect_err(|_| {
@@ -129,12 +139,13 @@ impl Agent {
             .and_then(|listening| listening.admit(group).map(|()| listening))
             .map_err(|cause| AgentError::Listen { path: options.socket, cause })?;
 
-        let (restored, leftovers) = journal.restore_keeping()?;
+        let (restored, leftovers, claims) = journal.restore_keeping()?;
         if !restored.changes.is_empty() {
             tracing::info!("undid {} changes that the last agent left", restored.changes.len());
         }
         restored.log_failures();
         engine.leftovers = leftovers;
+        engine.cache.start(&options.state_dir, profiler, claims);
 
         let now = Instant::now();
         let mut service = Service {
@@ -186,9 +197,14 @@ impl Service {
             match events.recv_timeout(self.next_round.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
                 Ok(Event::Reload) => drop(self.reload()),
-                Ok(Event::Left(connection)) => drop(self.engine.roster.tenants.remove(&connection)),
+                Ok(Event::Left(connection)) => {
+                    self.engine.roster.tenants.remove(&connection);
+                    self.engine.roster.functions.remove(&connection);
+                }
                 Ok(Event::Asked(peer, request, answer)) => {
-                    let _ = answer.send(self.answer(peer, request).unwrap_or_else(Reply::Error));
+                    let mut file = None;
+                    let reply = self.answer(peer, request, &mut file);
+                    let _ = answer.send((reply.unwrap_or_else(Reply::Error), file));
                 }
                 Err(_) => {}
             }
@@ -228,7 +244,12 @@ impl Service {
             .map_err(|error| format!("cannot set the socket's group: {error}"))
     }
 
-    fn answer(&mut self, peer: Peer, request: Request) -> Result<Reply, String> {
+    fn answer(
+        &mut self,
+        peer: Peer,
+        request: Request,
+        file: &mut Option<File>,
+    ) -> Result<Reply, String> {
         // Where a server cannot hide this socket from its functions, they are kept out here.
         if self.engine.roster.tenants.values().any(|(tenant, _)| tenant.may_have_started(peer.pid))
         {
@@ -251,6 +272,22 @@ impl Service {
                 self.engine.report(&primary, Duration::from_micros(latency_us))?
             }
             Request::Cores(tenancy) => return self.grant(peer, tenancy).map(Reply::Cores),
+            Request::Functions { .. } | Request::Tables
+                if !self.engine.roster.tenants.contains_key(&peer.connection) =>
+            {
+                return Err("ask for cores first".into());
+            }
+            Request::Functions { functions } => {
+                self.engine.roster.functions.insert(peer.connection, functions);
+                let first = Tiling::first_function_of(peer.pid);
+                return Ok(Reply::Tiling(self.engine.cache.tiling(first)));
+            }
+            Request::Tables => {
+                let opened = TileDevice::open(&self.engine.sysroot, false);
+                *file = Some(opened.map_err(|error| format!("cannot open manx_tile: {error}"))?);
+            }
+            Request::Samples => return Ok(Reply::Samples(self.engine.cache.samples())),
+            Request::Forest(forest) => self.engine.cache.set_forest(forest)?,
         }
         Ok(Reply::Done {})
     }
@@ -268,6 +305,7 @@ impl Service {
         let own = roster.workloads.iter().find(|workload| workload.source() == source);
         let has_neighbours =
             roster.workloads.len() > 1 || !self.engine.config.agent.housekeeping_cpus.is_empty();
-        Ok(Grant { cores: own.map(|workload| workload.cores).unwrap_or_default(), has_neighbours })
+        let cores = own.map(|workload| workload.cores).unwrap_or_default();
+        Ok(Grant { cores, has_neighbours, wants_functions: self.engine.cache.wants_functions() })
     }
 }

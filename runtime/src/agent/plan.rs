@@ -22,6 +22,7 @@ pub(super) struct Scene<'a> {
     pub trees: &'a Trees,
     pub means: Means,
     pub has_autogroups: bool,
+    pub has_region: bool,
     pub previous_home: CoreSet,
     pub now: Duration,
 }
@@ -72,7 +73,7 @@ impl Scene<'_> {
         for ((primary, &buffer), restraint) in
             primaries.iter_mut().zip(&terms.buffers).zip(restraints)
         {
-            (primary.buffer, primary.threshold_us) = (buffer, restraint.threshold_us);
+            (primary.buffer, primary.restraint) = (buffer, restraint);
         }
         plan.notes.extend(shortages(&primaries));
 
@@ -170,11 +171,13 @@ impl Scene<'_> {
         let micros = |us: std::num::NonZeroU32| Duration::from_micros(us.get().into());
         let limits = Limits {
             configured: Restraint {
+                region_step: 0,
                 threshold_us: terms.idle_threshold_us.unwrap_or(lending.idle_threshold_us).0,
                 buffer_cores: terms.buffer_cores.unwrap_or(lending.buffer_cores),
             },
             cores: primary.cores.len(),
             has_threshold: self.means.module.is_some(),
+            has_region: self.has_region,
             max_delay: micros(terms.max_delay_us.unwrap_or(guard.max_delay_us)),
             latency_target: terms.latency_target_us.map(micros),
             relax_after: Duration::from_secs(guard.relax_seconds.get().into()),
@@ -191,7 +194,13 @@ impl Scene<'_> {
             primary.guard = Guard::default();
         }
         let restraint = primary.guard.restraint(&limits);
-        if level != primary.guard.level() {
+        if restraint.region_step != primary.restraint.region_step {
+            let share = 100 >> restraint.region_step;
+            tracing::info!(
+                "{}: the guard gives Harvest work {share}% of its region",
+                primary.name()
+            );
+        } else if level != primary.guard.level() {
             tracing::info!(
                 "{}: the guard lends {} of {} cores, after {} µs idle",
                 primary.name(),

@@ -5,7 +5,9 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 
 use crate::CoreSet;
+use crate::cache::protocol::{CacheStatus, FunctionReport, Sample, Tiling};
 use crate::doctor::Tier;
+use crate::tiles::forest::Forest;
 
 pub const VERSION: u32 = 1;
 
@@ -28,6 +30,15 @@ pub enum Request {
     },
     /// Makes the asking process a Primary for as long as it stays connected.
     Cores(Tenancy),
+    /// Replaces the functions of a process that has asked for cores.
+    Functions {
+        functions: Vec<FunctionReport>,
+    },
+    /// The reply carries a read-only descriptor of /dev/manx_tile.
+    Tables,
+    /// What a forest can be trained on.
+    Samples,
+    Forest(Forest),
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -44,6 +55,8 @@ pub enum Reply {
     Error(String),
     Status(Box<Status>),
     Cores(Grant),
+    Tiling(Tiling),
+    Samples(Vec<Sample>),
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -51,6 +64,8 @@ pub struct Grant {
     pub cores: CoreSet,
     /// Whether other cores belong to someone, so that all the tenant's threads should keep off.
     pub has_neighbours: bool,
+    #[serde(default)]
+    pub wants_functions: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -61,6 +76,9 @@ pub struct Status {
     /// Rules that match nothing at present.
     pub absent: Vec<String>,
     pub notes: Vec<String>,
+    /// Null while nothing in `[cache]` is on.
+    #[serde(default)]
+    pub cache: Option<CacheStatus>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -118,6 +136,9 @@ pub struct WorkloadStatus {
 pub struct LendingStatus {
     pub buffer: CoreSet,
     pub idle_threshold_us: u32,
+    /// How often the harvest region is halved.
+    #[serde(default)]
+    pub region_step: u32,
     pub guard_level: usize,
     pub is_paused: bool,
     /// The mean wait for a core.

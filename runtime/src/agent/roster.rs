@@ -7,13 +7,14 @@ use std::time::Duration;
 use super::meter::Meter;
 use super::protocol::Tenancy;
 use crate::CoreSet;
+use crate::cache::protocol::FunctionReport;
 use crate::config::{AgentConfig, Selector, Terms};
 use crate::hardware::cgroup::Trees;
 use crate::hardware::thread::{self, Thread, Tid};
 use crate::harvest::change::Change;
 use crate::harvest::custody::Custody;
 use crate::harvest::discovery::{self, Found, Source, Survey};
-use crate::harvest::guard::Guard;
+use crate::harvest::guard::{Guard, Restraint};
 use crate::harvest::record::Record;
 
 #[derive(Clone, Debug)]
@@ -42,7 +43,7 @@ pub(super) struct Workload {
     pub worst_report: Option<Duration>,
     pub cores: CoreSet,
     pub buffer: CoreSet,
-    pub threshold_us: u32,
+    pub restraint: Restraint,
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +53,8 @@ pub(super) struct Roster {
     pub absent: Vec<String>,
     /// By connection.
     pub tenants: BTreeMap<usize, (Source, Tenancy)>,
+    /// What each of those last said that it has loaded.
+    pub functions: BTreeMap<usize, Vec<FunctionReport>>,
     /// The process that each configured pid meant when it was first read.
     processes: BTreeMap<Tid, Source>,
 }
@@ -205,7 +208,7 @@ impl Roster {
                     worst_report: None,
                     cores: CoreSet::default(),
                     buffer: CoreSet::default(),
-                    threshold_us: 0,
+                    restraint: Restraint::default(),
                 },
             };
             workload.custody.record.name = name;

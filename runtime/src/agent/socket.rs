@@ -1,8 +1,8 @@
 //! The agent's socket, and its clients' end of it.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
+use std::io::{self, BufRead, BufReader, IoSlice, IoSliceMut, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -11,7 +11,8 @@ use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 use std::{env, thread};
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags, getsockopt};
 use nix::unistd::{Gid, chown};
 use serde::Serialize;
 
@@ -22,7 +23,7 @@ const SYSTEM_SOCKET: &str = "/run/manx/agent.sock";
 /// An embedded agent's socket, in its server's data folder.
 pub const SOCKET_FILE: &str = "agent.sock";
 const MAX_CLIENTS: usize = 64;
-const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const MAX_REQUEST_BYTES: u64 = 2 << 20;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub fn system_socket() -> PathBuf {
@@ -59,6 +60,28 @@ impl Client {
     /// The agent's refusal is an error too.
     pub fn ask(&mut self, request: Request) -> io::Result<Reply> {
         write_line(self.0.get_ref(), &Envelope { version: VERSION, request })?;
+        self.read_reply()
+    }
+
+    /// For a request whose reply carries a descriptor, which comes with a space ahead of it.
+    pub(super) fn ask_for_file(&mut self, request: Request) -> io::Result<File> {
+        write_line(self.0.get_ref(), &Envelope { version: VERSION, request })?;
+        let (mut first, mut space) = ([0], nix::cmsg_space!(RawFd));
+        let (stream, mut slices) = (self.0.get_ref().as_raw_fd(), [IoSliceMut::new(&mut first)]);
+        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+        let message = socket::recvmsg::<()>(stream, &mut slices, Some(&mut space), flags)?;
+        let file = message.cmsgs()?.find_map(|control| match control {
+            ControlMessageOwned::ScmRights(rights) => {
+                // SAFETY: the kernel has just made this descriptor, and nothing else has it.
+                Some(unsafe { File::from_raw_fd(*rights.first()?) })
+            }
+            _ => None,
+        });
+        self.0.read_line(&mut String::new())?;
+        file.ok_or_else(|| io::Error::other("the agent sent no descriptor"))
+    }
+
+    fn read_reply(&mut self) -> io::Result<Reply> {
         let mut line = String::new();
         match self.0.read_line(&mut line) {
             Ok(0) => return Err(io::Error::other("the agent has stopped")),
@@ -160,14 +183,19 @@ fn converse(stream: &UnixStream, connection: usize, events: &Sender<Event>) -> i
             _ if line.trim_ascii().is_empty() => continue,
             _ => {}
         }
-        let reply = match parse(&line) {
+        let (reply, file) = match parse(&line) {
             Ok(request) => {
                 let (answer, answered) = mpsc::channel();
                 events.send(Event::Asked(peer, request, answer)).map_err(io::Error::other)?;
                 answered.recv().map_err(io::Error::other)?
             }
-            Err(problem) => Reply::Error(problem),
+            Err(problem) => (Reply::Error(problem), None),
         };
+        if let Some(file) = file {
+            let (space, rights) = ([IoSlice::new(b" ")], [file.as_raw_fd()]);
+            let (control, flags) = ([ControlMessage::ScmRights(&rights)], MsgFlags::MSG_NOSIGNAL);
+            socket::sendmsg::<()>(stream.as_raw_fd(), &space, &control, flags, None)?;
+        }
         write_line(stream, &reply)?;
     }
 }

@@ -76,6 +76,7 @@ impl Engine {
                 .collect(),
             absent: self.roster.absent.clone(),
             notes: self.notes.all(),
+            cache: self.cache.status(),
         }
     }
 
@@ -83,7 +84,8 @@ impl Engine {
         let meter = &workload.meter;
         let lending = LendingStatus {
             buffer: workload.buffer,
-            idle_threshold_us: workload.threshold_us,
+            idle_threshold_us: workload.restraint.threshold_us,
+            region_step: workload.restraint.region_step,
             guard_level: workload.guard.level(),
             is_paused: workload.guard.level() > 0 && workload.buffer == workload.cores,
             delay_us: meter.waiting_ns.checked_div(meter.turns).map(micros),

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use nix::unistd::Pid;
@@ -11,14 +11,28 @@ use nix::unistd::Pid;
 use super::protocol::{Grant, Reply, Request, Tenancy};
 use super::socket::Client;
 use crate::CoreSet;
-use crate::cores::{CoreAllocator, CoreError, CoreId, CoreRequest};
+use crate::cache::protocol::FunctionReport;
+use crate::cores::{CoreAllocator, CoreError, CoreId, CoreRequest, Tiles};
 use crate::hardware::thread;
+use crate::hardware::tile_device::TileDevice;
 
 const RENEWAL: Duration = Duration::from_millis(200);
 
 /// With no agent to ask, it grants the cores that the process is allowed.
 #[derive(Debug)]
-pub struct Tenant(Arc<Mutex<CoreSet>>);
+pub struct Tenant(Arc<Mutex<Shared>>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    cores: CoreSet,
+    /// `None` while the agent does not want them.
+    functions: Option<Vec<FunctionReport>>,
+    tiles: Tiles,
+}
+
+fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 struct Link {
     /// In order of preference.
@@ -28,6 +42,8 @@ struct Link {
     /// The process's mask as this last left it. Any other is the operator's doing.
     mask: CoreSet,
     has_warned: bool,
+    wants_functions: bool,
+    module: Option<Arc<TileDevice>>,
 }
 
 impl Tenant {
@@ -38,8 +54,16 @@ impl Tenant {
     ) -> std::io::Result<Self> {
         let allowed = thread::affinity(Pid::this().as_raw())?;
         let tenancy = Tenancy { name, allowed, at_most };
-        let mut link = Link { sockets, client: None, tenancy, mask: allowed, has_warned: false };
-        let granted = Arc::new(Mutex::new(link.renew()));
+        let mut link = Link {
+            sockets,
+            client: None,
+            tenancy,
+            mask: allowed,
+            has_warned: false,
+            wants_functions: false,
+            module: None,
+        };
+        let granted = Arc::new(Mutex::new(Shared { cores: link.renew(), ..Shared::default() }));
         let shared = Arc::downgrade(&granted);
         std::thread::Builder::new()
             .name("agent-tenant".into())
@@ -50,18 +74,45 @@ impl Tenant {
 
 impl CoreAllocator for Tenant {
     fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError> {
-        Ok(request.take_from(*self.0.lock().unwrap_or_else(PoisonError::into_inner)))
+        Ok(request.take_from(lock(&self.0).cores))
+    }
+
+    fn tile(&self, functions: &dyn Fn() -> Vec<FunctionReport>) -> Tiles {
+        let mut shared = lock(&self.0);
+        shared.functions.iter_mut().for_each(|known| *known = functions());
+        shared.tiles.clone()
     }
 }
 
 impl Link {
-    fn follow(&mut self, granted: &Weak<Mutex<CoreSet>>) {
+    fn follow(&mut self, granted: &Weak<Mutex<Shared>>) {
         loop {
             std::thread::sleep(RENEWAL);
             let cores = self.renew();
             let Some(granted) = granted.upgrade() else { return };
-            *granted.lock().unwrap_or_else(PoisonError::into_inner) = cores;
+            let functions = {
+                let mut shared = lock(&granted);
+                shared.cores = cores;
+                shared.functions =
+                    self.wants_functions.then(|| shared.functions.take().unwrap_or_default());
+                shared.functions.clone()
+            };
+            let tiles = functions.and_then(|functions| self.report(functions));
+            self.module.take_if(|_| tiles.as_ref().is_none_or(|tiles| !tiles.tiling.has_module));
+            lock(&granted).tiles = tiles.unwrap_or_default();
         }
+    }
+
+    fn report(&mut self, functions: Vec<FunctionReport>) -> Option<Tiles> {
+        let client = &mut self.client.as_mut()?.1;
+        let Ok(Reply::Tiling(tiling)) = client.ask(Request::Functions { functions }) else {
+            return None;
+        };
+        if tiling.has_module && self.module.is_none() {
+            let device = client.ask_for_file(Request::Tables).and_then(TileDevice::map);
+            self.module = device.ok().map(Arc::new);
+        }
+        Some(Tiles { tiling, module: self.module.as_ref().map(Arc::downgrade).unwrap_or_default() })
     }
 
     fn renew(&mut self) -> CoreSet {
@@ -75,6 +126,7 @@ impl Link {
         self.mask = mask;
         let allowed = self.tenancy.allowed;
         let grant = self.ask().filter(|grant| grant.cores.meets(allowed));
+        self.wants_functions = grant.is_some_and(|grant| grant.wants_functions);
         let wanted = grant
             .filter(|grant| grant.has_neighbours)
             .map_or(allowed, |grant| grant.cores & allowed);

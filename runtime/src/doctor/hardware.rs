@@ -10,7 +10,7 @@ fn named(parent: PathBuf, prefix: &str) -> Vec<PathBuf> {
     folders_in(&parent).into_iter().filter(|folder| name_of(folder).starts_with(prefix)).collect()
 }
 
-pub(super) fn cache(sysroot: &Path) -> Finding {
+pub(crate) fn cache(sysroot: &Path) -> Finding {
     let resctrl = sysroot.join("sys/fs/resctrl");
     let mut resources = named(resctrl.join("info"), "L");
     resources.retain(|resource| resource.join("cbm_mask").exists());

@@ -9,6 +9,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::hardware::cache;
+
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
@@ -79,7 +81,7 @@ impl Diagnosis {
         let mut diagnosis = Self {
             lending: Finding { is_used: true, ..lending::examine(sysroot) }
                 .modelled_by("hardharvest"),
-            cache: hardware::cache(sysroot).modelled_by("mosaic"),
+            cache: Finding { is_used: true, ..cache(sysroot) }.modelled_by("mosaic"),
             frequency: hardware::frequency(sysroot).modelled_by("frequency"),
             energy: hardware::energy(sysroot).modelled_by("frequency"),
             dsa: hardware::accelerator(sysroot, "dsa", "DSA").modelled_by("accelflow"),

@@ -188,27 +188,11 @@ impl LendDevice {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::mem::offset_of;
-    use std::process::{Command, Stdio};
-
     use super::*;
-
-    macro_rules! layout {
-        ($name:literal, $type:ty, $($field:ident),*) => {
-            [format!("sizeof(struct {}) == {}", $name, size_of::<$type>()),
-             $(format!("__builtin_offsetof(struct {}, {}) == {}",
-                       $name, stringify!($field), offset_of!($type, $field))),*].to_vec()
-        };
-    }
+    use crate::hardware::uapi_check::{assert_true_of, constants, layout};
 
     #[test]
     fn the_types_and_constants_are_the_headers() {
-        macro_rules! constants {
-            ($($name:literal = $value:expr),*) => {
-                vec![$(format!("MANX_LEND_{} == {}", $name, $value)),*]
-            };
-        }
         let facts = [
             layout!("manx_lend_info", Info, abi, supported_flags, cores, stats_stride),
             layout!("manx_lend_policy", Policy, cpu, mode, flags, threshold_us),
@@ -225,16 +209,7 @@ mod tests {
             constants!("PRIMARY" = OCCUPANT_PRIMARY, "HARVEST" = OCCUPANT_HARVEST),
             constants!("KERNEL" = OCCUPANT_KERNEL),
         ];
-        let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../kmod/uapi/manx_lend.h");
-        let mut compiler = Command::new("cc")
-            .args(["-fsyntax-only", "-include", header, "-x", "c", "-"])
-            .stdin(Stdio::piped())
-            .spawn()
-            .unwrap();
-        for fact in facts.concat() {
-            writeln!(compiler.stdin.as_ref().unwrap(), "_Static_assert({fact}, \"\");").unwrap();
-        }
-        assert!(compiler.wait().unwrap().success());
+        assert_true_of("manx_lend", &facts);
     }
 
     #[test]

@@ -1,10 +1,17 @@
 //! Thin access to the kernel. Whatever reads sysfs takes its root.
 
+pub mod caches;
 pub mod cgroup;
+pub mod counters;
+pub mod footprint;
 pub mod lend_device;
 pub mod limit_group;
+pub mod resctrl;
 pub mod thread;
+pub mod tile_device;
 pub mod topology;
+#[cfg(test)]
+mod uapi_check;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -102,7 +102,7 @@ impl Source {
     }
 }
 
-fn family(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
+pub fn family(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
     let mut members = BTreeSet::new();
     for (root, start_ticks) in roots {
         let is_same = || Thread::read(root).is_some_and(|thread| thread.start_ticks == start_ticks);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::hardware::lend_device::MAX_THRESHOLD_US;
+use crate::tiles::region;
 
 /// A window closes once it has this many turns on a core, or is this old. A mean is never taken
 /// over fewer turns, so one late wake of a sleepy Primary does not look like a trend.
@@ -10,7 +11,7 @@ const WINDOW_TURNS: u64 = 50;
 const LONGEST_WINDOW: Duration = Duration::from_secs(2);
 /// Reports stand in for the run-queue delay until they have stopped for this long.
 const REPORT_LIFE: Duration = Duration::from_secs(10);
-/// This many times the limit pauses harvesting, without the steps between.
+/// This many times the limit goes straight to the smallest region, and from there to a pause.
 const SEVERE: f64 = 4.0;
 /// Trouble this soon after a step back is put down to it, however slowly windows close.
 const RELAPSE_WINDOWS: u32 = 4;
@@ -19,6 +20,8 @@ const MAX_PATIENCE: u32 = 16;
 /// How far harvesting is held back.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Restraint {
+    /// How often the harvest region is halved.
+    pub region_step: u32,
     pub threshold_us: u32,
     pub buffer_cores: usize,
 }
@@ -29,6 +32,7 @@ pub struct Limits {
     pub cores: usize,
     /// Only the module can wait for a threshold.
     pub has_threshold: bool,
+    pub has_region: bool,
     pub max_delay: Duration,
     pub latency_target: Option<Duration>,
     pub relax_after: Duration,
@@ -59,12 +63,20 @@ pub struct Guard {
 }
 
 impl Limits {
+    fn region_steps(&self) -> usize {
+        if self.has_region { region::STEPS as usize } else { 0 }
+    }
+
     /// The steps from what is configured to a pause, cheapest first.
     fn ladder(&self) -> Vec<Restraint> {
         let mut step = self.configured;
         step.buffer_cores = step.buffer_cores.min(self.cores);
         let lendable = self.cores - step.buffer_cores;
         let mut ladder = vec![step];
+        for _ in 0..self.region_steps() {
+            step.region_step += 1;
+            ladder.push(step);
+        }
         for least_us in [200, 2000].into_iter().filter(|_| self.has_threshold && lendable > 0) {
             step.threshold_us = (step.threshold_us * 4).clamp(least_us, MAX_THRESHOLD_US);
             ladder.push(step);
@@ -119,7 +131,11 @@ impl Guard {
         } else {
             self.relapses
         };
-        self.level = if pressure >= SEVERE * tolerated { paused } else { self.level + 1 };
+        self.level = match pressure >= SEVERE * tolerated {
+            true if self.level < limits.region_steps() => limits.region_steps(),
+            true => paused,
+            false => self.level + 1,
+        };
     }
 
     fn relax(&mut self, limits: &Limits, now: Duration) {
@@ -164,9 +180,10 @@ mod tests {
 
     const TICK: Duration = Duration::from_millis(250);
     const LIMITS: Limits = Limits {
-        configured: Restraint { threshold_us: 0, buffer_cores: 0 },
+        configured: Restraint { region_step: 0, threshold_us: 0, buffer_cores: 0 },
         cores: 8,
         has_threshold: true,
+        has_region: false,
         max_delay: Duration::from_micros(100),
         latency_target: Some(Duration::from_millis(1)),
         relax_after: Duration::from_secs(2),
@@ -209,6 +226,22 @@ mod tests {
         down.dedup();
         down.reverse();
         assert_eq!(down, up);
+    }
+
+    #[test]
+    fn the_region_shrinks_before_any_core_is_withheld_however_bad_the_trouble() {
+        let limits = Limits { has_region: true, has_threshold: false, ..LIMITS };
+        let steps = |us| {
+            let mut guard = Guard::default();
+            [1, 2, 3].map(|number| {
+                for tick in 0..2 {
+                    guard.observe(&limits, TICK * (2 * number + tick), delay(us));
+                }
+                (guard.restraint(&limits).region_step, guard.restraint(&limits).buffer_cores)
+            })
+        };
+        assert_eq!(steps(150), [(1, 0), (2, 0), (2, 2)]);
+        assert_eq!(steps(5000), [(2, 0), (2, 8), (2, 8)]);
     }
 
     #[test]

@@ -137,7 +137,7 @@ mod tests {
             &lending,
             means,
             &allocation,
-            &[Restraint { threshold_us: 0, buffer_cores }],
+            &[Restraint { buffer_cores, ..Restraint::default() }],
         );
         let cores = terms.harvest_cores(&allocation, set("0-4"), set("0"), CoreSet::default());
         (cores.to_string(), terms.notes.len())

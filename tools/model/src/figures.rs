@@ -26,7 +26,7 @@ pub struct Results<T> {
     pub hit_rates: Figures<T>,
     /// The latency of each service that requests arrive for.
     pub services: IndexMap<String, Figures<T>>,
-    /// Chunks in each structure.
+    /// Chunks in each structure, or ways under CAT.
     pub tiles: IndexMap<String, Figures<u32>>,
     pub effort: Effort,
 }

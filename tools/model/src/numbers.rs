@@ -1,5 +1,7 @@
 //! Time, randomness, and the conversions between them.
 
+use std::time::Duration;
+
 use rand::Rng;
 use rand_distr::{Distribution, Gamma, StandardNormal};
 
@@ -28,6 +30,14 @@ pub(crate) fn from_us(microseconds: f64) -> Picos {
 
 pub(crate) fn to_us(span: Picos) -> f64 {
     span as f64 / 1e6
+}
+
+pub(crate) fn to_duration(span: Picos) -> Duration {
+    Duration::from_nanos(span / 1000)
+}
+
+pub(crate) fn from_duration(span: Duration) -> Picos {
+    from_us(span.as_secs_f64() * 1e6)
 }
 
 #[derive(Clone, Copy, Debug)]

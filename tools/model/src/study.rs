@@ -54,7 +54,11 @@ pub struct Study {
 
 impl Workers<'_> {
     /// In the order of `jobs`, whichever thread did each.
-    fn map<J: Sync, T: Send + Sync>(self, jobs: &[J], work: impl Fn(&J) -> T + Sync) -> Vec<T> {
+    pub(crate) fn map<J: Sync, T: Send + Sync>(
+        self,
+        jobs: &[J],
+        work: impl Fn(&J) -> T + Sync,
+    ) -> Vec<T> {
         let results = Vec::from_iter(jobs.iter().map(|_| OnceLock::new()));
         let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let serve = || {

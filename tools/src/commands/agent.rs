@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use manx_faas::config::Config;
+use manx_model::cpu::profiling::size_by_traits;
 use manx_runtime::agent::protocol::Request;
-use manx_runtime::agent::{self, Agent, Client, Loader, system_socket};
+use manx_runtime::agent::{self, Agent, AgentError, Client, Loader, system_socket};
+use manx_runtime::cache::{Profiler, sweep};
 use manx_runtime::config::AgentConfig;
 use manx_runtime::journal::{self, Journal, Restored};
 use manx_runtime::supervisor;
@@ -67,6 +69,14 @@ pub fn loader(file: Option<PathBuf>, socket_group: Option<String>) -> Loader {
     })
 }
 
+/// Where there are no counters, its tiles are sized in the model.
+pub fn start(options: agent::Options) -> Result<Agent, AgentError> {
+    let profiler: Profiler = |traits, geometry, slowdown| {
+        size_by_traits(traits, geometry, slowdown).map_err(|error| error.to_string())
+    };
+    Agent::start_with(options, Some(profiler))
+}
+
 pub fn run(options: Options) -> anyhow::Result<()> {
     let whole = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     let config = settings(&whole, options.socket_group.clone());
@@ -83,7 +93,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     signals.thread_block()?;
     let socket = options.socket.unwrap_or_else(system_socket);
     let (sysroot, state_dir) = (options.sysroot, options.state_dir);
-    let agent = Agent::start(agent::Options {
+    let agent = start(agent::Options {
         config,
         reload,
         sysroot,
@@ -119,8 +129,9 @@ pub fn restore(options: &RestoreOptions) -> anyhow::Result<()> {
     let folder = &options.state_dir;
     let has_journal =
         Journal::exists_in(folder).with_context(|| format!("cannot read {}", folder.display()))?;
-    let restored =
+    let mut restored =
         if has_journal { Journal::open(folder)?.restore()? } else { Restored::default() };
+    sweep::restore(folder, &mut restored)?;
     output::either(options.json, &restored, || match restored.changes.is_empty() {
         true => vec!["Nothing was changed.".into()],
         false => restored.changes.clone(),

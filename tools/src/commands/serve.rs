@@ -10,7 +10,7 @@ use manx_faas::node::{self, Host, Machine, NodeError};
 use manx_runtime::agent::{self, Agent, AgentError, Client, SOCKET_FILE, Tenant, system_socket};
 use manx_runtime::journal::{Journal, JournalError};
 
-use super::agent::loader;
+use super::agent::{loader, start};
 use crate::logging;
 
 const TENANT_NAME: &str = "functions";
@@ -119,12 +119,16 @@ fn find_agent(
     sysroot: PathBuf,
     data_dir: &DataDir,
 ) -> anyhow::Result<(Option<Agent>, Vec<PathBuf>)> {
-    let has_rules = !config.primary.is_empty() || !config.harvest.is_empty();
+    let has_rules =
+        !config.primary.is_empty() || !config.harvest.is_empty() || config.cache.is_on();
     let (system, own, state_dir) = (system_socket(), data_dir.file(SOCKET_FILE), data_dir.file(""));
     if Client::connect(&system).is_ok() {
         tracing::info!("taking cores from the agent at {}", system.display());
         if has_rules {
-            tracing::warn!("that agent's configuration decides which work is Primary or Harvest");
+            tracing::warn!(
+                "that agent's configuration decides which work is Primary or Harvest, and how the \
+                 caches are shared"
+            );
         }
         if Journal::exists_in(&state_dir)? {
             match Journal::open(&state_dir) {
@@ -136,14 +140,7 @@ fn find_agent(
         return Ok((None, vec![system]));
     }
     let (config, reload, socket) = (config.of_agent(), loader(file, None), own.clone());
-    match Agent::start(agent::Options {
-        config,
-        reload,
-        sysroot,
-        state_dir,
-        socket,
-        is_embedded: true,
-    }) {
+    match start(agent::Options { config, reload, sysroot, state_dir, socket, is_embedded: true }) {
         Ok(agent) if has_rules => Ok((Some(agent), vec![own])),
         // An agent that manages nothing else gives way to a system agent that starts later.
         Ok(agent) => Ok((Some(agent), vec![system, own])),

@@ -6,7 +6,7 @@ use manx_runtime::agent::protocol::{CoreStatus, Role, Status, WorkloadStatus};
 use manx_runtime::cores::CoreId;
 
 const BAR_WIDTH: usize = 20;
-const NOTHING: &str = "-";
+pub(super) const NOTHING: &str = "-";
 
 fn role_name(role: Role) -> &'static str {
     match role {
@@ -19,7 +19,7 @@ fn role_name(role: Role) -> &'static str {
 }
 
 /// Pads each column to its widest cell.
-fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+pub(super) fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
     let rows: Vec<_> =
         [header.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect();
     let width = |column: usize| {
@@ -31,7 +31,7 @@ fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
-fn or_nothing(text: String) -> String {
+pub(super) fn or_nothing(text: String) -> String {
     if text.is_empty() { NOTHING.into() } else { text }
 }
 
@@ -91,6 +91,9 @@ pub fn summary(status: &Status) -> Vec<String> {
             ["NAME", "ROLE", "THREADS", "CORES", "CPU", "BUFFER", "THRESHOLD", "DELAY", "GUARD"];
         lines.push(String::new());
         lines.extend(align(&header, status.workloads.iter().map(workload_row)));
+    }
+    for table in status.cache.iter().map(super::tiles::classes).filter(|it| !it.is_empty()) {
+        lines.extend([String::new()].into_iter().chain(table));
     }
     let absent =
         status.absent.iter().map(|name| format!("note: nothing matches {name} at present"));

@@ -30,14 +30,24 @@ impl Cores {
         self.0.iter().map(|core| core.id)
     }
 
-    /// The emptiest core; among those, the pool's own before unowned before borrowed, and then the
-    /// one whose caches the handler used last.
-    pub(super) fn choose(&self, pool: PoolId, last: Option<CoreId>) -> CoreId {
-        let cost = |core: &&Core| {
+    /// The core that costs least, given who runs on it; among those, the pool's own before unowned
+    /// before borrowed, and then the one that the handler used last.
+    pub(super) fn choose<Cost: Ord>(
+        &self,
+        pool: PoolId,
+        last: Option<CoreId>,
+        cost: impl Fn(CoreId, &[HandlerId]) -> Cost,
+    ) -> CoreId {
+        let key = |core: &&Core| {
             let foreign = core.owner.is_some_and(|owner| owner != pool);
-            (core.running.len(), foreign, core.owner.is_none(), Some(core.id) != last)
+            (cost(core.id, &core.running), foreign, core.owner.is_none(), Some(core.id) != last)
         };
-        self.0.iter().min_by_key(cost).expect("a grant is never empty").id
+        self.0.iter().min_by_key(key).expect("a grant is never empty").id
+    }
+
+    pub(super) fn running_on(&self, id: CoreId) -> &[HandlerId] {
+        let index = self.0.binary_search_by_key(&id, |core| core.id);
+        index.map_or(&[], |index| &self.0[index].running)
     }
 
     pub(super) fn enter(&mut self, id: CoreId, handler: HandlerId) {

@@ -4,6 +4,7 @@
 //! oldest ready calls on the cores it owns and borrows any core that would otherwise idle.
 
 mod cores;
+mod moving;
 mod placing;
 mod pool;
 mod profile;
@@ -11,6 +12,7 @@ mod shares;
 mod sizing;
 #[cfg(test)]
 mod tests;
+mod warmth;
 #[cfg(test)]
 mod world;
 
@@ -24,6 +26,7 @@ use rustc_hash::FxHashMap;
 use self::cores::Cores;
 use self::pool::Pool;
 pub use self::profile::{BRIEF_STRETCH, Sample, Stretches};
+use self::warmth::{Seat, Warmth};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct PoolId(pub u64);
@@ -104,6 +107,7 @@ struct Handler {
     /// When the state or the call in progress last changed.
     since: Duration,
     last_core: Option<CoreId>,
+    seat: Seat,
     /// How often the call in progress has blocked.
     blocks: u32,
 }
@@ -131,6 +135,7 @@ pub struct Policy {
     settings: Settings,
     now: Duration,
     cores: Cores,
+    warmth: Option<Warmth>,
     pools: FxHashMap<PoolId, Pool>,
     handlers: FxHashMap<HandlerId, Handler>,
     /// Every running handler, of every pool.
@@ -148,6 +153,7 @@ impl Policy {
             settings,
             now: Duration::ZERO,
             cores: Cores::new(cores),
+            warmth: None,
             pools: FxHashMap::default(),
             handlers: FxHashMap::default(),
             running: Vec::new(),
@@ -201,6 +207,7 @@ impl Policy {
         handler.blocks = 0;
         handler.since = self.now;
         let (pool, state, next) = (handler.pool, handler.state, handler.calls.front().copied());
+        self.learn_warmth(id, sample);
         self.pool_mut(pool).profile.learn(sample);
         match (next, state) {
             (None, _) => {
@@ -239,12 +246,16 @@ impl Policy {
 
     /// The kernel, which picks the core of a handler that wakes, has put it on this one.
     pub fn seen_on(&mut self, id: HandlerId, core: CoreId) {
-        let has_moved =
-            |handler: &Handler| matches!(handler.state, State::Running(assumed) if assumed != core);
-        if self.handlers.get(&id).is_some_and(has_moved)
-            && self.is_firm(id)
-            && self.cores.contains(core)
-        {
+        let Some(state) = self.handlers.get(&id).map(|handler| handler.state) else { return };
+        if !self.is_firm(id) || !self.cores.contains(core) {
+            return;
+        }
+        let has_moved = matches!(state, State::Running(assumed) if assumed != core);
+        // One that only woke to ask for a place has not touched its state yet.
+        if !matches!(state, State::Held(_)) {
+            self.note_run(id, core, has_moved);
+        }
+        if has_moved {
             self.set_state(id, State::Running(core));
         }
     }
@@ -289,12 +300,16 @@ impl Policy {
     pub fn is_expectant(&self) -> bool {
         self.staying(&self.running).count() < self.running.len()
             || self.has_followers()
+            || self.has_queued()
             || self.wanting.iter().any(|id| self.pools[id].stalled_since.is_some())
     }
 
     /// True while a block or a wake can change the plan, and so should be reported at once.
     pub fn is_contended(&self) -> bool {
-        !self.wanting.is_empty() || self.running.len() > self.cores.len() || self.has_followers()
+        !self.wanting.is_empty()
+            || self.running.len() > self.cores.len()
+            || self.has_followers()
+            || self.has_queued()
     }
 
     /// True while a call is running that is not brief.
@@ -330,63 +345,5 @@ impl Policy {
 
     fn is_firm(&self, id: HandlerId) -> bool {
         self.pools[&self.handlers[&id].pool].profile.computes()
-    }
-
-    fn run(&mut self, id: HandlerId) {
-        let core = self.occupy(id);
-        self.decisions.push(Decision::Run { handler: id, core, is_firm: self.is_firm(id) });
-    }
-
-    fn occupy(&mut self, id: HandlerId) -> CoreId {
-        let handler = &self.handlers[&id];
-        let core = self.cores.choose(handler.pool, handler.last_core);
-        self.set_state(id, State::Running(core));
-        core
-    }
-
-    fn recall_followers(&mut self, id: HandlerId) {
-        if self.handlers[&id].calls.len() > 1 {
-            self.decisions.push(Decision::Recall { handler: id });
-        }
-    }
-
-    /// The one place where a handler changes state, so that every list and count follows.
-    fn set_state(&mut self, id: HandlerId, state: State) {
-        let now = self.now;
-        let handler = self.handlers.get_mut(&id).expect("lists hold only live handlers");
-        let pool_id = handler.pool;
-        let pool = self.pools.get_mut(&pool_id).expect("a pool outlives its handlers");
-        pool.accrue(now);
-        match std::mem::replace(&mut handler.state, state) {
-            State::Idle => remove_latest(&mut pool.idle, id),
-            State::Blocked => pool.blocked -= 1,
-            State::Held(ticket) => _ = pool.held.remove(&(ticket, id)),
-            State::Running(core) => {
-                remove_latest(&mut pool.running, id);
-                remove_latest(&mut self.running, id);
-                self.cores.leave(core, id);
-            }
-        }
-        handler.since = now;
-        match state {
-            State::Idle => pool.idle.push(id),
-            State::Blocked => pool.blocked += 1,
-            State::Held(ticket) => {
-                pool.held.insert((ticket, id));
-                self.want(pool_id);
-            }
-            State::Running(core) => {
-                handler.last_core = Some(core);
-                pool.running.push(id);
-                self.running.push(id);
-                self.cores.enter(core, id);
-            }
-        }
-    }
-}
-
-fn remove_latest(list: &mut Vec<HandlerId>, id: HandlerId) {
-    if let Some(index) = list.iter().rposition(|&other| other == id) {
-        list.remove(index);
     }
 }

@@ -46,10 +46,13 @@ impl Policy {
         self.now.saturating_sub(self.handlers[&id].since) > OVERDUE
     }
 
-    /// Moves handlers that share a core to empty ones.
+    /// Moves handlers that share a core to empty ones, unless they wait for its state.
     fn spread(&mut self) {
         while self.cores.empty() > 0 {
-            let crowded = self.cores.shared().find_map(|running| self.staying(running).nth(1));
+            let crowded = self
+                .cores
+                .shared()
+                .find_map(|running| self.staying(running).skip(1).find(|&id| !self.is_queued(id)));
             let Some(id) = crowded else { return };
             self.run(id);
         }

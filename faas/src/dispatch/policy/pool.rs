@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use manx_runtime::tiles::placing::RunTimes;
+
 use super::profile::Profile;
 use super::{Census, HandlerId, Ticket};
 
@@ -34,6 +36,8 @@ pub(super) struct Pool {
     pub(super) was_overloaded: bool,
     pub(super) no_spawn_until: Duration,
     pub(super) profile: Profile,
+    pub(super) run_times: RunTimes,
+    pub(super) l2_ways: Option<u32>,
     /// Since when the admission bound has been leaving a core without real work.
     pub(super) stalled_since: Option<Duration>,
     /// How often that has doubled the bound since the pool last had calls held.

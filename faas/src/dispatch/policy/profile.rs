@@ -33,7 +33,7 @@ pub struct Stretches {
 
 #[derive(Debug, Default)]
 pub(super) struct Profile {
-    has_run: bool,
+    pub(super) has_run: bool,
     estimate: Option<Estimate>,
     /// For each stretch, a saturating count of how often it has lately been brief.
     briefness: [u8; STRETCHES],

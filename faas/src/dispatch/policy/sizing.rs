@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::pool::Pool;
+use super::warmth::Seat;
 use super::{Decision, Handler, HandlerId, Policy, PoolId, State};
 
 /// The longest that the admission bound may leave a core without work.
@@ -16,9 +17,9 @@ impl Policy {
     pub fn spawned(&mut self, pool: PoolId, id: HandlerId) {
         self.end_spawn(pool);
         self.pool_mut(pool).idle.push(id);
-        let (calls, since) = (VecDeque::new(), self.now);
+        let (calls, since, seat) = (VecDeque::new(), self.now, Seat::default());
         let handler =
-            Handler { pool, state: State::Idle, calls, since, last_core: None, blocks: 0 };
+            Handler { pool, state: State::Idle, calls, since, last_core: None, seat, blocks: 0 };
         self.handlers.insert(id, handler);
         if self.pools[&pool].overdraft > 0 && !self.is_next_the_deepest(pool) {
             self.retire(id);

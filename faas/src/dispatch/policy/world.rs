@@ -219,6 +219,9 @@ impl World {
         let Some(&call) = process.calls.front() else { return };
         let progress = self.calls.get_mut(&call).unwrap();
         let was_blocked = progress.phase % 2 == 1;
+        if let (State::Running(core), 0) = (self.policy.handlers[&id].state, progress.spent) {
+            self.policy.seen_on(id, core);
+        }
         progress.spent += u32::from(was_blocked || process.may_run);
         progress.awaited.retain(|call| !self.ended.contains_key(call));
         if progress.spent < progress.script[progress.phase] || !progress.awaited.is_empty() {

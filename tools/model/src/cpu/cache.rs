@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use manx_runtime::tiles::masks;
 use wide::{CmpEq, CmpGt, i16x8, i32x8};
 
 use super::{CHUNKS, ChunkMap};
@@ -55,10 +56,6 @@ pub(crate) struct Cache {
     tile: Vec<u32>,
 }
 
-pub(super) fn low_ways(count: u32) -> u32 {
-    u32::MAX.checked_shr(MAX_WAYS - count).unwrap_or(0)
-}
-
 #[inline(always)]
 fn each(value: impl Into<i16>) -> i16x8 {
     i16x8::splat(value.into())
@@ -89,7 +86,7 @@ impl Cache {
             replacement: Replacement::Lru,
             spared: 0,
             harvest: 0,
-            fillable: low_ways(ways),
+            fillable: masks::low(ways),
             class: u32::MAX,
             tile: Vec::new(),
         }
@@ -103,7 +100,7 @@ impl Cache {
         region: f64,
     ) -> Self {
         let (ways, share) = (self.ways, |share: f64| small(whole(share * f64::from(self.ways))));
-        let harvest = low_ways(share(region).min(ways - 1).max(1));
+        let harvest = masks::low(share(region).min(ways - 1).max(1));
         Self {
             replacement,
             spared: (ways - share(candidates).max(1)).try_into().unwrap_or(0),
@@ -126,7 +123,7 @@ impl Cache {
 
     /// A class that lies wholly outside `region` gives way.
     pub(super) fn confine(&mut self, region: u32) {
-        let region = region & low_ways(self.ways);
+        let region = region & masks::low(self.ways);
         self.fillable = if region & self.class == 0 { region } else { region & self.class };
     }
 

@@ -9,8 +9,12 @@ mod partitioning;
 pub(crate) mod pipeline;
 mod predictor;
 pub mod probes;
+pub mod profiling;
 mod running;
 mod tiles;
+
+use manx_runtime::tiles::masks;
+use manx_runtime::tiles::states::StatesTable;
 
 use self::belady::Log;
 use self::cache::Cache;
@@ -18,7 +22,7 @@ pub(crate) use self::cache::MAX_WAYS;
 use self::pipeline::{Batches, Counts, Penalties, Pipeline};
 use self::predictor::Predictor;
 pub(crate) use self::running::{Cost, Work};
-use self::tiles::{Classes, StatesTable};
+use self::tiles::ChunkTable;
 pub(crate) use self::tiles::{TILED, TileSizes};
 use crate::numbers::small;
 use crate::scenario::settings::{Machine, Partitioning, Settings};
@@ -41,8 +45,8 @@ struct Core {
     l2_tlb: Option<Cache>,
     btb: Cache,
     predictor: Predictor,
+    chunks: ChunkTable,
     states: StatesTable,
-    classes: Classes,
     /// The function that ran last, and its ways of the L3.
     function: Option<usize>,
     l3_ways: u32,
@@ -54,7 +58,8 @@ pub(crate) struct Processor<'a> {
     cores: Vec<Core>,
     l2: Vec<Cache>,
     l3: Vec<Cache>,
-    l3_classes: Vec<Classes>,
+    /// Each function's ways of the L2 and the L3, if its class of service is fixed.
+    pub(crate) classes: Vec<[u32; 2]>,
     pools: Vec<Cache>,
     logs: Vec<Log>,
     batches: Batches,
@@ -97,8 +102,8 @@ impl<'a> Processor<'a> {
             predictor: Predictor::new(
                 machine.predictor_kib as usize * 1024 / settings.run.sampling as usize,
             ),
-            states: StatesTable::new(settings.tiles.states),
-            classes: Classes::new(settings.tiles.classes),
+            chunks: ChunkTable::new(settings.tiles.states),
+            states: StatesTable::new(masks::low(machine.l2.ways)),
             function: None,
             l3_ways: u32::MAX,
         };
@@ -115,10 +120,7 @@ impl<'a> Processor<'a> {
             logs: vec![Log::new(MAX_LOGGED / l2s.len()); logs],
             l2: l2s.map(|_| private(lines(l2.kib), l2.ways, chunks)).collect(),
             l3: each(sharers, l3.kib_per_core).map(|_| table(l3_lines, l3.ways, chunks)).collect(),
-            l3_classes: vec![
-                Classes::new(settings.tiles.classes);
-                each(sharers, l3.kib_per_core).len()
-            ],
+            classes: Vec::new(),
             pools: each(node, pool_mib)
                 .map(|_| table(lines(pool_mib) * 1024, POOL_WAYS, 1))
                 .collect(),
@@ -145,7 +147,7 @@ impl<'a> Processor<'a> {
         let node = core / self.settings.network.cores_per_node as usize;
         let (core, mut l3) = (&mut self.cores[core], self.l3.get_mut(l3));
         if let Some(l3) = &mut l3 {
-            l3.fillable = cache::low_ways(l3.ways()) & core.l3_ways;
+            l3.fillable = masks::low(l3.ways()) & core.l3_ways;
         }
         let pipeline = Pipeline {
             core,

@@ -1,7 +1,10 @@
 //! What happens to a core's structures when it changes hands: regions and flushes between virtual
 //! machines, and tiles or classes between functions.
 
-use super::cache::{Cache, low_ways};
+use manx_runtime::tiles::masks;
+use manx_runtime::tiles::states::Outlook;
+
+use super::cache::Cache;
 use super::pipeline::Pipeline;
 use super::{CHUNKS, ChunkMap, Processor, TILED, TileSizes};
 use crate::scenario::settings::{Flush, Partitioning};
@@ -41,7 +44,7 @@ impl Processor<'_> {
         let (mut pipeline, _) = self.pipeline(core, false);
         let (count, mut kept) = (pipeline.regions().count(), 0);
         for cache in pipeline.regions().take(count - usize::from(!is_l2_private)) {
-            let ways = if harvest.regions { cache.harvest } else { low_ways(cache.ways()) };
+            let ways = if harvest.regions { cache.harvest } else { masks::low(cache.ways()) };
             cache.invalidate(0..cache.sets(), ways);
             kept = cache.ways() - ways.count_ones();
         }
@@ -68,30 +71,28 @@ impl Processor<'_> {
 
     /// Makes the function's partitions the active ones, and returns the cycles that this takes.
     pub(crate) fn switch_to(&mut self, core: usize, function: usize, sizes: &TileSizes) -> f64 {
-        let (settings, l3) = (self.settings, self.l3_of(core));
-        let is_same = self.cores[core].function.replace(function) == Some(function);
-        match settings.tiles.mode {
-            Partitioning::Chunks if !is_same => self.take_chunks(core, function, sizes),
-            Partitioning::Cat => {
-                let (own, machine) = (&mut self.cores[core], &settings.machine);
-                let mut is_known = own.classes.has(function);
-                self.l2[core].class = own.classes.activate(function, sizes[0], machine.l2.ways);
-                self.l2[core].confine(u32::MAX);
-                if let Some(classes) = self.l3_classes.get_mut(l3) {
-                    is_known &= classes.has(function);
-                    own.l3_ways = classes.activate(function, sizes[1], machine.l3.ways);
-                }
-                if is_known { 0.0 } else { settings.tiles.class_change_us * 1e3 * machine.ghz }
-            }
-            _ => 0.0,
+        let (settings, own) = (self.settings, &mut self.cores[core]);
+        let is_same = own.function.replace(function) == Some(function);
+        if settings.tiles.mode == Partitioning::Chunks {
+            return if is_same { 0.0 } else { self.take_chunks(core, function, sizes) };
         }
+        let tile = own.states.activate(function as u64, sizes[0]);
+        if settings.tiles.mode == Partitioning::None {
+            return 0.0;
+        }
+        let (fixed, l2) = (self.classes.get(function), &mut self.l2[core]);
+        let before = l2.class;
+        [l2.class, own.l3_ways] = fixed.copied().unwrap_or([tile, u32::MAX]);
+        l2.confine(u32::MAX);
+        let is_written = fixed.is_none() && l2.class != before;
+        if is_written { settings.tiles.class_change_us * 1e3 * settings.machine.ghz } else { 0.0 }
     }
 
     /// Each structure walks its lost chunks at a set a cycle, and all do so at once.
     fn take_chunks(&mut self, core: usize, function: usize, sizes: &TileSizes) -> f64 {
         let (tiles, sampling) = (&self.settings.tiles, f64::from(self.settings.run.sampling));
         let (mut pipeline, _) = self.pipeline(core, false);
-        let activation = pipeline.core.states.activate(function, sizes);
+        let activation = pipeline.core.chunks.activate(function, sizes);
         let mut cycles = [0.0; TILED.len()];
         for (structure, chunk) in activation.taken {
             let cache = pipeline.tiled_caches().into_iter().nth(structure);
@@ -110,14 +111,13 @@ impl Processor<'_> {
         tiles.voltage_cycles + cycles.into_iter().fold(0.0, f64::max) * sampling
     }
 
-    /// What the function lacks on a core, and what others would lose to it there.
-    pub(crate) fn shortfall(&self, core: usize, function: usize, sizes: &TileSizes) -> (u32, u32) {
+    pub(crate) fn outlook(&self, core: usize, function: usize, sizes: &TileSizes) -> Outlook {
         let core = &self.cores[core];
-        match self.settings.tiles.mode {
-            Partitioning::Chunks => core.states.shortfall(function, sizes),
-            Partitioning::Cat => (u32::from(!core.classes.has(function)), 0),
-            Partitioning::None => (u32::from(core.function != Some(function)), 0),
+        if self.settings.tiles.mode != Partitioning::Chunks {
+            return core.states.outlook(function as u64, sizes[0]);
         }
+        let (lacks, evicts) = core.chunks.shortfall(function, sizes);
+        Outlook { warmth: 1.0 - f64::from(lacks) / f64::from(sizes.iter().sum::<u32>()), evicts }
     }
 
     /// The share of the tiled structures' bits that a tile keeps at full voltage.

@@ -1,4 +1,4 @@
-//! Measurements on one core, apart from any queue: tile sizes, steady speeds, and a trace's misses.
+//! Measurements on one core, apart from any queue: steady speeds, and a trace's misses.
 
 use std::path::Path;
 use std::time::Instant;
@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::pipeline::{self, Penalties};
-use super::{CHUNKS, Processor, TILED, TileSizes, Work, instructions_per_cycle};
+use super::{Processor, Work, instructions_per_cycle};
 use crate::ModelError;
-use crate::scenario::settings::{Partitioning, Settings};
+use crate::scenario::settings::Settings;
 use crate::scenario::{Program, Scenario};
 use crate::server::mean_trip_cycles;
 use crate::stream::{Cursor, Recorded, Stream};
@@ -18,54 +18,29 @@ use crate::stream::{Cursor, Recorded, Stream};
 const PROBE_INSTRUCTIONS: f64 = 20e6;
 const MAX_PROBE_RUNS: u64 = 64;
 
-fn lone_core(settings: &Settings) -> Processor<'_> {
+pub(super) fn lone_core(settings: &Settings) -> Processor<'_> {
     Processor::new(settings, Penalties::new(settings, mean_trip_cycles(settings)), 1)
 }
 
-/// For one request with the core to itself.
-fn warm_cycles(processor: &mut Processor<'_>, program: &Program) -> f64 {
+/// Cycles for an instruction, with the core to itself. The processor is left with their counts.
+pub(super) fn warm_cycles(processor: &mut Processor<'_>, program: &Program) -> f64 {
     let (stream, instructions) = (&program.stream, program.instructions);
     let runs = crate::numbers::whole(PROBE_INSTRUCTIONS / instructions).clamp(2, MAX_PROBE_RUNS);
     let run = |number| {
+        if number == runs {
+            processor.start_measuring();
+        }
         let cursor = &mut Cursor::new(0, number, number);
         processor.run(0, Work { stream, cursor, instructions }, 0.0).cycles
     };
     let cycles = Vec::from_iter((0..2 * runs).map(run));
-    cycles[cycles.len() / 2..].iter().sum::<f64>() / runs as f64
+    cycles[cycles.len() / 2..].iter().sum::<f64>() / runs as f64 / instructions
 }
 
 /// The first service's instructions a microsecond, when it is warm.
 pub fn instructions_per_us(scenario: &Scenario) -> f64 {
     let (settings, program) = (&scenario.settings, &scenario.programs[0]);
-    program.instructions / warm_cycles(&mut lone_core(settings), program)
-        * settings.machine.ghz
-        * 1e3
-}
-
-/// Halves each tile in turn, for as long as the function stays within `tiles.slowdown`.
-pub(crate) fn size_tiles(settings: &Settings, program: &Program) -> TileSizes {
-    let mut sizes = [CHUNKS; TILED.len()];
-    let mut halvable = match settings.tiles.mode {
-        Partitioning::None => return sizes,
-        Partitioning::Cat => vec![1, 0],
-        Partitioning::Chunks => (0..TILED.len()).rev().collect(),
-    };
-    let cycles_with = |sizes: &TileSizes| {
-        let mut processor = lone_core(settings);
-        processor.switch_to(0, 0, sizes);
-        warm_cycles(&mut processor, program)
-    };
-    let limit = cycles_with(&sizes) * (1.0 + settings.tiles.slowdown);
-    while !halvable.is_empty() {
-        halvable.retain(|&structure| {
-            let mut smaller = sizes;
-            smaller[structure] /= 2;
-            let fits = smaller[structure] > 0 && cycles_with(&smaller) <= limit;
-            sizes = if fits { smaller } else { sizes };
-            fits
-        });
-    }
-    sizes
+    settings.machine.ghz * 1e3 / warm_cycles(&mut lone_core(settings), program)
 }
 
 /// The batch job's instructions, and its bytes from memory, in a cycle of its own core or a lent one.

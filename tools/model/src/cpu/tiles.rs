@@ -1,16 +1,15 @@
-//! Which function owns which part of a core: Mosaic's States Table, and its stand-in on CAT.
+//! Which function owns which part of a core: MosaicCPU's States Table, with its chunks.
 
-use super::cache::low_ways;
 use super::{CHUNKS, ChunkMap};
 
 /// The structures that have tiles, in the order of a [`TileSizes`].
 pub(crate) const TILED: [&str; 5] = ["l2", "l3", "l2_tlb", "btb", "predictor"];
 
-/// Chunks in each structure, each a power of two.
+/// Chunks in each structure, each a power of two. Without chunks, ways of the L2 and the L3.
 pub(crate) type TileSizes = [u32; TILED.len()];
 
 #[derive(Clone, Debug)]
-pub(super) struct StatesTable {
+pub(super) struct ChunkTable {
     /// Functions, the least recently run first.
     entries: Vec<usize>,
     capacity: usize,
@@ -24,7 +23,7 @@ pub(super) struct Activation {
     pub(super) taken: Vec<(usize, u8)>,
 }
 
-impl StatesTable {
+impl ChunkTable {
     pub(super) fn new(capacity: u32) -> Self {
         Self { entries: Vec::new(), capacity: capacity as usize, owners: Default::default() }
     }
@@ -72,46 +71,13 @@ impl StatesTable {
     }
 }
 
-/// The classes of service of one cache, the least recently run first. Masks are contiguous.
-#[derive(Clone, Debug)]
-pub(super) struct Classes {
-    entries: Vec<(usize, u32)>,
-    capacity: usize,
-}
-
-impl Classes {
-    pub(super) fn new(capacity: u32) -> Self {
-        Self { entries: Vec::new(), capacity: capacity as usize }
-    }
-
-    pub(super) fn has(&self, function: usize) -> bool {
-        self.entries.iter().any(|entry| entry.0 == function)
-    }
-
-    /// Returns the function's mask. A new class goes where the ways have been unused for longest.
-    pub(super) fn activate(&mut self, function: usize, chunks: u32, ways: u32) -> u32 {
-        let known = self.entries.iter().position(|entry| entry.0 == function);
-        let mask = known.map(|index| self.entries.remove(index).1).unwrap_or_else(|| {
-            let width = (chunks * ways).div_ceil(CHUNKS);
-            let masks = (0..=ways - width).map(|first| low_ways(width) << first);
-            let last_use = |mask: &u32| self.entries.iter().rposition(|entry| entry.1 & mask != 0);
-            let mask = masks.min_by_key(last_use).unwrap_or(1);
-            self.entries.retain(|entry| entry.1 & mask == 0);
-            mask
-        });
-        self.entries.push((function, mask));
-        self.entries.drain(..self.entries.len().saturating_sub(self.capacity));
-        mask
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_miss_takes_free_chunks_and_then_those_of_the_least_recent_function() {
-        let (mut table, large, small) = (StatesTable::new(16), [8, 1, 1, 1, 1], [2, 1, 1, 1, 1]);
+        let (mut table, large, small) = (ChunkTable::new(16), [8, 1, 1, 1, 1], [2, 1, 1, 1, 1]);
         let first = table.activate(0, &large).maps;
         table.activate(1, &large);
         assert_eq!(table.activate(0, &large).maps, first);
@@ -119,13 +85,5 @@ mod tests {
         assert_eq!(table.activate(2, &small).maps[0], [[8, 9]; 8].as_flattened());
         assert_eq!([0, 1].map(|function| table.shortfall(function, &large).0), [0, 2]);
         assert_eq!(table.activate(1, &large).taken, [(0, 0), (0, 1)]);
-    }
-
-    #[test]
-    fn classes_are_contiguous_and_limited_in_number() {
-        let mut classes = Classes::new(2);
-        let masks = [0, 1, 0, 2].map(|function| classes.activate(function, 4, 16));
-        assert_eq!(masks, [0x000f, 0x00f0, 0x000f, 0x0f00]);
-        assert_eq!([0, 1, 2].map(|function| classes.has(function)), [true, false, true]);
     }
 }

@@ -3,7 +3,7 @@
 mod page;
 mod plots;
 
-pub use self::page::page;
+pub use self::page::{Page, page};
 use crate::figures::Estimate;
 use crate::reproduce::Row;
 use crate::study::{Outcome, Study};
@@ -23,7 +23,7 @@ const COLUMNS: [(&str, Pick); 8] = [
 ];
 
 /// With three significant digits, or all of the whole part.
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     let decimals =
         [100.0, 10.0, 1.0].iter().filter(|&&limit| value.abs() < limit && value != 0.0).count();
     format!("{value:.decimals$}")

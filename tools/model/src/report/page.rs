@@ -23,6 +23,45 @@ fn table(rows: &[Vec<String>]) -> String {
     )
 }
 
+/// A page in the making. All that it is given is text.
+#[derive(Debug)]
+pub struct Page(String);
+
+impl Page {
+    pub fn new(title: &str) -> Self {
+        let title = escaped(title);
+        Self(format!(
+            "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">\n\
+             <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+             <title>{title}</title><style>\n{STYLE}</style>\n<h1>{title}</h1>\n"
+        ))
+    }
+
+    pub fn heading(&mut self, text: &str) {
+        self.0 += &format!("<h2>{}</h2>\n", escaped(text));
+    }
+
+    pub fn paragraph(&mut self, text: &str) {
+        self.0 += &format!("<p>{}</p>\n", escaped(text));
+    }
+
+    /// The first row has the headings.
+    pub fn table(&mut self, rows: &[Vec<String>]) {
+        self.0 += &table(rows);
+    }
+
+    /// `points` are labels along the axis, each with its value.
+    pub fn curve(&mut self, axis: &str, (name, unit): (&str, &str), points: Vec<(String, f64)>) {
+        let point = |(tick, mean)| (tick, Some(Estimate { mean, ci95: None }));
+        let (ticks, values): (Vec<_>, _) = points.into_iter().map(point).unzip();
+        self.0 += &plots::lines(&ticks, axis, unit, &[Series { name: name.into(), values }]);
+    }
+
+    pub fn finish(self) -> String {
+        self.0 + "\n</html>\n"
+    }
+}
+
 fn details<'a>(
     title: &str,
     rows: impl Iterator<Item = (String, &'a Figures<Estimate>)> + Clone,
@@ -56,7 +95,7 @@ fn latency(study: &Study) -> (&'static str, String) {
         };
         return (
             "Latency by percentile",
-            plots::lines(&names, "", &Vec::from_iter(study.cases.iter().map(series))),
+            plots::lines(&names, "", "µs", &Vec::from_iter(study.cases.iter().map(series))),
         );
     }
     let variants: IndexSet<_> = study.cases.iter().map(|case| &case.variant).collect();
@@ -67,12 +106,17 @@ fn latency(study: &Study) -> (&'static str, String) {
     let axis = Vec::from_iter(study.cases[0].point.keys().cloned()).join(", ");
     (
         "p99 latency",
-        plots::lines(&Vec::from_iter(points), &axis, &Vec::from_iter(variants.iter().map(series))),
+        plots::lines(
+            &Vec::from_iter(points),
+            &axis,
+            "µs",
+            &Vec::from_iter(variants.iter().map(series)),
+        ),
     )
 }
 
 pub fn page(title: &str, study: &Study) -> String {
-    let (title, cases) = (escaped(title), || study.cases.iter());
+    let cases = || study.cases.iter();
     let parts = |case: &Outcome| {
         (label(case), PARTS.map(|part| case.results.breakdown_us[part].mean).into())
     };
@@ -95,11 +139,8 @@ pub fn page(title: &str, study: &Study) -> String {
         details("The server", cases().map(|case| (label(case), &case.results.server))),
         details("Hit rates", cases().map(|case| (label(case), &case.results.hit_rates))),
     ];
-    format!(
-        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>{title}</title><style>\n{STYLE}</style>\n<h1>{title}</h1>\n\
-         <p>Every figure here is simulated by <code>manx model</code>. None was measured on hardware.</p>\n{}\n</html>\n",
-        sections.join("\n")
-    )
+    let mut page = Page::new(title);
+    page.0 += "<p>Every figure here is simulated by <code>manx model</code>. None was measured on hardware.</p>\n";
+    page.0 += &sections.join("\n");
+    page.finish()
 }

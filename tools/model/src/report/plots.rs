@@ -46,8 +46,8 @@ fn figure<'a>(
     )
 }
 
-/// Microseconds on a logarithmic scale, with confidence intervals.
-pub(super) fn lines(ticks: &[String], axis: &str, all: &[Series]) -> String {
+/// On a logarithmic scale, with confidence intervals.
+pub(super) fn lines(ticks: &[String], axis: &str, unit: &str, all: &[Series]) -> String {
     let means = || {
         all.iter()
             .flat_map(|series| series.values.iter().flatten())
@@ -71,7 +71,7 @@ pub(super) fn lines(ticks: &[String], axis: &str, all: &[Series]) -> String {
     let mut shapes = vec![text((WIDTH + MARGIN) / 2.0, HEIGHT - 4.0, "middle", axis)];
     for mark in marks.filter(|mark| (low..=high).contains(mark)) {
         shapes.push(format!(r#"<path class="grid" d="M{MARGIN} {:.1}H{WIDTH}"/>"#, y(mark)));
-        shapes.push(text(MARGIN - 6.0, y(mark) + 4.0, "end", &format!("{} µs", number(mark))));
+        shapes.push(text(MARGIN - 6.0, y(mark) + 4.0, "end", &format!("{} {unit}", number(mark))));
     }
     let shown = ticks.iter().enumerate().step_by(ticks.len().div_ceil(MAX_TICKS));
     shapes.extend(shown.map(|(index, tick)| text(x(index), floor + 18.0, "middle", tick)));
@@ -80,8 +80,11 @@ pub(super) fn lines(ticks: &[String], axis: &str, all: &[Series]) -> String {
         for (index, value) in values.iter().enumerate() {
             let stroke = std::mem::replace(&mut pen, if value.is_some() { 'L' } else { 'M' });
             let Some(Estimate { mean, ci95 }) = *value else { continue };
-            let (x, half, tip) =
-                (x(index), ci95.unwrap_or(0.0), escaped(&format!("{name}: {} µs", number(mean))));
+            let (x, half, tip) = (
+                x(index),
+                ci95.unwrap_or(0.0),
+                escaped(&format!("{name}: {} {unit}", number(mean))),
+            );
             line += &format!("{stroke}{x:.1} {:.1}", y(mean));
             shapes.push(format!(
                 r#"<path stroke="{colour}" opacity="0.4" d="M{x:.1} {:.1}V{:.1}"/>"#,

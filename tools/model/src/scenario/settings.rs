@@ -140,6 +140,7 @@ sections! {
         states: u32,
         write_back_cycles: f64,
         voltage_cycles: f64,
+        switched: bool,
         classes: u32,
         class_change_us: f64,
     }

@@ -111,6 +111,8 @@ impl<'a> Server<'a> {
         let (functions, first_functions) = placement::functions(scenario);
         let meter = Meter::new(settings, functions.len());
         let penalties = Penalties::new(settings, mean_trip_cycles(settings));
+        let mut processor = Processor::new(settings, penalties, settings.machine.cores);
+        processor.classes = placement::classes(scenario, &functions);
         Self {
             scenario,
             settings,
@@ -128,7 +130,7 @@ impl<'a> Server<'a> {
             queues: scheduling::queues(settings),
             starved: Vec::new(),
             cores: vec![Core::default(); settings.primary_cores() as usize],
-            processor: Processor::new(settings, penalties, settings.machine.cores),
+            processor,
             network: Network::new(settings),
             batch: Batch::new(scenario, seed),
             meter,

@@ -5,7 +5,7 @@ use rand::{Rng, RngCore, SeedableRng};
 use super::task::{Part, Phase, Role, Task, TaskId};
 use super::{Event, Server};
 use crate::cpu::Work;
-use crate::numbers::{Picos, Random, from_us, skewed, varied};
+use crate::numbers::{Picos, Random, from_us, skewed, to_duration, varied};
 use crate::scenario::path::Step;
 use crate::scenario::settings::Service;
 use crate::stream::Cursor;
@@ -40,6 +40,7 @@ impl<'a> Server<'a> {
     fn create(&mut self, role: Role, function: usize, mut random: Random) -> TaskId {
         let index = self.functions[function].service;
         let (service, program) = (&self.settings.service[index], &self.scenario.programs[index]);
+        self.functions[function].started += 1;
         let queue = self.place(function);
         let task = Task {
             role,
@@ -53,6 +54,8 @@ impl<'a> Server<'a> {
             is_overflowed: false,
             is_refused: false,
             core: None,
+            expected: 0,
+            patient_until: 0,
             deadline: 0,
             spent: Default::default(),
             accounted: self.now,
@@ -122,7 +125,7 @@ impl<'a> Server<'a> {
     fn compute(&mut self, id: TaskId) -> bool {
         let task = &mut self.tasks[id];
         let (core, function) = (task.core.expect("it has one"), &mut self.functions[task.function]);
-        let is_warm = self.processor.shortfall(core, task.function, &function.tiles).0 == 0;
+        let warmth = self.processor.outlook(core, task.function, &function.tiles).warmth;
         let change =
             self.clock.span(self.processor.switch_to(core, task.function, &function.tiles));
         let stream = &self.scenario.programs[function.service].stream;
@@ -139,8 +142,7 @@ impl<'a> Server<'a> {
             self.network.wait_behind(self.batch.memory_load(self.meter.batch_cores), &cost);
         let (stall, running) = (stall.saturating_add(crowding), self.clock.span(cost.cycles));
 
-        self.queues[task.queue].expected_free = self.now.saturating_add(function.expected(is_warm));
-        function.observe(is_warm, change.saturating_add(running));
+        function.times.observe(warmth, to_duration(change.saturating_add(running)));
         self.meter.count_work(task.instructions, cost.cycles);
         task.step += 1;
         task.charge(Part::Switch, self.now.saturating_add(change));

@@ -1,15 +1,16 @@
 //! Which queue a new task goes to, and which of its idle cores.
 
+use manx_runtime::tiles::placing::{Prospect, Rank, RunTimes};
+use manx_runtime::tiles::states::Outlook;
+use manx_runtime::tiles::{masks, packing};
 use rand::Rng;
 
 use super::Server;
-use crate::cpu::{TileSizes, probes};
-use crate::numbers::{Picos, whole};
+use super::task::TaskId;
+use crate::cpu::{TileSizes, profiling};
+use crate::numbers::{from_duration, to_duration};
 use crate::scenario::Scenario;
-use crate::scenario::settings::Placement;
-
-/// The weight of the latest stretch in a function's profile.
-const RECENCY: f64 = 0.1;
+use crate::scenario::settings::{Partitioning, Placement};
 
 /// One instance of a service, with an address space of its own.
 #[derive(Clone, Debug)]
@@ -19,19 +20,7 @@ pub(super) struct Function {
     pub(super) tiles: TileSizes,
     pub(super) started: usize,
     pub(super) last_core: Option<usize>,
-    /// A stretch's mean length on a core without its state, and with it.
-    profile: [f64; 2],
-}
-
-impl Function {
-    pub(super) fn expected(&self, is_warm: bool) -> Picos {
-        whole(self.profile[usize::from(is_warm)])
-    }
-
-    pub(super) fn observe(&mut self, is_warm: bool, span: Picos) {
-        let mean = &mut self.profile[usize::from(is_warm)];
-        *mean += (span as f64 - *mean) * if *mean == 0.0 { 1.0 } else { RECENCY };
-    }
+    pub(super) times: RunTimes,
 }
 
 /// Also returns each service's first instance.
@@ -39,14 +28,14 @@ pub(super) fn functions(scenario: &Scenario) -> (Vec<Function>, Vec<usize>) {
     let settings = &scenario.settings;
     let (mut functions, mut firsts, mut loads) = (Vec::new(), Vec::new(), Vec::new());
     for (service, (own, program)) in settings.service.values().zip(&scenario.programs).enumerate() {
-        let tiles = probes::size_tiles(settings, program);
+        let tiles = profiling::size_tiles(settings, program);
         let function = Function {
             service,
             queues: Vec::new(),
             tiles,
             started: 0,
             last_core: None,
-            profile: [0.0; 2],
+            times: RunTimes::default(),
         };
         firsts.push(functions.len());
         functions.resize(functions.len() + own.instances as usize, function);
@@ -74,9 +63,33 @@ pub(super) fn functions(scenario: &Scenario) -> (Vec<Function>, Vec<usize>) {
     (functions, firsts)
 }
 
+/// Each function's masks where resctrl has a class for some. The root group takes one class, and
+/// those without their own share another. All are in use, so the most called keep theirs.
+pub(super) fn classes(scenario: &Scenario, functions: &[Function]) -> Vec<[u32; 2]> {
+    let (settings, machine) = (&scenario.settings, &scenario.settings.machine);
+    if settings.tiles.mode != Partitioning::Cat || settings.tiles.switched {
+        return Vec::new();
+    }
+    let rate = |index: usize| {
+        let service = functions[index].service;
+        scenario.programs[service].visits / f64::from(settings.service[service].instances)
+    };
+    let mut order = Vec::from_iter(0..functions.len());
+    order.sort_by(|&one, &other| rate(other).total_cmp(&rate(one)));
+    let own = (settings.tiles.classes as usize).saturating_sub(2).min(order.len());
+    let mut classes = vec![[0; 2]; functions.len()];
+    for (level, ways) in [machine.l2.ways, machine.l3.ways].into_iter().enumerate() {
+        let widths = Vec::from_iter(order.iter().map(|&index| functions[index].tiles[level]));
+        let packed = packing::pack(masks::low(ways), 1, &widths[..own], &widths[own..]);
+        for (place, &index) in order.iter().enumerate() {
+            classes[index][level] = packed.tiles.get(place).copied().unwrap_or(packed.shared);
+        }
+    }
+    classes
+}
+
 impl Server<'_> {
     pub(super) fn place(&mut self, index: usize) -> usize {
-        self.functions[index].started += 1;
         let function = &self.functions[index];
         let (queues, width) = (&function.queues, self.settings.cores_per_queue() as usize);
         let drawn = self.random.random_range(0..queues.len());
@@ -92,45 +105,64 @@ impl Server<'_> {
                 last.filter(|&queue| self.queues[queue].load() < width).unwrap_or_else(least_loaded)
             }
             Placement::StateAware => {
-                rotated().min_by_key(|&queue| self.prospect(index, queue)).unwrap_or(0)
+                rotated().min_by_key(|&queue| self.rank(index, queue)).unwrap_or(0)
             }
         }
     }
 
-    /// When the first stretch would end there, and then what it would evict.
-    fn prospect(&self, index: usize, number: usize) -> (Picos, u32) {
-        let (function, queue) = (&self.functions[index], &self.queues[number]);
+    /// As in the dispatcher, a task that wakes is placed afresh.
+    pub(super) fn place_by_state(&mut self, task: TaskId) {
+        let index = self.tasks[task].function;
+        if !self.settings.scheduler.dedicated {
+            self.tasks[task].queue = self.place(index);
+        }
+        let (queue, times) = (self.tasks[task].queue, self.functions[index].times);
+        let warmth = self.best_outlook(index, queue).warmth;
+        self.tasks[task].expected = from_duration(times.expected(warmth));
+        self.tasks[task].patient_until =
+            self.now.saturating_add(from_duration(times.patience(warmth)));
+    }
+
+    pub(super) fn outlook(&self, index: usize, core: usize) -> Outlook {
+        self.processor.outlook(core, index, &self.functions[index].tiles)
+    }
+
+    pub(super) fn rank_if_idle(&self, index: usize, core: usize) -> Rank {
+        self.functions[index]
+            .times
+            .rank(Prospect { wait: None, outlook: self.outlook(index, core) })
+    }
+
+    fn best_outlook(&self, index: usize, queue: usize) -> Outlook {
         let width = self.settings.cores_per_queue() as usize;
-        let shortfall = |core| self.processor.shortfall(core, index, &function.tiles);
-        let (lacks, evicts) =
-            (number * width..(number + 1) * width).map(shortfall).min().unwrap_or_default();
-        // Until a warm stretch has been seen, it is expected to be free, so that one is tried.
-        let running = function.expected(lacks == 0).min(function.expected(false));
-        let waiting = match queue.load().checked_sub(width) {
-            None => 0,
-            Some(ahead) => {
-                queue.expected_free.saturating_sub(self.now)
-                    + (ahead as u64 * running) / width as u64
-                    + 1
-            }
-        };
-        (waiting.saturating_add(running), evicts + u32::from(lacks > 0))
+        let outlooks = (queue * width..(queue + 1) * width).map(|core| self.outlook(index, core));
+        outlooks.max_by(|one, other| one.warmth.total_cmp(&other.warmth)).unwrap_or_default()
+    }
+
+    fn rank(&self, index: usize, number: usize) -> Rank {
+        let (queue, width) = (&self.queues[number], self.settings.cores_per_queue());
+        let wait = (queue.load() >= width as usize).then(|| {
+            let ahead: u64 = queue.ready.iter().map(|&task| self.tasks[task].expected).sum();
+            to_duration(queue.expected_free.saturating_sub(self.now) + ahead / u64::from(width))
+        });
+        self.functions[index]
+            .times
+            .rank(Prospect { wait, outlook: self.best_outlook(index, number) })
     }
 
     /// The most recently used one, unless the placement knows better.
     pub(super) fn take_idle_core(&mut self, queue: usize, index: usize) -> Option<usize> {
-        let (idle, function) = (&mut self.queues[queue].idle, &self.functions[index]);
+        let (idle, function) = (&self.queues[queue].idle, &self.functions[index]);
         let places = (0..idle.len()).rev();
         let chosen = match self.settings.scheduler.placement {
             Placement::Affinity => {
                 places.min_by_key(|&place| Some(idle[place]) != function.last_core)
             }
-            Placement::StateAware => places.min_by_key(|&place| {
-                let (lacks, evicts) = self.processor.shortfall(idle[place], index, &function.tiles);
-                (lacks > 0, evicts)
-            }),
+            Placement::StateAware => {
+                places.min_by_key(|&place| self.rank_if_idle(index, idle[place]))
+            }
             _ => idle.len().checked_sub(1),
         };
-        idle.remove(chosen?)
+        self.queues[queue].idle.remove(chosen?)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::task::{Part, Role, TaskId};
 use super::{Event, Server};
 use crate::numbers::{Picos, from_us};
-use crate::scenario::settings::{Partitioning, Settings};
+use crate::scenario::settings::{Partitioning, Placement, Settings};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Core {
@@ -105,10 +105,17 @@ impl Server<'_> {
         if self.tasks[task].core.is_some() {
             return true;
         }
+        if self.settings.scheduler.placement == Placement::StateAware {
+            self.place_by_state(task);
+        }
+        self.enqueue(task);
+        false
+    }
+
+    fn enqueue(&mut self, task: TaskId) {
         let queue = self.tasks[task].queue;
         self.queues[queue].ready.push_back(task);
         self.dispatch(queue);
-        false
     }
 
     pub(super) fn release_core(&mut self, task: TaskId) {
@@ -132,7 +139,9 @@ impl Server<'_> {
         }
         self.balance(queue);
         if !self.queues[queue].idle.is_empty() {
-            while let Some(starved) = self.starved.pop() {
+            let mut starved = std::mem::take(&mut self.starved);
+            starved.sort_by_key(|&it| Some(self.tasks[*self.queues[it].ready.front()?].accounted));
+            for starved in starved {
                 self.queues[starved].is_watched = false;
                 self.watch(starved);
             }
@@ -148,6 +157,7 @@ impl Server<'_> {
         );
         (task.core, function.last_core) = (Some(core), Some(core));
         queue.busy += 1;
+        queue.expected_free = self.now.saturating_add(task.expected);
         if self.settings.tiles.mode == Partitioning::Chunks {
             own.awake = self.processor.awake_share(&function.tiles);
         }
@@ -201,20 +211,21 @@ impl Server<'_> {
     pub(super) fn steal_from(&mut self, victim: usize) {
         self.queues[victim].is_watched = false;
         let Some(&task) = self.queues[victim].ready.front() else { return };
+        if self.now < self.tasks[task].patient_until {
+            self.queues[victim].is_watched = true;
+            return self.schedule(self.tasks[task].patient_until, Event::Steal(victim));
+        }
         let (index, count) = (self.tasks[task].function, self.queues.len());
         let idle = (1..count)
             .map(|offset| (victim + offset) % count)
             .filter_map(|queue| Some((queue, *self.queues[queue].idle.back()?)));
-        let shortfall = |&(_, core): &(usize, usize)| {
-            self.processor.shortfall(core, index, &self.functions[index].tiles)
-        };
-        let Some((thief, _)) = idle.min_by_key(shortfall) else {
+        let Some((thief, _)) = idle.min_by_key(|&(_, core)| self.rank_if_idle(index, core)) else {
             self.queues[victim].is_watched = true;
             return self.starved.push(victim);
         };
         self.queues[victim].ready.pop_front();
         self.tasks[task].queue = thief;
-        self.hold_core(task);
+        self.enqueue(task);
         self.dispatch(victim);
     }
 }

@@ -74,6 +74,9 @@ pub(super) struct Task {
     pub(super) is_overflowed: bool,
     pub(super) is_refused: bool,
     pub(super) core: Option<usize>,
+    /// Under state-aware placement: its next stretch's length, and when it may be stolen.
+    pub(super) expected: Picos,
+    pub(super) patient_until: Picos,
     pub(super) deadline: Picos,
     /// Up to `accounted`.
     pub(super) spent: Spent,

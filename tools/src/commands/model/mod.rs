@@ -4,11 +4,10 @@ mod capture;
 mod record;
 mod run;
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
 use manx_model::scenario::{DEFAULTS, PRESETS};
 
+use super::draft::Draft;
 use crate::client::output;
 
 #[derive(Debug, clap::Subcommand)]
@@ -23,6 +22,8 @@ pub enum Command {
     Record(record::Options),
     /// Run a recorded program on one simulated core, and count its misses
     Misses(run::MissesOptions),
+    /// Size each service's cache tile from simulated profiles
+    Tiles(run::TilesOptions),
     /// Write a scenario from what a running node has served
     Capture(capture::Options),
 }
@@ -34,6 +35,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Show { preset } => show(preset.as_deref()),
         Command::Record(options) => record::run(&options),
         Command::Misses(options) => run::misses(&options),
+        Command::Tiles(options) => run::tiles(&options),
         Command::Capture(options) => capture::run(&options),
     }
 }
@@ -57,29 +59,4 @@ fn show(name: Option<&str>) -> Result<()> {
             .1
             .trim_end(),
     )
-}
-
-/// A file that takes its name only once it is whole. Making it early finds a bad path early.
-struct Draft {
-    file: tempfile::NamedTempFile,
-    path: PathBuf,
-}
-
-impl Draft {
-    fn new(path: &std::path::Path) -> Result<Self> {
-        use std::os::unix::fs::PermissionsExt;
-        let path = std::path::absolute(path)?;
-        let mut builder = tempfile::Builder::new();
-        let file = builder
-            .permissions(PermissionsExt::from_mode(0o666))
-            .tempfile_in(path.parent().unwrap_or(&path));
-        Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path })
-    }
-
-    fn keep(self) -> Result<()> {
-        self.file
-            .persist(&self.path)
-            .map(drop)
-            .with_context(|| format!("cannot write {}", self.path.display()))
-    }
 }

@@ -1,4 +1,4 @@
-//! `manx model run`, `reproduce` and `misses`
+//! `manx model run`, `reproduce`, `misses` and `tiles`
 
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use manx_model::cpu::probes;
+use manx_model::cpu::{probes, profiling};
 use manx_model::scenario::Plan;
 use manx_model::study::Workers;
 use manx_model::{report, reproduce};
@@ -52,6 +52,17 @@ pub struct MissesOptions {
     scenario: PathBuf,
     #[command(flatten)]
     changes: Changes,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct TilesOptions {
+    /// A TOML file or a preset, whose first variant is used
+    file: PathBuf,
+    /// Also profile every tile, and compare
+    #[arg(long)]
+    exhaustive: bool,
+    #[command(flatten)]
+    common: Common,
 }
 
 #[derive(Debug, clap::Args)]
@@ -143,5 +154,27 @@ pub fn misses(MissesOptions { trace, scenario, changes }: &MissesOptions) -> Res
             .l2_belady_hit_rate
             .map(|rate| format!("Belady's L2 would hit {:.1}%", 100.0 * rate));
         report::aligned(&rows, 1).into_iter().chain([String::new(), speed]).chain(best).collect()
+    })
+}
+
+pub fn tiles(TilesOptions { file, exhaustive, common }: &TilesOptions) -> Result<()> {
+    let scenario = common.changes.plan(file)?.cases()?.swap_remove(0).scenario;
+    let sized = common.work(|workers| profiling::size_services(&scenario, *exhaustive, workers));
+    output::either(common.changes.json, &sized, || {
+        let headings = ["simulated", "L2 ways", "L3 ways", "slowdown", "profiles", "exhaustive"];
+        let headings = headings[..5 + usize::from(*exhaustive)].iter().map(ToString::to_string);
+        let row = |it: &profiling::Sizing| {
+            let (l2, l3) = (it.ways[0].to_string(), it.ways[1].to_string());
+            let slowdown = format!("{:.1}%", 100.0 * it.slowdown);
+            let best = it.exhaustive_ways.as_ref().map(|ways| format!("{}, {}", ways[0], ways[1]));
+            [it.service.clone(), l2, l3, slowdown, it.profiles.to_string()]
+                .into_iter()
+                .chain(best)
+                .collect()
+        };
+        report::aligned(
+            &Vec::from_iter([headings.collect()].into_iter().chain(sized.iter().map(row))),
+            1,
+        )
     })
 }

@@ -1,0 +1,66 @@
+//! Takes handlers from state to state.
+
+use manx_runtime::cores::CoreId;
+
+use super::{Decision, HandlerId, Policy, State};
+
+impl Policy {
+    pub(super) fn run(&mut self, id: HandlerId) {
+        let core = self.occupy(id);
+        self.decisions.push(Decision::Run { handler: id, core, is_firm: self.is_firm(id) });
+    }
+
+    pub(super) fn occupy(&mut self, id: HandlerId) -> CoreId {
+        let (core, seat) = self.choose_seat(id);
+        self.handler_mut(id).seat = seat;
+        self.set_state(id, State::Running(core));
+        core
+    }
+
+    pub(super) fn recall_followers(&mut self, id: HandlerId) {
+        if self.handlers[&id].calls.len() > 1 {
+            self.decisions.push(Decision::Recall { handler: id });
+        }
+    }
+
+    /// The one place where a handler changes state, so that every list and count follows.
+    pub(super) fn set_state(&mut self, id: HandlerId, state: State) {
+        let now = self.now;
+        let handler = self.handlers.get_mut(&id).expect("lists hold only live handlers");
+        let pool_id = handler.pool;
+        let pool = self.pools.get_mut(&pool_id).expect("a pool outlives its handlers");
+        pool.accrue(now);
+        match std::mem::replace(&mut handler.state, state) {
+            State::Idle => remove_latest(&mut pool.idle, id),
+            State::Blocked => pool.blocked -= 1,
+            State::Held(ticket) => _ = pool.held.remove(&(ticket, id)),
+            State::Running(core) => {
+                remove_latest(&mut pool.running, id);
+                remove_latest(&mut self.running, id);
+                self.cores.leave(core, id);
+            }
+        }
+        handler.since = now;
+        match state {
+            State::Idle => pool.idle.push(id),
+            State::Blocked => pool.blocked += 1,
+            State::Held(ticket) => {
+                pool.held.insert((ticket, id));
+                self.want(pool_id);
+            }
+            State::Running(core) => {
+                handler.last_core = Some(core);
+                pool.running.push(id);
+                self.running.push(id);
+                self.cores.enter(core, id);
+                self.note_company(core);
+            }
+        }
+    }
+}
+
+fn remove_latest(list: &mut Vec<HandlerId>, id: HandlerId) {
+    if let Some(index) = list.iter().rposition(|&other| other == id) {
+        list.remove(index);
+    }
+}

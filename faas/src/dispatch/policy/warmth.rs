@@ -1,0 +1,292 @@
+//! Places calls by what each L2 still holds of their function.
+
+use std::time::Duration;
+
+use manx_runtime::cores::CoreId;
+use manx_runtime::tiles::masks;
+use manx_runtime::tiles::placing::Prospect;
+use manx_runtime::tiles::states::{self, Outlook, StatesTable};
+use rustc_hash::FxHashMap;
+
+use super::{HandlerId, Policy, PoolId, Sample, State};
+
+/// Queueing behind another process and being moved away again cost about this much.
+const LEAST_PATIENCE: Duration = Duration::from_micros(250);
+
+#[derive(Debug)]
+pub(super) struct Warmth {
+    /// For each core, by number, the first core of its L2. Any other core has an L2 to itself.
+    leaders: Vec<CoreId>,
+    /// By leader.
+    tables: FxHashMap<CoreId, StatesTable>,
+    all_ways: u32,
+    /// Set while the tables are manx_tile's, to the number that its functions count from.
+    first_function: Option<u64>,
+}
+
+/// A place for a call, and what it will find there.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Seat {
+    /// `None` if it is not known, or if the core is shared, so that the time teaches nothing.
+    pub(super) warmth: Option<f64>,
+    /// Set if it waits for a busy core: when an idle one may take it.
+    pub(super) steal_at: Option<Duration>,
+    /// The kernel would wake it somewhere else.
+    needs_steering: bool,
+}
+
+impl PoolId {
+    /// What the agent knows the pool by.
+    #[expect(clippy::cast_possible_truncation, reason = "live pools are never 2^32 apart")]
+    pub fn function(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+impl Warmth {
+    fn leader(&self, core: CoreId) -> CoreId {
+        self.leaders.get(core.0).copied().unwrap_or(core)
+    }
+
+    fn function(&self, pool: PoolId) -> u64 {
+        self.first_function.unwrap_or(0) + u64::from(pool.function())
+    }
+
+    fn ways(&self, tile: Option<u32>) -> u32 {
+        tile.unwrap_or_else(|| states::unsized_ways(self.all_ways))
+    }
+
+    fn outlook(&self, core: CoreId, pool: PoolId, tile: Option<u32>) -> Outlook {
+        let table = self.tables.get(&self.leader(core));
+        table.map(|table| table.outlook(self.function(pool), self.ways(tile))).unwrap_or_default()
+    }
+
+    /// Returns the warmth that it found.
+    fn activate(&mut self, core: CoreId, pool: PoolId, tile: Option<u32>) -> f64 {
+        let (function, ways, all) = (self.function(pool), self.ways(tile), self.all_ways);
+        let leader = self.leader(core);
+        let table = self.tables.entry(leader).or_insert_with(|| StatesTable::new(masks::low(all)));
+        let warmth = table.warmth(function, ways);
+        table.activate(function, ways);
+        warmth
+    }
+}
+
+impl Policy {
+    /// Turns placement by state on. `leaders` has the first core of each core's L2.
+    pub fn follow_warmth(&mut self, leaders: Vec<CoreId>, all_ways: u32) {
+        let tables = FxHashMap::default();
+        self.warmth = Some(Warmth { leaders, tables, all_ways, first_function: None });
+    }
+
+    /// Tiles are by [`PoolId::function`]. With `first_function`, tables come from [`Self::set_table`].
+    pub fn set_tiles(&mut self, l2_ways: &[(u32, u32)], first_function: Option<u64>) {
+        let Some(warmth) = &mut self.warmth else { return };
+        if std::mem::replace(&mut warmth.first_function, first_function) != first_function {
+            warmth.tables.clear();
+        }
+        let l2_ways = FxHashMap::from_iter(l2_ways.iter().copied());
+        for (id, pool) in &mut self.pools {
+            pool.l2_ways = l2_ways.get(&id.function()).copied();
+        }
+    }
+
+    pub fn set_table(&mut self, core: CoreId, table: StatesTable) {
+        if let Some(warmth) = &mut self.warmth {
+            warmth.tables.insert(warmth.leader(core), table);
+        }
+    }
+
+    /// The handler's last `Run` is to a core that the kernel would not have chosen.
+    pub fn needs_steering(&self, id: HandlerId) -> bool {
+        self.handlers.get(&id).is_some_and(|handler| handler.seat.needs_steering)
+    }
+
+    /// It is to wait for the call that has its core, and not to preempt it.
+    pub fn is_queued(&self, id: HandlerId) -> bool {
+        self.handlers.get(&id).and_then(|it| it.seat.steal_at).is_some_and(|at| self.now < at)
+    }
+
+    pub(super) fn has_queued(&self) -> bool {
+        self.warmth.is_some()
+            && self.cores.empty() > 0
+            && self.cores.shared().flatten().any(|id| self.handlers[id].seat.steal_at.is_some())
+    }
+
+    /// Until these calls should have blocked or ended. One that is late is expected to take as
+    /// long again.
+    fn wait_for(&self, running: &[HandlerId]) -> Option<Duration> {
+        let left = |id: &HandlerId| {
+            let handler = &self.handlers[id];
+            let times = &self.pools[&handler.pool].run_times;
+            let expected = times.expected(handler.seat.warmth.unwrap_or(1.0));
+            expected.abs_diff(self.now.saturating_sub(handler.since))
+        };
+        (!running.is_empty()).then(|| running.iter().map(left).sum())
+    }
+
+    /// The kernel shares a crowded core out in slices, so the number of calls on one says more
+    /// than their lengths do. State decides among equals, and is waited for only behind one call.
+    pub(super) fn choose_seat(&self, id: HandlerId) -> (CoreId, Seat) {
+        let handler = &self.handlers[&id];
+        let (pool, last) = (&self.pools[&handler.pool], handler.last_core);
+        let Some(warmth) = self.warmth.as_ref().filter(|_| pool.profile.computes()) else {
+            return (
+                self.cores.choose(handler.pool, last, |_, there| there.len()),
+                Seat::default(),
+            );
+        };
+        let may_queue = matches!(handler.state, State::Idle | State::Held(_));
+        let view = |core, there: &[HandlerId]| {
+            let outlook = warmth.outlook(core, handler.pool, pool.l2_ways);
+            let patience = Some(pool.run_times.patience(outlook.warmth))
+                .filter(|&patience| may_queue && there.len() == 1 && patience >= LEAST_PATIENCE);
+            let wait = self.wait_for(there);
+            (Prospect { wait, outlook }, patience.filter(|_| wait < patience))
+        };
+        let core = self.cores.choose(handler.pool, last, |core, there| {
+            let (prospect, patience) = view(core, there);
+            (if patience.is_some() { 0 } else { there.len() }, pool.run_times.rank(prospect))
+        });
+        let (prospect, patience) = view(core, self.cores.running_on(core));
+        let patience = patience.filter(|_| self.cores.empty() > 0);
+        let seat = Seat {
+            warmth: Some(prospect.outlook.warmth),
+            steal_at: patience.map(|patience| self.now + patience),
+            needs_steering: patience.is_some() || last.is_some_and(|last| last != core),
+        };
+        (core, seat)
+    }
+
+    /// The handler has begun a stretch on this core.
+    pub(super) fn note_run(&mut self, id: HandlerId, core: CoreId, has_moved: bool) {
+        let (Some(warmth), Some(handler)) = (&mut self.warmth, self.handlers.get_mut(&id)) else {
+            return;
+        };
+        let tile = self.pools[&handler.pool].l2_ways;
+        let is_own = warmth.first_function.is_none();
+        let found = is_own.then(|| warmth.activate(core, handler.pool, tile));
+        if has_moved {
+            handler.seat = Seat { warmth: found, ..Seat::default() };
+        }
+    }
+
+    pub(super) fn note_company(&mut self, core: CoreId) {
+        let there = self.cores.running_on(core);
+        for id in there.iter().filter(|_| there.len() > 1 && self.warmth.is_some()) {
+            self.handlers.entry(*id).and_modify(|handler| handler.seat.warmth = None);
+        }
+    }
+
+    pub(super) fn learn_warmth(&mut self, id: HandlerId, sample: Sample) {
+        let handler = self.handler_mut(id);
+        let (pool, seat) = (handler.pool, std::mem::take(&mut handler.seat));
+        let pool = self.pool_mut(pool);
+        // A first call imports modules.
+        if let Some(warmth) = seat.warmth.filter(|_| pool.profile.has_run) {
+            let stretch = sample.running / sample.stretches.blocks.saturating_add(1);
+            pool.run_times.observe(warmth, stretch);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cmp::Reverse;
+
+    use super::super::world::{core_ids, settings};
+    use super::super::{CallId, Decision, Ticket};
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    /// Each pool has one handler, of the same number.
+    fn policy(leaders: &[usize]) -> Policy {
+        let mut policy = Policy::new(settings(), &core_ids(leaders.len()));
+        policy.follow_warmth(leaders.iter().copied().map(CoreId).collect(), 16);
+        for pool in 1..=8 {
+            assert!(policy.warm(PoolId(pool)));
+            policy.spawned(PoolId(pool), HandlerId(pool));
+        }
+        policy.plan(&mut Vec::new());
+        policy
+    }
+
+    fn cores_in(policy: &mut Policy) -> Vec<usize> {
+        let mut decisions = Vec::new();
+        policy.plan(&mut decisions);
+        let core = |it| if let Decision::Run { core, .. } = it { Some(core.0) } else { None };
+        decisions.into_iter().filter_map(core).collect()
+    }
+
+    fn start(policy: &mut Policy, pool: u64) -> usize {
+        let ticket = Ticket { depth: Reverse(0), deadline: policy.now, call: CallId(pool) };
+        policy.submit(PoolId(pool), ticket);
+        cores_in(policy)[0]
+    }
+
+    fn finish(policy: &mut Policy, pool: u64, core: usize, running: Duration) {
+        policy.seen_on(HandlerId(pool), CoreId(core));
+        policy.finished(HandlerId(pool), Sample { running, ..Sample::default() });
+    }
+
+    fn call(policy: &mut Policy, pool: u64) -> usize {
+        let core = start(policy, pool);
+        finish(policy, pool, core, MS);
+        core
+    }
+
+    #[test]
+    fn large_tiles_are_kept_apart_and_each_function_returns_to_its_own() {
+        let mut policy = policy(&[0, 1]);
+        policy.set_tiles(&[(1, 12), (2, 12), (3, 4), (4, 4)], None);
+        let round = [1, 2, 3, 4, 4, 3, 2, 1].map(|pool| call(&mut policy, pool));
+        assert_eq!(round, [0, 1, 0, 1, 1, 0, 1, 0]);
+    }
+
+    #[test]
+    fn siblings_have_one_table() {
+        let mut policy = policy(&[0, 0, 2]);
+        policy.set_tiles(&[(1, 16), (2, 16)], None);
+        assert_eq!([1, 2].map(|pool| call(&mut policy, pool)), [0, 2]);
+    }
+
+    #[test]
+    fn the_table_follows_where_a_call_really_ran() {
+        let mut policy = policy(&[0, 1, 2]);
+        assert_eq!(start(&mut policy, 1), 0);
+        finish(&mut policy, 1, 2, MS);
+        assert_eq!(call(&mut policy, 1), 2);
+        assert_eq!(policy.warmth.unwrap().outlook(CoreId(0), PoolId(1), None).warmth, 0.0);
+    }
+
+    #[test]
+    fn the_modules_tables_replace_the_dispatchers_own() {
+        let mut policy = policy(&[0, 1]);
+        assert_eq!(call(&mut policy, 1), 0);
+        policy.set_tiles(&[], Some(700));
+        let mut table = StatesTable::new(0xffff);
+        table.activate(701, 4);
+        policy.set_table(CoreId(1), table);
+        assert_eq!(start(&mut policy, 1), 1);
+        assert!(policy.needs_steering(HandlerId(1)));
+    }
+
+    #[test]
+    fn a_warm_core_is_waited_for_until_an_idle_one_steals_the_call() {
+        let mut policy = policy(&[0, 1]);
+        for (pool, warmth, running) in [(1, 0.0, 5), (1, 1.0, 2), (2, 1.0, 1)] {
+            policy.pool_mut(PoolId(pool)).run_times.observe(warmth, running * MS);
+        }
+        for pool in [1, 2] {
+            start(&mut policy, pool);
+            finish(&mut policy, pool, 0, MS);
+        }
+        assert_eq!([2, 1].map(|pool| start(&mut policy, pool)), [0, 0]);
+        assert!(policy.is_queued(HandlerId(1)) && policy.is_expectant());
+        policy.set_time(2 * MS);
+        assert!(cores_in(&mut policy).is_empty());
+        policy.set_time(4 * MS);
+        assert_eq!(cores_in(&mut policy), [1]);
+    }
+}
