@@ -2,7 +2,7 @@ VENV   := build/venv
 PYTHON := PYTHONPATH=tools $(VENV)/bin/python
 NATIVE := $(wildcard faas/native/*.c)
 BENCH  := $(wildcard tools/manx_tools/bench/*.c)
-RIG    := $(wildcard kmod/tests/*.c)
+RIG    := $(wildcard kmod/tests/*.c tests/*.c)
 KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch])
 GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2 --dist loadgroup
 C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
@@ -58,7 +58,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG)
-	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD)
+	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) tests/*.c
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)

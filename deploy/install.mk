@@ -18,7 +18,8 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 .PHONY: install install-dkms uninstall deb
 
 # Unlike `all`, this needs no toolchain while the program is current, as under sudo.
-build/bin/manx: Cargo.lock $(shell find faas runtime tools/src Cargo.toml tools/Cargo.toml -type f)
+build/bin/manx: Cargo.lock $(shell find faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
+    tools/manx_tools/forest.py
 	$(MAKE) all
 
 install: build/bin/manx

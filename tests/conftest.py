@@ -1,9 +1,16 @@
+import contextlib
 import json
 import os
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-from support import TestNode
+from machines import with_caches
+from resctrl_mount import own_mounts, serving
+from support import TestNode, manx
+
+from manx_tools.agent import Agent
 
 
 def pytest_addoption(parser):
@@ -66,3 +73,61 @@ def two_cores(start_node):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores")
     return start_node("[dispatch]\ncores = 2")
+
+
+@pytest.fixture
+def start():
+    """Starts Python code in a session of its own."""
+    processes = []
+
+    def start(code):
+        command = [sys.executable, "-S", "-c", code]
+        processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        os.killpg(process.pid, 9)
+        process.communicate()
+
+
+@pytest.fixture
+def start_agent(tmp_path):
+    agents = []
+
+    def start(config="", lending="", sysroot="/"):
+        # Nothing on this machine but the test's own processes may be adopted.
+        own = f"\n[lending]\nmodule = false\nadopt_batch_jobs = false\n{lending}"
+        agents.append(Agent(tmp_path / "agent", config + own, "--sysroot", str(sysroot)))
+        return agents[-1]
+
+    yield start
+    for agent in agents:
+        agent.stop()
+        manx("restore", "--state-dir", agent.state_dir)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Makes a sysroot with this machine's cores and cgroups, and mounts a fake resctrl in it."""
+    with own_mounts(), contextlib.ExitStack() as mounted:
+
+        def make(resctrl, **shape):
+            root = with_caches(tmp_path / "sysroot", **shape)
+            served = mounted.enter_context(serving(resctrl, root / "sys/fs/resctrl"))
+            (root / "sys/fs/cgroup").symlink_to("/sys/fs/cgroup")
+            return SimpleNamespace(root=root, resctrl=resctrl, served=served)
+
+        yield make
+
+
+@pytest.fixture
+def tiled_node(server, start_agent, start_node, monkeypatch):
+    """Starts an agent that gives tiles on one of `server`'s machines, and a node under it."""
+
+    def start(machine, config=""):
+        agent = start_agent(f"cache.tiles = true\n{config}", sysroot=machine.root)
+        monkeypatch.setenv("MANX_AGENT_SOCKET", str(agent.socket))
+        return agent, start_node()
+
+    return start

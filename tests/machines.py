@@ -1,5 +1,6 @@
 """Sysroots: fake ones, and the captures under ../shared/data."""
 
+import os
 import tarfile
 
 import pytest
@@ -43,4 +44,16 @@ def two_sockets(root, *groups):
     for group in groups:
         settings = {"cpuset.cpus": "0-15", "cpu.idle": "0", "cpu.weight": "100"}
         files |= {f"{tree}/{group}/{name}": value for name, value in settings.items()}
+    return write_tree(root, files)
+
+
+def with_caches(root, l2_ids=None, l3_id=0, l2_kib=1024):
+    """The cores that this process may use. Each has an L2, by default of its own number."""
+    cpus, system = sorted(os.sched_getaffinity(0)), "sys/devices/system/cpu"
+    files = {f"{system}/online": ",".join(map(str, cpus))}
+    for cpu, l2_id in zip(cpus, l2_ids or cpus, strict=False):
+        files[f"{system}/cpu{cpu}/topology/thread_siblings_list"] = cpu
+        for level, number, kib in ((2, l2_id, l2_kib), (3, l3_id, 8192)):
+            cache = {"level": level, "id": number, "size": f"{kib}K", "ways_of_associativity": 16}
+            files |= {f"{system}/cpu{cpu}/cache/index{level}/{key}": cache[key] for key in cache}
     return write_tree(root, files)

@@ -6,14 +6,12 @@ import pty
 import select
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 from support import ECHO, eventually, manx
 
-from manx_tools.agent import Agent
 from manx_tools.node import MANX, Node
 from manx_tools.processes import cpu_seconds, descendants
 
@@ -26,38 +24,6 @@ PARENT = "import subprocess, sys\nfor _ in sys.stdin: subprocess.Popen(['sleep',
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or len(ALLOWED) < 2, reason="needs root and two cores"
 )
-
-
-@pytest.fixture
-def start():
-    """Starts Python code in a session of its own."""
-    processes = []
-
-    def start(code):
-        command = [sys.executable, "-S", "-c", code]
-        processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        os.killpg(process.pid, 9)
-        process.communicate()
-
-
-@pytest.fixture
-def start_agent(tmp_path):
-    agents = []
-
-    def start(config="", lending=""):
-        # Nothing on this machine but the test's own processes may be adopted.
-        own = f"\n[lending]\nmodule = false\nadopt_batch_jobs = false\n{lending}"
-        agents.append(Agent(tmp_path / "agent", config + own))
-        return agents[-1]
-
-    yield start
-    for agent in agents:
-        agent.stop()
-        manx("restore", "--state-dir", agent.state_dir)
 
 
 def rules(primary, harvest, terms=""):
@@ -312,7 +278,7 @@ def test_the_socket_is_private_and_survives_bad_requests(start_agent, tmp_path):
 
     assert "bad request" in ask(b"\xff{")["error"]
     assert "version 1, not 2" in ask(b'{"version": 2, "request": "status"}')["error"]
-    assert "shorter than" in ask(b"[" * 20000)["error"]
+    assert "shorter than" in ask(b"[" * 2**21)["error"]
     assert ask(b'{"version": 1, "request": "status"}')["status"]["tier"] == "software"
 
     second = manx(

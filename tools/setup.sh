@@ -103,6 +103,9 @@ if [[ $goal == test ]]; then
     need "Go 1.19 or later" golang-go go version
     need "Chromium, with its driver" "chromium chromium-driver" hash chromium chromedriver
     need "valgrind" valgrind valgrind --version
+    need "perf" linux-perf perf --version
+    need "pqos" intel-cmt-cat hash pqos
+    need "libfuse 3" libfuse3-3 test -e /usr/lib/x86_64-linux-gnu/libfuse3.so.3
     need "OpenSSL's command" openssl openssl version
     need "systemd-analyze" systemd systemd-analyze --version
 fi

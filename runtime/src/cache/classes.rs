@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::claim::{self, Claim};
 use super::setbacks::{Setbacks, Use};
 use crate::CoreSet;
-use crate::hardware::resctrl::{Group, Resctrl, Schemata};
+use crate::hardware::resctrl::{Group, Offer, Resctrl, Schemata};
 use crate::hardware::thread::Tid;
 use crate::journal::{Journal, Restored};
 
@@ -90,6 +90,13 @@ impl Classes {
         let mut groups = resctrl.groups();
         groups.retain(|group| self.held.iter().all(|class| class.claim.group() != *group));
         groups
+    }
+
+    /// A group of ours can look unused for a moment, and is not to be taken twice.
+    pub fn available(&self, resctrl: &Resctrl, offer: &Offer) -> Vec<Claim> {
+        let mut claims = claim::available(resctrl, offer);
+        claims.retain(|it| self.held.iter().all(|class| class.claim.group() != it.group()));
+        claims
     }
 
     pub fn foreign_cores(&self, resctrl: &Resctrl) -> CoreSet {
@@ -179,7 +186,7 @@ impl Classes {
         let unwanted = self.remove_where(|purpose| !is_wished(purpose));
         self.release(resctrl, unwanted);
 
-        let mut moves = Moves { until: Instant::now() + MOVING_TIME, barred: None, refused: 0 };
+        let mut moves = Moves::default();
         for index in 0..self.held.len() {
             let purpose = self.held[index].wish.purpose;
             let Some(wish) = wishes.iter().find(|wish| wish.purpose == purpose) else { continue };
@@ -219,7 +226,7 @@ impl Classes {
         for (&tid, to) in departed.map(|tid| (tid, &root)).chain(arriving) {
             if moves.barred.get_or_insert_with(|| self.threads_of_others(resctrl)).contains(&tid) {
                 moves.refused += 1;
-            } else if Instant::now() < moves.until {
+            } else if moves.began.get_or_insert_with(Instant::now).elapsed() < MOVING_TIME {
                 resctrl.admit(to, tid).map_err(|it| failed("move a thread into or out of", it))?;
             } else {
                 staying.insert(tid);
@@ -241,8 +248,9 @@ impl Classes {
     }
 }
 
+#[derive(Default)]
 struct Moves {
-    until: Instant,
+    began: Option<Instant>,
     /// Read when first needed.
     barred: Option<BTreeSet<Tid>>,
     refused: usize,

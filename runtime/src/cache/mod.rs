@@ -213,7 +213,7 @@ impl Controller {
                 return Vec::new();
             }
         };
-        let mut available = claim::available(&resctrl, &offer);
+        let mut available = self.classes.available(&resctrl, &offer);
         let limit = self.config.max_classes.map_or(usize::MAX, usize::from);
         let capacity = (self.classes.held.len() + available.len()).min(limit);
         self.offer = Some(offer.clone());

@@ -110,7 +110,7 @@ impl Sweep {
                 set_masks(&mut wish.schemata, cache, domain, [masks::bottom(run, ways); 2]);
             }
         }
-        let available = claim::available(&resctrl, &offer);
+        let available = self.classes.available(&resctrl, &offer);
         self.classes.reconcile((&resctrl, &self.journal), &[wish], available, &mut setbacks);
         match self.classes.find(PURPOSE) {
             Some(class) if class.claim.group().threads().contains(&pid) => Ok(()),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ..node import Node
-from . import isolation, lending, model, scenarios, storage
+from . import isolation, lending, model, scenarios, storage, warmth
 from .scenarios import Figure
 
 ALL = {
@@ -18,6 +18,7 @@ ALL = {
     "burst": scenarios.bursts,
     "cold": scenarios.cold_start,
     "many": scenarios.many_actions,
+    "warmth": warmth.figures,
     "storage": storage.figures,
     "calls": isolation.local_calls,
     "fresh": isolation.fresh_calls,
