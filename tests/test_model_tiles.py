@@ -13,7 +13,7 @@ def functions(count):
     draw, lines = random.Random(7), ['preset = "mosaic/cat"']
     for number in range(count):
         kib = [round(2 ** draw.uniform(4, top)) for top in (10, 13)]
-        skew = round(draw.uniform(1, 4), 1)
+        skew = draw.randint(1, 4)
         footprint = f"{{ code_kib = {kib[0]}, data_kib = {kib[1]}, skew = {skew} }}"
         lines.append(f"service.f{number} = {{ instructions = 2e6, footprint = {footprint} }}")
     return "\n".join(lines)

@@ -81,7 +81,7 @@ void tile_thread_forked(void *unused, struct task_struct *parent, struct task_st
 }
 
 /* Unlocks the members, and removes this one first if it is not NULL. */
-static void unlock_without(struct member *member)
+static void unlock_without(struct member *member) __releases(members_lock)
 {
 	if (member) {
 		hash_del_rcu(&member->node);

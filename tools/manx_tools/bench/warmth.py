@@ -4,16 +4,17 @@ import random
 import socket
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from .. import burst
 from ..node import Node, result_path
 from .load import Load
-from .scenarios import ROUND_SECONDS, Figure, medians_in_turn
+from .scenarios import Figure, medians_in_turn
 
 FUNCTIONS = [f"walker{number}" for number in range(16)]
-ROUNDS, CALLS = 9, 2000
+# Short turns, because the machine's own speed changes by more than the effect.
+TURNS, CALLS, RATE_ROUNDS = 200, 200, 15
 PEER = "warm_cores = false"
 # A call follows a random cycle through about 100 KiB of its own, so eight fit in a 1 MiB L2.
 WALKER = """
@@ -30,12 +31,12 @@ def main(args):
 """
 
 
-def _latencies_us(node: Node) -> list[float]:
+def _latencies_us(node: Node, seed: int) -> list[float]:
     """One call at a time, each to a function chosen at random."""
     requests = [burst.post(result_path(name), node.key, {}) for name in FUNCTIONS]
     latencies = []
     with socket.create_connection(("127.0.0.1", node.port)) as link:
-        for request in random.Random(0).choices(requests, k=CALLS):
+        for request in random.Random(seed).choices(requests, k=CALLS):
             start = time.perf_counter()
             link.sendall(request)
             reply = link.recv(4096)
@@ -51,20 +52,18 @@ def figures(warm: Node) -> Iterator[Figure]:
         for node in nodes:
             for seed, name in enumerate(FUNCTIONS):
                 node.deploy(name, WALKER.format(seed=seed))
-            _latencies_us(node)
+            _latencies_us(node, 0)
+        samples: list[list[float]] = [[], []]
+        for turn in range(TURNS):
+            for node, latencies in zip(nodes, samples, strict=True):
+                latencies += _latencies_us(node, turn)
+        title = f"{len(FUNCTIONS)} functions"
+        for percent in (50, 99):
+            on, off = (statistics.quantiles(each, n=100)[percent - 1] for each in samples)
+            yield Figure(f"{title}, one call at a time, p{percent}", "µs", on, off, PEER)
 
-        def compare(name: str, unit: str, measure: Callable[[Node], float]) -> Figure:
-            on, off = medians_in_turn(ROUNDS, *(partial(measure, node) for node in nodes))
-            return Figure(f"{len(FUNCTIONS)} functions, {name}", unit, on, off, PEER)
-
-        def per_second(connections: int, node: Node) -> float:
-            paths = [result_path(name) for name in FUNCTIONS]
-            return Load(node.port, node.key, paths).per_second(connections, ROUND_SECONDS)
-
-        def p99_us(node: Node) -> float:
-            return statistics.quantiles(_latencies_us(node), n=100)[-1]
-
-        yield compare("one at a time, mean", "µs", lambda it: statistics.mean(_latencies_us(it)))
-        yield compare("one at a time, p99", "µs", p99_us)
+        loads = [Load(it.port, it.key, list(map(result_path, FUNCTIONS))) for it in nodes]
         for connections in (2, 16):
-            yield compare(f"{connections} connections", "/s", partial(per_second, connections))
+            rates = (partial(load.per_second, connections, 1) for load in loads)
+            on, off = medians_in_turn(RATE_ROUNDS, *rates)
+            yield Figure(f"{title}, {connections} connections", "/s", on, off, PEER)
