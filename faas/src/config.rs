@@ -42,6 +42,7 @@ pub struct Config {
     pub lending: runtime::Lending,
     pub guard: runtime::Guard,
     pub cache: runtime::Cache,
+    pub power: runtime::Power,
     pub primary: Vec<runtime::Primary>,
     pub harvest: Vec<runtime::Harvest>,
     /// Where this was read from. It may hold passwords.
@@ -303,8 +304,8 @@ impl Default for Records {
 
 impl Config {
     pub fn of_agent(&self) -> AgentConfig {
-        let Self { agent, lending, guard, cache, primary, harvest, .. } = self.clone();
-        AgentConfig { agent, lending, guard, cache, primary, harvest }
+        let Self { agent, lending, guard, cache, power, primary, harvest, .. } = self.clone();
+        AgentConfig { agent, lending, guard, cache, power, primary, harvest }
     }
 
     /// Each value in the file, by a name like `server.listen`.

@@ -6,8 +6,8 @@ use crate::config::Config;
 use crate::http::tls::Tls;
 use crate::invoke::Invoker;
 
-/// Sections and keys that take effect without a restart. The last six are the embedded agent's.
-const RELOADABLE: [&str; 9] = [
+/// Sections and keys that take effect without a restart. The last seven are the embedded agent's.
+const RELOADABLE: [&str; 10] = [
     "limits",
     "server.tls_certificate",
     "server.tls_key",
@@ -15,6 +15,7 @@ const RELOADABLE: [&str; 9] = [
     "lending",
     "guard",
     "cache",
+    "power",
     "primary",
     "harvest",
 ];

@@ -16,6 +16,7 @@ pub struct AgentConfig {
     pub lending: Lending,
     pub guard: Guard,
     pub cache: Cache,
+    pub power: Power,
     pub primary: Vec<Primary>,
     pub harvest: Vec<Harvest>,
 }
@@ -62,6 +63,20 @@ pub struct Cache {
     pub switch_l2: bool,
     pub max_classes: Option<NonZeroUsize>,
 }
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Power {
+    pub frequency: bool,
+    pub min_mhz: u32,
+    pub switch_us: u32,
+    pub limit_watts: Option<NonZeroU32>,
+    pub core_watts: Watts,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "f64")]
+pub struct Watts(pub f64);
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "u32")]
@@ -180,6 +195,35 @@ impl Default for Cache {
 impl Cache {
     pub fn is_on(&self) -> bool {
         self.regions || self.tiles || self.module == Some(true)
+    }
+}
+
+impl Default for Power {
+    fn default() -> Self {
+        Self {
+            frequency: false,
+            min_mhz: 0,
+            switch_us: 1000,
+            limit_watts: None,
+            core_watts: Watts(8.0),
+        }
+    }
+}
+
+impl Power {
+    pub fn is_on(&self) -> bool {
+        self.frequency || self.limit_watts.is_some()
+    }
+}
+
+impl TryFrom<f64> for Watts {
+    type Error = &'static str;
+
+    fn try_from(watts: f64) -> Result<Self, &'static str> {
+        (0.1..=1000.0)
+            .contains(&watts)
+            .then_some(Self(watts))
+            .ok_or("a core draws 0.1 to 1000 watts")
     }
 }
 
@@ -345,6 +389,7 @@ pub fn explain(message: &str) -> String {
         None => ["usize", "u64", "u32", "i32"]
             .into_iter()
             .fold(message.to_owned(), |text, integer| text.replace(integer, "whole number"))
-            .replace("u16", "whole number up to 65535"),
+            .replace("u16", "whole number up to 65535")
+            .replace("expected f64", "expected a number"),
     }
 }

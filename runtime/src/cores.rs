@@ -1,6 +1,6 @@
 //! The one source of cores. Whatever runs work asks an allocator, and asks again as it goes.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
 use nix::unistd::Pid;
@@ -9,6 +9,7 @@ use crate::CoreSet;
 use crate::cache::protocol::{FunctionReport, Tiling};
 use crate::hardware::thread;
 use crate::hardware::tile_device::TileDevice;
+use crate::pacing::gears::{Gears, Setting};
 
 const SHORTEST_SLICE_NS: u64 = 100_000;
 
@@ -50,6 +51,15 @@ pub struct Tiles {
     pub module: Weak<TileDevice>,
 }
 
+/// What a tenant knows of its cores' power.
+#[derive(Clone, Debug, Default)]
+pub struct Supply {
+    /// A new allocation is a new offer, under which nothing has been set yet.
+    pub gears: Option<Arc<Gears>>,
+    /// An estimate of what a busy thread adds at the top frequency.
+    pub busy_watts: Option<f64>,
+}
+
 pub trait CoreAllocator: Send + Sync {
     /// The cores that the tenant may use from now on: at least one, in ascending order.
     ///
@@ -62,6 +72,14 @@ pub trait CoreAllocator: Send + Sync {
     fn tile(&self, _functions: &dyn Fn() -> Vec<FunctionReport>) -> Tiles {
         Tiles::default()
     }
+
+    /// As last heard.
+    fn supply(&self) -> Supply {
+        Supply::default()
+    }
+
+    /// Asks for frequencies, without waiting. Cores that are left out go back to their governors.
+    fn pace(&self, _settings: Vec<Setting>) {}
 }
 
 /// Grants the cores in this process's affinity mask, and so follows `taskset` and cpusets.

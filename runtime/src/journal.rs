@@ -12,15 +12,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::CoreSet;
 use crate::cache::claim::{self, Claim};
-use crate::hardware::read_value;
 use crate::hardware::thread::Tid;
 use crate::hardware::topology::Topology;
+use crate::hardware::{FileValue, read_value};
 use crate::harvest::record::Record;
+use crate::power::originals;
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/manx";
 const FILE: &str = "agent-journal.json";
 const CLAIMS_FILE: &str = "cache-journal.json";
-/// Of both files.
+const POWER_FILE: &str = "power-journal.json";
+/// Of all three files.
 const VERSION: u32 = 1;
 /// Threads fork while they are being put back, so undoing is repeated until it finds nothing.
 const UNDO_PASSES: usize = 5;
@@ -59,6 +61,18 @@ struct Workloads<T> {
 #[derive(Default, Deserialize, Serialize)]
 struct Claims<T> {
     groups: T,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+struct Settings<T> {
+    settings: T,
+}
+
+/// What could not be undone.
+pub(crate) struct Leftovers {
+    pub records: Vec<Record>,
+    pub claims: Vec<Claim>,
+    pub settings: Vec<FileValue>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -128,7 +142,8 @@ impl Journal {
     }
 
     pub fn exists_in(folder: &Path) -> io::Result<bool> {
-        Ok(folder.join(FILE).try_exists()? || folder.join(CLAIMS_FILE).try_exists()?)
+        let mut files = [FILE, CLAIMS_FILE, POWER_FILE].into_iter();
+        files.try_fold(false, |exists, file| Ok(exists || folder.join(file).try_exists()?))
     }
 
     /// Every setting in a journal ends with the machine's uptime, so an earlier boot's is void.
@@ -174,20 +189,25 @@ impl Journal {
         self.write(CLAIMS_FILE, (!groups.is_empty()).then_some(Claims { groups }))
     }
 
+    pub(crate) fn save_power(&self, settings: &[FileValue]) -> Result<(), JournalError> {
+        self.write(POWER_FILE, (!settings.is_empty()).then_some(Settings { settings }))
+    }
+
     /// Undoes what an agent left behind. Whatever the kernel refuses stays in the journal.
     pub fn restore(&self) -> Result<Restored, JournalError> {
         self.restore_keeping().map(|(restored, ..)| restored)
     }
 
-    pub(crate) fn restore_keeping(
-        &self,
-    ) -> Result<(Restored, Vec<Record>, Vec<Claim>), JournalError> {
+    pub(crate) fn restore_keeping(&self) -> Result<(Restored, Leftovers), JournalError> {
         let mut restored = Restored::default();
+        let settings =
+            originals::restore(self.read::<Settings<_>>(POWER_FILE)?.settings, &mut restored);
+        self.save_power(&settings)?;
         let records = undo_all(self.read::<Workloads<_>>(FILE)?.workloads, &mut restored);
         self.save(&records)?;
         let claims = claim::release_all(self.read::<Claims<_>>(CLAIMS_FILE)?.groups, &mut restored);
         self.save_claims(&claims)?;
-        Ok((restored, records, claims))
+        Ok((restored, Leftovers { records, claims, settings }))
     }
 }
 

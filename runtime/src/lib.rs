@@ -10,6 +10,8 @@ pub mod doctor;
 mod hardware;
 pub mod harvest;
 pub mod journal;
+pub mod pacing;
+pub mod power;
 pub mod supervisor;
 pub mod tiles;
 

@@ -21,6 +21,7 @@ use crate::hardware::{read_value, thread};
 use crate::harvest::record::Record;
 use crate::harvest::terms::Means;
 use crate::journal::{self, Journal, Restored};
+use crate::power;
 
 #[derive(Debug)]
 pub(super) struct Engine {
@@ -30,6 +31,7 @@ pub(super) struct Engine {
     pub allocation: Allocation,
     pub device: Option<LendDevice>,
     pub cache: cache::Controller,
+    pub power: power::Controller,
     pub notes: Notes,
     pub sampler: Sampler,
     /// Records that could not be undone, kept for `manx restore`.
@@ -40,6 +42,8 @@ pub(super) struct Engine {
     is_embedded: bool,
     began: Instant,
     is_unsaved: bool,
+    /// The last round read the workloads' threads.
+    has_followed: bool,
 }
 
 impl Engine {
@@ -57,6 +61,7 @@ impl Engine {
             allocation: Allocation::default(),
             device: None,
             cache: cache::Controller::new(sysroot),
+            power: power::Controller::new(sysroot),
             notes: Notes::default(),
             sampler: Sampler::default(),
             leftovers: Vec::new(),
@@ -65,6 +70,7 @@ impl Engine {
             is_embedded,
             began: Instant::now(),
             is_unsaved: false,
+            has_followed: false,
         };
         engine.configure(config).map_err(AgentError::Config)?;
         Ok(engine)
@@ -88,6 +94,7 @@ impl Engine {
             && self.config.rules().next().is_none()
             && !self.adopts_batch_jobs()
             && self.cache.is_idle()
+            && !self.config.power.frequency
     }
 
     /// Takes the module up when it appears, and lets it go when the configuration says so.
@@ -136,12 +143,15 @@ impl Engine {
         self.roster.follow(self.topology.online, |_, _| {});
         let plan = self.plan(&trees);
         let [cache_notes, cache_changes] = self.partition(0, None);
-        self.notes.replace(plan.notes.into_iter().chain(module_note).chain(cache_notes).collect());
+        let scene = self.roster.power_scene(&self.topology, false);
+        let [power_notes, power_changes] = self.power.round(&self.config.power, &scene, None);
+        let notes = plan.notes.into_iter().chain(module_note).chain(cache_notes);
+        self.notes.replace(notes.chain(power_notes).collect());
         let planned = self.roster.workloads.iter().zip(plan.changes);
         let described = planned.flat_map(|(workload, changes)| {
             changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
         });
-        described.chain(cache_changes).collect()
+        described.chain(cache_changes).chain(power_changes).collect()
     }
 
     fn partition(&mut self, listed_ns: u64, journal: Option<&Journal>) -> [Vec<String>; 2] {
@@ -160,7 +170,8 @@ impl Engine {
         let listed_ns = lend_device::now_ns();
         let gone = self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.retire(gone);
-        if is_watched || !self.roster.has_only_tenants() || self.cache.wants_functions() {
+        let follows = is_watched || !self.roster.has_only_tenants() || self.cache.wants_functions();
+        if follows {
             self.roster.follow(self.topology.online, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
             });
@@ -181,7 +192,11 @@ impl Engine {
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
         let [cache_notes, _] = self.partition(listed_ns, Some(journal));
-        notes.extend(cache_notes);
+        // After a pause, a meter's first reading covers all of it.
+        let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
+        let scene = self.roster.power_scene(&self.topology, is_metered);
+        let [power_notes, _] = self.power.round(&self.config.power, &scene, Some(journal));
+        notes.extend(cache_notes.into_iter().chain(power_notes));
         self.notes.replace(notes);
         self.keep_out_of_the_way();
     }
@@ -251,6 +266,7 @@ impl Engine {
         let records = self.roster.workloads.into_iter().map(|workload| workload.custody.record);
         let records = records.filter(Record::has_changed_anything).chain(self.leftovers).collect();
         let mut restored = Restored::default();
+        self.power.stop(journal, &mut restored);
         self.cache.stop(journal, &mut restored);
         journal.save(&journal::undo_all(records, &mut restored))?;
         restored.log_failures();

@@ -5,11 +5,13 @@ mod engine;
 mod meter;
 mod notes;
 mod plan;
+mod power_scene;
 pub mod protocol;
 mod roster;
 mod socket;
 mod status;
 mod tenant;
+mod throttle;
 
 use std::fs::File;
 use std::io;
@@ -135,17 +137,18 @@ impl Agent {
             })?;
         let journal = Journal::open(&options.state_dir)?;
         let (events, received) = mpsc::channel();
-        let listening = Listening::start(&options.socket, events.clone())
-            .and_then(|listening| listening.admit(group).map(|()| listening))
-            .map_err(|cause| AgentError::Listen { path: options.socket, cause })?;
+        let listening =
+            Listening::start(&options.socket, events.clone(), engine.power.clocks.clone())
+                .and_then(|listening| listening.admit(group).map(|()| listening))
+                .map_err(|cause| AgentError::Listen { path: options.socket, cause })?;
 
-        let (restored, leftovers, claims) = journal.restore_keeping()?;
+        let (restored, leftovers) = journal.restore_keeping()?;
         if !restored.changes.is_empty() {
             tracing::info!("undid {} changes that the last agent left", restored.changes.len());
         }
         restored.log_failures();
-        engine.leftovers = leftovers;
-        engine.cache.start(&options.state_dir, profiler, claims);
+        (engine.leftovers, engine.power.leftovers) = (leftovers.records, leftovers.settings);
+        engine.cache.start(&options.state_dir, profiler, leftovers.claims);
 
         let now = Instant::now();
         let mut service = Service {
@@ -194,7 +197,9 @@ struct Service {
 impl Service {
     fn run(mut self, events: &Receiver<Event>) -> Result<(), AgentError> {
         loop {
-            match events.recv_timeout(self.next_round.saturating_duration_since(Instant::now())) {
+            let due =
+                self.engine.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
+            match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
                 Ok(Event::Reload) => drop(self.reload()),
                 Ok(Event::Left(connection)) => {
@@ -210,6 +215,8 @@ impl Service {
             }
             if Instant::now() >= self.next_round {
                 self.round();
+            } else if Instant::now() >= due {
+                self.engine.power.sample();
             }
         }
         match self.engine.stop(&self.journal)? {
@@ -288,6 +295,12 @@ impl Service {
             }
             Request::Samples => return Ok(Reply::Samples(self.engine.cache.samples())),
             Request::Forest(forest) => self.engine.cache.set_forest(forest)?,
+            Request::Power => {
+                self.engine.power.sample();
+                return Ok(Reply::Power(self.engine.power.status().into()));
+            }
+            Request::Gears => return Ok(Reply::Gears(self.engine.power.clocks.offer(peer.pid))),
+            Request::Pace { .. } => unreachable!("a connection's own thread answers this"),
         }
         Ok(Reply::Done {})
     }
@@ -306,6 +319,12 @@ impl Service {
         let has_neighbours =
             roster.workloads.len() > 1 || !self.engine.config.agent.housekeeping_cpus.is_empty();
         let cores = own.map(|workload| workload.cores).unwrap_or_default();
-        Ok(Grant { cores, has_neighbours, wants_functions: self.engine.cache.wants_functions() })
+        Ok(Grant {
+            cores,
+            has_neighbours,
+            wants_functions: self.engine.cache.wants_functions(),
+            has_gears: self.engine.config.power.frequency,
+            busy_watts: Some(self.engine.power.busy_watts()),
+        })
     }
 }

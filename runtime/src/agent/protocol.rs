@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::CoreSet;
 use crate::cache::protocol::{CacheStatus, FunctionReport, Sample, Tiling};
 use crate::doctor::Tier;
+use crate::pacing::gears::{Gears, Setting};
+use crate::power::protocol::PowerStatus;
 use crate::tiles::forest::Forest;
 
 pub const VERSION: u32 = 1;
@@ -39,6 +41,14 @@ pub enum Request {
     /// What a forest can be trained on.
     Samples,
     Forest(Forest),
+    /// Unlike `status`, this does not have the agent measure more than it would.
+    Power,
+    /// The frequencies and cores that a process which has asked for cores may set.
+    Gears,
+    /// Sets them, for as long as this connection lasts.
+    Pace {
+        settings: Vec<Setting>,
+    },
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -57,6 +67,8 @@ pub enum Reply {
     Cores(Grant),
     Tiling(Tiling),
     Samples(Vec<Sample>),
+    Power(Box<PowerStatus>),
+    Gears(Option<Gears>),
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -66,6 +78,11 @@ pub struct Grant {
     pub has_neighbours: bool,
     #[serde(default)]
     pub wants_functions: bool,
+    #[serde(default)]
+    pub has_gears: bool,
+    /// An estimate of what a busy thread adds at the top frequency.
+    #[serde(default)]
+    pub busy_watts: Option<f64>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -79,6 +96,8 @@ pub struct Status {
     /// Null while nothing in `[cache]` is on.
     #[serde(default)]
     pub cache: Option<CacheStatus>,
+    #[serde(default)]
+    pub power: Option<PowerStatus>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]

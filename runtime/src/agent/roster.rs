@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::meter::Meter;
-use super::protocol::Tenancy;
+use super::protocol::{Role, Tenancy};
 use crate::CoreSet;
 use crate::cache::protocol::FunctionReport;
 use crate::config::{AgentConfig, Selector, Terms};
@@ -70,6 +70,10 @@ impl Workload {
 
     pub fn is_harvest(&self) -> bool {
         matches!(self.kind, Kind::Harvest { .. })
+    }
+
+    pub fn role(&self) -> Role {
+        if self.is_harvest() { Role::Harvest } else { Role::Primary }
     }
 
     pub fn is_tenant(&self) -> bool {

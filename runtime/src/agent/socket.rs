@@ -18,6 +18,8 @@ use serde::Serialize;
 
 use super::protocol::{Envelope, Reply, Request, VERSION};
 use super::{Event, Peer};
+use crate::cores;
+use crate::power::SharedClocks;
 
 const SYSTEM_SOCKET: &str = "/run/manx/agent.sock";
 /// An embedded agent's socket, in its server's data folder.
@@ -102,7 +104,11 @@ impl Client {
 pub(super) struct Listening(PathBuf);
 
 impl Listening {
-    pub(super) fn start(path: &Path, events: Sender<Event>) -> io::Result<Self> {
+    pub(super) fn start(
+        path: &Path,
+        events: Sender<Event>,
+        clocks: SharedClocks,
+    ) -> io::Result<Self> {
         path.parent().map(fs::create_dir_all).transpose()?;
         if Client::connect(path).is_ok() {
             return Err(io::Error::other("another agent is running there"));
@@ -115,7 +121,7 @@ impl Listening {
         listening.admit(None)?;
         thread::Builder::new()
             .name("agent-socket".into())
-            .spawn(move || accept(&listener, &events))?;
+            .spawn(move || accept(&listener, &events, &clocks))?;
         Ok(listening)
     }
 
@@ -135,7 +141,7 @@ impl Drop for Listening {
     }
 }
 
-fn accept(listener: &UnixListener, events: &Sender<Event>) {
+fn accept(listener: &UnixListener, events: &Sender<Event>, clocks: &SharedClocks) {
     let seats = Arc::new(());
     for (connection, stream) in listener.incoming().enumerate() {
         let Ok(stream) = stream else {
@@ -149,9 +155,12 @@ fn accept(listener: &UnixListener, events: &Sender<Event>) {
             );
             continue;
         }
-        let (seat, events) = (Arc::clone(&seats), events.clone());
+        let Ok(credentials) = getsockopt(&stream, PeerCredentials) else { continue };
+        let peer = Peer { connection, pid: credentials.pid() };
+        let (seat, events, clocks) = (Arc::clone(&seats), events.clone(), clocks.clone());
         let _ = thread::Builder::new().name("agent-client".into()).spawn(move || {
-            let _ = converse(&stream, connection, &events);
+            let _ = converse(&stream, peer, &events, &clocks);
+            clocks.hang_up(peer.pid, connection);
             let _ = events.send(Event::Left(connection));
             drop(seat);
         });
@@ -168,8 +177,13 @@ fn parse(line: &[u8]) -> Result<Request, String> {
     }
 }
 
-fn converse(stream: &UnixStream, connection: usize, events: &Sender<Event>) -> io::Result<()> {
-    let peer = Peer { connection, pid: getsockopt(stream, PeerCredentials)?.pid() };
+fn converse(
+    stream: &UnixStream,
+    peer: Peer,
+    events: &Sender<Event>,
+    clocks: &SharedClocks,
+) -> io::Result<()> {
+    let mut is_urgent = false;
     stream.set_write_timeout(Some(PATIENCE))?;
     let mut reader = BufReader::new(stream);
     loop {
@@ -184,6 +198,14 @@ fn converse(stream: &UnixStream, connection: usize, events: &Sender<Event>) -> i
             _ => {}
         }
         let (reply, file) = match parse(&line) {
+            // A boost can wait neither for a round nor for a running call's time slice to end.
+            Ok(Request::Pace { settings }) => {
+                let done = clocks.set(peer.pid, peer.connection, &settings);
+                if done.is_ok() && !std::mem::replace(&mut is_urgent, true) {
+                    cores::prefer_short_slices();
+                }
+                (done.map_or_else(Reply::Error, |()| Reply::Done {}), None)
+            }
             Ok(request) => {
                 let (answer, answered) = mpsc::channel();
                 events.send(Event::Asked(peer, request, answer)).map_err(io::Error::other)?;

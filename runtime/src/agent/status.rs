@@ -77,6 +77,7 @@ impl Engine {
             absent: self.roster.absent.clone(),
             notes: self.notes.all(),
             cache: self.cache.status(),
+            power: Some(self.power.status()),
         }
     }
 
@@ -92,7 +93,7 @@ impl Engine {
         };
         WorkloadStatus {
             name: workload.name().to_owned(),
-            role: if workload.is_harvest() { Role::Harvest } else { Role::Primary },
+            role: workload.role(),
             threads: workload.custody.threads.len(),
             vcpus: workload.custody.vcpus(),
             cores: workload.cores,

@@ -10,11 +10,13 @@ use nix::unistd::Pid;
 
 use super::protocol::{Grant, Reply, Request, Tenancy};
 use super::socket::Client;
+use super::throttle::Throttle;
 use crate::CoreSet;
 use crate::cache::protocol::FunctionReport;
-use crate::cores::{CoreAllocator, CoreError, CoreId, CoreRequest, Tiles};
+use crate::cores::{CoreAllocator, CoreError, CoreId, CoreRequest, Supply, Tiles};
 use crate::hardware::thread;
 use crate::hardware::tile_device::TileDevice;
+use crate::pacing::gears::{Gears, Setting};
 
 const RENEWAL: Duration = Duration::from_millis(200);
 
@@ -28,6 +30,8 @@ struct Shared {
     /// `None` while the agent does not want them.
     functions: Option<Vec<FunctionReport>>,
     tiles: Tiles,
+    supply: Supply,
+    throttle: Option<Throttle>,
 }
 
 fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
@@ -42,7 +46,7 @@ struct Link {
     /// The process's mask as this last left it. Any other is the operator's doing.
     mask: CoreSet,
     has_warned: bool,
-    wants_functions: bool,
+    grant: Option<Grant>,
     module: Option<Arc<TileDevice>>,
 }
 
@@ -60,10 +64,11 @@ impl Tenant {
             tenancy,
             mask: allowed,
             has_warned: false,
-            wants_functions: false,
+            grant: None,
             module: None,
         };
         let granted = Arc::new(Mutex::new(Shared { cores: link.renew(), ..Shared::default() }));
+        link.renew_supply(&granted);
         let shared = Arc::downgrade(&granted);
         std::thread::Builder::new()
             .name("agent-tenant".into())
@@ -82,6 +87,16 @@ impl CoreAllocator for Tenant {
         shared.functions.iter_mut().for_each(|known| *known = functions());
         shared.tiles.clone()
     }
+
+    fn supply(&self) -> Supply {
+        lock(&self.0).supply.clone()
+    }
+
+    fn pace(&self, settings: Vec<Setting>) {
+        if let Some(throttle) = &lock(&self.0).throttle {
+            throttle.set(settings);
+        }
+    }
 }
 
 impl Link {
@@ -93,13 +108,33 @@ impl Link {
             let functions = {
                 let mut shared = lock(&granted);
                 shared.cores = cores;
-                shared.functions =
-                    self.wants_functions.then(|| shared.functions.take().unwrap_or_default());
+                shared.functions = self
+                    .grant
+                    .is_some_and(|it| it.wants_functions)
+                    .then(|| shared.functions.take().unwrap_or_default());
                 shared.functions.clone()
             };
             let tiles = functions.and_then(|functions| self.report(functions));
             self.module.take_if(|_| tiles.as_ref().is_none_or(|tiles| !tiles.tiling.has_module));
             lock(&granted).tiles = tiles.unwrap_or_default();
+            self.renew_supply(&granted);
+        }
+    }
+
+    fn ask_for_gears(&mut self) -> Option<(Gears, PathBuf)> {
+        let (rank, client) =
+            self.client.as_mut().filter(|_| self.grant.is_some_and(|it| it.has_gears))?;
+        let Ok(Reply::Gears(gears)) = client.ask(Request::Gears) else { return None };
+        Some((gears.filter(|it| !it.levels.is_empty())?, self.sockets[*rank].clone()))
+    }
+
+    fn renew_supply(&mut self, granted: &Mutex<Shared>) {
+        let (gears, socket) = self.ask_for_gears().unzip();
+        let mut shared = lock(granted);
+        shared.supply.busy_watts = self.grant.and_then(|grant| grant.busy_watts);
+        if shared.supply.gears.as_deref() != gears.as_ref() {
+            shared.throttle = socket.and_then(|socket| Throttle::start(socket).ok());
+            shared.supply.gears = gears.filter(|_| shared.throttle.is_some()).map(Arc::new);
         }
     }
 
@@ -126,7 +161,7 @@ impl Link {
         self.mask = mask;
         let allowed = self.tenancy.allowed;
         let grant = self.ask().filter(|grant| grant.cores.meets(allowed));
-        self.wants_functions = grant.is_some_and(|grant| grant.wants_functions);
+        self.grant = grant;
         let wanted = grant
             .filter(|grant| grant.has_neighbours)
             .map_or(allowed, |grant| grant.cores & allowed);

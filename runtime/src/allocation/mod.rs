@@ -1,6 +1,7 @@
 //! Decides which cores each Primary owns and which are Harvest's own. It does no I/O.
 
 mod picking;
+pub mod pools;
 #[cfg(test)]
 mod tests;
 

@@ -9,7 +9,7 @@ use super::classes::{Classes, Purpose, Wish};
 use super::layout::set_masks;
 use super::setbacks::Setbacks;
 use crate::hardware::resctrl::{Group, MOUNT, Resctrl};
-use crate::journal::{Journal, JournalError, Restored};
+use crate::journal::{Journal, JournalError, Leftovers, Restored};
 use crate::tiles::{Level, masks};
 
 /// Its journal's folder, inside an agent's.
@@ -89,7 +89,8 @@ impl Sweep {
             JournalError::InUse(_) => io::Error::other("another sweep is running"),
             other => io::Error::other(other),
         })?;
-        let (_, _, leftovers) = journal.restore_keeping().map_err(io::Error::other)?;
+        let (_, Leftovers { claims: leftovers, .. }) =
+            journal.restore_keeping().map_err(io::Error::other)?;
         let mut classes = Classes::default();
         classes.leftovers = leftovers;
         Ok(Self { top, level: cache.level, journal, classes, limits: [cache.least_ways, most] })

@@ -82,8 +82,9 @@ impl Diagnosis {
             lending: Finding { is_used: true, ..lending::examine(sysroot) }
                 .modelled_by("hardharvest"),
             cache: Finding { is_used: true, ..cache(sysroot) }.modelled_by("mosaic"),
-            frequency: hardware::frequency(sysroot).modelled_by("frequency"),
-            energy: hardware::energy(sysroot).modelled_by("frequency"),
+            frequency: Finding { is_used: true, ..hardware::frequency(sysroot) }
+                .modelled_by("frequency"),
+            energy: Finding { is_used: true, ..hardware::energy(sysroot) }.modelled_by("frequency"),
             dsa: hardware::accelerator(sysroot, "dsa", "DSA").modelled_by("accelflow"),
             iaa: hardware::accelerator(sysroot, "iax", "IAA").modelled_by("accelflow"),
         };

@@ -119,15 +119,17 @@ fn find_agent(
     sysroot: PathBuf,
     data_dir: &DataDir,
 ) -> anyhow::Result<(Option<Agent>, Vec<PathBuf>)> {
-    let has_rules =
-        !config.primary.is_empty() || !config.harvest.is_empty() || config.cache.is_on();
+    let has_rules = !config.primary.is_empty()
+        || !config.harvest.is_empty()
+        || config.cache.is_on()
+        || config.power.is_on();
     let (system, own, state_dir) = (system_socket(), data_dir.file(SOCKET_FILE), data_dir.file(""));
     if Client::connect(&system).is_ok() {
         tracing::info!("taking cores from the agent at {}", system.display());
         if has_rules {
             tracing::warn!(
-                "that agent's configuration decides which work is Primary or Harvest, and how the \
-                 caches are shared"
+                "that agent's configuration decides which work is Primary or Harvest, how the \
+                 caches are shared, and whether frequencies are set"
             );
         }
         if Journal::exists_in(&state_dir)? {

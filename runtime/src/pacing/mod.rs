@@ -1,0 +1,19 @@
+//! Runs each call as slowly as its deadline allows. It does no I/O, and the model runs it too.
+//!
+//! A function's [`history`] gives a forecast. [`split`] turns a workflow's target into deadlines.
+//! The [`Pacer`] then decides where and when each call runs, and at which of the [`gears`].
+//! Inside, times are seconds, and work is seconds at the top frequency.
+
+mod filter;
+pub mod gears;
+pub mod history;
+mod job;
+mod load;
+mod pacer;
+mod planning;
+pub mod split;
+#[cfg(test)]
+mod tests;
+
+pub use self::job::{JobId, Pace};
+pub use self::pacer::{Boosts, Pacer, Step};

@@ -1,0 +1,253 @@
+//! Lays the ready calls out on the pools' threads, earliest deadline first.
+//!
+//! The whole plan is made again at every event. So a call's wait is just the work that the plan
+//! has already put ahead of it, and a call that others have delayed moves up or is boosted in time.
+
+use super::job::{Job, State};
+use super::pacer::{LINGER_SECONDS, Pacer, Step};
+
+/// More urgent calls will come while one waits.
+const WAIT_FACTOR: f64 = 1.5;
+/// A waiting call is looked at again within this share of the time to its deadline.
+const REVIEW_SHARE: f64 = 0.1;
+const SHORTEST_REVIEW_SECONDS: f64 = 250e-6;
+
+/// What the plan has put on one thread.
+#[derive(Clone, Copy, Debug, Default)]
+struct Lane {
+    is_claimed: bool,
+    /// What it must run at now.
+    level: usize,
+    /// Until it is free.
+    wait: f64,
+    /// The work in it, and the part of that which follows the clock.
+    work: f64,
+    sensitive: f64,
+}
+
+#[derive(Debug)]
+struct Pool {
+    level: usize,
+    slots: Vec<usize>,
+    /// Slots that may be unclaimed, best last: idle ones, then those whose calls are least urgent.
+    open: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Choice {
+    slot: usize,
+    /// For the call itself, and for those ahead of it.
+    level: usize,
+    queue_level: usize,
+    /// The step of boosting, or 0.
+    boost: usize,
+}
+
+struct Plan<'a> {
+    pacer: &'a Pacer,
+    /// By slot.
+    lanes: Vec<Lane>,
+    pool_levels: Vec<usize>,
+    /// Slowest first.
+    pools: Vec<Pool>,
+    /// The best slot of each, for the call in hand.
+    offers: Vec<usize>,
+}
+
+impl<'a> Plan<'a> {
+    fn new(pacer: &'a Pacer) -> Self {
+        let (top, is_hurried) = (pacer.gears.top(), pacer.now < pacer.hurried_until);
+        let level = |unit: usize| if is_hurried { top } else { pacer.units[unit].pool };
+        let pool_levels = Vec::from_iter(pacer.slots.iter().map(|slot| level(slot.unit)));
+        let mut lanes =
+            Vec::from_iter(pool_levels.iter().map(|&level| Lane { level, ..Lane::default() }));
+
+        let mut busy_threads = vec![0; pacer.units.len()];
+        let running =
+            |job: &Job| if let State::Running(slot) = job.state { Some(slot) } else { None };
+        let mut order = Vec::from_iter(pacer.jobs.iter().filter_map(running));
+        order.iter().for_each(|&slot| busy_threads[pacer.slots[slot].unit] += 1);
+        let mut idle = Vec::from_iter((0..lanes.len()).filter(|&slot| !pacer.slots[slot].is_busy));
+        idle.sort_unstable_by(|&one, &other| {
+            let [one, other] = [one, other].map(|slot| &pacer.slots[slot]);
+            let by_siblings = busy_threads[other.unit].cmp(&busy_threads[one.unit]);
+            by_siblings.then(other.idle_since.total_cmp(&one.idle_since))
+        });
+        order.extend(idle);
+
+        let mut pools = Vec::<Pool>::new();
+        for slot in order {
+            if pacer.taken.contains(pacer.slots[slot].core) {
+                (lanes[slot].is_claimed, lanes[slot].level) = (true, top);
+                continue;
+            }
+            let level = pool_levels[slot];
+            let index =
+                pools.binary_search_by_key(&level, |pool| pool.level).unwrap_or_else(|at| {
+                    pools.insert(at, Pool { level, slots: Vec::new(), open: Vec::new() });
+                    at
+                });
+            pools[index].slots.push(slot);
+            pools[index].open.push(slot);
+        }
+        Self { pacer, lanes, pool_levels, pools, offers: Vec::new() }
+    }
+
+    fn gather_offers(&mut self, job: &Job) {
+        let (lanes, slots) = (&self.lanes, &self.pacer.slots);
+        let is_own = |slot: usize| job.state == State::Running(slot) || !slots[slot].is_busy;
+        let own = job.last_slot.filter(|&slot| !lanes[slot].is_claimed && is_own(slot));
+        self.offers.clear();
+        for pool in &mut self.pools {
+            while pool.open.last().is_some_and(|&slot| lanes[slot].is_claimed) {
+                pool.open.pop();
+            }
+            let soonest = || {
+                let by_wait = |a: &usize, b: &usize| lanes[*a].wait.total_cmp(&lanes[*b].wait);
+                pool.slots.iter().copied().min_by(by_wait)
+            };
+            let own = own.filter(|&slot| self.pool_levels[slot] == pool.level);
+            self.offers.extend(own.or(pool.open.last().copied()).or_else(soonest));
+        }
+    }
+
+    /// The wait for a slot if everything in it ran at this level at least.
+    fn wait_at(&self, slot: usize, level: usize) -> f64 {
+        let lane = &self.lanes[slot];
+        lane.wait.min(lane.work + lane.sensitive * self.pacer.slowness[level])
+    }
+
+    /// What a call would have to spare.
+    fn margin(&self, job: &Job, room: f64, choice: Choice) -> f64 {
+        let running = job.work_left() * job.forecast.stretch(self.pacer.slowness[choice.level]);
+        room - WAIT_FACTOR * self.wait_at(choice.slot, choice.queue_level) - running
+    }
+
+    fn choose(&mut self, job: &Job, room: f64) -> Option<Choice> {
+        self.gather_offers(job);
+        let top = self.pacer.gears.top();
+        let plain = |&slot: &usize| {
+            let level = self.pool_levels[slot];
+            Choice { slot, level, queue_level: level, boost: 0 }
+        };
+        let fits = |choice: &Choice| self.margin(job, room, *choice) >= 0.0;
+        let is_own = |choice: &Choice| job.state == State::Running(choice.slot);
+        let is_idle = |choice: &Choice| {
+            !self.lanes[choice.slot].is_claimed && !self.pacer.slots[choice.slot].is_busy
+        };
+        let fitting = || self.offers.iter().map(plain).filter(fits);
+        if let Some(slowest) = fitting().next() {
+            // One level's saving is not worth a move, a wait, or another call's place.
+            let near = || fitting().take_while(|choice| choice.level <= slowest.level + 1);
+            return Some(near().find(is_own).or_else(|| near().find(is_idle)).unwrap_or(slowest));
+        }
+        let boosted = |boost: usize, level: usize| {
+            let choices = self.offers.iter().rev().map(plain).map(move |choice| Choice {
+                level: level.max(choice.level),
+                queue_level: if boost == 1 { choice.level } else { level.max(choice.level) },
+                boost,
+                ..choice
+            });
+            let fitting = choices.filter(fits);
+            fitting.min_by_key(|choice| (!is_own(choice), !is_idle(choice)))
+        };
+        let at_lowest = |boost| (1..=top).find_map(|level| boosted(boost, level));
+        at_lowest(1).or_else(|| at_lowest(2)).or_else(|| {
+            let key = |slot: usize| (self.wait_at(slot, top), job.state != State::Running(slot));
+            let by_wait = |a: &usize, b: &usize| key(*a).partial_cmp(&key(*b)).expect("not NaN");
+            let slot = self.offers.iter().rev().copied().min_by(by_wait)?;
+            Some(Choice { slot, level: top, queue_level: top, boost: 3 })
+        })
+    }
+
+    /// True if the call runs now.
+    fn claim(&mut self, job: &Job, choice: Choice) -> bool {
+        let (work, wait) = (job.work_left(), self.wait_at(choice.slot, choice.queue_level));
+        let lane = &mut self.lanes[choice.slot];
+        let is_first = !std::mem::replace(&mut lane.is_claimed, true);
+        lane.level = lane.level.max(if is_first { choice.level } else { choice.queue_level });
+        lane.wait = wait + work * job.forecast.stretch(self.pacer.slowness[choice.level]);
+        lane.work += work;
+        lane.sensitive += work * job.forecast.sensitivity;
+        is_first
+    }
+}
+
+impl Pacer {
+    pub(super) fn schedule(&mut self, steps: &mut Vec<Step>) {
+        let (mut plan, mut review_in) = (Plan::new(self), f64::INFINITY);
+        let mut place = |job: &Job| {
+            let room = job.room(self.now) - self.switch_seconds();
+            // A late call would be first in line for ever.
+            let left = Some(job.deadline - self.now).filter(|&left| left > 0.0)?;
+            // Beside ordinary calls, one that is at risk does better by taking its share of theirs.
+            let choice =
+                plan.choose(job, room).filter(|it| it.boost < 2 || self.taken.is_empty())?;
+            let margin = plan.margin(job, room, choice);
+            let runs = plan.claim(job, choice);
+            review_in = review_in.min(match runs {
+                true if choice.level == self.gears.top() => left,
+                true => plan.lanes[choice.slot].wait + margin / 4.0,
+                false if choice.boost == 3 => left,
+                false => (margin / 2.0).max(REVIEW_SHARE * left),
+            });
+            Some((runs.then_some(choice.slot), choice.boost))
+        };
+        let places = Vec::from_iter(self.jobs.iter().map(&mut place));
+        let lanes = plan.lanes;
+        self.review_at = self.review_at.min(self.now + review_in.max(SHORTEST_REVIEW_SECONDS));
+        self.seat(&places, steps);
+        self.set_levels(&lanes);
+    }
+
+    /// Each job has a slot or none, and a step of boosting, unless it is dismissed.
+    fn seat(&mut self, places: &[Option<(Option<usize>, usize)>], steps: &mut Vec<Step>) {
+        for slot in self.slots.iter_mut().filter(|slot| slot.is_busy) {
+            (slot.is_busy, slot.idle_since) = (false, self.now);
+        }
+        let (mut jobs, mut places) = (std::mem::take(&mut self.jobs), places.iter());
+        let mut runs = Vec::new();
+        jobs.retain_mut(|job| {
+            let Some(&Some((slot, boost))) = places.next() else {
+                job.boost = 3;
+                self.count_end(job);
+                steps.push(Step::Dismiss { job: job.id });
+                return false;
+            };
+            job.boost = job.boost.max(boost);
+            let state = slot.map_or(State::Ready, State::Running);
+            let has_changed = std::mem::replace(&mut job.state, state) != state;
+            if let Some(slot) = slot {
+                (self.slots[slot].is_busy, job.last_slot) = (true, Some(slot));
+                runs.extend(
+                    has_changed.then_some(Step::Run { job: job.id, core: self.slots[slot].core }),
+                );
+            } else if has_changed {
+                steps.push(Step::Hold { job: job.id });
+            }
+            true
+        });
+        // Cores are emptied before they are filled.
+        steps.append(&mut runs);
+        self.jobs = jobs;
+    }
+
+    fn set_levels(&mut self, lanes: &[Lane]) {
+        let mut needed = vec![0; self.units.len()];
+        for (slot, lane) in self.slots.iter().zip(lanes) {
+            needed[slot.unit] = lane.level.max(needed[slot.unit]);
+        }
+        for (unit, needed) in self.units.iter_mut().zip(needed) {
+            let falls_at = unit.falls_at.take().unwrap_or(self.now + LINGER_SECONDS);
+            if needed < unit.level && self.now < falls_at {
+                unit.falls_at = Some(falls_at);
+                self.review_at = self.review_at.min(falls_at);
+            } else {
+                self.has_new_settings |= std::mem::replace(&mut unit.level, needed) != needed;
+            }
+        }
+        if self.now < self.hurried_until {
+            self.review_at = self.review_at.min(self.hurried_until);
+        }
+    }
+}

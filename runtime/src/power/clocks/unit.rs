@@ -1,0 +1,133 @@
+//! Threads that share a clock, and the policies that set it.
+
+use std::time::{Duration, Instant};
+
+use crate::CoreSet;
+use crate::hardware::FileValue;
+use crate::hardware::cpufreq::Policy;
+use crate::hardware::thread::Tid;
+use crate::hardware::topology::Topology;
+use crate::pacing::gears::{Khz, PowerLaw};
+
+/// Until this long after a write, the kernel may report what was before it.
+const SETTLING: Duration = Duration::from_millis(200);
+/// A frequency is ignored when this many looks in a row find the core this far from it.
+const STRIKES: u32 = 3;
+const TOLERANCE: f64 = 0.15;
+
+#[derive(Debug)]
+pub(super) struct Unit {
+    pub cores: CoreSet,
+    pub owner: Tid,
+    pub policies: Vec<Policy>,
+    /// Its originals are in the journal.
+    pub is_open: bool,
+    /// Its pool's frequency and its own, while it is set.
+    pub setting: Option<(Khz, Khz)>,
+    written_at: Option<Instant>,
+    strikes: u32,
+    /// Its power, as [`PowerLaw::added`] gives it, times seconds, and those seconds.
+    power_sums: [f64; 2],
+    accrued_at: Instant,
+}
+
+/// Siblings run at the higher of their requests, and a policy may cover several cores.
+pub(super) fn group(policies: Vec<Policy>, topology: &Topology) -> Vec<(CoreSet, Vec<Policy>)> {
+    let mut groups = Vec::<(CoreSet, Vec<Policy>)>::new();
+    for policy in policies {
+        let mut group = (topology.whole_cores(policy.cores) | policy.cores, vec![policy]);
+        while let Some(index) = groups.iter().position(|(cores, _)| cores.meets(group.0)) {
+            let (cores, policies) = groups.remove(index);
+            group = (cores | group.0, [policies, group.1].concat());
+        }
+        groups.push(group);
+    }
+    groups.retain(|(cores, policies)| *cores == policies.iter().map(|it| it.cores).collect());
+    groups.sort_by_key(|(cores, _)| cores.iter().next());
+    groups
+}
+
+impl Unit {
+    pub fn new(cores: CoreSet, owner: Tid, policies: Vec<Policy>) -> Self {
+        Self {
+            cores,
+            owner,
+            policies,
+            is_open: false,
+            setting: None,
+            written_at: None,
+            strikes: 0,
+            power_sums: [0.0; 2],
+            accrued_at: Instant::now(),
+        }
+    }
+
+    fn has_settled(&self) -> bool {
+        self.written_at.is_none_or(|then| then.elapsed() >= SETTLING)
+    }
+
+    /// What its files hold may be this program's doing.
+    pub fn is_changed(&self) -> bool {
+        self.setting.is_some() || !self.has_settled()
+    }
+
+    pub fn originals(&self) -> impl Iterator<Item = FileValue> {
+        self.policies.iter().flat_map(Policy::originals)
+    }
+
+    fn accrue(&mut self) {
+        let now = Instant::now();
+        let seconds = (now - std::mem::replace(&mut self.accrued_at, now)).as_secs_f64();
+        let top = self.policies[0].max;
+        let power =
+            self.setting.map_or(1.0, |(_, khz)| PowerLaw::default().added(khz.min(top), top));
+        self.power_sums = [self.power_sums[0] + power * seconds, self.power_sums[1] + seconds];
+    }
+
+    /// The mean since this was last asked.
+    pub fn take_power(&mut self) -> f64 {
+        self.accrue();
+        let [weighted, seconds] = std::mem::take(&mut self.power_sums);
+        if seconds > 0.0 { weighted / seconds } else { 1.0 }
+    }
+
+    /// `None` gives it back to its governor.
+    pub fn set(&mut self, setting: Option<(Khz, Khz)>) -> Result<(), String> {
+        let [from, to] = [self.setting, setting].map(|it| it.map(|(_, khz)| khz));
+        if from != to {
+            self.accrue();
+            self.written_at = Some(Instant::now());
+            let writes = self.policies.iter().flat_map(|policy| match to {
+                Some(to) => policy.change(from, to),
+                None => policy.originals(),
+            });
+            // A failure may come halfway, so it counts as set from here on.
+            self.setting = setting.or(self.setting);
+            for write in writes {
+                write.write().map_err(|error| format!("cannot {write}: {error}"))?;
+            }
+        }
+        self.setting = setting;
+        Ok(())
+    }
+
+    /// For a unit that has been busy, since an idle one's frequency says nothing.
+    pub fn check(&mut self) -> Result<(), String> {
+        let policy = &self.policies[0];
+        let Some((_, asked)) = self.setting.filter(|_| self.has_settled()) else { return Ok(()) };
+        let (Some(found), asked) = (policy.current(), policy.clamp(asked)) else { return Ok(()) };
+        // Turbo is the hardware's to withhold.
+        let sure = policy.base.map_or(asked, |base| base.min(asked));
+        let ratio = |to: Khz| f64::from(found.0) / f64::from(to.0);
+        let is_off = ratio(asked) > 1.0 + TOLERANCE || ratio(sure) < 1.0 - TOLERANCE;
+        self.strikes = if is_off { self.strikes + 1 } else { 0 };
+        if self.strikes < STRIKES {
+            return Ok(());
+        }
+        Err(format!(
+            "core {} was set to {asked} and runs at {found}; the BIOS, a power limit or another \
+             program is deciding its frequency",
+            self.cores
+        ))
+    }
+}
