@@ -52,6 +52,7 @@ function render(overview, records) {
   for (const panel of document.querySelectorAll(".machine")) panel.hidden = !overview.machine;
   showLatency(overview, session.action);
   showActions(overview, session.action, chooseAction);
+  showPower(overview);
   // Rows must not move from under the pointer.
   const filter = `${session.action} ${session.activation}`;
   if (!byId("activations").matches(":hover") || session.shown !== filter) {

@@ -1,4 +1,4 @@
-//! Each action's latency over the last few minutes, for the dashboard, and its profile.
+//! Each action's latency over the last few minutes, for the dashboard, and its totals.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::entity::activation::Times;
+use crate::entity::activation::{Outcome, Status};
 use crate::entity::name::FullName;
 
 pub const SLOT_MS: u64 = 5000;
@@ -37,6 +37,16 @@ pub struct Profile {
     blocked_seconds: f64,
 }
 
+/// What an action's calls have cost, and how they have kept to its target.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// Those whose energy was estimated.
+    pub calls: u64,
+    pub joules: f64,
+    pub met: u64,
+    pub missed: u64,
+}
+
 #[derive(Debug)]
 struct Slot {
     time: u64,
@@ -49,6 +59,7 @@ struct Series {
     closed: VecDeque<Point>,
     open: Slot,
     profile: Profile,
+    tally: Tally,
 }
 
 #[derive(Debug, Default)]
@@ -87,14 +98,7 @@ impl Slot {
 }
 
 impl History {
-    pub fn add(
-        &self,
-        action: &FullName,
-        epoch_ms: u64,
-        latency: Duration,
-        times: Times,
-        has_failed: bool,
-    ) {
+    pub fn add(&self, action: &FullName, epoch_ms: u64, latency: Duration, outcome: &Outcome) {
         let (time, table) = (epoch_ms - epoch_ms % SLOT_MS, &mut *self.0.lock());
         let is_recent = |earlier: u64| earlier + SPAN_MS > time;
         if table.by_action.len() >= MAX_ACTIONS && table.swept_slot != time {
@@ -109,6 +113,7 @@ impl History {
                     closed: VecDeque::new(),
                     open: Slot::new(time),
                     profile: Profile::default(),
+                    tally: Tally::default(),
                 };
                 table.by_action.entry(action.clone()).or_insert(series)
             }
@@ -120,7 +125,12 @@ impl History {
             series.closed.retain(|point| is_recent(point.time) && point.time < time);
         }
         series.open.counts[bucket_of(latency)] += 1;
-        series.open.errors += u32::from(has_failed);
+        series.open.errors += u32::from(outcome.status != Status::Success);
+        let (tally, times) = (&mut series.tally, outcome.times);
+        tally.calls += u64::from(outcome.joules.is_some());
+        tally.joules += outcome.joules.unwrap_or_default();
+        tally.met += u64::from(outcome.met_target == Some(true));
+        tally.missed += u64::from(outcome.met_target == Some(false));
         let (profile, running) = (&mut series.profile, times.running.as_secs_f64());
         profile.calls += 1;
         profile.running_seconds += running;
@@ -135,6 +145,10 @@ impl History {
             .iter()
             .map(|(name, series)| (name.clone(), series.profile))
             .collect()
+    }
+
+    pub fn tallies(&self) -> Vec<(FullName, Tally)> {
+        self.0.lock().by_action.iter().map(|(name, series)| (name.clone(), series.tally)).collect()
     }
 
     pub fn forget(&self, action: &FullName) {
@@ -161,10 +175,12 @@ mod tests {
     #[test]
     fn each_slot_has_its_own_percentiles_until_the_span_has_passed() {
         let (history, action) = (History::default(), FullName::new("guest", "a"));
+        let [good, bad] =
+            [Status::Success, Status::DeveloperError].map(|it| Outcome::error(it, ""));
         (1..=100).for_each(|ms| {
-            history.add(&action, 0, Duration::from_millis(ms), Times::default(), ms > 97)
+            history.add(&action, 0, Duration::from_millis(ms), if ms > 97 { &bad } else { &good })
         });
-        history.add(&action, SLOT_MS, Duration::ZERO, Times::default(), false);
+        history.add(&action, SLOT_MS, Duration::ZERO, &good);
         let [first, second] = history.points(&action, SLOT_MS)[..] else { panic!("two slots") };
         assert_eq!((first.calls, first.errors, second.calls), (100, 3, 1));
         assert!((first.p50_us / 50_000.0 - 1.0).abs() < 0.045);

@@ -20,6 +20,7 @@ mod invoke;
 pub mod json;
 mod metrics;
 pub mod node;
+pub mod power;
 pub mod proxy;
 mod readiness;
 mod reload;

@@ -1,8 +1,10 @@
 //! What `/metrics` shows.
 
+use manx_runtime::power::protocol::PowerStatus;
 use prometheus::core::Collector;
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 
 use crate::clock;
@@ -125,13 +127,7 @@ impl Metrics {
         }
         let times = outcome.times;
         let total = times.queued + times.running + times.blocked + outcome.init.unwrap_or_default();
-        self.history.add(
-            action,
-            clock::epoch_ms(),
-            total,
-            times,
-            outcome.status != Status::Success,
-        );
+        self.history.add(action, clock::epoch_ms(), total, outcome);
         for (histogram, time) in
             self.latencies.iter().zip([total, times.queued, times.running, times.blocked])
         {
@@ -164,10 +160,67 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, dispatch: &Snapshot, totals: &Totals) -> String {
+    pub fn render(
+        &self,
+        dispatch: &Snapshot,
+        totals: &Totals,
+        power: Option<&PowerStatus>,
+    ) -> String {
         let mut families = self.registry.gather();
         families.extend(gauges(dispatch, totals).gather());
+        families.extend(self.energy(dispatch, power).gather());
         TextEncoder::new().encode_to_string(&families).expect(VALID)
+    }
+
+    /// A figure that is not known has no series.
+    fn energy(&self, dispatch: &Snapshot, power: Option<&PowerStatus>) -> Registry {
+        let registry = Registry::new();
+        let counter = |name, help, labels: &[&str]| {
+            register(&registry, CounterVec::new(Opts::new(name, help), labels))
+        };
+        let gauge =
+            |name, help, label| register(&registry, GaugeVec::new(Opts::new(name, help), &[label]));
+        let energy =
+            counter("manx_energy_joules_total", "Energy that RAPL has counted.", &["zone"]);
+        let watts =
+            gauge("manx_power_watts", "The machine's power, by RAPL or by the model.", "tier");
+        let pools = gauge("manx_pool_cores", "Cores in each frequency's pool.", "mhz");
+        if let Some(power) = power {
+            for (zone, joules) in power.zones.iter().filter_map(|it| Some((&it.name, it.joules?))) {
+                energy.with_label_values(&[zone]).inc_by(joules);
+            }
+            watts.with_label_values(&[power.tier.to_string()]).set(power.total.watts);
+            for pool in &power.pools {
+                pools
+                    .with_label_values(&[(pool.khz.0 / 1000).to_string()])
+                    .set(pool.cores.len() as f64);
+            }
+        }
+        let boosts = counter("manx_boosted_total", "Invocations that needed a boost.", &["step"]);
+        let steps = dispatch.boosts;
+        for (step, count) in [("call", steps.call), ("queue", steps.queue), ("top", steps.top)] {
+            boosts.with_label_values(&[step]).inc_by(count as f64);
+        }
+        let spent = counter(
+            "manx_invocation_estimated_joules_total",
+            "An estimate of invocations' energy.",
+            &ACTION,
+        );
+        let targets = counter(
+            "manx_targets_total",
+            "Invocations that had a target.",
+            &[ACTION[0], ACTION[1], "outcome"],
+        );
+        for (FullName { namespace, name }, tally) in self.history.tallies() {
+            if tally.calls > 0 {
+                spent.with_label_values(&[&namespace, &name]).inc_by(tally.joules);
+            }
+            let outcomes = [("met", tally.met), ("missed", tally.missed)].into_iter();
+            for (outcome, count) in outcomes.filter(|_| tally.met + tally.missed > 0) {
+                targets.with_label_values(&[&namespace, &name, outcome]).inc_by(count as f64);
+            }
+        }
+        registry
     }
 }
 

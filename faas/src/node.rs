@@ -26,6 +26,8 @@ use crate::http::server::{self, Server};
 use crate::http::tls::{Tls, TlsError};
 use crate::invoke::{Invoker, Parts};
 use crate::metrics::Metrics;
+use crate::power::Profiles;
+use crate::power::archive::{self, Archive};
 use crate::reload::{Reloader, Reread};
 use crate::sandbox::{LaunchError, Launcher};
 use crate::signals::StopSignals;
@@ -134,10 +136,11 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let scheme = if tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", local_address(public.local_addr()?));
 
-    let (api, storage) =
+    let (api, storage, archive) =
         assemble(config, data_dir, host.allocator, host.machine, api_address, tls_port).await?;
     let invoker = &api.invoker;
     let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
+    tokio::spawn(Arc::clone(&archive).keep_saving());
     let mut server = Server::new(Arc::clone(&api), (&config.server).into());
     server.listen(public, tls.clone());
     plain.into_iter().for_each(|listener| server.listen(listener, None));
@@ -166,6 +169,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     server.closed(Duration::ZERO).await;
     api.launcher.stop().await;
     invoker.parts.records.close();
+    archive.save();
     storage.stop();
     Ok(())
 }
@@ -178,7 +182,7 @@ async fn assemble(
     machine: Machine,
     api_address: SocketAddr,
     tls_port: Option<u16>,
-) -> Result<(Arc<Api>, Arc<Storage>), NodeError> {
+) -> Result<(Arc<Api>, Arc<Storage>, Arc<Archive>), NodeError> {
     let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
     let catalog = Arc::new(Catalog::follow(store.clone()).await?);
     if catalog.namespace(FIRST_NAMESPACE).is_none() {
@@ -199,6 +203,8 @@ async fn assemble(
     let call_keys = Arc::new(CallKeys::default());
     let storage = Arc::new(Storage::start(config, data_dir)?);
     metrics.include(storage.collectors());
+    let profiles = Arc::new(Profiles::new(Arc::clone(&allocator)));
+    let archive = Archive::open(Arc::clone(&profiles), data_dir.file(archive::FILE));
     let services = Services {
         launcher: Arc::clone(&launcher),
         code: store.clone(),
@@ -212,11 +218,12 @@ async fn assemble(
     };
     let parts = Parts {
         catalog,
-        dispatcher: Dispatcher::start(config, services),
+        dispatcher: Dispatcher::start_with(config, services, Arc::clone(&profiles)),
         records,
         marks: StartMarks::open(&data_dir.file("started"))?,
         ids: IdSource::new(&config.server.node_name, recovered.last_serial),
         metrics,
+        profiles,
     };
     let api = Arc::new(Api {
         invoker: Invoker::new(config, parts),
@@ -231,7 +238,7 @@ async fn assemble(
     });
     local::start(Arc::clone(&api), call_keys)?;
     api.invoker.recover(recovered.unfinished).await?;
-    Ok((api, storage))
+    Ok((api, storage, archive))
 }
 
 /// Feeds systemd's watchdog for as long as the dispatcher answers.

@@ -12,7 +12,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::client::Target;
 use crate::commands::{
     action, activation, agent, backup, batch, config, doctor, key, manual, measure, model,
-    namespace, package, proxy, rule, serve, status, tiles, top, trigger,
+    namespace, package, power, proxy, rule, serve, status, tiles, top, trigger,
 };
 
 #[global_allocator]
@@ -50,6 +50,8 @@ enum Command {
     Batch(batch::Options),
     /// Show functions' cache tiles and resctrl's classes
     Tiles(tiles::Options),
+    /// Show watts, frequency pools, joules per invocation, and targets met
+    Power(power::Options),
     /// Measure a command's IPC, misses, cache occupancy and bandwidth
     Measure(measure::Options),
     /// Create, invoke and inspect actions
@@ -97,6 +99,7 @@ fn main() -> ExitCode {
             Err(error) => Err(error),
         },
         Command::Tiles(options) => tiles::run(&options),
+        Command::Power(options) => power::run(&options),
         Command::Serve(options) => serve::run(options),
         Command::Proxy(options) => proxy::run(options),
         Command::Agent(options) => agent::run(options),

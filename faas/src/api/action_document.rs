@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::entities::{check_parameters, next_version};
 use crate::entity::action::{
     Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
-    MAX_PAYLOAD_BYTES, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
-    SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
+    MAX_PAYLOAD_BYTES, MAX_TARGET_MS, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime,
+    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TARGET_ANNOTATION, TILE_ANNOTATION,
 };
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
@@ -108,6 +108,11 @@ pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
     check_choice::<Sharing>(action, SHARING_ANNOTATION, r#""auto", "always" or "never""#)?;
     check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)?;
+    if action.annotations.raw(TARGET_ANNOTATION).is_some() && action.target().is_none() {
+        return Err(ApiError::bad_request(format!(
+            "The annotation {TARGET_ANNOTATION} must be a number of milliseconds, above 0 and up to {MAX_TARGET_MS}."
+        )));
+    }
     check_tile(action)
 }
 

@@ -10,16 +10,18 @@ use hyper::{Method, StatusCode};
 use manx_runtime::agent::Client;
 use manx_runtime::agent::protocol::{Reply, Request, Status};
 use manx_runtime::doctor::Diagnosis;
+use manx_runtime::power::protocol::PowerStatus;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::actions::offload;
-use super::{Api, Asking};
+use super::{Api, Asking, power};
 use crate::clock;
 use crate::history::{self, Point};
 use crate::http::error::ApiError;
 use crate::http::message::{self, Response};
+use crate::power::report::ActionPower;
 
 const MARKUP: &str = include_str!("../../dashboard/page.html");
 const STYLE: &str = include_str!("../../dashboard/style.css");
@@ -27,6 +29,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../dashboard/elements.js"),
     include_str!("../../dashboard/chart.js"),
     include_str!("../../dashboard/panels.js"),
+    include_str!("../../dashboard/power.js"),
     include_str!("../../dashboard/main.js"),
 );
 const MAX_ACTIONS: usize = 100;
@@ -50,6 +53,7 @@ struct Overview<'a> {
     span_ms: u64,
     action_count: usize,
     actions: Vec<ActionRow>,
+    power: Vec<ActionPower>,
     /// Only for the operator.
     machine: Option<MachineReport<'a>>,
 }
@@ -75,12 +79,22 @@ impl Machine {
     }
 
     /// This waits for the agent, so it belongs on a thread that may block.
+    fn ask(&self, request: &Request) -> Option<Reply> {
+        self.agent_sockets.iter().find_map(|it| Client::connect(it).ok()?.ask(request.clone()).ok())
+    }
+
+    pub(super) fn agent_status(&self) -> Option<Box<Status>> {
+        let Reply::Status(status) = self.ask(&Request::Status)? else { return None };
+        Some(status)
+    }
+
+    pub(super) fn power(&self) -> Option<Box<PowerStatus>> {
+        let Reply::Power(power) = self.ask(&Request::Power)? else { return None };
+        Some(power)
+    }
+
     fn report(&self, sandbox: Vec<(&'static str, bool)>) -> MachineReport<'_> {
-        let ask = |socket: &PathBuf| match Client::connect(socket).ok()?.ask(Request::Status) {
-            Ok(Reply::Status(status)) => Some(status),
-            _ => None,
-        };
-        let agent = self.agent_sockets.iter().find_map(ask);
+        let agent = self.agent_status();
         let mechanisms = self.diagnosis.get_or_init(|| Diagnosis::of(&self.sysroot));
         MachineReport { agent, mechanisms, sandbox }
     }
@@ -134,6 +148,7 @@ impl Api {
                 history: history.points(&deployed.action.full_name(), now),
             });
             message::ok(&Overview {
+                power: power::actions(&invoker, &namespace),
                 node,
                 release: env!("CARGO_PKG_VERSION"),
                 namespace,

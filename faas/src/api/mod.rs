@@ -12,6 +12,7 @@ mod keys;
 pub mod local;
 mod namespaces;
 mod packages;
+mod power;
 mod profiles;
 mod record_document;
 mod rules;
@@ -150,6 +151,8 @@ impl Api {
             }
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
+            ["manx", "v1", "power"] => Box::pin(self.power(&asking)).await,
+            ["manx", "v1", "power", "history"] => Box::pin(self.power_history(asking)).await,
             ["metrics"] => {
                 asking.must_be(&Method::GET)?;
                 asking.must_be_operator()?;
@@ -211,7 +214,9 @@ impl Api {
             sandbox: self.launcher.protection().parts().into(),
         };
         // Thousands of actions make megabytes of text.
-        let render = move || invoker.parts.metrics.render(&snapshot, &totals);
+        let machine = Arc::clone(&self.machine);
+        let render =
+            move || invoker.parts.metrics.render(&snapshot, &totals, machine.power().as_deref());
         let text = tokio::task::spawn_blocking(render).await.unwrap_or_default();
         message::typed(StatusCode::OK, HeaderValue::from_static(prometheus::TEXT_FORMAT), text)
     }

@@ -8,6 +8,8 @@ use super::policy::{CallId, Decision, HandlerId};
 use super::pools::AFTERWARDS;
 
 const THRONG_PER_CORE: usize = 4;
+/// The pacer and the policy each answer the other, and are made to stop after this many rounds.
+const MAX_PACING_ROUNDS: usize = 4;
 const LIVE: &str = "decisions name only live handlers";
 
 impl Member {
@@ -22,19 +24,26 @@ impl Engine {
     /// Plans and acts until acting gives the policy no news.
     pub(super) fn settle(&mut self) {
         let mut decisions = std::mem::take(&mut self.decisions);
-        loop {
+        for round in 1.. {
+            self.pace();
             self.policy.plan(&mut decisions);
             let has_recalled = self.act(&decisions);
             decisions.clear();
-            if !(self.update_watch() | has_recalled) {
-                self.decisions = decisions;
-                return;
+            let moves_pacer = self.pacing.pacer.is_some()
+                && round < MAX_PACING_ROUNDS
+                && self.dismiss_stuck() | self.report_ordinary_calls() | self.hurry_for_waiting();
+            if !(self.update_watch() | has_recalled | moves_pacer) {
+                break;
             }
         }
+        self.decisions = decisions;
     }
 
     fn should_watch(&self) -> bool {
-        self.busy.len() > self.cores.len() || self.policy.is_contended()
+        self.busy.len() > self.cores.len()
+            || self.policy.is_contended()
+            || self.pacing.has_calls()
+            || self.pacing.pacer.is_some() && self.policy.has_long_work()
     }
 
     /// True if watching has just begun, and the handlers' states have been caught up with.
@@ -63,12 +72,18 @@ impl Engine {
         // The gap between the two thresholds keeps handlers from changing class at every call.
         let is_crowded = self.busy.len() > self.cores.len() && !self.policy.has_long_work();
         let is_thronged = is_crowded && self.busy.len() > THRONG_PER_CORE * self.cores.len();
-        for &decision in decisions {
+        for (index, &decision) in decisions.iter().enumerate() {
             match decision {
                 Decision::Post { handler, call } => self.post(handler, call),
                 Decision::Run { handler, core, is_firm } => {
+                    let first_call = match decisions.get(index + 1) {
+                        Some(&Decision::Post { handler: to, call }) if to == handler => Some(call),
+                        _ => None,
+                    };
+                    let core = self.paced_core(handler, first_call, core);
                     if is_firm {
                         self.urgency.raise(now);
+                        self.pacing.steered(handler, now);
                     }
                     let is_steering = is_contended || self.policy.needs_steering(handler);
                     let is_queued = self.policy.is_queued(handler);
@@ -137,6 +152,7 @@ impl Engine {
             member.changed_at = self.now;
             self.busy.insert(id);
         }
+        self.pacing.posted(call, id);
         member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
     }
 
@@ -147,6 +163,7 @@ impl Engine {
             self.members.get_mut(&id).and_then(|member| member.handler.recall(keep))
         {
             self.policy.returned(id);
+            self.pacing.returned(job.key);
             self.waiting.insert(job.key, job);
         }
         self.waiting.len() > before

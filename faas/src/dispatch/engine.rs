@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use manx_runtime::caches::Caches;
 use manx_runtime::cores::CoreId;
+use manx_runtime::pacing::history::Features;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -15,6 +16,7 @@ use super::callers::HandlerNumber;
 use super::handler::Handler;
 use super::housekeeping::{self, Housekeeping, MemoryReading};
 use super::observing::Member;
+use super::pacing::Pacing;
 use super::patrol::{self, Patrol};
 use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
 use super::pools::Pools;
@@ -27,6 +29,7 @@ use crate::config::Config;
 use crate::entity::action::Isolation;
 use crate::entity::activation::{Outcome, Status};
 use crate::entity::namespace::Namespace;
+use crate::power::Profiles;
 use crate::sandbox::LaunchError;
 
 /// How often plans are made while time alone can change them.
@@ -40,12 +43,23 @@ pub(super) struct Job {
     /// Assigned when the engine receives the job.
     pub(super) key: CallId,
     pub(super) dead_handlers: u8,
+    /// Its times go into its function's history.
+    pub(super) teaches: bool,
+    pub(super) features: Option<Box<Features>>,
     answer: oneshot::Sender<Outcome>,
 }
 
 impl Job {
     pub(super) fn new(call: Call, answer: oneshot::Sender<Outcome>) -> Self {
-        Self { call, submitted: clock::monotonic(), key: CallId(0), dead_handlers: 0, answer }
+        Self {
+            call,
+            submitted: clock::monotonic(),
+            key: CallId(0),
+            dead_handlers: 0,
+            teaches: false,
+            features: None,
+            answer,
+        }
     }
 
     pub(super) fn answer(self, outcome: Outcome) {
@@ -63,6 +77,7 @@ impl Job {
 pub(super) enum Message {
     Call(Box<Job>),
     Warm(Box<Job>),
+    WarmLater(Box<Call>),
     Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
     Rang(HandlerId),
     /// A handler printed or died.
@@ -89,6 +104,7 @@ pub(super) struct Engine {
     pub(super) urgency: Urgency,
     pub(super) patrol: Patrol,
     pub(super) module: Module,
+    pub(super) pacing: Pacing,
     pub(super) housekeeping: Housekeeping,
     /// Whether handlers report blocking and waking as they happen. While every call can have a
     /// core those change nothing, and so they cost a call no system call.
@@ -102,6 +118,7 @@ impl Engine {
     pub(super) fn new(
         config: &Config,
         services: Services,
+        profiles: Arc<Profiles>,
         outbox: mpsc::UnboundedSender<Message>,
     ) -> Self {
         let settings = policy::Settings {
@@ -118,6 +135,7 @@ impl Engine {
         Self {
             policy,
             module: Module::default(),
+            pacing: Pacing::new(profiles),
             housekeeping: Housekeeping::new(config),
             cores: services.launcher.cores(),
             config: config.clone(),
@@ -158,22 +176,30 @@ impl Engine {
     }
 
     fn tick_interval(&self) -> Option<Duration> {
-        if self.is_watching && self.policy.is_expectant() {
+        let usual = if self.is_watching && self.policy.is_expectant() {
             Some(EXPECTANT_TICK)
         } else if self.busy.is_empty() {
             self.housekeeping_interval()
         } else {
             Some(patrol::INTERVAL)
-        }
+        };
+        let review = self.pacing.next_review().map(|at| at.saturating_sub(self.now));
+        usual.into_iter().chain(review).min()
     }
 
     fn turn(&mut self, messages: &mut Vec<Message>) {
         self.now = clock::monotonic();
         self.policy.set_time(self.now);
+        self.pacing.pacer.iter_mut().for_each(|pacer| pacer.set_time(self.now));
         for message in messages.drain(..) {
             match message {
                 Message::Call(job) => self.submit(job),
                 Message::Warm(job) => self.warm(*job),
+                Message::WarmLater(call) => {
+                    let pool = self.pool_for(&call);
+                    self.policy.warm(pool);
+                    self.housekeeping.note_activity();
+                }
                 Message::Calling(caller, namespace, answer) => {
                     _ = answer.send(self.lineage(caller, &namespace));
                 }
@@ -199,6 +225,7 @@ impl Engine {
         }
         self.read_module();
         self.settle();
+        self.set_frequencies();
     }
 
     fn lineage(&self, caller: HandlerNumber, namespace: &Namespace) -> Lineage {
@@ -213,7 +240,7 @@ impl Engine {
         })
     }
 
-    fn pool_for(&mut self, call: &Call) -> PoolId {
+    pub(super) fn pool_for(&mut self, call: &Call) -> PoolId {
         let pool = self.pools.for_call(call, &self.services, self.now);
         if call.action.isolation == Isolation::Fresh {
             self.policy.make_single_use(pool);
@@ -237,13 +264,21 @@ impl Engine {
         }
         self.last_key += 1;
         job.key = CallId(self.last_key);
+        self.housekeeping.note_activity();
         let pool = self.pool_for(&job.call);
+        if self.offer_to_pacer(pool, &mut job) {
+            self.waiting.insert(job.key, job);
+        } else {
+            self.enqueue(pool, job);
+        }
+    }
+
+    pub(super) fn enqueue(&mut self, pool: PoolId, job: Box<Job>) {
         let context = &job.call.context;
         self.policy.submit(
             pool,
             Ticket { depth: Reverse(context.depth), deadline: context.deadline, call: job.key },
         );
         self.waiting.insert(job.key, job);
-        self.housekeeping.note_activity();
     }
 }

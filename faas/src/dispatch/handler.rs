@@ -139,6 +139,10 @@ impl Handler {
         self.jobs.front().map(Box::as_ref)
     }
 
+    pub(super) fn front_mut(&mut self) -> Option<&mut Job> {
+        self.jobs.front_mut().map(Box::as_mut)
+    }
+
     /// Unlike the front, this is right even if the handler's bell has not been heard yet.
     pub(super) fn in_progress(&self) -> Option<&Job> {
         self.jobs.get(self.ring.finished()).map(Box::as_ref)

@@ -66,7 +66,8 @@ impl Engine {
 
     pub(super) fn keep_house(&mut self) {
         self.housekeeping.last = self.now;
-        self.renew_cores();
+        let have_changed = self.renew_cores();
+        self.renew_pacing(have_changed);
         if !self.policy.has_long_work() {
             self.urgency.relax(self.now);
         }
@@ -86,22 +87,26 @@ impl Engine {
         }
     }
 
-    fn renew_cores(&mut self) {
+    /// True if they have changed.
+    fn renew_cores(&mut self) -> bool {
         let request = CoreRequest { at_most: self.config.dispatch.cores.map(usize::from) };
         // Without an answer, the last grant stands.
-        let Ok(cores) = self.services.allocator.grant(request) else { return };
-        if cores != self.cores {
+        let Ok(cores) = self.services.allocator.grant(request) else { return false };
+        let have_changed = cores != self.cores;
+        if have_changed {
             self.policy.set_cores(&cores);
             self.members.values_mut().for_each(|member| member.handler.unpin(&cores));
             self.services.launcher.set_cores(cores.clone());
             self.cores = cores;
         }
+        have_changed
     }
 
     pub(super) fn expire_waiting(&mut self) {
         if self.waiting.is_empty() {
             return;
         }
+        self.dismiss_expired();
         for &pool in self.pools.by_id.keys() {
             self.policy.withdraw(pool, |call| {
                 let context = &self.waiting[&call].call.context;
@@ -112,6 +117,7 @@ impl Engine {
                 } else {
                     return false;
                 };
+                self.pacing.end(call);
                 let job = self.waiting.remove(&call).expect("it was just read");
                 job.refuse(Outcome::error(Status::InternalError, message), self.now);
                 true

@@ -3,9 +3,11 @@
 mod acting;
 pub mod callers;
 mod engine;
+mod forecasting;
 mod handler;
 mod housekeeping;
 mod observing;
+mod pacing;
 mod patrol;
 pub mod policy;
 mod pools;
@@ -22,6 +24,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use manx_runtime::cores::CoreAllocator;
+use manx_runtime::pacing::Boosts;
 use tokio::sync::{mpsc, oneshot};
 
 use self::callers::HandlerNumber;
@@ -30,6 +33,7 @@ use crate::config::Config;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
+use crate::power::Profiles;
 use crate::sandbox::Launcher;
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
@@ -56,6 +60,8 @@ pub struct Context {
     pub depth: u16,
     /// On the monotonic clock. Calls run in order of it, and one not started by then fails.
     pub deadline: Duration,
+    /// When it should end, if it has a target or is part of something that has.
+    pub due: Option<Duration>,
     pub cancellation: Cancellation,
     /// Set just before user code can run.
     pub start_mark: Option<Arc<StartMark>>,
@@ -109,6 +115,7 @@ pub struct Services {
 pub struct Snapshot {
     pub cores: usize,
     pub pools: Vec<(Arc<Deployed>, policy::Census)>,
+    pub boosts: Boosts,
 }
 
 #[derive(Debug)]
@@ -116,9 +123,14 @@ pub struct Dispatcher(mpsc::UnboundedSender<Message>);
 
 impl Dispatcher {
     pub fn start(config: &Config, services: Services) -> Self {
+        let profiles = Profiles::new(Arc::clone(&services.allocator));
+        Self::start_with(config, services, profiles.into())
+    }
+
+    pub(crate) fn start_with(config: &Config, services: Services, profiles: Arc<Profiles>) -> Self {
         // Callers bound the calls in flight, and a handler has one message a descriptor at most.
         let (sender, inbox) = mpsc::unbounded_channel();
-        tokio::spawn(Engine::new(config, services, sender.clone()).run(inbox));
+        tokio::spawn(Engine::new(config, services, profiles, sender.clone()).run(inbox));
         Self(sender)
     }
 
@@ -137,6 +149,11 @@ impl Dispatcher {
     /// Starts a handler for the call's action, and runs nothing. The outcome is the import's.
     pub async fn warm(&self, call: Call) -> Outcome {
         self.ask(Message::Warm, call).await
+    }
+
+    /// As [`Self::warm`], with nobody waiting. It raises no core's frequency.
+    pub(crate) fn warm_later(&self, call: Call) {
+        let _ = self.0.send(Message::WarmLater(call.into()));
     }
 
     async fn ask(&self, message: fn(Box<engine::Job>) -> Message, call: Call) -> Outcome {

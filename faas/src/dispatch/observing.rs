@@ -87,9 +87,12 @@ impl Engine {
             self.policy.seen_on(id, core);
         }
         let mut has_finished = false;
-        while let Some((job, outcome, sample)) = member.handler.take_finished(self.now) {
+        while let Some((job, mut outcome, sample)) = member.handler.take_finished(self.now) {
             self.policy.finished(id, sample);
-            self.pools.count(member.pool, sample.running);
+            if let Some(pool) = self.pools.by_id.get_mut(&member.pool) {
+                self.pacing.conclude(pool, &job, &mut outcome, self.now);
+                (pool.calls, pool.running) = (pool.calls + 1, pool.running + sample.running);
+            }
             job.answer(outcome);
             has_finished = true;
         }
@@ -98,21 +101,35 @@ impl Engine {
         if has_finished || member.is_blocked != is_blocked {
             member.changed_at = self.now;
         }
+        let paced = member.handler.front().and_then(|job| self.pacing.of(job.key));
         match (std::mem::replace(&mut member.is_blocked, is_blocked), is_blocked) {
-            (_, false) if has_asked => self.policy.asked(id, member.handler.blocks()),
-            (false, true) => self.policy.blocked(id),
-            (true, false) => self.policy.woke(id, member.handler.blocks()),
+            (_, false) if has_asked => match paced {
+                Some((pacer, job)) => {
+                    pacer.woke(job, true);
+                    self.policy.blocked(id);
+                }
+                None => self.policy.asked(id, member.handler.blocks()),
+            },
+            (false, true) => {
+                paced.into_iter().for_each(|(pacer, job)| pacer.blocked(job));
+                self.policy.blocked(id);
+            }
+            (true, false) => {
+                paced.into_iter().for_each(|(pacer, job)| pacer.woke(job, false));
+                self.policy.woke(id, member.handler.blocks());
+            }
             _ => {}
         }
-        if let Some(core) = member.handler.take_core() {
-            self.policy.seen_on(id, core);
-        }
+        let core = member.handler.take_core();
         if is_idle || is_blocked {
             // A hold can cross the handler's own report. Left stopped, it would never wake.
             member.handler.release(self.now);
         }
         if is_idle && has_finished {
             self.busy.remove(&id);
+        }
+        if let Some(core) = core {
+            self.seen_on(id, core);
         }
     }
 
@@ -134,6 +151,7 @@ impl Engine {
     pub(super) fn kill(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
         let Some(mut member) = self.members.remove(&id) else { return };
         while let Some((job, outcome)) = member.handler.abort(status, message, self.now) {
+            self.pacing.end(job.key);
             job.answer(Outcome { timed_out, ..outcome });
         }
         self.busy.remove(&id);

@@ -65,6 +65,7 @@ impl Engine {
         member.handler.set_asleep(vitals.is_asleep, self.now);
         self.enforce_memory_limit(id, vitals.memory_bytes);
         self.collect(id);
+        self.locate(id);
     }
 
     pub(super) fn enforce_memory_limit(&mut self, id: HandlerId, used_bytes: usize) {

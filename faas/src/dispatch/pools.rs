@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::engine::{Engine, Job, Message};
+use super::forecasting::Acquaintance;
 use super::handler::{Handler, Setup};
 use super::policy::PoolId;
 use super::{Call, Services, Snapshot};
@@ -29,6 +30,8 @@ pub(super) struct Pool {
     /// This and the next are totals.
     pub(super) calls: u64,
     pub(super) running: Duration,
+    /// Set once a call of it has had a deadline.
+    pub(super) acquaintance: Option<Acquaintance>,
     /// Who waits for its first handler, with no call to run.
     warming: Vec<Job>,
 }
@@ -56,6 +59,7 @@ impl Pools {
                 last_called: now,
                 calls: 0,
                 running: Duration::ZERO,
+                acquaintance: None,
                 warming: Vec::new(),
             }
         });
@@ -63,10 +67,8 @@ impl Pools {
         id
     }
 
-    pub(super) fn count(&mut self, id: PoolId, running: Duration) {
-        if let Some(pool) = self.by_id.get_mut(&id) {
-            (pool.calls, pool.running) = (pool.calls + 1, pool.running + running);
-        }
+    pub(super) fn find(&self, call: &Call) -> Option<PoolId> {
+        self.ids.get(&call.action.instance()).copied()
     }
 
     pub(super) fn await_warm(&mut self, id: PoolId, job: Job) {
@@ -137,6 +139,7 @@ impl Engine {
         self.policy.withdraw(id, |call| {
             let logs =
                 if is_log_short { outcome.logs.clone() } else { std::mem::take(&mut outcome.logs) };
+            self.pacing.end(call);
             if let Some(job) = self.waiting.remove(&call) {
                 job.refuse(Outcome { logs, ..outcome.clone() }, self.now);
             }
@@ -158,6 +161,7 @@ impl Engine {
         let pools = self.pools.by_id.iter();
         Snapshot {
             cores: self.cores.len(),
+            boosts: self.pacing.boosts,
             pools: pools
                 .map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.census(id)))
                 .collect(),

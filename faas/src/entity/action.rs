@@ -28,6 +28,9 @@ pub const SHARING_ANNOTATION: &str = "share-import";
 /// The annotation that selects an [`Isolation`].
 pub const ISOLATION_ANNOTATION: &str = "isolation";
 pub const TILE_ANNOTATION: &str = "cache-tile";
+/// The latency that 99% of invocations should keep within, in milliseconds.
+pub const TARGET_ANNOTATION: &str = "slo-ms";
+pub const MAX_TARGET_MS: f64 = 86_400_000.0;
 pub const PURE_ANNOTATION: &str = "pure-function";
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
 
@@ -201,6 +204,13 @@ pub struct Action {
 }
 
 impl Action {
+    /// Manifests often quote their numbers.
+    pub fn target(&self) -> Option<Duration> {
+        let quoted = || self.annotations.get::<String>(TARGET_ANNOTATION)?.trim().parse().ok();
+        let ms: f64 = self.annotations.get(TARGET_ANNOTATION).or_else(quoted)?;
+        (ms > 0.0 && ms <= MAX_TARGET_MS).then(|| Duration::from_secs_f64(ms / 1e3))
+    }
+
     pub fn full_name(&self) -> FullName {
         FullName::new(&self.namespace, &self.name)
     }

@@ -126,6 +126,10 @@ pub struct Outcome {
     pub timed_out: bool,
     /// The action did not run, because it is pure and this result was known.
     pub is_memoised: bool,
+    /// An estimate, if an agent has given the means for one.
+    pub joules: Option<f64>,
+    /// Set if the action has a target.
+    pub met_target: Option<bool>,
 }
 
 impl Outcome {
@@ -141,6 +145,8 @@ impl Outcome {
             init: None,
             timed_out: false,
             is_memoised: false,
+            joules: None,
+            met_target: None,
         }
     }
 

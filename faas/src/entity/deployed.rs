@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use manx_runtime::tiles::Tile;
@@ -28,6 +29,7 @@ pub struct Deployed {
     pub is_pure: bool,
     pub needs_key: bool,
     pub tile: Option<Tile>,
+    pub target: Option<Duration>,
     /// Default parameters, as a JSON object.
     defaults: Bytes,
     /// Parameters that a caller may not set.
@@ -79,6 +81,7 @@ impl Deployed {
             is_pure: annotations.is_true(PURE_ANNOTATION),
             needs_key: annotations.is_set("provide-api-key"),
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
+            target: action.target(),
             defaults: action.parameters.to_payload(),
             final_keys: fixed.map(|pair| pair.key.clone()).collect(),
             action,

@@ -8,6 +8,7 @@ mod memo;
 mod recovery;
 mod request;
 mod sequence;
+mod targets;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use crate::entity::action::{Exec, MIB};
 use crate::entity::activation::{Activation, ActivationId, IdSource, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::metrics::Metrics;
+use crate::power::Profiles;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::{Accepted, Receipt, Records};
@@ -56,6 +58,7 @@ pub struct Parts {
     pub marks: Arc<StartMarks>,
     pub ids: IdSource,
     pub metrics: Arc<Metrics>,
+    pub profiles: Arc<Profiles>,
 }
 
 pub struct Invoker {
@@ -63,6 +66,7 @@ pub struct Invoker {
     pub memo: Memo,
     admission: Admission,
     stopping: Cancellation,
+    splits: targets::Splits,
 }
 
 type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
@@ -94,6 +98,7 @@ impl Invoker {
             memo: Memo::new(config.functions.memo_mib.saturating_mul(MIB)),
             admission: Admission::new(config.limits.clone()),
             stopping: Cancellation::default(),
+            splits: targets::Splits::default(),
         })
     }
 
@@ -190,6 +195,7 @@ impl Invoker {
                 .lineage
                 .and_then(|lineage| lineage.deadline)
                 .unwrap_or_else(|| clock::monotonic() + self.admission.max_queue_time()),
+            due: None,
             cancellation: self.stopping.clone(),
             start_mark: mark.clone(),
         };
@@ -208,22 +214,27 @@ impl Invoker {
         id: ActivationId,
         of: Arc<Deployed>,
         payload: Bytes,
-        context: Context,
+        mut context: Context,
         steps: &mut sequence::Steps,
     ) -> Activation {
+        let own_due = of.target.map(|target| clock::monotonic() + target);
+        context.due = context.due.into_iter().chain(own_due).min();
         let (cause, source) = (context.parent, Arc::clone(&of.source));
         let payload = of.with_defaults(payload);
-        let outcome = match (&of.action.exec, &of.conducting) {
+        let mut outcome = match (&of.action.exec, &of.conducting) {
             (Exec::Program(_), None) => self.run_program(Call::new(id, of, payload, context)).await,
             (Exec::Program(_), Some(own_runs)) => {
-                let context = Context { parent: Some(id), ..context };
+                // What it will run is not known, so no slack can be given out.
+                let due = context.due.map(|_| Duration::ZERO);
+                let context = Context { parent: Some(id), due, ..context };
                 Box::pin(self.conduct(&of, own_runs, payload, context, steps)).await
             }
             (Exec::Sequence(components), _) => {
                 let context = Context { parent: Some(id), ..context };
-                Box::pin(self.run_sequence(components, payload, context, steps)).await
+                Box::pin(self.run_sequence(&of, components, payload, context, steps)).await
             }
         };
+        outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
         Activation { id, of: source, cause, outcome }
     }
 

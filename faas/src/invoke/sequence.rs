@@ -113,13 +113,15 @@ impl Invoker {
     /// Every step keeps the sequence's deadline, and so its place in line.
     pub(super) async fn run_sequence(
         &self,
+        sequence: &Arc<Deployed>,
         components: &[FullName],
         payload: Bytes,
         context: Context,
         steps: &mut Steps,
     ) -> Outcome {
         let mut whole = Outcome::new(Status::Success, payload);
-        for component in components {
+        let timetable = self.timetable(sequence, &context);
+        for (position, component) in components.iter().enumerate() {
             let found = find(&self.parts.catalog, &context.namespace.name, component);
             let action = match found.and_then(|it| steps.enter(&it.action.exec).map(|()| it)) {
                 Ok(action) => action,
@@ -130,7 +132,8 @@ impl Invoker {
             };
             let (id, input) = (self.parts.ids.next(), whole.result.clone());
             let own = if action.conducting.is_some() { &mut steps.afresh() } else { &mut *steps };
-            let step = self.run(id, action, input, context.clone(), own).await;
+            let due = timetable.as_ref().map(|timetable| timetable.due(position));
+            let step = self.run(id, action, input, Context { due, ..context.clone() }, own).await;
             steps.leave();
             self.add_step(&mut whole, step);
             if whole.status != Status::Success {
@@ -148,6 +151,7 @@ impl Invoker {
         whole.times.queued += step.outcome.times.queued;
         whole.times.running += step.outcome.times.running;
         whole.times.blocked += step.outcome.times.blocked;
+        whole.joules = whole.joules.into_iter().chain(step.outcome.joules).reduce(|a, b| a + b);
         self.parts.records.add(step, None);
     }
 }

@@ -164,6 +164,7 @@ impl Runner {
             parent: None,
             depth: 0,
             deadline: clock::monotonic() + Duration::from_millis(LONGEST_CALL_MS.into()),
+            due: None,
             cancellation: Cancellation::default(),
             start_mark: None,
         };

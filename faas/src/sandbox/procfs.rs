@@ -2,10 +2,13 @@
 
 use std::fs;
 
+use manx_runtime::cores::CoreId;
 use nix::unistd::Pid;
 
 /// A process tree larger than this is measured only in part.
 const MAX_DESCENDANTS: usize = 256;
+/// Field 39 of `stat`, counted from the one after the name.
+const CORE_FIELD: usize = 36;
 const OWN_MEMORY: [&str; 3] = ["RssAnon:", "RssShmem:", "VmSwap:"];
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +37,19 @@ pub fn vitals(pid: Pid) -> Vitals {
         unvisited.extend(children(descendant));
     }
     Vitals { is_asleep: state == "S" || state == "D", memory_bytes, zombies }
+}
+
+/// Where its main thread is, or last was.
+pub fn core(pid: Pid) -> Option<CoreId> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    std::str::from_utf8(after_name)
+        .ok()?
+        .split_whitespace()
+        .nth(CORE_FIELD)?
+        .parse()
+        .ok()
+        .map(CoreId)
 }
 
 /// Memory that no file backs, counting shared pages in full and descendants not at all.

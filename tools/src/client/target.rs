@@ -40,6 +40,11 @@ struct Found {
 }
 
 impl Target {
+    /// The server was named by its address, and so may be on another host.
+    pub fn is_remote(&self) -> bool {
+        self.apihost.is_some()
+    }
+
     pub fn connect(&self) -> Result<Client> {
         let data_dir = self.data_dir.clone().unwrap_or_else(find_data_dir);
         let local = from_data_dir(&data_dir);

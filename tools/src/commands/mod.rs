@@ -16,6 +16,7 @@ pub mod measure;
 pub mod model;
 pub mod namespace;
 pub mod package;
+pub mod power;
 pub mod proxy;
 pub mod rule;
 pub mod serve;

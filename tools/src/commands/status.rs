@@ -42,6 +42,10 @@ pub struct ReportOptions {
 }
 
 impl Address {
+    pub fn at(socket: Option<PathBuf>) -> Self {
+        Self { socket, data_dir: None }
+    }
+
     pub fn connect(&self) -> anyhow::Result<Client> {
         let embedded = self.data_dir.clone().unwrap_or_else(find_data_dir).join(SOCKET_FILE);
         let sockets = self

@@ -317,6 +317,11 @@ impl Policy {
         self.staying(&self.running).next().is_some()
     }
 
+    /// Those calls' handlers, each with its core.
+    pub fn occupants(&self) -> impl Iterator<Item = (HandlerId, CoreId)> {
+        self.staying(&self.running).filter_map(|id| Some((id, self.handlers[&id].last_core?)))
+    }
+
     fn has_followers(&self) -> bool {
         self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
     }

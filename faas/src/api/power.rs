@@ -1,0 +1,98 @@
+//! Energy and targets, and the histories that nodes give one another.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::{Method, StatusCode};
+use serde::Serialize;
+
+use super::actions::offload;
+use super::{Api, Asking};
+use crate::entity::deployed::Deployed;
+use crate::history::Tally;
+use crate::http::error::ApiError;
+use crate::http::message::{self, Response};
+use crate::invoke::Invoker;
+use crate::power::archive;
+use crate::power::report::{ActionPower, PowerReport, Predictor};
+
+/// Those with targets come first, and then those that have used most.
+const MAX_ACTIONS: usize = 200;
+/// A target is for the 99th percentile.
+const ALLOWED_MISSES: f64 = 0.01;
+
+#[derive(Serialize)]
+struct Imported {
+    functions: usize,
+}
+
+fn describe(invoker: &Invoker, action: &Arc<Deployed>, tally: Tally) -> ActionPower {
+    let (profiles, ms) = (&invoker.parts.profiles, |span: Duration| span.as_micros() as f64 / 1e3);
+    let best = action.target.and_then(|_| invoker.best_latency(action));
+    let history = profiles.find(action).zip(profiles.gears());
+    let history = history.and_then(|(profile, gears)| profile.lock().on(&gears.machine).cloned());
+    let history = history.unwrap_or_default();
+    let predictor = if history.follows_input() { Predictor::Input } else { Predictor::Average };
+    let is_missing = tally.missed as f64 > ALLOWED_MISSES * (tally.met + tally.missed) as f64;
+    let solved_in = invoker.split_of(action).and_then(|split| split.solved_in);
+    ActionPower {
+        name: action.action.name.clone(),
+        joules_per_invocation: (tally.calls > 0).then(|| tally.joules / tally.calls as f64),
+        slo_ms: action.target.map(ms),
+        met: tally.met,
+        missed: tally.missed,
+        best_ms: best.map(ms),
+        is_unreachable: is_missing && best > action.target,
+        predictor: history.is_known().then_some(predictor),
+        frequencies: history.records().into(),
+        split_us: solved_in.and_then(|span| span.as_micros().try_into().ok()),
+    }
+}
+
+pub(super) fn actions(invoker: &Invoker, namespace: &str) -> Vec<ActionPower> {
+    let tallies = HashMap::<_, _>::from_iter(invoker.parts.metrics.history.tallies());
+    let with_tally = |action: Arc<Deployed>| {
+        let tally = tallies.get(&action.action.full_name()).copied();
+        (tally.is_some() || action.target.is_some()).then(|| (action, tally.unwrap_or_default()))
+    };
+    let mut all =
+        Vec::from_iter(invoker.parts.catalog.actions(namespace).into_iter().filter_map(with_tally));
+    all.sort_by(|(one, its), (other, theirs)| {
+        let by_target = one.target.is_none().cmp(&other.target.is_none());
+        by_target.then(theirs.joules.total_cmp(&its.joules))
+    });
+    all.iter().take(MAX_ACTIONS).map(|(action, tally)| describe(invoker, action, *tally)).collect()
+}
+
+impl Api {
+    pub(super) async fn power(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
+        asking.must_be(&Method::GET)?;
+        let (invoker, namespace) = (Arc::clone(&self.invoker), asking.caller.name.clone());
+        invoker.parts.records.flush().await;
+        let machine = asking.must_be_operator().ok().map(|()| Arc::clone(&self.machine));
+        let boosts = invoker.parts.dispatcher.snapshot().await.boosts;
+        offload(move || {
+            message::ok(&PowerReport {
+                boosts: machine.is_some().then_some(boosts),
+                machine: machine.and_then(|machine| machine.agent_status()?.power),
+                actions: actions(&invoker, &namespace),
+            })
+        })
+        .await
+    }
+
+    pub(super) async fn power_history(&self, asking: Asking<'_>) -> Result<Response, ApiError> {
+        asking.must_be_operator()?;
+        let profiles = Arc::clone(&self.invoker.parts.profiles);
+        if asking.method == Method::GET {
+            return offload(move || message::json(StatusCode::OK, profiles.export())).await;
+        }
+        asking.must_be(&Method::POST)?;
+        let body = asking.body.read("history", archive::MAX_BYTES).await?;
+        let imported = offload(move || profiles.import(&body)).await?;
+        let refusal =
+            |error| ApiError::bad_request(format!("The file was refused, because {error}."));
+        Ok(message::ok(&Imported { functions: imported.map_err(refusal)? }))
+    }
+}

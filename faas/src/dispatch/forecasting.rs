@@ -1,0 +1,105 @@
+//! Forecasts each call that has a deadline, and learns from it when it ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use manx_runtime::pacing::history::Observation;
+use manx_runtime::pacing::{JobId, Pace, Pacer};
+
+use super::engine::{Engine, Job};
+use super::pacing::{BRIEF_HURRY, Pacing};
+use super::policy::{BRIEF_STRETCH, PoolId};
+use super::pools::Pool;
+use crate::entity::activation::{Outcome, Status};
+use crate::power::{SharedProfile, features};
+
+/// One in this many of a brief function's calls is learnt from.
+const BRIEF_SAMPLING: u64 = 32;
+
+/// What a pool keeps of its function's history.
+pub(super) struct Acquaintance {
+    profile: SharedProfile,
+    /// Placing its calls would cost more than they do.
+    is_brief: bool,
+}
+
+impl Engine {
+    /// True if the pacer has taken the call.
+    pub(super) fn offer_to_pacer(&mut self, id: PoolId, job: &mut Job) -> bool {
+        let pacing = &mut self.pacing;
+        let Some((due, gears)) = job.call.context.due.zip(pacing.supply.gears.as_ref()) else {
+            return false;
+        };
+        (pacing.last_wanted, job.teaches) = (self.now, true);
+        let start =
+            || Pacer::new(Arc::clone(gears), self.cores.iter().copied().collect(), self.now);
+        let pacer = pacing.pacer.get_or_insert_with(start);
+        let pool = self.pools.by_id.get_mut(&id).expect("it was just asked for");
+        let known = pool.acquaintance.get_or_insert_with(|| Acquaintance {
+            profile: pacing.profiles.open(&pool.deployed, &gears.machine),
+            is_brief: false,
+        });
+        if known.is_brief {
+            return false;
+        }
+        let features = job.features.insert(features::of(&job.call.payload).into());
+        let forecast =
+            known.profile.lock().on(&gears.machine).and_then(|it| it.forecast(Some(features)));
+        // An import is part of no forecast.
+        let is_taken = forecast
+            .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())
+            .filter(|_| self.policy.census(id).handlers() > 0)
+            .is_some_and(|forecast| pacer.submit(JobId(job.key.0), due, forecast));
+        if is_taken {
+            pacing.gate(job.key);
+        }
+        is_taken
+    }
+}
+
+impl Pacing {
+    /// For a call that its handler has finished. Gives the outcome its energy.
+    pub(super) fn conclude(
+        &mut self,
+        pool: &mut Pool,
+        job: &Job,
+        outcome: &mut Outcome,
+        now: Duration,
+    ) {
+        let running = outcome.times.running;
+        let is_brief = running < BRIEF_STRETCH;
+        let paced = self.end(job.key);
+        let mut power = paced.unwrap_or(Pace::FULL).power;
+        if let Some(pacer) = self.pacer.as_mut().filter(|_| is_brief && paced.is_none()) {
+            power = pacer.usual_pace().power;
+            match job.call.context.due {
+                None => self.brief_running += running,
+                // It has used over half of its time.
+                Some(due) if now + now > due + job.submitted => _ = pacer.hurry(BRIEF_HURRY),
+                Some(_) => {}
+            }
+        }
+        outcome.joules = self.supply.busy_watts.map(|watts| watts * power * running.as_secs_f64());
+
+        // A pool's first call pays for lazy imports.
+        let teaches = job.teaches && outcome.status == Status::Success && pool.calls > 0;
+        let known = pool.acquaintance.as_mut().filter(|_| teaches);
+        let Some((known, gears)) = known.zip(self.supply.gears.as_ref()) else { return };
+        if known.is_brief && is_brief && pool.calls % BRIEF_SAMPLING != 0 {
+            return;
+        }
+        let slowness = paced.unwrap_or(Pace::FULL).slowness;
+        let seen = Observation {
+            features: job.features.as_deref(),
+            running_seconds: running.as_secs_f64(),
+            blocked_seconds: outcome.times.blocked.as_secs_f64(),
+            joules: outcome.joules.unwrap_or_default(),
+            slowness,
+            khz: gears.nearest(slowness),
+        };
+        let profile = &mut *known.profile.lock();
+        self.profiles.learn(profile, &gears.machine, seen);
+        let forecast = profile.on(&gears.machine).and_then(|history| history.forecast(None));
+        known.is_brief = forecast.is_some_and(|it| it.running.high < BRIEF_STRETCH.as_secs_f64());
+    }
+}

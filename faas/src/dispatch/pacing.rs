@@ -1,0 +1,310 @@
+//! Puts the pacer in front of the policy, for calls that have a deadline and slack before it.
+//!
+//! The policy hears of such a call only once the pacer gives it a core, and takes one that the
+//! pacer holds for blocked. Every other call goes straight to the policy, and runs at full speed.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use manx_runtime::CoreSet;
+use manx_runtime::cores::{CoreId, Supply};
+use manx_runtime::pacing::{Boosts, JobId, Pace, Pacer, Step};
+use rustc_hash::FxHashMap;
+
+use super::engine::Engine;
+use super::policy::{CallId, HandlerId};
+use crate::power::Profiles;
+use crate::sandbox::procfs;
+
+/// The cores go back to their governors when no call has had a deadline for this long.
+const DISUSE: Duration = Duration::from_secs(60);
+/// While an ordinary call waits, for an import or a core, every core is hurried this far ahead.
+const WAITING_HURRY: Duration = Duration::from_millis(10);
+/// Brief calls run on any core. When those with no deadline fill this share of one, all are hurried.
+const BRIEF_LOAD: f64 = 0.01;
+/// The kernel may take a handler from the core that it was steered to, most often at once.
+const SECOND_LOOK: Duration = Duration::from_millis(1);
+pub(super) const BRIEF_HURRY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    /// The policy knows nothing of it.
+    Gated,
+    /// It is in the policy's queue.
+    Released,
+    Posted(HandlerId),
+}
+
+pub(super) struct Pacing {
+    pub(super) profiles: Arc<Profiles>,
+    pub(super) supply: Supply,
+    /// Set while this server is deciding its cores' frequencies.
+    pub(super) pacer: Option<Pacer>,
+    pub(super) last_wanted: Duration,
+    /// Of brief calls with no deadline, since the last renewal.
+    pub(super) brief_running: Duration,
+    pub(super) boosts: Boosts,
+    renewed_at: Duration,
+    calls: FxHashMap<CallId, Stage>,
+    /// Handlers that are due a second look, and when, soonest first.
+    looks: VecDeque<(Duration, HandlerId)>,
+    steps: Vec<Step>,
+}
+
+impl Pacing {
+    pub(super) fn new(profiles: Arc<Profiles>) -> Self {
+        Self {
+            profiles,
+            supply: Supply::default(),
+            pacer: None,
+            last_wanted: Duration::ZERO,
+            brief_running: Duration::ZERO,
+            boosts: Boosts::default(),
+            renewed_at: Duration::ZERO,
+            calls: FxHashMap::default(),
+            looks: VecDeque::new(),
+            steps: Vec::new(),
+        }
+    }
+
+    /// When time alone could change anything.
+    pub(super) fn next_review(&self) -> Option<Duration> {
+        let review = self.pacer.as_ref()?.next_review();
+        Some(self.looks.front().map_or(review, |&(at, _)| at.min(review)))
+    }
+
+    pub(super) fn steered(&mut self, handler: HandlerId, now: Duration) {
+        self.looks.extend(self.pacer.is_some().then_some((now + SECOND_LOOK, handler)));
+    }
+
+    pub(super) fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    /// The pacer, if it has this call.
+    pub(super) fn of(&mut self, call: CallId) -> Option<(&mut Pacer, JobId)> {
+        let is_paced = self.has_calls() && self.calls.contains_key(&call);
+        self.pacer.as_mut().filter(|_| is_paced).map(|pacer| (pacer, JobId(call.0)))
+    }
+
+    pub(super) fn gate(&mut self, call: CallId) {
+        self.calls.insert(call, Stage::Gated);
+    }
+
+    pub(super) fn posted(&mut self, call: CallId, handler: HandlerId) {
+        if let Some((pacer, job)) = self.of(call) {
+            pacer.began(job);
+            self.calls.insert(call, Stage::Posted(handler));
+        }
+    }
+
+    pub(super) fn returned(&mut self, call: CallId) {
+        self.calls.entry(call).and_modify(|stage| *stage = Stage::Released);
+    }
+
+    /// For a call that has been answered. Returns how it ran, if it was paced.
+    pub(super) fn end(&mut self, call: CallId) -> Option<Pace> {
+        let (pacer, job) = self.of(call)?;
+        let pace = pacer.finished(job);
+        self.calls.remove(&call);
+        pace
+    }
+}
+
+impl Engine {
+    pub(super) fn seen_on(&mut self, id: HandlerId, core: CoreId) {
+        self.policy.seen_on(id, core);
+        let front = || self.members.get(&id)?.handler.front();
+        let call = self.pacing.has_calls().then(front).flatten().map(|job| job.key);
+        if let Some((pacer, job)) = call.and_then(|call| self.pacing.of(call)) {
+            pacer.seen_on(job, core);
+        }
+    }
+
+    /// Handlers are not pinned, so a frequency has to follow its call.
+    pub(super) fn locate(&mut self, id: HandlerId) {
+        let member = self
+            .members
+            .get(&id)
+            .filter(|it| self.pacing.pacer.is_some() && it.handler.is_unexplained());
+        if let Some(core) = member.and_then(|member| procfs::core(member.handler.pid())) {
+            self.seen_on(id, core);
+        }
+    }
+
+    /// Tells the pacer which cores ordinary calls have. True if that is news.
+    pub(super) fn report_ordinary_calls(&mut self) -> bool {
+        let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
+        let is_ordinary = |(id, _): &(HandlerId, CoreId)| {
+            let front = self.members.get(id).and_then(|member| member.handler.front());
+            front.is_some_and(|job| !calls.contains_key(&job.key))
+        };
+        let taken: CoreSet =
+            self.policy.occupants().filter(is_ordinary).map(|(_, core)| core).collect();
+        pacer.set_taken(taken)
+    }
+
+    /// Carries out the pacer's plan, as far as that is not the policy's to do.
+    pub(super) fn pace(&mut self) {
+        while let Some(&(_, id)) = self.pacing.looks.front().filter(|&&(at, _)| at <= self.now) {
+            self.pacing.looks.pop_front();
+            self.locate(id);
+        }
+        self.report_ordinary_calls();
+        let Some(pacer) = &mut self.pacing.pacer else { return };
+        let mut steps = std::mem::take(&mut self.pacing.steps);
+        pacer.plan(&mut steps);
+        for step in steps.drain(..) {
+            match step {
+                Step::Run { job, core } => self.run_paced(CallId(job.0), core),
+                Step::Hold { job } => self.hold_paced(CallId(job.0)),
+                Step::Dismiss { job } => self.dismiss(CallId(job.0)),
+            }
+        }
+        self.pacing.steps = steps;
+    }
+
+    /// A call that follows another in a handler is not the one that would be stopped or moved.
+    fn handler_running(&self, call: CallId) -> Option<HandlerId> {
+        let &Stage::Posted(id) = self.pacing.calls.get(&call)? else { return None };
+        (self.members.get(&id)?.handler.front()?.key == call).then_some(id)
+    }
+
+    fn release(&mut self, call: CallId) {
+        let job = self.waiting.remove(&call).expect("a gated call is waiting");
+        let pool = self.pool_for(&job.call);
+        self.enqueue(pool, job);
+    }
+
+    fn run_paced(&mut self, call: CallId, core: CoreId) {
+        if self.pacing.calls.get(&call) == Some(&Stage::Gated) {
+            self.pacing.calls.insert(call, Stage::Released);
+            return self.release(call);
+        }
+        let Some(id) = self.handler_running(call) else { return };
+        let handler = &mut self.members.get_mut(&id).expect("it was just found").handler;
+        if handler.is_held() {
+            return self.policy.asked(id, handler.blocks());
+        }
+        handler.pin(core);
+        if !self.config.dispatch.pin_handlers {
+            handler.unpin(&self.cores);
+        }
+        self.policy.seen_on(id, core);
+    }
+
+    fn hold_paced(&mut self, call: CallId) {
+        if let Some(id) = self.handler_running(call) {
+            self.members.get_mut(&id).expect("it was just found").handler.hold(self.now);
+            self.policy.blocked(id);
+        } else if self.pacing.calls.get(&call) == Some(&Stage::Released) {
+            self.pacing.calls.insert(call, Stage::Gated);
+            let pool = self.pools.find(&self.waiting[&call].call);
+            self.policy.withdraw(pool.expect("it has a call waiting"), |other| other == call);
+        }
+    }
+
+    /// Makes a call an ordinary one.
+    fn dismiss(&mut self, call: CallId) {
+        let (handler, stage) = (self.handler_running(call), self.pacing.calls.get(&call).copied());
+        self.pacing.end(call);
+        if stage == Some(Stage::Gated) {
+            self.release(call);
+        } else if let Some(id) = handler {
+            let handler = &mut self.members.get_mut(&id).expect("it was just found").handler;
+            // It has run at more than one speed, in unknown parts.
+            handler.front_mut().into_iter().for_each(|job| job.teaches = false);
+            if handler.is_held() {
+                self.policy.asked(id, handler.blocks());
+            }
+        }
+    }
+
+    fn dismiss_where(&mut self, is_due: impl Fn(&Self, CallId, Stage) -> bool) -> bool {
+        let due = self.pacing.calls.iter().filter(|&(&call, &stage)| is_due(self, call, stage));
+        let mut due = Vec::from_iter(due.map(|(&call, _)| call));
+        due.sort_unstable();
+        due.iter().for_each(|&call| self.dismiss(call));
+        !due.is_empty()
+    }
+
+    /// So that the policy's queue, where they will be looked for, has them.
+    pub(super) fn dismiss_expired(&mut self) {
+        self.dismiss_where(|engine, call, stage| {
+            let context = || &engine.waiting[&call].call.context;
+            stage == Stage::Gated
+                && (context().cancellation.is_cancelled() || engine.now >= context().deadline)
+        });
+    }
+
+    /// A call that has a core and can get no handler may be waiting for the one that it displaced.
+    /// True if there was any.
+    pub(super) fn dismiss_stuck(&mut self) -> bool {
+        let is_starting = |engine: &Self, call| {
+            let pool = engine.pools.find(&engine.waiting[&call].call);
+            pool.is_some_and(|pool| engine.policy.census(pool).starting > 0)
+        };
+        self.pacing.has_calls()
+            && !self.waiting.is_empty()
+            && self.dismiss_where(|engine, call, stage| {
+                stage == Stage::Released && !is_starting(engine, call)
+            })
+    }
+
+    /// Where a handler that the policy would run on `core` is to run.
+    pub(super) fn paced_core(
+        &mut self,
+        id: HandlerId,
+        call: Option<CallId>,
+        core: CoreId,
+    ) -> CoreId {
+        if !self.pacing.has_calls() {
+            return core;
+        }
+        let call = call.or_else(|| Some(self.members.get(&id)?.handler.front()?.key));
+        let paced = call.and_then(|call| self.pacing.of(call));
+        let seat = paced.and_then(|(pacer, job)| pacer.prefer(job, core)).unwrap_or(core);
+        if seat != core {
+            self.policy.seen_on(id, seat);
+        }
+        seat
+    }
+
+    /// For when the policy has run all that it can. True if the pacer must plan again.
+    pub(super) fn hurry_for_waiting(&mut self) -> bool {
+        let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
+        let is_unposted = |stage: &&Stage| !matches!(stage, Stage::Posted(_));
+        if !self.waiting.is_empty()
+            && self.waiting.len() > calls.values().filter(is_unposted).count()
+        {
+            return pacer.hurry(WAITING_HURRY);
+        }
+        false
+    }
+
+    pub(super) fn set_frequencies(&mut self) {
+        if let Some(settings) = self.pacing.pacer.as_mut().and_then(Pacer::take_settings) {
+            self.services.allocator.pace(settings);
+        }
+    }
+
+    /// `have_changed` says that the cores have.
+    pub(super) fn renew_pacing(&mut self, have_changed: bool) {
+        let (supply, pacing) = (self.services.allocator.supply(), &mut self.pacing);
+        let [old, new] = [&pacing.supply, &supply].map(|it| it.gears.as_ref().map(Arc::as_ptr));
+        pacing.supply = supply;
+        let span = self.now - std::mem::replace(&mut pacing.renewed_at, self.now);
+        let brief_load = std::mem::take(&mut pacing.brief_running).div_duration_f64(span);
+        let is_disused = !pacing.has_calls() && self.now >= pacing.last_wanted + DISUSE;
+        let Some(pacer) = &mut pacing.pacer else { return };
+        pacing.boosts += pacer.take_boosts();
+        if have_changed || old != new || is_disused {
+            self.dismiss_where(|_, _, _| true);
+            self.pacing.pacer = None;
+            self.services.allocator.pace(Vec::new());
+        } else if brief_load > BRIEF_LOAD {
+            pacer.hurry(BRIEF_HURRY);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! What the server has learnt of the functions that have targets.
+
+pub(crate) mod archive;
+pub(crate) mod features;
+pub mod report;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use manx_runtime::cores::CoreAllocator;
+use manx_runtime::pacing::gears::Gears;
+use manx_runtime::pacing::history::{History, Observation, Transfer};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::clock;
+use crate::entity::action::Exec;
+use crate::entity::deployed::Deployed;
+
+/// Past these, the least recently used function goes, and no other kind of machine is taken in.
+const MAX_FUNCTIONS: usize = 4096;
+const MAX_MACHINES: usize = 8;
+
+/// One function's histories, by kind of machine.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Profile {
+    /// Other code starts afresh.
+    code: String,
+    used_epoch_ms: u64,
+    machines: BTreeMap<String, History>,
+}
+
+pub(crate) type SharedProfile = Arc<Mutex<Profile>>;
+
+pub(crate) struct Profiles {
+    allocator: Arc<dyn CoreAllocator>,
+    /// By path. This is locked before any profile is.
+    functions: Mutex<HashMap<String, SharedProfile>>,
+    is_unsaved: AtomicBool,
+}
+
+impl Profile {
+    pub fn on(&self, machine: &str) -> Option<&History> {
+        self.machines.get(machine)
+    }
+
+    fn is_known_on(&self, machine: &str) -> bool {
+        self.on(machine).is_some_and(History::is_known)
+    }
+}
+
+fn identify(function: &Deployed) -> (String, String) {
+    let code = match &function.action.exec {
+        Exec::Program(it) => {
+            format!("{} {}", it.code.as_str(), it.main.as_deref().unwrap_or_default())
+        }
+        Exec::Sequence(_) => String::new(),
+    };
+    (function.action.full_name().path(), code)
+}
+
+fn make_room(functions: &mut HashMap<String, SharedProfile>) {
+    if functions.len() >= MAX_FUNCTIONS {
+        let oldest = functions.iter().min_by_key(|(_, profile)| profile.lock().used_epoch_ms);
+        oldest.map(|(name, _)| name.clone()).and_then(|name| functions.remove(&name));
+    }
+}
+
+/// From the functions that have really run on both.
+fn transfer(functions: &HashMap<String, SharedProfile>, [from, to]: [&str; 2]) -> Option<Transfer> {
+    let shared = functions.values().filter_map(|profile| {
+        let profile = profile.lock();
+        let own = |machine| profile.on(machine).filter(|it| it.is_first_hand())?.forecast(None);
+        own(from).zip(own(to))
+    });
+    Transfer::between(&Vec::from_iter(shared))
+}
+
+impl Profiles {
+    pub fn new(allocator: Arc<dyn CoreAllocator>) -> Self {
+        Self { allocator, functions: Mutex::default(), is_unsaved: AtomicBool::new(false) }
+    }
+
+    /// `None` unless this server sets frequencies.
+    pub fn gears(&self) -> Option<Arc<Gears>> {
+        self.allocator.supply().gears
+    }
+
+    pub fn find(&self, function: &Deployed) -> Option<SharedProfile> {
+        let (name, code) = identify(function);
+        self.functions.lock().get(&name).filter(|profile| profile.lock().code == code).cloned()
+    }
+
+    /// If this kind of machine has not run it, its history is carried over from one that has.
+    pub fn open(&self, function: &Deployed, machine: &str) -> SharedProfile {
+        let found = self.find(function);
+        let functions = &mut *self.functions.lock();
+        let profile = found.unwrap_or_else(|| {
+            let (name, code) = identify(function);
+            functions.remove(&name);
+            make_room(functions);
+            let profile =
+                Profile { code, used_epoch_ms: clock::epoch_ms(), machines: BTreeMap::new() };
+            Arc::clone(functions.entry(name).or_insert(Arc::new(profile.into())))
+        });
+        let unknown = Some(profile.lock()).filter(|it| !it.is_known_on(machine));
+        let elsewhere = unknown.map(|it| it.machines.clone()).unwrap_or_default();
+        let mut sources = elsewhere.iter().filter(|(_, history)| history.is_first_hand());
+        let carried =
+            sources.find_map(|(from, it)| Some(transfer(functions, [from, machine])?.apply(it)));
+        profile.lock().machines.extend(carried.map(|history| (machine.to_owned(), history)));
+        profile
+    }
+
+    pub fn learn(&self, profile: &mut Profile, machine: &str, seen: Observation<'_>) {
+        match profile.machines.get_mut(machine) {
+            Some(history) => history.learn(seen),
+            None => {
+                if profile.machines.len() >= MAX_MACHINES {
+                    profile.machines.pop_first();
+                }
+                profile.machines.entry(machine.into()).or_default().learn(seen);
+            }
+        }
+        profile.used_epoch_ms = clock::epoch_ms();
+        self.is_unsaved.store(true, Ordering::Relaxed);
+    }
+
+    /// Takes in whatever this server does not know better. Returns how many functions that was.
+    fn absorb(&self, others: BTreeMap<String, Profile>) -> usize {
+        let (functions, mut count) = (&mut *self.functions.lock(), 0);
+        for (name, Profile { code, used_epoch_ms, machines }) in others {
+            if !functions.contains_key(&name) {
+                make_room(functions);
+            }
+            let empty = Profile { code: code.clone(), used_epoch_ms, machines: BTreeMap::new() };
+            let mut own = functions.entry(name).or_insert(Arc::new(empty.into())).lock();
+            let mut has_learnt = false;
+            for (machine, history) in machines {
+                let has_room = own.machines.len() < MAX_MACHINES;
+                if own.code == code && has_room && !own.is_known_on(&machine) {
+                    own.machines.insert(machine, history);
+                    has_learnt = true;
+                }
+            }
+            count += usize::from(has_learnt);
+        }
+        count
+    }
+}
