@@ -1,7 +1,9 @@
 //! A deterministic model of a server, at two levels. [`server`] moves requests as discrete events.
 //! Their running time comes from [`cpu`], whose caches and predictors are fed by a [`stream`].
 
+pub mod azure;
 pub mod cpu;
+pub mod energy;
 pub mod figures;
 mod numbers;
 pub mod report;

@@ -1,10 +1,13 @@
 //! Each paper's headline ratios and ablation steps, beside the model's. All are improvements, so
 //! a cut in latency of 75% is 4.
 
+use std::path::Path;
+
 use serde::Serialize;
 
 use self::Measure::*;
 use crate::ModelError;
+use crate::energy::{self, Policy};
 use crate::scenario::{Case, Plan};
 use crate::study::{Outcome, Workers};
 
@@ -95,8 +98,19 @@ const ACCELFLOW: &[Claim] = &[
     (Tail, "manager", "+branches", cut(55.1)),
 ];
 
-pub const SYSTEMS: [&str; 4] = ["umanycore", "hardharvest", "mosaic", "accelflow"];
-const CLAIMS: [&[Claim]; SYSTEMS.len()] = [UMANYCORE, HARDHARVEST, MOSAIC, ACCELFLOW];
+/// A load, and the paper's cuts in energy: by EcoFaaS, and by per-request scaling.
+const ECOFAAS: [(&str, [f64; 2]); 4] = [
+    (energy::TRACED, [60.0, 33.0]),
+    ("25% load", [56.0, 18.0]),
+    ("50% load", [61.0, 31.0]),
+    ("70% load", [52.0, 27.0]),
+];
+/// Changes with this in front of their keys are the energy model's.
+const ENERGY_KEYS: &str = "energy.";
+
+pub const SYSTEMS: [&str; 5] = ["umanycore", "hardharvest", "mosaic", "accelflow", "ecofaas"];
+/// The last system has a model of its own.
+const CLAIMS: [&[Claim]; SYSTEMS.len() - 1] = [UMANYCORE, HARDHARVEST, MOSAIC, ACCELFLOW];
 
 #[derive(Debug, Serialize)]
 pub struct Row {
@@ -109,6 +123,23 @@ pub struct Row {
     pub within_2x: bool,
     /// One side did not keep up, so the ratio would grow with the run.
     pub unstable: bool,
+}
+
+impl Row {
+    fn new(system: &'static str, metric: String, paper: f64, model: f64) -> Self {
+        let (same_direction, within_2x) =
+            (model >= LEAST_GAIN, (0.5..=2.0).contains(&(model / paper)));
+        Self {
+            system,
+            metric,
+            paper,
+            model,
+            tier: "model",
+            same_direction,
+            within_2x,
+            unstable: false,
+        }
+    }
 }
 
 impl Measure {
@@ -171,6 +202,51 @@ pub fn reproduce(
     changes: &[(String, String)],
     workers: Workers<'_>,
 ) -> Result<Vec<Row>, ModelError> {
+    reproduce_with(only, changes, None, workers)
+}
+
+/// With the rows for an Azure Functions trace, if there is one.
+pub fn reproduce_with(
+    only: &[String],
+    changes: &[(String, String)],
+    trace: Option<&Path>,
+    workers: Workers<'_>,
+) -> Result<Vec<Row>, ModelError> {
+    let (mut own, others): (Vec<_>, Vec<_>) =
+        changes.iter().cloned().partition(|(key, _)| key.starts_with(ENERGY_KEYS));
+    own.iter_mut().for_each(|(key, _)| drop(key.drain(..ENERGY_KEYS.len())));
+    let (settings, system) = (energy::Settings::read(None, &own)?, SYSTEMS[CLAIMS.len()]);
+    let is_chosen = only.is_empty() || only.iter().any(|it| it == system);
+    let outcomes = is_chosen.then(|| energy::compare(&settings, trace, workers)).transpose()?;
+    let joules = |load, policy| {
+        outcomes
+            .iter()
+            .flatten()
+            .find(|it| it.load == load && it.policy == policy)
+            .map(|it| it.joules)
+    };
+    let mut rows = scenario_rows(only, &others, workers)?;
+    for (load, [shipped, per_request]) in ECOFAAS {
+        for (baseline, design, paper) in [
+            (Policy::FullSpeed, Policy::Shipped, cut(shipped)),
+            (Policy::FullSpeed, Policy::PerRequest, cut(per_request)),
+            (Policy::PerRequest, Policy::Shipped, cut(shipped) / cut(per_request)),
+        ] {
+            let metric = format!("energy, {} over {}, {load}", design.name(), baseline.name());
+            let both = joules(load, baseline).zip(joules(load, design));
+            rows.extend(
+                both.map(|(before, after)| Row::new(system, metric, paper, before / after)),
+            );
+        }
+    }
+    Ok(rows)
+}
+
+fn scenario_rows(
+    only: &[String],
+    changes: &[(String, String)],
+    workers: Workers<'_>,
+) -> Result<Vec<Row>, ModelError> {
     let chosen = SYSTEMS
         .into_iter()
         .zip(CLAIMS)
@@ -192,21 +268,13 @@ pub fn reproduce(
     let row = |&(system, &(measure, baseline, design, paper)): &(&'static str, &Claim)| {
         let [before, after] = [baseline, design]
             .map(|name| &study.cases[needed.get_index_of(&(system, name)).unwrap_or(0)]);
-        let model = measure.improvement(before, after);
-        Row {
-            system,
-            metric: match measure {
-                BestL2Hits => format!("{} over {baseline}", measure.name()),
-                _ => format!("{}, {design} over {baseline}", measure.name()),
-            },
-            paper,
-            model,
-            tier: "model",
-            same_direction: model >= LEAST_GAIN,
-            within_2x: (0.5..=2.0).contains(&(model / paper)),
-            unstable: measure != Capacity
-                && [before, after].iter().any(|side| side.results.unstable.is_some()),
-        }
+        let metric = match measure {
+            BestL2Hits => format!("{} over {baseline}", measure.name()),
+            _ => format!("{}, {design} over {baseline}", measure.name()),
+        };
+        let unstable = measure != Capacity
+            && [before, after].iter().any(|side| side.results.unstable.is_some());
+        Row { unstable, ..Row::new(system, metric, paper, measure.improvement(before, after)) }
     };
     Ok(claims.iter().map(row).collect())
 }

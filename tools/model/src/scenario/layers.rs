@@ -98,6 +98,15 @@ impl Layer {
         Ok(Some(Self { table, places: self.places.iter().filter_map(inner).collect(), below: 0 }))
     }
 
+    pub(super) fn take_version(&mut self, known: i64) -> Result<(), ModelError> {
+        match self.table.remove("version") {
+            Some(found) if found != Value::Integer(known) => {
+                Err(self.blame(&["version"], format!("this release reads version {known}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn take_text(&mut self, key: &str) -> Result<Option<String>, ModelError> {
         match self.table.remove(key) {
             None => Ok(None),

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use manx_runtime::config::explain;
+use serde::de::DeserializeOwned;
 use toml::Value;
 
 use self::check::{Problem, refuse};
@@ -130,6 +131,37 @@ fn read_settings(layer: &mut Layer) -> Result<Settings, ModelError> {
     }
     // So that an error there is not blamed on a service that inherits it.
     layer.table.remove("service").map(|services| layer.table.insert("service".into(), services));
+    deserialize(layer)
+}
+
+/// Settings of another kind: a preset, under a file and then flags. The file's table `replaced`
+/// takes the place of the preset's. `check` returns a key and what is wrong with it.
+pub(crate) fn read_layered<T: DeserializeOwned>(
+    preset: &str,
+    replaced: &str,
+    file: Option<&Path>,
+    changes: &[(String, String)],
+    check: impl FnOnce(&T) -> Result<(), (String, String)>,
+) -> Result<T, ModelError> {
+    let mut whole = Layer::built_in(preset);
+    if let Some(file) = file {
+        let text = crate::read_text(file, plan::MAX_FILE_BYTES)?;
+        let mut layer = Layer::parse(&text, &file.display().to_string())?;
+        layer.take_version(plan::VERSION)?;
+        whole.table.retain(|key, _| key != replaced || !layer.table.contains_key(key));
+        whole.cover(&layer);
+    }
+    for (key, value) in changes {
+        whole.cover(&Layer::single(key, plan::flag_value(value), &format!("--set {key}")));
+    }
+    whole.check_numbers()?;
+    let settings = deserialize(&whole)?;
+    check(&settings)
+        .map_err(|(key, problem)| whole.blame(&[&key], format!("`{key}` {problem}")))?;
+    Ok(settings)
+}
+
+fn deserialize<T: DeserializeOwned>(layer: &Layer) -> Result<T, ModelError> {
     serde_path_to_error::deserialize(layer.table.clone()).map_err(|error| {
         let (path, cause) = (error.path().to_string(), explain(error.inner().message()));
         let key = path.split('[').next().unwrap_or_default();

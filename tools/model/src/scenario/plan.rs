@@ -18,8 +18,8 @@ pub const PRESETS: [(&str, &str); 6] = [
     ("combined", include_str!("../../presets/combined.toml")),
     ("frequency", include_str!("../../presets/frequency.toml")),
 ];
-const VERSION: i64 = 1;
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub(super) const VERSION: i64 = 1;
+pub(super) const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_CASES: usize = 1000;
 
 #[derive(Debug)]
@@ -50,7 +50,7 @@ fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
 }
 
 /// What is not TOML is a string, so that a flag needs no quotes.
-fn flag_value(text: &str) -> Value {
+pub(super) fn flag_value(text: &str) -> Value {
     text.trim().parse().unwrap_or_else(|_| Value::String(text.trim().into()))
 }
 
@@ -94,9 +94,7 @@ impl Plan {
     }
 
     fn from_layer(mut layer: Layer) -> Result<Self, ModelError> {
-        if layer.table.remove("version").is_some_and(|found| found != Value::Integer(VERSION)) {
-            return Err(layer.blame(&["version"], format!("this release reads version {VERSION}")));
-        }
+        layer.take_version(VERSION)?;
         let mut plan = match layer.take_text("preset")? {
             Some(name) => Self::preset(&name).map_err(|why| layer.blame(&["preset"], why))?,
             None => Self::empty(),
@@ -212,7 +210,9 @@ mod tests {
 
     #[test]
     fn every_parameter_of_every_preset_names_its_source() {
-        for (name, text) in PRESETS.into_iter().chain([("defaults", DEFAULTS)]) {
+        for (name, text) in
+            PRESETS.into_iter().chain([("defaults", DEFAULTS), ("energy", crate::energy::PRESET)])
+        {
             let is_value = |line: &&str| line.contains(" = ") && !line.starts_with(['#', ' ']);
             let is_structure =
                 |line: &&str| ["from =", "preset ="].iter().any(|key| line.starts_with(key));
@@ -220,7 +220,11 @@ mod tests {
                 let marks = ["# §", "# Table", "# Assumed", "# Derived", "# Choice"];
                 assert!(marks.iter().any(|mark| line.contains(mark)), "{name}: {line}");
             }
-            assert!(name == "defaults" || Plan::preset(name).unwrap().cases().is_ok(), "{name}");
+            assert!(
+                ["defaults", "energy"].contains(&name)
+                    || Plan::preset(name).unwrap().cases().is_ok(),
+                "{name}"
+            );
         }
     }
 }

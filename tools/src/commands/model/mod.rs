@@ -16,6 +16,8 @@ pub enum Command {
     Run(run::Options),
     /// List the papers' ratios beside the model's
     Reproduce(run::ReproduceOptions),
+    /// Compare a node's choice of frequencies with full speed, schedutil and per-request scaling
+    Energy(run::EnergyOptions),
     /// Print a preset, or with `defaults` every key; with no name, list them
     Show { preset: Option<String> },
     /// Record a program's accesses and branches, through valgrind
@@ -32,6 +34,7 @@ pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Run(options) => run::scenario(&options),
         Command::Reproduce(options) => run::reproduce(&options),
+        Command::Energy(options) => run::energy(&options),
         Command::Show { preset } => show(preset.as_deref()),
         Command::Record(options) => record::run(&options),
         Command::Misses(options) => run::misses(&options),
@@ -41,7 +44,10 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 fn show(name: Option<&str>) -> Result<()> {
-    let mut all = [("defaults", DEFAULTS)].into_iter().chain(PRESETS);
+    let mut all = [("defaults", DEFAULTS)]
+        .into_iter()
+        .chain(PRESETS)
+        .chain([("energy", manx_model::energy::PRESET)]);
     let Some(name) = name else {
         return all.try_for_each(|(name, text)| {
             let remarks = text.lines().map_while(|line| line.strip_prefix("# "));

@@ -1,4 +1,4 @@
-//! `manx model run`, `reproduce`, `misses` and `tiles`
+//! `manx model run`, `reproduce`, `energy`, `misses` and `tiles`
 
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use manx_model::cpu::{probes, profiling};
 use manx_model::scenario::Plan;
 use manx_model::study::Workers;
-use manx_model::{report, reproduce};
+use manx_model::{energy, report, reproduce};
 
 use super::Draft;
 use crate::client::output;
@@ -39,6 +39,20 @@ pub struct ReproduceOptions {
     /// Only this system's rows
     #[arg(long, value_name = "SYSTEM", value_parser = reproduce::SYSTEMS)]
     only: Vec<String>,
+    /// Add EcoFaaS's rows for this Azure Functions trace of 2019
+    #[arg(long, value_name = "DIR")]
+    trace: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct EnergyOptions {
+    /// A TOML file of changes to what `manx model show energy` prints
+    file: Option<PathBuf>,
+    /// Also follow this Azure Functions trace of 2019: its folder, or its file of invocations
+    #[arg(long, value_name = "DIR")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     common: Common,
 }
@@ -131,9 +145,17 @@ pub fn scenario(options: &Options) -> Result<()> {
     output::either(options.common.changes.json, &study, || report::table(&study))
 }
 
-pub fn reproduce(ReproduceOptions { only, common }: &ReproduceOptions) -> Result<()> {
-    let rows = common.work(|workers| reproduce::reproduce(only, &common.changes.sets, workers))?;
+pub fn reproduce(ReproduceOptions { only, trace, common }: &ReproduceOptions) -> Result<()> {
+    let rows = common.work(|workers| {
+        reproduce::reproduce_with(only, &common.changes.sets, trace.as_deref(), workers)
+    })?;
     output::either(common.changes.json, &rows, || report::comparison(&rows))
+}
+
+pub fn energy(EnergyOptions { file, trace, common }: &EnergyOptions) -> Result<()> {
+    let settings = energy::Settings::read(file.as_deref(), &common.changes.sets)?;
+    let outcomes = common.work(|workers| energy::compare(&settings, trace.as_deref(), workers))?;
+    output::either(common.changes.json, &outcomes, || energy::table(&outcomes))
 }
 
 pub fn misses(MissesOptions { trace, scenario, changes }: &MissesOptions) -> Result<()> {
