@@ -3,7 +3,7 @@ PYTHON := PYTHONPATH=tools $(VENV)/bin/python
 NATIVE := $(wildcard faas/native/*.c)
 BENCH  := $(wildcard tools/manx_tools/bench/*.c)
 RIG    := $(wildcard kmod/tests/*.c tests/*.c)
-KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch])
+KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch] kmod/tests/*/*.[ch])
 GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2 --dist loadgroup
 C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
 SOURCE := faas/python tools/manx_tools examples

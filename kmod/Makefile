@@ -2,6 +2,9 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 OUT  ?= $(abspath ../build/kmod/host)
 SOURCES := Kbuild $(wildcard *.h uapi/*.h lend/*.[ch] tile/*.[ch])
+ifdef FOR_TESTS
+SOURCES += $(wildcard tests/*/*.[ch])
+endif
 
 # Type information for BPF would need pahole, and nothing here uses it.
 KBUILD_FLAGS := CONFIG_DEBUG_INFO_BTF_MODULES=

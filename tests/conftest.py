@@ -51,11 +51,11 @@ def start_node(tmp_path, sharing):
     """Starts nodes of a test's own."""
     nodes = []
 
-    def start(config="", python=sys.executable):
+    def start(config="", python=sys.executable, flags=()):
         bom = "\ufeff" * config.startswith("\ufeff")
         config = bom + sharing + config.removeprefix(bom)
         # The space and the colon would split a path in LD_PRELOAD.
-        nodes.append(TestNode(tmp_path / f"node: {len(nodes)}", config, python))
+        nodes.append(TestNode(tmp_path / f"node: {len(nodes)}", config, python, flags=flags))
         return nodes[-1]
 
     yield start

@@ -5,16 +5,10 @@ import tarfile
 
 import pytest
 
+from manx_tools.clocks import write_tree
 from manx_tools.node import ROOT
 
 DATA = ROOT.parent / "shared/data"
-
-
-def write_tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
-    return root
 
 
 def shared(name):

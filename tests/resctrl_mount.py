@@ -117,7 +117,9 @@ class Served:
 
     def readdir(self, path, _):
         with self.mutex:
-            return [(name, self.getattr(f"{path.rstrip('/')}/{name}"), 0) for name in self._find(path)]
+            return [
+                (name, self.getattr(f"{path.rstrip('/')}/{name}"), 0) for name in self._find(path)
+            ]
 
     def read(self, path, size, offset, _):
         with self.mutex:

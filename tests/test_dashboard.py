@@ -58,7 +58,7 @@ def page():
 
 @pytest.fixture(scope="module", autouse=True)
 def _activity(node):
-    node.deploy("echo", ECHO, annotations=pairs(web_export=True))
+    node.deploy("echo", ECHO, annotations=pairs(web_export=True, slo_ms=30_000))
     node.deploy("noisy one", NOISY)
     for _ in range(5):
         node.result("echo")
@@ -82,6 +82,9 @@ def test_it_shows_actions_latency_cores_and_tiers_with_nothing_from_outside(node
     assert "functions" in page.find("#cores").text
     tiers = page.texts("#mechanisms summary")
     assert (len(tiers), tiers[0]) == (7, "lendingsoftware")
+    assert " W m" in page.find("#power").text
+    name, energy, *target = page.texts("#power tbody tr:first-child td")
+    assert (name, energy[-1], target) == ("echo", "J", ["30 s", "100%"])
     fetched = page.driver.execute_script("return performance.getEntries().map(each => each.name)")
     assert all(name.startswith(node.url) for name in fetched if "://" in name)
     assert page.driver.get_log("browser") == []

@@ -203,6 +203,7 @@ def test_reproduce_lists_each_system_and_its_rows_come_from_simulation(size):
             "hardharvest",
             "mosaic",
             "accelflow",
+            "ecofaas",
         }
         assert all(row["paper"] > 1 and row["model"] > 0 for row in listed)
         return

@@ -11,7 +11,7 @@ DEBIAN_ONLY = {"task_work_add"}
 
 
 def test_sparse_finds_nothing(booted, tmp_path):
-    settings = (f"KDIR={booted.kernel.headers}", f"OUT={tmp_path}", "SPARSE=1")
+    settings = (f"KDIR={booted.kernel.headers}", f"OUT={tmp_path}", "SPARSE=1", "FOR_TESTS=1")
     output = run("make", "-C", ROOT / "kmod", *settings)
     assert output.count("CHECK ") >= len([*ROOT.glob("kmod/lend/*.c"), *ROOT.glob("kmod/tile/*.c")])
 

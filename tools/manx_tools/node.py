@@ -97,6 +97,7 @@ class Node(Daemon):
         python: str = sys.executable,
         port: int = 0,
         command: Sequence[str | Path] = (MANX,),
+        flags: Sequence[str | Path] = (),
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = folder / "data"
@@ -105,7 +106,7 @@ class Node(Daemon):
         self._command = [
             *command,
             *("serve", "--listen", f"127.0.0.1:{port}", "--python", python),
-            *("--data-dir", str(self.data_dir), "--config", str(folder / "manx.toml")),
+            *("--data-dir", str(self.data_dir), "--config", str(folder / "manx.toml"), *flags),
         ]
         self.start()
 

@@ -27,6 +27,10 @@ impl Engine {
     /// True if the pacer has taken the call.
     pub(super) fn offer_to_pacer(&mut self, id: PoolId, job: &mut Job) -> bool {
         let pacing = &mut self.pacing;
+        // An idle server keeps no house, and so may not have heard what the agent offers.
+        if job.call.context.due.is_some() && pacing.pacer.is_none() {
+            pacing.supply = self.services.allocator.supply();
+        }
         let Some((due, gears)) = job.call.context.due.zip(pacing.supply.gears.as_ref()) else {
             return false;
         };

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ..node import Node
-from . import isolation, lending, model, scenarios, storage, warmth
+from . import isolation, lending, model, power, scenarios, storage, warmth
 from .scenarios import Figure
 
 ALL = {
@@ -19,6 +19,7 @@ ALL = {
     "cold": scenarios.cold_start,
     "many": scenarios.many_actions,
     "warmth": warmth.figures,
+    "power": power.figures,
     "storage": storage.figures,
     "calls": isolation.local_calls,
     "fresh": isolation.fresh_calls,

@@ -17,7 +17,15 @@ DEBIAN = {"6.1": "linux-headers-amd64", "6.12": "linux-headers-6.12-amd64"}
 DEBUG = "debug"
 DEBUG_SERIES = "6.12"
 DEBUG_CONFIG = Path(__file__).with_name("debug.config")
-DRIVERS = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "kvm_amd", "overlay")
+DRIVERS = (
+    "virtio_pci",
+    "virtio_console",
+    "9pnet_virtio",
+    "9p",
+    "kvm_amd",
+    "overlay",
+    "cpufreq_userspace",
+)
 
 
 @dataclass(frozen=True)
@@ -29,9 +37,9 @@ class Kernel:
     """Module files, in the order in which they load."""
 
     def build_modules(self) -> Path:
-        """Builds Manx's modules, with warnings as errors, and returns their folder."""
+        """Builds every module, with warnings as errors, and returns their folder."""
         folder = ROOT / "build/kmod" / self.name
-        settings = (f"KDIR={self.headers}", f"OUT={folder}", "STRICT=1")
+        settings = (f"KDIR={self.headers}", f"OUT={folder}", "STRICT=1", "FOR_TESTS=1")
         run("make", "-s", f"-j{os.cpu_count()}", "-C", ROOT / "kmod", *settings)
         return folder
 

@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0
+/* RAPL's zones for a guest: a package, its cores and its memory, which draw a steady power. */
+#include <linux/module.h>
+#include <linux/powercap.h>
+#include <linux/timekeeping.h>
+
+#include "fake_power.h"
+
+/* Small enough that the package's counter wraps every three seconds. */
+#define RANGE_UJ 300000007ULL
+
+struct fake_zone {
+	struct powercap_zone registered;
+	const char *name;
+	unsigned int watts;
+	u64 limit_uw;
+	bool is_limited;
+};
+
+static struct fake_zone zones[] = {
+	{.name = "package-0", .watts = 100, .limit_uw = 150000000},
+	{.name = "core", .watts = 60},
+	{.name = "dram", .watts = 20},
+};
+static struct powercap_control_type *type;
+
+static struct fake_zone *zone_of(struct powercap_zone *registered)
+{
+	return container_of(registered, struct fake_zone, registered);
+}
+
+static int get_energy(struct powercap_zone *zone, u64 *uj)
+{
+	*uj = ktime_to_us(ktime_get()) * zone_of(zone)->watts % RANGE_UJ;
+	return 0;
+}
+
+static int get_range(struct powercap_zone *zone, u64 *uj)
+{
+	*uj = RANGE_UJ;
+	return 0;
+}
+
+static int get_enabled(struct powercap_zone *zone, bool *is_limited)
+{
+	*is_limited = zone_of(zone)->is_limited;
+	return 0;
+}
+
+static int set_enabled(struct powercap_zone *zone, bool is_limited)
+{
+	zone_of(zone)->is_limited = is_limited;
+	return 0;
+}
+
+static int get_limit(struct powercap_zone *zone, int constraint, u64 *uw)
+{
+	*uw = zone_of(zone)->limit_uw;
+	return 0;
+}
+
+static int set_limit(struct powercap_zone *zone, int constraint, u64 uw)
+{
+	zone_of(zone)->limit_uw = uw;
+	return 0;
+}
+
+static int get_window(struct powercap_zone *zone, int constraint, u64 *us)
+{
+	*us = USEC_PER_SEC;
+	return 0;
+}
+
+static int set_window(struct powercap_zone *zone, int constraint, u64 us)
+{
+	return -EACCES;
+}
+
+static const char *get_limit_name(struct powercap_zone *zone, int constraint)
+{
+	return "long_term";
+}
+
+static const struct powercap_zone_constraint_ops limit_operations = {
+	.get_power_limit_uw = get_limit,
+	.set_power_limit_uw = set_limit,
+	.get_time_window_us = get_window,
+	.set_time_window_us = set_window,
+	.get_name = get_limit_name,
+};
+
+/* powercap takes a zone from its caller only with a way to release it. */
+static int release(struct powercap_zone *zone)
+{
+	return 0;
+}
+
+static const struct powercap_zone_ops operations = {
+	.get_energy_uj = get_energy,
+	.get_max_energy_range_uj = get_range,
+	.get_enable = get_enabled,
+	.set_enable = set_enabled,
+	.release = release,
+};
+
+static void remove_zones(unsigned int count)
+{
+	while (count--)
+		powercap_unregister_zone(type, &zones[count].registered);
+	powercap_unregister_control_type(type);
+}
+
+static int __init fake_power_start(void)
+{
+	unsigned int count;
+	int error = 0;
+
+	type = powercap_register_control_type(NULL, "intel-rapl", NULL);
+	if (IS_ERR(type))
+		return PTR_ERR(type);
+	for (count = 0; !error && count < ARRAY_SIZE(zones); count += !error)
+		error = PTR_ERR_OR_ZERO(powercap_register_zone(
+			&zones[count].registered, type, zones[count].name,
+			count ? &zones[0].registered : NULL, &operations, 1, &limit_operations));
+	error = error ?: fake_clocks_start();
+	if (error)
+		remove_zones(count);
+	return error;
+}
+
+static void __exit fake_power_stop(void)
+{
+	fake_clocks_stop();
+	remove_zones(ARRAY_SIZE(zones));
+}
+
+module_init(fake_power_start);
+module_exit(fake_power_stop);
+MODULE_DESCRIPTION("A cpufreq driver and RAPL zones for Manx's tests");
+MODULE_LICENSE("GPL");
