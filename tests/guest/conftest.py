@@ -12,7 +12,7 @@ from manx_tools.guest.machine import Guest
 EXPECTED = re.compile(
     "taints kernel|tainting kernel|no longer affine|subsys name 'cpuset'"
     "|hrtimer: interrupt took|clocksource: |increased min_delta_ns|RT throttling"
-    "|DL replenish lagged|TSC rate below hardware speed"
+    "|DL replenish lagged|TSC rate below hardware speed|TSC found unstable"
 )
 TROUBLE = re.compile(r"WARNING:|BUG:|Oops|Call Trace|KASAN")
 
