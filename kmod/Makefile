@@ -1,7 +1,7 @@
 # Builds the modules for the running kernel, or for the one whose headers are in KDIR.
 KDIR ?= /lib/modules/$(shell uname -r)/build
 OUT  ?= $(abspath ../build/kmod/host)
-SOURCES := Kbuild $(wildcard *.h uapi/*.h lend/*.[ch] tile/*.[ch])
+SOURCES := Kbuild $(wildcard *.h uapi/*.h lend/*.[ch] tile/*.[ch] flow/*.[ch])
 ifdef FOR_TESTS
 SOURCES += $(wildcard tests/*/*.[ch])
 endif

@@ -3,11 +3,17 @@
 #ifndef MANX_COMPAT_H
 #define MANX_COMPAT_H
 
+#include <linux/crypto.h>
 #include <linux/hrtimer.h>
 #include <linux/mm.h>
 #include <linux/sched.h>
 #include <linux/version.h>
 #include <asm/msr.h>
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 8, 0)
+#include <linux/io_uring.h>
+#else
+#include <linux/io_uring/cmd.h>
+#endif
 
 #if LINUX_VERSION_CODE < KERNEL_VERSION(6, 1, 0) || !defined(CONFIG_X86_64)
 #error "Manx's modules need Linux 6.1 or later on x86-64"
@@ -30,6 +36,27 @@
 #define manx_try_read_msr rdmsrq_safe
 #define manx_try_write_msr wrmsrq_safe
 #define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task, bool group_dead
+#endif
+
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 3, 0)
+typedef struct crypto_async_request *manx_crypto_argument;
+#define manx_crypto_data(argument) ((argument)->data)
+#else
+typedef void *manx_crypto_argument;
+#define manx_crypto_data(argument) (argument)
+#endif
+
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 4, 0)
+#define manx_uring_payload(command) ((command)->cmd)
+#else
+#define manx_uring_payload(command) ((command)->sqe->cmd)
+#endif
+
+/* From a worker, which does not hold the ring's lock. */
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 18, 0)
+#define manx_uring_done(command, result) io_uring_cmd_done(command, result, 0, IO_URING_F_UNLOCKED)
+#else
+#define manx_uring_done(command, result) io_uring_cmd_done(command, result, IO_URING_F_UNLOCKED)
 #endif
 
 static inline void manx_timer_setup(struct hrtimer *timer,

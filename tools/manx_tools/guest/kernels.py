@@ -25,6 +25,7 @@ DRIVERS = (
     "kvm_amd",
     "overlay",
     "cpufreq_userspace",
+    *("crc32c_generic", "deflate", "zstd", "aesni_intel", "gcm", "ctr", "ghash_generic"),
 )
 
 
