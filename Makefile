@@ -6,7 +6,10 @@ RIG    := $(wildcard kmod/tests/*.c tests/*.c)
 KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch] kmod/tests/*/*.[ch])
 GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2 --dist loadgroup
 C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
-SOURCE := faas/python tools/manx_tools examples
+SOURCE := faas/python accel/python/manxflow tools/manx_tools examples
+ACCEL  := $(shell find accel examples -name '*.[ch]' -o -name '*.cpp')
+# A make of its own looks for DPDK after setup.sh has run, and compiles side by side.
+FLOW    = $(MAKE) --no-print-directory -s -j$$(nproc) -f accel/build.mk VERSION=$(VERSION) C_FLAGS='$(C_FLAGS)'
 
 export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
@@ -20,6 +23,7 @@ all:
 	@tools/setup.sh build
 	cargo build --release --locked
 	@install -D build/cargo/release/manx build/bin/manx
+	@$(FLOW) library
 
 run: all
 	@tools/setup.sh run
@@ -32,15 +36,15 @@ demo: all
 kmod:
 	$(MAKE) -C kmod $(if $(KDIR),KDIR=$(abspath $(KDIR)))
 
-test: all lint test-kmod
+test: all lint flow-programs test-kmod
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest $(PYTEST_FLAGS)
 
-test-kmod: all bench-programs
+test-kmod: all bench-programs flow-programs
 	@tools/setup.sh guest
 	$(GUESTS) $(PYTEST_FLAGS)
 
-test-kmod-debug: all bench-programs
+test-kmod-debug: all bench-programs flow-programs
 	@tools/setup.sh debug-guest
 	$(GUESTS) --kernel debug $(PYTEST_FLAGS)
 
@@ -57,15 +61,19 @@ lint:
 	@tools/setup.sh test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG)
-	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) tests/*.c
+	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG) -Iaccel/include examples/rpc/*.c
+	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/*.c
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
 	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
 	for script in faas/*/*.js tests/client/drive.js; do node --check $$script || exit; done
 
-.PHONY: bench-programs
+.PHONY: bench-programs flow-programs
+flow-programs:
+	@tools/setup.sh flow-test
+	@$(FLOW) tests
+
 bench-programs: $(BENCH:tools/manx_tools/bench/%.c=build/bench/%)
 
 build/bench/%: tools/manx_tools/bench/%.c
@@ -74,6 +82,7 @@ build/bench/%: tools/manx_tools/bench/%.c
 
 bench: all bench-programs
 	@tools/setup.sh bench
+	@$(FLOW) benches
 	@$(PYTHON) -m manx_tools.bench $(BENCH_FLAGS)
 
 # This loads the module into the running kernel, so it is for a machine set aside for it.

@@ -13,18 +13,26 @@ PUT   = install -D -m 644
 BASH_COMPLETION := share/bash-completion/completions/manx
 ZSH_COMPLETION  := share/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site-functions)/_manx
 FISH_COMPLETION := share/fish/vendor_completions.d/manx.fish
+PYTHON_BINDING  := lib/python3/dist-packages/manxflow
+PLUGINS          = $(wildcard build/lib/manxflow/*.so)
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 
 .PHONY: install install-dkms uninstall deb
 
 # Unlike `all`, this needs no toolchain while the program is current, as under sudo.
-build/bin/manx: Cargo.lock $(shell find faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
+build/bin/manx: Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
     tools/manx_tools/forest.py
 	$(MAKE) all
 
 install: build/bin/manx
 	install -D -s build/bin/manx "$(TO)/bin/manx"
-	$(PUT) faas/include/manx_action.h "$(TO)/include/manx_action.h"
+	$(PUT) -t "$(TO)/include" faas/include/manx_action.h accel/include/manxflow.h
+	install -D -s -m 644 -t "$(TO)/lib" build/lib/libmanxflow.so.1
+	ln -sf libmanxflow.so.1 "$(TO)/lib/libmanxflow.so"
+	for plugin in $(PLUGINS); do install -D -s -m 644 -t "$(TO)/lib/manxflow" $$plugin || exit; done
+	sed 's|@PREFIX@|$(PREFIX)|' accel/manxflow.pc | $(FILL) | $(PUT) /dev/stdin "$(TO)/lib/pkgconfig/manxflow.pc"
+	$(PUT) -t "$(TO)/$(PYTHON_BINDING)" accel/python/manxflow/*.py accel/python/manxflow/py.typed
+	$(PUT) -t "$(TO)/share/doc/manx/flow" accel/traces/* examples/rpc/*
 	$(FILL) deploy/systemd/manx-agent.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-agent.service"
 	$(FILL) deploy/systemd/manx-server.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-server.service"
 	$(FILL) deploy/systemd/tmpfiles.conf | $(PUT) /dev/stdin "$(TO)/lib/tmpfiles.d/manx.conf"
@@ -47,7 +55,8 @@ uninstall:
 	rm -f "$(DESTDIR)$(UNITDIR)"/manx-agent.service "$(DESTDIR)$(UNITDIR)"/manx-server.service
 	cd "$(TO)" && rm -rf bin/manx include/manx_action.h lib/tmpfiles.d/manx.conf \
 	    lib/sysusers.d/manx.conf $(BASH_COMPLETION) $(ZSH_COMPLETION) $(FISH_COMPLETION) \
-	    share/man/man1/manx.1 share/man/man1/manx-*.1 share/doc/manx
+	    share/man/man1/manx.1 share/man/man1/manx-*.1 share/doc/manx include/manxflow.h \
+	    lib/libmanxflow.so lib/libmanxflow.so.1 lib/manxflow lib/pkgconfig/manxflow.pc $(PYTHON_BINDING)
 
 deb: build/bin/manx
 	@tools/setup.sh deb

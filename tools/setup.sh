@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-goal=${1:?usage: setup.sh build|run|deb|test|guest|debug-guest|install-test|bench}
+goal=${1:?usage: setup.sh build|run|deb|test|flow-test|guest|debug-guest|install-test|bench}
 rust_minor=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' Cargo.toml)
 packages=()
 descriptions=()
@@ -27,6 +27,10 @@ has_rust() {
 
 can_compile() {
     echo '#include <stdio.h>' | cc -E -
+}
+
+has_sanitizers() {
+    [[ -e $(clang -print-file-name=libclang_rt.fuzzer-x86_64.a) ]]
 }
 
 has_kernel_build_tools() {
@@ -84,6 +88,14 @@ need "GNU make" make make --version
 need "a C compiler and the C library's headers" "gcc libc6-dev" can_compile
 need "Rust 1.$rust_minor or later, as from rustup" "rustc-web cargo-web ca-certificates" has_rust
 need "Python 3" python3 python3 --version
+need "a C++ compiler" g++ c++ --version
+need "pkg-config" pkgconf pkg-config --version
+need "OpenSSL's headers" libssl-dev pkg-config --exists libcrypto
+need "ISA-L's headers" libisal-dev pkg-config --exists libisal
+need "libzstd's headers" libzstd-dev pkg-config --exists libzstd
+need "liburing 2.2 or later, with its headers" liburing-dev pkg-config --atleast-version=2.2 liburing
+need "libaccel-config's headers" "libaccel-config-dev uuid-dev" pkg-config --exists libaccel-config
+need "simdjson's headers" libsimdjson-dev pkg-config --exists simdjson
 if [[ $goal != build && $goal != deb ]]; then
     need "Python 3.11 or later, with venv" python3-venv \
         python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
@@ -96,7 +108,6 @@ if [[ $goal == test ]]; then
     need "clippy" rust-web-clippy cargo clippy --version
     need "rustfmt" rustfmt-web cargo fmt --version
     need "clang-format" clang-format clang-format --version
-    need "a C++ compiler" g++ c++ --version
     need "Debian's Python" python3 test -x /usr/bin/python3
     need "ShellCheck" shellcheck shellcheck --version
     need "Node.js 18 or later, with npm" "nodejs npm" npm --version
@@ -109,7 +120,13 @@ if [[ $goal == test ]]; then
     need "OpenSSL's command" openssl openssl version
     need "systemd-analyze" systemd systemd-analyze --version
 fi
-if [[ $goal == deb || $goal == *test ]]; then
+if [[ $goal == flow-test ]]; then
+    need "clang, with its sanitizers and libFuzzer" "clang libclang-rt-dev" has_sanitizers
+    need "DPDK, with its drivers" libdpdk-dev pkg-config --exists libdpdk
+    need "protoc" protobuf-compiler protoc --version
+    need "zstd's command" zstd zstd --version
+fi
+if [[ $goal == deb || $goal == test || $goal == install-test ]]; then
     need "Debian's packaging tools" "build-essential debhelper" dpkg -s build-essential debhelper
 fi
 if [[ $goal == install-test ]]; then
@@ -130,6 +147,7 @@ if [[ $goal == debug-guest ]]; then
 fi
 if [[ $goal == bench ]]; then
     need "wrk" wrk command -v wrk
+    need "zlib's headers" zlib1g-dev pkg-config --exists zlib
     need "valgrind" valgrind valgrind --version
 fi
 install_packages

@@ -5,6 +5,7 @@ FROM debian:12-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates nodejs python3 \
         python3-redis python3-requests \
+        libaccel-config1 libisal2 libsimdjson14 libssl3 libstdc++6 liburing2 libzstd1 \
     && rm -rf /var/lib/apt/lists/*
 COPY manx /usr/bin/manx
 

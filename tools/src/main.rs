@@ -11,7 +11,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, backup, batch, config, doctor, key, manual, measure, model,
+    action, activation, agent, backup, batch, config, doctor, flow, key, manual, measure, model,
     namespace, package, power, proxy, rule, serve, status, tiles, top, trigger,
 };
 
@@ -54,6 +54,9 @@ enum Command {
     Power(power::Options),
     /// Measure a command's IPC, misses, cache occupancy and bandwidth
     Measure(measure::Options),
+    /// Run traces of compression, encryption, serialization and networking
+    #[command(subcommand)]
+    Flow(flow::Command),
     /// Create, invoke and inspect actions
     Action(Remote<action::Command>),
     /// Group actions, share them, and bind parameters to them
@@ -100,6 +103,7 @@ fn main() -> ExitCode {
         },
         Command::Tiles(options) => tiles::run(&options),
         Command::Power(options) => power::run(&options),
+        Command::Flow(command) => flow::run(command),
         Command::Serve(options) => serve::run(options),
         Command::Proxy(options) => proxy::run(options),
         Command::Agent(options) => agent::run(options),

@@ -102,7 +102,7 @@ pub(super) fn accelerator(sysroot: &Path, prefix: &str, name: &str) -> Finding {
         0 => Finding::new(
             Tier::Software,
             format!("no {name} user queue is enabled"),
-            "configure and enable one with accel-config",
+            "run `manx flow setup -o FILE`, and `accel-config load-config --enable -c FILE`",
         ),
         count => Finding::new(Tier::Hardware, format!("{name} user queues enabled: {count}"), ""),
     }

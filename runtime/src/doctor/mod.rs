@@ -85,8 +85,8 @@ impl Diagnosis {
             frequency: Finding { is_used: true, ..hardware::frequency(sysroot) }
                 .modelled_by("frequency"),
             energy: Finding { is_used: true, ..hardware::energy(sysroot) }.modelled_by("frequency"),
-            dsa: hardware::accelerator(sysroot, "dsa", "DSA").modelled_by("accelflow"),
-            iaa: hardware::accelerator(sysroot, "iax", "IAA").modelled_by("accelflow"),
+            dsa: Finding { is_used: true, ..hardware::accelerator(sysroot, "dsa", "DSA") },
+            iaa: Finding { is_used: true, ..hardware::accelerator(sysroot, "iax", "IAA") },
         };
         rivals::warn(sysroot, &mut diagnosis);
         diagnosis

@@ -19,7 +19,7 @@ pub struct Options {
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let diagnosis = Diagnosis::of(&options.sysroot);
     output::either(options.json, &diagnosis, || {
-        let (mut lines, mut unused) = (Vec::new(), Vec::new());
+        let mut lines = Vec::new();
         for (name, finding) in diagnosis.findings() {
             lines.push(format!("{name:<11}{:<10}{}", finding.tier, finding.reason));
             lines.extend(
@@ -37,12 +37,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
                     .iter()
                     .map(|command| format!("{:11}{:<10}{command}", "", "simulate")),
             );
-            unused.extend((!finding.is_used).then_some(name));
         }
-        lines.extend([
-            String::new(),
-            format!("Detected only, and not used by Manx: {}.", unused.join(", ")),
-        ]);
         lines
     })
 }

@@ -10,6 +10,7 @@ pub mod config;
 pub mod doctor;
 mod draft;
 mod entity;
+pub mod flow;
 pub mod key;
 pub mod manual;
 pub mod measure;

@@ -1,0 +1,40 @@
+/* DPDK's engines and ports. They have run only on its virtual devices. */
+#ifndef FLOW_DPDK_H
+#define FLOW_DPDK_H
+
+#include <rte_mbuf.h>
+
+#include "devices/driver.h"
+
+/* A device reaches only DPDK's own memory, so data goes through chains of these. */
+#define SEGMENT_BYTES (60 << 10)
+#define SEGMENTS 255
+#define MAX_CHAIN_BYTES (16 * SEGMENT_BYTES)
+#define DESCRIPTORS 128
+
+extern struct rte_mempool *segment_pool;
+
+/* The rest is zeros, as every segment is wiped when it is freed. */
+struct rte_mbuf *chain_new(struct span start, size_t size);
+void chain_read(const struct rte_mbuf *chain, uint8_t *out, size_t size);
+/* Wipes it first. */
+void chain_free(struct rte_mbuf *chain);
+
+/* Each uses the first device of its class that can do the work. */
+struct dpdk_engine {
+    unsigned kinds;
+    /* Returns the device's name, or NULL. */
+    const char *(*open)(bool *is_hardware);
+    enum outcome (*start)(unsigned slot, struct task *task);
+    enum outcome (*poll)(unsigned slot, struct task *task);
+    void (*forget_keys)(void);
+};
+
+extern const struct dpdk_engine dpdk_mover, dpdk_codec, dpdk_cipher;
+
+bool is_virtual(const char *device_name);
+bool port_open(void *device, uint16_t port, struct offer *offer);
+size_t port_receive(void *device, uint16_t port, packet_taker *take, void *argument);
+void ports_close(void);
+
+#endif

@@ -1,0 +1,167 @@
+//! Traces, and the ways to run them.
+
+use std::ffi::{CString, c_int};
+use std::os::fd::{IntoRawFd, OwnedFd};
+use std::ptr;
+use std::time::Duration;
+
+use crate::error::{attempt, c_text, check, text_at};
+use crate::output::Pending;
+use crate::{Error, Flow, Framing, Origin, Output, sys};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request<'a> {
+    /// The data is from [`Value::pack`](crate::Value::pack), or from an output that was a message.
+    pub is_message: bool,
+    /// Higher goes first.
+    pub priority: u8,
+    pub tenant: u32,
+    /// Where the result goes, unless a `balance` step chooses.
+    pub queue: u32,
+    /// From now. Within a priority, the earliest goes first.
+    pub deadline: Option<Duration>,
+    /// Lowers the flow's limit.
+    pub max_bytes: Option<usize>,
+    pub method: Option<&'a str>,
+    pub origin: Origin,
+}
+
+impl Request<'_> {
+    /// The request points into the string.
+    pub(crate) fn to_c(self, data: &[u8]) -> Result<(sys::Request, Option<CString>), Error> {
+        let method = self.method.map(c_text).transpose()?;
+        let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX).max(1);
+        let request = sys::Request {
+            data: data.as_ptr(),
+            size: data.len(),
+            context: ptr::null_mut(),
+            is_message: self.is_message,
+            priority: self.priority,
+            tenant: self.tenant,
+            queue: self.queue,
+            deadline_us: self.deadline.map_or(0, micros),
+            max_bytes: self.max_bytes.map_or(0, |bytes| bytes.max(1)),
+            method: method.as_ref().map_or(ptr::null(), |text| text.as_ptr()),
+            origin: self.origin,
+            destination: ptr::null_mut(),
+            destination_size: 0,
+            done: None,
+            reserved: [0; 4],
+        };
+        Ok((request, method))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Trace<'f> {
+    pub(crate) flow: &'f Flow,
+    pub(crate) handle: sys::Handle,
+}
+
+// SAFETY: a stored trace never changes.
+unsafe impl Send for Trace<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Trace<'_> {}
+
+unsafe extern "C" fn call_back(outcome: *mut sys::Outcome) {
+    // SAFETY: the result is new, and `Trace::start` made its context.
+    if let Some(mut output) = unsafe { Output::take(outcome) } {
+        output.take_callback().into_iter().for_each(|done| done(&output));
+    }
+}
+
+impl<'f> Trace<'f> {
+    pub fn name(self) -> &'f str {
+        // SAFETY: a name lives as long as its flow.
+        unsafe { text_at(sys::manxflow_trace_name(self.handle)) }.unwrap_or_default()
+    }
+
+    pub fn takes_message(self) -> bool {
+        // SAFETY: the flow is open.
+        unsafe { sys::manxflow_trace_takes_message(self.handle) }
+    }
+
+    /// Each as a line of a trace file.
+    pub fn steps(self) -> impl Iterator<Item = &'f str> {
+        // SAFETY: a step lives as long as its flow.
+        (0..).map_while(move |index| unsafe {
+            text_at(sys::manxflow_trace_step(self.handle, index))
+        })
+    }
+
+    /// Waits, doing the CPU's part on this thread.
+    pub fn run<'a>(self, data: &'a [u8], request: &Request<'_>) -> Result<Output<'a>, Error>
+    where
+        'f: 'a,
+    {
+        let (request, _method) = request.to_c(data)?;
+        // SAFETY: the output, which may point into the data, borrows it.
+        let run = |error| unsafe {
+            sys::manxflow_run(self.flow.0, self.handle, &raw const request, error)
+        };
+        // SAFETY: the result is new, and has no context.
+        let output = unsafe { Output::take(attempt(<*mut _>::is_null, run)?) };
+        let output = output.expect("it is not null");
+        output.check().map(|()| output)
+    }
+
+    /// The result comes from [`Flow::wait`], with this token.
+    pub fn submit(
+        self,
+        data: impl AsRef<[u8]> + Send + 'static,
+        request: &Request<'_>,
+        token: u64,
+    ) -> Result<(), Error> {
+        self.start(Pending { data: Box::new(data), token, done: None }, request)
+    }
+
+    /// `done` runs on any thread, perhaps before this returns, and must not block.
+    pub fn submit_then(
+        self,
+        data: impl AsRef<[u8]> + Send + 'static,
+        request: &Request<'_>,
+        done: impl FnOnce(&Output<'_>) + Send + 'static,
+    ) -> Result<(), Error> {
+        self.start(Pending { data: Box::new(data), token: 0, done: Some(Box::new(done)) }, request)
+    }
+
+    fn start(self, pending: Pending, request: &Request<'_>) -> Result<(), Error> {
+        let has_callback = pending.done.is_some();
+        let pending = Box::into_raw(Box::new(pending));
+        // SAFETY: it is ours until it has been submitted, and then the output's.
+        let submitted = request.to_c(unsafe { (*(*pending).data).as_ref() }).and_then(
+            |(mut request, _method)| {
+                request.context = pending.cast();
+                request.done = has_callback.then_some(call_back);
+                // SAFETY: the context keeps the data until the result is released.
+                check(|error| unsafe {
+                    sys::manxflow_submit(self.flow.0, self.handle, &raw const request, error)
+                })
+            },
+        );
+        // SAFETY: a request that was refused has no result.
+        submitted.inspect_err(|_| drop(unsafe { Box::from_raw(pending) }))
+    }
+
+    /// Runs on each frame from a connected socket, or from all that a listening one accepts.
+    pub fn serve(
+        self,
+        socket: impl Into<OwnedFd>,
+        framing: Framing,
+        tenant: u32,
+    ) -> Result<(), Error> {
+        let socket = socket.into().into_raw_fd();
+        // SAFETY: the library takes over the socket, even if it refuses it.
+        check(|error| unsafe {
+            sys::manxflow_serve(self.flow.0, socket, framing as c_int, self.handle, tenant, error)
+        })
+    }
+
+    /// Runs on each packet from a DPDK port.
+    pub fn serve_port(self, port: u16, tenant: u32) -> Result<(), Error> {
+        // SAFETY: the flow is open.
+        check(|error| unsafe {
+            sys::manxflow_serve_port(self.flow.0, port, self.handle, tenant, error)
+        })
+    }
+}

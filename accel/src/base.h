@@ -1,0 +1,137 @@
+/* Errors, buffers and small conversions, which every part uses. */
+#ifndef FLOW_BASE_H
+#define FLOW_BASE_H
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "manxflow.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+#define PRINTS(format_at) __attribute__((format(printf, format_at, format_at + 1)))
+#define MAX_NAME 127
+/* Readable bytes after a buffer's capacity, for vector code that looks past the end. */
+#define BUFFER_PADDING 64
+
+/* Records an error, and returns false so that a caller can return it. */
+PRINTS(3) bool refuse(manxflow_error *error, manxflow_status status, const char *format, ...);
+/* Puts where it happened in front of an error. Returns false. */
+PRINTS(2) bool locate(manxflow_error *error, const char *format, ...);
+bool no_memory(manxflow_error *error);
+
+struct span {
+    const uint8_t *data;
+    size_t size;
+};
+
+/* Its contents are wiped before its memory goes back to the allocator. */
+struct buffer {
+    uint8_t *data;
+    size_t size, capacity;
+    size_t limit;
+    /* Set by the first addition that was refused. Later ones may be lost too. */
+    manxflow_status trouble;
+};
+
+/* Makes room whatever the limit, for a codec that needs its worst case. */
+bool buffer_reserve(struct buffer *buffer, size_t more);
+uint8_t *buffer_extend_slowly(struct buffer *buffer, size_t more);
+void buffer_free(struct buffer *buffer);
+PRINTS(2) void buffer_print(struct buffer *buffer, const char *format, ...);
+bool buffer_read_file(struct buffer *buffer, const char *path, manxflow_error *error);
+/* False, with the error, if anything was refused or it has passed its limit. */
+bool buffer_is_whole(const struct buffer *buffer, manxflow_error *error);
+
+static inline size_t least(size_t one, size_t other)
+{
+    return one < other ? one : other;
+}
+
+/* Returns the new bytes, or NULL. */
+static inline uint8_t *buffer_extend(struct buffer *buffer, size_t more)
+{
+    if (buffer->size + more >= least(buffer->capacity, buffer->limit))
+        return buffer_extend_slowly(buffer, more);
+    buffer->size += more;
+    return buffer->data + buffer->size - more;
+}
+
+static inline void buffer_add(struct buffer *buffer, const void *data, size_t size)
+{
+    uint8_t *room = buffer_extend(buffer, size);
+    if (room && size)
+        memcpy(room, data, size);
+}
+
+static inline void buffer_add_byte(struct buffer *buffer, uint8_t byte)
+{
+    buffer_add(buffer, &byte, 1);
+}
+
+static inline void buffer_add_text(struct buffer *buffer, const char *text)
+{
+    buffer_add(buffer, text, strlen(text));
+}
+
+static inline struct span buffer_span(const struct buffer *buffer)
+{
+    struct span span = {buffer->data, buffer->size};
+    return span;
+}
+
+static inline struct span span_of(const char *text)
+{
+    struct span span = {(const uint8_t *)text, strlen(text)};
+    return span;
+}
+
+static inline struct span span_after(struct span span, size_t skipped)
+{
+    struct span rest = {span.data + skipped, span.size - skipped};
+    return rest;
+}
+
+static inline bool span_is(struct span span, const char *text)
+{
+    return span.size == strlen(text) && (!span.size || !memcmp(span.data, text, span.size));
+}
+
+static inline uint32_t load32(const void *from)
+{
+    uint32_t value;
+    memcpy(&value, from, sizeof(value));
+    return value;
+}
+
+static inline void store32(void *to, uint32_t value)
+{
+    memcpy(to, &value, sizeof(value));
+}
+
+static inline uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+/* The part of `word` after "name=", or NULL. */
+const char *value_of(const char *word, const char *name);
+/* Reads a whole number, which may end in K, M or G for powers of 1024. */
+bool read_count(const char *name, const char *text, uint64_t low, uint64_t high, uint64_t *count,
+                manxflow_error *error);
+/* Finds `text` in a list such as "json, protobuf". */
+bool read_choice(const char *name, const char *text, const char *choices, unsigned *index,
+                 manxflow_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

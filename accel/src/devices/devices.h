@@ -1,0 +1,60 @@
+/* Back ends other than the CPU. Whatever one does not finish, the CPU does again. */
+#ifndef FLOW_DEVICES_H
+#define FLOW_DEVICES_H
+
+#include "../run/run.h"
+#include "driver.h"
+
+#define NEVER SIZE_MAX
+#define HUNG_NS 10000000000
+
+struct slot {
+    struct task task;
+    struct job *job;
+    uint64_t started_ns;
+};
+
+struct device {
+    const struct driver *driver;
+    struct offer offer;
+    size_t from_bytes[KINDS]; /* The size from which it is chosen. */
+    bool misses_truncation;   /* So it inflates only what has a checksum. */
+    pthread_mutex_t lock;     /* For what follows. */
+    void *handle;             /* NULL unless it is open. */
+    pthread_cond_t has_work;
+    pthread_t poller;
+    bool has_poller, is_stopping, has_hung;
+    uint32_t busy; /* A bit for each slot. */
+    uint64_t rest_ns, resting_until_ns;
+    uint64_t outcomes[OUTCOMES];
+    struct slot slots[SLOTS];
+};
+
+struct devices {
+    struct device each[BACKENDS]; /* From ON_DSA. */
+};
+
+/* opening.c. A device that cannot be opened is no error; this fails only for lack of memory. */
+bool devices_open(struct runtime *runtime);
+bool devices_have_backend(struct runtime *runtime, enum backend backend, manxflow_error *error);
+void devices_close(struct runtime *runtime);
+void devices_report(struct runtime *runtime, struct buffer *out);
+
+/* trial.c. Withdraws the kinds that it gets wrong, and sets from_bytes. */
+void device_try(struct device *device, const struct settings *settings);
+
+/* offload.c. True if a device has taken the job. */
+bool devices_offer(struct job *job);
+
+/* task.c */
+/* The kind that a device needs for this step, or CPU_ONLY. */
+enum kind task_kind(const struct step *step);
+/* For the job's next `task->count` steps. */
+bool task_fill(struct task *task, struct job *job);
+/* False if the result cannot be trusted. */
+bool task_apply(const struct task *task, struct job *job);
+
+/* ports.c */
+void ports_stop(struct runtime *runtime);
+
+#endif

@@ -1,0 +1,73 @@
+/*
+ * What a back end provides. Drivers that need a large library are built apart and loaded if they
+ * are there, so a driver uses nothing of libmanxflow that is not in a header.
+ */
+#ifndef FLOW_DRIVER_H
+#define FLOW_DRIVER_H
+
+#include <stdio.h>
+
+#include "../keys.h"
+#include "../settings.h"
+#include "../stages/kinds.h"
+
+/* Changes with anything that a driver sees. */
+#define DRIVER_VERSION 1
+#define SLOTS 32
+#define MAX_FUSED 8
+
+enum outcome {
+    DONE,
+    UNDER_WAY,
+    FULL,
+    FAULTED,  /* It met a page that was not there. */
+    DECLINED, /* It cannot do this data. The CPU can, or can say what is wrong with it. */
+    BROKEN,
+    OUTCOMES,
+};
+
+/* Stages in a row, each as the CPU would do it. There are no GZIP or GUNZIP. */
+struct task {
+    unsigned count;
+    enum kind kinds[MAX_FUSED];
+    struct key keys[MAX_FUSED];
+    uint8_t nonce[NONCE_BYTES]; /* A fresh one, for the first stage. */
+    bool is_narrow_window;
+    struct span in;
+    uint8_t *out;
+    size_t room;
+    /* The driver's answer. `consumed` is for INFLATE, and is left as 0 if it is not known. */
+    size_t produced, consumed;
+};
+
+struct offer {
+    unsigned kinds; /* A bit for each. */
+    bool is_hardware;
+    char text[256]; /* What it opened, or why it could not. */
+};
+
+typedef void packet_taker(void *argument, struct span packet);
+
+/* Calls for one device come one at a time, but for `idle` and `receive`. */
+struct driver {
+    unsigned version;
+    unsigned max_fused;
+    void *(*open)(const struct settings *settings, struct offer *offer);
+    /* Not DONE: that is for `poll` to say. */
+    enum outcome (*start)(void *device, unsigned slot, struct task *task);
+    enum outcome (*poll)(void *device, unsigned slot, struct task *task);
+    /* Optional. Waits until a poll is worth making, for a short time at most. */
+    void (*idle)(void *device);
+    void (*close)(void *device);
+    /* Optional. Packets from a port. */
+    bool (*open_port)(void *device, uint16_t port, struct offer *offer);
+    size_t (*receive)(void *device, uint16_t port, packet_taker *take, void *argument);
+};
+
+#define EXPLAIN(offer, ...) snprintf((offer)->text, sizeof((offer)->text), __VA_ARGS__)
+
+extern const struct driver dsa_driver, kernel_driver;
+/* What a driver that is built apart defines. */
+extern __attribute__((visibility("default"))) const struct driver manxflow_driver;
+
+#endif

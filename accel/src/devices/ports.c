@@ -1,0 +1,94 @@
+/* Packets from a device's port, each of which starts a job. */
+#include <unistd.h>
+
+#include "devices.h"
+
+/* A port has no interrupt here. After this many empty polls its thread naps between them. */
+#define BUSY_POLLS 1000
+#define NAP_US 50
+
+struct port {
+    struct runtime *runtime;
+    struct device *device;
+    uint16_t number;
+    const manxflow_trace *trace;
+    struct tenant *tenant;
+    pthread_t thread;
+    struct port *next;
+};
+
+static void take_packet(void *argument, struct span packet)
+{
+    struct port *port = argument;
+    struct job *job = job_for_arrival(port->runtime, port->tenant, port->trace, packet);
+    if (job)
+        job_resume(job, ELSEWHERE);
+    else
+        port->runtime->dropped_packets++;
+}
+
+/* While the tenant has no room, packets stay in the port's ring, which drops what it cannot hold.
+ */
+static void *poll_port(void *argument)
+{
+    struct port *port = argument;
+    const struct device *device = port->device;
+    for (unsigned empty = 0; !port->runtime->is_closing; empty++) {
+        results_hold_wakes();
+        if (tenant_takes_arrival(port->runtime, port->tenant) &&
+            device->driver->receive(device->handle, port->number, take_packet, port))
+            empty = 0;
+        results_wake();
+        if (empty > BUSY_POLLS)
+            usleep(NAP_US);
+    }
+    return NULL;
+}
+
+static bool start(struct port *port, manxflow_error *error)
+{
+    struct device *device = port->device;
+    struct offer offer = device->offer;
+    pthread_mutex_lock(&device->lock);
+    bool is_open =
+        device->handle && device->driver->open_port(device->handle, port->number, &offer);
+    pthread_mutex_unlock(&device->lock);
+    if (!is_open)
+        return refuse(error, MANXFLOW_SYSTEM, "cannot use DPDK's port %u: %s", port->number,
+                      offer.text);
+    return thread_start(&port->thread, "flow-port", poll_port, port) ||
+           refuse(error, MANXFLOW_SYSTEM, "cannot start a thread: %m");
+}
+
+manxflow_status manxflow_serve_port(manxflow *flow, uint16_t number, const manxflow_trace *trace,
+                                    uint32_t tenant_number, manxflow_error *error)
+{
+    manxflow_error unwanted;
+    error = error ?: &unwanted;
+    struct runtime *runtime = runtime_of(flow, error);
+    struct tenant *tenant =
+        runtime ? tenant_for_arrivals(runtime, trace, tenant_number, error) : NULL;
+    struct port *port = tenant ? malloc(sizeof(*port)) : NULL;
+    if (port)
+        *port = (struct port){runtime, &runtime->devices->each[ON_DPDK], number, trace, tenant, 0,
+                              NULL};
+    else if (tenant)
+        no_memory(error);
+    if (!port || !start(port, error)) {
+        free(port);
+        return error->status;
+    }
+    pthread_mutex_lock(&runtime->lock);
+    port->next = runtime->ports;
+    runtime->ports = port;
+    pthread_mutex_unlock(&runtime->lock);
+    return MANXFLOW_OK;
+}
+
+void ports_stop(struct runtime *runtime)
+{
+    for (struct port *port; (port = runtime->ports); free(port)) {
+        runtime->ports = port->next;
+        pthread_join(port->thread, NULL);
+    }
+}

@@ -1,0 +1,98 @@
+/* A device is tried before it is trusted, and timed against the CPU before it is chosen. */
+#include <sched.h>
+
+#include "devices.h"
+
+#define CHECKED_BYTES 16384
+#define ATTEMPTS 3
+
+struct trial {
+    struct device *device;
+    struct sample *sample;
+    struct buffer out;
+};
+
+static enum outcome attempt(struct trial *trial, size_t size, uint64_t *best_ns)
+{
+    struct device *device = trial->device;
+    struct sample *sample = trial->sample;
+    struct task *task = &device->slots[0].task;
+    *task = (struct task){.count = 1, .kinds = {sample->kind}, .keys = {sample->key}};
+    task->is_narrow_window = sample->kind == INFLATE;
+    task->in = (struct span){sample->in.data, size};
+    task->out = trial->out.data;
+    task->room = trial->out.capacity;
+    process_next_nonce(task->nonce);
+    uint64_t start = now_ns();
+    enum outcome outcome =
+        device->has_hung ? BROKEN : device->driver->start(device->handle, 0, task);
+    while (outcome == UNDER_WAY && now_ns() - start < HUNG_NS)
+        if ((outcome = device->driver->poll(device->handle, 0, task)) == UNDER_WAY)
+            sched_yield();
+    device->has_hung |= outcome == UNDER_WAY;
+    trial->out.size = outcome == DONE ? least(task->produced, task->room) : 0;
+    if (outcome == DONE)
+        *best_ns = least(*best_ns, now_ns() - start);
+    return outcome;
+}
+
+static bool is_right(struct trial *trial, uint64_t *best_ns)
+{
+    size_t size = trial->sample->in.size;
+    enum kind kind = trial->sample->kind;
+    bool must_refuse_half =
+        kind == CHECK_CRC || kind == INFLATE || kind == UNZSTD || kind == DECRYPT;
+    for (int round = 0; round < ATTEMPTS; round++)
+        if (attempt(trial, size, best_ns) == DONE &&
+            !sample_is_result(trial->sample, buffer_span(&trial->out)))
+            return false;
+    bool takes_half = must_refuse_half && attempt(trial, size / 2, &(uint64_t){0}) == DONE;
+    trial->device->misses_truncation |= takes_half && kind == INFLATE;
+    return *best_ns != UINT64_MAX && (!takes_half || kind == INFLATE);
+}
+
+/* Whether it is right at this size, and if `must_win`, faster than the CPU. */
+static bool passes(struct device *device, enum kind kind, size_t size, bool must_win)
+{
+    struct trial trial = {device, sample_new(kind, size), {.limit = SIZE_MAX}};
+    uint64_t best_ns = UINT64_MAX;
+    bool has_passed = trial.sample && buffer_reserve(&trial.out, size + size / 8 + 1024);
+    if (has_passed)
+        memset(trial.out.data, 0, trial.out.capacity);
+    has_passed = has_passed && is_right(&trial, &best_ns) &&
+                 (!must_win || best_ns < sample_cpu_ns(trial.sample));
+    if (!device->has_hung) {
+        sample_free(trial.sample);
+        buffer_free(&trial.out);
+    }
+    return has_passed;
+}
+
+static size_t winning_size(struct device *device, enum kind kind)
+{
+    static const size_t sizes[] = {16 << 10, 128 << 10, 2 << 20};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        if (passes(device, kind, sizes[i], true))
+            return sizes[i];
+    return NEVER;
+}
+
+void device_try(struct device *device, const struct settings *settings)
+{
+    /* Software behind a device's interface is only the CPU by a longer way. */
+    bool is_measured = device->offer.is_hardware && settings->backend == ON_AUTO;
+    for (enum kind kind = COPY; kind < GZIP; kind++) {
+        if (!(device->offer.kinds & 1u << kind))
+            continue;
+        if (!passes(device, kind, CHECKED_BYTES, false)) {
+            device->offer.kinds &= ~(1u << kind);
+            size_t used = strlen(device->offer.text);
+            snprintf(device->offer.text + used, sizeof(device->offer.text) - used,
+                     "; its %s failed a trial", kind_stage_name(kind));
+        } else if (settings->offload_bytes != MEASURED) {
+            device->from_bytes[kind] = settings->offload_bytes;
+        } else {
+            device->from_bytes[kind] = is_measured ? winning_size(device, kind) : NEVER;
+        }
+    }
+}

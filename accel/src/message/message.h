@@ -1,0 +1,134 @@
+/*
+ * A message is one value, packed without alignment: a byte for its kind, and then
+ *   null: nothing;  bool: a byte;  a number: 8 bytes;
+ *   text, bytes, a list or a map: a size of 32 bits, and that many bytes.
+ * A map's item is a key (a size and its bytes) and a value. Sizes let a search skip what it does
+ * not want, and a whole message moves between engines as one buffer.
+ */
+#ifndef FLOW_MESSAGE_H
+#define FLOW_MESSAGE_H
+
+#include "../base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MAX_DEPTH 64
+#define SIZED_HEAD 5
+
+/* Reads the value that starts at `at` in a valid message, and returns where it ends. */
+const uint8_t *value_read(const uint8_t *at, manxflow_value *value);
+/* Where the value at `path` starts, or NULL. Of equal keys the last counts. */
+const uint8_t *message_find(const uint8_t *message, const char *path);
+manxflow_value message_get(const uint8_t *message, const char *path);
+bool message_is_valid(struct span message);
+bool value_is_true(manxflow_value value);
+const char *kind_name(manxflow_kind kind);
+void value_add(struct buffer *out, manxflow_value value);
+
+static inline struct span value_span(manxflow_value value)
+{
+    struct span span = {(const uint8_t *)value.data, value.size};
+    return span;
+}
+
+static inline void add_number(struct buffer *out, manxflow_kind kind, const void *number)
+{
+    uint8_t *room = buffer_extend(out, 9);
+    if (room) {
+        *room = kind;
+        memcpy(room + 1, number, 8);
+    }
+}
+
+static inline void add_int(struct buffer *out, int64_t number)
+{
+    add_number(out, MANXFLOW_INT, &number);
+}
+
+static inline void add_uint(struct buffer *out, uint64_t number)
+{
+    add_number(out, number > INT64_MAX ? MANXFLOW_UINT : MANXFLOW_INT, &number);
+}
+
+static inline void add_bool(struct buffer *out, bool truth)
+{
+    uint8_t value[] = {MANXFLOW_BOOL, truth};
+    buffer_add(out, value, sizeof(value));
+}
+
+static inline void add_key(struct buffer *out, struct span key)
+{
+    uint8_t *room = buffer_extend(out, 4 + key.size);
+    if (room)
+        store32(room, (uint32_t)key.size);
+    if (room && key.size)
+        memcpy(room + 4, key.data, key.size);
+}
+
+static inline void add_sized(struct buffer *out, manxflow_kind kind, struct span content)
+{
+    buffer_add_byte(out, kind);
+    add_key(out, content);
+}
+
+/* Begins a sized value whose content is still to come. Returns a mark for end_sized. */
+static inline size_t begin_sized(struct buffer *out, manxflow_kind kind)
+{
+    uint8_t *room = buffer_extend(out, SIZED_HEAD);
+    if (room)
+        *room = kind;
+    return out->size;
+}
+
+static inline void end_sized(struct buffer *out, size_t mark)
+{
+    if (!out->trouble)
+        store32(out->data + mark - 4, (uint32_t)(out->size - mark));
+}
+
+/* Copies a message with one field changed, whose new value is written straight into the copy. */
+struct splice {
+    struct span message;
+    const uint8_t *old; /* NULL if the field is new. */
+    size_t resume;
+    size_t depth;
+    uint32_t parents[MAX_DEPTH];
+};
+
+/* `out` must be empty. After this, add exactly one value to it, or none if `is_removal`. */
+bool splice_begin(struct splice *splice, struct span message, const char *path, bool is_removal,
+                  struct buffer *out, manxflow_error *error);
+void splice_end(const struct splice *splice, struct buffer *out);
+
+/* JSON. */
+struct json_reader;
+struct json_reader *json_reader_new(void);
+/* Wipes what it has read, and frees it. */
+void json_reader_free(struct json_reader *reader);
+/* `text` must be followed by BUFFER_PADDING readable bytes. */
+bool json_read(struct json_reader *reader, struct span text, struct buffer *out,
+               manxflow_error *error);
+bool json_write(manxflow_value value, struct buffer *out, manxflow_error *error);
+void json_add_string(struct buffer *out, struct span text);
+bool is_utf8(struct span text);
+/* The shortest digits that read back as the same number. `digits` has 32 bytes. */
+size_t real_digits(double number, bool is_float, char *digits);
+/* Reads text that is wholly a number. */
+bool number_read(struct span text, manxflow_value *number);
+
+void base64_add(struct buffer *out, struct span data);
+bool base64_read(struct span text, struct buffer *out, manxflow_error *error);
+
+/* HTTP/1.1, as a client speaks it. */
+bool http_write_request(const uint8_t *message, struct buffer *out, manxflow_error *error);
+bool http_read_response(struct span response, struct buffer *out, manxflow_error *error);
+/* The size of the response that `stream` starts with, or 0 if more must come. */
+bool http_measure_response(struct span stream, size_t *size, manxflow_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,117 @@
+/* What the network's files share. Only its thread touches a connection once it has been added. */
+#ifndef FLOW_CONNECTION_H
+#define FLOW_CONNECTION_H
+
+#include <liburing.h>
+
+#include "net.h"
+
+#define MAX_CONNECTIONS 4096
+/* The length of a frame that says that a request failed. It has no content. */
+#define REFUSAL UINT32_MAX
+#define MS 1000000ull
+
+enum role { LISTENER, CLIENT, PEER };
+
+/* In the low bits of an operation's user data, which is otherwise a connection or 0. */
+enum operation { READING, WRITING, WAKING, CANCELLING, OPERATION_MASK = 3 };
+
+struct job_list {
+    struct job *first, *last;
+};
+
+/* An answer without a tag, until those before it have gone. */
+struct held_frame {
+    struct held_frame *next;
+    uint32_t tag;
+    struct buffer bytes;
+};
+
+struct connection {
+    uint64_t id; /* Its slot is the remainder by MAX_CONNECTIONS. */
+    int socket;
+    enum role role;
+    manxflow_framing framing;
+    const manxflow_trace *trace;
+    struct tenant *tenant;
+    char name[MAX_NAME + 1];
+
+    struct buffer in;
+    size_t taken;      /* Of `in`. */
+    size_t discarding; /* What is still to come of a frame that is too large. */
+    struct buffer filling, sending;
+    size_t sent;
+    /* Frames so far. They number the frames that have no tag. */
+    uint32_t frames_in, frames_out;
+    struct held_frame *held; /* In order. */
+    size_t held_bytes;
+    struct job_list blocked; /* Until there is room. */
+    struct job_list waiting; /* For replies. */
+    uint64_t expires_ns;     /* For a listener's rest, or a client that has no more to say. */
+
+    bool has_answered, is_reading, is_writing, has_ended, is_closed;
+    bool was_filled, is_due;
+    struct connection *next_due, *next_peer;
+};
+
+struct net {
+    struct runtime *runtime;
+    pthread_t thread;
+    struct io_uring ring;
+    int event;
+    uint64_t event_count;
+    struct job *_Atomic inbox;
+    struct connection *_Atomic newcomers;
+    _Atomic bool is_stopping;
+    sem_t has_let_go;
+    bool is_closing;
+    uint64_t now_ns, next_expiry_ns;
+    struct connection *due, *peers;
+    size_t count, next_slot;
+    struct connection *slots[MAX_CONNECTIONS];
+};
+
+/* loop.c */
+struct net *net_of(struct runtime *runtime, manxflow_error *error);
+struct io_uring_sqe *net_entry(struct net *net);
+void net_expect(struct net *net, uint64_t expiry_ns);
+/* Has connection_serve called before the thread next sleeps. */
+void net_make_due(struct net *net, struct connection *connection);
+
+/* connection.c */
+struct connection *connection_new(int socket, enum role role, manxflow_framing framing);
+void connection_add(struct net *net, struct connection *connection);
+void connection_complete(struct net *net, struct connection *connection, enum operation operation,
+                         int outcome);
+/* Takes the frames that have come, and starts the reading and writing that it can. */
+void connection_serve(struct net *net, struct connection *connection);
+void connection_close(struct net *net, struct connection *connection, const char *reason);
+void connection_free(struct connection *connection);
+
+/* frames.c: frames on their way out. */
+bool frames_are_backed_up(const struct connection *connection);
+/* Whether a client's requests must wait for its answers to leave. */
+bool frames_stop_reading(const struct connection *connection);
+/* `content` is NULL for a refusal. False for lack of memory. */
+bool frames_add(struct connection *connection, uint32_t tag, const struct span *content);
+void frames_free(struct connection *connection);
+
+/* sending.c */
+void sending_begin(struct net *net, struct job *job);
+void sending_unblock(struct net *net, struct connection *connection);
+/* NULL if nothing waits for this reply. */
+struct job *sending_take_waiter(struct connection *connection, uint32_t tag);
+void sending_expire(struct net *net, struct connection *connection);
+void sending_fail_all(struct connection *connection, const char *reason);
+
+/* receiving.c. False if a whole frame is left, which its tenant has no room for. */
+bool receiving_take_frames(struct net *net, struct connection *connection);
+
+static inline size_t head_size(const struct connection *connection)
+{
+    return connection->framing == MANXFLOW_TAGGED   ? 8
+           : connection->framing == MANXFLOW_LENGTH ? 4
+                                                    : 0;
+}
+
+#endif

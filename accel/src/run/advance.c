@@ -1,0 +1,255 @@
+/* Takes a job through its steps, as far as this thread should. */
+#include "../devices/devices.h"
+#include "../net/net.h"
+#include "run.h"
+
+void job_blame_step(struct job *job)
+{
+    locate(&job->error, "%s", job->step->place);
+}
+
+static bool begin_field(struct job *job)
+{
+    const struct stage *stage = job->step->stage;
+    const char *path = job->step->options.field;
+    struct work *work = &job->work;
+    if (!splice_begin(&job->splice, job->data, path, false, work->out, &job->error))
+        return false;
+    if (stage->gives == BYTES)
+        job->field_mark = begin_sized(work->out, MANXFLOW_BYTES);
+    if (stage->takes == BYTES)
+        return field_bytes(job->data, path, &work->in, &job->error);
+    const uint8_t *old = job->splice.old;
+    work->in = (struct span){old, (size_t)(job->data.data + job->splice.resume - old)};
+    return old || refuse(&job->error, MANXFLOW_CORRUPT, "the message has no `%s`", path);
+}
+
+static bool begin_stage(struct job *job)
+{
+    const struct step *step = job->step;
+    bool is_last_copy = job->destination.data && step->stage->kind == COPY && step[1].op == END;
+    job->work = (struct work){
+        .in = job->data,
+        .is_padded = job->is_padded,
+        .out = is_last_copy ? &job->destination : job_spare(job),
+        .options = &step->options,
+        .keys = &job->runtime->flow->keys,
+        .tenant = job->result.tenant,
+        .rpc = &job->rpc,
+        .error = &job->error,
+    };
+    if (is_last_copy && job->data.size > job->destination.capacity)
+        return refuse(&job->error, MANXFLOW_TOO_LARGE, "%zu bytes do not fit a destination of %zu",
+                      job->data.size, job->destination.capacity);
+    return !step->options.field || begin_field(job);
+}
+
+static void end_field(struct job *job)
+{
+    const struct step *step = job->step;
+    struct work *work = &job->work;
+    if (work->is_narrowed)
+        buffer_add(work->out, work->in.data, work->in.size);
+    work->is_narrowed = false;
+    if (step->stage->gives == BYTES)
+        end_sized(work->out, job->field_mark);
+    splice_end(&job->splice, work->out);
+}
+
+static bool keep_output(struct job *job)
+{
+    static const uint8_t truth[] = {MANXFLOW_BOOL, true};
+    const struct options *options = &job->step->options;
+    struct work *work = &job->work;
+    if (options->field)
+        end_field(job);
+    else if (job->step->stage->gives)
+        job->result.is_message = job->step->stage->gives == MESSAGE;
+    if (work->is_narrowed) {
+        job->data = work->in;
+        return true;
+    }
+    if (!buffer_is_whole(work->out, &job->error))
+        return false;
+    if (work->out == &job->destination) {
+        job->data = buffer_span(work->out);
+        return true;
+    }
+    job_swap(job);
+    if (!options->flag)
+        return true;
+    if (!field_set(job->data, options->flag, (struct span){truth, sizeof(truth)}, job_spare(job),
+                   &job->error))
+        return false;
+    job_swap(job);
+    return true;
+}
+
+void job_end_stage(struct job *job)
+{
+    job->is_prepared = job->was_refused = false;
+    if (keep_output(job))
+        job->step++;
+    else
+        job_blame_step(job);
+}
+
+static bool is_handed_off(struct job *job, enum engine here)
+{
+    struct runtime *runtime = job->runtime;
+    enum engine engine = job->step->stage->engine;
+    size_t threshold = runtime->flow->inline_bytes[engine];
+    if (job->is_awaited || job->was_refused || engine == here ||
+        job->work.in.size + job->backlog < threshold)
+        return false;
+    /* With nothing else to do, this thread would only wake another and sleep. */
+    if (here != ELSEWHERE && threshold &&
+        !atomic_load_explicit(&runtime->engines[here].size, memory_order_relaxed))
+        return false;
+    job->backlog = 0;
+    return engine_offer(&runtime->engines[engine], job, here != ELSEWHERE);
+}
+
+/* False if the job has been passed on. */
+static bool do_stage(struct job *job, enum engine here)
+{
+    const struct stage *stage = job->step->stage;
+    if (!job->is_prepared) {
+        if (!begin_stage(job)) {
+            job_blame_step(job);
+            return true;
+        }
+        job->is_prepared = true;
+        if (job->runtime->offloaded_kinds & 1u << stage->kind && devices_offer(job))
+            return false;
+    }
+    if (is_handed_off(job, here))
+        return false;
+    job->work.scratch = scratch_for(job->tenant->serial);
+    if (stage->run(&job->work))
+        job_end_stage(job);
+    else
+        job_blame_step(job);
+    return true;
+}
+
+static void start_fork(struct job *job, enum engine here)
+{
+    struct job *fork = job_new(job->runtime, job->tenant, job->step + 1);
+    if (!fork) {
+        no_memory(&job->error);
+        return;
+    }
+    fork->is_fork = true;
+    fork->result = job->result;
+    fork->rpc = job->rpc;
+    fork->priority = job->priority;
+    fork->deadline_ns = job->deadline_ns;
+    fork->buffers[0].limit = fork->buffers[1].limit = job->buffers[0].limit;
+    job_copy_in(fork, job->data);
+    if (job->step->is_detached)
+        job_count(fork);
+    else
+        (fork->parent = job->parent ?: job)->forks++;
+    job_resume(fork, here);
+}
+
+static bool is_route_for(const struct route *route, manxflow_value value)
+{
+    manxflow_value number;
+    if (value.kind == MANXFLOW_TEXT || value.kind == MANXFLOW_BYTES)
+        return span_is(value_span(value), route->value);
+    if (value.kind == MANXFLOW_BOOL)
+        return !strcmp(route->value, value.integer ? "true" : "false");
+    if (!value.kind)
+        return !*route->value || !strcmp(route->value, "0") || !strcmp(route->value, "false");
+    return number_read(span_of(route->value), &number) && number.kind == value.kind &&
+           number.natural == value.natural;
+}
+
+static void dispatch(struct job *job)
+{
+    const struct step *step = job->step;
+    const char *method = job->rpc.method;
+    manxflow_value value = {MANXFLOW_TEXT, .size = strlen(method), .data = method};
+    if (step->options.by)
+        value = message_get(job->data.data, step->options.by);
+    const struct route *chosen = NULL;
+    for (const struct route *route = step->routes; route < step->routes + step->count; route++)
+        if (route->value ? is_route_for(route, value) && !(chosen && chosen->value) : !chosen)
+            chosen = route;
+    if (chosen) {
+        job->step = chosen->trace->steps;
+        return;
+    }
+    refuse(&job->error, MANXFLOW_FAILED, "it has no trace for this %s%s",
+           step->options.by ?: "method: ", step->options.by ? "" : method);
+    job_blame_step(job);
+}
+
+static void fail(struct job *job)
+{
+    const struct options *options = &job->step->options;
+    struct span reason = span_of(options->argument_count ? options->arguments[0] : "it failed");
+    struct span given;
+    if (options->field && field_bytes(job->data, options->field, &given, NULL) && given.size)
+        reason = given;
+    refuse(&job->error, MANXFLOW_FAILED, "%.*s", (int)least(reason.size, 300), reason.data);
+    job_blame_step(job);
+}
+
+bool job_advance(struct job *job, enum engine here)
+{
+    while (!job->error.status) {
+        const struct step *step = job->step;
+        switch (step->op) {
+        case STAGE:
+            if (!do_stage(job, here))
+                return false;
+            break;
+        case IF:
+            job->step += condition_holds(step, job->data, job->rpc.method) ? 1 : step->skip;
+            break;
+        case FORK:
+            start_fork(job, here);
+            job->step += step->skip;
+            break;
+        case JUMP:
+            job->step += step->skip;
+            break;
+        case LINK:
+            job->step = step->routes->trace->steps;
+            break;
+        case DISPATCH:
+            dispatch(job);
+            break;
+        case FAIL:
+            fail(job);
+            break;
+        case SEND:
+            if (net_send(job))
+                return false;
+            job_blame_step(job);
+            break;
+        case BALANCE:
+            job->queue = results_choose(job->runtime, job->data.data, step->options.by);
+            job->step++;
+            break;
+        case RECEIVE:
+            /* Its data is already here. */
+            job->step++;
+            break;
+        case END:
+            return true;
+        }
+    }
+    return true;
+}
+
+void job_resume(struct job *job, enum engine here)
+{
+    if (job->is_awaited)
+        sem_post(&job->woken);
+    else if (job_advance(job, here))
+        job_conclude(job);
+}

@@ -1,0 +1,68 @@
+/* Finds the size below which a stage takes less time than handing it to another thread. */
+#include "run.h"
+
+#define ROUNDS 9
+#define SAMPLE_BYTES 16384
+/* A machine that is busy or emulated at the start must not set the thresholds for good. */
+#define SHORTEST_NS 2000
+#define LONGEST_NS 50000
+
+struct rally {
+    sem_t there, back;
+};
+
+static void *answer(void *argument)
+{
+    struct rally *rally = argument;
+    for (int round = 0; round < ROUNDS; round++) {
+        while (sem_wait(&rally->there))
+            continue;
+        sem_post(&rally->back);
+    }
+    return NULL;
+}
+
+static int ascending(const void *one, const void *other)
+{
+    uint64_t first = *(const uint64_t *)one, second = *(const uint64_t *)other;
+    return (first > second) - (first < second);
+}
+
+static uint64_t measure_hand_off(void)
+{
+    struct rally rally;
+    sem_init(&rally.there, 0, 0);
+    sem_init(&rally.back, 0, 0);
+    pthread_t thread;
+    if (!thread_start(&thread, "flow-measure", answer, &rally))
+        return LONGEST_NS;
+    uint64_t times[ROUNDS];
+    for (int round = 0; round < ROUNDS; round++) {
+        uint64_t start = now_ns();
+        sem_post(&rally.there);
+        while (sem_wait(&rally.back))
+            continue;
+        times[round] = now_ns() - start;
+    }
+    pthread_join(thread, NULL);
+    qsort(times, ROUNDS, sizeof(*times), ascending);
+    return times[ROUNDS / 2] < SHORTEST_NS ? SHORTEST_NS : least(times[ROUNDS / 2], LONGEST_NS);
+}
+
+void calibrate(manxflow *flow)
+{
+    static const enum kind typical[ENGINES] = {
+        [CIPHER] = DECRYPT,     [COMPRESSOR] = DEFLATE, [EXPANDER] = INFLATE,
+        [FORMATTER] = CPU_ONLY, [MOVER] = CRC,
+    };
+    bool is_measured = flow->settings.inline_bytes == MEASURED;
+    flow->hand_off_ns = is_measured ? measure_hand_off() : 0;
+    for (enum engine engine = 0; engine < ENGINES; engine++) {
+        struct sample *sample = is_measured ? sample_new(typical[engine], SAMPLE_BYTES) : NULL;
+        flow->inline_bytes[engine] =
+            sample        ? 1 + flow->hand_off_ns * sample->in.size / (sample_cpu_ns(sample) + 1)
+            : is_measured ? SAMPLE_BYTES
+                          : flow->settings.inline_bytes;
+        sample_free(sample);
+    }
+}

@@ -1,0 +1,165 @@
+/* An engine: a bounded queue in order of rank, and threads that start as work needs them. */
+#include <stdio.h>
+
+#include "run.h"
+
+/* Small jobs are taken together, as one would take less time than the lock and the wake-up. */
+#define BATCH_JOBS 64
+#define BATCH_BYTES 8192
+
+struct batch {
+    size_t count;
+    struct job *jobs[BATCH_JOBS];
+};
+
+static _Thread_local struct batch *outboxes; /* By engine, while this thread runs a batch. */
+static _Thread_local struct runtime *outboxes_runtime;
+
+static void push(struct engine_queue *engine, struct job *job)
+{
+    ranking_add(&engine->ranking, (struct ranked_job){job->deadline_ns, engine->queued++, job,
+                                                      (uint32_t)job->work.in.size, job->priority});
+    atomic_store_explicit(&engine->size, engine->size + 1, memory_order_relaxed);
+}
+
+static void pop_batch(struct engine_queue *engine, struct batch *batch)
+{
+    size_t bytes = batch->count = 0, most = least(engine->size, BATCH_JOBS);
+    while (batch->count < most &&
+           ((bytes += ranking_first(&engine->ranking)->bytes) <= BATCH_BYTES || !batch->count))
+        batch->jobs[batch->count++] = ranking_take(&engine->ranking);
+    atomic_store_explicit(&engine->size, engine->size - batch->count, memory_order_relaxed);
+}
+
+static void *serve(void *argument);
+
+static void add_thread(struct engine_queue *engine)
+{
+    static const char *const names[] = {ENGINE_NAMES};
+    char name[16];
+    snprintf(name, sizeof(name), "flow-%s", names[engine - engine->runtime->engines]);
+    engine->threads += thread_start(&engine->thread_ids[engine->threads], name, serve, engine);
+}
+
+/* Work that is under way may overflow. New work may not, so its submitter is slowed instead. */
+static size_t take(struct engine_queue *engine, struct job **jobs, size_t count, bool may_overflow)
+{
+    const struct settings *settings = &engine->runtime->flow->settings;
+    pthread_mutex_lock(&engine->lock);
+    size_t taken = 0;
+    if (engine->size >= engine->idle && engine->threads < settings->threads)
+        add_thread(engine);
+    size_t room = engine->threads ? settings->queue + may_overflow * settings->overflow : 0;
+    for (; taken < count && engine->size < room; taken++) {
+        engine->overflowed += engine->size >= settings->queue;
+        push(engine, jobs[taken]);
+    }
+    engine->refused += count - taken;
+    bool is_wake_due = taken && engine->idle > engine->woken;
+    engine->woken += is_wake_due;
+    pthread_mutex_unlock(&engine->lock);
+    if (is_wake_due)
+        pthread_cond_signal(&engine->has_work);
+    return taken;
+}
+
+bool engine_offer(struct engine_queue *engine, struct job *job, bool may_overflow)
+{
+    struct batch *outbox = outboxes ? &outboxes[engine - engine->runtime->engines] : NULL;
+    if (!outbox || outbox->count == BATCH_JOBS || job->runtime != outboxes_runtime)
+        return take(engine, &job, 1, may_overflow);
+    outbox->jobs[outbox->count++] = job;
+    return true;
+}
+
+/* Another core wrote these jobs last. The next one's data can be found once it has come itself. */
+__attribute__((target("prfchw"))) static void fetch_ahead(struct job *const *jobs, size_t count)
+{
+    for (size_t at = 0; count > 1 && at <= offsetof(struct job, error); at += 64)
+        __builtin_prefetch((char *)jobs[1] + at, 1);
+    if (count) {
+        __builtin_prefetch(jobs[0]->work.in.data, 1);
+        __builtin_prefetch(jobs[0]->work.out->data, 1);
+    }
+}
+
+/* What the batch hands to each engine goes together too. */
+static void run_batch(struct engine_queue *engine, const struct batch *batch)
+{
+    struct engine_queue *engines = engine->runtime->engines;
+    enum engine here = (enum engine)(engine - engines);
+    struct batch onward[ENGINES];
+    for (size_t i = 0; i < ENGINES; i++)
+        onward[i].count = 0;
+    if (batch->count > 1) {
+        outboxes = onward;
+        outboxes_runtime = engine->runtime;
+        results_hold_wakes();
+    }
+    for (size_t i = 0; i < batch->count; i++) {
+        fetch_ahead(batch->jobs + i + 1, batch->count - i - 1);
+        job_resume(batch->jobs[i], here);
+    }
+    outboxes = NULL;
+    results_wake();
+    for (struct batch *each = onward; each < onward + ENGINES; each++)
+        for (size_t i = each->count ? take(&engines[each - onward], each->jobs, each->count, true)
+                                    : 0;
+             i < each->count; i++) {
+            each->jobs[i]->was_refused = true;
+            job_resume(each->jobs[i], here);
+        }
+}
+
+static void *serve(void *argument)
+{
+    struct engine_queue *engine = argument;
+    pthread_mutex_lock(&engine->lock);
+    while (engine->size || !engine->is_stopping) {
+        if (!engine->size) {
+            engine->idle++;
+            pthread_cond_wait(&engine->has_work, &engine->lock);
+            engine->idle--;
+            engine->woken -= engine->woken > 0;
+            continue;
+        }
+        struct batch batch;
+        pop_batch(engine, &batch);
+        bool is_help_due = engine->size && engine->idle > engine->woken;
+        engine->woken += is_help_due;
+        pthread_mutex_unlock(&engine->lock);
+        if (is_help_due)
+            pthread_cond_signal(&engine->has_work);
+        run_batch(engine, &batch);
+        pthread_mutex_lock(&engine->lock);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+bool engine_init(struct engine_queue *engine, struct runtime *runtime)
+{
+    const struct settings *settings = &runtime->flow->settings;
+    engine->runtime = runtime;
+    engine->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
+    pthread_cond_init(&engine->has_work, NULL);
+    engine->thread_ids = calloc(settings->threads, sizeof(*engine->thread_ids));
+    return ranking_init(&engine->ranking, settings->queue + settings->overflow) &&
+           engine->thread_ids;
+}
+
+void engine_stop(struct engine_queue *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    engine->is_stopping = true;
+    pthread_cond_broadcast(&engine->has_work);
+    pthread_mutex_unlock(&engine->lock);
+    for (unsigned i = 0; i < engine->threads; i++)
+        pthread_join(engine->thread_ids[i], NULL);
+}
+
+void engine_free(struct engine_queue *engine)
+{
+    ranking_free(&engine->ranking);
+    free(engine->thread_ids);
+}

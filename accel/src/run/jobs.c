@@ -1,0 +1,184 @@
+/* Tenants, their limits, and their jobs' memory. */
+#include "../net/net.h"
+#include "run.h"
+
+#define MAX_POOLED_BYTES (64 << 20)
+/* More than this of a tenant's messages would only push one another out of the caches. */
+#define MAX_ARRIVED_BYTES (1 << 20)
+
+struct tenant *tenant_numbered(struct runtime *runtime, uint32_t number, manxflow_error *error)
+{
+    if (number >= MANXFLOW_TENANTS) {
+        refuse(error, MANXFLOW_INVALID, "tenants are numbered below %d", MANXFLOW_TENANTS);
+        return NULL;
+    }
+    struct tenant *tenant = runtime->tenants[number];
+    if (tenant)
+        return tenant;
+    pthread_mutex_lock(&runtime->lock);
+    if (!(tenant = runtime->tenants[number]) && (tenant = malloc(sizeof(*tenant)))) {
+        *tenant = (struct tenant){number, process_next_number(), .lock = PTHREAD_MUTEX_INITIALIZER};
+        runtime->tenants[number] = tenant;
+    }
+    pthread_mutex_unlock(&runtime->lock);
+    return tenant || no_memory(error) ? tenant : NULL;
+}
+
+struct tenant *tenant_for_arrivals(struct runtime *runtime, const manxflow_trace *trace,
+                                   uint32_t number, manxflow_error *error)
+{
+    if (trace && trace->flow == runtime->flow && trace->takes & BYTES)
+        return tenant_numbered(runtime, number, error);
+    refuse(error, MANXFLOW_INVALID, "the trace must be one of this flow's that takes bytes");
+    return NULL;
+}
+
+static void job_free(struct job *job)
+{
+    buffer_free(&job->buffers[0]);
+    buffer_free(&job->buffers[1]);
+    sem_destroy(&job->woken);
+    explicit_bzero(job, sizeof(*job));
+    free(job);
+}
+
+void tenant_free(struct tenant *tenant)
+{
+    for (struct job *job; tenant && (job = tenant->pool); job_free(job))
+        tenant->pool = job->next;
+    free(tenant);
+}
+
+/* Arrivals get half of the limit, which leaves the rest for the responses to them. */
+static bool is_below(const struct runtime *runtime, const struct tenant *tenant, unsigned share)
+{
+    uint32_t limit = runtime->flow->limits[tenant->number];
+    return (uint64_t)tenant->active * 2 * share < limit &&
+           tenant->arrived_bytes < MAX_ARRIVED_BYTES / share;
+}
+
+bool tenant_takes_arrival(struct runtime *runtime, struct tenant *tenant)
+{
+    if (is_below(runtime, tenant, 1))
+        return true;
+    tenant->is_throttled = true;
+    return is_below(runtime, tenant, 1);
+}
+
+static void note_room(struct runtime *runtime, struct tenant *tenant)
+{
+    if (tenant->is_throttled && is_below(runtime, tenant, 2) &&
+        atomic_exchange(&tenant->is_throttled, false) && runtime->net)
+        net_wake(runtime->net);
+}
+
+static size_t pooled_size(const struct job *job)
+{
+    return sizeof(*job) + job->buffers[0].capacity + job->buffers[1].capacity;
+}
+
+struct job *job_new(struct runtime *runtime, struct tenant *tenant, const struct step *step)
+{
+    pthread_mutex_lock(&tenant->lock);
+    struct job *job = tenant->pool;
+    if (job)
+        tenant->pool = job->next;
+    pthread_mutex_unlock(&tenant->lock);
+    if (job) {
+        atomic_fetch_sub_explicit(&runtime->pooled_bytes, pooled_size(job), memory_order_relaxed);
+        memset(job, 0, offsetof(struct job, runtime));
+    } else if ((job = calloc(1, sizeof(*job)))) {
+        job->runtime = runtime;
+        sem_init(&job->woken, 0, 0);
+    } else {
+        return NULL;
+    }
+    job->tenant = tenant;
+    job->result.tenant = tenant->number;
+    job->step = step;
+    job->deadline_ns = UINT64_MAX;
+    atomic_init(&job->forks, 1);
+    /* The same buffer serves the same step each time, so neither grows to the other's size. */
+    job->spare = 0;
+    job->buffers[0].limit = job->buffers[1].limit = runtime->flow->settings.max_bytes;
+    job->rpc.answered_call = job->rpc.awaited_call = 0;
+    job->rpc.method[0] = job->error.text[0] = '\0';
+    job->error.status = MANXFLOW_OK;
+    return job;
+}
+
+struct job *job_for_arrival(struct runtime *runtime, struct tenant *tenant,
+                            const manxflow_trace *trace, struct span data)
+{
+    struct job *job = job_new(runtime, tenant, trace->steps);
+    if (job) {
+        job_count(job);
+        tenant->arrived_bytes += job->weight = data.size;
+        job_copy_in(job, data);
+    }
+    return job;
+}
+
+void job_count(struct job *job)
+{
+    job->tenant->active++;
+    job->is_counted = true;
+}
+
+void job_unweigh(struct job *job)
+{
+    if (job->weight) {
+        job->tenant->arrived_bytes -= job->weight;
+        job->weight = 0;
+        note_room(job->runtime, job->tenant);
+    }
+}
+
+void job_uncount(struct job *job)
+{
+    if (job->is_counted) {
+        job->is_counted = false;
+        job_unweigh(job);
+        job->tenant->active--;
+        note_room(job->runtime, job->tenant);
+    }
+}
+
+void job_recycle(struct job *job)
+{
+    struct tenant *tenant = job->tenant;
+    _Atomic size_t *pooled = &job->runtime->pooled_bytes;
+    size_t size = pooled_size(job);
+    if (atomic_fetch_add_explicit(pooled, size, memory_order_relaxed) + size > MAX_POOLED_BYTES) {
+        atomic_fetch_sub_explicit(pooled, size, memory_order_relaxed);
+        job_free(job);
+        return;
+    }
+    pthread_mutex_lock(&tenant->lock);
+    job->next = tenant->pool;
+    tenant->pool = job;
+    pthread_mutex_unlock(&tenant->lock);
+}
+
+struct buffer *job_spare(struct job *job)
+{
+    struct buffer *spare = &job->buffers[job->spare];
+    spare->size = 0;
+    spare->trouble = MANXFLOW_OK;
+    return spare;
+}
+
+void job_swap(struct job *job)
+{
+    job->data = buffer_span(&job->buffers[job->spare]);
+    job->is_padded = true;
+    job->spare ^= 1;
+}
+
+bool job_copy_in(struct job *job, struct span data)
+{
+    struct buffer *spare = job_spare(job);
+    buffer_add(spare, data.data, data.size);
+    job_swap(job);
+    return buffer_is_whole(spare, &job->error);
+}

@@ -1,0 +1,232 @@
+/* The end of a job: joining its forks, and getting its result to the program. */
+#include <errno.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "../net/net.h"
+#include "run.h"
+
+/* A callback that submits small work would otherwise recurse without end. */
+#define MAX_NESTED_CALLBACKS 8
+#define MAX_HELD_WAKES 16
+#define MAX_HOLD_NS 200000
+
+static _Thread_local struct {
+    unsigned callback_depth;
+    struct job *first_put_off, *last_put_off;
+    bool is_holding;
+    unsigned held_count;
+    uint64_t held_since_ns;
+    struct result_queue *held[MAX_HELD_WAKES];
+} own;
+
+void results_init(struct result_queue *queue)
+{
+    *queue = (struct result_queue){.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, .event = -1};
+    pthread_cond_init(&queue->has_result, NULL);
+}
+
+void results_free(struct result_queue *queue)
+{
+    if (queue->event >= 0)
+        close(queue->event);
+}
+
+void results_hold_wakes(void)
+{
+    own.is_holding = true;
+}
+
+static void wake_held(void)
+{
+    while (own.held_count)
+        pthread_cond_broadcast(&own.held[--own.held_count]->has_result);
+}
+
+void results_wake(void)
+{
+    wake_held();
+    own.is_holding = false;
+}
+
+static bool hold_wake(struct result_queue *queue)
+{
+    if (!own.is_holding)
+        return false;
+    uint64_t now = now_ns();
+    if (own.held_count == MAX_HELD_WAKES || now - own.held_since_ns > MAX_HOLD_NS)
+        wake_held();
+    if (!own.held_count)
+        own.held_since_ns = now;
+    for (unsigned i = 0; i < own.held_count; i++)
+        if (own.held[i] == queue)
+            return true;
+    own.held[own.held_count++] = queue;
+    return true;
+}
+
+static void enqueue(struct job *job)
+{
+    struct result_queue *queue = &job->runtime->results[job->queue];
+    job->is_queued = true;
+    job->next = NULL;
+    atomic_fetch_add_explicit(&queue->load, 1, memory_order_relaxed);
+    pthread_mutex_lock(&queue->lock);
+    if (!queue->first && queue->event >= 0)
+        eventfd_write(queue->event, 1);
+    *(queue->first ? &queue->last->next : &queue->first) = job;
+    queue->last = job;
+    pthread_mutex_unlock(&queue->lock);
+    if (!hold_wake(queue))
+        pthread_cond_signal(&queue->has_result);
+}
+
+static void call_back(struct job *job)
+{
+    job->next = NULL;
+    *(own.first_put_off ? &own.last_put_off->next : &own.first_put_off) = job;
+    own.last_put_off = job;
+    if (own.callback_depth == MAX_NESTED_CALLBACKS)
+        return;
+    own.callback_depth++;
+    while ((job = own.first_put_off)) {
+        own.first_put_off = job->next;
+        job_uncount(job);
+        job->done(&job->result);
+    }
+    own.callback_depth--;
+}
+
+bool job_join(struct job *job)
+{
+    return atomic_load_explicit(&job->forks, memory_order_acquire) == 1 || --job->forks == 0;
+}
+
+void job_make_result(struct job *job)
+{
+    struct job *failed = job->failed_fork;
+    if (failed) {
+        if (!job->error.status)
+            job->error = failed->error;
+        atomic_init(&job->failed_fork, NULL);
+        job_recycle(failed);
+    }
+    manxflow_result *result = &job->result;
+    result->status = job->error.status;
+    result->data = result->status ? "" : (const void *)job->data.data;
+    result->size = result->status ? 0 : job->data.size;
+    result->is_message &= !result->status;
+    result->is_late = job->deadline_ns != UINT64_MAX && now_ns() > job->deadline_ns;
+    result->error = job->error.text;
+    result->method = job->rpc.method;
+    result->origin.call = job->rpc.answered_call;
+}
+
+static void deliver(struct job *job)
+{
+    job_make_result(job);
+    if (job->is_fork) {
+        job->runtime->failed_forks += job->error.status != MANXFLOW_OK;
+        job_uncount(job);
+        job_recycle(job);
+    } else if (job->owes_answer && job->error.status) {
+        /* It comes back here once its refusal is on the way. */
+        atomic_init(&job->forks, 1);
+        net_post(job->runtime->net, job);
+    } else if (job->done) {
+        call_back(job);
+    } else {
+        enqueue(job);
+    }
+}
+
+void job_conclude(struct job *job)
+{
+    struct job *root = job->parent ?: job, *none = NULL;
+    if (job != root &&
+        !(job->error.status && atomic_compare_exchange_strong(&root->failed_fork, &none, job)))
+        job_recycle(job);
+    if (!job_join(root))
+        return;
+    if (root->is_awaited)
+        sem_post(&root->woken);
+    else
+        deliver(root);
+}
+
+uint32_t results_choose(struct runtime *runtime, const uint8_t *message, const char *by)
+{
+    enum { MAX_COMPARED = 8 };
+    uint32_t count = (uint32_t)runtime->flow->settings.workers;
+    if (count == 1)
+        return 0;
+    if (by) {
+        manxflow_value value = message_get(message, by);
+        struct span bytes = {(const uint8_t *)&value.natural, sizeof(value.natural)};
+        uint64_t hash = crc_of(value.data ? value_span(value) : bytes, false) * 0x9e3779b1u;
+        return (uint32_t)(hash * count >> 32);
+    }
+    uint32_t turn = atomic_fetch_add_explicit(&runtime->turn, 1, memory_order_relaxed);
+    uint32_t best = turn % count;
+    for (uint32_t i = 1; i < least(count, MAX_COMPARED) && runtime->results[best].load; i++)
+        if (runtime->results[(turn + i) % count].load < runtime->results[best].load)
+            best = (turn + i) % count;
+    return best;
+}
+
+static struct result_queue *queue_numbered(manxflow *flow, uint32_t number)
+{
+    struct runtime *runtime = runtime_of(flow, NULL);
+    return runtime && number < flow->settings.workers ? &runtime->results[number] : NULL;
+}
+
+static void await_result(struct result_queue *queue, int timeout_ms)
+{
+    uint64_t end_ns = now_ns() + (uint64_t)timeout_ms * 1000000;
+    struct timespec end = {(time_t)(end_ns / 1000000000), (long)(end_ns % 1000000000)};
+    for (int code = 0; !queue->first && code != ETIMEDOUT;)
+        code = timeout_ms < 0 ? pthread_cond_wait(&queue->has_result, &queue->lock)
+                              : pthread_cond_clockwait(&queue->has_result, &queue->lock,
+                                                       CLOCK_MONOTONIC, &end);
+}
+
+manxflow_result *manxflow_wait(manxflow *flow, uint32_t number, int timeout_ms)
+{
+    struct result_queue *queue = queue_numbered(flow, number);
+    if (!queue)
+        return NULL;
+    pthread_mutex_lock(&queue->lock);
+    if (!queue->first && timeout_ms)
+        await_result(queue, timeout_ms);
+    struct job *job = queue->first;
+    if (job && !(queue->first = job->next) && queue->event >= 0)
+        eventfd_read(queue->event, &(eventfd_t){0});
+    pthread_mutex_unlock(&queue->lock);
+    if (!job)
+        return NULL;
+    job_uncount(job);
+    return &job->result;
+}
+
+int manxflow_queue_fd(manxflow *flow, uint32_t number)
+{
+    struct result_queue *queue = queue_numbered(flow, number);
+    if (!queue)
+        return -1;
+    pthread_mutex_lock(&queue->lock);
+    if (queue->event < 0)
+        queue->event = eventfd(queue->first != NULL, EFD_CLOEXEC | EFD_NONBLOCK);
+    int event = queue->event;
+    pthread_mutex_unlock(&queue->lock);
+    return event;
+}
+
+void manxflow_release(manxflow_result *result)
+{
+    struct job *job = (struct job *)result;
+    if (!job || !runtime_is_ours(job->runtime))
+        return;
+    if (job->is_queued)
+        atomic_fetch_sub_explicit(&job->runtime->results[job->queue].load, 1, memory_order_relaxed);
+    job_recycle(job);
+}

@@ -1,0 +1,76 @@
+/* Starts and ends what runs a flow in this process. */
+#include <unistd.h>
+
+#include "../devices/devices.h"
+#include "../net/net.h"
+#include "run.h"
+
+struct runtime *runtime_new(manxflow *flow, manxflow_error *error)
+{
+    size_t workers = flow->settings.workers;
+    struct runtime *runtime = aligned_alloc(_Alignof(struct runtime), sizeof(*runtime));
+    struct result_queue *results =
+        aligned_alloc(_Alignof(struct result_queue), workers * sizeof(*results));
+    if (!runtime || !results) {
+        free(runtime);
+        free(results);
+        no_memory(error);
+        return NULL;
+    }
+    memset(runtime, 0, sizeof(*runtime));
+    runtime->flow = flow;
+    runtime->process = process_serial();
+    runtime->results = results;
+    pthread_mutex_init(&runtime->lock, NULL);
+    for (size_t i = 0; i < workers; i++)
+        results_init(&results[i]);
+    bool is_made = true;
+    for (size_t i = 0; i < ENGINES; i++)
+        is_made &= engine_init(&runtime->engines[i], runtime);
+    if (is_made && devices_open(runtime))
+        return runtime;
+    runtime_free(runtime);
+    no_memory(error);
+    return NULL;
+}
+
+static bool is_busy(const struct runtime *runtime)
+{
+    for (size_t i = 0; i < MANXFLOW_TENANTS; i++)
+        if (runtime->tenants[i] && runtime->tenants[i]->active)
+            return true;
+    return false;
+}
+
+static void drop_results(struct runtime *runtime)
+{
+    for (uint32_t queue = 0; queue < runtime->flow->settings.workers; queue++)
+        while (runtime->results[queue].load) {
+            manxflow_result *result = manxflow_wait(runtime->flow, queue, 0);
+            if (!result)
+                break;
+            manxflow_release(result);
+        }
+}
+
+/* Every thread is joined before anything is freed, as one may still be in a call to another. */
+void runtime_free(struct runtime *runtime)
+{
+    runtime->is_closing = true;
+    ports_stop(runtime);
+    net_begin_closing(runtime->net);
+    while (drop_results(runtime), is_busy(runtime))
+        usleep(200);
+    for (size_t i = 0; i < ENGINES; i++)
+        engine_stop(&runtime->engines[i]);
+    devices_close(runtime);
+    net_free(runtime->net);
+    for (size_t i = 0; i < ENGINES; i++)
+        engine_free(&runtime->engines[i]);
+    for (size_t i = 0; i < MANXFLOW_TENANTS; i++)
+        tenant_free(runtime->tenants[i]);
+    for (size_t i = 0; i < runtime->flow->settings.workers; i++)
+        results_free(&runtime->results[i]);
+    free(runtime->results);
+    free(runtime);
+}

@@ -1,0 +1,120 @@
+/* Stages that change a message's fields. */
+#include "stage.h"
+
+bool field_bytes(struct span message, const char *path, struct span *bytes, manxflow_error *error)
+{
+    manxflow_value value = message_get(message.data, path);
+    *bytes = value.kind ? value_span(value) : (struct span){message.data, 0};
+    return !value.kind || value.kind == MANXFLOW_TEXT || value.kind == MANXFLOW_BYTES ||
+           refuse(error, MANXFLOW_CORRUPT, "`%s` is %s, not text or bytes", path,
+                  kind_name(value.kind));
+}
+
+bool field_set(struct span message, const char *path, struct span value, struct buffer *out,
+               manxflow_error *error)
+{
+    struct splice splice;
+    if (!value.size && !message_find(message.data, path)) {
+        buffer_add(out, message.data, message.size);
+    } else if (splice_begin(&splice, message, path, !value.size, out, error)) {
+        buffer_add(out, value.data, value.size);
+        splice_end(&splice, out);
+    } else {
+        return false;
+    }
+    return buffer_is_whole(out, error);
+}
+
+bool prepare_paths(struct options *options, manxflow_error *error)
+{
+    bool is_named = options->argument_count;
+    for (size_t i = 0; i < options->argument_count; i++)
+        is_named = is_named && *options->arguments[i];
+    return is_named || refuse(error, MANXFLOW_INVALID, "it needs a field's name");
+}
+
+bool prepare_path(struct options *options, manxflow_error *error)
+{
+    return options->argument_count > 1 ? refuse(error, MANXFLOW_INVALID, "it takes only one field")
+                                       : prepare_paths(options, error);
+}
+
+static bool add_literal(struct buffer *values, const char *json, manxflow_error *error)
+{
+    struct buffer padded = {.limit = SIZE_MAX};
+    buffer_add_text(&padded, json);
+    struct json_reader *reader = json_reader_new();
+    bool is_read = reader && !padded.trouble
+                       ? json_read(reader, buffer_span(&padded), values, error)
+                       : no_memory(error);
+    json_reader_free(reader);
+    buffer_free(&padded);
+    if (!is_read && error)
+        error->status = MANXFLOW_INVALID;
+    return is_read;
+}
+
+/* Cuts each argument, which is the step's own copy, down to its path. */
+bool prepare_set(struct options *options, manxflow_error *error)
+{
+    options->values.limit = SIZE_MAX;
+    for (size_t i = 0; i < options->argument_count; i++) {
+        char *path = (char *)options->arguments[i], *sign = strchr(path, '=');
+        if (!sign)
+            return refuse(error, MANXFLOW_INVALID, "`%s` is not FIELD=TEXT or FIELD:=JSON", path);
+        bool is_json = sign > path && sign[-1] == ':';
+        sign[-is_json] = '\0';
+        if (!is_json)
+            add_sized(&options->values, MANXFLOW_TEXT, span_of(sign + 1));
+        else if (!add_literal(&options->values, sign + 1, error))
+            return false;
+    }
+    return prepare_paths(options, error) && buffer_is_whole(&options->values, error);
+}
+
+/* One pass a field, between two buffers, such that the last pass writes the output. */
+static bool change_fields(struct work *work, const uint8_t *values)
+{
+    struct span message = work->in;
+    size_t count = work->options->argument_count;
+    for (size_t i = 0; i < count; i++) {
+        struct buffer *out = (count - i) % 2 ? work->out : &work->scratch->between;
+        out->size = 0;
+        out->trouble = MANXFLOW_OK;
+        out->limit = work->out->limit;
+        struct span value = {values, 0};
+        if (values) {
+            values = value_read(values, &(manxflow_value){0});
+            value.size = (size_t)(values - value.data);
+        }
+        if (!field_set(message, work->options->arguments[i], value, out, work->error))
+            return false;
+        message = buffer_span(out);
+    }
+    return true;
+}
+
+bool run_set(struct work *work)
+{
+    return change_fields(work, work->options->values.data);
+}
+
+bool run_drop(struct work *work)
+{
+    return change_fields(work, NULL);
+}
+
+bool run_take(struct work *work)
+{
+    work->is_narrowed = true;
+    return field_bytes(work->in, work->options->arguments[0], &work->in, work->error);
+}
+
+bool run_wrap(struct work *work)
+{
+    size_t mark = begin_sized(work->out, MANXFLOW_MAP);
+    add_key(work->out, span_of(work->options->arguments[0]));
+    add_sized(work->out, MANXFLOW_BYTES, work->in);
+    end_sized(work->out, mark);
+    return true;
+}

@@ -1,0 +1,25 @@
+/* The stages that something other than the CPU may do. */
+#ifndef FLOW_KINDS_H
+#define FLOW_KINDS_H
+
+enum kind {
+    CPU_ONLY,
+    COPY,
+    CRC,       /* Adds a CRC-32C, least byte first. */
+    CHECK_CRC, /* Takes it off. */
+    DEFLATE,
+    INFLATE,
+    ZSTD,
+    UNZSTD,
+    ENCRYPT, /* AES-GCM: the nonce, the ciphertext and the tag. */
+    DECRYPT,
+    GZIP,
+    GUNZIP,
+    KINDS,
+};
+
+#define CRC_BYTES 4
+#define NONCE_BYTES 12
+#define TAG_BYTES 16
+
+#endif
