@@ -21,6 +21,11 @@ impl Config {
     pub fn problems(&self) -> Vec<String> {
         let mut problems = Vec::from_iter(self.sandbox.check().err());
         problems.extend(Tls::load(&self.server).err().map(|error| error.to_string()));
+        // Devices are left alone, since a running server may have them.
+        let settings =
+            self.server.flow.iter().map(String::as_str).chain(["backend=auto", "devices=none"]);
+        let flow = manx_flow::Flow::open(&Vec::from_iter(settings));
+        problems.extend(flow.err().map(|error| format!("`server.flow` is not usable: {error}")));
         let (address, folder) = (self.server.listen, &self.server.data_dir);
         if folder.ancestors().find(|path| path.exists()).is_some_and(|path| !path.is_dir()) {
             problems.push(format!(

@@ -65,6 +65,8 @@ pub struct Server {
     pub idle_seconds: NonZeroU32,
     pub tls_certificate: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
+    pub compress_bytes: usize,
+    pub flow: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -190,6 +192,8 @@ impl Default for Server {
             idle_seconds: nonzero!(300),
             tls_certificate: None,
             tls_key: None,
+            compress_bytes: 8192,
+            flow: Vec::new(),
         }
     }
 }

@@ -9,6 +9,7 @@ mod api;
 pub mod backup;
 mod check;
 mod clock;
+mod codec;
 pub mod config;
 pub mod data_dir;
 pub mod dispatch;

@@ -103,6 +103,8 @@ pub(crate) fn prepare(
     allocator: &dyn CoreAllocator,
 ) -> Result<Runtime, NodeError> {
     config.functions.max_handlers = config.functions.max_handlers.min(afforded_handlers()?);
+    crate::codec::open(&config.server.flow)
+        .map_err(|error| io::Error::other(format!("server.flow is not usable: {error}")))?;
     let cores = allocator.grant(CoreRequest::default())?.len();
     let default_threads = (cores / CORES_PER_THREAD).clamp(1, MAX_DEFAULT_THREADS);
     let mut runtime = match config.server.threads.map_or(default_threads, usize::from) {
@@ -141,7 +143,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let invoker = &api.invoker;
     let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
     tokio::spawn(Arc::clone(&archive).keep_saving());
-    let mut server = Server::new(Arc::clone(&api), (&config.server).into());
+    let mut server = Server::new(Arc::clone(&api), &config.server);
     server.listen(public, tls.clone());
     plain.into_iter().for_each(|listener| server.listen(listener, None));
     data_dir.publish(URL_FILE, &format!("http://{api_address}\n"))?;

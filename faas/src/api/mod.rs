@@ -75,6 +75,7 @@ impl Site for Api {
             let answered = Box::pin(self.serve_web(path, head, body, peer)).await;
             return answered.unwrap_or_else(ApiError::into_response);
         }
+        body.expand_as(&head.headers);
         let mut response =
             self.route(head, body, peer).await.unwrap_or_else(ApiError::into_response);
         // Any page may call these, as in OpenWhisk, because it must bring a key.

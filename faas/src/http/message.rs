@@ -7,10 +7,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, CONTENT_TYPE, EXPECT, HeaderValue};
 use hyper::{HeaderMap, StatusCode};
+use manx_flow::Status;
 use serde::Serialize;
 use tokio::time::Instant;
 
 use super::error::ApiError;
+use crate::codec::{self, Coding};
 
 /// How long an unwanted body is read for.
 const DISCARD_TIME: Duration = Duration::from_secs(10);
@@ -61,17 +63,43 @@ pub(crate) fn ok(value: &impl Serialize) -> Response {
     json(StatusCode::OK, serde_json::to_vec(value).expect("the API's own values are JSON"))
 }
 
+async fn expand(
+    coding: Coding,
+    body: Bytes,
+    what: &str,
+    limit_bytes: usize,
+) -> Result<Bytes, ApiError> {
+    codec::expand(coding, body, limit_bytes).await.map_err(|error| match error.status {
+        Status::TooLarge => ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("{what} expands to more than the limit of {limit_bytes} bytes."),
+        ),
+        Status::Corrupt => {
+            let cause = error.text.split_once("`: ").map_or(&*error.text, |(_, cause)| cause);
+            ApiError::malformed(format_args!("its body is not sound {}: {cause}", coding.name()))
+        }
+        _ => ApiError::new(StatusCode::TOO_MANY_REQUESTS, "Too many bodies are being expanded."),
+    })
+}
+
 #[derive(Debug)]
 pub(crate) struct Body {
     incoming: Incoming,
     /// The client sends nothing until it is asked to.
     is_withheld: bool,
     patience: Duration,
+    coding: Option<Coding>,
 }
 
 impl Body {
     pub(crate) fn new(incoming: Incoming, headers: &HeaderMap, patience: Duration) -> Self {
-        Self { incoming, is_withheld: headers.contains_key(EXPECT), patience }
+        Self { incoming, is_withheld: headers.contains_key(EXPECT), patience, coding: None }
+    }
+
+    /// Has `read` undo the Content-Encoding. A web action gets its body as it came.
+    pub(crate) fn expand_as(&mut self, headers: &HeaderMap) {
+        let name = headers.get(header::CONTENT_ENCODING).and_then(|name| name.to_str().ok());
+        self.coding = name.and_then(Coding::named);
     }
 
     /// `what` names the body in the error for one past the limit.
@@ -98,7 +126,13 @@ impl Body {
             whole.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
             ApiError::check_size(what, whole.len(), limit_bytes)?;
         }
-        Ok(whole.into())
+        // JSON that is only labelled as compressed is taken as it is.
+        let is_plain =
+            || whole.trim_ascii_start().first().is_none_or(|first| b"{[\xef".contains(first));
+        match self.coding.filter(|_| !is_plain()) {
+            Some(coding) => Box::pin(expand(coding, whole.into(), what, limit_bytes)).await,
+            None => Ok(whole.into()),
+        }
     }
 
     /// Closing a connection with data unread resets it, and a client that is still sending would

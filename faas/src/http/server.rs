@@ -17,10 +17,11 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
+use super::coding;
 use super::message::{Body, Response};
-pub(crate) use super::stalls::Patience;
-use super::stalls::{Activity, Watched};
+use super::stalls::{Activity, Patience, Watched};
 use super::tls::Tls;
+use crate::config;
 use crate::dispatch::callers::HandlerNumber;
 
 /// Further connections wait in the kernel's backlog.
@@ -61,14 +62,17 @@ pub(crate) struct Server<S> {
 struct Shared<S> {
     site: Arc<S>,
     patience: Patience,
+    compress_bytes: usize,
     closing: watch::Sender<bool>,
     slots: Arc<Semaphore>,
 }
 
 impl<S: Site> Server<S> {
-    pub(crate) fn new(site: Arc<S>, patience: Patience) -> Self {
+    pub(crate) fn new(site: Arc<S>, settings: &config::Server) -> Self {
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-        let shared = Shared { site, patience, closing: watch::Sender::new(false), slots };
+        let (patience, compress_bytes) = (settings.into(), settings.compress_bytes);
+        let shared =
+            Shared { site, patience, compress_bytes, closing: watch::Sender::new(false), slots };
         Self { shared: shared.into(), acceptors: JoinSet::new() }
     }
 
@@ -132,8 +136,11 @@ impl<S: Site> Shared<S> {
             activity.begin_work();
             let (head, incoming) = request.into_parts();
             let mut body = Body::new(incoming, &head.headers, self.patience.stall);
-            let response = self.site.answer(&head, &mut body, &peer).await;
+            let mut response = self.site.answer(&head, &mut body, &peer).await;
             body.discard();
+            if coding::is_large(&response, self.compress_bytes) {
+                Box::pin(coding::compress(&head.headers, &mut response)).await;
+            }
             activity.end_work();
             Ok::<_, Infallible>(response)
         });

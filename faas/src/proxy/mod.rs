@@ -70,7 +70,7 @@ async fn listen(
 ) -> Result<(), NodeError> {
     let listener = node::bind(config.server.listen)?;
     tracing::info!("serving at http://{}", listener.local_addr()?);
-    let mut server = Server::new(site.into(), (&config.server).into());
+    let mut server = Server::new(site.into(), &config.server);
     server.listen(listener, None);
     signals.next().await;
     server.close();
