@@ -51,6 +51,14 @@ def test_packages_triggers_and_rules_open_whole(tmp_path, dumps):
         assert invoked["response"]["result"] == {"a": 1, "b": 2, "c": 3}
 
 
+@pytest.mark.parametrize("dumps", FORMATS[2:], ids=lambda folder: folder.name)
+def test_compressed_code_opens_whole(tmp_path, dumps):
+    load(dumps, tmp_path / "data")
+    with TestNode(tmp_path) as node:
+        assert node.result("packed") == {"packed": True}
+        assert node.get("actions/packed").json["exec"]["code"].endswith("# a comment\n" * 100)
+
+
 def test_migrating_format_1_leaves_only_the_first_secret_readable(tmp_path):
     load(FORMATS[0], tmp_path / "data")
     with TestNode(tmp_path) as node:

@@ -11,9 +11,10 @@ use tokio::sync::mpsc;
 
 use super::database::{self, blocking};
 use super::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
+use crate::codec::{self, Coding};
 use crate::entity::action::{CodeDigest, Revision};
 
-const MIGRATIONS: [&str; 2] = [TABLES, HASHED_KEYS];
+const MIGRATIONS: [&str; 3] = [TABLES, HASHED_KEYS, COMPRESSED_CODE];
 
 const TABLES: &str = "
     CREATE TABLE revision (latest INTEGER NOT NULL);
@@ -40,6 +41,9 @@ const HASHED_KEYS: &str = "
     FROM (SELECT key AS old_key, CAST(value AS TEXT) AS old FROM entities)
     WHERE key = old_key AND key GLOB 'v1/namespaces/*';
 ";
+
+/// The content is plain where the coding is null. The digest is always of the plain code.
+const COMPRESSED_CODE: &str = "ALTER TABLE code ADD COLUMN coding TEXT";
 
 /// Calls that were accepted just before an update may still need the old code.
 const UNUSED_CODE_GRACE_S: i64 = 600;
@@ -135,12 +139,14 @@ fn sweep_code(connection: &Connection, grace_s: i64) -> rusqlite::Result<()> {
 #[async_trait]
 impl CodeStore for SqliteStore {
     async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError> {
+        let packed = codec::compress(Coding::Zstd, code.clone()).await;
         blocking(&self.0, move |inner| {
-            let digest = CodeDigest::of(&code);
+            let (digest, coding) =
+                (CodeDigest::of(&code), packed.is_some().then_some(Coding::Zstd.name()));
             let transaction = inner.connection.transaction()?;
             transaction
-                .prepare_cached("INSERT OR IGNORE INTO code VALUES (?, ?)")?
-                .execute(params![digest.as_str(), &code[..]])?;
+                .prepare_cached("INSERT OR IGNORE INTO code VALUES (?, ?, ?)")?
+                .execute(params![digest.as_str(), &packed.unwrap_or(code)[..], coding])?;
             mark_unused(&transaction, digest.as_str())?;
             transaction.commit()?;
             Ok(digest)
@@ -151,12 +157,18 @@ impl CodeStore for SqliteStore {
     async fn code(&self, digest: &CodeDigest) -> Result<Bytes, StoreError> {
         let digest = digest.clone();
         blocking(&self.0, move |inner| {
-            let mut query =
-                inner.connection.prepare_cached("SELECT content FROM code WHERE digest = ?")?;
-            let content: Option<Vec<u8>> =
-                query.query_row([digest.as_str()], |row| row.get(0)).optional()?;
-            let missing = || StoreError::Failed(format!("code {} is gone", digest.as_str()));
-            content.map(Bytes::from).ok_or_else(missing)
+            let sql = "SELECT content, coding FROM code WHERE digest = ?";
+            let stored: Option<(Vec<u8>, Option<String>)> = inner
+                .connection
+                .prepare_cached(sql)?
+                .query_row([digest.as_str()], |row| Ok((row.get(0)?, row.get(1)?)))
+                .optional()?;
+            let failed = |why: &str| StoreError::Failed(format!("code {} {why}", digest.as_str()));
+            let (content, coding) = stored.ok_or_else(|| failed("is gone"))?;
+            let Some(coding) = coding else { return Ok(content.into()) };
+            let coding = Coding::named(&coding).ok_or_else(|| failed("has an unknown coding"))?;
+            codec::expand_stored(coding, &content)
+                .map_err(|error| failed(&format!("cannot be read: {error}")))
         })
         .await
     }
