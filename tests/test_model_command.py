@@ -52,6 +52,7 @@ def write(folder, text, name="scenario.toml"):
         (SERVICE + "path = 'CPU-a'", 3, "in a circle"),
         (SERVICE + "path = '999x(999x(CPU))'", 3, "takes over"),
         (SERVICE + "path = 'T13'", 3, "T1 to T12"),
+        (SERVICE + "[accelerators]\ntraces = 'gone.flow'", 4, "gone.flow"),
         ("\n[service.a]\npath = 'CPU'", 2, "needs `instructions`"),
         ("preset = 'mosiac'", 1, "none of the presets"),
         ("version = 2", 1, "reads version 1"),

@@ -154,6 +154,19 @@ def test_every_trace_runs_and_each_step_away_from_the_cpu_saves_its_time(ideal):
     assert column(cases, "breakdown_us", "backend") == approx([700] * 3)
 
 
+def test_a_file_of_libmanxflows_traces_is_modelled(ideal, tmp_path):
+    file = tmp_path / "own.flow"
+    file.write_text(
+        "trace T2\n encrypt\n send\ntrace pack\n if compressed\n else\n  serialize json\n end"
+    )
+    own = {"accelerators__traces": str(file), "every_service__message_kib": 2}
+    [replaced] = ideal(service__only__path="T2", **own)
+    plain, packed = ideal(
+        "--sweep", "every_service.compressed=0,1", service__only__path="pack", **own
+    )
+    assert column([replaced, plain, packed], "breakdown_us", "tax") == approx([59 + 104, 91, 0])
+
+
 def test_full_accelerators_overflow_and_then_fall_back_to_a_core(ideal):
     load = {"machine__cores": 16, "load__rate": 30_000, "service__only__path": "T2", **DIRECT}
     small = {"accelerators__elements": 1, "accelerators__queue_entries": 1}

@@ -6,6 +6,7 @@ pub(crate) mod path;
 mod plan;
 pub mod settings;
 mod timetable;
+mod traces;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ use self::path::Step;
 pub use self::plan::{Case, DEFAULTS, PRESETS, Plan};
 use self::settings::{Arrivals, Footprint, Settings};
 pub(crate) use self::timetable::Timetable;
+use self::traces::Traces;
 use crate::ModelError;
 use crate::stream::{Recorded, Stream, Synthetic};
 
@@ -83,7 +85,8 @@ impl Scenario {
         let settings = read_settings(&mut layer)?;
         let blame = |Problem { keys, message }| layer.blame(&keys, message);
         check::check(&settings).map_err(blame)?;
-        let (steps, sampling) = (compile_paths(&settings).map_err(blame)?, settings.run.sampling);
+        let (steps, sampling) =
+            (compile_paths(&settings, files.folder).map_err(blame)?, settings.run.sampling);
         let visits = count_visits(&settings, &steps).map_err(blame)?;
         let mut programs = Vec::new();
         let naming = |keys: &str, error: ModelError| match error {
@@ -176,10 +179,13 @@ fn path_keys(name: &str) -> String {
     format!("service.{name}.path every_service.path")
 }
 
-fn compile_paths(settings: &Settings) -> Result<Vec<Vec<Step>>, Problem> {
+fn compile_paths(settings: &Settings, folder: &Path) -> Result<Vec<Vec<Step>>, Problem> {
+    let file = settings.accelerators.traces.as_ref().map(|file| folder.join(file));
+    let traces = Traces::read(file.as_deref())
+        .map_err(|error| refuse("accelerators.traces", format_args!("is not usable: {error}")))?;
     let names = Vec::from_iter(settings.service.keys().map(String::as_str));
     let compile = |(name, service): (&String, &settings::Service)| {
-        let compiled = path::compile(&service.path, &names);
+        let compiled = path::compile(&service.path, &names, &traces);
         compiled.map_err(|why| refuse(&path_keys(name), format_args!("is not valid: {why}")))
     };
     settings.service.iter().map(compile).collect()

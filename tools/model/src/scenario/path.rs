@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use self::Accelerator::*;
+use super::traces::Traces;
 
 const MAX_STEPS: usize = 10_000;
 const MAX_WIDTH: u32 = 1000;
@@ -39,36 +40,11 @@ pub(crate) enum Step {
     Stage(Accelerator),
     /// A stage that only a compressed message takes.
     IfCompressed(Accelerator),
+    IfPlain(Accelerator),
     /// What an output dispatcher does between two stages.
     Branch,
     Transform,
     NextTrace,
-}
-
-/// What follows a trace settles whether T5's cache had the key. No reply is an exception.
-fn trace(number: u32, is_miss: bool) -> Option<Vec<Step>> {
-    use Step::{Branch, IfCompressed, Stage, Transform};
-    let stages = |stages: &[Accelerator]| Vec::from_iter(stages.iter().map(|&each| Stage(each)));
-    let (send, send_call) = (stages(&[Ser, Encr, Tcp]), stages(&[Ser, Rpc, Encr, Tcp]));
-    let (receive, receive_call) = (stages(&[Tcp, Decr, Dser]), stages(&[Tcp, Decr, Rpc, Dser]));
-    let (deliver, compress) =
-        (vec![Branch, IfCompressed(Dcmp), Stage(Ldb)], vec![IfCompressed(Cmp)]);
-    let parts = match number {
-        1 => vec![receive_call, deliver],
-        2 => vec![send_call],
-        3 => vec![stages(&[Cmp]), send_call],
-        4 => vec![send],
-        5 if is_miss => vec![receive, vec![Branch, Transform], send],
-        5 => vec![receive, vec![Branch], deliver],
-        6 => vec![receive, vec![Branch], deliver, vec![Branch, Transform], compress, send],
-        7 => vec![receive, vec![Branch], stages(&[Ldb])],
-        8 | 11 => vec![compress, send],
-        9 => vec![compress, send_call],
-        10 => vec![receive_call, vec![Branch], deliver],
-        12 => vec![receive, deliver],
-        _ => return None,
-    };
-    Some(parts.concat())
 }
 
 fn trace_number(word: &str) -> Option<u32> {
@@ -80,23 +56,28 @@ pub(crate) fn is_service_name(word: &str) -> bool {
     is_plain && !["", "CPU", "WAIT"].contains(&word) && trace_number(word).is_none()
 }
 
-pub(crate) fn compile(path: &str, services: &[&str]) -> Result<Vec<Step>, String> {
+pub(crate) fn compile(path: &str, services: &[&str], traces: &Traces) -> Result<Vec<Step>, String> {
     let spaced = path.replace(['-', ','], " ").replace('(', "( ").replace(')', " ) ");
     let words: Vec<_> = spaced.split_whitespace().collect();
     let (mut steps, mut open_forks) = (Vec::new(), Vec::new());
+    let trace_named = |word: &str| {
+        let name = trace_number(word).map_or(word.into(), |number| format!("T{number}"));
+        let is_other = services.contains(&word) || ["CPU", "WAIT"].contains(&word);
+        (traces.has(&name) && !is_other).then_some(name)
+    };
     for (index, &word) in words.iter().enumerate() {
-        if let Some(number) = trace_number(word) {
-            let is_miss = words[index + 1..].iter().find_map(|word| trace_number(word)) == Some(6);
-            let is_reply = [5, 6, 7, 10, 12].contains(&number);
+        if let Some(name) = trace_named(word) {
+            let next = words[index + 1..].iter().find_map(|word| trace_named(word));
+            let is_reply = traces.is_reply(&name);
             let is_settled =
                 |step: &&Step| matches!(step, Step::Wait | Step::Call(_) | Step::Stage(_));
             if is_reply && steps.iter().rfind(is_settled) == Some(&Step::Stage(Tcp)) {
                 steps.push(Step::Wait);
             }
             steps.extend(is_reply.then_some(Step::NextTrace));
-            steps.extend(
-                trace(number, is_miss).ok_or(format!("traces go from T1 to T12, not {word}"))?,
-            );
+            steps.extend(traces.steps(&name, &next.unwrap_or_default()));
+        } else if trace_number(word).is_some() {
+            return Err(format!("traces go from T1 to T12, not {word}"));
         } else if let Some(count) = word.strip_suffix("x(") {
             let width = count.parse().ok().filter(|width| (1..=MAX_WIDTH).contains(width));
             let width = width.ok_or(format!("`{word}` needs a count from 1 to {MAX_WIDTH}"))?;
@@ -140,6 +121,10 @@ pub(crate) fn repeats(steps: &[Step]) -> impl Iterator<Item = (Step, f64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn compile(path: &str, services: &[&str]) -> Result<Vec<Step>, String> {
+        super::compile(path, services, &Traces::read(None).unwrap())
+    }
 
     #[test]
     fn each_reply_follows_one_wait_or_call() {

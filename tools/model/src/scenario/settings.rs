@@ -146,6 +146,7 @@ sections! {
     }
     struct Accelerators {
         orchestration: Orchestration,
+        traces: Option<PathBuf>,
         one_queue: bool,
         branches: bool,
         transforms: bool,

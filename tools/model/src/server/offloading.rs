@@ -156,7 +156,11 @@ impl Server<'_> {
 
     fn accelerator_of(&self, task: TaskId) -> Accelerator {
         match self.step_of(task) {
-            Some(Step::Stage(accelerator) | Step::IfCompressed(accelerator)) => accelerator,
+            Some(
+                Step::Stage(accelerator)
+                | Step::IfCompressed(accelerator)
+                | Step::IfPlain(accelerator),
+            ) => accelerator,
             _ => unreachable!("it stays at its stage until that is done"),
         }
     }

@@ -110,8 +110,11 @@ impl<'a> Server<'a> {
         };
         match step {
             Step::IfCompressed(_) if !self.tasks[task].is_compressed => {}
+            Step::IfPlain(_) if self.tasks[task].is_compressed => {}
             Step::Branch | Step::Transform | Step::NextTrace => self.tasks[task].passage.note(step),
-            Step::Stage(accelerator) | Step::IfCompressed(accelerator) => {
+            Step::Stage(accelerator)
+            | Step::IfCompressed(accelerator)
+            | Step::IfPlain(accelerator) => {
                 return self.stage(task, accelerator);
             }
             Step::Cpu if self.bring_to_core(task) => return self.compute(task),
