@@ -46,13 +46,14 @@ impl Policy {
         self.now.saturating_sub(self.handlers[&id].since) > OVERDUE
     }
 
-    /// Moves handlers that share a core to empty ones, unless they wait for its state.
+    /// Moves handlers that share a core to empty ones, unless they wait for its state. None
+    /// waits while another is held: the empty core would be lent and taken back at every plan.
     fn spread(&mut self) {
         while self.cores.empty() > 0 {
-            let crowded = self
-                .cores
-                .shared()
-                .find_map(|running| self.staying(running).skip(1).find(|&id| !self.is_queued(id)));
+            let is_any_held = || self.wanting.iter().any(|id| self.census(*id).held > 0);
+            let moves = |&id: &HandlerId| !self.is_queued(id) || is_any_held();
+            let crowded =
+                self.cores.shared().find_map(|running| self.staying(running).skip(1).find(moves));
             let Some(id) = crowded else { return };
             self.run(id);
         }
