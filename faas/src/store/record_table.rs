@@ -15,7 +15,7 @@ use crate::{clock, json};
 
 /// What all records of one version of an action share is stored once, as their source.
 /// Records leave in the order that they were written, so a slow call's stays as long as any other.
-pub(super) const MIGRATIONS: [&str; 1] = ["
+const TABLES: &str = "
     CREATE TABLE sources (
         id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, name TEXT NOT NULL,
         version TEXT NOT NULL, annotations TEXT NOT NULL,
@@ -34,7 +34,9 @@ pub(super) const MIGRATIONS: [&str; 1] = ["
         source INTEGER NOT NULL, accepted_epoch_ms INTEGER NOT NULL,
         mark_slot INTEGER, payload BLOB
     );
-"];
+";
+
+pub(super) const MIGRATIONS: [&str; 2] = [TABLES, super::progress::TABLE];
 
 const INSERT_RECORD: &str =
     "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -187,7 +189,7 @@ fn insert_accepted(
     let Accepted { id, restart, .. } = accepted;
     let (slot, payload) = restart.as_ref().map(|(slot, payload)| (slot, &payload[..])).unzip();
     transaction
-        .prepare_cached("INSERT INTO accepted VALUES (?, ?, ?, ?, ?, ?, ?)")?
+        .prepare_cached("INSERT INTO accepted VALUES (?, ?, ?, ?, ?, ?, ?, NULL)")?
         .execute(params![id.serial, id.node, id.salt, source, clock::epoch_ms(), slot, payload])
         .map(drop)
 }
