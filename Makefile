@@ -67,7 +67,7 @@ lint:
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
 	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
-	for script in faas/*/*.js tests/client/drive.js; do node --check $$script || exit; done
+	for script in faas/*/*.js tests/client/*.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs flow-programs
 flow-programs:

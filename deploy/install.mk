@@ -33,6 +33,7 @@ install: build/bin/manx
 	sed 's|@PREFIX@|$(PREFIX)|' accel/manxflow.pc | $(FILL) | $(PUT) /dev/stdin "$(TO)/lib/pkgconfig/manxflow.pc"
 	$(PUT) -t "$(TO)/$(PYTHON_BINDING)" accel/python/manxflow/*.py accel/python/manxflow/py.typed
 	$(PUT) -t "$(TO)/share/doc/manx/flow" accel/traces/* examples/rpc/*
+	$(PUT) -t "$(TO)/share/doc/manx/workflows" examples/workflows/*.py
 	$(FILL) deploy/systemd/manx-agent.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-agent.service"
 	$(FILL) deploy/systemd/manx-server.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-server.service"
 	$(FILL) deploy/systemd/tmpfiles.conf | $(PUT) /dev/stdin "$(TO)/lib/tmpfiles.d/manx.conf"

@@ -8,6 +8,7 @@ from selenium import webdriver
 from selenium.common import StaleElementReferenceException
 from selenium.webdriver.common.by import By
 from support import ECHO, eventually, pairs
+from workflow_support import NAP, SCRIPTED, part, trained
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\"></pre><script>document.title=1</script>"
 NOISY = "def main(args):\n    print(args['text'])\n    return {'error': args['text']}\n"
@@ -102,6 +103,18 @@ def test_a_log_and_a_result_stay_text(node, page):
     page.click("#activations tbody button")
     assert MARKUP in eventually(lambda: page.texts("#log"))[0]
     assert (page.texts("main img, main script"), page.driver.title) == ([], "Manx")
+
+
+def test_a_workflows_timeline_marks_what_was_squashed(node, page):
+    for name in ("test", "guessed", "taken"):
+        node.deploy(name, SCRIPTED)
+    choice = part("if", test="test", consequent="guessed", alternate="taken")
+    trained(node, choice, {"test": "result = {'value': True}"})
+    node.result("flow", {"test": f"{NAP}; result = {{'value': False}}"})
+    page.sign_in(node, node.key)
+    assert eventually(lambda: page.texts("#workflow .bad")) == ["squashed: mispredicted"]
+    assert page.texts("#workflow td:first-child") == ["test", "guessed", "taken"]
+    assert page.find("#workflow rect.squashed").size["width"] > 0
 
 
 def test_another_namespace_sees_neither_those_actions_nor_the_machine(node, page):

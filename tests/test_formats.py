@@ -6,7 +6,7 @@ import sqlite3
 from pathlib import Path
 
 import pytest
-from support import TestNode, annotation, error_of, manx, pairs, texts, zip_bytes
+from support import TestNode, annotation, error_of, eventually, manx, pairs, texts, zip_bytes
 
 from manx_tools.node import OWN
 
@@ -74,3 +74,13 @@ def test_a_backup_of_format_1_is_restored(tmp_path):
     manx("backup", "--restore", tmp_path / "a.zip", "--data-dir", tmp_path / "data")
     with TestNode(tmp_path) as node:
         assert node.result("alias/echo") == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize("dumps", FORMATS[3:], ids=lambda folder: folder.name)
+def test_a_stored_workflow_resumes(tmp_path, dumps):
+    load(dumps, tmp_path / "data")
+    with TestNode(tmp_path, KEEP_OLD_RECORDS) as node:
+        node.key = "team-id:sample"
+        [record] = eventually(lambda: node.get("activations?name=flow&docs=true").json)
+        first = node.record(record["logs"][0])["response"]["result"]
+        assert (first["drawn"] < 1, record["response"]["result"]) == (True, first | {"woke": True})

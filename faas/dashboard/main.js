@@ -3,6 +3,7 @@
 const REFRESH_MS = 2000;
 const PATIENCE_MS = 15_000;
 const RECORDS = "api/v1/namespaces/_/activations";
+const RUNS = "manx/v1/workflows/runs?limit=30";
 
 let session = null;
 
@@ -44,7 +45,7 @@ async function chooseActivation(id) {
   }
 }
 
-function render(overview, records) {
+function render(overview, records, runs) {
   byId("sign-in").hidden = true;
   document.querySelector("main").hidden = byId("sign-out").hidden = false;
   byId("problem").textContent = "";
@@ -53,6 +54,7 @@ function render(overview, records) {
   showLatency(overview, session.action);
   showActions(overview, session.action, chooseAction);
   showPower(overview);
+  showWorkflow(runs, session);
   // Rows must not move from under the pointer.
   const filter = `${session.action} ${session.activation}`;
   if (!byId("activations").matches(":hover") || session.shown !== filter) {
@@ -70,7 +72,7 @@ async function refresh() {
   const [asked, action] = [session, session.action];
   try {
     const list = `${RECORDS}?limit=30&name=${encodeURIComponent(action ?? "")}`;
-    const answers = await Promise.all(["manx/v1/overview", list].map((path) => get(path, asked)));
+    const answers = await Promise.all(["manx/v1/overview", list, RUNS].map((path) => get(path, asked)));
     if (session === asked && asked.action === action) render(...answers);
   } catch (error) {
     if (session === asked) complain(error);

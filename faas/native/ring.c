@@ -59,6 +59,17 @@ static void detach_child(void)
     in_call = false;
 }
 
+static void submit_to_guard(void)
+{
+    uint32_t guard = ring->guard;
+    int listener = guard_install(bell_fd, guard == GUARD_WITH_READS);
+    ring->listener = listener < 0 ? listener : listener + 1;
+    syscall(SYS_write, bell_fd, &(uint64_t){1}, sizeof(uint64_t));
+    while (ring->guard)
+        syscall(SYS_futex, &ring->guard, FUTEX_WAIT, guard, NULL, NULL, 0);
+    close(listener);
+}
+
 int ring_attach(int memory, int bell, const int logs[RING_STREAMS])
 {
     struct stat file;
@@ -77,6 +88,8 @@ int ring_attach(int memory, int bell, const int logs[RING_STREAMS])
     for (int i = 0; i < RING_STREAMS; i++)
         log_pipes[i] = (struct pollfd){.fd = logs[i], .events = POLLIN};
     setvbuf(stdout, NULL, _IOLBF, 0);
+    if (ring->guard)
+        submit_to_guard();
     return pthread_atfork(NULL, NULL, detach_child);
 }
 

@@ -38,6 +38,7 @@ pub struct Config {
     pub limits: Limits,
     pub records: Records,
     pub storage: crate::storage::Settings,
+    pub workflows: crate::workflow::Settings,
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,
     pub guard: runtime::Guard,

@@ -1,6 +1,8 @@
 //! The function server.
 //!
 //! ```text
+//!     workflow
+//!        │
 //! api → invoke → dispatch ⇄ handler processes (sandbox)
 //!   ╰──── store ────╯
 //! ```
@@ -29,3 +31,7 @@ mod sandbox;
 mod signals;
 pub mod storage;
 mod store;
+mod turn;
+pub mod workflow;
+
+pub use self::sandbox::SDK_FILES;

@@ -29,6 +29,7 @@ pub struct Metrics {
     cold_starts: IntCounterVec,
     memo_hits: IntCounterVec,
     refusals: IntCounterVec,
+    pub(crate) speculated: IntCounterVec,
     /// In total, then queued, running and blocked.
     latencies: [HistogramVec; 4],
 }
@@ -90,6 +91,11 @@ impl Default for Metrics {
                 "manx_refused_total",
                 "Invocations refused, by the limit that they met.",
                 &["reason"],
+            ),
+            speculated: counter(
+                "manx_speculated_total",
+                "Stages that began before their turn, by what became of them.",
+                &["fate"],
             ),
             latencies: [
                 ("manx_invocation_seconds", "From admission to the result."),

@@ -18,6 +18,7 @@ use crate::api::{Api, local};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
 use crate::dispatch::callers::CallKeys;
+use crate::dispatch::guard::Guarding;
 use crate::dispatch::{Dispatcher, Services};
 use crate::entity::activation::IdSource;
 use crate::entity::namespace::{FIRST_NAMESPACE, Key, Namespace};
@@ -37,6 +38,7 @@ use crate::store::catalog::Catalog;
 use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
 use crate::store::start_marks::StartMarks;
+use crate::workflow::evaluator::WithEvaluator;
 
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
@@ -207,9 +209,18 @@ async fn assemble(
     metrics.include(storage.collectors());
     let profiles = Arc::new(Profiles::new(Arc::clone(&allocator)));
     let archive = Archive::open(Arc::clone(&profiles), data_dir.file(archive::FILE));
+    let guarding = Arc::new(Guarding {
+        desk: Arc::clone(&storage.desk),
+        shared_folders: launcher
+            .protection()
+            .confines_files()
+            .then(|| config.sandbox.writable.clone()),
+        is_impossible: false.into(),
+    });
     let services = Services {
         launcher: Arc::clone(&launcher),
-        code: store.clone(),
+        code: Arc::new(WithEvaluator(store.clone())),
+        guarding: Some(Arc::clone(&guarding)),
         allocator,
         api_address: Some(api_address),
         environment: environment::on_node(
@@ -226,6 +237,7 @@ async fn assemble(
         ids: IdSource::new(&config.server.node_name, recovered.last_serial),
         metrics,
         profiles,
+        guarding,
     };
     let api = Arc::new(Api {
         invoker: Invoker::new(config, parts),

@@ -12,7 +12,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::client::Target;
 use crate::commands::{
     action, activation, agent, backup, batch, config, doctor, flow, key, manual, measure, model,
-    namespace, package, power, proxy, rule, serve, status, tiles, top, trigger,
+    namespace, package, power, proxy, rule, serve, status, tiles, top, trigger, workflow,
 };
 
 #[global_allocator]
@@ -59,6 +59,8 @@ enum Command {
     Flow(flow::Command),
     /// Create, invoke and inspect actions
     Action(Remote<action::Command>),
+    /// Deploy workflows, and show their tables and timelines
+    Workflow(Remote<workflow::Command>),
     /// Group actions, share them, and bind parameters to them
     Package(Remote<package::Command>),
     /// Create and fire triggers
@@ -114,6 +116,7 @@ fn main() -> ExitCode {
         Command::Report(options) => status::report(options),
         Command::Restore(options) => agent::restore(&options),
         Command::Action(remote) => action::run(remote.command, &remote.target),
+        Command::Workflow(remote) => workflow::run(remote.command, &remote.target),
         Command::Activation(remote) => activation::run(remote.command, &remote.target),
         Command::Namespace(remote) => namespace::run(remote.command, &remote.target),
         Command::Package(remote) => package::run(remote.command, &remote.target),

@@ -100,7 +100,9 @@ impl Api {
         let apply = move || {
             apply_put(&body, full_name, old.as_ref().map(|old| &old.action), max_memory_mib)
         };
-        let (action, code) = offload(apply).await??;
+        let (mut action, code) = offload(apply).await??;
+        crate::workflow::check(catalog, &mut action, code.as_deref())
+            .map_err(ApiError::bad_request)?;
         if let Exec::Sequence(components) = &action.exec {
             check_sequence(catalog, &action.full_name(), components)?;
         }

@@ -30,6 +30,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../dashboard/chart.js"),
     include_str!("../../dashboard/panels.js"),
     include_str!("../../dashboard/power.js"),
+    include_str!("../../dashboard/workflows.js"),
     include_str!("../../dashboard/main.js"),
 );
 const MAX_ACTIONS: usize = 100;

@@ -18,6 +18,7 @@ mod record_document;
 mod rules;
 mod triggers;
 pub(crate) mod web;
+mod workflows;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -150,6 +151,7 @@ impl Api {
                 asking.enter(namespace)?;
                 Box::pin(self.route_keys(&asking, rest)).await
             }
+            ["manx", "v1", "workflows", rest @ ..] => self.route_workflows(&asking, rest),
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
             ["manx", "v1", "power"] => Box::pin(self.power(&asking)).await,

@@ -6,7 +6,6 @@ use hyper::Method;
 use serde::Serialize;
 
 use super::{Api, Asking};
-use crate::entity::action::Exec;
 use crate::entity::name::FullName;
 use crate::history::Profile;
 use crate::http::error::ApiError;
@@ -27,9 +26,7 @@ impl Api {
         parts.records.flush().await;
         let is_plain = |(name, _): &(FullName, Profile)| {
             let found = parts.catalog.action(&name.namespace, &name.name);
-            found.is_some_and(|it| {
-                matches!(it.action.exec, Exec::Program(_)) && it.conducting.is_none()
-            })
+            found.is_some_and(|it| it.is_function())
         };
         let plain = parts.metrics.history.profiles().into_iter().filter(is_plain);
         let actions = plain.map(|(name, profile)| (name.path(), profile)).collect();

@@ -152,6 +152,10 @@ impl Engine {
             member.changed_at = self.now;
             self.busy.insert(id);
         }
+        if let Some(turn) = &job.call.context.turn {
+            turn.has_started.store(true, std::sync::atomic::Ordering::Relaxed);
+            self.early.extend((!turn.is_due()).then_some(id));
+        }
         self.pacing.posted(call, id);
         member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
     }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use manx_runtime::caches::Caches;
@@ -21,6 +22,7 @@ use super::patrol::{self, Patrol};
 use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
 use super::pools::Pools;
 use super::reply::CANCELLED;
+use super::speculating::Load;
 use super::tiling::{self, Module};
 use super::urgency::Urgency;
 use super::{Call, Lineage, Services, Snapshot, ring};
@@ -82,6 +84,8 @@ pub(super) enum Message {
     Rang(HandlerId),
     /// A handler printed or died.
     Stirred(HandlerId),
+    /// Its guard has stopped it, or let it go on.
+    Guarded(HandlerId),
     Spawned(PoolId, Box<Result<Handler, LaunchError>>),
     Measured(MemoryReading),
     Cancelled,
@@ -100,6 +104,10 @@ pub(super) struct Engine {
     pub(super) busy: FxHashSet<HandlerId>,
     /// Calls that no handler has.
     pub(super) waiting: FxHashMap<CallId, Box<Job>>,
+    /// Handlers whose stage began before its turn, until that is settled.
+    pub(super) early: Vec<HandlerId>,
+    pub(super) load: Load,
+    pub(super) shown_load: Arc<AtomicU32>,
     pub(super) now: Duration,
     pub(super) urgency: Urgency,
     pub(super) patrol: Patrol,
@@ -145,6 +153,9 @@ impl Engine {
             members: FxHashMap::default(),
             busy: FxHashSet::default(),
             waiting: FxHashMap::default(),
+            early: Vec::new(),
+            load: Load::default(),
+            shown_load: Arc::default(),
             now: Duration::ZERO,
             urgency: Urgency::default(),
             patrol: Patrol::default(),
@@ -191,6 +202,7 @@ impl Engine {
         self.now = clock::monotonic();
         self.policy.set_time(self.now);
         self.pacing.pacer.iter_mut().for_each(|pacer| pacer.set_time(self.now));
+        let mut has_cancelled = false;
         for message in messages.drain(..) {
             match message {
                 Message::Call(job) => self.submit(job),
@@ -213,9 +225,14 @@ impl Engine {
                     Err(error) => self.spawn_failed(pool, &error),
                 },
                 Message::Measured(reading) => self.apply_memory_reading(&reading),
-                Message::Cancelled => self.expire_waiting(),
+                Message::Guarded(id) => self.examine(id),
+                Message::Cancelled => has_cancelled = true,
                 Message::Snapshot(answer) => drop(answer.send(self.snapshot())),
             }
+        }
+        if has_cancelled {
+            self.expire_waiting();
+            self.review_turns();
         }
         if self.now >= self.patrol.last + patrol::INTERVAL {
             self.patrol();
@@ -231,10 +248,10 @@ impl Engine {
     fn lineage(&self, caller: HandlerNumber, namespace: &Namespace) -> Lineage {
         let mut handlers = self.busy.iter().map(|id| &self.members[id].handler);
         let job = handlers.find(|handler| handler.number == caller).and_then(Handler::in_progress);
-        let context = job
-            .map(|job| &job.call.context)
-            .filter(|context| context.namespace.name == namespace.name);
-        context.map_or(Lineage::UNKNOWN, |context| Lineage {
+        let call =
+            job.map(|job| &job.call).filter(|it| it.context.namespace.name == namespace.name);
+        call.map_or(Lineage::UNKNOWN, |Call { id, context, .. }| Lineage {
+            caller: context.turn.as_ref().filter(|turn| turn.is_due()).map(|_| *id),
             depth: context.depth.saturating_add(1),
             deadline: Some(context.deadline),
         })
@@ -244,6 +261,9 @@ impl Engine {
         let pool = self.pools.for_call(call, &self.services, self.now);
         if call.action.isolation == Isolation::Fresh {
             self.policy.make_single_use(pool);
+        }
+        if call.action.is_guarded {
+            self.policy.make_exclusive(pool);
         }
         pool
     }
@@ -259,7 +279,7 @@ impl Engine {
     }
 
     fn submit(&mut self, mut job: Box<Job>) {
-        if job.call.context.cancellation.is_cancelled() {
+        if job.call.context.is_cancelled() {
             return job.refuse(Outcome::error(Status::InternalError, CANCELLED), self.now);
         }
         self.last_key += 1;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,38 +16,17 @@ use tokio::io::unix::AsyncFd;
 
 use super::callers::HandlerNumber;
 use super::engine::Job;
+use super::guard::{Guarding, Post};
 use super::policy::Sample;
 use super::reply;
 use super::ring::Ring;
+use super::stopwatch::Stopwatch;
 use crate::clock;
 use crate::entity::action::Limits;
 use crate::entity::activation::{Outcome, Status, Times};
 use crate::sandbox::output::{Log, MAX_PIPE_BYTES, Output, STREAMS};
 use crate::sandbox::{Exit, Import, LaunchError, Process, Template};
-
-/// Adds up the spells that a call spends in some state.
-#[derive(Debug, Default)]
-struct Stopwatch {
-    since: Option<Duration>,
-    total: Duration,
-}
-
-impl Stopwatch {
-    fn set(&mut self, is_on: bool, now: Duration) {
-        self.total = self.read(now);
-        self.since = is_on.then_some(now);
-    }
-
-    fn read(&self, now: Duration) -> Duration {
-        self.total + self.since.map_or(Duration::ZERO, |since| now.saturating_sub(since))
-    }
-
-    /// Returns the total and starts again from zero, on or off as before.
-    fn lap(&mut self, now: Duration) -> Duration {
-        self.set(self.since.is_some(), now);
-        std::mem::take(&mut self.total)
-    }
-}
+use crate::turn::Turn;
 
 /// Bytes read from a pipe that are not yet known to belong to a call.
 #[derive(Debug, Default)]
@@ -91,10 +71,15 @@ pub(super) struct Handler {
     pinned_to: Option<CoreId>,
     /// Where it went to sleep when it asked for a place.
     waiting_on: Option<CoreId>,
+    guard: Option<Post>,
 }
 
 impl Handler {
-    pub(super) async fn start(template: &Template, setup: Setup) -> Result<Self, LaunchError> {
+    pub(super) async fn start(
+        template: &Template,
+        setup: Setup,
+        guarding: Option<Arc<Guarding>>,
+    ) -> Result<Self, LaunchError> {
         let Setup { limits, spin_us, number, api_address, is_single_use } = setup;
         let (process, output, import) = template.instantiate().await?;
         let (ring, memory) = Ring::create(spin_us)?;
@@ -103,11 +88,18 @@ impl Handler {
         }
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(std::io::Error::from)?;
+        let bell = crate::readiness::watch(OwnedFd::from(bell), Interest::READABLE)?;
+        guarding.iter().for_each(|guarding| ring.ask_for_guard(guarding.watches_reads()));
         process.serve(memory.as_fd(), bell.as_fd(), &output, number.0, is_single_use).await?;
+        let guard = match guarding {
+            Some(guarding) => Some(Post::take_up(guarding, &process, &ring, &bell, &output).await?),
+            None => None,
+        };
         Ok(Self {
             process,
             ring,
-            bell: crate::readiness::watch(bell.into(), Interest::READABLE)?,
+            bell,
+            guard,
             output,
             unassigned: Default::default(),
             log: Log::new(limits.log_bytes()),
@@ -125,6 +117,16 @@ impl Handler {
             pinned_to: None,
             waiting_on: None,
         })
+    }
+
+    pub(super) fn start_guard(&mut self, tell: impl Fn() + Send + Sync + 'static) {
+        if let Some(post) = &mut self.guard {
+            post.start(tell);
+        }
+    }
+
+    pub(super) fn turn(&self) -> Option<Arc<Turn>> {
+        self.guard.as_ref()?.seat.turn()
     }
 
     pub(super) fn take_import(&mut self) -> Option<Import> {
@@ -156,6 +158,7 @@ impl Handler {
         if self.jobs.is_empty() {
             self.front_since = now;
         }
+        self.guard.iter().for_each(|post| post.seat.take(job.call.context.turn.clone()));
         self.ring.post(
             job.call.id,
             [&job.call.payload, &job.call.variables],
@@ -207,11 +210,11 @@ impl Handler {
     }
 
     pub(super) fn is_held(&self) -> bool {
-        self.held.since.is_some()
+        self.held.is_on()
     }
 
     pub(super) fn is_blocked(&self) -> bool {
-        !self.jobs.is_empty() && (self.ring.is_blocked() || self.found_asleep.since.is_some())
+        !self.jobs.is_empty() && (self.ring.is_blocked() || self.found_asleep.is_on())
     }
 
     pub(super) fn blocks(&self) -> u32 {

@@ -66,6 +66,7 @@ impl Engine {
 
     pub(super) fn keep_house(&mut self) {
         self.housekeeping.last = self.now;
+        self.measure_load();
         let have_changed = self.renew_cores();
         self.renew_pacing(have_changed);
         if !self.policy.has_long_work() {
@@ -110,7 +111,7 @@ impl Engine {
         for &pool in self.pools.by_id.keys() {
             self.policy.withdraw(pool, |call| {
                 let context = &self.waiting[&call].call.context;
-                let message = if context.cancellation.is_cancelled() {
+                let message = if context.is_cancelled() {
                     CANCELLED
                 } else if self.now >= context.deadline {
                     "The invocation waited longer than max_queue_seconds and was not run."

@@ -4,6 +4,7 @@ mod acting;
 pub mod callers;
 mod engine;
 mod forecasting;
+pub mod guard;
 mod handler;
 mod housekeeping;
 mod observing;
@@ -13,13 +14,15 @@ pub mod policy;
 mod pools;
 mod reply;
 mod ring;
+mod speculating;
+mod stopwatch;
 mod tiling;
 mod urgency;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,6 +32,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::callers::HandlerNumber;
 use self::engine::{Engine, Message};
+use self::guard::Guarding;
+
 use crate::config::Config;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
@@ -37,6 +42,7 @@ use crate::power::Profiles;
 use crate::sandbox::Launcher;
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
+use crate::turn::Turn;
 
 /// The same as in native/ring.h.
 pub const MAX_VARIABLES_BYTES: usize = 16_384;
@@ -65,6 +71,25 @@ pub struct Context {
     pub cancellation: Cancellation,
     /// Set just before user code can run.
     pub start_mark: Option<Arc<StartMark>>,
+    /// Set for a stage of a workflow that speculates.
+    pub turn: Option<Arc<Turn>>,
+}
+
+impl Context {
+    fn is_cancelled(&self) -> bool {
+        self.cancellation.is_cancelled()
+            || self.turn.as_ref().is_some_and(|turn| turn.is_squashed())
+    }
+}
+
+/// Tells the engine that a stage's turn has come, or that it has been squashed.
+#[derive(Debug)]
+pub(crate) struct Herald(mpsc::UnboundedSender<Message>);
+
+impl Herald {
+    pub(crate) fn announce(&self) {
+        let _ = self.0.send(Message::Cancelled);
+    }
 }
 
 /// What a call takes from the function that makes it and waits for it.
@@ -73,10 +98,12 @@ pub struct Lineage {
     pub depth: u16,
     /// Unless the caller is an import, or a thread that outlived its call.
     pub deadline: Option<Duration>,
+    /// Set if the caller is a stage that speculates.
+    pub caller: Option<ActivationId>,
 }
 
 impl Lineage {
-    const UNKNOWN: Self = Self { depth: 1, deadline: None };
+    const UNKNOWN: Self = Self { depth: 1, deadline: None, caller: None };
 }
 
 #[derive(Debug)]
@@ -108,6 +135,7 @@ pub struct Services {
     /// Where functions reach the API.
     pub api_address: Option<SocketAddr>,
     pub environment: Environment,
+    pub guarding: Option<Arc<Guarding>>,
 }
 
 /// The dispatcher as an operator sees it.
@@ -119,7 +147,11 @@ pub struct Snapshot {
 }
 
 #[derive(Debug)]
-pub struct Dispatcher(mpsc::UnboundedSender<Message>);
+pub struct Dispatcher(mpsc::UnboundedSender<Message>, Arc<AtomicU32>);
+
+pub(crate) fn answered(outcome: Result<Outcome, oneshot::error::RecvError>) -> Outcome {
+    outcome.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
+}
 
 impl Dispatcher {
     pub fn start(config: &Config, services: Services) -> Self {
@@ -130,36 +162,50 @@ impl Dispatcher {
     pub(crate) fn start_with(config: &Config, services: Services, profiles: Arc<Profiles>) -> Self {
         // Callers bound the calls in flight, and a handler has one message a descriptor at most.
         let (sender, inbox) = mpsc::unbounded_channel();
-        tokio::spawn(Engine::new(config, services, profiles, sender.clone()).run(inbox));
-        Self(sender)
+        let engine = Engine::new(config, services, profiles, sender.clone());
+        let load = Arc::clone(&engine.shown_load);
+        tokio::spawn(engine.run(inbox));
+        Self(sender, load)
+    }
+
+    /// The share of the cores' time that calls have had of late.
+    pub(crate) fn load(&self) -> f32 {
+        f32::from_bits(self.1.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn herald(&self) -> Herald {
+        Herald(self.0.clone())
     }
 
     pub async fn run(&self, call: Call) -> Outcome {
+        answered(self.submit(call).await)
+    }
+
+    pub(crate) fn submit(&self, call: Call) -> oneshot::Receiver<Outcome> {
+        let (answer, outcome) = oneshot::channel();
         // Nested sequences can each add their own default parameters.
         let (size, limit) = (call.payload.len() + call.variables.len(), ring::MAX_CALL_BYTES);
         if size > limit {
             let message = format!(
                 "payload and default parameters larger than allowed: {size} > {limit} bytes."
             );
-            return Outcome::error(Status::ApplicationError, &message);
+            let _ = answer.send(Outcome::error(Status::ApplicationError, &message));
+        } else {
+            let _ = self.0.send(Message::Call(engine::Job::new(call, answer).into()));
         }
-        self.ask(Message::Call, call).await
+        outcome
     }
 
     /// Starts a handler for the call's action, and runs nothing. The outcome is the import's.
     pub async fn warm(&self, call: Call) -> Outcome {
-        self.ask(Message::Warm, call).await
+        let (answer, outcome) = oneshot::channel();
+        let _ = self.0.send(Message::Warm(engine::Job::new(call, answer).into()));
+        answered(outcome.await)
     }
 
     /// As [`Self::warm`], with nobody waiting. It raises no core's frequency.
     pub(crate) fn warm_later(&self, call: Call) {
         let _ = self.0.send(Message::WarmLater(call.into()));
-    }
-
-    async fn ask(&self, message: fn(Box<engine::Job>) -> Message, call: Call) -> Outcome {
-        let (answer, outcome) = oneshot::channel();
-        let _ = self.0.send(message(Box::new(engine::Job::new(call, answer))));
-        outcome.await.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
     }
 
     pub async fn lineage(&self, caller: HandlerNumber, namespace: &Arc<Namespace>) -> Lineage {

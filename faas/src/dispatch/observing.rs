@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::engine::{Engine, Message};
 use super::handler::Handler;
-use super::policy::{HandlerId, PoolId};
+use super::policy::{HandlerId, PoolId, Sample};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::Exit;
 
@@ -39,15 +39,19 @@ pub(super) struct Member {
     pub(super) is_patient: bool,
     /// When it was last seen to start a call, block or wake.
     pub(super) changed_at: Duration,
+    /// Set from the end of a speculative stage until its turn.
+    pub(super) parked: Option<Sample>,
 }
 
 impl Engine {
-    pub(super) fn enlist(&mut self, pool: PoolId, handler: Handler) {
+    pub(super) fn enlist(&mut self, pool: PoolId, mut handler: Handler) {
         self.last_key += 1;
         let id = HandlerId(self.last_key);
         let alarm =
             |message| Arc::new(Alarm { message, handler: id, outbox: self.outbox.clone() }).into();
         let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::Stirred));
+        let outbox = self.outbox.clone();
+        handler.start_guard(move || drop(outbox.send(Message::Guarded(id))));
         self.members.insert(
             id,
             Member {
@@ -58,6 +62,7 @@ impl Engine {
                 is_blocked: false,
                 is_patient: false,
                 changed_at: self.now,
+                parked: None,
             },
         );
         self.policy.spawned(pool, id);
@@ -82,18 +87,30 @@ impl Engine {
 
     /// Answers a handler's finished calls, and tells the policy what state it is in.
     pub(super) fn collect(&mut self, id: HandlerId) {
-        let Some(member) = self.members.get_mut(&id) else { return };
+        let Some(member) = self.members.get_mut(&id).filter(|it| it.parked.is_none()) else {
+            return;
+        };
         if let Some(core) = member.handler.take_finished_core() {
             self.policy.seen_on(id, core);
         }
         let mut has_finished = false;
         while let Some((job, mut outcome, sample)) = member.handler.take_finished(self.now) {
-            self.policy.finished(id, sample);
+            let turn = job.call.context.turn.clone();
+            let is_early = turn.as_ref().is_some_and(|turn| !turn.is_due());
+            if !is_early {
+                self.policy.finished(id, sample);
+            }
+            self.load.running += job.counted(sample.running, self.now);
             if let Some(pool) = self.pools.by_id.get_mut(&member.pool) {
                 self.pacing.conclude(pool, &job, &mut outcome, self.now);
                 (pool.calls, pool.running) = (pool.calls + 1, pool.running + sample.running);
             }
+            turn.iter().for_each(|turn| turn.finish());
             job.answer(outcome);
+            turn.iter().for_each(|turn| turn.buffer.stir());
+            if is_early {
+                return self.park(id, sample);
+            }
             has_finished = true;
         }
         let has_asked = member.handler.take_request(self.now);

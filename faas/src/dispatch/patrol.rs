@@ -25,23 +25,24 @@ pub(super) struct Patrol {
 impl Engine {
     pub(super) fn patrol(&mut self) {
         self.patrol.last = self.now;
+        self.review_turns();
         // A held call uses neither time nor memory.
         let needs_look = |id: &HandlerId| {
             let handler = &self.members[id].handler;
             let is_cancelled =
-                || handler.front().is_some_and(|job| job.call.context.cancellation.is_cancelled());
+                || handler.front().is_some_and(|job| job.call.context.is_cancelled());
             if handler.is_held() { is_cancelled() } else { handler.age(self.now) >= INTERVAL }
         };
         let due: Vec<_> = self.busy.iter().copied().filter(needs_look).collect();
         let refills_rota = self.patrol.rota.is_empty();
         for id in due {
             self.collect(id);
-            let member = &self.members[&id];
+            let Some(member) = self.members.get(&id) else { continue };
             let (handler, limits) = (&member.handler, member.handler.limits);
             let Some(job) = handler.front() else { continue };
-            if job.call.context.cancellation.is_cancelled() {
+            if job.call.context.is_cancelled() {
                 self.stop_call(id, Status::InternalError, CANCELLED, false);
-            } else if handler.age(self.now) >= limits.timeout() {
+            } else if job.counted(handler.age(self.now), self.now) >= limits.timeout() {
                 let message = format!("{}.", timeout_message(&limits));
                 self.stop_call(id, Status::DeveloperError, &message, true);
             } else if !member.is_blocked

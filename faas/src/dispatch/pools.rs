@@ -98,13 +98,14 @@ impl Engine {
             api_address: self.services.api_address,
             is_single_use: pool.deployed.isolation == Isolation::Fresh,
         };
+        let guarding = self.services.guarding.clone().filter(|_| pool.deployed.is_guarded);
         let (template, outbox) = (Arc::clone(&pool.template), self.outbox.clone());
         let can_wait = self.policy.census(id).idle > 0;
         tokio::spawn(async move {
             if can_wait && setup.is_single_use {
                 tokio::time::sleep(AFTERWARDS).await;
             }
-            let started = Handler::start(&template, setup).await;
+            let started = Handler::start(&template, setup, guarding).await;
             let _ = outbox.send(Message::Spawned(id, Box::new(started)));
         });
     }

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use manx_runtime::cores::CoreId;
@@ -33,6 +33,9 @@ const AREA_BYTES: usize = MAX_CALL_BYTES + 256;
 const EMPTY: u32 = 0;
 const POSTED: u32 = 1;
 const DONE: u32 = 3;
+
+const GUARD: u32 = 1;
+const GUARD_WITH_READS: u32 = 2;
 
 #[repr(C, align(128))]
 struct Slot {
@@ -69,6 +72,8 @@ struct Shared {
     api_address: AtomicU32,
     own_address: AtomicU32,
     api_port: AtomicU32,
+    guard: AtomicU32,
+    listener: AtomicI32,
     slots: [Slot; SLOTS],
 }
 
@@ -137,6 +142,24 @@ impl Ring {
         self.shared().api_address.store(api.ip().to_bits().to_be(), Relaxed);
         self.shared().api_port.store(api.port().to_be().into(), Relaxed);
         self.shared().own_address.store(own.to_bits().to_be(), Relaxed);
+    }
+
+    /// Has the handler install its filter when it attaches, and wait for [`Self::confirm_guard`].
+    pub(super) fn ask_for_guard(&self, watches_reads: bool) {
+        self.shared().guard.store(if watches_reads { GUARD_WITH_READS } else { GUARD }, SeqCst);
+    }
+
+    /// The number of the filter's listener in the handler, once it has tried to make one.
+    pub(super) fn listener(&self) -> Option<io::Result<i32>> {
+        match self.shared().listener.load(SeqCst) {
+            0 => None,
+            errno @ ..0 => Some(Err(io::Error::from_raw_os_error(errno.saturating_neg()))),
+            number => Some(Ok(number - 1)),
+        }
+    }
+
+    pub(super) fn confirm_guard(&self) {
+        release(&self.shared().guard);
     }
 
     /// How many of the oldest calls have replies that have not been taken.

@@ -8,15 +8,18 @@ use bytes::Bytes;
 use manx_runtime::tiles::Tile;
 
 use super::action::{
-    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Revision, SEQUENCE_KIND,
-    SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
+    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision,
+    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
 };
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
 use crate::json;
+use crate::workflow::{
+    DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION,
+};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Deployed {
     pub action: Action,
     pub revision: Revision,
@@ -30,6 +33,12 @@ pub struct Deployed {
     pub needs_key: bool,
     pub tile: Option<Tile>,
     pub target: Option<Duration>,
+    /// None leaves it to the workflow around it, or to the configuration.
+    pub(crate) speculates: Option<bool>,
+    pub(crate) resumes: bool,
+    /// Its handlers' side effects can be held back.
+    pub(crate) is_guarded: bool,
+    waits_for_turn: bool,
     /// Default parameters, as a JSON object.
     defaults: Bytes,
     /// Parameters that a caller may not set.
@@ -64,7 +73,9 @@ impl Deployed {
         };
         let plain = source(action.exec.kind(), false);
         let (whole, conducting) = match action.exec {
-            Exec::Program(_) if annotations.is_set("conductor") => {
+            Exec::Program(_)
+                if annotations.is_set("conductor") || annotations.is_set(DEFINITION_ANNOTATION) =>
+            {
                 (source(SEQUENCE_KIND, true), Some(plain.into()))
             }
             _ => (plain, None),
@@ -82,9 +93,48 @@ impl Deployed {
             needs_key: annotations.is_set("provide-api-key"),
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             target: action.target(),
+            speculates: annotations
+                .raw(SPECULATE_ANNOTATION)
+                .map(|_| annotations.is_true(SPECULATE_ANNOTATION)),
+            resumes: annotations.is_true(RESUME_ANNOTATION),
+            is_guarded: false,
+            waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
             defaults: action.parameters.to_payload(),
             final_keys: fixed.map(|pair| pair.key.clone()).collect(),
             action,
+        }
+    }
+
+    /// Neither a sequence nor a conductor.
+    pub(crate) fn is_function(&self) -> bool {
+        matches!(self.action.exec, Exec::Program(_)) && self.conducting.is_none()
+    }
+
+    pub(crate) fn may_run_ahead(&self) -> bool {
+        self.is_function() && !self.waits_for_turn
+    }
+
+    pub(crate) fn guarded(&self) -> Self {
+        Self {
+            source: self.source.following(&self.source).into(),
+            is_guarded: true,
+            ..self.clone()
+        }
+    }
+
+    /// A function with a conductor's name, limits and variables, and other code.
+    pub(crate) fn running(&self, program: Program) -> Self {
+        let source =
+            self.conducting.as_ref().unwrap_or(&self.source).following(&self.source).into();
+        let action = Action { exec: Exec::Program(program), ..self.action.clone() };
+        Self {
+            action,
+            source,
+            conducting: None,
+            is_pure: false,
+            target: None,
+            speculates: None,
+            ..self.clone()
         }
     }
 

@@ -1,5 +1,6 @@
 //! What all the records of one version of an action, or of a trigger, have in common.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::name::FullName;
@@ -17,7 +18,7 @@ impl Instance {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Source {
     pub instance: Instance,
     /// Where it runs, and who gets its records.
@@ -29,7 +30,7 @@ pub struct Source {
     pub annotations: String,
     /// The action whose metrics count these records.
     pub counted_as: Option<FullName>,
-    superseded: AtomicBool,
+    superseded: Arc<AtomicBool>,
 }
 
 impl Source {
@@ -44,12 +45,21 @@ impl Source {
             version: version.to_owned(),
             annotations: Vec::from_iter([&path].into_iter().chain(more).map(written)).join(","),
             counted_as: None,
-            superseded: AtomicBool::new(false),
+            superseded: Arc::default(),
         }
     }
 
     pub fn with_instance(self, instance: Instance) -> Self {
         Self { instance, ..self }
+    }
+
+    /// Another instance, which is superseded when `origin` is.
+    pub(crate) fn following(&self, origin: &Self) -> Self {
+        Self {
+            instance: Instance::next(),
+            superseded: Arc::clone(&origin.superseded),
+            ..self.clone()
+        }
     }
 
     pub fn counted_as(self, action: FullName) -> Self {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
-use super::Invoker;
-use super::sequence::Steps;
+use super::sequence::{Steps, absorb};
+use super::{Extra, Invoker};
 use crate::dispatch::{Call, Context};
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;
 use crate::entity::activation::{Activation, Outcome, Status};
@@ -75,8 +75,9 @@ impl Invoker {
                     let input = params.unwrap_or(json::EMPTY);
                     let id = self.parts.ids.next();
                     let is_conductor = component.conducting.is_some();
-                    let own = if is_conductor { &mut *steps } else { &mut steps.afresh() };
-                    let step = self.run(id, component, input, context.clone(), own).await;
+                    let own = if is_conductor { &mut *steps } else { &mut Steps::at(steps.depth) };
+                    let step =
+                        self.run(id, component, input, context.clone(), own, Extra::None).await;
                     steps.leave();
                     self.add_step(&mut whole, step);
                     if whole.status == Status::InternalError {
@@ -89,6 +90,11 @@ impl Invoker {
             payload = conductor.with_defaults(json::merge(&output, state.unwrap_or(json::EMPTY)));
         }
         Outcome { status: Status::ApplicationError, result: json::error_object(TOO_LONG), ..whole }
+    }
+
+    fn add_step(&self, whole: &mut Outcome, step: Activation) {
+        absorb(whole, Some(step.id), &step.outcome);
+        self.parts.records.add(step, None);
     }
 
     fn find_component(

@@ -4,11 +4,17 @@ mod admission;
 mod alarms;
 mod conductor;
 mod firing;
+mod journal;
 mod memo;
+mod outline;
+mod pipeline;
+mod recollections;
 mod recovery;
 mod request;
 mod sequence;
+mod stage;
 mod targets;
+mod workflow;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,12 +24,15 @@ use bytes::Bytes;
 
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
+use self::journal::Journal;
 use self::memo::Memo;
 pub use self::request::{PayloadError, Request};
+use self::stage::{Head, Speculation};
 use crate::clock;
 use crate::config::{Config, Limits};
+use crate::dispatch::guard::Guarding;
 use crate::dispatch::{Call, Cancellation, Context, Dispatcher};
-use crate::entity::action::{Exec, MIB};
+use crate::entity::action::MIB;
 use crate::entity::activation::{Activation, ActivationId, IdSource, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::metrics::Metrics;
@@ -32,6 +41,8 @@ use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::{Accepted, Receipt, Records};
 use crate::store::start_marks::{StartMark, StartMarks};
+use crate::workflow::Workflows;
+use crate::workflow::timeline::Timelines;
 
 pub use self::sequence::{SequenceError, check_sequence};
 
@@ -59,6 +70,7 @@ pub struct Parts {
     pub ids: IdSource,
     pub metrics: Arc<Metrics>,
     pub profiles: Arc<Profiles>,
+    pub guarding: Arc<Guarding>,
 }
 
 pub struct Invoker {
@@ -67,6 +79,17 @@ pub struct Invoker {
     admission: Admission,
     stopping: Cancellation,
     splits: targets::Splits,
+    pub(crate) workflows: Workflows,
+    pub(crate) timelines: Timelines,
+    speculation: Speculation,
+}
+
+/// What an invocation may bring besides its request.
+enum Extra {
+    None,
+    Resumes(Box<Journal>),
+    /// A stage waits for it, and may have had it started early.
+    Called(Box<Head>),
 }
 
 type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
@@ -93,7 +116,11 @@ impl Drop for Running {
 
 impl Invoker {
     pub fn new(config: &Config, parts: Parts) -> Arc<Self> {
+        let fates = parts.metrics.speculated.clone();
         Arc::new(Self {
+            workflows: Workflows::new(config.workflows.clone()),
+            timelines: Timelines::default(),
+            speculation: Speculation::new(config, Arc::clone(&parts.guarding), fates),
             parts,
             memo: Memo::new(config.functions.memo_mib.saturating_mul(MIB)),
             admission: Admission::new(config.limits.clone()),
@@ -110,17 +137,32 @@ impl Invoker {
         show: impl FnOnce(&Activation) -> T,
     ) -> Result<Answer<T>, InvokeError> {
         let permit = self.admit(&request)?;
-        let (id, of) = (self.parts.ids.next(), Arc::clone(&request.action.source));
-        let mut running = self.start(id, request, permit, None);
+        let called = self.adopt(&request);
+        let id = called.as_ref().map_or_else(|| self.parts.ids.next(), |head| head.id);
+        let of = Arc::clone(&request.action.source);
+        // What a function waits for is run again with that function, or not at all.
+        let extra = match self.resumed_payload(&request).filter(|_| request.lineage.is_none()) {
+            None => called.map_or(Extra::None, Extra::Called),
+            resumes => {
+                self.parts.records.begin(Accepted {
+                    id,
+                    of: Arc::clone(&of),
+                    restart: None,
+                    resumes,
+                });
+                Extra::Resumes(Journal::new(id, Vec::new()).into())
+            }
+        };
+        let mut running = self.start(id, request, permit, None, extra);
         let work = running.work.as_mut().expect("it was just started");
         if let Ok((activation, permit)) = tokio::time::timeout(patience, work).await {
             running.work = None;
             let shown = show(&activation);
-            self.close(activation, None, permit);
+            self.close(activation, running.receipt.take(), permit);
             return Ok(Answer::Finished(shown));
         }
-        running.receipt = Some(Receipt { mark: None });
-        self.parts.records.accept(Accepted { id, of, restart: None }).await?;
+        running.receipt.get_or_insert_default();
+        self.parts.records.accept(Accepted { id, of, restart: None, resumes: None }).await?;
         Ok(Answer::Accepted(id))
     }
 
@@ -134,14 +176,20 @@ impl Invoker {
         // In a task, so that an invocation is never stored and then forgotten by a dropped caller.
         let accept = tokio::spawn(async move {
             let id = invoker.parts.ids.next();
-            let mark = invoker.parts.marks.claim(id.serial);
-            let restart = Some((mark.slot, request.payload.clone()));
+            let resumes = invoker.resumed_payload(&request);
+            let mark = resumes.is_none().then(|| invoker.parts.marks.claim(id.serial));
+            let restart = mark.as_ref().map(|mark| (mark.slot, request.payload.clone()));
+            let extra = if mark.is_some() {
+                Extra::None
+            } else {
+                Extra::Resumes(Journal::new(id, Vec::new()).into())
+            };
             invoker
                 .parts
                 .records
-                .accept(Accepted { id, of: Arc::clone(&request.action.source), restart })
+                .accept(Accepted { id, of: Arc::clone(&request.action.source), restart, resumes })
                 .await?;
-            drop(invoker.start(id, request, permit, Some(mark)));
+            drop(invoker.start(id, request, permit, mark, extra));
             Ok(id)
         });
         accept.await.map_err(|error| StoreError::Failed(error.to_string()))?
@@ -156,6 +204,16 @@ impl Invoker {
         self.admission.close();
         self.parts.dispatcher.cancel(&self.stopping);
         self.admission.emptied().await;
+    }
+
+    pub(crate) fn can_speculate(&self) -> bool {
+        self.speculation.is_possible()
+    }
+
+    /// Its payload, if it is a workflow that goes on after a crash.
+    fn resumed_payload(&self, Request { action, payload, .. }: &Request) -> Option<Bytes> {
+        (action.resumes && self.workflows.for_payload(action, payload).is_some())
+            .then(|| payload.clone())
     }
 
     pub fn limits(&self) -> Limits {
@@ -185,8 +243,9 @@ impl Invoker {
         request: Request,
         permit: Permit,
         mark: Option<StartMark>,
+        extra: Extra,
     ) -> Running {
-        let mark = mark.map(Arc::new);
+        let (mark, resumes) = (mark.map(Arc::new), matches!(extra, Extra::Resumes(_)));
         let context = Context {
             namespace: request.namespace,
             parent: None,
@@ -198,17 +257,21 @@ impl Invoker {
             due: None,
             cancellation: self.stopping.clone(),
             start_mark: mark.clone(),
+            turn: None,
         };
         let invoker = Arc::clone(self);
         let work = async move {
             let mut steps = sequence::Steps::default();
-            (invoker.run(id, request.action, request.payload, context, &mut steps).await, permit)
+            (
+                invoker.run(id, request.action, request.payload, context, &mut steps, extra).await,
+                permit,
+            )
         };
-        let receipt = mark.is_some().then_some(Receipt { mark });
+        let receipt = (mark.is_some() || resumes).then_some(Receipt { mark, resumes });
         Running { invoker: Arc::clone(self), work: Some(Box::pin(work)), receipt }
     }
 
-    /// `steps` counts the actions that the outermost sequence or conductor has run.
+    /// `steps` counts the actions that the outermost conductor has run.
     async fn run(
         &self,
         id: ActivationId,
@@ -216,35 +279,72 @@ impl Invoker {
         payload: Bytes,
         mut context: Context,
         steps: &mut sequence::Steps,
+        extra: Extra,
     ) -> Activation {
         let own_due = of.target.map(|target| clock::monotonic() + target);
         context.due = context.due.into_iter().chain(own_due).min();
         let (cause, source) = (context.parent, Arc::clone(&of.source));
         let payload = of.with_defaults(payload);
-        let mut outcome = match (&of.action.exec, &of.conducting) {
-            (Exec::Program(_), None) => self.run_program(Call::new(id, of, payload, context)).await,
-            (Exec::Program(_), Some(own_runs)) => {
-                // What it will run is not known, so no slack can be given out.
-                let due = context.due.map(|_| Duration::ZERO);
-                let context = Context { parent: Some(id), due, ..context };
-                Box::pin(self.conduct(&of, own_runs, payload, context, steps)).await
+        let mut outcome = match extra {
+            Extra::None => self.execute(id, of, payload, context, steps, None).await,
+            Extra::Resumes(journal) => {
+                Box::pin(self.execute(id, of, payload, context, steps, Some(&journal))).await
             }
-            (Exec::Sequence(components), _) => {
-                let context = Context { parent: Some(id), ..context };
-                Box::pin(self.run_sequence(&of, components, payload, context, steps)).await
-            }
+            Extra::Called(head) => Box::pin(self.run_head(*head, context)).await,
         };
         outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
         Activation { id, of: source, cause, outcome }
     }
 
+    /// `payload` has the action's default parameters.
+    async fn execute(
+        &self,
+        id: ActivationId,
+        of: Arc<Deployed>,
+        payload: Bytes,
+        context: Context,
+        steps: &mut sequence::Steps,
+        journal: Option<&Journal>,
+    ) -> Outcome {
+        if let Some(workflow) = self.workflows.for_payload(&of, &payload) {
+            return Box::pin(self.run_workflow(
+                id,
+                workflow,
+                payload,
+                context,
+                steps.depth,
+                journal,
+            ))
+            .await;
+        }
+        let Some(own_runs) = &of.conducting else {
+            let speculates = of.speculates == Some(true) && self.can_speculate();
+            let call = Call::new(id, of, payload, context);
+            return if speculates {
+                Box::pin(self.run_alone(call)).await
+            } else {
+                self.run_program(call).await
+            };
+        };
+        // What it will run is not known, so no slack can be given out.
+        let context =
+            Context { parent: Some(id), due: context.due.map(|_| Duration::ZERO), ..context };
+        Box::pin(self.conduct(&of, own_runs, payload, context, steps)).await
+    }
+
+    async fn provide_key(&self, action: &Deployed, context: &mut Context) -> Result<(), Outcome> {
+        if action.needs_key {
+            let namespace =
+                Box::pin(self.parts.catalog.with_function_key(&context.namespace.name)).await;
+            context.namespace = namespace
+                .map_err(|error| Outcome::error(Status::InternalError, &error.to_string()))?;
+        }
+        Ok(())
+    }
+
     async fn run_program(&self, mut call: Call) -> Outcome {
-        if call.action.needs_key {
-            let catalog = &self.parts.catalog;
-            match Box::pin(catalog.with_function_key(&call.context.namespace.name)).await {
-                Ok(namespace) => call.context.namespace = namespace,
-                Err(error) => return Outcome::error(Status::InternalError, &error.to_string()),
-            }
+        if let Err(failure) = self.provide_key(&call.action, &mut call.context).await {
+            return failure;
         }
         let key = call
             .action
@@ -262,9 +362,12 @@ impl Invoker {
     }
 
     fn close(&self, activation: Activation, receipt: Option<Receipt>, permit: Permit) {
-        // A stored invocation that the node stopped before starting runs after the restart.
+        // A stored invocation that the node stopped before starting runs after the restart, and a
+        // workflow that resumes goes on.
         let mark = receipt.as_ref().and_then(|receipt| receipt.mark.as_ref());
-        if !(self.stopping.is_cancelled() && mark.is_some_and(|mark| !mark.is_set())) {
+        let resumes = receipt.as_ref().is_some_and(|it| it.resumes)
+            && activation.outcome.status == Status::InternalError;
+        if !(self.stopping.is_cancelled() && (resumes || mark.is_some_and(|mark| !mark.is_set()))) {
             self.parts.records.add(activation, receipt);
         }
         drop(permit);

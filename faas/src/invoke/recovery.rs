@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Invoker, Request};
+use super::journal::Journal;
+use super::{Extra, Invoker, Request};
 use crate::store::StoreError;
 use crate::store::records::Unfinished;
 
@@ -11,26 +12,34 @@ const INTERRUPTED: &str =
 const REMOVED: &str = "Action could not be found or may have been deleted.";
 
 impl Invoker {
-    /// Runs those that are known not to have started, and gives the rest an error record.
+    /// Runs those that are known not to have started and those that resume, and gives the rest an
+    /// error record.
     /// Call it once, before any new invocation.
     pub async fn recover(self: &Arc<Self>, unfinished: Vec<Unfinished>) -> Result<(), StoreError> {
         let (mut restarts, mut abandoned) = (Vec::new(), Vec::new());
-        for Unfinished { id, namespace, name, restart } in unfinished {
+        for Unfinished { id, namespace, name, restart, resumes } in unfinished {
             let restart = restart.and_then(|(slot, payload)| {
-                Some((self.parts.marks.reclaim(slot, id.serial)?, payload))
+                Some((Some(self.parts.marks.reclaim(slot, id.serial)?), payload, Extra::None))
+            });
+            let resumed = resumes.map(|(payload, done)| {
+                (None, payload, Extra::Resumes(Journal::new(id, done).into()))
             });
             let catalog = &self.parts.catalog;
             let foreign = name.strip_prefix('/').and_then(|path| path.split_once('/'));
             let (owner, name) = foreign.unwrap_or((&namespace, &name));
             let action = catalog.resolve_in(&namespace, owner, name).ok();
-            match (restart, catalog.namespace(&namespace).zip(action)) {
+            match (restart.or(resumed), catalog.namespace(&namespace).zip(action)) {
                 (None, _) => abandoned.push((id, INTERRUPTED)),
                 (_, None) => abandoned.push((id, REMOVED)),
-                (Some((mark, payload)), Some((namespace, action))) => {
+                (Some((None, ..)), Some((_, action))) if self.workflows.of(&action).is_err() => {
+                    abandoned.push((id, INTERRUPTED));
+                }
+                (Some((mark, payload, extra)), Some((namespace, action))) => {
                     restarts.push((
                         id,
                         Request { namespace, action, payload, lineage: None },
                         mark,
+                        extra,
                     ));
                 }
             }
@@ -43,9 +52,9 @@ impl Invoker {
         }
         self.parts.records.abandon(abandoned).await?;
         self.parts.marks.begin().map_err(|error| StoreError::Failed(error.to_string()))?;
-        for (id, request, mark) in restarts {
+        for (id, request, mark, extra) in restarts {
             let permit = self.admission.readmit(&request);
-            drop(self.start(id, request, permit, Some(mark)));
+            drop(self.start(id, request, permit, mark, extra));
         }
         Ok(())
     }

@@ -1,17 +1,12 @@
-//! Sequences: each step's result is the next step's payload.
+//! The limits of sequences, which conductors share.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-
-use super::Invoker;
 use super::conductor::Score;
-use crate::dispatch::Context;
 use crate::entity::action::{Exec, MAX_SEQUENCE_ACTIONS};
-use crate::entity::activation::{Activation, Outcome, Status};
+use crate::entity::activation::{ActivationId, Outcome};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
-use crate::json;
 use crate::store::catalog::{Catalog, Unresolved};
 
 #[derive(Debug, thiserror::Error)]
@@ -31,12 +26,20 @@ pub enum SequenceError {
     Forbidden(FullName),
 }
 
-/// What a sequence has used of its length. A component can change after a sequence is checked, so
-/// this is counted again as it runs.
+impl SequenceError {
+    pub(crate) fn unresolved(name: &FullName, error: &Unresolved) -> Self {
+        match error {
+            Unresolved::Forbidden(_) => Self::Forbidden(name.clone()),
+            _ => Self::Missing(name.clone()),
+        }
+    }
+}
+
+/// What a sequence has used of its length, or a conductor of its limits.
 #[derive(Debug, Default)]
 pub(super) struct Steps {
     programs: usize,
-    depth: usize,
+    pub(super) depth: usize,
     pub(super) score: Score,
 }
 
@@ -61,17 +64,14 @@ impl Steps {
         self.depth -= 1;
     }
 
-    /// A sequence in a conductor, and a conductor in a sequence, count their own length.
-    pub(super) fn afresh(&self) -> Self {
-        Self { depth: self.depth, ..Self::default() }
+    /// A workflow in a conductor, and a conductor in a workflow, count their own length.
+    pub(super) fn at(depth: usize) -> Self {
+        Self { depth, ..Self::default() }
     }
 }
 
 fn find(catalog: &Catalog, caller: &str, name: &FullName) -> Result<Arc<Deployed>, SequenceError> {
-    catalog.resolve(caller, name).map_err(|error| match error {
-        Unresolved::Forbidden(_) => SequenceError::Forbidden(name.clone()),
-        _ => SequenceError::Missing(name.clone()),
-    })
+    catalog.resolve(caller, name).map_err(|error| SequenceError::unresolved(name, &error))
 }
 
 pub fn check_sequence(
@@ -109,49 +109,13 @@ fn check_components(
     Ok(())
 }
 
-impl Invoker {
-    /// Every step keeps the sequence's deadline, and so its place in line.
-    pub(super) async fn run_sequence(
-        &self,
-        sequence: &Arc<Deployed>,
-        components: &[FullName],
-        payload: Bytes,
-        context: Context,
-        steps: &mut Steps,
-    ) -> Outcome {
-        let mut whole = Outcome::new(Status::Success, payload);
-        let timetable = self.timetable(sequence, &context);
-        for (position, component) in components.iter().enumerate() {
-            let found = find(&self.parts.catalog, &context.namespace.name, component);
-            let action = match found.and_then(|it| steps.enter(&it.action.exec).map(|()| it)) {
-                Ok(action) => action,
-                Err(error) => {
-                    let result = json::error_object(&error.to_string());
-                    return Outcome { status: Status::ApplicationError, result, ..whole };
-                }
-            };
-            let (id, input) = (self.parts.ids.next(), whole.result.clone());
-            let own = if action.conducting.is_some() { &mut steps.afresh() } else { &mut *steps };
-            let due = timetable.as_ref().map(|timetable| timetable.due(position));
-            let step = self.run(id, action, input, Context { due, ..context.clone() }, own).await;
-            steps.leave();
-            self.add_step(&mut whole, step);
-            if whole.status != Status::Success {
-                break;
-            }
-        }
-        whole
-    }
-
-    /// As in OpenWhisk, the log lists the steps' activation ids and the duration is their sum.
-    pub(super) fn add_step(&self, whole: &mut Outcome, step: Activation) {
-        whole.logs.push(step.id.to_string());
-        (whole.status, whole.result) = (step.outcome.status, step.outcome.result.clone());
-        whole.duration += step.outcome.duration;
-        whole.times.queued += step.outcome.times.queued;
-        whole.times.running += step.outcome.times.running;
-        whole.times.blocked += step.outcome.times.blocked;
-        whole.joules = whole.joules.into_iter().chain(step.outcome.joules).reduce(|a, b| a + b);
-        self.parts.records.add(step, None);
-    }
+/// As in OpenWhisk, the log lists the steps' activation ids and the duration is their sum.
+pub(super) fn absorb(whole: &mut Outcome, id: Option<ActivationId>, step: &Outcome) {
+    whole.logs.extend(id.map(|id| id.to_string()));
+    (whole.status, whole.result) = (step.status, step.result.clone());
+    whole.duration += step.duration;
+    whole.times.queued += step.times.queued;
+    whole.times.running += step.times.running;
+    whole.times.blocked += step.times.blocked;
+    whole.joules = whole.joules.into_iter().chain(step.joules).reduce(|a, b| a + b);
 }

@@ -1,6 +1,7 @@
-//! Gives each step of a sequence its share of the sequence's target.
+//! Gives each step of a workflow its share of the workflow's target.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +11,12 @@ use manx_runtime::pacing::split::{self, Flow};
 use parking_lot::Mutex;
 
 use super::Invoker;
+use super::outline::{Outline, Visit};
 use crate::clock;
 use crate::dispatch::{Call, Context};
-use crate::entity::action::{Exec, MAX_SEQUENCE_ACTIONS};
 use crate::entity::deployed::Deployed;
 use crate::entity::source::Instance;
+use crate::workflow::Workflow;
 
 /// How long a split is used for, as in EcoFaaS, and how soon a missing one is tried again.
 const LIFETIME: Duration = Duration::from_secs(5);
@@ -22,8 +24,8 @@ const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct Split {
-    /// When each component is due, as a share of the sequence's time. Empty while any is unknown.
-    shares: Arc<[f64]>,
+    /// When each visit is due, as a share of the workflow's time. Empty while any is unknown.
+    shares: Arc<HashMap<Visit, f64>>,
     pub solved_in: Option<Duration>,
     expires: Duration,
 }
@@ -31,35 +33,24 @@ pub struct Split {
 #[derive(Debug, Default)]
 pub(super) struct Splits(Mutex<HashMap<Instance, Split>>);
 
-/// One run of a sequence.
+/// One run of a workflow.
+#[derive(Clone)]
 pub(super) struct Timetable {
     start: Duration,
     allowed: Duration,
-    shares: Arc<[f64]>,
+    shares: Arc<HashMap<Visit, f64>>,
 }
 
 impl Timetable {
     /// Without a share, a step is due at once, and so runs at full speed.
-    pub(super) fn due(&self, step: usize) -> Duration {
-        self.start + self.allowed.mul_f64(self.shares.get(step).copied().unwrap_or(0.0))
+    pub(super) fn due(&self, site: usize, visit: usize) -> Duration {
+        self.start + self.allowed.mul_f64(self.shares.get(&(site, visit)).copied().unwrap_or(0.0))
     }
 }
 
 impl Invoker {
-    /// Its programs, as they stand. `None` if it could not run to its end.
-    fn flow(&self, of: &Arc<Deployed>, allowance: &mut usize) -> Option<Flow<Arc<Deployed>>> {
-        *allowance = allowance.checked_sub(1)?;
-        let Exec::Sequence(components) = &of.action.exec else {
-            return Some(Flow::Step(Arc::clone(of)));
-        };
-        let each = components.iter().map(|name| {
-            self.flow(&self.parts.catalog.resolve(&of.source.namespace, name).ok()?, allowance)
-        });
-        each.collect::<Option<_>>().map(Flow::Series)
-    }
-
     fn whole_flow(&self, of: &Arc<Deployed>) -> Option<Flow<Arc<Deployed>>> {
-        self.flow(of, &mut (3 * MAX_SEQUENCE_ACTIONS))
+        Outline::new(self).of_action(of)
     }
 
     /// What a conductor will run is not known beforehand.
@@ -88,54 +79,58 @@ impl Invoker {
         self.splits.0.lock().get(&sequence.instance()).cloned()
     }
 
-    pub(super) fn timetable(
-        &self,
-        sequence: &Arc<Deployed>,
-        context: &Context,
-    ) -> Option<Timetable> {
+    pub(super) fn timetable(&self, workflow: &Workflow, context: &Context) -> Option<Timetable> {
         let (due, start) = (context.due?, clock::monotonic());
         let allowed = due.saturating_sub(start);
-        let split =
-            self.split_of(sequence).filter(|split| start < split.expires).unwrap_or_else(|| {
-                let split = self.split(sequence, context, allowed);
+        let split = self
+            .split_of(&workflow.of)
+            .filter(|split| start < split.expires)
+            .unwrap_or_else(|| {
+                let split = self.split(workflow, context, allowed);
                 let splits = &mut *self.splits.0.lock();
                 if splits.len() == splits.capacity() {
                     splits.retain(|_, split| start < split.expires);
                 }
-                splits.insert(sequence.instance(), split.clone());
+                splits.insert(workflow.of.instance(), split.clone());
                 split
             });
         Some(Timetable { start, allowed, shares: split.shares })
     }
 
     /// Also has later steps imported while the first runs.
-    fn split(&self, sequence: &Arc<Deployed>, context: &Context, allowed: Duration) -> Split {
-        let (began, flow) = (clock::monotonic(), self.whole_flow(sequence));
+    fn split(&self, workflow: &Workflow, context: &Context, allowed: Duration) -> Split {
+        let (began, mut outline) = (clock::monotonic(), Outline::new(self));
+        let flow = outline.of_workflow(workflow);
         let unknown =
-            |lifetime| Split { shares: [].into(), solved_in: None, expires: began + lifetime };
-        let Some(flow @ Flow::Series(components)) = &flow else { return unknown(RETRY) };
+            |lifetime| Split { shares: Arc::default(), solved_in: None, expires: began + lifetime };
+        let Some(flow) = &flow else { return unknown(RETRY) };
+        let speculates = workflow.of.speculates.unwrap_or(self.workflows.settings.speculate)
+            && self.can_speculate();
         let mut is_first = true;
         flow.map(&mut |step| {
             // A function key is made only for a call that runs.
             if !std::mem::take(&mut is_first) && !step.needs_key {
                 let context = Context { start_mark: None, ..context.clone() };
-                let call =
-                    Call::new(self.parts.ids.next(), Arc::clone(step), Bytes::new(), context);
+                let step = if speculates && step.may_run_ahead() {
+                    self.workflows.guarded(step)
+                } else {
+                    Arc::clone(step)
+                };
+                let call = Call::new(self.parts.ids.next(), step, Bytes::new(), context);
                 self.parts.dispatcher.warm_later(call);
             }
         });
         let Some(gears) = self.parts.profiles.gears() else { return unknown(LIFETIME) };
         let forecasts = self.forecasts(flow, &gears.machine).filter(|_| !allowed.is_zero());
         let Some(forecasts) = forecasts else { return unknown(RETRY) };
-        let (solving, mut steps) = (clock::monotonic(), 0);
+        let solving = clock::monotonic();
         let deadlines = split::deadlines(&forecasts, &gears, allowed.as_secs_f64());
         let solved_in = Some(clock::monotonic() - solving);
-        let share = |component: &Flow<_>| {
-            steps += component.steps();
-            steps.checked_sub(1).map_or(0.0, |last| deadlines[last])
-        };
+        let last = |steps: Range<usize>| deadlines[steps].iter().copied().fold(0.0, f64::max);
         Split {
-            shares: components.iter().map(share).collect(),
+            shares: Arc::new(
+                outline.visits.into_iter().map(|(visit, steps)| (visit, last(steps))).collect(),
+            ),
             solved_in,
             expires: began + LIFETIME,
         }

@@ -82,8 +82,14 @@ impl Runner {
             env
         });
         let code = Arc::new(OneCode::default());
-        let services =
-            Services { launcher, code: code.clone(), allocator, api_address: None, environment };
+        let services = Services {
+            launcher,
+            code: code.clone(),
+            allocator,
+            api_address: None,
+            environment,
+            guarding: None,
+        };
         let memory_mib = config.limits.max_action_memory_mib.get();
         Self {
             dispatcher: Dispatcher::start(config, services),
@@ -167,6 +173,7 @@ impl Runner {
             due: None,
             cancellation: Cancellation::default(),
             start_mark: None,
+            turn: None,
         };
         Call::new(self.ids.next(), Arc::clone(function), payload, context)
     }

@@ -28,8 +28,10 @@ mod template;
 use std::io;
 use std::path::PathBuf;
 
+pub use self::runtimes::SDK_FILES;
 pub use launcher::Launcher;
 pub use process::Process;
+pub(crate) use process::take_descriptor;
 pub use protocol::Exit;
 pub use template::{Import, Template};
 

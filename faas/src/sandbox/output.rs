@@ -44,6 +44,11 @@ impl Output {
         Ok([stdout?, stderr?])
     }
 
+    pub(crate) fn inodes(&self) -> io::Result<[u64; STREAMS]> {
+        let [stdout, stderr] = self.0.each_ref().map(nix::sys::stat::fstat);
+        Ok([stdout?.st_ino, stderr?.st_ino])
+    }
+
     /// Appends one chunk of what the pipe holds now. Returns its size.
     pub fn read(&self, stream: usize, into: &mut Vec<u8>) -> usize {
         let mut chunk = [0; CHUNK_BYTES];

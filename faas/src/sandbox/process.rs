@@ -33,14 +33,8 @@ impl Process {
     /// Waits for the process at the other end of `control` to introduce itself.
     pub(super) async fn greet(control: Control) -> io::Result<Self> {
         let pid = hello(&control).await?;
-        // SAFETY: pidfd_open takes two integers.
-        let opened = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) };
-        let fd = RawFd::try_from(opened)
-            .ok()
-            .filter(|&fd| fd >= 0)
-            .ok_or_else(io::Error::last_os_error)?;
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let pidfd = unsafe { OwnedFd::from_raw_fd(fd) };
+        // SAFETY: pidfd_open takes two integers, and returns a new descriptor.
+        let pidfd = unsafe { own(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }?;
         Ok(Self { pid, pidfd, control, seat: None, cell: None })
     }
 
@@ -81,6 +75,10 @@ impl Process {
     pub fn memory_kill(&self, exit: Exit) -> Option<String> {
         let seat = self.seat.as_ref().filter(|_| exit.may_be_by_the_kernel())?;
         seat.take_memory_kill().map(super::memory_message)
+    }
+
+    pub(crate) fn pidfd(&self) -> io::Result<OwnedFd> {
+        self.pidfd.try_clone()
     }
 
     pub fn pid(&self) -> Pid {
@@ -131,6 +129,23 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.signal(Signal::SIGKILL);
     }
+}
+
+/// # Safety
+/// `returned` is what a system call has just returned: a new descriptor, or a failure.
+unsafe fn own(returned: libc::c_long) -> io::Result<OwnedFd> {
+    let fd = RawFd::try_from(returned)
+        .ok()
+        .filter(|&fd| fd >= 0)
+        .ok_or_else(io::Error::last_os_error)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// A copy of another process's descriptor.
+pub(crate) fn take_descriptor(pidfd: &OwnedFd, number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: pidfd_getfd takes three integers, and returns a new descriptor.
+    unsafe { own(libc::syscall(libc::SYS_pidfd_getfd, pidfd.as_raw_fd(), number, 0)) }
 }
 
 pub(super) async fn hello(control: &Control) -> io::Result<Pid> {

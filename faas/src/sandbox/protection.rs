@@ -42,6 +42,11 @@ impl Protection {
         }
     }
 
+    /// Whether a function can write only to its own folders and to `sandbox.writable`.
+    pub(crate) fn confines_files(&self) -> bool {
+        self.namespaces.is_ok() || self.landlock_version > 0
+    }
+
     /// Each part by name, and whether it is in force.
     pub fn parts(&self) -> [(&'static str, bool); 7] {
         [

@@ -30,9 +30,12 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
         "__init__.py", "__main__.py", "cell.py", "codec.py", "confinement.py", "control.py",
         "enclosure.py", "family.py", "forksafety.py", "landlock.py", "library.py", "linux.py",
         "loader.py", "native.py", "preloading.py", "serving.py", "streams.py"),
-    embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py"),
+    embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "workflow.py"),
     embed!("node" => ""; "handler.js", "loader.js", "openwhisk.js"),
 ];
+
+/// The Python package `manx`: each file's name and text.
+pub const SDK_FILES: &[(&str, &str)] = SOURCES[1].1;
 
 /// Each names files, or lists of them, that functions must be able to read.
 const INHERITED_PATHS: [&str; 9] = [

@@ -10,12 +10,14 @@
 mod address;
 mod alarm;
 mod backend;
+pub(crate) mod buffer;
 mod channels;
 mod client;
 mod combiner;
 mod commands;
 mod conversation;
 mod counters;
+mod desk;
 mod isolation;
 mod link;
 mod polling;
@@ -28,7 +30,7 @@ mod tenant;
 mod tokens;
 mod upstream;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -47,6 +49,8 @@ use tokio::sync::oneshot;
 pub use self::address::{RedisUrl, UrlError};
 use self::backend::Backend;
 use self::counters::Counters;
+pub(crate) use self::desk::Desk;
+use self::desk::Errand;
 use self::service::Service;
 pub use self::settings::{Fsync, Settings};
 use self::tokens::Tokens;
@@ -60,7 +64,7 @@ const REDIS_FOLDER: &str = "redis";
 const LISTEN_BACKLOG: u32 = 4096;
 
 pub struct Storage {
-    address: SocketAddr,
+    pub(crate) desk: Arc<Desk>,
     tokens: Arc<Tokens>,
     counters: Counters,
     /// The operator has given functions a `REDIS_URL` of their own.
@@ -77,19 +81,21 @@ impl Storage {
         let (their_tokens, their_counters) = (Arc::clone(&tokens), counters.clone());
         let ((stop, stopped), (report, reported)) = (oneshot::channel(), mpsc::channel());
         let thread = thread::Builder::new().name("manx-storage".into()).spawn(move || {
-            let (runtime, listener) = match listen() {
+            let (runtime, listener, address) = match listen() {
                 Ok(listening) => listening,
                 Err(error) => return drop(report.send(Err(error))),
             };
-            let _ = report.send(listener.local_addr());
+            let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
+            let desk = Arc::new(Desk::new(address, sender));
+            let _ = report.send(Ok(Arc::clone(&desk)));
             let backend = Backend::new(&settings, folder, node_id);
-            let service = Service::new(settings, backend, their_counters, their_tokens);
-            runtime.block_on(run(Rc::new(service), listener, stopped));
+            let service = Service::new(settings, backend, their_counters, their_tokens, desk);
+            runtime.block_on(run(Rc::new(service), listener, errands, stopped));
             // A name look-up may be stuck.
             runtime.shutdown_background();
         })?;
         Ok(Self {
-            address: reported.recv().map_err(io::Error::other)??,
+            desk: reported.recv().map_err(io::Error::other)??,
             tokens,
             counters,
             is_overridden: config.functions.env.contains_key(URL_VARIABLE),
@@ -99,7 +105,7 @@ impl Storage {
 
     /// Whoever has this URL can use the namespace's data, until the server stops.
     pub fn url_for(&self, namespace: &str) -> String {
-        format!("redis://:{}@{}/0", self.tokens.of(namespace), self.address)
+        format!("redis://:{}@{}/0", self.tokens.of(namespace), self.desk.address)
     }
 
     /// The value of [`URL_VARIABLE`] for a namespace's functions, unless the operator has set one.
@@ -126,7 +132,7 @@ impl Drop for Storage {
     }
 }
 
-fn listen() -> io::Result<(LocalRuntime, TcpListener)> {
+fn listen() -> io::Result<(LocalRuntime, TcpListener, std::net::SocketAddr)> {
     let mut builder = Builder::new_current_thread();
     let runtime =
         builder.enable_all().max_blocking_threads(4).build_local(LocalOptions::default())?;
@@ -135,13 +141,20 @@ fn listen() -> io::Result<(LocalRuntime, TcpListener)> {
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         socket.listen(LISTEN_BACKLOG)
     })?;
-    Ok((runtime, listener))
+    let address = listener.local_addr()?;
+    Ok((runtime, listener, address))
 }
 
-async fn run(service: Rc<Service>, listener: TcpListener, stopped: oneshot::Receiver<()>) {
+async fn run(
+    service: Rc<Service>,
+    listener: TcpListener,
+    errands: tokio::sync::mpsc::UnboundedReceiver<Errand>,
+    stopped: oneshot::Receiver<()>,
+) {
     let serve = async {
         tokio::select! {
             () = service.accept(listener) => {}
+            () = service.run_errands(errands) => {}
             _ = stopped => {}
         }
         service.backend.stop().await;

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use super::backend::Backend;
 use super::counters::Counters;
+use super::desk::{Desk, Errand};
 use super::settings::Settings;
 use super::tenant::{Member, Tenant};
 use super::tokens::Tokens;
@@ -26,6 +28,7 @@ pub(super) struct Service {
     pub(super) settings: Settings,
     pub(super) backend: Backend,
     pub(super) counters: Counters,
+    pub(super) desk: Arc<Desk>,
     tokens: Arc<Tokens>,
     /// One for each namespace that has connected.
     tenants: RefCell<HashMap<String, Rc<Tenant>>>,
@@ -41,12 +44,14 @@ impl Service {
         backend: Backend,
         counters: Counters,
         tokens: Arc<Tokens>,
+        desk: Arc<Desk>,
     ) -> Self {
         let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         Self {
             settings,
             backend,
             counters,
+            desk,
             tokens,
             tenants: RefCell::default(),
             strangers: RefCell::default(),
@@ -77,13 +82,28 @@ impl Service {
     }
 
     pub(super) fn tenant_for(self: &Rc<Self>, token: &[u8]) -> Option<Rc<Tenant>> {
-        let namespace = self.tokens.namespace(token)?;
+        self.tokens.namespace(token).map(|namespace| self.tenant_named(namespace))
+    }
+
+    pub(super) async fn run_errands(self: &Rc<Self>, mut errands: mpsc::UnboundedReceiver<Errand>) {
+        while let Some(Errand { namespace, request, may_write, waiter }) = errands.recv().await {
+            let tenant = self.tenant_named(namespace.to_string());
+            tenant.combiner.borrow_mut().other(
+                request,
+                if may_write { usize::MAX } else { 0 },
+                waiter,
+            );
+            tenant.link_bell.ring();
+        }
+    }
+
+    fn tenant_named(self: &Rc<Self>, namespace: String) -> Rc<Tenant> {
         let mut tenants = self.tenants.borrow_mut();
-        Some(Rc::clone(tenants.entry(namespace).or_insert_with_key(|namespace| {
+        Rc::clone(tenants.entry(namespace).or_insert_with_key(|namespace| {
             let tenant = Rc::new(Tenant::new(namespace.clone()));
             spawn_local(link::maintain(Rc::clone(self), Rc::clone(&tenant)));
             tenant
-        })))
+        }))
     }
 
     /// Makes a stranger a namespace's client, if there is room. One namespace gets half at most.

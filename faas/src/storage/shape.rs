@@ -10,6 +10,8 @@ pub(super) enum Shape {
     Scalar,
     /// An array of those.
     Values,
+    /// An array of strings, which is a map or a set as this byte says.
+    Aggregate(u8),
     /// A verbatim string.
     Text,
     /// The server's description, which also moves the client to this protocol.
@@ -30,6 +32,7 @@ impl Shape {
                 let values: Vec<Bytes> = resp::elements(&reply).into_iter().map(scalar).collect();
                 resp::aggregate(b'*', &values)
             }
+            Self::Aggregate(kind) => resp::aggregate(kind, &resp::elements(&reply)),
             Self::Text => {
                 let text = resp::bulk_text(&reply).unwrap_or_default();
                 [format!("={}\r\ntxt:", text.len() + 4).as_bytes(), text, b"\r\n"].concat().into()

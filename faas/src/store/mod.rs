@@ -3,7 +3,7 @@
 
 pub mod catalog;
 mod database;
-mod progress;
+pub mod progress;
 pub mod record_query;
 mod record_table;
 pub mod records;

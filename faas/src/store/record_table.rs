@@ -6,6 +6,7 @@ use bytes::Bytes;
 use rusqlite::{Connection, Transaction, params};
 use rustc_hash::FxHashMap;
 
+use super::progress::{self, Progress};
 use super::records::{Accepted, Write};
 use super::{StoreError, database};
 use crate::config::Records as Retention;
@@ -36,7 +37,7 @@ const TABLES: &str = "
     );
 ";
 
-pub(super) const MIGRATIONS: [&str; 2] = [TABLES, super::progress::TABLE];
+pub(super) const MIGRATIONS: [&str; 2] = [TABLES, progress::TABLE];
 
 const INSERT_RECORD: &str =
     "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -50,6 +51,8 @@ pub struct Unfinished {
     pub name: String,
     /// Absent for one that was already running when it was stored.
     pub restart: Option<(u32, Bytes)>,
+    /// For a workflow that resumes: its payload, and the steps that it has done.
+    pub resumes: Option<(Bytes, Vec<Progress>)>,
 }
 
 #[derive(Debug)]
@@ -75,12 +78,19 @@ impl RecordTable {
 
     pub(super) fn unfinished(&self) -> rusqlite::Result<Vec<Unfinished>> {
         let mut query = self.connection.prepare(
-            "SELECT serial, node, salt, namespace, name, mark_slot, payload
+            "SELECT serial, node, salt, namespace, name, mark_slot, payload, resumes
              FROM accepted JOIN sources ON source = id ORDER BY serial",
         )?;
         let rows = query.query_map([], |row| {
             let payload = row.get::<_, Option<Vec<u8>>>(6)?.map(Bytes::from);
+            let resumes = match row.get::<_, Option<Vec<u8>>>(7)? {
+                Some(payload) => {
+                    Some((payload.into(), progress::of(&self.connection, row.get(0)?)?))
+                }
+                None => None,
+            };
             Ok(Unfinished {
+                resumes,
                 id: ActivationId { serial: row.get(0)?, node: row.get(1)?, salt: row.get(2)? },
                 namespace: row.get(3)?,
                 name: row.get(4)?,
@@ -112,8 +122,11 @@ impl RecordTable {
                     }
                     insert_record(&mut insert, activation, source(&activation.of)?)?
                 }
-                Write::Accept(accepted) => {
+                Write::Accept(accepted) | Write::Begin(accepted) => {
                     insert_accepted(&transaction, accepted, source(&accepted.of)?).map(|()| 0)?
+                }
+                Write::Progress(serial, step) => {
+                    progress::insert(&transaction, *serial, step).map(|()| 0)?
                 }
                 Write::Abandon { id, reason } => abandon(&transaction, *id, reason)?,
             } as u64;
@@ -186,15 +199,25 @@ fn insert_accepted(
     accepted: &Accepted,
     source: i64,
 ) -> rusqlite::Result<()> {
-    let Accepted { id, restart, .. } = accepted;
+    let Accepted { id, restart, resumes, .. } = accepted;
     let (slot, payload) = restart.as_ref().map(|(slot, payload)| (slot, &payload[..])).unzip();
     transaction
-        .prepare_cached("INSERT INTO accepted VALUES (?, ?, ?, ?, ?, ?, ?, NULL)")?
-        .execute(params![id.serial, id.node, id.salt, source, clock::epoch_ms(), slot, payload])
+        .prepare_cached("INSERT OR IGNORE INTO accepted VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
+        .execute(params![
+            id.serial,
+            id.node,
+            id.salt,
+            source,
+            clock::epoch_ms(),
+            slot,
+            payload,
+            resumes.as_deref()
+        ])
         .map(drop)
 }
 
 fn forget_accepted(transaction: &Transaction<'_>, id: ActivationId) -> rusqlite::Result<()> {
+    progress::forget(transaction, id.serial)?;
     transaction
         .prepare_cached("DELETE FROM accepted WHERE serial = ?")?
         .execute([id.serial])

@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::StoreError;
+use super::progress::Progress;
 use super::record_query::RecordReader;
 use super::record_table::RecordTable;
 pub use super::record_table::Unfinished;
@@ -35,19 +36,31 @@ pub struct Accepted {
     pub of: Arc<Source>,
     /// Its start mark's slot and its payload, unless it is already running.
     pub restart: Option<(u32, Bytes)>,
+    /// The payload of a workflow that resumes.
+    pub resumes: Option<Bytes>,
 }
 
 /// Shows that an invocation is stored as accepted, so that its record must replace that entry.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Receipt {
+    pub resumes: bool,
     pub mark: Option<Arc<StartMark>>,
 }
 
 #[derive(Debug)]
 pub(super) enum Write {
-    Record { activation: Activation, closes: Option<Receipt> },
+    Record {
+        activation: Activation,
+        closes: Option<Receipt>,
+    },
     Accept(Accepted),
-    Abandon { id: ActivationId, reason: &'static str },
+    /// As `Accept`, with nobody waiting.
+    Begin(Accepted),
+    Progress(i64, Progress),
+    Abandon {
+        id: ActivationId,
+        reason: &'static str,
+    },
 }
 
 #[derive(Debug, Default)]
@@ -104,11 +117,35 @@ impl Records {
 
     /// Stores the record within the batch window.
     pub fn add(&self, activation: Activation, closes: Option<Receipt>) {
-        let size = activation.size_bytes();
+        self.store_soon(activation.size_bytes(), [Write::Record { activation, closes }]);
+    }
+
+    /// Stores a workflow's step and its record together. `progress` has the workflow's serial.
+    pub fn add_step(&self, record: Option<Activation>, progress: Option<(i64, Progress)>) {
+        let step_bytes =
+            progress.as_ref().map_or(0, |(_, step)| size_of::<Progress>() + step.result.len());
+        let size = record.as_ref().map_or(0, Activation::size_bytes) + step_bytes;
+        let record = record.map(|activation| Write::Record { activation, closes: None });
+        self.store_soon(
+            size,
+            record.into_iter().chain(progress.map(|(it, step)| Write::Progress(it, step))),
+        );
+    }
+
+    /// For a workflow that resumes, whose caller waits and so has been promised nothing yet.
+    pub fn begin(&self, accepted: Accepted) {
+        self.store_soon(
+            size_of::<Accepted>() + accepted.resumes.as_ref().map_or(0, Bytes::len),
+            [Write::Begin(accepted)],
+        );
+    }
+
+    fn store_soon(&self, size: usize, writes: impl IntoIterator<Item = Write>) {
         let mut queue = self.shared.queue.lock();
-        queue.writes.push(Write::Record { activation, closes });
+        let was_empty = queue.writes.is_empty();
+        queue.writes.extend(writes);
         queue.bytes += size;
-        if queue.writes.len() == 1 || queue.bytes >= EAGER_BYTES {
+        if size > 0 && (was_empty || queue.bytes >= EAGER_BYTES) {
             self.shared.changed.notify_one();
         }
     }
@@ -226,8 +263,8 @@ impl Writer {
         queue
     }
 
-    /// After a failure the records stay in `batch` for the next try. The other writes were awaited,
-    /// and their callers are told instead.
+    /// After a failure the writes stay in `batch` for the next try, but for those that were
+    /// awaited, whose callers are told instead.
     fn write(&mut self, batch: &mut Vec<Write>) -> Result<(), StoreError> {
         if batch.is_empty() {
             return Ok(());
@@ -240,7 +277,9 @@ impl Writer {
             (Ok(()), true) => tracing::info!("activation records are being stored again"),
             _ => {}
         }
-        batch.retain(|write| stored.is_err() && matches!(write, Write::Record { .. }));
+        batch.retain(|write| {
+            stored.is_err() && !matches!(write, Write::Accept(_) | Write::Abandon { .. })
+        });
         Ok(stored?)
     }
 }

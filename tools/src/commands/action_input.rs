@@ -193,7 +193,7 @@ fn gather(file: Option<&Path>, flags: &[String]) -> Result<Values> {
     Ok(values)
 }
 
-fn utf8(bytes: Vec<u8>) -> Result<String> {
+pub(super) fn utf8(bytes: Vec<u8>) -> Result<String> {
     match String::from_utf8(bytes) {
         Ok(text) if !text.contains('\0') => Ok(text),
         _ => bail!("it is not UTF-8 text; save it as UTF-8"),

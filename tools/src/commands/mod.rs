@@ -26,6 +26,7 @@ mod tables;
 pub mod tiles;
 pub mod top;
 pub mod trigger;
+pub mod workflow;
 
 use std::path::PathBuf;
 

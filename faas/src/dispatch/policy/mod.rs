@@ -183,6 +183,12 @@ impl Policy {
     /// Each of the pool's handlers will run one call and be retired.
     pub fn make_single_use(&mut self, pool: PoolId) {
         self.pools.entry(pool).or_default().is_single_use = true;
+        self.make_exclusive(pool);
+    }
+
+    /// None of the pool's calls will be queued behind another, which might be waiting for it.
+    pub fn make_exclusive(&mut self, pool: PoolId) {
+        self.pools.entry(pool).or_default().is_exclusive = true;
     }
 
     pub fn submit(&mut self, pool: PoolId, ticket: Ticket) {

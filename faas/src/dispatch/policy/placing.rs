@@ -230,7 +230,7 @@ impl Policy {
     fn post_followers(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
         let depth = pool.profile.depth().min(self.settings.handler_depth);
-        if depth == 1 || pool.is_single_use || pool.waiting.is_empty() || !pool.held.is_empty() {
+        if depth == 1 || pool.is_exclusive || pool.waiting.is_empty() || !pool.held.is_empty() {
             return;
         }
         // A borrowed core that its owner wants is left to run dry.

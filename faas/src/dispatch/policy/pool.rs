@@ -29,6 +29,7 @@ pub(super) struct Pool {
     pub(super) starting: usize,
     pub(super) owned: usize,
     pub(super) is_single_use: bool,
+    pub(super) is_exclusive: bool,
     /// How many handlers it was given beyond the limits.
     pub(super) overdraft: usize,
     /// Whether the pool is in `Policy::wanting`.

@@ -7,11 +7,14 @@ mod dedicated;
 mod greeting;
 mod local;
 mod routing;
+mod speculating;
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -28,6 +31,7 @@ use super::resp::{self, NIL, Outbox, Protocol, RequestReader};
 use super::service::Service;
 use super::shape::Shape;
 use super::tenant::{Member, Tenant};
+use crate::turn::Seat;
 
 /// How long a client has to authenticate.
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -87,6 +91,12 @@ struct Client {
     slot_bytes: usize,
     position: Position,
     dedicated: Option<Dedicated>,
+
+    peer: Option<SocketAddr>,
+    /// Set for a guarded handler's connection.
+    seat: Option<Arc<Seat>>,
+    /// The data buffer has `next`.
+    serving: Option<speculating::Serving>,
 }
 
 pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
@@ -97,6 +107,9 @@ pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
         member: Rc::default(),
         tenant: None,
         greeting_end: None,
+        peer: socket.peer_addr().ok(),
+        seat: None,
+        serving: None,
         socket,
         input: Input::Open,
         requests: RequestReader::default(),
@@ -134,7 +147,7 @@ impl Client {
         loop {
             self.collect_shared(context);
             self.poll_dedicated(context);
-            let has_started = self.start_requests();
+            let has_started = self.start_requests(context);
             self.write(context);
             if self.must_close(context) {
                 return Poll::Ready(());
@@ -235,7 +248,7 @@ impl Client {
         }
         let (waiters, mut has_lost_state) =
             self.conversation().map_or((0, false), |talk| (talk.waiters(), talk.has_state()));
-        self.dedicated = None;
+        (self.dedicated, self.serving) = (None, None);
         // More of a long pipeline may still be in the socket.
         has_lost_state |= self.next.is_some() && self.requests.inbox.len() >= READ_AHEAD_BYTES;
         (0..waiters).for_each(|_| self.outbox.push(error));
@@ -252,6 +265,7 @@ impl Client {
     }
 
     fn refuse_input(&mut self) {
+        self.serving = None;
         (self.input, self.next, self.requests) = (Input::Refused, None, RequestReader::default());
     }
 }

@@ -1,5 +1,7 @@
 //! Starts a client's requests, each when its turn has come.
 
+use std::task::{Context, Poll};
+
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
@@ -34,6 +36,7 @@ impl Next {
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Way {
+    Buffered,
     Shared,
     Dedicated,
     Local,
@@ -41,12 +44,22 @@ enum Way {
 
 impl Client {
     /// True if any started, or if a connection began to open for one.
-    pub(super) fn start_requests(&mut self) -> bool {
+    pub(super) fn start_requests(&mut self, context: &mut Context<'_>) -> bool {
         let had_connection = self.dedicated.is_some();
         let mut has_started = false;
         while let Some(next) = self.next_request() {
-            match self.way_for(&next) {
-                Some(Way::Shared) => self.share(next),
+            let way = match self.poll_buffer(&next, context) {
+                Poll::Ready(true) => Some(Way::Buffered),
+                Poll::Ready(false) => self.way_for(&next),
+                Poll::Pending => None,
+            };
+            match way {
+                Some(Way::Buffered) => {}
+                Some(Way::Shared) => {
+                    let keys = self.watched_keys(&next);
+                    self.share(next);
+                    self.note_writes(&keys);
+                }
                 Some(Way::Dedicated) => self.dedicate(next),
                 Some(Way::Local) => self.handle(next),
                 None => {

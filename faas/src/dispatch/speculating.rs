@@ -1,0 +1,79 @@
+//! Handlers that run a stage before its turn.
+//!
+//! One that finishes early is parked: whatever the stage left in its memory must not serve another
+//! call unless the stage commits. A squashed stage's handler is killed.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::engine::{Engine, Job};
+use super::policy::{HandlerId, Sample};
+use super::reply::CANCELLED;
+use crate::entity::activation::Status;
+use crate::turn::Phase;
+
+/// Load is a mean over about this long.
+const LOAD_MEMORY: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Default)]
+pub(super) struct Load {
+    /// By calls that have ended since it was last measured. Early stages do not count, or
+    /// speculation would take itself for load.
+    pub(super) running: Duration,
+    measured_at: Duration,
+}
+
+impl Job {
+    /// How much of its age counts towards its time limit. None does before its turn.
+    pub(super) fn counted(&self, age: Duration, now: Duration) -> Duration {
+        match self.call.context.turn.as_ref().map(|turn| turn.phase()) {
+            None => age,
+            Some(Phase::Due(since)) => age.min(now.saturating_sub(since)),
+            Some(_) => Duration::ZERO,
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn park(&mut self, id: HandlerId, sample: Sample) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        (member.parked, member.is_blocked) = (Some(sample), false);
+        member.handler.release(self.now);
+        self.policy.blocked(id);
+        self.busy.remove(&id);
+    }
+
+    /// Acts on the stages whose turns have come, and on those that have been squashed.
+    pub(super) fn review_turns(&mut self) {
+        for id in std::mem::take(&mut self.early) {
+            let Some(member) = self.members.get_mut(&id) else { continue };
+            match member.handler.turn().map(|turn| turn.phase()) {
+                Some(Phase::Ahead | Phase::Committing) => self.early.push(id),
+                Some(Phase::Squashed(_)) => {
+                    let pool = member.pool;
+                    self.kill(id, Status::InternalError, CANCELLED, false);
+                    self.policy.warm(pool);
+                }
+                Some(Phase::Due(_)) | None => {
+                    member.parked.take().into_iter().for_each(|it| self.policy.finished(id, it))
+                }
+            }
+        }
+    }
+
+    /// The share of the cores' time that calls have had.
+    pub(super) fn measure_load(&mut self) {
+        let elapsed = self.now - std::mem::replace(&mut self.load.measured_at, self.now);
+        let capacity = elapsed.as_secs_f32() * self.cores.len() as f32;
+        let pools = self.pools.by_id.keys().map(|&pool| self.policy.census(pool).running);
+        // Long calls show only in the second, and brief ones mostly in the first.
+        let ended = std::mem::take(&mut self.load.running).as_secs_f32() / capacity;
+        let is_saturated = self.policy.has_long_work()
+            && pools.sum::<usize>() >= self.cores.len()
+            && self.early.is_empty();
+        let recent = if is_saturated { 1.0 } else { ended.min(1.0) };
+        let weight = elapsed.div_duration_f32(LOAD_MEMORY).min(1.0);
+        let old = f32::from_bits(self.shown_load.load(Ordering::Relaxed));
+        self.shown_load.store((old + (recent - old) * weight).to_bits(), Ordering::Relaxed);
+    }
+}

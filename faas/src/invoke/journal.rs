@@ -1,0 +1,49 @@
+//! What a workflow that resumes has done. To resume, it is run again from its start, and each step
+//! that is here gives its stored answer in place of running.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use crate::entity::activation::ActivationId;
+use crate::entity::deployed::Deployed;
+use crate::store::progress::Progress;
+
+#[derive(Debug, thiserror::Error)]
+#[error("The workflow was changed while the node was stopped, so it could not be resumed.")]
+pub(super) struct Changed;
+
+#[derive(Debug)]
+pub(super) struct Journal {
+    pub(super) serial: i64,
+    earlier: Mutex<HashMap<String, Progress>>,
+}
+
+/// Tells whether a step is still the one that was stored.
+pub(super) fn fingerprint(action: &Deployed, input: &[u8]) -> i64 {
+    let digest = Sha256::new()
+        .chain_update(&action.source.name)
+        .chain_update([0])
+        .chain_update(input)
+        .finalize();
+    i64::from_be_bytes(digest[..8].try_into().expect("8 bytes"))
+}
+
+impl Journal {
+    pub(super) fn new(id: ActivationId, earlier: Vec<Progress>) -> Self {
+        let earlier = earlier.into_iter().map(|step| (step.position.clone(), step));
+        Self { serial: id.serial, earlier: Mutex::new(earlier.collect()) }
+    }
+
+    pub(super) fn recall(
+        &self,
+        position: &str,
+        fingerprint: i64,
+    ) -> Result<Option<Progress>, Changed> {
+        match self.earlier.lock().remove(position) {
+            Some(step) if step.fingerprint != fingerprint => Err(Changed),
+            step => Ok(step),
+        }
+    }
+}

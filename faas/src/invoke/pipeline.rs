@@ -1,0 +1,203 @@
+//! The stages that a workflow is expected to come to, in order, and are already running.
+//!
+//! After every event a copy of the machine is given each stage's answer, or the guess at it, and
+//! says what comes next. A stage stays for as long as that is still the same action on the same
+//! input. So a wrong guess squashes only what it would really have changed.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
+use super::stage::{Head, Part, Stage, Track};
+use super::{Invoker, memo};
+use crate::dispatch::Context;
+use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::storage::buffer::Lesson;
+use crate::workflow::is_same;
+use crate::workflow::machine::{Machine, Need};
+use crate::workflow::predictor::{BRIEF, Guess};
+use crate::workflow::task::{Answer, Task};
+
+/// A stage that is less likely than this to be wanted is not started.
+const WORTHWHILE_CHANCE: f32 = 0.3;
+/// After this many runs a stage waits for its turn.
+const MAX_EARLY_RUNS: u8 = 2;
+/// Bounds a look ahead through nested workflows that run nothing.
+const MAX_IDLE_NEEDS: usize = 128;
+
+#[derive(Debug)]
+struct Slot {
+    task: Task,
+    number: u32,
+    key: memo::Key,
+    /// Its own answer, once it has one.
+    guess: Option<Guess>,
+    stage: Option<Stage>,
+    runs: u8,
+    lesson: Option<Lesson>,
+}
+
+impl Slot {
+    fn is_for(&self, task: &Task) -> bool {
+        self.task.action.instance() == task.action.instance()
+            && is_same(&self.task.input, &task.input)
+    }
+
+    fn part(&self, track: &Track) -> Part {
+        let (action, input) = (Arc::clone(&self.task.action), self.task.input.clone());
+        let place = Some(Arc::clone(&self.task.site().place));
+        Part { action, input, track: track.clone(), order: vec![self.number], place }
+    }
+
+    /// Takes in what has become of its stage.
+    fn review(&mut self) {
+        if let Some(outcome) = self.stage.as_mut().and_then(Stage::early_outcome) {
+            let answer = Answer { status: outcome.status, result: outcome.result.clone() };
+            self.guess = Some(Guess { answer, chance: 1.0 });
+        }
+        if let Some(squashed) = self.stage.take_if(|stage| stage.turn.is_squashed()) {
+            let lesson = squashed.turn.lesson.get().copied();
+            self.runs = if lesson.is_some() { self.runs } else { MAX_EARLY_RUNS };
+            self.lesson = lesson.or(self.lesson);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Pipeline {
+    track: Track,
+    slots: VecDeque<Slot>,
+    last_number: u32,
+}
+
+fn next_task(machine: &mut Machine, invoker: &Invoker, context: &Context) -> Option<Task> {
+    for _ in 0..MAX_IDLE_NEEDS {
+        match machine.advance(invoker.world(context)) {
+            Need::Run(task) => return task.speculates.then_some(task),
+            Need::Enter(..) | Need::Leave(_) => {}
+            _ => break,
+        }
+    }
+    None
+}
+
+impl Pipeline {
+    pub(super) fn new(track: Track) -> Self {
+        Self { track, slots: VecDeque::new(), last_number: 0 }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.slots.clear();
+    }
+
+    fn slot(&mut self, invoker: &Invoker, task: Task) -> Slot {
+        let key = memo::Key::of(&task.action, &task.input);
+        let known = invoker.known_result(&task.action, &task.input);
+        let known = known.map(|result| Guess {
+            answer: Answer { status: Status::Success, result },
+            chance: 1.0,
+        });
+        let guess = known.or_else(|| {
+            let recalled = invoker.speculation.recollections.answer(key);
+            task.workflow.predictor.lock().guess(&task, recalled.as_ref())
+        });
+        self.last_number += 1;
+        Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, lesson: None }
+    }
+
+    /// `machine` waits for the head's answer.
+    fn look_ahead(&mut self, invoker: &Invoker, machine: &Machine, head: &Slot, context: &Context) {
+        let Some(mut guess) = head.guess.clone() else { return };
+        let (mut machine, mut task, mut chance) = (machine.clone(), head.task.clone(), 1.0);
+        let depth = invoker.depth_allowed();
+        for index in 0.. {
+            chance *= guess.chance;
+            machine.feed(&task, guess.answer);
+            let Some(next) = next_task(&mut machine, invoker, context) else {
+                return self.slots.truncate(index);
+            };
+            task = next;
+            match self.slots.get_mut(index).filter(|slot| slot.is_for(&task)) {
+                Some(slot) => slot.task = task.clone(),
+                None if index < depth && chance >= WORTHWHILE_CHANCE => {
+                    self.slots.truncate(index);
+                    let slot = self.slot(invoker, task.clone());
+                    self.slots.push_back(slot);
+                }
+                None => return self.slots.truncate(index),
+            }
+            let slot = &mut self.slots[index];
+            slot.review();
+            if slot.stage.is_none() && slot.runs < MAX_EARLY_RUNS {
+                slot.stage = invoker.launch_ahead(
+                    slot.part(&self.track),
+                    context,
+                    &mut depth.saturating_sub(index),
+                );
+                slot.runs += u8::from(slot.stage.is_some());
+            }
+            let Some(next) = slot.guess.clone() else { return };
+            guess = next;
+        }
+    }
+
+    /// Runs the task that `machine` waits for, and meanwhile what may follow it. `ordinarily` runs
+    /// it if it is not a function that could have run early.
+    pub(super) async fn run<F: Future<Output = Outcome>>(
+        &mut self,
+        invoker: &Invoker,
+        machine: &Machine,
+        task: &Task,
+        context: &Context,
+        ordinarily: impl FnOnce(ActivationId) -> F,
+    ) -> (ActivationId, Outcome) {
+        let mut head =
+            self.slots.pop_front().filter(|slot| slot.is_for(task)).unwrap_or_else(|| {
+                self.slots.clear();
+                self.slot(invoker, task.clone())
+            });
+        head.task = task.clone();
+        head.review();
+        let id = head.stage.as_ref().map_or_else(|| invoker.parts.ids.next(), |stage| stage.id);
+        let own = Head {
+            id,
+            part: head.part(&self.track),
+            stage: head.stage.take(),
+            lesson: head.lesson,
+        };
+        let is_brief = own.stage.is_none()
+            && self.slots.is_empty()
+            && task.workflow.predictor.lock().is_brief(task.site);
+        let mut running = pin!(async {
+            if task.action.may_run_ahead() && !is_brief {
+                invoker.run_head(own, context.clone()).await
+            } else {
+                ordinarily(id).await
+            }
+        });
+        // Nothing starts beside a brief stage, unless it takes longer this time.
+        let mut ended = if is_brief { timeout(BRIEF, &mut running).await.ok() } else { None };
+        let mut changes = self.track.buffer.changes();
+        changes.mark_changed();
+        let outcome = loop {
+            if let Some(outcome) = ended {
+                break outcome;
+            }
+            tokio::select! {
+                biased;
+                outcome = &mut running => ended = Some(outcome),
+                _ = changes.changed() => self.look_ahead(invoker, machine, &head, context),
+            }
+        };
+        if outcome.status != Status::InternalError {
+            let answer = Answer { status: outcome.status, result: outcome.result.clone() };
+            let recalled = invoker.speculation.recollections.note_answer(head.key, answer.clone());
+            let mut predictor = task.workflow.predictor.lock();
+            predictor.learn(task, recalled.as_ref(), &answer);
+            predictor.note_time(task.site, outcome.times.running + outcome.times.blocked);
+        }
+        (id, outcome)
+    }
+}

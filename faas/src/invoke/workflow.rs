@@ -1,0 +1,388 @@
+//! Runs a workflow's machine: each stage's result goes straight to the next, and records follow.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, StreamExt};
+use rustc_hash::FxHashMap;
+
+use super::Invoker;
+use super::journal::{self, Journal};
+use super::pipeline::Pipeline;
+use super::sequence::{Steps, absorb};
+use super::targets::Timetable;
+use crate::clock;
+use crate::dispatch::Context;
+use crate::entity::activation::{Activation, ActivationId, Outcome, Status, Times};
+use crate::entity::deployed::Deployed;
+use crate::store::progress::Progress;
+use crate::workflow::Workflow;
+use crate::workflow::machine::{MAX_PARAMS_BYTES, Machine, Need, World};
+use crate::workflow::report::Fate;
+use crate::workflow::task::{Answer, Task};
+use crate::workflow::timeline::{Span, Timeline};
+
+const BRANCHES_AT_ONCE: usize = 64;
+/// Inline functions and branches are cheaper than actions, so a run may have more of them.
+const SMALL_STEPS_PER_STEP: usize = 10;
+
+/// What all the branches of one invocation share.
+struct Run<'a> {
+    invoker: &'a Invoker,
+    context: Context,
+    journal: Option<&'a Journal>,
+    timeline: Arc<Timeline>,
+    steps: AtomicUsize,
+    small_steps: AtomicUsize,
+}
+
+/// A workflow, or one branch of it, whose record is being put together.
+struct Scope {
+    id: ActivationId,
+    workflow: Arc<Workflow>,
+    whole: Outcome,
+    own_due: Option<Duration>,
+    timetable: Option<Timetable>,
+    visits: FxHashMap<usize, usize>,
+}
+
+/// The invocation, or one of its branches.
+struct Lane<'a> {
+    run: &'a Run<'a>,
+    /// The innermost last.
+    scopes: Vec<Scope>,
+    pipeline: Option<Pipeline>,
+    /// With `count`, this names a step the same way each time that the workflow is run.
+    name: String,
+    count: usize,
+}
+
+/// It ends the invocation, whatever handlers are around it.
+type Abort = Answer;
+
+impl Scope {
+    fn new(
+        invoker: &Invoker,
+        id: ActivationId,
+        workflow: Arc<Workflow>,
+        context: &Context,
+    ) -> Self {
+        let (timetable, whole) =
+            (invoker.timetable(&workflow, context), Outcome::new(Status::Success, Bytes::new()));
+        Self { id, workflow, whole, own_due: None, timetable, visits: FxHashMap::default() }
+    }
+
+    /// When this visit to a site should end.
+    fn visit(&mut self, site: usize) -> Option<Duration> {
+        let timetable = self.timetable.as_ref()?;
+        let visits = self.visits.entry(site).or_default();
+        *visits += 1;
+        self.workflow.predictor.lock().note_visits(site, *visits);
+        Some(timetable.due(site, *visits))
+    }
+}
+
+impl Run<'_> {
+    fn count(&self, is_small: bool, count: usize, place: &str) -> Result<(), Abort> {
+        let most = self.invoker.workflows.settings.max_steps.get();
+        let (used, most, what) = match is_small {
+            true => (
+                &self.small_steps,
+                most.saturating_mul(SMALL_STEPS_PER_STEP),
+                "inline functions and branches",
+            ),
+            false => (&self.steps, most, "actions"),
+        };
+        if used.fetch_add(count, Ordering::Relaxed) + count <= most {
+            return Ok(());
+        }
+        let message = format!(
+            "Composition attempted to activate too many actions. It was stopped at {place}, past {most} {what} (workflows.max_steps)."
+        );
+        Err(Answer::error(Status::ApplicationError, &message))
+    }
+
+    fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
+        self.invoker.parts.records.add_step(record, self.journal.map(|it| it.serial).zip(progress));
+    }
+}
+
+impl<'a> Lane<'a> {
+    fn scope(&mut self) -> &mut Scope {
+        self.scopes.last_mut().expect("the outermost stays")
+    }
+
+    /// In a workflow that resumes: what was stored for the next step, or else its blank entry.
+    fn entry(
+        &mut self,
+        action: &Deployed,
+        input: &[u8],
+    ) -> Result<Option<(Progress, bool)>, Abort> {
+        self.count += 1;
+        let Some(journal) = self.run.journal else { return Ok(None) };
+        let (position, fingerprint) =
+            (format!("{}{}", self.name, self.count), journal::fingerprint(action, input));
+        let stored = journal.recall(&position, fingerprint);
+        let stored =
+            stored.map_err(|error| Answer::error(Status::InternalError, &error.to_string()))?;
+        let is_stored = stored.is_some();
+        let (id, status, result) =
+            (self.run.invoker.parts.ids.next(), Status::Success, Bytes::new());
+        let blank = || Progress {
+            position,
+            fingerprint,
+            id,
+            status,
+            result,
+            duration: Duration::ZERO,
+            is_listed: false,
+        };
+        Ok(Some((stored.unwrap_or_else(blank), is_stored)))
+    }
+
+    fn enter(&mut self, site: usize, workflow: Arc<Workflow>) -> Result<(), Abort> {
+        let Run { invoker, context, .. } = self.run;
+        self.run.count(true, 1, &self.scope().workflow.table.sites[site].place)?;
+        let entry = self.entry(&workflow.of, b"")?;
+        let id = entry.as_ref().map_or_else(|| invoker.parts.ids.next(), |(entry, _)| entry.id);
+        self.run.keep(None, entry.filter(|(_, is_stored)| !is_stored).map(|(entry, _)| entry));
+        let own_due = workflow.of.target.map(|target| clock::monotonic() + target);
+        let context = Context {
+            due: self.scope().visit(site).into_iter().chain(own_due).min(),
+            ..context.clone()
+        };
+        self.scopes.push(Scope { own_due, ..Scope::new(invoker, id, workflow, &context) });
+        Ok(())
+    }
+
+    /// A workflow that the node's stop has cut short will go on, and so gets no record yet.
+    fn is_interrupted(&self, status: Status) -> bool {
+        self.run.journal.is_some()
+            && status == Status::InternalError
+            && self.run.context.cancellation.is_cancelled()
+    }
+
+    fn leave(&mut self, Answer { status, result }: Answer) {
+        let Scope { id, workflow, whole, own_due, .. } = self.scopes.pop().expect("it was entered");
+        let outcome = Outcome {
+            status,
+            result,
+            met_target: own_due.map(|due| clock::monotonic() <= due),
+            ..whole
+        };
+        absorb(&mut self.scope().whole, Some(id), &outcome);
+        let record = Activation {
+            id,
+            of: Arc::clone(&workflow.of.source),
+            cause: Some(self.scope().id),
+            outcome,
+        };
+        self.run.keep(Some(record).filter(|_| !self.is_interrupted(status)), None);
+    }
+
+    async fn perform(
+        &mut self,
+        machine: &Machine,
+        task: &Task,
+        context: Context,
+    ) -> (ActivationId, Outcome) {
+        let (Run { invoker, timeline, .. }, context) = (self.run, &context);
+        let ordinarily = |id| async move {
+            let (start, action) = (clock::monotonic(), Arc::clone(&task.action));
+            let outcome = invoker
+                .execute(
+                    id,
+                    action,
+                    task.input.clone(),
+                    context.clone(),
+                    &mut Steps::at(task.depth),
+                    None,
+                )
+                .await;
+            let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
+            let (of, place) =
+                (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
+            timeline.add(Span { of, place, start, end: clock::monotonic(), turn: None, fate });
+            outcome
+        };
+        if task.speculates && invoker.speculation.is_possible() {
+            let pipeline = self
+                .pipeline
+                .get_or_insert_with(|| Pipeline::new(invoker.speculation.track(context, timeline)));
+            return Box::pin(pipeline.run(invoker, machine, task, context, ordinarily)).await;
+        }
+        self.pipeline = None;
+        let id = invoker.parts.ids.next();
+        (id, ordinarily(id).await)
+    }
+
+    async fn step(&mut self, machine: &Machine, task: &Task) -> Result<Answer, Abort> {
+        self.run.count(task.is_inline(), 1, &task.site().place)?;
+        let entry = match self.entry(&task.action, &task.input)? {
+            Some((Progress { id, status, result, duration, is_listed, .. }, true)) => {
+                let outcome = Outcome { duration, ..Outcome::new(status, result.clone()) };
+                absorb(&mut self.scope().whole, is_listed.then_some(id), &outcome);
+                return Ok(Answer { status, result });
+            }
+            blank => blank.map(|(entry, _)| entry),
+        };
+        let own_due = task.action.target.map(|target| clock::monotonic() + target);
+        let due = self.scope().visit(task.site).into_iter().chain(own_due).min();
+        let cause = Some(self.scope().id);
+        let context = Context { parent: cause, due, ..self.run.context.clone() };
+        let (id, mut outcome) = self.perform(machine, task, context).await;
+        outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
+        let (status, result, duration) = (outcome.status, outcome.result.clone(), outcome.duration);
+        if self.is_interrupted(status) {
+            return Err(Answer { status, result });
+        }
+        // An inline function is part of its composition, and has a record only to keep a log in.
+        let is_listed = !(task.is_inline() && outcome.logs.is_empty() && status == Status::Success);
+        absorb(&mut self.scope().whole, is_listed.then_some(id), &outcome);
+        let record = is_listed.then(|| Activation {
+            id,
+            of: Arc::clone(&task.action.source),
+            cause,
+            outcome,
+        });
+        let progress = entry.map(|it| Progress {
+            id,
+            status,
+            result: result.clone(),
+            duration,
+            is_listed,
+            ..it
+        });
+        self.run.keep(record, progress);
+        Ok(Answer { status, result })
+    }
+
+    async fn fork(&mut self, branches: Vec<Machine>, place: &str) -> Result<Vec<Bytes>, Abort> {
+        self.pipeline.iter_mut().for_each(Pipeline::clear);
+        self.run.count(true, branches.len().max(1), place)?;
+        self.count += 1;
+        let (run, prefix, mut ends) =
+            (self.run, format!("{}{}.", self.name, self.count), Vec::new());
+        let outer = &*self.scope();
+        let lane = |(index, machine)| -> BoxFuture<'a, _> {
+            let (workflow, whole) =
+                (Arc::clone(&outer.workflow), Outcome::new(Status::Success, Bytes::new()));
+            let (timetable, visits) = (outer.timetable.clone(), outer.visits.clone());
+            let scopes = vec![Scope { workflow, whole, timetable, visits, ..*outer }];
+            let lane =
+                Lane { run, scopes, pipeline: None, name: format!("{prefix}{index}/"), count: 0 };
+            Box::pin(async move { (index, lane.follow(machine).await) })
+        };
+        let lanes: Vec<_> = branches.into_iter().enumerate().map(lane).collect();
+        let (mut running, mut bytes, mut abort) =
+            (stream::iter(lanes).buffer_unordered(BRANCHES_AT_ONCE), 0, None);
+        while let Some((index, (mut outcome, is_aborted))) = running.next().await {
+            bytes += outcome.result.len();
+            // Only a failure of the node or of an inline function's handler leaves a branch.
+            if is_aborted
+                || matches!(outcome.status, Status::DeveloperError | Status::InternalError)
+            {
+                abort.get_or_insert(Answer {
+                    status: outcome.status,
+                    result: outcome.result.clone(),
+                });
+            } else if bytes > MAX_PARAMS_BYTES {
+                let message =
+                    format!("The branches at {place} gave more than {MAX_PARAMS_BYTES} bytes.");
+                abort.get_or_insert(Answer::error(Status::ApplicationError, &message));
+                outcome.result.clear();
+            }
+            ends.push((index, outcome));
+        }
+        ends.sort_by_key(|(index, _)| *index);
+        for (_, outcome) in &mut ends {
+            absorb(&mut self.scope().whole, None, outcome);
+            self.scope().whole.logs.append(&mut outcome.logs);
+        }
+        abort.map_or_else(|| Ok(ends.into_iter().map(|(_, outcome)| outcome.result).collect()), Err)
+    }
+
+    async fn drive(&mut self, machine: &mut Machine) -> Result<Answer, Abort> {
+        loop {
+            match machine.advance(self.run.invoker.world(&self.run.context)) {
+                Need::Run(task) => {
+                    let answer = self.step(machine, &task).await?;
+                    machine.feed(&task, answer);
+                }
+                Need::Enter(site, workflow) => self.enter(site, workflow)?,
+                Need::Leave(answer) => self.leave(answer),
+                Need::Fork(branches, place) => machine.join(&self.fork(branches, &place).await?),
+                Need::End(answer) => return Ok(answer),
+                Need::Abort(answer) => return Err(answer),
+            }
+            // Steps that are remembered or resumed never wait.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    /// The outcome, and whether it was aborted.
+    fn follow(mut self, mut machine: Machine) -> BoxFuture<'a, (Outcome, bool)> {
+        Box::pin(async move {
+            let ended = self.drive(&mut machine).await;
+            let (is_aborted, answer) = (ended.is_err(), ended.unwrap_or_else(|abort| abort));
+            self.pipeline = None;
+            while self.scopes.len() > 1 {
+                self.leave(answer.clone());
+            }
+            let whole = self.scopes.remove(0).whole;
+            (Outcome { status: answer.status, result: answer.result, ..whole }, is_aborted)
+        })
+    }
+}
+
+/// Stages that overlap add up to more than the time that the workflow took.
+fn fit(times: &mut Times, elapsed: Duration) {
+    let Times { queued, running, blocked } = times;
+    let share = elapsed.div_duration_f64(*queued + *running + *blocked);
+    if share < 1.0 {
+        [queued, running, blocked].into_iter().for_each(|time| *time = time.mul_f64(share));
+    }
+}
+
+impl Invoker {
+    pub(super) fn world<'a>(&'a self, context: &'a Context) -> World<'a> {
+        World {
+            catalog: &self.parts.catalog,
+            workflows: &self.workflows,
+            namespace: &context.namespace.name,
+        }
+    }
+
+    /// Every step keeps the workflow's deadline, and so its place in line.
+    pub(super) async fn run_workflow(
+        &self,
+        id: ActivationId,
+        workflow: Arc<Workflow>,
+        payload: Bytes,
+        context: Context,
+        depth: usize,
+        journal: Option<&Journal>,
+    ) -> Outcome {
+        let machine =
+            Machine::new(Arc::clone(&workflow), payload, self.workflows.settings.speculate, depth);
+        let timeline = Timeline::new(id, &workflow.of.source);
+        let scopes = vec![Scope::new(self, id, workflow, &context)];
+        let run = Run {
+            invoker: self,
+            context,
+            journal,
+            timeline,
+            steps: 0.into(),
+            small_steps: 0.into(),
+        };
+        let lane = Lane { run: &run, scopes, pipeline: None, name: String::new(), count: 0 };
+        let start = clock::monotonic();
+        let (mut outcome, _) = lane.follow(machine).await;
+        fit(&mut outcome.times, clock::monotonic() - start);
+        self.timelines.keep(Arc::clone(&run.timeline));
+        outcome
+    }
+}

@@ -1,0 +1,98 @@
+//! Learns which reads keep being squashed, so that they wait for the write in place of racing it.
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::entity::source::Instance;
+
+/// As in SpecFaaS.
+const STRIKES_TO_STALL: u8 = 3;
+/// Waiting for the writer has not been enough.
+const STRIKES_TO_WAIT_FOR_TURN: u8 = 5;
+/// After this many stalls a read is tried early again, in case the workflow has changed.
+const STALLS_BETWEEN_TRIALS: u8 = 64;
+const MAX_READS: usize = 65_536;
+
+/// Keys differ from run to run, so a read is known by its place among its function's reads.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lesson {
+    pub(super) read: usize,
+    /// None if the writer was not one of the workflow's stages.
+    pub(super) writer: Option<Instance>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Stall {
+    UntilWrittenBy(Instance),
+    UntilTurn,
+}
+
+#[derive(Debug, Default)]
+struct Record {
+    strikes: u8,
+    stalls: u8,
+    writer: Option<Instance>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Stalls(Mutex<FxHashMap<Instance, FxHashMap<usize, Record>>>);
+
+impl Stalls {
+    pub(super) fn of(&self, reader: Instance, read: usize) -> Option<Stall> {
+        let records = self.0.lock();
+        let record =
+            records.get(&reader)?.get(&read).filter(|it| it.strikes >= STRIKES_TO_STALL)?;
+        let writer = record.writer.filter(|_| record.strikes < STRIKES_TO_WAIT_FOR_TURN);
+        Some(writer.map_or(Stall::UntilTurn, Stall::UntilWrittenBy))
+    }
+
+    /// For a stage that was begun early and has now committed, with why it had to be run again.
+    pub(crate) fn learn(&self, reader: Instance, lesson: Option<Lesson>) {
+        let mut readers = self.0.lock();
+        if readers.len() >= MAX_READS {
+            readers.clear();
+        }
+        let mut records = readers.remove(&reader).unwrap_or_default();
+        let struck = lesson.map(|it| it.read);
+        records.retain(|&read, record| {
+            record.strikes >= STRIKES_TO_STALL || struck.is_some_and(|it| it <= read)
+        });
+        for record in records.values_mut().filter(|it| it.strikes >= STRIKES_TO_STALL) {
+            record.stalls += 1;
+            if record.stalls == STALLS_BETWEEN_TRIALS {
+                (record.strikes, record.stalls) = (STRIKES_TO_STALL - 1, 0);
+            }
+        }
+        if let Some(Lesson { read, writer }) = lesson {
+            let record = records.entry(read).or_default();
+            (record.strikes, record.writer) = (record.strikes.saturating_add(1), writer);
+        }
+        if !records.is_empty() {
+            readers.insert(reader, records);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn three_squashes_in_a_row_stall_a_read_until_it_is_tried_again() {
+        let (stalls, reader, writer) = (Stalls::default(), Instance::next(), Instance::next());
+        let squash = || stalls.learn(reader, Some(Lesson { read: 1, writer: Some(writer) }));
+        (0..2).for_each(|_| squash());
+        stalls.learn(reader, None);
+        (0..2).for_each(|_| squash());
+        assert_eq!(stalls.of(reader, 1), None);
+        squash();
+        assert_eq!(
+            (stalls.of(reader, 0), stalls.of(reader, 1)),
+            (None, Some(Stall::UntilWrittenBy(writer)))
+        );
+        (0..2).for_each(|_| squash());
+        assert_eq!(stalls.of(reader, 1), Some(Stall::UntilTurn));
+        (0..STALLS_BETWEEN_TRIALS).for_each(|_| stalls.learn(reader, None));
+        assert_eq!(stalls.of(reader, 1), None);
+    }
+}

@@ -1,0 +1,228 @@
+//! Guesses at what a stage will answer, and whom a function will call. Only committed work is
+//! ever shown to these.
+
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::is_same;
+use super::task::{Answer, Task};
+use crate::entity::activation::Status;
+use crate::entity::name::FullName;
+
+/// As in SpecFaaS, what goes one way between 40 and 60% of the time is not guessed at.
+const LIKELY: f32 = 0.6;
+/// Odds are a mean of about this many outcomes.
+const MEMORY: u8 = 32;
+/// Running beside a stage that takes less than this saves less than a guard and a squash cost.
+pub(crate) const BRIEF: Duration = Duration::from_millis(1);
+/// A stage is taken to be brief until it has been long this many times in a row.
+const LONG_RUNS: u8 = 3;
+/// Speculation itself can make a brief stage long, so now and then it is tried alone.
+const RUNS_BETWEEN_TRIALS: u8 = 32;
+const MAX_PATHS: usize = 256;
+const MAX_USUAL_BYTES: usize = 4096;
+pub(crate) const MAX_CALLEES: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+struct Odds {
+    chance: f32,
+    weight: u8,
+}
+
+impl Odds {
+    /// The prior counts as two outcomes.
+    const fn from(chance: f32) -> Self {
+        Self { chance, weight: 2 }
+    }
+
+    fn learn(&mut self, has_happened: bool) {
+        self.weight = (self.weight + 1).min(MEMORY);
+        self.chance += (f32::from(has_happened) - self.chance) / f32::from(self.weight);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Guess {
+    pub(crate) answer: Answer,
+    pub(crate) chance: f32,
+}
+
+#[derive(Clone, Debug)]
+struct Habits {
+    /// That it answers as it did the last time that it had the same input.
+    repeats: Odds,
+    /// That it answers as it did last time, whatever the input.
+    is_constant: Odds,
+    /// With a hash of its input.
+    last: Option<(u64, Answer)>,
+    passes_input: Odds,
+    /// That its test holds, by the path that led to it.
+    branches: FxHashMap<u64, Odds>,
+    most_visits: usize,
+    /// Since its last brief one.
+    long_runs: u8,
+}
+
+/// By site.
+#[derive(Debug)]
+pub(crate) struct Predictor(Vec<Habits>);
+
+impl Predictor {
+    pub(super) fn new(sites: usize) -> Self {
+        let habits = Habits {
+            repeats: Odds::from(0.9),
+            is_constant: Odds::from(0.25),
+            last: None,
+            passes_input: Odds::from(0.25),
+            branches: FxHashMap::default(),
+            most_visits: 0,
+            long_runs: 0,
+        };
+        Self(vec![habits; sites])
+    }
+
+    /// `recalled` is what it last answered to this input.
+    pub(crate) fn guess(&self, task: &Task, recalled: Option<&Answer>) -> Option<Guess> {
+        let habits = &self.0[task.site];
+        let guess = |answer: Option<&Answer>, odds: Odds| {
+            Some(Guess { answer: answer?.clone(), chance: odds.chance })
+        };
+        let branch = habits.branches.get(&task.path).map(|odds| Guess {
+            answer: task.deciding(odds.chance > 0.5),
+            chance: odds.chance.max(1.0 - odds.chance),
+        });
+        let same = Answer { status: Status::Success, result: task.input.clone() };
+        let all = [
+            branch,
+            guess(habits.last.as_ref().map(|(_, last)| last), habits.is_constant),
+            guess(Some(&same), habits.passes_input),
+            guess(recalled, habits.repeats),
+        ];
+        all.into_iter()
+            .flatten()
+            .filter(|it| it.chance >= LIKELY)
+            .max_by(|a, b| a.chance.total_cmp(&b.chance))
+    }
+
+    pub(crate) fn learn(&mut self, task: &Task, recalled: Option<&Answer>, answer: &Answer) {
+        let (habits, decides) = (&mut self.0[task.site], task.site().decides);
+        let decision = task.decision(answer).filter(|_| decides);
+        let agrees = |earlier: &Answer| {
+            earlier == answer || decision.is_some() && task.decision(earlier) == decision
+        };
+        recalled.into_iter().for_each(|earlier| habits.repeats.learn(agrees(earlier)));
+        if let Some(truth) = decision {
+            if habits.branches.len() == MAX_PATHS && !habits.branches.contains_key(&task.path) {
+                habits.branches.clear();
+            }
+            return habits.branches.entry(task.path).or_insert(Odds::from(0.5)).learn(truth);
+        }
+        // The same answer to the same input says nothing of other inputs.
+        let input = FxBuildHasher.hash_one(&task.input);
+        if let Some((_, last)) = habits.last.as_ref().filter(|(earlier, _)| *earlier != input) {
+            habits.is_constant.learn(last == answer);
+        }
+        habits.passes_input.learn(is_same(&answer.result, &task.input));
+        habits.last = (answer.result.len() <= MAX_USUAL_BYTES).then(|| (input, answer.clone()));
+    }
+
+    pub(crate) fn note_time(&mut self, site: usize, time: Duration) {
+        let runs = &mut self.0[site].long_runs;
+        *runs = match *runs {
+            _ if time < BRIEF => 0,
+            RUNS_BETWEEN_TRIALS => LONG_RUNS - 1,
+            runs => runs + 1,
+        };
+    }
+
+    pub(crate) fn is_brief(&self, site: usize) -> bool {
+        self.0[site].long_runs < LONG_RUNS
+    }
+
+    pub(crate) fn note_visits(&mut self, site: usize, visits: usize) {
+        self.0[site].most_visits = self.0[site].most_visits.max(visits);
+    }
+
+    /// The most times that one run has come to a site.
+    pub(crate) fn most_visits(&self, site: usize) -> usize {
+        self.0[site].most_visits
+    }
+
+    /// How often a site's test holds, on each path that has led to it.
+    pub(crate) fn branch_chances(&self, site: usize) -> Vec<f32> {
+        let mut chances: Vec<_> = self.0[site].branches.values().map(|it| it.chance).collect();
+        chances.sort_by(f32::total_cmp);
+        chances
+    }
+}
+
+/// An action's name, and its payload.
+pub(crate) type Callee = (FullName, Bytes);
+
+/// The calls that a function makes, in the order that they were first seen.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Callees(Vec<(Callee, Odds)>);
+
+impl Callees {
+    /// `first_chance` is for a call that has not been seen before.
+    pub(crate) fn learn(&mut self, mut made: Vec<Callee>, first_chance: f32) {
+        for (callee, odds) in &mut self.0 {
+            let found = made.iter().position(|call| call == callee);
+            odds.learn(found.map(|index| made.remove(index)).is_some());
+        }
+        self.0.retain(|(_, odds)| odds.chance >= first_chance / 2.0 + 0.2);
+        let room = MAX_CALLEES - self.0.len();
+        self.0.extend(made.into_iter().take(room).map(|call| (call, Odds::from(first_chance))));
+    }
+
+    pub(crate) fn likely(&self) -> Vec<Callee> {
+        let likely = self.0.iter().filter(|(_, odds)| odds.chance >= LIKELY);
+        likely.map(|(callee, _)| callee.clone()).collect()
+    }
+
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.0.iter().map(|((name, payload), _)| 96 + name.name.len() + payload.len()).sum()
+    }
+}
+
+/// How many stages may run ahead, when the node's cores are this busy. The steps are SpecFaaS's,
+/// and a last one stops it where every wasted cycle would delay another call.
+pub(crate) fn depth_at(load: f32, most: u8) -> usize {
+    let allowed = match load {
+        ..0.6 => most,
+        ..0.7 => 6,
+        ..0.8 => 5,
+        ..0.9 => 4,
+        _ => 0,
+    };
+    allowed.min(most).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn depth_only_shrinks_as_load_grows() {
+        let depths = [0.0, 0.65, 0.75, 0.85, 0.95].map(|load| depth_at(load, 12));
+        assert_eq!((depths, depth_at(0.65, 2)), ([12, 6, 5, 4, 0], 2));
+    }
+
+    #[test]
+    fn a_call_is_expected_while_it_is_mostly_made() {
+        let call = |name| (FullName::new("guest", name), Bytes::new());
+        let mut callees = Callees::default();
+        for round in 0..40 {
+            let made = [
+                Some("always"),
+                (round % 10 > 0).then_some("mostly"),
+                (round % 4 == 0).then_some("seldom"),
+            ];
+            callees.learn(made.into_iter().flatten().map(call).collect(), 0.35);
+        }
+        assert_eq!(callees.likely(), [call("always"), call("mostly")]);
+    }
+}

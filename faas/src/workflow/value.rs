@@ -1,0 +1,130 @@
+//! JSON as Composer's JavaScript sees it, without building more of it than one level.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde_json::value::RawValue;
+
+use crate::json;
+
+pub(super) type Members<'a> = BTreeMap<String, &'a RawValue>;
+
+const COMPOSER_KEY: &str = "$composer";
+
+pub(super) fn members(text: &[u8]) -> Option<Members<'_>> {
+    serde_json::from_slice(text).ok()
+}
+
+/// Most payloads lack the key, which a search shows far sooner than parsing.
+pub(super) fn member<'a>(object: &'a [u8], key: &str) -> Option<&'a [u8]> {
+    let may_have = |part: &[u8]| memchr::memmem::find(object, part).is_some();
+    let found = (may_have(key.as_bytes()) || may_have(b"\\")).then(|| members(object)?.remove(key));
+    Some(found??.get().as_bytes())
+}
+
+pub(super) fn items(array: &[u8]) -> Option<Vec<&RawValue>> {
+    serde_json::from_slice(array).ok()
+}
+
+pub(super) fn is_truthy(value: Option<&[u8]>) -> bool {
+    let number = |text| std::str::from_utf8(text).ok()?.parse::<f64>().ok();
+    value.is_some_and(|text| {
+        !matches!(text, b"false" | b"null" | b"\"\"") && number(text) != Some(0.0)
+    })
+}
+
+/// Members that are `None` are left out, as JavaScript leaves out what is undefined.
+pub(super) fn object<'a>(members: impl IntoIterator<Item = (&'a str, Option<&'a [u8]>)>) -> Bytes {
+    let mut text = vec![b'{'];
+    for (key, value) in members.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+        let comma: &[u8] = if text.len() > 1 { b"," } else { b"" };
+        [comma, json::quote(key).as_bytes(), b":", value]
+            .iter()
+            .for_each(|part| text.extend_from_slice(part));
+    }
+    text.push(b'}');
+    text.into()
+}
+
+pub(super) fn boolean(truth: bool) -> Bytes {
+    Bytes::from_static(if truth { b"{\"value\":true}" } else { b"{\"value\":false}" })
+}
+
+/// An object as it is, and any other value as `{"value": …}`.
+pub(super) fn boxed(value: Bytes) -> Bytes {
+    if value.starts_with(b"{") { value } else { json::boxed("value", &value) }
+}
+
+fn written(members: &Members<'_>) -> Bytes {
+    object(members.iter().map(|(key, value)| (key.as_str(), Some(value.get().as_bytes()))))
+}
+
+/// As `Object.assign`. Unlike [`json::merge`], it leaves no key twice for a loop to pile up.
+pub(super) fn assign(under: &[u8], over: Bytes) -> Bytes {
+    let Some(mut all) = members(under).filter(|all| !all.is_empty()) else { return over };
+    match members(&over) {
+        Some(newer) => {
+            all.extend(newer);
+            written(&all)
+        }
+        None => json::merge(under, over),
+    }
+}
+
+pub(super) fn is_continuation(payload: &[u8]) -> bool {
+    member(payload, COMPOSER_KEY).is_some_and(|own| member(own, "state").is_some())
+}
+
+/// Composer's own settings, such as the Redis that its conductor would need, are not parameters.
+pub(super) fn without_settings(payload: Bytes) -> Bytes {
+    let all = member(&payload, COMPOSER_KEY).and_then(|_| members(&payload));
+    let Some(mut all) = all else { return payload };
+    all.remove(COMPOSER_KEY);
+    written(&all)
+}
+
+/// Takes a string with its quotes, or else one byte, after any white space.
+fn next_token<'a>(text: &mut &'a [u8]) -> &'a [u8] {
+    let rest = text.trim_ascii_start();
+    let mut length = rest.len().min(1);
+    while rest.starts_with(b"\"") && length < rest.len() {
+        let found = memchr::memchr2(b'"', b'\\', &rest[length..]);
+        let end = found.map_or(rest.len(), |offset| length + offset);
+        if rest.get(end) != Some(&b'\\') {
+            length = end + 1;
+            break;
+        }
+        length = end + 2;
+    }
+    let (token, after) = rest.split_at(length.min(rest.len()));
+    *text = after;
+    token
+}
+
+/// Whether two texts differ in spacing and escapes at most, as a client's and a handler's do.
+pub(crate) fn is_same(mut first: &[u8], mut second: &[u8]) -> bool {
+    let decoded = |token| serde_json::from_slice::<String>(token).ok();
+    let mut has_ended = first == second;
+    while !has_ended {
+        let (one, other) = (next_token(&mut first), next_token(&mut second));
+        if one != other && decoded(one).is_none_or(|one| Some(one) != decoded(other)) {
+            return false;
+        }
+        has_ended = one.is_empty();
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn texts_are_the_same_whatever_their_spacing_and_escapes() {
+        let same = |first: &str, second: &str| is_same(first.as_bytes(), second.as_bytes());
+        assert!(same("{\"a\": [1, \"\\u00e9\\\" \"]}\n", "{\"a\":[1,\"é\\\" \"]}"));
+        assert!(!same(r#"{"a": "\" b"}"#, r#"{"a":"\"b"}"#));
+        assert!(!same(r#"{"a":1,"b":1}"#, r#"{"b":1,"a":1}"#));
+        assert!(!same("[1]", "[1.0]") && !same("[1]", "[1] 2"));
+    }
+}
