@@ -83,8 +83,7 @@ def test_the_model_sizes_by_footprint_again_on_drift_and_a_restart_keeps_it(mode
     heavier = {"mib": 12, "ms": 4}
     eventually(lambda: node.result("worker", heavier) == {} and "drifted" in agent.log.read_text())
     large = sized(agent, node, "worker", heavier)
-    ways = [(each["tile"]["l2"] or 16) + (each["tile"]["l3"] or 16) for each in (small, large)]
-    assert ways[0] < ways[1]
+    assert 0 < small["tile"]["l3"] < (large["tile"]["l3"] or 16)
 
     agent.stop()
     agent.start()
