@@ -97,7 +97,7 @@ def test_the_cpu_takes_over_from_a_device_that_hangs(dsa):
 @pytest.mark.parametrize(
     ("devices", "stages"),
     [
-        ("dma_skeleton compress_isal crypto_openssl", "copy deflate inflate encrypt decrypt"),
+        ("dma_skeleton compress_isal crypto_openssl", "copy deflate gunzip encrypt decrypt"),
         ("compress_zlib crypto_aesni_gcm", "deflate inflate encrypt decrypt"),
     ],
 )

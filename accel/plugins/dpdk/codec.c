@@ -13,8 +13,11 @@ enum use { DEFLATING, INFLATING, DEFLATING_NARROWLY, USES };
 
 static uint8_t number;
 static size_t max_bytes;
-/* ISA-L's driver can leave out the last segment of a chain that it deflates, and report success. */
-static bool loses_segments;
+/*
+ * ISA-L's driver refuses padding. It can also leave out the last segment of a chain that it
+ * deflates, and report success.
+ */
+static bool is_isal;
 static void *transforms[USES];
 static struct rte_comp_op *operations[SLOTS];
 static uint32_t finished;
@@ -55,7 +58,7 @@ static const char *open_codec(bool *is_hardware)
             return NULL;
         max_bytes = able->comp_feature_flags & RTE_COMP_FF_OOP_SGL_IN_SGL_OUT ? MAX_CHAIN_BYTES
                                                                               : SEGMENT_BYTES;
-        loses_segments = strstr(rte_compressdev_name_get(number), "isal");
+        is_isal = strstr(rte_compressdev_name_get(number), "isal");
         *is_hardware = !is_virtual(rte_compressdev_name_get(number));
         return rte_compressdev_name_get(number);
     }
@@ -75,8 +78,8 @@ static enum outcome start(unsigned slot, struct task *task)
                    : task->is_narrow_window  ? DEFLATING_NARROWLY
                                              : DEFLATING;
     struct rte_comp_op *operation = operations[slot];
-    size_t size = task->in.size + (use == INFLATING ? PADDING_BYTES : 0);
-    if (size > (loses_segments && use != INFLATING ? SEGMENT_BYTES : max_bytes) || !transforms[use])
+    size_t size = task->in.size + (use == INFLATING && !is_isal ? PADDING_BYTES : 0);
+    if (size > (is_isal && use != INFLATING ? SEGMENT_BYTES : max_bytes) || !transforms[use])
         return DECLINED;
     operation->op_type = RTE_COMP_OP_STATELESS;
     operation->flush_flag = RTE_COMP_FLUSH_FINAL;
