@@ -15,7 +15,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all run demo kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
+.PHONY: all run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -32,6 +32,10 @@ run: all
 demo: all
 	@tools/setup.sh run
 	@$(PYTHON) -m manx_tools.tour
+
+cluster: all
+	@tools/setup.sh cluster
+	@exec env $(PYTHON) -m manx_tools.cluster build/cluster
 
 kmod:
 	$(MAKE) -C kmod $(if $(KDIR),KDIR=$(abspath $(KDIR)))

@@ -34,6 +34,7 @@ install: build/bin/manx
 	$(PUT) -t "$(TO)/$(PYTHON_BINDING)" accel/python/manxflow/*.py accel/python/manxflow/py.typed
 	$(PUT) -t "$(TO)/share/doc/manx/flow" accel/traces/* examples/rpc/*
 	$(PUT) -t "$(TO)/share/doc/manx/workflows" examples/workflows/*.py
+	$(PUT) -t "$(TO)/share/doc/manx/cluster" deploy/cluster/*
 	$(FILL) deploy/systemd/manx-agent.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-agent.service"
 	$(FILL) deploy/systemd/manx-server.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-server.service"
 	$(FILL) deploy/systemd/tmpfiles.conf | $(PUT) /dev/stdin "$(TO)/lib/tmpfiles.d/manx.conf"

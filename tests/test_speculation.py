@@ -137,7 +137,9 @@ def test_a_stage_that_dies_early_is_run_again_in_its_turn(node):
     trained(node, ["a", "b"], {"b": "store.ping()"})
     payload = {"a": f"{NAP}; store.set('ready', 1)", "b": "store.get('ready') or os._exit(1)"}
     record, stages = traced(node, "flow", payload)
-    assert (record["response"]["success"], fates(stages, "b")) == (True, ["failed", "committed"])
+    assert record["response"]["success"]
+    # Its death and its stale read are noticed at about the same time.
+    assert fates(stages, "b") in (["failed", "committed"], ["conflicted", "early"])
 
 
 def test_a_fresh_action_runs_early_in_a_handler_of_its_own(node):

@@ -22,7 +22,7 @@ def part(kind, *components, **fields):
     return {"type": kind, "components": [tree(each) for each in components], **fields}
 
 
-def put_workflow(node, name, body, **annotations):
+def put_workflow(node, name, body, /, **annotations):
     definition = {"version": 1, "body": tree(body)}
     annotations = pairs(workflow_definition=definition, **annotations)
     return node.put(name, {"exec": {"kind": "python:3", "code": ECHO}, "annotations": annotations})

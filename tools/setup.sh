@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-goal=${1:?usage: setup.sh build|run|deb|test|flow-test|guest|debug-guest|install-test|bench}
+goal=${1:?usage: setup.sh build|run|cluster|deb|test|flow-test|guest|debug-guest|install-test|bench}
 rust_minor=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' Cargo.toml)
 packages=()
 descriptions=()
@@ -79,9 +79,10 @@ install_npm_packages() {
     npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
 }
 
-build_wskdeploy() {
-    local program=$PWD/build/go/wskdeploy
-    (cd tests/client && go build -mod=readonly -o "$program" github.com/apache/openwhisk-wskdeploy)
+build_go_programs() {
+    local folder=$PWD/build/go
+    (cd tests/client && go build -mod=readonly -o "$folder/wskdeploy" github.com/apache/openwhisk-wskdeploy)
+    (cd tests/client && go build -mod=readonly -o "$folder/linearizable" ./linearizable)
 }
 
 need "GNU make" make make --version
@@ -101,6 +102,9 @@ if [[ $goal != build && $goal != deb ]]; then
         python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))'
     need "Redis 7 or later" redis-server redis-server --version
 fi
+if [[ $goal == test || $goal == bench || $goal == cluster ]]; then
+    need "etcd 3.4 or later" etcd-server etcd --version
+fi
 if [[ $goal == test ]]; then
     if command -v rustup >/dev/null && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then
         rustup component add clippy rustfmt
@@ -113,6 +117,7 @@ if [[ $goal == test ]]; then
     need "Node.js 18 or later, with npm" "nodejs npm" npm --version
     need "Go 1.19 or later" golang-go go version
     need "Chromium, with its driver" "chromium chromium-driver" hash chromium chromedriver
+    need "ip" iproute2 hash ip
     need "valgrind" valgrind valgrind --version
     need "perf" linux-perf perf --version
     need "pqos" intel-cmt-cat hash pqos
@@ -158,7 +163,7 @@ case $goal in
 test)
     install_python_packages tests/requirements.txt test
     once build/npm/installed tests/client/package-lock.json install_npm_packages
-    once build/go/built tests/client/go.mod build_wskdeploy
+    once build/go/built tests/client/go.mod build_go_programs
     ;;
 *guest | install-test) install_python_packages tests/requirements.txt test ;;
 bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;

@@ -12,7 +12,7 @@ use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
 use crate::clock;
-use crate::data_dir::{DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE};
+use crate::data_dir::{CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE};
 use crate::store::record_query::RecordReader;
 use crate::store::sqlite::SqliteStore;
 
@@ -64,7 +64,15 @@ pub fn create(
     force: bool,
     progress: impl Fn(&str),
 ) -> Result<Manifest, BackupError> {
-    if !data_dir.join(ENTITIES_FILE).try_exists()? {
+    // A member's copy of its cluster's entities is restored as a single node's.
+    let written = |name: &&str| {
+        let times = [name.to_string(), format!("{name}-wal")]
+            .map(|it| fs::metadata(data_dir.join(it)).and_then(|it| it.modified()).ok());
+        times.into_iter().max().flatten()
+    };
+    let entities =
+        [CLUSTER_FILE, ENTITIES_FILE].into_iter().max_by_key(written).unwrap_or(ENTITIES_FILE);
+    if !data_dir.join(entities).try_exists()? {
         return Err(BackupError::NoData(data_dir.to_owned()));
     }
     if !force && archive.try_exists()? {
@@ -76,7 +84,10 @@ pub fn create(
     let mut files = Vec::new();
     for name in [ENTITIES_FILE].into_iter().chain(with_records.then_some(RECORDS_FILE)) {
         progress(name);
-        let copy = snapshot(&data_dir.join(name), staging.path())?;
+        let copy = snapshot(
+            &data_dir.join(if name == ENTITIES_FILE { entities } else { name }),
+            staging.path(),
+        )?;
         files.push((name.to_owned(), copy));
     }
     files.extend(open_redis_files(data_dir)?);

@@ -9,6 +9,8 @@ use std::{env, fs, io};
 use manx_runtime::config::{self as runtime, AgentConfig, explain};
 use serde::Deserialize;
 
+use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
+
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
 /// Where the systemd unit keeps its data.
 const SYSTEM_DATA_DIR: &str = "/var/lib/manx-server";
@@ -39,6 +41,7 @@ pub struct Config {
     pub records: Records,
     pub storage: crate::storage::Settings,
     pub workflows: crate::workflow::Settings,
+    pub cluster: crate::cluster::Settings,
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,
     pub guard: runtime::Guard,
@@ -167,11 +170,8 @@ pub fn default_data_dir() -> PathBuf {
 /// For commands: the default folder, unless that is absent and the system's service has one.
 pub fn find_data_dir() -> PathBuf {
     let (own, system) = (default_data_dir(), Path::new(SYSTEM_DATA_DIR));
-    if !own.join(crate::data_dir::ENTITIES_FILE).exists() && system.exists() {
-        system.into()
-    } else {
-        own
-    }
+    let is_used = [ENTITIES_FILE, CLUSTER_FILE].iter().any(|name| own.join(name).exists());
+    if !is_used && system.exists() { system.into() } else { own }
 }
 
 macro_rules! nonzero {

@@ -17,6 +17,8 @@ pub const AUTH_FILE: &str = "auth";
 /// The URL that the running server answers at on this machine, without TLS.
 pub const URL_FILE: &str = "url";
 pub const ENTITIES_FILE: &str = "entities.db";
+/// In a cluster: a copy of its entities, and their code, in the format of [`ENTITIES_FILE`].
+pub const CLUSTER_FILE: &str = "cluster.db";
 pub const RECORDS_FILE: &str = "activations.db";
 
 #[derive(Debug, thiserror::Error)]
@@ -84,7 +86,9 @@ impl AuthFile {
     pub(crate) fn publish(&self, catalog: &Catalog) -> Result<(), DataDirError> {
         let scratch = self.scratch.lock();
         let key = catalog.namespace(FIRST_NAMESPACE).and_then(|first| first.function_key());
-        key.map_or(Ok(()), |key| publish(&self.path, &scratch, &format!("{key}\n")))
+        let is_new = |text: &String| fs::read_to_string(&self.path).ok().as_ref() != Some(text);
+        let text = key.map(|key| format!("{key}\n")).filter(is_new);
+        text.map_or(Ok(()), |text| publish(&self.path, &scratch, &text))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::cluster::action_id;
 use crate::dispatch::callers::CallKeys;
 use crate::dispatch::{Call, Environment};
 use crate::storage::{self, Storage};
@@ -11,7 +12,8 @@ pub(crate) fn on_node(api: SocketAddr, keys: Arc<CallKeys>, storage: Arc<Storage
     Box::new(move |Call { action: deployed, context, .. }| {
         let (action, namespace) = (&deployed.action, &context.namespace);
         let mut env = action.parameters.init_variables();
-        if let Some(url) = storage.variable_for(&namespace.name) {
+        if let Some(url) = storage.variable_for_action(&namespace.name, action_id(&deployed.source))
+        {
             env.entry(storage::URL_VARIABLE.into()).or_insert(url);
         }
         env.insert("MANX_CALLS".into(), keys.variable(namespace));

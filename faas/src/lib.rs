@@ -11,6 +11,7 @@ mod api;
 pub mod backup;
 mod check;
 mod clock;
+pub mod cluster;
 mod codec;
 pub mod config;
 pub mod data_dir;

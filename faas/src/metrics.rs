@@ -3,8 +3,8 @@
 use manx_runtime::power::protocol::PowerStatus;
 use prometheus::core::Collector;
 use prometheus::{
-    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    Registry, TextEncoder,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
 use crate::clock;
@@ -30,6 +30,8 @@ pub struct Metrics {
     memo_hits: IntCounterVec,
     refusals: IntCounterVec,
     pub(crate) speculated: IntCounterVec,
+    pub(crate) conflicts: IntCounter,
+    pub(crate) stepped_in: IntCounter,
     /// In total, then queued, running and blocked.
     latencies: [HistogramVec; 4],
 }
@@ -96,6 +98,20 @@ impl Default for Metrics {
                 "manx_speculated_total",
                 "Stages that began before their turn, by what became of them.",
                 &["fate"],
+            ),
+            conflicts: register(
+                &registry,
+                IntCounter::new(
+                    "manx_transaction_retries_total",
+                    "Times that an action that is a transaction was run again.",
+                ),
+            ),
+            stepped_in: register(
+                &registry,
+                IntCounter::new(
+                    "manx_relays_taken_back_total",
+                    "Stages that another node gave back, lost or was late with.",
+                ),
             ),
             latencies: [
                 ("manx_invocation_seconds", "From admission to the result."),

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use crate::clock;
 use crate::dispatch::Herald;
 use crate::entity::source::Instance;
-use crate::storage::buffer::{Buffer, Lesson};
+use crate::storage::buffer::{Buffer, Lesson, Transaction};
 use crate::workflow::report::Fate;
 
 /// A stage's place in program order: its step, and then which call of which call it is.
@@ -38,7 +38,9 @@ pub struct Turn {
     pub(crate) has_started: AtomicBool,
     phase: watch::Sender<Phase>,
     waits: AtomicUsize,
-    herald: Herald,
+    herald: Option<Herald>,
+    /// Set for a call that is part of one.
+    pub(crate) transaction: OnceLock<Arc<Transaction>>,
 }
 
 impl Turn {
@@ -47,7 +49,7 @@ impl Turn {
         action: Instance,
         buffer: &Arc<Buffer>,
         is_ahead: bool,
-        herald: Herald,
+        herald: Option<Herald>,
     ) -> Arc<Self> {
         let phase = if is_ahead { Phase::Ahead } else { Phase::Due(Duration::ZERO) };
         let turn = Arc::new(Self {
@@ -60,6 +62,7 @@ impl Turn {
             phase: watch::Sender::new(phase),
             waits: 0.into(),
             herald,
+            transaction: OnceLock::new(),
         });
         buffer.open(&turn);
         turn
@@ -83,7 +86,7 @@ impl Turn {
             .phase
             .send_if_modified(|phase| *phase == from && std::mem::replace(phase, to) == from);
         if has_shifted && to != Phase::Committing {
-            self.herald.announce();
+            self.herald.iter().for_each(Herald::announce);
             self.buffer.stir();
         }
         has_shifted

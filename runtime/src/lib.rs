@@ -11,6 +11,7 @@ mod hardware;
 pub mod harvest;
 pub mod journal;
 pub mod pacing;
+pub mod placement;
 pub mod power;
 pub mod supervisor;
 pub mod tiles;

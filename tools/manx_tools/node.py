@@ -78,6 +78,7 @@ class Daemon:
 
     def stop(self) -> int:
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         return self.process.wait()
 
     def __enter__(self) -> Self:

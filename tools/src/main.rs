@@ -11,8 +11,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, backup, batch, config, doctor, flow, key, manual, measure, model,
-    namespace, package, power, proxy, rule, serve, status, tiles, top, trigger, workflow,
+    action, activation, agent, backup, batch, cluster, config, doctor, flow, key, manual, measure,
+    model, namespace, package, power, proxy, rule, serve, status, tiles, top, trigger, workflow,
 };
 
 #[global_allocator]
@@ -69,6 +69,8 @@ enum Command {
     Rule(Remote<rule::Command>),
     /// Read the records of invocations
     Activation(Remote<activation::Command>),
+    /// Show a cluster's nodes, and drain them
+    Cluster(Remote<cluster::Command>),
     /// List and create namespaces
     Namespace(Remote<namespace::Command>),
     /// Create, rotate and revoke keys
@@ -118,6 +120,7 @@ fn main() -> ExitCode {
         Command::Action(remote) => action::run(remote.command, &remote.target),
         Command::Workflow(remote) => workflow::run(remote.command, &remote.target),
         Command::Activation(remote) => activation::run(remote.command, &remote.target),
+        Command::Cluster(remote) => cluster::run(remote.command, &remote.target),
         Command::Namespace(remote) => namespace::run(remote.command, &remote.target),
         Command::Package(remote) => package::run(remote.command, &remote.target),
         Command::Trigger(remote) => trigger::run(remote.command, &remote.target),

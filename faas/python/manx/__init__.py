@@ -17,11 +17,21 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import _link
+from ._transactions import TransactionError, transaction
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
-__all__ = ["ActionError", "CallError", "Refused", "invoke", "invoke_all", "start"]
+__all__ = [
+    "ActionError",
+    "CallError",
+    "Refused",
+    "TransactionError",
+    "invoke",
+    "invoke_all",
+    "start",
+    "transaction",
+]
 
 _STATUSES = ("success", "application error", "action developer error", "whisk internal error")
 _ACCEPTED = 202

@@ -12,6 +12,7 @@ mod keys;
 pub mod local;
 mod namespaces;
 mod packages;
+mod peers;
 mod power;
 mod profiles;
 mod record_document;
@@ -72,6 +73,9 @@ struct Asking<'a> {
 
 impl Site for Api {
     async fn answer(&self, head: &Parts, body: &mut Body, peer: &Peer) -> Response {
+        if let Err(error) = self.check_standing(head.uri.path()) {
+            return error.into_response();
+        }
         if let Some(path) = head.uri.path().strip_prefix("/api/v1/web/") {
             let answered = Box::pin(self.serve_web(path, head, body, peer)).await;
             return answered.unwrap_or_else(ApiError::into_response);
@@ -151,7 +155,12 @@ impl Api {
                 asking.enter(namespace)?;
                 Box::pin(self.route_keys(&asking, rest)).await
             }
-            ["manx", "v1", "workflows", rest @ ..] => self.route_workflows(&asking, rest),
+            ["manx", "v1", "workflows", rest @ ..] => {
+                Box::pin(self.route_workflows(&asking, rest)).await
+            }
+            ["manx", "v1", "cluster", rest @ ..] => {
+                Box::pin(self.route_cluster(&asking, rest)).await
+            }
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
             ["manx", "v1", "power"] => Box::pin(self.power(&asking)).await,

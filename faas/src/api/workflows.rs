@@ -2,46 +2,71 @@
 
 use hyper::{Method, StatusCode};
 
+use super::activations::{Documents, array, merged};
 use super::{Api, Asking, entity_name};
+use crate::cluster::message::Request;
 use crate::entity::activation::ActivationId;
 use crate::http::error::ApiError;
 use crate::http::message::{self, Response};
-use crate::workflow::report::TableReport;
+use crate::workflow::report::{RunReport, TableReport};
 
-const LISTED_RUNS: u64 = 20;
+const LISTED_RUNS: usize = 20;
 
 impl Api {
-    pub(super) fn route_workflows(
+    pub(super) fn own_runs(
+        &self,
+        namespace: &str,
+        id: Option<ActivationId>,
+        name: Option<&str>,
+        limit: usize,
+    ) -> Documents {
+        let runs = self.invoker.timelines.of(namespace).into_iter();
+        let chosen = runs.filter(|run| {
+            id.is_none_or(|id| run.id == id) && name.is_none_or(|it| run.of.name == it)
+        });
+        let document = |run: RunReport| {
+            (run.start_epoch_ms, serde_json::to_vec(&run).expect("a report is JSON").into())
+        };
+        chosen.take(limit).map(|run| document(run.report())).collect()
+    }
+
+    async fn runs(
+        &self,
+        asking: &Asking<'_>,
+        id: Option<ActivationId>,
+        name: Option<String>,
+        limit: usize,
+    ) -> Documents {
+        let namespace = asking.caller.name.clone();
+        let own = self.own_runs(&namespace, id, name.as_deref(), limit);
+        merged(own, self.ask_others(&Request::Runs { namespace, id, name, limit }, |_| true).await)
+    }
+
+    pub(super) async fn route_workflows(
         &self,
         asking: &Asking<'_>,
         path: &[&str],
     ) -> Result<Response, ApiError> {
         asking.must_be(&Method::GET)?;
-        let (invoker, runs) = (&self.invoker, || self.invoker.timelines.of(&asking.caller.name));
+        let invoker = &self.invoker;
         match path {
             ["runs"] => {
                 let limit = asking.query.number("limit")?.unwrap_or(LISTED_RUNS);
-                let name = asking.query.text("name");
-                let chosen = runs()
-                    .into_iter()
-                    .filter(|run| name.as_ref().is_none_or(|name| run.of.name == **name));
-                let reports =
-                    chosen.take(limit.try_into().unwrap_or(usize::MAX)).map(|run| run.report());
-                Ok(message::ok(&Vec::from_iter(reports)))
+                let runs =
+                    self.runs(asking, None, asking.query.text("name").map(Into::into), limit).await;
+                Ok(array(runs.into_iter().take(limit)))
             }
             ["runs", id] => {
-                let id: ActivationId = id.parse().map_err(ApiError::bad_request)?;
+                let mut runs = self
+                    .runs(asking, Some(id.parse().map_err(ApiError::bad_request)?), None, 1)
+                    .await;
                 let gone = || {
                     ApiError::new(
                         StatusCode::NOT_FOUND,
-                        "It is not one of the latest runs of a workflow on this node.",
+                        "It is not one of the latest runs of a workflow.",
                     )
                 };
-                runs()
-                    .into_iter()
-                    .find(|run| run.id == id)
-                    .map(|run| message::ok(&run.report()))
-                    .ok_or_else(gone)
+                runs.pop().map(|(_, run)| message::json(StatusCode::OK, run)).ok_or_else(gone)
             }
             ["tables", names @ ..] if matches!(names.len(), 1 | 2) => {
                 let names =

@@ -1,5 +1,6 @@
 //! The engine's slow work: cores, expired calls, idle processes and the memory budget.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use manx_runtime::cores::CoreRequest;
@@ -158,6 +159,27 @@ impl Engine {
         });
     }
 
+    /// A loaded action leaves what its largest handler does not use of its limit.
+    fn offer_unused_memory(&self, reading: &MemoryReading) {
+        let mut used: FxHashMap<PoolId, usize> = FxHashMap::default();
+        for (member, vitals) in
+            reading.handlers.iter().filter_map(|(id, it)| Some((self.members.get(id)?, it)))
+        {
+            let largest = used.entry(member.pool).or_default();
+            *largest = vitals.memory_bytes.max(*largest);
+        }
+        let mut unused = HashMap::new();
+        for (id, pool) in &self.pools.by_id {
+            let (limit, namespace) =
+                (pool.deployed.action.limits.memory_bytes(), &pool.deployed.source.namespace);
+            *unused.entry(namespace.clone()).or_default() +=
+                limit.saturating_sub(used.get(id).copied().unwrap_or(0));
+        }
+        if let Some(guarding) = &self.services.guarding {
+            guarding.desk.resize_cache(unused);
+        }
+    }
+
     /// Over the budget, spare handlers go first, and then idle pools, least recently called first.
     pub(super) fn apply_memory_reading(&mut self, reading: &MemoryReading) {
         (self.housekeeping.is_measuring, self.housekeeping.last_measured) = (false, self.now);
@@ -168,6 +190,7 @@ impl Engine {
                 self.policy.gone(id);
             }
         }
+        self.offer_unused_memory(reading);
         let mut excess =
             reading.pools.values().sum::<usize>().saturating_sub(self.housekeeping.budget_bytes);
         if excess == 0 {

@@ -40,6 +40,7 @@ use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
 use crate::power::Profiles;
 use crate::sandbox::Launcher;
+use crate::storage::buffer::Transaction;
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
 use crate::turn::Turn;
@@ -73,6 +74,7 @@ pub struct Context {
     pub start_mark: Option<Arc<StartMark>>,
     /// Set for a stage of a workflow that speculates.
     pub turn: Option<Arc<Turn>>,
+    pub transaction: Option<Arc<Transaction>>,
 }
 
 impl Context {
@@ -98,7 +100,7 @@ pub struct Lineage {
     pub depth: u16,
     /// Unless the caller is an import, or a thread that outlived its call.
     pub deadline: Option<Duration>,
-    /// Set if the caller is a stage that speculates.
+    /// Set if the caller is a stage that speculates, or is in a transaction.
     pub caller: Option<ActivationId>,
 }
 

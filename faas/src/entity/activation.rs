@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::source::Source;
 use crate::{clock, json};
@@ -14,7 +15,7 @@ use crate::{clock, json};
 /// 32 hexadecimal digits: the serial number, then the node, then a random part.
 ///
 /// Serial numbers rise with time, which keeps records in order and their indexes cheap to extend.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct ActivationId {
     pub serial: i64,
     pub node: u32,
@@ -55,6 +56,12 @@ impl FromStr for ActivationId {
     }
 }
 
+/// What stands for a node in its activations' ids.
+pub(crate) fn node_number(name: &str) -> u32 {
+    let digest = <sha2::Sha256 as sha2::Digest>::digest(name);
+    u32::from_be_bytes(digest[..4].try_into().expect("4 bytes"))
+}
+
 #[derive(Debug)]
 pub struct IdSource {
     node: u32,
@@ -64,8 +71,7 @@ pub struct IdSource {
 impl IdSource {
     /// `last_serial` is the highest in the store, so that a clock set back repeats none.
     pub fn new(node_name: &str, last_serial: i64) -> Self {
-        let digest = <sha2::Sha256 as sha2::Digest>::digest(node_name);
-        let node = u32::from_be_bytes(digest[..4].try_into().expect("4 bytes"));
+        let node = node_number(node_name);
         let now_us = i64::try_from(clock::epoch().as_micros()).unwrap_or_default();
         Self { node, last_serial: AtomicI64::new(last_serial.max(now_us)) }
     }
@@ -77,7 +83,7 @@ impl IdSource {
 }
 
 /// The discriminants are OpenWhisk's `statusCode`.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Status {
     Success = 0,
     /// The function raised, or returned an `error`.
@@ -103,7 +109,7 @@ impl Status {
 }
 
 /// Where an invocation's time went.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Times {
     /// Ready without a core: before its start, and while held for older calls.
     pub queued: Duration,
@@ -112,7 +118,7 @@ pub struct Times {
 }
 
 /// How an invocation ended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Outcome {
     pub status: Status,
     /// A JSON object or array.

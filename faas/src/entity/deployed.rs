@@ -14,7 +14,9 @@ use super::action::{
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
+use crate::cluster::NODE_ANNOTATION;
 use crate::json;
+use crate::storage::TRANSACTION_ANNOTATION;
 use crate::workflow::{
     DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION,
 };
@@ -36,6 +38,9 @@ pub struct Deployed {
     /// None leaves it to the workflow around it, or to the configuration.
     pub(crate) speculates: Option<bool>,
     pub(crate) resumes: bool,
+    pub(crate) is_transaction: bool,
+    /// The node of a cluster that it asks for.
+    pub(crate) node: Option<String>,
     /// Its handlers' side effects can be held back.
     pub(crate) is_guarded: bool,
     waits_for_turn: bool,
@@ -97,6 +102,8 @@ impl Deployed {
                 .raw(SPECULATE_ANNOTATION)
                 .map(|_| annotations.is_true(SPECULATE_ANNOTATION)),
             resumes: annotations.is_true(RESUME_ANNOTATION),
+            is_transaction: annotations.is_true(TRANSACTION_ANNOTATION),
+            node: annotations.get(NODE_ANNOTATION),
             is_guarded: false,
             waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
             defaults: action.parameters.to_payload(),
@@ -111,7 +118,7 @@ impl Deployed {
     }
 
     pub(crate) fn may_run_ahead(&self) -> bool {
-        self.is_function() && !self.waits_for_turn
+        self.is_function() && !self.waits_for_turn && !self.is_transaction
     }
 
     pub(crate) fn guarded(&self) -> Self {
@@ -132,6 +139,7 @@ impl Deployed {
             source,
             conducting: None,
             is_pure: false,
+            is_transaction: false,
             target: None,
             speculates: None,
             ..self.clone()

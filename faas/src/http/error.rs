@@ -94,6 +94,7 @@ impl From<StoreError> for ApiError {
     fn from(error: StoreError) -> Self {
         match error {
             StoreError::Conflict => Self::new(StatusCode::CONFLICT, error),
+            StoreError::Unavailable(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }
@@ -102,7 +103,7 @@ impl From<StoreError> for ApiError {
 impl From<InvokeError> for ApiError {
     fn from(error: InvokeError) -> Self {
         match error {
-            InvokeError::Refused(Refusal::Stopping) => {
+            InvokeError::Refused(Refusal::Stopping | Refusal::NoLease) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
             InvokeError::Refused(Refusal::Depth { .. }) => {

@@ -36,7 +36,7 @@ fn unusable(path: &Path, what: &'static str, cause: impl Display) -> TlsError {
     TlsError::File { path: path.to_owned(), what, cause: cause.to_string() }
 }
 
-fn read<T: PemObject>(path: &Path, what: &'static str) -> Result<Vec<T>, TlsError> {
+pub(crate) fn read<T: PemObject>(path: &Path, what: &'static str) -> Result<Vec<T>, TlsError> {
     let text = std::fs::read(path).map_err(|error| unusable(path, what, error))?;
     match T::pem_slice_iter(json::trim(&text)).collect::<Result<Vec<_>, pem::Error>>() {
         Ok(items) if !items.is_empty() => Ok(items),

@@ -36,6 +36,8 @@ pub enum Refusal {
     Depth { allowed: u16 },
     #[error("The node is stopping.")]
     Stopping,
+    #[error("This node has lost touch with etcd.")]
+    NoLease,
 }
 
 impl Refusal {
@@ -48,6 +50,7 @@ impl Refusal {
             Self::RecordsBacklogged => "records_backlog",
             Self::Depth { .. } => "max_call_depth",
             Self::Stopping => "stopping",
+            Self::NoLease => "no_lease",
         }
     }
 }

@@ -71,6 +71,9 @@ impl Invoker {
     }
 
     async fn ring(self: Arc<Self>, trigger: Arc<Stored<Trigger>>, due: i64) {
+        if self.parts.cluster.as_ref().is_some_and(|cluster| !cluster.is_oldest()) {
+            return;
+        }
         let name = trigger.header.full_name();
         let is_due = |trigger: &Arc<Stored<Trigger>>| next_after(trigger, due - 1) == Some(due);
         while let Some(trigger) = self.parts.catalog.get(&name.namespace, &name.name).filter(is_due)

@@ -3,17 +3,22 @@
 mod admission;
 mod alarms;
 mod conductor;
+mod executing;
 mod firing;
+mod forwarding;
 mod journal;
 mod memo;
 mod outline;
 mod pipeline;
 mod recollections;
 mod recovery;
+pub(crate) mod relay;
 mod request;
+mod run;
 mod sequence;
 mod stage;
 mod targets;
+mod transacting;
 mod workflow;
 
 use std::pin::Pin;
@@ -29,12 +34,12 @@ use self::memo::Memo;
 pub use self::request::{PayloadError, Request};
 use self::stage::{Head, Speculation};
 use crate::clock;
+use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
 use crate::dispatch::guard::Guarding;
-use crate::dispatch::{Call, Cancellation, Context, Dispatcher};
+use crate::dispatch::{Cancellation, Context, Dispatcher};
 use crate::entity::action::MIB;
-use crate::entity::activation::{Activation, ActivationId, IdSource, Outcome, Status};
-use crate::entity::deployed::Deployed;
+use crate::entity::activation::{Activation, ActivationId, IdSource, Status};
 use crate::metrics::Metrics;
 use crate::power::Profiles;
 use crate::store::StoreError;
@@ -71,6 +76,7 @@ pub struct Parts {
     pub metrics: Arc<Metrics>,
     pub profiles: Arc<Profiles>,
     pub guarding: Arc<Guarding>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
 }
 
 pub struct Invoker {
@@ -82,6 +88,10 @@ pub struct Invoker {
     pub(crate) workflows: Workflows,
     pub(crate) timelines: Timelines,
     speculation: Speculation,
+    transactions: transacting::Transactions,
+    pub(crate) relays: relay::Relays,
+    /// Each invocation that waits for another node has a reference.
+    forwarded: Arc<()>,
 }
 
 /// What an invocation may bring besides its request.
@@ -126,6 +136,9 @@ impl Invoker {
             admission: Admission::new(config.limits.clone()),
             stopping: Cancellation::default(),
             splits: targets::Splits::default(),
+            transactions: Default::default(),
+            relays: Default::default(),
+            forwarded: Arc::default(),
         })
     }
 
@@ -137,6 +150,15 @@ impl Invoker {
         show: impl FnOnce(&Activation) -> T,
     ) -> Result<Answer<T>, InvokeError> {
         let permit = self.admit(&request)?;
+        if let Some(cluster) = self.placing(&request) {
+            match Box::pin(self.forward(cluster, &request, Some(patience))).await? {
+                Some(Answer::Finished(activation)) => {
+                    return Ok(Answer::Finished(show(&activation)));
+                }
+                Some(Answer::Accepted(id)) => return Ok(Answer::Accepted(id)),
+                None => {}
+            }
+        }
         let called = self.adopt(&request);
         let id = called.as_ref().map_or_else(|| self.parts.ids.next(), |head| head.id);
         let of = Arc::clone(&request.action.source);
@@ -172,6 +194,13 @@ impl Invoker {
         request: Request,
     ) -> Result<ActivationId, InvokeError> {
         let permit = self.admit(&request)?;
+        if let Some(cluster) = self.placing(&request) {
+            if let Some(Answer::Accepted(id)) =
+                Box::pin(self.forward(cluster, &request, None)).await?
+            {
+                return Ok(id);
+            }
+        }
         let invoker = Arc::clone(self);
         // In a task, so that an invocation is never stored and then forgotten by a dropped caller.
         let accept = tokio::spawn(async move {
@@ -228,13 +257,37 @@ impl Invoker {
         self.admission.in_flight()
     }
 
+    /// A call that a function waits for stays beside it.
+    fn placing(&self, request: &Request) -> Option<&Cluster> {
+        self.parts.cluster.as_deref().filter(|_| !request.is_placed && request.lineage.is_none())
+    }
+
     fn admit(&self, request: &Request) -> Result<Permit, Refusal> {
         let admitted = if self.parts.records.is_backlogged() {
             Err(Refusal::RecordsBacklogged)
+        } else if self.parts.cluster.as_ref().is_some_and(|it| !it.standing.is_valid()) {
+            Err(Refusal::NoLease)
         } else {
             self.admission.admit(request, clock::monotonic())
         };
         admitted.inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))
+    }
+
+    fn context_for(&self, request: &Request) -> Context {
+        Context {
+            namespace: Arc::clone(&request.namespace),
+            parent: None,
+            depth: request.lineage.map_or(0, |lineage| lineage.depth),
+            deadline: request
+                .lineage
+                .and_then(|lineage| lineage.deadline)
+                .unwrap_or_else(|| clock::monotonic() + self.admission.max_queue_time()),
+            due: None,
+            cancellation: self.stopping.clone(),
+            start_mark: None,
+            turn: None,
+            transaction: self.transaction_of(request),
+        }
     }
 
     fn start(
@@ -246,19 +299,7 @@ impl Invoker {
         extra: Extra,
     ) -> Running {
         let (mark, resumes) = (mark.map(Arc::new), matches!(extra, Extra::Resumes(_)));
-        let context = Context {
-            namespace: request.namespace,
-            parent: None,
-            depth: request.lineage.map_or(0, |lineage| lineage.depth),
-            deadline: request
-                .lineage
-                .and_then(|lineage| lineage.deadline)
-                .unwrap_or_else(|| clock::monotonic() + self.admission.max_queue_time()),
-            due: None,
-            cancellation: self.stopping.clone(),
-            start_mark: mark.clone(),
-            turn: None,
-        };
+        let context = Context { start_mark: mark.clone(), ..self.context_for(&request) };
         let invoker = Arc::clone(self);
         let work = async move {
             let mut steps = sequence::Steps::default();
@@ -269,96 +310,6 @@ impl Invoker {
         };
         let receipt = (mark.is_some() || resumes).then_some(Receipt { mark, resumes });
         Running { invoker: Arc::clone(self), work: Some(Box::pin(work)), receipt }
-    }
-
-    /// `steps` counts the actions that the outermost conductor has run.
-    async fn run(
-        &self,
-        id: ActivationId,
-        of: Arc<Deployed>,
-        payload: Bytes,
-        mut context: Context,
-        steps: &mut sequence::Steps,
-        extra: Extra,
-    ) -> Activation {
-        let own_due = of.target.map(|target| clock::monotonic() + target);
-        context.due = context.due.into_iter().chain(own_due).min();
-        let (cause, source) = (context.parent, Arc::clone(&of.source));
-        let payload = of.with_defaults(payload);
-        let mut outcome = match extra {
-            Extra::None => self.execute(id, of, payload, context, steps, None).await,
-            Extra::Resumes(journal) => {
-                Box::pin(self.execute(id, of, payload, context, steps, Some(&journal))).await
-            }
-            Extra::Called(head) => Box::pin(self.run_head(*head, context)).await,
-        };
-        outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
-        Activation { id, of: source, cause, outcome }
-    }
-
-    /// `payload` has the action's default parameters.
-    async fn execute(
-        &self,
-        id: ActivationId,
-        of: Arc<Deployed>,
-        payload: Bytes,
-        context: Context,
-        steps: &mut sequence::Steps,
-        journal: Option<&Journal>,
-    ) -> Outcome {
-        if let Some(workflow) = self.workflows.for_payload(&of, &payload) {
-            return Box::pin(self.run_workflow(
-                id,
-                workflow,
-                payload,
-                context,
-                steps.depth,
-                journal,
-            ))
-            .await;
-        }
-        let Some(own_runs) = &of.conducting else {
-            let speculates = of.speculates == Some(true) && self.can_speculate();
-            let call = Call::new(id, of, payload, context);
-            return if speculates {
-                Box::pin(self.run_alone(call)).await
-            } else {
-                self.run_program(call).await
-            };
-        };
-        // What it will run is not known, so no slack can be given out.
-        let context =
-            Context { parent: Some(id), due: context.due.map(|_| Duration::ZERO), ..context };
-        Box::pin(self.conduct(&of, own_runs, payload, context, steps)).await
-    }
-
-    async fn provide_key(&self, action: &Deployed, context: &mut Context) -> Result<(), Outcome> {
-        if action.needs_key {
-            let namespace =
-                Box::pin(self.parts.catalog.with_function_key(&context.namespace.name)).await;
-            context.namespace = namespace
-                .map_err(|error| Outcome::error(Status::InternalError, &error.to_string()))?;
-        }
-        Ok(())
-    }
-
-    async fn run_program(&self, mut call: Call) -> Outcome {
-        if let Err(failure) = self.provide_key(&call.action, &mut call.context).await {
-            return failure;
-        }
-        let key = call
-            .action
-            .is_pure
-            .then(|| (memo::Key::of(&call.action, &call.payload), Arc::clone(&call.action)));
-        if let Some(result) = key.as_ref().and_then(|(key, _)| self.memo.get(*key)) {
-            call.context.start_mark.iter().for_each(|mark| mark.set());
-            return Outcome { is_memoised: true, ..Outcome::new(Status::Success, result) };
-        }
-        let outcome = self.parts.dispatcher.run(call).await;
-        if let Some((key, action)) = key.filter(|_| outcome.status == Status::Success) {
-            self.memo.insert(key, &action, &outcome.result);
-        }
-        outcome
     }
 
     fn close(&self, activation: Activation, receipt: Option<Receipt>, permit: Permit) {

@@ -37,7 +37,7 @@ impl Invoker {
                 (Some((mark, payload, extra)), Some((namespace, action))) => {
                     restarts.push((
                         id,
-                        Request { namespace, action, payload, lineage: None },
+                        Request { namespace, action, payload, lineage: None, is_placed: true },
                         mark,
                         extra,
                     ));

@@ -25,6 +25,8 @@ pub struct Request {
     pub payload: Bytes,
     /// Set when a function waits for this.
     pub lineage: Option<Lineage>,
+    /// Another node has chosen this one for it.
+    pub is_placed: bool,
 }
 
 impl Request {
@@ -41,7 +43,7 @@ impl Request {
         })?;
         match overridden {
             Some(key) => Err(PayloadError::Final(key)),
-            None => Ok(Self { namespace, action, payload, lineage: None }),
+            None => Ok(Self { namespace, action, payload, lineage: None, is_placed: false }),
         }
     }
 }

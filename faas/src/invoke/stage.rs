@@ -183,7 +183,7 @@ impl Invoker {
             action.instance(),
             &track.buffer,
             was_ahead,
-            dispatcher.herald(),
+            Some(dispatcher.herald()),
         );
         // A stage that runs early runs at full speed.
         context.due = context.due.map(|due| if was_ahead { Duration::ZERO } else { due });

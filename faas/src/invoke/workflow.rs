@@ -1,19 +1,18 @@
 //! Runs a workflow's machine: each stage's result goes straight to the next, and records follow.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, StreamExt};
-use rustc_hash::FxHashMap;
 
 use super::Invoker;
 use super::journal::{self, Journal};
 use super::pipeline::Pipeline;
+use super::relay::Supervisor;
+use super::run::{Abort, Run, Scope};
 use super::sequence::{Steps, absorb};
-use super::targets::Timetable;
 use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status, Times};
@@ -26,28 +25,6 @@ use crate::workflow::task::{Answer, Task};
 use crate::workflow::timeline::{Span, Timeline};
 
 const BRANCHES_AT_ONCE: usize = 64;
-/// Inline functions and branches are cheaper than actions, so a run may have more of them.
-const SMALL_STEPS_PER_STEP: usize = 10;
-
-/// What all the branches of one invocation share.
-struct Run<'a> {
-    invoker: &'a Invoker,
-    context: Context,
-    journal: Option<&'a Journal>,
-    timeline: Arc<Timeline>,
-    steps: AtomicUsize,
-    small_steps: AtomicUsize,
-}
-
-/// A workflow, or one branch of it, whose record is being put together.
-struct Scope {
-    id: ActivationId,
-    workflow: Arc<Workflow>,
-    whole: Outcome,
-    own_due: Option<Duration>,
-    timetable: Option<Timetable>,
-    visits: FxHashMap<usize, usize>,
-}
 
 /// The invocation, or one of its branches.
 struct Lane<'a> {
@@ -55,59 +32,10 @@ struct Lane<'a> {
     /// The innermost last.
     scopes: Vec<Scope>,
     pipeline: Option<Pipeline>,
+    supervisor: Supervisor<'a>,
     /// With `count`, this names a step the same way each time that the workflow is run.
     name: String,
     count: usize,
-}
-
-/// It ends the invocation, whatever handlers are around it.
-type Abort = Answer;
-
-impl Scope {
-    fn new(
-        invoker: &Invoker,
-        id: ActivationId,
-        workflow: Arc<Workflow>,
-        context: &Context,
-    ) -> Self {
-        let (timetable, whole) =
-            (invoker.timetable(&workflow, context), Outcome::new(Status::Success, Bytes::new()));
-        Self { id, workflow, whole, own_due: None, timetable, visits: FxHashMap::default() }
-    }
-
-    /// When this visit to a site should end.
-    fn visit(&mut self, site: usize) -> Option<Duration> {
-        let timetable = self.timetable.as_ref()?;
-        let visits = self.visits.entry(site).or_default();
-        *visits += 1;
-        self.workflow.predictor.lock().note_visits(site, *visits);
-        Some(timetable.due(site, *visits))
-    }
-}
-
-impl Run<'_> {
-    fn count(&self, is_small: bool, count: usize, place: &str) -> Result<(), Abort> {
-        let most = self.invoker.workflows.settings.max_steps.get();
-        let (used, most, what) = match is_small {
-            true => (
-                &self.small_steps,
-                most.saturating_mul(SMALL_STEPS_PER_STEP),
-                "inline functions and branches",
-            ),
-            false => (&self.steps, most, "actions"),
-        };
-        if used.fetch_add(count, Ordering::Relaxed) + count <= most {
-            return Ok(());
-        }
-        let message = format!(
-            "Composition attempted to activate too many actions. It was stopped at {place}, past {most} {what} (workflows.max_steps)."
-        );
-        Err(Answer::error(Status::ApplicationError, &message))
-    }
-
-    fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
-        self.invoker.parts.records.add_step(record, self.journal.map(|it| it.serial).zip(progress));
-    }
 }
 
 impl<'a> Lane<'a> {
@@ -208,7 +136,7 @@ impl<'a> Lane<'a> {
             timeline.add(Span { of, place, start, end: clock::monotonic(), turn: None, fate });
             outcome
         };
-        if task.speculates && invoker.speculation.is_possible() {
+        if task.speculates && context.transaction.is_none() && invoker.speculation.is_possible() {
             let pipeline = self
                 .pipeline
                 .get_or_insert_with(|| Pipeline::new(invoker.speculation.track(context, timeline)));
@@ -217,6 +145,30 @@ impl<'a> Lane<'a> {
         self.pipeline = None;
         let id = invoker.parts.ids.next();
         (id, ordinarily(id).await)
+    }
+
+    /// As [`Supervisor::follow`]. A transaction's buffer is on this node, and so are its stages.
+    async fn relay(
+        &mut self,
+        machine: &Machine,
+        task: &Task,
+        context: &Context,
+    ) -> Option<(Option<ActivationId>, Outcome)> {
+        let (Run { invoker, timeline, .. }, start) = (self.run, clock::monotonic());
+        let cluster = invoker.parts.cluster.as_ref().filter(|_| context.transaction.is_none())?;
+        let following =
+            self.supervisor.follow(invoker, cluster, (machine, task), context, self.run.course());
+        let ended = Box::pin(following).await?;
+        let (of, place) = (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
+        timeline.add(Span {
+            of,
+            place,
+            start,
+            end: clock::monotonic(),
+            turn: None,
+            fate: Fate::Committed,
+        });
+        Some(ended)
     }
 
     async fn step(&mut self, machine: &Machine, task: &Task) -> Result<Answer, Abort> {
@@ -233,7 +185,12 @@ impl<'a> Lane<'a> {
         let due = self.scope().visit(task.site).into_iter().chain(own_due).min();
         let cause = Some(self.scope().id);
         let context = Context { parent: cause, due, ..self.run.context.clone() };
-        let (id, mut outcome) = self.perform(machine, task, context).await;
+        let ((id, mut outcome), is_recorded) = match self.relay(machine, task, &context).await {
+            Some((id, outcome)) => {
+                ((id.unwrap_or_else(|| self.run.invoker.parts.ids.next()), outcome), id.is_some())
+            }
+            None => (self.perform(machine, task, context).await, false),
+        };
         outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
         let (status, result, duration) = (outcome.status, outcome.result.clone(), outcome.duration);
         if self.is_interrupted(status) {
@@ -242,7 +199,7 @@ impl<'a> Lane<'a> {
         // An inline function is part of its composition, and has a record only to keep a log in.
         let is_listed = !(task.is_inline() && outcome.logs.is_empty() && status == Status::Success);
         absorb(&mut self.scope().whole, is_listed.then_some(id), &outcome);
-        let record = is_listed.then(|| Activation {
+        let record = (is_listed && !is_recorded).then(|| Activation {
             id,
             of: Arc::clone(&task.action.source),
             cause,
@@ -272,8 +229,14 @@ impl<'a> Lane<'a> {
                 (Arc::clone(&outer.workflow), Outcome::new(Status::Success, Bytes::new()));
             let (timetable, visits) = (outer.timetable.clone(), outer.visits.clone());
             let scopes = vec![Scope { workflow, whole, timetable, visits, ..*outer }];
-            let lane =
-                Lane { run, scopes, pipeline: None, name: format!("{prefix}{index}/"), count: 0 };
+            let lane = Lane {
+                run,
+                scopes,
+                pipeline: None,
+                supervisor: Supervisor::default(),
+                name: format!("{prefix}{index}/"),
+                count: 0,
+            };
             Box::pin(async move { (index, lane.follow(machine).await) })
         };
         let lanes: Vec<_> = branches.into_iter().enumerate().map(lane).collect();
@@ -378,7 +341,14 @@ impl Invoker {
             steps: 0.into(),
             small_steps: 0.into(),
         };
-        let lane = Lane { run: &run, scopes, pipeline: None, name: String::new(), count: 0 };
+        let lane = Lane {
+            run: &run,
+            scopes,
+            pipeline: None,
+            supervisor: Supervisor::default(),
+            name: String::new(),
+            count: 0,
+        };
         let start = clock::monotonic();
         let (mut outcome, _) = lane.follow(machine).await;
         fit(&mut outcome.times, clock::monotonic() - start);

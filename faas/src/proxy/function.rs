@@ -174,6 +174,7 @@ impl Runner {
             cancellation: Cancellation::default(),
             start_mark: None,
             turn: None,
+            transaction: None,
         };
         Call::new(self.ids.next(), Arc::clone(function), payload, context)
     }

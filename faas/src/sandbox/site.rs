@@ -79,6 +79,7 @@ impl Site {
             .file
             .iter()
             .chain(&config.server.tls_key)
+            .chain(&config.cluster.tls_key)
             .for_each(|file| site.warn_if_exposed(file));
         Ok((site, root))
     }
@@ -102,6 +103,7 @@ impl Site {
             .into_iter()
             .chain(config.file.clone())
             .chain(config.server.tls_key.clone())
+            .chain(config.cluster.tls_key.clone())
             .chain(settings.hidden.clone())
             .collect();
         let layout =

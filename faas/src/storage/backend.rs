@@ -2,15 +2,19 @@
 
 use std::cell::Cell;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::address::{Endpoint, RedisUrl};
+use super::cache::{Cache, fence};
 use super::isolation::{Grant, Isolation};
 use super::private::PrivateRedis;
 use super::resp::Protocol;
 use super::settings::Settings;
 use super::upstream::{Fault, Upstream, within};
 
+pub(super) const NO_SHARED_REDIS: &str =
+    "functions have no storage in a cluster unless every node is given the same --redis";
 const LOADING_RETRY: Duration = Duration::from_millis(20);
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -19,11 +23,20 @@ pub(super) struct Backend {
     private: Option<PrivateRedis>,
     isolation: Isolation,
     timeout: Duration,
+    pub(super) is_clustered: bool,
+    /// The cluster's id, if its nodes cache.
+    fence: Option<(String, Rc<Cache>)>,
     has_been_reached: Cell<bool>,
 }
 
 impl Backend {
-    pub(super) fn new(settings: &Settings, folder: PathBuf, node_id: String) -> Self {
+    pub(super) fn new(
+        settings: &Settings,
+        folder: PathBuf,
+        node_id: String,
+        is_clustered: bool,
+        fence: Option<(String, Rc<Cache>)>,
+    ) -> Self {
         let (url, private) = match &settings.redis {
             Some(url) => (url.clone(), None),
             None => {
@@ -35,6 +48,8 @@ impl Backend {
             isolation: Isolation::new(node_id, url.database),
             url,
             private,
+            is_clustered,
+            fence,
             timeout: settings.timeout(),
             has_been_reached: Cell::new(false),
         }
@@ -46,6 +61,7 @@ impl Backend {
         let mut loading = None;
         let open = async {
             let mut link = match &self.private {
+                Some(_) if self.is_clustered => return Err(Fault::Private(NO_SHARED_REDIS.into())),
                 Some(private) => private.log_in().await?,
                 None => Upstream::log_in(&self.url).await?,
             };
@@ -61,7 +77,17 @@ impl Backend {
             if !self.has_been_reached.replace(true) {
                 self.warn_if_open().await;
             }
+            if let Some((cluster, cache)) = &self.fence {
+                let incarnation = cache.awaited_incarnation().await;
+                fence::pass(&mut link, &self.url, cluster, incarnation).await?;
+                self.isolation.node_id.replace(fence::label(cluster, incarnation));
+            }
             let grant = self.isolation.grant(&mut link, namespace).await?;
+            if self.fence.is_some() && grant.user.is_none() {
+                return Err(Fault::Private(
+                    "a cluster's cache needs ACL SETUSER; see storage.cache".into(),
+                ));
+            }
             Ok((link, grant))
         };
         within(self.timeout, open).await.map_err(|fault| loading.unwrap_or(fault))

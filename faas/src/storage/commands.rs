@@ -24,8 +24,16 @@ pub(super) enum Route {
     },
     Dedicated(Expect),
     Publish,
+    Transaction(Step),
     /// Waits for the client's earlier commands, because what it does depends on their outcome.
     Local(Local),
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Step {
+    Begin,
+    Commit,
+    Abort,
 }
 
 #[derive(Debug)]
@@ -106,6 +114,9 @@ pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
         ("mget" | "hmget", _) => shared(0, Shape::Values),
         ("info", _) => shared(0, Shape::Text),
 
+        ("manx.begin", 1) => Route::Transaction(Step::Begin),
+        ("manx.commit", 1) => Route::Transaction(Step::Commit),
+        ("manx.abort", 1) => Route::Transaction(Step::Abort),
         ("multi", _) => Route::Dedicated(Expect::Multi),
         ("exec", _) | ("discard", 1) => Route::Dedicated(Expect::EndOfMulti),
         ("watch", _) => Route::Dedicated(Expect::Watch),

@@ -53,6 +53,7 @@ struct Due {
 pub(super) struct Conversation {
     pub(super) channels: Channels,
     due: VecDeque<Due>,
+    blocking_due: usize,
     is_in_multi: bool,
     is_watching: bool,
     is_changed: bool,
@@ -65,6 +66,7 @@ impl Conversation {
         Self {
             channels,
             due: VecDeque::new(),
+            blocking_due: 0,
             is_in_multi: false,
             is_watching: false,
             is_changed: false,
@@ -73,6 +75,7 @@ impl Conversation {
     }
 
     pub(super) fn expect(&mut self, expect: Expect, is_muted: bool) {
+        self.blocking_due += usize::from(expect == Expect::Blocking);
         self.due.push_back(Due { expect, is_muted });
     }
 
@@ -91,6 +94,10 @@ impl Conversation {
 
     pub(super) fn may_be_blocked(&self) -> bool {
         !self.is_in_multi && self.due.front().is_some_and(|due| due.expect == Expect::Blocking)
+    }
+
+    pub(super) fn has_blocking_due(&self) -> bool {
+        self.blocking_due > 0
     }
 
     pub(super) fn is_in_multi(&self) -> bool {
@@ -131,6 +138,7 @@ impl Conversation {
         let Some(Due { expect, is_muted }) = self.due.pop_front() else { return Some(frame) };
         let is_ok = frame == OK;
         match expect {
+            Expect::Blocking => self.blocking_due -= 1,
             Expect::Multi if is_ok => self.is_in_multi = true,
             Expect::EndOfMulti if self.is_in_multi => {
                 (self.is_in_multi, self.is_watching) = (false, false);

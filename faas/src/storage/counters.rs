@@ -14,6 +14,9 @@ pub(super) struct Counters {
     reads_sent: IntCounter,
     vectors: IntCounter,
     pub(super) outages: IntCounter,
+    pub(super) cache_hits: IntCounter,
+    pub(super) cache_misses: IntCounter,
+    pub(super) cache_bytes: IntGauge,
     pub(super) up: IntGauge,
     pub(super) clients: IntGauge,
     pub(super) dedicated: IntGauge,
@@ -30,6 +33,9 @@ impl Default for Counters {
             reads_sent: counter("reads_sent", "Keys read from Redis for those GETs."),
             vectors: counter("vector_commands", "MGETs and MSETs made of single commands."),
             outages: counter("outages", "Times that a shared link was lost or did not open."),
+            cache_hits: counter("cache_hits", "Reads of a key that the cache answered."),
+            cache_misses: counter("cache_misses", "Reads of a key that it had no value for."),
+            cache_bytes: gauge("cache_bytes", "What it holds."),
             up: gauge("up", "1 if the last contact with Redis succeeded; 0 before the first."),
             clients: gauge("clients", "Connections from functions."),
             dedicated: gauge("dedicated_connections", "Connections to Redis for one client."),
@@ -46,11 +52,24 @@ impl Counters {
     }
 
     pub(super) fn collectors(&self) -> Vec<Box<dyn Collector>> {
-        let Self { reads, reads_combined, reads_sent, vectors, outages, up, clients, dedicated } =
-            self.clone();
-        let counters = [reads, reads_combined, reads_sent, vectors, outages];
+        let Self {
+            reads,
+            reads_combined,
+            reads_sent,
+            vectors,
+            outages,
+            up,
+            clients,
+            dedicated,
+            cache_hits,
+            cache_misses,
+            cache_bytes,
+        } = self.clone();
+        let counters =
+            [reads, reads_combined, reads_sent, vectors, outages, cache_hits, cache_misses];
         let counters = counters.map(|counter| Box::new(counter) as Box<dyn Collector>);
-        let gauges = [up, clients, dedicated].map(|gauge| Box::new(gauge) as Box<dyn Collector>);
+        let gauges = [up, clients, dedicated, cache_bytes]
+            .map(|gauge| Box::new(gauge) as Box<dyn Collector>);
         counters.into_iter().chain(gauges).collect()
     }
 }

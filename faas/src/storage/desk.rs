@@ -1,4 +1,4 @@
-//! How the rest of the server reaches the service's thread, on behalf of speculation.
+//! How the rest of the server reaches the service's thread.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -12,19 +12,13 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::combiner::Answer;
+use super::errands::{Commit, Errand, Reservation};
 use super::resp::Request;
-use super::tenant::Waiter;
-use crate::turn::Seat;
+use super::traffic::Windows;
+use crate::turn::{Seat, Turn};
 
 /// The service claims a connection at its next request, unless it has already closed it.
 const UNCLAIMED_TIME: Duration = Duration::from_secs(60);
-
-pub(super) struct Errand {
-    pub(super) namespace: Arc<str>,
-    pub(super) request: Request,
-    pub(super) may_write: bool,
-    pub(super) waiter: Waiter,
-}
 
 #[derive(Debug)]
 struct Introduction {
@@ -37,6 +31,7 @@ struct Introduction {
 #[derive(Debug)]
 pub(crate) struct Desk {
     pub(crate) address: SocketAddr,
+    pub(crate) traffic: Mutex<Windows>,
     errands: mpsc::UnboundedSender<Errand>,
     introductions: Mutex<HashMap<SocketAddr, Introduction>>,
     has_introductions: AtomicBool,
@@ -44,23 +39,64 @@ pub(crate) struct Desk {
 
 impl Desk {
     pub(super) fn new(address: SocketAddr, errands: mpsc::UnboundedSender<Errand>) -> Self {
-        Self { address, errands, introductions: Mutex::default(), has_introductions: false.into() }
+        Self {
+            address,
+            errands,
+            traffic: Mutex::default(),
+            introductions: Mutex::default(),
+            has_introductions: false.into(),
+        }
     }
 
-    /// Sends a command on the namespace's link. None if Redis is lost.
-    pub(super) async fn ask(
-        &self,
-        namespace: &Arc<str>,
-        request: Request,
-        may_write: bool,
-    ) -> Option<Bytes> {
-        let (waiter, answer) = oneshot::channel();
-        self.errands
-            .send(Errand { namespace: Arc::clone(namespace), request, may_write, waiter })
-            .ok()?;
+    /// None if Redis is lost.
+    async fn answer(answer: oneshot::Receiver<Answer>) -> Option<Bytes> {
         let (Answer::Reply(reply) | Answer::Overtaken(reply)) = answer.await.ok()?;
         // A copy, as a slice would keep the link's buffer alive.
         Some(Bytes::copy_from_slice(&reply))
+    }
+
+    /// `reader` is squashed if the cache learns that the key has been written since.
+    pub(super) async fn read(
+        &self,
+        namespace: &Arc<str>,
+        request: Request,
+        reader: Option<&Arc<Turn>>,
+    ) -> Option<Bytes> {
+        let (namespace, (answer, reply)) = (Arc::clone(namespace), oneshot::channel());
+        self.errands
+            .send(Errand::Read { namespace, request, reader: reader.cloned(), answer })
+            .ok()?;
+        Self::answer(reply).await
+    }
+
+    pub(super) async fn commit(
+        &self,
+        namespace: &Arc<str>,
+        commit: Commit,
+        reservation: Option<Reservation>,
+    ) -> Option<Bytes> {
+        let (namespace, (answer, reply)) = (Arc::clone(namespace), oneshot::channel());
+        match reservation {
+            Some(Reservation(sender)) => sender.send((commit, answer)).ok()?,
+            None => self.errands.send(Errand::Commit { namespace, commit, answer }).ok()?,
+        }
+        Self::answer(reply).await
+    }
+
+    pub(super) async fn reserve(
+        &self,
+        namespace: &Arc<str>,
+        keys: Vec<Bytes>,
+    ) -> Option<Reservation> {
+        let (granted, reservation) = oneshot::channel();
+        self.errands
+            .send(Errand::Reserve { namespace: Arc::clone(namespace), keys, granted })
+            .ok()?;
+        reservation.await.ok()
+    }
+
+    pub(crate) fn resize_cache(&self, unused_bytes: HashMap<String, usize>) {
+        let _ = self.errands.send(Errand::Resize(unused_bytes));
     }
 
     /// Says which handler a connection is from. Call it before the handler can send on it.

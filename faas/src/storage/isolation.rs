@@ -34,8 +34,8 @@ pub(super) struct Grant {
 }
 
 pub(super) struct Isolation {
-    /// Tells this node's users from others', and is the same after a crash.
-    node_id: String,
+    /// Tells this node's users from others', and is the same after a crash unless it is fenced.
+    pub(super) node_id: RefCell<String>,
     first_database: u32,
     password: String,
     databases: RefCell<BTreeMap<String, u32>>,
@@ -45,7 +45,7 @@ pub(super) struct Isolation {
 impl Isolation {
     pub(super) fn new(node_id: String, first_database: u32) -> Self {
         Self {
-            node_id,
+            node_id: node_id.into(),
             first_database,
             password: tokens::secret(),
             databases: RefCell::default(),
@@ -85,7 +85,7 @@ impl Isolation {
     }
 
     fn user(&self, database: u32) -> String {
-        format!("manx-{}-{database}", self.node_id)
+        format!("manx-{}-{database}", self.node_id.borrow())
     }
 
     /// `None` if this server, or the operator's user, does not allow it.
@@ -118,7 +118,7 @@ impl Isolation {
 
     async fn claim(&self, link: &mut Upstream, namespace: &str) -> Result<u32, Fault> {
         let first = self.first_database;
-        let registry = REGISTRY_DATABASE - u32::from(first == REGISTRY_DATABASE);
+        let registry = registry_database(first);
         let mut arguments = vec![format!("{first}/{namespace}"), registry.to_string()];
         // If the registry has been lost, it no longer shows which empty databases are in use.
         let in_use = self.databases.borrow().clone();
@@ -143,6 +143,10 @@ impl Isolation {
         self.databases.borrow_mut().insert(namespace.to_owned(), database);
         Ok(database)
     }
+}
+
+pub(super) fn registry_database(first: u32) -> u32 {
+    REGISTRY_DATABASE - u32::from(first == REGISTRY_DATABASE)
 }
 
 fn unguarded() -> Fault {

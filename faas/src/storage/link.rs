@@ -91,6 +91,11 @@ impl Link<'_> {
             let problem = "the namespace's user has been removed from Redis";
             return Poll::Ready(Err(Fault::Namespace(problem.into())));
         }
+        if self.tenant.has_lapsed_writes() {
+            return Poll::Ready(Err(Fault::Namespace(
+                "this node has had to join its cluster again".into(),
+            )));
+        }
         let now = clock::monotonic();
         self.receive(now, context)?;
         while self.ticks.poll_tick(context).is_ready() {
@@ -102,7 +107,10 @@ impl Link<'_> {
         let mut combiner = self.tenant.combiner.borrow_mut();
         match combiner.due() {
             Some(due) if due > now => self.alarm.wake_at(due, context)?,
-            Some(_) => combiner.flush(now, |words| self.upstream.outbox.push_request(words)),
+            Some(_) => {
+                combiner.flush(now, |words| self.upstream.outbox.push_request(words));
+                self.tenant.unsent_as.set(None);
+            }
             None => {}
         }
         self.upstream.send(context)?;
@@ -131,7 +139,7 @@ impl Link<'_> {
         let mut combiner = self.tenant.combiner.borrow_mut();
         while let Poll::Ready(reply) = self.upstream.poll_reply(context)? {
             self.heard = now;
-            if !combiner.receive(reply, now, |waiter: Waiter, answer| drop(waiter.send(answer))) {
+            if !combiner.receive(reply, now, Waiter::tell) {
                 return Err(Fault::Namespace("Redis sent a reply that nothing asked for".into()));
             }
         }

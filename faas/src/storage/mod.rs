@@ -1,7 +1,8 @@
 //! The storage service: a Redis server to functions, and a client of the real one.
 //!
 //! ```text
-//! client ─ commands ┬─ combiner ─ link ─────┬─ backend: the operator's Redis, or a private one
+//!                   ╭─ cache ───────────────╮
+//! client ─ commands ┼─ combiner ─ link ─────┼─ backend: the operator's Redis, or a private one
 //!                   ╰─ dedicated connection ╯
 //! ```
 //!
@@ -11,6 +12,7 @@ mod address;
 mod alarm;
 mod backend;
 pub(crate) mod buffer;
+mod cache;
 mod channels;
 mod client;
 mod combiner;
@@ -18,6 +20,8 @@ mod commands;
 mod conversation;
 mod counters;
 mod desk;
+mod durability;
+mod errands;
 mod isolation;
 mod link;
 mod polling;
@@ -28,6 +32,7 @@ mod settings;
 mod shape;
 mod tenant;
 mod tokens;
+pub(crate) mod traffic;
 mod upstream;
 
 use std::net::Ipv4Addr;
@@ -48,17 +53,21 @@ use tokio::sync::oneshot;
 
 pub use self::address::{RedisUrl, UrlError};
 use self::backend::Backend;
+use self::cache::Cache;
 use self::counters::Counters;
 pub(crate) use self::desk::Desk;
-use self::desk::Errand;
+pub use self::durability::Durability;
+use self::errands::Errand;
 use self::service::Service;
 pub use self::settings::{Fsync, Settings};
 use self::tokens::Tokens;
+use crate::cluster::Fellowship;
 use crate::config::Config;
 use crate::data_dir::DataDir;
 
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
+pub const TRANSACTION_ANNOTATION: &str = "transaction";
 /// The private Redis's folder, in the data folder.
 const REDIS_FOLDER: &str = "redis";
 const LISTEN_BACKLOG: u32 = 4096;
@@ -69,12 +78,26 @@ pub struct Storage {
     counters: Counters,
     /// The operator has given functions a `REDIS_URL` of their own.
     is_overridden: bool,
+    is_clustered: bool,
     running: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
 }
 
 impl Storage {
     /// Starts listening. Redis is not started or contacted until a client needs it.
     pub fn start(config: &Config, data_dir: &DataDir) -> io::Result<Self> {
+        Self::start_in(config, data_dir, None)
+    }
+
+    /// In a cluster that caches, Redis is contacted whenever the members change.
+    pub(crate) fn start_in(
+        config: &Config,
+        data_dir: &DataDir,
+        fellowship: Option<Fellowship>,
+    ) -> io::Result<Self> {
+        let is_clustered = fellowship.is_some();
+        if is_clustered && config.storage.redis.is_none() {
+            tracing::warn!("{}", backend::NO_SHARED_REDIS);
+        }
         let (tokens, counters) = (Arc::new(Tokens::default()), Counters::default());
         let (settings, folder) = (config.storage.clone(), data_dir.file(REDIS_FOLDER));
         let node_id = node_id(&config.server.node_name, &data_dir.file(""))?;
@@ -88,9 +111,15 @@ impl Storage {
             let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
             let desk = Arc::new(Desk::new(address, sender));
             let _ = report.send(Ok(Arc::clone(&desk)));
-            let backend = Backend::new(&settings, folder, node_id);
-            let service = Service::new(settings, backend, their_counters, their_tokens, desk);
-            runtime.block_on(run(Rc::new(service), listener, errands, stopped));
+            let fellowship = fellowship.filter(|_| settings.cache && settings.redis.is_some());
+            let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
+            let cache = (settings.cache && is_clustered == standing.is_some())
+                .then(|| Cache::new(&settings, their_counters.clone(), standing));
+            let fence = fellowship.as_ref().map(|it| it.id.clone()).zip(cache.clone());
+            let backend = Backend::new(&settings, folder, node_id, is_clustered, fence);
+            let service =
+                Service::new(settings, backend, their_counters, their_tokens, desk, cache);
+            runtime.block_on(run(Rc::new(service), listener, errands, fellowship, stopped));
             // A name look-up may be stuck.
             runtime.shutdown_background();
         })?;
@@ -99,6 +128,7 @@ impl Storage {
             tokens,
             counters,
             is_overridden: config.functions.env.contains_key(URL_VARIABLE),
+            is_clustered,
             running: Mutex::new(Some((stop, thread))),
         })
     }
@@ -111,6 +141,13 @@ impl Storage {
     /// The value of [`URL_VARIABLE`] for a namespace's functions, unless the operator has set one.
     pub fn variable_for(&self, namespace: &str) -> Option<String> {
         (!self.is_overridden).then(|| self.url_for(namespace))
+    }
+
+    /// In a cluster the password also names the action, so that its traffic can be told apart.
+    pub(crate) fn variable_for_action(&self, namespace: &str, action: u64) -> Option<String> {
+        let label =
+            if self.is_clustered { format!("{}{action:x}@", tokens::LABEL) } else { "@".into() };
+        self.variable_for(namespace).map(|url| url.replacen('@', &label, 1))
     }
 
     pub fn collectors(&self) -> Vec<Box<dyn Collector>> {
@@ -149,12 +186,20 @@ async fn run(
     service: Rc<Service>,
     listener: TcpListener,
     errands: tokio::sync::mpsc::UnboundedReceiver<Errand>,
+    fellowship: Option<Fellowship>,
     stopped: oneshot::Receiver<()>,
 ) {
+    let take_part = async {
+        if let Some((cache, fellowship)) = service.cache.as_ref().zip(fellowship) {
+            cache.take_part(&service, fellowship).await;
+        }
+        std::future::pending().await
+    };
     let serve = async {
         tokio::select! {
             () = service.accept(listener) => {}
             () = service.run_errands(errands) => {}
+            () = take_part => {}
             _ = stopped => {}
         }
         service.backend.stop().await;

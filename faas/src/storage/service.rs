@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::net::TcpListener;
-use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use super::backend::Backend;
+use super::cache::Cache;
 use super::counters::Counters;
-use super::desk::{Desk, Errand};
+use super::desk::Desk;
 use super::settings::Settings;
 use super::tenant::{Member, Tenant};
 use super::tokens::Tokens;
@@ -29,6 +29,7 @@ pub(super) struct Service {
     pub(super) backend: Backend,
     pub(super) counters: Counters,
     pub(super) desk: Arc<Desk>,
+    pub(super) cache: Option<Rc<Cache>>,
     tokens: Arc<Tokens>,
     /// One for each namespace that has connected.
     tenants: RefCell<HashMap<String, Rc<Tenant>>>,
@@ -45,6 +46,7 @@ impl Service {
         counters: Counters,
         tokens: Arc<Tokens>,
         desk: Arc<Desk>,
+        cache: Option<Rc<Cache>>,
     ) -> Self {
         let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         Self {
@@ -52,6 +54,7 @@ impl Service {
             backend,
             counters,
             desk,
+            cache,
             tokens,
             tenants: RefCell::default(),
             strangers: RefCell::default(),
@@ -85,22 +88,13 @@ impl Service {
         self.tokens.namespace(token).map(|namespace| self.tenant_named(namespace))
     }
 
-    pub(super) async fn run_errands(self: &Rc<Self>, mut errands: mpsc::UnboundedReceiver<Errand>) {
-        while let Some(Errand { namespace, request, may_write, waiter }) = errands.recv().await {
-            let tenant = self.tenant_named(namespace.to_string());
-            tenant.combiner.borrow_mut().other(
-                request,
-                if may_write { usize::MAX } else { 0 },
-                waiter,
-            );
-            tenant.link_bell.ring();
-        }
-    }
-
-    fn tenant_named(self: &Rc<Self>, namespace: String) -> Rc<Tenant> {
+    pub(super) fn tenant_named(self: &Rc<Self>, namespace: String) -> Rc<Tenant> {
         let mut tenants = self.tenants.borrow_mut();
         Rc::clone(tenants.entry(namespace).or_insert_with_key(|namespace| {
-            let tenant = Rc::new(Tenant::new(namespace.clone()));
+            let tenant = Rc::new(Tenant::new(namespace.clone(), self.cache.clone()));
+            if let Some((cache, space)) = tenant.cache.clone() {
+                spawn_local(cache.keep_filled(Rc::clone(self), Rc::clone(&tenant), space));
+            }
             spawn_local(link::maintain(Rc::clone(self), Rc::clone(&tenant)));
             tenant
         }))

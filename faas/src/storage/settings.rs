@@ -1,5 +1,6 @@
 //! The `[storage]` section of the configuration.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,6 +21,10 @@ pub struct Settings {
     pub max_request_mib: NonZeroU32,
     pub max_buffered_mib: NonZeroU32,
     pub spin_us: u16,
+    pub cache: bool,
+    pub cache_mib: usize,
+    /// MiB of its own for each `NAMESPACE/PREFIX`.
+    pub cache_applications: BTreeMap<String, usize>,
 }
 
 /// Redis's `appendfsync`.
@@ -45,6 +50,9 @@ impl Default for Settings {
             max_request_mib: nonzero(256),
             max_buffered_mib: nonzero(1024),
             spin_us: 100,
+            cache: true,
+            cache_mib: 256,
+            cache_applications: BTreeMap::new(),
         }
     }
 }
@@ -52,6 +60,10 @@ impl Default for Settings {
 impl Settings {
     pub(super) fn timeout(&self) -> Duration {
         Duration::from_millis(self.timeout_ms.get().into())
+    }
+
+    pub(super) fn cache_bytes(&self) -> usize {
+        self.cache_mib.saturating_mul(1 << 20)
     }
 
     pub(super) fn max_request_bytes(&self) -> usize {

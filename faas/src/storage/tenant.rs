@@ -8,11 +8,25 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::sync::{oneshot, watch};
 
+use super::cache::{Cache, Footprint, Permit, Space};
 use super::combiner::{Answer, Combiner};
 use super::isolation::Grant;
+use super::resp::Request;
+use super::upstream::Fault;
 use crate::entity::namespace::FIRST_NAMESPACE;
 
-pub(super) type Waiter = oneshot::Sender<Answer>;
+/// Whoever waits for a command on the link.
+pub(super) struct Waiter {
+    pub(super) answer: oneshot::Sender<Answer>,
+    pub(super) permit: Option<Permit>,
+}
+
+impl Waiter {
+    pub(super) fn tell(self, answer: Answer) {
+        self.permit.into_iter().for_each(Permit::settle);
+        let _ = self.answer.send(answer);
+    }
+}
 
 /// Wakes one task, which then looks for itself at what has changed.
 #[derive(Default)]
@@ -51,6 +65,9 @@ pub(super) struct Tenant {
     pub(super) namespace: String,
     pub(super) combiner: RefCell<Combiner<Waiter>>,
     pub(super) link_bell: Bell,
+    pub(super) cache: Option<(Rc<Cache>, Rc<Space>)>,
+    /// The incarnation that had leave for the oldest write that has not been sent.
+    pub(super) unsent_as: Cell<Option<i64>>,
     /// Set while the link is up.
     pub(super) grant: watch::Sender<Option<Grant>>,
     /// Dedicated connections, open or opening. They rely on the link to notice a silent Redis.
@@ -62,8 +79,10 @@ pub(super) struct Tenant {
 }
 
 impl Tenant {
-    pub(super) fn new(namespace: String) -> Self {
+    pub(super) fn new(namespace: String, cache: Option<Rc<Cache>>) -> Self {
         Self {
+            cache: cache.map(|cache| (Rc::clone(&cache), cache.space(&namespace))),
+            unsent_as: Cell::new(None),
             namespace,
             combiner: RefCell::default(),
             link_bell: Bell::default(),
@@ -73,6 +92,43 @@ impl Tenant {
             members: RefCell::default(),
             held_bytes: Cell::new(0),
         }
+    }
+
+    /// None if none is needed.
+    pub(super) async fn permit(
+        &self,
+        footprint: Footprint,
+        reserves: bool,
+    ) -> Result<Option<Permit>, Fault> {
+        match self.cache.clone().filter(|_| !matches!(footprint, Footprint::Nothing)) {
+            Some((cache, space)) => cache.permit(space, footprint, reserves).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// For a command that is about to join the combiner.
+    pub(super) fn waiter(
+        &self,
+        answer: oneshot::Sender<Answer>,
+        mut permit: Option<Permit>,
+    ) -> Waiter {
+        permit.iter_mut().for_each(Permit::begin);
+        self.unsent_as.set(self.unsent_as.get().or(permit.as_ref().map(Permit::incarnation)));
+        Waiter { answer, permit }
+    }
+
+    /// It may write its first `keys` arguments.
+    pub(super) fn send(&self, request: Request, keys: usize, waiter: Waiter) {
+        self.combiner.borrow_mut().other(request, keys, waiter);
+        self.link_bell.ring();
+    }
+
+    /// Writes wait to be sent whose tokens this node has since lost.
+    pub(super) fn has_lapsed_writes(&self) -> bool {
+        self.unsent_as
+            .get()
+            .zip(self.cache.as_ref())
+            .is_some_and(|(then, (cache, _))| then != cache.incarnation())
     }
 
     pub(super) fn is_first(&self) -> bool {
@@ -119,6 +175,7 @@ impl Tenant {
     pub(super) fn fail(&self, error: &Bytes) {
         self.grant.send_replace(None);
         self.combiner.borrow_mut().abandon();
+        self.unsent_as.set(None);
         for member in self.members.borrow().values() {
             member.outage.set(Some(error.clone()));
             member.bell.ring();

@@ -6,6 +6,18 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use uuid::Uuid;
 
+/// It may follow a token, with an action's id after it.
+pub(super) const LABEL: char = '.';
+
+/// The token, and the action that it names if it does.
+pub(super) fn unlabelled(password: &[u8]) -> (&[u8], Option<u64>) {
+    let parts = std::str::from_utf8(password).ok().and_then(|text| text.split_once(LABEL));
+    let parts = parts.and_then(|(token, label)| {
+        Some((token.as_bytes(), Some(u64::from_str_radix(label, 16).ok()?)))
+    });
+    parts.unwrap_or((password, None))
+}
+
 /// 122 bits from the operating system's generator, in hexadecimal.
 pub(super) fn secret() -> String {
     Uuid::new_v4().simple().to_string()

@@ -28,6 +28,8 @@ pub enum StoreError {
     Open { path: PathBuf, cause: String },
     #[error("cannot read the stored {key}: {cause}")]
     Corrupt { key: String, cause: String },
+    #[error("{0}")]
+    Unavailable(String),
     #[error("the store failed: {0}")]
     Failed(String),
 }
@@ -71,6 +73,11 @@ pub trait EntityStore: Send + Sync {
     async fn swap(&self, swap: Swap) -> Result<Revision, StoreError>;
 
     async fn watch(&self) -> Result<Watch, StoreError>;
+
+    /// Returns once every other node that serves requests shows this revision.
+    async fn spread(&self, _revision: Revision) -> Result<(), StoreError> {
+        Ok(())
+    }
 }
 
 /// Code, by its content.

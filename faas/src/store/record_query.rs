@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Row, named_params};
+use serde::{Deserialize, Serialize};
 
 use super::StoreError;
 use super::database::{self, blocking};
@@ -21,7 +22,7 @@ const MATCHING: &str = "FROM records
     AND (:since IS NULL OR start_epoch_ms >= :since)
     AND (:upto IS NULL OR start_epoch_ms <= :upto)";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Filter {
     pub namespace: String,
     pub name: Option<String>,

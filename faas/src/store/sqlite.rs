@@ -63,6 +63,14 @@ impl SqliteStore {
         let connection = database::open(path, &MIGRATIONS)?;
         Ok(Self(Arc::new(Mutex::new(Inner { connection, watchers: Vec::new() }))))
     }
+
+    pub(crate) async fn has_code(&self, digest: &CodeDigest) -> Result<bool, StoreError> {
+        let (digest, sql) = (digest.clone(), "SELECT 1 FROM code WHERE digest = ?");
+        blocking(&self.0, move |inner| {
+            Ok(inner.connection.prepare_cached(sql)?.exists([digest.as_str()])?)
+        })
+        .await
+    }
 }
 
 #[async_trait]

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::builtin::{Scope, Variables};
 use super::value;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) enum Frame {
     Catch(usize),
     Let(Variables),
@@ -16,7 +17,7 @@ pub(super) enum Frame {
     Branch,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(super) struct Frames(pub(super) Vec<Frame>);
 
 impl Frames {

@@ -11,6 +11,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::builtin::Scope;
 use super::frames::{Frame, Frames};
+use super::position::Position;
 use super::table::{Op, Site, Work};
 use super::task::{Answer, Task};
 use super::value::{self, is_truthy, member};
@@ -92,6 +93,25 @@ impl Machine {
         machine
     }
 
+    pub(crate) fn position(&self) -> Position {
+        let Level { next, frames, programs, .. } = self.levels[self.levels.len() - 1].clone();
+        Position { next, frames, programs, outer_depth: self.outer_depth + self.levels.len() - 1 }
+    }
+
+    /// One that waits for an action's answer, and ends where that workflow does.
+    pub(crate) fn at(workflow: Arc<Workflow>, position: Position) -> Self {
+        let Position { next, frames, programs, outer_depth } = position;
+        let levels = vec![Level { workflow, next, frames, speculates: false, programs }];
+        Self {
+            levels,
+            params: json::EMPTY,
+            status: Status::Success,
+            failure: None,
+            path: 0,
+            outer_depth,
+        }
+    }
+
     fn level(&mut self) -> &mut Level {
         self.levels.last_mut().expect("the outermost level stays")
     }
@@ -133,7 +153,7 @@ impl Machine {
         }
     }
 
-    fn take_answer(&mut self, answer: Answer) {
+    pub(crate) fn take_answer(&mut self, answer: Answer) {
         if self.level().workflow.form == Form::Sequence {
             (self.status, self.params) = (answer.status, answer.result);
             self.level().next =
@@ -226,7 +246,9 @@ impl Machine {
                 })
                 .ok()?;
             let input = action.with_defaults(self.params.clone());
-            if let Some(nested) = world.workflows.for_payload(&action, &input) {
+            // A transaction is run as a whole, as it may have to be run again.
+            let nested = world.workflows.for_payload(&action, &input);
+            if let Some(nested) = nested.filter(|_| !action.is_transaction) {
                 self.params = input;
                 self.enter(Arc::clone(&nested), speculates);
                 return Some(Need::Enter(index, nested));

@@ -8,6 +8,7 @@ mod builtin;
 pub(crate) mod evaluator;
 mod frames;
 pub(crate) mod machine;
+pub(crate) mod position;
 pub(crate) mod predictor;
 pub mod report;
 mod syntax;

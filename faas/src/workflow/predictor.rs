@@ -64,6 +64,8 @@ struct Habits {
     most_visits: usize,
     /// Since its last brief one.
     long_runs: u8,
+    /// On another node. It shrinks with each run that is shorter.
+    longest: Option<Duration>,
 }
 
 /// By site.
@@ -80,6 +82,7 @@ impl Predictor {
             branches: FxHashMap::default(),
             most_visits: 0,
             long_runs: 0,
+            longest: None,
         };
         Self(vec![habits; sites])
     }
@@ -140,6 +143,15 @@ impl Predictor {
 
     pub(crate) fn is_brief(&self, site: usize) -> bool {
         self.0[site].long_runs < LONG_RUNS
+    }
+
+    pub(crate) fn note_length(&mut self, site: usize, time: Duration) {
+        let longest = &mut self.0[site].longest;
+        *longest = Some(longest.map_or(time, |old| time.max(old - old / u32::from(MEMORY))));
+    }
+
+    pub(crate) fn longest(&self, site: usize) -> Option<Duration> {
+        self.0[site].longest
     }
 
     pub(crate) fn note_visits(&mut self, site: usize, visits: usize) {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ..node import Node
-from . import flow, isolation, lending, model, power, scenarios, storage, warmth, workflows
+from . import cluster, flow, isolation, lending, model, power, scenarios, storage, warmth, workflows
 from .scenarios import Figure
 
 ALL = {
@@ -25,6 +25,7 @@ ALL = {
     "fresh": isolation.fresh_calls,
     "imports": isolation.shared_import,
     "flow": flow.figures,
+    "cluster": cluster.figures,
     "workflows": workflows.figures,
 }
 # These need no node, and print tables of their own.

@@ -45,8 +45,8 @@ WORKLOADS = [
 
 
 @contextlib.contextmanager
-def delayed(port: int, link_mbit: int) -> Iterator[int]:
-    command = [str(ROOT / "build/bench/delay"), str(port), str(ROUND_TRIP_US), str(link_mbit)]
+def delayed(port: int, link_mbit: int, round_trip_us: int = ROUND_TRIP_US) -> Iterator[int]:
+    command = [str(ROOT / "build/bench/delay"), str(port), str(round_trip_us), str(link_mbit)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=stop_with_parent) as relay:
         try:
             assert relay.stdout
@@ -56,7 +56,7 @@ def delayed(port: int, link_mbit: int) -> Iterator[int]:
 
 
 def node_on(folder: Path, url: str) -> Node:
-    return Node(folder, f'[storage]\nredis = "{url}"')
+    return Node(folder, f'[storage]\nredis = "{url}"\ncache = false')
 
 
 def overlapping_reads(folder: Path, server: RedisServer, workload: Workload) -> Iterator[Figure]:

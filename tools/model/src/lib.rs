@@ -2,6 +2,7 @@
 //! Their running time comes from [`cpu`], whose caches and predictors are fed by a [`stream`].
 
 pub mod azure;
+pub mod cluster;
 pub mod cpu;
 pub mod energy;
 pub mod figures;

@@ -28,10 +28,22 @@ pub struct Options {
     /// The Redis that keeps functions' data, as redis://… or unix://… [default: a private one]
     #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
     redis: Option<String>,
+    /// Join the cluster that this etcd holds; separate several of its members with commas
+    #[arg(long, env = "MANX_ETCD", hide_env_values = true, value_name = "URL")]
+    etcd: Option<String>,
+    /// Where to listen for other nodes [default: a free port at --listen's address]
+    #[arg(long, value_name = "ADDR", value_parser = resolve)]
+    peer_listen: Option<SocketAddr>,
+    /// Where other nodes reach that port, if not at its own address
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// Start a new cluster with the data folder's namespaces and entities
+    #[arg(long)]
+    import: bool,
     /// Listen beyond loopback even if functions cannot be sandboxed
     #[arg(long)]
     allow_unsandboxed: bool,
-    /// Identifies this node in activation ids [default: the host's name]
+    /// Identifies this node in a cluster and in activation ids [default: the host's name]
     #[arg(long, value_name = "NAME")]
     node_name: Option<String>,
     /// Have the embedded agent take the cores and cgroups from DIR/sys
@@ -83,6 +95,14 @@ impl Options {
         server.node_name = self.node_name.as_ref().unwrap_or(&server.node_name).clone();
         server.tls_certificate = self.tls_cert.clone().or(server.tls_certificate.take());
         server.tls_key = self.tls_key.clone().or(server.tls_key.take());
+        // Not parsed by clap, whose errors would print a password.
+        let (cluster, etcd) =
+            (&mut config.cluster, self.etcd.as_deref().filter(|it| !it.is_empty()));
+        cluster.etcd = etcd.map(str::parse).transpose()?.or(cluster.etcd.take());
+        cluster.listen = self.peer_listen.or(cluster.listen);
+        cluster.advertise = self.advertise.clone().or(cluster.advertise.take());
+        cluster.imports = self.import;
+        anyhow::ensure!(!self.import || cluster.etcd.is_some(), "--import needs --etcd");
         config.sandbox.allow_unsandboxed |= self.allow_unsandboxed;
         config.sandbox.check().map_err(anyhow::Error::msg)?;
         Ok(config)

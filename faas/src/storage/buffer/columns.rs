@@ -33,6 +33,17 @@ pub(super) struct Column {
     bytes: usize,
 }
 
+impl Column {
+    /// Giving a key a lifetime has no effect that a read would see, so the writes are looked at too.
+    pub(super) fn written_keys(&self) -> Vec<Bytes> {
+        self.effects.keys().chain(self.writes.iter().map(|write| &write[1])).cloned().collect()
+    }
+
+    pub(super) fn keys(&self) -> Vec<Bytes> {
+        self.facts.iter().map(|(query, _)| query.key().clone()).chain(self.written_keys()).collect()
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Columns {
     all: BTreeMap<Order, Column>,
@@ -161,6 +172,12 @@ impl Columns {
     pub(super) fn empty(&mut self, turn: &Turn) {
         if let Some(column) = self.of_mut(turn) {
             (column.facts, column.writes, column.effects) = Default::default();
+        }
+    }
+
+    pub(super) fn drop_writes(&mut self, turn: &Turn) {
+        if let Some(column) = self.of_mut(turn) {
+            (column.writes, column.effects) = Default::default();
         }
     }
 

@@ -9,6 +9,7 @@ mod columns;
 mod commands;
 mod effects;
 mod stalls;
+mod transaction;
 
 use std::sync::Arc;
 
@@ -20,7 +21,10 @@ use self::columns::{Columns, Fact};
 use self::commands::Snag;
 use self::effects::Finding;
 pub(crate) use self::stalls::{Lesson, Stalls};
+pub use self::transaction::Transaction;
+pub(crate) use self::transaction::Undone;
 use super::Desk;
+use super::errands::{Commit, Reservation};
 use super::resp::{self, Protocol, Request};
 use crate::clock;
 use crate::turn::{Phase, Turn, Wait};
@@ -100,7 +104,7 @@ impl Buffer {
                     break Served::Reply(done.shape.convert(done.reply, protocol));
                 }
                 Some(Err(Snag::Fetch(query))) => {
-                    let reply = buffer.desk.ask(&buffer.namespace, query.0.clone(), false).await;
+                    let reply = buffer.desk.read(&buffer.namespace, query.0.clone(), None).await;
                     fetched.push((query, reply.unwrap_or_else(|| resp::error("ERR unavailable"))));
                 }
                 Some(Err(Snag::Wait)) => {
@@ -132,7 +136,7 @@ impl Buffer {
         let finding = buffer.columns.lock().find(&reader.order, &query);
         let now = match finding {
             Finding::Known(now) => Some(now),
-            Finding::Unchanged => buffer.desk.ask(&buffer.namespace, query.0, false).await,
+            Finding::Unchanged => buffer.desk.read(&buffer.namespace, query.0, None).await,
             Finding::Unknown => None,
         };
         if now != Some(reply) && reader.phase() == Phase::Ahead {
@@ -141,8 +145,8 @@ impl Buffer {
         }
     }
 
-    /// The script's arguments, the keys that it checks, and whether it writes.
-    fn commit_request(&self, turn: &Turn) -> Option<(Request, Vec<Bytes>, bool)> {
+    /// With the keys that it checks.
+    fn commit_request(&self, turn: &Turn) -> Option<(Commit, Vec<Bytes>)> {
         let columns = self.columns.lock();
         let column =
             columns.of(turn).filter(|it| !(it.facts.is_empty() && it.writes.is_empty()))?;
@@ -159,17 +163,26 @@ impl Buffer {
             request.extend(words.iter().chain(reply).cloned());
         }
         let keys = column.facts.iter().map(|(query, _)| query.key().clone()).collect();
-        Some((request, keys, !column.writes.is_empty()))
+        Some((Commit { request, written: column.written_keys() }, keys))
     }
 
     /// Gives a speculative stage its turn. False if it has been squashed, or must be.
     pub(crate) async fn commit(&self, turn: &Turn) -> Result<bool, InDoubt> {
+        self.commit_with(turn, None).await
+    }
+
+    async fn commit_with(
+        &self,
+        turn: &Turn,
+        reservation: Option<Reservation>,
+    ) -> Result<bool, InDoubt> {
         if !turn.shift(Phase::Ahead, Phase::Committing) {
             return Ok(false);
         }
         let squash = |fate| turn.shift(Phase::Committing, Phase::Squashed(fate));
-        if let Some((request, keys, has_writes)) = self.commit_request(turn) {
-            let reply = self.desk.ask(&self.namespace, request, true).await;
+        if let Some((commit, keys)) = self.commit_request(turn) {
+            let has_writes = !commit.written.is_empty();
+            let reply = self.desk.commit(&self.namespace, commit, reservation).await;
             match reply
                 .as_ref()
                 .map(|reply| resp::integer(reply).and_then(|it| usize::try_from(it).ok()))

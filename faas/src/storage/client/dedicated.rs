@@ -1,5 +1,6 @@
 //! A client's own connection to Redis, for whatever keeps state, blocks, or is not known here.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -7,6 +8,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 
 use super::{Client, Input};
+use crate::storage::cache::Permit;
 use crate::storage::conversation::{Conversation, Expect};
 use crate::storage::resp::Protocol;
 use crate::storage::service::Service;
@@ -20,6 +22,9 @@ const MAX_REPLIES_DUE: usize = 1 << 16;
 struct Open {
     upstream: Upstream,
     conversation: Conversation,
+    sent: usize,
+    /// Each with how many commands had been sent, its own included.
+    permits: VecDeque<(usize, Permit)>,
 }
 
 enum State {
@@ -44,7 +49,7 @@ impl Dedicated {
 
     pub(super) fn held_bytes(&self) -> usize {
         let State::Open(open) = &self.state else { return 0 };
-        let Open { upstream, conversation } = open.as_ref();
+        let Open { upstream, conversation, .. } = open.as_ref();
         upstream.outbox.len() + upstream.replies.inbox.len() + conversation.held_bytes()
     }
 }
@@ -70,7 +75,12 @@ async fn open(
         tenant.is_grant_stale.set(true);
         tenant.link_bell.ring();
     }
-    Ok(Open { upstream: opened?, conversation: Conversation::new(grant.channels) })
+    Ok(Open {
+        upstream: opened?,
+        conversation: Conversation::new(grant.channels),
+        sent: 0,
+        permits: VecDeque::new(),
+    })
 }
 
 impl Client {
@@ -102,6 +112,15 @@ impl Client {
         if let Some(Dedicated { state: State::Open(open), .. }) = &mut self.dedicated {
             open.upstream.outbox.push_request(request);
             open.conversation.expect(expect, is_muted);
+            open.sent += 1;
+        }
+    }
+
+    /// For the command that has just been sent.
+    pub(super) fn hold_until_answered(&mut self, mut permit: Permit) {
+        if let Some(Dedicated { state: State::Open(open), .. }) = &mut self.dedicated {
+            permit.begin();
+            open.permits.push_back((open.sent, permit));
         }
     }
 
@@ -125,12 +144,18 @@ impl Client {
             }
         }
         let State::Open(open) = state else { return Ok(()) };
-        let Open { upstream, conversation } = open.as_mut();
+        let Open { upstream, conversation, sent: count, permits } = open.as_mut();
         let sent = upstream.send(context);
         while let Poll::Ready(frame) = upstream.poll_reply(context)? {
             tenant.combiner.borrow_mut().fence();
             if let Some(reply) = conversation.receive(frame, &mut self.protocol) {
                 self.outbox.push(&reply);
+            }
+            if permits
+                .front()
+                .is_some_and(|(number, _)| number + conversation.replies_due() <= *count)
+            {
+                permits.pop_front().into_iter().for_each(|(_, permit)| permit.settle());
             }
         }
         sent?;

@@ -10,6 +10,7 @@ use crate::storage::commands::{self, Name, Route};
 use crate::storage::conversation::Expect;
 use crate::storage::resp::{self, OK, Protocol, Request};
 use crate::storage::shape::Shape;
+use crate::storage::tokens;
 
 const DEFAULT_USER: &[u8] = b"default";
 const MAX_NAME_BYTES: usize = 4 << 10;
@@ -64,7 +65,16 @@ impl Client {
             self.send(&request, Expect::Hello(protocol), is_muted);
         } else {
             let route = Route::Shared { keys: 0, shape: Shape::Hello(protocol) };
-            self.share(Next { request: resp::request(&[b"HELLO"]), route, is_muted, bytes: 0 });
+            self.share(
+                Next {
+                    request: resp::request(&[b"HELLO"]),
+                    route,
+                    is_muted,
+                    bytes: 0,
+                    has_been_seen: true,
+                },
+                None,
+            );
         }
         Ok(())
     }
@@ -76,6 +86,8 @@ impl Client {
     }
 
     fn authenticate(&mut self, user: &[u8], token: &[u8]) -> Result<(), Bytes> {
+        let (token, action) = tokens::unlabelled(token);
+        self.action = action;
         let tenant = self.service.tenant_for(token).filter(|_| user == DEFAULT_USER);
         let tenant = tenant.ok_or_else(|| {
             resp::error("WRONGPASS invalid username-password pair or user is disabled.")

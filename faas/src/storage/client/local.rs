@@ -65,7 +65,7 @@ impl Client {
             Local::ListChannels => {
                 let request = self.with_channels_renamed(request, 2);
                 let route = Route::Shared { keys: 0, shape: Shape::Channels };
-                return self.share(Next { request, route, ..next });
+                return self.share(Next { request, route, ..next }, None);
             }
         };
         if let Some(reply) = reply.filter(|_| !is_muted) {

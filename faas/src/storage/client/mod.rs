@@ -3,11 +3,13 @@
 //! A client has commands under way on the shared link or on its dedicated connection, never on
 //! both, which keeps them in order. It is read even while it does not read, as Redis would.
 
+mod caching;
 mod dedicated;
 mod greeting;
 mod local;
 mod routing;
 mod speculating;
+mod transacting;
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -26,6 +28,7 @@ use tokio::time::{Sleep, sleep, timeout};
 
 use self::dedicated::Dedicated;
 use self::routing::Next;
+use super::cache::Footprint;
 use super::combiner::{Answer, Position};
 use super::resp::{self, NIL, Outbox, Protocol, RequestReader};
 use super::service::Service;
@@ -48,6 +51,8 @@ struct Slot {
     shape: Shape,
     is_muted: bool,
     request_bytes: usize,
+    /// It is on the cache's connection, so nothing may follow it yet.
+    is_fill: bool,
 }
 
 /// What CLIENT REPLY has asked for.
@@ -97,6 +102,15 @@ struct Client {
     seat: Option<Arc<Seat>>,
     /// The data buffer has `next`.
     serving: Option<speculating::Serving>,
+    /// A transaction has `next`.
+    transacting: Option<transacting::Transacting>,
+    own: transacting::Own,
+    /// `next` waits for leave to write.
+    permitting: Option<caching::Permitting>,
+    /// What the commands since MULTI will write.
+    queued: Option<Footprint>,
+    /// The id of the action that the password named.
+    action: Option<u64>,
 }
 
 pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
@@ -110,6 +124,11 @@ pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
         peer: socket.peer_addr().ok(),
         seat: None,
         serving: None,
+        transacting: None,
+        own: Default::default(),
+        permitting: None,
+        queued: None,
+        action: None,
         socket,
         input: Input::Open,
         requests: RequestReader::default(),
@@ -164,7 +183,7 @@ impl Client {
         self.service.remove(self.id, self.tenant.take().as_deref());
         self.service.add_stranger(self.id, &self.member);
         self.greeting_end = Some(Box::pin(sleep(GREETING_TIME)));
-        self.dedicated = None;
+        (self.dedicated, self.queued, self.own) = Default::default();
         self.position = Position::default();
     }
 
@@ -242,13 +261,17 @@ impl Client {
 
     /// Gives `error` to every command that the client has sent and Redis has not answered.
     fn fail(&mut self, error: &Bytes) {
+        // It has nothing else under way, and will get an error of its own.
+        if self.transacting.is_some() {
+            return;
+        }
         while let Some(slot) = self.slots.front_mut() {
             let answer = slot.answer.try_recv().unwrap_or_else(|_| Answer::Reply(error.clone()));
             self.finish_slot(answer);
         }
         let (waiters, mut has_lost_state) =
             self.conversation().map_or((0, false), |talk| (talk.waiters(), talk.has_state()));
-        (self.dedicated, self.serving) = (None, None);
+        (self.dedicated, self.serving, self.permitting, self.queued) = Default::default();
         // More of a long pipeline may still be in the socket.
         has_lost_state |= self.next.is_some() && self.requests.inbox.len() >= READ_AHEAD_BYTES;
         (0..waiters).for_each(|_| self.outbox.push(error));
@@ -265,7 +288,7 @@ impl Client {
     }
 
     fn refuse_input(&mut self) {
-        self.serving = None;
+        (self.serving, self.permitting, self.transacting) = Default::default();
         (self.input, self.next, self.requests) = (Input::Refused, None, RequestReader::default());
     }
 }

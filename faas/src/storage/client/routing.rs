@@ -1,11 +1,12 @@
 //! Starts a client's requests, each when its turn has come.
 
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::{Client, Input, MAX_STRANGER_BYTES, Replies, Slot};
+use crate::storage::cache::Permit;
 use crate::storage::commands::{self, Local, Route};
 use crate::storage::conversation::Expect;
 use crate::storage::resp::{self, Request};
@@ -20,6 +21,8 @@ pub(super) struct Next {
     pub(super) route: Route,
     pub(super) is_muted: bool,
     pub(super) bytes: usize,
+    /// By the cache.
+    pub(super) has_been_seen: bool,
 }
 
 impl Next {
@@ -36,7 +39,7 @@ impl Next {
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Way {
-    Buffered,
+    Answered,
     Shared,
     Dedicated,
     Local,
@@ -47,22 +50,17 @@ impl Client {
     pub(super) fn start_requests(&mut self, context: &mut Context<'_>) -> bool {
         let had_connection = self.dedicated.is_some();
         let mut has_started = false;
-        while let Some(next) = self.next_request() {
-            let way = match self.poll_buffer(&next, context) {
-                Poll::Ready(true) => Some(Way::Buffered),
-                Poll::Ready(false) => self.way_for(&next),
-                Poll::Pending => None,
-            };
-            match way {
-                Some(Way::Buffered) => {}
-                Some(Way::Shared) => {
+        while let Some(mut next) = self.next_request() {
+            match self.poll_way(&mut next, context) {
+                Poll::Ready((Way::Answered, _)) => {}
+                Poll::Ready((Way::Shared, permit)) => {
                     let keys = self.watched_keys(&next);
-                    self.share(next);
+                    self.share(next, permit);
                     self.note_writes(&keys);
                 }
-                Some(Way::Dedicated) => self.dedicate(next),
-                Some(Way::Local) => self.handle(next),
-                None => {
+                Poll::Ready((Way::Dedicated, permit)) => self.dedicate(next, permit),
+                Poll::Ready((Way::Local, _)) => self.handle(next),
+                Poll::Pending => {
                     self.next = Some(next);
                     break;
                 }
@@ -70,6 +68,40 @@ impl Client {
             has_started = true;
         }
         has_started || had_connection != self.dedicated.is_some()
+    }
+
+    fn poll_way(
+        &mut self,
+        next: &mut Next,
+        context: &mut Context<'_>,
+    ) -> Poll<(Way, Option<Permit>)> {
+        if self.awaits_fill() {
+            return Poll::Pending;
+        }
+        if ready!(self.poll_buffer(next, context))
+            || ready!(self.poll_transaction(next, context))
+            || self.try_cache(next)
+        {
+            return Poll::Ready((Way::Answered, None));
+        }
+        match self.way_for(next) {
+            None => Poll::Pending,
+            Some(Way::Local) => Poll::Ready((Way::Local, None)),
+            Some(way) => Poll::Ready(match ready!(self.poll_permit(next, context)) {
+                Ok(permit) => (way, permit),
+                // Closing the connection is what discards a queued transaction.
+                Err(fault) if self.queued.is_some() => {
+                    self.requests = Default::default();
+                    self.fail(&fault.reply());
+                    self.outbox.push(&fault.reply());
+                    (Way::Answered, None)
+                }
+                Err(fault) => {
+                    next.route = Route::Local(Local::Refuse(fault.reply()));
+                    return self.poll_way(next, context);
+                }
+            }),
+        }
     }
 
     pub(super) fn next_request(&mut self) -> Option<Next> {
@@ -98,7 +130,7 @@ impl Client {
             self.replies = Replies::On;
         }
         let bytes = request.iter().map(|word| word.len() + size_of::<Bytes>()).sum();
-        Some(Next { request, route, is_muted, bytes })
+        Some(Next { request, route, is_muted, bytes, has_been_seen: false })
     }
 
     /// `None` if the request must wait.
@@ -123,11 +155,16 @@ impl Client {
         }
     }
 
-    pub(super) fn share(&mut self, next: Next) {
+    pub(super) fn share(&mut self, next: Next, permit: Option<Permit>) {
         let Some(tenant) = self.tenant.as_deref() else { return };
-        let Next { request, route, is_muted, bytes } = next;
+        let Next { request, route, is_muted, bytes, .. } = next;
         let (waiter, answer) = oneshot::channel();
+        let waiter = tenant.waiter(waiter, permit);
         let mut combiner = tenant.combiner.borrow_mut();
+        // A read in flight may be older than a write that another node has acknowledged.
+        if self.service.backend.is_clustered {
+            combiner.fence();
+        }
         let (keys, shape) = match route {
             Route::Shared { keys, shape } => (keys, shape),
             _ => (0, Shape::Scalar),
@@ -141,14 +178,23 @@ impl Client {
         };
         tenant.link_bell.ring();
         self.slot_bytes += bytes;
-        self.slots.push_back(Slot { answer, shape, is_muted, request_bytes: bytes });
+        self.slots.push_back(Slot {
+            answer,
+            shape,
+            is_muted,
+            request_bytes: bytes,
+            is_fill: false,
+        });
     }
 
-    fn dedicate(&mut self, Next { mut request, route, is_muted, .. }: Next) {
+    fn dedicate(&mut self, next: Next, permit: Option<Permit>) {
+        self.follow_multi(&next);
+        let Next { mut request, route, is_muted, .. } = next;
         if let (Route::Publish, Some(talk)) = (&route, self.conversation()) {
             talk.channels.rename(&mut request, 1, 1);
         }
         let expect = if let Route::Dedicated(expect) = route { expect } else { Expect::Plain };
         self.send(&request, expect, is_muted);
+        permit.into_iter().for_each(|permit| self.hold_until_answered(permit));
     }
 }

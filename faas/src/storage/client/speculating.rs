@@ -14,7 +14,7 @@ use crate::workflow::report::Fate;
 pub(super) type Serving = Pin<Box<dyn Future<Output = Served>>>;
 
 /// It concerns only its own connection.
-fn is_harmless(next: &Next) -> bool {
+pub(super) fn is_harmless(next: &Next) -> bool {
     match &next.route {
         Route::Local(local) => {
             !matches!(local, Local::Wait | Local::Subscription { .. } | Local::ListChannels)

@@ -72,10 +72,10 @@ impl ReplyReader {
     }
 }
 
-/// The frames in a whole array or push. Anything else has none.
+/// The frames in a whole array, push or map. Anything else has none.
 pub fn elements(frame: &Bytes) -> Vec<Bytes> {
     let mut found = Vec::new();
-    if let (Some(b'*' | b'>'), Ok(Some((_, mut offset)))) = (frame.first(), token(frame)) {
+    if let (Some(b'*' | b'>' | b'%'), Ok(Some((_, mut offset)))) = (frame.first(), token(frame)) {
         while let Ok(Some(length)) = Scan::default().resume(&frame[offset..]) {
             found.push(frame.slice(offset..offset + length));
             offset += length;

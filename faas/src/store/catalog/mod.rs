@@ -16,7 +16,7 @@ use super::{EntityStore, StoreError, Swap};
 use crate::entity::action::{Action, CodeDigest, Exec, Revision};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
-use crate::entity::namespace::{Key, Namespace};
+use crate::entity::namespace::{FIRST_NAMESPACE, Key, Namespace};
 use crate::entity::trigger::Rule;
 
 pub struct Catalog {
@@ -33,14 +33,15 @@ impl Catalog {
         watch.snapshot.iter().try_for_each(|change| contents.apply(change))?;
         let trigger_changes = contents.trigger_changes.subscribe();
         let contents = Arc::new(RwLock::new(contents));
-        let (progress, applied) = watch::channel(Revision::default());
+        let latest = watch.snapshot.iter().map(|change| change.revision).max();
+        let (progress, applied) = watch::channel(latest.unwrap_or_default());
         let followed = Arc::clone(&contents);
         tokio::spawn(async move {
             while let Some(change) = watch.changes.recv().await {
                 if let Err(error) = followed.write().apply(&change) {
                     tracing::error!("{error}");
                 }
-                progress.send_replace(change.revision);
+                progress.send_modify(|applied| *applied = change.revision.max(*applied));
             }
         });
         Ok(Self { store, contents, applied, trigger_changes })
@@ -182,7 +183,7 @@ impl Catalog {
         }
     }
 
-    /// Returns once this catalog shows the write.
+    /// Returns once this catalog, and any other node's, shows the write.
     async fn write<T: Serialize>(
         &self,
         key: String,
@@ -194,10 +195,27 @@ impl Catalog {
         let (logged_key, is_deletion) = (key.clone(), value.is_none());
         let revision = self.store.swap(Swap { key, expected, value, code }).await?;
         tracing::debug!(key = logged_key, is_deletion, revision = revision.0, "stored a change");
+        self.reach(revision).await?;
+        self.store.spread(revision).await
+    }
+
+    pub(crate) async fn reach(&self, revision: Revision) -> Result<(), StoreError> {
         let mut applied = self.applied.clone();
         let seen = applied.wait_for(|&applied| applied >= revision).await;
         seen.map(drop).map_err(|_| StoreError::Failed("its watch has ended".into()))
     }
+}
+
+/// The code that a stored value refers to.
+pub(crate) fn code_of(value: &[u8]) -> Option<CodeDigest> {
+    match serde_json::from_slice(value).ok()? {
+        Entity::Action(Action { exec: Exec::Program(program), .. }) => Some(program.code),
+        _ => None,
+    }
+}
+
+pub(crate) fn first_namespace_key() -> String {
+    namespace_key(FIRST_NAMESPACE)
 }
 
 fn entity_key(name: &FullName) -> String {

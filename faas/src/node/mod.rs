@@ -1,5 +1,7 @@
 //! Puts a server together, runs it, and drains it.
 
+mod member;
+
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
@@ -13,8 +15,10 @@ use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::member::Membership;
 pub use crate::api::Machine;
 use crate::api::{Api, local};
+use crate::cluster::{Cluster, Entities};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
 use crate::dispatch::callers::CallKeys;
@@ -33,11 +37,11 @@ use crate::reload::{Reloader, Reread};
 use crate::sandbox::{LaunchError, Launcher};
 use crate::signals::StopSignals;
 use crate::storage::Storage;
-use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
 use crate::store::start_marks::StartMarks;
+use crate::store::{CodeStore, EntityStore, StoreError};
 use crate::workflow::evaluator::WithEvaluator;
 
 /// One I/O thread keeps about this many cores of no-op handlers busy.
@@ -57,6 +61,8 @@ pub enum NodeError {
     /// The proxy's one function.
     #[error("cannot load the function: {0}")]
     Function(String),
+    #[error("cannot join the cluster: {0}")]
+    Cluster(String),
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error(transparent)]
@@ -140,7 +146,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let scheme = if tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", local_address(public.local_addr()?));
 
-    let (api, storage, archive) =
+    let (api, storage, archive, membership) =
         assemble(config, data_dir, host.allocator, host.machine, api_address, tls_port).await?;
     let invoker = &api.invoker;
     let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
@@ -167,6 +173,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     supervisor::say_stopping();
     tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
     alarms.abort();
+    membership.iter().for_each(Membership::refuse_work);
     server.close();
     let patience = Duration::from_secs(config.server.drain_seconds.into());
     invoker.drain(async { drop(tokio::time::timeout(patience, signals.next()).await) }).await;
@@ -175,6 +182,9 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     invoker.parts.records.close();
     archive.save();
     storage.stop();
+    if let Some(membership) = membership {
+        membership.end().await;
+    }
     Ok(())
 }
 
@@ -186,15 +196,20 @@ async fn assemble(
     machine: Machine,
     api_address: SocketAddr,
     tls_port: Option<u16>,
-) -> Result<(Arc<Api>, Arc<Storage>, Arc<Archive>), NodeError> {
-    let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
-    let catalog = Arc::new(Catalog::follow(store.clone()).await?);
-    if catalog.namespace(FIRST_NAMESPACE).is_none() {
-        let keys = vec![Key::generate(true).0];
-        catalog.create_namespace(&Namespace { name: FIRST_NAMESPACE.into(), keys }).await?;
-    }
+) -> Result<(Arc<Api>, Arc<Storage>, Arc<Archive>, Option<Membership>), NodeError> {
+    let (joining, fellowship) = match &config.cluster.etcd {
+        Some(urls) => {
+            let opened = Cluster::open(config, urls, data_dir).await;
+            let (cluster, door, fellowship) =
+                opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
+            (Some((cluster, door)), Some(fellowship))
+        }
+        None => (None, None),
+    };
+    let cluster = joining.as_ref().map(|(cluster, _)| Arc::clone(cluster));
+    let (entities, store) = open_stores(data_dir, cluster.clone())?;
+    let catalog = Arc::new(Catalog::follow(entities).await?);
     let auth_file = data_dir.auth_file();
-    auth_file.publish(&catalog)?;
     let metrics = Arc::new(Metrics::default());
     let (observer, observed) = (Arc::clone(&metrics), Arc::clone(&catalog));
     let observe = Box::new(move |activation: &_| observer.observe(activation, &observed));
@@ -205,7 +220,7 @@ async fn assemble(
     let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
     check_sandbox(config, &launcher).await?;
     let call_keys = Arc::new(CallKeys::default());
-    let storage = Arc::new(Storage::start(config, data_dir)?);
+    let storage = Arc::new(Storage::start_in(config, data_dir, fellowship)?);
     metrics.include(storage.collectors());
     let profiles = Arc::new(Profiles::new(Arc::clone(&allocator)));
     let archive = Archive::open(Arc::clone(&profiles), data_dir.file(archive::FILE));
@@ -238,6 +253,7 @@ async fn assemble(
         metrics,
         profiles,
         guarding,
+        cluster,
     };
     let api = Arc::new(Api {
         invoker: Invoker::new(config, parts),
@@ -250,9 +266,37 @@ async fn assemble(
         max_handlers_per_action: config.functions.max_handlers_per_action.get(),
         package_members: Default::default(),
     });
+    let membership = match joining {
+        Some((cluster, door)) => Some(Membership::begin(cluster, door, &api).await?),
+        None => None,
+    };
+    make_first_namespace(&api.invoker.parts.catalog).await?;
+    api.auth_file.publish(&api.invoker.parts.catalog)?;
     local::start(Arc::clone(&api), call_keys)?;
     api.invoker.recover(recovered.unfinished).await?;
-    Ok((api, storage, archive))
+    Ok((api, storage, archive, membership))
+}
+
+type Stores = (Arc<dyn EntityStore>, Arc<dyn CodeStore>);
+
+fn open_stores(data_dir: &DataDir, cluster: Option<Arc<Cluster>>) -> Result<Stores, StoreError> {
+    if let Some(cluster) = cluster {
+        return Ok((Arc::new(Entities(Arc::clone(&cluster))), cluster));
+    }
+    let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
+    Ok((store.clone(), store))
+}
+
+/// Another node may be doing the same.
+async fn make_first_namespace(catalog: &Catalog) -> Result<(), StoreError> {
+    while catalog.namespace(FIRST_NAMESPACE).is_none() {
+        let keys = vec![Key::generate(true).0];
+        match catalog.create_namespace(&Namespace { name: FIRST_NAMESPACE.into(), keys }).await {
+            Err(StoreError::Conflict) => tokio::time::sleep(Duration::from_millis(10)).await,
+            created => created?,
+        }
+    }
+    Ok(())
 }
 
 /// Feeds systemd's watchdog for as long as the dispatcher answers.

@@ -1,0 +1,324 @@
+//! The few calls to etcd that a node makes, through etcd's JSON gateway. A gRPC client would add
+//! protoc and minutes to everyone's first build.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::{Bytes, BytesMut};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, HOST};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::settings::{EtcdUrl, EtcdUrls};
+use super::tls::Tls;
+use super::wire::{self, Stream};
+use crate::store::StoreError;
+
+const CONNECT_TIME: Duration = Duration::from_secs(1);
+const CALL_TIME: Duration = Duration::from_secs(5);
+const PAGE_KEYS: u32 = 256;
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// The gateway writes 64-bit numbers as strings, and leaves out what is zero or empty.
+fn number<'de, D: Deserializer<'de>>(from: D) -> Result<i64, D::Error> {
+    String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+}
+
+fn binary<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
+    BASE64_STANDARD
+        .decode(String::deserialize(from)?)
+        .map(Bytes::from)
+        .map_err(serde::de::Error::custom)
+}
+
+fn encode(bytes: impl AsRef<[u8]>) -> String {
+    BASE64_STANDARD.encode(bytes)
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Entry {
+    #[serde(deserialize_with = "binary")]
+    pub(super) key: Bytes,
+    #[serde(deserialize_with = "binary")]
+    pub(super) value: Bytes,
+    #[serde(deserialize_with = "number")]
+    pub(super) mod_revision: i64,
+    #[serde(deserialize_with = "number")]
+    pub(super) lease: i64,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Event {
+    /// Set only for a deletion.
+    #[serde(rename = "type")]
+    pub(super) deletion: Option<String>,
+    pub(super) kv: Entry,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Header {
+    #[serde(deserialize_with = "number")]
+    revision: i64,
+}
+
+/// What is used of every call's reply.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Reply {
+    header: Header,
+    kvs: Vec<Entry>,
+    more: bool,
+    succeeded: bool,
+    #[serde(rename = "ID", deserialize_with = "number")]
+    id: i64,
+    #[serde(rename = "TTL", deserialize_with = "number")]
+    ttl: i64,
+    token: String,
+    events: Vec<Event>,
+    canceled: bool,
+    #[serde(deserialize_with = "number")]
+    compact_revision: i64,
+}
+
+/// One reply of a stream.
+#[derive(Deserialize)]
+struct Streamed {
+    result: Reply,
+}
+
+#[derive(Deserialize)]
+struct Refusal {
+    message: String,
+}
+
+pub(super) struct Etcd {
+    urls: Vec<EtcdUrl>,
+    tls: Option<Arc<Tls>>,
+    /// It goes up by one when the member in use fails.
+    pub(super) turn: watch::Sender<usize>,
+    token: Mutex<Option<String>>,
+}
+
+pub(super) struct Events {
+    body: Incoming,
+    unread: BytesMut,
+}
+
+async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T, Failure> {
+    Ok(serde_json::from_slice(&body.collect().await?.to_bytes())?)
+}
+
+/// `prefix` ends in a slash, which `0` follows.
+fn range_end(prefix: &str) -> String {
+    encode(format!("{}0", prefix.trim_end_matches('/')))
+}
+
+impl Etcd {
+    pub(super) fn new(urls: &EtcdUrls, tls: Option<Arc<Tls>>) -> Self {
+        Self { urls: urls.0.clone(), tls, turn: watch::Sender::new(0), token: Mutex::default() }
+    }
+
+    pub(super) fn url(&self) -> &EtcdUrl {
+        &self.urls[*self.turn.borrow() % self.urls.len()]
+    }
+
+    /// Tries each member, as nothing has been sent yet.
+    pub(super) async fn connect(&self) -> Result<(&EtcdUrl, TcpStream), Failure> {
+        for left in (0..self.urls.len()).rev() {
+            let (turn, url) = (*self.turn.borrow(), self.url());
+            match timeout(CONNECT_TIME, TcpStream::connect(&url.address))
+                .await
+                .unwrap_or_else(|late| Err(late.into()))
+            {
+                Ok(socket) => return Ok((url, socket)),
+                Err(error) if left == 0 => return Err(error.into()),
+                Err(_) => self.move_on(turn),
+            }
+        }
+        Err("it has no address".into())
+    }
+
+    fn move_on(&self, failed: usize) {
+        self.turn.send_if_modified(|turn| {
+            *turn == failed && std::mem::replace(turn, failed + 1) == failed
+        });
+    }
+
+    async fn post(
+        &self,
+        path: &str,
+        body: &Value,
+        token: Option<String>,
+    ) -> Result<Incoming, Failure> {
+        let (url, socket) = self.connect().await?;
+        wire::tune(&socket)?;
+        let stream: Box<dyn Stream> = match self.tls.as_ref().filter(|_| url.is_secure) {
+            Some(tls) => tls.secure(&url.address, socket).await?,
+            None => Box::new(socket),
+        };
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        // A member that is cut off from its leader then fails, where it would stay silent.
+        let mut request = hyper::Request::post(format!("/v3/{path}"))
+            .header(HOST, &url.address)
+            .header("Grpc-Metadata-hasleader", "true");
+        if let Some(token) = token {
+            request = request.header(AUTHORIZATION, token);
+        }
+        let response =
+            sender.send_request(request.body(Full::new(Bytes::from(body.to_string())))?).await?;
+        let (status, body) = (response.status(), response.into_body());
+        if status.is_success() {
+            return Ok(body);
+        }
+        Err(parse::<Refusal>(body)
+            .await
+            .map_or_else(|_| format!("HTTP {status}"), |it| it.message)
+            .into())
+    }
+
+    async fn log_in(&self) -> Result<Option<String>, Failure> {
+        let Some((name, password)) = self.urls.iter().find_map(|url| url.login.as_ref()) else {
+            return Ok(None);
+        };
+        let body = json!({"name": name, "password": password});
+        let token = parse::<Reply>(self.post("auth/authenticate", &body, None).await?).await?.token;
+        self.token.lock().clone_from(&Some(token.clone()));
+        Ok(Some(token))
+    }
+
+    async fn open(&self, path: &str, body: &Value) -> Result<Incoming, Failure> {
+        let known = self.token.lock().clone();
+        if known.is_some() {
+            match self.post(path, body, known).await {
+                Err(error) if error.to_string().contains("auth") => {}
+                answered => return answered,
+            }
+        }
+        self.post(path, body, self.log_in().await?).await
+    }
+
+    async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, StoreError> {
+        let turn = *self.turn.borrow();
+        timeout(limit, work).await.unwrap_or_else(|_| Err("it did not answer".into())).map_err(
+            |error| {
+                let problem = format!("etcd at {}: {error}", self.url().address);
+                self.move_on(turn);
+                StoreError::Unavailable(problem)
+            },
+        )
+    }
+
+    async fn call(&self, path: &str, body: Value) -> Result<Reply, StoreError> {
+        self.within(CALL_TIME, async { parse(self.open(path, &body).await?).await }).await
+    }
+
+    pub(super) async fn get(&self, key: &str) -> Result<Option<Entry>, StoreError> {
+        Ok(self.call("kv/range", json!({"key": encode(key)})).await?.kvs.pop())
+    }
+
+    /// The keys under a prefix as of one revision, and that revision.
+    pub(super) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64), StoreError> {
+        let (mut entries, mut revision) = (Vec::<Entry>::new(), 0);
+        loop {
+            let start = entries
+                .last()
+                .map_or_else(|| encode(prefix), |last| encode([&last.key[..], b"\0"].concat()));
+            let query = json!({"key": start, "range_end": range_end(prefix), "limit": PAGE_KEYS, "revision": revision});
+            let page = self.call("kv/range", query).await?;
+            revision = if revision == 0 { page.header.revision } else { revision };
+            entries.extend(page.kvs);
+            if !page.more {
+                return Ok((entries, revision));
+            }
+        }
+    }
+
+    /// Writes or deletes, if the key was last written at `expected`, or is absent and that is 0.
+    pub(super) async fn swap(
+        &self,
+        key: &str,
+        expected: i64,
+        value: Option<&[u8]>,
+        lease: i64,
+    ) -> Result<i64, StoreError> {
+        let key = encode(key);
+        let change = match value {
+            Some(value) => {
+                json!({"request_put": {"key": key, "value": encode(value), "lease": lease.to_string()}})
+            }
+            None => json!({"request_delete_range": {"key": key}}),
+        };
+        let test = json!({"key": key, "target": "MOD", "mod_revision": expected.to_string()});
+        let reply = self.call("kv/txn", json!({"compare": [test], "success": [change]})).await?;
+        reply.succeeded.then_some(reply.header.revision).ok_or(StoreError::Conflict)
+    }
+
+    pub(super) async fn grant_lease(&self, time: Duration) -> Result<i64, StoreError> {
+        Ok(self.call("lease/grant", json!({"TTL": time.as_secs()})).await?.id)
+    }
+
+    /// False if it has expired.
+    pub(super) async fn renew_lease(
+        &self,
+        lease: i64,
+        limit: Duration,
+    ) -> Result<bool, StoreError> {
+        let body = json!({"ID": lease.to_string()});
+        let renew = async { parse::<Streamed>(self.open("lease/keepalive", &body).await?).await };
+        Ok(self.within(limit, renew).await?.result.ttl > 0)
+    }
+
+    pub(super) async fn revoke_lease(&self, lease: i64) -> Result<(), StoreError> {
+        self.call("lease/revoke", json!({"ID": lease.to_string()})).await.map(drop)
+    }
+
+    pub(super) async fn watch(&self, prefix: &str, from: i64) -> Result<Events, StoreError> {
+        let request = json!({"key": encode(prefix), "range_end": range_end(prefix), "start_revision": from.to_string()});
+        let body = json!({"create_request": request});
+        Ok(Events {
+            body: self.within(CALL_TIME, self.open("watch", &body)).await?,
+            unread: BytesMut::new(),
+        })
+    }
+}
+
+impl Events {
+    /// None if etcd no longer has the events that were asked for. It can be cancelled.
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<Event>>, Failure> {
+        let mut searched = 0;
+        loop {
+            if let Some(end) = memchr::memchr(b'\n', &self.unread[searched..]) {
+                let line = self.unread.split_to(searched + end + 1);
+                return match serde_json::from_slice::<Streamed>(&line)?.result {
+                    Reply { compact_revision: 1.., .. } => Ok(None),
+                    Reply { canceled: true, .. } => Err("it ended the watch".into()),
+                    reply => Ok(Some(reply.events)),
+                };
+            }
+            searched = self.unread.len();
+            let frame = self.body.frame().await.ok_or("it closed the watch")??;
+            self.unread.extend(frame.into_data().ok());
+        }
+    }
+}

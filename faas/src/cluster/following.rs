@@ -1,0 +1,144 @@
+//! One watch on etcd, which keeps both the members and the entities current, in one order.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::Cluster;
+use super::etcd::{Entry, Event};
+use super::view::{Member, View};
+use crate::entity::action::Revision;
+use crate::store::{Change, StoreError, Watch};
+
+pub(super) const MEMBERS: &str = "members/";
+pub(super) const ENTITIES: &str = "store/";
+const RETRY: Duration = Duration::from_millis(200);
+const BACKLOG: usize = 1024;
+
+pub(super) struct Follower {
+    cluster: Arc<Cluster>,
+    members: BTreeMap<String, Member>,
+    /// Each entity's revision, for finding what a gap in the watch has changed.
+    known: HashMap<String, i64>,
+    revision: i64,
+}
+
+impl Follower {
+    pub(super) async fn start(cluster: Arc<Cluster>) -> Result<Watch, StoreError> {
+        let mut follower =
+            Self { cluster, members: BTreeMap::new(), known: HashMap::new(), revision: 0 };
+        let (snapshot, (sender, changes)) = (follower.list().await?, mpsc::channel(BACKLOG));
+        tokio::spawn(follower.follow(sender));
+        Ok(Watch { snapshot, changes })
+    }
+
+    fn publish(&self) {
+        let (members, lease) =
+            (self.members.values().cloned(), self.cluster.lease.load(Ordering::SeqCst));
+        self.cluster.standing.publish(View::new(self.revision, members.collect(), lease));
+    }
+
+    fn name_in(&self, folder: &str, entry: &Entry) -> Option<String> {
+        let name = std::str::from_utf8(&entry.key).ok()?.strip_prefix(&self.cluster.prefix)?;
+        name.strip_prefix(folder).map(String::from)
+    }
+
+    /// What is not an entity becomes a change to no key, which moves the catalog's revision on.
+    fn apply(&mut self, Event { deletion, kv: entry }: Event) -> Change {
+        let (key, is_put) =
+            (self.name_in(ENTITIES, &entry).unwrap_or_default(), deletion.is_none());
+        if let Some(name) = self.name_in(MEMBERS, &entry) {
+            let card = serde_json::from_slice(&entry.value).unwrap_or_default();
+            let member = Member {
+                name: name.clone(),
+                card,
+                lease: entry.lease,
+                incarnation: entry.mod_revision,
+            };
+            _ = if is_put { self.members.insert(name, member) } else { self.members.remove(&name) };
+        } else if !key.is_empty() {
+            _ = if is_put {
+                self.known.insert(key.clone(), entry.mod_revision)
+            } else {
+                self.known.remove(&key)
+            };
+        }
+        let change = Change {
+            key,
+            value: is_put.then_some(entry.value),
+            revision: Revision(entry.mod_revision),
+        };
+        self.cluster.shelf.note(&change);
+        change
+    }
+
+    /// Returns what has changed since it last knew. No revision is reached until all of it has been.
+    async fn list(&mut self) -> Result<Vec<Change>, StoreError> {
+        let (mut entries, revision) = self.cluster.etcd.list(&self.cluster.prefix).await?;
+        entries.sort_by_key(|entry| entry.mod_revision);
+        let mut gone = self.known.clone();
+        entries.retain(|entry| {
+            let known = self.name_in(ENTITIES, entry).and_then(|key| gone.remove(&key));
+            known != Some(entry.mod_revision)
+        });
+        let deletion = |name: String| {
+            let key = format!("{}{ENTITIES}{name}", self.cluster.prefix).into();
+            Event {
+                deletion: Some(name),
+                kv: Entry { key, mod_revision: self.revision, ..Entry::default() },
+            }
+        };
+        let puts = entries.into_iter().map(|kv| Event { deletion: None, kv });
+        let events: Vec<_> = gone.into_keys().map(deletion).chain(puts).collect();
+        self.members.clear();
+        let mut changes: Vec<_> = events.into_iter().map(|event| self.apply(event)).collect();
+        self.revision = revision;
+        changes.push(Change { key: String::new(), value: None, revision: Revision(revision) });
+        self.publish();
+        Ok(changes)
+    }
+
+    async fn follow(mut self, catalog: mpsc::Sender<Change>) {
+        while !catalog.is_closed() {
+            if let Err(error) = self.watch(&catalog).await {
+                tracing::debug!("watching etcd again: {error}");
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+
+    async fn watch(
+        &mut self,
+        catalog: &mpsc::Sender<Change>,
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        let cluster = Arc::clone(&self.cluster);
+        let mut events = cluster.etcd.watch(&cluster.prefix, self.revision + 1).await?;
+        let mut turns = cluster.etcd.turn.subscribe();
+        loop {
+            let batch = tokio::select! {
+                batch = events.next() => batch?,
+                _ = turns.changed() => return Ok(()),
+            };
+            let Some(batch) = batch else {
+                for change in self.list().await? {
+                    catalog.send(change).await?;
+                }
+                // A list cannot say when a member left, so all agree on a new epoch in place of that.
+                cluster.standing.renewal.notify_one();
+                return Ok(());
+            };
+            for event in batch {
+                let is_member = self.name_in(MEMBERS, &event.kv).is_some();
+                self.revision = event.kv.mod_revision;
+                let change = self.apply(event);
+                if is_member {
+                    self.publish();
+                }
+                catalog.send(change).await?;
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Connections between nodes.
+//!
+//! ```text
+//! caller: "manx", version, lane     then TLS, if the nodes have certificates
+//! caller: nonce
+//! callee: nonce, HMAC(secret, "callee" + both nonces)
+//! caller: HMAC(secret, "caller" + both nonces)
+//! both:   frames, each a 32-bit length and a postcard value
+//! ```
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ring::hmac;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use uuid::Uuid;
+
+use super::tls::Tls;
+
+/// Nodes of another version cannot join. It covers every frame, and the hashes that place things.
+pub(super) const VERSION: u8 = 1;
+const MAGIC: &[u8] = b"manx";
+const MAX_FRAME_BYTES: u32 = 256 << 20;
+const GREETING_TIME: Duration = Duration::from_secs(2);
+/// A connection that has been cut off is given up, so that a new one works as soon as it can.
+const SILENCE: Duration = Duration::from_secs(5);
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+
+/// The cache's messages have connections of their own, on the storage service's thread.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Lane {
+    Calls = 0,
+    Cache = 1,
+}
+
+pub(crate) struct Credentials {
+    key: hmac::Key,
+    tls: Option<Arc<Tls>>,
+}
+
+pub(super) fn tune(socket: &TcpStream) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(SILENCE / 2).with_interval(Duration::from_secs(1));
+    SockRef::from(socket).set_tcp_keepalive(&probes)?;
+    SockRef::from(socket).set_tcp_user_timeout(Some(SILENCE))?;
+    socket.set_nodelay(true)
+}
+
+pub(super) async fn read_lane(socket: &mut TcpStream) -> io::Result<Lane> {
+    let mut start = [0; MAGIC.len() + 2];
+    timeout(GREETING_TIME, socket.read_exact(&mut start)).await??;
+    tune(socket)?;
+    match start.strip_prefix(MAGIC) {
+        Some([VERSION, 0]) => Ok(Lane::Calls),
+        Some([VERSION, 1]) => Ok(Lane::Cache),
+        _ => Err(io::Error::other("it is not a node of this version")),
+    }
+}
+
+async fn send(stream: &mut impl Stream, bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
+}
+
+impl Credentials {
+    pub(super) fn new(secret: &[u8], tls: Option<Arc<Tls>>) -> Self {
+        Self {
+            key: hmac::Key::new(hmac::HMAC_SHA256, secret),
+            tls: tls.filter(|it| it.acceptor.is_some()),
+        }
+    }
+
+    async fn check(&self, stream: &mut impl Stream, claim: &[u8]) -> io::Result<()> {
+        let mut proof = [0; 32];
+        stream.read_exact(&mut proof).await?;
+        let refused = |_| io::Error::other("it does not have the cluster's secret");
+        hmac::verify(&self.key, claim, &proof).map_err(refused)
+    }
+
+    pub(crate) async fn dial(&self, address: &str, lane: Lane) -> io::Result<Box<dyn Stream>> {
+        let greet = async {
+            let mut socket = TcpStream::connect(address).await?;
+            tune(&socket)?;
+            socket.write_all(&[MAGIC, &[VERSION, lane as u8]].concat()).await?;
+            let mut stream = match &self.tls {
+                Some(tls) => tls.secure(address, socket).await?,
+                None => Box::new(socket),
+            };
+            let (own, mut theirs) = (Uuid::new_v4().into_bytes(), [0; 16]);
+            send(&mut stream, &own).await?;
+            stream.read_exact(&mut theirs).await?;
+            self.check(&mut stream, &[b"callee", &own[..], &theirs].concat()).await?;
+            let proof = hmac::sign(&self.key, &[b"caller", &own[..], &theirs].concat());
+            send(&mut stream, proof.as_ref()).await.map(|()| stream)
+        };
+        timeout(GREETING_TIME, greet).await?
+    }
+
+    /// For a connection whose lane has been read.
+    pub(crate) async fn admit(&self, socket: TcpStream) -> io::Result<Box<dyn Stream>> {
+        let greet = async {
+            let mut stream: Box<dyn Stream> =
+                match self.tls.as_ref().and_then(|it| it.acceptor.as_ref()) {
+                    Some(acceptor) => Box::new(acceptor.accept(socket).await?),
+                    None => Box::new(socket),
+                };
+            let (own, mut theirs) = (Uuid::new_v4().into_bytes(), [0; 16]);
+            stream.read_exact(&mut theirs).await?;
+            let proof = hmac::sign(&self.key, &[b"callee", &theirs[..], &own].concat());
+            send(&mut stream, &[&own, proof.as_ref()].concat()).await?;
+            self.check(&mut stream, &[b"caller", &theirs[..], &own].concat()).await.map(|()| stream)
+        };
+        timeout(GREETING_TIME, greet).await?
+    }
+}
+
+pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
+    let mut frame = postcard::to_extend(value, vec![0; 4]).expect("messages have known lengths");
+    let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    frame
+}
+
+pub(crate) async fn read_frame<T: DeserializeOwned>(
+    reader: &mut (impl AsyncRead + Unpin),
+) -> io::Result<T> {
+    let length = reader.read_u32_le().await?;
+    if length > MAX_FRAME_BYTES {
+        return Err(io::Error::other("a frame is too large"));
+    }
+    let mut body = vec![0; length as usize];
+    reader.read_exact(&mut body).await?;
+    postcard::from_bytes(&body).map_err(io::Error::other)
+}

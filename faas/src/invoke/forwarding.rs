@@ -1,0 +1,95 @@
+//! Sends an invocation to the node that placement names. Its record stays there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Answer, InvokeError, Invoker, Request};
+use crate::cluster::message::{self, Invocation, Reply};
+use crate::cluster::{Cluster, Lost, Place};
+use crate::entity::activation::Activation;
+use crate::entity::deployed::Deployed;
+use crate::entity::name::FullName;
+use crate::store::StoreError;
+
+impl Invoker {
+    /// None if it is to run here: it belongs here, or the other node is known not to have begun it.
+    pub(super) async fn forward(
+        &self,
+        cluster: &Cluster,
+        request: &Request,
+        patience: Option<Duration>,
+    ) -> Result<Option<Answer<Activation>>, InvokeError> {
+        let (of, _counted) = (Arc::clone(&request.action.source), Arc::clone(&self.forwarded));
+        let mut refusals = 0;
+        let reply = loop {
+            let Place::There { view, node, insists } =
+                cluster.place(&request.action, &request.payload, refusals)
+            else {
+                return Ok(None);
+            };
+            let (namespace, action, payload) =
+                (of.namespace.clone(), of.name.clone(), request.payload.clone());
+            let invocation = message::Request::Invoke(Invocation {
+                namespace,
+                action,
+                payload,
+                patience,
+                insists,
+            });
+            match cluster.mesh.ask(&view.members[node], &invocation).await {
+                Ok(Reply::Busy(load)) => cluster.note_load(&view.members[node], load),
+                reply => break reply,
+            }
+            refusals += 1;
+        };
+        let problem = match reply {
+            Ok(Reply::Finished(id, outcome)) => {
+                return Ok(Some(Answer::Finished(Activation {
+                    id,
+                    of,
+                    cause: None,
+                    outcome: *outcome,
+                })));
+            }
+            Ok(Reply::Accepted(id)) => return Ok(Some(Answer::Accepted(id))),
+            Ok(Reply::Failed(problem)) => problem,
+            Err(lost @ Lost::InDoubt(_)) => {
+                format!("{lost}, and the invocation may or may not have run")
+            }
+            Ok(_) | Err(Lost::Unsent(..)) => return Ok(None),
+        };
+        Err(StoreError::Unavailable(problem).into())
+    }
+
+    /// Invocations that are running here, and not only waiting for another node.
+    pub(crate) fn in_flight_here(&self) -> usize {
+        self.in_flight().saturating_sub(Arc::strong_count(&self.forwarded) - 1)
+    }
+
+    /// `name` is as the namespace invokes it.
+    pub(super) fn action_named(&self, namespace: &str, name: &str) -> Option<Arc<Deployed>> {
+        self.parts.catalog.resolve(namespace, &FullName::resolve(name, namespace).ok()?).ok()
+    }
+
+    /// The node that sent it has checked it.
+    pub(crate) async fn take_forwarded(
+        self: &Arc<Self>,
+        Invocation { namespace, action, payload, patience, .. }: Invocation,
+    ) -> Reply {
+        let found =
+            self.parts.catalog.namespace(&namespace).zip(self.action_named(&namespace, &action));
+        let Some((namespace, action)) = found else { return Reply::Declined };
+        let request = Request { namespace, action, payload, lineage: None, is_placed: true };
+        let show = |it: &Activation| Reply::Finished(it.id, it.outcome.clone().into());
+        let answer = match patience {
+            Some(patience) => self.invoke(request, patience, show).await,
+            None => self.invoke_later(request).await.map(Answer::Accepted),
+        };
+        match answer {
+            Ok(Answer::Finished(reply)) => reply,
+            Ok(Answer::Accepted(id)) => Reply::Accepted(id),
+            Err(InvokeError::Refused(_)) => Reply::Declined,
+            Err(error) => Reply::Failed(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Runs a baton's stages for as long as they belong on this node, and hands it on.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::{Baton, Leg};
+use crate::clock;
+use crate::cluster::Cluster;
+use crate::cluster::message::Request as Message;
+use crate::dispatch::{Call, Lineage};
+use crate::entity::activation::{Activation, ActivationId, Outcome};
+use crate::invoke::{Invoker, Request};
+use crate::workflow::machine::{Machine, Need, World};
+use crate::workflow::task::{Answer, Task};
+
+/// True if it was sent.
+pub(super) async fn tell(cluster: &Cluster, node: &str, message: &Message) -> bool {
+    let view = cluster.standing.view();
+    let Some(member) = view.find(node).filter(|member| cluster.is_answering(member)) else {
+        return false;
+    };
+    cluster.mesh.tell(member, message).await.is_ok()
+}
+
+pub(super) fn can_travel(task: &Task) -> bool {
+    !task.is_inline()
+        && !task.speculates
+        && task.action.is_function()
+        && !task.action.is_transaction
+}
+
+impl Invoker {
+    pub(crate) async fn carry(&self, cluster: &Cluster, mut baton: Box<Baton>) {
+        let id = baton.id;
+        self.relays.held.lock().entry(id).or_default().0 += 1;
+        loop {
+            let (supervisor, number, site) = (baton.supervisor.clone(), baton.number, baton.site);
+            let (done, next) = self.run_leg(cluster, &mut baton).await.unzip();
+            let is_recalled =
+                self.relays.held.lock().get(&id).is_some_and(|&(_, is_recalled)| is_recalled);
+            let mut next = next.flatten().filter(|node| **node != *supervisor && !is_recalled);
+            let mut kept = None;
+            match &next {
+                Some(node) if **node == *cluster.name => kept = Some(baton),
+                Some(node) if tell(cluster, node, &Message::Hand(baton)).await => {}
+                _ => next = None,
+            }
+            tell(
+                cluster,
+                &supervisor,
+                &Message::Tell(Leg { baton: id, number, site, done, next }.into()),
+            )
+            .await;
+            let Some(kept) = kept else { break };
+            baton = kept;
+        }
+        // It can come back to this node before it is known here to have gone.
+        let mut held = self.relays.held.lock();
+        if held.get_mut(&id).is_some_and(|(count, _)| std::mem::replace(count, *count - 1) == 1) {
+            held.remove(&id);
+        }
+    }
+
+    /// Moves the baton on to its next stage, and says where that belongs if it can travel. None if
+    /// this stage has not begun.
+    async fn run_leg(
+        &self,
+        cluster: &Cluster,
+        baton: &mut Baton,
+    ) -> Option<((ActivationId, Outcome), Option<Arc<str>>)> {
+        let takes_work =
+            cluster.standing.is_valid() && !cluster.is_draining.load(Ordering::Relaxed);
+        let of =
+            self.action_named(&baton.namespace, &baton.manifest.workflow).filter(|_| takes_work)?;
+        let workflow =
+            self.workflows.of(&of).ok().filter(|_| of.revision.0 == baton.manifest.revision)?;
+        let action =
+            self.action_named(&baton.namespace, &baton.action).filter(|it| it.is_function())?;
+        let lineage = Some(Lineage { depth: baton.call_depth, deadline: None, caller: None });
+        let (namespace, payload) =
+            (self.parts.catalog.namespace(&baton.namespace)?, baton.input.clone());
+        let request = Request { namespace, action, payload, lineage, is_placed: true };
+        let _permit = self.admission.readmit(&request);
+
+        let (id, mut context) = (self.parts.ids.next(), self.context_for(&request));
+        let due = request.action.target.map(|target| clock::monotonic() + target);
+        (context.parent, context.due) = (baton.cause, due);
+        let source = Arc::clone(&request.action.source);
+        let mut outcome =
+            self.run_program(Call::new(id, request.action, request.payload, context)).await;
+        outcome.met_target = due.map(|due| clock::monotonic() <= due);
+        let logs = std::mem::take(&mut outcome.logs);
+        let record = Activation {
+            id,
+            of: source,
+            cause: baton.cause,
+            outcome: Outcome { logs, ..outcome.clone() },
+        };
+        self.parts.records.add(record, None);
+
+        let mut machine = Machine::at(workflow, std::mem::take(&mut baton.position));
+        machine.take_answer(Answer { status: outcome.status, result: outcome.result.clone() });
+        let world = World {
+            catalog: &self.parts.catalog,
+            workflows: &self.workflows,
+            namespace: &baton.namespace,
+        };
+        let next = match machine.advance(world) {
+            Need::Run(task) if can_travel(&task) && baton.number < baton.max_number => {
+                (baton.number, baton.position, baton.site) =
+                    (baton.number + 1, machine.position(), task.site);
+                (baton.action, baton.input) = (task.action.source.name.clone(), task.input);
+                baton
+                    .manifest
+                    .nodes
+                    .get(task.site)
+                    .cloned()
+                    .flatten()
+                    .or_else(|| Some(cluster.name.as_str().into()))
+            }
+            _ => None,
+        };
+        Some(((id, outcome), next))
+    }
+}

@@ -1,0 +1,181 @@
+//! Follows a baton, and steps in when it is given back, lost or late.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::carrying::{can_travel, tell};
+use super::{Baton, Leg, Manifest};
+use crate::clock;
+use crate::cluster::Cluster;
+use crate::cluster::message::{Reply, Request as Message};
+use crate::dispatch::Context;
+use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::entity::source::Instance;
+use crate::invoke::Invoker;
+use crate::workflow::machine::Machine;
+use crate::workflow::table::Site;
+use crate::workflow::task::Task;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a baton, or word of it, can be on its way.
+const TRANSIT: Duration = Duration::from_secs(1);
+
+/// What a run allows.
+#[derive(Clone, Copy)]
+pub(in crate::invoke) struct Course {
+    /// Its stages may run twice.
+    pub(in crate::invoke) may_repeat: bool,
+    pub(in crate::invoke) steps_left: usize,
+}
+
+struct Relay<'a> {
+    invoker: &'a Invoker,
+    id: ActivationId,
+    number: usize,
+    holder: Arc<str>,
+    mailbox: mpsc::UnboundedReceiver<Leg>,
+    /// Nodes' words can overtake one another.
+    legs: BTreeMap<usize, Leg>,
+}
+
+impl Drop for Relay<'_> {
+    fn drop(&mut self) {
+        self.invoker.relays.mailboxes.lock().remove(&self.id);
+    }
+}
+
+impl Relay<'_> {
+    /// None if the baton is lost, or `patience` has run out.
+    async fn next_leg(&mut self, cluster: &Cluster, patience: Option<Duration>) -> Option<Leg> {
+        let began = clock::monotonic();
+        let mut seen = began;
+        loop {
+            if let Some(leg) = self.legs.remove(&self.number) {
+                return Some(leg);
+            }
+            if let Ok(leg) = timeout(CHECK_INTERVAL, self.mailbox.recv()).await {
+                self.legs.extend(leg.map(|leg| (leg.number, leg)));
+                continue;
+            }
+            let (view, question) = (cluster.standing.view(), Message::Holds(self.id));
+            let answer =
+                timeout(CHECK_INTERVAL, cluster.mesh.ask(view.find(&self.holder)?, &question))
+                    .await;
+            let now = clock::monotonic();
+            seen = if matches!(answer, Ok(Ok(Reply::Done))) { now } else { seen };
+            let limit =
+                if matches!(answer, Ok(Ok(_))) { TRANSIT } else { cluster.settings.lease() };
+            if self.mailbox.is_empty()
+                && (now > seen + limit || patience.is_some_and(|it| now > began + it))
+            {
+                return None;
+            }
+        }
+    }
+}
+
+/// For one lane of a run.
+#[derive(Default)]
+pub(in crate::invoke) struct Supervisor<'a> {
+    /// For the workflow that it was last in.
+    manifest: Option<(Instance, Manifest)>,
+    relay: Option<Relay<'a>>,
+}
+
+impl<'a> Supervisor<'a> {
+    fn manifest(&mut self, invoker: &Invoker, cluster: &Cluster, task: &Task) -> &Manifest {
+        let of = &task.workflow.of;
+        self.manifest.take_if(|(instance, _)| *instance != of.instance());
+        let place = |site: &Site| {
+            let action =
+                invoker.parts.catalog.resolve(&of.source.namespace, site.action()?).ok()?;
+            cluster.place_stage(&action, &task.input).map(Arc::from)
+        };
+        let make = || {
+            let nodes = task.workflow.table.sites.iter().map(place).collect();
+            (
+                of.instance(),
+                Manifest { workflow: of.source.name.clone(), revision: of.revision.0, nodes },
+            )
+        };
+        &self.manifest.get_or_insert_with(make).1
+    }
+
+    async fn send(
+        &mut self,
+        invoker: &'a Invoker,
+        cluster: &Cluster,
+        (machine, task): (&Machine, &Task),
+        context: &Context,
+        course: Course,
+    ) -> Option<Relay<'a>> {
+        let manifest = self.manifest(invoker, cluster, task);
+        let holder = manifest.nodes[task.site]
+            .clone()
+            .filter(|node| **node != *cluster.name && can_travel(task))?;
+        let (id, (sender, mailbox)) = (invoker.parts.ids.next(), mpsc::unbounded_channel());
+        let baton = Baton {
+            id,
+            supervisor: cluster.name.clone(),
+            namespace: context.namespace.name.clone(),
+            manifest: manifest.clone(),
+            cause: context.parent,
+            call_depth: context.depth,
+            number: 0,
+            max_number: course.steps_left,
+            position: machine.position(),
+            site: task.site,
+            action: task.action.source.name.clone(),
+            input: task.input.clone(),
+        };
+        invoker.relays.mailboxes.lock().insert(id, sender);
+        let relay = Relay { invoker, id, number: 0, holder, mailbox, legs: BTreeMap::new() };
+        tell(cluster, &relay.holder, &Message::Hand(baton.into())).await.then_some(relay)
+    }
+
+    /// The stage's outcome, with the id of its record on another node unless it was lost. None if
+    /// the stage is to run here.
+    pub(in crate::invoke) async fn follow(
+        &mut self,
+        invoker: &'a Invoker,
+        cluster: &Cluster,
+        (machine, task): (&Machine, &Task),
+        context: &Context,
+        course: Course,
+    ) -> Option<(Option<ActivationId>, Outcome)> {
+        let mut relay = match self.relay.take() {
+            Some(relay) => relay,
+            None => self.send(invoker, cluster, (machine, task), context, course).await?,
+        };
+        let least = Duration::from_millis(cluster.settings.straggler_ms.into());
+        let longest =
+            task.workflow.predictor.lock().longest(task.site).filter(|_| course.may_repeat);
+        let leg = relay.next_leg(cluster, longest.map(|longest| least.max(2 * longest))).await;
+        let Some(Leg { done, next, .. }) = leg.filter(|leg| leg.site == task.site) else {
+            tell(cluster, &relay.holder, &Message::Recall(relay.id)).await;
+            invoker.parts.metrics.stepped_in.inc();
+            self.manifest = None;
+            let problem = format!(
+                "The node {} was lost with the stage at {}, which may have run.",
+                relay.holder,
+                task.site().place
+            );
+            return (!course.may_repeat)
+                .then(|| (None, Outcome::error(Status::InternalError, &problem)));
+        };
+        let Some((id, outcome)) = done else {
+            invoker.parts.metrics.stepped_in.inc();
+            return None;
+        };
+        task.workflow.predictor.lock().note_length(task.site, outcome.duration);
+        if let Some(next) = next {
+            (relay.holder, relay.number) = (next, relay.number + 1);
+            self.relay = Some(relay);
+        }
+        Some((Some(id), outcome))
+    }
+}

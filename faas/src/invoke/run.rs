@@ -1,0 +1,98 @@
+//! What is kept of a workflow while it runs: its counts, and its records so far.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+
+use super::Invoker;
+use super::journal::Journal;
+use super::relay::Course;
+use super::targets::Timetable;
+use crate::dispatch::Context;
+use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
+use crate::store::progress::Progress;
+use crate::workflow::Workflow;
+use crate::workflow::task::Answer;
+use crate::workflow::timeline::Timeline;
+
+/// Inline functions and branches are cheaper than actions, so a run may have more of them.
+const SMALL_STEPS_PER_STEP: usize = 10;
+
+/// It ends the invocation, whatever handlers are around it.
+pub(super) type Abort = Answer;
+
+/// What all the branches of one invocation share.
+pub(super) struct Run<'a> {
+    pub(super) invoker: &'a Invoker,
+    pub(super) context: Context,
+    pub(super) journal: Option<&'a Journal>,
+    pub(super) timeline: Arc<Timeline>,
+    pub(super) steps: AtomicUsize,
+    pub(super) small_steps: AtomicUsize,
+}
+
+/// A workflow, or one branch of it, whose record is being put together.
+pub(super) struct Scope {
+    pub(super) id: ActivationId,
+    pub(super) workflow: Arc<Workflow>,
+    pub(super) whole: Outcome,
+    pub(super) own_due: Option<Duration>,
+    pub(super) timetable: Option<Timetable>,
+    pub(super) visits: FxHashMap<usize, usize>,
+}
+
+impl Scope {
+    pub(super) fn new(
+        invoker: &Invoker,
+        id: ActivationId,
+        workflow: Arc<Workflow>,
+        context: &Context,
+    ) -> Self {
+        let (timetable, whole) =
+            (invoker.timetable(&workflow, context), Outcome::new(Status::Success, Bytes::new()));
+        Self { id, workflow, whole, own_due: None, timetable, visits: FxHashMap::default() }
+    }
+
+    /// When this visit to a site should end.
+    pub(super) fn visit(&mut self, site: usize) -> Option<Duration> {
+        let timetable = self.timetable.as_ref()?;
+        let visits = self.visits.entry(site).or_default();
+        *visits += 1;
+        self.workflow.predictor.lock().note_visits(site, *visits);
+        Some(timetable.due(site, *visits))
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn count(&self, is_small: bool, count: usize, place: &str) -> Result<(), Abort> {
+        let most = self.invoker.workflows.settings.max_steps.get();
+        let (used, most, what) = match is_small {
+            true => (
+                &self.small_steps,
+                most.saturating_mul(SMALL_STEPS_PER_STEP),
+                "inline functions and branches",
+            ),
+            false => (&self.steps, most, "actions"),
+        };
+        if used.fetch_add(count, Ordering::Relaxed) + count <= most {
+            return Ok(());
+        }
+        let message = format!(
+            "Composition attempted to activate too many actions. It was stopped at {place}, past {most} {what} (workflows.max_steps)."
+        );
+        Err(Answer::error(Status::ApplicationError, &message))
+    }
+
+    pub(super) fn course(&self) -> Course {
+        let (most, used) =
+            (self.invoker.workflows.settings.max_steps.get(), self.steps.load(Ordering::Relaxed));
+        Course { may_repeat: self.journal.is_some(), steps_left: most.saturating_sub(used) }
+    }
+
+    pub(super) fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
+        self.invoker.parts.records.add_step(record, self.journal.map(|it| it.serial).zip(progress));
+    }
+}

@@ -1,0 +1,215 @@
+//! A namespace's connection for filling its cache. Redis tracks what it reads, and its notices of
+//! changes come on the same connection, and so in order with its replies.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::{Interval, MissedTickBehavior, sleep};
+
+use super::contents::{Cause, Fill};
+use super::{Cache, Space};
+use crate::clock;
+use crate::storage::combiner::Answer;
+use crate::storage::resp::{self, NIL, Protocol};
+use crate::storage::service::Service;
+use crate::storage::tenant::Tenant;
+use crate::storage::upstream::{Fault, Upstream, within};
+
+const HEARTBEAT: Duration = Duration::from_millis(250);
+/// A cache that has not been read for this long is dropped.
+const LINGER: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_millis(100);
+const REFUSED_RETRY: Duration = Duration::from_secs(60);
+/// What PTTL says of a key that never expires.
+const FOR_EVER: i64 = -1;
+
+enum Due {
+    Lifetime(Rc<Fill>),
+    Value(Rc<Fill>),
+    Heartbeat,
+}
+
+struct Filler<'a> {
+    cache: &'a Rc<Cache>,
+    space: &'a Space,
+    upstream: Upstream,
+    /// Each with when it was sent.
+    due: VecDeque<(Due, Duration)>,
+    /// Of the key whose value comes next. None if there is no such key.
+    expiry: Option<Duration>,
+    ticks: Interval,
+    heard: Duration,
+}
+
+fn answer(fill: &Fill, reply: &Bytes) {
+    fill.waiters
+        .take()
+        .into_iter()
+        .for_each(|waiter| drop(waiter.send(Answer::Reply(reply.clone()))));
+}
+
+/// A copy, as a slice would keep the connection's buffer alive.
+fn in_resp2(frame: &Bytes) -> Bytes {
+    match frame[0] {
+        b'_' => NIL,
+        b'%' => resp::aggregate(b'*', &resp::elements(frame)),
+        _ => Bytes::copy_from_slice(frame),
+    }
+}
+
+async fn connect(service: &Service, tenant: &Tenant) -> Result<Upstream, Fault> {
+    // The read that has missed is opening the link.
+    let mut grants = tenant.grant.subscribe();
+    let grant = grants.wait_for(Option::is_some).await.ok().and_then(|grant| grant.clone());
+    let mut upstream =
+        service.backend.open_dedicated(&grant.ok_or(Fault::Closed)?, Protocol::Resp3, b"").await?;
+    upstream.ask(&[b"CLIENT", b"TRACKING", b"ON"]).await?;
+    Ok(upstream)
+}
+
+impl Cache {
+    pub(in crate::storage) async fn keep_filled(
+        self: Rc<Self>,
+        service: Rc<Service>,
+        tenant: Rc<Tenant>,
+        space: Rc<Space>,
+    ) {
+        let mut used = Duration::ZERO;
+        loop {
+            poll_fn(|context| {
+                space.filler_bell.listen(context.waker());
+                if space.used.get() > used { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+            let began = clock::monotonic();
+            let pause = match within(self.settings.timeout(), connect(&service, &tenant)).await {
+                Ok(upstream) => {
+                    self.fill(&space, upstream, began).await;
+                    RETRY
+                }
+                Err(fault)
+                    if fault.is_refusal("ERR")
+                        || fault.is_refusal("NO") && !fault.is_refusal("NOAUTH") =>
+                {
+                    tracing::warn!("nothing of {} is cached: {fault}", space.namespace);
+                    REFUSED_RETRY
+                }
+                Err(_) => RETRY,
+            };
+            used = space.used.get();
+            sleep(pause).await;
+        }
+    }
+
+    async fn fill(self: &Rc<Self>, space: &Space, upstream: Upstream, began: Duration) {
+        let mut ticks = tokio::time::interval(HEARTBEAT);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut filler = Filler {
+            cache: self,
+            space,
+            upstream,
+            due: VecDeque::new(),
+            expiry: None,
+            ticks,
+            heard: began,
+        };
+        space.current_at.set(Some(began));
+        let fault = poll_fn(|context| filler.poll(context)).await.err().unwrap_or(Fault::Closed);
+        space.current_at.set(None);
+        let sent = filler
+            .due
+            .into_iter()
+            .filter_map(|(due, _)| if let Due::Value(fill) = due { Some(fill) } else { None });
+        sent.chain(space.unsent.take()).for_each(|fill| answer(&fill, &fault.reply()));
+        self.clear(space);
+        self.count_bytes();
+    }
+}
+
+impl Filler<'_> {
+    /// Ends well when the cache has gone unused.
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        self.space.filler_bell.listen(context.waker());
+        let (now, before) = (clock::monotonic(), self.upstream.replies.inbox.len());
+        while let Poll::Ready(frame) = self.upstream.poll_reply(context)? {
+            self.heard = now;
+            self.receive(&frame);
+        }
+        if self.upstream.replies.inbox.len() > self.cache.settings.max_buffered_bytes() {
+            return Poll::Ready(Err(Fault::Namespace(
+                "a reply is larger than max_buffered_mib".into(),
+            )));
+        } else if self.upstream.replies.inbox.len() > before {
+            self.heard = now;
+        }
+        while self.ticks.poll_tick(context).is_ready() {
+            let limit = self.cache.settings.timeout();
+            match self.due.front() {
+                Some(&(_, sent)) if now >= sent.max(self.heard) + limit => {
+                    return Poll::Ready(Err(Fault::Silent(limit)));
+                }
+                Some(_) => {}
+                None if now >= self.space.used.get() + LINGER => return Poll::Ready(Ok(())),
+                None => self.send(&["PING".into()], Due::Heartbeat, now),
+            }
+        }
+        for fill in self.space.unsent.take() {
+            self.send(&["PTTL".into(), fill.key.clone()], Due::Lifetime(Rc::clone(&fill)), now);
+            self.send(&fill.read.request(&fill.key), Due::Value(fill), now);
+        }
+        self.upstream.send(context)?;
+        Poll::Pending
+    }
+
+    fn send(&mut self, request: &[Bytes], due: Due, now: Duration) {
+        self.upstream.outbox.push_request(request);
+        self.due.push_back((due, now));
+    }
+
+    fn receive(&mut self, frame: &Bytes) {
+        if frame.starts_with(b">") {
+            return self.notice(resp::elements(frame).get(1));
+        }
+        let Some((due, sent)) = self.due.pop_front() else { return };
+        // A Redis that is busy with a script answers without having sent its notices.
+        if !resp::is_error(frame) {
+            self.space.current_at.set(Some(sent));
+        }
+        match due {
+            Due::Heartbeat => {}
+            Due::Lifetime(fill) => {
+                fill.has_begun.set(true);
+                self.expiry = resp::integer(frame).and_then(|left_ms| match left_ms {
+                    FOR_EVER => Some(Duration::MAX),
+                    _ => sent.checked_add(Duration::from_millis(left_ms.try_into().ok()?)),
+                });
+            }
+            Due::Value(fill) => {
+                let reply = in_resp2(frame);
+                let value = self
+                    .expiry
+                    .filter(|_| !resp::is_error(&reply))
+                    .map(|expiry| (reply.clone(), expiry));
+                self.space.contents.borrow_mut().complete(&fill, value);
+                self.cache.trim(self.space);
+                answer(&fill, &reply);
+            }
+        }
+    }
+
+    /// A notice with no list of keys is of a flush.
+    fn notice(&self, keys: Option<&Bytes>) {
+        let Some(keys) = keys.filter(|keys| keys.starts_with(b"*")) else {
+            return self.cache.clear(self.space);
+        };
+        let mut contents = self.space.contents.borrow_mut();
+        resp::elements(keys)
+            .iter()
+            .filter_map(|key| resp::bulk_text(key))
+            .for_each(|key| contents.invalidate(key, Cause::Notice));
+    }
+}

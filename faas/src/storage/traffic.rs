@@ -1,0 +1,39 @@
+//! Samples of the keys that each action reads and writes, for placing actions together.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use manx_runtime::placement::Traffic;
+
+const WINDOW_SECONDS: u64 = 2;
+const MAX_ACTIONS: usize = 256;
+
+/// Windows follow the wall clock, so that all nodes sample the same seconds.
+pub(crate) fn window_at(epoch: Duration) -> u64 {
+    epoch.as_secs() / WINDOW_SECONDS
+}
+
+/// The window in progress and the one before, each with its number.
+#[derive(Debug, Default)]
+pub(crate) struct Windows([(u64, HashMap<u64, Traffic>); 2]);
+
+impl Windows {
+    pub(super) fn note(&mut self, window: u64, action: u64, key: u64, is_write: bool) {
+        let (number, actions) = &mut self.0[usize::from(window % 2 == 1)];
+        if std::mem::replace(number, window) != window {
+            actions.clear();
+        }
+        if actions.len() < MAX_ACTIONS || actions.contains_key(&action) {
+            let Traffic { written, read } = actions.entry(action).or_default();
+            if is_write { written.add(key) } else { read.add(key) }
+        }
+    }
+
+    pub(crate) fn of(&self, window: u64) -> HashMap<u64, Traffic> {
+        self.0
+            .iter()
+            .find(|(number, _)| *number == window)
+            .map(|(_, it)| it.clone())
+            .unwrap_or_default()
+    }
+}
