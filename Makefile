@@ -4,7 +4,9 @@ NATIVE := $(wildcard faas/native/*.c)
 BENCH  := $(wildcard tools/manx_tools/bench/*.c)
 RIG    := $(wildcard kmod/tests/*.c tests/*.c)
 KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch] kmod/tests/*/*.[ch])
-GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2 --dist loadgroup
+GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2
+# Each kernel has a guest of its own.
+KERNELS := --dist loadgroup
 C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
 SOURCE := faas/python accel/python/manxflow tools/manx_tools examples
 ACCEL  := $(shell find accel examples -name '*.[ch]' -o -name '*.cpp')
@@ -40,19 +42,23 @@ cluster: all
 kmod:
 	$(MAKE) -C kmod $(if $(KDIR),KDIR=$(abspath $(KDIR)))
 
+# Two guests of one kernel share the tests, which halves the time.
+test: KERNELS = $(if $(filter --full,$(PYTEST_FLAGS)),--dist loadgroup,--dist load --kernel 6.1)
 test: all lint flow-programs test-kmod
-	cargo test --locked --workspace
-	$(PYTHON) -m pytest $(PYTEST_FLAGS)
+	cargo test --locked --workspace -- $(CARGO_TEST_FLAGS)
+	$(PYTHON) -m pytest -m 'not alone' --numprocesses 3 --dist loadfile $(PYTEST_FLAGS)
+	$(PYTHON) -m pytest -m alone $(PYTEST_FLAGS)
 
 test-kmod: all bench-programs flow-programs
 	@tools/setup.sh guest
-	$(GUESTS) $(PYTEST_FLAGS)
+	$(GUESTS) $(KERNELS) $(PYTEST_FLAGS)
 
 test-kmod-debug: all bench-programs flow-programs
 	@tools/setup.sh debug-guest
-	$(GUESTS) --kernel debug $(PYTEST_FLAGS)
+	$(GUESTS) $(KERNELS) --kernel debug $(PYTEST_FLAGS)
 
 test-full: PYTEST_FLAGS := --full
+test-full: CARGO_TEST_FLAGS := --include-ignored
 test-full: export PROPTEST_CASES := 5000
 test-full: test test-install
 

@@ -1,11 +1,13 @@
 """Kernels for guests, unpacked under build/. Nothing is installed."""
 
+import contextlib
 import fcntl
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +43,16 @@ class Kernel:
         """Builds every module, with warnings as errors, and returns their folder."""
         folder = ROOT / "build/kmod" / self.name
         settings = (f"KDIR={self.headers}", f"OUT={folder}", "STRICT=1", "FOR_TESTS=1")
-        run("make", "-s", f"-j{os.cpu_count()}", "-C", ROOT / "kmod", *settings)
+        with _locked(self.name):
+            run("make", "-s", f"-j{os.cpu_count()}", "-C", ROOT / "kmod", *settings)
         return folder
+
+
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    with (STORE.parent / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> str:
@@ -56,14 +66,14 @@ def run(*command: str | Path, cwd: Path | None = None) -> str:
 
 
 def obtain(name: str, more_drivers: tuple[str, ...] = ()) -> Kernel:
-    return _debug() if name == DEBUG else _debian(name, DRIVERS + more_drivers)
+    with _locked(name):
+        return _debug() if name == DEBUG else _debian(name, DRIVERS + more_drivers)
 
 
 def _refresh_package_lists() -> None:
     """Debian drops a kernel soon after its successor comes, so stale lists name missing files."""
     if os.geteuid() == 0:
-        with (STORE.parent / "apt.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _locked("apt"):
             run("apt-get", "update", "-qq")
 
 
