@@ -12,12 +12,20 @@ from support import TestNode, manx
 
 from manx_tools.agent import Agent
 
-
 # These measure time or load, and so run with nothing beside them.
 ALONE = {
-    "test_agent", "test_batch", "test_cache_regions", "test_cache_sizing", "test_cluster",
-    "test_measure", "test_multiplexing", "test_power_targets", "test_speculation",
-    "test_speculation_guard", "test_speculation_storage", "test_storage",
+    "test_agent",
+    "test_batch",
+    "test_cache_regions",
+    "test_cache_sizing",
+    "test_cluster",
+    "test_measure",
+    "test_multiplexing",
+    "test_power_targets",
+    "test_speculation",
+    "test_speculation_guard",
+    "test_speculation_storage",
+    "test_storage",
 }
 
 
