@@ -152,14 +152,18 @@ def test_a_functions_calls_are_learnt_and_started_early(node):
     node.deploy("caller", SCRIPTED, annotations=pairs(speculate=True))
     callees = {name: {name: "result = {'n': store.incr('calls')}"} for name in "ab"}
     script = "time.sleep(0.1); result = [manx.invoke(*it)['n'] for it in args['calls'].items()]"
-    for number in range(4):
+    # Both callees count in one key, so b loses its early start whenever it reads before a writes.
+    for number in range(20):
         record, stages = traced(node, "caller", {"caller": script, "calls": callees})
         assert record["response"]["result"] == [2 * number + 1, 2 * number + 2]
-    assert finished_early(stages, "a")
-    assert fates(stages, "b")[-1] == "early"
+        if number >= 3 and finished_early(stages, "a") and fates(stages, "b")[-1] == "early":
+            break
+    else:
+        raise AssertionError(f"the callees never both began early: {stages}")
 
     record, stages = traced(node, "caller", {"caller": script, "calls": {"b": callees["b"]}})
-    assert (record["response"]["result"], fates(stages, "a")) == ([9], ["mispredicted"])
+    assert record["response"]["result"] == [2 * number + 3]
+    assert fates(stages, "a") == ["mispredicted"]
 
 
 def test_depth_is_bounded_and_shrinks_to_nothing_under_load(start_node):
