@@ -44,10 +44,17 @@ kmod:
 
 # Two guests of one kernel share the tests, which halves the time.
 test: KERNELS = $(if $(filter --full,$(PYTEST_FLAGS)),--dist loadgroup,--dist load --kernel 6.1)
-test: all lint flow-programs test-kmod
+test: test-tools all lint flow-programs test-kmod
 	cargo test --locked --workspace -- $(CARGO_TEST_FLAGS)
 	$(PYTHON) -m pytest -m 'not alone' --numprocesses 3 --dist loadfile $(PYTEST_FLAGS)
 	$(PYTHON) -m pytest -m alone $(PYTEST_FLAGS)
+
+# Packages download and unpack while the compiler works.
+.PHONY: test-tools
+test-tools:
+	@tools/setup.sh build
+	@(for goal in test flow-test guest; do tools/setup.sh $$goal || exit; done) & \
+	    cargo build --release --locked; built=$$?; wait $$! && exit $$built
 
 test-kmod: all bench-programs flow-programs
 	@tools/setup.sh guest

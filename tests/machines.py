@@ -1,7 +1,7 @@
 """Sysroots: fake ones, and the captures under ../shared/data."""
 
 import os
-import tarfile
+import subprocess
 
 import pytest
 
@@ -18,9 +18,11 @@ def shared(name):
 
 
 def captured(folder, archive, machine):
-    with tarfile.open(shared(f"sysfs/{archive}")) as capture:
-        wanted = [member for member in capture if member.name.startswith(f"{machine}/")]
-        capture.extractall(folder, wanted)
+    """Leaves out memory blocks and idle states, which are half of the files and never read."""
+    unread = ("--exclude=*/system/memory/*", "--exclude=*/cpuidle/*")
+    subprocess.run(
+        ["tar", "-xf", shared(f"sysfs/{archive}"), *unread, machine], cwd=folder, check=True
+    )
     return folder / machine
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+import pytest
 from support import ECHO, TestNode
 
 from manx_tools.guest.kernels import run
@@ -45,6 +46,7 @@ def test_the_installed_program_serves_and_its_units_verify(tmp_path):
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
 
+@pytest.mark.full
 def test_the_main_package_does_not_need_the_modules():
     make("deb", "VERSION=9.9")
     main, modules = (

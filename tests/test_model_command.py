@@ -92,10 +92,13 @@ def test_one_overloaded_service_is_noticed_and_long_waits_are_no_overload(tmp_pa
     assert (case["unstable"], case["server"]["requests_per_second"] > 800) == (None, True)
 
 
-def test_results_depend_on_the_seed_and_not_on_the_threads():
+@pytest.mark.parametrize(
+    "preset", ["accelflow/accelflow", pytest.param("combined/+hardharvest", marks=pytest.mark.full)]
+)
+def test_results_depend_on_the_seed_and_not_on_the_threads(preset):
     def run(*flags):
         small = ("--set", "run.requests=100", "--set", "run.seeds=3", "--json")
-        return manx("model", "run", "combined/+hardharvest", *small, *flags).stdout
+        return manx("model", "run", preset, *small, *flags).stdout
 
     first = run("--jobs", 1)
     assert first == run("--jobs", 3) != run("--set", "run.seed=9")

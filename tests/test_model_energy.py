@@ -33,6 +33,7 @@ def test_it_saves_40_percent_at_every_load_and_meets_the_targets():
         )
 
 
+@pytest.mark.full
 def test_it_does_so_on_the_azure_trace():
     check(
         energy("--trace", shared("azure-functions-2019"), "--set", "load.percent=[]"), "Azure trace"

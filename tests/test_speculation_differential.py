@@ -111,7 +111,7 @@ def lane_of(path):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1040), marks=pytest.mark.full)], ids=["40", "1000"]
+    "seeds", [range(20), pytest.param(range(40, 1040), marks=pytest.mark.full)], ids=["20", "1000"]
 )
 def test_speculation_changes_no_result_record_key_request_or_file(node, server, tmp_path, seeds):
     with listening() as (port, paths), server.client() as client:

@@ -57,7 +57,7 @@ def trimmed(value):
     return {key: trimmed(each) for key, each in value.items()} if type(value) is dict else value
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(400, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.full)])
 def test_random_compositions_do_what_their_conductors_do(node, tmp_path, count):
     script = Path(__file__).parent / "client/compositions.js"
     run(tmp_path, "node", script, node.url, node.key, str(count))

@@ -77,6 +77,7 @@ def test_the_agent_takes_up_the_module_and_its_death_releases_held_work(host):
     assert host.placement(web.tid) == ("0-3", SCHED_OTHER)
 
 
+@pytest.mark.full
 def test_the_configured_controls_reach_the_module_which_can_be_let_go(host):
     batch = host.rig.spinner(3, cgroup=host.domain(1, "batch"))
     web = host.rig.server(cgroup=host.domain(2, "web"), rival=batch)
@@ -96,6 +97,7 @@ def test_the_configured_controls_reach_the_module_which_can_be_let_go(host):
     host.rig.cycles(web, batch, 5)
 
 
+@pytest.mark.full
 def test_the_guard_climbs_from_threshold_to_pause_while_harvest_goes_on_at_home(host):
     batch = host.rig.spinner(cgroup=host.domain(1, "batch"))
     host.rig.server(cgroup=host.domain(2, "web"))
@@ -153,6 +155,7 @@ def test_a_group_that_fills_after_the_agent_starts_stays_in_its_cpuset_and_is_fr
     assert (host.read(f"{web}/cpuset.cpus"), host.rig.thread(service).cpus) == (["1-3"], "1-3")
 
 
+@pytest.mark.full
 def test_a_primary_inside_a_harvest_group_is_not_made_idle_with_it(host):
     groups = [host.group(path) for path in ("jobs", "jobs/job")]
     host.run(f"echo 0-3 >{groups[0]}/cpuset.cpus")
@@ -226,6 +229,7 @@ def test_on_hybrid_v1_a_unit_is_sheltered_and_a_container_is_set_in_place(host):
     assert host.placement(job) == host.placement(contained) == ("0-3", SCHED_OTHER)
 
 
+@pytest.mark.full
 def test_a_batch_job_is_idle_on_v2_and_the_agent_adopts_it(host):
     host.rig.server(cgroup=host.domain(2, "web"))
     launcher = host.rig.background(f"exec manx batch -- sh -c '{SPIN}' 2>/tmp/batch.log")
@@ -267,6 +271,7 @@ def test_without_the_module_siblings_are_kept_apart_by_core_scheduling_or_not_le
         assert host.rig.ask("cookie", batch.tid) == 0
 
 
+@pytest.mark.full
 def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_host_root):
     def monitor(command):
         host.run(f"echo '{command}' >/tmp/monitor")

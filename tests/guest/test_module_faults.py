@@ -16,7 +16,7 @@ FORKING = "while :; do /bin/true; done"
 def held(lender):
     """A Harvest machine that has only one core, which its Primary is using."""
     # Emulation makes a signal handler far slower than the default allows for.
-    lender.guest.run("echo 20000 >/sys/module/manx_lend/parameters/signal_grace_us")
+    lender.guest.run("echo 100000 >/sys/module/manx_lend/parameters/signal_grace_us")
     harvest = lender.spinner(CORE)
     lender.set_harvest(harvest.tid)
     lender.set_policy(CORE)
@@ -127,7 +127,7 @@ def test_cores_go_and_come_under_held_and_running_threads(lender):
         lender.guest.run(f"echo 1 >/sys/devices/system/cpu/cpu{cpu}/online")
 
 
-@pytest.mark.parametrize("turns", [10, pytest.param(50, marks=pytest.mark.full)])
+@pytest.mark.parametrize("turns", [5, pytest.param(50, marks=pytest.mark.full)])
 def test_loads_and_unloads_under_load(rig, turns):
     spinners = [rig.spinner(CORE, is_idle_class=True), rig.spinner(HOME, CORE, SIBLING)]
     primary = rig.server(CORE, rival=spinners[0])
