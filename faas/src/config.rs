@@ -310,7 +310,8 @@ impl Default for Records {
 impl Config {
     pub fn of_agent(&self) -> AgentConfig {
         let Self { agent, lending, guard, cache, power, primary, harvest, .. } = self.clone();
-        AgentConfig { agent, lending, guard, cache, power, primary, harvest }
+        let boost = Default::default();
+        AgentConfig { agent, lending, guard, cache, power, boost, primary, harvest }
     }
 
     /// Each value in the file, by a name like `server.listen`.

@@ -17,6 +17,7 @@ pub struct AgentConfig {
     pub guard: Guard,
     pub cache: Cache,
     pub power: Power,
+    pub boost: crate::overclock::settings::Settings,
     pub primary: Vec<Primary>,
     pub harvest: Vec<Harvest>,
 }
@@ -331,6 +332,7 @@ impl AgentConfig {
         if self.cache.switch_l2 && (!self.cache.tiles || self.cache.module == Some(false)) {
             return Err("`cache.switch_l2` needs `cache.tiles` and `cache.module`".into());
         }
+        self.boost.check()?;
         let rules: Vec<_> = self.rules().map(|(rule, _)| rule).collect();
         for (position, rule) in rules.iter().enumerate() {
             let is_twin =

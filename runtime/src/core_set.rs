@@ -31,8 +31,11 @@ impl CoreSet {
     }
 
     pub fn iter(self) -> impl DoubleEndedIterator<Item = CoreId> {
-        let words = (0..WORDS).filter(move |&word| self.0[word] != 0);
-        let candidates = words.flat_map(|word| word * 64..(word + 1) * 64).map(CoreId);
+        let spans = self.0.into_iter().enumerate().map(|(index, word)| {
+            let (below, above) = (word.trailing_zeros() as usize, word.leading_zeros() as usize);
+            index * 64 + below..(index + 1) * 64 - above
+        });
+        let candidates = spans.flatten().map(CoreId);
         candidates.filter(move |&core| self.contains(core))
     }
 

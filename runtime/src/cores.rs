@@ -58,6 +58,10 @@ pub struct Supply {
     pub gears: Option<Arc<Gears>>,
     /// An estimate of what a busy thread adds at the top frequency.
     pub busy_watts: Option<f64>,
+    /// The agent takes requests for boosts.
+    pub has_boost: bool,
+    /// Its cores may be running above the top of its gears.
+    pub is_boosted: bool,
 }
 
 pub trait CoreAllocator: Send + Sync {

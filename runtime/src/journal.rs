@@ -16,13 +16,15 @@ use crate::hardware::thread::Tid;
 use crate::hardware::topology::Topology;
 use crate::hardware::{FileValue, read_value};
 use crate::harvest::record::Record;
+use crate::overclock::{self, priority};
 use crate::power::originals;
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/manx";
 const FILE: &str = "agent-journal.json";
 const CLAIMS_FILE: &str = "cache-journal.json";
 const POWER_FILE: &str = "power-journal.json";
-/// Of all three files.
+const CLASSES_FILE: &str = "priority-journal.json";
+/// Of all four files.
 const VERSION: u32 = 1;
 /// Threads fork while they are being put back, so undoing is repeated until it finds nothing.
 const UNDO_PASSES: usize = 5;
@@ -68,11 +70,17 @@ struct Settings<T> {
     settings: T,
 }
 
+#[derive(Default, Deserialize, Serialize)]
+struct Classes<T> {
+    classes: T,
+}
+
 /// What could not be undone.
 pub(crate) struct Leftovers {
     pub records: Vec<Record>,
     pub claims: Vec<Claim>,
     pub settings: Vec<FileValue>,
+    pub classes: priority::Classes,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -93,7 +101,7 @@ pub struct Journal {
     _lock: Flock<File>,
 }
 
-fn boot_id() -> String {
+pub(crate) fn boot_id() -> String {
     read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
@@ -141,8 +149,12 @@ impl Journal {
         Ok(Self { folder: folder.to_owned(), _lock: lock })
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     pub fn exists_in(folder: &Path) -> io::Result<bool> {
-        let mut files = [FILE, CLAIMS_FILE, POWER_FILE].into_iter();
+        let mut files = [FILE, CLAIMS_FILE, POWER_FILE, CLASSES_FILE].into_iter();
         files.try_fold(false, |exists, file| Ok(exists || folder.join(file).try_exists()?))
     }
 
@@ -193,6 +205,10 @@ impl Journal {
         self.write(POWER_FILE, (!settings.is_empty()).then_some(Settings { settings }))
     }
 
+    pub(crate) fn save_classes(&self, classes: &priority::Classes) -> Result<(), JournalError> {
+        self.write(CLASSES_FILE, (!classes.is_empty()).then_some(Classes { classes }))
+    }
+
     /// Undoes what an agent left behind. Whatever the kernel refuses stays in the journal.
     pub fn restore(&self) -> Result<Restored, JournalError> {
         self.restore_keeping().map(|(restored, ..)| restored)
@@ -203,11 +219,17 @@ impl Journal {
         let settings =
             originals::restore(self.read::<Settings<_>>(POWER_FILE)?.settings, &mut restored);
         self.save_power(&settings)?;
+        if settings.is_empty() {
+            overclock::end_boosts(&self.folder);
+        }
+        let classes =
+            priority::restore(self.read::<Classes<_>>(CLASSES_FILE)?.classes, &mut restored);
+        self.save_classes(&classes)?;
         let records = undo_all(self.read::<Workloads<_>>(FILE)?.workloads, &mut restored);
         self.save(&records)?;
         let claims = claim::release_all(self.read::<Claims<_>>(CLAIMS_FILE)?.groups, &mut restored);
         self.save_claims(&claims)?;
-        Ok((restored, Leftovers { records, claims, settings }))
+        Ok((restored, Leftovers { records, claims, settings, classes }))
     }
 }
 

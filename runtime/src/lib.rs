@@ -10,6 +10,7 @@ pub mod doctor;
 mod hardware;
 pub mod harvest;
 pub mod journal;
+pub mod overclock;
 pub mod pacing;
 pub mod placement;
 pub mod power;

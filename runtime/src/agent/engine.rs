@@ -21,7 +21,7 @@ use crate::hardware::{read_value, thread};
 use crate::harvest::record::Record;
 use crate::harvest::terms::Means;
 use crate::journal::{self, Journal, Restored};
-use crate::power;
+use crate::{overclock, power};
 
 #[derive(Debug)]
 pub(super) struct Engine {
@@ -32,6 +32,7 @@ pub(super) struct Engine {
     pub device: Option<LendDevice>,
     pub cache: cache::Controller,
     pub power: power::Controller,
+    pub boost: overclock::Controller,
     pub notes: Notes,
     pub sampler: Sampler,
     /// Records that could not be undone, kept for `manx restore`.
@@ -62,6 +63,7 @@ impl Engine {
             device: None,
             cache: cache::Controller::new(sysroot),
             power: power::Controller::new(sysroot),
+            boost: overclock::Controller::new(sysroot),
             notes: Notes::default(),
             sampler: Sampler::default(),
             leftovers: Vec::new(),
@@ -81,6 +83,7 @@ impl Engine {
         config.check(self.topology.online)?;
         self.roster.resolve_pids(&config)?;
         self.config = config;
+        self.boost.reconsider();
         Ok(())
     }
 
@@ -95,6 +98,7 @@ impl Engine {
             && !self.adopts_batch_jobs()
             && self.cache.is_idle()
             && !self.config.power.frequency
+            && !self.config.boost.is_on()
     }
 
     /// Takes the module up when it appears, and lets it go when the configuration says so.
@@ -143,7 +147,8 @@ impl Engine {
         self.roster.follow(self.topology.online, |_, _| {});
         let plan = self.plan(&trees);
         let [cache_notes, cache_changes] = self.partition(0, None);
-        let scene = self.roster.power_scene(&self.topology, false);
+        let mut scene = self.roster.power_scene(&self.topology, false);
+        scene.sustained = self.config.boost.sustained();
         let [power_notes, power_changes] = self.power.round(&self.config.power, &scene, None);
         let notes = plan.notes.into_iter().chain(module_note).chain(cache_notes);
         self.notes.replace(notes.chain(power_notes).collect());
@@ -170,7 +175,10 @@ impl Engine {
         let listed_ns = lend_device::now_ns();
         let gone = self.roster.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.retire(gone);
-        let follows = is_watched || !self.roster.has_only_tenants() || self.cache.wants_functions();
+        let follows = is_watched
+            || !self.roster.has_only_tenants()
+            || self.cache.wants_functions()
+            || self.config.boost.is_on();
         if follows {
             self.roster.follow(self.topology.online, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
@@ -194,9 +202,12 @@ impl Engine {
         let [cache_notes, _] = self.partition(listed_ns, Some(journal));
         // After a pause, a meter's first reading covers all of it.
         let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
-        let scene = self.roster.power_scene(&self.topology, is_metered);
+        let mut scene = self.roster.power_scene(&self.topology, is_metered);
+        scene.sustained = self.config.boost.sustained();
+        scene.slack_watts = self.boost.slack_watts(&self.config.boost);
         let [power_notes, _] = self.power.round(&self.config.power, &scene, Some(journal));
-        notes.extend(cache_notes.into_iter().chain(power_notes));
+        self.decide_boosts(journal);
+        notes.extend(cache_notes.into_iter().chain(power_notes).chain(self.boost.notes()));
         self.notes.replace(notes);
         self.keep_out_of_the_way();
     }
@@ -267,23 +278,25 @@ impl Engine {
         let records = records.filter(Record::has_changed_anything).chain(self.leftovers).collect();
         let mut restored = Restored::default();
         self.power.stop(journal, &mut restored);
+        self.boost.stop(journal, &mut restored);
         self.cache.stop(journal, &mut restored);
         journal.save(&journal::undo_all(records, &mut restored))?;
         restored.log_failures();
         Ok(restored.failures.len())
     }
 
-    pub fn report(&mut self, name: &str, latency: Duration) -> Result<(), String> {
+    pub fn report(&mut self, name: &str, latency_us: u64) -> Result<(), String> {
         let primary = self
             .roster
             .workloads
             .iter_mut()
             .find(|workload| workload.name() == name && !workload.is_harvest());
         let primary = primary.ok_or_else(|| format!("no Primary named {name:?} is running"))?;
-        if primary.terms().latency_target_us.is_none() {
+        let is_followed = self.boost.report_latency(&self.config.boost, name, latency_us);
+        if primary.terms().latency_target_us.is_none() && !is_followed {
             return Err(format!("{name} has no `latency_target_us` to hold a report against"));
         }
-        primary.worst_report = primary.worst_report.max(Some(latency));
+        primary.worst_report = primary.worst_report.max(Some(Duration::from_micros(latency_us)));
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The node agent: the one owner of cores. It runs alone, or as a thread of the function server.
 
+mod boost_scene;
 mod cache_scene;
 mod engine;
 mod meter;
@@ -32,6 +33,7 @@ use crate::hardware::tile_device::TileDevice;
 use crate::hardware::topology::TopologyError;
 use crate::harvest::discovery::Source;
 use crate::journal::{Journal, JournalError};
+use crate::overclock::protocol::Command;
 use engine::Engine;
 use protocol::{Grant, Reply, Request, Status, Tenancy};
 use socket::Listening;
@@ -83,7 +85,7 @@ struct Peer {
 
 #[derive(Debug)]
 enum Event {
-    Asked(Peer, Request, Sender<(Reply, Option<File>)>),
+    Asked(Peer, Box<Request>, Sender<(Reply, Option<File>)>),
     Left(usize),
     Reload,
     Stop,
@@ -148,6 +150,7 @@ impl Agent {
         }
         restored.log_failures();
         (engine.leftovers, engine.power.leftovers) = (leftovers.records, leftovers.settings);
+        engine.boost.inherit(leftovers.classes);
         engine.cache.start(&options.state_dir, profiler, leftovers.claims);
 
         let now = Instant::now();
@@ -208,7 +211,7 @@ impl Service {
                 }
                 Ok(Event::Asked(peer, request, answer)) => {
                     let mut file = None;
-                    let reply = self.answer(peer, request, &mut file);
+                    let reply = self.answer(peer, *request, &mut file);
                     let _ = answer.send((reply.unwrap_or_else(Reply::Error), file));
                 }
                 Err(_) => {}
@@ -238,7 +241,9 @@ impl Service {
 
     fn reload(&mut self) -> Result<(), String> {
         let group = (self.reload)()
-            .and_then(|config| {
+            .and_then(|mut config| {
+                // The rack's other servers count on the terms that this one joined with.
+                config.boost.rack = self.engine.config.boost.rack;
                 let group = socket_group(&config)?;
                 self.engine.configure(config).map(|()| group)
             })
@@ -275,9 +280,7 @@ impl Service {
                 return Ok(Reply::Status(Box::new(self.engine.status())));
             }
             Request::Reload => self.reload()?,
-            Request::Report { primary, latency_us } => {
-                self.engine.report(&primary, Duration::from_micros(latency_us))?
-            }
+            Request::Report { primary, latency_us } => self.engine.report(&primary, latency_us)?,
             Request::Cores(tenancy) => return self.grant(peer, tenancy).map(Reply::Cores),
             Request::Functions { .. } | Request::Tables
                 if !self.engine.roster.tenants.contains_key(&peer.connection) =>
@@ -297,9 +300,18 @@ impl Service {
             Request::Forest(forest) => self.engine.cache.set_forest(forest)?,
             Request::Power => {
                 self.engine.power.sample();
-                return Ok(Reply::Power(self.engine.power.status().into()));
+                return Ok(Reply::Power(self.engine.power_status().into()));
             }
             Request::Gears => return Ok(Reply::Gears(self.engine.power.clocks.offer(peer.pid))),
+            Request::Boost(command) => {
+                let (engine, is_question) = (&mut self.engine, command == Command::Status {});
+                engine.boost.obey(&engine.config.boost, peer.pid, command)?;
+                if !is_question {
+                    engine.decide_boosts(&self.journal);
+                }
+                let status = engine.boost.status(&engine.config.boost);
+                return Ok(Reply::Boost(status.ok_or("boosting is off")?.into()));
+            }
             Request::Pace { .. } => unreachable!("a connection's own thread answers this"),
         }
         Ok(Reply::Done {})
@@ -324,6 +336,8 @@ impl Service {
             has_neighbours,
             wants_functions: self.engine.cache.wants_functions(),
             has_gears: self.engine.config.power.frequency,
+            has_boost: self.engine.config.boost.is_on(),
+            is_boosted: self.engine.boost.boosted().meets(cores),
             busy_watts: Some(self.engine.power.busy_watts()),
         })
     }

@@ -154,14 +154,15 @@ impl Scene<'_> {
             let demand = match demand(workload) {
                 // With nobody to keep off its siblings, a server is faster on separate cores.
                 Demand::Count(count) if is_alone && workload.is_tenant() => {
-                    Demand::Exactly(reach.allowed.iter().take(count).collect())
+                    let fresh = Some(reach.allowed - workload.worn).filter(|it| it.len() >= count);
+                    Demand::Exactly(fresh.unwrap_or(reach.allowed).iter().take(count).collect())
                 }
                 demand => demand,
             };
             // A machine that is starting has had the rest until its vCPUs appeared.
             let is_kept = matches!(demand, Demand::Count(count) if workload.cores.len() <= count);
             let previous = if is_kept { workload.cores } else { CoreSet::default() };
-            requests.primaries.push(Claim { demand, reach, previous });
+            requests.primaries.push(Claim { demand, reach, previous, worn: workload.worn });
         }
         allocate(self.topology, &requests)
     }

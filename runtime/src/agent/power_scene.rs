@@ -24,6 +24,8 @@ impl Roster {
             topology,
             servers: self.workloads.iter().filter(|it| it.is_tenant()).filter_map(server).collect(),
             spenders: self.workloads.iter().filter(|_| is_metered).map(spender).collect(),
+            sustained: None,
+            slack_watts: None,
         }
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::CoreSet;
 use crate::cache::protocol::{CacheStatus, FunctionReport, Sample, Tiling};
 use crate::doctor::Tier;
+use crate::overclock::protocol::{BoostStatus, Command};
 use crate::pacing::gears::{Gears, Setting};
 use crate::power::protocol::PowerStatus;
 use crate::tiles::forest::Forest;
@@ -49,6 +50,7 @@ pub enum Request {
     Pace {
         settings: Vec<Setting>,
     },
+    Boost(Command),
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -69,6 +71,7 @@ pub enum Reply {
     Samples(Vec<Sample>),
     Power(Box<PowerStatus>),
     Gears(Option<Gears>),
+    Boost(Box<BoostStatus>),
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -80,6 +83,10 @@ pub struct Grant {
     pub wants_functions: bool,
     #[serde(default)]
     pub has_gears: bool,
+    #[serde(default)]
+    pub has_boost: bool,
+    #[serde(default)]
+    pub is_boosted: bool,
     /// An estimate of what a busy thread adds at the top frequency.
     #[serde(default)]
     pub busy_watts: Option<f64>,

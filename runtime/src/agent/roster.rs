@@ -43,6 +43,8 @@ pub(super) struct Workload {
     pub worst_report: Option<Duration>,
     pub cores: CoreSet,
     pub buffer: CoreSet,
+    /// Cores with too little lifetime left for its boosts.
+    pub worn: CoreSet,
     pub restraint: Restraint,
 }
 
@@ -212,6 +214,7 @@ impl Roster {
                     worst_report: None,
                     cores: CoreSet::default(),
                     buffer: CoreSet::default(),
+                    worn: CoreSet::default(),
                     restraint: Restraint::default(),
                 },
             };

@@ -19,6 +19,7 @@ use serde::Serialize;
 use super::protocol::{Envelope, Reply, Request, VERSION};
 use super::{Event, Peer};
 use crate::cores;
+use crate::overclock::protocol::{BoostStatus, Command};
 use crate::power::SharedClocks;
 
 const SYSTEM_SOCKET: &str = "/run/manx/agent.sock";
@@ -63,6 +64,13 @@ impl Client {
     pub fn ask(&mut self, request: Request) -> io::Result<Reply> {
         write_line(self.0.get_ref(), &Envelope { version: VERSION, request })?;
         self.read_reply()
+    }
+
+    pub fn boost(&mut self, command: Command) -> io::Result<Box<BoostStatus>> {
+        match self.ask(Request::Boost(command))? {
+            Reply::Boost(status) => Ok(status),
+            other => Err(io::Error::other(format!("the agent answered {other:?}"))),
+        }
     }
 
     /// For a request whose reply carries a descriptor, which comes with a space ahead of it.
@@ -208,7 +216,9 @@ fn converse(
             }
             Ok(request) => {
                 let (answer, answered) = mpsc::channel();
-                events.send(Event::Asked(peer, request, answer)).map_err(io::Error::other)?;
+                events
+                    .send(Event::Asked(peer, request.into(), answer))
+                    .map_err(io::Error::other)?;
                 answered.recv().map_err(io::Error::other)?
             }
             Err(problem) => (Reply::Error(problem), None),

@@ -36,7 +36,7 @@ impl Sampler {
         self.spent_ns = spent.collect();
     }
 
-    fn percent(&self, ns: u64) -> f64 {
+    pub fn percent(&self, ns: u64) -> f64 {
         if self.interval.is_zero() {
             return 0.0;
         }
@@ -77,7 +77,7 @@ impl Engine {
             absent: self.roster.absent.clone(),
             notes: self.notes.all(),
             cache: self.cache.status(),
-            power: Some(self.power.status()),
+            power: Some(self.power_status()),
         }
     }
 

@@ -132,6 +132,8 @@ impl Link {
         let (gears, socket) = self.ask_for_gears().unzip();
         let mut shared = lock(granted);
         shared.supply.busy_watts = self.grant.and_then(|grant| grant.busy_watts);
+        shared.supply.has_boost = self.grant.is_some_and(|grant| grant.has_boost);
+        shared.supply.is_boosted = self.grant.is_some_and(|grant| grant.is_boosted);
         if shared.supply.gears.as_deref() != gears.as_ref() {
             shared.throttle = socket.and_then(|socket| Throttle::start(socket).ok());
             shared.supply.gears = gears.filter(|_| shared.throttle.is_some()).map(Arc::new);

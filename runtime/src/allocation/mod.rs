@@ -37,6 +37,8 @@ pub struct Claim {
     pub demand: Demand,
     pub reach: Reach,
     pub previous: CoreSet,
+    /// It leaves these if it can have all that it needs elsewhere.
+    pub worn: CoreSet,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -128,13 +130,17 @@ impl Allocator<'_> {
         for (index, claim) in order {
             let Demand::Count(count) = claim.demand else { continue };
             let has = self.result.primaries[index];
+            let count = count.saturating_sub(has.len());
+            let from = self.result.free & claim.reach.suitable();
+            let avoid = self.wanted_by_others(Some(index));
+            let fresh = from - claim.worn - avoid;
             let wish = Wish {
-                count: count.saturating_sub(has.len()),
-                from: self.result.free & claim.reach.suitable(),
+                count,
+                from: if from.meets(claim.worn) && fresh.len() >= count { fresh } else { from },
                 has,
                 keep: claim.previous,
                 near: claim.reach.recent,
-                avoid: self.wanted_by_others(Some(index)),
+                avoid,
                 from_top: false,
             };
             self.give(index, pick(self.topology, &wish));

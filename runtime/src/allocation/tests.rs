@@ -23,7 +23,7 @@ fn reach(allowed: &str) -> Reach {
 }
 
 fn claim(demand: Demand, allowed: &str) -> Claim {
-    Claim { demand, reach: reach(allowed), previous: CoreSet::default() }
+    Claim { demand, reach: reach(allowed), previous: CoreSet::default(), worn: CoreSet::default() }
 }
 
 fn given(primaries: &[Claim]) -> Vec<String> {
@@ -35,6 +35,13 @@ fn given(primaries: &[Claim]) -> Vec<String> {
 fn a_count_gets_whole_cores_on_one_node_and_no_strangers_sibling() {
     let claims = [3, 6, 2].map(|count| claim(Demand::Count(count), "0-15"));
     assert_eq!(given(&claims), ["0-1,8", "4-6,12-14", "2,10"]);
+}
+
+#[test]
+fn a_count_leaves_worn_cores_only_if_enough_others_are_free() {
+    let vm = Claim { previous: set("0,8"), ..claim(Demand::Count(2), "0-1,8-9") };
+    assert_eq!(given(&[Claim { worn: set("0,8"), ..vm }]), ["1,9"]);
+    assert_eq!(given(&[Claim { worn: set("0-1,8"), ..vm }]), ["0,8"]);
 }
 
 #[test]
@@ -95,6 +102,7 @@ proptest! {
             demand: count.map_or(Demand::Rest, Demand::Count),
             reach: within(allowed),
             previous: CoreSet::default(),
+            worn: CoreSet::default(),
         });
         let mut requests = Requests {
             housekeeping: set("0"),

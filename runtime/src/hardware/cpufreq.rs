@@ -80,6 +80,18 @@ impl Policy {
         khz.clamp(self.min, self.max)
     }
 
+    /// The highest frequency that it has up to `khz`, or else its lowest.
+    pub fn at_most(&self, khz: Khz) -> Khz {
+        let listed = self.table.iter().copied().filter(|&it| it <= khz).max();
+        self.clamp(if self.table.is_empty() { khz } else { listed.unwrap_or(self.min) })
+    }
+
+    /// As if the operator had allowed it no more than `ceiling`.
+    pub fn under(&self, ceiling: Khz) -> Self {
+        let max = if ceiling < self.max { self.at_most(ceiling) } else { self.max };
+        Self { max, speed: self.speed.map(|speed| speed.min(max)), ..self.clone() }
+    }
+
     /// The writes that take it to `to`, from the frequency that it was last given. Equal limits
     /// hold any governor still, and are all that intel_pstate's active mode offers.
     pub fn change(&self, from: Option<Khz>, to: Khz) -> Vec<FileValue> {
@@ -100,7 +112,7 @@ impl Policy {
 }
 
 /// Up to [`MAX_LEVELS`] frequencies, evenly spread over what the policies allow from `least` up.
-pub fn levels(policies: &[&Policy], least: Khz) -> Vec<Khz> {
+pub fn levels(policies: &[Policy], least: Khz) -> Vec<Khz> {
     let Some(fastest) = policies.iter().max_by_key(|policy| policy.max) else { return Vec::new() };
     let lowest = policies.iter().map(|policy| policy.min).fold(least, Khz::max);
     let steps = (1..=fastest.max.0.min(100 * STEP_KHZ) / STEP_KHZ).map(|step| Khz(step * STEP_KHZ));

@@ -1,14 +1,21 @@
-//! Holds each package to a power limit.
+//! Holds each package to the operator's power limit, and to the backstop of a boost.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
 use crate::hardware::rapl::{Domain, Zone};
 use crate::hardware::{FileValue, read_value};
 
+/// A backstop moves in steps of this, and goes no lower than the least.
+const STEP_WATTS: f64 = 5.0;
+const LEAST_WATTS: f64 = 25.0;
+
 #[derive(Debug, Default)]
 pub(super) struct Limits {
-    /// What the rest was planned for: the limit, and how many zones there were.
-    planned: Option<(NonZeroU32, usize)>,
+    /// What the rest was planned for: each package's limit.
+    planned: Option<Vec<Option<u32>>>,
+    /// By zone, the limit that was in force before any of these.
+    found: BTreeMap<String, Option<f64>>,
     originals: Vec<FileValue>,
     /// Each zone's name and writes, until they have been tried.
     pending: Vec<(String, Vec<FileValue>)>,
@@ -16,17 +23,41 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    /// Returns what must be put back.
-    pub fn plan(&mut self, watts: Option<NonZeroU32>, zones: &[Zone]) -> Vec<FileValue> {
-        let wanted = watts.map(|watts| (watts, zones.len()));
-        if wanted == self.planned {
+    /// A backstop gives each package what it draws and an even part of the slack, since an even
+    /// part of the whole would slow a busy socket beside an idle one. It never raises a limit.
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+    fn watts_for(&mut self, zone: &Zone, set: Option<u32>, slack: Option<f64>) -> Option<u32> {
+        let Some(backstop) = slack.zip(zone.watts).map(|(slack, own)| slack + own) else {
+            return set;
+        };
+        let backstop = ((backstop / STEP_WATTS).floor() * STEP_WATTS).max(LEAST_WATTS);
+        let most = set.map(f64::from).or(self.found[&zone.name]);
+        Some(most.map_or(backstop, |most| most.min(backstop)) as u32)
+    }
+
+    /// `slack_watts` is how much more the packages may draw in all. Returns what must be put back.
+    pub fn plan(
+        &mut self,
+        configured: Option<NonZeroU32>,
+        slack_watts: Option<f64>,
+        zones: &[Zone],
+    ) -> Vec<FileValue> {
+        if configured.is_none() && slack_watts.is_none() {
+            return std::mem::take(self).originals;
+        }
+        let packages = Vec::from_iter(zones.iter().filter(|zone| zone.domain == Domain::Package));
+        let slack = slack_watts.map(|watts| watts / packages.len() as f64);
+        let wanted = Vec::from_iter(packages.iter().map(|zone| {
+            self.found.entry(zone.name.clone()).or_insert_with(|| zone.limit_watts());
+            self.watts_for(zone, configured.map(u32::from), slack)
+        }));
+        if self.planned.replace(wanted.clone()).as_ref() == Some(&wanted) {
             return Vec::new();
         }
-        let earlier = std::mem::replace(self, Self { planned: wanted, ..Self::default() });
-        let Some(watts) = watts else { return earlier.originals };
-        self.originals = earlier.originals;
-        for zone in zones.iter().filter(|zone| zone.domain == Domain::Package) {
-            let mut writes = Vec::from_iter(zone.limiting(watts.get()).into_iter().flatten());
+        (self.pending, self.notes) = Default::default();
+        for (zone, watts) in packages.into_iter().zip(wanted) {
+            let writes = watts.and_then(|watts| zone.limiting(watts));
+            let mut writes = Vec::from_iter(writes.into_iter().flatten());
             writes.retain(|write| write.path.exists());
             for FileValue { path, .. } in &writes {
                 let is_new = self.originals.iter().all(|original| original.path != *path);
@@ -38,7 +69,7 @@ impl Limits {
                 self.pending.push((zone.name.clone(), writes));
             }
         }
-        if self.pending.is_empty() {
+        if self.pending.is_empty() && configured.is_some() {
             self.notes
                 .push("`power.limit_watts` does nothing, as no RAPL package has a limit".into());
         }

@@ -22,6 +22,7 @@ use crate::hardware::rapl::{self, Zone};
 use crate::hardware::thread::Tid;
 use crate::hardware::topology::Topology;
 use crate::journal::{Journal, Restored};
+use crate::pacing::gears::Khz;
 
 const SAMPLING: Duration = Duration::from_millis(500);
 /// Counters move every millisecond, so a shorter interval gives a rough rate.
@@ -33,12 +34,17 @@ pub(crate) struct Scene<'a> {
     /// Each server's process, and the cores that no other Primary shares with it.
     pub servers: Vec<(Tid, CoreSet)>,
     pub spenders: Vec<Spender<'a>>,
+    /// Set while boosting is on.
+    pub sustained: Option<Khz>,
+    /// How much more the machine may draw, while RAPL is a boost's backstop.
+    pub slack_watts: Option<f64>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Controller {
     sysroot: PathBuf,
     pub clocks: SharedClocks,
+    sustained: Option<Khz>,
     limits: Limits,
     zones: Vec<Zone>,
     sampled_at: Option<Instant>,
@@ -55,6 +61,7 @@ impl Controller {
         Self {
             sysroot: sysroot.to_owned(),
             clocks: SharedClocks::default(),
+            sustained: None,
             limits: Limits::default(),
             zones: Vec::new(),
             sampled_at: None,
@@ -81,7 +88,7 @@ impl Controller {
     }
 
     /// `None` unless every zone of the total can be read.
-    fn measured_watts(&self) -> Option<f64> {
+    pub fn measured_watts(&self) -> Option<f64> {
         let domains = rapl::totalled(&self.zones);
         let zones = self.zones.iter().filter(|zone| domains.contains(&zone.domain));
         zones.map(|zone| zone.watts).reduce(|sum, watts| Some(sum? + watts?))?
@@ -107,8 +114,9 @@ impl Controller {
         if self.leftovers.len() < left {
             clocks.survey_soon();
         }
+        self.sustained = scene.sustained;
         let mut undone = clocks.survey(config, scene, &self.sysroot);
-        undone.append(&mut self.limits.plan(config.limit_watts, &self.zones));
+        undone.append(&mut self.limits.plan(config.limit_watts, scene.slack_watts, &self.zones));
         let mut restored = Restored::default();
         self.leftovers.append(&mut originals::restore(undone, &mut restored));
         restored.log_failures();
@@ -131,6 +139,19 @@ impl Controller {
         notes.extend(clocks.notes().chain(self.limits.notes()));
         self.notes.clone_from(&notes);
         [notes, changes]
+    }
+
+    /// The sets of threads that can be boosted, each with its physical cores, and how far.
+    pub fn boostable(&self, topology: &Topology) -> (Vec<(CoreSet, f64)>, Option<Khz>) {
+        let clocks = self.clocks.lock();
+        let units = Vec::from_iter(self.sustained.iter().flat_map(|&khz| clocks.above(khz)));
+        let part = |core| 1.0 / topology.siblings.get(&core).map_or(1, CoreSet::len) as f64;
+        let sized = units.iter().map(|&(cores, _)| (cores, cores.iter().map(part).sum()));
+        (sized.collect(), units.iter().map(|it| it.1).max())
+    }
+
+    pub fn boost(&self, boosts: &[(CoreSet, Khz)]) {
+        self.clocks.lock().bound(self.sustained, boosts);
     }
 
     /// What a busy thread adds at the top frequency.
@@ -159,12 +180,13 @@ impl Controller {
             frequency: clocks.describe(),
             pools: clocks.pools(|khz| self.accounts.pool(khz)),
             notes: self.notes.clone(),
+            boost: None,
         }
     }
 
     pub fn stop(&mut self, journal: &Journal, restored: &mut Restored) {
         let mut all = self.clocks.lock().close();
-        all.append(&mut self.limits.plan(None, &self.zones));
+        all.append(&mut self.limits.plan(None, None, &self.zones));
         all.append(&mut self.leftovers);
         if let Err(error) = journal.save_power(&originals::restore(all, restored)) {
             restored.failures.push(error.to_string());

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::CoreSet;
 use crate::agent::protocol::Role;
 use crate::doctor::Tier;
+use crate::overclock::protocol::BoostStatus;
 use crate::pacing::gears::Khz;
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -31,6 +32,9 @@ pub struct PowerStatus {
     /// Slowest first. There are none while no call has a target.
     pub pools: Vec<PoolStatus>,
     pub notes: Vec<String>,
+    /// Null while boosting is off.
+    #[serde(default)]
+    pub boost: Option<BoostStatus>,
 }
 
 /// A figure that cannot be read is null.

@@ -1,6 +1,8 @@
 //! The cores whose frequency each server may set, and the setting of it.
 //!
-//! A boost cannot wait for a round, so connections' threads come here themselves. They find only
+//! While boosting is on, every other core is here too, to be held to the sustained frequency.
+//!
+//! A call cannot wait for a round, so connections' threads come here themselves. They find only
 //! units whose original settings a round has already written to the journal.
 
 mod unit;
@@ -51,6 +53,7 @@ struct Survey {
     at: Instant,
     servers: Vec<(Tid, CoreSet)>,
     config: config::Power,
+    sustained: Option<Khz>,
 }
 
 #[derive(Debug, Default)]
@@ -77,7 +80,7 @@ impl SharedClocks {
 
     pub fn offer(&self, server: Tid) -> Option<Gears> {
         let clocks = self.lock();
-        let is_open = clocks.units.iter().all(|unit| unit.owner != server || unit.is_open);
+        let is_open = clocks.units.iter().all(|unit| unit.owner != Some(server) || unit.is_open);
         clocks.offers.get(&server).filter(|_| is_open).cloned()
     }
 
@@ -108,12 +111,26 @@ impl Clocks {
     fn set(&mut self, server: Tid, settings: &[Setting]) {
         self.attempt(|unit| {
             let setting = settings.iter().find(|setting| setting.cores.covers(unit.cores));
-            if unit.owner == server {
-                unit.set(setting.map(|it| (it.pool_khz, it.khz)))
-            } else {
-                Ok(())
+            if unit.owner == Some(server) {
+                unit.setting = setting.map(|it| (it.pool_khz, it.khz));
             }
+            unit.write()
         });
+    }
+
+    /// Every unit that `boosts` leaves out is held to `sustained`.
+    pub fn bound(&mut self, sustained: Option<Khz>, boosts: &[(CoreSet, Khz)]) {
+        self.attempt(|unit| {
+            let own = boosts.iter().filter(|(cores, _)| cores.meets(unit.cores));
+            (unit.sustained, unit.boost) = (sustained, own.map(|it| it.1).max());
+            unit.write()
+        });
+    }
+
+    /// The units that can pass `sustained`, each with the most that it can reach.
+    pub fn above(&self, sustained: Khz) -> impl Iterator<Item = (CoreSet, Khz)> {
+        let open = self.units.iter().filter(|unit| unit.is_open);
+        open.map(|unit| (unit.cores, unit.policies[0].max)).filter(move |it| it.1 > sustained)
     }
 
     /// A unit for which this fails is taken out of use.
@@ -121,7 +138,7 @@ impl Clocks {
         for unit in self.units.iter_mut().filter(|unit| unit.is_open) {
             if let Err(problem) = action(unit) {
                 // If this fails too, the next survey tries again.
-                let _ = unit.set(None);
+                let _ = unit.free();
                 (unit.is_open, self.surveyed) = (false, None);
                 let note =
                     format!("{problem}; it is left alone for {} minutes", REST.as_secs() / 60);
@@ -157,23 +174,33 @@ impl Clocks {
         sysroot: &Path,
     ) -> Vec<FileValue> {
         let is_current = |last: &Survey| {
-            last.at.elapsed() < SURVEY && last.servers == scene.servers && last.config == *config
+            last.at.elapsed() < SURVEY
+                && (&last.servers, last.config, last.sustained)
+                    == (&scene.servers, *config, scene.sustained)
         };
         if self.surveyed.as_ref().is_some_and(is_current) {
             return Vec::new();
         }
-        self.surveyed =
-            Some(Survey { at: Instant::now(), servers: scene.servers.clone(), config: *config });
+        self.surveyed = Some(Survey {
+            at: Instant::now(),
+            servers: scene.servers.clone(),
+            config: *config,
+            sustained: scene.sustained,
+        });
         self.rests.retain(|rest| Instant::now() < rest.until);
         // Taken before the files are read, so that a unit which settles meanwhile is not misread.
         let mut earlier =
             Vec::from_iter(self.units.drain(..).map(|unit| (unit.is_changed(), unit)));
-        let policies = if config.frequency { Policy::read_all(sysroot) } else { Vec::new() };
+        let is_bounded = scene.sustained.is_some();
+        let policies =
+            if config.frequency || is_bounded { Policy::read_all(sysroot) } else { Vec::new() };
         let has_driver = !policies.is_empty();
         for (cores, policies) in unit::group(policies, scene.topology) {
             let owner = scene.servers.iter().find(|(_, own)| own.covers(cores));
-            let Some(&(owner, _)) = owner else { continue };
-            if self.rests.iter().any(|rest| rest.cores.meets(cores)) {
+            let owner = owner.filter(|_| config.frequency).map(|it| it.0);
+            if owner.is_none() && !is_bounded
+                || self.rests.iter().any(|rest| rest.cores.meets(cores))
+            {
                 continue;
             }
             let known = earlier.iter().position(|(is_changed, unit)| {
@@ -184,16 +211,21 @@ impl Clocks {
                 Some((index, unit)) if (unit.cores, unit.owner) == (cores, owner) => {
                     self.units.push(earlier.swap_remove(index).1);
                 }
+                // It stays under the sustained frequency as it changes hands.
+                Some((index, unit)) if unit.cores == cores && is_bounded => {
+                    let (_, mut unit) = earlier.swap_remove(index);
+                    (unit.owner, unit.setting) = (owner, None);
+                    self.units.push(unit);
+                }
                 // It is put back first, and read again in the next round.
                 Some(_) => self.surveyed = None,
             }
         }
+        let has_owned = self.units.iter().any(|unit| unit.owner.is_some());
         self.shortage = match () {
             () if !config.frequency => None,
             () if !has_driver => Some("there is no cpufreq driver"),
-            () if scene.servers.is_empty() || !self.units.is_empty() || !self.rests.is_empty() => {
-                None
-            }
+            () if scene.servers.is_empty() || has_owned || !self.rests.is_empty() => None,
             () => self.surveyed.is_some().then_some("no server has a whole core to itself"),
         };
         self.make_offers(config, scene, sysroot);
@@ -204,8 +236,10 @@ impl Clocks {
     fn make_offers(&mut self, config: &config::Power, scene: &Scene<'_>, sysroot: &Path) {
         let earlier = std::mem::take(&mut self.offers);
         for &(server, _) in &scene.servers {
-            let units = || self.units.iter().filter(|unit| unit.owner == server);
-            let policies = Vec::from_iter(units().flat_map(|unit| &unit.policies));
+            let units = || self.units.iter().filter(|unit| unit.owner == Some(server));
+            let ceiling = scene.sustained.unwrap_or(Khz(u32::MAX));
+            let policies = units().flat_map(|unit| &unit.policies).map(|it| it.under(ceiling));
+            let policies = Vec::from_iter(policies);
             let frequencies = cpufreq::levels(&policies, Khz(config.min_mhz.saturating_mul(1000)));
             let Some(top) = frequencies.last() else { continue };
             let levels = Gears::levels(&frequencies, &PowerLaw::default());
@@ -243,7 +277,10 @@ impl Clocks {
     pub fn intentions(&self) -> impl Iterator<Item = String> {
         let is_wanted = self.surveyed.as_ref().is_some_and(|survey| survey.config.frequency);
         let intention = "power: let servers set the frequency of their whole cores";
-        (is_wanted && self.shortage.is_none()).then(|| intention.into()).into_iter()
+        let sustained = self.surveyed.as_ref().and_then(|survey| survey.sustained);
+        let ceiling = sustained.filter(|_| !self.units.is_empty());
+        let ceiling = ceiling.map(|khz| format!("power: hold every core to {khz}, but for boosts"));
+        (is_wanted && self.shortage.is_none()).then(|| intention.into()).into_iter().chain(ceiling)
     }
 
     pub fn notes(&self) -> impl Iterator<Item = String> {
@@ -252,12 +289,13 @@ impl Clocks {
     }
 
     pub fn describe(&self) -> Option<FrequencyStatus> {
-        let first = self.units.first()?;
+        let owned = self.units.iter().filter(|unit| unit.owner.is_some());
+        let first = owned.clone().next()?;
         Some(FrequencyStatus {
             driver: first.policies[0].driver.clone(),
             method: first.policies[0].method().into(),
-            cores: self.units.iter().map(|unit| unit.cores).collect(),
-            levels_khz: self.offers.get(&first.owner)?.levels.iter().map(|it| it.khz).collect(),
+            cores: owned.map(|unit| unit.cores).collect(),
+            levels_khz: self.offers.get(&first.owner?)?.levels.iter().map(|it| it.khz).collect(),
         })
     }
 

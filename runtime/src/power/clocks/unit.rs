@@ -15,15 +15,29 @@ const SETTLING: Duration = Duration::from_millis(200);
 const STRIKES: u32 = 3;
 const TOLERANCE: f64 = 0.15;
 
+/// What a unit's files have been made to say.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Hold {
+    Free,
+    /// Its governor decides, up to this.
+    Under(Khz),
+    At(Khz),
+}
+
 #[derive(Debug)]
 pub(super) struct Unit {
     pub cores: CoreSet,
-    pub owner: Tid,
+    /// The server that may set it.
+    pub owner: Option<Tid>,
     pub policies: Vec<Policy>,
     /// Its originals are in the journal.
     pub is_open: bool,
     /// Its pool's frequency and its own, while it is set.
     pub setting: Option<(Khz, Khz)>,
+    /// While boosting is on, it passes this only in a boost.
+    pub sustained: Option<Khz>,
+    pub boost: Option<Khz>,
+    hold: Hold,
     written_at: Option<Instant>,
     strikes: u32,
     /// Its power, as [`PowerLaw::added`] gives it, times seconds, and those seconds.
@@ -48,13 +62,16 @@ pub(super) fn group(policies: Vec<Policy>, topology: &Topology) -> Vec<(CoreSet,
 }
 
 impl Unit {
-    pub fn new(cores: CoreSet, owner: Tid, policies: Vec<Policy>) -> Self {
+    pub fn new(cores: CoreSet, owner: Option<Tid>, policies: Vec<Policy>) -> Self {
         Self {
             cores,
             owner,
             policies,
             is_open: false,
             setting: None,
+            sustained: None,
+            boost: None,
+            hold: Hold::Free,
             written_at: None,
             strikes: 0,
             power_sums: [0.0; 2],
@@ -68,19 +85,26 @@ impl Unit {
 
     /// What its files hold may be this program's doing.
     pub fn is_changed(&self) -> bool {
-        self.setting.is_some() || !self.has_settled()
+        self.hold != Hold::Free || !self.has_settled()
     }
 
     pub fn originals(&self) -> impl Iterator<Item = FileValue> {
         self.policies.iter().flat_map(Policy::originals)
     }
 
+    /// Its highest frequency outside a boost.
+    fn top(&self) -> Khz {
+        let policy = &self.policies[0];
+        self.sustained.filter(|&it| it < policy.max).map_or(policy.max, |it| policy.at_most(it))
+    }
+
     fn accrue(&mut self) {
         let now = Instant::now();
         let seconds = (now - std::mem::replace(&mut self.accrued_at, now)).as_secs_f64();
-        let top = self.policies[0].max;
-        let power =
-            self.setting.map_or(1.0, |(_, khz)| PowerLaw::default().added(khz.min(top), top));
+        let power = match self.hold {
+            Hold::At(khz) => PowerLaw::default().added(self.policies[0].clamp(khz), self.top()),
+            _ => 1.0,
+        };
         self.power_sums = [self.power_sums[0] + power * seconds, self.power_sums[1] + seconds];
     }
 
@@ -91,30 +115,53 @@ impl Unit {
         if seconds > 0.0 { weighted / seconds } else { 1.0 }
     }
 
-    /// `None` gives it back to its governor.
-    pub fn set(&mut self, setting: Option<(Khz, Khz)>) -> Result<(), String> {
-        let [from, to] = [self.setting, setting].map(|it| it.map(|(_, khz)| khz));
-        if from != to {
-            self.accrue();
-            self.written_at = Some(Instant::now());
-            let writes = self.policies.iter().flat_map(|policy| match to {
-                Some(to) => policy.change(from, to),
-                None => policy.originals(),
-            });
-            // A failure may come halfway, so it counts as set from here on.
-            self.setting = setting.or(self.setting);
-            for write in writes {
-                write.write().map_err(|error| format!("cannot {write}: {error}"))?;
-            }
+    /// A boost leaves alone a unit that its server runs below the top, since that has slack.
+    fn wanted(&self) -> Hold {
+        match (self.setting, self.boost) {
+            (Some((_, khz)), Some(_)) if khz < self.top() => Hold::At(khz),
+            (_, Some(khz)) => Hold::At(self.policies[0].at_most(khz)),
+            (Some((_, khz)), None) => Hold::At(self.sustained.map_or(khz, |it| it.min(khz))),
+            (None, None) => self.sustained.map_or(Hold::Free, Hold::Under),
         }
-        self.setting = setting;
+    }
+
+    /// Brings its files into line with its setting and its bounds.
+    pub fn write(&mut self) -> Result<(), String> {
+        let (from, to) = (self.hold, self.wanted());
+        if from == to {
+            return Ok(());
+        }
+        self.accrue();
+        self.written_at = Some(Instant::now());
+        let writes = self.policies.iter().flat_map(|policy| match (from, to) {
+            (_, Hold::Free) => policy.originals(),
+            // The lower limit comes down first.
+            (_, Hold::Under(khz)) => policy.under(khz).originals().into_iter().rev().collect(),
+            (Hold::At(from), Hold::At(to)) => policy.change(Some(from), to),
+            (_, Hold::At(to)) => policy.change(None, to),
+        });
+        // A failure may come halfway, so it counts as changed from here on.
+        self.hold = if to == Hold::Free { from } else { to };
+        for write in writes {
+            write.write().map_err(|error| format!("cannot {write}: {error}"))?;
+        }
+        self.hold = to;
         Ok(())
+    }
+
+    /// Gives it back to its governor.
+    pub fn free(&mut self) -> Result<(), String> {
+        (self.setting, self.sustained, self.boost) = (None, None, None);
+        self.write()
     }
 
     /// For a unit that has been busy, since an idle one's frequency says nothing.
     pub fn check(&mut self) -> Result<(), String> {
         let policy = &self.policies[0];
-        let Some((_, asked)) = self.setting.filter(|_| self.has_settled()) else { return Ok(()) };
+        let Some((_, asked)) = self.setting.filter(|_| self.has_settled() && self.boost.is_none())
+        else {
+            return Ok(());
+        };
         let (Some(found), asked) = (policy.current(), policy.clamp(asked)) else { return Ok(()) };
         // Turbo is the hardware's to withhold.
         let sure = policy.base.map_or(asked, |base| base.min(asked));

@@ -1,0 +1,212 @@
+use std::collections::BTreeMap;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::calendar::{WEEK_SECONDS, WeekTime};
+use super::governor::{Governor, Inputs, Priority, Reading, Reason, Terms, Verdict, Want};
+use super::history::Draw;
+use super::shares::{Division, Forecast, Lease, Member, RackTerms, divide};
+use crate::CoreSet;
+use crate::cores::CoreId;
+use crate::pacing::gears::Khz;
+
+const LEASE: u32 = 4;
+const RACK: RackTerms = RackTerms { limit_watts: 2000, servers: 4, lease_seconds: LEASE as f64 };
+
+fn forecast(regular_watts: u32, wanted_watts: u32) -> Forecast {
+    Forecast { regular_watts, wanted_watts }
+}
+
+fn terms(allowance_seconds: f64) -> Terms {
+    Terms::new(Khz(3_300_000), Khz(4_000_000), 10.0, allowance_seconds)
+}
+
+fn want(key: u64, priority: Priority, cores: &str) -> Want {
+    let cores: CoreSet = cores.parse().unwrap();
+    let physical_cores = cores.len() as f64;
+    Want { key, priority, cores, physical_cores, busy: 1.0, starts_in_seconds: 0 }
+}
+
+fn inputs(now: u32, watts: f64, wants: &[Want]) -> Inputs<'_> {
+    Inputs {
+        now: now.into(),
+        at: WeekTime::new(now),
+        reading: Some(Reading { watts, lag_seconds: 0.0 }),
+        share_watts: Some(500.0),
+        wants,
+        reserved: &[],
+    }
+}
+
+fn decide(governor: &mut Governor, terms: &Terms, inputs: &Inputs<'_>) -> Vec<Verdict> {
+    let mut verdicts = Vec::new();
+    governor.decide(terms, inputs, &mut verdicts);
+    verdicts
+}
+
+#[test]
+fn the_papers_rack_of_1300_watts_is_divided_into_600_and_700() {
+    assert_eq!(divide(1300, &[forecast(400, 50), forecast(300, 100)]), [600, 700]);
+}
+
+#[test]
+fn a_schedule_is_served_first_and_cut_last() {
+    let (mut governor, terms) = (Governor::default(), terms(1000.0));
+    let wants = [want(1, Priority::Metric, "0-3"), want(2, Priority::Schedule, "4-7")];
+    let mut mhz = |now, watts| {
+        let verdicts = decide(&mut governor, &terms, &inputs(now, watts, &wants));
+        Vec::from_iter(verdicts.iter().map(|it| it.khz.map(|khz| khz.0 / 1000)))
+    };
+    assert_eq!(mhz(0, 300.0), [Some(4000), Some(4000)]);
+    assert_eq!(mhz(1, 520.0), [Some(3600), Some(4000)]);
+    assert_eq!(mhz(2, 520.0), [None, Some(3900)]);
+}
+
+#[test]
+fn a_reservation_is_kept_from_other_requests() {
+    let (mut governor, terms) = (Governor::default(), terms(1000.0));
+    let reserved = &[(CoreSet::ALL, 1000.5)];
+    let wants = [want(1, Priority::Metric, "0"), want(2, Priority::Schedule, "1")];
+    let verdicts = decide(&mut governor, &terms, &Inputs { reserved, ..inputs(0, 300.0, &wants) });
+    assert_eq!(verdicts[0].shortage, Some((Reason::Lifetime, 0.0)));
+    assert!(verdicts[1].khz.is_some());
+}
+
+#[test]
+fn last_weeks_peak_is_foreseen_and_then_refused() {
+    let (mut governor, mut terms) = (Governor::default(), terms(1e6));
+    terms.lookahead_seconds = 900;
+    for (at, regular_watts) in [(600, 499.0), (900, 0.0)] {
+        let draw = Draw { regular_watts, wanted_watts: 0.0 };
+        governor.history.record(WeekTime::new(at), draw, 300.0);
+    }
+    let wants = [want(1, Priority::Metric, "0-3")];
+    let early = decide(&mut governor.clone(), &terms, &inputs(0, 300.0, &wants))[0];
+    assert!(early.khz.is_some());
+    assert_eq!(early.shortage, Some((Reason::PredictedPower, 601.0)));
+    let then = decide(&mut governor, &terms, &inputs(600, 300.0, &wants))[0];
+    assert_eq!(then, Verdict { khz: None, shortage: Some((Reason::PredictedPower, 0.0)) });
+}
+
+struct Server {
+    share: Lease,
+    /// Its lease in etcd, and when it took that or last had an offer.
+    seat: Option<(i64, u32)>,
+    division: Division,
+}
+
+/// What etcd holds. A card has the revision that its server has confirmed, and its expiry.
+#[derive(Default)]
+struct Board {
+    cards: BTreeMap<i64, (Forecast, u32, u32)>,
+    offers: Option<(i64, BTreeMap<i64, u32>)>,
+    revision: u32,
+    leases: i64,
+}
+
+impl Server {
+    /// The steps of a server's turn, of which only the first `reached` get through.
+    fn take_turn(&mut self, board: &mut Board, now: u32, forecast: Forecast, reached: u32) {
+        self.seat.take_if(|(id, then)| now >= *then + LEASE || !board.cards.contains_key(id));
+        if reached == 0 {
+            return;
+        }
+        let (id, then) = self.seat.get_or_insert_with(|| {
+            (self.division, board.leases) = (Division::default(), board.leases + 1);
+            (board.leases, now)
+        });
+        let seen = board.cards.get(id).map_or(0, |card| card.1);
+        board.cards.insert(*id, (forecast, seen, now + LEASE));
+        if reached == 1 {
+            return;
+        }
+        if board.offers.as_ref().is_none_or(|(coordinator, _)| coordinator == id) {
+            let members = board.cards.iter().map(|(&id, &(forecast, seen, _))| Member {
+                id,
+                forecast: Some(forecast),
+                has_confirmed: seen == board.revision,
+            });
+            let offers = Some((*id, self.division.advance(&RACK, &Vec::from_iter(members))));
+            board.revision += u32::from(offers != board.offers);
+            board.offers = offers;
+        }
+        if let Some(&watts) = board.offers.as_ref().and_then(|it| it.1.get(id)) {
+            self.share.renew(watts, now.into());
+            *then = now;
+            let seen = if reached > 2 { board.revision } else { seen };
+            board.cards.insert(*id, (forecast, seen, now + LEASE));
+        }
+    }
+}
+
+/// Each spell gives every server's forecast and how far its turns get, and a length.
+fn run_rack(spells: &[(Vec<(Forecast, u32)>, u32)], mut check: impl FnMut(Vec<u32>)) {
+    let server =
+        |_| Server { share: Lease::new(RACK, 0.0), seat: None, division: Division::default() };
+    let (mut servers, mut board) = (Vec::from_iter((0..4).map(server)), Board::default());
+    let turns = spells.iter().flat_map(|(turns, length)| (0..*length).map(move |_| turns));
+    for (now, turns) in (0..).zip(turns) {
+        board.cards.retain(|_, card| now < card.2);
+        board.offers.take_if(|(coordinator, _)| !board.cards.contains_key(coordinator));
+        for (index, &(forecast, reached)) in turns.iter().enumerate() {
+            servers[index].take_turn(&mut board, now, forecast, reached);
+            check(servers.iter().map(|it| it.share.watts(now.into()).unwrap_or(0)).collect());
+        }
+    }
+}
+
+#[test]
+fn shares_settle_on_the_division_and_fall_to_the_safe_one_without_a_coordinator() {
+    let forecasts = [forecast(600, 300), forecast(200, 100), forecast(200, 0), forecast(200, 0)];
+    let spell = |reached| (Vec::from(forecasts.map(|it| (it, reached))), 30);
+    let mut last = Vec::new();
+    run_rack(&[spell(3)], |shares| last = shares);
+    assert_eq!(last, [1200, 400, 200, 200]);
+    run_rack(&[spell(3), spell(0)], |shares| last = shares);
+    assert_eq!(last, [500; 4]);
+}
+
+fn any_turn() -> impl Strategy<Value = (Forecast, u32)> {
+    let reached = prop_oneof![5 => Just(3), 2 => Just(0), 1 => 1..3_u32];
+    ((0..900_u32, 0..400_u32).prop_map(|(regular, wanted)| forecast(regular, wanted)), reached)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(12), ..ProptestConfig::default() })]
+
+    #[test]
+    fn shares_in_force_never_exceed_the_racks_limit(
+        spells in vec((vec(any_turn(), 4), 1..30_u32), 1..20),
+    ) {
+        run_rack(&spells, |shares| {
+            assert!(shares.iter().sum::<u32>() <= RACK.limit_watts, "{shares:?}");
+        });
+    }
+
+    #[test]
+    fn no_core_is_boosted_for_more_than_its_weeks_have_allowed(
+        steps in vec((1..=20_000_u32, 0..16_u8, 200.0..520.0), 1..300),
+    ) {
+        let (mut governor, mut terms) = (Governor::default(), terms(60_480.0));
+        terms.horizon_seconds = 20_000.0;
+        let all = [
+            want(0, Priority::Metric, "0-1"),
+            want(1, Priority::Deadline, "1-2"),
+            want(2, Priority::Schedule, "2"),
+            want(3, Priority::Metric, "3"),
+        ];
+        let (mut now, mut spent) = (0, [0; 4]);
+        for (seconds, chosen, watts) in steps {
+            let wants = Vec::from_iter(all.into_iter().filter(|it| (chosen >> it.key) & 1 == 1));
+            let verdicts = decide(&mut governor, &terms, &inputs(now, watts, &wants));
+            let granted = wants.iter().zip(verdicts).filter(|(_, verdict)| verdict.khz.is_some());
+            now += seconds;
+            for CoreId(core) in CoreSet::from_iter(granted.map(|(want, _)| want.cores)).iter() {
+                spent[core] += seconds;
+                prop_assert!(spent[core] <= 60_480 * (now / WEEK_SECONDS + 1));
+            }
+        }
+    }
+}
