@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from boost_support import IDLE, ON, Booster, primary, with_meter
 from machines import with_caches
 from resctrl_mount import own_mounts, serving
 from support import TestNode, manx
@@ -125,6 +126,18 @@ def start_agent(tmp_path):
     for agent in agents:
         agent.stop()
         manx("restore", "--state-dir", agent.state_dir)
+
+
+@pytest.fixture
+def start_booster(tmp_path, start, start_agent):
+    """An agent that may boost a Primary named db, on plain files in the shape of sysfs."""
+
+    def start_booster(config="", root=None, code=IDLE, cores=1):
+        root = root or with_meter(tmp_path / "sysroot")
+        agent = start_agent(ON + config + primary("db", start(code), cores), sysroot=root)
+        return Booster(agent, root)
+
+    return start_booster
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from boost_support import ON, draw, with_meter
 from selenium import webdriver
 from selenium.common import StaleElementReferenceException
 from selenium.webdriver.common.by import By
@@ -94,6 +95,20 @@ def test_it_shows_actions_latency_cores_and_tiers_with_nothing_from_outside(node
     eventually(lambda: page.texts("#actions tbody td")[3] == "6")
     page.click("#sign-out")
     assert not page.find("main").is_displayed()
+
+
+def test_it_shows_boosts_refusals_and_the_budget(start_node, page, tmp_path):
+    root = with_meter(tmp_path / "sysroot")
+    node = start_node(ON, flags=("--sysroot", str(root)))
+    node.cli("boost", "ask", "functions")
+    page.sign_in(node, node.key)
+    eventually(lambda: "functions 3000 MHz on" in page.find("#power").text)
+    assert "300.0 W of a share of 500 W" in page.find("#power").text
+    assert "left of 16 h a week" in page.find("#power").text
+    draw(root, 900)
+    eventually(lambda: "refused: the server's share of power is used" in page.find("#power").text)
+    eventually(lambda: "Scaling out: functions." in page.find("#power").text)
+    page.click("#sign-out")
 
 
 def test_a_log_and_a_result_stay_text(node, page):

@@ -38,5 +38,6 @@ function showPower({ power: actions, machine }) {
     targetsMet(action),
   ]);
   const perAction = rows.length ? plainTable(["Action", "Estimate a call", "Target", "Met"], rows) : note("No calls yet.");
-  show("power", machine?.agent?.power ? machinePower(machine.agent.power) : [], perAction);
+  const power = machine?.agent?.power;
+  show("power", power ? machinePower(power) : [], power?.boost ? boostPower(power.boost) : [], perAction);
 }

@@ -47,6 +47,9 @@ pub struct Config {
     pub guard: runtime::Guard,
     pub cache: runtime::Cache,
     pub power: runtime::Power,
+    pub boost: manx_runtime::overclock::settings::Settings,
+    pub rack: Option<crate::rack::Settings>,
+    pub scale_out: crate::rack::ScaleOut,
     pub primary: Vec<runtime::Primary>,
     pub harvest: Vec<runtime::Harvest>,
     /// Where this was read from. It may hold passwords.
@@ -309,8 +312,9 @@ impl Default for Records {
 
 impl Config {
     pub fn of_agent(&self) -> AgentConfig {
-        let Self { agent, lending, guard, cache, power, primary, harvest, .. } = self.clone();
-        let boost = Default::default();
+        let Self { agent, lending, guard, cache, power, mut boost, primary, harvest, .. } =
+            self.clone();
+        boost.rack = self.rack.as_ref().map(crate::rack::Settings::terms);
         AgentConfig { agent, lending, guard, cache, power, boost, primary, harvest }
     }
 

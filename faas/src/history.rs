@@ -66,6 +66,8 @@ struct Series {
 struct Table {
     by_action: HashMap<FullName, Series>,
     swept_slot: u64,
+    /// Targets, of all actions.
+    missed: u64,
 }
 
 #[derive(Debug, Default)]
@@ -105,6 +107,7 @@ impl History {
             table.by_action.retain(|_, series| is_recent(series.open.time));
             table.swept_slot = time;
         }
+        table.missed += u64::from(outcome.met_target == Some(false));
         let has_room = table.by_action.len() < MAX_ACTIONS;
         let series = match table.by_action.get_mut(action) {
             Some(series) => series,
@@ -149,6 +152,23 @@ impl History {
 
     pub fn tallies(&self) -> Vec<(FullName, Tally)> {
         self.0.lock().by_action.iter().map(|(name, series)| (name.clone(), series.tally)).collect()
+    }
+
+    pub fn missed(&self) -> u64 {
+        self.0.lock().missed
+    }
+
+    /// In the latest slot: an action's, or else the worst. It is zero if there have been no calls.
+    pub fn recent_p99_us(&self, action: Option<&FullName>, now_epoch_ms: u64) -> f64 {
+        let recent = |series: &Series| {
+            let is_recent = now_epoch_ms < series.open.time + SLOT_MS + SLOT_MS / 2;
+            if is_recent { series.open.point().p99_us } else { 0.0 }
+        };
+        let by_action = &self.0.lock().by_action;
+        match action {
+            Some(action) => by_action.get(action).map_or(0.0, recent),
+            None => by_action.values().map(recent).fold(0.0, f64::max),
+        }
     }
 
     pub fn forget(&self, action: &FullName) {

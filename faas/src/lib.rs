@@ -26,6 +26,7 @@ mod metrics;
 pub mod node;
 pub mod power;
 pub mod proxy;
+pub mod rack;
 mod readiness;
 mod reload;
 mod sandbox;

@@ -218,6 +218,26 @@ impl Metrics {
                     .set(pool.cores.len() as f64);
             }
         }
+        if let Some(boost) = power.and_then(|power| power.boost.as_ref()) {
+            let granted =
+                gauge("manx_boost_hertz", "Each boosted workload's frequency.", "workload");
+            for grant in &boost.grants {
+                granted.with_label_values(&[&grant.workload]).set(f64::from(grant.khz.0) * 1e3);
+            }
+            let signals =
+                gauge("manx_scale_out", "1 for a workload that should scale out.", "workload");
+            boost.signals.iter().for_each(|it| signals.with_label_values(&[&it.workload]).set(1.0));
+            let refusals = counter("manx_boost_refusals_total", "Refused boosts.", &["reason"]);
+            for (reason, &count) in &boost.totals.refusals {
+                refusals.with_label_values(&[reason.name()]).inc_by(count as f64);
+            }
+            let left = gauge("manx_boost_left_seconds", "Each core's lifetime budget.", "core");
+            for budget in boost.lifetime.iter().flat_map(|lifetime| &lifetime.budgets) {
+                for core in budget.cores.iter() {
+                    left.with_label_values(&[core.to_string()]).set(budget.left_seconds);
+                }
+            }
+        }
         let boosts = counter("manx_boosted_total", "Invocations that needed a boost.", &["step"]);
         let steps = dispatch.boosts;
         for (step, count) in [("call", steps.call), ("queue", steps.queue), ("top", steps.top)] {

@@ -6,8 +6,8 @@ use crate::config::Config;
 use crate::http::tls::Tls;
 use crate::invoke::Invoker;
 
-/// Sections and keys that take effect without a restart. The last seven are the embedded agent's.
-const RELOADABLE: [&str; 10] = [
+/// Sections and keys that take effect without a restart. The last eight are the embedded agent's.
+const RELOADABLE: [&str; 11] = [
     "limits",
     "server.tls_certificate",
     "server.tls_key",
@@ -16,6 +16,7 @@ const RELOADABLE: [&str; 10] = [
     "guard",
     "cache",
     "power",
+    "boost",
     "primary",
     "harvest",
 ];

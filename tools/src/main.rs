@@ -2,6 +2,7 @@
 
 mod client;
 mod commands;
+mod companions;
 mod logging;
 
 use std::io;
@@ -11,8 +12,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, backup, batch, cluster, config, doctor, flow, key, manual, measure,
-    model, namespace, package, power, proxy, rule, serve, status, tiles, top, trigger, workflow,
+    action, activation, agent, backup, batch, boost, cluster, config, doctor, flow, key, manual,
+    measure, model, namespace, package, power, proxy, rule, serve, status, tiles, top, trigger,
+    workflow,
 };
 
 #[global_allocator]
@@ -52,6 +54,8 @@ enum Command {
     Tiles(tiles::Options),
     /// Show watts, frequency pools, joules per invocation, and targets met
     Power(power::Options),
+    /// Show and ask for frequencies above the sustained one
+    Boost(boost::Options),
     /// Measure a command's IPC, misses, cache occupancy and bandwidth
     Measure(measure::Options),
     /// Run traces of compression, encryption, serialization and networking
@@ -107,6 +111,7 @@ fn main() -> ExitCode {
         },
         Command::Tiles(options) => tiles::run(&options),
         Command::Power(options) => power::run(&options),
+        Command::Boost(options) => boost::run(options),
         Command::Flow(command) => flow::run(command),
         Command::Serve(options) => serve::run(options),
         Command::Proxy(options) => proxy::run(options),

@@ -10,6 +10,7 @@ use hyper::{Method, StatusCode};
 use manx_runtime::agent::Client;
 use manx_runtime::agent::protocol::{Reply, Request, Status};
 use manx_runtime::doctor::Diagnosis;
+use manx_runtime::overclock::protocol::{BoostStatus, Command};
 use manx_runtime::power::protocol::PowerStatus;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -30,6 +31,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../dashboard/chart.js"),
     include_str!("../../dashboard/panels.js"),
     include_str!("../../dashboard/power.js"),
+    include_str!("../../dashboard/boost.js"),
     include_str!("../../dashboard/workflows.js"),
     include_str!("../../dashboard/main.js"),
 );
@@ -92,6 +94,11 @@ impl Machine {
     pub(super) fn power(&self) -> Option<Box<PowerStatus>> {
         let Reply::Power(power) = self.ask(&Request::Power)? else { return None };
         Some(power)
+    }
+
+    /// `None` if there is no agent.
+    pub(super) fn boost(&self, command: Command) -> Option<std::io::Result<Box<BoostStatus>>> {
+        Some(self.agent_sockets.iter().find_map(|it| Client::connect(it).ok())?.boost(command))
     }
 
     fn report(&self, sandbox: Vec<(&'static str, bool)>) -> MachineReport<'_> {

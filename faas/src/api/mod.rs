@@ -5,6 +5,7 @@ mod actions;
 mod activations;
 pub mod alarms;
 mod auth;
+mod boost;
 mod dashboard;
 mod entities;
 mod invoke;
@@ -163,6 +164,7 @@ impl Api {
             }
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
+            ["manx", "v1", "boost"] => Box::pin(self.boost(asking)).await,
             ["manx", "v1", "power"] => Box::pin(self.power(&asking)).await,
             ["manx", "v1", "power", "history"] => Box::pin(self.power_history(asking)).await,
             ["metrics"] => {

@@ -18,6 +18,8 @@ use crate::http::message::{self, Response};
 use crate::store::CodeStore;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A node that is short of boosts is overloaded once half of its cores are busy.
+const SHORT_WEIGHT: f32 = 2.0 * manx_runtime::placement::OVERLOADED;
 
 fn done_if(is_done: bool) -> Reply {
     if is_done { Reply::Done } else { Reply::Declined }
@@ -100,9 +102,10 @@ impl Api {
         let snapshot = self.invoker.parts.dispatcher.snapshot().await;
         let ready: usize =
             snapshot.pools.iter().map(|(_, it)| it.running + it.held + it.waiting).sum();
+        let weight = if cluster.is_short.load(Ordering::Relaxed) { SHORT_WEIGHT } else { 1.0 };
         Report {
             cores: snapshot.cores,
-            load: ready as f32 / snapshot.cores.max(1) as f32,
+            load: weight * ready as f32 / snapshot.cores.max(1) as f32,
             in_flight: self.invoker.in_flight_here(),
             loaded_actions: snapshot.pools.len(),
             is_draining: cluster.is_draining.load(Ordering::Relaxed),

@@ -49,15 +49,15 @@ fn encode(bytes: impl AsRef<[u8]>) -> String {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     #[serde(deserialize_with = "binary")]
-    pub(super) key: Bytes,
+    pub(crate) key: Bytes,
     #[serde(deserialize_with = "binary")]
-    pub(super) value: Bytes,
+    pub(crate) value: Bytes,
     #[serde(deserialize_with = "number")]
-    pub(super) mod_revision: i64,
+    pub(crate) mod_revision: i64,
     #[serde(deserialize_with = "number")]
-    pub(super) lease: i64,
+    pub(crate) lease: i64,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -106,7 +106,7 @@ struct Refusal {
     message: String,
 }
 
-pub(super) struct Etcd {
+pub(crate) struct Etcd {
     urls: Vec<EtcdUrl>,
     tls: Option<Arc<Tls>>,
     /// It goes up by one when the member in use fails.
@@ -129,7 +129,7 @@ fn range_end(prefix: &str) -> String {
 }
 
 impl Etcd {
-    pub(super) fn new(urls: &EtcdUrls, tls: Option<Arc<Tls>>) -> Self {
+    pub(crate) fn new(urls: &EtcdUrls, tls: Option<Arc<Tls>>) -> Self {
         Self { urls: urls.0.clone(), tls, turn: watch::Sender::new(0), token: Mutex::default() }
     }
 
@@ -238,7 +238,7 @@ impl Etcd {
     }
 
     /// The keys under a prefix as of one revision, and that revision.
-    pub(super) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64), StoreError> {
+    pub(crate) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64), StoreError> {
         let (mut entries, mut revision) = (Vec::<Entry>::new(), 0);
         loop {
             let start = entries
@@ -255,7 +255,7 @@ impl Etcd {
     }
 
     /// Writes or deletes, if the key was last written at `expected`, or is absent and that is 0.
-    pub(super) async fn swap(
+    pub(crate) async fn swap(
         &self,
         key: &str,
         expected: i64,
@@ -274,12 +274,12 @@ impl Etcd {
         reply.succeeded.then_some(reply.header.revision).ok_or(StoreError::Conflict)
     }
 
-    pub(super) async fn grant_lease(&self, time: Duration) -> Result<i64, StoreError> {
+    pub(crate) async fn grant_lease(&self, time: Duration) -> Result<i64, StoreError> {
         Ok(self.call("lease/grant", json!({"TTL": time.as_secs()})).await?.id)
     }
 
     /// False if it has expired.
-    pub(super) async fn renew_lease(
+    pub(crate) async fn renew_lease(
         &self,
         lease: i64,
         limit: Duration,
@@ -289,7 +289,7 @@ impl Etcd {
         Ok(self.within(limit, renew).await?.result.ttl > 0)
     }
 
-    pub(super) async fn revoke_lease(&self, lease: i64) -> Result<(), StoreError> {
+    pub(crate) async fn revoke_lease(&self, lease: i64) -> Result<(), StoreError> {
         self.call("lease/revoke", json!({"ID": lease.to_string()})).await.map(drop)
     }
 

@@ -5,7 +5,7 @@
 //!   ↑ membership, store
 //! ```
 
-mod etcd;
+pub(crate) mod etcd;
 mod following;
 mod membership;
 mod mesh;
@@ -15,7 +15,7 @@ mod settings;
 mod shelf;
 pub mod status;
 mod store;
-mod tls;
+pub(crate) mod tls;
 pub(crate) mod view;
 pub(crate) mod wire;
 
@@ -56,6 +56,8 @@ pub(crate) struct Cluster {
     pub(crate) standing: Arc<Standing>,
     pub(crate) mesh: Mesh,
     pub(crate) is_draining: AtomicBool,
+    /// Its agent says that it should scale out.
+    pub(crate) is_short: AtomicBool,
     etcd: Etcd,
     prefix: String,
     card: Card,
@@ -99,10 +101,10 @@ impl Cluster {
         data_dir: &DataDir,
     ) -> Result<(Arc<Self>, Door, Fellowship), Box<dyn std::error::Error>> {
         let (settings, name) = (config.cluster.clone(), config.server.node_name.clone());
-        settings.check()?;
+        settings.check("cluster")?;
         crate::entity::name::check(&name)
             .map_err(|error| format!("the node's name is not usable: {error}"))?;
-        let tls = tls::Tls::load(&settings)?;
+        let tls = tls::Tls::load(&settings, "cluster")?;
         let (etcd, prefix) =
             (Etcd::new(urls, tls.clone()), format!("/{}/{LAYOUT}/", settings.name));
         let secret = secret(&etcd, &format!("{prefix}{SECRET}")).await?;
@@ -131,6 +133,7 @@ impl Cluster {
             standing: Arc::default(),
             mesh: Mesh::new(Credentials::new(&secret, tls)),
             is_draining: false.into(),
+            is_short: false.into(),
             etcd,
             prefix,
             card,

@@ -53,17 +53,18 @@ impl Settings {
         Duration::from_secs(self.lease_seconds.into())
     }
 
-    pub(crate) fn check(&self) -> Result<(), String> {
+    /// `section` is the one that these came from.
+    pub(crate) fn check(&self, section: &str) -> Result<(), String> {
         let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_.".contains(it);
         let wants_tls = self.etcd.iter().flat_map(|urls| &urls.0).any(|url| url.is_secure);
         if self.name.is_empty() || !self.name.chars().all(is_plain) {
-            Err("`cluster.name` must be letters, digits, `-`, `_` and `.`".into())
+            Err(format!("`{section}.name` must be letters, digits, `-`, `_` and `.`"))
         } else if self.lease_seconds < MIN_LEASE_SECONDS {
-            Err(format!("`cluster.lease_seconds` must be at least {MIN_LEASE_SECONDS}"))
+            Err(format!("`{section}.lease_seconds` must be at least {MIN_LEASE_SECONDS}"))
         } else if wants_tls && self.tls_authority.is_none() {
-            Err("an etcd at https:// needs `cluster.tls_authority`".into())
+            Err(format!("an etcd at https:// needs `{section}.tls_authority`"))
         } else {
-            super::tls::Tls::load(self).map(drop)
+            super::tls::Tls::load(self, section).map(drop)
         }
     }
 }

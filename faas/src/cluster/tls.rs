@@ -22,8 +22,8 @@ pub(crate) struct Tls {
 type Failure = Box<dyn std::error::Error>;
 
 impl Tls {
-    pub(super) fn load(settings: &Settings) -> Result<Option<Arc<Self>>, String> {
-        Self::build(settings).map_err(|error| format!("the cluster's TLS is not usable: {error}"))
+    pub(crate) fn load(settings: &Settings, section: &str) -> Result<Option<Arc<Self>>, String> {
+        Self::build(settings).map_err(|error| format!("the {section}'s TLS is not usable: {error}"))
     }
 
     fn build(settings: &Settings) -> Result<Option<Arc<Self>>, Failure> {

@@ -87,7 +87,8 @@ impl Pacing {
 
         // A pool's first call pays for lazy imports.
         let teaches = job.teaches && outcome.status == Status::Success && pool.calls > 0;
-        let known = pool.acquaintance.as_mut().filter(|_| teaches);
+        // A boosted core is faster than any of the gears.
+        let known = pool.acquaintance.as_mut().filter(|_| teaches && !self.supply.is_boosted);
         let Some((known, gears)) = known.zip(self.supply.gears.as_ref()) else { return };
         if known.is_brief && is_brief && pool.calls % BRIEF_SAMPLING != 0 {
             return;

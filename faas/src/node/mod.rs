@@ -44,6 +44,8 @@ use crate::store::start_marks::StartMarks;
 use crate::store::{CodeStore, EntityStore, StoreError};
 use crate::workflow::evaluator::WithEvaluator;
 
+/// The server's name among its agent's workloads.
+pub const TENANT_NAME: &str = "functions";
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
 const MAX_DEFAULT_THREADS: usize = 8;
@@ -161,6 +163,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
         tracing::warn!("{address} is reachable from other hosts, and keys travel in clear text");
     }
     supervisor::say_ready();
+    tokio::spawn(Arc::clone(&api).ask_for_boosts());
     tokio::spawn(beat(Arc::clone(invoker)));
 
     let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };

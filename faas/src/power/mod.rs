@@ -87,6 +87,10 @@ impl Profiles {
         self.allocator.supply().gears
     }
 
+    pub(crate) fn has_boost(&self) -> bool {
+        self.allocator.supply().has_boost
+    }
+
     pub fn find(&self, function: &Deployed) -> Option<SharedProfile> {
         let (name, code) = identify(function);
         self.functions.lock().get(&name).filter(|profile| profile.lock().code == code).cloned()

@@ -16,6 +16,7 @@ use ureq::http::{Method, Request};
 use ureq::tls::TlsConfig;
 
 pub use self::target::Target;
+pub use self::trust::Trust;
 
 /// A blocking invocation may take a minute, and a large upload some more.
 const TIMEOUT: Duration = Duration::from_secs(120);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, TlsProvider, parse_pem};
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 pub struct Trust {
     /// For HTTPS, trust the certificates in this PEM file, and not the system's
     #[arg(long, global = true, env = "MANX_CACERT", value_name = "FILE")]
@@ -16,7 +16,7 @@ pub struct Trust {
 }
 
 impl Trust {
-    pub(super) fn config(&self) -> Result<TlsConfig> {
+    pub fn config(&self) -> Result<TlsConfig> {
         let config = TlsConfig::builder()
             .provider(TlsProvider::Rustls)
             .unversioned_rustls_crypto_provider(manx_faas::http::tls::cryptography())

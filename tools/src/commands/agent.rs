@@ -16,7 +16,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::tables;
 use crate::client::output;
-use crate::logging;
+use crate::{companions, logging};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -81,6 +81,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let whole = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     let config = settings(&whole, options.socket_group.clone());
     let reload = loader(options.config, options.socket_group);
+    whole.rack.iter().try_for_each(|rack| rack.check()).map_err(anyhow::Error::msg)?;
     if options.dry_run {
         let rehearsal = agent::rehearse(config, &options.sysroot)?;
         return output::either(options.json, &rehearsal, || tables::rehearsal(&rehearsal));
@@ -101,16 +102,21 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         socket: socket.clone(),
         is_embedded: false,
     })?;
-    tracing::info!("the agent is listening on {}", socket.display());
-    supervisor::say_ready();
-    if let Some(interval) = supervisor::heartbeat_interval() {
-        std::thread::spawn(move || beat(&socket, interval));
+    let link = companions::start(&whole, &socket);
+    if link.is_ok() {
+        tracing::info!("the agent is listening on {}", socket.display());
+        supervisor::say_ready();
+        if let Some(interval) = supervisor::heartbeat_interval() {
+            std::thread::spawn(move || beat(&socket, interval));
+        }
+        while signals.wait() == Ok(Signal::SIGHUP) {
+            agent.reload();
+        }
+        supervisor::say_stopping();
     }
-    while signals.wait() == Ok(Signal::SIGHUP) {
-        agent.reload();
-    }
-    supervisor::say_stopping();
+    // Its boosts end before the rack hears that it has left.
     agent.stop()?;
+    link?;
     tracing::info!("stopped, with every setting put back");
     Ok(())
 }

@@ -6,6 +6,7 @@ pub mod activation;
 pub mod agent;
 pub mod backup;
 pub mod batch;
+pub mod boost;
 pub mod cluster;
 pub mod config;
 pub mod doctor;

@@ -11,9 +11,10 @@ use manx_runtime::power::protocol::{Account, PowerStatus, ZoneStatus};
 use serde::Deserialize;
 use ureq::http::Method;
 
+use super::boost;
 use super::draft::Draft;
 use super::status::{self, Address};
-use super::tables::{NOTHING, align, or_nothing};
+use super::tables::{NOTHING, or_nothing, table};
 use crate::client::{Target, output};
 
 const HISTORY: &str = "/manx/v1/power/history";
@@ -62,17 +63,15 @@ fn zone_row(zone: &ZoneStatus) -> Vec<String> {
     ]
 }
 
-fn table(header: &[&str], rows: Vec<Vec<String>>) -> Vec<String> {
-    if rows.is_empty() { Vec::new() } else { align(header, rows.into_iter()) }
-}
-
 fn machine_parts(power: &PowerStatus) -> [Vec<String>; 4] {
     let source = if power.tier == Tier::Hardware {
         "measured by RAPL"
     } else {
         "modelled, for want of RAPL"
     };
-    let control = power.frequency.as_ref().map_or("No frequency is being set.".into(), |it| {
+    let idle =
+        if power.boost.is_some() { "There are no pools." } else { "No frequency is being set." };
+    let control = power.frequency.as_ref().map_or(idle.into(), |it| {
         let [least, most] = [it.levels_khz[0], it.levels_khz[it.levels_khz.len() - 1]];
         format!(
             "Cores {} may be set from {least} to {most}, on {} through {}.",
@@ -132,7 +131,9 @@ fn text(report: &PowerReport) -> Vec<String> {
     });
     let notes = report.machine.iter().flat_map(|power| power.notes.clone()).chain(unreachable);
     let parts = report.machine.iter().flat_map(machine_parts);
-    let parts = parts.chain([actions, notes.map(|note| format!("note: {note}")).collect()]);
+    let boosts = report.machine.iter().flat_map(|power| &power.boost).flat_map(boost::show::parts);
+    let parts =
+        parts.chain(boosts).chain([actions, notes.map(|note| format!("note: {note}")).collect()]);
     let lines = Vec::from_iter(parts.filter(|part| !part.is_empty())).join(&String::new());
     if lines.is_empty() { vec!["No action has run or has a target.".into()] } else { lines }
 }

@@ -6,14 +6,12 @@ use std::sync::Arc;
 
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
-use manx_faas::node::{self, Host, Machine, NodeError};
+use manx_faas::node::{self, Host, Machine, NodeError, TENANT_NAME};
 use manx_runtime::agent::{self, Agent, AgentError, Client, SOCKET_FILE, Tenant, system_socket};
 use manx_runtime::journal::{Journal, JournalError};
 
 use super::agent::{loader, start};
-use crate::logging;
-
-const TENANT_NAME: &str = "functions";
+use crate::{companions, logging};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -122,6 +120,11 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         Ok(config)
     };
     let machine = Machine::new(sockets.clone(), sysroot);
+    let link = agent.as_ref().map(|_| companions::start(&config, &data_dir.file(SOCKET_FILE)));
+    if let Some(Err(error)) = link {
+        agent.map(Agent::stop).transpose()?;
+        return Err(error);
+    }
     let served = Tenant::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
         .map_err(NodeError::from)
         .and_then(|tenant| {
@@ -142,7 +145,8 @@ fn find_agent(
     let has_rules = !config.primary.is_empty()
         || !config.harvest.is_empty()
         || config.cache.is_on()
-        || config.power.is_on();
+        || config.power.is_on()
+        || config.boost.is_on();
     let (system, own, state_dir) = (system_socket(), data_dir.file(SOCKET_FILE), data_dir.file(""));
     if Client::connect(&system).is_ok() {
         tracing::info!("taking cores from the agent at {}", system.display());

@@ -15,10 +15,10 @@ use crate::client::output;
 #[derive(Debug, clap::Args)]
 pub struct Address {
     /// The agent's socket [default: $MANX_AGENT_SOCKET or /run/manx/agent.sock]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, global = true, value_name = "PATH")]
     socket: Option<PathBuf>,
     /// The data folder of a server, for the agent that it embeds
-    #[arg(long, env = "MANX_DATA_DIR", value_name = "DIR")]
+    #[arg(long, global = true, env = "MANX_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
 }
 

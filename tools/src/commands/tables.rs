@@ -31,6 +31,11 @@ pub(super) fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) ->
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
+/// With no rows, there is no header either.
+pub(super) fn table(header: &[&str], rows: Vec<Vec<String>>) -> Vec<String> {
+    if rows.is_empty() { Vec::new() } else { align(header, rows.into_iter()) }
+}
+
 pub(super) fn or_nothing(text: String) -> String {
     if text.is_empty() { NOTHING.into() } else { text }
 }

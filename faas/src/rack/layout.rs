@@ -1,0 +1,96 @@
+//! What a rack keeps in etcd. Every key ends with its writer's lease, so nothing is ever migrated.
+
+use std::collections::BTreeMap;
+
+use manx_runtime::overclock::protocol::Deployments;
+use manx_runtime::overclock::shares::Forecast;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::etcd::Entry;
+
+pub(super) const VERSION: u32 = 1;
+const COORDINATOR: &str = "coordinator";
+
+#[derive(Deserialize)]
+struct Header {
+    version: u32,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(super) struct Card {
+    pub version: u32,
+    pub server: String,
+    pub limit_watts: u32,
+    pub servers: u32,
+    pub forecast: Option<Forecast>,
+    /// The revision of the offers that are in force on it.
+    pub confirmed: i64,
+    /// How many of each it has been told of.
+    pub warnings: u64,
+    pub cappings: u64,
+    pub deployments: Deployments,
+}
+
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
+pub(super) struct Offers {
+    pub version: u32,
+    pub coordinator: String,
+    /// By lease.
+    pub watts: BTreeMap<i64, u32>,
+}
+
+/// The rack as of one revision.
+#[derive(Debug, Default)]
+pub(super) struct Board {
+    /// By lease.
+    pub cards: BTreeMap<i64, Card>,
+    pub offers: Option<Offers>,
+    /// Of the offers. Both are zero while there are none.
+    pub revision: i64,
+    pub coordinator: i64,
+}
+
+#[derive(Debug)]
+pub(super) struct Keys(pub String);
+
+impl Keys {
+    pub fn of(rack: &str) -> Self {
+        Self(format!("/manx-racks/{rack}/"))
+    }
+
+    pub fn card(&self, lease: i64) -> String {
+        format!("{}servers/{lease:x}", self.0)
+    }
+
+    pub fn offers(&self) -> String {
+        format!("{}{COORDINATOR}", self.0)
+    }
+}
+
+fn parse<T: DeserializeOwned>(entry: &Entry) -> Result<T, String> {
+    let key = String::from_utf8_lossy(&entry.key);
+    let damaged = |error| format!("etcd's {key} is not what Manx wrote: {error}");
+    match serde_json::from_slice(&entry.value).map_err(damaged)? {
+        Header { version: VERSION } => serde_json::from_slice(&entry.value).map_err(damaged),
+        Header { version } => {
+            Err(format!("etcd's {key} has format {version}, and this Manx knows {VERSION}"))
+        }
+    }
+}
+
+impl Board {
+    /// A server that cannot be understood may be using anything, so that is an error.
+    pub fn read(entries: &[Entry]) -> Result<Self, String> {
+        let mut board = Self::default();
+        for entry in entries {
+            if entry.key.ends_with(COORDINATOR.as_bytes()) {
+                board.offers = Some(parse(entry)?);
+                (board.revision, board.coordinator) = (entry.mod_revision, entry.lease);
+            } else {
+                board.cards.insert(entry.lease, parse(entry)?);
+            }
+        }
+        Ok(board)
+    }
+}
