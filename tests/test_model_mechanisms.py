@@ -217,6 +217,7 @@ def test_reproduce_lists_each_system_and_its_rows_come_from_simulation(size):
             "mosaic",
             "accelflow",
             "ecofaas",
+            "smartoclock",
         }
         assert all(row["paper"] > 1 and row["model"] > 0 for row in listed)
         return

@@ -7,6 +7,7 @@ pub mod cpu;
 pub mod energy;
 pub mod figures;
 mod numbers;
+pub mod rack;
 pub mod report;
 pub mod reproduce;
 pub mod scenario;

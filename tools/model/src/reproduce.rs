@@ -8,6 +8,7 @@ use serde::Serialize;
 use self::Measure::*;
 use crate::ModelError;
 use crate::energy::{self, Policy};
+use crate::rack;
 use crate::scenario::{Case, Plan};
 use crate::study::{Outcome, Workers};
 
@@ -107,10 +108,21 @@ const ECOFAAS: [(&str, [f64; 2]); 4] = [
 ];
 /// Changes with this in front of their keys are the energy model's.
 const ENERGY_KEYS: &str = "energy.";
+/// And these are the rack model's.
+const RACK_KEYS: &str = "rack.";
 
-pub const SYSTEMS: [&str; 5] = ["umanycore", "hardharvest", "mosaic", "accelflow", "ecofaas"];
-/// The last system has a model of its own.
-const CLAIMS: [&[Claim]; SYSTEMS.len() - 1] = [UMANYCORE, HARDHARVEST, MOSAIC, ACCELFLOW];
+/// On high-power racks, the paper's capping events against Central's, and its successes in percent.
+const SMARTOCLOCK: [(rack::Policy, f64, f64); 3] = [
+    (rack::Policy::Naive, 118.6, 55.0),
+    (rack::Policy::NoWarning, 27.4, 81.0),
+    (rack::Policy::NoFeedback, 5.5, 72.0),
+];
+const SMARTOCLOCK_ITSELF: (f64, f64) = (6.3, 89.0);
+
+pub const SYSTEMS: [&str; 6] =
+    ["umanycore", "hardharvest", "mosaic", "accelflow", "ecofaas", "smartoclock"];
+/// The last two systems have models of their own.
+const CLAIMS: [&[Claim]; SYSTEMS.len() - 2] = [UMANYCORE, HARDHARVEST, MOSAIC, ACCELFLOW];
 
 #[derive(Debug, Serialize)]
 pub struct Row {
@@ -212,12 +224,13 @@ pub fn reproduce_with(
     trace: Option<&Path>,
     workers: Workers<'_>,
 ) -> Result<Vec<Row>, ModelError> {
-    let (mut own, others): (Vec<_>, Vec<_>) =
-        changes.iter().cloned().partition(|(key, _)| key.starts_with(ENERGY_KEYS));
-    own.iter_mut().for_each(|(key, _)| drop(key.drain(..ENERGY_KEYS.len())));
+    let mut others = changes.to_vec();
+    let (own, racks) = (take(&mut others, ENERGY_KEYS), take(&mut others, RACK_KEYS));
+    let racks = rack::Settings::read(&racks)?;
     let (settings, system) = (energy::Settings::read(None, &own)?, SYSTEMS[CLAIMS.len()]);
-    let is_chosen = only.is_empty() || only.iter().any(|it| it == system);
-    let outcomes = is_chosen.then(|| energy::compare(&settings, trace, workers)).transpose()?;
+    let is_chosen = |system: &str| only.is_empty() || only.iter().any(|it| it == system);
+    let outcomes =
+        is_chosen(system).then(|| energy::compare(&settings, trace, workers)).transpose()?;
     let joules = |load, policy| {
         outcomes
             .iter()
@@ -239,7 +252,38 @@ pub fn reproduce_with(
             );
         }
     }
+    let system = SYSTEMS[CLAIMS.len() + 1];
+    if is_chosen(system) {
+        rows.append(&mut rack_rows(system, &racks, workers));
+    }
     Ok(rows)
+}
+
+/// Takes out the changes whose keys have a prefix, and removes it.
+fn take(changes: &mut Vec<(String, String)>, prefix: &str) -> Vec<(String, String)> {
+    let own = changes
+        .iter()
+        .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.into(), value.clone())));
+    let own = own.collect();
+    changes.retain(|(key, _)| !key.starts_with(prefix));
+    own
+}
+
+/// A policy that is never capped counts as capped once, so such a ratio is a lower bound.
+fn rack_rows(system: &'static str, settings: &rack::Settings, workers: Workers<'_>) -> Vec<Row> {
+    let outcomes = rack::compare_on(&rack::CLASSES[..1], settings, workers);
+    let (shipped, own) = (&outcomes[rack::Policy::Shipped as usize], SMARTOCLOCK_ITSELF);
+    let mut rows = Vec::new();
+    for (policy, events, percent) in SMARTOCLOCK {
+        let (other, name) = (&outcomes[policy as usize], policy.name());
+        let fewer = f64::from(other.capping_events) / f64::from(shipped.capping_events.max(1));
+        if events > own.0 {
+            rows.push(Row::new(system, format!("fewer-caps-than-{name}"), events / own.0, fewer));
+        }
+        let more = shipped.success_percent / other.success_percent;
+        rows.push(Row::new(system, format!("more-successes-than-{name}"), own.1 / percent, more));
+    }
+    rows
 }
 
 fn scenario_rows(

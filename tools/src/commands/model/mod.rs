@@ -19,6 +19,8 @@ pub enum Command {
     Reproduce(run::ReproduceOptions),
     /// Compare a node's choice of frequencies with full speed, schedutil and per-request scaling
     Energy(run::EnergyOptions),
+    /// Compare the granting of boosts in racks with four other policies
+    Boost(run::BoostOptions),
     /// Compare a cluster's placement with running each call where it arrives
     Cluster(cluster::Options),
     /// Print a preset, or with `defaults` every key; with no name, list them
@@ -38,6 +40,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Run(options) => run::scenario(&options),
         Command::Reproduce(options) => run::reproduce(&options),
         Command::Energy(options) => run::energy(&options),
+        Command::Boost(options) => run::boost(&options),
         Command::Cluster(options) => cluster::run(&options),
         Command::Show { preset } => show(preset.as_deref()),
         Command::Record(options) => record::run(&options),

@@ -1,4 +1,4 @@
-//! `manx model run`, `reproduce`, `energy`, `misses` and `tiles`
+//! `manx model run`, `reproduce`, `energy`, `boost`, `misses` and `tiles`
 
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use manx_model::cpu::{probes, profiling};
 use manx_model::scenario::Plan;
 use manx_model::study::Workers;
-use manx_model::{energy, report, reproduce};
+use manx_model::{energy, rack, report, reproduce};
 
 use super::Draft;
 use crate::client::output;
@@ -53,6 +53,12 @@ pub struct EnergyOptions {
     /// Also follow this Azure Functions trace of 2019: its folder, or its file of invocations
     #[arg(long, value_name = "DIR")]
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct BoostOptions {
     #[command(flatten)]
     common: Common,
 }
@@ -156,6 +162,12 @@ pub fn energy(EnergyOptions { file, trace, common }: &EnergyOptions) -> Result<(
     let settings = energy::Settings::read(file.as_deref(), &common.changes.sets)?;
     let outcomes = common.work(|workers| energy::compare(&settings, trace.as_deref(), workers))?;
     output::either(common.changes.json, &outcomes, || energy::table(&outcomes))
+}
+
+pub fn boost(BoostOptions { common }: &BoostOptions) -> Result<()> {
+    let settings = rack::Settings::read(&common.changes.sets)?;
+    let outcomes = common.work(|workers| rack::compare(&settings, workers));
+    output::either(common.changes.json, &outcomes, || rack::table(&outcomes))
 }
 
 pub fn misses(MissesOptions { trace, scenario, changes }: &MissesOptions) -> Result<()> {

@@ -1,0 +1,130 @@
+//! Who is boosted in a tick, under each policy.
+
+use manx_runtime::CoreSet;
+use manx_runtime::cores::CoreId;
+use manx_runtime::overclock::calendar::{WEEK_SECONDS, WeekTime};
+use manx_runtime::overclock::explorer::Alert;
+use manx_runtime::overclock::governor::{
+    Governor, Inputs, Priority, Reading, Terms, Verdict, Want,
+};
+use manx_runtime::overclock::settings::Settings;
+use manx_runtime::overclock::shares::{Division, Forecast, Member, RackTerms};
+use manx_runtime::pacing::gears::Khz;
+
+use super::load::{Load, VM_CORES, VMS};
+use super::{Policy, SERVERS, TICK_SECONDS};
+use crate::numbers::{small, whole};
+
+const SUSTAINED: Khz = Khz(3_300_000);
+const TOP: Khz = Khz(4_000_000);
+const BOOSTED_CORE_WATTS: f64 = 2.5;
+
+/// Each machine's step above the sustained frequency.
+pub(super) type Steps = [[usize; VMS]; SERVERS];
+
+pub(super) struct Granter {
+    policy: Policy,
+    pub terms: Terms,
+    rack: RackTerms,
+    division: Division,
+    governors: Vec<Governor>,
+    cores: [CoreSet; VMS],
+    wants: Vec<Want>,
+    verdicts: Vec<Verdict>,
+}
+
+impl Granter {
+    pub fn new(policy: Policy, limit_watts: f64) -> Self {
+        let allowance = f64::from(WEEK_SECONDS) * Settings::default().lifetime_percent / 100.0;
+        let mut terms = Terms::new(SUSTAINED, TOP, BOOSTED_CORE_WATTS, allowance);
+        (terms.horizon_seconds, terms.explores) =
+            (TICK_SECONDS.into(), policy != Policy::NoFeedback);
+        let (limit_watts, servers) = (small(whole(limit_watts)), small(SERVERS));
+        Self {
+            policy,
+            terms,
+            rack: RackTerms { limit_watts, servers, lease_seconds: TICK_SECONDS.into() },
+            division: Division::default(),
+            governors: vec![Governor::default(); SERVERS],
+            cores: std::array::from_fn(|vm| {
+                (0..VM_CORES).map(|it| CoreId(vm * VM_CORES + it)).collect()
+            }),
+            wants: Vec::new(),
+            verdicts: Vec::new(),
+        }
+    }
+
+    /// What a step adds to a machine that is always busy.
+    pub fn watts(&self, step: usize) -> f64 {
+        VM_CORES as f64 * self.terms.steps()[step].1
+    }
+
+    pub fn hear(&mut self, now: u32, alert: Alert) {
+        if alert == Alert::Capping || self.policy != Policy::NoWarning {
+            self.governors.iter_mut().for_each(|it| it.explorer.hear(now.into(), alert));
+        }
+    }
+
+    /// `drawn` is each server's last reading, and `room` what the rack has left for boosts now.
+    pub fn grant(&mut self, now: u32, load: &Load, drawn: &[f64], room: f64, steps: &mut Steps) {
+        let (top, vms) = (self.terms.steps().len() - 1, load.servers.as_flattened());
+        match self.policy {
+            Policy::Naive => {
+                let all = steps.as_flattened_mut().iter_mut().zip(vms);
+                all.for_each(|(step, vm)| *step = if vm.wants_boost { top } else { 0 });
+            }
+            // Those that have a boost keep it first.
+            Policy::Central => {
+                let (held, mut room) = (std::mem::take(steps), room);
+                for has_boost in [true, false] {
+                    let all = steps.as_flattened_mut().iter_mut().zip(vms).zip(held.as_flattened());
+                    for ((step, vm), _) in all.filter(|&(_, &held)| (held > 0) == has_boost) {
+                        let watts = self.watts(top) * vm.busy;
+                        if vm.wants_boost && watts <= room {
+                            (*step, room) = (top, room - watts);
+                        }
+                    }
+                }
+            }
+            _ => self.govern(now, load, drawn, steps),
+        }
+    }
+
+    fn govern(&mut self, now: u32, load: &Load, drawn: &[f64], steps: &mut Steps) {
+        let at = WeekTime::new(now);
+        let members = Vec::from_iter((0..).zip(&self.governors).map(|(id, governor)| Member {
+            id,
+            forecast: governor.forecast(at).map(Forecast::from),
+            has_confirmed: true,
+        }));
+        // The cuts are confirmed within seconds, and the rises follow.
+        self.division.advance(&self.rack, &members);
+        let shares = self.division.advance(&self.rack, &members).into_values();
+        for (server, (governor, share)) in self.governors.iter_mut().zip(shares).enumerate() {
+            let wanting = load.servers[server].iter().enumerate().filter(|it| it.1.wants_boost);
+            self.wants.clear();
+            self.wants.extend(wanting.clone().map(|(index, vm)| Want {
+                key: index as u64,
+                priority: Priority::Metric,
+                cores: self.cores[index],
+                physical_cores: VM_CORES as f64,
+                busy: vm.busy,
+                starts_in_seconds: 0,
+            }));
+            let inputs = Inputs {
+                now: now.into(),
+                at,
+                reading: Some(Reading { watts: drawn[server], lag_seconds: 0.0 }),
+                share_watts: Some(share.into()),
+                wants: &self.wants,
+                reserved: &[],
+            };
+            governor.decide(&self.terms, &inputs, &mut self.verdicts);
+            steps[server] = [0; VMS];
+            for ((index, _), verdict) in wanting.zip(&self.verdicts) {
+                let found = self.terms.steps().iter().position(|it| Some(it.0) == verdict.khz);
+                steps[server][index] = found.unwrap_or(0);
+            }
+        }
+    }
+}
