@@ -148,7 +148,7 @@ def test_loads_and_unloads_under_load(rig, turns):
         rig.guest.run("rmmod manx_lend")
         if turn % 10 == 0:
             primary.set_busy(False)
-    assert primary.counters.served == primary.counters.wakes == 2 * turns + turns // 10
+    assert primary.counters.served == primary.counters.wakes == 2 * turns + (turns + 9) // 10
     for vm in spinners:
         vm.wait_for_progress()
 
