@@ -77,6 +77,14 @@ def test_with_no_share_yet_there_is_no_boost(rack):
     assert "has not yet given this server a share" in rack.add("x", 200).run("ask", "db").stdout
 
 
+def test_a_second_server_of_one_name_is_kept_out(rack):
+    await_shares([rack.add("x", 200)], [650])
+    rack.folder /= "elsewhere"
+    twin = rack.add("x", 200)
+    eventually(lambda: "has its name" in twin.run().stdout)
+    assert twin.status().rack["coordinator"] is None
+
+
 def test_a_warning_to_one_server_reaches_the_others(rack):
     servers = [rack.add(name, 655, "explore = true") for name in "xy"]
     await_shares(servers, [650, 650])

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::etcd::Entry;
 
 pub(super) const VERSION: u32 = 1;
-const COORDINATOR: &str = "coordinator";
 
 #[derive(Deserialize)]
 struct Header {
@@ -24,6 +23,7 @@ pub(super) struct Card {
     pub limit_watts: u32,
     pub servers: u32,
     pub forecast: Option<Forecast>,
+    pub share_watts: u32,
     /// The revision of the offers that are in force on it.
     pub confirmed: i64,
     /// How many of each it has been told of.
@@ -59,12 +59,13 @@ impl Keys {
         Self(format!("/manx-racks/{rack}/"))
     }
 
-    pub fn card(&self, lease: i64) -> String {
-        format!("{}servers/{lease:x}", self.0)
+    /// By name, so that a server which comes back is never there twice.
+    pub fn card(&self, server: &str) -> String {
+        format!("{}servers/{server}", self.0)
     }
 
     pub fn offers(&self) -> String {
-        format!("{}{COORDINATOR}", self.0)
+        format!("{}coordinator", self.0)
     }
 }
 
@@ -81,10 +82,10 @@ fn parse<T: DeserializeOwned>(entry: &Entry) -> Result<T, String> {
 
 impl Board {
     /// A server that cannot be understood may be using anything, so that is an error.
-    pub fn read(entries: &[Entry]) -> Result<Self, String> {
+    pub fn read(keys: &Keys, entries: &[Entry]) -> Result<Self, String> {
         let mut board = Self::default();
         for entry in entries {
-            if entry.key.ends_with(COORDINATOR.as_bytes()) {
+            if entry.key == keys.offers() {
                 board.offers = Some(parse(entry)?);
                 (board.revision, board.coordinator) = (entry.mod_revision, entry.lease);
             } else {

@@ -97,11 +97,15 @@ impl Seat {
     }
 
     async fn exchange(&mut self, asked_at: f64) -> Result<(), String> {
-        let failed = |error: StoreError| error.to_string();
+        let failed = |error| match error {
+            StoreError::Conflict => "another server, or this one's last run, has its name".into(),
+            error => error.to_string(),
+        };
         let status = tell(&self.agent, Command::Status {})?;
         let lease = self.hold_lease(asked_at).await.map_err(failed)?;
         self.publish(&status, None).await.map_err(failed)?;
-        let mut board = Board::read(&self.etcd.list(&self.keys.0).await.map_err(failed)?.0)?;
+        let mut board =
+            Board::read(&self.keys, &self.etcd.list(&self.keys.0).await.map_err(failed)?.0)?;
         let terms = self.strictest(&board);
         if board.offers.is_none() || board.coordinator == lease {
             self.coordinate(&terms, &mut board).await.map_err(failed)?;
@@ -155,13 +159,14 @@ impl Seat {
             limit_watts: self.terms.limit_watts,
             servers: self.terms.servers,
             forecast: kept.or(status.forecast),
+            share_watts: status.share.map_or(0, |share| share.0),
             confirmed: confirmed.unwrap_or(old.confirmed),
             warnings: status.totals.warnings,
             cappings: status.totals.cappings,
             deployments: if is_steady { &old.deployments } else { &status.deployments }.clone(),
         };
         if card != *old {
-            let key = self.keys.card(*lease);
+            let key = self.keys.card(&self.server);
             *revision = self.etcd.swap(&key, *revision, Some(&json(&card)), *lease).await?;
             *old = card;
         }
@@ -196,6 +201,7 @@ impl Seat {
         let member = |(&id, card): (&i64, &Card)| Member {
             id,
             forecast: card.forecast,
+            watts: card.share_watts,
             has_confirmed: card.confirmed == board.revision,
         };
         // If the write fails, or may have, the next division starts from nothing.

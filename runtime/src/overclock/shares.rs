@@ -28,13 +28,15 @@ pub struct Forecast {
     pub wanted_watts: u32,
 }
 
-/// A server as its coordinator sees it.
+/// A server as its coordinator sees it. One that was counted twice would hide an absent one.
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
     /// It changes whenever the server has been out of touch.
     pub id: i64,
     /// `None` if it has no reading.
     pub forecast: Option<Forecast>,
+    /// The share that it last said was in force on it.
+    pub watts: u32,
     /// The offers that are in force on it are the latest.
     pub has_confirmed: bool,
 }
@@ -101,8 +103,9 @@ impl Division {
         }
         let earlier = std::mem::take(&mut self.seats);
         for member in members {
-            // A former coordinator may have offered anything, and a newcomer had the safe share.
-            let unknown = (safe, if is_new { terms.limit_watts } else { terms.safe_watts() });
+            // A former coordinator may have offered anything, and a newcomer may take the safe share.
+            let bound = if is_new { terms.limit_watts } else { terms.safe_watts() };
+            let unknown = (member.watts.min(safe), bound);
             let known = earlier
                 .get(&member.id)
                 .map(|&(offer, bound)| (offer, if member.has_confirmed { offer } else { bound }));
@@ -113,14 +116,14 @@ impl Division {
         let unread = Forecast { regular_watts: safe, wanted_watts: 0 };
         let forecasts = Vec::from_iter(members.iter().map(|it| it.forecast.unwrap_or(unread)));
         let targets = divide(terms.limit_watts - absent_watts, &forecasts);
-        let bounds = self.seats.values().map(|seat| seat.1);
-        let mut free = bounds.fold(terms.limit_watts - absent_watts, u32::saturating_sub);
+        let mut bounds = self.seats.values().map(|seat| seat.1);
+        let mut free = bounds.try_fold(terms.limit_watts - absent_watts, u32::checked_sub);
         for (member, target) in members.iter().zip(targets) {
             let (offer, bound) = self.seats.get_mut(&member.id).expect("it was just seated");
             // While the bounds add up to too much, someone is yet to come down to the safe share.
-            let most = if has_lost || free == 0 { (*offer).min(*bound) } else { *bound + free };
+            let most = free.map_or(*offer, |free| *bound + free);
             *offer = target.min(if has_lost { most.min(safe) } else { most });
-            free -= offer.saturating_sub(*bound);
+            free = free.map(|free| free - offer.saturating_sub(*bound));
             *bound = (*bound).max(*offer);
         }
         self.offers()

@@ -97,75 +97,96 @@ struct Server {
     division: Division,
 }
 
-/// What etcd holds. A card has the revision that its server has confirmed, and its expiry.
+#[derive(Clone, Copy)]
+struct Card {
+    member: Member,
+    confirmed: u32,
+    expiry: u32,
+}
+
+/// What etcd holds.
 #[derive(Default)]
 struct Board {
-    cards: BTreeMap<i64, (Forecast, u32, u32)>,
+    /// By server.
+    cards: BTreeMap<usize, Card>,
     offers: Option<(i64, BTreeMap<i64, u32>)>,
     revision: u32,
     leases: i64,
 }
 
+impl Board {
+    fn keep(&mut self, is_alive: impl Fn(&Card) -> bool) {
+        self.cards.retain(|_, card| is_alive(card));
+        self.offers.take_if(|(owner, _)| self.cards.values().all(|it| it.member.id != *owner));
+    }
+}
+
 impl Server {
     /// The steps of a server's turn, of which only the first `reached` get through.
-    fn take_turn(&mut self, board: &mut Board, now: u32, forecast: Forecast, reached: u32) {
-        self.seat.take_if(|(id, then)| now >= *then + LEASE || !board.cards.contains_key(id));
-        if reached == 0 {
+    fn take_turn(&mut self, own: usize, board: &mut Board, now: u32, turn: (Forecast, u32)) {
+        let (forecast, reached) = (Some(turn.0), turn.1);
+        let lapsed = self.seat.take_if(|(_, then)| now >= *then + LEASE);
+        // Revoking a lease may fail too.
+        if let Some((id, _)) = lapsed.filter(|_| reached % 2 == 1) {
+            board.keep(|card| card.member.id != id);
+        }
+        if reached == 0 || self.seat.is_none() && board.cards.contains_key(&own) {
             return;
         }
         let (id, then) = self.seat.get_or_insert_with(|| {
             (self.division, board.leases) = (Division::default(), board.leases + 1);
             (board.leases, now)
         });
-        let seen = board.cards.get(id).map_or(0, |card| card.1);
-        board.cards.insert(*id, (forecast, seen, now + LEASE));
+        let watts = self.share.watts(now.into()).unwrap_or(0);
+        let member = Member { id: *id, forecast, watts, has_confirmed: false };
+        let confirmed = board.cards.get(&own).map_or(0, |card| card.confirmed);
+        let card = Card { member, confirmed, expiry: now + LEASE };
+        board.cards.insert(own, card);
         if reached == 1 {
             return;
         }
         if board.offers.as_ref().is_none_or(|(coordinator, _)| coordinator == id) {
-            let members = board.cards.iter().map(|(&id, &(forecast, seen, _))| Member {
-                id,
-                forecast: Some(forecast),
-                has_confirmed: seen == board.revision,
-            });
-            let offers = Some((*id, self.division.advance(&RACK, &Vec::from_iter(members))));
+            let member =
+                |it: &Card| Member { has_confirmed: it.confirmed == board.revision, ..it.member };
+            let members = Vec::from_iter(board.cards.values().map(member));
+            let offers = Some((*id, self.division.advance(&RACK, &members)));
             board.revision += u32::from(offers != board.offers);
             board.offers = offers;
         }
         if let Some(&watts) = board.offers.as_ref().and_then(|it| it.1.get(id)) {
             self.share.renew(watts, now.into());
             *then = now;
-            let seen = if reached > 2 { board.revision } else { seen };
-            board.cards.insert(*id, (forecast, seen, now + LEASE));
+            if reached > 2 {
+                let member = Member { watts, ..member };
+                board.cards.insert(own, Card { member, confirmed: board.revision, ..card });
+            }
         }
     }
 }
 
 /// Each spell gives every server's forecast and how far its turns get, and a length.
-fn run_rack(spells: &[(Vec<(Forecast, u32)>, u32)], mut check: impl FnMut(Vec<u32>)) {
+fn run_rack(spells: &[(Vec<(Forecast, u32)>, u32)]) -> Vec<Vec<u32>> {
     let server =
         |_| Server { share: Lease::new(RACK, 0.0), seat: None, division: Division::default() };
     let (mut servers, mut board) = (Vec::from_iter((0..4).map(server)), Board::default());
     let turns = spells.iter().flat_map(|(turns, length)| (0..*length).map(move |_| turns));
+    let mut shares = Vec::new();
     for (now, turns) in (0..).zip(turns) {
-        board.cards.retain(|_, card| now < card.2);
-        board.offers.take_if(|(coordinator, _)| !board.cards.contains_key(coordinator));
-        for (index, &(forecast, reached)) in turns.iter().enumerate() {
-            servers[index].take_turn(&mut board, now, forecast, reached);
-            check(servers.iter().map(|it| it.share.watts(now.into()).unwrap_or(0)).collect());
+        board.keep(|card| now < card.expiry);
+        for (own, &turn) in turns.iter().enumerate() {
+            servers[own].take_turn(own, &mut board, now, turn);
+            shares.push(servers.iter().map(|it| it.share.watts(now.into()).unwrap_or(0)).collect());
         }
     }
+    shares
 }
 
 #[test]
 fn shares_settle_on_the_division_and_fall_to_the_safe_one_without_a_coordinator() {
     let forecasts = [forecast(600, 300), forecast(200, 100), forecast(200, 0), forecast(200, 0)];
     let spell = |reached| (Vec::from(forecasts.map(|it| (it, reached))), 30);
-    let mut last = Vec::new();
-    run_rack(&[spell(3)], |shares| last = shares);
-    assert_eq!(last, [1200, 400, 200, 200]);
-    run_rack(&[spell(3), spell(0)], |shares| last = shares);
-    assert_eq!(last, [500; 4]);
+    assert_eq!(run_rack(&[spell(3)]).pop().unwrap(), [1200, 400, 200, 200]);
+    assert_eq!(run_rack(&[spell(3), spell(0)]).pop().unwrap(), [500; 4]);
 }
 
 fn any_turn() -> impl Strategy<Value = (Forecast, u32)> {
@@ -180,9 +201,9 @@ proptest! {
     fn shares_in_force_never_exceed_the_racks_limit(
         spells in vec((vec(any_turn(), 4), 1..30_u32), 1..20),
     ) {
-        run_rack(&spells, |shares| {
-            assert!(shares.iter().sum::<u32>() <= RACK.limit_watts, "{shares:?}");
-        });
+        for shares in run_rack(&spells) {
+            prop_assert!(shares.iter().sum::<u32>() <= RACK.limit_watts, "{:?}", shares);
+        }
     }
 
     #[test]

@@ -95,6 +95,7 @@ impl Granter {
         let members = Vec::from_iter((0..).zip(&self.governors).map(|(id, governor)| Member {
             id,
             forecast: governor.forecast(at).map(Forecast::from),
+            watts: self.rack.safe_watts(),
             has_confirmed: true,
         }));
         // The cuts are confirmed within seconds, and the rises follow.
