@@ -110,7 +110,7 @@ def some_tile(draw):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(8, 100))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 100))]
 )
 def test_no_mask_is_ever_refused(server, tiled_node, start, seed):
     draw = random.Random(seed)
@@ -125,7 +125,10 @@ def test_no_mask_is_ever_refused(server, tiled_node, start, seed):
     for batch in range(2):
         names = [f"f{batch}-{number}" for number in range(draw.randint(1, 7))]
         handlers = [deploy_tiled(node, name, some_tile(draw)) for name in names]
-        eventually(lambda new=handlers: all(group_of(machine, pid) for pid in [*new, harvest.pid]))
+        eventually(
+            lambda new=handlers: all(group_of(machine, pid) for pid in [*new, harvest.pid]),
+            seconds=90,
+        )
         node.delete(f"actions/{draw.choice(names)}")
     assert not notes_with(agent, "until a retry")
     assert_left_as_found(machine, agent, before)

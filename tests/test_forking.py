@@ -14,7 +14,7 @@ HANDLERS = 6
 
 def across_handlers(node, name, setup, expression, **fields):
     """Evaluates the expression once in each of several handlers."""
-    main = f"def main(args):\n value = {expression}\n time.sleep(0.7)\n return [os.getpid(), value]"
+    main = f"def main(args):\n value = {expression}\n time.sleep(1.5)\n return [os.getpid(), value]"
     node.deploy(name, f"import os, time\n{setup}\n{main}", **fields)
     pids, values = zip(
         *at_once(lambda n: node.result(name, {"n": n}), range(HANDLERS)), strict=True

@@ -171,6 +171,7 @@ def test_a_trace_of_version_1_opens(tmp_path):
     ]
 
 
+@pytest.mark.alone
 def test_a_scenario_is_captured_from_a_live_node(node, tmp_path):
     def call():
         while not done.is_set():
