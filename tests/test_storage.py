@@ -18,7 +18,9 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory, server):
-    with TestNode(tmp_path_factory.mktemp("node"), backed_by(server.url(DATABASE))) as started:
+    # The cache would take reads from the combiner, except just after a script.
+    config = backed_by(server.url(DATABASE), "cache = false")
+    with TestNode(tmp_path_factory.mktemp("node"), config) as started:
         yield started
 
 
