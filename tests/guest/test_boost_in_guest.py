@@ -47,8 +47,8 @@ def test_a_spike_is_boosted_until_the_budget_is_spent(host, shape):
         found, group = settings(), host.group("web")
         listener = host.rig.background(WEBHOOK)
         host.start_agent(CONFIG)
-        eventually(lambda: read("scaling_max_freq") == SUSTAINED)
-        assert read("cpuinfo_cur_freq") <= SUSTAINED
+        # A table may lack the sustained frequency itself.
+        eventually(lambda: max(read("scaling_max_freq"), read("cpuinfo_cur_freq")) <= SUSTAINED)
 
         spike = host.spin_in(group)
         eventually(lambda: read("cpuinfo_cur_freq") == TOP)
@@ -62,4 +62,4 @@ def test_a_spike_is_boosted_until_the_budget_is_spent(host, shape):
         host.stop_agent()
         assert settings() == found
     finally:
-        host.rig.guest.attempt("killall -9 nc manx; sleep 0.3; rmmod manx_fake_power")
+        host.run("killall -9 nc manx || true; sleep 0.3; rmmod manx_fake_power")
