@@ -180,7 +180,10 @@ def test_the_l1d_is_flushed_when_it_passes_between_exclusive_siblings(lender):
         harvest.wait_until_held()
         primary.set_busy(False)
         harvest.wait_for_progress()
-    assert min(lender.stats(CORE).flushes, lender.stats(SIBLING).flushes) >= 5
+    # Any ordinary task is a Primary's, so one that strays onto the sibling may flush for it there.
+    on_core, on_sibling = lender.stats(CORE).flushes, lender.stats(SIBLING).flushes
+    assert on_sibling >= 5
+    assert on_core + on_sibling >= 2 * 5
 
 
 def test_tracepoints_name_the_core_and_the_threads(lender, pair):
