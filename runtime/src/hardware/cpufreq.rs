@@ -86,9 +86,13 @@ impl Policy {
         self.clamp(if self.table.is_empty() { khz } else { listed.unwrap_or(self.min) })
     }
 
+    pub fn max_under(&self, ceiling: Khz) -> Khz {
+        if ceiling < self.max { self.at_most(ceiling) } else { self.max }
+    }
+
     /// As if the operator had allowed it no more than `ceiling`.
     pub fn under(&self, ceiling: Khz) -> Self {
-        let max = if ceiling < self.max { self.at_most(ceiling) } else { self.max };
+        let max = self.max_under(ceiling);
         Self { max, speed: self.speed.map(|speed| speed.min(max)), ..self.clone() }
     }
 

@@ -95,7 +95,7 @@ impl Unit {
     /// Its highest frequency outside a boost.
     fn top(&self) -> Khz {
         let policy = &self.policies[0];
-        self.sustained.filter(|&it| it < policy.max).map_or(policy.max, |it| policy.at_most(it))
+        self.sustained.map_or(policy.max, |it| policy.max_under(it))
     }
 
     fn accrue(&mut self) {
