@@ -1,78 +1,191 @@
 //! The Azure Functions trace of 2019: how often each function was invoked in each minute.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexMap;
+
 use crate::ModelError;
+use crate::arrivals::{Calls, Function, Trace};
+use crate::sheet::{Row, Sheet};
 
 const PREFIX: &str = "invocations";
-/// One of its days is 140 MB.
-const MAX_BYTES: u64 = 512 << 20;
+/// The published files have a day each.
+const DAILY_PREFIX: &str = "invocations_per_function";
+pub(crate) const FUNCTION: &str = "HashFunction";
+pub(crate) const APP: &str = "HashApp";
+/// Minutes in which a function was called, over all functions.
+const MAX_COUNTS: usize = 100_000_000;
 
-/// A folder stands for the first of its files of invocations.
-fn locate(path: &Path) -> Result<PathBuf, ModelError> {
-    if !path.is_dir() {
-        return Ok(path.into());
+/// By application and function.
+type Functions = IndexMap<(String, String), Counts>;
+/// A trigger, and minutes with their calls.
+type Counts = (String, Vec<(u32, u32)>);
+
+/// In order of their names.
+pub(crate) fn files(
+    folder: &Path,
+    fits: impl Fn(&str) -> bool,
+) -> Result<Vec<PathBuf>, ModelError> {
+    let entries = std::fs::read_dir(folder).map_err(ModelError::reading(folder))?.flatten();
+    let named = entries.filter(|entry| fits(&entry.file_name().to_string_lossy().to_lowercase()));
+    let mut paths = Vec::from_iter(named.map(|entry| entry.path()));
+    paths.sort();
+    Ok(paths)
+}
+
+pub(crate) fn days(folder: &Path) -> Result<Vec<PathBuf>, ModelError> {
+    let daily = files(folder, |name| name.starts_with(DAILY_PREFIX))?;
+    if !daily.is_empty() {
+        return Ok(daily);
     }
-    let entries = std::fs::read_dir(path).map_err(ModelError::reading(path))?.flatten();
-    let named = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
-    named.map(|entry| entry.path()).min().ok_or_else(|| ModelError::Invalid {
-        place: path.display().to_string(),
-        problem: format!("it has no file whose name begins with `{PREFIX}`"),
+    Ok(files(folder, |name| name.starts_with(PREFIX))?.into_iter().take(1).collect())
+}
+
+/// A minute's heading is its number. Gives the first number, and the columns in order.
+fn minute_columns(headings: &Row<'_>) -> Result<(u32, Vec<usize>), ModelError> {
+    let numbered = |column| Some((headings.count(column).ok()?, column));
+    let mut minutes = Vec::from_iter((0..headings.cells.len()).filter_map(numbered));
+    minutes.sort_unstable();
+    let Some(&(first, _)) = minutes.first() else {
+        return Err(headings.invalid("the headings must be HashFunction and numbered minutes"));
+    };
+    match minutes.windows(2).find(|pair| pair[1].0 - pair[0].0 != 1) {
+        None => Ok((first, minutes.into_iter().map(|(_, column)| column).collect())),
+        Some(&[(one, _), (other, _)]) if one == other => {
+            Err(headings.invalid(format!("minute {one} has two columns")))
+        }
+        Some(pair) => Err(headings.invalid(format!("the column {} is missing", pair[0].0 + 1))),
+    }
+}
+
+/// Adds a file's minutes after the `before` that are known. Gives its first minute and its length.
+fn add_day(sheet: &Sheet, before: u32, all: &mut Functions) -> Result<(u32, u32), ModelError> {
+    let Some((headings, rows)) = sheet.under(&[FUNCTION, APP]) else {
+        return Err(sheet.invalid(
+            1,
+            match sheet.rows().next() {
+                Some(_) => "the headings must be HashFunction and numbered minutes",
+                None => "it has no invocations",
+            },
+        ));
+    };
+    let (function, (first, minutes)) = (headings.required(FUNCTION)?, minute_columns(&headings)?);
+    let (app, trigger) = (headings.column(&[APP]), headings.column(&["Trigger"]));
+    // A damaged heading must not lose the first or last minute in silence.
+    let named = [app, trigger, Some(function), headings.column(&["HashOwner"])];
+    let beside = minutes.iter().flat_map(|&column| [column.saturating_sub(1), column + 1]);
+    let strays =
+        Vec::from_iter(beside.filter(|it| !(minutes.contains(it) || named.contains(&Some(*it)))));
+    let mut total: usize = all.values().map(|(_, counts)| counts.len()).sum();
+    for row in rows {
+        let row = row?;
+        if let Some(&stray) = strays.iter().find(|&&column| row.count(column).is_ok()) {
+            return Err(headings.refuse(stray, "a minute's number"));
+        }
+        let text = |column: Option<usize>| column.map_or("", |it| row.text(it));
+        let key = (text(app).to_owned(), row.name(function)?.to_owned());
+        let (_, counts) =
+            all.entry(key).or_insert_with(|| (text(trigger).to_lowercase(), Vec::new()));
+        for (minute, &column) in (before..).zip(&minutes) {
+            if let count @ 1.. = row.count(column)? {
+                counts.push((minute, count));
+                total += 1;
+            }
+        }
+        if total > MAX_COUNTS {
+            return Err(
+                row.invalid(format!("the trace has over {MAX_COUNTS} counts; use fewer days"))
+            );
+        }
+    }
+    Ok((first, minutes.len().try_into().unwrap_or(u32::MAX)))
+}
+
+/// Reads `column` from the first file with `word` in its name, if there is one. A value for a
+/// whole application is shared among its functions.
+fn join(
+    folder: &Path,
+    (word, column): (&str, &str),
+    functions: &mut [Function],
+    set: impl Fn(&mut Function, f64),
+) -> Result<(), ModelError> {
+    let Some(path) = files(folder, |name| name.contains(word))?.into_iter().next() else {
+        return Ok(());
+    };
+    let sheet = Sheet::read(&path)?;
+    let missing = || sheet.invalid(1, format!("the column {FUNCTION} or {APP} is missing"));
+    let (headings, rows) = sheet.under(&[FUNCTION, APP]).ok_or_else(missing)?;
+    let (value, by_function) = (headings.required(column)?, headings.column(&[FUNCTION]));
+    let key = by_function.map_or_else(|| headings.required(APP), Ok)?;
+    let mut values = HashMap::new();
+    for row in rows {
+        let row = row?;
+        // The published durations have a few that are below zero.
+        let is_negative =
+            row.text(value).parse().is_ok_and(|it: f64| it < 0.0) && word == "duration";
+        let number = if is_negative { 0.0 } else { row.number(value, column)? };
+        values.insert(row.name(key)?.to_owned(), number);
+    }
+    let mut sharers = HashMap::<String, f64>::new();
+    let key = |it: &Function| if by_function.is_some() { it.name.clone() } else { it.app.clone() };
+    functions.iter().for_each(|it| *sharers.entry(key(it)).or_default() += 1.0);
+    for function in functions {
+        let key = key(function);
+        let sharers = if by_function.is_some() { 1.0 } else { sharers[&key] };
+        values.get(&key).into_iter().for_each(|value| set(function, value / sharers));
+    }
+    Ok(())
+}
+
+/// `sheets` are days, in order.
+pub(crate) fn counted(
+    sheets: impl IntoIterator<Item = Result<Sheet, ModelError>>,
+) -> Result<Trace, ModelError> {
+    let (mut all, mut minutes, mut start) = (Functions::new(), 0_u32, None);
+    for sheet in sheets {
+        let sheet = sheet?;
+        let (first, length) = add_day(&sheet, minutes, &mut all)?;
+        (minutes, start) = (minutes.saturating_add(length), start.or(Some(first)));
+        if all.values().all(|(_, counts)| counts.is_empty()) {
+            return Err(sheet.invalid(1, "it has no invocations"));
+        }
+    }
+    let function = |((app, name), (trigger, mut counts)): (_, Counts)| {
+        // A function with two triggers has two rows.
+        counts.sort_unstable();
+        counts.dedup_by(|later, earlier| {
+            let is_same = later.0 == earlier.0;
+            earlier.1 = earlier.1.saturating_add(if is_same { later.1 } else { 0 });
+            is_same
+        });
+        Function { trigger, ..Function::new(app, name, Calls::Counted(counts)) }
+    };
+    Ok(Trace {
+        functions: all.into_iter().map(function).collect(),
+        start_seconds: u64::from(start.unwrap_or(0).saturating_sub(1)) * 60,
+        seconds: f64::from(minutes) * 60.0,
     })
 }
 
-/// The minutes of the `count` busiest functions, busiest first. A minute's heading is its number.
-pub fn busiest(path: &Path, count: usize) -> Result<Vec<Vec<u32>>, ModelError> {
-    let path = locate(path)?;
-    let text = crate::read_text(&path, MAX_BYTES)?;
-    let invalid = |line: u64, problem: String| ModelError::Invalid {
-        place: format!("{}, line {line}", path.display()),
-        problem,
-    };
-    let opening = &text.as_bytes()[..text.len().min(4096)];
-    let uses = |separator: &u8| opening.iter().filter(|&byte| byte == separator).count();
-    let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(b"|\t;,".iter().copied().max_by_key(uses).unwrap_or(b','));
-    let reader =
-        builder.has_headers(false).flexible(true).trim(csv::Trim::All).from_reader(text.as_bytes());
+pub(crate) fn add_sizes(folder: &Path, functions: &mut [Function]) -> Result<(), ModelError> {
+    join(folder, ("memory", "AverageAllocatedMb"), functions, |it, mib| it.mib = Some(mib))?;
+    join(folder, ("duration", "Average"), functions, |it, ms| it.seconds = ms / 1e3)
+}
 
-    let (mut columns, mut functions) = (Vec::new(), Vec::<(u64, Vec<u32>)>::new());
-    for record in reader.into_records() {
-        let record = record.map_err(|error| {
-            invalid(error.position().map_or(1, |it| it.line()), error.to_string())
-        })?;
-        let line = record.position().map_or(1, |it| it.line());
-        // A spreadsheet may be told its separator in a line of its own.
-        if record.iter().all(str::is_empty) || columns.is_empty() && record[0].starts_with("sep=") {
-            continue;
-        }
-        if columns.is_empty() {
-            let is_minute = |&column: &usize| record[column].parse::<u32>().is_ok();
-            columns = (0..record.len()).filter(is_minute).collect();
-            if columns.is_empty()
-                || !record.iter().any(|it| it.eq_ignore_ascii_case("HashFunction"))
-            {
-                return Err(invalid(
-                    line,
-                    "the headings must be HashFunction and numbered minutes".into(),
-                ));
-            }
-            continue;
-        }
-        let minute = |&column: &usize| {
-            let cell = record.get(column).unwrap_or_default();
-            let whole = cell.strip_suffix(".0").unwrap_or(cell).parse();
-            whole.map_err(|_| {
-                invalid(line, format!("column {} has {cell:.40?} for a count", column + 1))
-            })
-        };
-        let minutes: Vec<u32> = columns.iter().map(minute).collect::<Result<_, _>>()?;
-        let total = minutes.iter().map(|&count| u64::from(count)).sum();
-        functions.insert(functions.partition_point(|&(other, _)| other >= total), (total, minutes));
-        functions.truncate(count);
-    }
-    if functions.first().is_none_or(|&(total, _)| total == 0) {
-        return Err(invalid(1, "it has no invocations".into()));
-    }
-    Ok(functions.into_iter().map(|(_, minutes)| minutes).collect())
+/// The minutes of the `count` busiest functions, busiest first. A folder stands for its first day.
+pub fn busiest(path: &Path, count: usize) -> Result<Vec<Vec<u32>>, ModelError> {
+    let day = if path.is_dir() { days(path)?.into_iter().next() } else { Some(path.into()) };
+    let day = day.ok_or_else(|| ModelError::Invalid {
+        place: path.display().to_string(),
+        problem: format!("it has no file whose name begins with `{PREFIX}`"),
+    })?;
+    let mut trace = counted([Sheet::read(&day)])?;
+    trace.keep_busiest(count);
+    let dense = |function: &Function| {
+        let mut minutes = vec![0; trace.windows(60) as usize];
+        function.by_window(60).for_each(|(minute, count)| minutes[minute as usize] = count);
+        minutes
+    };
+    Ok(trace.functions.iter().map(dense).collect())
 }

@@ -1,6 +1,7 @@
 //! A deterministic model of a server, at two levels. [`server`] moves requests as discrete events.
 //! Their running time comes from [`cpu`], whose caches and predictors are fed by a [`stream`].
 
+pub mod arrivals;
 pub mod azure;
 pub mod cluster;
 pub mod cpu;
@@ -12,6 +13,7 @@ pub mod report;
 pub mod reproduce;
 pub mod scenario;
 pub mod server;
+mod sheet;
 pub mod stream;
 pub mod study;
 
@@ -34,7 +36,7 @@ impl ModelError {
 }
 
 /// Reads text as editors save it: in UTF-8, or in UTF-16 with a byte-order mark.
-fn read_text(path: &Path, limit_bytes: u64) -> Result<String, ModelError> {
+pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String, ModelError> {
     use std::io::Read;
     let (mut bytes, failed) = (Vec::new(), ModelError::reading(path));
     let file = std::fs::File::open(path).map_err(&failed)?;

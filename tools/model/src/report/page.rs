@@ -57,6 +57,24 @@ impl Page {
         self.0 += &plots::lines(&ticks, axis, unit, &[Series { name: name.into(), values }]);
     }
 
+    /// Each series has a value for each tick. The scale is logarithmic, so zeros are left out.
+    pub fn curves(
+        &mut self,
+        (axis, unit): (&str, &str),
+        ticks: &[String],
+        all: Vec<(&str, Vec<f64>)>,
+    ) {
+        let point = |mean: f64| (mean > 0.0).then_some(Estimate { mean, ci95: None });
+        let series = |(name, values): (&str, Vec<f64>)| Series {
+            name: name.into(),
+            values: values.into_iter().map(point).collect(),
+        };
+        let all = Vec::from_iter(all.into_iter().map(series));
+        if all.iter().any(|it| it.values.iter().any(Option::is_some)) {
+            self.0 += &plots::lines(ticks, axis, unit, &all);
+        }
+    }
+
     pub fn finish(self) -> String {
         self.0 + "\n</html>\n"
     }

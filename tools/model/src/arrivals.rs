@@ -1,0 +1,222 @@
+//! When functions were called: an Azure Functions trace of 2019 or 2021, or a list of times.
+
+use std::cmp::Reverse;
+use std::path::Path;
+
+use indexmap::IndexMap;
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+
+use crate::sheet::{Row, Sheet};
+use crate::{ModelError, azure};
+
+const END: &str = "end_timestamp";
+const TIMES: [&str; 5] = [END, "time", "timestamp", "arrival", "seconds"];
+const NAMES: [&str; 3] = ["func", "function", "action"];
+const MAX_DAYS: f64 = 62.0;
+const DAY_SECONDS: f64 = 86_400.0;
+
+#[derive(Debug)]
+pub struct Trace {
+    pub functions: Vec<Function>,
+    /// From a midnight to its start.
+    pub start_seconds: u64,
+    pub seconds: f64,
+}
+
+#[derive(Debug)]
+pub struct Function {
+    pub app: String,
+    pub name: String,
+    /// As Azure names it, or empty.
+    pub trigger: String,
+    pub mib: Option<f64>,
+    /// A call's mean duration.
+    pub seconds: f64,
+    pub calls: Calls,
+}
+
+/// In order, from the trace's start.
+#[derive(Debug)]
+pub enum Calls {
+    /// Minutes, each with how many it had.
+    Counted(Vec<(u32, u32)>),
+    /// Seconds, each with the call's duration.
+    Timed(Vec<(f64, f64)>),
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "spans are bounded")]
+fn whole(number: f64) -> u32 {
+    number as u32
+}
+
+impl Function {
+    pub(crate) fn new(app: String, name: String, calls: Calls) -> Self {
+        Self { app, name, trigger: String::new(), mib: None, seconds: 0.0, calls }
+    }
+
+    pub fn total(&self) -> u64 {
+        match &self.calls {
+            Calls::Counted(counts) => counts.iter().map(|&(_, count)| u64::from(count)).sum(),
+            Calls::Timed(times) => times.len() as u64,
+        }
+    }
+
+    /// Each call's start and duration, in seconds. A minute's calls are evenly spaced, and `phase`
+    /// is how far into its space each comes.
+    pub fn times(&self, phase: f64) -> Box<dyn Iterator<Item = (f64, f64)> + '_> {
+        let spread = move |&(minute, count): &(u32, u32)| {
+            let place = move |index| (f64::from(index) + phase) / f64::from(count);
+            (0..count).map(move |index| ((f64::from(minute) + place(index)) * 60.0, self.seconds))
+        };
+        match &self.calls {
+            Calls::Counted(counts) => Box::new(counts.iter().flat_map(spread)),
+            Calls::Timed(times) => Box::new(times.iter().copied()),
+        }
+    }
+
+    /// The windows that had calls, each with how many. Counts need windows of whole minutes.
+    pub fn by_window(&self, seconds: u32) -> impl Iterator<Item = (u32, u32)> + '_ {
+        let window = move |at: f64| whole(at / f64::from(seconds));
+        let each: Box<dyn Iterator<Item = (u32, u32)>> = match &self.calls {
+            Calls::Counted(counts) => Box::new(
+                counts.iter().map(move |&(at, count)| (window(f64::from(at) * 60.0), count)),
+            ),
+            Calls::Timed(times) => Box::new(times.iter().map(move |&(at, _)| (window(at), 1))),
+        };
+        let mut each = each.peekable();
+        std::iter::from_fn(move || {
+            let (window, mut count) = each.next()?;
+            while let Some((_, more)) = each.next_if(|&(other, _)| other == window) {
+                count = count.saturating_add(more);
+            }
+            Some((window, count))
+        })
+    }
+}
+
+impl Trace {
+    /// A folder has the files of 2019, or one file of times.
+    pub fn read(path: &Path) -> Result<Self, ModelError> {
+        if !path.is_dir() {
+            let sheet = Sheet::read(path)?;
+            let is_counted = sheet.under(&[azure::FUNCTION, azure::APP]).is_some();
+            return if is_counted { azure::counted([Ok(sheet)]) } else { timed(&sheet) };
+        }
+        let days = azure::days(path)?;
+        if !days.is_empty() {
+            let mut trace = azure::counted(days.iter().map(|day| Sheet::read(day)))?;
+            azure::add_sizes(path, &mut trace.functions)?;
+            return Ok(trace);
+        }
+        let is_table = |name: &str| [".csv", ".tsv", ".txt"].iter().any(|it| name.ends_with(it));
+        match &azure::files(path, is_table)?[..] {
+            [only] if only.is_file() => Self::read(only),
+            _ => Err(ModelError::Invalid {
+                place: path.display().to_string(),
+                problem: "it has no file whose name begins with `invocations`; name one file"
+                    .into(),
+            }),
+        }
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.functions.iter().any(|it| matches!(it.calls, Calls::Counted(_)))
+    }
+
+    pub fn windows(&self, seconds: u32) -> u32 {
+        let windows = self.seconds / f64::from(seconds);
+        // A last call may come at the very end.
+        if self.is_counted() { whole(windows.ceil()) } else { whole(windows) + 1 }
+    }
+
+    /// Busiest first.
+    pub fn keep_busiest(&mut self, count: usize) {
+        self.functions.sort_by_cached_key(|function| Reverse(function.total()));
+        self.functions.truncate(count);
+    }
+
+    pub fn keep_minutes(&mut self, minutes: u32) {
+        self.seconds = self.seconds.min(f64::from(minutes) * 60.0);
+        for function in &mut self.functions {
+            match &mut function.calls {
+                Calls::Counted(counts) => counts.retain(|&(minute, _)| minute < minutes),
+                Calls::Timed(times) => times.retain(|&(at, _)| at < f64::from(minutes) * 60.0),
+            }
+        }
+        self.functions.retain(|function| function.total() > 0);
+    }
+}
+
+/// Seconds, or a date and time. One with no zone is taken as UTC.
+fn moment(row: &Row<'_>, column: usize) -> Result<f64, ModelError> {
+    row.number(column, "a time, in seconds or as in 2024-05-31 12:00:00").or_else(|error| {
+        let cell = row.text(column);
+        let civil = || Offset::UTC.to_timestamp(cell.parse::<DateTime>().ok()?).ok();
+        let parsed = cell.parse::<Timestamp>().ok().or_else(civil);
+        parsed.map(|it| it.as_duration().as_secs_f64()).ok_or(error)
+    })
+}
+
+fn timed(sheet: &Sheet) -> Result<Trace, ModelError> {
+    let mut all = IndexMap::<(String, String), Vec<(f64, f64)>>::new();
+    let mut add =
+        |app: &str, name: &str, call| all.entry((app.into(), name.into())).or_default().push(call);
+    if let Some((headings, rows)) = sheet.under(&[&TIMES[..], &NAMES].concat()) {
+        let (app, name) = (headings.column(&["app"]), headings.column(&NAMES));
+        let is_azure = headings.column(&[END]).is_some() || headings.column(&["func"]).is_some();
+        let time = headings.column(&TIMES);
+        let time =
+            time.map_or_else(|| headings.required(if is_azure { END } else { "time" }), Ok)?;
+        let is_end = headings.column(&[END]).is_some();
+        let duration = if is_end {
+            Some(headings.required("duration")?)
+        } else {
+            headings.column(&["duration"])
+        };
+        let name = if is_end && app.is_some() {
+            name.map_or_else(|| headings.required("func"), Ok).map(Some)?
+        } else {
+            name
+        };
+        for row in rows {
+            let row = row?;
+            let seconds = duration.map_or(Ok(0.0), |it| row.number(it, "a duration in seconds"))?;
+            let start = moment(&row, time)? - if is_end { seconds } else { 0.0 };
+            let name = name.map_or(Ok(""), |it| row.name(it))?;
+            add(app.map_or("", |it| row.text(it)), name, (start, seconds));
+        }
+    } else {
+        for row in sheet.rows() {
+            let row = row?;
+            if row.cells.iter().skip(1).any(|cell| !cell.is_empty()) {
+                return Err(row.invalid(
+                    "the column HashFunction, end_timestamp or time is missing, and a bare list \
+                     has one time a line, with a decimal point",
+                ));
+            }
+            add("", "", (moment(&row, 0)?, 0.0));
+        }
+    }
+    let starts = || all.values().flatten().map(|&(start, _)| start);
+    let (Some(first), Some(last)) = (starts().reduce(f64::min), starts().reduce(f64::max)) else {
+        return Err(sheet.invalid(1, "it has no invocations"));
+    };
+    if last - first > MAX_DAYS * DAY_SECONDS {
+        return Err(
+            sheet.invalid(1, format!("it spans over {MAX_DAYS} days; are its times in seconds?"))
+        );
+    }
+    let function = |((app, name), mut times): ((String, String), Vec<(f64, f64)>)| {
+        times.iter_mut().for_each(|(start, _)| *start -= first);
+        times.sort_by(|one, other| one.0.total_cmp(&other.0));
+        let seconds = times.iter().map(|&(_, seconds)| seconds).sum::<f64>() / times.len() as f64;
+        Function { seconds, ..Function::new(app, name, Calls::Timed(times)) }
+    };
+    Ok(Trace {
+        functions: all.into_iter().map(function).collect(),
+        start_seconds: whole(first.rem_euclid(7.0 * DAY_SECONDS)).into(),
+        seconds: last - first,
+    })
+}
