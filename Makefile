@@ -8,7 +8,7 @@ GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2
 # Each kernel has a guest of its own.
 KERNELS := --dist loadgroup
 C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
-SOURCE := faas/python accel/python/manxflow tools/manx_tools examples
+SOURCE := faas/python faas/forecaster accel/python/manxflow tools/manx_tools examples
 ACCEL  := $(shell find accel examples -name '*.[ch]' -o -name '*.cpp')
 # A make of its own looks for DPDK after setup.sh has run, and compiles side by side.
 FLOW    = $(MAKE) --no-print-directory -s -j$$(nproc) -f accel/build.mk VERSION=$(VERSION) C_FLAGS='$(C_FLAGS)'
@@ -17,7 +17,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
+.PHONY: all extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -26,6 +26,10 @@ all:
 	cargo build --release --locked
 	@install -D build/cargo/release/manx build/bin/manx
 	@$(FLOW) library
+
+# What `manx tune` and the neural predictor need.
+extras:
+	@tools/setup.sh extras
 
 run: all
 	@tools/setup.sh run

@@ -21,7 +21,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 
 # Unlike `all`, this needs no toolchain while the program is current, as under sudo.
 build/bin/manx: Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
-    tools/manx_tools/forest.py
+    tools/manx_tools/forest.py tools/manx_tools/tuner.py
 	$(MAKE) all
 
 install: build/bin/manx
@@ -44,7 +44,7 @@ install: build/bin/manx
 	build/bin/manx completions fish | $(PUT) /dev/stdin "$(TO)/$(FISH_COMPLETION)"
 	install -d "$(TO)/share/man/man1"
 	umask 022 && build/bin/manx manual "$(TO)/share/man/man1"
-	$(PUT) -t "$(TO)/share/doc/manx" docs/* deploy/grafana.json
+	$(PUT) -t "$(TO)/share/doc/manx" docs/* deploy/grafana.json tools/extras.txt
 	test -e "$(CONF)" || $(PUT) deploy/manx.toml "$(CONF)"
 
 install-dkms:

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-goal=${1:?usage: setup.sh build|run|cluster|deb|test|flow-test|guest|debug-guest|install-test|bench}
+goal=${1:?usage: setup.sh build|run|extras|cluster|deb|test|flow-test|guest|debug-guest|install-test|bench}
 rust_minor=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' Cargo.toml)
 packages=()
 descriptions=()
@@ -160,6 +160,9 @@ install_packages
 
 [[ $goal != build && $goal != deb ]] || exit 0
 install_python_packages examples/requirements.txt examples
+if [[ $goal == extras || $goal == test || $goal == bench ]]; then
+    install_python_packages tools/extras.txt extras
+fi
 case $goal in
 test)
     install_python_packages tests/requirements.txt test

@@ -44,6 +44,7 @@ impl Config {
         let programs = [
             ("functions.python", Some(&self.functions.python)),
             ("functions.node", Some(&self.functions.node)),
+            ("warming.python", self.warming.python.as_ref()),
             ("storage.redis_server", self.storage.redis_server.as_ref()),
         ];
         for (key, program) in programs.into_iter().filter(|(key, _)| self.sets(key)) {

@@ -10,6 +10,8 @@ use manx_runtime::config::{self as runtime, AgentConfig, explain};
 use serde::Deserialize;
 
 use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
+use crate::entity::action::MIB;
+use crate::sandbox::procfs;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
 /// Where the systemd unit keeps its data.
@@ -41,6 +43,7 @@ pub struct Config {
     pub records: Records,
     pub storage: crate::storage::Settings,
     pub workflows: crate::workflow::Settings,
+    pub warming: crate::warming::Settings,
     pub cluster: crate::cluster::Settings,
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,
@@ -216,6 +219,13 @@ impl Default for Functions {
             max_shared_imports: 8,
             memo_mib: 64,
         }
+    }
+}
+
+impl Functions {
+    pub(crate) fn memory_budget_bytes(&self) -> usize {
+        let configured = self.memory_budget_mib.map(|mib| mib.get().saturating_mul(MIB));
+        configured.unwrap_or_else(|| procfs::usable_memory_bytes() / 2)
     }
 }
 

@@ -30,10 +30,13 @@ pub mod rack;
 mod readiness;
 mod reload;
 mod sandbox;
+pub mod script;
 mod signals;
 pub mod storage;
 mod store;
+pub mod trials;
 mod turn;
+pub mod warming;
 pub mod workflow;
 
 pub use self::sandbox::SDK_FILES;

@@ -3,6 +3,7 @@
 mod client;
 mod commands;
 mod companions;
+mod interruption;
 mod logging;
 
 use std::io;
@@ -13,8 +14,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::client::Target;
 use crate::commands::{
     action, activation, agent, backup, batch, boost, cluster, config, doctor, flow, key, manual,
-    measure, model, namespace, package, power, proxy, rule, serve, status, tiles, top, trigger,
-    workflow,
+    measure, model, namespace, package, power, proxy, replay, rule, serve, status, tiles, top,
+    trigger, tune, warming, workflow,
 };
 
 #[global_allocator]
@@ -58,6 +59,12 @@ enum Command {
     Boost(boost::Options),
     /// Measure a command's IPC, misses, cache occupancy and bandwidth
     Measure(measure::Options),
+    /// Drive a server from a trace of arrivals, or simulate its pool policies on one
+    Replay(replay::Options),
+    /// Find the cheapest cores, memory and concurrency that meet a workflow's target
+    Tune(tune::Options),
+    /// Show which functions are kept loaded, and why
+    Warming(warming::Options),
     /// Run traces of compression, encryption, serialization and networking
     #[command(subcommand)]
     Flow(flow::Command),
@@ -112,6 +119,9 @@ fn main() -> ExitCode {
         Command::Tiles(options) => tiles::run(&options),
         Command::Power(options) => power::run(&options),
         Command::Boost(options) => boost::run(options),
+        Command::Replay(options) => replay::run(&options),
+        Command::Tune(options) => tune::run(&options),
+        Command::Warming(options) => warming::run(&options),
         Command::Flow(command) => flow::run(command),
         Command::Serve(options) => serve::run(options),
         Command::Proxy(options) => proxy::run(options),

@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::entities::{check_parameters, next_version};
 use crate::entity::action::{
     Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
-    MAX_PAYLOAD_BYTES, MAX_TARGET_MS, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime,
-    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TARGET_ANNOTATION, TILE_ANNOTATION,
+    MAX_PAYLOAD_BYTES, MAX_TARGET_MS, MIN_MEMORY_MIB, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program,
+    Runtime, SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TARGET_ANNOTATION, TILE_ANNOTATION,
 };
+use crate::entity::allotment::{CORES_ANNOTATION, HANDLERS_ANNOTATION};
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
 use crate::http::error::ApiError;
@@ -25,7 +26,6 @@ use crate::{clock, json};
 pub(super) const TIMEOUT_MS: RangeInclusive<u32> = 100..=300_000;
 pub(super) const LOGS_MIB: RangeInclusive<u32> = 0..=10;
 pub(super) const CONCURRENCY: RangeInclusive<u32> = 1..=500;
-pub(super) const MIN_MEMORY_MIB: u32 = 128;
 /// Zipped code in base64, with parameters and annotations.
 pub(crate) const MAX_PUT_BYTES: usize = MAX_CODE_BYTES / 3 * 4 + 3 * MAX_PAYLOAD_BYTES;
 
@@ -112,6 +112,12 @@ pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
         return Err(ApiError::bad_request(format!(
             "The annotation {TARGET_ANNOTATION} must be a number of milliseconds, above 0 and up to {MAX_TARGET_MS}."
         )));
+    }
+    for key in [CORES_ANNOTATION, HANDLERS_ANNOTATION] {
+        if action.annotations.raw(key).is_some() && action.cap(key).is_none() {
+            let message = format!("The annotation {key} must be a whole number from 1 to 65535.");
+            return Err(ApiError::bad_request(message));
+        }
     }
     check_tile(action)
 }

@@ -18,6 +18,7 @@ mod power;
 mod profiles;
 mod record_document;
 mod rules;
+mod sizing;
 mod triggers;
 pub(crate) mod web;
 mod workflows;
@@ -162,6 +163,10 @@ impl Api {
             ["manx", "v1", "cluster", rest @ ..] => {
                 Box::pin(self.route_cluster(&asking, rest)).await
             }
+            ["manx", "v1", "trials", names @ ..] if matches!(names.len(), 1 | 2) => {
+                Box::pin(self.trial(asking, names)).await
+            }
+            ["manx", "v1", "warming"] => self.warming(&asking),
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
             ["manx", "v1", "boost"] => Box::pin(self.boost(asking)).await,

@@ -7,9 +7,10 @@ use hyper::{Method, StatusCode};
 use serde::Serialize;
 use serde_json::json;
 
-use super::action_document::{CONCURRENCY, LOGS_MIB, MIN_MEMORY_MIB, TIMEOUT_MS, listed_kinds};
+use super::action_document::{CONCURRENCY, LOGS_MIB, TIMEOUT_MS, listed_kinds};
 use super::alarms::SYSTEM_NAMESPACE;
 use super::{Api, Asking};
+use crate::entity::action::MIN_MEMORY_MIB;
 use crate::entity::action::{
     MAX_PAYLOAD_BYTES, MAX_SEQUENCE_ACTIONS, NATIVE_KIND, NODE_KIND, PYTHON_KIND, SEQUENCE_KIND,
 };

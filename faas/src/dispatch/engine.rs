@@ -1,9 +1,10 @@
 //! The task that owns every handler. Each turn it takes in events, and then settles a plan.
 
 use std::cmp::Reverse;
+use std::num::NonZeroU16;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use manx_runtime::caches::Caches;
@@ -25,12 +26,15 @@ use super::reply::CANCELLED;
 use super::speculating::Load;
 use super::tiling::{self, Module};
 use super::urgency::Urgency;
+use super::warming::{Demand, Order, Timings};
 use super::{Call, Lineage, Services, Snapshot, ring};
 use crate::clock;
 use crate::config::Config;
 use crate::entity::action::Isolation;
 use crate::entity::activation::{Outcome, Status};
+use crate::entity::allotment::Caps;
 use crate::entity::namespace::Namespace;
+use crate::entity::source::Instance;
 use crate::power::Profiles;
 use crate::sandbox::LaunchError;
 
@@ -65,6 +69,9 @@ impl Job {
     }
 
     pub(super) fn answer(self, outcome: Outcome) {
+        if let Some(trial) = &self.call.context.trial {
+            trial.note_outcome(&self.call.action, &outcome);
+        }
         let _ = self.answer.send(outcome);
     }
 
@@ -79,7 +86,10 @@ impl Job {
 pub(super) enum Message {
     Call(Box<Job>),
     Warm(Box<Job>),
-    WarmLater(Box<Call>),
+    WarmLater(Box<Call>, Weak<()>),
+    Survey(oneshot::Sender<Vec<Demand>>),
+    /// With how long they hold.
+    Orders(Vec<Order>, Duration),
     Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
     Rang(HandlerId),
     /// A handler printed or died.
@@ -108,6 +118,9 @@ pub(super) struct Engine {
     pub(super) early: Vec<HandlerId>,
     pub(super) load: Load,
     pub(super) shown_load: Arc<AtomicU32>,
+    pub(super) timings: Arc<Timings>,
+    /// Of pools that have been unloaded since the last survey.
+    pub(super) unsurveyed: FxHashMap<Instance, Demand>,
     pub(super) now: Duration,
     pub(super) urgency: Urgency,
     pub(super) patrol: Patrol,
@@ -156,6 +169,8 @@ impl Engine {
             early: Vec::new(),
             load: Load::default(),
             shown_load: Arc::default(),
+            timings: Arc::default(),
+            unsurveyed: FxHashMap::default(),
             now: Duration::ZERO,
             urgency: Urgency::default(),
             patrol: Patrol::default(),
@@ -207,11 +222,9 @@ impl Engine {
             match message {
                 Message::Call(job) => self.submit(job),
                 Message::Warm(job) => self.warm(*job),
-                Message::WarmLater(call) => {
-                    let pool = self.pool_for(&call);
-                    self.policy.warm(pool);
-                    self.housekeeping.note_activity();
-                }
+                Message::WarmLater(call, workflow) => self.warm_for(&call, workflow),
+                Message::Survey(answer) => drop(answer.send(self.survey())),
+                Message::Orders(orders, lease) => self.obey(orders, lease),
                 Message::Calling(caller, namespace, answer) => {
                     _ = answer.send(self.lineage(caller, &namespace));
                 }
@@ -220,6 +233,8 @@ impl Engine {
                 Message::Spawned(pool, started) => match *started {
                     Ok(mut handler) => {
                         self.pools.report_warm(pool, &mut handler);
+                        self.note_loaded(pool, handler.pid());
+                        self.fence(pool, &mut handler);
                         self.enlist(pool, handler);
                     }
                     Err(error) => self.spawn_failed(pool, &error),
@@ -265,6 +280,10 @@ impl Engine {
         if call.action.is_guarded {
             self.policy.make_exclusive(pool);
         }
+        if call.action.caps != Caps::default() {
+            let count = |cap: Option<NonZeroU16>| cap.map(|it| it.get().into());
+            self.policy.cap(pool, count(call.action.caps.cores), count(call.action.caps.handlers));
+        }
         pool
     }
 
@@ -286,6 +305,9 @@ impl Engine {
         job.key = CallId(self.last_key);
         self.housekeeping.note_activity();
         let pool = self.pool_for(&job.call);
+        if job.call.context.trial.is_none() {
+            self.pool(pool).tenure.note_call();
+        }
         if self.offer_to_pacer(pool, &mut job) {
             self.waiting.insert(job.key, job);
         } else {

@@ -69,6 +69,8 @@ pub(super) struct Handler {
     /// Waits that the handler did not announce.
     found_asleep: Stopwatch,
     pinned_to: Option<CoreId>,
+    /// Unless it is empty, the handler never leaves these cores.
+    pub(super) fence: Vec<CoreId>,
     /// Where it went to sleep when it asked for a place.
     waiting_on: Option<CoreId>,
     guard: Option<Post>,
@@ -115,6 +117,7 @@ impl Handler {
             has_asked: false,
             found_asleep: Stopwatch::default(),
             pinned_to: None,
+            fence: Vec::new(),
             waiting_on: None,
         })
     }
@@ -265,6 +268,8 @@ impl Handler {
     }
 
     fn confine(&self, cores: &[CoreId]) {
+        let is_inside = self.fence.is_empty() || cores.iter().all(|it| self.fence.contains(it));
+        let cores = if is_inside { cores } else { &self.fence };
         // It fails for a process that has just died, which is about to be reported.
         let _ = cores::confine(self.pid(), cores);
     }

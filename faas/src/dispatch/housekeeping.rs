@@ -11,7 +11,6 @@ use super::engine::{Engine, Message};
 use super::policy::{HandlerId, PoolId};
 use super::reply::CANCELLED;
 use crate::config::Config;
-use crate::entity::action::MIB;
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::procfs::{self, Vitals};
 
@@ -41,11 +40,9 @@ pub(super) struct MemoryReading {
 
 impl Housekeeping {
     pub(super) fn new(config: &Config) -> Self {
-        let configured =
-            config.functions.memory_budget_mib.map(|mib| mib.get().saturating_mul(MIB));
         Self {
             last: Duration::ZERO,
-            budget_bytes: configured.unwrap_or_else(|| procfs::usable_memory_bytes() / 2),
+            budget_bytes: config.functions.memory_budget_bytes(),
             last_measured: Duration::ZERO,
             is_measuring: false,
             is_stale: false,
@@ -97,9 +94,9 @@ impl Engine {
         let have_changed = cores != self.cores;
         if have_changed {
             self.policy.set_cores(&cores);
-            self.members.values_mut().for_each(|member| member.handler.unpin(&cores));
             self.services.launcher.set_cores(cores.clone());
             self.cores = cores;
+            self.move_fences();
         }
         have_changed
     }
@@ -127,7 +124,7 @@ impl Engine {
         }
     }
 
-    /// Unloads old revisions, pools past their keep-alive, and templates that lost their last
+    /// Unloads old revisions, pools whose time is up, and templates that lost their last
     /// handler to the node's limit.
     fn unload_unwanted(&mut self) {
         let functions = &self.config.functions;
@@ -136,7 +133,7 @@ impl Engine {
         let is_crowded = self.pools.by_id.len() > functions.max_handlers.get();
         let pools = self.pools.by_id.iter().filter(|&(&id, pool)| {
             pool.deployed.is_superseded()
-                || self.now >= pool.last_called + keep_alive
+                || pool.tenure.is_over(pool.last_called + keep_alive, self.now)
                 || (is_crowded && self.policy.census(id).handlers() == 0)
         });
         for id in pools.map(|(&id, _)| id).collect::<Vec<_>>() {

@@ -3,6 +3,7 @@
 mod acting;
 pub mod callers;
 mod engine;
+mod fences;
 mod forecasting;
 pub mod guard;
 mod handler;
@@ -17,12 +18,14 @@ mod ring;
 mod speculating;
 mod stopwatch;
 mod tiling;
+pub(crate) mod trial;
 mod urgency;
+pub(crate) mod warming;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -33,6 +36,8 @@ use tokio::sync::{mpsc, oneshot};
 use self::callers::HandlerNumber;
 use self::engine::{Engine, Message};
 use self::guard::Guarding;
+use self::trial::Trial;
+use self::warming::{Demand, Order, Timings};
 
 use crate::config::Config;
 use crate::entity::activation::{ActivationId, Outcome, Status};
@@ -75,9 +80,25 @@ pub struct Context {
     /// Set for a stage of a workflow that speculates.
     pub turn: Option<Arc<Turn>>,
     pub transaction: Option<Arc<Transaction>>,
+    pub trial: Option<Arc<Trial>>,
 }
 
 impl Context {
+    pub fn new(namespace: Arc<Namespace>, deadline: Duration) -> Self {
+        Self {
+            namespace,
+            parent: None,
+            depth: 0,
+            deadline,
+            due: None,
+            cancellation: Cancellation::default(),
+            start_mark: None,
+            turn: None,
+            transaction: None,
+            trial: None,
+        }
+    }
+
     fn is_cancelled(&self) -> bool {
         self.cancellation.is_cancelled()
             || self.turn.as_ref().is_some_and(|turn| turn.is_squashed())
@@ -91,6 +112,17 @@ pub(crate) struct Herald(mpsc::UnboundedSender<Message>);
 impl Herald {
     pub(crate) fn announce(&self) {
         let _ = self.0.send(Message::Cancelled);
+    }
+}
+
+/// Has actions loaded, with nobody waiting. That raises no core's frequency.
+#[derive(Debug)]
+pub(crate) struct Loader(mpsc::UnboundedSender<Message>);
+
+impl Loader {
+    /// The action stays loaded until it is called, for as long as `workflow` lives.
+    pub(crate) fn load(&self, call: Call, workflow: Weak<()>) {
+        let _ = self.0.send(Message::WarmLater(call.into(), workflow));
     }
 }
 
@@ -149,7 +181,11 @@ pub struct Snapshot {
 }
 
 #[derive(Debug)]
-pub struct Dispatcher(mpsc::UnboundedSender<Message>, Arc<AtomicU32>);
+pub struct Dispatcher {
+    engine: mpsc::UnboundedSender<Message>,
+    load: Arc<AtomicU32>,
+    pub(crate) timings: Arc<Timings>,
+}
 
 pub(crate) fn answered(outcome: Result<Outcome, oneshot::error::RecvError>) -> Outcome {
     outcome.unwrap_or_else(|_| Outcome::error(Status::InternalError, reply::CANCELLED))
@@ -165,25 +201,28 @@ impl Dispatcher {
         // Callers bound the calls in flight, and a handler has one message a descriptor at most.
         let (sender, inbox) = mpsc::unbounded_channel();
         let engine = Engine::new(config, services, profiles, sender.clone());
-        let load = Arc::clone(&engine.shown_load);
+        let (load, timings) = (Arc::clone(&engine.shown_load), Arc::clone(&engine.timings));
         tokio::spawn(engine.run(inbox));
-        Self(sender, load)
+        Self { engine: sender, load, timings }
     }
 
     /// The share of the cores' time that calls have had of late.
     pub(crate) fn load(&self) -> f32 {
-        f32::from_bits(self.1.load(Ordering::Relaxed))
+        f32::from_bits(self.load.load(Ordering::Relaxed))
     }
 
     pub(crate) fn herald(&self) -> Herald {
-        Herald(self.0.clone())
+        Herald(self.engine.clone())
     }
 
     pub async fn run(&self, call: Call) -> Outcome {
         answered(self.submit(call).await)
     }
 
-    pub(crate) fn submit(&self, call: Call) -> oneshot::Receiver<Outcome> {
+    pub(crate) fn submit(&self, mut call: Call) -> oneshot::Receiver<Outcome> {
+        if let Some(trial) = &call.context.trial {
+            call.action = trial.copy_of(&call.action);
+        }
         let (answer, outcome) = oneshot::channel();
         // Nested sequences can each add their own default parameters.
         let (size, limit) = (call.payload.len() + call.variables.len(), ring::MAX_CALL_BYTES);
@@ -193,7 +232,7 @@ impl Dispatcher {
             );
             let _ = answer.send(Outcome::error(Status::ApplicationError, &message));
         } else {
-            let _ = self.0.send(Message::Call(engine::Job::new(call, answer).into()));
+            let _ = self.engine.send(Message::Call(engine::Job::new(call, answer).into()));
         }
         outcome
     }
@@ -201,29 +240,38 @@ impl Dispatcher {
     /// Starts a handler for the call's action, and runs nothing. The outcome is the import's.
     pub async fn warm(&self, call: Call) -> Outcome {
         let (answer, outcome) = oneshot::channel();
-        let _ = self.0.send(Message::Warm(engine::Job::new(call, answer).into()));
+        let _ = self.engine.send(Message::Warm(engine::Job::new(call, answer).into()));
         answered(outcome.await)
     }
 
-    /// As [`Self::warm`], with nobody waiting. It raises no core's frequency.
-    pub(crate) fn warm_later(&self, call: Call) {
-        let _ = self.0.send(Message::WarmLater(call.into()));
+    pub(crate) fn loader(&self) -> Loader {
+        Loader(self.engine.clone())
+    }
+
+    pub(crate) async fn survey(&self) -> Vec<Demand> {
+        let (answer, demands) = oneshot::channel();
+        let _ = self.engine.send(Message::Survey(answer));
+        demands.await.unwrap_or_default()
+    }
+
+    pub(crate) fn order(&self, orders: Vec<Order>, lease: Duration) {
+        let _ = self.engine.send(Message::Orders(orders, lease));
     }
 
     pub async fn lineage(&self, caller: HandlerNumber, namespace: &Arc<Namespace>) -> Lineage {
         let (answer, lineage) = oneshot::channel();
-        let _ = self.0.send(Message::Calling(caller, Arc::clone(namespace), answer));
+        let _ = self.engine.send(Message::Calling(caller, Arc::clone(namespace), answer));
         lineage.await.unwrap_or(Lineage::UNKNOWN)
     }
 
     pub fn cancel(&self, cancellation: &Cancellation) {
         cancellation.0.store(true, Ordering::Relaxed);
-        let _ = self.0.send(Message::Cancelled);
+        let _ = self.engine.send(Message::Cancelled);
     }
 
     pub async fn snapshot(&self) -> Snapshot {
         let (answer, snapshot) = oneshot::channel();
-        let _ = self.0.send(Message::Snapshot(answer));
+        let _ = self.engine.send(Message::Snapshot(answer));
         snapshot.await.unwrap_or_default()
     }
 }

@@ -10,7 +10,7 @@ use super::engine::{Engine, Message};
 use super::handler::Handler;
 use super::policy::{HandlerId, PoolId, Sample};
 use crate::entity::activation::{Outcome, Status};
-use crate::sandbox::Exit;
+use crate::sandbox::{Exit, procfs};
 
 /// A call is given to another handler when one dies without beginning it, but not for ever.
 const MAX_DEAD_HANDLERS: u8 = 3;
@@ -103,7 +103,11 @@ impl Engine {
             self.load.running += job.counted(sample.running, self.now);
             if let Some(pool) = self.pools.by_id.get_mut(&member.pool) {
                 self.pacing.conclude(pool, &job, &mut outcome, self.now);
+                pool.tenure.note_outcome(&outcome);
                 (pool.calls, pool.running) = (pool.calls + 1, pool.running + sample.running);
+            }
+            if let Some(trial) = &job.call.context.trial {
+                trial.note_memory(&job.call.action, procfs::peak_bytes(member.handler.pid()));
             }
             turn.iter().for_each(|turn| turn.finish());
             job.answer(outcome);

@@ -4,12 +4,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use manx_runtime::cores::CoreId;
 use rustc_hash::FxHashMap;
 
 use super::engine::{Engine, Job, Message};
 use super::forecasting::Acquaintance;
 use super::handler::{Handler, Setup};
 use super::policy::PoolId;
+use super::warming::Tenure;
 use super::{Call, Services, Snapshot};
 use crate::clock;
 use crate::entity::action::Isolation;
@@ -32,6 +34,9 @@ pub(super) struct Pool {
     pub(super) running: Duration,
     /// Set once a call of it has had a deadline.
     pub(super) acquaintance: Option<Acquaintance>,
+    pub(super) tenure: Tenure,
+    /// The only cores that its handlers may use, if it is capped.
+    pub(super) fence: Vec<CoreId>,
     /// Who waits for its first handler, with no call to run.
     warming: Vec<Job>,
 }
@@ -60,6 +65,8 @@ impl Pools {
                 calls: 0,
                 running: Duration::ZERO,
                 acquaintance: None,
+                tenure: Tenure::new(now),
+                fence: Vec::new(),
                 warming: Vec::new(),
             }
         });
@@ -154,6 +161,7 @@ impl Engine {
         let is_gone = self.policy.unload(id);
         if let Some(pool) = is_gone.then(|| self.pools.by_id.remove(&id)).flatten() {
             self.pools.ids.remove(&pool.deployed.instance());
+            self.note_unloaded(pool);
         }
         is_gone
     }

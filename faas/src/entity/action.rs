@@ -10,6 +10,7 @@ use super::name::FullName;
 use super::pairs::Pairs;
 
 pub const MIB: usize = 1 << 20;
+pub const MIN_MEMORY_MIB: u32 = 128;
 pub const MAX_CODE_BYTES: usize = 48 * MIB;
 /// Also the limit of an action's parameters, of its annotations, and of a result.
 pub const MAX_PAYLOAD_BYTES: usize = MIB;

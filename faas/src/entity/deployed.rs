@@ -11,6 +11,7 @@ use super::action::{
     Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision,
     SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
 };
+use super::allotment::{Allotment, Caps};
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
@@ -35,6 +36,7 @@ pub struct Deployed {
     pub needs_key: bool,
     pub tile: Option<Tile>,
     pub target: Option<Duration>,
+    pub(crate) caps: Caps,
     /// None leaves it to the workflow around it, or to the configuration.
     pub(crate) speculates: Option<bool>,
     pub(crate) resumes: bool,
@@ -98,6 +100,7 @@ impl Deployed {
             needs_key: annotations.is_set("provide-api-key"),
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             target: action.target(),
+            caps: action.caps(),
             speculates: annotations
                 .raw(SPECULATE_ANNOTATION)
                 .map(|_| annotations.is_true(SPECULATE_ANNOTATION)),
@@ -127,6 +130,16 @@ impl Deployed {
             is_guarded: true,
             ..self.clone()
         }
+    }
+
+    pub(crate) fn allotment(&self) -> Allotment {
+        Allotment { caps: self.caps, memory_mib: self.action.limits.memory_mib }
+    }
+
+    pub(crate) fn allotted(&self, Allotment { caps, memory_mib }: Allotment) -> Self {
+        let mut copy = Self { source: self.source.apart().into(), caps, ..self.clone() };
+        copy.action.limits.memory_mib = memory_mib;
+        copy
     }
 
     /// A function with a conductor's name, limits and variables, and other code.

@@ -2,6 +2,7 @@
 
 pub mod action;
 pub mod activation;
+pub mod allotment;
 pub mod deployed;
 pub mod header;
 pub mod name;

@@ -62,6 +62,11 @@ impl Source {
         }
     }
 
+    /// Another instance, which is superseded on its own.
+    pub(crate) fn apart(&self) -> Self {
+        Self { instance: Instance::next(), superseded: Arc::default(), ..self.clone() }
+    }
+
     pub fn counted_as(self, action: FullName) -> Self {
         Self { counted_as: Some(action), ..self }
     }

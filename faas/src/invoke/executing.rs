@@ -97,9 +97,7 @@ impl Invoker {
         if let Err(failure) = self.provide_key(&call.action, &mut call.context).await {
             return failure;
         }
-        let key = call
-            .action
-            .is_pure
+        let key = (call.action.is_pure && call.context.trial.is_none())
             .then(|| (memo::Key::of(&call.action, &call.payload), Arc::clone(&call.action)));
         if let Some(result) = key.as_ref().and_then(|(key, _)| self.memo.get(*key)) {
             call.context.start_mark.iter().for_each(|mark| mark.set());

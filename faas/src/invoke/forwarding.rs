@@ -79,7 +79,8 @@ impl Invoker {
         let found =
             self.parts.catalog.namespace(&namespace).zip(self.action_named(&namespace, &action));
         let Some((namespace, action)) = found else { return Reply::Declined };
-        let request = Request { namespace, action, payload, lineage: None, is_placed: true };
+        let request =
+            Request { namespace, action, payload, lineage: None, is_placed: true, trial: None };
         let show = |it: &Activation| Reply::Finished(it.id, it.outcome.clone().into());
         let answer = match patience {
             Some(patience) => self.invoke(request, patience, show).await,

@@ -10,6 +10,7 @@ mod journal;
 mod memo;
 mod outline;
 mod pipeline;
+mod prewarming;
 mod recollections;
 mod recovery;
 pub(crate) mod relay;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
@@ -46,6 +48,7 @@ use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::{Accepted, Receipt, Records};
 use crate::store::start_marks::{StartMark, StartMarks};
+use crate::warming::{self, keeper};
 use crate::workflow::Workflows;
 use crate::workflow::timeline::Timelines;
 
@@ -85,6 +88,8 @@ pub struct Invoker {
     admission: Admission,
     stopping: Cancellation,
     splits: targets::Splits,
+    stages: warming::Settings,
+    pub(crate) warming: Mutex<keeper::Report>,
     pub(crate) workflows: Workflows,
     pub(crate) timelines: Timelines,
     speculation: Speculation,
@@ -136,6 +141,8 @@ impl Invoker {
             admission: Admission::new(config.limits.clone()),
             stopping: Cancellation::default(),
             splits: targets::Splits::default(),
+            stages: config.warming.clone(),
+            warming: keeper::Report::new(&config.warming).into(),
             transactions: Default::default(),
             relays: Default::default(),
             forwarded: Arc::default(),
@@ -287,6 +294,7 @@ impl Invoker {
             start_mark: None,
             turn: None,
             transaction: self.transaction_of(request),
+            trial: request.trial.clone(),
         }
     }
 

@@ -37,7 +37,14 @@ impl Invoker {
                 (Some((mark, payload, extra)), Some((namespace, action))) => {
                     restarts.push((
                         id,
-                        Request { namespace, action, payload, lineage: None, is_placed: true },
+                        Request {
+                            namespace,
+                            action,
+                            payload,
+                            lineage: None,
+                            is_placed: true,
+                            trial: None,
+                        },
                         mark,
                         extra,
                     ));

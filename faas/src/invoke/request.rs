@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::dispatch::Lineage;
+use crate::dispatch::trial::Trial;
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
 use crate::json::{self, JsonError};
@@ -27,6 +28,7 @@ pub struct Request {
     pub lineage: Option<Lineage>,
     /// Another node has chosen this one for it.
     pub is_placed: bool,
+    pub trial: Option<Arc<Trial>>,
 }
 
 impl Request {
@@ -43,7 +45,14 @@ impl Request {
         })?;
         match overridden {
             Some(key) => Err(PayloadError::Final(key)),
-            None => Ok(Self { namespace, action, payload, lineage: None, is_placed: false }),
+            None => Ok(Self {
+                namespace,
+                action,
+                payload,
+                lineage: None,
+                is_placed: false,
+                trial: None,
+            }),
         }
     }
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use manx_runtime::pacing::history::Forecast;
 use manx_runtime::pacing::split::{self, Flow};
 use parking_lot::Mutex;
@@ -13,7 +12,7 @@ use parking_lot::Mutex;
 use super::Invoker;
 use super::outline::{Outline, Visit};
 use crate::clock;
-use crate::dispatch::{Call, Context};
+use crate::dispatch::Context;
 use crate::entity::deployed::Deployed;
 use crate::entity::source::Instance;
 use crate::workflow::Workflow;
@@ -86,7 +85,7 @@ impl Invoker {
             .split_of(&workflow.of)
             .filter(|split| start < split.expires)
             .unwrap_or_else(|| {
-                let split = self.split(workflow, context, allowed);
+                let split = self.split(workflow, allowed);
                 let splits = &mut *self.splits.0.lock();
                 if splits.len() == splits.capacity() {
                     splits.retain(|_, split| start < split.expires);
@@ -98,28 +97,13 @@ impl Invoker {
     }
 
     /// Also has later steps imported while the first runs.
-    fn split(&self, workflow: &Workflow, context: &Context, allowed: Duration) -> Split {
+    fn split(&self, workflow: &Workflow, allowed: Duration) -> Split {
         let (began, mut outline) = (clock::monotonic(), Outline::new(self));
         let flow = outline.of_workflow(workflow);
         let unknown =
             |lifetime| Split { shares: Arc::default(), solved_in: None, expires: began + lifetime };
         let Some(flow) = &flow else { return unknown(RETRY) };
-        let speculates = workflow.of.speculates.unwrap_or(self.workflows.settings.speculate)
-            && self.can_speculate();
-        let mut is_first = true;
-        flow.map(&mut |step| {
-            // A function key is made only for a call that runs.
-            if !std::mem::take(&mut is_first) && !step.needs_key {
-                let context = Context { start_mark: None, ..context.clone() };
-                let step = if speculates && step.may_run_ahead() {
-                    self.workflows.guarded(step)
-                } else {
-                    Arc::clone(step)
-                };
-                let call = Call::new(self.parts.ids.next(), step, Bytes::new(), context);
-                self.parts.dispatcher.warm_later(call);
-            }
-        });
+        self.warm_for_target(workflow, flow);
         let Some(gears) = self.parts.profiles.gears() else { return unknown(LIFETIME) };
         let forecasts = self.forecasts(flow, &gears.machine).filter(|_| !allowed.is_zero());
         let Some(forecasts) = forecasts else { return unknown(RETRY) };

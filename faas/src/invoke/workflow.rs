@@ -155,7 +155,8 @@ impl<'a> Lane<'a> {
         context: &Context,
     ) -> Option<(Option<ActivationId>, Outcome)> {
         let (Run { invoker, timeline, .. }, start) = (self.run, clock::monotonic());
-        let cluster = invoker.parts.cluster.as_ref().filter(|_| context.transaction.is_none())?;
+        let may_move = context.transaction.is_none() && context.trial.is_none();
+        let cluster = invoker.parts.cluster.as_ref().filter(|_| may_move)?;
         let following =
             self.supervisor.follow(invoker, cluster, (machine, task), context, self.run.course());
         let ended = Box::pin(following).await?;
@@ -331,6 +332,7 @@ impl Invoker {
     ) -> Outcome {
         let machine =
             Machine::new(Arc::clone(&workflow), payload, self.workflows.settings.speculate, depth);
+        let _warming = self.warm_stages(&workflow, &context);
         let timeline = Timeline::new(id, &workflow.of.source);
         let scopes = vec![Scope::new(self, id, workflow, &context)];
         let run = Run {

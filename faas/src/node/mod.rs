@@ -42,6 +42,7 @@ use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
 use crate::store::start_marks::StartMarks;
 use crate::store::{CodeStore, EntityStore, StoreError};
+use crate::warming::keeper;
 use crate::workflow::evaluator::WithEvaluator;
 
 /// The server's name among its agent's workloads.
@@ -164,6 +165,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     }
     supervisor::say_ready();
     tokio::spawn(Arc::clone(&api).ask_for_boosts());
+    let keeper = tokio::spawn(keeper::run(Arc::clone(invoker), config.clone()));
     tokio::spawn(beat(Arc::clone(invoker)));
 
     let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };
@@ -176,6 +178,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     supervisor::say_stopping();
     tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
     alarms.abort();
+    keeper.abort();
     membership.iter().for_each(Membership::refuse_work);
     server.close();
     let patience = Duration::from_secs(config.server.drain_seconds.into());

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use crate::api::action_document::resolve_kind;
 use crate::clock;
 use crate::config::Config;
-use crate::dispatch::{Call, Cancellation, Context, Dispatcher, Services};
+use crate::dispatch::{Call, Context, Dispatcher, Services};
 use crate::entity::action::{Action, CodeDigest, Exec, Limits, Program, Revision, guess_kind};
 use crate::entity::activation::{IdSource, Outcome, Status};
 use crate::entity::deployed::Deployed;
@@ -165,17 +165,8 @@ impl Runner {
     }
 
     fn call(&self, function: &Arc<Deployed>, payload: Bytes) -> Call {
-        let context = Context {
-            namespace: Arc::clone(&self.namespace),
-            parent: None,
-            depth: 0,
-            deadline: clock::monotonic() + Duration::from_millis(LONGEST_CALL_MS.into()),
-            due: None,
-            cancellation: Cancellation::default(),
-            start_mark: None,
-            turn: None,
-            transaction: None,
-        };
+        let deadline = clock::monotonic() + Duration::from_millis(LONGEST_CALL_MS.into());
+        let context = Context::new(Arc::clone(&self.namespace), deadline);
         Call::new(self.ids.next(), Arc::clone(function), payload, context)
     }
 }

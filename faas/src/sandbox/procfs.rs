@@ -57,6 +57,12 @@ pub fn own_bytes(pid: Pid) -> usize {
     sum_kib(&status(pid), &OWN_MEMORY)
 }
 
+/// The most that [`own_bytes`] has been, if the files that it maps have stayed the same.
+pub fn peak_bytes(pid: Pid) -> usize {
+    let status = status(pid);
+    sum_kib(&status, &["VmHWM:"]).saturating_sub(sum_kib(&status, &["RssFile:"]))
+}
+
 /// Memory that no file backs, with each shared page divided among its sharers. This walks the
 /// page tables, so it is much slower than [`vitals`].
 pub fn proportional_bytes(pid: Pid) -> usize {
@@ -79,11 +85,14 @@ fn status(pid: Pid) -> String {
         .into_owned()
 }
 
+pub fn threads(pid: Pid) -> Vec<Pid> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).map(Pid::from_raw).collect()
+}
+
 fn children(pid: Pid) -> Vec<Pid> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: String = threads
-        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
-        .collect();
+    let list = |thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok();
+    let lists: String = threads(pid).into_iter().filter_map(list).collect();
     lists.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw).collect()
 }
 

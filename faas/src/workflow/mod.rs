@@ -19,6 +19,7 @@ mod value;
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -81,6 +82,8 @@ pub(crate) struct Workflow {
     pub(crate) form: Form,
     pub(crate) table: Table,
     pub(crate) predictor: Mutex<Predictor>,
+    /// When its stages may next be loaded ahead of a run.
+    pub(crate) next_warming: Mutex<Duration>,
     evaluator: OnceLock<Arc<Deployed>>,
 }
 
@@ -185,7 +188,15 @@ impl Workflows {
         self.compiled.get_or_make(action, || {
             let (form, table) = compile(&action.action)?;
             let (of, predictor) = (Arc::clone(action), Predictor::new(table.sites.len()).into());
-            Ok(Workflow { of, form, table, predictor, evaluator: OnceLock::new() }.into())
+            Ok(Workflow {
+                of,
+                form,
+                table,
+                predictor,
+                next_warming: Mutex::default(),
+                evaluator: OnceLock::new(),
+            }
+            .into())
         })
     }
 

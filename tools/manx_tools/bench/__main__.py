@@ -10,7 +10,20 @@ from pathlib import Path
 from typing import TextIO
 
 from ..node import Node
-from . import cluster, flow, isolation, lending, model, power, scenarios, storage, warmth, workflows
+from . import (
+    cluster,
+    flow,
+    isolation,
+    lending,
+    model,
+    power,
+    scenarios,
+    storage,
+    tuning,
+    warming,
+    warmth,
+    workflows,
+)
 from .scenarios import Figure
 
 ALL = {
@@ -27,11 +40,13 @@ ALL = {
     "flow": flow.figures,
     "cluster": cluster.figures,
     "workflows": workflows.figures,
+    "warming": warming.figures,
 }
 # These need no node, and print tables of their own.
 APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
     "lending": lending.report,
     "model": model.report,
+    "tuning": tuning.report,
 }
 
 

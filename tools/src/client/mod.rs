@@ -20,6 +20,7 @@ pub use self::trust::Trust;
 
 /// A blocking invocation may take a minute, and a large upload some more.
 const TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_IDLE: usize = 512;
 const MAX_RESPONSE_BYTES: u64 = 512 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
 
@@ -32,6 +33,7 @@ pub struct Client {
     agent: ureq::Agent,
     pub url: String,
     key: String,
+    timeout: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -67,8 +69,13 @@ impl Client {
     fn new(url: String, key: &str, tls: Option<TlsConfig>) -> Self {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let config = config.tls_config(tls.unwrap_or_default());
-        let agent = config.timeout_global(Some(TIMEOUT)).build().into();
-        Self { agent, url, key: key.to_owned() }
+        let config = config.max_idle_connections(MAX_IDLE).max_idle_connections_per_host(MAX_IDLE);
+        Self { agent: config.build().into(), url, key: key.to_owned(), timeout: Some(TIMEOUT) }
+    }
+
+    /// Waits for any answer, however long it takes.
+    pub fn patient(self) -> Self {
+        Self { timeout: None, ..self }
     }
 
     pub fn key_id(&self) -> &str {
@@ -95,6 +102,7 @@ impl Client {
             };
             anyhow!("cannot reach {}: {error}. {advice}", self.url)
         };
+        let request = self.agent.configure_request(request).timeout_global(self.timeout).build();
         let mut response = self.agent.run(request).map_err(unreachable)?;
         let activation_id = response.headers().get("x-openwhisk-activation-id");
         Ok(Reply {

@@ -1,5 +1,6 @@
 //! A file that takes its name only once it is whole. Making it early finds a bad path early.
 
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -18,6 +19,11 @@ impl Draft {
             .permissions(PermissionsExt::from_mode(0o666))
             .tempfile_in(path.parent().unwrap_or(&path));
         Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path })
+    }
+
+    pub(super) fn keep_text(mut self, text: &str) -> Result<()> {
+        self.file.write_all(text.as_bytes())?;
+        self.keep()
     }
 
     pub(super) fn keep(self) -> Result<()> {

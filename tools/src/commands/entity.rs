@@ -84,11 +84,15 @@ pub fn split(name: &str) -> (&str, &str) {
     name.strip_prefix('/').and_then(|rest| rest.split_once('/')).unwrap_or((OWN_NAMESPACE, name))
 }
 
+/// For a path.
+pub fn escape_name(name: &str) -> String {
+    Vec::from_iter(name.split('/').map(escape)).join("/")
+}
+
 impl Collection {
     pub fn path(&self, name: &str) -> String {
         let (namespace, name) = split(name);
-        let segments: Vec<_> = name.split('/').map(escape).collect();
-        format!("/api/v1/namespaces/{}/{}s/{}", escape(namespace), self.noun, segments.join("/"))
+        format!("/api/v1/namespaces/{}/{}s/{}", escape(namespace), self.noun, escape_name(name))
     }
 
     /// `verb` is for the messages, and ends in `e`.

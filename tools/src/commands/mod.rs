@@ -21,6 +21,7 @@ pub mod namespace;
 pub mod package;
 pub mod power;
 pub mod proxy;
+pub mod replay;
 pub mod rule;
 pub mod serve;
 pub mod status;
@@ -28,10 +29,13 @@ mod tables;
 pub mod tiles;
 pub mod top;
 pub mod trigger;
+pub mod tune;
+pub mod warming;
 pub mod workflow;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use indicatif::{ProgressBar, ProgressStyle};
 use manx_faas::storage::{RedisUrl, UrlError};
 
 const SYSTEM_CONFIG: &str = "/etc/manx/manx.toml";
@@ -45,6 +49,24 @@ fn redis_url(flag: Option<&str>) -> Result<Option<RedisUrl>, UrlError> {
 fn folder(path: &str) -> Result<PathBuf, String> {
     let folder = std::fs::canonicalize(path).map_err(|error| error.to_string())?;
     folder.is_dir().then_some(folder).ok_or("it is not a folder".into())
+}
+
+/// The interpreter that was named, or else a checkout's own, which `make extras` fills.
+fn python(named: Option<&Path>) -> PathBuf {
+    let own =
+        || Some(std::env::current_exe().ok()?.parent()?.with_file_name("venv").join("bin/python"));
+    named.map(Into::into).or_else(|| own().filter(|it| it.exists())).unwrap_or("python3".into())
+}
+
+/// It shows only on a terminal.
+fn progress(length: u64, what: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{bar:30}} {{pos}}/{{len}} {what} {{msg}}"));
+    ProgressBar::new(length).with_style(style.expect("the template is valid"))
+}
+
+fn positive(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|it: &f64| it.is_finite() && *it > 0.0);
+    number.ok_or("it must be a number above 0".into())
 }
 
 /// Which part of a list to show, and how.

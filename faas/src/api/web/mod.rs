@@ -129,7 +129,8 @@ impl Api {
         let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
         let payload = input::payload(&action, head, rest, user.as_deref(), body)?;
         let lineage = self.lineage(peer.handler, &owner).await;
-        let request = Request { is_placed: false, namespace: owner, action, payload, lineage };
+        let request =
+            Request { is_placed: false, namespace: owner, action, payload, lineage, trial: None };
         let show = |Activation { id, outcome, .. }: &Activation| {
             let response = output::response(outcome, extension);
             invoke::with_id(response.unwrap_or_else(ApiError::into_response), *id)

@@ -85,7 +85,7 @@ impl Policy {
             && self.running.len() >= self.cores.len()
             && pool.usage.ready > pool.profile.high_ready();
         if is_spike {
-            let demand = pool.running.len() + pool.held.len() + pool.waiting.len();
+            let demand = pool.capped(pool.running.len() + pool.held.len() + pool.waiting.len());
             for _ in pool.entitled()..demand {
                 if !self.cores.transfer(None, Some(id)) {
                     break;
@@ -112,7 +112,7 @@ impl Policy {
             let candidates = contenders[..hopeful].iter().enumerate();
             let oldest = candidates.filter_map(|(index, &id)| Some((self.next_ticket(id)?, index)));
             let Some((_, index)) = oldest.min() else { return };
-            if self.advance(contenders[index]) {
+            if self.pools[&contenders[index]].headroom() > 0 && self.advance(contenders[index]) {
                 self.post_followers(contenders[index]);
             } else {
                 hopeful -= 1;
@@ -128,6 +128,7 @@ impl Policy {
             let pool = &self.pools[&id];
             let may_start = pool.profile.blocks_first()
                 && !pool.waiting.is_empty()
+                && pool.headroom() > 0
                 && self.running.len() < self.cores.len() * STARTS_PER_CORE
                 && !self.is_saturated()
                 && pool.held.is_empty();
@@ -214,7 +215,8 @@ impl Policy {
     /// How many more of the pool's calls could run now.
     pub(super) fn free_places(&self, id: PoolId) -> usize {
         let pool = &self.pools[&id];
-        pool.entitled().saturating_sub(pool.running.len()).max(self.unused_cores())
+        let places = pool.entitled().saturating_sub(pool.running.len()).max(self.unused_cores());
+        places.min(pool.headroom())
     }
 
     /// How many more calls the admission bound lets in.
@@ -251,6 +253,8 @@ impl Policy {
     fn start(&mut self, id: PoolId, handler: HandlerId) {
         self.run(handler);
         self.post(id, handler);
+        let pool = self.pool_mut(id);
+        pool.peak = pool.peak.max(pool.admitted());
         self.fork_ahead(id);
     }
 

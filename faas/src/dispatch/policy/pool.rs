@@ -30,6 +30,12 @@ pub(super) struct Pool {
     pub(super) owned: usize,
     pub(super) is_single_use: bool,
     pub(super) is_exclusive: bool,
+    pub(super) max_cores: Option<usize>,
+    pub(super) max_handlers: Option<usize>,
+    /// How many handlers it keeps though they are idle, and until when.
+    pub(super) kept: (usize, Duration),
+    /// The most calls that have been in progress at once.
+    pub(super) peak: usize,
     /// How many handlers it was given beyond the limits.
     pub(super) overdraft: usize,
     /// Whether the pool is in `Policy::wanting`.
@@ -50,7 +56,20 @@ pub(super) struct Pool {
 impl Pool {
     /// A pool with work may always run one call, so none waits for another pool's to end.
     pub(super) fn entitled(&self) -> usize {
-        self.owned.max(1)
+        self.capped(self.owned.max(1))
+    }
+
+    pub(super) fn capped(&self, cores: usize) -> usize {
+        self.max_cores.map_or(cores, |most| cores.min(most))
+    }
+
+    /// How many more of its calls could run, on a node with cores to spare.
+    pub(super) fn headroom(&self) -> usize {
+        self.capped(usize::MAX).saturating_sub(self.running.len())
+    }
+
+    pub(super) fn kept_at(&self, now: Duration) -> usize {
+        if now < self.kept.1 { self.kept.0 } else { 0 }
     }
 
     /// Handlers that have a call.

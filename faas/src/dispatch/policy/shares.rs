@@ -34,7 +34,7 @@ impl Policy {
                 pool: id,
                 owned: pool.owned,
                 used: cores(usage.running.as_secs_f64() / window),
-                wanted: cores((usage.running + usage.ready).as_secs_f64() / window),
+                wanted: pool.capped(cores((usage.running + usage.ready).as_secs_f64() / window)),
                 ready: usage.ready.as_secs_f64() / executing.max(f64::MIN_POSITIVE),
             };
             pool.was_overloaded = claim.ready > HIGH_READY;

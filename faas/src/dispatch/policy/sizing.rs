@@ -24,6 +24,41 @@ impl Policy {
         if self.pools[&pool].overdraft > 0 && !self.is_next_the_deepest(pool) {
             self.retire(id);
         }
+        self.top_up(pool);
+    }
+
+    /// Limits the cores that a pool's calls run on, and its handlers.
+    pub fn cap(&mut self, id: PoolId, cores: Option<usize>, handlers: Option<usize>) {
+        let pool = self.pools.entry(id).or_default();
+        (pool.max_cores, pool.max_handlers) = (cores, handlers);
+    }
+
+    /// Has a pool hold this many handlers, idle or not, where there is room.
+    pub fn keep(&mut self, id: PoolId, handlers: usize, until: Duration) {
+        self.pools.entry(id).or_default().kept = (handlers, until);
+        self.top_up(id);
+    }
+
+    /// The most calls that it has had in progress at once, since the last call of this.
+    pub fn take_peak(&mut self, id: PoolId) -> usize {
+        let take = |pool: &mut Pool| {
+            let admitted = pool.admitted();
+            std::mem::replace(&mut pool.peak, admitted)
+        };
+        self.pools.get_mut(&id).map_or(0, take)
+    }
+
+    /// One at a time, and only once the import is known to work.
+    fn top_up(&mut self, id: PoolId) {
+        let pool = &self.pools[&id];
+        let is_short = (1..pool.kept_at(self.now)).contains(&pool.size()) && pool.starting == 0;
+        if is_short
+            && self.now >= pool.no_spawn_until
+            && self.is_below_its_limit(id)
+            && !self.is_full()
+        {
+            self.spawn(id);
+        }
     }
 
     /// Gives a pool with no handler its first, if there is room. True if one is starting.
@@ -60,7 +95,11 @@ impl Policy {
     /// Each pool keeps its most recently used one, and so its warm globals. True if any went.
     pub fn shrink(&mut self, at_once: bool) -> bool {
         let allowance = if at_once { Duration::ZERO } else { self.settings.handler_idle };
-        let kept = |pool: &Pool| if pool.is_single_use && !at_once { FORKED_AHEAD } else { 1 };
+        let kept = |pool: &Pool| {
+            let ordered = pool.kept_at(self.now).saturating_sub(pool.admitted());
+            let usual = if pool.is_single_use { FORKED_AHEAD } else { 1 };
+            if at_once { 1 } else { usual.max(ordered) }
+        };
         let spares = self.pools.values().flat_map(|pool| pool.idle.iter().rev().skip(kept(pool)));
         let is_stale = |id: &HandlerId| self.handlers[id].since + allowance <= self.now;
         let stale: Vec<_> = spares.copied().filter(is_stale).collect();
@@ -147,7 +186,9 @@ impl Policy {
     }
 
     fn is_below_its_limit(&self, id: PoolId) -> bool {
-        self.pools[&id].size() < self.settings.max_handlers_per_pool
+        let pool = &self.pools[&id];
+        pool.size()
+            < self.settings.max_handlers_per_pool.min(pool.max_handlers.unwrap_or(usize::MAX))
     }
 
     fn spawn(&mut self, id: PoolId) {

@@ -79,7 +79,7 @@ impl Invoker {
         let lineage = Some(Lineage { depth: baton.call_depth, deadline: None, caller: None });
         let (namespace, payload) =
             (self.parts.catalog.namespace(&baton.namespace)?, baton.input.clone());
-        let request = Request { namespace, action, payload, lineage, is_placed: true };
+        let request = Request { namespace, action, payload, lineage, is_placed: true, trial: None };
         let _permit = self.admission.readmit(&request);
 
         let (id, mut context) = (self.parts.ids.next(), self.context_for(&request));

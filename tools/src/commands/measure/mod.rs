@@ -21,6 +21,7 @@ use self::report::{Point, Report, Run, Swept};
 use self::subject::Subject;
 use super::draft::Draft;
 use crate::client::output;
+use crate::interruption;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Cache {
@@ -123,7 +124,7 @@ fn sweep_over(options: &Options, mut sweep: Sweep, counts: &[u32]) -> anyhow::Re
 }
 
 pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
-    subject::pass_signals_on()?;
+    interruption::catch()?;
     let page = options.html.as_deref().map(Draft::new).transpose()?;
     let level = options.cache.map(|cache| Level::BOTH[cache as usize]);
     let is_sweeping = options.sweep || level.is_some() || !options.ways.is_empty();
@@ -145,5 +146,5 @@ pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
         page.file.write_all(report.page().as_bytes())?;
         page.keep()?;
     }
-    Ok(subject::interruption().unwrap_or(report.exit_status()).into())
+    Ok(interruption::status().unwrap_or(report.exit_status()).into())
 }

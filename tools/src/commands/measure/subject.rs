@@ -4,45 +4,21 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use nix::errno::Errno;
 use nix::sys::prctl;
-use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
+use crate::interruption::{self, RUNNING, SIGNALLED};
+
 /// It stops before it begins, so that the tools can attach.
 const GATE: &str = r#"kill -STOP $$; exec "$@""#;
-const SIGNALLED: i32 = 128;
 const TOOL_PATIENCE: Duration = Duration::from_secs(10);
-
-static RUNNING: AtomicI32 = AtomicI32::new(0);
-static RECEIVED: AtomicI32 = AtomicI32::new(0);
-
-extern "C" fn on_signal(number: i32) {
-    RECEIVED.store(number, Ordering::SeqCst);
-    if let (pid @ 1.., Ok(signal)) = (RUNNING.load(Ordering::SeqCst), Signal::try_from(number)) {
-        let _ = kill(Pid::from_raw(pid), signal);
-    }
-}
-
-/// A signal ends the command, and this process lives to put things back.
-pub(super) fn pass_signals_on() -> nix::Result<()> {
-    let action =
-        SigAction::new(SigHandler::Handler(on_signal), SaFlags::SA_RESTART, SigSet::empty());
-    // SAFETY: the handler touches only atomics, and calls kill.
-    let install = |which| unsafe { signal::sigaction(which, &action) }.map(drop);
-    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM].into_iter().try_for_each(install)
-}
-
-/// The exit status, if a signal has come.
-pub(super) fn interruption() -> Option<u8> {
-    let received = Some(RECEIVED.load(Ordering::SeqCst)).filter(|&number| number != 0);
-    (received? + SIGNALLED).try_into().ok()
-}
 
 fn spawn_tied(command: &mut Command, signal: Signal) -> io::Result<Child> {
     // SAFETY: the closure makes one system call.
@@ -54,7 +30,7 @@ pub(super) struct Subject(Option<Pid>);
 
 impl Subject {
     pub(super) fn start(words: &[OsString]) -> anyhow::Result<Self> {
-        ensure!(interruption().is_none(), "it was interrupted");
+        ensure!(interruption::status().is_none(), "it was interrupted");
         let mut command = Command::new("/bin/sh");
         command.args(["-c", GATE, "manx measure"]).args(words).stdout(io::stderr());
         let child = spawn_tied(&mut command, Signal::SIGKILL).context("cannot run /bin/sh")?;

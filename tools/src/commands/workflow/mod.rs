@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use manx_faas::entity::activation::ActivationId;
 use manx_faas::workflow::report::{Row, RunReport, SpanReport, TableReport};
 
-use super::entity::{Collection, split};
+use super::entity::{Collection, escape_name, split};
 use super::tables::align;
 use crate::client::{Client, Target, escape, output};
 
@@ -39,8 +39,7 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
     match command {
         Command::Deploy(options) => deploy::run(&Collection { client, noun: "action" }, &options),
         Command::Show { name, json } => {
-            let segments: Vec<_> = split(&name).1.split('/').map(escape).collect();
-            let reply = client.get(&format!("{ROOT}/tables/{}", segments.join("/")));
+            let reply = client.get(&format!("{ROOT}/tables/{}", escape_name(split(&name).1)));
             let table = reply.with_context(|| format!("cannot show {name}"))?.parse()?;
             output::either(json, &table, || table_lines(&name, &table))
         }

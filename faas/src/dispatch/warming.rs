@@ -1,0 +1,199 @@
+//! The engine's part in [`crate::warming`]: it counts, times, and loads and unloads as it is told.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::Call;
+use super::engine::Engine;
+use super::policy::PoolId;
+use super::pools::Pool;
+use crate::entity::action::MIB;
+use crate::entity::activation::Outcome;
+use crate::entity::deployed::Deployed;
+use crate::entity::source::Instance;
+use crate::sandbox::procfs;
+use crate::warming::stages::Stage;
+use crate::warming::{Policy, Stages};
+
+/// A pool that was called since the last survey.
+#[derive(Debug)]
+pub(crate) struct Demand {
+    pub(crate) action: Arc<Deployed>,
+    pub(crate) calls: u32,
+    pub(crate) peak: u32,
+    template: Option<Pid>,
+    handlers: Vec<Pid>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Order {
+    /// It is never run.
+    pub(crate) call: Call,
+    pub(crate) handlers: usize,
+}
+
+/// What keeps a pool loaded, or lets it go, besides its keep-alive.
+#[derive(Debug)]
+pub(super) struct Tenure {
+    /// Since the last survey.
+    calls: u32,
+    leased_until: Duration,
+    is_dismissed: bool,
+    /// A workflow that has yet to reach it.
+    awaited_by: Weak<()>,
+    /// Set until its first handler is up.
+    loading_since: Option<Duration>,
+    timing: Option<SharedStage>,
+}
+
+type SharedStage = Arc<Mutex<Stage>>;
+
+/// The times of each revision that has been loaded.
+#[derive(Debug, Default)]
+pub(crate) struct Timings(Mutex<FxHashMap<Instance, (Arc<Deployed>, SharedStage)>>);
+
+impl Timings {
+    pub(crate) fn of(&self, action: &Deployed) -> Stage {
+        self.0.lock().get(&action.instance()).map(|(_, it)| it.lock().clone()).unwrap_or_default()
+    }
+
+    fn open(&self, action: &Arc<Deployed>) -> SharedStage {
+        let known = &mut *self.0.lock();
+        if known.len() == known.capacity() {
+            known.retain(|_, (action, _)| !action.is_superseded());
+        }
+        let new = || (Arc::clone(action), SharedStage::default());
+        Arc::clone(&known.entry(action.instance()).or_insert_with(new).1)
+    }
+}
+
+impl Demand {
+    /// With one handler, and for each further one. It reads page tables, and so is slow.
+    pub(crate) fn measure_mib(&self) -> Option<(f64, f64)> {
+        let mib = |&pid: &Pid| procfs::proportional_bytes(pid) as f64 / MIB as f64;
+        let each = self.handlers.iter().map(mib).sum::<f64>() / self.handlers.len() as f64;
+        (each > 0.0).then(|| (self.template.iter().map(mib).sum::<f64>() + each, each))
+    }
+}
+
+impl Tenure {
+    pub(super) fn new(now: Duration) -> Self {
+        Self {
+            calls: 0,
+            leased_until: Duration::ZERO,
+            is_dismissed: false,
+            awaited_by: Weak::new(),
+            loading_since: Some(now),
+            timing: None,
+        }
+    }
+
+    pub(super) fn note_call(&mut self) {
+        self.calls = self.calls.saturating_add(1);
+        (self.is_dismissed, self.awaited_by) = (false, Weak::new());
+    }
+
+    pub(super) fn note_outcome(&self, outcome: &Outcome) {
+        if let Some(stage) = &self.timing {
+            let run = outcome.duration.saturating_sub(outcome.init.unwrap_or_default());
+            stage.lock().runs.add(run.as_secs_f64());
+        }
+    }
+
+    /// `kept_until` is the end of its keep-alive.
+    pub(super) fn is_over(&self, kept_until: Duration, now: Duration) -> bool {
+        (self.is_dismissed || now >= kept_until.max(self.leased_until))
+            && self.awaited_by.strong_count() == 0
+    }
+}
+
+impl Drop for Tenure {
+    fn drop(&mut self) {
+        self.timing.iter().for_each(|stage| stage.lock().is_loaded = false);
+    }
+}
+
+impl Engine {
+    /// For each handler that comes up.
+    pub(super) fn note_loaded(&mut self, id: PoolId, handler: Pid) {
+        let Some(pool) = self.pools.by_id.get_mut(&id) else { return };
+        let is_timed = self.config.warming.stages == Stages::JustInTime;
+        let Some(since) = pool.tenure.loading_since.take().filter(|_| is_timed) else { return };
+        let stage = &mut *pool.tenure.timing.insert(self.timings.open(&pool.deployed)).lock();
+        stage.loads.add((self.now - since).as_secs_f64());
+        (stage.is_loaded, stage.mib) = (true, procfs::own_bytes(handler) as f64 / MIB as f64);
+    }
+
+    /// A pool that goes between surveys has still been called.
+    pub(super) fn note_unloaded(&mut self, mut pool: Pool) {
+        if self.config.warming.policy != Policy::KeepAlive && pool.tenure.calls > 0 {
+            let entry = self.unsurveyed.entry(pool.deployed.instance());
+            let demand = pool.take_demand(1, None);
+            entry
+                .and_modify(|it| it.calls = it.calls.saturating_add(demand.calls))
+                .or_insert(demand);
+        }
+    }
+
+    pub(super) fn survey(&mut self) -> Vec<Demand> {
+        let mut demands = std::mem::take(&mut self.unsurveyed);
+        for (&id, pool) in &mut self.pools.by_id {
+            let peak = self.policy.take_peak(id).try_into().unwrap_or(u32::MAX);
+            if pool.tenure.calls > 0 {
+                let mut demand = pool.take_demand(peak, pool.template.pid());
+                let earlier = demands.get(&pool.deployed.instance()).map_or(0, |it| it.calls);
+                demand.calls = demand.calls.saturating_add(earlier);
+                demands.insert(pool.deployed.instance(), demand);
+            }
+        }
+        for member in self.members.values() {
+            let pool = self.pools.by_id.get(&member.pool);
+            if let Some(demand) = pool.and_then(|it| demands.get_mut(&it.deployed.instance())) {
+                demand.handlers.push(member.handler.pid());
+            }
+        }
+        demands.into_values().collect()
+    }
+
+    pub(super) fn obey(&mut self, orders: Vec<Order>, lease: Duration) {
+        for Order { call, handlers } in orders {
+            let found = self.pools.find(&call);
+            let id = found.or_else(|| (handlers > 0).then(|| self.pool_for(&call)));
+            let Some(id) = id else { continue };
+            let tenure = &mut self.pool(id).tenure;
+            // A call since the survey is news that the order does not allow for.
+            tenure.is_dismissed = handlers == 0 && tenure.calls == 0;
+            let until = self.now + lease;
+            self.pool(id).tenure.leased_until = until;
+            self.policy.keep(id, handlers, until);
+            if handlers > 0 {
+                self.policy.warm(id);
+            }
+        }
+        self.housekeeping.note_activity();
+    }
+
+    /// The pool stays until it is called, or until `workflow` is gone.
+    pub(super) fn warm_for(&mut self, call: &Call, workflow: Weak<()>) {
+        let id = self.pool_for(call);
+        let tenure = &mut self.pool(id).tenure;
+        (tenure.is_dismissed, tenure.awaited_by) = (false, workflow);
+        self.policy.warm(id);
+        self.housekeeping.note_activity();
+    }
+
+    pub(super) fn pool(&mut self, id: PoolId) -> &mut Pool {
+        self.pools.by_id.get_mut(&id).expect("it was just asked for")
+    }
+}
+
+impl Pool {
+    fn take_demand(&mut self, peak: u32, template: Option<Pid>) -> Demand {
+        let (action, calls) = (Arc::clone(&self.deployed), std::mem::take(&mut self.tenure.calls));
+        Demand { action, calls, peak: peak.max(1), template, handlers: Vec::new() }
+    }
+}

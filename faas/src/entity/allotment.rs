@@ -1,0 +1,38 @@
+//! The settings of an action that `manx tune` picks.
+
+use std::num::NonZeroU16;
+
+use serde::{Deserialize, Serialize};
+
+use super::action::Action;
+
+pub const CORES_ANNOTATION: &str = "max-cores";
+pub const HANDLERS_ANNOTATION: &str = "max-handlers";
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Caps {
+    /// For all of its handlers together, with their threads and subprocesses.
+    pub cores: Option<NonZeroU16>,
+    /// Calls in progress at once.
+    pub handlers: Option<NonZeroU16>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Allotment {
+    #[serde(flatten)]
+    pub caps: Caps,
+    /// For each handler.
+    pub memory_mib: u32,
+}
+
+impl Action {
+    /// Manifests often quote their numbers.
+    pub(crate) fn cap(&self, annotation: &str) -> Option<NonZeroU16> {
+        let quoted = || self.annotations.get::<String>(annotation)?.trim().parse().ok();
+        self.annotations.get(annotation).or_else(quoted)
+    }
+
+    pub(crate) fn caps(&self) -> Caps {
+        Caps { cores: self.cap(CORES_ANNOTATION), handlers: self.cap(HANDLERS_ANNOTATION) }
+    }
+}

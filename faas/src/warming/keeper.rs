@@ -1,0 +1,214 @@
+//! Runs the planner on a live node: once a window it surveys the pools, and sends them orders.
+//!
+//! Orders lapse. If this task stalls or ends, pools go back to their keep-alive.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::network::Network;
+use super::planner::{FunctionId, Outlook, Planner, Sighting, Verdict};
+use super::{Policy, Predictor, Settings, Stages, Trigger};
+use crate::clock;
+use crate::config::Config;
+use crate::dispatch::warming::{Demand, Order};
+use crate::entity::action::MIB;
+use crate::entity::deployed::Deployed;
+use crate::entity::name::FullName;
+use crate::entity::trigger::{self, Rule, RuleStatus};
+use crate::invoke::Invoker;
+
+/// A window begins this part of its length before the clock's minute, so that what it loads is
+/// ready for a timer. The network has half of that time to answer.
+const LEAD_PARTS: u32 = 12;
+const LEASE_WINDOWS: u32 = 2;
+/// For a function that was unloaded before it could be measured.
+const UNKNOWN_MIB: f64 = 16.0;
+
+/// The plan for the window under way, as `manx warming` shows it.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Report {
+    policy: Policy,
+    stages: Stages,
+    window_seconds: u32,
+    /// Why the neural predictor has stopped.
+    network_error: Option<String>,
+    pub(crate) functions: Vec<Row>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Row {
+    #[serde(skip)]
+    pub(crate) namespace: String,
+    name: String,
+    trigger: Trigger,
+    handlers: u32,
+    mib: f64,
+    predictor: Option<Predictor>,
+    outlook: Option<Outlook>,
+}
+
+impl Report {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let Settings { policy, stages, window_seconds, .. } = *settings;
+        let (window_seconds, functions) = (window_seconds.get(), Vec::new());
+        Self { policy, stages, window_seconds, network_error: None, functions }
+    }
+}
+
+/// A history outlives its function's updates. A speculating copy has pools of its own.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+struct Name {
+    namespace: String,
+    name: String,
+    is_guarded: bool,
+}
+
+impl Name {
+    fn of(action: &Deployed) -> Self {
+        let (namespace, name) = (action.source.namespace.clone(), action.source.name.clone());
+        Self { namespace, name, is_guarded: action.is_guarded }
+    }
+}
+
+struct Known {
+    action: Arc<Deployed>,
+    trigger: Trigger,
+    mib: (f64, f64),
+}
+
+struct Keeper {
+    invoker: Arc<Invoker>,
+    window: Duration,
+    planner: Planner,
+    network: Option<Network>,
+    ids: HashMap<Name, FunctionId>,
+    known: HashMap<FunctionId, Known>,
+    last_id: u64,
+}
+
+pub(crate) async fn run(invoker: Arc<Invoker>, config: Config) {
+    let (settings, functions) = (&config.warming, &config.functions);
+    if settings.policy == Policy::KeepAlive {
+        return;
+    }
+    let budget_mib = (functions.memory_budget_bytes() / MIB) as f64;
+    let (window, dispatcher) = (settings.window(), &invoker.parts.dispatcher);
+    let mut keeper = Keeper {
+        invoker: Arc::clone(&invoker),
+        window,
+        planner: Planner::new(settings, functions.keep_alive_seconds, budget_mib),
+        network: None,
+        ids: HashMap::new(),
+        known: HashMap::new(),
+        last_id: 0,
+    };
+    if let Some(python) = settings.python.as_ref().filter(|_| settings.policy == Policy::Forecast) {
+        keeper.network = Network::start(python).inspect_err(|it| keeper.report_failure(it)).ok();
+    }
+    loop {
+        let past = (clock::epoch() + window / LEAD_PARTS).as_secs_f64() % window.as_secs_f64();
+        tokio::time::sleep(window.saturating_sub(Duration::from_secs_f64(past))).await;
+        let demands = dispatcher.survey().await;
+        let planning = tokio::task::spawn_blocking(move || (keeper.step(demands), keeper));
+        let Ok((orders, stepped)) = planning.await else { return };
+        keeper = stepped;
+        dispatcher.order(orders, window * LEASE_WINDOWS);
+    }
+}
+
+impl Keeper {
+    fn report_failure(&self, error: &impl ToString) {
+        let error = error.to_string();
+        tracing::warn!("the forecast goes on without its neural predictor: {error}");
+        self.invoker.warming.lock().network_error = Some(error);
+    }
+
+    fn step(&mut self, demands: Vec<Demand>) -> Vec<Order> {
+        let sightings = self.sight(demands);
+        self.planner.end_window(&sightings);
+        self.follow_updates();
+        let lead = self.window / LEAD_PARTS;
+        let next_seconds = (clock::epoch() + lead).as_secs();
+        let asked = self.network.as_mut().map(|it| it.ask(&sightings, next_seconds, lead / 2));
+        let outlooks = asked.transpose().unwrap_or_else(|error| {
+            self.report_failure(&error);
+            self.network = None;
+            None
+        });
+        let verdicts = self.planner.plan(&outlooks.unwrap_or_default());
+        self.invoker.warming.lock().functions = verdicts.iter().map(|it| self.row(it)).collect();
+        let order = |Verdict { id, handlers, .. }: &Verdict| {
+            let call = self.invoker.warming_call(&self.known[id].action)?;
+            Some(Order { call, handlers: *handlers as usize })
+        };
+        verdicts.iter().filter_map(order).collect()
+    }
+
+    fn row(&self, &Verdict { id, handlers, mib, forecast }: &Verdict) -> Row {
+        let Known { action, trigger, .. } = &self.known[&id];
+        let Name { namespace, name, .. } = Name::of(action);
+        let (predictor, outlook) = forecast.unzip();
+        Row { namespace, name, trigger: *trigger, handlers, mib, predictor, outlook }
+    }
+
+    /// The actions that rules invoke.
+    fn triggered(&self) -> HashMap<FullName, Trigger> {
+        let catalog = &self.invoker.parts.catalog;
+        let rules = catalog.select(|rule: &Rule| rule.status == RuleStatus::Active);
+        let kind = |rule: &Rule| {
+            let found = catalog.get::<trigger::Trigger>(&rule.header.namespace, &rule.trigger);
+            let is_timer = found.is_some_and(|it| it.schedule.is_some());
+            if is_timer { Trigger::Timer } else { Trigger::Event }
+        };
+        rules.iter().map(|rule| (rule.action.clone(), kind(rule))).collect()
+    }
+
+    fn sight(&mut self, demands: Vec<Demand>) -> Vec<Sighting> {
+        let triggered = self.triggered();
+        let namespaces = BTreeSet::from_iter(demands.iter().map(|it| &it.action.source.namespace));
+        let mut before = HashMap::<Name, Vec<Name>>::new();
+        for (stage, earlier) in namespaces.iter().flat_map(|it| self.invoker.stage_order(it)) {
+            before
+                .entry(Name::of(&stage))
+                .or_default()
+                .extend(earlier.iter().map(|it| Name::of(it)));
+        }
+        for demand in &demands {
+            self.ids.entry(Name::of(&demand.action)).or_insert_with(|| {
+                self.last_id += 1;
+                FunctionId(self.last_id)
+            });
+        }
+        let sighting = |demand: Demand| {
+            let name = Name::of(&demand.action);
+            let (id, earlier) = (self.ids[&name], before.get(&Name { is_guarded: false, ..name }));
+            let trigger = triggered.get(&demand.action.action.full_name()).copied();
+            let trigger = trigger.or(earlier.map(|_| Trigger::Workflow)).unwrap_or_default();
+            let remembered = || Some(self.known.get(&id)?.mib);
+            let (mib, spare_mib) =
+                demand.measure_mib().or_else(remembered).unwrap_or((UNKNOWN_MIB, UNKNOWN_MIB));
+            let upstream = earlier.into_iter().flatten().filter_map(|it| self.ids.get(it).copied());
+            let (upstream, Demand { action, calls, peak, .. }) = (upstream.collect(), demand);
+            self.known.insert(id, Known { action, trigger, mib: (mib, spare_mib) });
+            Sighting { id, calls, peak, trigger, upstream, mib, spare_mib }
+        };
+        demands.into_iter().map(sighting).collect()
+    }
+
+    /// Takes up each function's latest revision, and drops those that are gone.
+    fn follow_updates(&mut self) {
+        self.known.retain(|&id, known| {
+            if known.action.is_superseded() {
+                match self.invoker.latest(&known.action) {
+                    Some(action) => known.action = action,
+                    None => self.planner.forget(id),
+                }
+            }
+            self.planner.knows(id)
+        });
+        self.ids.retain(|_, id| self.known.contains_key(id));
+    }
+}

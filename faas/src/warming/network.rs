@@ -1,0 +1,55 @@
+//! Runs the neural predictor, `forecaster/network.py`, in a process of its own.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::planner::{FunctionId, Outlook, Outlooks, Sighting};
+use crate::script::{Script, ScriptError};
+
+const SOURCE: &str = include_str!("../../forecaster/network.py");
+
+#[derive(Serialize)]
+struct Window<'a> {
+    number: u64,
+    /// The start of the window to come, in seconds from a midnight.
+    next_seconds: u64,
+    sightings: &'a [Sighting],
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    number: u64,
+    outlooks: Vec<(FunctionId, Outlook)>,
+}
+
+#[derive(Debug)]
+pub struct Network {
+    script: Script,
+    asked: u64,
+}
+
+impl Network {
+    pub fn start(python: &Path) -> Result<Self, ScriptError> {
+        Ok(Self { script: Script::start(python, SOURCE)?, asked: 0 })
+    }
+
+    /// Tells it of a window that has ended. There are no outlooks until it has been trained, or
+    /// if they come later than `patience`.
+    pub fn ask(
+        &mut self,
+        sightings: &[Sighting],
+        next_seconds: u64,
+        patience: Duration,
+    ) -> Result<Outlooks, ScriptError> {
+        self.asked += 1;
+        self.script.send(&Window { number: self.asked, next_seconds, sightings })?;
+        while let Some(Answer { number, outlooks }) = self.script.receive(patience)? {
+            if number == self.asked {
+                return Ok(outlooks.into_iter().collect());
+            }
+        }
+        Ok(Outlooks::default())
+    }
+}
