@@ -17,7 +17,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
+.PHONY: all alloc extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -26,6 +26,12 @@ all:
 	cargo build --release --locked
 	@install -D build/cargo/release/manx build/bin/manx
 	@$(FLOW) library
+
+# TCMalloc, which `manx alloc` also builds when it first needs it.
+alloc:
+	@tools/setup.sh build
+	@mkdir -p build
+	@flock build/alloc.lock $(MAKE) --no-print-directory -s -j$$(nproc) -f alloc/build.mk
 
 # What `manx tune` and the neural predictor need.
 extras:
@@ -48,7 +54,7 @@ kmod:
 
 # Two guests of one kernel share the tests, which halves the time.
 test: KERNELS = $(if $(filter --full,$(PYTEST_FLAGS)),--dist loadgroup,--dist load --kernel 6.1)
-test: test-tools all lint flow-programs test-kmod
+test: test-tools all alloc lint flow-programs test-kmod
 	cargo test --locked --workspace -- $(CARGO_TEST_FLAGS)
 	$(PYTHON) -m pytest -m 'not alone' --numprocesses 3 --dist loadfile $(PYTEST_FLAGS)
 	$(PYTHON) -m pytest -m alone $(PYTEST_FLAGS)
@@ -83,7 +89,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG) -Iaccel/include examples/rpc/*.c
-	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/*.c
+	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/*.c alloc/*.cpp alloc/*.h
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
@@ -101,7 +107,7 @@ build/bench/%: tools/manx_tools/bench/%.c
 	@mkdir -p $(@D)
 	$(CC) $(C_FLAGS) -O2 -pthread -o $@ $< -lm
 
-bench: all bench-programs
+bench: all alloc bench-programs
 	@tools/setup.sh bench
 	@$(FLOW) benches
 	@$(PYTHON) -m manx_tools.bench $(BENCH_FLAGS)

@@ -17,12 +17,16 @@ PYTHON_BINDING  := lib/python3/dist-packages/manxflow
 PLUGINS          = $(wildcard build/lib/manxflow/*.so)
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 
-.PHONY: install install-dkms uninstall deb
+.PHONY: install install-alloc install-dkms uninstall deb
 
 # Unlike `all`, this needs no toolchain while the program is current, as under sudo.
 build/bin/manx: Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
     tools/manx_tools/forest.py tools/manx_tools/tuner.py
 	$(MAKE) all
+
+build/lib/libmanx_tcmalloc.so: $(wildcard alloc/*)
+	$(MAKE) alloc
+	touch $@
 
 install: build/bin/manx
 	install -D -s build/bin/manx "$(TO)/bin/manx"
@@ -47,6 +51,11 @@ install: build/bin/manx
 	$(PUT) -t "$(TO)/share/doc/manx" docs/* deploy/grafana.json tools/extras.txt
 	test -e "$(CONF)" || $(PUT) deploy/manx.toml "$(CONF)"
 
+install-alloc: build/lib/libmanx_tcmalloc.so
+	$(PUT) -t "$(TO)/lib" build/lib/libmanx_tcmalloc.so
+	for part in abseil-cpp tcmalloc; do \
+	    $(PUT) build/alloc/vendor/libtcmalloc-sys/c_src/$$part/LICENSE "$(TO)/share/doc/manx-tcmalloc/$$part.LICENSE" || exit; done
+
 install-dkms:
 	for file in $(patsubst kmod/%,%,$(filter-out kmod/tests/%,$(KMOD))) Kbuild; do \
 	    $(PUT) kmod/$$file "$(DKMS)/$$file" || exit; done
@@ -57,10 +66,11 @@ uninstall:
 	rm -f "$(DESTDIR)$(UNITDIR)"/manx-agent.service "$(DESTDIR)$(UNITDIR)"/manx-server.service
 	cd "$(TO)" && rm -rf bin/manx include/manx_action.h lib/tmpfiles.d/manx.conf \
 	    lib/sysusers.d/manx.conf $(BASH_COMPLETION) $(ZSH_COMPLETION) $(FISH_COMPLETION) \
-	    share/man/man1/manx.1 share/man/man1/manx-*.1 share/doc/manx include/manxflow.h \
+	    share/man/man1/manx.1 share/man/man1/manx-*.1 share/doc/manx share/doc/manx-tcmalloc \
+	    lib/libmanx_tcmalloc.so include/manxflow.h \
 	    lib/libmanxflow.so lib/libmanxflow.so.1 lib/manxflow lib/pkgconfig/manxflow.pc $(PYTHON_BINDING)
 
-deb: build/bin/manx
+deb: build/bin/manx build/lib/libmanx_tcmalloc.so
 	@tools/setup.sh deb
 	rm -rf build/deb
 	mkdir -p $(STAGE)

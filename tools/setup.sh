@@ -105,6 +105,10 @@ fi
 if [[ $goal == test || $goal == bench || $goal == cluster ]]; then
     need "etcd 3.4 or later" etcd-server etcd --version
 fi
+if [[ $goal == test || $goal == bench ]]; then
+    need "jemalloc" libjemalloc2 test -e /usr/lib/x86_64-linux-gnu/libjemalloc.so.2
+    need "mimalloc" libmimalloc2.0 test -e /usr/lib/x86_64-linux-gnu/libmimalloc.so.2
+fi
 if [[ $goal == test ]]; then
     if command -v rustup >/dev/null && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then
         rustup component add clippy rustfmt

@@ -7,6 +7,7 @@
 //!   ╰──── store ────╯
 //! ```
 
+pub mod allocator;
 mod api;
 pub mod backup;
 mod check;

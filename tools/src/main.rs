@@ -13,11 +13,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, backup, batch, boost, cluster, config, doctor, flow, key, manual,
-    measure, model, namespace, package, power, proxy, replay, rule, serve, status, tiles, top,
-    trigger, tune, warming, workflow,
+    action, activation, agent, alloc, backup, batch, boost, cluster, config, doctor, flow, key,
+    manual, measure, model, namespace, package, power, proxy, replay, rule, serve, status, tiles,
+    top, trigger, tune, warming, workflow,
 };
 
+#[cfg(not(feature = "system-malloc"))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -65,6 +66,9 @@ enum Command {
     Tune(tune::Options),
     /// Show which functions are kept loaded, and why
     Warming(warming::Options),
+    /// Run a command on TCMalloc, compare allocators on it, or profile its allocations
+    #[command(subcommand)]
+    Alloc(alloc::Command),
     /// Run traces of compression, encryption, serialization and networking
     #[command(subcommand)]
     Flow(flow::Command),
@@ -116,6 +120,8 @@ fn main() -> ExitCode {
             Ok(status) => return status,
             Err(error) => Err(error),
         },
+        Command::Alloc(alloc::Command::Run(options)) => return alloc::execute(&options),
+        Command::Alloc(command) => alloc::run(command),
         Command::Tiles(options) => tiles::run(&options),
         Command::Power(options) => power::run(&options),
         Command::Boost(options) => boost::run(options),

@@ -45,6 +45,8 @@ class Action:
         os.environ["MANX_HANDLER"] = str(number)
         if self.is_forked:
             self._state.renew(self.is_in_view)
+        if not is_single_use:
+            native.start_allocator()
         if isinstance(self._main, Library):
             serving.serve_library(self._main, fds)
         serving.serve(self._main, fds, is_single_use)

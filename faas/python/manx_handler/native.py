@@ -25,6 +25,12 @@ def serve_library(function: ctypes.c_void_p, fds: list[int]) -> int:
     return int(_process.manx_serve_library(function, *fds))
 
 
+def start_allocator() -> None:
+    """TCMalloc, if the action has it, has had no thread and no hugepages until now."""
+    if hasattr(_process, "manx_alloc_start"):
+        _process.manx_alloc_start()
+
+
 def flush_c_streams() -> None:
     _fflush(None)
 

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::entities::{check_parameters, next_version};
+use crate::allocator::{self, Allocator};
 use crate::entity::action::{
     Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
     MAX_PAYLOAD_BYTES, MAX_TARGET_MS, MIN_MEMORY_MIB, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program,
@@ -108,6 +109,8 @@ pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
     check_choice::<Sharing>(action, SHARING_ANNOTATION, r#""auto", "always" or "never""#)?;
     check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)?;
+    let allocators = r#""glibc", "tcmalloc", "jemalloc" or "mimalloc""#;
+    check_choice::<Allocator>(action, allocator::ANNOTATION, allocators)?;
     if action.annotations.raw(TARGET_ANNOTATION).is_some() && action.target().is_none() {
         return Err(ApiError::bad_request(format!(
             "The annotation {TARGET_ANNOTATION} must be a number of milliseconds, above 0 and up to {MAX_TARGET_MS}."

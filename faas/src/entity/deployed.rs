@@ -15,6 +15,7 @@ use super::allotment::{Allotment, Caps};
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
+use crate::allocator::{self, Allocator};
 use crate::cluster::NODE_ANNOTATION;
 use crate::json;
 use crate::storage::TRANSACTION_ANNOTATION;
@@ -37,6 +38,7 @@ pub struct Deployed {
     pub tile: Option<Tile>,
     pub target: Option<Duration>,
     pub(crate) caps: Caps,
+    pub(crate) allocator: Allocator,
     /// None leaves it to the workflow around it, or to the configuration.
     pub(crate) speculates: Option<bool>,
     pub(crate) resumes: bool,
@@ -101,6 +103,7 @@ impl Deployed {
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             target: action.target(),
             caps: action.caps(),
+            allocator: annotations.get(allocator::ANNOTATION).unwrap_or_default(),
             speculates: annotations
                 .raw(SPECULATE_ANNOTATION)
                 .map(|_| annotations.is_true(SPECULATE_ANNOTATION)),

@@ -45,6 +45,8 @@ pub enum LaunchError {
         "cannot run Node.js actions with {0}. Install Node.js 18 or later, or set `functions.node`, and restart the server"
     )]
     NoNode(String),
+    #[error(transparent)]
+    NoAllocator(#[from] crate::allocator::Missing),
     #[error("bad configuration: {0}")]
     Settings(String),
     /// By the machine, which does not allow some part of the sandbox.

@@ -12,6 +12,7 @@ use tokio::process::Command;
 
 use super::LaunchError;
 use super::protocol::CommandLine;
+use crate::allocator::Allocator;
 use crate::config;
 
 const LIBRARY_NAME: &str = "libmanx_handler.so";
@@ -157,6 +158,25 @@ impl Runtimes {
         env.insert("LD_PRELOAD".into(), format!("./{LIBRARY_NAME} {others}"));
         let argv = [program.as_os_str()].into_iter().chain(arguments.iter().map(AsRef::as_ref));
         CommandLine { argv: argv.map(Into::into).collect(), env, folder: folder.to_owned() }
+    }
+
+    /// The library is copied beside the handler code, where every action can read it.
+    pub(super) fn preload(
+        &self,
+        allocator: Allocator,
+        command: &mut CommandLine,
+    ) -> Result<(), LaunchError> {
+        let name = format!("./lib{allocator}.so");
+        if !self.folder.join(&name).exists() {
+            let Some(library) = allocator.library()? else { return Ok(()) };
+            let copy = tempfile::NamedTempFile::new_in(&self.folder)?.into_temp_path();
+            fs::copy(library, &copy)?;
+            fs::set_permissions(&copy, fs::Permissions::from_mode(0o755))?;
+            copy.persist(self.folder.join(&name)).map_err(io::Error::from)?;
+        }
+        let variables = allocator.variables(&name, |name| command.env.get(name).cloned());
+        command.env.extend(variables);
+        Ok(())
     }
 
     /// Everything that the interpreters read.

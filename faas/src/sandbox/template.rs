@@ -21,6 +21,7 @@ use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
 use super::runtimes::SDK_FOLDER;
 use super::{LaunchError, Process, archive, memory_message, process, procfs, timeout_message};
+use crate::allocator::{self, Allocator};
 use crate::entity::action::{Exec, Isolation, Program, Runtime, Sharing};
 use crate::entity::deployed::Deployed;
 use crate::store::CodeStore;
@@ -169,7 +170,15 @@ impl Template {
 
     /// Each handler is a newly executed interpreter.
     fn is_executed(&self) -> bool {
-        self.deployed.sharing == Sharing::Never || self.program().runtime() == Runtime::Node
+        // A template that was executed would have lost the capability that its views need.
+        self.deployed.sharing == Sharing::Never
+            || self.program().runtime() == Runtime::Node
+            || self.is_fresh() && self.has_allocator()
+    }
+
+    /// The root interpreter has glibc's, so any other needs a new one.
+    fn has_allocator(&self) -> bool {
+        self.deployed.allocator != Allocator::Glibc
     }
 
     fn spec(&self) -> Spec {
@@ -186,6 +195,7 @@ impl Template {
         // A package may read an `init` parameter as it is imported.
         let may_use_base = runtime == Runtime::Python
             && !self.is_executed()
+            && !self.has_allocator()
             && self.deployed.action.parameters.init_variables().is_empty();
         let unpack = move || {
             let entry_point = runtime.entry_points()[0];
@@ -234,10 +244,16 @@ impl Template {
     ) -> Result<(Process, Output), LaunchError> {
         let (runtimes, folder) =
             (&self.launcher.site.runtimes, self.launcher.site.runtime_folder());
-        let command = match self.program().runtime() {
+        let mut command = match self.program().runtime() {
             Runtime::Node => Some(runtimes.node(folder, self.deployed.action.limits.memory_mib)?),
-            _ => self.is_executed().then(|| runtimes.python(folder)),
+            _ => (self.is_executed() || self.has_allocator()).then(|| runtimes.python(folder)),
         };
+        if let Some(command) = command.as_mut().filter(|_| self.has_allocator()) {
+            runtimes.preload(self.deployed.allocator, command)?;
+            if self.program().runtime() != Runtime::Node {
+                command.env.insert(allocator::DEFER_VARIABLE.into(), "1".into());
+            }
+        }
         let (process, output) = cell.spawn(has_views).await?;
         cores::confine(process.pid(), &self.launcher.cores())?;
         if let Some(command) = command {

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from ..node import Node
 from . import (
+    allocators,
     cluster,
     flow,
     isolation,
@@ -46,6 +47,7 @@ ALL = {
 APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
     "lending": lending.report,
     "model": model.report,
+    "allocators": allocators.report,
     "tuning": tuning.report,
 }
 

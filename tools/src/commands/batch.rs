@@ -9,9 +9,9 @@ use std::process::{Command, ExitCode};
 use manx_runtime::harvest::{BatchError, BatchJob};
 
 // A shell's conventions for a command that did not run or that a signal ended.
-const OWN_FAILURE: u8 = 125;
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
+pub(super) const OWN_FAILURE: u8 = 125;
+pub(super) const CANNOT_EXECUTE: u8 = 126;
+pub(super) const NOT_FOUND: u8 = 127;
 const SIGNALLED: i32 = 128;
 
 #[derive(Debug, clap::Args)]

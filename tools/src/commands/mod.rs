@@ -4,6 +4,7 @@ pub mod action;
 mod action_input;
 pub mod activation;
 pub mod agent;
+pub mod alloc;
 pub mod backup;
 pub mod batch;
 pub mod boost;

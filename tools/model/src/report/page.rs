@@ -75,6 +75,11 @@ impl Page {
         }
     }
 
+    /// A bar for each row, with a piece for each part.
+    pub fn stacks(&mut self, parts: &[&str], unit: &str, rows: &[(String, Vec<f64>)]) {
+        self.0 += &plots::stacks(parts, unit, rows);
+    }
+
     pub fn finish(self) -> String {
         self.0 + "\n</html>\n"
     }
@@ -150,7 +155,10 @@ pub fn page(title: &str, study: &Study) -> String {
         table(&summary(study)),
         remarks(study).iter().map(|remark| format!("<p>{}</p>", escaped(remark))).collect(),
         format!("<h2>{heading}</h2>{latency}"),
-        format!("<h2>Where the mean request's time goes</h2>{}", plots::stacks(&PARTS, &bars)),
+        format!(
+            "<h2>Where the mean request's time goes</h2>{}",
+            plots::stacks(&PARTS, "µs", &bars)
+        ),
         "<h2>All figures</h2>".into(),
         details("Each service's latency, in µs", services),
         details("Breakdown, in µs", cases().map(|case| (label(case), &case.results.breakdown_us))),

@@ -99,7 +99,7 @@ pub(super) fn lines(ticks: &[String], axis: &str, unit: &str, all: &[Series]) ->
 }
 
 /// A bar for each row, with a piece for each part.
-pub(super) fn stacks(parts: &[&str], rows: &[(String, Vec<f64>)]) -> String {
+pub(super) fn stacks(parts: &[&str], unit: &str, rows: &[(String, Vec<f64>)]) -> String {
     let longest = rows.iter().map(|(_, values)| values.iter().sum()).fold(1e-9, f64::max);
     let left = rows
         .iter()
@@ -113,7 +113,7 @@ pub(super) fn stacks(parts: &[&str], rows: &[(String, Vec<f64>)]) -> String {
         shapes.push(text(left - 6.0, y + 15.0, "end", name));
         for (part, &value) in values.iter().enumerate().filter(|(_, value)| **value > 0.0) {
             let (width, fill, tip) =
-                (value * scale, colour(part), format!("{}: {} µs", parts[part], number(value)));
+                (value * scale, colour(part), format!("{}: {} {unit}", parts[part], number(value)));
             shapes.push(format!(r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="20" fill="{fill}"><title>{tip}</title></rect>"#));
             x += width;
         }
@@ -121,7 +121,7 @@ pub(super) fn stacks(parts: &[&str], rows: &[(String, Vec<f64>)]) -> String {
             x + 6.0,
             y + 15.0,
             "start",
-            &format!("{} µs", number(values.iter().sum())),
+            &format!("{} {unit}", number(values.iter().sum())),
         ));
     }
     let used = parts
