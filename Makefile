@@ -13,6 +13,13 @@ ACCEL  := $(shell find accel examples -name '*.[ch]' -o -name '*.cpp')
 # A make of its own looks for DPDK after setup.sh has run, and compiles side by side.
 FLOW    = $(MAKE) --no-print-directory -s -j$$(nproc) -f accel/build.mk VERSION=$(VERSION) C_FLAGS='$(C_FLAGS)'
 
+# `make test` uses the optimised program if that has been built, and otherwise a quicker build.
+ifeq ($(MAKECMDGOALS)$(wildcard build/bin/manx),test)
+export MANX_PROGRAM := build/quick/manx
+endif
+MANX_PROGRAM ?= build/bin/manx
+PROFILE := $(if $(filter build/quick/manx,$(MANX_PROGRAM)),quick,release)
+
 export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
@@ -23,8 +30,8 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 all:
 	@tools/setup.sh build
-	cargo build --release --locked
-	@install -D build/cargo/release/manx build/bin/manx
+	cargo build --profile $(PROFILE) --locked
+	@install -D build/cargo/$(PROFILE)/manx $(MANX_PROGRAM)
 	@$(FLOW) library
 
 # TCMalloc, which `manx alloc` also builds when it first needs it.
@@ -64,7 +71,7 @@ test: test-tools all alloc lint flow-programs test-kmod
 test-tools:
 	@tools/setup.sh build
 	@(for goal in test flow-test guest; do tools/setup.sh $$goal || exit; done) & \
-	    cargo build --release --locked; built=$$?; wait $$! && exit $$built
+	    cargo build --profile $(PROFILE) --locked; built=$$?; wait $$! && exit $$built
 
 test-kmod: all bench-programs flow-programs
 	@tools/setup.sh guest

@@ -20,7 +20,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 .PHONY: install install-alloc install-dkms uninstall deb
 
 # Unlike `all`, this needs no toolchain while the program is current, as under sudo.
-build/bin/manx: Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
+$(MANX_PROGRAM): Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
     tools/manx_tools/forest.py tools/manx_tools/tuner.py
 	$(MAKE) all
 
@@ -28,8 +28,8 @@ build/lib/libmanx_tcmalloc.so: $(wildcard alloc/*)
 	$(MAKE) alloc
 	touch $@
 
-install: build/bin/manx
-	install -D -s build/bin/manx "$(TO)/bin/manx"
+install: $(MANX_PROGRAM)
+	install -D -s $(MANX_PROGRAM) "$(TO)/bin/manx"
 	$(PUT) -t "$(TO)/include" faas/include/manx_action.h accel/include/manxflow.h
 	install -D -s -m 644 -t "$(TO)/lib" build/lib/libmanxflow.so.1
 	ln -sf libmanxflow.so.1 "$(TO)/lib/libmanxflow.so"
@@ -43,11 +43,11 @@ install: build/bin/manx
 	$(FILL) deploy/systemd/manx-server.service | $(PUT) /dev/stdin "$(DESTDIR)$(UNITDIR)/manx-server.service"
 	$(FILL) deploy/systemd/tmpfiles.conf | $(PUT) /dev/stdin "$(TO)/lib/tmpfiles.d/manx.conf"
 	$(PUT) deploy/systemd/sysusers.conf "$(TO)/lib/sysusers.d/manx.conf"
-	build/bin/manx completions bash | $(PUT) /dev/stdin "$(TO)/$(BASH_COMPLETION)"
-	build/bin/manx completions zsh | $(PUT) /dev/stdin "$(TO)/$(ZSH_COMPLETION)"
-	build/bin/manx completions fish | $(PUT) /dev/stdin "$(TO)/$(FISH_COMPLETION)"
+	$(MANX_PROGRAM) completions bash | $(PUT) /dev/stdin "$(TO)/$(BASH_COMPLETION)"
+	$(MANX_PROGRAM) completions zsh | $(PUT) /dev/stdin "$(TO)/$(ZSH_COMPLETION)"
+	$(MANX_PROGRAM) completions fish | $(PUT) /dev/stdin "$(TO)/$(FISH_COMPLETION)"
 	install -d "$(TO)/share/man/man1"
-	umask 022 && build/bin/manx manual "$(TO)/share/man/man1"
+	umask 022 && $(MANX_PROGRAM) manual "$(TO)/share/man/man1"
 	$(PUT) -t "$(TO)/share/doc/manx" docs/* deploy/grafana.json tools/extras.txt
 	test -e "$(CONF)" || $(PUT) deploy/manx.toml "$(CONF)"
 
@@ -70,7 +70,7 @@ uninstall:
 	    lib/libmanx_tcmalloc.so include/manxflow.h \
 	    lib/libmanxflow.so lib/libmanxflow.so.1 lib/manxflow lib/pkgconfig/manxflow.pc $(PYTHON_BINDING)
 
-deb: build/bin/manx build/lib/libmanx_tcmalloc.so
+deb: $(MANX_PROGRAM) build/lib/libmanx_tcmalloc.so
 	@tools/setup.sh deb
 	rm -rf build/deb
 	mkdir -p $(STAGE)

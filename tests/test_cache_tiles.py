@@ -110,7 +110,7 @@ def some_tile(draw):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 100))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 100))]
 )
 def test_no_mask_is_ever_refused(server, tiled_node, start, seed):
     draw = random.Random(seed)

@@ -8,11 +8,11 @@ import pytest
 from support import ECHO, TestNode
 
 from manx_tools.guest.kernels import run
-from manx_tools.node import ROOT
+from manx_tools.node import MANX, ROOT
 
 
 def make(*arguments):
-    return run("make", "-C", ROOT, "--assume-old=build/bin/manx", *arguments)
+    return run("make", "-C", ROOT, f"--assume-old={MANX.relative_to(ROOT)}", *arguments)
 
 
 def files_in(folder):

@@ -11,7 +11,7 @@ import pytest
 from machines import shared
 from support import eventually, manx
 
-from manx_tools.node import MANX
+from manx_tools.node import MANX, ROOT
 
 MINUTES = range(1, 61)
 CALLS = {"f": [0, 5, 16, 26], "g": [3, 4, 50]}
@@ -96,6 +96,21 @@ def test_calls_at_random_cannot_be_foreseen(tmp_path):
     assert memory < 0.9
 
 
+def test_the_network_learns_a_rhythm_from_its_first_windows():
+    def window(number):
+        called = {"id": 0, "calls": 1, "peak": 1, "trigger": "http", "upstream": []}
+        return json.dumps(
+            {"number": number, "next_seconds": 0, "sightings": [called] * (number % 2)}
+        )
+
+    command = [sys.executable, ROOT / "faas/forecaster/network.py"]
+    said = subprocess.check_output(command, input="\n".join(map(window, range(1, 35))), text=True)
+    *_, after_a_call, after_none = (json.loads(line)["outlooks"] for line in said.splitlines())
+    assert after_a_call[0][1]["chance"]["mean"] < 0.1 < 0.9 < after_none[0][1]["chance"]["mean"]
+    assert after_none[0][1]["chance"]["spread"] > 0
+
+
+@pytest.mark.full
 def test_the_network_finds_what_only_an_upstream_function_shows(tmp_path):
     chance, rows = random.Random(3), []
     for app in range(4):

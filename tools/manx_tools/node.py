@@ -4,6 +4,7 @@ import base64
 import ctypes
 import http.client
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 ROOT = Path(__file__).resolve().parents[2]
-MANX = ROOT / "build/bin/manx"
+MANX = ROOT / os.environ.get("MANX_PROGRAM", "build/bin/manx")
 OWN = "/api/v1/namespaces/_"
 START_SECONDS = 30
 PR_SET_PDEATHSIG = 1
