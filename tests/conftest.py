@@ -20,6 +20,7 @@ ALONE = {
     "test_cache_regions",
     "test_cache_sizing",
     "test_cluster",
+    "test_endurance",
     "test_measure",
     "test_multiplexing",
     "test_power_targets",
@@ -27,6 +28,7 @@ ALONE = {
     "test_speculation_guard",
     "test_speculation_storage",
     "test_storage",
+    "test_trial",
 }
 
 

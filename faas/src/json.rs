@@ -181,4 +181,17 @@ mod tests {
         assert!(matches!(keys(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
         assert!(keys(&format!(r#"["\"{}"]"#, "[".repeat(1000))).is_ok());
     }
+
+    #[test]
+    fn fuzzed_objects_that_pass_are_json_alone_and_merged() {
+        let seeds =
+            ["\u{feff} {\"a\": [1, {\"b\": \"\\\"[\"}], \"\\u0063\": null}\r\n", "{ }", "null"];
+        manx_mutate::bytes(&seeds, |input| {
+            let Ok(text) = object(Bytes::copy_from_slice(input), |_| ()) else { return false };
+            for whole in [merge(&text, text.clone()), merge(b"{\"z\":1}", text.clone()), text] {
+                assert!(members(&whole).is_some());
+            }
+            true
+        });
+    }
 }

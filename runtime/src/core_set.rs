@@ -205,4 +205,13 @@ mod tests {
             assert!(bad.parse::<CoreSet>().is_err(), "{bad}");
         }
     }
+
+    #[test]
+    fn fuzzed_lists_that_pass_read_back_the_same() {
+        manx_mutate::text(&["8 0-2, 3,63-64,1023\n"], |text| {
+            let set = text.parse::<CoreSet>().ok();
+            assert!(set.is_none_or(|set| set.to_string().parse().ok() == Some(set)));
+            set.is_some()
+        });
+    }
 }

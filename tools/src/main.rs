@@ -15,7 +15,7 @@ use crate::client::Target;
 use crate::commands::{
     action, activation, agent, alloc, backup, batch, boost, cluster, config, doctor, flow, key,
     manual, measure, model, namespace, package, power, proxy, replay, rule, serve, status, tiles,
-    top, trigger, tune, warming, workflow,
+    top, trial, trigger, tune, warming, workflow,
 };
 
 #[cfg(not(feature = "system-malloc"))]
@@ -40,6 +40,10 @@ enum Command {
     Agent(agent::Options),
     /// Say which tier each mechanism gets on this machine, and why
     Doctor(doctor::Options),
+    /// Measure each mechanism that this machine offers, off and on, and write a report
+    Trial(trial::Options),
+    #[command(hide = true)]
+    TrialLoad(trial::loads::Options),
     /// Show the agent's workloads and their cores
     Status(status::Options),
     /// Watch who has each core
@@ -133,6 +137,8 @@ fn main() -> ExitCode {
         Command::Proxy(options) => proxy::run(options),
         Command::Agent(options) => agent::run(options),
         Command::Doctor(options) => doctor::run(&options),
+        Command::Trial(options) => trial::run(&options),
+        Command::TrialLoad(options) => trial::loads::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Top(options) => top::run(&options),
         Command::Reload(address) => status::reload(&address),

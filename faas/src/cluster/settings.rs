@@ -127,3 +127,20 @@ impl fmt::Debug for EtcdUrls {
         formatter.debug_list().entries(self.0.iter().map(|url| &url.address)).finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_addresses_that_pass_have_a_port_and_no_login() {
+        manx_mutate::text(&["https://me:p%40ss@[::1]:2380/,http://b", "c:1"], |text| {
+            let urls = text.parse::<EtcdUrls>();
+            for url in urls.iter().flat_map(|it| &it.0) {
+                let (host, port) = url.address.rsplit_once(':').unwrap();
+                assert!(port.parse::<u16>().is_ok() && !host.contains('@'));
+            }
+            urls.is_ok()
+        });
+    }
+}

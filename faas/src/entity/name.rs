@@ -108,4 +108,15 @@ mod tests {
         }
         assert!(resolve("/f").is_err() && resolve("/a/b/c/d").is_err());
     }
+
+    #[test]
+    fn fuzzed_names_that_resolve_read_back_the_same() {
+        manx_mutate::text(&["/_/tools/a b", "guest/hello", "x@y.z"], |text| {
+            let name = FullName::resolve(text, "guest").ok();
+            name.is_some_and(|name| {
+                assert_eq!(FullName::resolve(&name.to_string(), "other").unwrap(), name);
+                true
+            })
+        });
+    }
 }

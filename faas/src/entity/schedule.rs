@@ -212,4 +212,15 @@ mod tests {
         let found = [0, 1000, 120_999, 121_000].map(|after| schedule.next_after(after));
         assert_eq!(found, [Some(1000), Some(121_000), Some(121_000), None]);
     }
+
+    #[test]
+    fn fuzzed_cron_expressions_that_pass_come_later_or_never() {
+        let seeds = ["*/20 05 03 * * SAT-SUN", "0,30 1-5/2 L jan-dec *", "0 0 15W * 5#3", "@daily"];
+        let now = epoch_ms("2027-03-28T00:59:59Z");
+        manx_mutate::text(&seeds, |text| {
+            let cron = Cron::parse(text, TimeZone::get("Europe/Oslo").unwrap());
+            assert!(cron.iter().filter_map(|it| it.next_after(now)).all(|next| next > now));
+            cron.is_ok()
+        });
+    }
 }

@@ -150,4 +150,16 @@ mod tests {
         );
         assert_eq!(scan(&[("main.py", "import a"), ("a-1.dist-info", "")]), None);
     }
+
+    #[test]
+    fn fuzzed_statements_name_only_plain_modules() {
+        manx_mutate::text(&["import a.b as c, d", "from e.f import (g as h, i)"], |text| {
+            let found = parse(text);
+            let is_plain = |it: char| it.is_ascii_alphanumeric() || "._".contains(it);
+            for (module, names) in &found {
+                assert!(names.iter().chain([module]).all(|name| name.chars().all(is_plain)));
+            }
+            !found.is_empty()
+        });
+    }
 }

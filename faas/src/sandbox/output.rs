@@ -204,4 +204,15 @@ mod tests {
             assert_eq!(texts(&mut log), ["stdout: next"]);
         }
     }
+
+    #[test]
+    fn fuzzed_output_reads_the_same_whole_or_a_byte_at_a_time() {
+        manx_mutate::bytes(&["one\r\ntwo é\n\nthree"], |output| {
+            let (mut whole, mut bytewise) = (Log::new(300), Log::new(300));
+            whole.push(0, output);
+            output.chunks(1).for_each(|byte| bytewise.push(0, byte));
+            assert_eq!(texts(&mut whole), texts(&mut bytewise));
+            true
+        });
+    }
 }

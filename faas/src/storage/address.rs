@@ -149,4 +149,10 @@ mod tests {
             assert_eq!(text.parse::<RedisUrl>(), Err(error), "{text}");
         }
     }
+
+    #[test]
+    fn fuzzed_urls_are_read_or_refused() {
+        let seeds = ["redis://me:p%40ss@[::1]:6380/3?db=2&user=a", "unix:///run/r.sock?password=x"];
+        manx_mutate::text(&seeds, |text| text.parse::<RedisUrl>().map(|it| it.to_string()).is_ok());
+    }
 }

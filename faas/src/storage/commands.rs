@@ -222,3 +222,21 @@ fn copy(request: &mut Request) -> Route {
     *request = resp::request(&[b"EVAL", script, b"2", source, destination, mode.as_bytes()]);
     Route::Dedicated(Expect::Plain)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_commands_never_choose_another_database() {
+        let seeds =
+            ["SELECT 0", "COPY a b DB 0 REPLACE", "SET a 1 EX 5", "CLIENT SETNAME a", "MSET a 1"];
+        manx_mutate::text(&seeds, |text| {
+            let mut request = resp::request(&Vec::from_iter(text.split(' ').map(str::as_bytes)));
+            let is_sent = !matches!(route(&mut request, false), Route::Local(_));
+            let name = Name::of(request.first());
+            assert!(!is_sent || !["select", "move", "swapdb"].contains(&name.as_str()));
+            true
+        });
+    }
+}

@@ -302,3 +302,24 @@ pub(super) fn definition(definition: &RawValue, owner: &str) -> Result<Node, Syn
         )),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_trees_compile_or_are_refused() {
+        let seeds = [
+            r#"{"type":"retry","count":2,"components":[{"type":"action","name":"/_/p/a"},{"type":"dynamic"}]}"#,
+            r#"{"type":"if","test":{"type":"literal","value":1},"consequent":{"type":"empty"},"alternate":null}"#,
+            r#"{"type":"dowhile","test":{"type":"manx.field","path":["a"]},"body":{"type":"map","components":[]}}"#,
+            r#"{"type":"let","declarations":{"n":3},"components":[{"type":"function","function":{"exec":{"code":"x"}}}]}"#,
+            r#"{"type":"try","body":{"type":"parallel","components":[]},"handler":{"type":"merge","components":[]}}"#,
+            r#"{"type":"repeat","count":9,"components":[{"type":"retain","components":[]},{"type":"mask","components":[]}]}"#,
+        ];
+        manx_mutate::text(&seeds, |text| {
+            let tree = serde_json::from_str(text).ok().and_then(|it| composition(it, "guest").ok());
+            tree.map(crate::workflow::table::Table::of).is_some()
+        });
+    }
+}

@@ -127,4 +127,18 @@ mod tests {
         assert!(!same(r#"{"a":1,"b":1}"#, r#"{"b":1,"a":1}"#));
         assert!(!same("[1]", "[1.0]") && !same("[1]", "[1] 2"));
     }
+
+    #[test]
+    fn fuzzed_texts_that_are_called_the_same_have_the_same_value() {
+        let seed = "{\"a\": [1, 20, \"\\u00e9\\\" \"], \"$composer\": {\"state\": true}}";
+        let value = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).ok();
+        manx_mutate::bytes(&[seed], |input| {
+            let is_alike = is_same(input, seed.as_bytes());
+            let Some(found) = value(input) else { return false };
+            assert!(!is_alike || Some(&found) == value(seed.as_bytes()).as_ref());
+            assert!(is_same(&[b" ", input].concat(), input));
+            assert!(value(&without_settings(Bytes::copy_from_slice(input))).is_some());
+            is_alike
+        });
+    }
 }

@@ -3,6 +3,7 @@
 mod hardware;
 mod lending;
 mod rivals;
+pub mod survey;
 
 use std::fmt;
 use std::path::Path;

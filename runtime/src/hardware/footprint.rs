@@ -32,3 +32,15 @@ fn add_up(smaps: &str) -> [u32; 2] {
     }
     kib
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_maps_add_up_without_overflow() {
+        let maps = "Referenced: 12 kB\nVmFlags: rd ex\nReferenced: 8 kB\nVmFlags: rd wr\n";
+        assert_eq!(add_up(maps), [12, 8]);
+        manx_mutate::text(&[maps], |text| add_up(text) != [0; 2]);
+    }
+}

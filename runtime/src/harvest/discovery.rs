@@ -245,3 +245,15 @@ fn guest_name(arguments: &[String]) -> Option<String> {
     let value = arguments.windows(2).find(|pair| pair[0] == "-name")?[1].strip_prefix("guest=")?;
     Some(value.replace(",,", "\0").split(',').next()?.replace('\0', ","))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_command_lines_give_a_name_or_none() {
+        manx_mutate::text(&["qemu -name guest=a,,b,debug-threads=on -m 16"], |text| {
+            guest_name(&Vec::from_iter(text.split(' ').map(String::from))).is_some()
+        });
+    }
+}

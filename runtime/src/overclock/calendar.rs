@@ -199,12 +199,14 @@ mod tests {
             let on = (0..hours).filter(|hour| it.starts_in(at.after(hour * 3600)) == 0);
             prop_assert_eq!(it.seconds_within(at, hours * 3600), on.map(|_| 3600).sum::<u32>());
         }
+    }
 
-        #[test]
-        fn no_text_panics(text in "[a-z0-9:, –-]{0,24}") {
-            if let Ok(it) = text.parse::<Schedule>() {
-                prop_assert!(it.weekly_seconds() > 0);
-            }
-        }
+    #[test]
+    fn fuzzed_schedules_that_pass_are_on_for_part_of_a_week() {
+        manx_mutate::text(&["fri-mon, wed 00:00-24:00", "Sunday 23:00:30 – 01:00"], |text| {
+            let found = text.parse::<Schedule>();
+            assert!(found.iter().all(|it| (1..=WEEK_SECONDS).contains(&it.weekly_seconds())));
+            found.is_ok()
+        });
     }
 }

@@ -11,6 +11,13 @@ def noop(args: dict[str, Any]) -> dict[str, Any]:
     return args
 
 
+def compute(args: dict[str, Any]) -> dict[str, Any]:
+    end = time.thread_time() + COMPUTE_SECONDS
+    while time.thread_time() < end:
+        pass
+    return args
+
+
 def wait_compute_wait(args: dict[str, Any]) -> dict[str, Any]:
     """Stands for a function that fetches, works and stores. Its server imports numpy first."""
     import numpy as np

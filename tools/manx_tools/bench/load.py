@@ -1,14 +1,17 @@
-"""Closed-loop load from wrk."""
+"""Closed-loop load from wrk, and open-loop load from arrivals.c."""
 
+import itertools
 import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..node import basic
+from ..node import ROOT, basic
 
 SCRIPT = Path(__file__).with_name("load.lua")
+
+_seeds = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,25 @@ class Load:
         if rate is None or "Non-2xx" in report or "Socket errors" in report:
             raise RuntimeError(f"some requests failed:\n{report}")
         return float(rate[1])
+
+
+@dataclass(frozen=True)
+class Answer:
+    # 0 if the connection was lost.
+    status: int
+    latency_ms: float
+    at_seconds: float
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """A run of `~` in the request becomes a serial number, which is never repeated."""
+
+    port: int
+    request: bytes
+
+    def send(self, rate: float, seconds: float, connections: int = 4000) -> list[Answer]:
+        words = [ROOT / "build/bench/arrivals", self.port, rate, seconds, next(_seeds), connections]
+        report = subprocess.check_output(list(map(str, words)), input=self.request)
+        rows = (map(int, line.split()) for line in report.splitlines())
+        return [Answer(status, taken_us / 1e3, at_us / 1e6) for status, taken_us, at_us in rows]

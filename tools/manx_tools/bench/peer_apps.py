@@ -1,7 +1,9 @@
 """The same functions as bare applications, with no framework, keys or records."""
 
 import json
+import runpy
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from . import functions
@@ -27,6 +29,15 @@ def burst_wsgi() -> Wsgi:
     import numpy  # noqa: F401  Before the workers fork, as Manx's template does.
 
     return _wsgi(functions.wait_compute_wait)
+
+
+def example_wsgi(name: str) -> Wsgi:
+    """Each worker calls this for itself. An order's two steps are plain calls."""
+    examples = Path(__file__).parents[3] / "examples"
+    if name != "order":
+        return _wsgi(runpy.run_path(str(examples / f"{name}.py"))["main"])
+    steps = runpy.run_path(str(examples / "orders.py"))
+    return _wsgi(lambda args: steps["place"](steps["price"](args)))
 
 
 async def asgi(

@@ -48,9 +48,17 @@ def gunicorn(workers: int) -> Peer:
     return Peer(f"gunicorn x{workers}", workers, command)
 
 
+def fixed_pool(example: str) -> Peer:
+    """Of the size that gunicorn's manual advises."""
+    workers = 2 * len(os.sched_getaffinity(0)) + 1
+    application = f"{APPS}:example_wsgi('{example}')"
+    command = f"gunicorn --bind 127.0.0.1:{{port}} --no-control-socket {application}"
+    return Peer(f"gunicorn x{workers}", workers, command)
+
+
 @contextlib.contextmanager
-def running(peer: Peer) -> Iterator[tuple[int, int]]:
-    """Yields the peer's port and process id."""
+def running(peer: Peer, payload: object = None, **variables: str) -> Iterator[tuple[int, int]]:
+    """Yields the peer's port and process id, once it has answered this payload."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
@@ -60,23 +68,23 @@ def running(peer: Peer) -> Iterator[tuple[int, int]]:
         f"--workers={peer.workers}",
     ]
     # Manx gives its functions this setting too.
-    env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables}
     process = subprocess.Popen(
         command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     try:
-        _await_workers(peer, port, process.pid)
+        _await_workers(peer, port, process.pid, payload or {"n": 1})
         yield port, process.pid
     finally:
         process.terminate()
         process.wait()
 
 
-def _await_workers(peer: Peer, port: int, pid: int) -> None:
+def _await_workers(peer: Peer, port: int, pid: int, payload: object) -> None:
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(ConnectionError):
-            burst.fire(port, [burst.post("/", "", {"n": 1})])
+            burst.fire(port, [burst.post("/", "", payload)])
             if peer.workers == 1 or len(processes.descendants(pid)) >= peer.workers:
                 time.sleep(1)
                 return

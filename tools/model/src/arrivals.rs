@@ -220,3 +220,26 @@ fn timed(sheet: &Sheet) -> Result<Trace, ModelError> {
         seconds: last - first,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_traces_that_pass_span_a_bounded_time() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let seeds = [
+            "HashOwner,HashApp,HashFunction,Trigger,1,2,3\no,a,f,http,0,4,1\no,a,g,timer,1,1,1\n",
+            "app;func;end_timestamp;duration\r\na;f;10,5;0,25\r\n\r\na;g;70;1\r\n",
+            "2024-05-31 12:00:00\n2024-05-31T12:00:01.5Z\n",
+        ];
+        manx_mutate::bytes(&seeds, |bytes| {
+            std::fs::write(&file, bytes).unwrap();
+            let Ok(mut trace) = Trace::read(file.path()) else { return false };
+            assert!((0.0..=MAX_DAYS * DAY_SECONDS).contains(&trace.seconds));
+            trace.keep_busiest(1);
+            trace.keep_minutes(2);
+            true
+        });
+    }
+}

@@ -75,4 +75,14 @@ mod tests {
             "{\n    \"a\\\"{, \": [],\n    \"b\": [\n        1.000000000000000000001\n    ]\n}";
         assert_eq!(indent(r#"{"a\"{, ":[ ],"b":[1.000000000000000000001]}"#), expected);
     }
+
+    #[test]
+    fn fuzzed_json_keeps_its_value_when_indented() {
+        let value = |text: &str| serde_json::from_str::<serde_json::Value>(text).ok();
+        manx_mutate::text(&[r#"{"a\\\"{, ": [ ], "b": [1, {"c": null}]}"#], |text| {
+            let (before, after) = (value(text), value(&indent(text)));
+            assert!(before.is_none() || before == after);
+            before.is_some()
+        });
+    }
 }

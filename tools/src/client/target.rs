@@ -40,6 +40,11 @@ struct Found {
 }
 
 impl Target {
+    /// The server with this data folder, whatever the environment says.
+    pub fn in_folder(data_dir: PathBuf) -> Self {
+        Self { apihost: None, auth: None, data_dir: Some(data_dir), trust: Trust::default() }
+    }
+
     /// The server was named by its address, and so may be on another host.
     pub fn is_remote(&self) -> bool {
         self.apihost.is_some()
@@ -76,6 +81,10 @@ fn from_wsk_properties() -> Option<Found> {
     let home = || env::var_os("HOME").map(|home| Path::new(&home).join(".wskprops"));
     let text = fs::read_to_string(env::var_os("WSK_CONFIG_FILE").map(PathBuf::from).or_else(home)?)
         .ok()?;
+    Some(in_properties(&text))
+}
+
+fn in_properties(text: &str) -> Found {
     let value = |name| {
         let mut pairs =
             text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once('='));
@@ -84,5 +93,19 @@ fn from_wsk_properties() -> Option<Found> {
     // To wsk, a host with no scheme is an HTTPS one.
     let with_scheme =
         |host: String| if host.contains("://") { host } else { format!("https://{host}") };
-    Some(Found { host: value("APIHOST").map(with_scheme), key: value("AUTH") })
+    Found { host: value("APIHOST").map(with_scheme), key: value("AUTH") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_properties_give_a_host_with_a_scheme_or_none() {
+        manx_mutate::text(&["\u{feff}APIHOST = example.org\r\n\r\nAUTH=a:b=\r\n"], |text| {
+            let Found { host, key } = in_properties(text);
+            assert!(host.iter().all(|it| it.contains("://")));
+            host.and(key).is_some()
+        });
+    }
 }

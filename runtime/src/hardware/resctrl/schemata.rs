@@ -82,4 +82,13 @@ mod tests {
         assert_eq!(schemata.lines(), ["L3:0=7ff;2=10", "MB:0=100;2=50"]);
         assert_eq!(Schemata::parse("L2:0=f\nL3:uninitialized"), Err("L3:uninitialized"));
     }
+
+    #[test]
+    fn fuzzed_schemata_that_pass_read_back_the_same() {
+        manx_mutate::text(&["    MB:0=  100;2=   50\nL3CODE:0=007ff;2=00010\n"], |text| {
+            let Ok(found) = Schemata::parse(text) else { return false };
+            assert_eq!(Schemata::parse(&found.lines().join("\n")), Ok(found));
+            true
+        });
+    }
 }

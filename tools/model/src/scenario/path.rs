@@ -159,4 +159,17 @@ mod tests {
             );
         }
     }
+
+    #[test]
+    fn fuzzed_paths_that_compile_have_forks_that_end_within_them() {
+        let traces = Traces::read(None).unwrap();
+        manx_mutate::text(&["T1-CPU-4x(T9-db-T10-2x(WAIT))-CPU, T2"], |text| {
+            let Ok(steps) = super::compile(text, &["db"], &traces) else { return false };
+            for (index, (step, times)) in repeats(&steps).enumerate() {
+                let ends_well = |end| index < end && end <= steps.len();
+                assert!(times >= 1.0 && !matches!(step, Step::Fork { end, .. } if !ends_well(end)));
+            }
+            true
+        });
+    }
 }

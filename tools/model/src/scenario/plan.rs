@@ -227,4 +227,15 @@ mod tests {
             );
         }
     }
+
+    #[test]
+    fn fuzzed_scenarios_give_cases_or_are_refused() {
+        let without_comments = |text: &str| {
+            Vec::from_iter(text.lines().map(|line| line.split('#').next().unwrap())).join("\n")
+        };
+        let seeds = [PRESETS[2].1, PRESETS[5].1].map(without_comments);
+        manx_mutate::text(&seeds.each_ref().map(String::as_str), |text| {
+            Plan::parse(text, "fuzzed").and_then(|plan| plan.cases()).is_ok()
+        });
+    }
 }

@@ -78,3 +78,22 @@ impl Timetable {
         Ok(Self { gaps })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_files_that_pass_have_usable_gaps() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let seeds =
+            ["time;n\r\n0,5;1\r\n\r\n2;1\r\n", "\"2024-05-31 12:00:00\"\n2024-05-31T12:00:01.5Z\n"];
+        manx_mutate::bytes(&seeds, |bytes| {
+            std::fs::write(&file, bytes).unwrap();
+            let found = Timetable::load(file.path());
+            let mut gaps = found.iter().flat_map(|it| &it.gaps);
+            assert!(gaps.all(|gap| (0.0..=MAX_GAP_SECONDS).contains(gap)));
+            found.is_ok()
+        });
+    }
+}

@@ -47,3 +47,35 @@ pub fn convert(
     writer.finish()?;
     Ok(seen)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_logs_become_traces_that_read_back_and_damage_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let instructions = |trace: &[u8]| {
+            std::fs::write(&file, trace).unwrap();
+            let mut found = 0;
+            let visit = |access: Access, _| {
+                found += u64::from(access.kind == Kind::Instruction);
+                Ok(())
+            };
+            crate::stream::trace_file::read(file.path(), visit).ok().map(|()| found)
+        };
+        let converted = |log: &[u8]| {
+            let mut trace = Vec::new();
+            (convert(log, &mut trace, 0..u64::MAX, |_| ()).unwrap(), trace)
+        };
+        let log = "==1== note\nI  0401ab70,3\n S 1ffefffd58,8\nI  0401ab73,5\n M 04020000,4\n";
+        manx_mutate::bytes(&[log], |log| {
+            let (count, trace) = converted(log);
+            assert_eq!(instructions(&trace), Some(count));
+            count > 0
+        });
+        manx_mutate::bytes(&[converted(log.as_bytes()).1], |trace| {
+            instructions(trace).inspect(|&found| assert_eq!(found, 2)).is_some()
+        });
+    }
+}

@@ -77,3 +77,15 @@ pub(super) fn check(name: &OsStr) -> Result<()> {
         None => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_headers_are_read_within_their_bounds() {
+        manx_mutate::bytes(&[&head(Path::new("/bin/sh"))[..1024]], |elf| {
+            has_loader(elf) == Some(true)
+        });
+    }
+}

@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use manx_flow::{Flow, Request, Trace};
 use serde::Serialize;
 
-use super::show::Report;
+use super::show::{Report, offloaded};
 use super::{Choice, Opening, input_for};
 use crate::commands::tables::align;
 
@@ -65,7 +65,7 @@ struct Row {
     offloaded: f64,
 }
 
-fn records(size: usize) -> Vec<u8> {
+pub(crate) fn records(size: usize) -> Vec<u8> {
     let (mut text, mut state) = (String::from("["), 1_u32);
     while text.len() + 64 < size {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -81,14 +81,10 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    fn offloaded(&self) -> Result<u64> {
-        Ok(Report::of(self.flow)?.devices.values().map(|device| device.done).sum())
-    }
-
     fn measure(&self, trace: Trace<'_>, input: &[u8], bytes: usize) -> Result<Row> {
         self.progress.set_message(trace.name().to_owned());
         let request = Request { is_message: trace.takes_message(), ..Request::default() };
-        let (input, before) = (Arc::<[u8]>::from(input), self.offloaded()?);
+        let (input, before) = (Arc::<[u8]>::from(input), offloaded(self.flow)?);
         let (start, mut times) = (Instant::now(), Vec::new());
         while times.len() < 3 || start.elapsed() < self.time {
             let began = Instant::now();
@@ -112,7 +108,7 @@ impl Bench<'_> {
             bytes,
             latency_us: times[times.len() / 2].as_secs_f64() * 1e6,
             megabytes_per_second: (bytes * sent) as f64 / start.elapsed().as_secs_f64() / 1e6,
-            offloaded: (self.offloaded()? - before) as f64 / (sent + times.len()) as f64,
+            offloaded: (offloaded(self.flow)? - before) as f64 / (sent + times.len()) as f64,
         })
     }
 

@@ -11,6 +11,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use manx_flow::{Flow, Trace};
 
+pub(super) use self::bench::records;
+pub(super) use self::show::{devices, offloaded};
+
 /// More than the library's default, because a command's input is a whole file.
 const MAX_BYTES: &str = "512M";
 const ONE_WORKER: &str = "this command is one worker, so `workers` must stay 1";

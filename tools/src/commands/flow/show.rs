@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use manx_flow::{Flow, Trace};
+use manx_runtime::doctor::Tier;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Opening};
@@ -48,6 +49,23 @@ impl Report {
     pub(super) fn of(flow: &Flow) -> Result<Self> {
         Ok(serde_json::from_str(&flow.report())?)
     }
+}
+
+/// The stages that devices have finished.
+pub(crate) fn offloaded(flow: &Flow) -> Result<u64> {
+    Ok(Report::of(flow)?.devices.values().map(|device| device.done).sum())
+}
+
+/// Each back end that opens, with its tier and a stage that shows it off.
+pub(crate) fn devices() -> Result<Vec<(String, Tier, String)>> {
+    let describe = |(name, device): (String, Device)| {
+        let tier = if device.tier? == "hardware" { Tier::Hardware } else { Tier::Software };
+        let stage =
+            ["deflate", "copy"].into_iter().find(|it| device.from_bytes.contains_key(*it))?;
+        Some((name, tier, stage.into()))
+    };
+    let flow = Flow::open(&[""; 0])?;
+    Ok(Report::of(&flow)?.devices.into_iter().filter_map(describe).collect())
 }
 
 #[derive(Serialize)]

@@ -3,7 +3,6 @@
 mod perf;
 mod pqos;
 mod report;
-mod subject;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
@@ -17,9 +16,10 @@ use manx_runtime::tiles::{Level, sizing};
 
 use self::perf::Perf;
 use self::pqos::Pqos;
-use self::report::{Point, Report, Run, Swept};
-use self::subject::Subject;
+pub(super) use self::report::Run;
+use self::report::{Point, Report, Swept};
 use super::draft::Draft;
+use super::subject::Subject;
 use crate::client::output;
 use crate::interruption;
 
@@ -63,6 +63,16 @@ pub struct Options {
 /// A figure, or why there is none.
 type Figure = Result<f64, String>;
 
+/// Lets it run, under perf and pqos.
+pub(super) fn watch(subject: Subject, sysroot: &Path) -> anyhow::Result<Run> {
+    let folder = tempfile::tempdir()?;
+    let file = |name| Path::join(folder.path(), name);
+    let pqos = Pqos::attach(subject.pid(), sysroot, file("pqos.csv"));
+    let perf = Perf::attach(subject.pid(), file("perf.csv"));
+    let (status, elapsed) = subject.finish()?;
+    Ok(Run::new(status, elapsed, pqos::figures(pqos), &perf::counts(perf)))
+}
+
 fn run_once(options: &Options, tile: Option<(&mut Sweep, u32)>) -> anyhow::Result<Run> {
     let subject = Subject::start(&options.command)?;
     let mut sweep = None;
@@ -72,12 +82,7 @@ fn run_once(options: &Options, tile: Option<(&mut Sweep, u32)>) -> anyhow::Resul
             .with_context(|| format!("cannot give it {ways} ways"))?;
         sweep = Some(class);
     }
-    let folder = tempfile::tempdir()?;
-    let file = |name| Path::join(folder.path(), name);
-    let pqos = Pqos::attach(subject.pid(), &options.sysroot, file("pqos.csv"));
-    let perf = Perf::attach(subject.pid(), file("perf.csv"));
-    let (status, elapsed) = subject.finish()?;
-    let run = Run::new(status, elapsed, pqos::figures(pqos), &perf::counts(perf));
+    let run = watch(subject, &options.sysroot)?;
     sweep.map_or(Ok(()), Sweep::check)?;
     Ok(run)
 }

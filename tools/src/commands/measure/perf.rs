@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use super::Figure;
-use super::subject::Tool;
+use crate::commands::subject::Tool;
 
 const EVENTS: [&str; 6] =
     ["task-clock", "cycles", "instructions", "cache-references", "cache-misses", "branch-misses"];
@@ -74,5 +74,11 @@ mod tests {
         assert_eq!(count(text, "instructions"), Some(Ok(8.0)));
         assert!(count(text, "cache-misses").unwrap().is_err());
         assert_eq!(count(text, "branch-misses"), None);
+    }
+
+    #[test]
+    fn fuzzed_reports_give_a_count_or_a_reason() {
+        let report = "70;;cpu_core/cycles/;9;100.00;;\n<not counted>;;cycles:u;0;0.00;;\n";
+        manx_mutate::text(&[report], |text| count(text, "cycles").is_some_and(|it| it.is_ok()));
     }
 }

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use manx_runtime::cache::sweep::{self, PqosGroups};
 
 use super::Figure;
-use super::subject::Tool;
+use crate::commands::subject::Tool;
 
 pub(super) struct Pqos {
     tool: Tool,
@@ -73,4 +73,17 @@ pub(super) fn figures(pqos: Result<Pqos, String>) -> [Figure; 3] {
         local.as_ref().ok().zip(mean("MBR[MB/s]").ok()).map(|(near, far)| near + far).ok_or(reason)
     });
     [most, total, local]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_reports_give_values_or_a_reason() {
+        let report =
+            "Time,PID,Core,LLC[KB],MBL[MB/s]\n1,\"7\",\"0,1\",64.0,9.5\n2,\"7\",\"0\",96.0,0\n";
+        assert_eq!(column(report, 1, "LLC[KB]"), Ok(vec![64.0, 96.0]));
+        manx_mutate::text(&[report], |text| column(text, 1, "LLC[KB]").is_ok());
+    }
 }

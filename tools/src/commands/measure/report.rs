@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use manx_model::report::{Page, aligned, number};
+use manx_runtime::doctor::Tier;
 use manx_runtime::tiles::Level;
 use serde::Serialize;
 
@@ -29,8 +30,8 @@ const FIGURES: [(&str, &str); 9] = [
 ];
 
 #[derive(Debug, Serialize)]
-pub(super) struct Run {
-    pub(super) exit_status: u8,
+pub(crate) struct Run {
+    pub(crate) exit_status: u8,
     pub(super) seconds: f64,
     #[serde(flatten)]
     figures: BTreeMap<&'static str, Option<f64>>,
@@ -90,6 +91,14 @@ impl Run {
             figures.insert(key, figure.map_err(|reason| unavailable.insert(key, reason)).ok());
         }
         Self { exit_status, seconds: elapsed.as_secs_f64(), figures, unavailable }
+    }
+
+    /// Each figure's heading, tier and value. Only the first needs no hardware.
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, Tier, Figure)> {
+        FIGURES.into_iter().enumerate().map(|(place, (key, name))| {
+            let tier = if place == 0 { Tier::Software } else { Tier::Hardware };
+            (name, tier, self.figures[key].ok_or_else(|| self.unavailable[key].clone()))
+        })
     }
 
     fn cell(&self, key: &str) -> String {

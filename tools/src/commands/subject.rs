@@ -68,7 +68,7 @@ impl Drop for Subject {
     }
 }
 
-/// perf or pqos. Both write their last and clean up on SIGINT, which dropping it sends.
+/// perf, pqos, or another `manx`. Each cleans up on SIGINT, which dropping it sends.
 pub(super) struct Tool {
     pub(super) child: Child,
     name: String,
@@ -82,33 +82,45 @@ impl Tool {
         package: &str,
         prepare: impl FnOnce(&mut Command),
     ) -> Result<Self, String> {
-        let start = || {
-            let messages = tempfile::NamedTempFile::new()?;
-            let mut command = Command::new(name);
-            let file = || messages.as_file().try_clone();
-            command.env("LC_ALL", "C").process_group(0).stdout(file()?).stderr(file()?);
-            prepare(&mut command);
-            Ok(Self {
-                child: spawn_tied(&mut command, Signal::SIGINT)?,
-                name: name.into(),
-                messages,
-            })
-        };
-        start().map_err(|error: io::Error| match error.kind() {
+        Self::spawn(name, Command::new(name), prepare).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => format!("{name} is not on the PATH; install {package}"),
             _ => format!("cannot run {name}: {error}"),
         })
     }
 
+    pub(super) fn of_our_own(name: &str, prepare: impl FnOnce(&mut Command)) -> io::Result<Self> {
+        Self::spawn(name, Command::new(std::env::current_exe()?), prepare)
+    }
+
+    fn spawn(
+        name: &str,
+        mut command: Command,
+        prepare: impl FnOnce(&mut Command),
+    ) -> io::Result<Self> {
+        let messages = tempfile::NamedTempFile::new()?;
+        let file = || messages.as_file().try_clone();
+        command.env("LC_ALL", "C").process_group(0).stdout(file()?).stderr(file()?);
+        prepare(&mut command);
+        Ok(Self { child: spawn_tied(&mut command, Signal::SIGINT)?, name: name.into(), messages })
+    }
+
     /// Polls until `is_done`, and fails if the tool ends first.
-    pub(super) fn wait_until(&mut self, mut is_done: impl FnMut() -> bool) -> Result<(), String> {
+    pub(super) fn wait_until(&mut self, is_done: impl FnMut() -> bool) -> Result<(), String> {
+        self.wait_for(TOOL_PATIENCE, is_done)
+    }
+
+    pub(super) fn wait_for(
+        &mut self,
+        patience: Duration,
+        mut is_done: impl FnMut() -> bool,
+    ) -> Result<(), String> {
         let began = Instant::now();
         while !is_done() {
             if !matches!(self.child.try_wait(), Ok(None)) {
                 return Err(self.complaint());
             }
-            if began.elapsed() > TOOL_PATIENCE {
-                return Err(format!("{} did not begin to measure", self.name));
+            if began.elapsed() > patience {
+                return Err(format!("{} did not begin its work", self.name));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
