@@ -243,8 +243,8 @@ records = { max_mib = 8, max_age_hours = 1, batch_ms = 10 }
 storage = { cache_mib = 8, timeout_ms = 100, cache_applications = { "guest/a" = 1 } }
 warming = { policy = "forecast", window_seconds = 60, memory_percent = 84 }
 power = { frequency = true, min_mhz = 1000, limit_watts = 90 }
-agent.housekeeping_cpus = [0]
-primary = [{ unit = "web", cpus = "1-3", latency_target_us = 500 }]
+agent.housekeeping_cpus = []
+primary = [{ unit = "web", cores = 1, latency_target_us = 500 }]
 [boost]
 sustained_mhz = 2000
 share_watts = 400
