@@ -192,6 +192,10 @@ impl Engine {
                 _ = inbox.recv_many(&mut messages, MESSAGES_PER_TURN) => {}
             }
             self.turn(&mut messages);
+            if let Some(id) = self.await_lone_call() {
+                messages.push(Message::Rang(id));
+                self.turn(&mut messages);
+            }
             // Moving a timer costs more than letting it fire, so it is only ever brought forward.
             let due = self.tick_interval().map(|interval| self.now + interval);
             if let Some(due) = due.filter(|&due| next_tick.is_none_or(|armed| due < armed)) {

@@ -1,4 +1,4 @@
-//! One handler process: its calls, its log, and where its time goes.
+//! One handler process: its calls, and where its time goes.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -21,20 +21,13 @@ use super::policy::Sample;
 use super::reply;
 use super::ring::Ring;
 use super::stopwatch::Stopwatch;
+use super::transcript::Transcript;
 use crate::clock;
 use crate::entity::action::Limits;
 use crate::entity::activation::{Outcome, Status, Times};
-use crate::sandbox::output::{Log, MAX_PIPE_BYTES, Output, STREAMS};
+use crate::sandbox::output::{Log, STREAMS};
 use crate::sandbox::{Exit, Import, LaunchError, Process, Template};
 use crate::turn::Turn;
-
-/// Bytes read from a pipe that are not yet known to belong to a call.
-#[derive(Debug, Default)]
-struct Unassigned {
-    bytes: Vec<u8>,
-    /// The stream's offset just past them.
-    end: u64,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Setup {
@@ -51,9 +44,7 @@ pub(super) struct Handler {
     ring: Ring,
     /// Every write makes a new edge, so the counter is never read.
     bell: AsyncFd<OwnedFd>,
-    output: Output,
-    unassigned: [Unassigned; STREAMS],
-    log: Log,
+    transcript: Transcript,
     pub(super) limits: Limits,
     pub(super) number: HandlerNumber,
     pub(super) is_single_use: bool,
@@ -66,6 +57,8 @@ pub(super) struct Handler {
     held: Stopwatch,
     is_stopped: bool,
     has_asked: bool,
+    /// When its newest call was posted.
+    was_asleep: bool,
     /// Waits that the handler did not announce.
     found_asleep: Stopwatch,
     pinned_to: Option<CoreId>,
@@ -102,9 +95,7 @@ impl Handler {
             ring,
             bell,
             guard,
-            output,
-            unassigned: Default::default(),
-            log: Log::new(limits.log_bytes()),
+            transcript: Transcript::new(output, Log::new(limits.log_bytes())),
             limits,
             import,
             number,
@@ -115,6 +106,7 @@ impl Handler {
             held: Stopwatch::default(),
             is_stopped: false,
             has_asked: false,
+            was_asleep: true,
             found_asleep: Stopwatch::default(),
             pinned_to: None,
             fence: Vec::new(),
@@ -171,8 +163,20 @@ impl Handler {
         self.jobs.push_back(job);
     }
 
-    pub(super) fn wake(&self) {
-        self.ring.wake();
+    pub(super) fn wake(&mut self) {
+        self.was_asleep = self.ring.wake();
+    }
+
+    pub(super) fn took_lone_call_awake(&self) -> bool {
+        self.jobs.len() == 1 && !self.was_asleep
+    }
+
+    /// Follow this with [`Self::poll_bell`].
+    pub(super) fn spin_for_reply(&self, until: Duration) {
+        self.ring.disarm_bell();
+        while self.ring.finished() == 0 && clock::monotonic() < until {
+            std::hint::spin_loop();
+        }
     }
 
     /// Takes back the newest call, unless it has begun or only `keep` are left.
@@ -290,12 +294,7 @@ impl Handler {
 
     /// Registers for output and for the process's end, and reads a chunk of output if there is any.
     pub(super) fn poll_process(&mut self, context: &mut Context<'_>) -> Option<Exit> {
-        for (stream, unassigned) in self.unassigned.iter_mut().enumerate() {
-            let read = || read_chunk(&mut self.ring, &self.output, stream, unassigned);
-            if self.output.poll_read(stream, context, read).is_ready() {
-                context.waker().wake_by_ref();
-            }
-        }
+        self.transcript.poll(&mut self.ring, context);
         match self.process.poll_exit(context) {
             Poll::Ready(exit) => Some(exit),
             Poll::Pending => None,
@@ -305,14 +304,10 @@ impl Handler {
     pub(super) fn take_finished(&mut self, now: Duration) -> Option<(Box<Job>, Outcome, Sample)> {
         let Some(reply) = self.ring.take_reply() else {
             // No reply has appeared since these bytes were read, so they are the current call's.
-            for stream in 0..STREAMS {
-                self.assign_output(stream, self.unassigned[stream].end);
-            }
+            self.assign_output(self.transcript.read_so_far());
             return None;
         };
-        for (stream, end) in reply.log_end.into_iter().enumerate() {
-            self.assign_output(stream, end);
-        }
+        self.assign_output(reply.log_end);
         let (status, result) = reply::judge(reply.status, reply.body);
         // The reply may be newer than `now`.
         let finished = if reply.finished > now {
@@ -334,7 +329,7 @@ impl Handler {
         now: Duration,
     ) -> Option<(Box<Job>, Outcome)> {
         self.process.signal(Signal::SIGKILL);
-        (0..STREAMS).for_each(|stream| self.assign_output(stream, u64::MAX));
+        self.assign_output([u64::MAX; STREAMS]);
         let blocked = self.ring.blocked_so_far(now);
         self.conclude(Outcome::error(status, message), self.front_since, now, blocked)
     }
@@ -358,7 +353,7 @@ impl Handler {
         let queued = started.saturating_sub(job.submitted) + held;
         outcome.times = Times { queued, running: elapsed - held - blocked, blocked };
         outcome.duration = elapsed;
-        outcome.logs = self.log.finish();
+        outcome.logs = self.transcript.log.finish();
         if let Some(import) = self.import.take() {
             outcome.logs.splice(..0, import.logs);
             // A handler that was ready beforehand kept nobody waiting.
@@ -373,31 +368,7 @@ impl Handler {
         Some((job, outcome))
     }
 
-    /// Gives the stream up to offset `end` to the call in progress, or to nobody if there is none.
-    fn assign_output(&mut self, stream: usize, end: u64) {
-        let unassigned = &mut self.unassigned[stream];
-        while unassigned.end < end
-            && unassigned.bytes.len() < 2 * MAX_PIPE_BYTES
-            && read_chunk(&mut self.ring, &self.output, stream, unassigned) > 0
-        {}
-        if unassigned.bytes.is_empty() {
-            return;
-        }
-        let later = usize::try_from(unassigned.end.saturating_sub(end)).unwrap_or(usize::MAX);
-        let rest = unassigned.bytes.split_off(unassigned.bytes.len().saturating_sub(later));
-        let own = std::mem::replace(&mut unassigned.bytes, rest);
-        if !self.jobs.is_empty() {
-            self.log.push(stream, &own);
-        }
+    fn assign_output(&mut self, ends: [u64; STREAMS]) {
+        self.transcript.assign(&mut self.ring, ends, !self.jobs.is_empty());
     }
-}
-
-fn read_chunk(ring: &mut Ring, output: &Output, stream: usize, into: &mut Unassigned) -> usize {
-    let mut length = 0;
-    ring.read_log(stream, || {
-        length = output.read(stream, &mut into.bytes);
-        into.end += length as u64;
-        into.end
-    });
-    length
 }

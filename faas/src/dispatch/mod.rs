@@ -1,6 +1,7 @@
 //! Runs calls on handlers. [`policy`] decides; the engine observes and carries decisions out.
 
 mod acting;
+mod awaiting;
 pub mod callers;
 mod engine;
 mod fences;
@@ -18,6 +19,7 @@ mod ring;
 mod speculating;
 mod stopwatch;
 mod tiling;
+mod transcript;
 pub(crate) mod trial;
 mod urgency;
 pub(crate) mod warming;

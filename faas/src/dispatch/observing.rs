@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use super::awaiting::LastCall;
 use super::engine::{Engine, Message};
 use super::handler::Handler;
 use super::policy::{HandlerId, PoolId, Sample};
@@ -41,6 +42,7 @@ pub(super) struct Member {
     pub(super) changed_at: Duration,
     /// Set from the end of a speculative stage until its turn.
     pub(super) parked: Option<Sample>,
+    pub(super) last_call: Option<LastCall>,
 }
 
 impl Engine {
@@ -63,6 +65,7 @@ impl Engine {
                 is_patient: false,
                 changed_at: self.now,
                 parked: None,
+                last_call: None,
             },
         );
         self.policy.spawned(pool, id);
@@ -90,11 +93,13 @@ impl Engine {
         let Some(member) = self.members.get_mut(&id).filter(|it| it.parked.is_none()) else {
             return;
         };
-        if let Some(core) = member.handler.take_finished_core() {
+        let finished_on = member.handler.take_finished_core();
+        if let Some(core) = finished_on {
             self.policy.seen_on(id, core);
         }
         let mut has_finished = false;
         while let Some((job, mut outcome, sample)) = member.handler.take_finished(self.now) {
+            member.last_call = finished_on.map(|core| LastCall { took: outcome.duration, core });
             let turn = job.call.context.turn.clone();
             let is_early = turn.as_ref().is_some_and(|turn| !turn.is_due());
             if !is_early {

@@ -108,13 +108,15 @@ fn word(value: usize) -> u32 {
     u32::try_from(value).expect("sizes in the ring fit 32 bits")
 }
 
-/// Clears a word that the handler sets before it waits on it.
-fn release(flag: &AtomicU32) {
-    if flag.load(SeqCst) != 0 {
+/// Clears a word that the handler sets before it waits on it. True if it was set.
+fn release(flag: &AtomicU32) -> bool {
+    let is_set = flag.load(SeqCst) != 0;
+    if is_set {
         flag.store(0, SeqCst);
         // SAFETY: the address is of a live, aligned word.
         unsafe { libc::syscall(libc::SYS_futex, flag.as_ptr(), libc::FUTEX_WAKE, 1) };
     }
+    is_set
 }
 
 impl Ring {
@@ -200,9 +202,9 @@ impl Ring {
         self.areas.push_back(area);
     }
 
-    /// Makes sure that the handler notices what has been posted.
-    pub(super) fn wake(&self) {
-        release(&self.shared().sleeping);
+    /// Makes sure that the handler notices what has been posted. True if it was asleep.
+    pub(super) fn wake(&self) -> bool {
+        release(&self.shared().sleeping)
     }
 
     /// The call in progress has woken and waits for [`Self::grant`].
@@ -260,6 +262,10 @@ impl Ring {
     /// Call this before looking at the ring; anything that happens later then rings the bell.
     pub(super) fn arm_bell(&self) {
         self.shared().bell_armed.store(1, SeqCst);
+    }
+
+    pub(super) fn disarm_bell(&self) {
+        self.shared().bell_armed.store(0, SeqCst);
     }
 
     /// Whether blocking and waking ring the bell too.

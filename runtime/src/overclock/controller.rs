@@ -43,6 +43,9 @@ pub(crate) struct Controller {
     pub(super) outcomes: Outcomes,
     pub(super) sensors: Sensors,
     pub(super) reading: Option<(Reading, Sensor)>,
+    first_round_at: Option<f64>,
+    /// RAPL's first reading takes two samples.
+    pub(super) awaits_rapl: bool,
     pub(super) lease: Option<Lease>,
     pub(super) rack: Option<RackStatus>,
     pub(super) store: Option<Store>,
@@ -109,6 +112,8 @@ impl Controller {
         let rapl_watts = scene.rapl_watts.zip(settings.margin_watts);
         let rapl_watts = rapl_watts.map(|(watts, margin)| watts + f64::from(margin));
         self.reading = self.sensors.read(&self.sysroot, rapl_watts, now);
+        self.awaits_rapl = settings.margin_watts.is_some()
+            && now < *self.first_round_at.get_or_insert(now) + HORIZON_SECONDS;
 
         let wishes =
             self.desk.wishes(settings, &scene.instances, (now, at), terms.lookahead_seconds);

@@ -13,7 +13,7 @@ impl Controller {
         let Some((terms, _)) = &self.last else { return Vec::new() };
         let lacks = [
             (terms.steps().len() == 1).then_some("no core can be set above `boost.sustained_mhz`"),
-            self.reading.is_none().then_some(
+            (self.reading.is_none() && !self.awaits_rapl).then_some(
                 "there is no power reading; that takes a BMC's meter, `manx boost power`, or RAPL \
                  with `boost.margin_watts`",
             ),

@@ -52,7 +52,7 @@ def throughputs(connections: int, *loads: Load) -> list[float]:
 
 def warm(node: Node) -> Iterator[Figure]:
     node.deploy("noop", SOURCE, "noop")
-    targets = {1: 1.0, 32: 1.25}
+    targets = {1: 1.3, 32: 2.0}
     trials: dict[int, dict[peers.Peer, float]] = {connections: {} for connections in targets}
     for peer in peers.noop_peers():
         with peers.running(peer) as (port, _):
