@@ -16,6 +16,7 @@ pub mod placement;
 pub mod power;
 pub mod supervisor;
 pub mod tiles;
+pub mod versioned;
 
 pub use core_set::CoreSet;
 pub use hardware::{caches, cgroup, limit_group, tile_device};

@@ -5,19 +5,18 @@ import contextlib
 import signal
 import socket
 import subprocess
-import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
-from .node import MANX, START_SECONDS, Node, stop_with_parent
-from .redis_server import RedisServer, free_port
+from .daemon import Daemon, free_port
+from .node import MANX, Node, stop_with_parent
+from .redis_server import RedisServer
 
 NAMES = ("a", "b", "c")
 FIRST_PORT = 3233
 
 
-class EtcdServer:
+class EtcdServer(Daemon):
     def __init__(
         self, folder: Path, *arguments: str | Path, host: str = "127.0.0.1", scheme: str = "http"
     ) -> None:
@@ -41,26 +40,13 @@ class EtcdServer:
                 process_group=0,
                 preexec_fn=stop_with_parent,
             )
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            # It answers the first request once it has a leader.
-            with contextlib.suppress(OSError), socket.create_connection(self.address, 5) as probe:
-                probe.sendall(b"GET /version HTTP/1.0\r\n\r\n")
-                probe.recv(1)
-                return
-            time.sleep(0.02)
-        self.kill()
-        raise RuntimeError(f"etcd did not start; see {self.folder / 'etcd.log'}")
+        self.await_answer(self._ask, OSError, f"etcd did not start; see {self.folder / 'etcd.log'}")
 
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
+    def _ask(self) -> None:
+        """It answers the first request once it has a leader."""
+        with socket.create_connection(self.address, 5) as probe:
+            probe.sendall(b"GET /version HTTP/1.0\r\n\r\n")
+            probe.recv(1)
 
 
 def member_flags(name: str, etcd: EtcdServer, redis_url: str) -> Sequence[str]:

@@ -1,25 +1,18 @@
 """Runs a real redis-server on loopback, for tests and benchmarks."""
 
-import contextlib
 import signal
-import socket
 import subprocess
-import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from .node import START_SECONDS, stop_with_parent
+from .daemon import Daemon, free_port
+from .node import stop_with_parent
 
 PASSWORD = "not-for-functions"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def connect(url: str, **options: Any) -> Any:
@@ -27,7 +20,7 @@ def connect(url: str, **options: Any) -> Any:
     return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=60, **options)
 
 
-class RedisServer:
+class RedisServer(Daemon):
     """It keeps nothing on disk unless its arguments say so."""
 
     def __init__(self, folder: Path, *arguments: str, password: str = PASSWORD) -> None:
@@ -47,27 +40,12 @@ class RedisServer:
 
     def start(self) -> None:
         self.process = subprocess.Popen(self._command, cwd=self.folder, preexec_fn=stop_with_parent)
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(redis.ConnectionError), self.client() as client:
-                client.ping()
-                return
-            time.sleep(0.005)
-        self.kill()
-        raise RuntimeError(f"Redis did not start; see {self.folder / 'redis.log'}")
+        hint = f"Redis did not start; see {self.folder / 'redis.log'}"
+        with self.client() as client:
+            self.await_answer(client.ping, redis.ConnectionError, hint)
 
     def pause(self) -> None:
         self.process.send_signal(signal.SIGSTOP)
 
     def resume(self) -> None:
         self.process.send_signal(signal.SIGCONT)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()

@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::Request;
 use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -29,8 +29,6 @@ pub(crate) const MAX_CONNECTIONS: u32 = 10_000;
 const LISTEN_BACKLOG: u32 = 4096;
 const MAX_HEAD_BYTES: usize = 256 * 1024;
 pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
-/// Refusals leave together, and a client that retries at once cannot take the cores from calls.
-const REFUSAL_PAUSE: Duration = Duration::from_millis(1);
 /// How long the last responses get to leave.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -140,9 +138,6 @@ impl<S: Site> Shared<S> {
             let mut body = Body::new(incoming, &head.headers, self.patience.stall);
             let mut response = self.site.answer(&head, &mut body, &peer).await;
             body.discard();
-            if response.status() == StatusCode::TOO_MANY_REQUESTS {
-                Box::pin(tokio::time::sleep(REFUSAL_PAUSE)).await;
-            }
             if coding::is_large(&response, self.compress_bytes) {
                 Box::pin(coding::compress(&head.headers, &mut response)).await;
             }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fs, io};
 
+use manx_runtime::versioned::{self, Unreadable};
 use serde::{Deserialize, Serialize};
 
 use super::{MAX_FUNCTIONS, Profile, Profiles};
@@ -23,11 +24,6 @@ pub enum ArchiveError {
     Damaged(String),
     #[error("it has format {0}, and this release reads up to {VERSION}")]
     Newer(u32),
-}
-
-#[derive(Deserialize)]
-struct Header {
-    version: u32,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -46,12 +42,11 @@ impl Profiles {
     /// Returns how many functions it learnt of. A file that is refused changes nothing.
     pub fn import(&self, bytes: &[u8]) -> Result<usize, ArchiveError> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let damaged = |error: serde_json::Error| ArchiveError::Damaged(error.to_string());
-        let Header { version } = serde_json::from_slice(bytes).map_err(damaged)?;
-        if version > VERSION {
-            return Err(ArchiveError::Newer(version));
-        }
-        let Contents { functions, .. } = serde_json::from_slice(bytes).map_err(damaged)?;
+        let Contents { functions, .. } =
+            versioned::parse(bytes, VERSION).map_err(|error| match error {
+                Unreadable::Damaged(cause) => ArchiveError::Damaged(cause.to_string()),
+                Unreadable::Newer { found, .. } => ArchiveError::Newer(found),
+            })?;
         if functions.len() > MAX_FUNCTIONS {
             return Err(ArchiveError::Damaged(format!("it has over {MAX_FUNCTIONS} functions")));
         }

@@ -4,17 +4,13 @@ use std::collections::BTreeMap;
 
 use manx_runtime::overclock::protocol::Deployments;
 use manx_runtime::overclock::shares::Forecast;
+use manx_runtime::versioned::{self, Unreadable};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::etcd::Entry;
 
 pub(super) const VERSION: u32 = 1;
-
-#[derive(Deserialize)]
-struct Header {
-    version: u32,
-}
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(super) struct Card {
@@ -71,13 +67,12 @@ impl Keys {
 
 fn parse<T: DeserializeOwned>(entry: &Entry) -> Result<T, String> {
     let key = String::from_utf8_lossy(&entry.key);
-    let damaged = |error| format!("etcd's {key} is not what Manx wrote: {error}");
-    match serde_json::from_slice(&entry.value).map_err(damaged)? {
-        Header { version: VERSION } => serde_json::from_slice(&entry.value).map_err(damaged),
-        Header { version } => {
-            Err(format!("etcd's {key} has format {version}, and this Manx knows {VERSION}"))
+    versioned::parse(&entry.value, VERSION).map_err(|error| match error {
+        Unreadable::Damaged(_) => format!("etcd's {key} is not what Manx wrote: {error}"),
+        Unreadable::Newer { found, .. } => {
+            format!("etcd's {key} has format {found}, and this Manx knows {VERSION}")
         }
-    }
+    })
 }
 
 impl Board {

@@ -10,6 +10,7 @@ use super::protocol::{Sample, Source};
 use crate::journal::replace_file;
 use crate::tiles::forest::{self, Forest};
 use crate::tiles::{Geometry, Tile, Traits};
+use crate::versioned;
 
 const FILE: &str = "tile-profiles.json";
 const VERSION: u32 = 1;
@@ -29,11 +30,6 @@ struct Entry {
     serial: u64,
     #[serde(flatten)]
     sized: Sized,
-}
-
-#[derive(Deserialize)]
-struct Header {
-    version: u32,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -57,12 +53,7 @@ fn read(path: &Path) -> io::Result<Contents> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Contents::default()),
         read => read?,
     };
-    match serde_json::from_slice::<Header>(&bytes)?.version {
-        ..=VERSION => Ok(serde_json::from_slice(&bytes)?),
-        newer => {
-            Err(io::Error::other(format!("it has format {newer}, and this Manx knows {VERSION}")))
-        }
-    }
+    versioned::parse(&bytes, VERSION).map_err(io::Error::other)
 }
 
 impl Profiles {

@@ -14,6 +14,7 @@ use super::history::{Draw, History};
 use super::ledger::Ledger;
 use crate::CoreSet;
 use crate::journal::{boot_id, replace_file};
+use crate::versioned::{self, Unreadable};
 
 const LEDGER_FILE: &str = "boost-ledger.json";
 const HISTORY_FILE: &str = "boost-history.json";
@@ -21,11 +22,6 @@ const HISTORY_FILE: &str = "boost-history.json";
 const VERSION: u32 = 1;
 /// While anything is boosted, and while nothing is.
 const SAVING_SECONDS: [f64; 2] = [30.0, 300.0];
-
-#[derive(Deserialize)]
-struct Header {
-    version: u32,
-}
 
 #[derive(Deserialize, Serialize)]
 struct SavedLedger {
@@ -56,13 +52,12 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, String> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         read => read.map_err(|error| format!("cannot read {name}: {error}"))?,
     };
-    let damaged = |error| format!("{name} is damaged ({error}); remove it to start afresh");
-    match serde_json::from_slice(&bytes).map_err(damaged)? {
-        Header { version: VERSION } => serde_json::from_slice(&bytes).map_err(damaged),
-        Header { version } => {
-            Err(format!("{name} has format {version}, and this Manx knows {VERSION}"))
+    versioned::parse(&bytes, VERSION).map_err(|error| match error {
+        Unreadable::Damaged(_) => format!("{name} is damaged ({error}); remove it to start afresh"),
+        Unreadable::Newer { found, .. } => {
+            format!("{name} has format {found}, and this Manx knows {VERSION}")
         }
-    }
+    })
 }
 
 fn write(path: &Path, contents: &impl Serialize) -> Result<(), String> {

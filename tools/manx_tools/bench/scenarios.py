@@ -14,8 +14,8 @@ from . import functions, peers
 from .load import Load
 
 SOURCE = Path(functions.__file__).read_text()
-ROUNDS = 5
-ROUND_SECONDS = 2
+ROUNDS = 15
+ROUND_SECONDS = 1
 BURST_SIZE = 64
 BURSTS = 31
 COLD_STARTS = 50
