@@ -18,7 +18,7 @@ MODULES = """
     insmod /manx_tile.ko record=1 record_classes=7,6,7,6
 """
 AGENT = """
-primary = [{ domain = "web", cpus = "2-3" }]
+primary = [{ domain = "web", cpus = "2" }, { domain = "db", cpus = "3" }]
 harvest = [{ domain = "batch*" }]
 guard.enabled = false
 lending.harvest_cores = 0
@@ -97,7 +97,8 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
     borrower = host.rig.spinner(2, cgroup=host.domain(1, "batch1"))
     roamer = host.rig.spinner(cgroup=host.domain(2, "batch2"))
     web = host.rig.server(2, cgroup=host.domain(3, "web"), rival=borrower)
-    found = settings(host, borrower, roamer, web)
+    db = host.rig.server(cgroup=host.domain(4, "db"))
+    found = settings(host, borrower, roamer, web, db)
     stop_tracing = host.rig.trace("manx_tile:manx_tile_record")
 
     host.configure(AGENT)
@@ -119,6 +120,7 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
     manx("action create flow --sequence wait,count,read -a speculate true -a slo-ms 600000")
 
     web.set_busy()
+    # CPUs 2 and 3 are threads of one core, and so have one frequency.
     eventually(lambda: speeds()[2:] == [TOP] * 2, seconds=60)
     seen = set()
     for visits in range(1, 21):
@@ -134,7 +136,7 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
 
     status = shown("status")
     owned = {it["name"]: it["cores"] for it in status["workloads"]}
-    assert (owned["web"], "0-1" in owned.values(), status["notes"]) == ("2-3", True, [])
+    assert (owned["web"], owned["db"], "0-1" in owned.values()) == ("2", "3", True)
     handlers = host.run("pidof python3").split()
     assert {host.rig.thread(int(pid)).cpus for pid in handlers} <= {"0-1", "0", "1"}
     assert {pool["cores"] for pool in shown("power")["machine"]["pools"]} == {"0-1"}
@@ -152,8 +154,9 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
     assert {cpu for cpu, _, mask in writes if mask != ALL_WAYS} <= {0, 1}
     assert {mask.bit_count() for *_, mask in writes} == {3, 16}
     assert set({(cpu, register): mask for cpu, register, mask in writes}.values()) == {ALL_WAYS}
-    assert "WARN" not in host.run("cat /tmp/agent.log")
-    eventually(lambda: settings(host, borrower, roamer, web) == found)
+    warnings = host.run("grep WARN /tmp/agent.log || true").splitlines()
+    assert all("has no core of its own" in line for line in warnings + status["notes"])
+    eventually(lambda: settings(host, borrower, roamer, web, db) == found)
 
 
 def test_a_trial_measures_every_mechanism_and_puts_it_back(host, machine):
