@@ -11,6 +11,26 @@ use crate::clock;
 /// The server does nothing else meanwhile.
 const PATIENCE: Duration = Duration::from_micros(25);
 
+const LONE_CALLS: u8 = 8;
+
+/// Calls in a row from one caller. Another caller's request would lie unread during a wait.
+#[derive(Debug, Default)]
+pub(super) struct Streak<Caller> {
+    caller: Caller,
+    calls: u8,
+}
+
+impl<Caller: PartialEq> Streak<Caller> {
+    pub(super) fn note(&mut self, caller: Caller) {
+        self.calls = if caller == self.caller { self.calls.saturating_add(1) } else { 1 };
+        self.caller = caller;
+    }
+
+    fn is_alone(&self) -> bool {
+        self.calls >= LONE_CALLS
+    }
+}
+
 /// How a handler's last call went.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LastCall {
@@ -28,7 +48,10 @@ impl LastCall {
 impl Engine {
     /// The handler that was waited for. Its bell is off until it is answered.
     pub(super) fn await_lone_call(&mut self) -> Option<HandlerId> {
-        let &id = self.busy.iter().next().filter(|_| self.busy.len() == 1)?;
+        if self.busy.len() != 1 || !self.streak.is_alone() {
+            return None;
+        }
+        let &id = self.busy.iter().next()?;
         let member = self.members.get_mut(&id)?;
         let last_call = member.last_call.take()?;
         let server_core = || nix::sched::sched_getcpu().ok().map(CoreId);
@@ -43,6 +66,16 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_second_caller_ends_the_streak() {
+        let mut streak = Streak::default();
+        (0..300).for_each(|_| streak.note('a'));
+        assert!(streak.is_alone());
+        streak.note('b');
+        streak.note('a');
+        assert!(!streak.is_alone());
+    }
 
     #[test]
     fn only_a_quick_call_on_another_core_is_awaited() {

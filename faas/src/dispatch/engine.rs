@@ -12,8 +12,10 @@ use manx_runtime::cores::CoreId;
 use manx_runtime::pacing::history::Features;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task;
 use tokio::time::Instant;
 
+use super::awaiting::Streak;
 use super::callers::HandlerNumber;
 use super::handler::Handler;
 use super::housekeeping::{self, Housekeeping, MemoryReading};
@@ -46,6 +48,8 @@ const MESSAGES_PER_TURN: usize = 256;
 pub(super) struct Job {
     pub(super) call: Call,
     pub(super) submitted: Duration,
+    /// The task that asked, which for a blocking call is its connection's.
+    caller: Option<task::Id>,
     /// Assigned when the engine receives the job.
     pub(super) key: CallId,
     pub(super) dead_handlers: u8,
@@ -60,6 +64,7 @@ impl Job {
         Self {
             call,
             submitted: clock::monotonic(),
+            caller: task::try_id(),
             key: CallId(0),
             dead_handlers: 0,
             teaches: false,
@@ -122,6 +127,7 @@ pub(super) struct Engine {
     /// Of pools that have been unloaded since the last survey.
     pub(super) unsurveyed: FxHashMap<Instance, Demand>,
     pub(super) now: Duration,
+    pub(super) streak: Streak<Option<task::Id>>,
     pub(super) urgency: Urgency,
     pub(super) patrol: Patrol,
     pub(super) module: Module,
@@ -172,6 +178,7 @@ impl Engine {
             timings: Arc::default(),
             unsurveyed: FxHashMap::default(),
             now: Duration::ZERO,
+            streak: Streak::default(),
             urgency: Urgency::default(),
             patrol: Patrol::default(),
             is_watching: false,
@@ -224,7 +231,10 @@ impl Engine {
         let mut has_cancelled = false;
         for message in messages.drain(..) {
             match message {
-                Message::Call(job) => self.submit(job),
+                Message::Call(job) => {
+                    self.streak.note(job.caller);
+                    self.submit(job);
+                }
                 Message::Warm(job) => self.warm(*job),
                 Message::WarmLater(call, workflow) => self.warm_for(&call, workflow),
                 Message::Survey(answer) => drop(answer.send(self.survey())),

@@ -55,10 +55,10 @@ def compare(node: Node, name: str, payload: object, redis_url: str) -> Iterator[
     with peers.running(peer, payload, REDIS_URL=redis_url) as (port, pid):
         request = burst.post(result_path(name), node.key, payload)
         loads = [Arrivals(node.port, request), Arrivals(port, request)]
-        peaks = medians_in_turn(3, *(functools.partial(peak, load) for load in loads))
+        capacity = statistics.median(peak(loads[1]) for _ in range(3))
         our_mib = 0.0
         for percent in UTILISATIONS:
-            rate = peaks[1] * percent / 100
+            rate = capacity * percent / 100
             ours, theirs = medians_in_turn(
                 ROUNDS, *(functools.partial(p99_ms, load, rate) for load in loads)
             )
@@ -67,8 +67,9 @@ def compare(node: Node, name: str, payload: object, redis_url: str) -> Iterator[
                 f"{name}, p99 at {percent}%, {rate:,.0f} /s", "ms", ours, theirs, peer.name
             )
         yield Figure(f"{name}, PSS", "MiB", our_mib, processes.pss_mib(pid), peer.name)
-        target_ms = TARGET_RATIO * statistics.fmean(latencies_ms(loads[1], peaks[1] / 20, SECONDS))
-        searches = (functools.partial(rate_within, it, target_ms, max(peaks)) for it in loads)
+        target_ms = TARGET_RATIO * statistics.fmean(latencies_ms(loads[1], capacity / 20, SECONDS))
+        highest = max(capacity, peak(loads[0]), peak(loads[0]))
+        searches = (functools.partial(rate_within, it, target_ms, highest) for it in loads)
         ours, theirs = medians_in_turn(3, *searches)
         yield Figure(f"{name}, with a mean of {target_ms:.2f} ms", "/s", ours, theirs, peer.name)
 
