@@ -56,6 +56,11 @@ def test_an_interpreter_gives_the_same_answer_on_it(name):
     assert (done.stdout.strip(), done.stderr) == (run(*PROGRAMS[name]).strip(), "")
 
 
+def test_node_is_compared_although_it_takes_the_address_of_malloc():
+    done = alloc("compare", "--json", "--repeats", 3, "--", "node", "-e", "1")
+    assert (len(json.loads(done.stdout)), "left out" in done.stderr) == (4, False)
+
+
 @pytest.mark.parametrize("forks", [100, pytest.param(3000, marks=pytest.mark.full)])
 def test_threads_share_objects_and_fork_while_they_do(forks):
     assert int(alloc("run", "--", CHURN, 4, 20_000, forks, timeout=600).stdout) > 10_000

@@ -108,8 +108,10 @@ fn bound_malloc(log: &Path) -> Option<String> {
     // A program that takes malloc's address is bound to first, and passes the call on.
     let first = target(text.lines().rfind(is_it)?)?;
     let passing = format!("binding file {first} [0] to ");
-    let onward = text.lines().rfind(|it| it.contains(&passing) && it.contains("symbol `malloc'"));
-    onward.and_then(target).or(Some(first))
+    let own = text.lines().filter(|it| it.contains(&passing) && it.contains("symbol `malloc'"));
+    // It may bind that address to itself as well.
+    let onward = own.filter_map(target).rfind(|it| *it != first);
+    onward.or(Some(first))
 }
 
 pub(super) struct Watched {
