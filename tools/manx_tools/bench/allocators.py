@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import shutil
 import statistics
 import subprocess
@@ -39,7 +40,7 @@ PROGRAMS = {
     "threaded C": [CHURN, "4", "500000"],
 }
 ALLOCATORS = ("glibc", "tcmalloc", "jemalloc", "mimalloc")
-ROUNDS, CONNECTIONS = 15, 32
+ROUNDS, SERVER_ROUNDS, CONNECTIONS = 15, 60, 32
 
 Row = dict[str, Any]
 
@@ -51,8 +52,14 @@ def _plain_server() -> Path:
     return Path(shutil.copy(ROOT / "build/cargo/release/manx", ROOT / "build/bench/manx"))
 
 
+def _round(loads: list[Load], chance: random.Random) -> list[float]:
+    """The seconds for 100,000 calls on each, taken in a random order."""
+    order = chance.sample(range(len(loads)), len(loads))
+    seconds = {index: 1e5 / loads[index].per_second(CONNECTIONS, 1) for index in order}
+    return [seconds[index] for index in range(len(loads))]
+
+
 def _server_rows(folder: Path) -> Iterator[Row]:
-    """Its time is that of 100,000 calls."""
     plain = _plain_server()
     commands: dict[str, list[str | Path]] = {
         name: [MANX, "alloc", "run", "--allocator", name, "--", plain] for name in ALLOCATORS
@@ -63,8 +70,11 @@ def _server_rows(folder: Path) -> Iterator[Row]:
         for node in nodes:
             node.deploy("noop", SOURCE, "noop")
         loads = [Load(node.port, node.key, [result_path("noop")]) for node in nodes]
-        rounds = [[1e5 / it.per_second(CONNECTIONS, 1) for it in loads] for _ in range(ROUNDS + 1)]
-        for name, node, seconds in zip(commands, nodes, zip(*rounds[1:], strict=True), strict=True):
+        chance = random.Random(0)
+        rounds = [_round(loads, chance) for _ in range(SERVER_ROUNDS + 1)][1:]
+        for name, node, seconds in zip(commands, nodes, zip(*rounds, strict=True), strict=True):
+            # The machine's own speed drifts, so each round's mean is taken out of the spread.
+            offsets = [own - statistics.mean(row) for own, row in zip(seconds, rounds, strict=True)]
             files = (Path(f"/proc/{node.process.pid}/{it}") for it in ("status", "smaps_rollup"))
             fields = (line.split() for file in files for line in file.read_text().splitlines())
             kib = {it[0]: int(it[1]) for it in fields if it[-1] == "kB"}
@@ -72,7 +82,7 @@ def _server_rows(folder: Path) -> Iterator[Row]:
                 "allocator": name,
                 "seconds": statistics.mean(seconds),
                 # Student's t, for that many rounds.
-                "seconds_ci95": 2.145 * statistics.stdev(seconds) / ROUNDS**0.5,
+                "seconds_ci95": 2.0 * statistics.stdev(offsets) / SERVER_ROUNDS**0.5,
                 "peak_rss_mib": kib["VmHWM:"] / 1024,
                 "hugepage_percent": 100 * kib["AnonHugePages:"] / kib["Anonymous:"],
             }
