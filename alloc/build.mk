@@ -39,7 +39,7 @@ build/lib/libmanx_tcmalloc.so: $(OBJECTS) alloc/exports.map
 	mv $@.new $@
 
 $(VENDOR)/fetched: alloc/Cargo.lock
-	cargo vendor --quiet --locked --respect-source-config --manifest-path alloc/Cargo.toml $(VENDOR) >/dev/null
+	MAKEFLAGS= MFLAGS= cargo vendor --quiet --locked --respect-source-config --manifest-path alloc/Cargo.toml $(VENDOR) >/dev/null
 	touch $@
 
 $(LISTS:%=build/alloc/%.o): build/alloc/%.o: $(VENDOR)/fetched alloc/build.mk

@@ -49,8 +49,12 @@ def show_bursts(node: Node, makers: dict[str, Callable[[], object]]) -> None:
 
 @contextlib.contextmanager
 def spinners(launcher: list[str], count: int) -> Iterator[list[int]]:
-    """Busy loops, each in a session of its own, as another user's job would be."""
-    jobs = [subprocess.Popen([*launcher, *SPINNER], start_new_session=True) for _ in range(count)]
+    """Busy loops. Root's have a session each, as another user's job would.
+
+    Anyone else's share the node's, since only root can make a job yield beyond its session.
+    """
+    command, is_root = [*launcher, *SPINNER], os.geteuid() == 0
+    jobs = [subprocess.Popen(command, start_new_session=is_root) for _ in range(count)]
     try:
         time.sleep(0.3)
         yield [job.pid for job in jobs]

@@ -60,7 +60,7 @@ impl Target {
         let key = self.auth.clone().or(found.key).with_context(|| {
             let path = data_dir.join(AUTH_FILE);
             format!(
-                "cannot read a key from {}. Pass --data-dir, or --apihost and --auth",
+                "cannot read a key from {}. Start `manx serve`, or pass --data-dir, or --apihost and --auth",
                 path.display()
             )
         })?;

@@ -123,7 +123,8 @@ fn remarks(trace: &Trace, outcomes: &Outcomes) -> Vec<String> {
     };
     let mut remarks = vec![
         format!(
-            "Simulated: {count} functions for {minutes} minutes. Each one's first call is cold under any policy."
+            "Simulated: {count} function{} for {minutes} minutes. Each one's first call is cold under any policy.",
+            if count == 1 { "" } else { "s" }
         ),
         format!(
             "The forecast's predictors: {}.",
