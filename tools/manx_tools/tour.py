@@ -48,13 +48,10 @@ def show_bursts(node: Node, makers: dict[str, Callable[[], object]]) -> None:
 
 
 @contextlib.contextmanager
-def spinners(launcher: list[str], count: int) -> Iterator[list[int]]:
-    """Busy loops. Root's have a session each, as another user's job would.
-
-    Anyone else's share the node's, since only root can make a job yield beyond its session.
-    """
-    command, is_root = [*launcher, *SPINNER], os.geteuid() == 0
-    jobs = [subprocess.Popen(command, start_new_session=is_root) for _ in range(count)]
+def spinners(launcher: list[str], count: int, are_apart: bool) -> Iterator[list[int]]:
+    """Busy loops. Those apart have a session each, as another user's job would."""
+    command = [*launcher, *SPINNER]
+    jobs = [subprocess.Popen(command, start_new_session=are_apart) for _ in range(count)]
     try:
         time.sleep(0.3)
         yield [job.pid for job in jobs]
@@ -73,8 +70,11 @@ def show_batch(node: Node, make_payload: Callable[[], object]) -> None:
         ("under manx batch", [str(MANX), "batch", "--quiet", "--"], cores),
         ("as an ordinary process", [], cores),
     ]
+    # Without a cgroup of its own, a job yields only within its session, and this says so.
+    probe = subprocess.run([MANX, "batch", "--", "true"], check=True, capture_output=True)
+    warning = probe.stderr.decode().strip()
     for label, launcher, count in cases:
-        with spinners(launcher, count) as pids:
+        with spinners(launcher, count, are_apart=not warning) as pids:
             start, used = time.monotonic(), -sum(map(processes.cpu_seconds, pids))
             latency = measure(node, "thumbnail", make_payload)
             used += sum(map(processes.cpu_seconds, pids))
@@ -84,8 +84,8 @@ def show_batch(node: Node, make_payload: Callable[[], object]) -> None:
         f"\n  Bursts are {burst.SETTLE_SECONDS * 1000:.0f} ms apart. "
         "All figures were measured just now, in the software tier."
     )
-    # Without privileges this prints what is weaker.
-    subprocess.run([MANX, "batch", "--", "true"], check=True)
+    if warning:
+        print(f"\n  The jobs ran in the node's own session.\n  {warning}")
 
 
 def give_tour(node: Node) -> None:
