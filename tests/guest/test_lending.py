@@ -144,7 +144,7 @@ def test_what_a_harvest_thread_starts_is_harvest_from_birth(lender):
     eventually(lambda: lender.thread(child).state == "I")
     assert lender.guest.attempt("test -e /tmp/ran")[0] == 1
     lender.set_harvest()
-    eventually(lambda: lender.guest.attempt("rm /tmp/ran /tmp/go")[0] == 0)
+    eventually(lambda: lender.guest.attempt("rm /tmp/ran && rm /tmp/go")[0] == 0)
 
 
 def test_every_handover_flushes_when_asked_and_only_then(lender, pair):

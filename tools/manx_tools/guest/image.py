@@ -30,7 +30,7 @@ def build(kernel: Kernel, folder: Path) -> Path:
         (tree / name).mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("init.sh"), tree / "init")
     (tree / "init").chmod(0o755)
-    for tool in ("/bin/busybox", "/usr/bin/chrt", MANX):
+    for tool in ("/bin/busybox", "/usr/bin/chrt", "/usr/bin/setpriv", MANX):
         shutil.copy(tool, tree / "bin")
     (tree / "bin/sh").symlink_to("busybox")
     for name, sources in TEST_PROGRAMS.items():
