@@ -29,7 +29,7 @@ def test_only_root_opens_the_device_and_only_one_controls_it(lender):
     run, attempt = lender.guest.run, lender.guest.attempt
     assert run("stat -c '%a %u' /dev/manx_lend") == "600 0"
     assert "busy" in attempt("exec 5<>/dev/manx_lend")[1]
-    run("echo nobody:x:65534:65534::/:/bin/sh >/etc/passwd; chmod 666 /dev/manx_lend")
+    run("chmod 666 /dev/manx_lend")
     assert "not permitted" in attempt("/bin/setpriv --reuid 65534 cat /dev/manx_lend")[1]
     assert attempt("rmmod manx_lend")[0] != 0
 

@@ -179,7 +179,7 @@ def test_what_a_function_starts_is_its_own_from_birth(recorder):
 def test_only_root_opens_the_device_and_only_one_controls_it(recorder):
     attempt = recorder.rig.guest.attempt
     assert "busy" in attempt("exec 5<>/dev/manx_tile")[1]
-    recorder.run("echo nobody:x:65534:65534::/:/bin/sh >/etc/passwd; chmod 666 /dev/manx_tile")
+    recorder.run("chmod 666 /dev/manx_tile")
     assert "not permitted" in attempt("/bin/setpriv --reuid 65534 cat /dev/manx_tile")[1]
     assert attempt("rmmod manx_tile")[0] != 0
 
