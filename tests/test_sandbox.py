@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import ECHO, EVALUATE, TestNode, at_once, error_of, eventually, manx, pairs, zipped
+from workflow_support import fates, traced, trained
 
 from manx_tools.node import MANX
 from manx_tools.processes import descendants
@@ -159,6 +160,22 @@ def test_ordinary_work_goes_on(boxed):
         open('/dev/stdout', 'w').write('x'), getpass.getuser() != '',
     ]"""
     assert boxed.evaluate("try", work) == [1, 1, 1, "127.0.0.1", True, 1, True]
+
+
+def test_a_fresh_stage_is_guarded_where_it_can_be_and_never_stops_other_speculation(boxed, tier):
+    can_be = tier != "user namespace"
+    boxed.deploy("nap", "import time\ndef main(args):\n    time.sleep(0.1)\n    return {}")
+    boxed.deploy("once", ECHO, annotations=pairs(isolation="fresh"))
+    trained(boxed, ["nap", "once", "other"])
+
+    def later_fates():
+        stages = traced(boxed, "flow")[1]
+        return fates(stages, "once") + fates(stages, "other")
+
+    eventually(lambda: later_fates() == ["early" if can_be else "committed", "early"])
+    boxed.deploy("whole", ECHO, annotations=pairs(isolation="fresh", transaction=True))
+    response = boxed.invoke("whole").json["response"]
+    assert response["success"] if can_be else "server is root" in response["result"]["error"]
 
 
 def test_a_fresh_call_leaves_nothing_in_any_tier(boxed):

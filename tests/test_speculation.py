@@ -1,6 +1,7 @@
 """What is started early, and what becomes of it."""
 
 import json
+import os
 import re
 import time
 
@@ -142,6 +143,7 @@ def test_a_stage_that_dies_early_is_run_again_in_its_turn(node):
     assert fates(stages, "b") in (["failed", "committed"], ["conflicted", "early"])
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_a_fresh_action_runs_early_in_a_handler_of_its_own(node):
     trained(node, ["a", "fresh"], {"fresh": "left.append(1)"})
     record, stages = traced(node, "flow", {"a": NAP, "fresh": "result = {'left': left}"})

@@ -65,7 +65,8 @@ impl Invoker {
         let Some(own_runs) = &of.conducting else {
             let speculates = of.speculates == Some(true)
                 && context.transaction.is_none()
-                && self.can_speculate();
+                && self.can_speculate()
+                && self.parts.guarding.reaches(&of);
             let call = Call::new(id, of, payload, context);
             return if speculates {
                 Box::pin(self.run_alone(call)).await

@@ -82,7 +82,7 @@ impl Invoker {
         let (speculates, mut calls) = (self.speculates(workflow), Vec::new());
         flow.map(&mut |step| {
             let guarded =
-                (speculates && step.may_run_ahead()).then(|| self.workflows.guarded(step));
+                (speculates && self.may_run_ahead(step)).then(|| self.workflows.guarded(step));
             let is_later = !calls.is_empty();
             calls.push(self.warming_call(guarded.as_ref().unwrap_or(step)).filter(|_| is_later));
         });

@@ -163,6 +163,10 @@ impl Invoker {
         predictor::depth_at(self.parts.dispatcher.load(), self.workflows.settings.max_ahead)
     }
 
+    pub(super) fn may_run_ahead(&self, action: &Deployed) -> bool {
+        action.may_run_ahead() && self.parts.guarding.reaches(action)
+    }
+
     pub(super) fn known_result(&self, action: &Deployed, input: &[u8]) -> Option<Bytes> {
         action.is_pure.then(|| self.memo.get(memo::Key::of(action, input)))?
     }
@@ -232,7 +236,7 @@ impl Invoker {
         allowance: &mut usize,
     ) -> Option<Stage> {
         let action = &part.action;
-        if !action.may_run_ahead() || self.known_result(action, &part.input).is_some() {
+        if !self.may_run_ahead(action) || self.known_result(action, &part.input).is_some() {
             return None;
         }
         // A function key is made only for a call that is sure to run.
@@ -319,7 +323,7 @@ impl Invoker {
     pub(super) fn adopt(&self, request: &Request) -> Option<Box<Head>> {
         let (caller, action) = (request.lineage?.caller?, &request.action);
         let family = self.speculation.families.lock().get(&caller.serial)?.upgrade();
-        let family = family.filter(|_| action.may_run_ahead())?;
+        let family = family.filter(|_| self.may_run_ahead(action))?;
         let source = &action.source;
         let name = FullName::resolve(&source.name, &source.namespace).ok()?;
         let mut made = family.made.lock();

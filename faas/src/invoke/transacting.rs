@@ -73,6 +73,11 @@ impl Invoker {
         transaction: Arc<Transaction>,
         mut call: Call,
     ) -> Outcome {
+        if !self.parts.guarding.reaches(&call.action) {
+            let problem = "A `fresh` action can be part of a transaction only if the server is \
+                           root. Use `manx.transaction` inside it, or `isolation: reuse`.";
+            return Outcome::error(Status::DeveloperError, problem);
+        }
         let (id, buffer) = (
             call.id,
             Buffer::new(&self.parts.guarding.desk, &call.context.namespace.name, &Arc::default()),

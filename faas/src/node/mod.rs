@@ -236,6 +236,7 @@ async fn assemble(
             .protection()
             .confines_files()
             .then(|| config.sandbox.writable.clone()),
+        reaches_fresh: launcher.protection().shows_fresh_handlers(),
         is_impossible: false.into(),
     });
     let services = Services {

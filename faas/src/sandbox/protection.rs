@@ -47,6 +47,16 @@ impl Protection {
         self.namespaces.is_ok() || self.landlock_version > 0
     }
 
+    /// Whether the server may inspect a `fresh` action's handlers. Those in views are not dumpable,
+    /// which keeps them from each other, and from everyone else but root.
+    pub(crate) fn shows_fresh_handlers(&self) -> bool {
+        !self.has_views() || nix::unistd::geteuid().is_root()
+    }
+
+    pub(super) fn has_views(&self) -> bool {
+        self.views.is_ok() && self.overlays.is_ok()
+    }
+
     /// Each part by name, and whether it is in force.
     pub fn parts(&self) -> [(&'static str, bool); 7] {
         [

@@ -187,7 +187,7 @@ impl Site {
     }
 
     pub(super) fn has_views(&self) -> bool {
-        self.protection.views.is_ok() && self.protection.overlays.is_ok()
+        self.protection.has_views()
     }
 
     pub(super) fn enclosure(&self) -> Option<Enclosure<'_>> {

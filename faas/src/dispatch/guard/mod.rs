@@ -18,6 +18,8 @@ use tokio::io::unix::AsyncFd;
 
 use self::judging::Judge;
 pub(super) use self::post::Post;
+use crate::entity::action::Isolation;
+use crate::entity::deployed::Deployed;
 use crate::storage::Desk;
 use crate::turn::Wait;
 
@@ -39,11 +41,17 @@ pub struct Guarding {
     pub(crate) desk: Arc<Desk>,
     /// Where one stage could leave a file for another. None if that is anywhere.
     pub(crate) shared_folders: Option<Vec<PathBuf>>,
+    /// Whether the handlers of `fresh` actions can be guarded.
+    pub(crate) reaches_fresh: bool,
     /// Set once the machine has refused a guard.
     pub(crate) is_impossible: AtomicBool,
 }
 
 impl Guarding {
+    pub(crate) fn reaches(&self, action: &Deployed) -> bool {
+        self.reaches_fresh || action.isolation != Isolation::Fresh
+    }
+
     pub(super) fn watches_reads(&self) -> bool {
         self.shared_folders.as_ref().is_none_or(|folders| !folders.is_empty())
     }
