@@ -30,7 +30,8 @@ def test_only_root_opens_the_device_and_only_one_controls_it(lender):
     assert run("stat -c '%a %u' /dev/manx_lend") == "600 0"
     assert "busy" in attempt("exec 5<>/dev/manx_lend")[1]
     run("chmod 666 /dev/manx_lend")
-    assert "not permitted" in attempt("/bin/setpriv --reuid 65534 cat /dev/manx_lend")[1]
+    refusal = attempt("/bin/setpriv --reuid 65534 sh -c 'exec 5</dev/manx_lend'")[1]
+    assert "manx_lend: Operation not permitted" in refusal
     assert attempt("rmmod manx_lend")[0] != 0
 
 

@@ -180,7 +180,8 @@ def test_only_root_opens_the_device_and_only_one_controls_it(recorder):
     attempt = recorder.rig.guest.attempt
     assert "busy" in attempt("exec 5<>/dev/manx_tile")[1]
     recorder.run("chmod 666 /dev/manx_tile")
-    assert "not permitted" in attempt("/bin/setpriv --reuid 65534 cat /dev/manx_tile")[1]
+    refusal = attempt("/bin/setpriv --reuid 65534 sh -c 'exec 5</dev/manx_tile'")[1]
+    assert "manx_tile: Operation not permitted" in refusal
     assert attempt("rmmod manx_tile")[0] != 0
 
 
