@@ -8,10 +8,13 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from manx_tools.node import MANX, OWN, Node
 from manx_tools.processes import descendants
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 ECHO = "def main(args):\n    return args\n"
 

@@ -10,7 +10,18 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ECHO, EVALUATE, TestNode, at_once, error_of, eventually, manx, pairs, zipped
+from support import (
+    ECHO,
+    EVALUATE,
+    TestNode,
+    at_once,
+    error_of,
+    eventually,
+    manx,
+    needs_root,
+    pairs,
+    zipped,
+)
 from workflow_support import fates, traced, trained
 
 from manx_tools.node import MANX
@@ -18,7 +29,6 @@ from manx_tools.processes import descendants
 
 NOBODY = 65534
 REFUSALS = ("FileNotFoundError", "PermissionError", "ProcessLookupError")
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 AS_NOBODY = ("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups")
 # In a user namespace of its own, which forbids any further one, and with no capability left.

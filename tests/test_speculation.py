@@ -1,12 +1,11 @@
 """What is started early, and what becomes of it."""
 
 import json
-import os
 import re
 import time
 
 import pytest
-from support import TestNode, at_once, error_of, eventually, is_alive, pairs, texts
+from support import TestNode, at_once, error_of, eventually, is_alive, needs_root, pairs, texts
 from workflow_support import (
     NAP,
     SCRIPTED,
@@ -143,7 +142,7 @@ def test_a_stage_that_dies_early_is_run_again_in_its_turn(node):
     assert fates(stages, "b") in (["failed", "committed"], ["conflicted", "early"])
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@needs_root
 def test_a_fresh_action_runs_early_in_a_handler_of_its_own(node):
     trained(node, ["a", "fresh"], {"fresh": "left.append(1)"})
     record, stages = traced(node, "flow", {"a": NAP, "fresh": "result = {'left': left}"})

@@ -175,8 +175,8 @@ impl Site {
             is_fresh: true,
         };
         let cell = Cell::furnish(site, blank, code.into(), spec).await?;
-        let (process, _output) = cell.spawn(site.has_views()).await?;
-        if site.has_views() {
+        let (process, _output) = cell.spawn(site.protection.has_views()).await?;
+        if site.protection.has_views() {
             cell.give_view(&process).await?;
         }
         Ok(())
@@ -184,10 +184,6 @@ impl Site {
 
     pub(super) fn has_namespaces(&self) -> bool {
         self.protection.namespaces.is_ok()
-    }
-
-    pub(super) fn has_views(&self) -> bool {
-        self.protection.has_views()
     }
 
     pub(super) fn enclosure(&self) -> Option<Enclosure<'_>> {

@@ -86,7 +86,9 @@ impl Template {
     ) -> Self {
         let (unpacked, cell, state) = Default::default();
         let mut template = Self { launcher, store, deployed, env, unpacked, cell, state };
-        if template.is_executed() || template.is_fresh() && !template.launcher.site.has_views() {
+        if template.is_executed()
+            || template.is_fresh() && !template.launcher.site.protection.has_views()
+        {
             *template.state.get_mut() = State::Unshared;
         }
         template
