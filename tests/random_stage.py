@@ -69,8 +69,7 @@ def request(args, name, seen):
         return connection.makefile().read().rpartition("\n")[2]
 
 
-def use_file(args, writes, seen):
-    path = f"{args['folder']}/{args['lane']}"
+def use_file(path, writes, seen):
     with contextlib.suppress(FileNotFoundError), open(path, "a" if writes else "r") as file:
         return file.write(f"{seen}\n") if writes else file.read()
 
@@ -80,7 +79,10 @@ def act(args, name, pick, seen):
     if kind == 0:
         return request(args, name, seen)
     if kind == 1:
-        return use_file(args, pick.random() < 0.5, seen)
+        return use_file(f"{args['folder']}/{lane}", pick.random() < 0.5, seen)
+    if name == "keeper" and kind > 4:
+        path = f"{pick.choice(['/tmp', '/dev/shm', '.'])}/kept"
+        return [use_file(path, False, seen), use_file(path, seen % 3 == 0, seen)]
     if kind == 2:
         return several(lane, pick, seen % 4)
     if kind in (3, 4) and not name.startswith("leaf"):

@@ -10,13 +10,26 @@ import socket
 import sqlite3
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ECHO, GATED, OWN, error_of, eventually, is_alive, manx, pairs, zipped
+from support import (
+    ECHO,
+    GATED,
+    OWN,
+    TestNode,
+    error_of,
+    eventually,
+    is_alive,
+    manx,
+    needs_root,
+    pairs,
+    zipped,
+)
 
 from manx_tools import burst
-from manx_tools.node import result_path
+from manx_tools.node import MANX, result_path
 from manx_tools.processes import descendants
 
 ONE_AT_A_TIME = "[functions]\nmax_handlers_per_action = 1\n"
@@ -51,10 +64,10 @@ def test_after_a_crash_unstarted_calls_run_and_started_ones_never_run_twice(star
     node.crash()
     (tmp_path / "gate").touch()
     node.start()
-    for activation in (started, outlasted.json["activationId"]):
-        assert error_of(node.record(activation))[0] == "whisk internal error"
+    assert error_of(node.record(started))[0] == "whisk internal error"
+    waiting.append(outlasted.json["activationId"])
     assert all(node.record(activation)["response"]["success"] for activation in waiting)
-    assert [(tmp_path / f"started{n}").read_text() for n in range(4)] == ["x"] * 4
+    assert [(tmp_path / f"started{n}").read_text() for n in range(5)] == ["x"] * 5
 
 
 def test_a_blocking_calls_record_is_stored_within_its_window(start_node):
@@ -135,6 +148,67 @@ def test_sigterm_lets_calls_finish_and_takes_no_new_ones(start_node, tmp_path):
     node.start()
     for activation in (later, blocking.result().json["activationId"]):
         assert node.get(f"activations/{activation}").json["response"]["success"]
+
+
+def test_a_stop_starts_nothing_and_keeps_what_waited_blocking_or_not(start_node, tmp_path):
+    node = start_node(ONE_AT_A_TIME)
+    node.deploy("gated", GATED)
+    node.deploy("conducts", GATED, annotations=pairs(conductor=True))
+    node.sequence("chain", "gated").expect(200)
+    names = ["gated", "conducts"] * 2 + ["chain"]
+    running = [node.invoke_later(names[n], gated(tmp_path, n)) for n in range(2)]
+    eventually(lambda: len(list(tmp_path.glob("started*"))) == 2)
+    waiting = [node.invoke_later(names[n], gated(tmp_path, n)) for n in range(2, 5)]
+    with ThreadPoolExecutor() as pool:
+        blocking = pool.submit(node.invoke, "gated", gated(tmp_path, 5))
+        eventually(lambda: node.metric("manx_in_flight") == 6)
+        node.process.terminate()
+        try:
+            waiting.append(blocking.result(5).expect(202).json["activationId"])
+        finally:
+            (tmp_path / "gate").touch()
+    assert node.process.wait(10) == 0
+    assert len(list(tmp_path.glob("started*"))) == 2
+    node.start()
+    assert all(node.record(activation)["response"]["success"] for activation in running + waiting)
+    assert [path.read_text() for path in tmp_path.glob("started*")] == ["x"] * 6
+    assert {record["statusCode"] for record in node.get("activations").json} == {0}
+
+
+def test_a_stop_lets_a_started_invocation_make_its_further_calls(start_node, tmp_path):
+    node = start_node()
+    node.deploy("gated", GATED)
+    node.deploy("echo", ECHO)
+    node.deploy("calls", "import manx\ndef main(args):\n    return manx.invoke('echo', args)")
+    node.sequence("chain", "gated", "calls").expect(200)
+    activation = node.invoke_later("chain", gated(tmp_path, 0))
+    eventually((tmp_path / "started0").exists)
+    node.process.terminate()
+    eventually(lambda: "stopping" in node.log.read_text())
+    (tmp_path / "gate").touch()
+    assert node.process.wait(10) == 0
+    node.start()
+    assert node.record(activation)["response"]["result"] == {"passed": True}
+
+
+@needs_root
+@pytest.mark.parametrize("ending", ["stop", "crash"])
+def test_after_a_reboot_waiting_calls_run_if_the_stop_was_clean(tmp_path, sharing, ending):
+    boot_id = tmp_path / "boot_id"
+    boot_id.write_text(f"{uuid.uuid4()}\n")
+    script = 'mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"'
+    command = ("unshare", "--mount", "sh", "-c", script, boot_id, MANX)
+    config = f"{sharing}{ONE_AT_A_TIME}[server]\ndrain_seconds = 0"
+    with TestNode(tmp_path / "node", config, command=command) as node:
+        node.deploy("gated", GATED)
+        calls = [node.invoke_later("gated", gated(tmp_path, n)) for n in range(4)]
+        eventually((tmp_path / "started0").exists)
+        getattr(node, ending)()
+        boot_id.write_text(f"{uuid.uuid4()}\n")
+        (tmp_path / "gate").touch()
+        node.start()
+        have_run = [node.record(activation)["response"]["success"] for activation in calls]
+        assert have_run == [False] + [ending == "stop"] * 3
 
 
 @pytest.mark.parametrize("ending", ["deadline", "second signal"])

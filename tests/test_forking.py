@@ -1,9 +1,11 @@
 """Forking is safe for real code."""
 
 import glob
+import json
 import os
 import socketserver
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -32,6 +34,48 @@ np.random.normal(), legacy.normal()
     draws = "[random.random(), own.random(), np.random.normal(), modern.random(), legacy.normal()]"
     for column in zip(*across_handlers(node, "random", setup, draws), strict=True):
         assert len(set(column)) == HANDLERS
+
+
+def test_a_generator_that_the_import_seeded_keeps_its_stream_in_every_handler(node):
+    setup = """
+import random, numpy as np
+own, modern, legacy = random.Random(42), np.random.default_rng(42), np.random.RandomState(42)
+random.seed(7), np.random.seed(7), legacy.normal()
+"""
+    draws = (
+        "[own.randrange(1000), random.random(), np.random.normal(), modern.random(), "
+        "legacy.normal()]"
+    )
+    program = f"import json\n{setup}\nprint(json.dumps({draws}))"
+    expected = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert expected[0] == 654
+    values = across_handlers(
+        node, "seeded", f"{setup}IMPORTER = os.getpid()", f"[{draws}, IMPORTER]"
+    )
+    assert values == [[expected, values[0][1]]] * HANDLERS
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        "time.time_ns()",
+        "time.time()",
+        "os.urandom(16)",
+        "int.from_bytes(os.urandom(3), 'big')",
+        "os.getpid()",
+        "random.randrange(2**20)",
+        "int(np.random.randint(2**20))",
+    ],
+)
+def test_a_generator_that_the_import_seeded_by_chance_differs_between_handlers(node, seed):
+    setup = f"import random, numpy as np\nown = random.Random({seed})"
+    assert len(set(across_handlers(node, "chance", setup, "own.random()"))) == HANDLERS
+
+
+def test_what_an_import_left_unflushed_is_written_once(node, tmp_path):
+    setup = f"log = open({str(tmp_path / 'log')!r}, 'a')\nlog.write('header\\n')"
+    across_handlers(node, "appends", setup, "print('line', file=log, flush=True)")
+    assert (tmp_path / "log").read_text().split() == ["header"] + ["line"] * HANDLERS
 
 
 @pytest.mark.parametrize("threads", ["1", "2"])

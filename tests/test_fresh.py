@@ -117,7 +117,7 @@ def test_the_mode_follows_the_annotation(node):
 def test_what_an_import_set_up_works_in_each_call(node):
     code = """
         import grp, numpy.random, os, signal
-        generator = numpy.random.default_rng(1)
+        generator = numpy.random.default_rng()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         os.makedirs("/tmp/made/inner")
         def main(args):

@@ -63,10 +63,34 @@ def test_only_the_oldest_calls_run(two_cores):
 
 def test_an_older_call_that_wakes_takes_the_core_from_a_younger(one_core):
     one_core.deploy("worker", WORKER)
-    older, younger = run_in_order(one_core, "worker", [{"sleep": 0.2, "spin": 0.3}, {"spin": 0.6}])
+    older, younger = run_in_order(one_core, "worker", [{"sleep": 0.2, "spin": 0.2}, {"spin": 0.6}])
     assert younger["ms"][0] < older["ms"][0] < older["ms"][-1] < younger["ms"][-1]
-    # Shared fairly, the younger would be seen in about half of these 600 ms.
-    assert sum(older["ms"][0] < ms < older["ms"][-1] for ms in younger["ms"]) < 60
+    # Shared fairly, the younger would be seen in about half of these 400 ms.
+    assert sum(older["ms"][0] < ms < older["ms"][-1] for ms in younger["ms"]) < 40
+
+
+def test_older_calls_do_not_hold_one_until_its_lock_lapses(two_cores):
+    code = """
+        import os, time, redis
+        store = redis.Redis.from_url(os.environ["REDIS_URL"])
+        def spin(seconds):
+            end = time.thread_time() + seconds
+            while time.thread_time() < end:
+                pass
+        def main(args):
+            if "older" in args:
+                while not store.exists("lock"):
+                    time.sleep(0.01)
+                return spin(3)
+            store.set("lock", 1, px=2000)
+            spin(0.5)
+            return [store.delete("lock")]
+    """
+    two_cores.deploy("locks", code)
+    for _ in range(2):
+        two_cores.invoke_later("locks", {"older": True})
+    eventually(lambda: two_cores.metric("manx_handlers", state="blocked") == 2)
+    assert two_cores.result("locks") == [1]
 
 
 @pytest.fixture(scope="module")

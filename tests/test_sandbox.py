@@ -202,6 +202,26 @@ def test_a_fresh_call_leaves_nothing_in_any_tier(boxed):
     assert [boxed.result("fresh") for _ in range(4)] == [[False, False]] * 4
 
 
+def test_overlapping_calls_share_no_files_in_any_tier(boxed, tier):
+    code = """
+        import os, tempfile, time
+        def main(args):
+            paths = [f"{folder}/work" for folder in (tempfile.gettempdir(), os.getcwd())]
+            for path in paths:
+                with open(path, "w") as file:
+                    file.write(str(args["n"]))
+            time.sleep(1)
+            return [int(open(path).read()) for path in paths]
+    """
+    boxed.deploy("scribbles", code)
+    seen = at_once(lambda n: boxed.result("scribbles", {"n": n}), range(4))
+    assert seen == [[n, n] for n in range(4)]
+    # Without namespaces, these would be the host's.
+    for folder in ("/tmp", "/dev/shm"):
+        made = boxed.evaluate("try", f"tempfile.NamedTemporaryFile(dir={folder!r}) and 1")
+        assert made == ("PermissionError" if tier == "landlock" else 1)
+
+
 def test_a_fork_bomb_stops_at_the_limit(boxed, tier):
     if tier == "landlock":
         pytest.skip("nothing counts processes there")

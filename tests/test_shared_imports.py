@@ -14,6 +14,7 @@ PACKAGES = {
     "heavy/__init__.py": f"{STAMPED}import helper",
     "heavy/part.py": STAMPED,
     "helper.py": "WHOSE = 'node'",
+    "keyed.py": "import multiprocessing",
     "light.py": STAMPED,
     "noisy.py": f"{STAMPED}print('hello')",
     "nosy.py": f"{STAMPED}URL = os.getenv('REDIS_URL')",
@@ -53,14 +54,22 @@ def value(node, imports, expression, files=None, key=None, **fields):
     return node.request("POST", result_path(name), {}, key).expect(200).json[0]
 
 
-def test_actions_of_any_namespace_share_one_import_and_none_of_their_changes(start):
+def test_namespaces_share_no_import_and_so_none_of_its_secrets(start):
     node = start()
-    key = node.request("PUT", "/manx/v1/namespaces/tenant").json["key"]
+    keys = [None, *(node.new_namespace(name) for name in ("second", "third"))]
+    secret = "keyed.multiprocessing.current_process().authkey.hex()"
+    secrets = [{value(node, "import keyed", secret, key=key) for _ in "ab"} for key in keys]
+    assert [len(each) for each in secrets] == [1, 1, 1]
+    assert len(set.union(*secrets)) == 3
+
+
+def test_a_namespaces_actions_share_one_import_and_none_of_their_changes(start):
+    node = start()
     stamps = value(
         node, "from heavy import part\nimport heavy\nheavy.mark = 1", "[heavy.STAMP, part.STAMP]"
     )
     look = "[heavy.STAMP, heavy.part.STAMP, hasattr(heavy, 'mark')]"
-    assert value(node, "import heavy.part", look, key=key) == [*stamps, False]
+    assert value(node, "import heavy.part", look) == [*stamps, False]
     assert value(node, "import heavy, light", "heavy.STAMP") == stamps[0]
     assert (
         value(node, "from app import heavy", "heavy.STAMP", {"app.py": "import heavy"}) == stamps[0]

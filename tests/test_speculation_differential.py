@@ -14,6 +14,7 @@ from manx_tools.redis_server import RedisServer
 STAGES = [f"stage{number}" for number in range(6)] + ["pure", "waits", "nested"]
 TESTS = ["test0", "test1"]
 RUNS_PER_CASE = 5
+CODE = (Path(__file__).parent / "random_stage.py").read_text()
 READERS = {b"string": "GET", b"hash": "HGETALL", b"set": "SMEMBERS"}
 
 
@@ -25,11 +26,10 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory, server, sharing):
-    code = (Path(__file__).parent / "random_stage.py").read_text()
     marks = {"pure": pairs(pure_function=True), "waits": pairs(non_speculative=True)}
     with TestNode(tmp_path_factory.mktemp("node"), sharing + backed_by(server.url())) as started:
         for name in [*STAGES[:-1], *TESTS, "again", "leaf0", "leaf1"]:
-            started.deploy(name, code, annotations=marks.get(name, []))
+            started.deploy(name, CODE, annotations=marks.get(name, []))
         started.sequence("nested", "stage0", "stage1").expect(200)
         yield started
 
@@ -92,6 +92,8 @@ def observe(node, client, body, payloads, paths, speculate):
     folder = Path(payloads[0]["folder"])
     client.flushall()
     paths.clear()
+    # A new revision has none of the last one's files.
+    node.deploy("keeper", CODE)
     put_workflow(node, "case", body, speculate=speculate).expect(200)
     records = [node.invoke("case", payload).json for payload in payloads]
     by_lane = itertools.groupby(sorted(paths, key=lane_of), lane_of)
@@ -119,6 +121,9 @@ def test_speculation_changes_no_result_record_key_request_or_file(node, server, 
             pick = random.Random(seed)
             start = {"seed": seed, "v": 0, "lane": "lane", "port": port, "folder": str(tmp_path)}
             body = workflow(pick, start)
+            # It uses its handler's own files. In a branch, which handler it gets is anyone's guess.
+            for _ in range(seed % 4):
+                body.insert(pick.randint(0, len(body)), "keeper")
             payloads = [start | {"v": int(pick.random() < 0.2)} for _ in range(RUNS_PER_CASE)]
             in_order = observe(node, client, body, payloads, paths, speculate=False)
             assert observe(node, client, body, payloads, paths, speculate=True) == in_order, seed

@@ -112,6 +112,61 @@ def test_a_shared_file_is_not_read_before_an_earlier_stage_has_written_it(node, 
     assert (record["response"]["success"], fates(stages, "python")) == (True, ["early"])
 
 
+def test_a_link_to_a_shared_file_is_not_read_early_either(node, tmp_path):
+    node.deploy("linked", f"import os\nos.symlink('{tmp_path}', 'link')\n{PYTHON}")
+    trained(node, ["test", "linked"])
+    write, read = f"{NAP}; open('{tmp_path}/file', 'w')", "open('link/file')"
+    record, stages = traced(node, "flow", {"test": write, "effect": read})
+    assert (record["response"]["success"], fates(stages, "linked")) == (True, ["early"])
+
+
+def test_a_shared_file_that_is_already_open_is_not_read_early_either(node, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "file").chmod(0o666)
+    code = f"file = open('{tmp_path}/file')\ndef main(args):\n    return dict(text=file.read())"
+    node.deploy("opened", code)
+    trained(node, ["test", "opened"])
+    write = f"{NAP}; open('{tmp_path}/file', 'w').write('new')"
+    assert node.result("flow", {"test": write}) == {"text": "new"}
+
+
+# Its first run in a sequence writes the id to a file, and its second reads that.
+RELAY = """
+    import os, time
+    def main(args):
+        time.sleep(0.02)
+        if "id" in args:
+            with open(args["path"], "w") as file:
+                file.write(args["id"])
+        elif "second" in args:
+            return {"read": os.path.exists(args["path"]) and open(args["path"]).read()}
+        return {"second": True, "path": args["path"]}
+"""
+
+
+@pytest.mark.parametrize("path", ["/tmp/id", "/dev/shm/id", "id"])
+@pytest.mark.parametrize("first_write", [0, 6])
+def test_a_stage_reads_the_file_that_an_earlier_stage_of_its_action_wrote(node, path, first_write):
+    node.deploy("relay", RELAY)
+    trained(node, ["relay", "relay"], {"path": path}, rounds=first_write)
+    for number in map(str, range(8)):
+        assert node.result("flow", {"path": path, "id": number}) == {"read": number}
+    assert node.result("relay", {"path": path, "second": True}) == {"read": "7"}
+
+
+def test_a_stage_reads_the_file_that_a_direct_call_wrote(node):
+    node.deploy("relay", RELAY)
+    asking = {"path": "/tmp/id", "second": True}
+    trained(node, ["test", "relay"], asking)
+    node.result("relay", {"path": "/tmp/id", "id": "direct"})
+    assert node.result("flow", asking | {"test": NAP}) == {"read": "direct"}
+
+
+def test_a_stage_that_removes_its_temporary_files_still_starts_early(node):
+    tidy = {"effect": "tempfile.NamedTemporaryFile().close()"}
+    assert fates(guess(node, "python", True, tidy, **tidy), "python") == ["early"]
+
+
 @pytest.mark.parametrize(
     ("runtime", "effect"),
     [

@@ -10,7 +10,17 @@ import os
 import sys
 from typing import Any
 
-from . import cell, confinement, enclosure, family, landlock, loader, preloading, serving
+from . import (
+    cell,
+    confinement,
+    enclosure,
+    family,
+    generators,
+    landlock,
+    loader,
+    preloading,
+    serving,
+)
 from .control import Channel, Report
 
 
@@ -20,6 +30,8 @@ class Process:
         self.children = family.Children()
         self.cell: cell.Cell | None = None
         self.action: loader.Action | None = None
+        # Those of the shared import that this process holds.
+        self.generators: generators.Generators | None = None
 
     def obey(self) -> None:
         self.channel.send(Report(report="hello"))
@@ -40,11 +52,16 @@ class Process:
                     return
 
     def on_fork(self, order: Any, fds: list[int]) -> Report | None:
+        if self.cell is not None:
+            self.cell.claim_files()
         channel = self.children.fork(fds, order["in_new_namespace"])
         if channel is None:
             return None
         self.channel.close()
         self.channel = channel
+        if self.cell is not None:
+            self.cell.close()
+            self.cell = None
         if self.action is not None:
             self.action.is_forked = True
         return Report(report="hello")
@@ -57,15 +74,24 @@ class Process:
         return Report(report="probed", landlock_version=landlock.version())
 
     def on_preload(self, order: Any, _: list[int]) -> Report:
-        return preloading.preload(order)
+        self._renew_generators()
+        self.generators, report = preloading.preload(order)
+        return report
 
     def on_prepare(self, order: Any, fds: list[int]) -> Report:
-        cell.prepare(fds, order["has_namespaces"])
+        cell.join_cgroups(fds)
+        if order["has_namespaces"]:
+            self.cell = cell.Cell()
         return Report(report="done")
 
     def on_furnish(self, order: Any, _: list[int]) -> Report:
-        self.cell = cell.Cell(order)
+        assert self.cell is not None
+        self.cell.furnish(order)
         return Report(report="done")
+
+    def on_release(self, _order: Any, _: list[int]) -> None:
+        if self.cell is not None:
+            self.cell.release_files()
 
     def on_view(self, _: Any, fds: list[int]) -> None:
         handler = Channel(fds[0])
@@ -80,24 +106,31 @@ class Process:
     def on_exec(self, order: Any, _: list[int]) -> None:
         os.dup2(self.channel.fileno(), 0)
         os.chdir(order["folder"])
+        confinement.keep_chroot_through_exec()
         os.execve(order["argv"][0], order["argv"], order["env"])
 
     def on_load(self, _: Any, fds: list[int]) -> Report:
         with open(fds[0], "rb") as file:
             request = file.read()
+        self._renew_generators()
         self.action, report = loader.load(request)
         return report
 
-    def on_enter(self, _: Any, fds: list[int]) -> Report:
+    def on_enter(self, order: Any, fds: list[int]) -> Report:
         confinement.enter_view(Channel(fds[0]))
-        if self.action is not None:
-            self.action.is_in_view = True
+        if order["is_fresh"]:
+            confinement.shut_out_other_handlers()
         return Report(report="done")
 
     def on_serve(self, order: Any, fds: list[int]) -> None:
         assert self.action is not None
         self.channel.close()
         self.action.serve(fds, order["number"], order["is_single_use"])
+
+    def _renew_generators(self) -> None:
+        """Whatever is forked from a shared import would otherwise draw the same numbers."""
+        if self.generators is not None:
+            self.generators.renew()
 
 
 def main() -> None:
@@ -108,6 +141,7 @@ def main() -> None:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     serving.prepare_interpreter()
+    generators.note_seeds()
     family.adopt_orphans()
     gc.collect()
     gc.freeze()

@@ -35,18 +35,29 @@ class Furnishing(TypedDict):
     private: list[str]
 
 
-def prepare(cgroup_entrances: list[int], has_namespaces: bool) -> None:
-    """What can be done before the action is known."""
-    for entrance in cgroup_entrances:
+def join_cgroups(entrances: list[int]) -> None:
+    for entrance in entrances:
         os.write(entrance, b"0")
         os.close(entrance)
-    if has_namespaces:
-        linux.call("unshare", linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
-        enclosure.mount_proc("/proc")
 
 
 class Cell:
-    def __init__(self, plan: Furnishing) -> None:
+    """Every process that imports the action gets writable folders that no other has used."""
+
+    _plan: Furnishing
+
+    def __init__(self) -> None:
+        """Does what can be done before the action is known."""
+        self._unfurnished = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        self._are_files_claimed = False
+        linux.call("unshare", linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
+        enclosure.mount_proc("/proc")
+
+    def close(self) -> None:
+        """For the keeper's children."""
+        os.close(self._unfurnished)
+
+    def furnish(self, plan: Furnishing) -> None:
         self._plan = plan
         with _opened(f"{CODE}/{plan['code']}") as code, self._showing_host_paths():
             self._mount_memory()
@@ -61,8 +72,25 @@ class Cell:
             for path in plan["private"]:
                 self._lend(path)
 
+    def claim_files(self) -> None:
+        """The keeper's next child will have its writable folders."""
+        self.release_files()
+        self._are_files_claimed = True
+
+    def release_files(self) -> None:
+        """Leaves claimed folders to their process, so that they end with it, and makes new ones."""
+        if self._are_files_claimed:
+            linux.call("setns", self._unfurnished, linux.CLONE_NEWNS)
+            linux.call("unshare", linux.CLONE_NEWNS)
+            enclosure.mount_proc("/proc")
+            self.furnish(self._plan)
+            self._are_files_claimed = False
+
     def offer_view(self, handler: Channel) -> None:
-        """Sends a mount namespace, and its root, in which every write is the handler's alone."""
+        """Sends a mount namespace, and its root, in which every write is the handler's alone.
+
+        It starts from the files that the template's import left.
+        """
         home = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         fds: list[int] = []
         try:

@@ -47,7 +47,8 @@ def confine(terms: Terms) -> None:
                 linux.limit_processes(terms["max_processes"])
     with contextlib.suppress(OSError):
         for capability in range(MAX_CAPABILITY + 1):
-            linux.prctl(linux.PR_CAPBSET_DROP, capability)
+            if not (terms["keeps_chroot"] and capability == linux.CAP_SYS_CHROOT):
+                linux.prctl(linux.PR_CAPBSET_DROP, capability)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     if terms["landlock"] is not None:
         landlock.restrict(**terms["landlock"])
@@ -59,6 +60,12 @@ def confine(terms: Terms) -> None:
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def keep_chroot_through_exec() -> None:
+    """Does nothing for a process that has not kept it so far."""
+    with contextlib.suppress(OSError):
+        linux.make_ambient(linux.CAP_SYS_CHROOT)
+
+
 def enter_view(keeper: Channel) -> None:
     """The view lasts while its namespace's descriptor stays open, which is until this exits."""
     received = keeper.receive()
@@ -66,13 +73,17 @@ def enter_view(keeper: Channel) -> None:
     if received is None or not received[1]:
         raise OSError(received[0].get("error") if received else "the cell has ended")
     _namespace, root = received[1]
-    working_folder = os.getcwd()
+    working_folder = os.readlink("/proc/self/cwd")
     os.fchdir(root)
     os.close(root)
     os.chroot(".")
-    os.chdir(working_folder)
-    # The template is out of a handler's reach because it has a capability that they lack. This
-    # puts handlers out of each other's.
-    linux.prctl(linux.PR_SET_DUMPABLE, 0)
+    # The import may have removed it.
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(working_folder)
+    # The template is now out of the handler's reach, because it has a capability that this lacks.
     linux.set_capabilities(0)
+
+
+def shut_out_other_handlers() -> None:
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)
     landlock.restrict_signals()

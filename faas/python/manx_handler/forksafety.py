@@ -9,24 +9,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import gc
+import io
 import os
 import stat
-import sys
-from typing import Any
 
 from . import family
-
-# A base's objects are frozen, which hides them from the collector's list.
-_frozen_generators: list[Any] = []
-
-
-def remember_generators() -> None:
-    _frozen_generators[:] = _find_generators()
-
-
-def renew_frozen_generators() -> None:
-    """Every action that is forked from a base would otherwise draw the same numbers."""
-    _renew_generators(_frozen_generators)
+from .cell import WRITABLE
+from .generators import Generators
 
 
 def open_descriptors() -> set[int]:
@@ -36,30 +25,34 @@ def open_descriptors() -> set[int]:
 
 
 class Inherited:
-    def __init__(self, own_fds: set[int], needs_paths: bool = False) -> None:
-        self._needs_paths = needs_paths
-        # Files that are open for reading or for appending, with their paths and flags.
+    def __init__(self, own_fds: set[int], has_views: bool = False) -> None:
+        self._has_views = has_views
+        # Files that each handler opens again, with their paths and flags.
         self._files: dict[int, tuple[str, int]] = {}
         # Copies of standard output or error, and which of the two each is.
         self._log_copies: dict[int, int] = {}
-        self._generators = _find_generators()
-        self.obstacle = self._sort_descriptors(own_fds) or _find_shared_memory() or _find_company()
+        self.generators = Generators()
+        self.obstacle = (
+            self._sort_descriptors(own_fds)
+            or _find_shared_memory()
+            or _find_company()
+            or self.generators.obstacle
+        )
 
-    def renew(self, is_in_view: bool) -> None:
-        """Runs in each new handler."""
-        _renew_generators(self._generators)
+    def renew(self) -> None:
+        """Runs in each new handler, once it is in its view."""
+        self.generators.renew()
         for fd, (path, flags) in self._files.items():
-            # A descriptor would lead out of the view, to the file that all handlers start from.
-            if is_in_view:
-                _reopen(fd, path, flags)
-            elif flags == os.O_RDONLY:
-                _reopen(fd, f"/proc/self/fd/{fd}", flags)
+            _reopen(fd, path, flags)
         for fd, stream in self._log_copies.items():
             os.dup2(stream, fd, inheritable=os.get_inheritable(fd))
 
     def _sort_descriptors(self, own_fds: set[int]) -> str | None:
         obstacle = None
-        for fd in sorted(open_descriptors() - own_fds):
+        left_open = open_descriptors() - own_fds
+        if left_open:
+            _flush_files()
+        for fd in sorted(left_open):
             # A thread of the action may close a descriptor at any moment.
             with contextlib.suppress(OSError):
                 obstacle = self._sort_descriptor(fd) or obstacle
@@ -77,13 +70,45 @@ class Inherited:
             return None
         if stat.S_ISSOCK(found.st_mode):
             return "its import leaves a socket open"
-        if stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode):
-            mode = flags & (os.O_ACCMODE | os.O_APPEND)
-            is_reachable = not self._needs_paths or os.path.exists(target)
-            if mode in (os.O_RDONLY, os.O_WRONLY | os.O_APPEND) and is_reachable:
-                self._files[fd] = (target, mode)
-                return None
-        return f"its import leaves {target} open"
+        mode = flags & (os.O_ACCMODE | os.O_APPEND)
+        is_folder = stat.S_ISDIR(found.st_mode)
+        obstacle = f"its import leaves {target} open"
+        if not (is_folder or stat.S_ISREG(found.st_mode)):
+            return obstacle
+        if mode not in (os.O_RDONLY, os.O_WRONLY | os.O_APPEND):
+            return obstacle
+        # The descriptor would lead out of a handler's view, to the files that all start from.
+        if self._has_views and (is_folder or _is_in_writable_folder(fd)):
+            if not os.path.exists(target):
+                return obstacle
+            self._files[fd] = (target, mode)
+        elif mode == os.O_RDONLY:
+            self._files[fd] = (f"/proc/self/fd/{fd}", mode)
+        return None
+
+
+def _flush_files() -> None:
+    """Every handler would otherwise write what is in their buffers again."""
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for item in gc.get_objects():
+        if issubclass(type(item), kinds):
+            with contextlib.suppress(Exception):
+                item.flush()
+
+
+def _mount_id(fd: int) -> bytes:
+    with open(f"/proc/self/fdinfo/{fd}", "rb") as facts:
+        return next(line for line in facts if line.startswith(b"mnt_id:"))
+
+
+def _is_in_writable_folder(fd: int) -> bool:
+    """A path cannot tell, because the host's folders may be shown under /tmp."""
+    folders = [os.open(path, os.O_PATH) for path in WRITABLE.values()]
+    try:
+        return _mount_id(fd) in map(_mount_id, folders)
+    finally:
+        for folder in folders:
+            os.close(folder)
 
 
 def _find_shared_memory() -> str | None:
@@ -109,44 +134,6 @@ def _find_company() -> str | None:
 
 def _thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
-
-
-def _find_generators() -> list[Any]:
-    """The `random` module renews its own default generator; nothing renews these."""
-    kinds: list[type] = []
-    if "random" in sys.modules:
-        kinds.append(getattr(sys.modules["random"], "Random", _Absent))
-    if "numpy.random" in sys.modules:
-        kinds += [sys.modules["numpy.random"].BitGenerator, sys.modules["numpy.random"].RandomState]
-    if not kinds:
-        return []
-    wanted = tuple(kinds)
-    # Unlike isinstance, this never wakes a lazy proxy object.
-    found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
-    return _frozen_generators + found
-
-
-class _Absent:
-    """Stands for `random.Random` when an action's own module is named `random`."""
-
-
-def _renew_generators(generators: list[Any]) -> None:
-    for generator in generators:
-        _reseed(generator)
-    if "torch" in sys.modules:
-        sys.modules["torch"].seed()
-
-
-def _reseed(generator: Any) -> None:
-    if hasattr(generator, "random_raw"):
-        # This replaces its seed sequence too, from which it spawns others.
-        generator.__init__()
-    elif hasattr(generator, "get_state"):
-        # A RandomState's bit generator is renewed on its own; this drops its spare normal value.
-        generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
-    else:
-        # A subclass's own `seed` may need arguments.
-        sys.modules["random"].Random.seed(generator)
 
 
 def _reopen(fd: int, path: str, flags: int) -> None:

@@ -102,8 +102,15 @@ def enter_user_namespace() -> None:
 
 
 def set_capabilities(mask: int) -> None:
+    """Sets the effective, permitted and inheritable ones."""
     version_3 = 0x20080522
-    call("capset", struct.pack("Ii", version_3, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0))
+    call("capset", struct.pack("Ii", version_3, 0), struct.pack("6I", mask, mask, mask, 0, 0, 0))
+
+
+def make_ambient(capability: int) -> None:
+    """Programs that the process executes will have it too."""
+    pr_cap_ambient, pr_cap_ambient_raise = 47, 2
+    call("prctl", pr_cap_ambient, pr_cap_ambient_raise, capability, 0, 0)
 
 
 def limit_processes(count: int) -> None:

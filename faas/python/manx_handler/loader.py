@@ -12,7 +12,7 @@ import time
 import types
 from typing import TYPE_CHECKING, NoReturn, TypedDict
 
-from . import forksafety, native, serving, streams
+from . import forksafety, generators, linux, native, serving, streams
 from .control import Report
 from .library import Library
 
@@ -37,14 +37,21 @@ class Request(TypedDict):
 
 
 class Action:
-    def __init__(self, main: Main, state: forksafety.Inherited) -> None:
-        self._main, self._state = main, state
-        self.is_forked = self.is_in_view = False
+    def __init__(self, main: Main, state: forksafety.Inherited, has_views: bool) -> None:
+        self._main = main
+        self._state = state
+        self._has_views = has_views
+        self.is_forked = False
 
     def serve(self, fds: list[int], number: int, is_single_use: bool) -> NoReturn:
         os.environ["MANX_HANDLER"] = str(number)
         if self.is_forked:
-            self._state.renew(self.is_in_view)
+            self._state.renew()
+        if self._has_views:
+            # It kept a capability in case it became a template.
+            linux.set_capabilities(0)
+        # Compiled modules would go with the handler, and meanwhile count as its changes to files.
+        sys.dont_write_bytecode = True
         if not is_single_use:
             native.start_allocator()
         if isinstance(self._main, Library):
@@ -55,7 +62,6 @@ class Action:
 def load(encoded_request: bytes) -> tuple[Action | None, Report]:
     request: Request = json.loads(encoded_request)
     own_fds = forksafety.open_descriptors()
-    forksafety.renew_frozen_generators()
     try:
         os.chdir(request["folder"])
         os.environ.update(request["env"])
@@ -67,11 +73,13 @@ def load(encoded_request: bytes) -> tuple[Action | None, Report]:
         _flush()
         return None, Report(report="failed", error=summary[:MAX_ERROR_CHARS])
     _flush()
-    state = forksafety.Inherited(own_fds, needs_paths=request["has_views"])
+    generators.stop_noting_entropy()
+    state = forksafety.Inherited(own_fds, request["has_views"])
     # A collection writes to every object it visits, which would copy the template's pages into
     # each handler. Frozen objects are never visited.
     gc.freeze()
-    return Action(main, state), Report(report="loaded", obstacle=state.obstacle)
+    action = Action(main, state, request["has_views"])
+    return action, Report(report="loaded", obstacle=state.obstacle)
 
 
 def _flush() -> None:

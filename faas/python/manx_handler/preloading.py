@@ -12,6 +12,7 @@ from typing import Any, Dict, Iterator, NoReturn, TypedDict
 from . import forksafety, linux
 from .control import Report
 from .enclosure import ACTION
+from .generators import Generators
 
 ACTION_VARIABLES = (b"REDIS_URL", b"__OW_", b"MANX_")
 
@@ -51,7 +52,7 @@ def _watching_environment() -> Iterator[_WatchedEnvironment]:
         environ._data = original
 
 
-def preload(request: Request) -> Report:
+def preload(request: Request) -> tuple[Generators | None, Report]:
     os.environ.update(request["env"])
     with contextlib.suppress(OSError):
         os.chdir(ACTION)
@@ -64,17 +65,18 @@ def preload(request: Request) -> Report:
             for module, names in request["imports"]:
                 __import__(module, fromlist=names)
     except BaseException as error:
-        return Report(report="loaded", obstacle=f"their import fails with {error!r:.500}")
+        return None, Report(report="loaded", obstacle=f"their import fails with {error!r:.500}")
     if request["user"] is not None:
         os.seteuid(os.getuid())
         linux.prctl(linux.PR_SET_DUMPABLE, 1)
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-    obstacle = forksafety.Inherited(own_fds).obstacle
+    inherited = forksafety.Inherited(own_fds)
+    obstacle = inherited.obstacle
     if forksafety.open_descriptors() - own_fds:
         obstacle = obstacle or "their import leaves a file open"
     if environment.wanted is not None:
         obstacle = obstacle or f"their import reads {environment.wanted}"
-    forksafety.remember_generators()
+    inherited.generators.remember_as_frozen()
     gc.freeze()
     added = {name.partition(".")[0] for name in sys.modules.keys() - before}
-    return Report(report="loaded", obstacle=obstacle, modules=sorted(added))
+    return inherited.generators, Report(report="loaded", obstacle=obstacle, modules=sorted(added))

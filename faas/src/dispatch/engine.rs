@@ -35,10 +35,12 @@ use crate::config::Config;
 use crate::entity::action::Isolation;
 use crate::entity::activation::{Outcome, Status};
 use crate::entity::allotment::Caps;
+use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
 use crate::entity::source::Instance;
 use crate::power::Profiles;
 use crate::sandbox::LaunchError;
+use crate::turn::Turn;
 
 /// How often plans are made while time alone can change them.
 const EXPECTANT_TICK: Duration = Duration::from_millis(1);
@@ -80,6 +82,10 @@ impl Job {
         let _ = self.answer.send(outcome);
     }
 
+    fn withdraw(&self) {
+        self.call.context.start_mark.iter().for_each(|mark| mark.withdraw());
+    }
+
     /// For a call that never reached a handler.
     pub(super) fn refuse(self, mut outcome: Outcome, now: Duration) {
         outcome.times.queued = now.saturating_sub(self.submitted).saturating_sub(outcome.duration);
@@ -96,6 +102,7 @@ pub(super) enum Message {
     /// With how long they hold.
     Orders(Vec<Order>, Duration),
     Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
+    CheckFiles(Arc<Deployed>, Option<Arc<Turn>>, oneshot::Sender<()>),
     Rang(HandlerId),
     /// A handler printed or died.
     Stirred(HandlerId),
@@ -103,6 +110,7 @@ pub(super) enum Message {
     Guarded(HandlerId),
     Spawned(PoolId, Box<Result<Handler, LaunchError>>),
     Measured(MemoryReading),
+    Stopping,
     Cancelled,
     Snapshot(oneshot::Sender<Snapshot>),
 }
@@ -136,6 +144,7 @@ pub(super) struct Engine {
     /// Whether handlers report blocking and waking as they happen. While every call can have a
     /// core those change nothing, and so they cost a call no system call.
     pub(super) is_watching: bool,
+    is_stopping: bool,
     pub(super) last_key: u64,
     pub(super) last_number: HandlerNumber,
     pub(super) decisions: Vec<Decision>,
@@ -182,6 +191,7 @@ impl Engine {
             urgency: Urgency::default(),
             patrol: Patrol::default(),
             is_watching: false,
+            is_stopping: false,
             last_key: 0,
             last_number: HandlerNumber(0),
             decisions: Vec::new(),
@@ -242,6 +252,10 @@ impl Engine {
                 Message::Calling(caller, namespace, answer) => {
                     _ = answer.send(self.lineage(caller, &namespace));
                 }
+                Message::CheckFiles(action, early, done) => {
+                    self.check_files(&action, early.as_ref());
+                    _ = done.send(());
+                }
                 Message::Rang(id) => self.answer_bell(id),
                 Message::Stirred(id) => self.observe(id),
                 Message::Spawned(pool, started) => match *started {
@@ -255,6 +269,10 @@ impl Engine {
                 },
                 Message::Measured(reading) => self.apply_memory_reading(&reading),
                 Message::Guarded(id) => self.examine(id),
+                Message::Stopping => {
+                    (self.is_stopping, has_cancelled) = (true, true);
+                    self.waiting.values().for_each(|job| job.withdraw());
+                }
                 Message::Cancelled => has_cancelled = true,
                 Message::Snapshot(answer) => drop(answer.send(self.snapshot())),
             }
@@ -312,6 +330,9 @@ impl Engine {
     }
 
     fn submit(&mut self, mut job: Box<Job>) {
+        if self.is_stopping {
+            job.withdraw();
+        }
         if job.call.context.is_cancelled() {
             return job.refuse(Outcome::error(Status::InternalError, CANCELLED), self.now);
         }

@@ -17,6 +17,7 @@ use tokio::io::unix::AsyncFd;
 use super::callers::HandlerNumber;
 use super::engine::Job;
 use super::guard::{Guarding, Post};
+use super::leftovers::Leftovers;
 use super::policy::Sample;
 use super::reply;
 use super::ring::Ring;
@@ -67,6 +68,8 @@ pub(super) struct Handler {
     /// Where it went to sleep when it asked for a place.
     waiting_on: Option<CoreId>,
     guard: Option<Post>,
+    /// Unless it is single-use.
+    leftovers: Option<Leftovers>,
 }
 
 impl Handler {
@@ -91,6 +94,7 @@ impl Handler {
             None => None,
         };
         Ok(Self {
+            leftovers: (!is_single_use).then(|| Leftovers::new(process.files())),
             process,
             ring,
             bell,
@@ -143,6 +147,15 @@ impl Handler {
     /// Unlike the front, this is right even if the handler's bell has not been heard yet.
     pub(super) fn in_progress(&self) -> Option<&Job> {
         self.jobs.get(self.ring.finished()).map(Box::as_ref)
+    }
+
+    /// Whether what its calls left behind could explain its latest failures.
+    pub(super) fn is_spoiled(&mut self, now: Duration) -> bool {
+        self.leftovers.as_mut().is_some_and(|it| it.are_suspect(self.process.pid(), now))
+    }
+
+    pub(super) fn has_changed_files(&self) -> bool {
+        self.leftovers.as_ref().is_some_and(Leftovers::have_files_changed)
     }
 
     pub(super) fn memory_kill(&self, exit: Exit) -> Option<String> {
@@ -218,6 +231,11 @@ impl Handler {
 
     pub(super) fn is_held(&self) -> bool {
         self.held.is_on()
+    }
+
+    /// For how long the call in progress has been held in all.
+    pub(super) fn time_held(&self, now: Duration) -> Duration {
+        self.held.read(now)
     }
 
     pub(super) fn is_blocked(&self) -> bool {
@@ -309,6 +327,7 @@ impl Handler {
         };
         self.assign_output(reply.log_end);
         let (status, result) = reply::judge(reply.status, reply.body);
+        self.leftovers.iter_mut().for_each(|it| it.note(reply::ending(reply.status, status)));
         // The reply may be newer than `now`.
         let finished = if reply.finished > now {
             reply.finished.min(clock::monotonic())

@@ -8,18 +8,17 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use super::engine::{Engine, Message};
+use super::leftovers;
 use super::policy::{HandlerId, PoolId};
 use super::reply::CANCELLED;
 use crate::config::Config;
 use crate::entity::activation::{Outcome, Status};
+use crate::sandbox::files::Usage;
 use crate::sandbox::procfs::{self, Vitals};
 
 /// The paper's period for moving cores.
 pub(super) const INTERVAL: Duration = Duration::from_millis(200);
 const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
-/// A handler adopts its function's orphans, but cannot wait for them without taking exit statuses
-/// that the function may want. So one that has gathered this many is replaced.
-const MAX_ZOMBIES: usize = 128;
 
 #[derive(Debug)]
 pub(super) struct Housekeeping {
@@ -33,7 +32,7 @@ pub(super) struct Housekeeping {
 
 #[derive(Debug, Default)]
 pub(super) struct MemoryReading {
-    handlers: Vec<(HandlerId, Vitals)>,
+    handlers: Vec<(HandlerId, Vitals, Usage)>,
     /// Left empty when a quicker upper bound shows that the budget holds.
     pools: FxHashMap<PoolId, usize>,
 }
@@ -76,12 +75,13 @@ impl Engine {
         self.unload_unwanted();
         self.renew_tiles();
         let house = &mut self.housekeeping;
-        house.is_stale |= !self.busy.is_empty();
         if house.is_stale
             && !house.is_measuring
             && self.now >= house.last_measured + MEMORY_INTERVAL
         {
-            (house.is_stale, house.is_measuring) = (false, true);
+            // A call that has not ended may use more afterwards.
+            house.is_stale = !(self.busy.is_empty() && self.waiting.is_empty());
+            house.is_measuring = true;
             self.measure_memory();
         }
     }
@@ -160,7 +160,7 @@ impl Engine {
     fn offer_unused_memory(&self, reading: &MemoryReading) {
         let mut used: FxHashMap<PoolId, usize> = FxHashMap::default();
         for (member, vitals) in
-            reading.handlers.iter().filter_map(|(id, it)| Some((self.members.get(id)?, it)))
+            reading.handlers.iter().filter_map(|(id, it, _)| Some((self.members.get(id)?, it)))
         {
             let largest = used.entry(member.pool).or_default();
             *largest = vitals.memory_bytes.max(*largest);
@@ -180,11 +180,10 @@ impl Engine {
     /// Over the budget, spare handlers go first, and then idle pools, least recently called first.
     pub(super) fn apply_memory_reading(&mut self, reading: &MemoryReading) {
         (self.housekeeping.is_measuring, self.housekeeping.last_measured) = (false, self.now);
-        for &(id, vitals) in &reading.handlers {
+        for &(id, vitals, files) in &reading.handlers {
             self.enforce_memory_limit(id, vitals.memory_bytes);
-            if vitals.zombies > MAX_ZOMBIES && !self.busy.contains(&id) {
-                self.members.remove(&id);
-                self.policy.gone(id);
+            if leftovers::are_excessive(vitals.zombies, files) {
+                self.policy.replace(id);
             }
         }
         self.offer_unused_memory(reading);
@@ -212,15 +211,17 @@ fn measure(processes: &[(PoolId, Option<HandlerId>, Pid)], budget_bytes: usize) 
     let mut reading = MemoryReading::default();
     let mut upper_bound = 0;
     for &(_, handler, pid) in processes {
+        let files = Usage::of(pid);
         // A template's descendants are its handlers, which are counted on their own.
-        let measured = handler.map(|id| (id, procfs::vitals(pid)));
-        upper_bound +=
-            measured.map_or_else(|| procfs::own_bytes(pid), |(_, vitals)| vitals.memory_bytes);
+        let measured = handler.map(|id| (id, procfs::vitals(pid), files));
+        upper_bound += files.bytes
+            + measured.map_or_else(|| procfs::own_bytes(pid), |(_, it, _)| it.memory_bytes);
         reading.handlers.extend(measured);
     }
     if upper_bound > budget_bytes {
         for &(pool, _, pid) in processes {
-            *reading.pools.entry(pool).or_default() += procfs::proportional_bytes(pid);
+            *reading.pools.entry(pool).or_default() +=
+                procfs::proportional_bytes(pid) + Usage::of(pid).bytes;
         }
     }
     reading

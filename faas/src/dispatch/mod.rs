@@ -9,6 +9,7 @@ mod forecasting;
 pub mod guard;
 mod handler;
 mod housekeeping;
+mod leftovers;
 mod observing;
 mod pacing;
 mod patrol;
@@ -17,6 +18,7 @@ mod pools;
 mod reply;
 mod ring;
 mod speculating;
+mod stateful;
 mod stopwatch;
 mod tiling;
 mod transcript;
@@ -101,8 +103,14 @@ impl Context {
         }
     }
 
+    /// The node is stopping, and nothing of the invocation has run or will.
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.start_mark.as_ref().is_some_and(|mark| mark.is_withdrawn())
+    }
+
     fn is_cancelled(&self) -> bool {
         self.cancellation.is_cancelled()
+            || self.is_withdrawn()
             || self.turn.as_ref().is_some_and(|turn| turn.is_squashed())
     }
 }
@@ -246,6 +254,20 @@ impl Dispatcher {
         answered(outcome.await)
     }
 
+    /// Whether the action must run in order, as [`stateful`] finds.
+    pub(crate) async fn keeps_files(
+        &self,
+        action: &Arc<Deployed>,
+        early: Option<Arc<Turn>>,
+    ) -> bool {
+        if !action.keeps_files() {
+            let (done, checked) = oneshot::channel();
+            let _ = self.engine.send(Message::CheckFiles(Arc::clone(action), early, done));
+            let _ = checked.await;
+        }
+        action.keeps_files()
+    }
+
     pub(crate) fn loader(&self) -> Loader {
         Loader(self.engine.clone())
     }
@@ -264,6 +286,11 @@ impl Dispatcher {
         let (answer, lineage) = oneshot::channel();
         let _ = self.engine.send(Message::Calling(caller, Arc::clone(namespace), answer));
         lineage.await.unwrap_or(Lineage::UNKNOWN)
+    }
+
+    /// From now on, an invocation that has a start mark and has not started is withdrawn.
+    pub fn stop_starting(&self) {
+        let _ = self.engine.send(Message::Stopping);
     }
 
     pub fn cancel(&self, cancellation: &Cancellation) {

@@ -10,8 +10,9 @@ use super::awaiting::LastCall;
 use super::engine::{Engine, Message};
 use super::handler::Handler;
 use super::policy::{HandlerId, PoolId, Sample};
+use super::stateful;
 use crate::entity::activation::{Outcome, Status};
-use crate::sandbox::{Exit, procfs};
+use crate::sandbox::{Exit, Template, procfs};
 
 /// A call is given to another handler when one dies without beginning it, but not for ever.
 const MAX_DEAD_HANDLERS: u8 = 3;
@@ -43,6 +44,8 @@ pub(super) struct Member {
     /// Set from the end of a speculative stage until its turn.
     pub(super) parked: Option<Sample>,
     pub(super) last_call: Option<LastCall>,
+    /// Set if it came from another pool. It would die with that pool's template.
+    pub(super) foreign_template: Option<Arc<Template>>,
 }
 
 impl Engine {
@@ -66,6 +69,7 @@ impl Engine {
                 changed_at: self.now,
                 parked: None,
                 last_call: None,
+                foreign_template: None,
             },
         );
         self.policy.spawned(pool, id);
@@ -98,6 +102,7 @@ impl Engine {
             self.policy.seen_on(id, core);
         }
         let mut has_finished = false;
+        let mut moves_to = None;
         while let Some((job, mut outcome, sample)) = member.handler.take_finished(self.now) {
             member.last_call = finished_on.map(|core| LastCall { took: outcome.duration, core });
             let turn = job.call.context.turn.clone();
@@ -113,6 +118,10 @@ impl Engine {
             }
             if let Some(trial) = &job.call.context.trial {
                 trial.note_memory(&job.call.action, procfs::peak_bytes(member.handler.pid()));
+            }
+            let is_stage = turn.as_ref().is_some_and(|turn| turn.transaction.get().is_none());
+            if is_stage && !is_early && member.handler.has_changed_files() {
+                moves_to = stateful::as_ordinary(&job.call);
             }
             turn.iter().for_each(|turn| turn.finish());
             job.answer(outcome);
@@ -147,6 +156,7 @@ impl Engine {
             _ => {}
         }
         let core = member.handler.take_core();
+        let is_spoiled = has_finished && member.handler.is_spoiled(self.now);
         if is_idle || is_blocked {
             // A hold can cross the handler's own report. Left stopped, it would never wake.
             member.handler.release(self.now);
@@ -156,6 +166,11 @@ impl Engine {
         }
         if let Some(core) = core {
             self.seen_on(id, core);
+        }
+        if is_spoiled {
+            self.policy.replace(id);
+        } else if let Some(call) = moves_to {
+            self.move_to_pool_of(id, &call);
         }
     }
 

@@ -13,7 +13,7 @@ use manx_runtime::pacing::{Boosts, JobId, Pace, Pacer, Step};
 use rustc_hash::FxHashMap;
 
 use super::engine::Engine;
-use super::policy::{CallId, HandlerId};
+use super::policy::{CallId, HandlerId, MAX_DELAY};
 use crate::power::Profiles;
 use crate::sandbox::procfs;
 
@@ -200,7 +200,7 @@ impl Engine {
             self.policy.blocked(id);
         } else if self.pacing.calls.get(&call) == Some(&Stage::Released) {
             self.pacing.calls.insert(call, Stage::Gated);
-            let pool = self.pools.find(&self.waiting[&call].call);
+            let pool = self.pools.of(&self.waiting[&call].call.action);
             self.policy.withdraw(pool.expect("it has a call waiting"), |other| other == call);
         }
     }
@@ -233,8 +233,15 @@ impl Engine {
     pub(super) fn dismiss_expired(&mut self) {
         self.dismiss_where(|engine, call, stage| {
             let context = || &engine.waiting[&call].call.context;
-            stage == Stage::Gated
-                && (context().cancellation.is_cancelled() || engine.now >= context().deadline)
+            stage == Stage::Gated && (context().is_cancelled() || engine.now >= context().deadline)
+        });
+    }
+
+    /// A call that has started may hold a lock, so its slack is no reason to hold it for long.
+    pub(super) fn dismiss_overheld(&mut self) {
+        self.dismiss_where(|engine, call, _| {
+            let handler = engine.handler_running(call).map(|id| &engine.members[&id].handler);
+            handler.is_some_and(|it| it.is_held() && it.time_held(engine.now) >= MAX_DELAY)
         });
     }
 
@@ -242,7 +249,7 @@ impl Engine {
     /// True if there was any.
     pub(super) fn dismiss_stuck(&mut self) -> bool {
         let is_starting = |engine: &Self, call| {
-            let pool = engine.pools.find(&engine.waiting[&call].call);
+            let pool = engine.pools.of(&engine.waiting[&call].call.action);
             pool.is_some_and(|pool| engine.policy.census(pool).starting > 0)
         };
         self.pacing.has_calls()

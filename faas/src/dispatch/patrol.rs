@@ -26,6 +26,7 @@ impl Engine {
     pub(super) fn patrol(&mut self) {
         self.patrol.last = self.now;
         self.review_turns();
+        self.dismiss_overheld();
         // A held call uses neither time nor memory.
         let needs_look = |id: &HandlerId| {
             let handler = &self.members[id].handler;

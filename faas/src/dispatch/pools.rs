@@ -74,8 +74,8 @@ impl Pools {
         id
     }
 
-    pub(super) fn find(&self, call: &Call) -> Option<PoolId> {
-        self.ids.get(&call.action.instance()).copied()
+    pub(super) fn of(&self, action: &Deployed) -> Option<PoolId> {
+        self.ids.get(&action.instance()).copied()
     }
 
     pub(super) fn await_warm(&mut self, id: PoolId, job: Job) {

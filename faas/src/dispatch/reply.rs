@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::leftovers::Ending;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::Status;
 use crate::json::{self, error_object};
@@ -39,6 +40,14 @@ pub(super) fn judge(status: u32, body: Result<Vec<u8>, usize>) -> (Status, Bytes
             (Status::DeveloperError, error_object(&message))
         }
         _ => invalid(&text()),
+    }
+}
+
+pub(super) fn ending(handlers_status: u32, judged: Status) -> Ending {
+    match (handlers_status, judged) {
+        (RETURNED, Status::Success) => Ending::Succeeded,
+        (RETURNED, _) => Ending::ReturnedError,
+        _ => Ending::Raised,
     }
 }
 

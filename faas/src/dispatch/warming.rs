@@ -161,7 +161,7 @@ impl Engine {
 
     pub(super) fn obey(&mut self, orders: Vec<Order>, lease: Duration) {
         for Order { call, handlers } in orders {
-            let found = self.pools.find(&call);
+            let found = self.pools.of(&call.action);
             let id = found.or_else(|| (handlers > 0).then(|| self.pool_for(&call)));
             let Some(id) = id else { continue };
             let tenure = &mut self.pool(id).tenure;

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -47,7 +48,11 @@ pub struct Deployed {
     pub(crate) node: Option<String>,
     /// Its handlers' side effects can be held back.
     pub(crate) is_guarded: bool,
+    /// What a guarded one is a copy of.
+    pub(crate) unguarded: Option<Arc<Deployed>>,
     waits_for_turn: bool,
+    /// Set once a call has been seen to leave files for later ones. Its copies share this.
+    keeps_files: Arc<AtomicBool>,
     /// Default parameters, as a JSON object.
     defaults: Bytes,
     /// Parameters that a caller may not set.
@@ -111,6 +116,8 @@ impl Deployed {
             is_transaction: annotations.is_true(TRANSACTION_ANNOTATION),
             node: annotations.get(NODE_ANNOTATION),
             is_guarded: false,
+            unguarded: None,
+            keeps_files: Arc::default(),
             waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
             defaults: action.parameters.to_payload(),
             final_keys: fixed.map(|pair| pair.key.clone()).collect(),
@@ -124,14 +131,26 @@ impl Deployed {
     }
 
     pub(crate) fn may_run_ahead(&self) -> bool {
-        self.is_function() && !self.waits_for_turn && !self.is_transaction
+        self.is_function() && !self.waits_for_turn && !self.is_transaction && !self.keeps_files()
     }
 
-    pub(crate) fn guarded(&self) -> Self {
+    pub(crate) fn keeps_files(&self) -> bool {
+        self.keeps_files.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_kept_files(&self) {
+        if !self.keeps_files.swap(true, Ordering::Relaxed) {
+            let name = self.action.full_name();
+            tracing::info!("{name} will run only in its turn, because its calls share files");
+        }
+    }
+
+    pub(crate) fn guarded(self: &Arc<Self>) -> Self {
         Self {
             source: self.source.following(&self.source).into(),
             is_guarded: true,
-            ..self.clone()
+            unguarded: Some(Arc::clone(self)),
+            ..Self::clone(self)
         }
     }
 
@@ -158,6 +177,7 @@ impl Deployed {
             is_transaction: false,
             target: None,
             speculates: None,
+            keeps_files: Arc::default(),
             ..self.clone()
         }
     }

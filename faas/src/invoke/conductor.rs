@@ -61,6 +61,9 @@ impl Invoker {
             let (id, action) = (self.parts.ids.next(), Arc::clone(conductor));
             let call = Call::new(id, action, payload, context.clone());
             let outcome = self.run_program(call).await;
+            if context.is_withdrawn() {
+                return outcome;
+            }
             let own = Activation { id, of: Arc::clone(own_runs), cause: context.parent, outcome };
             self.add_step(&mut whole, own);
             if whole.status != Status::Success {

@@ -101,7 +101,7 @@ impl Invoker {
         let key = (call.action.is_pure && call.context.trial.is_none())
             .then(|| (memo::Key::of(&call.action, &call.payload), Arc::clone(&call.action)));
         if let Some(result) = key.as_ref().and_then(|(key, _)| self.memo.get(*key)) {
-            call.context.start_mark.iter().for_each(|mark| mark.set());
+            call.context.start_mark.iter().for_each(|mark| _ = mark.set());
             return Outcome { is_memoised: true, ..Outcome::new(Status::Success, result) };
         }
         let outcome = match call.context.transaction.clone() {

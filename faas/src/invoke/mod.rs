@@ -16,13 +16,13 @@ mod recovery;
 pub(crate) mod relay;
 mod request;
 mod run;
+mod running;
 mod sequence;
 mod stage;
 mod targets;
 mod transacting;
 mod workflow;
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +34,7 @@ use self::admission::{Admission, Permit};
 use self::journal::Journal;
 use self::memo::Memo;
 pub use self::request::{PayloadError, Request};
+use self::running::Running;
 use self::stage::{Head, Speculation};
 use crate::clock;
 use crate::cluster::Cluster;
@@ -41,12 +42,12 @@ use crate::config::{Config, Limits};
 use crate::dispatch::guard::Guarding;
 use crate::dispatch::{Cancellation, Context, Dispatcher};
 use crate::entity::action::MIB;
-use crate::entity::activation::{Activation, ActivationId, IdSource, Status};
+use crate::entity::activation::{Activation, ActivationId, IdSource};
 use crate::metrics::Metrics;
 use crate::power::Profiles;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
-use crate::store::records::{Accepted, Receipt, Records};
+use crate::store::records::{Accepted, Records};
 use crate::store::start_marks::{StartMark, StartMarks};
 use crate::warming::{self, keeper};
 use crate::workflow::Workflows;
@@ -107,28 +108,6 @@ enum Extra {
     Called(Box<Head>),
 }
 
-type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
-
-/// An admitted invocation. It runs to its record even if it is dropped, as it is when a client
-/// hangs up.
-struct Running {
-    invoker: Arc<Invoker>,
-    work: Option<Work>,
-    receipt: Option<Receipt>,
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if let Some(work) = self.work.take() {
-            let (invoker, receipt) = (Arc::clone(&self.invoker), self.receipt.take());
-            tokio::spawn(async move {
-                let (activation, permit) = work.await;
-                invoker.close(activation, receipt, permit);
-            });
-        }
-    }
-}
-
 impl Invoker {
     pub fn new(config: &Config, parts: Parts) -> Arc<Self> {
         let fates = parts.metrics.speculated.clone();
@@ -182,16 +161,14 @@ impl Invoker {
                 Extra::Resumes(Journal::new(id, Vec::new()).into())
             }
         };
-        let mut running = self.start(id, request, permit, None, extra);
-        let work = running.work.as_mut().expect("it was just started");
-        if let Ok((activation, permit)) = tokio::time::timeout(patience, work).await {
-            running.work = None;
-            let shown = show(&activation);
-            self.close(activation, running.receipt.take(), permit);
+        // What a function or a trial waits for is no use after a restart.
+        let may_restart = request.lineage.is_none() && request.trial.is_none();
+        let payload = may_restart.then(|| request.payload.clone());
+        let mut running = self.start(id, request, permit, StartMark::default(), extra);
+        if let Some(shown) = running.finish(patience, show).await {
             return Ok(Answer::Finished(shown));
         }
-        running.receipt.get_or_insert_default();
-        self.parts.records.accept(Accepted { id, of, restart: None, resumes: None }).await?;
+        running.store(of, payload).await?;
         Ok(Answer::Accepted(id))
     }
 
@@ -212,27 +189,29 @@ impl Invoker {
         // In a task, so that an invocation is never stored and then forgotten by a dropped caller.
         let accept = tokio::spawn(async move {
             let id = invoker.parts.ids.next();
-            let resumes = invoker.resumed_payload(&request);
-            let mark = resumes.is_none().then(|| invoker.parts.marks.claim(id.serial));
-            let restart = mark.as_ref().map(|mark| (mark.slot, request.payload.clone()));
-            let extra = if mark.is_some() {
-                Extra::None
-            } else {
-                Extra::Resumes(Journal::new(id, Vec::new()).into())
+            let (resumes, mark) = (invoker.resumed_payload(&request), StartMark::default());
+            let (restart, extra) = match resumes {
+                None => {
+                    let slot = invoker.parts.marks.claim(&mark, id.serial);
+                    (slot.map(|slot| (slot, request.payload.clone())), Extra::None)
+                }
+                Some(_) => (None, Extra::Resumes(Journal::new(id, Vec::new()).into())),
             };
             invoker
                 .parts
                 .records
                 .accept(Accepted { id, of: Arc::clone(&request.action.source), restart, resumes })
                 .await?;
-            drop(invoker.start(id, request, permit, mark, extra));
+            drop(invoker.start(id, request, permit, mark, extra).stored());
             Ok(id)
         });
         accept.await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
 
-    /// Lets invocations in flight finish for up to `patience`, and then cancels the rest.
+    /// Starts no more invocations, lets those that have started finish for up to `patience`, and
+    /// then cancels them.
     pub async fn drain(&self, patience: impl Future<Output = ()>) {
+        self.parts.dispatcher.stop_starting();
         tokio::select! {
             () = self.admission.emptied() => {}
             () = patience => {}
@@ -303,11 +282,13 @@ impl Invoker {
         id: ActivationId,
         request: Request,
         permit: Permit,
-        mark: Option<StartMark>,
+        mark: StartMark,
         extra: Extra,
     ) -> Running {
-        let (mark, resumes) = (mark.map(Arc::new), matches!(extra, Extra::Resumes(_)));
-        let context = Context { start_mark: mark.clone(), ..self.context_for(&request) };
+        let (mark, resumes) = (Arc::new(mark), matches!(extra, Extra::Resumes(_)));
+        // What a function waits for is part of an invocation that has started.
+        let start_mark = request.lineage.is_none().then(|| Arc::clone(&mark));
+        let context = Context { start_mark, ..self.context_for(&request) };
         let invoker = Arc::clone(self);
         let work = async move {
             let mut steps = sequence::Steps::default();
@@ -316,19 +297,6 @@ impl Invoker {
                 permit,
             )
         };
-        let receipt = (mark.is_some() || resumes).then_some(Receipt { mark, resumes });
-        Running { invoker: Arc::clone(self), work: Some(Box::pin(work)), receipt }
-    }
-
-    fn close(&self, activation: Activation, receipt: Option<Receipt>, permit: Permit) {
-        // A stored invocation that the node stopped before starting runs after the restart, and a
-        // workflow that resumes goes on.
-        let mark = receipt.as_ref().and_then(|receipt| receipt.mark.as_ref());
-        let resumes = receipt.as_ref().is_some_and(|it| it.resumes)
-            && activation.outcome.status == Status::InternalError;
-        if !(self.stopping.is_cancelled() && (resumes || mark.is_some_and(|mark| !mark.is_set()))) {
-            self.parts.records.add(activation, receipt);
-        }
-        drop(permit);
+        Running::new(Arc::clone(self), id, Box::pin(work), mark, resumes)
     }
 }

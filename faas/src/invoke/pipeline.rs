@@ -171,7 +171,7 @@ impl Pipeline {
             && self.slots.is_empty()
             && task.workflow.predictor.lock().is_brief(task.site);
         let mut running = pin!(async {
-            if invoker.may_run_ahead(&task.action) && !is_brief {
+            if own.stage.is_some() || invoker.may_run_ahead(&task.action) && !is_brief {
                 invoker.run_head(own, context.clone()).await
             } else {
                 ordinarily(id).await

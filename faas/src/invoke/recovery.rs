@@ -61,7 +61,7 @@ impl Invoker {
         self.parts.marks.begin().map_err(|error| StoreError::Failed(error.to_string()))?;
         for (id, request, mark, extra) in restarts {
             let permit = self.admission.readmit(&request);
-            drop(self.start(id, request, permit, mark, extra));
+            drop(self.start(id, request, permit, mark.unwrap_or_default(), extra).stored());
         }
         Ok(())
     }

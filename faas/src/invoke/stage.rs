@@ -252,6 +252,11 @@ impl Invoker {
     pub(super) async fn run_head(&self, head: Head, mut context: Context) -> Outcome {
         let Head { id, part, stage, mut lesson } = head;
         let (action, input) = (Arc::clone(&part.action), part.input.clone());
+        let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
+        if self.parts.dispatcher.keeps_files(&action, early).await {
+            stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
+            return self.run_program(Call::new(id, action, input, context)).await;
+        }
         let was_tried = stage.is_some() || lesson.is_some();
         let mut kept = None;
         if let Some(mut stage) = stage {

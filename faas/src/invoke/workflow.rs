@@ -86,11 +86,11 @@ impl<'a> Lane<'a> {
         Ok(())
     }
 
-    /// A workflow that the node's stop has cut short will go on, and so gets no record yet.
+    /// A workflow that will go on or start after the node's stop gets no record yet.
     fn is_interrupted(&self, status: Status) -> bool {
-        self.run.journal.is_some()
-            && status == Status::InternalError
-            && self.run.context.cancellation.is_cancelled()
+        let Run { context, journal, .. } = self.run;
+        status == Status::InternalError
+            && (context.is_withdrawn() || journal.is_some() && context.cancellation.is_cancelled())
     }
 
     fn leave(&mut self, Answer { status, result }: Answer) {

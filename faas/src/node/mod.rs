@@ -186,6 +186,9 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     server.closed(Duration::ZERO).await;
     api.launcher.stop().await;
     invoker.parts.records.close();
+    if let Err(error) = invoker.parts.marks.seal() {
+        tracing::warn!("waiting invocations will fail if the machine now reboots: {error}");
+    }
     archive.save();
     storage.stop();
     if let Some(membership) = membership {
@@ -235,7 +238,7 @@ async fn assemble(
         shared_folders: launcher
             .protection()
             .confines_files()
-            .then(|| config.sandbox.writable.clone()),
+            .then(|| config.sandbox.writable.iter().flat_map(std::fs::canonicalize).collect()),
         reaches_fresh: launcher.protection().shows_fresh_handlers(),
         is_impossible: false.into(),
     });

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use crate::config;
 
-/// A lone handler has a second share, for its files.
-const FEWEST_SHARES: usize = 2;
+/// Each handler has its memory limit once for its memory, and once more for its files.
+const SHARES_PER_SEAT: usize = 2;
 /// Killed processes have given their memory back by then.
 const SHRINK_DELAY: Duration = Duration::from_secs(1);
 const REMOVAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -23,8 +23,8 @@ const REMOVAL_TRIES: usize = 200;
 struct Ledger {
     share_bytes: usize,
     seats: usize,
-    /// What the limits are set for.
-    shares: usize,
+    /// How many seats the limits are set for.
+    capacity: usize,
     is_shrinking: bool,
     explained_kills: u64,
 }
@@ -62,7 +62,7 @@ impl Allowance {
 
     pub(super) fn seat(self: &Arc<Self>) -> Result<Seat, CgroupError> {
         let mut ledger = self.ledger.lock();
-        if ledger.seats >= ledger.shares {
+        if ledger.seats >= ledger.capacity {
             self.resize(&mut ledger, 1)?;
         }
         ledger.seats += 1;
@@ -70,10 +70,12 @@ impl Allowance {
     }
 
     fn resize(&self, ledger: &mut Ledger, newcomers: usize) -> Result<(), CgroupError> {
-        let shares = FEWEST_SHARES.max(ledger.seats + newcomers);
-        if shares != ledger.shares {
-            self.group.limit(ledger.share_bytes * shares, self.settings.tasks_for(shares))?;
-            ledger.shares = shares;
+        let capacity = (ledger.seats + newcomers).max(1);
+        if capacity != ledger.capacity {
+            let bytes = ledger.share_bytes * SHARES_PER_SEAT * capacity;
+            // The template is the one more.
+            self.group.limit(bytes, self.settings.tasks_for(capacity + 1))?;
+            ledger.capacity = capacity;
         }
         Ok(())
     }
@@ -93,7 +95,7 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut ledger = self.0.ledger.lock();
         ledger.seats -= 1;
-        if ledger.shares > FEWEST_SHARES && !std::mem::replace(&mut ledger.is_shrinking, true) {
+        if ledger.capacity > 1 && !std::mem::replace(&mut ledger.is_shrinking, true) {
             let allowance = Arc::downgrade(&self.0);
             tokio::spawn(async move {
                 tokio::time::sleep(SHRINK_DELAY).await;

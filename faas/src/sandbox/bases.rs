@@ -1,6 +1,7 @@
 //! Bases: interpreters that hold some of the node's installed packages, for cells to fork from.
 //!
-//! A base never holds an action's files, so any namespace may use it.
+//! A base never holds an action's files. But an import may make a secret, as `multiprocessing` makes
+//! its key, so each base serves one namespace.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -35,6 +36,7 @@ pub(super) struct Base {
 
 #[derive(Debug)]
 struct Entry {
+    namespace: String,
     packages: BTreeSet<String>,
     /// `None` if they cannot be shared.
     base: Arc<OnceCell<Option<Arc<Base>>>>,
@@ -51,6 +53,7 @@ pub(super) struct Bases {
 /// What an action wants of the node's packages.
 #[derive(Debug)]
 pub(super) struct Wish {
+    namespace: String,
     scan: Scan,
     packages: BTreeSet<String>,
     versions: Vec<Option<SystemTime>>,
@@ -58,13 +61,18 @@ pub(super) struct Wish {
 
 impl Wish {
     /// This reads files, so it belongs on a thread that may block.
-    pub(super) fn of(code: &Path, entry_point: &str, package_folders: &[PathBuf]) -> Option<Self> {
+    pub(super) fn of(
+        namespace: String,
+        code: &Path,
+        entry_point: &str,
+        package_folders: &[PathBuf],
+    ) -> Option<Self> {
         let mut scan = Scan::of(code, entry_point)?;
         let packages = imports::installed(&scan.imports, package_folders);
         scan.imports.retain(|(module, _)| packages.contains(imports::top_level(module)));
         let versions =
             package_folders.iter().map(|folder| folder.metadata().ok()?.modified().ok()).collect();
-        (!packages.is_empty()).then_some(Self { scan, packages, versions })
+        (!packages.is_empty()).then_some(Self { namespace, scan, packages, versions })
     }
 }
 
@@ -118,6 +126,10 @@ impl Base {
 }
 
 impl Entry {
+    fn is_within(&self, wish: &Wish) -> bool {
+        self.namespace == wish.namespace && self.packages.is_subset(&wish.packages)
+    }
+
     fn ready(&self) -> Option<&Arc<Base>> {
         self.base.get()?.as_ref()
     }
@@ -170,16 +182,20 @@ impl Bases {
             *self = Self { entries: Vec::new(), versions: wish.versions.clone() };
         }
         self.entries.retain(|entry| entry.ready().is_none_or(|base| base.process.is_alive()));
-        let subsets = self.entries.iter().filter(|entry| entry.packages.is_subset(&wish.packages));
+        let subsets = self.entries.iter().filter(|entry| entry.is_within(wish));
         let usable = subsets.filter_map(|entry| {
             Some((entry.packages.len(), entry.ready().filter(|base| base.suits(wish))?))
         });
         let nearest = usable.max_by_key(|(count, _)| *count).map(|(_, base)| Arc::clone(base));
 
-        let known = self.entries.iter().position(|entry| entry.packages == wish.packages);
+        let known = self
+            .entries
+            .iter()
+            .position(|entry| entry.is_within(wish) && entry.packages == wish.packages);
         let index = known.or_else(|| {
             self.make_room(most).then(|| {
                 self.entries.push(Entry {
+                    namespace: wish.namespace.clone(),
                     packages: wish.packages.clone(),
                     base: Arc::default(),
                     last_used: Instant::now(),

@@ -3,16 +3,18 @@
 //! Its first process, the keeper, holds no user code. Killing that ends everything in the cell.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use super::allowance::Allowance;
 use super::bases::Base;
+use super::files::Files;
 use super::output::Output;
 use super::protocol::{Furnishing, Order, Terms};
 use super::site::{Site, User};
@@ -93,6 +95,21 @@ pub(super) struct Spec {
     pub(super) is_fresh: bool,
 }
 
+/// A view that a keeper is making.
+#[derive(Debug)]
+pub(super) struct View {
+    socket: OwnedFd,
+    is_fresh: bool,
+}
+
+impl View {
+    /// From now on, what the process writes to its files is its alone.
+    pub(super) async fn give_to(self, process: &Process) -> io::Result<()> {
+        let order = Order::Enter { is_fresh: self.is_fresh };
+        process.ask(order, &[self.socket.as_fd()]).await.map(drop)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Cell {
     blank: Blank,
@@ -130,7 +147,8 @@ impl Cell {
         Ok(Arc::new(Self { blank, site: Arc::clone(site), code, temporary, spec }))
     }
 
-    /// A process with no privileges left, which waits for its first order.
+    /// A process with no privileges left, which waits for its first order. Where the cell has
+    /// namespaces, it gets writable folders that no other process has used.
     pub(super) async fn spawn(
         self: &Arc<Self>,
         has_views: bool,
@@ -147,9 +165,8 @@ impl Cell {
                 has_namespaces: site.has_namespaces(),
                 keeps_chroot: has_views,
                 max_processes: protection.cgroups.is_err().then(most_tasks),
-                landlock: (protection.landlock_version > 0).then(|| {
-                    site.layout.for_landlock(&own, site.runtime_folder(), !self.spec.is_fresh)
-                }),
+                landlock: (protection.landlock_version > 0)
+                    .then(|| site.layout.for_landlock(&own, site.runtime_folder())),
                 filter: site.filter(self.spec.is_fresh),
             };
             process.ask(Order::Confine(terms), &[]).await?;
@@ -170,14 +187,28 @@ impl Cell {
         Ok((process, output))
     }
 
-    /// From now on, what the process writes to its files is its alone.
-    pub(super) async fn give_view(&self, process: &Process) -> Result<(), LaunchError> {
+    /// Has the keeper make a copy-on-write view of the files of the process that it last spawned.
+    /// Another process can be forked meanwhile.
+    pub(super) async fn order_view(&self) -> io::Result<View> {
         let (giver, taker) =
-            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)
-                .map_err(io::Error::from)?;
+            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         self.blank.keeper.control.send(Order::View, &[giver.as_fd()]).await?;
-        drop(giver);
-        Ok(process.ask(Order::Enter, &[taker.as_fd()]).await.map(drop)?)
+        Ok(View { socket: taker, is_fresh: self.spec.is_fresh })
+    }
+
+    /// Says that no view will be ordered, so that a spawned process's files can end with it.
+    pub(super) async fn release_files(&self) -> io::Result<()> {
+        self.blank.keeper.control.send(Order::Release, &[]).await
+    }
+
+    pub(super) fn files_of(&self, pid: Pid) -> Files {
+        let mut files =
+            if self.site.has_namespaces() { Files::in_memory_of(pid) } else { Files::default() };
+        if self.site.protection.is_enabled && self.site.protection.overlays.is_err() {
+            files.add(self.code.path().into());
+        }
+        self.temporary.iter().for_each(|folder| files.add(folder.path().into()));
+        files
     }
 
     pub(super) fn is_alive(&self) -> bool {

@@ -57,7 +57,10 @@ impl Layout {
     ) -> Self {
         let mut layout = Self::default();
         let mut resolve = |paths: &[PathBuf]| -> BTreeSet<_> {
-            let found = paths.iter().filter_map(|path| follow(path, &mut layout.links));
+            let found = paths
+                .iter()
+                .filter(|path| path.exists())
+                .filter_map(|path| follow(Path::new("/"), path, &mut layout.links));
             found.filter(|path| path.parent().is_some()).collect()
         };
         let (interpreters, writable) = (resolve(interpreters), outermost(&resolve(writable)));
@@ -95,12 +98,7 @@ impl Layout {
     }
 
     /// The same, for Landlock. It cannot hide a file, so it is given everything around each secret.
-    pub(super) fn for_landlock(
-        &self,
-        own: &[&Path],
-        runtime: &Path,
-        shares_temporary: bool,
-    ) -> Paths {
+    pub(super) fn for_landlock(&self, own: &[&Path], runtime: &Path) -> Paths {
         let around = |paths: &BTreeSet<PathBuf>, extra: &[&str]| {
             let mut found = Vec::new();
             for path in paths.iter().map(PathBuf::as_path).chain(extra.iter().map(Path::new)) {
@@ -110,10 +108,7 @@ impl Layout {
         };
         let mut readable = around(&self.readable, &["/proc"]);
         readable.push(runtime.to_owned());
-        // Listing a crowded /tmp for every process would be slow, and would show its contents.
-        let is_free = |folder: &&str| !self.secrets.iter().any(|secret| secret.starts_with(folder));
-        let temporary = TEMPORARY.into_iter().filter(|folder| shares_temporary && is_free(folder));
-        let mut writable = around(&self.writable, &temporary.chain(DEVICES).collect::<Vec<_>>());
+        let mut writable = around(&self.writable, &DEVICES);
         writable.extend(own.iter().map(|path| path.to_path_buf()));
         Paths { readable, writable }
     }
@@ -155,9 +150,13 @@ fn is_closed_to_others(path: &Path) -> bool {
     })
 }
 
-/// The real path, noting each link on the way to it.
-fn follow(path: &Path, links: &mut BTreeMap<PathBuf, PathBuf>) -> Option<PathBuf> {
-    let mut path = Some(path.to_owned()).filter(|path| path.exists())?;
+/// The real path for a process that has this root, noting each link on the way. It need not exist.
+pub(crate) fn follow(
+    root: &Path,
+    path: &Path,
+    links: &mut BTreeMap<PathBuf, PathBuf>,
+) -> Option<PathBuf> {
+    let mut path = std::path::absolute(path).ok()?;
     'restart: for _ in 0..MAX_LINKS {
         let mut real = PathBuf::new();
         let mut parts = path.components();
@@ -166,7 +165,8 @@ fn follow(path: &Path, links: &mut BTreeMap<PathBuf, PathBuf>) -> Option<PathBuf
                 Component::ParentDir => drop(real.pop()),
                 part => real.push(part),
             }
-            if let Ok(target) = real.read_link() {
+            // With "." at its end, a root under /proc is not itself taken for a link.
+            if let Ok(target) = root.join(".").join(real.strip_prefix("/").ok()?).read_link() {
                 let whole = real.parent()?.join(&target);
                 links.insert(real, target);
                 path = whole.components().chain(parts).collect();
@@ -201,7 +201,7 @@ mod tests {
         );
         assert_eq!(layout.links[&at("alias")], Path::new("real"));
         assert_eq!(layout.hidden, [at("shared/data")].into());
-        let mut writable = layout.for_landlock(&[], Path::new("/runtime"), false).writable;
+        let mut writable = layout.for_landlock(&[], Path::new("/runtime")).writable;
         writable.retain(|path| !path.starts_with("/dev"));
         assert_eq!(writable, [at("shared/open")]);
     }

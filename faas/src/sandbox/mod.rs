@@ -11,6 +11,7 @@ mod allowance;
 pub mod archive;
 mod bases;
 mod cell;
+pub mod files;
 mod imports;
 mod launcher;
 mod layout;
@@ -30,6 +31,7 @@ use std::path::PathBuf;
 
 pub use self::runtimes::SDK_FILES;
 pub use launcher::Launcher;
+pub(crate) use layout::follow;
 pub use process::Process;
 pub(crate) use process::take_descriptor;
 pub use protocol::Exit;

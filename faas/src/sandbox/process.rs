@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 
 use super::allowance::Seat;
 use super::cell::Cell;
+use super::files::Files;
 use super::output::Output;
 use super::protocol::{Control, Exit, Order, Report};
 
@@ -79,6 +80,10 @@ impl Process {
 
     pub(crate) fn pidfd(&self) -> io::Result<OwnedFd> {
         self.pidfd.try_clone()
+    }
+
+    pub fn files(&self) -> Files {
+        self.cell.as_ref().map(|cell| cell.files_of(self.pid)).unwrap_or_default()
     }
 
     pub fn pid(&self) -> Pid {

@@ -1,6 +1,8 @@
 //! What the kernel says of a function process.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use manx_runtime::cores::CoreId;
 use nix::unistd::Pid;
@@ -90,7 +92,31 @@ pub fn threads(pid: Pid) -> Vec<Pid> {
     entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).map(Pid::from_raw).collect()
 }
 
-fn children(pid: Pid) -> Vec<Pid> {
+/// Counts its threads, and its open descriptors.
+pub fn has_more_handles_than(pid: Pid, most: usize) -> bool {
+    let lists = ["task", "fd"].map(|name| fs::read_dir(format!("/proc/{pid}/{name}")));
+    lists.into_iter().flatten().any(|mut list| list.nth(most).is_some())
+}
+
+/// Whether it has a file or a folder in one of these open for reading.
+pub fn reads_a_file_in(pid: Pid, folders: &[PathBuf]) -> bool {
+    let is_read = |link: &fs::DirEntry| {
+        // The link's own permissions say how the file was opened.
+        link.metadata().is_ok_and(|found| found.mode() & libc::S_IRUSR != 0)
+            && fs::read_link(link.path())
+                .is_ok_and(|file| folders.iter().any(|folder| file.starts_with(folder)))
+    };
+    !folders.is_empty()
+        && fs::read_dir(format!("/proc/{pid}/fd"))
+            .is_ok_and(|links| links.flatten().any(|link| is_read(&link)))
+}
+
+/// Whether its working directory has been removed.
+pub fn has_lost_its_folder(pid: Pid) -> bool {
+    fs::metadata(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder.nlink() == 0)
+}
+
+pub fn children(pid: Pid) -> Vec<Pid> {
     let list = |thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok();
     let lists: String = threads(pid).into_iter().filter_map(list).collect();
     lists.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw).collect()

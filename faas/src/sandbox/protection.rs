@@ -11,7 +11,7 @@ pub struct Protection {
     pub(super) seccomp: Result<(), String>,
     /// An action's changes to its folder stay in memory.
     pub(super) overlays: Result<(), String>,
-    /// Overlays on those, for each handler of a `fresh` action.
+    /// Overlays on those, for each handler that is forked from an import.
     pub(super) views: Result<(), String>,
     /// Zero if it is missing or not needed.
     pub(super) landlock_version: u32,
@@ -47,8 +47,8 @@ impl Protection {
         self.namespaces.is_ok() || self.landlock_version > 0
     }
 
-    /// Whether the server may inspect a `fresh` action's handlers. Those in views are not dumpable,
-    /// which keeps them from each other, and from everyone else but root.
+    /// Whether the server may inspect a `fresh` action's handlers. Those that are forked are not
+    /// dumpable, which keeps them from each other, and from everyone else but root.
     pub(crate) fn shows_fresh_handlers(&self) -> bool {
         !self.has_views() || nix::unistd::geteuid().is_root()
     }
@@ -93,10 +93,10 @@ impl Protection {
                 "Landlock is missing too, so functions can read the data folder and every key, and signal any process of this user"
             }
             FIRST_LANDLOCK_WITH_SIGNALS.. => {
-                "Landlock keeps functions from other files and processes, but they see the process list and share /tmp"
+                "Landlock keeps functions from other files and processes, but they see the process list, have $TMPDIR in place of /tmp, and are imported anew for each handler"
             }
             _ => {
-                "Landlock keeps functions from other files, but they share /tmp and can signal any process of this user"
+                "Landlock keeps functions from other files, but they can signal any process of this user, have $TMPDIR in place of /tmp, and are imported anew for each handler"
             }
         };
         let mut gaps = vec![
@@ -111,8 +111,8 @@ impl Protection {
         if self.namespaces.is_ok() {
             gaps.push(("user for each action", &self.users, "functions run as this user, and can read what it can among the files that they are shown"));
             gaps.push(match self.overlays {
-                Ok(()) => ("nested overlays", &self.views, "each call of a fresh action imports it anew"),
-                Err(_) => ("overlays", &self.overlays, "what functions write to their folders fills the data folder's disk, and each call of a fresh action imports it anew"),
+                Ok(()) => ("nested overlays", &self.views, "each handler imports its action anew"),
+                Err(_) => ("overlays", &self.overlays, "what functions write to their folders fills the data folder's disk, and each handler imports its action anew"),
             });
         }
         let describe = |(part, state, effect): (&str, &Result<(), String>, &str)| {

@@ -52,8 +52,13 @@ pub(super) enum Order<'a> {
     Furnish(Furnishing<'a>),
     /// For a keeper: make a view, and send it down this socket. It sends no report.
     View,
+    /// For a keeper: its last child will have no views, so let go of that child's files. It sends
+    /// no report.
+    Release,
     /// Enter the view that comes down this socket.
-    Enter,
+    Enter {
+        is_fresh: bool,
+    },
     Confine(Terms<'a>),
     /// Become another program, which says `hello` again.
     Exec(&'a CommandLine),

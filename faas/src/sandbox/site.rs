@@ -177,7 +177,7 @@ impl Site {
         let cell = Cell::furnish(site, blank, code.into(), spec).await?;
         let (process, _output) = cell.spawn(site.protection.has_views()).await?;
         if site.protection.has_views() {
-            cell.give_view(&process).await?;
+            cell.order_view().await?.give_to(&process).await?;
         }
         Ok(())
     }

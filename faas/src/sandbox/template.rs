@@ -27,6 +27,7 @@ use crate::entity::deployed::Deployed;
 use crate::store::CodeStore;
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const IN_A_CELL: &str = "an action is loaded only in a cell";
 
 /// What importing an action printed and took. It goes into the record of the call that waited.
 #[derive(Clone, Debug, Default)]
@@ -65,13 +66,21 @@ struct Loaded {
     obstacle: Option<String>,
 }
 
+impl Loaded {
+    /// It will serve calls itself.
+    async fn into_handler(self) -> Result<(Process, Output, Option<Import>), LaunchError> {
+        self.process.cell.as_ref().expect(IN_A_CELL).release_files().await?;
+        Ok((self.process, self.output, Some(self.import)))
+    }
+}
+
 pub struct Template {
     launcher: Arc<Launcher>,
     store: Arc<dyn CodeStore>,
     deployed: Arc<Deployed>,
     env: BTreeMap<String, String>,
     unpacked: OnceCell<(Arc<Code>, Option<Arc<Wish>>)>,
-    /// The one that all its handlers share, unless the action is fresh.
+    /// The one that its handlers share, if they can.
     cell: Mutex<Option<Arc<Cell>>>,
     state: Mutex<State>,
 }
@@ -86,9 +95,7 @@ impl Template {
     ) -> Self {
         let (unpacked, cell, state) = Default::default();
         let mut template = Self { launcher, store, deployed, env, unpacked, cell, state };
-        if template.is_executed()
-            || template.is_fresh() && !template.launcher.site.protection.has_views()
-        {
+        if template.is_executed() || template.would_share_files() {
             *template.state.get_mut() = State::Unshared;
         }
         template
@@ -109,16 +116,17 @@ impl Template {
             State::Shared(parent) if parent.process.is_alive() => (Arc::clone(parent), None),
             State::Unshared => {
                 drop(state);
-                let Loaded { process, output, import, .. } = self.load(false).await?;
-                return Ok((process, output, Some(import)));
+                return self.load(false).await?.into_handler().await;
             }
             _ => {
-                let Loaded { process, output, import, obstacle } =
-                    self.load(self.is_fresh()).await?;
-                if !self.may_share(obstacle) {
+                let loaded = self.load(self.has_views()).await?;
+                if !self.may_share(loaded.obstacle.as_deref()) {
                     *state = State::Unshared;
-                    return Ok((process, output, Some(import)));
+                    return loaded.into_handler().await;
                 }
+                let Loaded { mut process, output, import, .. } = loaded;
+                // Each handler's share covers what it inherits.
+                process.seat = None;
                 let discard = async move { output.follow(&mut Log::new(0)).await };
                 let parent =
                     Arc::new(Parent { process, discarding: tokio::spawn(discard).abort_handle() });
@@ -138,19 +146,39 @@ impl Template {
     }
 
     async fn fork(&self, parent: &Process) -> Result<(Process, Output), LaunchError> {
-        let cell = parent.cell.as_ref().expect("an action is loaded only in a cell");
+        let cell = parent.cell.as_ref().expect(IN_A_CELL);
+        let view = if self.has_views() { Some(cell.order_view().await?) } else { None };
         let (process, output) = cell.fork(parent).await?;
         cores::confine(process.pid(), &self.launcher.cores())?;
-        if self.is_fresh() {
-            cell.give_view(&process).await?;
+        if let Some(view) = view {
+            view.give_to(&process).await?;
         }
         Ok((process, output))
     }
 
-    fn may_share(&self, obstacle: Option<String>) -> bool {
-        // What an obstacle holds would carry one fresh call's changes to the next.
-        let is_forced = self.deployed.sharing == Sharing::Always && !self.is_fresh();
-        let Some(obstacle) = obstacle.filter(|_| !is_forced) else { return true };
+    fn has_views(&self) -> bool {
+        self.launcher.site.protection.has_views()
+    }
+
+    /// What forks have in common would carry one fresh call's changes to the next.
+    fn must_share(&self) -> bool {
+        self.deployed.sharing == Sharing::Always && !self.is_fresh()
+    }
+
+    /// Whether forks would have files in common that nobody has asked them to share.
+    fn would_share_files(&self) -> bool {
+        let is_asked =
+            self.must_share() || !(self.launcher.site.protection.is_enabled || self.is_fresh());
+        !(self.has_views() || is_asked)
+    }
+
+    /// Without an overlay, a cell writes to the unpacked files themselves.
+    fn needs_own_code(&self) -> bool {
+        self.launcher.site.protection.overlays.is_err() && self.would_share_files()
+    }
+
+    fn may_share(&self, obstacle: Option<&str>) -> bool {
+        let Some(obstacle) = obstacle.filter(|_| !self.must_share()) else { return true };
         let name = self.deployed.action.full_name();
         tracing::info!(
             "each handler of {name} will import it anew, because {}",
@@ -172,10 +200,7 @@ impl Template {
 
     /// Each handler is a newly executed interpreter.
     fn is_executed(&self) -> bool {
-        // A template that was executed would have lost the capability that its views need.
-        self.deployed.sharing == Sharing::Never
-            || self.program().runtime() == Runtime::Node
-            || self.is_fresh() && self.has_allocator()
+        self.deployed.sharing == Sharing::Never || self.program().runtime() == Runtime::Node
     }
 
     /// The root interpreter has glibc's, so any other needs a new one.
@@ -199,14 +224,16 @@ impl Template {
             && !self.is_executed()
             && !self.has_allocator()
             && self.deployed.action.parameters.init_variables().is_empty();
+        let namespace = self.deployed.source.namespace.to_string();
         let unpack = move || {
             let entry_point = runtime.entry_points()[0];
             let code = Code::create(&site, owner, |folder| match is_zip {
                 true => Ok(archive::unpack(&bytes, runtime, folder)?),
                 false => Ok(fs::write(folder.join(entry_point), &bytes)?),
             })?;
-            let wish = may_use_base
-                .then(|| Wish::of(code.path(), entry_point, &site.runtimes.package_folders()));
+            let wish = may_use_base.then(|| {
+                Wish::of(namespace, code.path(), entry_point, &site.runtimes.package_folders())
+            });
             Ok((code.into(), wish.flatten().map(Arc::new)))
         };
         tokio::task::spawn_blocking(unpack).await.map_err(io::Error::other)?
@@ -214,7 +241,7 @@ impl Template {
 
     /// Also returns how long it waited for packages that actions share.
     async fn cell(&self) -> Result<(Arc<Cell>, Duration), LaunchError> {
-        if self.is_fresh() {
+        if self.is_fresh() || self.needs_own_code() {
             return self.make_cell().await;
         }
         let mut shared = self.cell.lock().await;
@@ -226,8 +253,7 @@ impl Template {
 
     async fn make_cell(&self) -> Result<(Arc<Cell>, Duration), LaunchError> {
         let site = &self.launcher.site;
-        // Without an overlay, a cell writes to the unpacked files themselves.
-        let (code, wish) = match self.is_fresh() && site.protection.overlays.is_err() {
+        let (code, wish) = match self.needs_own_code() {
             true => self.unpack().await?,
             false => self.unpacked.get_or_try_init(|| self.unpack()).await?.clone(),
         };

@@ -41,10 +41,10 @@ pub struct Accepted {
 }
 
 /// Shows that an invocation is stored as accepted, so that its record must replace that entry.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Receipt {
-    pub resumes: bool,
-    pub mark: Option<Arc<StartMark>>,
+    /// Its slot is free for another once the record is stored.
+    pub _mark: Arc<StartMark>,
 }
 
 #[derive(Debug)]

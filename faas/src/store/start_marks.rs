@@ -2,24 +2,28 @@
 //!
 //! After a crash, one that had not is run and one that had gets an error record, so none runs
 //! twice. A mark is one write to the page cache, with no sync. That outlives the process but not
-//! the kernel, so marks count only in the boot that made them.
+//! the kernel, so marks count only in the boot that made them, unless a clean stop has synced them.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
 /// Slots of 8 bytes follow the header. Each holds the serial number of a started invocation.
 const HEADER_BYTES: usize = 64;
 const FORMAT: &str = "manx start marks 1";
+/// In the header, in place of the boot's id, it says that the marks count in any boot.
+const STOPPED: &str = "stopped";
+
+type Header = [u8; HEADER_BYTES];
 
 #[derive(Debug)]
 pub struct StartMarks {
     file: File,
+    this_boot: Header,
     slots: Mutex<Slots>,
 }
 
@@ -29,19 +33,30 @@ struct Slots {
     next: u32,
 }
 
-/// One invocation's slot. It must be kept until the invocation's record is stored.
-#[derive(Debug)]
-pub struct StartMark {
-    marks: Arc<StartMarks>,
-    pub slot: u32,
-    serial: i64,
-    is_set: AtomicBool,
+/// Whether one invocation has started. If it has a slot, it must be kept until the invocation's
+/// record is stored.
+#[derive(Debug, Default)]
+pub struct StartMark(Mutex<(Stage, Option<Slot>)>);
+
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+enum Stage {
+    #[default]
+    Waiting,
+    Started,
+    /// This server will not start it.
+    Withdrawn,
 }
 
-fn header() -> io::Result<[u8; HEADER_BYTES]> {
-    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+#[derive(Debug)]
+struct Slot {
+    marks: Arc<StartMarks>,
+    number: u32,
+    serial: i64,
+}
+
+fn header(boot: &str) -> io::Result<Header> {
     let mut header = [0; HEADER_BYTES];
-    io::Write::write_all(&mut &mut header[..], format!("{FORMAT} {boot_id}").as_bytes())?;
+    io::Write::write_all(&mut &mut header[..], format!("{FORMAT} {boot}").as_bytes())?;
     Ok(header)
 }
 
@@ -53,61 +68,104 @@ impl StartMarks {
     pub fn open(path: &Path) -> io::Result<Arc<Self>> {
         let mut options = File::options();
         let file = options.read(true).write(true).create(true).mode(0o600).open(path)?;
-        Ok(Arc::new(Self { file, slots: Mutex::default() }))
+        let this_boot = header(&fs::read_to_string("/proc/sys/kernel/random/boot_id")?)?;
+        Ok(Arc::new(Self { file, this_boot, slots: Mutex::default() }))
+    }
+
+    fn do_marks_count(&self) -> bool {
+        let mut found = [0; HEADER_BYTES];
+        self.file.read_exact_at(&mut found, 0).is_ok()
+            && (found == self.this_boot || header(STOPPED).is_ok_and(|stopped| found == stopped))
     }
 
     /// Claims the slot of an invocation that is known not to have started.
     /// Only for use before [`Self::begin`].
-    pub fn reclaim(self: &Arc<Self>, slot: u32, serial: i64) -> Option<StartMark> {
-        let (mut found, mut mark) = ([0; HEADER_BYTES], [0; 8]);
-        self.file.read_exact_at(&mut found, 0).ok()?;
+    pub fn reclaim(self: &Arc<Self>, number: u32, serial: i64) -> Option<StartMark> {
+        let mut mark = [0; 8];
         // A slot past the end of the file has never been marked.
-        self.file.read_at(&mut mark, offset(slot)).ok()?;
-        if found != header().ok()? || mark == serial.to_le_bytes() {
+        self.file.read_at(&mut mark, offset(number)).ok()?;
+        if !self.do_marks_count() || mark == serial.to_le_bytes() {
             return None;
         }
         let mut slots = self.slots.lock();
-        slots.next = slots.next.max(slot + 1);
-        Some(StartMark { marks: Arc::clone(self), slot, serial, is_set: false.into() })
+        slots.next = slots.next.max(number + 1);
+        let slot = Slot { marks: Arc::clone(self), number, serial };
+        Some(StartMark((Stage::Waiting, Some(slot)).into()))
     }
 
-    /// Makes marks count from now on. Every invocation that was not reclaimed must be closed.
+    /// Makes marks count from now on, in this boot. Every invocation that was not reclaimed must
+    /// be closed.
     pub fn begin(&self) -> io::Result<()> {
-        self.file.write_all_at(&header()?, 0)
+        self.file.write_all_at(&self.this_boot, 0)?;
+        self.file.sync_data()
     }
 
-    pub fn claim(self: &Arc<Self>, serial: i64) -> StartMark {
+    /// Makes the marks count after a reboot too. No invocation may start afterwards.
+    pub fn seal(&self) -> io::Result<()> {
+        if self.do_marks_count() {
+            self.file.sync_data()?;
+            self.file.write_all_at(&header(STOPPED)?, 0)?;
+        }
+        self.file.sync_data()
+    }
+
+    /// Gives an invocation that is about to be stored a slot, unless it has started.
+    pub fn claim(self: &Arc<Self>, mark: &StartMark, serial: i64) -> Option<u32> {
+        let (stage, slot) = &mut *mark.0.lock();
+        if *stage == Stage::Started {
+            return None;
+        }
         let mut slots = self.slots.lock();
-        let slot = slots.free.pop().unwrap_or_else(|| {
+        let number = slots.free.pop().unwrap_or_else(|| {
             slots.next += 1;
             slots.next - 1
         });
-        StartMark { marks: Arc::clone(self), slot, serial, is_set: false.into() }
+        *slot = Some(Slot { marks: Arc::clone(self), number, serial });
+        Some(number)
     }
 }
 
 impl StartMark {
-    pub fn set(&self) {
-        if self.is_set.swap(true, Ordering::Relaxed) {
-            return;
+    /// False if the invocation has been withdrawn, and so must not start.
+    pub fn set(&self) -> bool {
+        let (stage, slot) = &mut *self.0.lock();
+        if *stage == Stage::Waiting {
+            *stage = Stage::Started;
+            slot.iter().for_each(Slot::write);
         }
-        if let Err(error) =
-            self.marks.file.write_all_at(&self.serial.to_le_bytes(), offset(self.slot))
-        {
-            // With the header gone no mark counts, so still nothing runs twice.
-            tracing::warn!("cannot mark an invocation as started: {error}");
-            let _ = self.marks.file.set_len(0);
+        *stage == Stage::Started
+    }
+
+    /// It does nothing once the invocation has started.
+    pub fn withdraw(&self) {
+        let (stage, _) = &mut *self.0.lock();
+        if *stage == Stage::Waiting {
+            *stage = Stage::Withdrawn;
         }
     }
 
-    pub fn is_set(&self) -> bool {
-        self.is_set.load(Ordering::Relaxed)
+    pub fn is_withdrawn(&self) -> bool {
+        self.0.lock().0 == Stage::Withdrawn
+    }
+}
+
+impl Slot {
+    fn write(&self) {
+        let file = &self.marks.file;
+        if let Err(error) = file.write_all_at(&self.serial.to_le_bytes(), offset(self.number)) {
+            // With the header gone no mark counts, so still nothing runs twice.
+            tracing::warn!("cannot mark an invocation as started: {error}");
+            let _ = file.set_len(0);
+        }
     }
 }
 
 impl Drop for StartMark {
     fn drop(&mut self) {
-        self.marks.slots.lock().free.push(self.slot);
+        // A withdrawn invocation stays stored, and the next server will use its slot.
+        if let (Stage::Waiting | Stage::Started, Some(slot)) = self.0.get_mut() {
+            slot.marks.slots.lock().free.push(slot.number);
+        }
     }
 }
 
@@ -115,20 +173,46 @@ impl Drop for StartMark {
 mod tests {
     use super::*;
 
+    fn claim(marks: &Arc<StartMarks>, serial: i64) -> (StartMark, u32) {
+        let mark = StartMark::default();
+        let slot = marks.claim(&mark, serial).unwrap();
+        (mark, slot)
+    }
+
     #[test]
-    fn only_an_unmarked_invocation_of_this_boot_is_reclaimed() {
+    fn only_an_unmarked_invocation_of_this_boot_or_of_a_clean_stop_is_reclaimed() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let marks = StartMarks::open(file.path()).unwrap();
         marks.begin().unwrap();
-        let (started, waiting) = (marks.claim(7), marks.claim(8));
-        started.set();
+        let (started, started_slot) = claim(&marks, 7);
+        let (_waiting, waiting_slot) = claim(&marks, 8);
+        assert!(started.set());
 
         let restarted = StartMarks::open(file.path()).unwrap();
-        assert!(restarted.reclaim(started.slot, 7).is_none());
-        let reclaimed = restarted.reclaim(waiting.slot, 8).unwrap();
-        assert_ne!(restarted.claim(9).slot, reclaimed.slot);
+        assert!(restarted.reclaim(started_slot, 7).is_none());
+        let _reclaimed = restarted.reclaim(waiting_slot, 8).unwrap();
+        assert_ne!(claim(&restarted, 9).1, waiting_slot);
 
-        file.as_file().write_all_at(b"another boot", 20).unwrap();
-        assert!(StartMarks::open(file.path()).unwrap().reclaim(waiting.slot, 8).is_none());
+        let this_boot = header("another boot").unwrap();
+        let rebooted = Arc::new(StartMarks {
+            file: file.reopen().unwrap(),
+            this_boot,
+            slots: Mutex::default(),
+        });
+        assert!(rebooted.reclaim(waiting_slot, 8).is_none());
+        marks.seal().unwrap();
+        assert!(rebooted.reclaim(waiting_slot, 8).is_some());
+        assert!(rebooted.reclaim(started_slot, 7).is_none());
+    }
+
+    #[test]
+    fn a_withdrawn_invocation_keeps_its_slot_and_cannot_start() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let marks = StartMarks::open(file.path()).unwrap();
+        let (withdrawn, slot) = claim(&marks, 7);
+        withdrawn.withdraw();
+        assert!(!withdrawn.set());
+        drop(withdrawn);
+        assert_ne!(claim(&marks, 8).1, slot);
     }
 }

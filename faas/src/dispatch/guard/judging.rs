@@ -1,6 +1,7 @@
 //! Whether a system call could be noticed outside the handler that makes it, or notice a stage
 //! that has not yet run. When in doubt, it could.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::IoSliceMut;
@@ -8,7 +9,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use libc::c_long;
@@ -20,7 +21,7 @@ use socket2::{SockRef, Type};
 
 use super::Guarding;
 use crate::sandbox::output::STREAMS;
-use crate::sandbox::take_descriptor;
+use crate::sandbox::{follow, take_descriptor};
 use crate::turn::{Seat, Turn};
 
 const PAGE_BYTES: usize = 4096;
@@ -179,20 +180,17 @@ impl Judge {
             .then(|| (Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([port_high, port_low])).into())
     }
 
-    /// Symbolic links are not followed.
     fn path_at(&self, folder: i32, address: u64) -> Option<PathBuf> {
         let mut room = [0; PAGE_BYTES];
         let text = self.read(address, &mut room)?;
         let given = Path::new(OsStr::from_bytes(&text[..memchr::memchr(0, text)?]));
-        let mut path = match folder {
+        let start = match folder {
             _ if given.is_absolute() => PathBuf::new(),
             libc::AT_FDCWD => fs::read_link(format!("/proc/{}/cwd", self.pid)).ok()?,
             _ => fs::read_link(format!("/proc/{}/fd/{folder}", self.pid)).ok()?,
         };
-        for part in given.components() {
-            if part == Component::ParentDir { _ = path.pop() } else { path.push(part) }
-        }
-        Some(path)
+        let root = PathBuf::from(format!("/proc/{}/root", self.pid));
+        follow(&root, &start.join(given), &mut BTreeMap::new())
     }
 
     fn may_open(&self, folder: i32, address: u64, flags: i32) -> bool {

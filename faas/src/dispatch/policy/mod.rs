@@ -1,9 +1,11 @@
 //! Decides which calls run where, and how many handlers each pool has. It does no I/O.
 //!
 //! The caller sets the time, reports events, and then collects [`Decision`]s. A pool runs its
-//! oldest ready calls on the cores it owns and borrows any core that would otherwise idle.
+//! oldest ready calls on the cores it owns and borrows any core that would otherwise idle. A call
+//! that this puts too far behind runs out of turn; see [`fairness`].
 
 mod cores;
+mod fairness;
 mod moving;
 mod placing;
 mod pool;
@@ -24,6 +26,8 @@ use manx_runtime::cores::CoreId;
 use rustc_hash::FxHashMap;
 
 use self::cores::Cores;
+use self::fairness::Delay;
+pub use self::fairness::MAX_DELAY;
 use self::pool::Pool;
 pub use self::profile::{BRIEF_STRETCH, Sample, Stretches};
 use self::warmth::{Seat, Warmth};
@@ -110,6 +114,9 @@ struct Handler {
     seat: Seat,
     /// How often the call in progress has blocked.
     blocks: u32,
+    delay: Delay,
+    /// It is retired as soon as it has no call.
+    is_spent: bool,
 }
 
 /// A pool as an operator sees it.
@@ -215,6 +222,9 @@ impl Policy {
         let (pool, state, next) = (handler.pool, handler.state, handler.calls.front().copied());
         self.learn_warmth(id, sample);
         self.pool_mut(pool).profile.learn(sample);
+        if next.is_some() {
+            self.forget_delay(id);
+        }
         match (next, state) {
             (None, _) => {
                 self.set_state(id, State::Idle);

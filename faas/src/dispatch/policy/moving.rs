@@ -30,6 +30,8 @@ impl Policy {
         let pool_id = handler.pool;
         let pool = self.pools.get_mut(&pool_id).expect("a pool outlives its handlers");
         pool.accrue(now);
+        let delay = pool.delays.leave(id, handler.delay, handler.state, now);
+        handler.delay = pool.delays.enter(id, delay, state, now);
         match std::mem::replace(&mut handler.state, state) {
             State::Idle => remove_latest(&mut pool.idle, id),
             State::Blocked => pool.blocked -= 1,

@@ -25,7 +25,10 @@ impl Policy {
         self.wanting.append(&mut contenders);
         self.take_back_loans();
         for index in 0..self.wanting.len() {
-            self.prefer_oldest(self.wanting[index]);
+            let (pool, now) = (self.wanting[index], self.now);
+            self.pool_mut(pool).accrue(now);
+            self.run_late_calls(pool);
+            self.prefer_oldest(pool);
         }
         self.spread();
         let is_saturated = !self.wanting.is_empty() && self.is_saturated();
@@ -153,7 +156,9 @@ impl Policy {
 
     fn prefer_oldest(&mut self, id: PoolId) {
         while let Some((oldest_held, handler)) = self.oldest_held(id) {
-            let youngest = self.staying(&self.pools[&id].running).max_by_key(|&id| self.ticket(id));
+            let running = self.staying(&self.pools[&id].running);
+            let youngest =
+                running.filter(|&id| !self.is_catching_up(id)).max_by_key(|&id| self.ticket(id));
             let Some(youngest) = youngest.filter(|&other| self.ticket(other) > oldest_held) else {
                 return;
             };
@@ -174,7 +179,7 @@ impl Policy {
         })
     }
 
-    fn hold(&mut self, id: HandlerId) {
+    pub(super) fn hold(&mut self, id: HandlerId) {
         self.recall_followers(id);
         self.set_state(id, State::Held(self.ticket(id)));
         self.decisions.push(Decision::Hold { handler: id });
@@ -191,6 +196,10 @@ impl Policy {
 
     /// Runs one more of the pool's calls, on a place that is free. False if none can run yet.
     fn advance(&mut self, id: PoolId) -> bool {
+        if let Some(late) = self.late_call(id) {
+            self.run(late);
+            return true;
+        }
         let pool = &self.pools[&id];
         let held = self.oldest_held(id);
         let Some(&next) = pool.waiting.front() else {
@@ -240,7 +249,7 @@ impl Policy {
         let feedable = if is_crowded { pool.entitled() } else { usize::MAX };
         for index in 0..pool.running.len().min(feedable) {
             let handler = self.pools[&id].running[index];
-            if !self.is_overdue(handler) {
+            if !(self.is_overdue(handler) || self.handlers[&handler].is_spent) {
                 let free = depth.saturating_sub(self.handlers[&handler].calls.len());
                 for _ in 0..free.min(self.pools[&id].waiting.len()) {
                     self.post(id, handler);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use manx_runtime::tiles::placing::RunTimes;
 
+use super::fairness::Delays;
 use super::profile::Profile;
 use super::{Census, HandlerId, Ticket};
 
@@ -25,6 +26,7 @@ pub(super) struct Pool {
     pub(super) running: Vec<HandlerId>,
     /// Each with the ticket of its call in progress.
     pub(super) held: BTreeSet<(Ticket, HandlerId)>,
+    pub(super) delays: Delays,
     pub(super) blocked: usize,
     pub(super) starting: usize,
     pub(super) owned: usize,
@@ -95,7 +97,7 @@ impl Pool {
         }
     }
 
-    /// Brings `usage` up to `now`. Call it before any count changes.
+    /// Brings `usage` and `delays` up to `now`. Call it before any count changes.
     pub(super) fn accrue(&mut self, now: Duration) {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.accrued_at, now));
         if elapsed.is_zero() {
@@ -105,6 +107,7 @@ impl Pool {
         self.usage.running += times(self.running.len());
         self.usage.blocked += times(self.blocked);
         self.usage.ready += times(self.waiting.len() + self.held.len());
+        self.delays.accrue(elapsed, self.running.len());
     }
 
     pub(super) fn census(&self) -> Census {

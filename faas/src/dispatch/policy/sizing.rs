@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::fairness::Delay;
 use super::pool::Pool;
 use super::warmth::Seat;
 use super::{Decision, Handler, HandlerId, Policy, PoolId, State};
@@ -16,15 +17,40 @@ const FORKED_AHEAD: usize = 2;
 impl Policy {
     pub fn spawned(&mut self, pool: PoolId, id: HandlerId) {
         self.end_spawn(pool);
-        self.pool_mut(pool).idle.push(id);
-        let (calls, since, seat) = (VecDeque::new(), self.now, Seat::default());
-        let handler =
-            Handler { pool, state: State::Idle, calls, since, last_core: None, seat, blocks: 0 };
+        // Calls that do not overlap stay with the handler that has their globals and files.
+        self.pool_mut(pool).idle.insert(0, id);
+        let handler = Handler {
+            pool,
+            state: State::Idle,
+            calls: VecDeque::new(),
+            since: self.now,
+            last_core: None,
+            seat: Seat::default(),
+            blocks: 0,
+            delay: Delay::default(),
+            is_spent: self.pools[&pool].is_single_use,
+        };
         self.handlers.insert(id, handler);
         if self.pools[&pool].overdraft > 0 && !self.is_next_the_deepest(pool) {
             self.retire(id);
         }
         self.top_up(pool);
+    }
+
+    /// The idle handler that the pool's next call will go to.
+    pub fn next_handler(&self, pool: PoolId) -> Option<HandlerId> {
+        self.pools.get(&pool)?.idle.last().copied()
+    }
+
+    /// Makes a handler the next of another pool. False unless it is idle.
+    pub fn transfer(&mut self, id: HandlerId, to: PoolId) -> bool {
+        let Some(handler) = self.handlers.get_mut(&id).filter(|it| it.state == State::Idle) else {
+            return false;
+        };
+        let from = std::mem::replace(&mut handler.pool, to);
+        self.pool_mut(from).idle.retain(|&other| other != id);
+        self.pools.entry(to).or_default().idle.push(id);
+        true
     }
 
     /// Limits the cores that a pool's calls run on, and its handlers.
@@ -160,20 +186,33 @@ impl Policy {
         })
     }
 
+    /// Gives the handler no more calls, and starts another if its pool would be left with none.
+    pub fn replace(&mut self, id: HandlerId) {
+        let Some(handler) = self.handlers.get_mut(&id) else { return };
+        handler.is_spent = true;
+        match handler.state {
+            State::Idle => self.retire_if_spent(id),
+            _ => self.recall_followers(id),
+        }
+    }
+
     /// For a handler that has just become idle.
     pub(super) fn retire_if_spent(&mut self, handler: HandlerId) {
-        let id = self.handlers[&handler].pool;
-        let pool = &self.pools[&id];
-        if pool.is_single_use || pool.overdraft > 0 && !self.is_next_the_deepest(id) {
+        let Handler { pool: id, is_spent, .. } = self.handlers[&handler];
+        if is_spent || self.pools[&id].overdraft > 0 && !self.is_next_the_deepest(id) {
             self.retire(handler);
             self.fork_ahead(id);
         }
     }
 
+    /// Starts the handlers that the pool's next call should find ready.
     pub(super) fn fork_ahead(&mut self, id: PoolId) {
         loop {
             let pool = &self.pools[&id];
-            let is_short = pool.is_single_use && pool.idle.len() + pool.starting < FORKED_AHEAD;
+            let is_short = match pool.is_single_use {
+                true => pool.idle.len() + pool.starting < FORKED_AHEAD,
+                false => pool.size() == 0,
+            };
             if !is_short
                 || self.now < pool.no_spawn_until
                 || !self.is_below_its_limit(id)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::fairness::SLICE;
 use super::*;
 
 pub(super) const STEP: Duration = Duration::from_micros(100);
@@ -135,6 +136,13 @@ impl World {
             self.end(call);
         }
         self.policy.gone(id);
+    }
+
+    pub(super) fn replace(&mut self, choice: usize) {
+        if let Some(&id) = self.processes.keys().nth(choice % self.processes.len().max(1)) {
+            self.policy.replace(id);
+            self.settle();
+        }
     }
 
     pub(super) fn run(&mut self, steps: u32) {
@@ -276,8 +284,12 @@ impl World {
                 assert!(policy.running.len() >= cores, "a core idles while work waits");
             }
             let oldest_held = pool.held.iter().map(|(_, id)| policy.handlers[id].calls[0]).min();
+            let latest_held = pool.held.iter().map(|&(_, id)| policy.delay(id)).max();
             for id in policy.staying(&pool.running) {
-                assert!(oldest_held.is_none_or(|held| policy.handlers[&id].calls[0] < held));
+                let allowed = MAX_DELAY.max(policy.delay(id) + SLICE);
+                assert!(latest_held.is_none_or(|delay| delay < allowed), "a late call is held");
+                let is_older = oldest_held.is_none_or(|held| policy.handlers[&id].calls[0] < held);
+                assert!(is_older || policy.is_catching_up(id));
             }
         }
     }

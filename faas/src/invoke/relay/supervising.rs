@@ -117,6 +117,7 @@ impl<'a> Supervisor<'a> {
         let holder = manifest.nodes[task.site]
             .clone()
             .filter(|node| **node != *cluster.name && can_travel(task))?;
+        context.start_mark.as_ref().is_none_or(|mark| mark.set()).then_some(())?;
         let (id, (sender, mailbox)) = (invoker.parts.ids.next(), mpsc::unbounded_channel());
         let baton = Baton {
             id,

@@ -1,0 +1,60 @@
+//! Finds the actions whose calls leave files for later ones, and keeps those from running early.
+//!
+//! In order, the stages of a lone run use one handler for each action, and so each sees the files
+//! that the last left. An early stage has another handler, with other files. So the first time that
+//! an action is seen to keep files, its early stages are squashed and it runs in order from then on.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::Call;
+use super::engine::Engine;
+use super::policy::HandlerId;
+use crate::entity::deployed::Deployed;
+use crate::sandbox::procfs;
+use crate::turn::Turn;
+
+impl Engine {
+    /// For a stage whose turn has come. `early` is what has been run of it so far.
+    pub(super) fn check_files(&self, action: &Deployed, early: Option<&Arc<Turn>>) {
+        let handler = |id| &self.members[&id].handler;
+        let ordinary = self.pools.of(action).and_then(|pool| self.policy.next_handler(pool));
+        let mut ahead = self.early.iter().filter_map(|id| Some(&self.members.get(id)?.handler));
+        let ahead = early
+            .and_then(|turn| ahead.find(|it| it.turn().is_some_and(|it| Arc::ptr_eq(&it, turn))));
+        // The guard sees a file being opened, but not being read.
+        let reads_shared_file = |pid| procfs::reads_a_file_in(pid, self.shared_folders());
+        if ordinary.is_some_and(|id| handler(id).has_changed_files())
+            || ahead.is_some_and(|it| it.has_changed_files() || reads_shared_file(it.pid()))
+        {
+            action.note_kept_files();
+        }
+    }
+
+    fn shared_folders(&self) -> &[PathBuf] {
+        let guarding = self.services.guarding.as_ref();
+        guarding.and_then(|it| it.shared_folders.as_deref()).unwrap_or_default()
+    }
+
+    /// Moves an idle guarded handler to the pool of `call`, whose next call will find its files.
+    pub(super) fn move_to_pool_of(&mut self, id: HandlerId, call: &Call) {
+        let pool = self.pool_for(call);
+        if !self.policy.transfer(id, pool) {
+            return;
+        }
+        let Some(mut member) = self.members.remove(&id) else { return };
+        let old = std::mem::replace(&mut member.pool, pool);
+        member.foreign_template = self.pools.by_id.get(&old).map(|it| Arc::clone(&it.template));
+        self.fence(pool, &mut member.handler);
+        self.members.insert(id, member);
+    }
+}
+
+/// For a call that has left files. If it was a stage, this notes that of its action, and returns
+/// the call as it would have been made without speculation.
+pub(super) fn as_ordinary(call: &Call) -> Option<Call> {
+    call.action.note_kept_files();
+    // A trial has pools of its own.
+    let action = call.action.unguarded.clone().filter(|_| call.context.trial.is_none())?;
+    Some(Call::new(call.id, action, call.payload.clone(), call.context.clone()))
+}

@@ -1,0 +1,110 @@
+//! An admitted invocation, until it has a record or is left stored for the next server.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Invoker;
+use super::admission::Permit;
+use crate::entity::activation::{Activation, ActivationId, Status};
+use crate::entity::source::Source;
+use crate::store::StoreError;
+use crate::store::records::{Accepted, Receipt};
+use crate::store::start_marks::StartMark;
+
+type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
+
+/// It runs on even if it is dropped, as it is when a client hangs up.
+pub(super) struct Running {
+    invoker: Arc<Invoker>,
+    id: ActivationId,
+    work: Option<Work>,
+    mark: Arc<StartMark>,
+    resumes: bool,
+    /// Whether the record store has it as accepted.
+    is_stored: bool,
+}
+
+impl Running {
+    /// One that resumes is stored from its beginning.
+    pub(super) fn new(
+        invoker: Arc<Invoker>,
+        id: ActivationId,
+        work: Work,
+        mark: Arc<StartMark>,
+        resumes: bool,
+    ) -> Self {
+        Self { invoker, id, work: Some(work), mark, resumes, is_stored: resumes }
+    }
+
+    /// For one that was stored before it started.
+    pub(super) fn stored(mut self) -> Self {
+        self.is_stored = true;
+        self
+    }
+
+    /// None if it does not end in time, or if the node's stop leaves it for later.
+    pub(super) async fn finish<T>(
+        &mut self,
+        patience: Duration,
+        show: impl FnOnce(&Activation) -> T,
+    ) -> Option<T> {
+        let (activation, permit) =
+            tokio::time::timeout(patience, self.work.as_mut()?).await.ok()?;
+        if self.is_left_for_later(&activation) {
+            self.work = Some(Box::pin(std::future::ready((activation, permit))));
+            return None;
+        }
+        self.work = None;
+        let shown = show(&activation);
+        self.close(activation, permit);
+        Some(shown)
+    }
+
+    /// Stores it as accepted. With its payload, it can start after a restart if it has not yet.
+    pub(super) async fn store(
+        mut self,
+        of: Arc<Source>,
+        payload: Option<Bytes>,
+    ) -> Result<(), StoreError> {
+        let (id, parts) = (self.id, &self.invoker.parts);
+        let restart = payload
+            .filter(|_| !self.resumes)
+            .and_then(|payload| Some((parts.marks.claim(&self.mark, id.serial)?, payload)));
+        self.is_stored = true;
+        parts.records.accept(Accepted { id, of, restart, resumes: None }).await
+    }
+
+    /// One that the node stopped before starting runs after the restart, and a workflow that
+    /// resumes goes on.
+    fn is_left_for_later(&self, activation: &Activation) -> bool {
+        let was_cut_short = || {
+            activation.outcome.status == Status::InternalError
+                && self.invoker.stopping.is_cancelled()
+        };
+        self.mark.is_withdrawn() || self.resumes && was_cut_short()
+    }
+
+    fn close(&self, activation: Activation, permit: Permit) {
+        if !(self.is_stored && self.is_left_for_later(&activation)) {
+            let receipt = || Receipt { _mark: Arc::clone(&self.mark) };
+            self.invoker.parts.records.add(activation, self.is_stored.then(receipt));
+        }
+        drop(permit);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take() {
+            let (invoker, mark) = (Arc::clone(&self.invoker), Arc::clone(&self.mark));
+            let rest = Self { invoker, mark, work: None, ..*self };
+            tokio::spawn(async move {
+                let (activation, permit) = work.await;
+                rest.close(activation, permit);
+            });
+        }
+    }
+}
