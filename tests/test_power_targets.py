@@ -174,6 +174,18 @@ def test_an_urgent_call_takes_the_core_and_killed_or_cancelled_calls_are_forgott
     assert node.stop() == 0
 
 
+def test_a_started_call_with_slack_is_not_held_for_as_long_as_an_urgent_one_runs(start_node, root):
+    config = ON + "dispatch.cores = 1\nserver.drain_seconds = 0"
+    node = start_node(config, flags=("--sysroot", root))
+    for name, slo_ms in [("urgent", 60_000), ("patient", 600_000)]:
+        deploy_worker(node, root, name, slo_ms=slo_ms)
+        teach(node, name, {"ms": 50})
+    patient = node.invoke_later("patient", {"ms": 300})
+    eventually(lambda: node.metric("manx_handlers", action="patient", state="running") == 1)
+    node.invoke_later("urgent", {"ms": 50_000})
+    assert node.record(patient)["duration"] < 5000
+
+
 def test_histories_outlast_a_restart_but_not_new_code(paced, root):
     known(paced, root, "work", slo_ms=5000)
     paced.stop()

@@ -18,6 +18,9 @@ PACKAGES = {
     "light.py": STAMPED,
     "noisy.py": f"{STAMPED}print('hello')",
     "nosy.py": f"{STAMPED}URL = os.getenv('REDIS_URL')",
+    "sly.py": f"{STAMPED}import ctypes\nctypes.CDLL(None).getenv(b'__OW_ACTION_NAME')",
+    "browsing.py": f"{STAMPED}FILES = os.listdir()",
+    "configured.py": f"{STAMPED}TEXT = os.path.exists('app.ini') and open('app.ini').read()",
     "greedy.py": f"{STAMPED}ALL = dict(os.environ)",
     "threaded.py": f"{STAMPED}import threading\nthreading.Timer(99, int).start()",
 }
@@ -92,6 +95,14 @@ def test_an_actions_own_modules_win_and_reach_no_other_action(start):
     assert value(node, "import heavy", "heavy.STAMP", bundled) == "own"
 
 
+def test_a_package_finds_the_actions_file_that_its_import_looks_for(start):
+    node = start()
+    look = "[configured.TEXT, configured.STAMP]"
+    without = value(node, "import configured", look)
+    assert value(node, "import configured", look, {"app.ini": "mine"})[0] == "mine"
+    assert value(node, "import configured", look, {"other.ini": "mine"}) == without
+
+
 def test_what_could_change_an_import_turns_sharing_off(start):
     node = start()
     stamp = value(node, "import light", "light.STAMP")
@@ -114,6 +125,8 @@ def test_what_could_change_an_import_turns_sharing_off(start):
         ("threaded", "threads running"),
         ("noisy", "prints"),
         ("nosy", "reads REDIS_URL"),
+        ("sly", "reads __OW_ACTION_NAME"),
+        ("browsing", "lists the working directory"),
         ("greedy", "whole environment"),
     ],
 )

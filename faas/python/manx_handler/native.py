@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 _process = ctypes.PyDLL(None)
 _process.manx_python_functions.restype = ctypes.py_object
 _fflush = _process.fflush
+note_lookups = _process.manx_note_lookups
+note_lookups.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+note_lookups.restype = ctypes.c_size_t
 
 attach: Callable[[int, int, int, int, object, object, object], int]
 run_calls: Callable[[object, object, object], object]

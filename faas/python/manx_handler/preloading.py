@@ -7,14 +7,12 @@ import gc
 import os
 import signal
 import sys
-from typing import Any, Dict, Iterator, NoReturn, TypedDict
+from typing import TypedDict
 
-from . import forksafety, linux
+from . import forksafety, linux, lookups
 from .control import Report
 from .enclosure import ACTION
 from .generators import Generators
-
-ACTION_VARIABLES = (b"REDIS_URL", b"__OW_", b"MANX_")
 
 
 class Request(TypedDict):
@@ -22,34 +20,6 @@ class Request(TypedDict):
     imports: list[tuple[str, list[str]]]
     env: dict[str, str]
     user: int | None
-
-
-class _WatchedEnvironment(Dict[bytes, bytes]):
-    """Notes a look for a variable that each action has its own value of."""
-
-    wanted: str | None = None
-
-    def __missing__(self, name: bytes) -> NoReturn:
-        if name.startswith(ACTION_VARIABLES):
-            self.wanted = os.fsdecode(name)
-        raise KeyError(name)
-
-    def __iter__(self) -> Iterator[bytes]:
-        self.wanted = "the whole environment"
-        return super().__iter__()
-
-
-@contextlib.contextmanager
-def _watching_environment() -> Iterator[_WatchedEnvironment]:
-    environ: Any = os.environ
-    original = environ._data
-    watched = environ._data = _WatchedEnvironment(original)
-    try:
-        yield watched
-    finally:
-        original.clear()
-        original.update(watched.items())
-        environ._data = original
 
 
 def preload(request: Request) -> tuple[Generators | None, Report]:
@@ -61,7 +31,7 @@ def preload(request: Request) -> tuple[Generators | None, Report]:
     if request["user"] is not None:
         os.seteuid(request["user"])
     try:
-        with _watching_environment() as environment:
+        with lookups.watching() as looked_for:
             for module, names in request["imports"]:
                 __import__(module, fromlist=names)
     except BaseException as error:
@@ -74,9 +44,9 @@ def preload(request: Request) -> tuple[Generators | None, Report]:
     obstacle = inherited.obstacle
     if forksafety.open_descriptors() - own_fds:
         obstacle = obstacle or "their import leaves a file open"
-    if environment.wanted is not None:
-        obstacle = obstacle or f"their import reads {environment.wanted}"
+    obstacle = obstacle or looked_for.obstacle
     inherited.generators.remember_as_frozen()
     gc.freeze()
     added = {name.partition(".")[0] for name in sys.modules.keys() - before}
-    return inherited.generators, Report(report="loaded", obstacle=obstacle, modules=sorted(added))
+    names = sorted(added | looked_for.files)
+    return inherited.generators, Report(report="loaded", obstacle=obstacle, modules=names)

@@ -27,7 +27,8 @@ const MAX_ENTRIES: usize = 256;
 #[derive(Debug)]
 pub(super) struct Base {
     pub(super) process: Arc<Process>,
-    /// The top-level modules that its packages brought in.
+    /// The top-level modules that its packages brought in, and the files that they looked for in
+    /// the working directory, each up to its first dot.
     modules: BTreeSet<String>,
     /// It dies with this.
     parent: Option<Arc<Base>>,
@@ -81,7 +82,7 @@ impl Base {
         Arc::new(Self { process, modules: BTreeSet::new(), parent: None, spare: Mutex::default() })
     }
 
-    /// False if one of the action's own modules would have been imported in place of one here.
+    /// False if one of the action's own modules or files would have changed the import.
     fn suits(&self, wish: &Wish) -> bool {
         self.modules.is_disjoint(&wish.scan.own)
             && self.parent.as_ref().is_none_or(|parent| parent.suits(wish))

@@ -30,7 +30,8 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
     embed!("python/manx_handler" => "manx_handler";
         "__init__.py", "__main__.py", "cell.py", "codec.py", "confinement.py", "control.py",
         "enclosure.py", "family.py", "forksafety.py", "generators.py", "landlock.py",
-        "library.py", "linux.py", "loader.py", "native.py", "preloading.py", "serving.py", "streams.py"),
+        "library.py", "linux.py", "loader.py", "lookups.py",
+        "native.py", "preloading.py", "serving.py", "streams.py"),
     embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_transactions.py", "workflow.py"),
     embed!("node" => ""; "handler.js", "loader.js", "openwhisk.js"),
 ];
