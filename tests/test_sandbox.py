@@ -325,7 +325,18 @@ def test_the_operator_can_show_and_hide_the_hosts_folders(tmp_path):
 
 @needs_root
 def test_a_configuration_that_an_edit_would_reveal_is_warned_of(start_node):
-    assert "if it were replaced" in start_node().log.read_text()
+    assert "if it were replaced" in start_node("# redis://:password@host").log.read_text()
+
+
+@needs_root
+def test_secrets_that_an_edit_would_reveal_without_being_asked_to_are_refused(tmp_path):
+    # Functions are shown their interpreter's packages.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    python = str(tmp_path / "env/bin/python")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    TestNode(packages / "plain", python=python).stop()
+    with pytest.raises(RuntimeError, match=r"could read .* if it were replaced"):
+        TestNode(packages / "secret", "# redis://:password@host", python).stop()
 
 
 @pytest.mark.parametrize(

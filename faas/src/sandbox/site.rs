@@ -75,12 +75,10 @@ impl Site {
         if Self::try_cell(&site, &root).await.is_err() {
             Self::find_what_works(&mut site, &root).await?;
         }
-        config
-            .file
-            .iter()
-            .chain(&config.server.tls_key)
-            .chain(&config.cluster.tls_key)
-            .for_each(|file| site.warn_if_exposed(file));
+        // Every password that a configuration can hold is in a URL.
+        let has_url = |file: &&PathBuf| fs::read_to_string(file).is_ok_and(|it| it.contains("://"));
+        let keys = config.server.tls_key.iter().chain(&config.cluster.tls_key);
+        keys.chain(config.file.iter().filter(has_url)).try_for_each(|it| site.check_hidden(it))?;
         Ok((site, root))
     }
 
@@ -124,18 +122,28 @@ impl Site {
         })
     }
 
-    fn warn_if_exposed(&self, file: &Path) {
+    /// Refuses a file of secrets that functions could come to read, unless it is the operator who
+    /// has shown them its folder.
+    fn check_hidden(&self, file: &Path) -> Result<(), LaunchError> {
         let is_public = file.metadata().is_ok_and(|found| found.mode() & 0o004 != 0);
-        if self.has_namespaces()
+        let is_at_risk = self.has_namespaces()
             && self.layout.is_thinly_hidden(file)
-            && (is_public || self.protection.users.is_err())
-        {
-            tracing::warn!(
-                "functions could read {} if it were replaced, as editors do; move it to \
-                 {CONFIG_FOLDER}, or add its folder to `sandbox.hidden`",
-                file.display()
-            );
+            && (is_public || self.protection.users.is_err());
+        if !is_at_risk {
+            return Ok(());
         }
+        let problem = format!(
+            "functions could read {} if it were replaced, as editors do; move it to \
+             {CONFIG_FOLDER}, or add its folder to `sandbox.hidden`",
+            file.display()
+        );
+        let real = file.canonicalize()?;
+        let named = self.settings.readable.iter().chain(&self.settings.writable);
+        if !named.flat_map(fs::canonicalize).any(|folder| real.starts_with(folder)) {
+            return Err(LaunchError::Settings(problem));
+        }
+        tracing::warn!("{problem}");
+        Ok(())
     }
 
     fn amend(site: &mut Arc<Self>) -> &mut Self {
