@@ -104,7 +104,8 @@ impl Cluster {
             let (name, card) = (&older.name, &older.card);
             if card.version != own.version {
                 return Err(format!(
-                    "{name} runs release {}, which this one cannot talk to",
+                    "{name} runs release {}, which this one cannot talk to; stop every node, and \
+                     start them all on one release",
                     card.release
                 ));
             } else if card.caches != own.caches {

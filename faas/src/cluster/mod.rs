@@ -12,6 +12,7 @@ mod mesh;
 pub(crate) mod message;
 mod placing;
 mod settings;
+mod shared_key;
 mod shelf;
 pub mod status;
 mod store;

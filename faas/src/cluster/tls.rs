@@ -1,27 +1,40 @@
-//! TLS towards etcd and between nodes, under the operator's own authority.
+//! TLS towards etcd and between nodes.
 
 use std::io;
 use std::sync::Arc;
 
+use ring::hmac;
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::Settings;
 use super::wire::Stream;
+use super::{Settings, shared_key};
 use crate::http::tls::{cryptography, read};
 
 pub(crate) struct Tls {
     connector: TlsConnector,
-    /// Set if the node has a certificate, and so speaks TLS with other nodes.
-    pub(super) acceptor: Option<TlsAcceptor>,
+    /// Set if the node has a key to present.
+    acceptor: Option<TlsAcceptor>,
 }
 
 type Failure = Box<dyn std::error::Error>;
 
 impl Tls {
+    /// What nodes speak to each other: the operator's certificates if there are any, and otherwise
+    /// a key that comes from the cluster's secret.
+    pub(super) fn between_nodes(configured: Option<Arc<Self>>, secret: &hmac::Key) -> Arc<Self> {
+        configured.filter(|tls| tls.acceptor.is_some()).unwrap_or_else(|| {
+            let (client, server) =
+                shared_key::configurations(secret).expect("ring has Ed25519 and TLS 1.3");
+            let acceptor = Some(Arc::new(server).into());
+            Arc::new(Self { connector: Arc::new(client).into(), acceptor })
+        })
+    }
+
+    /// Under the operator's own authority. `None` if the settings name none.
     pub(crate) fn load(settings: &Settings, section: &str) -> Result<Option<Arc<Self>>, String> {
         Self::build(settings).map_err(|error| format!("the {section}'s TLS is not usable: {error}"))
     }
@@ -64,7 +77,12 @@ impl Tls {
         ))
     }
 
-    /// The other side's certificate must be for the host in `address`.
+    pub(super) async fn accept(&self, socket: TcpStream) -> io::Result<Box<dyn Stream>> {
+        let acceptor = self.acceptor.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(Box::new(acceptor.accept(socket).await?))
+    }
+
+    /// If the other side has a certificate, that must be for the host in `address`.
     pub(super) async fn secure(
         &self,
         address: &str,

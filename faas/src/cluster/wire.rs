@@ -1,12 +1,14 @@
 //! Connections between nodes.
 //!
 //! ```text
-//! caller: "manx", version, lane     then TLS, if the nodes have certificates
+//! caller: "manx", version, lane     then TLS, with a key on both sides
 //! caller: nonce
 //! callee: nonce, HMAC(secret, "callee" + both nonces)
 //! caller: HMAC(secret, "caller" + both nonces)
 //! both:   frames, each a 32-bit length and a postcard value
 //! ```
+//!
+//! The proofs keep apart clusters whose certificates come from one authority.
 
 use std::io;
 use std::sync::Arc;
@@ -24,7 +26,7 @@ use uuid::Uuid;
 use super::tls::Tls;
 
 /// Nodes of another version cannot join. It covers every frame, and the hashes that place things.
-pub(super) const VERSION: u8 = 1;
+pub(super) const VERSION: u8 = 2;
 const MAGIC: &[u8] = b"manx";
 const MAX_FRAME_BYTES: u32 = 256 << 20;
 const GREETING_TIME: Duration = Duration::from_secs(2);
@@ -44,7 +46,7 @@ pub(crate) enum Lane {
 
 pub(crate) struct Credentials {
     key: hmac::Key,
-    tls: Option<Arc<Tls>>,
+    tls: Arc<Tls>,
 }
 
 pub(super) fn tune(socket: &TcpStream) -> io::Result<()> {
@@ -72,10 +74,8 @@ async fn send(stream: &mut impl Stream, bytes: &[u8]) -> io::Result<()> {
 
 impl Credentials {
     pub(super) fn new(secret: &[u8], tls: Option<Arc<Tls>>) -> Self {
-        Self {
-            key: hmac::Key::new(hmac::HMAC_SHA256, secret),
-            tls: tls.filter(|it| it.acceptor.is_some()),
-        }
+        let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
+        Self { tls: Tls::between_nodes(tls, &key), key }
     }
 
     async fn check(&self, stream: &mut impl Stream, claim: &[u8]) -> io::Result<()> {
@@ -90,10 +90,7 @@ impl Credentials {
             let mut socket = TcpStream::connect(address).await?;
             tune(&socket)?;
             socket.write_all(&[MAGIC, &[VERSION, lane as u8]].concat()).await?;
-            let mut stream = match &self.tls {
-                Some(tls) => tls.secure(address, socket).await?,
-                None => Box::new(socket),
-            };
+            let mut stream = self.tls.secure(address, socket).await?;
             let (own, mut theirs) = (Uuid::new_v4().into_bytes(), [0; 16]);
             send(&mut stream, &own).await?;
             stream.read_exact(&mut theirs).await?;
@@ -107,11 +104,7 @@ impl Credentials {
     /// For a connection whose lane has been read.
     pub(crate) async fn admit(&self, socket: TcpStream) -> io::Result<Box<dyn Stream>> {
         let greet = async {
-            let mut stream: Box<dyn Stream> =
-                match self.tls.as_ref().and_then(|it| it.acceptor.as_ref()) {
-                    Some(acceptor) => Box::new(acceptor.accept(socket).await?),
-                    None => Box::new(socket),
-                };
+            let mut stream = self.tls.accept(socket).await?;
             let (own, mut theirs) = (Uuid::new_v4().into_bytes(), [0; 16]);
             stream.read_exact(&mut theirs).await?;
             let proof = hmac::sign(&self.key, &[b"callee", &theirs[..], &own].concat());
