@@ -28,6 +28,8 @@ use crate::store::StoreError;
 const CONNECT_TIME: Duration = Duration::from_secs(1);
 const CALL_TIME: Duration = Duration::from_secs(5);
 const PAGE_KEYS: u32 = 256;
+/// Part of what etcd says to a log-in while it has no use for passwords.
+const NO_PASSWORDS: &str = "authentication is not enabled";
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -91,6 +93,7 @@ struct Reply {
     token: String,
     events: Vec<Event>,
     canceled: bool,
+    cancel_reason: String,
     #[serde(deserialize_with = "number")]
     compact_revision: i64,
 }
@@ -198,9 +201,13 @@ impl Etcd {
             return Ok(None);
         };
         let body = json!({"name": name, "password": password});
-        let token = parse::<Reply>(self.post("auth/authenticate", &body, None).await?).await?.token;
-        self.token.lock().clone_from(&Some(token.clone()));
-        Ok(Some(token))
+        let token = match self.post("auth/authenticate", &body, None).await {
+            // So nodes can be given a password before etcd begins to ask for it.
+            Err(error) if error.to_string().contains(NO_PASSWORDS) => None,
+            answer => Some(parse::<Reply>(answer?).await?.token),
+        };
+        self.token.lock().clone_from(&token);
+        Ok(token)
     }
 
     async fn open(&self, path: &str, body: &Value) -> Result<Incoming, Failure> {
@@ -237,6 +244,13 @@ impl Etcd {
         Ok(self.call("kv/range", json!({"key": encode(key)})).await?.kvs.pop())
     }
 
+    /// When the key was last written, or 0, as the member in use has it. That takes no quorum.
+    pub(super) async fn revision_of(&self, key: &str, limit: Duration) -> Result<i64, StoreError> {
+        let body = json!({"key": encode(key), "serializable": true});
+        let read = async { parse::<Reply>(self.open("kv/range", &body).await?).await };
+        Ok(self.within(limit, read).await?.kvs.pop().map_or(0, |entry| entry.mod_revision))
+    }
+
     /// The keys under a prefix as of one revision, and that revision.
     pub(crate) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64), StoreError> {
         let (mut entries, mut revision) = (Vec::<Entry>::new(), 0);
@@ -262,6 +276,18 @@ impl Etcd {
         value: Option<&[u8]>,
         lease: i64,
     ) -> Result<i64, StoreError> {
+        self.swap_and_touch(key, expected, value, lease, None).await
+    }
+
+    /// As [`Self::swap`], and `touched` is written next in the same revision, with no value.
+    pub(super) async fn swap_and_touch(
+        &self,
+        key: &str,
+        expected: i64,
+        value: Option<&[u8]>,
+        lease: i64,
+        touched: Option<&str>,
+    ) -> Result<i64, StoreError> {
         let key = encode(key);
         let change = match value {
             Some(value) => {
@@ -270,7 +296,9 @@ impl Etcd {
             None => json!({"request_delete_range": {"key": key}}),
         };
         let test = json!({"key": key, "target": "MOD", "mod_revision": expected.to_string()});
-        let reply = self.call("kv/txn", json!({"compare": [test], "success": [change]})).await?;
+        let touch = touched.map(|key| json!({"request_put": {"key": encode(key)}}));
+        let changes = Vec::from_iter([change].into_iter().chain(touch));
+        let reply = self.call("kv/txn", json!({"compare": [test], "success": changes})).await?;
         reply.succeeded.then_some(reply.header.revision).ok_or(StoreError::Conflict)
     }
 
@@ -296,10 +324,9 @@ impl Etcd {
     pub(super) async fn watch(&self, prefix: &str, from: i64) -> Result<Events, StoreError> {
         let request = json!({"key": encode(prefix), "range_end": range_end(prefix), "start_revision": from.to_string()});
         let body = json!({"create_request": request});
-        Ok(Events {
-            body: self.within(CALL_TIME, self.open("watch", &body)).await?,
-            unread: BytesMut::new(),
-        })
+        // etcd takes a watch with a lapsed token, and then cancels it without naming that cause.
+        let open = async { self.post("watch", &body, self.log_in().await?).await };
+        Ok(Events { body: self.within(CALL_TIME, open).await?, unread: BytesMut::new() })
     }
 }
 
@@ -312,7 +339,9 @@ impl Events {
                 let line = self.unread.split_to(searched + end + 1);
                 return match serde_json::from_slice::<Streamed>(&line)?.result {
                     Reply { compact_revision: 1.., .. } => Ok(None),
-                    Reply { canceled: true, .. } => Err("it ended the watch".into()),
+                    Reply { canceled: true, cancel_reason, .. } => {
+                        Err(format!("it ended the watch: {cancel_reason}").into())
+                    }
                     reply => Ok(Some(reply.events)),
                 };
             }

@@ -6,15 +6,20 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::Cluster;
 use super::etcd::{Entry, Event};
 use super::view::{Member, View};
 use crate::entity::action::Revision;
+use crate::store::catalog::Catalog;
 use crate::store::{Change, StoreError, Watch};
 
 pub(super) const MEMBERS: &str = "members/";
 pub(super) const ENTITIES: &str = "store/";
+/// Written with every change to an entity and every member's entry, so that one read shows whether
+/// a node's watch has missed any.
+const LAST_CHANGE: &str = "last-change";
 const RETRY: Duration = Duration::from_millis(200);
 const BACKLOG: usize = 1024;
 
@@ -24,6 +29,43 @@ pub(super) struct Follower {
     /// Each entity's revision, for finding what a gap in the watch has changed.
     known: HashMap<String, i64>,
     revision: i64,
+}
+
+impl Cluster {
+    /// [`super::etcd::Etcd::swap`], for a change that every node must follow.
+    pub(super) async fn change(
+        &self,
+        key: &str,
+        expected: i64,
+        value: Option<&[u8]>,
+        lease: i64,
+    ) -> Result<i64, StoreError> {
+        let last_change = format!("{}{LAST_CHANGE}", self.prefix);
+        self.etcd.swap_and_touch(key, expected, value, lease, Some(&last_change)).await
+    }
+
+    /// Waits until the catalog has every change made so far.
+    pub(super) async fn catch_up(
+        &self,
+        catalog: &Catalog,
+        limit: Duration,
+    ) -> Result<(), StoreError> {
+        let last_change = format!("{}{LAST_CHANGE}", self.prefix);
+        self.await_watch(catalog, self.etcd.revision_of(&last_change, limit).await?, limit).await
+    }
+
+    /// After `limit` the watch is replaced, since one can fall silent without ending.
+    pub(super) async fn await_watch(
+        &self,
+        catalog: &Catalog,
+        revision: i64,
+        limit: Duration,
+    ) -> Result<(), StoreError> {
+        timeout(limit, catalog.reach(Revision(revision))).await.unwrap_or_else(|_| {
+            self.watch_is_behind.notify_waiters();
+            Err(StoreError::Unavailable("etcd's watch is behind".into()))
+        })
+    }
 }
 
 impl Follower {
@@ -78,7 +120,8 @@ impl Follower {
     /// Returns what has changed since it last knew. No revision is reached until all of it has been.
     async fn list(&mut self) -> Result<Vec<Change>, StoreError> {
         let (mut entries, revision) = self.cluster.etcd.list(&self.cluster.prefix).await?;
-        entries.sort_by_key(|entry| entry.mod_revision);
+        let is_last_change = |entry: &Entry| self.name_in(LAST_CHANGE, entry).is_some();
+        entries.sort_by_cached_key(|entry| (entry.mod_revision, is_last_change(entry)));
         let mut gone = self.known.clone();
         entries.retain(|entry| {
             let known = self.name_in(ENTITIES, entry).and_then(|key| gone.remove(&key));
@@ -121,6 +164,7 @@ impl Follower {
             let batch = tokio::select! {
                 batch = events.next() => batch?,
                 _ = turns.changed() => return Ok(()),
+                () = cluster.watch_is_behind.notified() => None,
             };
             let Some(batch) = batch else {
                 for change in self.list().await? {

@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep};
 use super::Cluster;
 use super::following::MEMBERS;
 use super::view::lease_clock;
-use crate::entity::action::Revision;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 
@@ -31,15 +30,13 @@ impl Cluster {
         let known = self.standing.view().epoch;
         let found = self.etcd.get(&key).await?.filter(|entry| entry.lease == lease);
         let revision =
-            self.etcd.swap(&key, found.map_or(0, |it| it.mod_revision), Some(&card), lease).await?;
+            self.change(&key, found.map_or(0, |it| it.mod_revision), Some(&card), lease).await?;
         if revision <= known {
             return Err(StoreError::Unavailable(
                 "etcd has lost data; stop the nodes, and see the manual".into(),
             ));
         }
-        let seen =
-            tokio::time::timeout(self.settings.lease(), catalog.reach(Revision(revision))).await;
-        seen.unwrap_or_else(|_| Err(StoreError::Unavailable("etcd's watch is behind".into())))
+        self.await_watch(catalog, revision, self.settings.lease()).await
     }
 
     /// False if it has expired.
@@ -123,7 +120,10 @@ impl Cluster {
         let _ = self.etcd.revoke_lease(self.lease.load(Ordering::SeqCst)).await;
     }
 
+    /// A node whose watch is behind lets its lease run out. It then serves nothing, and the others
+    /// stop waiting for it.
     async fn tend(&self, catalog: &Catalog, must_enter: &mut bool) -> Result<(), StoreError> {
+        self.catch_up(catalog, self.settings.lease() / RENEWALS_PER_LEASE).await?;
         let (lease, is_listed) =
             (self.lease.load(Ordering::SeqCst), self.standing.view().own.is_some());
         if is_listed && self.renew(lease).await? {

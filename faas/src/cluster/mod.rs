@@ -26,7 +26,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use uuid::Uuid;
 
 use self::etcd::Etcd;
@@ -63,6 +63,7 @@ pub(crate) struct Cluster {
     prefix: String,
     card: Card,
     lease: AtomicI64,
+    watch_is_behind: Notify,
     shelf: Shelf,
     placing: Mutex<Placing>,
     answerer: OnceLock<Answerer>,
@@ -139,6 +140,7 @@ impl Cluster {
             prefix,
             card,
             lease: AtomicI64::new(-1),
+            watch_is_behind: Notify::new(),
             shelf: Shelf::open(&data_dir.file(CLUSTER_FILE))?,
             placing: Mutex::default(),
             answerer: OnceLock::new(),

@@ -28,7 +28,7 @@ pub(crate) struct Entities(pub(crate) Arc<Cluster>);
 impl EntityStore for Entities {
     async fn swap(&self, Swap { key, expected, value, .. }: Swap) -> Result<Revision, StoreError> {
         let (key, expected) = (self.0.entity_key(&key), expected.unwrap_or_default());
-        self.0.etcd.swap(&key, expected.0, value.as_deref(), 0).await.map(Revision)
+        self.0.change(&key, expected.0, value.as_deref(), 0).await.map(Revision)
     }
 
     async fn watch(&self) -> Result<Watch, StoreError> {
