@@ -45,6 +45,7 @@ use crate::config::Config;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
+use crate::exposure::Exposure;
 use crate::power::Profiles;
 use crate::sandbox::Launcher;
 use crate::storage::buffer::Transaction;
@@ -172,6 +173,7 @@ pub struct Services {
     pub api_address: Option<SocketAddr>,
     pub environment: Environment,
     pub guarding: Option<Arc<Guarding>>,
+    pub exposure: Arc<Exposure>,
 }
 
 /// The dispatcher as an operator sees it.

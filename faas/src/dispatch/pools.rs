@@ -107,6 +107,11 @@ impl Engine {
         };
         let guarding = self.services.guarding.clone().filter(|_| pool.deployed.is_guarded);
         let (template, outbox) = (Arc::clone(&pool.template), self.outbox.clone());
+        // Admission does not see recovered calls, warming, or the stages of a workflow.
+        if let Err(gap) = self.services.exposure.check(&pool.deployed) {
+            let refused = Err(LaunchError::Refused(gap.to_string()));
+            return drop(outbox.send(Message::Spawned(id, Box::new(refused))));
+        }
         let can_wait = self.policy.census(id).idle > 0;
         tokio::spawn(async move {
             if can_wait && setup.is_single_use {

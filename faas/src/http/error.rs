@@ -103,7 +103,7 @@ impl From<StoreError> for ApiError {
 impl From<InvokeError> for ApiError {
     fn from(error: InvokeError) -> Self {
         match error {
-            InvokeError::Refused(Refusal::Stopping | Refusal::NoLease) => {
+            InvokeError::Refused(Refusal::Stopping | Refusal::NoLease | Refusal::Exposed(_)) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
             InvokeError::Refused(Refusal::Depth { .. }) => {

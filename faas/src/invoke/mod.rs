@@ -42,6 +42,7 @@ use crate::dispatch::guard::Guarding;
 use crate::dispatch::{Cancellation, Context, Dispatcher};
 use crate::entity::action::MIB;
 use crate::entity::activation::{Activation, ActivationId, IdSource, Status};
+use crate::exposure::Exposure;
 use crate::metrics::Metrics;
 use crate::power::Profiles;
 use crate::store::StoreError;
@@ -79,6 +80,7 @@ pub struct Parts {
     pub metrics: Arc<Metrics>,
     pub profiles: Arc<Profiles>,
     pub guarding: Arc<Guarding>,
+    pub exposure: Arc<Exposure>,
     pub(crate) cluster: Option<Arc<Cluster>>,
 }
 
@@ -274,6 +276,8 @@ impl Invoker {
             Err(Refusal::RecordsBacklogged)
         } else if self.parts.cluster.as_ref().is_some_and(|it| !it.standing.is_valid()) {
             Err(Refusal::NoLease)
+        } else if let Err(gap) = self.parts.exposure.check(&request.action) {
+            Err(Refusal::Exposed(gap))
         } else {
             self.admission.admit(request, clock::monotonic())
         };

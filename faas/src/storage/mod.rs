@@ -10,6 +10,7 @@
 
 mod address;
 mod alarm;
+pub(crate) mod anonymous;
 mod backend;
 pub(crate) mod buffer;
 mod cache;
