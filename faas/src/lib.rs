@@ -19,6 +19,7 @@ pub mod data_dir;
 pub mod dispatch;
 pub mod entity;
 mod environment;
+pub mod exposure;
 mod history;
 pub mod http;
 mod invoke;

@@ -100,6 +100,11 @@ impl Api {
                 "The node is at its limit of {MAX_NAMESPACES} namespaces."
             )));
         }
+        let exposure = &self.invoker.parts.exposure;
+        exposure.probe().await;
+        if let Some(gap) = exposure.gap() {
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, gap));
+        }
         let (stored, key) = Key::generate(false);
         let namespace = Namespace { name: name.to_owned(), keys: vec![stored] };
         match catalog.create_namespace(&namespace).await {

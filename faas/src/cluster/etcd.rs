@@ -23,6 +23,7 @@ use tokio::time::timeout;
 use super::settings::{EtcdUrl, EtcdUrls};
 use super::tls::Tls;
 use super::wire::{self, Stream};
+use crate::exposure::Access;
 use crate::store::StoreError;
 
 const CONNECT_TIME: Duration = Duration::from_secs(1);
@@ -30,6 +31,8 @@ const CALL_TIME: Duration = Duration::from_secs(5);
 const PAGE_KEYS: u32 = 256;
 /// Part of what etcd says to a log-in while it has no use for passwords.
 const NO_PASSWORDS: &str = "authentication is not enabled";
+/// Parts of what a client gets that has no password, and one that has no certificate.
+const REFUSALS: [&str; 3] = ["user name is empty", "permission denied", "received fatal alert"];
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -242,6 +245,16 @@ impl Etcd {
 
     pub(super) async fn get(&self, key: &str) -> Result<Option<Entry>, StoreError> {
         Ok(self.call("kv/range", json!({"key": encode(key)})).await?.kvs.pop())
+    }
+
+    /// Reads with no token.
+    pub(super) async fn read_anonymously(&self, key: &str) -> Access {
+        let body = json!({"key": encode(key), "serializable": true});
+        let Err(error) = self.post("kv/range", &body, None).await else { return Access::Open };
+        let causes = std::iter::successors(Some(&*error as &dyn Error), |&error| error.source());
+        let text: String = causes.map(ToString::to_string).collect();
+        let is_refusal = REFUSALS.iter().any(|refusal| text.contains(refusal));
+        if is_refusal { Access::Guarded } else { Access::Unknown }
     }
 
     /// When the key was last written, or 0, as the member in use has it. That takes no quorum.

@@ -5,6 +5,7 @@
 //!   ↑ membership, store
 //! ```
 
+pub(crate) mod anonymous;
 pub(crate) mod etcd;
 mod following;
 mod membership;
@@ -46,8 +47,6 @@ use crate::store::StoreError;
 
 /// The annotation that names the node an action runs on, while that takes work.
 pub const NODE_ANNOTATION: &str = "node";
-/// The version of the keys' layout in etcd, and of the members' entries.
-const LAYOUT: &str = "v1";
 const SECRET: &str = "secret";
 const WAITING_CONNECTIONS: usize = 256;
 
@@ -107,14 +106,8 @@ impl Cluster {
         crate::entity::name::check(&name)
             .map_err(|error| format!("the node's name is not usable: {error}"))?;
         let tls = tls::Tls::load(&settings, "cluster")?;
-        let (etcd, prefix) =
-            (Etcd::new(urls, tls.clone()), format!("/{}/{LAYOUT}/", settings.name));
+        let (etcd, prefix) = (Etcd::new(urls, tls.clone()), settings.prefix());
         let secret = secret(&etcd, &format!("{prefix}{SECRET}")).await?;
-        if urls.0.iter().all(|url| !url.is_secure && url.login.is_none()) {
-            tracing::warn!(
-                "etcd needs no password or certificate, so functions can read every key from it"
-            );
-        }
         let listener = crate::node::bind(
             settings.listen.unwrap_or(SocketAddr::new(config.server.listen.ip(), 0)),
         )?;

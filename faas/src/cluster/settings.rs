@@ -13,6 +13,8 @@ use serde::Deserialize;
 /// etcd grants none shorter, with its default timing.
 const MIN_LEASE_SECONDS: u16 = 2;
 const ETCD_PORT: u16 = 2379;
+/// The version of the keys' layout in etcd, and of the members' entries.
+const LAYOUT: &str = "v1";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -51,6 +53,11 @@ impl Default for Settings {
 impl Settings {
     pub(crate) fn lease(&self) -> Duration {
         Duration::from_secs(self.lease_seconds.into())
+    }
+
+    /// What the cluster's keys in etcd begin with.
+    pub(super) fn prefix(&self) -> String {
+        format!("/{}/{LAYOUT}/", self.name)
     }
 
     /// `section` is the one that these came from.

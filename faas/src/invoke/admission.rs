@@ -14,6 +14,7 @@ use crate::config::Limits;
 use crate::entity::action::MIB;
 use crate::entity::namespace::Namespace;
 use crate::entity::source::Instance;
+use crate::exposure::Gap;
 
 const RATE_WINDOW: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -38,6 +39,8 @@ pub enum Refusal {
     Stopping,
     #[error("This node has lost touch with etcd.")]
     NoLease,
+    #[error(transparent)]
+    Exposed(Gap),
 }
 
 impl Refusal {
@@ -51,6 +54,7 @@ impl Refusal {
             Self::Depth { .. } => "max_call_depth",
             Self::Stopping => "stopping",
             Self::NoLease => "no_lease",
+            Self::Exposed(_) => "first_namespace_only",
         }
     }
 }

@@ -27,6 +27,7 @@ use crate::dispatch::{Dispatcher, Services};
 use crate::entity::activation::IdSource;
 use crate::entity::namespace::{FIRST_NAMESPACE, Key, Namespace};
 use crate::environment;
+use crate::exposure::Exposure;
 use crate::http::server::{self, Server};
 use crate::http::tls::{Tls, TlsError};
 use crate::invoke::{Invoker, Parts};
@@ -225,6 +226,8 @@ async fn assemble(
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
     let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
     check_sandbox(config, &launcher).await?;
+    let exposure = Exposure::find(config, launcher.protection().breach()).await;
+    tokio::spawn(Arc::clone(&exposure).keep_probing(Arc::clone(&catalog)));
     let call_keys = Arc::new(CallKeys::default());
     let storage = Arc::new(Storage::start_in(config, data_dir, fellowship)?);
     metrics.include(storage.collectors());
@@ -243,6 +246,7 @@ async fn assemble(
         launcher: Arc::clone(&launcher),
         code: Arc::new(WithEvaluator(store.clone())),
         guarding: Some(Arc::clone(&guarding)),
+        exposure: Arc::clone(&exposure),
         allocator,
         api_address: Some(api_address),
         environment: environment::on_node(
@@ -260,6 +264,7 @@ async fn assemble(
         metrics,
         profiles,
         guarding,
+        exposure,
         cluster,
     };
     let api = Arc::new(Api {

@@ -89,6 +89,7 @@ impl Runner {
             api_address: None,
             environment,
             guarding: None,
+            exposure: Arc::default(),
         };
         let memory_mib = config.limits.max_action_memory_mib.get();
         Self {

@@ -54,7 +54,7 @@ impl Settings {
     }
 
     /// etcd is reached as a cluster reaches it.
-    pub(super) fn access(&self) -> cluster::Settings {
+    pub(crate) fn access(&self) -> cluster::Settings {
         let Self { etcd, name, lease_seconds, tls_authority, tls_certificate, tls_key, .. } =
             self.clone();
         cluster::Settings {

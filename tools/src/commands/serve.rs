@@ -4,6 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use manx_faas::cluster::{BadEtcdUrl, EtcdUrls};
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
 use manx_faas::node::{self, Host, Machine, NodeError, TENANT_NAME};
@@ -63,6 +64,11 @@ pub(super) fn resolve(address: &str) -> Result<SocketAddr, String> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| problem(&"no such host"))
 }
 
+/// Not parsed by clap, whose errors would print a password.
+pub(super) fn etcd_urls(flag: Option<&str>) -> Result<Option<EtcdUrls>, BadEtcdUrl> {
+    flag.filter(|urls| !urls.is_empty()).map(str::parse).transpose()
+}
+
 // The flags that `manx proxy` has too.
 #[derive(Debug, clap::Args)]
 pub(super) struct Settings {
@@ -93,10 +99,8 @@ impl Options {
         server.node_name = self.node_name.as_ref().unwrap_or(&server.node_name).clone();
         server.tls_certificate = self.tls_cert.clone().or(server.tls_certificate.take());
         server.tls_key = self.tls_key.clone().or(server.tls_key.take());
-        // Not parsed by clap, whose errors would print a password.
-        let (cluster, etcd) =
-            (&mut config.cluster, self.etcd.as_deref().filter(|it| !it.is_empty()));
-        cluster.etcd = etcd.map(str::parse).transpose()?.or(cluster.etcd.take());
+        let cluster = &mut config.cluster;
+        cluster.etcd = etcd_urls(self.etcd.as_deref())?.or(cluster.etcd.take());
         cluster.listen = self.peer_listen.or(cluster.listen);
         cluster.advertise = self.advertise.clone().or(cluster.advertise.take());
         cluster.imports = self.import;

@@ -1,0 +1,186 @@
+//! Whether functions could reach one another's namespaces around the node. While they could, the
+//! node serves only the first namespace.
+//!
+//! Functions share the host's network, and no filter could list all the addresses of an etcd or a
+//! Redis. So each has to ask for credentials, and the node finds out by asking it without any.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{join, join_all};
+use serde::Serialize;
+use tokio::time::timeout;
+
+use crate::cluster;
+use crate::config::Config;
+use crate::entity::deployed::Deployed;
+use crate::entity::namespace::FIRST_NAMESPACE;
+use crate::storage::anonymous;
+use crate::store::catalog::Catalog;
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const PROBE_TIME: Duration = Duration::from_secs(2);
+
+/// A way for functions around their namespace. Any caller may be shown it, so it has no address.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[error("Only the first namespace is served, because {}. To serve others, {}.", self.cause(), self.fix())]
+pub enum Gap {
+    Etcd = 1,
+    Redis = 2,
+    Sandbox = 4,
+}
+
+impl Gap {
+    fn cause(self) -> &'static str {
+        match self {
+            Self::Etcd => "etcd answers without credentials, so any function could use it",
+            Self::Redis => {
+                "Redis answers without a password, so any function could read every namespace's data"
+            }
+            Self::Sandbox => {
+                "the sandbox cannot keep functions from one another's files on this machine"
+            }
+        }
+    }
+
+    fn fix(self) -> &'static str {
+        match self {
+            Self::Etcd => {
+                "turn on etcd's authentication and put USER:PASSWORD@ in its URL, or have it require client certificates"
+            }
+            Self::Redis => {
+                "set requirepass or turn off Redis's default user, and put the password in its URL"
+            }
+            Self::Sandbox => {
+                "run the server where it may make user namespaces and use seccomp, as its log says"
+            }
+        }
+    }
+}
+
+/// What a service did when it was asked without credentials.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    Guarded,
+    /// It could not be asked.
+    Unknown,
+    Open,
+}
+
+impl Access {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Guarded => "guarded",
+            Self::Unknown => "unknown",
+            Self::Open => "open",
+        }
+    }
+}
+
+/// One service, for `manx doctor`.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub service: &'static str,
+    pub access: Access,
+    pub reason: String,
+    pub fix: &'static str,
+}
+
+/// An open member of an etcd leaves all of it open.
+async fn probe_etcd(config: &Config) -> Option<Access> {
+    let rack = config.rack.as_ref().map(crate::rack::Settings::access);
+    let members = [&config.cluster].into_iter().chain(&rack).flat_map(cluster::anonymous::probes);
+    join_all(members.map(in_time)).await.into_iter().max()
+}
+
+async fn probe_redis(config: &Config) -> Option<Access> {
+    Some(in_time(anonymous::probe(config.storage.redis.as_ref()?, &config.sandbox)).await)
+}
+
+async fn in_time(probe: impl Future<Output = Access>) -> Access {
+    timeout(PROBE_TIME, probe).await.unwrap_or(Access::Unknown)
+}
+
+/// Leaves out the services that `config` does not name.
+async fn probe(config: &Config) -> impl Iterator<Item = (Gap, Access)> {
+    let (etcd, redis) = join(probe_etcd(config), probe_redis(config)).await;
+    [Some(Gap::Etcd).zip(etcd), Some(Gap::Redis).zip(redis)].into_iter().flatten()
+}
+
+/// Asks the etcd and the Redis that `config` names, as a node would.
+pub fn examine(config: &Config) -> std::io::Result<Vec<Finding>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let describe = |(gap, access): (Gap, Access)| {
+        let (reason, fix) = match access {
+            Access::Guarded => ("functions cannot use it without credentials".into(), ""),
+            Access::Unknown => ("it cannot be asked whether it needs credentials".into(), ""),
+            Access::Open => {
+                (format!("{}; only the first namespace is served", gap.cause()), gap.fix())
+            }
+        };
+        Finding { service: if gap == Gap::Etcd { "etcd" } else { "redis" }, access, reason, fix }
+    };
+    Ok(runtime.block_on(probe(config)).map(describe).collect())
+}
+
+/// The default has no gap, and no service to ask.
+#[derive(Debug, Default)]
+pub struct Exposure {
+    config: Config,
+    /// A bit for each [`Gap`].
+    gaps: AtomicU8,
+}
+
+impl Exposure {
+    /// `breach` is what the sandbox lacks. An operator who has turned it off has accepted that.
+    pub(crate) async fn find(config: &Config, breach: Option<String>) -> Arc<Self> {
+        let exposure = Self { config: config.clone(), gaps: AtomicU8::new(0) };
+        exposure.set(Gap::Sandbox, config.sandbox.enabled && breach.is_some());
+        exposure.probe().await;
+        exposure.into()
+    }
+
+    fn set(&self, gap: Gap, is_open: bool) {
+        let bit = gap as u8;
+        if !is_open {
+            self.gaps.fetch_and(!bit, Ordering::Relaxed);
+        } else if self.gaps.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
+            tracing::warn!("{gap}");
+        }
+    }
+
+    /// A service that cannot be asked is taken to be as it last was.
+    pub(crate) async fn probe(&self) {
+        for (gap, access) in probe(&self.config).await {
+            if access != Access::Unknown {
+                self.set(gap, access == Access::Open);
+            }
+        }
+    }
+
+    /// Runs until it is dropped. With one namespace the answer decides nothing, so it does not ask.
+    pub(crate) async fn keep_probing(self: Arc<Self>, catalog: Arc<Catalog>) {
+        loop {
+            tokio::time::sleep(PROBE_INTERVAL).await;
+            if self.gap().is_some() || catalog.namespace_names().len() > 1 {
+                self.probe().await;
+            }
+        }
+    }
+
+    pub(crate) fn gap(&self) -> Option<Gap> {
+        let gaps = self.gaps.load(Ordering::Relaxed);
+        [Gap::Etcd, Gap::Redis, Gap::Sandbox].into_iter().find(|&gap| gaps & gap as u8 != 0)
+    }
+
+    /// A shared action is its owner's code, whoever runs it.
+    pub(crate) fn check(&self, deployed: &Deployed) -> Result<(), Gap> {
+        let is_foreign = || {
+            deployed.source.namespace != FIRST_NAMESPACE
+                || deployed.action.full_name().namespace != FIRST_NAMESPACE
+        };
+        self.gap().filter(|_| is_foreign()).map_or(Ok(()), Err)
+    }
+}
