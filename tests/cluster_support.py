@@ -2,11 +2,12 @@ import contextlib
 import hashlib
 import json
 
+import pytest
 from slow_relay import Relay
 from storage_support import TELL_URL
 from support import TestNode, eventually, pairs
 
-from manx_tools.cluster import EtcdServer, member_flags
+from manx_tools.cluster import CACHED, EtcdServer, member_flags
 from manx_tools.redis_server import RedisServer
 
 LEASE_SECONDS = 2
@@ -28,6 +29,7 @@ class Cluster(contextlib.ExitStack):
 
     def add(self, name, *flags, config="", folder=None):
         config = f"cluster.lease_seconds = {LEASE_SECONDS}\n{self.config}\n{config}"
+        config = config if "storage.cache =" in config else f"{CACHED}\n{config}"
         flags = (*member_flags(name, self.etcd, self.redis.url(port=self.relay.port)), *flags)
         node = self.enter_context(TestNode(self.folder / (folder or name), config, flags=flags))
         self.nodes[name] = node
@@ -44,6 +46,12 @@ class Cluster(contextlib.ExitStack):
 
     def __iter__(self):
         return iter(self.nodes.values())
+
+
+def refusal(cluster, name, *flags, **options):
+    with pytest.raises(RuntimeError) as refused:
+        cluster.add(name, *flags, **options)
+    return str(refused.value)
 
 
 def ready(node):

@@ -16,12 +16,12 @@ from networks import ETCD_HOST, REDIS_HOST, Host, hub
 from storage_support import Wire
 from support import TestNode, eventually
 
-from manx_tools.cluster import EtcdServer, member_flags
+from manx_tools.cluster import CACHED, EtcdServer, member_flags
 from manx_tools.node import ROOT
 from manx_tools.redis_server import RedisServer
 
 KEYS, ACCOUNTS, OPENING = 8, [f"account{number}" for number in range(5)], 1000
-CONFIG = f"cluster.lease_seconds = {LEASE_SECONDS}\nstorage.timeout_ms = 1500"
+CONFIG = f"cluster.lease_seconds = {LEASE_SECONDS}\nstorage.timeout_ms = 1500\n{CACHED}"
 FAULT_SECONDS = LEASE_SECONDS + 1
 FAULTS = ["kill", "pause", "isolate", "split", "lose_etcd", "restart_redis"]
 OK = b"+OK\r\n"

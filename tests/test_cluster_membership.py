@@ -2,32 +2,26 @@
 
 import itertools
 import json
+import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
-import urllib.request
+import time
 
 import pytest
-from cluster_support import LEASE_SECONDS, Cluster, ran_on
+from cluster_support import LEASE_SECONDS, Cluster, local_storage_url, ran_on, refusal
+from slow_relay import Relay
 from support import ECHO, TestNode, at_once, error_of, eventually, is_alive, manx, pairs
 from workflow_support import SCRIPTED, put_workflow
 
 from manx_tools.cluster import EtcdServer
+from manx_tools.daemon import free_port
 from manx_tools.node import ROOT
 from manx_tools.processes import descendants
-
-
-def etcd_call(etcd, path, **body):
-    with urllib.request.urlopen(f"{etcd.url}/v3/{path}", json.dumps(body).encode()) as reply:
-        return json.load(reply)
-
-
-def refusal(cluster, name, *flags, **options):
-    with pytest.raises(RuntimeError) as refused:
-        cluster.add(name, *flags, **options)
-    return str(refused.value)
+from manx_tools.redis_server import connect
 
 
 def test_a_killed_nodes_work_ends_or_moves_and_it_can_come_back(tmp_path):
@@ -82,8 +76,8 @@ def test_without_etcd_nodes_refuse_and_then_catch_up_past_a_compaction(tmp_path)
         cluster.etcd.start()
         eventually(lambda: first.delete("actions/doomed").status in (200, 404))
         first.deploy("added", ECHO)
-        revision = etcd_call(cluster.etcd, "kv/range", key="AA==")["header"]["revision"]
-        etcd_call(cluster.etcd, "kv/compaction", revision=revision)
+        revision = cluster.etcd.call("kv/range", key="AA==")["header"]["revision"]
+        cluster.etcd.call("kv/compaction", revision=revision)
         second.process.send_signal(signal.SIGCONT)
         cluster.await_ready()
         assert sorted(action["name"] for action in second.get("actions").json) == ["added", "kept"]
@@ -136,15 +130,33 @@ def test_a_node_that_does_not_fit_is_refused(tmp_path):
 
 
 def test_a_caller_without_the_secret_is_hung_up_on(tmp_path):
+    stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
     with Cluster(tmp_path, "a") as cluster:
         [node] = json.loads(cluster["a"].cli("cluster", "status", "--json").stdout)["nodes"]
         host, port = node["address"].split(":")
-        with socket.create_connection((host, port), 5) as caller, caller.makefile("rb") as replies:
-            caller.sendall(b"manx\x01\x00" + bytes(16))
-            assert len(replies.read(48)) == 48
-            caller.sendall(bytes(32))
-            assert replies.read() == b""
+        with socket.create_connection((host, port), 5) as caller:
+            caller.sendall(b"manx\x02\x00")
+            with pytest.raises(ssl.SSLError, match="ALERT"):
+                stranger.wrap_socket(caller)
         assert "ready" in cluster["a"].cli("cluster", "status").stdout
+
+
+def test_what_passes_between_nodes_is_encrypted_without_certificates(tmp_path):
+    port = free_port()
+    with Relay(port) as relay, Cluster(tmp_path, "a") as cluster:
+        relay.heard = bytearray()
+        behind = ("--peer-listen", f"127.0.0.1:{port}", "--advertise", f"127.0.0.1:{relay.port}")
+        first, second = cluster["a"], cluster.add("b", *behind)
+        cluster.await_ready()
+        first.deploy("on-b", f"# plain-code\n{ECHO}", annotations=pairs(node="b"))
+        eventually(lambda: ran_on(first, "on-b", {"word": "plain-payload"}) == "b")
+        with connect(local_storage_url(first)) as near, connect(local_storage_url(second)) as far:
+            for number in range(20):
+                near.set(f"plain-key{number}", 1)
+                assert far.get(f"plain-key{number}") == b"1"
+    assert b"manx" in relay.heard
+    assert re.findall(rb"plain-[a-z]{3}", relay.heard) == []
 
 
 def certify(folder, name, authority=None):
@@ -171,28 +183,67 @@ def test_nodes_and_etcd_speak_tls_under_one_authority(tmp_path):
 
     certificate, key = certify(tmp_path, "node", "ours")
     flags = ("--cert-file", certificate, "--key-file", key, "--trusted-ca-file", authority)
-    etcd = EtcdServer(tmp_path, *flags, "--client-cert-auth", scheme="https")
+    etcd = EtcdServer(tmp_path, *flags, "--client-cert-auth", scheme="https", password="")
     with Cluster(tmp_path, "", etcd=etcd) as cluster:
         first, _ = (cluster.add(name, config=settings(certificate, key)) for name in "ab")
         first.deploy("on-b", SCRIPTED, annotations=pairs(node="b"))
         eventually(lambda: ran_on(first, "on-b", {"on-b": "store.incr('n')"}) == "b")
+        assert first.new_namespace("second")
         stranger = settings(*certify(tmp_path, "stranger", "theirs"))
         assert "cannot join" in refusal(cluster, "c", config=stranger)
         assert "needs `cluster.tls_authority`" in refusal(cluster, "d")
 
 
 def test_etcd_can_ask_for_a_password(tmp_path):
-    with Cluster(tmp_path, "") as cluster:
-        etcd_call(cluster.etcd, "auth/user/add", name="root", password="p@ss")
-        etcd_call(cluster.etcd, "auth/role/add", name="root")
-        etcd_call(cluster.etcd, "auth/user/grant", user="root", role="root")
-        etcd_call(cluster.etcd, "auth/enable")
-        assert "cannot join" in refusal(cluster, "a")
-        cluster.etcd.url = cluster.etcd.url.replace("//", "//root:p%40ss@")
+    with Cluster(tmp_path, "", etcd=EtcdServer(tmp_path, password="p@ss")) as cluster:
         node = cluster.add("b")
         node.deploy("echo", ECHO)
         assert ran_on(node, "echo") == "b"
         assert "p%40ss" not in node.log.read_text()
+        cluster.etcd.url = cluster.etcd.bare_url
+        assert "cannot join" in refusal(cluster, "a")
+
+
+def versioned(number):
+    return f"def main(args):\n    return [{number}]\n"
+
+
+def add_behind(relay, cluster, name):
+    """A node that reaches etcd through the relay."""
+    direct = cluster.etcd.url
+    cluster.etcd.url = direct.replace(f":{cluster.etcd.address[1]}", f":{relay.port}")
+    node = cluster.add(name)
+    cluster.etcd.url = direct
+    cluster.await_ready()
+    return node
+
+
+def test_a_node_follows_changes_after_its_token_has_lapsed(tmp_path):
+    etcd = EtcdServer(tmp_path, "--auth-token-ttl", "1")
+    with Cluster(tmp_path, "a", etcd=etcd) as cluster, Relay(etcd.address[1]) as relay:
+        first, second = cluster["a"], add_behind(relay, cluster, "b")
+        first.deploy("latest", versioned(1), annotations=pairs(node="*"))
+        # etcd looks for lapsed tokens once a second.
+        time.sleep(2.5)
+        # The watch is the one connection that lasts.
+        relay.cut(older_than=1)
+        first.deploy("latest", versioned(2))
+        assert second.result("latest") == [2]
+        second.stop()
+
+
+def test_a_node_whose_watch_falls_silent_serves_nothing_old(tmp_path):
+    with Cluster(tmp_path, "a") as cluster, Relay(cluster.etcd.address[1]) as relay:
+        first, second = cluster["a"], add_behind(relay, cluster, "b")
+        first.deploy("latest", versioned(1), annotations=pairs(node="*"))
+        relay.held = b'"events"'
+        first.deploy("latest", versioned(2))
+        reply = second.invoke("latest")
+        assert reply.status == 503 or reply.json["response"]["result"] == [2]
+        relay.released.set()
+        eventually(lambda: second.invoke("latest").status == 200)
+        assert second.result("latest") == [2]
+        second.stop()
 
 
 def test_the_guides_configuration_passes_with_its_certificates(tmp_path):
@@ -214,6 +265,8 @@ def test_the_trial_starts_three_nodes_and_leaves_none(tmp_path):
     with subprocess.Popen(command, cwd=ROOT / "tools", stdout=subprocess.PIPE, text=True) as trial:
         shown = "".join(itertools.takewhile(lambda line: "Ctrl-C" not in line, trial.stdout))
         started = descendants(trial.pid)
+        second = manx("namespace", "create", "b", "--data-dir", tmp_path / "a/data", check=False)
         trial.terminate()
-    assert (shown.count(" ready "), trial.returncode) == (3, 0)
+    assert (shown.count(" ready "), second.returncode, trial.returncode) == (3, 0, 0)
+    assert "storage.cache = true" in (tmp_path / "a/manx.toml").read_text()
     eventually(lambda: not any(map(is_alive, started)))

@@ -134,7 +134,7 @@ def test_claims_skip_used_databases_last_and_run_out_clearly(start_node, tmp_pat
 
 
 def test_without_acls_only_the_first_namespace_is_served(start_node, tmp_path):
-    with RedisServer(tmp_path / "redis", "--rename-command", "ACL", "", password="") as server:
+    with RedisServer(tmp_path / "redis", "--rename-command", "ACL", "") as server:
         node = start_node(backed_by(server.url()))
         with Wire(storage_url(node)) as wire:
             assert wire.ask("EVAL", "return 1", 0) == b":1\r\n"
@@ -143,4 +143,4 @@ def test_without_acls_only_the_first_namespace_is_served(start_node, tmp_path):
             assert b"only the first namespace" in wire.ask("GET", "k")
         assert server.client().info("keyspace") == {}
     log = node.log.read_text()
-    assert log.count("serves only the first namespace") == log.count("needs no password") == 1
+    assert log.count("serves only the first namespace") == 1

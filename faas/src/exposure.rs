@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use futures_util::future::join;
 use serde::Serialize;
 use tokio::time::timeout;
 
 use crate::cluster;
+use crate::cluster::anonymous::has_no_credentials;
 use crate::config::Config;
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::FIRST_NAMESPACE;
@@ -29,6 +30,8 @@ pub enum Gap {
     Etcd = 1,
     Redis = 2,
     Sandbox = 4,
+    /// Only the proxy has it, since a node's sandbox hides the file.
+    ConfigFile = 8,
 }
 
 impl Gap {
@@ -39,8 +42,9 @@ impl Gap {
                 "Redis answers without a password, so any function could read every namespace's data"
             }
             Self::Sandbox => {
-                "the sandbox cannot keep functions from one another's files on this machine"
+                "functions have no whole sandbox here, so they could read one another's files"
             }
+            Self::ConfigFile => "the function could read Redis's URL in the configuration file",
         }
     }
 
@@ -53,8 +57,9 @@ impl Gap {
                 "set requirepass or turn off Redis's default user, and put the password in its URL"
             }
             Self::Sandbox => {
-                "run the server where it may make user namespaces and use seccomp, as its log says"
+                "leave the sandbox on, and run the server where it may make user namespaces and use seccomp"
             }
+            Self::ConfigFile => "give the URL in MANX_REDIS instead",
         }
     }
 }
@@ -88,25 +93,40 @@ pub struct Finding {
     pub fix: &'static str,
 }
 
-/// An open member of an etcd leaves all of it open.
 async fn probe_etcd(config: &Config) -> Option<Access> {
-    let rack = config.rack.as_ref().map(crate::rack::Settings::access);
-    let members = [&config.cluster].into_iter().chain(&rack).flat_map(cluster::anonymous::probes);
-    join_all(members.map(in_time)).await.into_iter().max()
+    let rack = rack_access(config);
+    let (own, racks) =
+        join(cluster::anonymous::probe(&config.cluster), cluster::anonymous::probe(&rack)).await;
+    own.max(racks)
+}
+
+/// It names no etcd if there is no rack.
+fn rack_access(config: &Config) -> cluster::Settings {
+    config.rack.as_ref().map(crate::rack::Settings::access).unwrap_or_default()
 }
 
 async fn probe_redis(config: &Config) -> Option<Access> {
     Some(in_time(anonymous::probe(config.storage.redis.as_ref()?, &config.sandbox)).await)
 }
 
-async fn in_time(probe: impl Future<Output = Access>) -> Access {
+/// One that cannot be asked is judged by whether its URL has a password.
+pub(crate) async fn is_redis_open(config: &Config) -> bool {
+    match probe_redis(config).await {
+        Some(Access::Unknown) => {
+            config.storage.redis.as_ref().is_some_and(anonymous::has_no_password)
+        }
+        access => access == Some(Access::Open),
+    }
+}
+
+pub(crate) async fn in_time(probe: impl Future<Output = Access>) -> Access {
     timeout(PROBE_TIME, probe).await.unwrap_or(Access::Unknown)
 }
 
 /// Leaves out the services that `config` does not name.
-async fn probe(config: &Config) -> impl Iterator<Item = (Gap, Access)> {
+async fn probe(config: &Config) -> Vec<(Gap, Access)> {
     let (etcd, redis) = join(probe_etcd(config), probe_redis(config)).await;
-    [Some(Gap::Etcd).zip(etcd), Some(Gap::Redis).zip(redis)].into_iter().flatten()
+    [Some(Gap::Etcd).zip(etcd), Some(Gap::Redis).zip(redis)].into_iter().flatten().collect()
 }
 
 /// Asks the etcd and the Redis that `config` names, as a node would.
@@ -122,7 +142,7 @@ pub fn examine(config: &Config) -> std::io::Result<Vec<Finding>> {
         };
         Finding { service: if gap == Gap::Etcd { "etcd" } else { "redis" }, access, reason, fix }
     };
-    Ok(runtime.block_on(probe(config)).map(describe).collect())
+    Ok(runtime.block_on(probe(config)).into_iter().map(describe).collect())
 }
 
 /// The default has no gap, and no service to ask.
@@ -134,11 +154,19 @@ pub struct Exposure {
 }
 
 impl Exposure {
-    /// `breach` is what the sandbox lacks. An operator who has turned it off has accepted that.
-    pub(crate) async fn find(config: &Config, breach: Option<String>) -> Arc<Self> {
+    /// A service that cannot be asked yet is open if the node has no credentials for it.
+    pub(crate) async fn find(config: &Config, is_sandboxed: bool) -> Arc<Self> {
         let exposure = Self { config: config.clone(), gaps: AtomicU8::new(0) };
-        exposure.set(Gap::Sandbox, config.sandbox.enabled && breach.is_some());
-        exposure.probe().await;
+        exposure.set(Gap::Sandbox, !is_sandboxed);
+        let (etcd, is_redis_open) = join(probe_etcd(config), is_redis_open(config)).await;
+        let is_etcd_open = match etcd {
+            Some(Access::Unknown) => {
+                [&config.cluster, &rack_access(config)].into_iter().any(has_no_credentials)
+            }
+            access => access == Some(Access::Open),
+        };
+        exposure.set(Gap::Etcd, is_etcd_open);
+        exposure.set(Gap::Redis, is_redis_open);
         exposure.into()
     }
 

@@ -1,17 +1,29 @@
 //! Asks etcd what a function could: with no password and no certificate.
 
+use futures_util::future::join_all;
+
 use super::Settings;
 use super::etcd::Etcd;
 use super::settings::{EtcdUrl, EtcdUrls};
 use super::tls::Tls;
-use crate::exposure::Access;
+use crate::exposure::{Access, in_time};
 
-/// One for each of etcd's members.
-pub(crate) fn probes(settings: &Settings) -> impl Iterator<Item = impl Future<Output = Access>> {
-    settings.etcd.iter().flat_map(|urls| &urls.0).map(move |url| probe(settings, url))
+/// One open member leaves all of etcd open. `None` if the settings name no etcd.
+pub(crate) async fn probe(settings: &Settings) -> Option<Access> {
+    let mut members = Vec::new();
+    for url in &settings.etcd.as_ref()?.0 {
+        members.push(in_time(probe_member(settings, url)));
+    }
+    join_all(members).await.into_iter().max()
 }
 
-async fn probe(settings: &Settings, url: &EtcdUrl) -> Access {
+/// Whether the node itself expects to get in with nothing to show.
+pub(crate) fn has_no_credentials(settings: &Settings) -> bool {
+    settings.tls_certificate.is_none()
+        && settings.etcd.as_ref().is_some_and(|urls| urls.0.iter().all(|url| url.login.is_none()))
+}
+
+async fn probe_member(settings: &Settings, url: &EtcdUrl) -> Access {
     let stranger =
         Settings { tls_authority: settings.tls_authority.clone(), ..Settings::default() };
     match Tls::load(&stranger, "cluster") {

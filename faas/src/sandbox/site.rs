@@ -104,6 +104,7 @@ impl Site {
             .chain(config.file.clone())
             .chain(config.server.tls_key.clone())
             .chain(config.cluster.tls_key.clone())
+            .chain(config.rack.as_ref().and_then(|rack| rack.tls_key.clone()))
             .chain(settings.hidden.clone())
             .collect();
         let layout =

@@ -10,6 +10,12 @@ use crate::exposure::Access;
 /// Redis says these only to a client that needs no password. One that may not run `INFO` may still
 /// be allowed to read keys.
 const AFTER_LOGIN: [&str; 3] = ["NOPERM", "BUSY", "DENIED"];
+/// Those that every cell has, and that could hold a socket.
+const SYSTEM_FOLDERS: [&str; 3] = ["/etc", "/opt", "/usr"];
+
+pub(crate) fn has_no_password(url: &RedisUrl) -> bool {
+    url.password.is_none()
+}
 
 pub(crate) async fn probe(url: &RedisUrl, sandbox: &Sandbox) -> Access {
     let Ok(mut stranger) = Upstream::connect(&url.endpoint).await else { return Access::Unknown };
@@ -35,11 +41,13 @@ pub(crate) async fn probe(url: &RedisUrl, sandbox: &Sandbox) -> Access {
     }
 }
 
-/// Whether the operator has given functions a folder that holds the socket.
+/// Whether functions have a folder that holds the socket.
 fn is_shown(socket: &Path, sandbox: &Sandbox) -> bool {
-    let Ok(socket) = socket.canonicalize() else { return true };
+    let Some(socket) = socket.canonicalize().ok().filter(|_| sandbox.enabled) else { return true };
     let holds = |paths: &[PathBuf]| {
         paths.iter().flat_map(|path| path.canonicalize()).any(|path| socket.starts_with(path))
     };
-    (holds(&sandbox.readable) || holds(&sandbox.writable)) && !holds(&sandbox.hidden)
+    let is_always_shown = SYSTEM_FOLDERS.iter().any(|folder| socket.starts_with(folder));
+    (is_always_shown || holds(&sandbox.readable) || holds(&sandbox.writable))
+        && !holds(&sandbox.hidden)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::address::{Endpoint, RedisUrl};
+use super::address::RedisUrl;
 use super::cache::{Cache, fence};
 use super::isolation::{Grant, Isolation};
 use super::private::PrivateRedis;
@@ -74,9 +74,7 @@ impl Backend {
                 tokio::time::sleep(LOADING_RETRY).await;
             }
             loading = None;
-            if !self.has_been_reached.replace(true) {
-                self.warn_if_open().await;
-            }
+            self.has_been_reached.set(true);
             if let Some((cluster, cache)) = &self.fence {
                 let incarnation = cache.awaited_incarnation().await;
                 fence::pass(&mut link, &self.url, cluster, incarnation).await?;
@@ -138,17 +136,6 @@ impl Backend {
             };
             // Users left behind have a password that nobody knows, and the next start reuses them.
             let _ = within(FAREWELL, delete).await;
-        }
-    }
-
-    async fn warn_if_open(&self) {
-        let ping = async { Upstream::connect(&self.url.endpoint).await?.ask(&[b"PING"]).await };
-        if matches!(self.url.endpoint, Endpoint::Tcp { .. }) && ping.await.is_ok() {
-            tracing::warn!(
-                "the Redis at {} needs no password, so functions can reach it directly and read \
-                 any namespace's keys; set requirepass, or use a Unix socket",
-                self.url
-            );
         }
     }
 }

@@ -61,9 +61,9 @@ pub(super) async fn within<T>(
     tokio::time::timeout(limit, work).await.unwrap_or(Err(Fault::Silent(limit)))
 }
 
-trait Stream: AsyncRead + AsyncWrite + Unpin {}
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub(super) struct Upstream {
     stream: Box<dyn Stream>,
@@ -113,7 +113,7 @@ impl Upstream {
         Ok(())
     }
 
-    async fn reply_to(&mut self, command: &[u8]) -> Result<Bytes, Fault> {
+    pub(super) async fn reply_to(&mut self, command: &[u8]) -> Result<Bytes, Fault> {
         let reply = poll_fn(|context| {
             self.send(context)?;
             self.poll_reply(context)

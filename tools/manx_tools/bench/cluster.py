@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from ..cluster import NAMES, EtcdServer, member_flags
+from ..cluster import CACHED, NAMES, EtcdServer, member_flags
 from ..node import OWN, Node, result_path
 from ..redis_server import RedisServer
 from .load import Load
@@ -43,7 +43,7 @@ def _annotations(node: str) -> list[dict[str, str]]:
 
 
 @contextlib.contextmanager
-def _cluster(folder: Path, redis_url: str, config: str = "") -> Iterator[list[Node]]:
+def _cluster(folder: Path, redis_url: str, config: str = CACHED) -> Iterator[list[Node]]:
     with contextlib.ExitStack() as stack:
         etcd = stack.enter_context(EtcdServer(folder))
         yield [
