@@ -12,7 +12,10 @@ use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
 use crate::clock;
-use crate::data_dir::{CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE};
+use crate::cluster::leaving::was_last_in_cluster;
+use crate::data_dir::{
+    AUTH_FILE, CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, REDIS_FOLDER,
+};
 use crate::store::record_query::RecordReader;
 use crate::store::sqlite::SqliteStore;
 
@@ -21,8 +24,9 @@ const MANIFEST: &str = "manx-backup.json";
 const MAX_MANIFEST_BYTES: u64 = 1 << 16;
 const REDIS_FILES: &str = "redis/appendonlydir";
 const REDIS_MANIFEST: &str = "appendonly.aof.manifest";
-/// What a restore moves aside, besides the databases and their side files.
-const OTHER_STATE: [&str; 3] = ["redis", "started", "auth"];
+/// What a restore moves aside.
+const STATE: [&str; 6] =
+    [ENTITIES_FILE, CLUSTER_FILE, RECORDS_FILE, REDIS_FOLDER, "started", AUTH_FILE];
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -65,13 +69,8 @@ pub fn create(
     progress: impl Fn(&str),
 ) -> Result<Manifest, BackupError> {
     // A member's copy of its cluster's entities is restored as a single node's.
-    let written = |name: &&str| {
-        let times = [name.to_string(), format!("{name}-wal")]
-            .map(|it| fs::metadata(data_dir.join(it)).and_then(|it| it.modified()).ok());
-        times.into_iter().max().flatten()
-    };
-    let entities =
-        [CLUSTER_FILE, ENTITIES_FILE].into_iter().max_by_key(written).unwrap_or(ENTITIES_FILE);
+    let is_member = was_last_in_cluster(data_dir);
+    let entities = if is_member { CLUSTER_FILE } else { ENTITIES_FILE };
     if !data_dir.join(entities).try_exists()? {
         return Err(BackupError::NoData(data_dir.to_owned()));
     }
@@ -90,7 +89,10 @@ pub fn create(
         )?;
         files.push((name.to_owned(), copy));
     }
-    files.extend(open_redis_files(data_dir)?);
+    // A member's private Redis has functions' data as it was before the node joined.
+    if !is_member {
+        files.extend(open_redis_files(data_dir)?);
+    }
     let manifest = Manifest {
         version: FORMAT,
         release: env!("CARGO_PKG_VERSION").into(),
@@ -155,12 +157,7 @@ pub fn restore(
     let mut zip = ZipArchive::new(File::open(archive)?).map_err(damaged)?;
     let manifest = read_manifest(&mut zip)?;
     let data_dir = DataDir::open(folder)?;
-    let is_state = |name: &String| {
-        let is_database = [ENTITIES_FILE, RECORDS_FILE].iter().any(|file| name.starts_with(file));
-        is_database || OTHER_STATE.contains(&name.as_str())
-    };
-    let occupants: Vec<_> = names_in(folder)?.into_iter().filter(is_state).collect();
-    if !occupants.is_empty() && !force {
+    if !data_dir.present(&STATE).is_empty() && !force {
         return Err(BackupError::Occupied(folder.to_owned()));
     }
     let staging = data_dir.scratch();
@@ -170,17 +167,13 @@ pub fn restore(
     }
     drop(SqliteStore::open(&staging.join(ENTITIES_FILE))?);
     drop(RecordReader::open(&staging.join(RECORDS_FILE))?);
-    let aside = data_dir.file(&format!("before-restore-{}", clock::epoch_ms()));
-    for name in &occupants {
-        fs::create_dir_all(&aside)?;
-        fs::rename(data_dir.file(name), aside.join(name))?;
-    }
+    let aside = data_dir.set_aside("before-restore", &STATE)?;
     give_to_owner(&staging, folder)?;
     for name in names_in(&staging)? {
         fs::rename(staging.join(&name), data_dir.file(&name))?;
     }
     File::open(folder)?.sync_all()?;
-    Ok((manifest, (!occupants.is_empty()).then_some(aside)))
+    Ok((manifest, aside))
 }
 
 fn damaged(cause: impl ToString) -> BackupError {

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use parking_lot::Mutex;
 
+use crate::clock;
 use crate::entity::namespace::FIRST_NAMESPACE;
 use crate::store::catalog::Catalog;
 
@@ -20,6 +21,8 @@ pub const ENTITIES_FILE: &str = "entities.db";
 /// In a cluster: a copy of its entities, and their code, in the format of [`ENTITIES_FILE`].
 pub const CLUSTER_FILE: &str = "cluster.db";
 pub const RECORDS_FILE: &str = "activations.db";
+/// The private Redis's folder.
+pub const REDIS_FOLDER: &str = "redis";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DataDirError {
@@ -67,6 +70,24 @@ impl DataDir {
     /// Replaces a file in one step. Only its owner can read it.
     pub fn publish(&self, name: &str, text: &str) -> Result<(), DataDirError> {
         publish(&self.file(name), &self.scratch(), text)
+    }
+
+    /// Those of `names` that are here, each followed by the files that SQLite keeps beside it.
+    pub(crate) fn present(&self, names: &[&str]) -> Vec<String> {
+        let with_side_files =
+            |name| ["", "-wal", "-shm", "-journal"].map(|ending| format!("{name}{ending}"));
+        names.iter().flat_map(with_side_files).filter(|name| self.file(name).exists()).collect()
+    }
+
+    /// Moves those that are present to a new folder, `LABEL-TIME`, which it returns.
+    pub(crate) fn set_aside(&self, label: &str, names: &[&str]) -> io::Result<Option<PathBuf>> {
+        let (aside, present) =
+            (self.file(&format!("{label}-{}", clock::epoch_ms())), self.present(names));
+        for name in &present {
+            fs::create_dir_all(&aside)?;
+            fs::rename(self.file(name), aside.join(name))?;
+        }
+        Ok((!present.is_empty()).then_some(aside))
     }
 
     pub(crate) fn auth_file(&self) -> AuthFile {

@@ -88,7 +88,7 @@ enum Command {
     Rule(Remote<rule::Command>),
     /// Read the records of invocations
     Activation(Remote<activation::Command>),
-    /// Show a cluster's nodes, and drain them
+    /// Show a cluster's nodes, drain them, or take one out
     Cluster(Remote<cluster::Command>),
     /// List and create namespaces
     Namespace(Remote<namespace::Command>),

@@ -62,7 +62,11 @@ impl Api {
         Reply::Done
     }
 
-    async fn answer_rarer(&self, cluster: &Cluster, request: Request) -> Result<Reply, ApiError> {
+    async fn answer_rarer(
+        &self,
+        cluster: &Arc<Cluster>,
+        request: Request,
+    ) -> Result<Reply, ApiError> {
         Ok(match request {
             Request::Report(window) => {
                 let traffic =
@@ -72,6 +76,7 @@ impl Api {
             Request::Reach(revision) => {
                 self.catalog().reach(Revision(revision)).await?;
                 self.publish_key();
+                cluster.save_copy().await;
                 Reply::Done
             }
             Request::Keep(code) => cluster.own_code().put_code(code).await.map(|_| Reply::Done)?,

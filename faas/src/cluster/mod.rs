@@ -8,6 +8,7 @@
 pub(crate) mod anonymous;
 pub(crate) mod etcd;
 mod following;
+pub mod leaving;
 mod membership;
 mod mesh;
 pub(crate) mod message;
@@ -42,7 +43,7 @@ pub(crate) use self::store::Entities;
 use self::view::{Card, Member, Standing};
 use self::wire::Credentials;
 use crate::config::Config;
-use crate::data_dir::{CLUSTER_FILE, DataDir, ENTITIES_FILE};
+use crate::data_dir::{CLUSTER_FILE, DataDir};
 use crate::store::StoreError;
 
 /// The annotation that names the node an action runs on, while that takes work.
@@ -138,11 +139,8 @@ impl Cluster {
             placing: Mutex::default(),
             answerer: OnceLock::new(),
         });
-        let own_entities = data_dir.file(ENTITIES_FILE);
-        cluster.seed(&own_entities).await?;
-        if own_entities.exists() && !cluster.settings.imports {
-            tracing::info!("{} is not used in a cluster", own_entities.display());
-        }
+        cluster.seed(data_dir, &config.storage).await?;
+        leaving::note_joining(data_dir)?;
         let (cache, callers) = mpsc::channel(WAITING_CONNECTIONS);
         let id = crate::entity::action::CodeDigest::of(&secret).as_str()[..8].to_owned();
         let (standing, credentials) =

@@ -1,9 +1,8 @@
 //! This node's copy of the cluster's entities, and of their code, which etcd does not hold.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -16,7 +15,7 @@ use tokio::time::timeout;
 
 use super::Cluster;
 use super::message::{Reply, Request};
-use crate::entity::action::{CodeDigest, Revision};
+use crate::entity::action::CodeDigest;
 use crate::store::catalog::code_of;
 use crate::store::sqlite::SqliteStore;
 use crate::store::{Change, CodeStore, EntityStore, StoreError, Swap};
@@ -30,85 +29,100 @@ pub(super) struct Shelf {
     pub(super) store: SqliteStore,
     /// The latest value of each key that the copy does not have yet.
     unwritten: Mutex<BTreeMap<String, Option<Bytes>>>,
+    /// Held while the copy is written, so that an older value never lands after a newer one.
+    writing: tokio::sync::Mutex<()>,
+    /// The code of each entity, until it is known to be here.
+    wanted: Mutex<HashMap<String, CodeDigest>>,
     changed: Notify,
-    missing: AtomicUsize,
 }
 
 impl Shelf {
     pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
-        let store = SqliteStore::open(path)?;
-        Ok(Self { store, unwritten: Mutex::default(), changed: Notify::new(), missing: 0.into() })
+        Ok(Self {
+            store: SqliteStore::open(path)?,
+            unwritten: Mutex::default(),
+            writing: Default::default(),
+            wanted: Mutex::default(),
+            changed: Notify::new(),
+        })
     }
 
-    pub(super) fn note(&self, change: &Change) {
-        if !change.key.is_empty() {
-            self.unwritten.lock().insert(change.key.clone(), change.value.clone());
-            self.changed.notify_one();
+    pub(super) fn note(&self, Change { key, value, .. }: &Change) {
+        if key.is_empty() {
+            return;
         }
+        self.unwritten.lock().insert(key.clone(), value.clone());
+        _ = match value.as_deref().and_then(code_of) {
+            Some(code) => self.wanted.lock().insert(key.clone(), code),
+            None => self.wanted.lock().remove(key),
+        };
+        self.changed.notify_one();
     }
 
     /// It counts entities that have not been looked at yet.
     pub(super) fn missing_code(&self) -> usize {
-        self.missing.load(Ordering::Relaxed) + self.unwritten.lock().len()
+        self.wanted.lock().len()
+    }
+
+    /// Brings the copy level with `listed`, which is all that etcd has and has just been noted.
+    pub(super) async fn start_from(&self, listed: &[Change]) -> Result<(), StoreError> {
+        let listed: HashSet<_> = listed.iter().map(|change| &change.key).collect();
+        for Change { key, value, .. } in self.store.watch().await?.snapshot {
+            let mut unwritten = self.unwritten.lock();
+            if !listed.contains(&key) {
+                unwritten.entry(key).or_default();
+            } else if unwritten.get(&key) == Some(&value) {
+                unwritten.remove(&key);
+            }
+        }
+        self.write().await
+    }
+
+    /// Writes every change that has been noted. It must not be cancelled.
+    async fn write(&self) -> Result<(), StoreError> {
+        let _alone = self.writing.lock().await;
+        let batch = std::mem::take(&mut *self.unwritten.lock());
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let swap = |(key, value): (String, Option<Bytes>)| {
+            let code = value.as_deref().and_then(code_of);
+            Swap { key, expected: None, value, code }
+        };
+        let written = self.store.overwrite(batch.clone().into_iter().map(swap).collect()).await;
+        written.inspect_err(|_| {
+            let mut unwritten = self.unwritten.lock();
+            batch.into_iter().for_each(|(key, value)| _ = unwritten.entry(key).or_insert(value));
+        })
     }
 }
 
 impl Cluster {
-    /// Runs until it is dropped. Call it once etcd has been listed.
-    pub(super) async fn keep_copy(self: Arc<Self>) -> Result<(), StoreError> {
-        let shelf = &self.shelf;
-        let stored = shelf.store.watch().await?.snapshot;
-        let mut revisions = HashMap::new();
-        let mut wanted = HashMap::new();
-        for Change { key, value, revision } in stored {
-            revisions.insert(key.clone(), revision);
-            let mut unwritten = shelf.unwritten.lock();
-            if unwritten.entry(key.clone()).or_default() == &value {
-                unwritten.remove(&key);
-                wanted.extend(value.as_deref().and_then(code_of).map(|code| (key, code)));
-            }
-        }
-        loop {
-            let batch = std::mem::take(&mut *shelf.unwritten.lock());
-            shelf.missing.store(wanted.len() + batch.len(), Ordering::Relaxed);
-            for (key, value) in batch {
-                let code = value.as_deref().and_then(code_of);
-                wanted.remove(&key);
-                wanted.extend(code.clone().map(|code| (key.clone(), code)));
-                if let Err(error) = self
-                    .copy(
-                        &mut revisions,
-                        Swap { key: key.clone(), expected: None, value: value.clone(), code },
-                    )
-                    .await
-                {
-                    tracing::warn!("cannot copy {key} to this node: {error}");
-                    shelf.unwritten.lock().entry(key).or_insert(value);
-                    tokio::time::sleep(RETRY).await;
-                }
-            }
-            for (key, code) in std::mem::take(&mut wanted) {
-                if !shelf.store.has_code(&code).await.unwrap_or(false)
-                    && self.fetch(&code).await.is_err()
-                {
-                    wanted.insert(key, code);
-                }
-            }
-            shelf.missing.store(wanted.len(), Ordering::Relaxed);
-            let _ = timeout(RETRY, shelf.changed.notified()).await;
+    /// Returns once the copy has all that the catalog shows. A node whose disk refuses goes on
+    /// serving, and tries again.
+    pub(crate) async fn save_copy(self: &Arc<Self>) {
+        let cluster = Arc::clone(self);
+        if let Ok(Err(error)) = tokio::spawn(async move { cluster.shelf.write().await }).await {
+            tracing::warn!("cannot copy the cluster's entities to this node: {error}");
         }
     }
 
-    async fn copy(
-        &self,
-        revisions: &mut HashMap<String, Revision>,
-        swap: Swap,
-    ) -> Result<(), StoreError> {
-        let (key, is_put) = (swap.key.clone(), swap.value.is_some());
-        let revision =
-            self.shelf.store.swap(Swap { expected: revisions.get(&key).copied(), ..swap }).await?;
-        _ = if is_put { revisions.insert(key, revision) } else { revisions.remove(&key) };
-        Ok(())
+    /// Runs until it is dropped.
+    pub(super) async fn keep_copy(self: Arc<Self>) {
+        let shelf = &self.shelf;
+        loop {
+            self.save_copy().await;
+            let wanted = shelf.wanted.lock().clone();
+            for (key, code) in wanted {
+                let is_here = shelf.store.has_code(&code).await.unwrap_or(false)
+                    || self.fetch(&code).await.is_ok();
+                let mut wanted = shelf.wanted.lock();
+                if is_here && wanted.get(&key) == Some(&code) {
+                    wanted.remove(&key);
+                }
+            }
+            let _ = timeout(RETRY, shelf.changed.notified()).await;
+        }
     }
 
     /// The nodes that were given it first are asked first.

@@ -1,7 +1,6 @@
-//! Entities in etcd. A write is acknowledged only when every member shows it.
+//! Entities in etcd. A write is acknowledged only when every member shows it and has a copy.
 
 use std::error::Error;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +10,12 @@ use tokio::time::{sleep, timeout};
 
 use super::Cluster;
 use super::following::{ENTITIES, Follower};
+use super::leaving::{self, LeaveError};
 use super::message::{Reply, Request};
 use super::view::Member;
+use crate::data_dir::{DataDir, ENTITIES_FILE, REDIS_FOLDER};
 use crate::entity::action::Revision;
+use crate::storage;
 use crate::store::catalog::{code_of, first_namespace_key};
 use crate::store::sqlite::SqliteStore;
 use crate::store::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
@@ -21,6 +23,12 @@ use crate::store::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
 const RETRY: Duration = Duration::from_millis(50);
 /// The name of the node that imported its data folder.
 const IMPORTER: &str = "importer";
+const ETCD_IS_EMPTY: &str =
+    "etcd has no entities, and this node has a copy of some; pass --import to put them back";
+const NOT_NEW: &str =
+    "it has entities already, and --import is for the first node of a new cluster";
+const LEFT_OUT: &str = "this folder's own actions, keys and functions' data stay out of the \
+                        cluster, since only --import brings them into a new one";
 
 pub(crate) struct Entities(pub(crate) Arc<Cluster>);
 
@@ -33,8 +41,8 @@ impl EntityStore for Entities {
 
     async fn watch(&self) -> Result<Watch, StoreError> {
         let watch = Follower::start(Arc::clone(&self.0)).await?;
-        let copying = Arc::clone(&self.0).keep_copy();
-        tokio::spawn(async { copying.await.inspect_err(|error| tracing::error!("{error}")) });
+        self.0.shelf.start_from(&watch.snapshot).await?;
+        tokio::spawn(Arc::clone(&self.0).keep_copy());
         Ok(watch)
     }
 
@@ -42,8 +50,8 @@ impl EntityStore for Entities {
     async fn spread(&self, revision: Revision) -> Result<(), StoreError> {
         let (cluster, request) = (&self.0, Request::Reach(revision.0));
         let (view, limit) = (cluster.standing.view(), 2 * cluster.settings.lease());
-        let answers =
-            join_all(view.others().map(|member| cluster.insist(member, &request, limit))).await;
+        let asking = join_all(view.others().map(|member| cluster.insist(member, &request, limit)));
+        let (answers, ()) = tokio::join!(asking, cluster.save_copy());
         let failed = |error| {
             StoreError::Unavailable(format!(
                 "the change is stored, but not yet everywhere: {error}"
@@ -82,21 +90,42 @@ impl Cluster {
     }
 
     /// Imports what this data folder has, if that is asked for.
-    pub(super) async fn seed(&self, own_entities: &Path) -> Result<(), Box<dyn Error>> {
+    pub(super) async fn seed(
+        &self,
+        data_dir: &DataDir,
+        storage: &storage::Settings,
+    ) -> Result<(), Box<dyn Error>> {
         let (copy, imports) = (&self.shelf.store, self.settings.imports);
+        let own_entities = data_dir.file(ENTITIES_FILE);
         let is_new = self.etcd.get(&self.entity_key(&first_namespace_key())).await?.is_none();
-        let was_member = is_new && !copy.watch().await?.snapshot.is_empty();
+        let was_member = !copy.watch().await?.snapshot.is_empty();
         let (marker, name) = (format!("{}{IMPORTER}", self.prefix), self.name.as_bytes());
         match (imports, self.etcd.get(&marker).await?) {
             // Following that etcd would empty what may be the last copy.
-            (false, _) if was_member => Err("etcd has no entities, and this node has a copy of some; pass --import to put them back".into()),
-            (false, _) => Ok(()),
+            (false, _) if was_member && is_new => Err(ETCD_IS_EMPTY.into()),
+            (false, _) => {
+                if !was_member && own_entities.exists() {
+                    tracing::warn!("{LEFT_OUT}");
+                }
+                Ok(())
+            }
             (true, Some(importer)) if importer.value == name && !is_new => Ok(()),
-            (true, _) if !is_new => Err("it has entities already, and --import is for the first node of a new cluster".into()),
-            (true, _) if !was_member && !own_entities.exists() => Err(format!("{} is missing, so there is nothing to import", own_entities.display()).into()),
+            (true, _) if !is_new => Err(NOT_NEW.into()),
+            (true, _) if was_member && !leaving::was_last_in_cluster(&data_dir.file("")) => {
+                Err(format!("first run `manx cluster leave`: {}", LeaveError::UsedAlone).into())
+            }
+            (true, _) if !was_member && !own_entities.exists() => {
+                let missing = own_entities.display();
+                Err(format!("{missing} is missing, so there is nothing to import").into())
+            }
             (true, importer) => {
-                self.etcd.swap(&marker, importer.map_or(0, |it| it.mod_revision), Some(name), 0).await?;
-                if was_member { self.import(copy).await } else { self.import(&SqliteStore::open(own_entities)?).await }
+                let expected = importer.map_or(0, |it| it.mod_revision);
+                self.etcd.swap(&marker, expected, Some(name), 0).await?;
+                if was_member {
+                    return self.import(copy).await;
+                }
+                storage::import(storage, data_dir.file(REDIS_FOLDER)).await?;
+                self.import(&SqliteStore::open(&own_entities)?).await
             }
         }
     }

@@ -5,6 +5,7 @@ mod member;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::member::Membership;
 pub use crate::api::Machine;
 use crate::api::{Api, local};
-use crate::cluster::{Cluster, Entities};
+use crate::cluster::{Cluster, Entities, leaving};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
 use crate::dispatch::callers::CallKeys;
@@ -67,6 +68,10 @@ pub enum NodeError {
     Function(String),
     #[error("cannot join the cluster: {0}")]
     Cluster(String),
+    #[error(
+        "{0} belongs to a member of a cluster, and alone it would serve old actions and accept revoked keys. Pass --etcd, or make it a single node's with `manx cluster leave --data-dir {0}`"
+    )]
+    MemberAlone(PathBuf),
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error(transparent)]
@@ -211,6 +216,9 @@ async fn assemble(
                 opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
             (Some((cluster, door)), Some(fellowship))
         }
+        None if leaving::is_member(&data_dir.file("")) => {
+            return Err(NodeError::MemberAlone(config.server.data_dir.clone()));
+        }
         None => (None, None),
     };
     let cluster = joining.as_ref().map(|(cluster, _)| Arc::clone(cluster));
@@ -226,7 +234,7 @@ async fn assemble(
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
     let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
     check_sandbox(config, &launcher).await?;
-    let exposure = Exposure::find(config, launcher.protection().breach()).await;
+    let exposure = Exposure::find(config, launcher.protection().breach().is_none()).await;
     tokio::spawn(Arc::clone(&exposure).keep_probing(Arc::clone(&catalog)));
     let call_keys = Arc::new(CallKeys::default());
     let storage = Arc::new(Storage::start_in(config, data_dir, fellowship)?);

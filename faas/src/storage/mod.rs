@@ -23,6 +23,7 @@ mod counters;
 mod desk;
 mod durability;
 mod errands;
+mod import;
 mod isolation;
 mod link;
 mod polling;
@@ -59,18 +60,17 @@ use self::counters::Counters;
 pub(crate) use self::desk::Desk;
 pub use self::durability::Durability;
 use self::errands::Errand;
+pub(crate) use self::import::import;
 use self::service::Service;
 pub use self::settings::{Fsync, Settings};
 use self::tokens::Tokens;
 use crate::cluster::Fellowship;
 use crate::config::Config;
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, REDIS_FOLDER};
 
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
 pub const TRANSACTION_ANNOTATION: &str = "transaction";
-/// The private Redis's folder, in the data folder.
-const REDIS_FOLDER: &str = "redis";
 const LISTEN_BACKLOG: u32 = 4096;
 
 pub struct Storage {

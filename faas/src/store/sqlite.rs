@@ -64,6 +64,19 @@ impl SqliteStore {
         Ok(Self(Arc::new(Mutex::new(Inner { connection, watchers: Vec::new() }))))
     }
 
+    /// Makes all the writes in one transaction, whatever revisions they expect, and tells no watch.
+    pub(crate) async fn overwrite(&self, swaps: Vec<Swap>) -> Result<(), StoreError> {
+        blocking(&self.0, move |inner| {
+            let transaction = inner.connection.transaction()?;
+            for swap in &swaps {
+                write(&transaction, swap, current(&transaction, &swap.key)?)?;
+            }
+            sweep_code(&transaction, UNUSED_CODE_GRACE_S)?;
+            Ok(transaction.commit()?)
+        })
+        .await
+    }
+
     pub(crate) async fn has_code(&self, digest: &CodeDigest) -> Result<bool, StoreError> {
         let (digest, sql) = (digest.clone(), "SELECT 1 FROM code WHERE digest = ?");
         blocking(&self.0, move |inner| {
@@ -102,15 +115,29 @@ impl EntityStore for SqliteStore {
     }
 }
 
+/// A key's revision, and its code's digest.
+type Current = Option<(i64, Option<String>)>;
+
+fn current(connection: &Connection, key: &str) -> rusqlite::Result<Current> {
+    connection
+        .prepare_cached("SELECT revision, code FROM entities WHERE key = ?")?
+        .query_row([key], |row| Ok((row.get(0)?, row.get(1)?)))
+        .optional()
+}
+
 fn apply(connection: &mut Connection, swap: &Swap) -> Result<Revision, StoreError> {
     let transaction = connection.transaction()?;
-    let current: Option<(i64, Option<String>)> = transaction
-        .prepare_cached("SELECT revision, code FROM entities WHERE key = ?")?
-        .query_row([&swap.key], |row| Ok((row.get(0)?, row.get(1)?)))
-        .optional()?;
+    let current = current(&transaction, &swap.key)?;
     if current.as_ref().map(|(revision, _)| Revision(*revision)) != swap.expected {
         return Err(StoreError::Conflict);
     }
+    let revision = write(&transaction, swap, current)?;
+    sweep_code(&transaction, UNUSED_CODE_GRACE_S)?;
+    transaction.commit()?;
+    Ok(revision)
+}
+
+fn write(transaction: &Connection, swap: &Swap, current: Current) -> rusqlite::Result<Revision> {
     let revision = transaction
         .prepare_cached("UPDATE revision SET latest = latest + 1 RETURNING latest")?
         .query_row([], |row| row.get(0))?;
@@ -122,10 +149,8 @@ fn apply(connection: &mut Connection, swap: &Swap) -> Result<Revision, StoreErro
         None => transaction.execute("DELETE FROM entities WHERE key = ?", [&swap.key])?,
     };
     if let Some((_, Some(previous))) = current {
-        mark_unused(&transaction, &previous)?;
+        mark_unused(transaction, &previous)?;
     }
-    sweep_code(&transaction, UNUSED_CODE_GRACE_S)?;
-    transaction.commit()?;
     Ok(Revision(revision))
 }
 

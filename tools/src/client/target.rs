@@ -40,6 +40,11 @@ struct Found {
 }
 
 impl Target {
+    /// For a command that works on a server's files.
+    pub fn data_dir(&self) -> PathBuf {
+        self.data_dir.clone().unwrap_or_else(find_data_dir)
+    }
+
     /// The server with this data folder, whatever the environment says.
     pub fn in_folder(data_dir: PathBuf) -> Self {
         Self { apihost: None, auth: None, data_dir: Some(data_dir), trust: Trust::default() }
@@ -51,7 +56,7 @@ impl Target {
     }
 
     pub fn connect(&self) -> Result<Client> {
-        let data_dir = self.data_dir.clone().unwrap_or_else(find_data_dir);
+        let data_dir = self.data_dir();
         let local = from_data_dir(&data_dir);
         // The two sources are never mixed, so that one server's key is not sent to another.
         let prefers_wsk = env::var_os("WSK_CONFIG_FILE").is_some() || local.host.is_none();

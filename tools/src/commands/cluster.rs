@@ -1,9 +1,11 @@
 //! `manx cluster`
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use manx_faas::cluster::leaving::{self, Keep};
 use manx_faas::cluster::status::{NodeStatus, Status};
 use ureq::http::Method;
 
@@ -32,16 +34,30 @@ pub enum Command {
         #[arg(long, value_name = "SECONDS", default_value_t = 300)]
         timeout: u32,
     },
+    /// Make a stopped member's data folder a single node's
+    Leave {
+        /// Which actions and keys to go on with [default: cluster]
+        #[arg(long, value_enum)]
+        keep: Option<Kept>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Kept {
+    /// The cluster's, as they were when the node last ran
+    Cluster,
+    /// Those that the folder had as a single node's
+    Own,
 }
 
 pub fn run(command: Command, target: &Target) -> Result<()> {
-    let client = target.connect()?;
     match command {
         Command::Status { json } => {
-            let status = client.get(ROOT)?.parse()?;
+            let status = target.connect()?.get(ROOT)?.parse()?;
             output::either(json, &status, || lines(&status))
         }
         Command::Drain { node, undo, timeout } => {
+            let client = target.connect()?;
             let (method, path) = (
                 if undo { Method::DELETE } else { Method::PUT },
                 format!("{ROOT}/nodes/{}/draining", escape(&node)),
@@ -56,7 +72,26 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
             await_drained(&client, &node, Instant::now() + Duration::from_secs(timeout.into()))?;
             output::line(format_args!("ok: {node} is drained, and can be stopped"))
         }
+        Command::Leave { keep } => leave(&target.data_dir(), keep),
     }
+}
+
+fn leave(data_dir: &Path, kept: Option<Kept>) -> Result<()> {
+    let keep = kept.map(|kept| match kept {
+        Kept::Cluster => Keep::Cluster,
+        Kept::Own => Keep::Own,
+    });
+    let folder = data_dir.display();
+    let aside = leaving::leave(data_dir, keep)
+        .with_context(|| format!("cannot take {folder} out of its cluster"))?;
+    output::line(format_args!("ok: {folder} is a single node's; start it without --etcd"))?;
+    if keep != Some(Keep::Own) {
+        output::line("it has the cluster's actions and keys as they were when the node last ran")?;
+        output::line("functions' data stays in the cluster's Redis, so keep --redis to use it")?;
+    }
+    aside.map_or(Ok(()), |aside| {
+        output::line(format_args!("what it no longer uses is in {}", aside.display()))
+    })
 }
 
 /// What stands in the way of stopping it.

@@ -36,7 +36,7 @@ pub struct Options {
     /// Where other nodes reach that port, if not at its own address
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
-    /// Start a new cluster with the data folder's namespaces and entities
+    /// Start a new cluster with the data folder's namespaces, entities and functions' data
     #[arg(long)]
     import: bool,
     /// Listen beyond loopback even if functions cannot be sandboxed
