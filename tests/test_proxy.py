@@ -2,17 +2,21 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from cloudevents.v1.conversion import to_binary, to_structured
 from cloudevents.v1.http import CloudEvent, from_http
-from support import ECHO, GATED, at_once, eventually, manx, zipped
+from support import ECHO, GATED, at_once, eventually, manx, needs_root, zipped
 
 from manx_tools.node import MANX, Daemon, exchange, stop_with_parent
+from manx_tools.redis_server import PASSWORD, RedisServer
 
 END = "XXX_THE_END_OF_A_WHISK_ACTIVATION_XXX\n"
 CONTEXT = """
@@ -26,6 +30,24 @@ def main(args):
 NODE_CONTEXT = (
     "exports.main = ({ names }) => Object.fromEntries(names.map(n => [n, process.env[n]]))"
 )
+STORING = """
+import os, redis
+store = redis.Redis.from_url(os.environ["REDIS_URL"], decode_responses=True)
+def main(args):
+    if args:
+        store.mset(args)
+    return {key: store.get(key) for key in store.keys()}
+"""
+# Whether the proxy's entries in /proc show a word to the function.
+LOOKING = """
+def main(args):
+    def shows(name):
+        try:
+            return args["word"].encode() in open(f"/proc/{args['pid']}/{name}", "rb").read()
+        except PermissionError:
+            return False
+    return [shows("cmdline"), shows("environ")]
+"""
 EVENT = {"type": "order.placed", "source": "/shop", "id": "7", "subject": "a b"}
 ANSWER = """
 def main(event):
@@ -34,12 +56,13 @@ def main(event):
 
 
 class Proxy(Daemon):
-    def __init__(self, folder, *flags, **env):
+    def __init__(self, folder, *flags, command=(MANX,), python=sys.executable, **env):
         folder.mkdir()
+        folder.chmod(0o777)
         self.log, self.output = folder / "stderr", folder / "stdout"
         with self.log.open("w") as log, self.output.open("w") as output:
             self.process = subprocess.Popen(
-                [MANX, "proxy", "--python", sys.executable, *flags],
+                [*command, "proxy", "--python", python, *flags],
                 env={"PATH": os.environ["PATH"], "PORT": "0", "TMPDIR": str(folder), **env},
                 stdout=output,
                 stderr=log,
@@ -106,6 +129,18 @@ def test_each_run_has_its_context_and_ends_its_log_on_both_streams(start):
     assert proxy.log.read_text().endswith(f"\nerr\n{END}err\n{END}")
 
 
+@pytest.mark.parametrize("code", [CONTEXT, NODE_CONTEXT], ids=["python", "node"])
+def test_a_call_has_the_containers_variables_and_every_field_of_its_run(start, code):
+    given = {"__OW_API_HOST": "https://whisk", "__OW_ALLOW_CONCURRENT": "true"}
+    proxy = start(*("--kind", "nodejs:default") * (code == NODE_CONTEXT), **given)
+    proxy.init(code).expect(200)
+    names = {"names": [*given, "__OW_IAM_KEY"]}
+    assert proxy.run(names, iam_key="k").json == given | {"__OW_IAM_KEY": "k"}
+    assert proxy.run(names, api_host="own").json["__OW_API_HOST"] == "own"
+    later = proxy.run(names).json
+    assert (later["__OW_API_HOST"], later.get("__OW_IAM_KEY")) == ("https://whisk", None)
+
+
 def test_results_and_failures_have_the_protocols_statuses(start):
     proxy = start()
     proxy.init("import os, time\ndef main(args):\n    return eval(args['do'])\n").expect(200)
@@ -139,6 +174,70 @@ def test_runs_overlap_on_one_import(start, tmp_path):
     proxy.init(f"print('loading')\nif True:{GATED}").expect(200)
     assert at_once(call, range(21))[:20] == [{"passed": True}] * 20
     assert proxy.output.read_text() == "loading\n" + END * 20
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with RedisServer(tmp_path / "redis") as started:
+        yield started
+
+
+@pytest.fixture
+def container(start, redis):
+    def container(namespace, **env):
+        proxy = start("--redis", redis.url(), **env)
+        proxy.init(STORING, env={"__OW_NAMESPACE": namespace} if namespace else {}).expect(200)
+        return proxy
+
+    return container
+
+
+def test_containers_on_one_redis_have_their_own_namespaces_keys(container):
+    alice, bob = container("alice"), container("bob")
+    assert alice.run({"a": "1"}, namespace="alice").json == {"a": "1"}
+    assert bob.run({"b": "2"}, namespace="bob").json == {"b": "2"}
+    assert container("alice").run({}).json == {"a": "1"}
+    assert bob.run({}, namespace="alice").status == 403
+
+    told_late = container(None)
+    assert told_late.run({}, namespace="bob").json == {"b": "2"}
+    assert told_late.run({}, namespace="alice").status == 403
+    assert container(None, __OW_NAMESPACE="bob").run({}).json == {"b": "2"}
+
+
+def test_the_urls_database_is_the_first_namespaces(container, redis):
+    redis.client().set("old", "kept")
+    for namespace in (None, "guest"):
+        assert container(namespace).run({}).json == {"old": "kept"}
+    assert container("shop", MANX_FIRST_NAMESPACE="shop").run({}).json == {"old": "kept"}
+    assert container("guest", MANX_FIRST_NAMESPACE="shop").run({}).json == {}
+
+
+def test_only_the_first_namespace_is_served_if_a_function_could_log_in_itself(start, tmp_path):
+    with RedisServer(tmp_path / "open", password="") as server:
+        (tmp_path / "manx.toml").write_text(f'storage.redis = "{server.url()}"')
+        for flags, cause in [
+            (("--redis", server.url()), "without a password"),
+            (("--config", tmp_path / "manx.toml"), "in the configuration file"),
+        ]:
+            proxy = start(*flags)
+            refused = proxy.init(STORING, env={"__OW_NAMESPACE": "bob"}).expect(502)
+            assert cause in refused.json["error"]
+            proxy.init(STORING, env={"__OW_NAMESPACE": "guest"}).expect(200)
+            assert proxy.run({"a": "1"}).json == {"a": "1"}
+
+
+@needs_root
+def test_a_function_is_not_shown_the_password_that_the_proxy_was_given(redis):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        os.chmod(name, 0o777)
+        as_nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
+        user = {"command": (*as_nobody, shutil.copy(MANX, name)), "python": "/usr/bin/python3"}
+        ways = [(("--redis", redis.url()), {}), ((f"--redis={redis.url()}",), {})]
+        for number, (flags, env) in enumerate([*ways, ((), {"MANX_REDIS": redis.url()})]):
+            with Proxy(Path(name, str(number)), *flags, **user, **env) as proxy:
+                proxy.init(LOOKING).expect(200)
+                assert proxy.run({"pid": proxy.process.pid, "word": PASSWORD}).json == [False] * 2
 
 
 def test_a_knative_function_answers_http_on_its_port(serve):

@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use hyper::StatusCode;
 use manx_runtime::cores::CoreAllocator;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::context::NAMESPACE_VARIABLE;
+use super::tenancy::Tenancy;
 use crate::api::action_document::resolve_kind;
 use crate::clock;
 use crate::config::Config;
@@ -24,13 +27,13 @@ use crate::http::error::ApiError;
 use crate::invoke::{InvokeError, Refusal};
 use crate::sandbox::output::split_line;
 use crate::sandbox::{Launcher, archive};
-use crate::storage::{self, Storage};
+use crate::storage;
 use crate::store::{CodeStore, StoreError};
 
 /// The platform around the proxy sets the real limit.
 const LONGEST_CALL_MS: u32 = 3_600_000;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Definition {
     pub name: String,
     /// Guessed from the name and the code if it is `None`.
@@ -40,6 +43,10 @@ pub struct Definition {
     pub main: Option<String>,
     pub env: BTreeMap<String, String>,
     pub annotations: Pairs,
+}
+
+pub(super) fn namespace_in(env: &BTreeMap<String, String>) -> Option<&str> {
+    env.get(NAMESPACE_VARIABLE).map(String::as_str).filter(|name| !name.is_empty())
 }
 
 /// Holds the code that was last given to it.
@@ -65,6 +72,9 @@ pub(super) struct Runner {
     namespace: Arc<Namespace>,
     limits: Limits,
     room: Semaphore,
+    tenancy: Option<Arc<Tenancy>>,
+    /// The variables that the platform gave the container.
+    container_env: BTreeMap<String, String>,
 }
 
 impl Runner {
@@ -72,11 +82,14 @@ impl Runner {
         config: &Config,
         launcher: Arc<Launcher>,
         allocator: Arc<dyn CoreAllocator>,
-        storage: Option<Storage>,
+        tenancy: Option<Tenancy>,
     ) -> Self {
+        let tenancy = tenancy.map(Arc::new);
+        let storage = tenancy.clone();
         let environment = Box::new(move |call: &Call| {
             let mut env = call.action.action.parameters.init_variables();
-            if let Some(url) = storage.as_ref().and_then(|it| it.variable_for(FIRST_NAMESPACE)) {
+            let namespace = namespace_in(&env);
+            if let Some(url) = storage.as_ref().and_then(|it| it.variable_for(namespace)) {
                 env.entry(storage::URL_VARIABLE.into()).or_insert(url);
             }
             env
@@ -99,7 +112,18 @@ impl Runner {
             namespace: Namespace { name: FIRST_NAMESPACE.into(), keys: Vec::new() }.into(),
             limits: Limits { timeout_ms: LONGEST_CALL_MS, memory_mib, ..Limits::default() },
             room: Semaphore::new(config.limits.max_in_flight_per_action.get().min(1 << 30)),
+            tenancy,
+            container_env: config.functions.env.clone(),
         }
+    }
+
+    pub(super) fn has_storage(&self) -> bool {
+        self.tenancy.is_some()
+    }
+
+    /// What the function is imported with.
+    pub(super) fn env_of(&self, definition: &Definition) -> BTreeMap<String, String> {
+        self.container_env.clone().into_iter().chain(definition.env.clone()).collect()
     }
 
     /// Imports the function. If that fails, the outcome says why.
@@ -107,7 +131,14 @@ impl Runner {
         &self,
         definition: Definition,
     ) -> Result<(Arc<Deployed>, Outcome), ApiError> {
-        let Definition { name, kind, code, is_binary, main, env, annotations } = definition;
+        let Definition { name, kind, code, is_binary, main, mut env, annotations } = definition;
+        if let Some(namespace) = self.container_env.get(NAMESPACE_VARIABLE) {
+            env.entry(NAMESPACE_VARIABLE.into()).or_insert(namespace.clone());
+        }
+        if let Some(tenancy) = &self.tenancy {
+            let refuse = |gap| ApiError::new(StatusCode::BAD_GATEWAY, gap);
+            tenancy.admit(namespace_in(&env)).await.map_err(refuse)?;
+        }
         let kind = resolve_kind(kind.unwrap_or_else(|| guess_kind(&name, &code).into()))?;
         let digest = self.code.put_code(code.clone()).await?;
         let program = Program { kind, code: digest, binary: is_binary, main };

@@ -1,10 +1,12 @@
 //! One function in a container: behind OpenWhisk's action-container protocol, or as a Knative
 //! service. It has the node's dispatcher, and no keys, records or catalog.
 
+mod context;
 mod events;
 mod function;
 mod knative;
 mod openwhisk;
+mod tenancy;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +15,7 @@ use manx_runtime::cores::{CoreAllocator, CoreRequest};
 
 pub use self::function::Definition;
 use self::function::Runner;
+use self::tenancy::Tenancy;
 use crate::config::Config;
 use crate::data_dir::DataDir;
 use crate::entity::pairs::Pairs;
@@ -33,10 +36,12 @@ pub enum Role {
     Knative(Definition),
 }
 
-/// Serves until SIGTERM or SIGINT. The data folder holds only scratch files.
+/// Serves until SIGTERM or SIGINT. The data folder holds only scratch files. `first_namespace`
+/// is the one whose functions get the database in Redis's URL.
 pub fn serve(
     mut config: Config,
     role: Role,
+    first_namespace: Option<String>,
     allocator: Arc<dyn CoreAllocator>,
 ) -> Result<(), NodeError> {
     let data_dir = DataDir::open(&config.server.data_dir)?;
@@ -47,7 +52,8 @@ pub fn serve(
         let launcher = Arc::new(Launcher::start(&config, &data_dir.scratch(), cores).await?);
         // A private Redis would end with the container.
         let storage = config.storage.redis.as_ref().map(|_| Storage::start(&config, &data_dir));
-        let runner = Runner::new(&config, Arc::clone(&launcher), allocator, storage.transpose()?);
+        let tenancy = storage.transpose()?.map(|it| Tenancy::new(it, first_namespace, &config));
+        let runner = Runner::new(&config, Arc::clone(&launcher), allocator, tenancy);
         let served = match role {
             Role::OpenWhisk { kind, annotations } => {
                 listen(&config, openwhisk::Container::new(runner, kind, annotations), &mut signals)

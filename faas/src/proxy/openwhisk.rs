@@ -8,9 +8,10 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OnceCell};
 
-use super::function::{Definition, Runner, print_log};
+use super::context::{Fields, NAMESPACE_VARIABLE, Variables, given, text};
+use super::function::{Definition, Runner, namespace_in, print_log};
 use crate::api::action_document::{MAX_PUT_BYTES, decode_base64};
 use crate::dispatch::MAX_VARIABLES_BYTES;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
@@ -26,17 +27,7 @@ use crate::json;
 const END_OF_LOG: &str = "XXX_THE_END_OF_A_WHISK_ACTIVATION_XXX\n";
 /// A payload, with the defaults that the controller has merged into it.
 const MAX_RUN_BYTES: usize = 3 * MAX_PAYLOAD_BYTES;
-/// The fields of a `/run` that become `__OW_` variables.
-const CONTEXT: [&str; 8] = [
-    "namespace",
-    "action_name",
-    "action_version",
-    "activation_id",
-    "transaction_id",
-    "api_host",
-    "api_key",
-    "deadline",
-];
+const OTHER_NAMESPACE: &str = "This container has another namespace's storage.";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -55,9 +46,14 @@ struct InitValue {
 }
 
 struct Loaded {
+    definition: Definition,
     function: Arc<Deployed>,
-    /// Each name of `CONTEXT` as a variable, and its value from `/init`.
-    context: [(String, Option<String>); CONTEXT.len()],
+    /// What it was imported with.
+    env: BTreeMap<String, String>,
+    variables: OnceLock<Variables>,
+    /// If `/init` named no namespace: the first that a call named, and the function as imported
+    /// with that one's storage.
+    named_later: OnceCell<(String, Arc<Deployed>)>,
 }
 
 pub(super) struct Container {
@@ -66,12 +62,6 @@ pub(super) struct Container {
     annotations: Pairs,
     loading: Mutex<()>,
     loaded: OnceLock<Loaded>,
-}
-
-/// A string without its quotes, nothing for null, and anything else as it is written.
-fn text(value: &RawValue) -> String {
-    serde_json::from_str::<Option<String>>(value.get())
-        .map_or_else(|_| value.get().to_owned(), Option::unwrap_or_default)
 }
 
 /// OpenWhisk takes an object for an error only if `error` is its one member.
@@ -107,12 +97,7 @@ impl Container {
             return Err(ApiError::new(StatusCode::FORBIDDEN, message));
         }
         let definition = self.definition(&body).inspect_err(|_| print_log(&[], END_OF_LOG))?;
-        let context = CONTEXT.map(|field| {
-            let name = format!("__OW_{}", field.to_ascii_uppercase());
-            let value = definition.env.get(&name).cloned();
-            (name, value)
-        });
-        let (function, outcome) = self.runner.load(definition).await.map_err(|error| {
+        let (function, outcome) = self.runner.load(definition.clone()).await.map_err(|error| {
             print_log(&[], END_OF_LOG);
             ApiError { status: StatusCode::BAD_GATEWAY, ..error }
         })?;
@@ -121,7 +106,13 @@ impl Container {
             return Ok(message::json(StatusCode::BAD_GATEWAY, outcome.result));
         }
         print_log(&outcome.logs, "");
-        self.loaded.get_or_init(|| Loaded { function, context });
+        self.loaded.get_or_init(|| Loaded {
+            env: self.runner.env_of(&definition),
+            definition,
+            function,
+            variables: OnceLock::new(),
+            named_later: OnceCell::new(),
+        });
         Ok(message::json(StatusCode::OK, r#"{"ok":true}"#))
     }
 
@@ -144,25 +135,47 @@ impl Container {
         })
     }
 
+    /// With storage, a container serves one namespace, since nothing in it could keep two apart.
+    async fn function_for<'a>(
+        &self,
+        loaded: &'a Loaded,
+        call: &Fields<'_>,
+    ) -> Result<&'a Arc<Deployed>, ApiError> {
+        let named = given(call, "namespace").filter(|_| self.runner.has_storage()).map(text);
+        let Some(namespace) = named.filter(|name| !name.is_empty()) else {
+            return Ok(loaded.named_later.get().map_or(&loaded.function, |(_, function)| function));
+        };
+        let import = || async {
+            let mut definition = loaded.definition.clone();
+            definition.env.insert(NAMESPACE_VARIABLE.into(), namespace.clone());
+            let (function, outcome) = Box::pin(self.runner.load(definition)).await?;
+            print_log(&outcome.logs, "");
+            Ok::<_, ApiError>((namespace.clone(), function))
+        };
+        let (own, function) = match namespace_in(&loaded.env) {
+            Some(own) => (own, &loaded.function),
+            None => {
+                let (own, function) = loaded.named_later.get_or_try_init(import).await?;
+                (own.as_str(), function)
+            }
+        };
+        let refuse = || ApiError::new(StatusCode::FORBIDDEN, OTHER_NAMESPACE);
+        (own == namespace).then_some(function).ok_or_else(refuse)
+    }
+
     async fn run(&self, body: &mut Body) -> Result<Response, ApiError> {
         let body = body.read("request", MAX_RUN_BYTES).await?;
         let unready = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "No action defined yet.");
-        let Loaded { function, context } = self.loaded.get().ok_or_else(unready)?;
+        let loaded = self.loaded.get().ok_or_else(unready)?;
         let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
         let fields = json::members(&body).unwrap_or_default();
-        let given = |field: &str| fields.get(field).copied().filter(|value| value.get() != "null");
-        let payload = given("value").map_or(json::EMPTY, |it| body.slice_ref(it.get().as_bytes()));
-        let mut variables = Vec::new();
-        for (field, (name, from_init)) in CONTEXT.iter().zip(context) {
-            variables.extend(name.as_bytes());
-            if let Some(value) = given(field).map(text).or_else(|| from_init.clone()) {
-                variables.push(b'=');
-                variables.extend(value.bytes().filter(|&byte| byte != 0));
-            }
-            variables.push(0);
-        }
+        let payload =
+            given(&fields, "value").map_or(json::EMPTY, |it| body.slice_ref(it.get().as_bytes()));
+        let function = self.function_for(loaded, &fields).await?;
+        let variables =
+            loaded.variables.get_or_init(|| Variables::new(&fields, &loaded.env)).of(&fields);
         ApiError::check_size("context", variables.len(), MAX_VARIABLES_BYTES)?;
-        let deadline = given("deadline").and_then(|deadline| text(deadline).parse().ok());
+        let deadline = given(&fields, "deadline").and_then(|deadline| text(deadline).parse().ok());
         let outcome = self.runner.run(function, payload, Bytes::from(variables), deadline).await?;
         print_log(&outcome.logs, END_OF_LOG);
         let status = match outcome.status {

@@ -1,9 +1,13 @@
 //! `manx proxy`
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -11,6 +15,7 @@ use manx_faas::config::{Config, LogLevel};
 use manx_faas::proxy::{self, Definition, Role};
 use manx_runtime::cores::AffinityAllocator;
 use manx_runtime::limit_group::own_memory_limit;
+use nix::sys::prctl::set_dumpable;
 
 use super::action_input::{Annotations, is_binary, read_code};
 use crate::logging;
@@ -39,6 +44,9 @@ pub struct Options {
     /// Give the function the storage service, in front of this Redis
     #[arg(long, env = "MANX_REDIS", hide_env_values = true, value_name = "URL")]
     redis: Option<String>,
+    /// The namespace whose functions get the database in that URL [default: guest]
+    #[arg(long, env = "MANX_FIRST_NAMESPACE", value_name = "NAME")]
+    first_namespace: Option<String>,
     #[command(flatten)]
     log: logging::Flags,
 }
@@ -82,7 +90,22 @@ fn fit_to_container(config: &mut Config) {
     }
 }
 
+/// The function runs as this user, and could read Redis's password from `/proc`. Any process may
+/// read a command line, so this starts again with the URL in its environment, which it then closes.
+fn hide_redis_url(url: &str) -> Result<()> {
+    let arguments = Vec::from_iter(std::env::args_os());
+    let is_flag = |word: &OsString| word == "--redis" || word.as_bytes().starts_with(b"--redis=");
+    let Some(start) = arguments.iter().position(is_flag) else {
+        return set_dumpable(false).context("cannot hide Redis's URL from the function");
+    };
+    let end = start + if arguments[start] == "--redis" { 2 } else { 1 };
+    let mut again = Command::new(std::env::current_exe()?);
+    again.arg0(&arguments[0]).args(&arguments[1..start]).args(arguments.iter().skip(end));
+    Err(again.env("MANX_REDIS", url).exec()).context("cannot start again without --redis")
+}
+
 pub fn run(options: Options) -> Result<()> {
+    options.redis.as_deref().map(hide_redis_url).transpose()?;
     let mut config = options.settings.read(options.redis.as_deref())?;
     if options.listen.is_some() || !config.sets("server.listen") {
         config.server.listen = address(options.listen.as_deref())?;
@@ -115,5 +138,5 @@ pub fn run(options: Options) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("manx-proxy-").tempdir();
     let scratch = scratch.context("cannot make a temporary folder; set TMPDIR")?;
     config.server.data_dir = scratch.path().to_owned();
-    Ok(proxy::serve(config, role, Arc::new(AffinityAllocator))?)
+    Ok(proxy::serve(config, role, options.first_namespace, Arc::new(AffinityAllocator))?)
 }

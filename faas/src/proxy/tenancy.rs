@@ -1,0 +1,49 @@
+//! Keeps apart the data of containers that share a Redis. Each serves one of the platform's
+//! namespaces, and gets that namespace's database, as a function on a node does.
+
+use crate::config::Config;
+use crate::entity::namespace::FIRST_NAMESPACE;
+use crate::exposure::{self, Gap};
+use crate::storage::Storage;
+
+pub(super) struct Tenancy {
+    storage: Storage,
+    /// The namespace that has the database in Redis's URL.
+    first: String,
+    config: Config,
+}
+
+impl Tenancy {
+    pub(super) fn new(storage: Storage, first: Option<String>, config: &Config) -> Self {
+        let first = first.unwrap_or_else(|| FIRST_NAMESPACE.into());
+        Self { storage, first, config: config.clone() }
+    }
+
+    /// The name that storage knows it by. A function that the platform puts in none is the first's.
+    fn stored_as(&self, namespace: Option<&str>) -> String {
+        match namespace {
+            None => FIRST_NAMESPACE.into(),
+            Some(name) if name == self.first => FIRST_NAMESPACE.into(),
+            // Storage gives that name the first's database, and no other name has a slash.
+            Some(FIRST_NAMESPACE) => format!("/{FIRST_NAMESPACE}"),
+            Some(name) => name.into(),
+        }
+    }
+
+    pub(super) fn variable_for(&self, namespace: Option<&str>) -> Option<String> {
+        self.storage.variable_for(&self.stored_as(namespace))
+    }
+
+    /// Refuses a namespace whose function could go around the storage service.
+    pub(super) async fn admit(&self, namespace: Option<&str>) -> Result<(), Gap> {
+        if self.stored_as(namespace) == FIRST_NAMESPACE {
+            Ok(())
+        } else if self.config.sets("storage.redis") && !self.config.sandbox.enabled {
+            Err(Gap::ConfigFile)
+        } else if exposure::is_redis_open(&self.config).await {
+            Err(Gap::Redis)
+        } else {
+            Ok(())
+        }
+    }
+}
