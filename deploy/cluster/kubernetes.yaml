@@ -3,6 +3,15 @@
 #       --from-literal=MANX_REDIS=redis://:PASSWORD@redis:6379/0
 # Afterwards, for the first key:
 #   kubectl exec manx-0 -- cat /data/auth
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: manx
+data:
+  manx.toml: |
+    # Take this out if anything but these nodes writes to Redis.
+    storage.cache = true
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -34,6 +43,7 @@ spec:
           image: manx/runtime-python
           # A pod's host name is its node's name, and its address is the one that reaches etcd.
           command: [/usr/bin/manx, serve, --listen, "0.0.0.0:3233", --peer-listen, "0.0.0.0:3234"]
+          args: [--config, /etc/manx/manx.toml]
           env:
             - name: MANX_DATA_DIR
               value: /data
@@ -57,6 +67,13 @@ spec:
           volumeMounts:
             - name: data
               mountPath: /data
+            - name: config
+              mountPath: /etc/manx
+              readOnly: true
+      volumes:
+        - name: config
+          configMap:
+            name: manx
   volumeClaimTemplates:
     - metadata:
         name: data
