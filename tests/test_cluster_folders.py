@@ -1,13 +1,15 @@
 """A data folder's way from a single node into a cluster, and out again."""
 
 import os
+import re
 import shutil
 import sqlite3
 import zipfile
-from contextlib import closing
+from contextlib import chdir, closing
 
 import pytest
 from cluster_support import Cluster, refusal
+from redis import Redis
 from storage_support import storage_url
 from support import ECHO, TestNode, eventually, manx
 
@@ -55,6 +57,10 @@ def single(tmp_path):
         with connect(storage_url(node)) as own, connect(storage_url(node, node.team_key)) as team:
             fill(own)
             team.set("plain0", "team's")
+        folder = node.data_dir / "redis"
+        password = re.search(r"requirepass (\w+)", (folder / "redis.conf").read_text())[1]
+        with chdir(folder), Redis(unix_socket_path="redis.sock", password=password, db=15) as own:
+            own.sadd("manx:records", "the node's")
     return node
 
 
@@ -77,6 +83,8 @@ def test_import_brings_every_namespaces_data(tmp_path, single):
             assert_filled(own)
         with connect(storage_url(other, single.team_key)) as team:
             assert (team.keys(), team.get("plain0")) == ([b"plain0"], b"team's")
+        with cluster.redis.client(15) as registry:
+            assert registry.smembers("manx:records") == {b"the node's"}
 
 
 def test_import_overwrites_nothing_and_passes_over_what_is_there(tmp_path, single):

@@ -15,6 +15,8 @@ use super::settings::Settings;
 use super::upstream::{Fault, Upstream, within};
 use crate::entity::namespace::FIRST_NAMESPACE;
 
+/// Namespaces claim their databases afresh in the cluster's Redis, so this is not copied.
+const CLAIMS: &[u8] = b"manx:databases";
 const PAGE_KEYS: &[u8] = b"100";
 /// For one reply, which may be a value of hundreds of megabytes.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -61,15 +63,16 @@ async fn copy_all(private: &PrivateRedis, settings: &Settings) -> Result<(), Imp
     while source.ask(&[b"PING"]).await.is_err_and(|fault| fault.is_refusal("LOADING")) {
         tokio::time::sleep(LOADING_RETRY).await;
     }
-    let (namespaces, libraries) = (namespaces(&mut source).await?, libraries(&mut source).await?);
-    if namespaces.is_empty() && libraries.is_empty() {
+    let (databases, libraries) = (databases(&mut source).await?, libraries(&mut source).await?);
+    if databases.is_empty() && libraries.is_empty() {
         return Ok(());
     }
     let url = settings.redis.as_ref().ok_or(ImportError::NoTarget)?;
     let target = within(settings.timeout(), Upstream::log_in(url)).await?;
     let isolation = Isolation::new("import".into(), url.database);
-    let mut transfer = Transfer { source, target, isolation };
-    let copied = transfer.run(&namespaces, libraries).await;
+    let registry = registry_database(url.database);
+    let mut transfer = Transfer { source, target, isolation, registry };
+    let copied = transfer.run(&databases, libraries).await;
     let _ = within(settings.timeout(), transfer.isolation.delete_users(&mut transfer.target)).await;
     copied
 }
@@ -82,19 +85,38 @@ fn shown(name: &[u8]) -> String {
     format!("\"{}\"", name.escape_ascii())
 }
 
-/// Those that have keys, each with its database in the private Redis.
-async fn namespaces(source: &mut Upstream) -> Result<Vec<(String, Bytes)>, Fault> {
-    source.ask(&[b"SELECT", registry_database(0).to_string().as_bytes()]).await?;
-    let claims = resp::elements(&source.ask(&[b"HGETALL", b"manx:databases"]).await?);
-    let others = claims.chunks_exact(2).filter_map(|claim| {
+/// One of the private Redis's.
+struct Database {
+    number: Bytes,
+    /// `None` for the registry's, where the node keeps records of its own beside the claims.
+    namespace: Option<String>,
+}
+
+impl Database {
+    fn owner(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("the node")
+    }
+}
+
+/// Those that have keys to copy.
+async fn databases(source: &mut Upstream) -> Result<Vec<Database>, Fault> {
+    let registry = Bytes::from(registry_database(0).to_string());
+    source.ask(&[b"SELECT", &registry]).await?;
+    let claims = resp::elements(&source.ask(&[b"HGETALL", CLAIMS]).await?);
+    let claimed = claims.chunks_exact(2).filter_map(|claim| {
         let name = text(&claim[0]).strip_prefix(b"namespace:0/")?.to_vec();
-        Some((String::from_utf8(name).ok()?, text(&claim[1])))
+        Some(Database { number: text(&claim[1]), namespace: Some(String::from_utf8(name).ok()?) })
     });
+    let fixed = [
+        Database { number: "0".into(), namespace: Some(FIRST_NAMESPACE.into()) },
+        Database { number: registry, namespace: None },
+    ];
     let mut used = Vec::new();
-    for (name, database) in [(FIRST_NAMESPACE.into(), "0".into())].into_iter().chain(others) {
-        source.ask(&[b"SELECT", &database]).await?;
-        if resp::integer(&source.ask(&[b"DBSIZE"]).await?) != Some(0) {
-            used.push((name, database));
+    for database in fixed.into_iter().chain(claimed) {
+        source.ask(&[b"SELECT", &database.number]).await?;
+        let left_out = i64::from(database.namespace.is_none() && !claims.is_empty());
+        if resp::integer(&source.ask(&[b"DBSIZE"]).await?) != Some(left_out) {
+            used.push(database);
         }
     }
     Ok(used)
@@ -154,13 +176,15 @@ struct Transfer {
     source: Upstream,
     target: Upstream,
     isolation: Isolation,
+    /// The number of the registry's database in the target.
+    registry: u32,
 }
 
 impl Transfer {
     /// Every clash is looked for before anything is copied.
     async fn run(
         &mut self,
-        namespaces: &[(String, Bytes)],
+        databases: &[Database],
         mut new_libraries: Vec<(Bytes, Bytes)>,
     ) -> Result<(), ImportError> {
         if !new_libraries.is_empty() {
@@ -171,18 +195,19 @@ impl Transfer {
                 return Err(ImportError::Clash(format!("the library {}", shown(name))));
             }
         }
-        for (namespace, database) in namespaces {
-            let mut cursor = self.enter(namespace, database).await?;
-            while let Some(keys) = self.next_page(&mut cursor).await? {
+        for database in databases {
+            let mut cursor = self.enter(database).await?;
+            while let Some(keys) = self.next_page(database, &mut cursor).await? {
                 if let Some(key) = self.find_clash(&keys).await? {
-                    return Err(ImportError::Clash(format!("{namespace}'s key {}", shown(&key))));
+                    let key = format!("{}'s key {}", database.owner(), shown(&key));
+                    return Err(ImportError::Clash(key));
                 }
             }
         }
-        for (namespace, database) in namespaces {
-            tracing::info!("importing {namespace}'s data from the private Redis");
-            let mut cursor = self.enter(namespace, database).await?;
-            while let Some(keys) = self.next_page(&mut cursor).await? {
+        for database in databases {
+            tracing::info!("importing {}'s data from the private Redis", database.owner());
+            let mut cursor = self.enter(database).await?;
+            while let Some(keys) = self.next_page(database, &mut cursor).await? {
                 self.copy(keys).await?;
             }
         }
@@ -192,22 +217,33 @@ impl Transfer {
         Ok(())
     }
 
-    /// Selects the namespace's database on both sides, and returns the cursor for its first page.
-    async fn enter(&mut self, namespace: &str, database: &[u8]) -> Result<Option<Bytes>, Fault> {
-        self.source.ask(&[b"SELECT", database]).await?;
+    /// Selects it and its counterpart, and returns the cursor for its first page.
+    async fn enter(&mut self, database: &Database) -> Result<Option<Bytes>, Fault> {
+        self.source.ask(&[b"SELECT", &database.number]).await?;
         let enter = async {
+            let Some(namespace) = &database.namespace else {
+                let registry = self.registry.to_string();
+                return self.target.ask(&[b"SELECT", registry.as_bytes()]).await.map(drop);
+            };
             // A grant takes a connection to be in database 0, as a new one is.
             self.target.ask(&[b"SELECT", b"0"]).await?;
-            self.isolation.grant(&mut self.target, namespace).await
+            self.isolation.grant(&mut self.target, namespace).await.map(drop)
         };
-        within(PATIENCE, enter).await.map(|_| Some("0".into()))
+        within(PATIENCE, enter).await.map(|()| Some("0".into()))
     }
 
-    async fn next_page(&mut self, cursor: &mut Option<Bytes>) -> Result<Option<Vec<Bytes>>, Fault> {
+    async fn next_page(
+        &mut self,
+        database: &Database,
+        cursor: &mut Option<Bytes>,
+    ) -> Result<Option<Vec<Bytes>>, Fault> {
         let Some(from) = cursor.take() else { return Ok(None) };
         let reply = resp::elements(&self.source.ask(&[b"SCAN", &from, b"COUNT", PAGE_KEYS]).await?);
         *cursor = reply.first().map(text).filter(|next| next != "0");
-        Ok(reply.get(1).map(|keys| resp::elements(keys).iter().map(text).collect()))
+        let is_copied = |key: &Bytes| database.namespace.is_some() || key != CLAIMS;
+        Ok(reply
+            .get(1)
+            .map(|keys| resp::elements(keys).iter().map(text).filter(is_copied).collect()))
     }
 
     /// Those that the target has, and those that it lacks.
