@@ -30,7 +30,9 @@ def _switched(switch):
 def hub():
     with _switched(lambda: libc.unshare(CLONE_NEWNET)):
         addresses = (f"address add {host}/24 dev hub" for host in (REDIS_HOST, ETCD_HOST))
-        ip("link set lo up", "link add hub type bridge", *addresses, "link set hub up")
+        # A bridge with no address takes its lowest port's, and hosts' ARP entries then go stale.
+        bridge = "link add hub address 02:00:00:00:00:01 type bridge"
+        ip("link set lo up", bridge, *addresses, "link set hub up")
         yield
 
 
