@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import json
+import subprocess
 
 import pytest
 from slow_relay import Relay
@@ -52,6 +53,21 @@ def refusal(cluster, name, *flags, **options):
     with pytest.raises(RuntimeError) as refused:
         cluster.add(name, *flags, **options)
     return str(refused.value)
+
+
+def certify(folder, name, authority=None):
+    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+    command += ["-nodes", "-subj", f"/O={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
+    if authority:
+        command += ["-CA", f"{authority}.pem", "-CAkey", f"{authority}.key"]
+        command += [
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+            "-addext",
+            "basicConstraints=CA:FALSE",
+        ]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return folder / f"{name}.pem", folder / f"{name}.key"
 
 
 def ready(node):

@@ -12,7 +12,7 @@ import sys
 import time
 
 import pytest
-from cluster_support import LEASE_SECONDS, Cluster, local_storage_url, ran_on, refusal
+from cluster_support import LEASE_SECONDS, Cluster, certify, local_storage_url, ran_on, refusal
 from slow_relay import Relay
 from support import ECHO, TestNode, at_once, error_of, eventually, is_alive, manx, pairs
 from workflow_support import SCRIPTED, put_workflow
@@ -157,21 +157,6 @@ def test_what_passes_between_nodes_is_encrypted_without_certificates(tmp_path):
                 assert far.get(f"plain-key{number}") == b"1"
     assert b"manx" in relay.heard
     assert re.findall(rb"plain-[a-z]{3}", relay.heard) == []
-
-
-def certify(folder, name, authority=None):
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    command += ["-nodes", "-subj", f"/O={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
-    if authority:
-        command += ["-CA", f"{authority}.pem", "-CAkey", f"{authority}.key"]
-        command += [
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-            "-addext",
-            "basicConstraints=CA:FALSE",
-        ]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return folder / f"{name}.pem", folder / f"{name}.key"
 
 
 def test_nodes_and_etcd_speak_tls_under_one_authority(tmp_path):

@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from cluster_support import Cluster
+from boost_support import ON, with_meter
+from cluster_support import Cluster, certify
 from storage_support import backed_by
-from support import ECHO, eventually, manx
+from support import ECHO, EVALUATE, eventually, manx
 
 from manx_tools.cluster import EtcdServer
 from manx_tools.node import OWN, result_path
@@ -97,6 +98,20 @@ def test_without_the_sandbox_nothing_of_another_namespace_runs(start_node):
     assert node.request("POST", f"{OWN}/actions/shared/echo", {}, key).status == 503
     borrowed = node.invoke("borrowing")
     assert (borrowed.status, b"Only the first namespace" in borrowed.body) == (500, True)
+
+
+def test_the_key_for_a_racks_etcd_is_hidden(start_node, tmp_path):
+    authority, _ = certify(tmp_path, "ours")
+    certificate, key = certify(tmp_path, "node", "ours")
+    key.chmod(0o644)
+    paths = {"authority": authority, "certificate": certificate, "key": key}
+    with EtcdServer(tmp_path) as etcd:
+        rack = f'[rack]\netcd = "{etcd.url}"\nname = "r"\nlimit_watts = 900\nservers = 2\n'
+        rack += "".join(f'tls_{it} = "{path}"\n' for it, path in paths.items())
+        node = start_node(ON + rack, flags=("--sysroot", with_meter(tmp_path / "sysroot")))
+        node.deploy("try", EVALUATE)
+        sizes = [node.evaluate("try", f"len(open('{it}').read())") for it in (certificate, key)]
+    assert sizes == [certificate.stat().st_size, 0]
 
 
 def test_the_doctor_says_which_services_are_open(tmp_path):
