@@ -5,13 +5,16 @@
 //!   ↑ membership, store
 //! ```
 
+pub(crate) mod anonymous;
 pub(crate) mod etcd;
 mod following;
+pub mod leaving;
 mod membership;
 mod mesh;
 pub(crate) mod message;
 mod placing;
 mod settings;
+mod shared_key;
 mod shelf;
 pub mod status;
 mod store;
@@ -25,7 +28,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use uuid::Uuid;
 
 use self::etcd::Etcd;
@@ -40,13 +43,11 @@ pub(crate) use self::store::Entities;
 use self::view::{Card, Member, Standing};
 use self::wire::Credentials;
 use crate::config::Config;
-use crate::data_dir::{CLUSTER_FILE, DataDir, ENTITIES_FILE};
+use crate::data_dir::{CLUSTER_FILE, DataDir};
 use crate::store::StoreError;
 
 /// The annotation that names the node an action runs on, while that takes work.
 pub const NODE_ANNOTATION: &str = "node";
-/// The version of the keys' layout in etcd, and of the members' entries.
-const LAYOUT: &str = "v1";
 const SECRET: &str = "secret";
 const WAITING_CONNECTIONS: usize = 256;
 
@@ -62,6 +63,7 @@ pub(crate) struct Cluster {
     prefix: String,
     card: Card,
     lease: AtomicI64,
+    watch_is_behind: Notify,
     shelf: Shelf,
     placing: Mutex<Placing>,
     answerer: OnceLock<Answerer>,
@@ -105,14 +107,8 @@ impl Cluster {
         crate::entity::name::check(&name)
             .map_err(|error| format!("the node's name is not usable: {error}"))?;
         let tls = tls::Tls::load(&settings, "cluster")?;
-        let (etcd, prefix) =
-            (Etcd::new(urls, tls.clone()), format!("/{}/{LAYOUT}/", settings.name));
+        let (etcd, prefix) = (Etcd::new(urls, tls.clone()), settings.prefix());
         let secret = secret(&etcd, &format!("{prefix}{SECRET}")).await?;
-        if urls.0.iter().all(|url| !url.is_secure && url.login.is_none()) {
-            tracing::warn!(
-                "etcd needs no password or certificate, so functions can read every key from it"
-            );
-        }
         let listener = crate::node::bind(
             settings.listen.unwrap_or(SocketAddr::new(config.server.listen.ip(), 0)),
         )?;
@@ -138,15 +134,13 @@ impl Cluster {
             prefix,
             card,
             lease: AtomicI64::new(-1),
+            watch_is_behind: Notify::new(),
             shelf: Shelf::open(&data_dir.file(CLUSTER_FILE))?,
             placing: Mutex::default(),
             answerer: OnceLock::new(),
         });
-        let own_entities = data_dir.file(ENTITIES_FILE);
-        cluster.seed(&own_entities).await?;
-        if own_entities.exists() && !cluster.settings.imports {
-            tracing::info!("{} is not used in a cluster", own_entities.display());
-        }
+        cluster.seed(data_dir, &config.storage).await?;
+        leaving::note_joining(data_dir)?;
         let (cache, callers) = mpsc::channel(WAITING_CONNECTIONS);
         let id = crate::entity::action::CodeDigest::of(&secret).as_str()[..8].to_owned();
         let (standing, credentials) =
