@@ -162,6 +162,7 @@ def test_stages_work_on_one_field_and_leave_the_rest(flow):
         ("a != north", ["south", None, 3], ["north", b"north"]),
         ("a < -1.5", [-2, -(2**63)], [-1, 2**64 - 1, None]),
         ("a > 9223372036854775807", [2**63], [2**63 - 1]),
+        ("a > 500", ["1000", "500.5"], ["60", "500"]),
         ("a & 0x14", [4, 16, -1], [3, None, "20"]),
         ("a == false", [False, 0, None], [True]),
     ],
@@ -218,3 +219,32 @@ def test_udp_is_found_behind_each_kind_of_header(flow):
         assert trace.run(bytes(12) + header + udp + b"padding") == b"hi"
         assert failure(trace, bytes(12) + header + udp[:-1]).status == Status.CORRUPT
     assert "port 54" in str(failure(trace, bytes(12) + ipv4 + udp.replace(b"5", b"6")))
+
+
+@pytest.mark.parametrize("payload", [b"", b"odd", TEXT[:1400]])
+def test_a_damaged_datagram_is_refused(flow, payload):
+    def total(data):
+        return int.from_bytes(data + bytes(len(data) % 2), "big") % 0xFFFF
+
+    trace, size = flow.define(f"udp {len(payload)}", "udp-read"), 8 + len(payload)
+    for start, addresses in (
+        (b"\x08\x00\x45" + bytes(8) + b"\x11" + bytes(2), bytes(range(200, 208))),
+        (b"\x86\xdd" + bytes(6) + b"\x11\x00", bytes(range(200, 232))),
+    ):
+        front, ports = bytes(12) + start + addresses, struct.pack(">HHH", 1, 53, size)
+        pseudo_header = addresses + struct.pack(">HH", 17, size)
+        offloaded, whole = total(pseudo_header), 0xFFFF - total(pseudo_header + ports + payload)
+        for checksum in (offloaded, whole):
+            packet = bytearray(front + ports + struct.pack(">H", checksum) + payload)
+            assert trace.run(bytes(packet)) == payload
+        packet[-1] ^= 4
+        assert "checksum" in str(failure(trace, bytes(packet)))
+
+
+def test_what_follows_a_deflate_stream_is_not_lost(flow):
+    for data in (b"", b"a", TEXT, random.Random(4).randbytes(70_000)):
+        for level in (0, 1, 9):
+            stream = zlib.compress(data, level, wbits=-15)
+            assert flow["inflate"].run(stream) == data
+            for more in (b"\0", stream):
+                assert f"{len(more)} bytes follow" in str(failure(flow["inflate"], stream + more))

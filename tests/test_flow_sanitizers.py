@@ -63,6 +63,9 @@ def seeds(folder):
         "parse json\nserialize json": JSON,
         "parse json\nserialize http": b'{"path": "/", "headers": {"a": "b"}, "body": "c"}',
         "parse json\nset a.0.b=c\ndrop lines.0\nif small < 1.5\nbase64 field=lines.0\nend": JSON,
+        "parse json\nif *.*.a\ndrop *.0 a.b\nend\ncrc field=a.*.b\nset *.0.c=d\nserialize json": (
+            b'{"a": 1, "a": [{"b": "x", "b": "y"}, {"a": 1}], "a.b": [{}]}'
+        ),
         f"parse protobuf {TYPED}\nserialize protobuf {TYPED}": wire,
         f"convert protobuf json {TYPED}": wire,
         f"convert json protobuf {TYPED}": JSON.replace(b', "a": [{}]', b""),
@@ -91,9 +94,7 @@ def test_the_parsers_survive_fuzzing(tmp_path, scale):
     (tmp_path / "corpus").mkdir()
     for choice, data in enumerate([*traces.values(), *files]):
         (tmp_path / f"corpus/{choice}").write_bytes(bytes([choice]) + data)
-    own = (
-        b"parse json\nif a.0 >= 1 or not b\nfork\nset b:=[1] c=d\nend\nend\nserialize json field=a"
-    )
+    own = b"parse json\nif a.0 >= 1 or not b\nfork\nset b:=[1] c=d\ndrop a.*.b\\.c\nend\nend\nserialize json field=a"
     (tmp_path / "corpus/own").write_bytes(bytes([len(traces)]) + own)
     env = {**os.environ, "FUZZ_TRACES": str(tmp_path / "fuzz.flow")}
     runs = 50_000 * scale

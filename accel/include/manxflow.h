@@ -170,7 +170,10 @@ typedef struct {
     const char *data; /* For text, bytes, lists and maps. */
 } manxflow_value;
 
-/* The value at a path such as "user.emails.0". The empty path is the whole message. */
+/*
+ * The value at a path such as "user.emails.0". The empty path is the whole message. A backslash
+ * makes the next character part of a key. There are no wildcards here.
+ */
 manxflow_value manxflow_get(const manxflow_result *result, const char *path);
 /* Takes the first item off a list or a map. `key` may be NULL. False when none is left. */
 bool manxflow_next(manxflow_value *items, manxflow_value *key, manxflow_value *item);
@@ -179,7 +182,7 @@ typedef struct manxflow_builder manxflow_builder;
 
 manxflow_builder *manxflow_builder_new(void);
 void manxflow_builder_free(manxflow_builder *builder);
-/* Adds a value, with all that it holds. `key` is NULL except inside a map. */
+/* Adds a value, with all that it holds. `key` is NULL except in a map. The last of a key stays. */
 void manxflow_put(manxflow_builder *builder, const char *key, manxflow_value value);
 /* Adds a list or a map, which takes what is put until manxflow_end. */
 void manxflow_begin(manxflow_builder *builder, const char *key, manxflow_kind kind);

@@ -97,9 +97,14 @@ static inline struct span span_after(struct span span, size_t skipped)
     return rest;
 }
 
+static inline bool spans_equal(struct span one, struct span other)
+{
+    return one.size == other.size && (!one.size || !memcmp(one.data, other.data, one.size));
+}
+
 static inline bool span_is(struct span span, const char *text)
 {
-    return span.size == strlen(text) && (!span.size || !memcmp(span.data, text, span.size));
+    return spans_equal(span, span_of(text));
 }
 
 static inline uint32_t load32(const void *from)

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shlex
 import socket
 import time
@@ -20,6 +21,12 @@ from .values import pack, unpack
 EVERY_TENANT = 0xFFFFFFFF
 # Python sees a signal only between calls.
 SIGNAL_SECONDS = 0.2
+
+
+def _split(step: str) -> list[str]:
+    """As in a trace file: like a shell, except that a backslash stays before `.` and `*`."""
+    hidden = re.sub(r"\\(.)", lambda it: "\0" + it[1] if it[1] in ".*" else it[0], step)
+    return [word.replace("\0", "\\") for word in shlex.split(hidden)]
 
 
 class Framing(enum.IntEnum):
@@ -140,7 +147,7 @@ class Flow:
 
     def define(self, name: str, *steps: Union[str, Sequence[str]]) -> "Trace":
         """A step is a line of a trace file, or else its words, which need no quoting."""
-        lists = [words(shlex.split(it) if isinstance(it, str) else list(it)) for it in steps]
+        lists = [words(_split(it) if isinstance(it, str) else list(it)) for it in steps]
         pointers = (ctypes.POINTER(ctypes.c_char_p) * (len(lists) + 1))(*lists)
         return Trace(self, call(library.manxflow_define, self.handle, text(name), pointers))
 

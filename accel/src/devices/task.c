@@ -56,6 +56,9 @@ bool task_apply(const struct task *task, struct job *job)
     enum kind first = job->step->stage->kind;
     if (task->produced > task->room)
         return false;
+    /* The CPU names what follows the stream. */
+    if (first == INFLATE && task->consumed && task->consumed != task->in.size)
+        return false;
     /* If it stopped early there are more members, which may even end with the same checksum. */
     if (first == GUNZIP && (task->consumed != task->in.size ||
                             !gzip_tail_matches(task->in.data + task->in.size,

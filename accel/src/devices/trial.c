@@ -10,6 +10,7 @@ struct trial {
     struct device *device;
     struct sample *sample;
     struct buffer out;
+    bool misses_end; /* It does not say where a deflate stream ended, so what follows is lost. */
 };
 
 static enum outcome attempt(struct trial *trial, size_t size, uint64_t *best_ns)
@@ -46,6 +47,7 @@ static bool is_right(struct trial *trial, uint64_t *best_ns)
         if (attempt(trial, size, best_ns) == DONE &&
             !sample_is_result(trial->sample, buffer_span(&trial->out)))
             return false;
+    trial->misses_end = kind == INFLATE && !trial->device->slots[0].task.consumed;
     bool takes_half = must_refuse_half && attempt(trial, size / 2, &(uint64_t){0}) == DONE;
     trial->device->misses_truncation |= takes_half && kind == INFLATE;
     return *best_ns != UINT64_MAX && (!takes_half || kind == INFLATE);
@@ -54,13 +56,13 @@ static bool is_right(struct trial *trial, uint64_t *best_ns)
 /* Whether it is right at this size, and if `must_win`, faster than the CPU. */
 static bool passes(struct device *device, enum kind kind, size_t size, bool must_win)
 {
-    struct trial trial = {device, sample_new(kind, size), {.limit = SIZE_MAX}};
+    struct trial trial = {device, sample_new(kind, size), {.limit = SIZE_MAX}, false};
     uint64_t best_ns = UINT64_MAX;
     bool has_passed = trial.sample && buffer_reserve(&trial.out, size + size / 8 + 1024);
     if (has_passed)
         memset(trial.out.data, 0, trial.out.capacity);
     has_passed = has_passed && is_right(&trial, &best_ns) &&
-                 (!must_win || best_ns < sample_cpu_ns(trial.sample));
+                 (!must_win || (!trial.misses_end && best_ns < sample_cpu_ns(trial.sample)));
     if (!device->has_hung) {
         sample_free(trial.sample);
         buffer_free(&trial.out);

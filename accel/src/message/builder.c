@@ -49,7 +49,8 @@ void manxflow_put(manxflow_builder *builder, const char *key, manxflow_value val
 
 void manxflow_begin(manxflow_builder *builder, const char *key, manxflow_kind kind)
 {
-    if (make_place(builder, key) && builder->depth < MAX_DEPTH && kind >= MANXFLOW_LIST)
+    if (make_place(builder, key) && builder->depth < MAX_DEPTH &&
+        (kind == MANXFLOW_LIST || kind == MANXFLOW_MAP))
         builder->marks[builder->depth++] = begin_sized(&builder->out, kind);
     else
         builder->is_misused = true;
@@ -57,10 +58,15 @@ void manxflow_begin(manxflow_builder *builder, const char *key, manxflow_kind ki
 
 void manxflow_end(manxflow_builder *builder)
 {
-    if (builder->depth)
-        end_sized(&builder->out, builder->marks[--builder->depth]);
-    else
+    if (!builder->depth) {
         builder->is_misused = true;
+        return;
+    }
+    struct buffer *out = &builder->out;
+    size_t mark = builder->marks[--builder->depth];
+    /* After a misuse, the items may not be whole. */
+    if (!builder->is_misused && !out->trouble)
+        (out->data[mark - SIZED_HEAD] == MANXFLOW_MAP ? end_map : end_sized)(out, mark);
 }
 
 bool manxflow_finish(manxflow_builder *builder, manxflow_request *request)

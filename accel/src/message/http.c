@@ -1,7 +1,7 @@
 /* HTTP/1.1 requests from messages, and messages from responses (RFC 9112). */
 #include <strings.h>
 
-#include "message.h"
+#include "path.h"
 
 #define MAX_HEAD_BYTES 65536
 #define MAX_BODY_BYTES INT32_MAX
@@ -27,10 +27,44 @@ static bool add_part(struct buffer *out, const char *what, manxflow_value part, 
     return is_plain || refuse(error, MANXFLOW_CORRUPT, "HTTP cannot carry %s as it is", what);
 }
 
+static uint8_t lower(uint8_t byte)
+{
+    return byte >= 'A' && byte <= 'Z' ? byte | 0x20 : byte;
+}
+
+static void add_lower_key(struct buffer *out, struct span name)
+{
+    add_key(out, name);
+    for (size_t i = out->size - name.size; !out->trouble && i < out->size; i++)
+        out->data[i] = lower(out->data[i]);
+}
+
+/* To a server they would be one header with two values, of which a step saw only one. */
+static bool differ_beyond_case(manxflow_value headers, manxflow_error *error)
+{
+    if (!headers.size)
+        return true;
+    struct buffer names = {.limit = SIZE_MAX};
+    size_t mark = begin_sized(&names, MANXFLOW_MAP);
+    for (manxflow_value name, value; manxflow_next(&headers, &name, &value);) {
+        add_lower_key(&names, value_span(name));
+        buffer_add_byte(&names, MANXFLOW_NULL);
+    }
+    size_t size = names.size;
+    end_map(&names, mark);
+    bool differ = buffer_is_whole(&names, error) &&
+                  (names.size == size ||
+                   refuse(error, MANXFLOW_CORRUPT, "`headers` has names that differ only in case"));
+    buffer_free(&names);
+    return differ;
+}
+
 static bool add_headers(struct buffer *out, manxflow_value headers, manxflow_error *error)
 {
     if (headers.kind && headers.kind != MANXFLOW_MAP)
         return refuse(error, MANXFLOW_CORRUPT, "`headers` must be a map");
+    if (!differ_beyond_case(headers, error))
+        return false;
     for (manxflow_value name, value; manxflow_next(&headers, &name, &value);) {
         if (is_named(value_span(name), "content-length") ||
             is_named(value_span(name), "transfer-encoding") || is_named(value_span(name), "host"))
@@ -100,7 +134,9 @@ static bool split_header(struct span line, struct span *name, struct span *value
         *value = span_after(*value, 1);
     while (value->size && value->data[value->size - 1] <= ' ')
         value->size--;
-    return name->size && is_utf8(*name);
+    /* With a blank in it, a name would pass a step that looks for it, and still be understood. */
+    return name->size && is_utf8(*name) && !memchr(name->data, ' ', name->size) &&
+           !memchr(name->data, '\t', name->size);
 }
 
 /* Returns how many digits it read, or 0. */
@@ -124,7 +160,7 @@ static bool note_header(struct head *head, struct span line)
     if (!split_header(line, &name, &value))
         return false;
     if (is_named(name, "content-encoding"))
-        head->is_gzip = is_named(value, "gzip");
+        head->is_gzip = is_named(value, "gzip") || is_named(value, "x-gzip");
     if (is_named(name, "transfer-encoding"))
         return head->is_chunked = is_named(value, "chunked");
     if (!is_named(name, "content-length"))
@@ -215,17 +251,61 @@ bool http_measure_response(struct span stream, size_t *size, manxflow_error *err
     return progress != MALFORMED || malformed(error);
 }
 
-static void add_header_map(struct buffer *out, struct span headers)
+struct header {
+    struct span name, value;
+};
+
+static int compare_names(struct span one, struct span other)
 {
-    size_t map = begin_sized(out, MANXFLOW_MAP);
-    for (struct span line, name, value;
-         !take_line(&headers, &line) && split_header(line, &name, &value);) {
-        add_key(out, name);
-        for (size_t i = out->size - name.size; !out->trouble && i < out->size; i++)
-            out->data[i] |= out->data[i] >= 'A' && out->data[i] <= 'Z' ? 0x20 : 0;
-        add_sized(out, is_utf8(value) ? MANXFLOW_TEXT : MANXFLOW_BYTES, value);
+    for (size_t i = 0; i < least(one.size, other.size); i++)
+        if (lower(one.data[i]) != lower(other.data[i]))
+            return lower(one.data[i]) - lower(other.data[i]);
+    return (one.size > other.size) - (one.size < other.size);
+}
+
+static int by_name_and_place(const void *one, const void *other)
+{
+    const struct header *first = one, *second = other;
+    return compare_names(first->name, second->name)
+               ?: (first->name.data > second->name.data) - (first->name.data < second->name.data);
+}
+
+/*
+ * Adds the first header, with the values of all that have its name, and returns how many those are.
+ * RFC 9110 joins them with commas, except for cookies, whose dates have commas.
+ */
+static size_t add_joined(struct buffer *out, const struct header *headers, size_t count)
+{
+    const char *joint = is_named(headers->name, "set-cookie") ? "\n" : ", ";
+    add_lower_key(out, headers->name);
+    size_t mark = begin_sized(out, MANXFLOW_TEXT), joined = 0;
+    for (; joined < count && !compare_names(headers[joined].name, headers->name); joined++) {
+        buffer_add_text(out, joined ? joint : "");
+        buffer_add(out, headers[joined].value.data, headers[joined].value.size);
     }
+    if (!out->trouble && !is_utf8(span_after(buffer_span(out), mark)))
+        out->data[mark - SIZED_HEAD] = MANXFLOW_BYTES;
+    end_sized(out, mark);
+    return joined;
+}
+
+static void add_header_map(struct buffer *out, struct span lines)
+{
+    struct buffer list = {.limit = SIZE_MAX};
+    struct header header;
+    for (struct span line;
+         !take_line(&lines, &line) && split_header(line, &header.name, &header.value);)
+        buffer_add(&list, &header, sizeof(header));
+    struct header *headers = (struct header *)list.data;
+    size_t count = list.size / sizeof(header);
+    if (count)
+        qsort(headers, count, sizeof(header), by_name_and_place);
+    size_t map = begin_sized(out, MANXFLOW_MAP);
+    for (size_t i = 0; i < count;)
+        i += add_joined(out, headers + i, count - i);
     end_sized(out, map);
+    out->trouble = out->trouble ?: list.trouble;
+    buffer_free(&list);
 }
 
 bool http_read_response(struct span response, struct buffer *out, manxflow_error *error)

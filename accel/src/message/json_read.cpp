@@ -39,83 +39,112 @@ void json_reader_free(json_reader *reader)
     delete reader;
 }
 
+// A Bloom filter on one map's keys. It clears most maps of repeats without a second pass over them.
+struct key_filter {
+    uint64_t seen[2] = {};
+    bool may_repeat = false;
+
+    // `key` is a size of 32 bits, that many bytes, and a zero. It hashes the size and both ends.
+    void add(const uint8_t *key)
+    {
+        uint32_t size = load32(key);
+        uint32_t hash = (load32(key + size) + size) * 0x9e3779b1u;
+        unsigned first = hash >> 26, second = ((hash >> 20) + key[4]) & 63;
+        if (__builtin_expect(seen[0] >> first & 1, 0))
+            may_repeat |= seen[1] >> second & 1;
+        seen[0] |= uint64_t{1} << first;
+        seen[1] |= uint64_t{1} << second;
+    }
+};
+
 // Copies simdjson's tape, whose format it documents, into room that is known to be enough.
 class tape_copier
 {
   public:
-    explicit tape_copier(const simdjson::dom::document &document)
-        : word(document.tape.get() + 1), strings(document.string_buf.get())
-    {
-    }
+    // It goes by value, so that it stays in registers while the message is written.
+    struct cursor {
+        const uint64_t *word;
+        uint8_t *out; // Null if the text nests too deep, or memory has run out.
+    };
 
-    // A word of the tape makes at most a kind and a size, besides the text of its string.
-    size_t most_bytes(size_t text_size) const
-    {
-        return SIZED_HEAD * (word[-1] & PAYLOAD) + text_size;
-    }
-
-    // Returns the end of what it wrote, or null if it nests too deep.
-    __attribute__((always_inline)) uint8_t *copy_value(uint8_t *out, unsigned depth)
-    {
-        char type = static_cast<char>(*word >> TYPE_SHIFT);
-        if (type == '"') {
-            *out = MANXFLOW_TEXT;
-            return copy_string(out + 1);
-        }
-        word++;
-        if (type == '{' || type == '[')
-            return depth == MAX_DEPTH ? nullptr : copy_items(out, type == '{', depth + 1);
-        if (type == 'l' || type == 'u' || type == 'd') {
-            *out = type == 'l' ? MANXFLOW_INT : type == 'u' ? MANXFLOW_UINT : MANXFLOW_REAL;
-            memcpy(out + 1, word++, sizeof(*word));
-            return out + 1 + sizeof(*word);
-        }
-        out[0] = type == 'n' ? MANXFLOW_NULL : MANXFLOW_BOOL;
-        out[1] = type == 't';
-        return out + (type == 'n' ? 1 : 2);
-    }
-
-  private:
     static const unsigned TYPE_SHIFT = 56;
     static const uint64_t PAYLOAD = (uint64_t{1} << TYPE_SHIFT) - 1;
 
+    const uint8_t *const strings;
+    bool is_out_of_memory = false;
+
+    __attribute__((always_inline)) cursor copy_value(cursor at, unsigned depth)
+    {
+        auto [word, out] = at;
+        char type = static_cast<char>(*word >> TYPE_SHIFT);
+        if (type == '"') {
+            *out = MANXFLOW_TEXT;
+            return copy_string({word, out + 1});
+        }
+        if (type == '{' || type == '[') {
+            if (depth == MAX_DEPTH)
+                return {word, nullptr};
+            return type == '{' ? copy_items<true>(at, depth + 1) : copy_items<false>(at, depth + 1);
+        }
+        if (type == 'l' || type == 'u' || type == 'd') {
+            *out = type == 'l' ? MANXFLOW_INT : type == 'u' ? MANXFLOW_UINT : MANXFLOW_REAL;
+            memcpy(out + 1, word + 1, sizeof(*word));
+            return {word + 2, out + 1 + sizeof(*word)};
+        }
+        out[0] = type == 'n' ? MANXFLOW_NULL : MANXFLOW_BOOL;
+        out[1] = type == 't';
+        return {word + 1, out + (type == 'n' ? 1 : 2)};
+    }
+
+  private:
     // Both keep a string as its size and its bytes, and both are padded.
-    uint8_t *copy_string(uint8_t *out)
+    cursor copy_string(cursor at) const
     {
         const size_t SHORT = 32;
-        const uint8_t *from = strings + (*word++ & PAYLOAD);
+        const uint8_t *from = strings + (*at.word & PAYLOAD);
         size_t size = 4 + load32(from);
-        memcpy(out, from, SHORT);
+        memcpy(at.out, from, SHORT);
         if (size > SHORT)
-            memcpy(out + SHORT, from + SHORT, size - SHORT);
-        return out + size;
+            memcpy(at.out + SHORT, from + SHORT, size - SHORT);
+        return {at.word + 1, at.out + size};
     }
 
-    uint8_t *copy_items(uint8_t *start, bool is_map, unsigned depth)
+    template <bool is_map> cursor copy_items(cursor at, unsigned depth)
     {
-        uint8_t *out = start + SIZED_HEAD;
-        while (out && *word >> TYPE_SHIFT != (is_map ? '}' : ']'))
-            out = copy_value(is_map ? copy_string(out) : out, depth);
-        word++;
+        uint8_t *start = at.out;
+        key_filter keys;
+        for (at = {at.word + 1, start + SIZED_HEAD};
+             *at.word >> TYPE_SHIFT != (is_map ? '}' : ']');) {
+            if (is_map) {
+                keys.add(strings + (*at.word & PAYLOAD));
+                at = copy_string(at);
+            }
+            if (!(at = copy_value(at, depth)).out)
+                return at;
+        }
+        if (keys.may_repeat && !(at.out = map_keep_last(start + SIZED_HEAD, at.out))) {
+            is_out_of_memory = true;
+            return at;
+        }
         *start = is_map ? MANXFLOW_MAP : MANXFLOW_LIST;
-        store32(start + 1, out ? static_cast<uint32_t>(out - start - SIZED_HEAD) : 0);
-        return out;
+        store32(start + 1, static_cast<uint32_t>(at.out - start - SIZED_HEAD));
+        return {at.word + 1, at.out};
     }
-
-    const uint64_t *word;
-    const uint8_t *strings;
 };
 
 static simdjson::error_code add_document(const simdjson::dom::document &document, size_t text_size,
                                          buffer *out)
 {
-    tape_copier copier(document);
-    if (!buffer_reserve(out, copier.most_bytes(text_size)))
+    // The tape starts with its length. A word makes at most a kind and a size, besides its text.
+    const uint64_t *tape = document.tape.get();
+    if (!buffer_reserve(out, SIZED_HEAD * (*tape & tape_copier::PAYLOAD) + text_size))
         return simdjson::MEMALLOC;
-    uint8_t *end = copier.copy_value(out->data + out->size, 0);
-    if (end)
-        out->size = static_cast<size_t>(end - out->data);
-    return end ? simdjson::SUCCESS : simdjson::DEPTH_ERROR;
+    tape_copier copier{document.string_buf.get()};
+    uint8_t *end = copier.copy_value({tape + 1, out->data + out->size}, 0).out;
+    if (!end)
+        return copier.is_out_of_memory ? simdjson::MEMALLOC : simdjson::DEPTH_ERROR;
+    out->size = static_cast<size_t>(end - out->data);
+    return simdjson::SUCCESS;
 }
 
 bool json_read(json_reader *reader, span text, buffer *out, manxflow_error *error)

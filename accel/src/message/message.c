@@ -1,4 +1,4 @@
-/* Reading messages, and changing one field. */
+/* Reading and checking a message's values. */
 #include "message.h"
 
 const uint8_t *value_read(const uint8_t *at, manxflow_value *value)
@@ -22,71 +22,19 @@ const uint8_t *value_read(const uint8_t *at, manxflow_value *value)
     }
 }
 
-/* Returns where the item's value starts. */
-static const uint8_t *take_item(manxflow_value *items, manxflow_value *key, manxflow_value *item)
-{
-    if (items->kind < MANXFLOW_LIST || !items->size)
-        return NULL;
-    const uint8_t *at = (const uint8_t *)items->data;
-    *key = (manxflow_value){0};
-    if (items->kind == MANXFLOW_MAP) {
-        *key = (manxflow_value){MANXFLOW_TEXT, .size = load32(at), .data = items->data + 4};
-        at += 4 + key->size;
-    }
-    const char *end = (const char *)value_read(at, item);
-    items->size -= (size_t)(end - items->data);
-    items->data = end;
-    return at;
-}
-
 bool manxflow_next(manxflow_value *items, manxflow_value *key, manxflow_value *item)
 {
-    manxflow_value unwanted;
-    return take_item(items, key ? key : &unwanted, item);
-}
-
-static const uint8_t *child(const uint8_t *parent, struct span name)
-{
-    manxflow_value items, key, item, index = {0};
-    value_read(parent, &items);
-    if (items.kind == MANXFLOW_LIST && !(number_read(name, &index) && index.kind == MANXFLOW_INT))
-        return NULL;
-    const uint8_t *found = NULL;
-    for (const uint8_t *at; (at = take_item(&items, &key, &item));) {
-        if (index.kind && index.natural-- == 0)
-            return at;
-        if (key.kind && key.size == name.size && !memcmp(key.data, name.data, name.size))
-            found = at;
-    }
-    return found;
-}
-
-static struct span take_name(const char **path)
-{
-    struct span name = {(const uint8_t *)*path, strcspn(*path, ".")};
-    *path += name.size + ((*path)[name.size] == '.');
-    return name;
-}
-
-const uint8_t *message_find(const uint8_t *message, const char *path)
-{
-    while (message && *path)
-        message = child(message, take_name(&path));
-    return message;
-}
-
-manxflow_value message_get(const uint8_t *message, const char *path)
-{
-    manxflow_value value = {0};
-    const uint8_t *at = message_find(message, path);
-    if (at)
-        value_read(at, &value);
-    return value;
-}
-
-manxflow_value manxflow_get(const manxflow_result *result, const char *path)
-{
-    return message_get(result->is_message ? result->data : NULL, path);
+    if (items->kind < MANXFLOW_LIST || !items->size)
+        return false;
+    const uint8_t *at = (const uint8_t *)items->data;
+    bool is_map = items->kind == MANXFLOW_MAP;
+    if (key)
+        *key = is_map ? (manxflow_value){MANXFLOW_TEXT, .size = load32(at), .data = items->data + 4}
+                      : (manxflow_value){0};
+    const char *end = (const char *)value_read(item_value(at, is_map), item);
+    items->size -= (size_t)(end - items->data);
+    items->data = end;
+    return true;
 }
 
 static bool take_sized(struct span *rest, struct span *content)
@@ -154,43 +102,4 @@ void value_add(struct buffer *out, manxflow_value value)
         add_bool(out, value.integer);
     else
         buffer_add_byte(out, MANXFLOW_NULL);
-}
-
-bool splice_begin(struct splice *splice, struct span message, const char *path, bool is_removal,
-                  struct buffer *out, manxflow_error *error)
-{
-    const uint8_t *parent = NULL, *at = message.data;
-    struct span name = {0};
-    splice->message = message;
-    splice->depth = 0;
-    for (const char *rest = path; *rest; at = child(parent, name)) {
-        if (!at || *at < MANXFLOW_LIST || splice->depth == MAX_DEPTH)
-            return refuse(error, MANXFLOW_CORRUPT, "the message has no place for `%s`", path);
-        parent = at;
-        splice->parents[splice->depth++] = (uint32_t)(parent - message.data);
-        name = take_name(&rest);
-    }
-    if (!at && *parent != MANXFLOW_MAP)
-        return refuse(error, MANXFLOW_CORRUPT, "the list has no `%s`", path);
-    manxflow_value value;
-    splice->old = at;
-    splice->resume = (size_t)(value_read(at ? at : parent, &value) - message.data);
-    size_t kept = at ? (size_t)(at - message.data) : splice->resume;
-    if (at && is_removal && *parent == MANXFLOW_MAP)
-        kept -= 4 + name.size;
-    buffer_add(out, message.data, kept);
-    if (!at && !is_removal)
-        add_key(out, name);
-    return true;
-}
-
-void splice_end(const struct splice *splice, struct buffer *out)
-{
-    struct span rest = span_after(splice->message, splice->resume);
-    buffer_add(out, rest.data, rest.size);
-    uint32_t growth = (uint32_t)(out->size - splice->message.size);
-    for (size_t i = 0; i < splice->depth && !out->trouble; i++) {
-        uint8_t *size = out->data + splice->parents[i] + 1;
-        store32(size, load32(size) + growth);
-    }
 }

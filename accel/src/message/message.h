@@ -3,7 +3,7 @@
  *   null: nothing;  bool: a byte;  a number: 8 bytes;
  *   text, bytes, a list or a map: a size of 32 bits, and that many bytes.
  * A map's item is a key (a size and its bytes) and a value. Sizes let a search skip what it does
- * not want, and a whole message moves between engines as one buffer.
+ * not want, and a whole message moves between engines as one buffer. No map has a key twice.
  */
 #ifndef FLOW_MESSAGE_H
 #define FLOW_MESSAGE_H
@@ -19,9 +19,6 @@ extern "C" {
 
 /* Reads the value that starts at `at` in a valid message, and returns where it ends. */
 const uint8_t *value_read(const uint8_t *at, manxflow_value *value);
-/* Where the value at `path` starts, or NULL. Of equal keys the last counts. */
-const uint8_t *message_find(const uint8_t *message, const char *path);
-manxflow_value message_get(const uint8_t *message, const char *path);
 bool message_is_valid(struct span message);
 bool value_is_true(manxflow_value value);
 const char *kind_name(manxflow_kind kind);
@@ -31,6 +28,33 @@ static inline struct span value_span(manxflow_value value)
 {
     struct span span = {(const uint8_t *)value.data, value.size};
     return span;
+}
+
+/* Its 64 bits of mantissa hold every kind of number exactly. */
+static inline long double value_exactly(manxflow_value number)
+{
+    if (number.kind == MANXFLOW_REAL)
+        return number.real;
+    return number.kind == MANXFLOW_UINT ? (long double)number.natural : (long double)number.integer;
+}
+
+static inline const uint8_t *value_end(const uint8_t *at)
+{
+    if (*at >= MANXFLOW_TEXT)
+        return at + SIZED_HEAD + load32(at + 1);
+    return at + (*at == MANXFLOW_NULL ? 1 : *at == MANXFLOW_BOOL ? 2 : 9);
+}
+
+/* Of a map's item. */
+static inline struct span item_key(const uint8_t *item)
+{
+    struct span key = {item + 4, load32(item)};
+    return key;
+}
+
+static inline const uint8_t *item_value(const uint8_t *item, bool is_in_map)
+{
+    return is_in_map ? item + 4 + load32(item) : item;
 }
 
 static inline void add_number(struct buffer *out, manxflow_kind kind, const void *number)
@@ -88,19 +112,10 @@ static inline void end_sized(struct buffer *out, size_t mark)
         store32(out->data + mark - 4, (uint32_t)(out->size - mark));
 }
 
-/* Copies a message with one field changed, whose new value is written straight into the copy. */
-struct splice {
-    struct span message;
-    const uint8_t *old; /* NULL if the field is new. */
-    size_t resume;
-    size_t depth;
-    uint32_t parents[MAX_DEPTH];
-};
-
-/* `out` must be empty. After this, add exactly one value to it, or none if `is_removal`. */
-bool splice_begin(struct splice *splice, struct span message, const char *path, bool is_removal,
-                  struct buffer *out, manxflow_error *error);
-void splice_end(const struct splice *splice, struct buffer *out);
+/* As end_sized, for a map whose keys may repeat. Of equal keys it keeps the last. */
+void end_map(struct buffer *out, size_t mark);
+/* The same for items in a buffer's memory. Returns their new end, or NULL for no memory. */
+uint8_t *map_keep_last(uint8_t *items, uint8_t *end);
 
 /* JSON. */
 struct json_reader;

@@ -2,7 +2,7 @@
 #ifndef FLOW_PROTOBUF_H
 #define FLOW_PROTOBUF_H
 
-#include "message.h"
+#include "path.h"
 
 /* Where a message keeps the fields that its schema does not have. */
 #define UNKNOWN_FIELDS "@unknown"
@@ -49,6 +49,16 @@ struct pb_type {
     bool is_map_entry, is_enum;
     struct pb_type *next;
 };
+
+#define PB_NAME(text)                                                                              \
+    {                                                                                              \
+        (const uint8_t *)text, sizeof(text) - 1                                                    \
+    }
+
+static inline bool pb_is_map(const struct pb_field *field)
+{
+    return field->is_repeated && field->kind == PB_MESSAGE && field->type->is_map_entry;
+}
 
 struct schema {
     struct buffer source;

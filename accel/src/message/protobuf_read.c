@@ -219,7 +219,7 @@ static bool add_map_entry(struct reader *reader, const struct pb_type *type, str
 static bool add_repeated(struct reader *reader, const struct pb_field *field, struct run run,
                          unsigned depth)
 {
-    bool is_map = field->kind == PB_MESSAGE && field->type->is_map_entry;
+    bool is_map = pb_is_map(field);
     size_t mark = begin_sized(reader->out, is_map ? MANXFLOW_MAP : MANXFLOW_LIST);
     enum wire wire = wire_of(field->kind);
     for (size_t i = run.first; i < run.end && !reader->out->trouble; i++) {
@@ -235,7 +235,7 @@ static bool add_repeated(struct reader *reader, const struct pb_field *field, st
             add_scalar(reader, field, bits);
         }
     }
-    end_sized(reader->out, mark);
+    (is_map ? end_map : end_sized)(reader->out, mark);
     return true;
 }
 

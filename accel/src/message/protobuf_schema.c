@@ -12,13 +12,9 @@ enum { VALUE_NUMBER = 2, OPTION_PACKED = 2, OPTION_MAP_ENTRY = 7, LABEL_REPEATED
 
 #define MAX_TYPES 10000
 #define MAX_TYPE_NAME 1024
-#define NAMED(text)                                                                                \
-    {                                                                                              \
-        (const uint8_t *)text, sizeof(text) - 1                                                    \
-    }
 #define ENVELOPE_FIELD(at, text, pb_kind)                                                          \
     {                                                                                              \
-        .name = NAMED(text), .json_name = NAMED(text), .number = at, .kind = pb_kind               \
+        .name = PB_NAME(text), .json_name = PB_NAME(text), .number = at, .kind = pb_kind           \
     }
 
 static struct pb_field envelope_fields[] = {

@@ -58,7 +58,7 @@ static const struct pb_field *field_named(const struct pb_type *type, struct spa
         const struct pb_field *field = &type->fields[(from + i) % type->field_count];
         for (const struct span *own = &field->name; own;
              own = own == &field->name ? &field->json_name : NULL)
-            if (own->size == name.size && name.size && !memcmp(own->data, name.data, name.size))
+            if (name.size && spans_equal(*own, name))
                 return field;
     }
     return NULL;
@@ -177,7 +177,7 @@ static bool add_single(struct writer *writer, const struct pb_field *field, manx
 static bool add_repeated(struct writer *writer, const struct pb_field *field, manxflow_value items,
                          unsigned depth)
 {
-    bool is_map = field->kind == PB_MESSAGE && field->type->is_map_entry;
+    bool is_map = pb_is_map(field);
     if (items.kind != (is_map ? MANXFLOW_MAP : MANXFLOW_LIST))
         return misfit(writer, field, items);
     size_t packed = field->is_packed && items.size ? begin_record(writer->out, field) : 0;
@@ -203,13 +203,37 @@ static bool add_repeated(struct writer *writer, const struct pb_field *field, ma
     return true;
 }
 
+static bool has_key(manxflow_value map, struct span wanted)
+{
+    for (manxflow_value key, value; manxflow_next(&map, &key, &value);)
+        if (spans_equal(value_span(key), wanted))
+            return true;
+    return false;
+}
+
+/*
+ * Only JSON's mapping lets a field go by its JSON name, and then not by both. Otherwise a value
+ * could pass a step under one name, and reach the wire as the field that the step meant.
+ */
+static bool accepts_json_name(struct writer *writer, const struct pb_field *field,
+                              manxflow_value message)
+{
+    if (writer->is_from_json && !has_key(message, field->name))
+        return true;
+    return refuse(writer->error, MANXFLOW_CORRUPT,
+                  writer->is_from_json ? "`%.*s` and `%.*s` are one field, which is given twice"
+                                       : "`%.*s` must be `%.*s`; only `convert` takes JSON's names",
+                  (int)field->json_name.size, field->json_name.data, (int)field->name.size,
+                  field->name.data);
+}
+
 static bool add_fields(struct writer *writer, const struct pb_type *type, manxflow_value message,
                        unsigned depth)
 {
     if (depth == MAX_DEPTH)
         return refuse(writer->error, MANXFLOW_TOO_LARGE, "it nests over %d deep", MAX_DEPTH);
     size_t likely = 0;
-    for (manxflow_value key, value; manxflow_next(&message, &key, &value);) {
+    for (manxflow_value rest = message, key, value; manxflow_next(&rest, &key, &value);) {
         const struct pb_field *field = field_named(type, value_span(key), likely);
         if (!field && value.kind == MANXFLOW_BYTES && span_is(value_span(key), UNKNOWN_FIELDS)) {
             buffer_add(writer->out, value.data, value.size);
@@ -218,6 +242,9 @@ static bool add_fields(struct writer *writer, const struct pb_type *type, manxfl
         if (!field)
             return refuse(writer->error, MANXFLOW_CORRUPT, "%s has no field `%.*s`", type->name,
                           (int)least(key.size, MAX_NAME), key.data);
+        if (!spans_equal(value_span(key), field->name) &&
+            !accepts_json_name(writer, field, message))
+            return false;
         likely = (size_t)(field - type->fields) + 1;
         if (value.kind != MANXFLOW_NULL &&
             !(field->is_repeated ? add_repeated(writer, field, value, depth)

@@ -8,25 +8,26 @@ void job_blame_step(struct job *job)
     locate(&job->error, "%s", job->step->place);
 }
 
+/* Points the stage at the field where the splice has stopped. */
 static bool begin_field(struct job *job)
 {
     const struct stage *stage = job->step->stage;
     const char *path = job->step->options.field;
     struct work *work = &job->work;
-    if (!splice_begin(&job->splice, job->data, path, false, work->out, &job->error))
-        return false;
+    struct span old = job->splice.old;
     if (stage->gives == BYTES)
         job->field_mark = begin_sized(work->out, MANXFLOW_BYTES);
     if (stage->takes == BYTES)
-        return field_bytes(job->data, path, &work->in, &job->error);
-    const uint8_t *old = job->splice.old;
-    work->in = (struct span){old, (size_t)(job->data.data + job->splice.resume - old)};
-    return old || refuse(&job->error, MANXFLOW_CORRUPT, "the message has no `%s`", path);
+        return field_bytes(message_get(old.data, ""), path, &work->in, &job->error);
+    work->in = old;
+    return old.data || refuse(&job->error, MANXFLOW_CORRUPT, "the message has no `%s`", path);
 }
 
 static bool begin_stage(struct job *job)
 {
     const struct step *step = job->step;
+    if (job->has_next_field)
+        return begin_field(job);
     bool is_last_copy = job->destination.data && step->stage->kind == COPY && step[1].op == END;
     job->work = (struct work){
         .in = job->data,
@@ -41,10 +42,14 @@ static bool begin_stage(struct job *job)
     if (is_last_copy && job->data.size > job->destination.capacity)
         return refuse(&job->error, MANXFLOW_TOO_LARGE, "%zu bytes do not fit a destination of %zu",
                       job->data.size, job->destination.capacity);
-    return !step->options.field || begin_field(job);
+    if (!step->options.field)
+        return true;
+    if (!splice_begin(&job->splice, job->data, step->options.field, job->work.out, &job->error))
+        return false;
+    return !job->splice.is_at_field || begin_field(job);
 }
 
-static void end_field(struct job *job)
+static bool end_field(struct job *job)
 {
     const struct step *step = job->step;
     struct work *work = &job->work;
@@ -53,7 +58,7 @@ static void end_field(struct job *job)
     work->is_narrowed = false;
     if (step->stage->gives == BYTES)
         end_sized(work->out, job->field_mark);
-    splice_end(&job->splice, work->out);
+    return splice_next(&job->splice, work->out, &job->error);
 }
 
 static bool keep_output(struct job *job)
@@ -61,9 +66,7 @@ static bool keep_output(struct job *job)
     static const uint8_t truth[] = {MANXFLOW_BOOL, true};
     const struct options *options = &job->step->options;
     struct work *work = &job->work;
-    if (options->field)
-        end_field(job);
-    else if (job->step->stage->gives)
+    if (!options->field && job->step->stage->gives)
         job->result.is_message = job->step->stage->gives == MESSAGE;
     if (work->is_narrowed) {
         job->data = work->in;
@@ -85,13 +88,23 @@ static bool keep_output(struct job *job)
     return true;
 }
 
-void job_end_stage(struct job *job)
+static void leave_stage(struct job *job)
 {
-    job->is_prepared = job->was_refused = false;
     if (keep_output(job))
         job->step++;
     else
         job_blame_step(job);
+}
+
+/* The job stays at its step while a wildcard has more fields for it. */
+void job_end_stage(struct job *job)
+{
+    bool is_on_field = job->step->options.field;
+    job->is_prepared = job->was_refused = false;
+    if (is_on_field && !end_field(job))
+        job_blame_step(job);
+    else if (!(job->has_next_field = is_on_field && job->splice.is_at_field))
+        leave_stage(job);
 }
 
 static bool is_handed_off(struct job *job, enum engine here)
@@ -117,6 +130,10 @@ static bool do_stage(struct job *job, enum engine here)
     if (!job->is_prepared) {
         if (!begin_stage(job)) {
             job_blame_step(job);
+            return true;
+        }
+        if (job->step->options.field && !job->splice.is_at_field) {
+            leave_stage(job);
             return true;
         }
         job->is_prepared = true;
@@ -163,8 +180,9 @@ static bool is_route_for(const struct route *route, manxflow_value value)
         return !strcmp(route->value, value.integer ? "true" : "false");
     if (!value.kind)
         return !*route->value || !strcmp(route->value, "0") || !strcmp(route->value, "false");
-    return number_read(span_of(route->value), &number) && number.kind == value.kind &&
-           number.natural == value.natural;
+    return value.kind >= MANXFLOW_INT && value.kind <= MANXFLOW_REAL &&
+           number_read(span_of(route->value), &number) &&
+           value_exactly(number) == value_exactly(value);
 }
 
 static void dispatch(struct job *job)
@@ -172,8 +190,10 @@ static void dispatch(struct job *job)
     const struct step *step = job->step;
     const char *method = job->rpc.method;
     manxflow_value value = {MANXFLOW_TEXT, .size = strlen(method), .data = method};
-    if (step->options.by)
-        value = message_get(job->data.data, step->options.by);
+    if (step->options.by && !message_find(job->data.data, step->options.by, &value, &job->error)) {
+        job_blame_step(job);
+        return;
+    }
     const struct route *chosen = NULL;
     for (const struct route *route = step->routes; route < step->routes + step->count; route++)
         if (route->value ? is_route_for(route, value) && !(chosen && chosen->value) : !chosen)
@@ -192,10 +212,32 @@ static void fail(struct job *job)
     const struct options *options = &job->step->options;
     struct span reason = span_of(options->argument_count ? options->arguments[0] : "it failed");
     struct span given;
-    if (options->field && field_bytes(job->data, options->field, &given, NULL) && given.size)
+    if (options->field &&
+        field_bytes(message_get(job->data.data, options->field), "", &given, NULL) && given.size)
         reason = given;
     refuse(&job->error, MANXFLOW_FAILED, "%.*s", (int)least(reason.size, 300), reason.data);
     job_blame_step(job);
+}
+
+static void branch(struct job *job)
+{
+    bool holds = condition_holds(job->step, job->data, job->rpc.method, &job->error);
+    if (job->error.status)
+        job_blame_step(job);
+    else
+        job->step += holds ? 1 : job->step->skip;
+}
+
+static void balance(struct job *job)
+{
+    const char *by = job->step->options.by;
+    manxflow_value value;
+    if (by && !message_find(job->data.data, by, &value, &job->error)) {
+        job_blame_step(job);
+        return;
+    }
+    job->queue = results_choose(job->runtime, by ? &value : NULL);
+    job->step++;
 }
 
 bool job_advance(struct job *job, enum engine here)
@@ -208,7 +250,7 @@ bool job_advance(struct job *job, enum engine here)
                 return false;
             break;
         case IF:
-            job->step += condition_holds(step, job->data, job->rpc.method) ? 1 : step->skip;
+            branch(job);
             break;
         case FORK:
             start_fork(job, here);
@@ -232,8 +274,7 @@ bool job_advance(struct job *job, enum engine here)
             job_blame_step(job);
             break;
         case BALANCE:
-            job->queue = results_choose(job->runtime, job->data.data, step->options.by);
-            job->step++;
+            balance(job);
             break;
         case RECEIVE:
             /* Its data is already here. */

@@ -154,16 +154,15 @@ void job_conclude(struct job *job)
         deliver(root);
 }
 
-uint32_t results_choose(struct runtime *runtime, const uint8_t *message, const char *by)
+uint32_t results_choose(struct runtime *runtime, const manxflow_value *by)
 {
     enum { MAX_COMPARED = 8 };
     uint32_t count = (uint32_t)runtime->flow->settings.workers;
     if (count == 1)
         return 0;
     if (by) {
-        manxflow_value value = message_get(message, by);
-        struct span bytes = {(const uint8_t *)&value.natural, sizeof(value.natural)};
-        uint64_t hash = crc_of(value.data ? value_span(value) : bytes, false) * 0x9e3779b1u;
+        struct span bytes = {(const uint8_t *)&by->natural, sizeof(by->natural)};
+        uint64_t hash = crc_of(by->data ? value_span(*by) : bytes, false) * 0x9e3779b1u;
         return (uint32_t)(hash * count >> 32);
     }
     uint32_t turn = atomic_fetch_add_explicit(&runtime->turn, 1, memory_order_relaxed);

@@ -22,10 +22,11 @@ struct job {
     const struct step *step;
     struct span data;
     bool is_padded;
-    bool is_prepared; /* `work` is set up for the step, and only the CPU is left to do it. */
-    bool is_awaited;  /* Its submitter waits on `woken`, and does the CPU's part. */
-    bool is_counted;  /* Towards its tenant's limit. */
-    bool was_refused; /* By the engine of this step. */
+    bool is_prepared;    /* `work` is set up for the step, and only the CPU is left to do it. */
+    bool is_awaited;     /* Its submitter waits on `woken`, and does the CPU's part. */
+    bool is_counted;     /* Towards its tenant's limit. */
+    bool was_refused;    /* By the engine of this step. */
+    bool has_next_field; /* Its step has done some of the fields that a wildcard names. */
     bool is_fork, is_queued;
     bool owes_answer; /* It came from a connection, which has had no answer. */
     uint8_t priority;
@@ -157,7 +158,7 @@ void job_conclude(struct job *job);
 /* True for the last of a job and its forks to end. */
 bool job_join(struct job *job);
 void job_make_result(struct job *job);
-uint32_t results_choose(struct runtime *runtime, const uint8_t *message, const char *by);
+uint32_t results_choose(struct runtime *runtime, const manxflow_value *by);
 /* Until results_wake, this thread's wake-ups are put off briefly, so that a worker gets a batch. */
 void results_hold_wakes(void);
 void results_wake(void);

@@ -95,7 +95,10 @@ static bool take_stream(struct work *work, struct span *rest)
 bool run_inflate(struct work *work)
 {
     struct span rest = work->in;
-    return work_make_room(work, 6 * rest.size) && take_stream(work, &rest);
+    if (!work_make_room(work, 6 * rest.size) || !take_stream(work, &rest))
+        return false;
+    return !rest.size || refuse(work->error, MANXFLOW_CORRUPT,
+                                "%zu bytes follow the end of the compressed data", rest.size);
 }
 
 void gzip_add_head(struct buffer *out)

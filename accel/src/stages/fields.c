@@ -1,10 +1,11 @@
 /* Stages that change a message's fields. */
 #include "stage.h"
 
-bool field_bytes(struct span message, const char *path, struct span *bytes, manxflow_error *error)
+bool field_bytes(manxflow_value value, const char *path, struct span *bytes, manxflow_error *error)
 {
-    manxflow_value value = message_get(message.data, path);
-    *bytes = value.kind ? value_span(value) : (struct span){message.data, 0};
+    /* A stage may read the padding after its input, so even empty input has some. */
+    static const uint8_t nothing[BUFFER_PADDING];
+    *bytes = value.kind ? value_span(value) : (struct span){nothing, 0};
     return !value.kind || value.kind == MANXFLOW_TEXT || value.kind == MANXFLOW_BYTES ||
            refuse(error, MANXFLOW_CORRUPT, "`%s` is %s, not text or bytes", path,
                   kind_name(value.kind));
@@ -14,23 +15,17 @@ bool field_set(struct span message, const char *path, struct span value, struct 
                manxflow_error *error)
 {
     struct splice splice;
-    if (!value.size && !message_find(message.data, path)) {
-        buffer_add(out, message.data, message.size);
-    } else if (splice_begin(&splice, message, path, !value.size, out, error)) {
+    bool is_sound = splice_begin(&splice, message, path, out, error);
+    while (is_sound && splice.is_at_field) {
         buffer_add(out, value.data, value.size);
-        splice_end(&splice, out);
-    } else {
-        return false;
+        is_sound = splice_next(&splice, out, error);
     }
-    return buffer_is_whole(out, error);
+    return is_sound;
 }
 
 bool prepare_paths(struct options *options, manxflow_error *error)
 {
-    bool is_named = options->argument_count;
-    for (size_t i = 0; i < options->argument_count; i++)
-        is_named = is_named && *options->arguments[i];
-    return is_named || refuse(error, MANXFLOW_INVALID, "it needs a field's name");
+    return options->argument_count || refuse(error, MANXFLOW_INVALID, "it needs a field's name");
 }
 
 bool prepare_path(struct options *options, manxflow_error *error)
@@ -73,48 +68,49 @@ bool prepare_set(struct options *options, manxflow_error *error)
 }
 
 /* One pass a field, between two buffers, such that the last pass writes the output. */
-static bool change_fields(struct work *work, const uint8_t *values)
+bool run_set(struct work *work)
 {
     struct span message = work->in;
+    const uint8_t *values = work->options->values.data;
     size_t count = work->options->argument_count;
     for (size_t i = 0; i < count; i++) {
         struct buffer *out = (count - i) % 2 ? work->out : &work->scratch->between;
         out->size = 0;
         out->trouble = MANXFLOW_OK;
         out->limit = work->out->limit;
-        struct span value = {values, 0};
-        if (values) {
-            values = value_read(values, &(manxflow_value){0});
-            value.size = (size_t)(values - value.data);
-        }
+        struct span value = {values, (size_t)(value_end(values) - values)};
         if (!field_set(message, work->options->arguments[i], value, out, work->error))
             return false;
+        values += value.size;
         message = buffer_span(out);
     }
     return true;
 }
 
-bool run_set(struct work *work)
-{
-    return change_fields(work, work->options->values.data);
-}
-
 bool run_drop(struct work *work)
 {
-    return change_fields(work, NULL);
+    return message_drop(work->in, work->options->arguments, work->options->argument_count,
+                        work->out, work->error);
 }
 
 bool run_take(struct work *work)
 {
+    const char *path = work->options->arguments[0];
+    manxflow_value value;
     work->is_narrowed = true;
-    return field_bytes(work->in, work->options->arguments[0], &work->in, work->error);
+    return message_find(work->in.data, path, &value, work->error) &&
+           field_bytes(value, path, &work->in, work->error);
 }
 
 bool run_wrap(struct work *work)
 {
-    size_t mark = begin_sized(work->out, MANXFLOW_MAP);
-    add_key(work->out, span_of(work->options->arguments[0]));
+    size_t marks[MAX_DEPTH], depth = 0;
+    for (const char *path = work->options->arguments[0]; *path;) {
+        marks[depth++] = begin_sized(work->out, MANXFLOW_MAP);
+        name_add(work->out, path_take(&path));
+    }
     add_sized(work->out, MANXFLOW_BYTES, work->in);
-    end_sized(work->out, mark);
+    while (depth)
+        end_sized(work->out, marks[--depth]);
     return true;
 }

@@ -75,8 +75,9 @@ static size_t load16_be(const uint8_t *at)
     return (size_t)(at[0] << 8 | at[1]);
 }
 
-/* Where the UDP header starts in an Ethernet frame, or 0. */
-static size_t find_udp(struct span frame)
+/* Where the UDP header starts in an Ethernet frame, or 0. `addresses` gets the source and target.
+ */
+static size_t find_udp(struct span frame, struct span *addresses)
 {
     enum { VLAN_BYTES = 4, IPV4_BYTES = 20, IPV6_BYTES = 40, FRAGMENTED = 0x3fff };
     size_t at = ETH_HLEN;
@@ -86,19 +87,49 @@ static size_t find_udp(struct span frame)
         return 0;
     const uint8_t *ip = frame.data + at;
     size_t type = load16_be(ip - 2), ipv4_size = 4 * (size_t)(ip[0] & 15);
+    *addresses = type == ETH_P_IPV6 ? (struct span){ip + 8, 32} : (struct span){ip + 12, 8};
     if (type == ETH_P_IPV6 && ip[6] == IPPROTO_UDP)
         return at + IPV6_BYTES;
     bool is_udp = type == ETH_P_IP && ip[9] == IPPROTO_UDP && ipv4_size >= IPV4_BYTES;
     return is_udp && !(load16_be(ip + 6) & FRAGMENTED) ? at + ipv4_size : 0;
 }
 
+/* RFC 1071's sum of 16-bit words with end-around carry, which works in either byte order. */
+static uint16_t internet_sum(uint64_t sum, struct span data)
+{
+    size_t whole = data.size / 4 * 4;
+    for (size_t at = 0; at < whole; at += 4)
+        sum += load32(data.data + at);
+    uint32_t last = 0;
+    memcpy(&last, data.data + whole, data.size - whole);
+    for (sum += last; sum >> 16;)
+        sum = (sum & 0xffff) + (sum >> 16);
+    return (uint16_t)sum;
+}
+
+/*
+ * Zero means that the sender made no checksum. One that leaves it to its network card writes only
+ * the pseudo-header's sum, and that is what arrives over loopback or a veth.
+ */
+static bool matches_checksum(struct span datagram, struct span addresses)
+{
+    uint16_t given;
+    memcpy(&given, datagram.data + 6, sizeof(given));
+    uint16_t pseudo_header =
+        internet_sum((uint64_t)htobe16(IPPROTO_UDP) + htobe16((uint16_t)datagram.size), addresses);
+    return !given || given == pseudo_header || internet_sum(pseudo_header, datagram) == 0xffff;
+}
+
 bool run_udp_read(struct work *work)
 {
     enum { UDP_BYTES = 8 };
-    size_t at = find_udp(work->in);
+    struct span addresses;
+    size_t at = find_udp(work->in, &addresses);
     size_t size = at && at + UDP_BYTES <= work->in.size ? load16_be(work->in.data + at + 4) : 0;
     if (size < UDP_BYTES || at + size > work->in.size)
         return refuse(work->error, MANXFLOW_CORRUPT, "the packet is not a whole UDP datagram");
+    if (!matches_checksum((struct span){work->in.data + at, size}, addresses))
+        return refuse(work->error, MANXFLOW_CORRUPT, "the datagram does not match its checksum");
     size_t port = load16_be(work->in.data + at + 2);
     if (work->options->port && port != work->options->port)
         return refuse(work->error, MANXFLOW_FAILED, "the datagram is for port %zu", port);

@@ -95,9 +95,9 @@ static inline bool work_narrow(struct work *work, size_t front, size_t back)
     return work->is_narrowed = true;
 }
 
-/* The bytes of a field that holds text or bytes, or is absent. */
-bool field_bytes(struct span message, const char *path, struct span *bytes, manxflow_error *error);
-/* `out` must be empty. An empty `value` removes the field. */
+/* The bytes of a field that holds text or bytes, or is absent. `path` is for the error. */
+bool field_bytes(manxflow_value value, const char *path, struct span *bytes, manxflow_error *error);
+/* `out` must be empty. */
 bool field_set(struct span message, const char *path, struct span value, struct buffer *out,
                manxflow_error *error);
 

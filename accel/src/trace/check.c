@@ -141,7 +141,8 @@ static bool check(struct checking *checking, manxflow_trace *trace, unsigned dep
                           step->place, MAX_FORKS);
     }
     trace->progress = CHECKED;
-    return check_waits(trace, checking->error) && check_shapes(trace, checking->error);
+    return check_waits(trace, checking->error) && check_shapes(trace, checking->error) &&
+           trace_check_fields(trace, checking->error);
 }
 
 bool draft_check(struct draft *draft, const struct shelf *shelf, manxflow_error *error)

@@ -73,18 +73,15 @@ bool condition_needs_message(const struct step *step)
     return false;
 }
 
-/* Its 64 bits of mantissa hold every kind of number exactly. */
-static long double exactly(manxflow_value number)
-{
-    if (number.kind == MANXFLOW_REAL)
-        return number.real;
-    return number.kind == MANXFLOW_UINT ? (long double)number.natural : (long double)number.integer;
-}
-
 /* False if they have no order. What is absent or null is zero or empty, as in protobuf. */
 static bool compare(manxflow_value value, const struct clause *clause, int *order)
 {
     bool is_missing = value.kind <= MANXFLOW_NULL;
+    /* Numbers often come in quotes, and "1000" must not pass for less than 500. */
+    manxflow_value number;
+    if (value.kind == MANXFLOW_TEXT && clause->number.kind && clause->test >= BELOW &&
+        number_read(value_span(value), &number))
+        value = number;
     if (value.kind == MANXFLOW_TEXT || value.kind == MANXFLOW_BYTES ||
         (is_missing && !clause->number.kind)) {
         size_t shared = least(value.size, clause->text.size);
@@ -94,13 +91,14 @@ static bool compare(manxflow_value value, const struct clause *clause, int *orde
     }
     if (value.kind >= MANXFLOW_LIST || !clause->number.kind)
         return false;
-    long double one = exactly(value), other = exactly(clause->number);
+    long double one = value_exactly(value), other = value_exactly(clause->number);
     *order = (one > other) - (one < other);
     return *order || one == other;
 }
 
-static bool passes(manxflow_value value, const struct clause *clause)
+static bool passes(manxflow_value value, const void *context)
 {
+    const struct clause *clause = context;
     if (clause->test == IS_TRUE)
         return value_is_true(value);
     if (clause->test == SHARES_BITS)
@@ -117,16 +115,18 @@ static bool passes(manxflow_value value, const struct clause *clause)
     return outcomes[clause->test];
 }
 
-static manxflow_value subject(const char *path, struct span data, const char *method)
+static bool is_met(const struct clause *clause, struct span data, const char *method,
+                   manxflow_error *error)
 {
-    if (*path != '@')
-        return message_get(data.data, path);
-    if (!strcmp(path, "@size"))
-        return (manxflow_value){MANXFLOW_INT, .size = data.size};
-    return (manxflow_value){MANXFLOW_TEXT, .size = strlen(method), .data = method};
+    if (*clause->path != '@')
+        return message_any(data.data, clause->path, passes, clause, error);
+    if (!strcmp(clause->path, "@size"))
+        return passes((manxflow_value){MANXFLOW_INT, .size = data.size}, clause);
+    return passes((manxflow_value){MANXFLOW_TEXT, .size = strlen(method), .data = method}, clause);
 }
 
-bool condition_holds(const struct step *step, struct span data, const char *method)
+bool condition_holds(const struct step *step, struct span data, const char *method,
+                     manxflow_error *error)
 {
     bool holds = true;
     for (const struct clause *clause = step->clauses; clause < step->clauses + step->count;
@@ -134,7 +134,7 @@ bool condition_holds(const struct step *step, struct span data, const char *meth
         if (clause->starts_alternative && holds)
             break;
         holds = (holds || clause->starts_alternative) &&
-                passes(subject(clause->path, data, method), clause) != clause->is_negated;
+                is_met(clause, data, method, error) != clause->is_negated;
     }
     return holds;
 }

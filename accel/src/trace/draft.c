@@ -92,6 +92,9 @@ static bool read_routes(struct step *step, manxflow_error *error)
             options->by = value_of(word, "by");
         } else if (sign) {
             *sign = '\0';
+            for (size_t earlier = options->by != NULL; earlier < i; earlier++)
+                if (!strcmp(options->arguments[earlier], word))
+                    return refuse(error, MANXFLOW_INVALID, "`%s` is given twice", word);
             step->routes[step->count++] =
                 (struct route){strcmp(word, "*") ? word : NULL, sign + 1, NULL};
         } else {
@@ -200,7 +203,8 @@ bool draft_add_step(struct draft *draft, const char *const *words, size_t line,
     if (!(step->words = words_copy(words)) || !(step->line = words_join(words)) ||
         !(step->place = place_of(draft, step->line, line)))
         return no_memory(error);
-    return read_step(draft, step, error) || locate(error, "%s", step->place);
+    return (read_step(draft, step, error) && step_check_paths(step, error)) ||
+           locate(error, "%s", step->place);
 }
 
 void draft_free(struct draft *draft)

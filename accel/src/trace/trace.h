@@ -99,7 +99,13 @@ bool options_read(struct step *step, const char *allowed, struct draft *draft,
                   manxflow_error *error);
 bool condition_read(struct step *step, manxflow_error *error);
 bool condition_needs_message(const struct step *step);
-bool condition_holds(const struct step *step, struct span data, const char *method);
+/* If a path does not fit the message, it sets `error`, and its answer means nothing. */
+bool condition_holds(const struct step *step, struct span data, const char *method,
+                     manxflow_error *error);
+/* Checks how its paths are written. */
+bool step_check_paths(const struct step *step, manxflow_error *error);
+/* Checks its paths against the type of what it has parsed as protobuf or HTTP. */
+bool trace_check_fields(const manxflow_trace *trace, manxflow_error *error);
 /* The step that waits for the reply to this `send`, or NULL. */
 const struct step *receive_after(const struct step *send);
 

@@ -14,6 +14,12 @@ static char *after_blanks(char *at)
     return at;
 }
 
+/* Before `.` and `*` a backslash stays, or a path that names one key would name other fields. */
+static bool is_escape(const char *at)
+{
+    return *at == '\\' && at[1] && at[1] != '.' && at[1] != '*';
+}
+
 bool words_split(char *line, const char **words, manxflow_error *error)
 {
     size_t count = 0;
@@ -26,7 +32,7 @@ bool words_split(char *line, const char **words, manxflow_error *error)
             if (*from == quote || (!quote && (*from == '"' || *from == '\'')))
                 quote = quote ? 0 : *from;
             else
-                *to++ = *from == '\\' && quote != '\'' && from[1] ? *++from : *from;
+                *to++ = quote != '\'' && is_escape(from) ? *++from : *from;
         }
         if (quote)
             return refuse(error, MANXFLOW_INVALID, "a quote is not closed");
