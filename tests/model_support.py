@@ -30,6 +30,12 @@ footprint = { code_kib = 0, data_kib = 0, private_kib = 0, branches = 0 }
 [service.only]
 instructions = 1e6
 """
+SERVICE = "[service.a]\ninstructions = 1000\n"
+
+
+def write(folder, text, name="scenario.toml"):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / name
 
 
 def flags(changes):

@@ -8,12 +8,11 @@ import threading
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-from model_support import IDEAL, simulate
+from model_support import IDEAL, SERVICE, simulate, write
 from support import manx
 
 from manx_tools.node import MANX
 
-SERVICE = "[service.a]\ninstructions = 1000\n"
 TIMES = [0, 0.0005, 0.01, 0.0105, 0.02, 0.0205, 0.03]
 WORK = """
 import time
@@ -24,11 +23,6 @@ def main(args):
     time.sleep(0.005)
     return {}
 """
-
-
-def write(folder, text, name="scenario.toml"):
-    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return folder / name
 
 
 @pytest.mark.parametrize(
@@ -137,7 +131,7 @@ def test_recorded_arrivals_are_replayed(tmp_path, content):
 def test_a_bad_arrival_is_named(tmp_path):
     write(tmp_path, "time\n1\nsoon\n", "times.csv")
     scenario = write(tmp_path, "load = { arrivals = 'recorded', file = 'times.csv' }\n" + SERVICE)
-    assert 'times.csv, line 3: "soon"' in manx("model", "run", scenario, check=False).stderr
+    assert 'line 3: column 1 has "soon"' in manx("model", "run", scenario, check=False).stderr
 
 
 def test_a_recording_drives_a_service(tmp_path):

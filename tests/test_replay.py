@@ -140,11 +140,29 @@ def test_a_configuration_sets_the_keep_alive_and_the_budget(tmp_path):
         lambda rows: "\ufeff" + text_of(rows).replace("\n", "\r\n\r\n"),
         lambda rows: "sep=;\n" + text_of(rows, ";").replace(".", ",") + ";;;\n",
         lambda rows: "A title\n\n" + text_of(rows, "\t").lower(),
+        lambda rows: text_of([f"{it:.2E}" if it != str(it) else it for it in row] for row in rows),
+        lambda rows: text_of(
+            [f"{it:,.2f}" if it != str(it) else it for it in row] for row in rows
+        ).replace("1,500.00", '"1,500.00"'),
+        lambda rows: text_of(rows).replace(",f,", ",#f,").replace("\nf,", "\n#f,"),
         lambda rows: text_of(row[::-1] for row in [rows[0], *rows[:0:-1]]),
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, write):
     assert simulate(folder_of(tmp_path / "saved", write)) == simulate(folder_of(tmp_path / "clean"))
+
+
+def test_a_first_minute_in_scientific_notation_is_kept(tmp_path):
+    (tmp_path / "day.csv").write_text('1E+00,2,HashFunction\n"1,200",0,f\n')
+    assert simulate(tmp_path / "day.csv")["keep-alive"]["memory_mib_seconds"] == 2 * 60 * 128
+
+
+def test_no_file_of_a_folder_is_passed_over(tmp_path):
+    later = {"memory": MEMORY[:2], "memory.d02": [MEMORY[0], ["f", 99], MEMORY[2]]}
+    later["memory.d01"] = later.pop("memory")
+    assert simulate(folder_of(tmp_path, memory=None, **later))["keep-alive"] == KEPT_ALIVE
+    done = manx("replay", folder_of(tmp_path, invocations2=INVOCATIONS), "--simulate", check=False)
+    assert "several files of invocations" in done.stderr
 
 
 def test_the_published_days_are_joined_and_an_applications_memory_is_shared(tmp_path):
@@ -192,6 +210,26 @@ def test_lists_of_times_and_the_trace_of_2021_are_read(tmp_path, text):
         ("times", "1\n2\nsoon\n", 'line 3: column 1 has "soon" for a time'),
         ("times", "1,5\n2,5\n", "a bare list has one time a line"),
         ("times", "0\n1700000000000\n", "are its times in seconds?"),
+        ("invocations", "HashFunction,1\nf,1\n#REF!,1", '3: column 1 has "#REF!" for a name; th'),
+        ("invocations", "HashFunction,1,2\nf,1,234,5", "line 2: it has more cells than there are"),
+        ("invocations", "HashFunction,1\nf,1\nTotal,1", "line 3: a row of totals"),
+        ("invocations", "HashFunction,1\nf,1.000", "could be 1 or 1000"),
+        ("memory", 'HashFunction,AverageAllocatedMb\nf,"1,234"', "could be 1.234 or 1234"),
+        ("times", "1\n#DIV/0!\n2\n", 'line 2: column 1 has "#DIV/0!" for a time'),
+        ("times", "time,func\n1,f\n#NV,f", "that is a spreadsheet's error value"),
+        ("times", "time\n1\n########\n", "widen the column"),
+        ("times", "time\n45443.5\n45443.75\n", "`time (seconds)` or `time (days)`"),
+        ("times", "time\n1.71716E+12\n1.71717E+12\n", "has lost its last digits"),
+        ("times", "638527536000000000\n99000000000\n", "put its unit in the heading"),
+        ("times", "time;func\n1.234;f\n987;f\n", "could be 1.234 or 1234"),
+        ("times", "01/02/2024 10:00\n02/02/2024 10:00\n", "whether the day or the month is first"),
+        ("times", "13/02/2024 10:00\n02/14/2024 10:00\n", "line 2: column 1 has"),
+        ("times", "time\n17:04.0\n17:05.5\n", "or minutes and seconds"),
+        ("times", "23:59:59\n00:00:01\n", "seem to pass midnight"),
+        ("times", "2024-03-31 01:59:00 CET\n2024-03-31 03:00:00 CEST\n", "zones as offsets"),
+        ("times", "2024-05-31 12:00:00\n45443.5\n", "write them alike"),
+        ("times", 'time,note\n1,"open\n2,b\n', "line 2: a quote is not closed"),
+        ("times", "PK\x03\x04\0\0", "save it as CSV"),
     ],
 )
 def test_bad_input_is_named_with_its_row(tmp_path, name, text, words):

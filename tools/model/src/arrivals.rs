@@ -4,16 +4,29 @@ use std::cmp::Reverse;
 use std::path::Path;
 
 use indexmap::IndexMap;
-use jiff::Timestamp;
-use jiff::civil::DateTime;
-use jiff::tz::Offset;
 
-use crate::sheet::{Row, Sheet};
+use crate::sheet::{Row, Sheet, Times, Unit};
 use crate::{ModelError, azure};
 
 const END: &str = "end_timestamp";
-const TIMES: [&str; 5] = [END, "time", "timestamp", "arrival", "seconds"];
-const NAMES: [&str; 3] = ["func", "function", "action"];
+/// The headings of a column of times. Earlier ones are preferred.
+pub(crate) const TIMES: [&str; 14] = [
+    END,
+    "time",
+    "timestamp",
+    "arrival",
+    "seconds",
+    "arrival time",
+    "start time",
+    "datetime",
+    "date",
+    "epoch",
+    "milliseconds",
+    "ms",
+    "days",
+    "ts",
+];
+const NAMES: [&str; 5] = ["func", "function", "action", "function name", "action name"];
 const MAX_DAYS: f64 = 62.0;
 const DAY_SECONDS: f64 = 86_400.0;
 
@@ -101,7 +114,7 @@ impl Trace {
     pub fn read(path: &Path) -> Result<Self, ModelError> {
         if !path.is_dir() {
             let sheet = Sheet::read(path)?;
-            let is_counted = sheet.under(&[azure::FUNCTION, azure::APP]).is_some();
+            let is_counted = sheet.headings(&[azure::FUNCTION, azure::APP]).is_some();
             return if is_counted { azure::counted([Ok(sheet)]) } else { timed(&sheet) };
         }
         let days = azure::days(path)?;
@@ -110,8 +123,7 @@ impl Trace {
             azure::add_sizes(path, &mut trace.functions)?;
             return Ok(trace);
         }
-        let is_table = |name: &str| [".csv", ".tsv", ".txt"].iter().any(|it| name.ends_with(it));
-        match &azure::files(path, is_table)?[..] {
+        match &azure::files(path, azure::is_table)?[..] {
             [only] if only.is_file() => Self::read(only),
             _ => Err(ModelError::Invalid {
                 place: path.display().to_string(),
@@ -149,63 +161,82 @@ impl Trace {
     }
 }
 
-/// Seconds, or a date and time. One with no zone is taken as UTC.
-fn moment(row: &Row<'_>, column: usize) -> Result<f64, ModelError> {
-    row.number(column, "a time, in seconds or as in 2024-05-31 12:00:00").or_else(|error| {
-        let cell = row.text(column);
-        let civil = || Offset::UTC.to_timestamp(cell.parse::<DateTime>().ok()?).ok();
-        let parsed = cell.parse::<Timestamp>().ok().or_else(civil);
-        parsed.map(|it| it.as_duration().as_secs_f64()).ok_or(error)
-    })
+/// Where a list of arrivals has what.
+#[derive(Default)]
+struct Columns {
+    time: usize,
+    /// The times are of the calls' ends.
+    is_end: bool,
+    app: Option<usize>,
+    name: Option<usize>,
+    duration: Option<(usize, Unit)>,
+}
+
+impl Columns {
+    fn under(headings: &Row<'_>) -> Result<Self, ModelError> {
+        let (app, is_end) = (headings.column(&["app"]), headings.column(&[END]).is_some());
+        let missing = if headings.column(&["func"]).is_some() { END } else { "time" };
+        let time = headings.column(&TIMES).map_or_else(|| headings.required(missing), Ok)?;
+        let (duration, name) = (headings.column(&["duration"]), headings.column(&NAMES));
+        if is_end {
+            headings.required("duration")?;
+        }
+        if is_end && app.is_some() && name.is_none() {
+            headings.required("func")?;
+        }
+        let duration = duration.map(|it| (it, headings.unit(it).unwrap_or(Unit::Second)));
+        Ok(Self { time, is_end, app, name, duration })
+    }
+
+    fn duration(&self, row: &Row<'_>) -> Result<f64, ModelError> {
+        let Some((column, unit)) = self.duration else { return Ok(0.0) };
+        let seconds = Some(row.duration(column, unit)?).filter(|&it| it >= 0.0);
+        seconds.ok_or_else(|| row.refuse(column, "a duration"))
+    }
+}
+
+/// A list with no headings.
+fn bare_row(row: Result<Row<'_>, ModelError>) -> Result<Row<'_>, ModelError> {
+    match row? {
+        row if row.width() > 1 => Err(row.invalid(
+            "the column HashFunction, end_timestamp or time is missing, and a bare list has one \
+             time a line, with a decimal point",
+        )),
+        row => Ok(row),
+    }
 }
 
 fn timed(sheet: &Sheet) -> Result<Trace, ModelError> {
+    let headings = sheet.headings(&[&TIMES[..], &NAMES].concat());
+    let columns = headings.as_ref().map(Columns::under).transpose()?.unwrap_or_default();
+    let dates = headings.as_ref().and_then(|it| it.column(&["date"]));
+    let mut times = Times::new(headings.as_ref(), columns.time, dates);
+    let rows: Box<dyn Iterator<Item = _>> = match &headings {
+        Some(headings) => Box::new(headings.below()),
+        None => Box::new(sheet.rows().map(bare_row)),
+    };
     let mut all = IndexMap::<(String, String), Vec<(f64, f64)>>::new();
-    let mut add =
-        |app: &str, name: &str, call| all.entry((app.into(), name.into())).or_default().push(call);
-    if let Some((headings, rows)) = sheet.under(&[&TIMES[..], &NAMES].concat()) {
-        let (app, name) = (headings.column(&["app"]), headings.column(&NAMES));
-        let is_azure = headings.column(&[END]).is_some() || headings.column(&["func"]).is_some();
-        let time = headings.column(&TIMES);
-        let time =
-            time.map_or_else(|| headings.required(if is_azure { END } else { "time" }), Ok)?;
-        let is_end = headings.column(&[END]).is_some();
-        let duration = if is_end {
-            Some(headings.required("duration")?)
-        } else {
-            headings.column(&["duration"])
-        };
-        let name = if is_end && app.is_some() {
-            name.map_or_else(|| headings.required("func"), Ok).map(Some)?
-        } else {
-            name
-        };
-        for row in rows {
-            let row = row?;
-            let seconds = duration.map_or(Ok(0.0), |it| row.number(it, "a duration in seconds"))?;
-            let start = moment(&row, time)? - if is_end { seconds } else { 0.0 };
-            let name = name.map_or(Ok(""), |it| row.name(it))?;
-            add(app.map_or("", |it| row.text(it)), name, (start, seconds));
-        }
-    } else {
-        for row in sheet.rows() {
-            let row = row?;
-            if row.cells.iter().skip(1).any(|cell| !cell.is_empty()) {
-                return Err(row.invalid(
-                    "the column HashFunction, end_timestamp or time is missing, and a bare list \
-                     has one time a line, with a decimal point",
-                ));
-            }
-            add("", "", (moment(&row, 0)?, 0.0));
-        }
+    // Each row's function and duration.
+    let mut calls = Vec::new();
+    for row in rows {
+        let row = row?;
+        times.add(&row)?;
+        let name = columns.name.map_or(Ok(""), |it| row.name(it))?;
+        let function = all.entry((columns.app.map_or("", |it| row.text(it)).into(), name.into()));
+        calls.push((function.index(), columns.duration(&row)?));
+        function.or_default();
+    }
+    let timeline = times.finish()?;
+    for ((function, seconds), time) in calls.into_iter().zip(timeline.seconds) {
+        all[function].push((if columns.is_end { time - seconds } else { time }, seconds));
     }
     let starts = || all.values().flatten().map(|&(start, _)| start);
     let (Some(first), Some(last)) = (starts().reduce(f64::min), starts().reduce(f64::max)) else {
         return Err(sheet.invalid(1, "it has no invocations"));
     };
-    if last - first > MAX_DAYS * DAY_SECONDS {
+    if !(..=MAX_DAYS * DAY_SECONDS).contains(&(last - first)) {
         return Err(
-            sheet.invalid(1, format!("it spans over {MAX_DAYS} days; are its times in seconds?"))
+            sheet.invalid(1, format!("it spans over {MAX_DAYS} days; are its times in seconds? If not, put their unit in the heading, as in `time (ms)`"))
         );
     }
     let function = |((app, name), mut times): ((String, String), Vec<(f64, f64)>)| {
@@ -216,7 +247,7 @@ fn timed(sheet: &Sheet) -> Result<Trace, ModelError> {
     };
     Ok(Trace {
         functions: all.into_iter().map(function).collect(),
-        start_seconds: whole(first.rem_euclid(7.0 * DAY_SECONDS)).into(),
+        start_seconds: whole((timeline.origin + first).rem_euclid(7.0 * DAY_SECONDS)).into(),
         seconds: last - first,
     })
 }
@@ -232,6 +263,9 @@ mod tests {
             "HashOwner,HashApp,HashFunction,Trigger,1,2,3\no,a,f,http,0,4,1\no,a,g,timer,1,1,1\n",
             "app;func;end_timestamp;duration\r\na;f;10,5;0,25\r\n\r\na;g;70;1\r\n",
             "2024-05-31 12:00:00\n2024-05-31T12:00:01.5Z\n",
+            "date;time;duration (ms)\n5/31/24;1:02:03 PM GMT+2;1.234,5\n6/1/24;01:00;2 s\n",
+            "time\n[31/May/2024:12:00:00 +0000]\nFri May 31 12:00:01 UTC 2024\n",
+            "45443.50001157\n4.54435E+04\n\"45,443.6\"\n",
         ];
         manx_mutate::bytes(&seeds, |bytes| {
             std::fs::write(&file, bytes).unwrap();

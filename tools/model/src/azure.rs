@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use crate::ModelError;
 use crate::arrivals::{Calls, Function, Trace};
-use crate::sheet::{Row, Sheet};
+use crate::sheet::{Row, Sheet, Unit};
 
 const PREFIX: &str = "invocations";
 /// The published files have a day each.
@@ -34,12 +34,31 @@ pub(crate) fn files(
     Ok(paths)
 }
 
+pub(crate) fn is_table(name: &str) -> bool {
+    !name.starts_with(['.', '~']) && [".csv", ".tsv", ".txt"].iter().any(|it| name.ends_with(it))
+}
+
+/// Those whose names fit. Beside tables, the others are archives and editors' copies.
+fn tables(folder: &Path, fits: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>, ModelError> {
+    let tables = files(folder, |name| fits(name) && is_table(name))?;
+    if tables.is_empty() { files(folder, fits) } else { Ok(tables) }
+}
+
 pub(crate) fn days(folder: &Path) -> Result<Vec<PathBuf>, ModelError> {
-    let daily = files(folder, |name| name.starts_with(DAILY_PREFIX))?;
+    let daily = tables(folder, |name| name.starts_with(DAILY_PREFIX))?;
     if !daily.is_empty() {
         return Ok(daily);
     }
-    Ok(files(folder, |name| name.starts_with(PREFIX))?.into_iter().take(1).collect())
+    match tables(folder, |name| name.starts_with(PREFIX))? {
+        several if several.len() > 1 => Err(ModelError::Invalid {
+            place: folder.display().to_string(),
+            problem: format!(
+                "it has several files of invocations; keep one, or name days `{DAILY_PREFIX}.d01.csv` \
+                 and so on to join them"
+            ),
+        }),
+        only => Ok(only),
+    }
 }
 
 /// A minute's heading is its number. Gives the first number, and the columns in order.
@@ -61,7 +80,7 @@ fn minute_columns(headings: &Row<'_>) -> Result<(u32, Vec<usize>), ModelError> {
 
 /// Adds a file's minutes after the `before` that are known. Gives its first minute and its length.
 fn add_day(sheet: &Sheet, before: u32, all: &mut Functions) -> Result<(u32, u32), ModelError> {
-    let Some((headings, rows)) = sheet.under(&[FUNCTION, APP]) else {
+    let Some(headings) = sheet.headings(&[FUNCTION, APP]) else {
         return Err(sheet.invalid(
             1,
             match sheet.rows().next() {
@@ -78,13 +97,17 @@ fn add_day(sheet: &Sheet, before: u32, all: &mut Functions) -> Result<(u32, u32)
     let strays =
         Vec::from_iter(beside.filter(|it| !(minutes.contains(it) || named.contains(&Some(*it)))));
     let mut total: usize = all.values().map(|(_, counts)| counts.len()).sum();
-    for row in rows {
+    for row in headings.below() {
         let row = row?;
         if let Some(&stray) = strays.iter().find(|&&column| row.count(column).is_ok()) {
             return Err(headings.refuse(stray, "a minute's number"));
         }
         let text = |column: Option<usize>| column.map_or("", |it| row.text(it));
         let key = (text(app).to_owned(), row.name(function)?.to_owned());
+        let is_sum = ["total", "totals", "grand total"].contains(&&*key.1.to_lowercase());
+        if is_sum && key.0.is_empty() && text(trigger).is_empty() {
+            return Err(row.invalid("a row of totals would count every call twice; remove it"));
+        }
         let (_, counts) =
             all.entry(key).or_insert_with(|| (text(trigger).to_lowercase(), Vec::new()));
         for (minute, &column) in (before..).zip(&minutes) {
@@ -102,38 +125,36 @@ fn add_day(sheet: &Sheet, before: u32, all: &mut Functions) -> Result<(u32, u32)
     Ok((first, minutes.len().try_into().unwrap_or(u32::MAX)))
 }
 
-/// Reads `column` from the first file with `word` in its name, if there is one. A value for a
-/// whole application is shared among its functions.
+/// Reads `column` from each file with `word` in its name. The first day that has a function gives
+/// its value. A value for a whole application is shared among its functions.
 fn join(
     folder: &Path,
     (word, column): (&str, &str),
     functions: &mut [Function],
+    read: impl Fn(&Row<'_>, usize, Option<Unit>) -> Result<f64, ModelError>,
     set: impl Fn(&mut Function, f64),
 ) -> Result<(), ModelError> {
-    let Some(path) = files(folder, |name| name.contains(word))?.into_iter().next() else {
-        return Ok(());
-    };
-    let sheet = Sheet::read(&path)?;
-    let missing = || sheet.invalid(1, format!("the column {FUNCTION} or {APP} is missing"));
-    let (headings, rows) = sheet.under(&[FUNCTION, APP]).ok_or_else(missing)?;
-    let (value, by_function) = (headings.required(column)?, headings.column(&[FUNCTION]));
-    let key = by_function.map_or_else(|| headings.required(APP), Ok)?;
-    let mut values = HashMap::new();
-    for row in rows {
-        let row = row?;
-        // The published durations have a few that are below zero.
-        let is_negative =
-            row.text(value).parse().is_ok_and(|it: f64| it < 0.0) && word == "duration";
-        let number = if is_negative { 0.0 } else { row.number(value, column)? };
-        values.insert(row.name(key)?.to_owned(), number);
-    }
-    let mut sharers = HashMap::<String, f64>::new();
-    let key = |it: &Function| if by_function.is_some() { it.name.clone() } else { it.app.clone() };
-    functions.iter().for_each(|it| *sharers.entry(key(it)).or_default() += 1.0);
-    for function in functions {
-        let key = key(function);
-        let sharers = if by_function.is_some() { 1.0 } else { sharers[&key] };
-        values.get(&key).into_iter().for_each(|value| set(function, value / sharers));
+    for path in tables(folder, |name| name.contains(word))?.iter().rev() {
+        let sheet = Sheet::read(path)?;
+        let missing = || sheet.invalid(1, format!("the column {FUNCTION} or {APP} is missing"));
+        let headings = sheet.headings(&[FUNCTION, APP]).ok_or_else(missing)?;
+        let (value, by_function) = (headings.required(column)?, headings.column(&[FUNCTION]));
+        let (key, unit) =
+            (by_function.map_or_else(|| headings.required(APP), Ok)?, headings.unit(value));
+        let mut values = HashMap::new();
+        for row in headings.below() {
+            let row = row?;
+            values.insert(row.name(key)?.to_owned(), read(&row, value, unit)?);
+        }
+        let mut sharers = HashMap::<String, f64>::new();
+        let key =
+            |it: &Function| if by_function.is_some() { it.name.clone() } else { it.app.clone() };
+        functions.iter().for_each(|it| *sharers.entry(key(it)).or_default() += 1.0);
+        for function in &mut *functions {
+            let key = key(function);
+            let sharers = if by_function.is_some() { 1.0 } else { sharers[&key] };
+            values.get(&key).into_iter().for_each(|value| set(function, value / sharers));
+        }
     }
     Ok(())
 }
@@ -169,8 +190,14 @@ pub(crate) fn counted(
 }
 
 pub(crate) fn add_sizes(folder: &Path, functions: &mut [Function]) -> Result<(), ModelError> {
-    join(folder, ("memory", "AverageAllocatedMb"), functions, |it, mib| it.mib = Some(mib))?;
-    join(folder, ("duration", "Average"), functions, |it, ms| it.seconds = ms / 1e3)
+    const MEMORY: &str = "AverageAllocatedMb";
+    let mib = |row: &Row<'_>, column, _| row.number(column, MEMORY);
+    join(folder, ("memory", MEMORY), functions, mib, |it, mib| it.mib = Some(mib))?;
+    // The published durations have a few that are below zero.
+    let seconds = |row: &Row<'_>, column, unit: Option<Unit>| {
+        Ok(row.duration(column, unit.unwrap_or(Unit::Millisecond))?.max(0.0))
+    };
+    join(folder, ("duration", "Average"), functions, seconds, |it, seconds| it.seconds = seconds)
 }
 
 /// The minutes of the `count` busiest functions, busiest first. A folder stands for its first day.

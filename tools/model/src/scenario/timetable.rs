@@ -1,13 +1,14 @@
-//! Recorded arrivals: a text file whose first column is seconds, or dates with times.
+//! Recorded arrivals: a table's column of times.
 
 use std::path::Path;
 
-use jiff::Timestamp;
-use jiff::tz::TimeZone;
-
 use crate::ModelError;
+use crate::arrivals::TIMES;
+use crate::sheet::{Row, Sheet, Times};
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
+/// Headings that surely mean the arrivals, so that their column goes before the first.
+const SURE: [&str; 8] =
+    ["timestamp", "time", "arrival", "arrival time", "start time", "datetime", "ts", "at"];
 const MAX_GAP_SECONDS: f64 = 86_400.0;
 
 #[derive(Debug)]
@@ -16,63 +17,63 @@ pub(crate) struct Timetable {
     pub(crate) gaps: Vec<f64>,
 }
 
-/// Where columns are not separated by commas, a comma is a decimal point.
-fn first_column(row: &str, has_other_separator: bool) -> String {
-    let cell = match row.trim_start().strip_prefix('"') {
-        Some(quoted) => quoted.split('"').next(),
-        None if has_other_separator => row.split([';', '\t', '|']).next(),
-        None => row.split(',').next(),
+/// The first row, unless it is a time. A row that names a column of times may come after titles.
+fn headings_of(sheet: &Sheet) -> Option<Row<'_>> {
+    // A cell that starts with a digit or `#` is a time that has gone wrong, and is to be named.
+    let is_heading = |row: &Row<'_>| {
+        let cell = row.text(0);
+        !Times::is_time(cell) && !cell.starts_with(|it: char| it.is_ascii_digit() || it == '#')
     };
-    cell.unwrap_or_default().trim().replace(',', ".")
+    sheet.headings(&TIMES).or_else(|| sheet.rows().next()?.ok().filter(is_heading))
 }
 
-/// Whole seconds and the rest, which one float would round for a date.
-fn time_in(cell: &str) -> Option<(i64, f64)> {
-    if let Ok(seconds) = cell.split(' ').next()?.parse::<f64>() {
-        return seconds.is_finite().then_some((0, seconds));
+/// The column of times, and that of their dates if those are apart.
+fn columns_of(headings: Option<&Row<'_>>, first: &Row<'_>) -> (usize, Option<usize>) {
+    let cell = first.text(0);
+    let named = |headings: &Row<'_>| {
+        let is_time_first =
+            TIMES.iter().chain(&SURE).any(|&name| headings.column(&[name]) == Some(0));
+        let names: &[&str] = match (Times::is_time(cell), is_time_first) {
+            (true, true) => return None,
+            (true, false) => &SURE,
+            (false, _) => &TIMES,
+        };
+        Some((headings.column(names)?, headings.column(&["date"])))
+    };
+    let is_split = Times::is_date(cell) && Times::is_time_of_day(first.text(1));
+    headings.and_then(named).unwrap_or(if is_split { (1, Some(0)) } else { (0, None) })
+}
+
+fn times_in(sheet: &Sheet) -> Result<Vec<f64>, ModelError> {
+    let headings = headings_of(sheet);
+    let rows = || -> Box<dyn Iterator<Item = Result<Row<'_>, ModelError>>> {
+        headings
+            .as_ref()
+            .map_or_else(|| Box::new(sheet.rows()) as _, |it| Box::new(it.below()) as _)
+    };
+    let Some(first) = rows().next().transpose()? else { return Ok(Vec::new()) };
+    if headings.is_none()
+        && rows().flatten().all(|row| row.may_be_one_cell())
+        && rows().flatten().any(|row| row.width() > 1)
+    {
+        let problem = "its commas could be in numbers or between them; give its columns a heading";
+        return Err(first.invalid(problem));
     }
-    let time: Timestamp =
-        cell.parse().or_else(|_| TimeZone::UTC.to_timestamp(cell.parse()?)).ok()?;
-    Some((time.as_second(), f64::from(time.subsec_nanosecond()) / 1e9))
+    let (column, dates) = columns_of(headings.as_ref(), &first);
+    let mut times = Times::new(headings.as_ref(), column, dates);
+    rows().try_for_each(|row| times.add(&row?))?;
+    Ok(times.finish()?.seconds)
 }
 
 impl Timetable {
     pub(super) fn load(path: &Path) -> Result<Self, ModelError> {
-        let text = crate::read_text(path, MAX_FILE_BYTES)?;
-        let invalid = |place, problem| ModelError::Invalid {
-            place: format!("{}{place}", path.display()),
-            problem,
-        };
-        let is_blank = |row: &str| row.chars().all(|it| it.is_whitespace() || ",;|\"".contains(it));
-        let is_remark = |row: &str| row.starts_with('#') || row.starts_with("sep=");
-        let mut rows =
-            text.lines().zip(1..).filter(|(row, _)| !is_blank(row) && !is_remark(row)).peekable();
-        let first = rows.peek().map_or("", |(row, _)| *row);
-        let is_lone_heading = !first.contains(',') && time_in(&first_column(first, true)).is_none();
-        let has_other_separator = is_lone_heading || first.contains([';', '\t', '|']);
-        let is_two_numbers =
-            |(row, _): (&str, _)| row.trim().replacen(',', "", 1).parse::<u64>().is_ok();
-        if first.contains(',') && rows.clone().all(is_two_numbers) {
-            let problem =
-                "its commas could be decimal points or separators; give its columns a heading";
-            return Err(invalid(String::new(), problem.into()));
-        }
-        let time_of = |row: &str| time_in(&first_column(row, has_other_separator));
-        rows.next_if(|(heading, _)| time_of(heading).is_none());
-        let mut times = Vec::new();
-        let mut origin = None;
-        for (row, line) in rows {
-            let problem = || format!("{row:.40?} does not start with seconds or a date");
-            let (whole, rest) =
-                time_of(row).ok_or_else(|| invalid(format!(", line {line}"), problem()))?;
-            times.push((whole - *origin.get_or_insert(whole)) as f64 + rest);
-        }
+        let mut times = times_in(&Sheet::read(path)?)?;
         times.sort_unstable_by(f64::total_cmp);
         let mut gaps = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
         let mean = gaps.iter().sum::<f64>() / gaps.len().max(1) as f64;
-        if mean <= 0.0 || gaps.iter().any(|&gap| gap > MAX_GAP_SECONDS) {
+        if mean <= 0.0 || gaps.iter().any(|gap| !(..=MAX_GAP_SECONDS).contains(gap)) {
             let problem = "it needs two different times, and no gap of more than a day".into();
-            return Err(invalid(String::new(), problem));
+            return Err(ModelError::Invalid { place: path.display().to_string(), problem });
         }
         gaps.insert(0, mean);
         Ok(Self { gaps })
