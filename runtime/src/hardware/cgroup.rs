@@ -175,6 +175,21 @@ impl CpuGroup {
         }
     }
 
+    /// Takes the tightest limits on memory and processes of `home` and the groups above it. On v2
+    /// all controllers share one tree, so a process that moves here would otherwise escape them.
+    pub fn copy_limits_of(&self, home: &Self) -> Result<(), CgroupError> {
+        let top = self.path.parent().unwrap_or(&self.path);
+        for file in ["memory.max", "memory.high", "memory.swap.max", "pids.max"] {
+            let groups = home.path.ancestors().take_while(|&group| group != top);
+            let read = |group: &Path| fs::read_to_string(group.join(file)).ok();
+            let limits = groups.filter_map(|group| read(group)?.trim().parse::<u64>().ok());
+            if let Some(limit) = limits.min() {
+                self.write(file, &limit.to_string())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Writing `0` to the returned file moves the writer into the group.
     pub fn entrance(&self) -> Result<fs::File, CgroupError> {
         let path = self.path.join("cgroup.procs");
@@ -215,6 +230,26 @@ mod tests {
         let top = CpuGroup::top(root.path()).unwrap();
         assert!(top.is_top_of_machine());
         assert!(top.named_in(MEMBERSHIP).unwrap().path.ends_with("cgroup/c/d"));
+    }
+
+    #[test]
+    fn a_group_takes_the_tightest_limits_above_another() {
+        let root = sysroot(&[
+            ("cgroup.subtree_control", "cpu memory pids\n"),
+            ("c/memory.max", "1000\n"),
+            ("c/pids.max", "max\n"),
+            ("c/d/memory.max", "2000\n"),
+            ("c/d/pids.max", "7\n"),
+            ("c/d/memory.high", "max\n"),
+            ("job/memory.max", "max\n"),
+            ("job/memory.high", "max\n"),
+            ("job/pids.max", "max\n"),
+        ]);
+        let top = CpuGroup::top(root.path()).unwrap();
+        let job = top.child("job");
+        job.copy_limits_of(&top.named_in(MEMBERSHIP).unwrap()).unwrap();
+        let read = |file| fs::read_to_string(job.path.join(file)).unwrap();
+        assert_eq!(["memory.max", "memory.high", "pids.max"].map(read), ["1000\n", "max\n", "7\n"]);
     }
 
     #[test]

@@ -52,6 +52,7 @@ impl IdleGroup {
         group.create()?;
         let entrance = group.entrance().inspect_err(|_| drop(group.remove()))?;
         let idle = Self { group, home, entrance };
+        idle.group.copy_limits_of(&idle.home)?;
         let weakness = match idle.group.set_idle() {
             Ok(()) => (!top.is_top_of_machine()).then_some(Weakness::InsideContainer),
             Err(error) => {
