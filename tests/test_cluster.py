@@ -81,6 +81,23 @@ def test_records_are_read_from_any_node(cluster):
     assert cluster["a"].request("GET", f"{OWN}/activations/{later}", key=key).status == 404
 
 
+def test_new_records_are_followed_on_every_node(cluster):
+    def tail(query):
+        page = cluster["a"].request("GET", f"/manx/v1/activations?name=followed&{query}")
+        return [record["activationId"] for record in page.expect(200).json]
+
+    def call_each():
+        return {node.invoke("followed").json["activationId"] for node in cluster}
+
+    cluster["a"].deploy("followed", ECHO, annotations=pairs(node="*"))
+    call_each()
+    latest = call_each()
+    eventually(lambda: set(tail("latest=true")) == latest)
+    newer = call_each()
+    eventually(lambda: set(tail(f"after={','.join(latest)}")) == newer)
+    assert tail(f"after={','.join(newer)}") == []
+
+
 def test_a_web_action_answers_from_another_node(cluster):
     code = "def main(args):\n    return {'body': args['word']}\n"
     cluster["a"].deploy("page", code, annotations=pairs(web_export=True, node="b"))

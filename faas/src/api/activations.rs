@@ -7,9 +7,10 @@ use super::{Api, Asking, entities, record_document};
 use crate::cluster::message::{Reply, Request};
 use crate::entity::action::MIB;
 use crate::entity::activation::{ActivationId, Record, node_number};
+use crate::entity::name::FullName;
 use crate::http::error::ApiError;
 use crate::http::message::{self, Response};
-use crate::store::record_query::Filter;
+use crate::store::record_query::{Filter, Tail};
 
 /// A page of full records ends early once it is this large.
 const MAX_PAGE_BYTES: usize = 64 * MIB;
@@ -41,6 +42,29 @@ pub(super) fn array(documents: impl Iterator<Item = (u64, Bytes)>) -> Response {
     message::json(StatusCode::OK, body)
 }
 
+/// Adds a record to a page and its size, and says whether the page has room for another.
+fn add_document(in_full: bool) -> impl Fn(&mut (Documents, usize), Record<'_>) -> bool {
+    move |(documents, bytes), record| {
+        let mut body = Vec::new();
+        record_document::write(&mut body, &record, in_full);
+        *bytes += body.len();
+        documents.push((record.start_epoch_ms, body.into()));
+        *bytes < MAX_PAGE_BYTES
+    }
+}
+
+/// Records name the caller's own actions without their namespace, and others with it.
+fn wanted_name(asking: &Asking<'_>) -> Result<Option<String>, ApiError> {
+    let caller = &asking.caller.name;
+    Ok(match asking.query.text("name") {
+        Some(name) if name.starts_with('/') || name.matches('/').count() > 1 => {
+            let full = FullName::resolve(&name, caller)?;
+            Some(if full.namespace == *caller { full.name } else { full.to_string() })
+        }
+        name => name.map(Into::into),
+    })
+}
+
 impl Api {
     pub(super) async fn own_record(
         &self,
@@ -62,15 +86,33 @@ impl Api {
     }
 
     pub(super) async fn own_records(&self, filter: Filter) -> Result<Documents, ApiError> {
-        let in_full = filter.in_full;
-        let add = move |(documents, bytes): &mut (Documents, usize), record: Record<'_>| {
-            let mut body = Vec::new();
-            record_document::write(&mut body, &record, in_full);
-            *bytes += body.len();
-            documents.push((record.start_epoch_ms, body.into()));
-            *bytes < MAX_PAGE_BYTES
-        };
+        let add = add_document(filter.in_full);
         Ok(self.invoker.parts.records.reader().await.list(filter, Default::default(), add).await?.0)
+    }
+
+    pub(super) async fn own_tail(&self, tail: Tail) -> Result<Documents, ApiError> {
+        let add = add_document(true);
+        Ok(self.invoker.parts.records.reader().await.tail(tail, Default::default(), add).await?.0)
+    }
+
+    /// Each node's records stay in their own order, so that its last is the place to go on from.
+    pub(super) async fn tail_activations(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
+        asking.must_be(&Method::GET)?;
+        let after = asking.query.text("after").unwrap_or_default();
+        let ids = after.split_terminator(',');
+        let ids = ids.map(str::parse).collect::<Result<_, _>>().map_err(ApiError::bad_request)?;
+        let tail = Tail {
+            namespace: asking.caller.name.clone(),
+            name: wanted_name(asking)?,
+            after: (!asking.query.flag("latest", false)?).then_some(ids),
+            limit: asking.query.page()?.limit,
+        };
+        let others = self.ask_others(&Request::Tail(tail.clone()), |_| true).await;
+        let others = others.into_iter().flat_map(|reply| match reply {
+            Reply::Documents(documents) => documents,
+            _ => Vec::new(),
+        });
+        Ok(array(self.own_tail(tail).await?.into_iter().chain(others)))
     }
 
     pub(super) async fn get_activation(
@@ -110,7 +152,7 @@ impl Api {
         let skipped_later = if self.cluster().is_some() { page.skip } else { 0 };
         let filter = Filter {
             namespace: asking.caller.name.clone(),
-            name: query.text("name").map(Into::into),
+            name: wanted_name(asking)?,
             since_epoch_ms: query.number("since")?,
             upto_epoch_ms: query.number("upto")?,
             skip: page.skip - skipped_later,

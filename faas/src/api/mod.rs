@@ -166,6 +166,7 @@ impl Api {
             ["manx", "v1", "trials", names @ ..] if matches!(names.len(), 1 | 2) => {
                 Box::pin(self.trial(asking, names)).await
             }
+            ["manx", "v1", "activations"] => Box::pin(self.tail_activations(&asking)).await,
             ["manx", "v1", "warming"] => self.warming(&asking),
             ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
             ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,

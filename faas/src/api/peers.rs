@@ -80,6 +80,7 @@ impl Api {
                 .own_record(namespace, id, &part)
                 .await?
                 .map_or(Reply::Declined, |body| Reply::Bytes(body.into())),
+            Request::Tail(tail) => Reply::Documents(self.own_tail(tail).await?),
             Request::Records(filter) => Reply::Documents(self.own_records(filter).await?),
             Request::Count(filter) => {
                 Reply::Count(self.invoker.parts.records.reader().await.count(filter).await?)

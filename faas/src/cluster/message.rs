@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::entity::action::CodeDigest;
 use crate::entity::activation::{ActivationId, Outcome};
 use crate::invoke::relay::{Baton, Leg};
-use crate::store::record_query::Filter;
+use crate::store::record_query::{Filter, Tail};
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
@@ -42,6 +42,7 @@ pub(crate) enum Request {
     Recall(ActivationId),
     /// Whether it has this baton.
     Holds(ActivationId),
+    Tail(Tail),
 }
 
 #[derive(Debug, Deserialize, Serialize)]

@@ -67,6 +67,14 @@ pub enum Runtime {
 }
 
 impl Runtime {
+    pub fn of_kind(kind: &str) -> Self {
+        match kind.split(':').next() {
+            Some("nodejs") => Self::Node,
+            Some("native") => Self::Native,
+            _ => Self::Python,
+        }
+    }
+
     /// A zip must have one of these. Code that is not a zip becomes the first.
     pub fn entry_points(self) -> &'static [&'static str] {
         match self {
@@ -81,13 +89,18 @@ impl Runtime {
     }
 }
 
-/// From a file's extension or, for a zip, from the entry point that is nearest its top.
+/// The first of [`likely_runtimes`], as a kind.
 pub fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
-    let kinds = [
-        (Runtime::Python, "python:default"),
-        (Runtime::Node, "nodejs:default"),
-        (Runtime::Native, "native:default"),
-    ];
+    match likely_runtimes(name, bytes).first() {
+        Some(Runtime::Node) => "nodejs:default",
+        Some(Runtime::Native) => "native:default",
+        _ => "python:default",
+    }
+}
+
+/// From a file's extension or, for a zip, from the entry point that is nearest its top. There are
+/// several where the code does not show which.
+pub fn likely_runtimes(name: &str, bytes: &[u8]) -> Vec<Runtime> {
     let zip = zip::ZipArchive::new(Cursor::new(bytes)).ok();
     let depth = |runtime: Runtime| {
         let files = zip.iter().flat_map(|zip| zip.file_names()).map(|file| file.split('/'));
@@ -97,21 +110,20 @@ pub fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
         files.filter(is_entry).map(Iterator::count).min().unwrap_or(usize::MAX)
     };
     let is_script = [".js", ".mjs", ".cjs"].iter().any(|extension| name.ends_with(extension));
-    let rank = |&(runtime, _): &(Runtime, _)| match runtime {
+    let rank = |runtime| match runtime {
+        Runtime::Python if zip.is_none() && name.ends_with(".py") => 0,
         Runtime::Node if is_script => 0,
         Runtime::Native if bytes.starts_with(ELF_MAGIC) => 0,
         _ => depth(runtime),
     };
-    kinds.into_iter().min_by_key(rank).map_or(kinds[0].1, |(_, kind)| kind)
+    let all = [Runtime::Python, Runtime::Node, Runtime::Native];
+    let best = all.map(rank).into_iter().min();
+    all.into_iter().filter(|&runtime| Some(rank(runtime)) == best).collect()
 }
 
 impl Program {
     pub fn runtime(&self) -> Runtime {
-        match self.kind.split(':').next() {
-            Some("nodejs") => Runtime::Node,
-            Some("native") => Runtime::Native,
-            _ => Runtime::Python,
-        }
+        Runtime::of_kind(&self.kind)
     }
 
     pub fn is_zip(&self, code: &[u8]) -> bool {

@@ -34,6 +34,16 @@ pub struct Filter {
     pub in_full: bool,
 }
 
+/// Asks for records in the order in which they were stored, which is that of their ends.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Tail {
+    pub namespace: String,
+    pub name: Option<String>,
+    /// The last that the reader has from each node. Without it, only the latest record is given.
+    pub after: Option<Vec<ActivationId>>,
+    pub limit: u32,
+}
+
 #[derive(Debug)]
 pub struct RecordReader(Arc<Mutex<Connection>>);
 
@@ -79,6 +89,45 @@ impl RecordReader {
                 ":since": filter.since_epoch_ms, ":upto": filter.upto_epoch_ms,
                 ":limit": filter.limit, ":skip": filter.skip,
             })?;
+            while let Some(row) = rows.next()? {
+                if !show(&mut page, read(row)?) {
+                    break;
+                }
+            }
+            Ok(page)
+        })
+        .await
+    }
+
+    /// Folds the records after `tail`'s, oldest first, until `show` returns false.
+    pub async fn tail<T: Send + 'static>(
+        &self,
+        tail: Tail,
+        mut page: T,
+        show: impl Fn(&mut T, Record<'_>) -> bool + Send + 'static,
+    ) -> Result<T, StoreError> {
+        blocking(&self.0, move |connection| {
+            let mut find = connection.prepare_cached(
+                "SELECT position FROM records WHERE serial = ? AND node = ? AND salt = ?",
+            )?;
+            // Records leave in order, so if the reader's last has gone, all that remain are new.
+            let mut after = 0_i64;
+            for id in tail.after.iter().flatten() {
+                let found = find.query_row((id.serial, id.node, id.salt), |row| row.get(0));
+                after = after.max(found.optional()?.unwrap_or(0));
+            }
+            let (order, limit) =
+                if tail.after.is_some() { ("ASC", tail.limit) } else { ("DESC", 1) };
+            // The plus signs keep SQLite on the index, and off other namespaces' rows.
+            let mut query = connection.prepare_cached(&format!(
+                "SELECT {SUMMARY}, result, logs FROM records JOIN sources ON source = id
+                 WHERE position IN (
+                     SELECT position FROM records WHERE source IN (
+                         SELECT id FROM sources WHERE namespace = ?1 AND (?2 IS NULL OR name = ?2))
+                     AND +position > ?3 ORDER BY +position {order} LIMIT ?4)
+                 ORDER BY position"
+            ))?;
+            let mut rows = query.query((tail.namespace, tail.name, after, limit))?;
             while let Some(row) = rows.next()? {
                 if !show(&mut page, read(row)?) {
                     break;

@@ -69,8 +69,11 @@ pub struct Invocation {
 pub fn run(command: Command, target: &Target) -> Result<()> {
     let actions = Collection { client: target.connect()?, noun: "action" };
     match command {
-        Command::Create { name, definition } => actions.put(&name, &definition.body()?, false),
-        Command::Update { name, definition } => actions.put(&name, &definition.body()?, true),
+        Command::Create { name, definition } => actions.put(&name, &definition.body(None)?, false),
+        Command::Update { name, definition } => {
+            let old = actions.find(&name)?;
+            actions.put(&name, &definition.body(old.as_ref())?, true)
+        }
         Command::Invoke(invocation) => invoke(&actions, &invocation),
         Command::Get { name, code, url, json } => {
             let reply = actions.client.get(&format!("{}?code={code}", actions.path(&name)));

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{Cursor, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use manx_faas::entity::action::{ELF_MAGIC, SEQUENCE_KIND, guess_kind};
+use manx_faas::entity::action::{ELF_MAGIC, Runtime, SEQUENCE_KIND, guess_kind, likely_runtimes};
 use manx_faas::entity::pairs::Pair;
 use manx_faas::json;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
-use zip::write::SimpleFileOptions;
+
+use super::entity;
+use super::packing::zip_folder;
 
 type Values = BTreeMap<String, Box<RawValue>>;
 
@@ -57,10 +57,10 @@ pub struct Definition {
     /// Make a sequence of the actions that CODE names
     #[arg(long, requires = "code", conflicts_with_all = ["kind", "main"])]
     sequence: bool,
-    /// The runtime, such as nodejs:default [default: what CODE looks like]
+    /// The runtime, such as nodejs:default [default: the action's own if CODE suits it, or what CODE looks like]
     #[arg(long, requires = "code")]
     kind: Option<String>,
-    /// The function to call [default: main, or manx_main in a library]
+    /// The function to call [default: the action's own, or main, or manx_main in a library]
     #[arg(long, requires = "code")]
     main: Option<String>,
     #[command(flatten)]
@@ -138,10 +138,18 @@ fn pairs(values: Values) -> Vec<Pair> {
 }
 
 impl Definition {
-    pub(super) fn body(&self) -> Result<impl Serialize> {
+    /// `old` is the action that this updates.
+    pub(super) fn body<'a>(&'a self, old: Option<&'a entity::Listed>) -> Result<impl Serialize> {
+        let program = old.map(|old| &old.exec).filter(|exec| exec.kind != SEQUENCE_KIND);
+        let mut parameters = self.parameters.pairs()?;
+        // A new value must not move a secret from the environment into every call's payload.
+        for pair in parameters.iter_mut().flatten() {
+            let mut before = old.iter().flat_map(|old| &old.parameters);
+            pair.init = before.any(|it| it.init && it.key == pair.key);
+        }
         Ok(Put {
-            exec: self.code.as_deref().map(|code| self.exec(code)).transpose()?,
-            parameters: self.parameters.pairs()?,
+            exec: self.code.as_deref().map(|code| self.exec(code, program)).transpose()?,
+            parameters,
             annotations: [self.web_annotations(), self.annotations.pairs()?].concat(),
             del_annotations: &self.del_annotations,
             limits: self.limits,
@@ -160,17 +168,23 @@ impl Definition {
         flags.map(|(key, value)| Pair::new(key, &value)).chain(guard).collect()
     }
 
-    fn exec<'a>(&'a self, code: &'a str) -> Result<Exec<'a>> {
+    /// The API replaces all of `exec`, so this repeats what the flags leave as it is.
+    fn exec<'a>(&'a self, code: &'a str, old: Option<&'a entity::Exec>) -> Result<Exec<'a>> {
         if self.sequence {
             let components = Some(code.split(',').map(str::trim).collect());
             return Ok(Exec { kind: SEQUENCE_KIND, components, ..Exec::default() });
         }
         let bytes = read_code(Path::new(code))?;
-        let guess = guess_kind(code, &bytes);
+        let runtimes = match &self.kind {
+            Some(kind) => vec![Runtime::of_kind(kind)],
+            None => likely_runtimes(code, &bytes),
+        };
+        let old = old.filter(|old| runtimes.contains(&Runtime::of_kind(&old.kind)));
+        let kind = self.kind.as_deref().or(old.map(|old| old.kind.as_str()));
         Ok(Exec {
-            kind: self.kind.as_deref().unwrap_or(guess),
+            kind: kind.unwrap_or_else(|| guess_kind(code, &bytes)),
             code: Some(encode(code, bytes).with_context(|| format!("cannot read {code}"))?),
-            main: self.main.as_deref(),
+            main: self.main.as_deref().or(old.and_then(|old| old.main.as_deref())),
             components: None,
         })
     }
@@ -212,23 +226,4 @@ pub(super) fn is_binary(name: &str, bytes: &[u8]) -> bool {
 
 fn encode(name: &str, bytes: Vec<u8>) -> Result<String> {
     if is_binary(name, &bytes) { Ok(BASE64_STANDARD.encode(bytes)) } else { utf8(bytes) }
-}
-
-/// Links are followed, as `zip -r` follows them.
-fn zip_folder(folder: &Path) -> Result<Vec<u8>> {
-    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    let walk = walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name();
-    for entry in walk.into_iter().filter_entry(|entry| entry.file_name() != ".git") {
-        let entry = entry?;
-        if entry.file_type().is_file() {
-            let options = SimpleFileOptions::default()
-                .unix_permissions(entry.metadata()?.permissions().mode());
-            zip.start_file_from_path(entry.path().strip_prefix(folder)?, options)?;
-            zip.write_all(&fs::read(entry.path())?)?;
-        } else if entry.depth() > 0 && entry.file_type().is_dir() {
-            let name = entry.path().strip_prefix(folder)?;
-            zip.add_directory_from_path(name, SimpleFileOptions::default())?;
-        }
-    }
-    Ok(zip.finish()?.into_inner())
 }

@@ -1,12 +1,12 @@
 //! `manx activation`
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use manx_faas::entity::activation::Status;
+use manx_faas::entity::activation::{ActivationId, Status};
 use manx_faas::entity::pairs::Pairs;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -15,6 +15,8 @@ use super::Paging;
 use crate::client::{Client, Reply, Target, escape, output};
 
 const ACTIVATIONS: &str = "/api/v1/namespaces/_/activations";
+const TAIL: &str = "/manx/v1/activations";
+const POLL_PAGE: usize = 200;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Subcommand)]
@@ -86,6 +88,17 @@ struct Summary {
     duration: u64,
     status_code: usize,
     annotations: Pairs,
+    #[serde(default)]
+    logs: Vec<String>,
+}
+
+impl Summary {
+    /// With its package, which only the annotation `path` has.
+    fn entity(&self) -> String {
+        let path = self.annotations.get::<String>("path");
+        let in_namespace = path.as_ref().and_then(|path| path.split_once('/'));
+        in_namespace.map_or(&*self.name, |(_, name)| name).to_owned()
+    }
 }
 
 #[derive(Deserialize)]
@@ -126,13 +139,17 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
         }
         Command::Logs { which, strip, json } => {
             let reply = fetch(&client, &which.resolve(&client)?, "/logs")?;
-            if json { output::json(&reply.body) } else { print_logs(&reply, strip) }
+            if json {
+                output::json(&reply.body)
+            } else {
+                print_logs(&reply.parse::<Logs>()?.logs, strip)
+            }
         }
         Command::Result(which) => {
             let reply = fetch(&client, &which.resolve(&client)?, "/result")?;
             output::json(reply.parse::<Response>()?.result.get())
         }
-        Command::Poll { action, exit } => poll(&client, action.as_deref(), exit),
+        Command::Poll { action, exit } => poll(&client, &action.unwrap_or_default(), exit),
     }
 }
 
@@ -147,8 +164,7 @@ impl Which {
 }
 
 fn list(client: &Client, action: Option<&str>, query: &str) -> Result<Reply> {
-    let name = action.and_then(|name| name.rsplit('/').next()).unwrap_or_default();
-    client.get(&format!("{ACTIVATIONS}?{query}&name={}", escape(name)))
+    client.get(&format!("{ACTIVATIONS}?{query}&name={}", escape(action.unwrap_or_default())))
 }
 
 fn fetch(client: &Client, id: &str, part: &str) -> Result<Reply> {
@@ -172,39 +188,56 @@ fn print_table(summaries: &[Summary]) -> Result<()> {
             if summary.annotations.raw("initTime").is_some() { "cold" } else { "warm" },
             &format!("{}ms", summary.duration),
             Status::ALL.get(summary.status_code).map_or("unknown", |status| status.text()),
-            &format!("{}:{}", summary.name, summary.version),
+            &format!("{}:{}", summary.entity(), summary.version),
         ])?;
     }
     Ok(())
 }
 
-fn print_logs(reply: &Reply, strip: bool) -> Result<()> {
-    reply.parse::<Logs>()?.logs.iter().try_for_each(|line| {
+fn print_logs(logs: &[String], strip: bool) -> Result<()> {
+    logs.iter().try_for_each(|line| {
         let text = line.split_once(": ").filter(|_| strip).map_or(line.as_str(), |(_, text)| text);
         output::line(output::printable(text))
     })
 }
 
-/// Watches the newest page, because a record appears when its invocation ends, not when it starts.
-fn poll(client: &Client, action: Option<&str>, exit: Option<u32>) -> Result<()> {
-    let end = exit.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
-    let newest = || list(client, action, "limit=200")?.parse::<Vec<Summary>>();
-    let ids = |page: Vec<Summary>| {
-        page.into_iter().map(|summary| summary.activation_id).collect::<HashSet<_>>()
-    };
-    let mut seen = ids(newest()?);
-    output::line("Polling for activation logs")?;
-    while end.is_none_or(|end| Instant::now() < end) {
-        std::thread::sleep(POLL_INTERVAL);
-        let page = newest()?;
-        for summary in page.iter().rev().filter(|summary| !seen.contains(&summary.activation_id)) {
-            output::line(format_args!(
-                "\nActivation: '{}' ({})",
-                summary.name, summary.activation_id
-            ))?;
-            print_logs(&fetch(client, &summary.activation_id, "/logs")?, false)?;
+/// The last record that has come from each node, by the node's number.
+#[derive(Default)]
+struct Cursor(BTreeMap<u32, String>);
+
+impl Cursor {
+    /// Gets the records after these, or with `latest` each node's last, and moves past them.
+    fn advance(&mut self, client: &Client, action: &str, latest: bool) -> Result<Vec<Summary>> {
+        let after = Vec::from_iter(self.0.values().map(String::as_str)).join(",");
+        let query =
+            format!("limit={POLL_PAGE}&latest={latest}&after={after}&name={}", escape(action));
+        let page: Vec<Summary> = client.get(&format!("{TAIL}?{query}"))?.parse()?;
+        for Summary { activation_id, .. } in &page {
+            let id: ActivationId = activation_id.parse().map_err(anyhow::Error::msg)?;
+            self.0.insert(id.node, activation_id.clone());
         }
-        seen = ids(page);
+        Ok(page)
     }
-    Ok(())
+}
+
+fn poll(client: &Client, action: &str, exit: Option<u32>) -> Result<()> {
+    let end = exit.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
+    let mut cursor = Cursor::default();
+    cursor.advance(client, action, true)?;
+    output::line("Polling for activation logs")?;
+    loop {
+        let is_last = end.is_some_and(|end| Instant::now() >= end);
+        let page = cursor.advance(client, action, false)?;
+        for record in &page {
+            let (name, id) = (record.entity(), &record.activation_id);
+            output::line(format_args!("\nActivation: '{name}' ({id})"))?;
+            print_logs(&record.logs, false)?;
+        }
+        if is_last {
+            return Ok(());
+        }
+        if page.len() < POLL_PAGE {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
 }

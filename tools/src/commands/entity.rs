@@ -63,6 +63,9 @@ pub struct Listed {
     pub exec: Exec,
     #[serde(default)]
     annotations: Vec<Pair>,
+    /// With those that it inherits.
+    #[serde(default)]
+    pub parameters: Vec<Pair>,
 }
 
 #[derive(Default, Deserialize)]
@@ -70,6 +73,7 @@ pub struct Listed {
 pub struct Exec {
     pub kind: String,
     pub code: Option<String>,
+    pub main: Option<String>,
 }
 
 impl Settings {
@@ -104,8 +108,18 @@ impl Collection {
         query: &str,
         body: &str,
     ) -> Result<()> {
+        let mut removed =
+            if method == Method::PUT { self.parameter_keys(name) } else { Vec::new() };
         let reply = self.client.send(method, &format!("{}?{query}", self.path(name)), body)?;
         reply.checked().with_context(|| format!("cannot {verb} {} {name}", self.noun))?;
+        if !removed.is_empty() {
+            let kept = self.parameter_keys(name);
+            removed.retain(|key| !kept.contains(key));
+        }
+        if !removed.is_empty() {
+            let keys = output::printable(&removed.join(", "));
+            eprintln!("manx: the parameters given replace all others, so {name} has lost {keys}");
+        }
         output::line(format_args!("ok: {verb}d {} {name}", self.noun))
     }
 
@@ -115,11 +129,23 @@ impl Collection {
         self.change(verb, Method::PUT, name, &format!("overwrite={overwrite}"), &body)
     }
 
+    /// `None` only if there is no such entity.
+    pub fn find(&self, name: &str) -> Result<Option<Listed>> {
+        let reply =
+            self.client.send(Method::GET, &format!("{}?code=false", self.path(name)), "")?;
+        let found = (reply.status != 404).then(|| reply.checked()?.parse()).transpose();
+        found.with_context(|| format!("cannot update {} {name}", self.noun))
+    }
+
+    fn parameter_keys(&self, name: &str) -> Vec<String> {
+        let parameters = self.find(name).into_iter().flatten().flat_map(|it| it.parameters);
+        parameters.map(|pair| pair.key).collect()
+    }
+
     /// The API replaces these entities' annotations, and the command merges them, as for actions.
     pub fn merged(&self, name: &str, mut body: Put) -> Result<Put> {
-        let reply = self.client.send(Method::GET, &self.path(name), "")?;
-        if let (200, Some(new)) = (reply.status, &mut body.annotations) {
-            let mut kept = reply.parse::<Listed>()?.annotations;
+        if let Some(new) = &mut body.annotations {
+            let mut kept = self.find(name)?.map(|old| old.annotations).unwrap_or_default();
             kept.retain(|old| new.iter().all(|pair| pair.key != old.key));
             new.extend(kept);
         }
@@ -127,7 +153,8 @@ impl Collection {
     }
 
     pub fn merge(&self, name: &str, body: Put, overwrite: bool) -> Result<()> {
-        self.put(name, &self.merged(name, body)?, overwrite)
+        let body = if overwrite { self.merged(name, body)? } else { body };
+        self.put(name, &body, overwrite)
     }
 
     pub fn delete(&self, name: &str, query: &str) -> Result<()> {

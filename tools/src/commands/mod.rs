@@ -20,6 +20,7 @@ pub mod measure;
 pub mod model;
 pub mod namespace;
 pub mod package;
+mod packing;
 pub mod power;
 pub mod proxy;
 pub mod replay;
