@@ -5,6 +5,8 @@ FLOW_HEADERS  := $(wildcard accel/include/*.h accel/src/*.h accel/src/*/*.h) kmo
 FLOW_PACKAGES := libcrypto libisal libzstd liburing libaccel-config simdjson
 FLOW_FLAGS    := -D_GNU_SOURCE -Wall -Wextra -Werror -g -fPIC -fvisibility=hidden \
                  -Iaccel/include -Iaccel/src -Ikmod/uapi -Iaccel/traces
+# GCC would pack the JSON reader's two pointers into a vector, which slows parsing by a quarter.
+FLOW_CXX_FLAGS := -std=c++17 -fno-exceptions -fno-tree-slp-vectorize
 FLOW_LIBS      = $(shell pkg-config --libs $(FLOW_PACKAGES)) -lstdc++ -lm -pthread
 FLOW_LIBRARY  := build/lib/libmanxflow.so.1
 WITH_FLOW     := -Iaccel/include -Lbuild/lib -lmanxflow -Wl,-rpath,'$$ORIGIN/../lib'
@@ -15,7 +17,7 @@ define flow_objects
 $(1)_OBJECTS := $(FLOW_SOURCES:accel/src/%=build/flow/$(1)/%.o)
 build/flow/$(1)/%.o: accel/src/% $(FLOW_HEADERS)
 	@mkdir -p $$(@D)
-	@$(2) $(3) $(FLOW_FLAGS) $$(if $$(filter %.c,$$<),-std=gnu11,-std=c++17 -fno-exceptions) -c -o $$@ $$<
+	@$(2) $(3) $(FLOW_FLAGS) $$(if $$(filter %.c,$$<),-std=gnu11,$(FLOW_CXX_FLAGS)) -c -o $$@ $$<
 endef
 ADDRESS_FLAGS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 THREAD_FLAGS  := -O1 -fsanitize=thread

@@ -94,7 +94,8 @@ def test_the_parsers_survive_fuzzing(tmp_path, scale):
     (tmp_path / "corpus").mkdir()
     for choice, data in enumerate([*traces.values(), *files]):
         (tmp_path / f"corpus/{choice}").write_bytes(bytes([choice]) + data)
-    own = b"parse json\nif a.0 >= 1 or not b\nfork\nset b:=[1] c=d\ndrop a.*.b\\.c\nend\nend\nserialize json field=a"
+    own = b"parse json\nif a.0 >= 1 or not b\nfork\nset b:=[1] c=d\ndrop a.*.b\\.c\nend\nend\n"
+    own += b"serialize json field=a"
     (tmp_path / "corpus/own").write_bytes(bytes([len(traces)]) + own)
     env = {**os.environ, "FUZZ_TRACES": str(tmp_path / "fuzz.flow")}
     runs = 50_000 * scale

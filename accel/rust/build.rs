@@ -15,7 +15,9 @@ fn main() {
     let mut common = cc::Build::new();
     common.includes(FOLDERS).opt_level(2).flag("-fvisibility=hidden");
     common.clone().std("gnu11").define("_GNU_SOURCE", None).files(sources("c")).compile("manxflow");
-    common.cpp(true).std("c++17").flag("-fno-exceptions").files(sources("cpp")).compile("manxjson");
+    // As in build.mk, which gives the reason.
+    common.flag("-fno-exceptions").flag("-fno-tree-slp-vectorize");
+    common.cpp(true).std("c++17").files(sources("cpp")).compile("manxjson");
     FOLDERS.iter().for_each(|folder| println!("cargo::rerun-if-changed={folder}"));
     LIBRARIES.iter().for_each(|library| println!("cargo::rustc-link-lib={library}"));
 }
