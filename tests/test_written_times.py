@@ -67,6 +67,8 @@ FORMS = {
     "date's": ("", stamped("%a %b %e %H:%M:%S CEST %Y")),
     "Go's": ("time", lambda at: in_a_zone(at).strftime("%F %T.%f %z XST")),
     "two columns": ("Date,Time", stamped("%F,%T")),
+    "two columns apart": ("Date,size,Time", stamped("%F,7,%T")),
+    "after a number": ("size,timestamp", lambda at: f"{at.minute},{elapsed(at)}"),
 }
 
 

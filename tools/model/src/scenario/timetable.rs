@@ -34,8 +34,8 @@ fn columns_of(headings: Option<&Row<'_>>, first: &Row<'_>) -> (usize, Option<usi
         let is_time_first =
             TIMES.iter().chain(&SURE).any(|&name| headings.column(&[name]) == Some(0));
         let names: &[&str] = match (Times::is_time(cell), is_time_first) {
-            (true, true) => return None,
-            (true, false) => &SURE,
+            (true, true) if !Times::is_date(cell) => return None,
+            (true, _) => &SURE,
             (false, _) => &TIMES,
         };
         Some((headings.column(names)?, headings.column(&["date"])))

@@ -29,12 +29,13 @@ const FILLERS: [&str; 9] = ["t", "at", "st", "nd", "rd", "th", "年", "月", "�
 /// Of a date's parts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Order {
-    DayFirst,
-    MonthFirst,
-    YearFirst,
+    DayMonthYear,
+    MonthDayYear,
+    YearMonthDay,
 }
 
-pub(super) const ORDERS: [Order; 3] = [Order::DayFirst, Order::MonthFirst, Order::YearFirst];
+pub(super) const ORDERS: [Order; 3] =
+    [Order::DayMonthYear, Order::MonthDayYear, Order::YearMonthDay];
 
 #[derive(Debug, Default)]
 pub(super) struct Written {

@@ -79,8 +79,8 @@ pub(super) fn order_in(cell: &str) -> Option<Order> {
     let place = |part: &str| words.iter().position(|word| word.starts_with(part));
     let (day, month) = (place("dd")?, place("mm")?);
     Some(match place("yy") {
-        Some(year) if year < day.min(month) => Order::YearFirst,
-        _ if day < month => Order::DayFirst,
-        _ => Order::MonthFirst,
+        Some(year) if year < day.min(month) => Order::YearMonthDay,
+        _ if day < month => Order::DayMonthYear,
+        _ => Order::MonthDayYear,
     })
 }
