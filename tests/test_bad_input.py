@@ -1,6 +1,7 @@
 """Bad requests get OpenWhisk's status and a message that names the cause."""
 
 import base64
+import copy
 import io
 import socket
 import struct
@@ -153,6 +154,30 @@ def test_a_zip_that_expands_too_far_is_refused(node):
         for number in range(9):
             archive.writestr(f"zeros{number}", bytes(2**26))
     assert_refused(put_zip(node, buffer.getvalue()), 413, "more than 512 MB")
+
+
+def test_a_zips_implied_folders_and_its_blocks_count(node):
+    deep = {f"{number}/{'d/' * 500}file": "" for number in range(300)}
+    assert_refused(put_zip(node, zip_bytes(MAIN | deep)), 413, "65535 files and folders")
+    # These are 5 MB short of the limit, until each is rounded up to whole blocks.
+    small = {f"small{number}": "x" for number in range(2000)}
+    large = {f"zeros{number}": bytes(39 * 2**20) for number in range(13)}
+    assert_refused(put_zip(node, zip_bytes(MAIN | small | large)), 413, "more than 512 MB")
+
+
+def test_a_zip_whose_entries_share_their_data_is_refused(node):
+    # Empty blocks of deflate take time to read, and expand to nothing.
+    nothing = b"\0\0\0\xff\xff" * 20_000 + b"\x03\0"
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("__main__.py", ECHO)
+        archive.writestr("nothing", nothing)
+        shared = archive.filelist.pop()
+        shared.compress_type, shared.file_size, shared.CRC = zipfile.ZIP_DEFLATED, 0, 0
+        for number in range(100):
+            archive.filelist.append(copy.copy(shared))
+            archive.filelist[-1].filename = f"nothing{number}"
+    assert_refused(put_zip(node, buffer.getvalue()), 400, "overlap")
 
 
 def test_a_zip_that_lies_about_its_size_or_is_cut_short_is_refused(node):

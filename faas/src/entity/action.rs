@@ -1,6 +1,5 @@
 //! An action as it is stored.
 
-use std::io::Cursor;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::name::FullName;
 use super::pairs::Pairs;
+use crate::sandbox::archive;
 
 pub const MIB: usize = 1 << 20;
 pub const MIN_MEMORY_MIB: u32 = 128;
@@ -88,9 +88,9 @@ pub fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
         (Runtime::Node, "nodejs:default"),
         (Runtime::Native, "native:default"),
     ];
-    let zip = zip::ZipArchive::new(Cursor::new(bytes)).ok();
+    let names = archive::names(bytes);
     let depth = |runtime: Runtime| {
-        let files = zip.iter().flat_map(|zip| zip.file_names()).map(|file| file.split('/'));
+        let files = names.iter().map(|file| file.split('/'));
         let is_entry = |parts: &std::str::Split<'_, char>| {
             parts.clone().next_back().is_some_and(|last| runtime.entry_points().contains(&last))
         };

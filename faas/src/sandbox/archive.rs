@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -12,6 +12,11 @@ use crate::entity::action::{MIB, Runtime};
 
 const MAX_UNPACKED_BYTES: u64 = 512 * MIB as u64;
 const MAX_ENTRIES: usize = 65_535;
+/// A folder takes this much of a usual file system, and a file takes a multiple of it.
+const BLOCK_BYTES: u64 = 4096;
+/// A sound zip is read about once, with some searching for its directory.
+const MAX_PASSES: usize = 4;
+const SEARCH_BYTES: usize = MIB;
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_FILE_NAME_BYTES: usize = 255;
 
@@ -21,9 +26,9 @@ pub enum ArchiveError {
     Invalid(#[from] zip::result::ZipError),
     #[error("The zip's entry {name:?} {problem}.")]
     Entry { name: String, problem: String },
-    #[error("The zip expands to more than {} MB.", MAX_UNPACKED_BYTES >> 20)]
+    #[error("The zip expands to more than {} MB, in blocks of 4 KB.", MAX_UNPACKED_BYTES >> 20)]
     TooLarge,
-    #[error("The zip has more than {MAX_ENTRIES} entries.")]
+    #[error("The zip has more than {MAX_ENTRIES} files and folders.")]
     TooMany,
     #[error("The zip has no {} at its top level.", .0.entry_points().join(" or "))]
     NoEntryPoint(Runtime),
@@ -43,16 +48,53 @@ struct Entry {
     kind: Kind,
 }
 
-type Zip<'a> = ZipArchive<Cursor<&'a [u8]>>;
+/// Fails once the zip has been read several times over. Entries that share their data, or many
+/// false ends of the directory, could otherwise have a small zip read for hours.
+struct LimitedReader<'a> {
+    cursor: Cursor<&'a [u8]>,
+    left_bytes: usize,
+}
+
+impl Read for LimitedReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.left_bytes == 0 {
+            return Err(io::Error::other("parts of the zip overlap"));
+        }
+        let count = self.cursor.read(buffer)?;
+        self.left_bytes = self.left_bytes.saturating_sub(count);
+        Ok(count)
+    }
+}
+
+impl Seek for LimitedReader<'_> {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.cursor.seek(position)
+    }
+}
+
+type Zip<'a> = ZipArchive<LimitedReader<'a>>;
+
+fn open(code: &[u8]) -> Result<Zip<'_>, ArchiveError> {
+    let left_bytes = MAX_PASSES * code.len() + SEARCH_BYTES;
+    Ok(ZipArchive::new(LimitedReader { cursor: Cursor::new(code), left_bytes })?)
+}
+
+/// The names of its entries. Code that is no zip has none.
+pub fn names(code: &[u8]) -> Vec<String> {
+    open(code).iter().flat_map(Zip::file_names).map(str::to_owned).collect()
+}
 
 fn bad_entry(name: &Path, problem: impl ToString) -> ArchiveError {
     ArchiveError::Entry { name: name.display().to_string(), problem: problem.to_string() }
 }
 
-/// Refuses what [`unpack`] would, without writing anything.
+/// Refuses what [`unpack`] would, and what would take too much of a disk. It writes nothing.
 pub fn check(code: &[u8], runtime: Runtime) -> Result<(), ArchiveError> {
-    let mut zip = ZipArchive::new(Cursor::new(code))?;
-    for entry in list(&mut zip, runtime)? {
+    let mut zip = open(code)?;
+    let entries = list(&mut zip, runtime)?;
+    check_disk_use(&entries)?;
+    check_layout(&entries)?;
+    for entry in entries {
         if let Kind::File { size, .. } = entry.kind {
             inflate(zip.by_index(entry.index)?, size, &mut io::sink())
                 .map_err(|error| bad_entry(&entry.path, format!("is damaged: {error}")))?;
@@ -62,8 +104,10 @@ pub fn check(code: &[u8], runtime: Runtime) -> Result<(), ArchiveError> {
 }
 
 pub fn unpack(code: &[u8], runtime: Runtime, folder: &Path) -> Result<(), ArchiveError> {
-    let mut zip = ZipArchive::new(Cursor::new(code))?;
-    for entry in list(&mut zip, runtime)? {
+    let mut zip = open(code)?;
+    let entries = list(&mut zip, runtime)?;
+    check_layout(&entries)?;
+    for entry in entries {
         write(&mut zip, &entry, &folder.join(&entry.path))
             .map_err(|error| bad_entry(&entry.path, format!("cannot be written: {error}")))?;
     }
@@ -108,6 +152,9 @@ fn list(zip: &mut Zip<'_>, runtime: Runtime) -> Result<Vec<Entry>, ArchiveError>
         let kind = if file.is_dir() {
             Kind::Folder
         } else if file.is_symlink() {
+            if file.size() > MAX_PATH_BYTES as u64 {
+                return Err(bad_entry(&path, "is a link to an impossible name"));
+            }
             let mut target = String::new();
             let read = file.by_ref().take(MAX_PATH_BYTES as u64).read_to_string(&mut target);
             read.map_err(|error| bad_entry(&path, format!("is damaged: {error}")))?;
@@ -127,7 +174,6 @@ fn list(zip: &mut Zip<'_>, runtime: Runtime) -> Result<Vec<Entry>, ArchiveError>
     entries.retain(|entry| {
         !(matches!(entry.kind, Kind::Link(_)) && entry.path.starts_with("virtualenv/bin"))
     });
-    check_layout(&entries)?;
     Ok(entries)
 }
 
@@ -176,6 +222,35 @@ fn rooted_at_entry_point(
     if has_entry_point(&entries) { Ok(entries) } else { Err(ArchiveError::NoEntryPoint(runtime)) }
 }
 
+/// Each folder once, whether it has an entry or is only part of a path, with an entry that needs it.
+fn folders(entries: &[Entry]) -> impl Iterator<Item = (&Path, &Entry)> {
+    let mut seen = HashSet::from([Path::new("")]);
+    entries.iter().flat_map(move |entry| {
+        let own = usize::from(!matches!(entry.kind, Kind::Folder));
+        // The folders around one that has been seen have been seen too.
+        let new = entry.path.ancestors().skip(own).take_while(|folder| seen.insert(folder));
+        Vec::from_iter(new.map(|folder| (folder, entry)))
+    })
+}
+
+fn check_disk_use(entries: &[Entry]) -> Result<(), ArchiveError> {
+    let leaves = entries.iter().filter_map(|entry| match entry.kind {
+        Kind::Folder => None,
+        Kind::File { size, .. } => Some(size.next_multiple_of(BLOCK_BYTES)),
+        Kind::Link(_) => Some(BLOCK_BYTES),
+    });
+    let mut total_bytes = 0;
+    for (index, bytes) in leaves.chain(folders(entries).map(|_| BLOCK_BYTES)).enumerate() {
+        total_bytes += bytes;
+        if index == MAX_ENTRIES {
+            return Err(ArchiveError::TooMany);
+        } else if total_bytes > MAX_UNPACKED_BYTES {
+            return Err(ArchiveError::TooLarge);
+        }
+    }
+    Ok(())
+}
+
 /// Nothing may be written through a link or over another entry, and no link may lead outside.
 fn check_layout(entries: &[Entry]) -> Result<(), ArchiveError> {
     let mut leaves = HashSet::new();
@@ -184,11 +259,10 @@ fn check_layout(entries: &[Entry]) -> Result<(), ArchiveError> {
             return Err(bad_entry(&entry.path, "appears twice"));
         }
     }
+    if let Some((_, entry)) = folders(entries).find(|(folder, _)| leaves.contains(folder)) {
+        return Err(bad_entry(&entry.path, "lies inside a file or a link"));
+    }
     for entry in entries {
-        let own = usize::from(!matches!(entry.kind, Kind::Folder));
-        if entry.path.ancestors().skip(own).any(|folder| leaves.contains(folder)) {
-            return Err(bad_entry(&entry.path, "lies inside a file or a link"));
-        }
         if matches!(&entry.kind, Kind::Link(target) if !stays_inside(&entry.path, target)) {
             return Err(bad_entry(&entry.path, "is a link that escapes the action's folder"));
         }
