@@ -8,6 +8,8 @@ use serde_json::value::RawValue;
 
 const MINUTE_MS: i64 = 60_000;
 const MAX_CRON_BYTES: usize = 512;
+/// Ends the search for a time that is always skipped, after about eight years.
+const MAX_CLOCK_CHANGES: usize = 16;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Schedule {
@@ -72,9 +74,12 @@ impl Schedule {
 pub struct Cron {
     /// Seconds have the range and the syntax of minutes, so they are held as a table's minutes.
     seconds: Crontab,
-    /// In UTC if the time of day is fixed, and then read as a clock in `fixed_in`.
+    /// In UTC, and read as a clock in `zone`. The parser's own search never gets past a change of
+    /// clocks by half an hour.
     minutes: Crontab,
-    fixed_in: Option<TimeZone>,
+    zone: TimeZone,
+    /// Neither the hour nor the minute is a wildcard.
+    is_fixed: bool,
 }
 
 /// The parser takes no leading zeros, and no range that ends in Sunday's name.
@@ -120,19 +125,36 @@ impl Cron {
             })
         };
         let is_fixed = !rest[..2].iter().any(|field| field.starts_with('*'));
-        let name = zone.iana_name().filter(|_| !is_fixed).unwrap_or("UTC");
         Ok(Self {
             seconds: parse(format!("{seconds} * * * * UTC"))?,
-            minutes: parse(format!("{} {name}", rest.join(" ")))?,
-            fixed_in: is_fixed.then_some(zone),
+            minutes: parse(format!("{} UTC", rest.join(" ")))?,
+            zone,
+            is_fixed,
         })
     }
 
-    /// As in Debian's cron, a fixed time comes once on the days that clocks change.
     fn minute_after(&self, epoch_ms: i64) -> Option<i64> {
-        let Some(zone) = &self.fixed_in else {
-            return Some(self.minutes.find_next(at(epoch_ms)?).ok()?.timestamp().as_millisecond());
-        };
+        if self.is_fixed { self.fixed_minute_after(epoch_ms) } else { self.shown_after(epoch_ms) }
+    }
+
+    /// The next time that the clock shows a minute that matches, even if it has shown it before.
+    fn shown_after(&self, mut epoch_ms: i64) -> Option<i64> {
+        let mut offset = self.zone.to_offset(at(epoch_ms)?);
+        let mut changes = self.zone.following(at(epoch_ms)?);
+        for _ in 0..MAX_CLOCK_CHANGES {
+            let offset_ms = i64::from(offset.seconds()) * 1000;
+            let shown = self.minutes.find_next(at(epoch_ms + offset_ms)?).ok()?;
+            let next = shown.timestamp().as_millisecond() - offset_ms;
+            let change = changes.next().filter(|it| it.timestamp().as_millisecond() <= next);
+            let Some(change) = change else { return Some(next) };
+            (epoch_ms, offset) = (change.timestamp().as_millisecond() - 1, change.offset());
+        }
+        None
+    }
+
+    /// As in Debian's cron, a fixed time comes once on the days that clocks change.
+    fn fixed_minute_after(&self, epoch_ms: i64) -> Option<i64> {
+        let zone = &self.zone;
         let mut clock = TimeZone::UTC.to_timestamp(zone.to_datetime(at(epoch_ms)?)).ok()?;
         loop {
             let next = self.minutes.find_next(clock).ok()?;
@@ -196,6 +218,17 @@ mod tests {
             let cron = Cron::parse(expression, TimeZone::get("Europe/Oslo").unwrap()).unwrap();
             assert_eq!(cron.next_after(epoch_ms(after)), Some(epoch_ms(next)), "{after}");
         }
+    }
+
+    #[test]
+    fn the_search_passes_a_half_hour_change_and_gives_up_on_a_time_that_is_always_skipped() {
+        let next = |expression, zone, after| {
+            let cron = Cron::parse(expression, TimeZone::get(zone).unwrap()).unwrap();
+            cron.next_after(epoch_ms(after))
+        };
+        let found = next("* 5 * * *", "Australia/Lord_Howe", "2027-04-03T12:00:00Z");
+        assert_eq!(found, Some(epoch_ms("2027-04-03T18:30:00Z")));
+        assert_eq!(next("* 2 * 3 0L", "Europe/Oslo", "2027-01-01T00:00:00Z"), None);
     }
 
     #[test]
