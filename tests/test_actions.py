@@ -243,6 +243,7 @@ def test_defaults_that_pile_up_through_nested_sequences_fail_only_that_call(node
     node.deploy("nest0", ECHO)
     for depth in range(1, 7):
         body = {"exec": {"kind": "sequence", "components": [f"nest{depth - 1}"]}}
-        node.put(f"nest{depth}", {**body, "parameters": pairs(pad="x" * 1_000_000)}).expect(200)
+        padding = pairs(**{f"pad{depth}": "x" * 1_000_000})
+        node.put(f"nest{depth}", {**body, "parameters": padding}).expect(200)
     assert "larger than allowed" in error_of(node.invoke("nest6").expect(502).json)[1]
     assert node.result("nest0") == {}

@@ -156,7 +156,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(id: ActivationId, action: Arc<Deployed>, payload: Bytes, context: Context) -> Self {
-        Self { id, action, payload, variables: Bytes::new(), context }
+        Self { id, payload: action.input(payload), action, variables: Bytes::new(), context }
     }
 }
 

@@ -1,14 +1,15 @@
 //! One revision of an action as one namespace runs it, with what every call needs worked out once.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use manx_runtime::tiles::Tile;
+use serde_json::value::RawValue;
 
 use super::action::{
-    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision,
+    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision, Runtime,
     SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
 };
 use super::allotment::{Allotment, Caps};
@@ -20,7 +21,7 @@ use crate::cluster::NODE_ANNOTATION;
 use crate::json;
 use crate::storage::TRANSACTION_ANNOTATION;
 use crate::workflow::{
-    DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION,
+    DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION, is_same,
 };
 
 #[derive(Clone, Debug)]
@@ -48,10 +49,10 @@ pub struct Deployed {
     /// Its handlers' side effects can be held back.
     pub(crate) is_guarded: bool,
     waits_for_turn: bool,
-    /// Default parameters, as a JSON object.
-    defaults: Bytes,
+    is_native: bool,
+    defaults: Arc<json::Defaults>,
     /// Parameters that a caller may not set.
-    final_keys: HashSet<String>,
+    finals: HashMap<String, Box<RawValue>>,
 }
 
 /// How a namespace reaches an action in a package.
@@ -112,8 +113,9 @@ impl Deployed {
             node: annotations.get(NODE_ANNOTATION),
             is_guarded: false,
             waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
-            defaults: action.parameters.to_payload(),
-            final_keys: fixed.map(|pair| pair.key.clone()).collect(),
+            is_native: matches!(&action.exec, Exec::Program(it) if it.runtime() == Runtime::Native),
+            defaults: json::Defaults::new(&action.parameters.to_payload()).into(),
+            finals: fixed.map(|pair| (pair.key.clone(), pair.value.clone())).collect(),
             action,
         }
     }
@@ -155,6 +157,7 @@ impl Deployed {
             source,
             conducting: None,
             is_pure: false,
+            is_native: false,
             is_transaction: false,
             target: None,
             speculates: None,
@@ -171,14 +174,39 @@ impl Deployed {
     }
 
     pub fn is_final(&self, key: &str) -> bool {
-        !self.final_keys.is_empty() && self.final_keys.contains(key)
+        !self.finals.is_empty() && self.finals.contains_key(key)
+    }
+
+    /// Checks its input as a step of a sequence, a workflow or a conductor, which often holds what
+    /// the outermost caller sent. Steps pass their parameters on, so a final value may be repeated.
+    pub(crate) fn check_step_input(&self, input: &[u8]) -> Result<(), String> {
+        let mut changed = None;
+        if !self.finals.is_empty() {
+            json::for_each_member(input, |member| {
+                let key = member.key();
+                let fixed =
+                    std::str::from_utf8(&key).ok().and_then(|key| self.finals.get_key_value(key));
+                let differs = fixed.filter(|(_, it)| !is_same(it.get().as_bytes(), member.value));
+                changed = changed.or(differs.map(|(key, _)| key));
+            });
+        }
+        let name = &self.source.name;
+        changed.map_or(Ok(()), |key| {
+            Err(format!("The input of {name} changes its parameter {key:?}, which is final."))
+        })
     }
 
     pub fn defaults_bytes(&self) -> usize {
-        self.defaults.len()
+        self.defaults.size_bytes()
     }
 
     pub fn with_defaults(&self, payload: Bytes) -> Bytes {
-        json::merge(&self.defaults, payload)
+        self.defaults.apply(payload)
+    }
+
+    /// A payload as the action's code gets it. Python and Node.js keep the last of a repeated key,
+    /// as the server does. Native code is given text, and its parser might keep the first.
+    pub(crate) fn input(&self, payload: Bytes) -> Bytes {
+        if self.is_native { json::without_repeats(payload) } else { payload }
     }
 }

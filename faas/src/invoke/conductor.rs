@@ -70,9 +70,9 @@ impl Invoker {
             let Some(name) = action else {
                 return Outcome { result: params.unwrap_or(whole.result), ..whole };
             };
-            let output = match self.find_component(&name, &context, steps) {
+            let input = params.unwrap_or(json::EMPTY);
+            let output = match self.find_component(&name, &input, &context, steps) {
                 Ok(component) => {
-                    let input = params.unwrap_or(json::EMPTY);
                     let id = self.parts.ids.next();
                     let is_conductor = component.conducting.is_some();
                     let own = if is_conductor { &mut *steps } else { &mut Steps::at(steps.depth) };
@@ -100,6 +100,7 @@ impl Invoker {
     fn find_component(
         &self,
         name: &RawValue,
+        input: &[u8],
         context: &Context,
         steps: &mut Steps,
     ) -> Result<Arc<Deployed>, String> {
@@ -121,6 +122,7 @@ impl Invoker {
                 name.path()
             )
         })?;
+        component.check_step_input(input)?;
         steps.descend().map_err(|_| TOO_LONG)?;
         steps.score.components += usize::from(component.conducting.is_none());
         Ok(component)

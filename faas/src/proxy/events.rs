@@ -60,10 +60,7 @@ fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> Resul
             event.insert("datacontenttype", string(&String::from_utf8_lossy(value.as_bytes())));
         }
     }
-    let parsed = || {
-        json::check_depth(body).map_err(ApiError::malformed)?;
-        serde_json::from_slice::<Box<RawValue>>(json::trim(body)).map_err(ApiError::malformed)
-    };
+    let parsed = || json::value(body).map_err(ApiError::malformed);
     let data = match (media, std::str::from_utf8(body)) {
         _ if body.is_empty() => return Ok(serde_json::to_vec(&event).expect("it is JSON").into()),
         (Some(media), _) if media.is_json() => Some(parsed()?),

@@ -240,6 +240,7 @@ impl Machine {
             )
         } else {
             let found = self.resolve(site, world);
+            let found = found.and_then(|it| it.check_step_input(&self.params).map(|()| it));
             let action = found
                 .map_err(|problem| {
                     self.take_answer(Answer::error(Status::ApplicationError, &problem))

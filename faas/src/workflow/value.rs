@@ -18,8 +18,15 @@ pub(super) fn members(text: &[u8]) -> Option<Members<'_>> {
 /// Most payloads lack the key, which a search shows far sooner than parsing.
 pub(super) fn member<'a>(object: &'a [u8], key: &str) -> Option<&'a [u8]> {
     let may_have = |part: &[u8]| memchr::memmem::find(object, part).is_some();
-    let found = (may_have(key.as_bytes()) || may_have(b"\\")).then(|| members(object)?.remove(key));
-    Some(found??.get().as_bytes())
+    let mut found = None;
+    if may_have(key.as_bytes()) || may_have(b"\\") {
+        json::for_each_member(object, |member| {
+            if *member.key() == *key.as_bytes() {
+                found = Some(member.value);
+            }
+        });
+    }
+    found
 }
 
 pub(super) fn items(array: &[u8]) -> Option<Vec<&RawValue>> {
@@ -59,16 +66,14 @@ fn written(members: &Members<'_>) -> Bytes {
     object(members.iter().map(|(key, value)| (key.as_str(), Some(value.get().as_bytes()))))
 }
 
-/// As `Object.assign`. Unlike [`json::merge`], it leaves no key twice for a loop to pile up.
+/// As `Object.assign`, with the keys sorted. A workflow that resumes must repeat its stages' inputs
+/// exactly, so their order cannot change.
 pub(super) fn assign(under: &[u8], over: Bytes) -> Bytes {
-    let Some(mut all) = members(under).filter(|all| !all.is_empty()) else { return over };
-    match members(&over) {
-        Some(newer) => {
-            all.extend(newer);
-            written(&all)
-        }
-        None => json::merge(under, over),
-    }
+    let both = members(under).filter(|all| !all.is_empty()).and_then(|mut all| {
+        all.extend(members(&over)?);
+        Some(written(&all))
+    });
+    both.unwrap_or_else(|| json::merge(under, over))
 }
 
 pub(super) fn is_continuation(payload: &[u8]) -> bool {
@@ -83,30 +88,12 @@ pub(super) fn without_settings(payload: Bytes) -> Bytes {
     written(&all)
 }
 
-/// Takes a string with its quotes, or else one byte, after any white space.
-fn next_token<'a>(text: &mut &'a [u8]) -> &'a [u8] {
-    let rest = text.trim_ascii_start();
-    let mut length = rest.len().min(1);
-    while rest.starts_with(b"\"") && length < rest.len() {
-        let found = memchr::memchr2(b'"', b'\\', &rest[length..]);
-        let end = found.map_or(rest.len(), |offset| length + offset);
-        if rest.get(end) != Some(&b'\\') {
-            length = end + 1;
-            break;
-        }
-        length = end + 2;
-    }
-    let (token, after) = rest.split_at(length.min(rest.len()));
-    *text = after;
-    token
-}
-
 /// Whether two texts differ in spacing and escapes at most, as a client's and a handler's do.
 pub(crate) fn is_same(mut first: &[u8], mut second: &[u8]) -> bool {
     let decoded = |token| serde_json::from_slice::<String>(token).ok();
     let mut has_ended = first == second;
     while !has_ended {
-        let (one, other) = (next_token(&mut first), next_token(&mut second));
+        let (one, other) = (json::next_token(&mut first), json::next_token(&mut second));
         if one != other && decoded(one).is_none_or(|one| Some(one) != decoded(other)) {
             return false;
         }

@@ -80,8 +80,7 @@ pub(crate) fn payload(
             _ if body.is_empty() => {}
             Some(media) if media.is_json() && text.starts_with(b"{") => parameters = body,
             Some(media) if media.is_json() => {
-                json::check_depth(text).map_err(ApiError::malformed)?;
-                envelope.body = Some(serde_json::from_slice(text).map_err(ApiError::malformed)?);
+                envelope.body = Some(json::value(text).map_err(ApiError::malformed)?);
             }
             Some(media) if media.is("application/x-www-form-urlencoded") => {
                 parameters = form(&body)
@@ -91,7 +90,8 @@ pub(crate) fn payload(
         let (from_query, from_body) = (form(query.as_bytes()), parameters);
         parameters = json::merge(&allowed(action, from_query)?, allowed(action, from_body)?);
     }
-    Ok(json::merge(&parameters, serde_json::to_vec(&envelope).expect("it is JSON").into()))
+    // The envelope's keys are reserved, so the parameters have none of them.
+    Ok(json::join_disjoint(&parameters, serde_json::to_vec(&envelope).expect("it is JSON").into()))
 }
 
 fn allowed(action: &Deployed, parameters: Bytes) -> Result<Bytes, ApiError> {

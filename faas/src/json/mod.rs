@@ -1,5 +1,8 @@
 //! Checks JSON in one pass without building it, so payloads and results travel as they came.
 
+mod merging;
+mod repeats;
+
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
@@ -8,6 +11,9 @@ use bytes::Bytes;
 use serde::Deserializer;
 use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
+
+pub use self::merging::{Defaults, for_each_member, join_disjoint, merge, unquote};
+pub use self::repeats::without_repeats;
 
 /// Well inside what Python's parser, which recurses, can take.
 pub const MAX_DEPTH: usize = 256;
@@ -57,18 +63,15 @@ pub fn object(body: Bytes, see_key: impl FnMut(&str)) -> Result<Bytes, JsonError
     Ok(if text.len() == body.len() { body } else { body.slice_ref(text) })
 }
 
+/// A request's body as a checked value of any type.
+pub fn value(body: &[u8]) -> Result<Box<RawValue>, JsonError> {
+    check_depth(body)?;
+    Ok(serde_json::from_slice(trim(body))?)
+}
+
 /// `None` unless `text` is an object.
 pub fn members(text: &[u8]) -> Option<HashMap<String, &RawValue>> {
     serde_json::from_slice(text).ok()
-}
-
-/// Puts one object's members in front of another's. Parsers keep the last of a repeated key, so
-/// `over` wins without either being parsed. If `over` is not an object, it is returned as it is.
-pub fn merge(under: &[u8], over: Bytes) -> Bytes {
-    let first = under[1..under.len() - 1].trim_ascii();
-    let Some(rest) = over.strip_prefix(b"{").filter(|_| !first.is_empty()) else { return over };
-    let separator: &[u8] = if rest.trim_ascii_start() == b"}" { b"" } else { b"," };
-    [b"{", first, separator, rest].concat().into()
 }
 
 /// An object as it is, and any other value as an object's only member.
@@ -85,21 +88,48 @@ pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {
     if memchr::memchr2_iter(b'[', b'{', text).nth(MAX_DEPTH).is_none() {
         return Ok(());
     }
-    let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
-    for &byte in text {
+    let mut depth = 0_usize;
+    for byte in outside_strings(text) {
+        match byte {
+            b'[' | b'{' if depth == MAX_DEPTH => return Err(JsonError::TooDeep),
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Each string leaves only its closing quote.
+fn outside_strings(text: &[u8]) -> impl Iterator<Item = u8> {
+    let (mut in_string, mut escaped) = (false, false);
+    text.iter().copied().filter(move |&byte| {
         match byte {
             _ if escaped => escaped = false,
             b'\\' => escaped = in_string,
             b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => depth += 1,
-            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
             _ => {}
         }
-        if depth > MAX_DEPTH {
-            return Err(JsonError::TooDeep);
+        !in_string
+    })
+}
+
+/// Takes a string with its quotes, or else one byte, after any white space.
+pub(crate) fn next_token<'a>(text: &mut &'a [u8]) -> &'a [u8] {
+    let rest = text.trim_ascii_start();
+    let mut length = rest.len().min(1);
+    while rest.starts_with(b"\"") && length < rest.len() {
+        let found = memchr::memchr2(b'"', b'\\', &rest[length..]);
+        let end = found.map_or(rest.len(), |offset| length + offset);
+        if rest.get(end) != Some(&b'\\') {
+            length = end + 1;
+            break;
         }
+        length = end + 2;
     }
-    Ok(())
+    let (token, after) = rest.split_at(length.min(rest.len()));
+    *text = after;
+    token
 }
 
 pub fn quote(text: &str) -> String {
@@ -180,18 +210,5 @@ mod tests {
         assert!(keys(&nested(MAX_DEPTH)).is_ok());
         assert!(matches!(keys(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
         assert!(keys(&format!(r#"["\"{}"]"#, "[".repeat(1000))).is_ok());
-    }
-
-    #[test]
-    fn fuzzed_objects_that_pass_are_json_alone_and_merged() {
-        let seeds =
-            ["\u{feff} {\"a\": [1, {\"b\": \"\\\"[\"}], \"\\u0063\": null}\r\n", "{ }", "null"];
-        manx_mutate::bytes(&seeds, |input| {
-            let Ok(text) = object(Bytes::copy_from_slice(input), |_| ()) else { return false };
-            for whole in [merge(&text, text.clone()), merge(b"{\"z\":1}", text.clone()), text] {
-                assert!(members(&whole).is_some());
-            }
-            true
-        });
     }
 }
