@@ -91,6 +91,13 @@ def test_the_payload_overrides_defaults_but_not_final_ones(node):
     assert node.invoke("final", b'{"\\u0061": 2}').status == 400
 
 
+def test_a_function_may_make_an_integer_longer_than_a_request_may_have(node):
+    node.deploy("make", "def main(args):\n    return {'n': 10**20_000}\n")
+    node.deploy("count", "def main(args):\n    return [args['n'] == 10**20_000]\n")
+    node.sequence("both", "make", "count").expect(200)
+    assert node.result("both") == [True]
+
+
 def test_a_call_cannot_change_the_next_calls_defaults(node):
     code = "def main(args):\n args['seen'].append(1)\n return args"
     node.deploy("mutates", code, parameters=pairs(seen=[]))

@@ -36,6 +36,7 @@ def echo(node):
         (b'"text"', 400, "expected a JSON object"),
         (b'{"a": "\xff"}', 400, "UTF-8"),
         (b'{"a":' + b"[" * 100_000, 400, "nests deeper than 256"),
+        (b'{"a":' + b"7" * 1_000_000 + b"}", 400, "more than 10000 digits"),
         (b'{"a":"' + b"x" * 2**20 + b'"}', 413, "> 1048576 bytes"),
         (b" " * 2**25, 413, "> 1048576 bytes"),
     ],

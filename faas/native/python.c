@@ -88,8 +88,8 @@ static bool mirror_own_variables(const struct call *call)
     return is_done;
 }
 
-/* Sets the call's variables, and returns its parameters. */
-static PyObject *open_call(struct call call, PyObject *scan)
+/* Sets the call's variables, and returns its parameters. `rescan` reads what `scan` refuses. */
+static PyObject *open_call(struct call call, PyObject *scan, PyObject *rescan)
 {
     environment_assign(&call);
     for (int i = 0; i < VARIABLES; i++) {
@@ -105,6 +105,10 @@ static PyObject *open_call(struct call call, PyObject *scan)
     if (payload == NULL)
         return NULL;
     PyObject *scanned = PyObject_CallFunctionObjArgs(scan, payload, zero, NULL);
+    if (scanned == NULL) {
+        PyErr_Clear();
+        scanned = PyObject_CallFunctionObjArgs(rescan, payload, zero, NULL);
+    }
     Py_DecRef(payload);
     PyObject *parameters = scanned == NULL ? NULL : PySequence_GetItem(scanned, 0);
     Py_DecRef(scanned);
@@ -146,7 +150,7 @@ static bool answer_plainly(PyObject *encode, PyObject *result,
 }
 
 /*
- * run_calls(main, scan, encode) -> result
+ * run_calls(main, scan, rescan, encode) -> result
  *
  * Answers calls until one raises or needs care, and leaves that one for Python to answer. When many
  * actions share the cores every call starts with cold caches, and each line of Python run around
@@ -155,11 +159,11 @@ static bool answer_plainly(PyObject *encode, PyObject *result,
 static PyObject *run_calls(PyObject *self, PyObject *arguments)
 {
     (void)self;
-    PyObject *function, *scan, *encode;
-    if (!PyArg_ParseTuple(arguments, "OOO", &function, &scan, &encode))
+    PyObject *function, *scan, *rescan, *encode;
+    if (!PyArg_ParseTuple(arguments, "OOOO", &function, &scan, &rescan, &encode))
         return NULL;
     for (;;) {
-        PyObject *parameters = open_call(take(), scan);
+        PyObject *parameters = open_call(take(), scan, rescan);
         if (parameters == NULL)
             return NULL;
         PyObject *result = PyObject_CallFunctionObjArgs(function, parameters, NULL);
@@ -184,7 +188,8 @@ static PyObject *rehearse(PyObject *self, PyObject *arguments)
         return NULL;
     char payload[] = "{\"key\":[\"text\",1,1000,0.5,true,null,{}]}";
     char id[ACTIVATION_ID_CHARS] = "00000000000000000000000000000000";
-    PyObject *parameters = open_call((struct call){payload, strlen(payload), id, 0, NULL, 0}, scan);
+    struct call call = {payload, strlen(payload), id, 0, NULL, 0};
+    PyObject *parameters = open_call(call, scan, scan);
     if (parameters == NULL)
         return NULL;
     answer_plainly(encode, parameters, ring_rehearse);

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 from . import native
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+# As in json/mod.rs. Python takes seconds to convert an integer of a million digits, so it keeps a
+# limit, which also guards a function that calls `int` on a visitor's text.
+MAX_DIGITS = 10_000
 
 # A double holds any decimal of 15 digits within these magnitudes.
 EXACT_CHARS = 15
@@ -35,23 +44,63 @@ chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
 )
 
 
+def limit_digits(most: int) -> int:
+    """Returns the limit before. Zero is none, and so is all that the oldest interpreters have."""
+    if not hasattr(sys, "set_int_max_str_digits"):
+        return 0
+    before = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(most)
+    return before
+
+
+@contextlib.contextmanager
+def _any_digits() -> Iterator[None]:
+    before = limit_digits(0)
+    try:
+        yield
+    finally:
+        limit_digits(before)
+
+
+def scan_any_digits(payload: str, start: int) -> object:
+    """For a payload that `scan` refuses. An earlier stage's result can hold any integer."""
+    with _any_digits():
+        return scan(payload, start)
+
+
 def encode(value: object) -> str:
-    return _encode_as_spelled(value) if _spellings else "".join(chunks(value, 0))
+    try:
+        return _encode(value)
+    except ValueError:
+        with _any_digits():
+            return _encode(value)
+
+
+def _encode(value: object) -> str:
+    return "".join(_spell(value, []) if _spellings else chunks(value, 0))
 
 
 def forget_payload() -> None:
     _spellings.clear()
 
 
-def _encode_as_spelled(value: object) -> str:
+def _spell(value: object, parts: list[str]) -> list[str]:
+    """Adds to `parts` and returns it. Joining at each level would copy deep values many times."""
     if id(value) in _spellings:
-        return _spellings[id(value)][1]
-    if isinstance(value, dict):
-        members = [_encode_key(key) + _encode_as_spelled(item) for key, item in value.items()]
-        return "{" + ",".join(members) + "}"
-    if isinstance(value, (list, tuple)):
-        return "[" + ",".join([_encode_as_spelled(item) for item in value]) + "]"
-    return "".join(chunks(value, 0))
+        parts.append(_spellings[id(value)][1])
+    elif isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            parts += ("," if index else "{", _encode_key(key))
+            _spell(item, parts)
+        parts.append("}")
+    elif isinstance(value, (list, tuple)) and value:
+        for index, item in enumerate(value):
+            parts.append("," if index else "[")
+            _spell(item, parts)
+        parts.append("]")
+    else:
+        parts += chunks(value, 0)
+    return parts
 
 
 def _encode_key(key: object) -> str:

@@ -13,7 +13,7 @@ _process.manx_python_functions.restype = ctypes.py_object
 _fflush = _process.fflush
 
 attach: Callable[[int, int, int, int, object, object, object], int]
-run_calls: Callable[[object, object, object], object]
+run_calls: Callable[[object, object, object, object], object]
 ask_for_care: Callable[[], None]
 reply: Callable[[int, str], None]
 rehearse: Callable[[object, object], None]

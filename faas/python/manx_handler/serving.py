@@ -23,8 +23,7 @@ RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
 
 def prepare_interpreter() -> None:
     streams.install()
-    if hasattr(sys, "set_int_max_str_digits"):
-        sys.set_int_max_str_digits(0)
+    codec.limit_digits(codec.MAX_DIGITS)
 
 
 def log_exception(error: BaseException) -> str:
@@ -67,7 +66,7 @@ def _not_attached(errno: int) -> Exception:
 
 def _run_until_care_is_needed(main: Callable[[object], object]) -> tuple[int, str]:
     try:
-        result = _settle(native.run_calls(main, codec.scan, codec.chunks))
+        result = _settle(native.run_calls(main, codec.scan, codec.scan_any_digits, codec.chunks))
     except BaseException as error:
         return _failure(error)
     try:

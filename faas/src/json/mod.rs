@@ -17,6 +17,9 @@ pub use self::repeats::without_repeats;
 
 /// Well inside what Python's parser, which recurses, can take.
 pub const MAX_DEPTH: usize = 256;
+/// Reading an integer takes time in proportion to the square of its length. Python's own limit is
+/// set to match, in manx_handler/codec.py.
+pub const MAX_DIGITS: usize = 10_000;
 pub const EMPTY: Bytes = Bytes::from_static(b"{}");
 
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +30,8 @@ pub enum JsonError {
     Syntax(#[from] serde_json::Error),
     #[error("it nests deeper than {MAX_DEPTH} levels")]
     TooDeep,
+    #[error("it has a number of more than {MAX_DIGITS} digits; send that as a string")]
+    LongNumber,
     #[error("it is an array, expected a JSON object")]
     Array,
 }
@@ -57,6 +62,7 @@ pub fn object(body: Bytes, see_key: impl FnMut(&str)) -> Result<Bytes, JsonError
     if text.is_empty() || text == b"null" {
         return Ok(EMPTY);
     }
+    check_numbers(text)?;
     if inspect(text, see_key)? == Shape::Array {
         return Err(JsonError::Array);
     }
@@ -66,6 +72,7 @@ pub fn object(body: Bytes, see_key: impl FnMut(&str)) -> Result<Bytes, JsonError
 /// A request's body as a checked value of any type.
 pub fn value(body: &[u8]) -> Result<Box<RawValue>, JsonError> {
     check_depth(body)?;
+    check_numbers(body)?;
     Ok(serde_json::from_slice(trim(body))?)
 }
 
@@ -95,6 +102,21 @@ pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn check_numbers(text: &[u8]) -> Result<(), JsonError> {
+    // A number that is too long fills one of these blocks, and most blocks differ at once.
+    if !text.chunks_exact(MAX_DIGITS / 2).any(|block| block.iter().all(u8::is_ascii_digit)) {
+        return Ok(());
+    }
+    let mut digits = 0;
+    for byte in outside_strings(text) {
+        digits = if byte.is_ascii_digit() { digits + 1 } else { 0 };
+        if digits > MAX_DIGITS {
+            return Err(JsonError::LongNumber);
         }
     }
     Ok(())
@@ -210,5 +232,15 @@ mod tests {
         assert!(keys(&nested(MAX_DEPTH)).is_ok());
         assert!(matches!(keys(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
         assert!(keys(&format!(r#"["\"{}"]"#, "[".repeat(1000))).is_ok());
+    }
+
+    #[test]
+    fn a_long_number_is_found_wherever_it_starts_and_a_string_of_digits_is_none() {
+        for indent in [0, 1, MAX_DIGITS / 2 - 1, MAX_DIGITS / 2] {
+            let number = |digits| " ".repeat(indent) + &"7".repeat(digits);
+            assert!(value(number(MAX_DIGITS).as_bytes()).is_ok());
+            assert!(matches!(value(number(MAX_DIGITS + 1).as_bytes()), Err(JsonError::LongNumber)));
+            assert!(value(format!(r#""\"{}""#, number(2 * MAX_DIGITS)).as_bytes()).is_ok());
+        }
     }
 }
