@@ -228,7 +228,7 @@ def test_a_pure_action_runs_once_for_each_input_until_it_changes(node):
     assert node.metric("manx_memo_bytes") == 0
 
 
-@pytest.mark.parametrize(("value", "payload"), [(True, {"error": "x"}), (False, {}), ("no", {})])
+@pytest.mark.parametrize(("value", "payload"), [(True, {"error": "x"}), (False, {}), ("false", {})])
 def test_failures_and_other_actions_are_not_memoised(node, value, payload):
     node.deploy("impure", COUNTED, annotations=pairs(pure_function=value))
     assert (

@@ -6,18 +6,15 @@ use std::ops::RangeInclusive;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use manx_runtime::tiles::Tile;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::entities::{check_parameters, next_version};
 use crate::allocator::{self, Allocator};
 use crate::entity::action::{
-    Action, CodeDigest, Exec, ISOLATION_ANNOTATION, Isolation, Limits, MAX_CODE_BYTES,
-    MAX_PAYLOAD_BYTES, MAX_TARGET_MS, MIN_MEMORY_MIB, NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program,
-    Runtime, SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TARGET_ANNOTATION, TILE_ANNOTATION,
+    Action, CodeDigest, Exec, Limits, MAX_CODE_BYTES, MAX_PAYLOAD_BYTES, MIN_MEMORY_MIB,
+    NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
 };
-use crate::entity::allotment::{CORES_ANNOTATION, HANDLERS_ANNOTATION};
+use crate::entity::annotations;
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
 use crate::http::error::ApiError;
@@ -107,44 +104,7 @@ pub(super) fn apply_put(
 pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
     check_parameters(&action.parameters)?;
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
-    check_choice::<Sharing>(action, SHARING_ANNOTATION, r#""auto", "always" or "never""#)?;
-    check_choice::<Isolation>(action, ISOLATION_ANNOTATION, r#""reuse" or "fresh""#)?;
-    let allocators = r#""glibc", "tcmalloc", "jemalloc" or "mimalloc""#;
-    check_choice::<Allocator>(action, allocator::ANNOTATION, allocators)?;
-    if action.annotations.raw(TARGET_ANNOTATION).is_some() && action.target().is_none() {
-        return Err(ApiError::bad_request(format!(
-            "The annotation {TARGET_ANNOTATION} must be a number of milliseconds, above 0 and up to {MAX_TARGET_MS}."
-        )));
-    }
-    for key in [CORES_ANNOTATION, HANDLERS_ANNOTATION] {
-        if action.annotations.raw(key).is_some() && action.cap(key).is_none() {
-            let message = format!("The annotation {key} must be a whole number from 1 to 65535.");
-            return Err(ApiError::bad_request(message));
-        }
-    }
-    check_tile(action)
-}
-
-fn check_tile(action: &Action) -> Result<(), ApiError> {
-    let Some(raw) = action.annotations.raw(TILE_ANNOTATION) else { return Ok(()) };
-    let is_tile = raw.get().starts_with('{')
-        && action.annotations.get(TILE_ANNOTATION).is_some_and(Tile::is_valid);
-    is_tile.then_some(()).ok_or_else(|| {
-        ApiError::bad_request(format!(
-            r#"The annotation {TILE_ANNOTATION} must be like {{"l2": 4, "l3": 2}}, with up to 32 ways each, and optionally "l2-code" and "l3-code", which must be fewer."#
-        ))
-    })
-}
-
-fn check_choice<T: DeserializeOwned>(
-    action: &Action,
-    key: &str,
-    choices: &str,
-) -> Result<(), ApiError> {
-    if action.annotations.raw(key).is_some() && action.annotations.get::<T>(key).is_none() {
-        return Err(ApiError::bad_request(format!("The annotation {key} must be {choices}.")));
-    }
-    Ok(())
+    annotations::check(&action.annotations).map_err(ApiError::bad_request)
 }
 
 impl LimitsPut {

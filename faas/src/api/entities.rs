@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Api, Asking};
 use crate::clock;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
+use crate::entity::annotations;
 use crate::entity::header::Header;
 use crate::entity::pairs::Pairs;
 use crate::http::error::ApiError;
@@ -145,6 +146,8 @@ impl Api {
         self.check_put(asking, (T::NOUN, name), || self.catalog().count::<T>())?;
         let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
         let (put, before) = (parse::<CommonPut>(&body)?, old.as_deref().map(|old| old.header()));
+        let mut written = put.annotations.iter();
+        written.try_for_each(annotations::check_beside_actions).map_err(ApiError::bad_request)?;
         let annotations = put.annotations.or_else(|| before.map(|old| old.annotations.clone()));
         let header = Header {
             namespace: asking.caller.name.clone(),

@@ -204,12 +204,14 @@ pub struct Action {
     pub updated_epoch_ms: u64,
 }
 
+pub(super) fn target_of(annotations: &Pairs) -> Option<Duration> {
+    let ms: f64 = annotations.number(TARGET_ANNOTATION)?;
+    (ms > 0.0 && ms <= MAX_TARGET_MS).then(|| Duration::from_secs_f64(ms / 1e3))
+}
+
 impl Action {
-    /// Manifests often quote their numbers.
     pub fn target(&self) -> Option<Duration> {
-        let quoted = || self.annotations.get::<String>(TARGET_ANNOTATION)?.trim().parse().ok();
-        let ms: f64 = self.annotations.get(TARGET_ANNOTATION).or_else(quoted)?;
-        (ms > 0.0 && ms <= MAX_TARGET_MS).then(|| Duration::from_secs_f64(ms / 1e3))
+        target_of(&self.annotations)
     }
 
     pub fn full_name(&self) -> FullName {

@@ -26,13 +26,9 @@ pub struct Allotment {
 }
 
 impl Action {
-    /// Manifests often quote their numbers.
-    pub(crate) fn cap(&self, annotation: &str) -> Option<NonZeroU16> {
-        let quoted = || self.annotations.get::<String>(annotation)?.trim().parse().ok();
-        self.annotations.get(annotation).or_else(quoted)
-    }
-
     pub(crate) fn caps(&self) -> Caps {
-        Caps { cores: self.cap(CORES_ANNOTATION), handlers: self.cap(HANDLERS_ANNOTATION) }
+        let [cores, handlers] =
+            [CORES_ANNOTATION, HANDLERS_ANNOTATION].map(|key| self.annotations.number(key));
+        Caps { cores, handlers }
     }
 }

@@ -3,6 +3,7 @@
 pub mod action;
 pub mod activation;
 pub mod allotment;
+pub mod annotations;
 pub mod deployed;
 pub mod header;
 pub mod name;

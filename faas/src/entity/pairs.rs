@@ -1,6 +1,7 @@
 //! Parameters and annotations: keys with JSON values, which are kept as they were written.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -59,10 +60,20 @@ impl Pairs {
         self.raw(key).is_some_and(|value| !matches!(value.get(), "false" | "null" | "0" | "\"\""))
     }
 
-    /// For Manx's own flags, where `no` or `False` must not count as set.
+    /// One of Manx's own flags. Manifests often quote them, and Python capitalises them.
+    pub fn flag(&self, key: &str) -> Option<bool> {
+        let text = self.raw(key)?.get().trim_matches('"');
+        let mut words = [("true", true), ("false", false)].into_iter();
+        words.find(|(word, _)| text.eq_ignore_ascii_case(word)).map(|(_, flag)| flag)
+    }
+
     pub fn is_true(&self, key: &str) -> bool {
-        self.raw(key)
-            .is_some_and(|value| value.get().trim_matches('"').eq_ignore_ascii_case("true"))
+        self.flag(key) == Some(true)
+    }
+
+    /// Manifests often quote their numbers.
+    pub fn number<T: DeserializeOwned + FromStr>(&self, key: &str) -> Option<T> {
+        self.get(key).or_else(|| self.get::<String>(key)?.trim().parse().ok())
     }
 
     pub fn merged(self, newer: Self) -> Self {

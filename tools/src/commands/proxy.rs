@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use manx_faas::config::{Config, LogLevel};
+use manx_faas::entity::annotations;
 use manx_faas::proxy::{self, Definition, Role};
 use manx_runtime::cores::AffinityAllocator;
 use manx_runtime::limit_group::own_memory_limit;
@@ -89,6 +90,7 @@ pub fn run(options: Options) -> Result<()> {
     }
     fit_to_container(&mut config);
     let annotations = options.annotations.pairs()?.into();
+    annotations::check_for_proxy(&annotations)?;
     let role = match options.function {
         None => Role::OpenWhisk { kind: options.kind, annotations },
         Some(path) => {

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 
 use super::resolving::Views;
 use crate::entity::action::{Action, Revision};
+use crate::entity::annotations;
 use crate::entity::deployed::Deployed;
 use crate::entity::header::Header;
 use crate::entity::name::FullName;
@@ -192,6 +193,10 @@ impl Contents {
         let space = self.spaces.entry(namespace.to_owned()).or_default();
         match entity {
             Entity::Action(action) => {
+                if let Err(error) = annotations::check(&action.annotations) {
+                    let action = action.full_name().to_string();
+                    tracing::warn!(action, "a stored annotation is not understood. {error}");
+                }
                 space.actions.insert(action.name.clone(), Deployed::new(action, revision).into());
             }
             Entity::Package(package) => insert(&mut space.packages, package, revision),
