@@ -73,6 +73,8 @@ def test_an_oversized_body_is_refused_before_it_ends(node, head, body):
         ({}, 400, "exec undefined"),
         ({"exec": {"kind": "python:3"}}, 400, "'code'"),
         ({"exec": {"kind": "blackbox", "image": "x"}}, 400, "'blackbox' is not supported"),
+        ({"exec": {**EXEC, "kind": "python:3." + "0" * 9999}}, 413, "kind larger"),
+        (b'{"parameters":[{"key":"a","value":' + b"7" * 10_001 + b"}]}", 400, "10000 digits"),
         ({"exec": EXEC, "parameters": {"a": 1}}, 400, "malformed"),
         ({"exec": EXEC, "version": "one"}, 400, "version"),
         ({"exec": EXEC, "limits": {"timeout": 99}}, 400, "100 to 300000 milliseconds"),

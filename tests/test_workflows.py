@@ -76,6 +76,29 @@ def test_a_built_workflow_runs(node, build, expression, result):
     assert node.result("built", {"n": 3}) == result
 
 
+def test_code_takes_the_place_of_a_workflow_and_other_updates_keep_it(node, build, tmp_path):
+    code = "def main(args):\n    return {'new': True}\n"
+    (tmp_path / "new.py").write_text(code)
+    build("wf.sequence(add_one)", name="changed")
+    node.cli("action", "update", "changed", "-p", "n", "1")
+    stored = node.get("actions/changed").json
+    node.put("changed", stored).expect(200)
+    assert node.result("changed") == {"n": 2}
+    node.cli("action", "update", "changed", tmp_path / "new.py")
+    assert node.result("changed") == {"new": True}
+
+    # A client may send back the annotations that it has read.
+    node.put("changed", stored).expect(200)
+    node.put("changed", stored | {"exec": stored["exec"] | {"code": code}}).expect(200)
+    assert node.result("changed") == {"new": True}
+
+
+def test_a_workflows_file_uploaded_as_code_says_how_to_deploy_it(node, build, tmp_path):
+    build("wf.sequence(add_one)", name="mistaken")
+    node.cli("action", "update", "mistaken", tmp_path / "flow.py")
+    assert "manx workflow deploy" in error_of(node.invoke("mistaken", {"n": 1}).json)[1]
+
+
 def test_each_try_of_a_retry_has_a_record_under_the_workflows(node, build):
     build("wf.sequence('double', wf.retry(2, fail), 'echo')")
     record = node.invoke("built", {"n": 1}).expect(502).json

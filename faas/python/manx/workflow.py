@@ -18,7 +18,7 @@ from __future__ import annotations
 import json
 import runpy
 import sys
-from typing import Any, Callable, TypeVar, Union
+from typing import Any, Callable, NoReturn, TypeVar, Union
 
 __all__ = [
     "Part",
@@ -54,6 +54,10 @@ class Part:
 
     def __init__(self, kind: str, steps: dict[str, Step | list[Step]], **fields: Any) -> None:
         self.kind, self.steps, self.fields = kind, steps, fields
+
+    def __call__(self, _args: object) -> NoReturn:
+        """Reached only if a workflow's file has been uploaded as an action's own code."""
+        raise TypeError("this file builds a workflow; deploy it with `manx workflow deploy`")
 
 
 Step = Union[str, Part, Callable[[Any], Any]]

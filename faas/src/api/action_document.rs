@@ -8,8 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::entities::{check_parameters, next_version};
-use crate::allocator::{self, Allocator};
+use super::entities::{check_parameters, next_version, parse};
 use crate::entity::action::{
     Action, CodeDigest, Exec, Limits, MAX_CODE_BYTES, MAX_PAYLOAD_BYTES, MIN_MEMORY_MIB,
     NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
@@ -19,7 +18,7 @@ use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
 use crate::http::error::ApiError;
 use crate::sandbox::archive;
-use crate::{clock, json};
+use crate::{clock, json, workflow};
 
 pub(super) const TIMEOUT_MS: RangeInclusive<u32> = 100..=300_000;
 pub(super) const LOGS_MIB: RangeInclusive<u32> = 0..=10;
@@ -58,16 +57,15 @@ struct LimitsPut {
 /// Applies a PUT's body to the action that it replaces, if any. Also returns new code.
 /// This may inflate a zip, so it belongs on a thread that may block.
 pub(super) fn apply_put(
-    body: &[u8],
+    body: Bytes,
     name: FullName,
     old: Option<&Action>,
     max_memory_mib: u32,
 ) -> Result<(Action, Option<Bytes>), ApiError> {
-    let body = json::trim(body);
-    if json::inspect(body, |_| ()).map_err(ApiError::malformed)? != json::Shape::Object {
-        return Err(ApiError::malformed("it is an array, expected a JSON object"));
-    }
-    let put: Put = serde_json::from_slice(body).map_err(ApiError::malformed)?;
+    let put: Put = parse(&json::object(body, |_| ()).map_err(ApiError::malformed)?)?;
+    let written = put.annotations.unwrap_or_default();
+    let sends_definition = written.raw(workflow::DEFINITION_ANNOTATION).is_some();
+    let sends_exec = put.exec.is_some();
     let (exec, code) = match (put.exec, old) {
         (Some(exec), _) => exec.resolve(&name.namespace)?,
         (None, Some(old)) => (old.exec.clone(), None),
@@ -80,7 +78,7 @@ pub(super) fn apply_put(
     let old_limits = old.map(|old| old.limits).unwrap_or_default();
     let old_annotations = old.map(|old| old.annotations.clone()).unwrap_or_default();
     let family = exec.kind().split(':').next();
-    let action = Action {
+    let mut action = Action {
         version: next_version(put.version, old.map(|old| old.version.as_str()))?,
         publish: put.publish.or(old.map(|old| old.publish)).unwrap_or(false),
         parameters: put
@@ -89,7 +87,7 @@ pub(super) fn apply_put(
             .unwrap_or_default(),
         annotations: old_annotations
             .without(&put.del_annotations.unwrap_or_default())
-            .merged(put.annotations.unwrap_or_default())
+            .merged(written)
             .merged(vec![Pair::new("exec", &family)].into()),
         limits: put.limits.unwrap_or_default().apply(old_limits, max_memory_mib)?,
         updated_epoch_ms: clock::epoch_ms(),
@@ -97,6 +95,9 @@ pub(super) fn apply_put(
         name: name.name,
         exec,
     };
+    if sends_exec {
+        workflow::give_way_to_code(&mut action, code.as_deref(), old, sends_definition);
+    }
     check_pairs(&action)?;
     Ok((action, code))
 }
@@ -186,6 +187,8 @@ pub(super) fn listed_kinds() -> Vec<String> {
 
 /// Every kind of a language runs on the node's one interpreter for it.
 pub(crate) fn resolve_kind(kind: String) -> Result<String, ApiError> {
+    // Every record repeats the kind.
+    ApiError::check_size("kind", kind.len(), MAX_NAME_BYTES)?;
     let is_numbered = |family| {
         kind.strip_prefix(family).is_some_and(|version: &str| version.parse::<u8>().is_ok())
     };

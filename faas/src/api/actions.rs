@@ -97,12 +97,10 @@ impl Api {
         let was_pure = old.as_ref().is_some_and(|old| old.is_pure);
         let expected = old.as_ref().map(|old| old.revision);
         let max_memory_mib = self.invoker.limits().max_action_memory_mib.get();
-        let apply = move || {
-            apply_put(&body, full_name, old.as_ref().map(|old| &old.action), max_memory_mib)
-        };
-        let (mut action, code) = offload(apply).await??;
-        crate::workflow::check(catalog, &mut action, code.as_deref())
-            .map_err(ApiError::bad_request)?;
+        let apply =
+            move || apply_put(body, full_name, old.as_ref().map(|old| &old.action), max_memory_mib);
+        let (action, code) = offload(apply).await??;
+        crate::workflow::check(catalog, &action).map_err(ApiError::bad_request)?;
         if let Exec::Sequence(components) = &action.exec {
             check_sequence(catalog, &action.full_name(), components)?;
         }

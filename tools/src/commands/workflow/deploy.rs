@@ -11,7 +11,7 @@ use manx_faas::entity::action::{PURE_ANNOTATION, PYTHON_KIND, TARGET_ANNOTATION}
 use manx_faas::entity::pairs::Pair;
 use manx_faas::json;
 use manx_faas::workflow::{
-    DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION,
+    DEFINITION_ANNOTATION, PLACEHOLDER, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -24,11 +24,6 @@ const DESCRIBE: &str = "import sys
 sys.path[0] = sys.argv[1]
 from manx import workflow
 workflow._describe(*sys.argv[2:])";
-
-/// An action must have code. This is what a release without workflows would run.
-const PLACEHOLDER: &str = "def main(args):
-    return {'error': 'This action is a workflow, but has lost its definition.'}
-";
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
