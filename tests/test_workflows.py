@@ -24,6 +24,9 @@ def add_one(args):
 def fail(args):
     return {"error": "no"}
 
+def bare(args):
+    return args["value"]
+
 def nap(args):
     time.sleep(0.4)
     return args
@@ -74,6 +77,46 @@ def build(node, tmp_path):
 def test_a_built_workflow_runs(node, build, expression, result):
     build(expression)
     assert node.result("built", {"n": 3}) == result
+
+
+def choice(test):
+    return f"wf.if_({test}, wf.literal(True), wf.literal(False))"
+
+
+VALUES = [None, False, True, 0, -0.0, 1, 1.0, 1.5, "", "1", [], [0], [1.0], [True], {}]
+VALUES += [{"a": 1, "b": []}, {"b": [], "a": 1.0}, 2**53 + 1, 2.0**53, 2**53, 10**30, 1e30]
+
+
+@pytest.mark.parametrize("test", ["'echo'", "wf.field('value')"])
+def test_a_test_holds_as_it_would_in_python(node, build, test):
+    build(f"wf.map_({choice(test)})")
+    found = node.result("built", {"value": [{"value": value} for value in VALUES]})
+    assert [each["value"] for each in found["value"]] == [bool(value) for value in VALUES]
+
+
+def test_a_test_may_return_a_bare_list(node, build):
+    build(choice("bare"))
+    assert [node.result("built", {"value": it})["value"] for it in ([], [0])] == [False, True]
+
+
+def test_a_field_equals_what_it_would_in_python(node, build):
+    build(f"wf.parallel(*(wf.field('n', equals=wanted) for wanted in {VALUES}))")
+    for value in VALUES:
+        found = [each["value"] for each in node.result("built", {"n": value})["value"]]
+        assert found == [value == wanted for wanted in VALUES], value
+
+
+def test_an_empty_error_that_skips_the_rest_fails_the_workflow(node, build):
+    build("wf.sequence(wf.literal({'error': ''}), add_one)")
+    assert error_of(node.invoke("built").expect(502).json) == ("application error", "")
+
+
+def test_a_definition_of_version_1_keeps_its_meaning(node):
+    truth = part("if", test="echo", consequent=ALWAYS, alternate=part("literal", value=False))
+    equality = part("manx.field", path=["n"], equals=1)
+    put_workflow(node, "first", part("parallel", truth, equality)).expect(200)
+    found = node.result("first", {"value": [], "n": 1.0})
+    assert found == {"value": [{"value": True}, {"value": False}]}
 
 
 def test_code_takes_the_place_of_a_workflow_and_other_updates_keep_it(node, build, tmp_path):
@@ -176,7 +219,7 @@ def test_a_bad_file_is_refused_and_changes_nothing(node, build, tmp_path, expres
 @pytest.mark.parametrize(
     ("definition", "cause"),
     [
-        ({"version": 2, "body": EMPTY}, "reads version 1, not 2"),
+        ({"version": 3, "body": EMPTY}, "reads versions 1 and 2, not 3"),
         ({"body": EMPTY}, "no `version`"),
         ({"version": 1, "body": part("sequence", {"type": "loop"})}, "root[0]: Manx has no"),
         ({"version": 1, "body": part("if", test=EMPTY)}, "no `consequent`"),

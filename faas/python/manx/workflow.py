@@ -10,7 +10,7 @@ main = wf.sequence("price", wf.if_(is_member, discount), wf.retry(2, "place"))
 ```
 
 A step is an action's name, a function at the top level of the same file, or a combinator.
-Combinators mean what they mean in OpenWhisk Composer.
+Combinators mean what they mean in OpenWhisk Composer, with Python's truth and equality.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ __all__ = [
     "while_",
 ]
 
-_VERSION = 1
+_VERSION = 2
 _MODULE = "action"
 _ANYTHING: Any = object()
 

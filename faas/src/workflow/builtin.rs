@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
+use super::Form;
 use super::value::{self, member, object};
 use crate::json;
 
@@ -41,7 +42,7 @@ pub(crate) enum Builtin {
     /// The same, but only if `result` has an error.
     CountFailure,
     /// The value at a path, or whether it equals another.
-    Field(Vec<String>, Option<Value>),
+    Field(Vec<String>, Option<Box<RawValue>>),
 }
 
 fn count_down(scope: &mut impl Scope) -> bool {
@@ -53,7 +54,7 @@ fn count_down(scope: &mut impl Scope) -> bool {
 
 impl Builtin {
     /// The next parameters, which need not be an object.
-    pub(super) fn apply(&self, params: Bytes, scope: &mut impl Scope) -> Bytes {
+    pub(super) fn apply(&self, params: Bytes, scope: &mut impl Scope, form: Form) -> Bytes {
         let result = || member(&params, "result");
         match self {
             Self::Store(name) => {
@@ -85,9 +86,10 @@ impl Builtin {
             ),
             Self::Field(path, wanted) => {
                 let found = path.iter().try_fold(&*params, |outer, key| member(outer, key));
-                let read = || found.and_then(|text| serde_json::from_slice(text).ok());
                 match wanted {
-                    Some(wanted) => value::boolean(read().unwrap_or(Value::Null) == *wanted),
+                    Some(wanted) => value::boolean(
+                        form.equals(found.unwrap_or(b"null"), wanted.get().as_bytes()),
+                    ),
                     None => object([(VALUE, found)]),
                 }
             }

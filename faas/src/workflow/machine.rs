@@ -298,14 +298,15 @@ impl Machine {
 
     fn end(&mut self) -> Need {
         let result = self.params.clone();
-        let is_sequence = self.level().workflow.form == Form::Sequence;
-        let answer = self.failure.take().unwrap_or_else(|| match () {
-            () if is_sequence => Answer { status: self.status, result },
-            () if is_truthy(member(&result, "error")) => {
-                Answer { status: Status::ApplicationError, result }
-            }
-            () => Answer { status: Status::Success, result },
-        });
+        let form = self.level().workflow.form;
+        let error = if form == Form::Sequence { None } else { member(&result, "error") };
+        let status = match form {
+            Form::Sequence => self.status,
+            Form::Python if error.is_some() => Status::ApplicationError,
+            _ if is_truthy(error) => Status::ApplicationError,
+            _ => Status::Success,
+        };
+        let answer = self.failure.take().unwrap_or(Answer { status, result });
         if self.levels.len() == 1 {
             return Need::End(answer);
         }
@@ -327,7 +328,8 @@ impl Machine {
             match op {
                 Op::Run(site) => need = self.run(&workflow, *site, world),
                 Op::Apply(builtin) => {
-                    let params = builtin.apply(self.params.clone(), &mut self.level().frames);
+                    let params =
+                        builtin.apply(self.params.clone(), &mut self.level().frames, workflow.form);
                     if params.len() > MAX_PARAMS_BYTES || json::check_depth(&params).is_err() {
                         let (depth, place) = (json::MAX_DEPTH, workflow.table.loop_around(next));
                         let place =
@@ -345,7 +347,7 @@ impl Machine {
                     ));
                 }
                 Op::Jump(target) | Op::Repeat(target, _) => self.level().next = *target,
-                Op::JumpUnless(_) if is_truthy(member(&self.params, "value")) => {}
+                Op::JumpUnless(_) if workflow.form.holds(&self.params) => {}
                 Op::JumpUnless(target) => self.level().next = *target,
                 Op::Try { catch } => self.level().frames.0.push(Frame::Catch(*catch)),
                 Op::Let(variables) => {

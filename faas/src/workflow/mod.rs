@@ -10,6 +10,7 @@ mod frames;
 pub(crate) mod machine;
 pub(crate) mod position;
 pub(crate) mod predictor;
+mod python;
 pub mod report;
 mod syntax;
 pub(crate) mod table;
@@ -72,7 +73,27 @@ pub(crate) enum Form {
     Sequence,
     /// Deployed by Composer. Its default parameters join every action's result, as in a conductor.
     Composer,
+    /// A definition of version 1, whose tests have Composer's truth.
     Built,
+    /// A definition of version 2, as the builder writes it. Its tests mean what they do in Python.
+    Python,
+}
+
+impl Form {
+    /// Whether a test with this result holds.
+    fn holds(self, result: &[u8]) -> bool {
+        let value = value::member(result, "value");
+        if self == Self::Python { python::is_truthy(value) } else { value::is_truthy(value) }
+    }
+
+    fn equals(self, found: &[u8], wanted: &[u8]) -> bool {
+        let read = |text| serde_json::from_slice::<serde_json::Value>(text).unwrap_or_default();
+        if self == Self::Python {
+            python::equals(found, wanted)
+        } else {
+            read(found) == read(wanted)
+        }
+    }
 }
 
 /// One revision of a workflow, and what has been learnt of it.
@@ -111,7 +132,8 @@ fn compile(action: &Action) -> Result<(Form, Table), NotNative> {
         return Ok((Form::Sequence, Table::of(syntax::sequence(components))));
     }
     if let Some(definition) = annotations.raw(DEFINITION_ANNOTATION) {
-        return Ok((Form::Built, Table::of(syntax::definition(definition, &owner)?)));
+        let (form, tree) = syntax::definition(definition, &owner)?;
+        return Ok((form, Table::of(tree)));
     }
     let tree = annotations.raw("conductor").filter(|_| annotations.is_set(COMPOSER_ANNOTATION));
     let tree = tree.ok_or(NotNative::Plain)?;

@@ -8,12 +8,12 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
+use super::Form;
 use super::builtin::{Builtin, COUNT, PARAMS, VALUE, Variables};
 use super::table::{Site, Work};
 use super::value::{self, Members};
 use crate::entity::name::FullName;
 
-const VERSION: u32 = 1;
 pub(super) const MAX_NESTING: usize = 32;
 const MAX_NODES: usize = 10_000;
 const ROOT: &str = "root";
@@ -290,17 +290,19 @@ pub(super) fn composition(tree: &RawValue, owner: &str) -> Result<Node, SyntaxEr
     Reader { owner, nodes: 0 }.node(tree, ROOT.into(), 0)
 }
 
-/// `{"version": 1, "body": TREE}`
-pub(super) fn definition(definition: &RawValue, owner: &str) -> Result<Node, SyntaxError> {
+/// `{"version": 2, "body": TREE}`
+pub(super) fn definition(definition: &RawValue, owner: &str) -> Result<(Form, Node), SyntaxError> {
     let members = value::members(definition.get().as_bytes()).unwrap_or_default();
     let fields = Fields { members, place: "its definition".into(), depth: 0 };
-    match fields.get::<u32>("version")? {
-        VERSION => composition(fields.raw("body")?, owner),
-        other => Err(SyntaxError::at(
-            &fields.place,
-            format_args!("this release reads version {VERSION}, not {other}"),
-        )),
-    }
+    let form = match fields.get::<u32>("version")? {
+        1 => Form::Built,
+        2 => Form::Python,
+        other => {
+            let problem = format_args!("this release reads versions 1 and 2, not {other}");
+            return Err(SyntaxError::at(&fields.place, problem));
+        }
+    };
+    Ok((form, composition(fields.raw("body")?, owner)?))
 }
 
 #[cfg(test)]

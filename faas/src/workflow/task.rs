@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Workflow;
 use super::table::{Site, Work};
-use super::value::{self, is_truthy, member};
+use super::value::{self, member};
 use crate::entity::activation::Status;
 use crate::entity::deployed::Deployed;
 use crate::json;
@@ -51,7 +51,8 @@ impl Task {
     pub(crate) fn decision(&self, answer: &Answer) -> Option<bool> {
         let params =
             if self.is_inline() { member(&answer.result, "params")? } else { &answer.result };
-        (answer.status == Status::Success).then(|| is_truthy(member(params, "value")))
+        let holds = || self.workflow.form.holds(&value::boxed(answer.result.slice_ref(params)));
+        (answer.status == Status::Success).then(holds)
     }
 
     pub(crate) fn deciding(&self, truth: bool) -> Answer {

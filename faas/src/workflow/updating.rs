@@ -69,7 +69,7 @@ pub(crate) fn give_way_to_code(
 pub(crate) fn check(catalog: &Catalog, action: &Action) -> Result<(), SyntaxError> {
     let Some(definition) = action.annotations.raw(DEFINITION_ANNOTATION) else { return Ok(()) };
     let own = action.full_name();
-    let tree = syntax::definition(definition, &own.namespace)?;
+    let (_, tree) = syntax::definition(definition, &own.namespace)?;
     for site in &Table::of(tree).sites {
         let name = site.action().filter(|&name| *name != own);
         if let Some(Err(error)) = name.map(|name| catalog.resolve(&own.namespace, name)) {
