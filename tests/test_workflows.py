@@ -142,6 +142,12 @@ def test_a_workflows_file_uploaded_as_code_says_how_to_deploy_it(node, build, tm
     assert "manx workflow deploy" in error_of(node.invoke("mistaken", {"n": 1}).json)[1]
 
 
+def test_work_between_two_actions_is_bounded_without_a_loop_too(node):
+    put_workflow(node, "busy", [part("manx.store", name="a")] * 3000).expect(200)
+    record = node.invoke("busy", {"text": "x" * 1_000_000}).expect(502).json
+    assert "without running an action" in error_of(record)[1]
+
+
 def test_each_try_of_a_retry_has_a_record_under_the_workflows(node, build):
     build("wf.sequence('double', wf.retry(2, fail), 'echo')")
     record = node.invoke("built", {"n": 1}).expect(502).json

@@ -46,6 +46,12 @@ impl Frames {
         }
     }
 
+    /// Hidden ones too.
+    pub(super) fn variable_count(&self) -> usize {
+        let count = |frame: &Frame| if let Frame::Let(all) = frame { all.len() } else { 0 };
+        self.0.iter().map(count).sum()
+    }
+
     /// Every variable that can be seen, as an object.
     pub(super) fn variables(&self) -> Bytes {
         let mut all = BTreeMap::new();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustc_hash::FxBuildHasher;
 
-use super::builtin::Scope;
+use super::builtin::{Builtin, Scope};
 use super::frames::{Frame, Frames};
 use super::position::Position;
 use super::table::{Op, Site, Work};
@@ -26,10 +26,12 @@ use crate::store::catalog::Catalog;
 
 /// Parameters that have been retained can be several payloads together.
 pub(crate) const MAX_PARAMS_BYTES: usize = 4 * MAX_PAYLOAD_BYTES;
-/// Bounds a loop that runs no action, and so would never leave the server's thread. An operation
-/// counts for more if its parameters are large.
-const MAX_IDLE_WORK: usize = 100_000;
+/// Work between two actions holds up the server's thread, so it is bounded. A loop goes round only
+/// while it has done less than this.
+const MAX_LOOP_WORK: usize = 100_000;
+const MAX_WORK: usize = 10 * MAX_LOOP_WORK;
 const BYTES_PER_WORK: usize = 256;
+const VARIABLES_PER_WORK: usize = 16;
 
 /// Where names lead, for one namespace.
 #[derive(Clone, Copy)]
@@ -315,6 +317,25 @@ impl Machine {
         Need::Leave(answer)
     }
 
+    /// An operation counts for more if it reads large parameters, or passes many variables.
+    fn work_of(&mut self, op: &Op) -> usize {
+        let reading = self.params.len() / BYTES_PER_WORK;
+        let searching = self.level().frames.variable_count() / VARIABLES_PER_WORK;
+        1 + match op {
+            Op::Apply(Builtin::Field(path, wanted)) => {
+                // Each level of the path, and of the value compared, reads what is inside it again.
+                let wanted = wanted.as_ref().map_or("", |it| it.get());
+                let levels = path.len() + wanted.matches(['[', '{']).count();
+                reading * levels.clamp(1, json::MAX_DEPTH) + wanted.len() / BYTES_PER_WORK
+            }
+            Op::Apply(_) | Op::Run(_) | Op::Map { .. } => reading + searching,
+            Op::Inspect | Op::JumpUnless(_) => reading,
+            Op::Parallel { starts, .. } => starts.len() * (reading + searching),
+            Op::Let(variables) => variables.as_ref().map_or(0, Vec::len) / VARIABLES_PER_WORK,
+            Op::Jump(_) | Op::Repeat(..) | Op::Try { .. } | Op::Exit | Op::Stop => 0,
+        }
+    }
+
     pub(crate) fn advance(&mut self, world: World<'_>) -> Need {
         let (workflow, mut work) = (Arc::clone(&self.level().workflow), 0);
         loop {
@@ -323,7 +344,13 @@ impl Machine {
                 return self.end();
             };
             self.level().next += 1;
-            work += 1 + self.params.len() / BYTES_PER_WORK;
+            work += self.work_of(op);
+            if work > MAX_WORK {
+                return stop(format!(
+                    "The workflow handled more than {} MB of parameters without running an action.",
+                    MAX_WORK * BYTES_PER_WORK / 1_000_000
+                ));
+            }
             let mut need = None;
             match op {
                 Op::Run(site) => need = self.run(&workflow, *site, world),
@@ -341,7 +368,7 @@ impl Machine {
                     self.inspect(params);
                 }
                 Op::Inspect => self.inspect(self.params.clone()),
-                Op::Repeat(_, place) if work > MAX_IDLE_WORK => {
+                Op::Repeat(_, place) if work > MAX_LOOP_WORK => {
                     return stop(format!(
                         "The loop at {place} went on for too long without running an action."
                     ));
