@@ -162,6 +162,28 @@ def test_the_agent_does_not_answer_a_function(boxed):
     assert answer in REFUSALS or "may not use the agent" in answer
 
 
+def test_the_hosts_programs_read_metrics_without_a_key_and_functions_cannot(boxed, tier):
+    script = f"""if True:
+        import http.client
+        for source in (None, ("127.0.0.1", 0)):
+            link = http.client.HTTPConnection("127.0.0.1", {boxed.port}, source_address=source)
+            link.request("GET", "/metrics")
+            print(link.getresponse().status)
+    """
+    command = ["/usr/bin/python3", "-c", script]
+    # That tier's server has a user namespace, which stands for its container. To it, every user
+    # outside looks like nobody, which is its own user too.
+    inside = ("nsenter", f"--target={boxed.process.pid}", "--user", "--preserve-credentials")
+    for user in [AS_NOBODY + inside] if tier == "landlock" else [(), AS_NOBODY]:
+        assert subprocess.check_output([*user, *command], cwd="/").split() == [b"200"] * 2
+    own = f"urllib.request.urlopen('{boxed.url}/metrics').status"
+    assert boxed.evaluate("try", own) == "HTTPError"
+    # The second has left its parent and its session.
+    for wrapper in ([], ["setsid", "--fork"]):
+        child = f"subprocess.check_output({wrapper + command!r}, env={{}}, text=True).split()"
+        assert boxed.evaluate("try", child) == ["401"] * 2
+
+
 def test_ordinary_work_goes_on(boxed):
     work = """[
         open(os.path.expanduser('~/file'), 'w').write('x'), open('beside', 'w').write('x'),

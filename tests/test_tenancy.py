@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import socket
 import sqlite3
 
 import pytest
-from support import ECHO, GATED, OWN, error_of, eventually
+from support import ECHO, GATED, OWN, at_once, error_of, eventually
+
+from manx_tools.node import basic, exchange
 
 
 def new_key(node, name):
@@ -20,6 +23,25 @@ def test_the_api_needs_the_right_key_and_health_needs_none(node):
         200,
         200,
     ]
+
+
+def test_metrics_that_a_proxy_asks_for_need_the_first_key(node):
+    operator = {"Authorization": basic(node.key)}
+    for path, headers in [
+        ("/metrics", {"X-Forwarded-For": "192.0.2.1"}),
+        ("/metrics", {"Via": "1.1 proxy"}),
+        ("/api/../metrics", {}),
+    ]:
+        assert exchange(node.port, "GET", path, None, headers).status == 401
+        assert exchange(node.port, "GET", path, None, headers | operator).status == 200
+    with socket.create_connection(("127.0.0.1", node.port), timeout=5) as connection:
+        connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert connection.recv(100).split()[1] == b"401"
+
+
+def test_many_scrapers_at_once_are_all_answered(node):
+    statuses = at_once(lambda _: node.request("GET", "/metrics", key="").status, range(100), 20)
+    assert set(statuses) == {200}
 
 
 def test_a_namespace_cannot_reach_another(node):

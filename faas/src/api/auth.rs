@@ -34,13 +34,13 @@ fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
     catalog.namespace_of_key(uuid).filter(|namespace| namespace.accepts(uuid, secret))
 }
 
+/// The first namespace's key, which is in the data folder, is the operator's.
+pub(super) fn must_be_operator(caller: &Namespace) -> Result<(), ApiError> {
+    if caller.name == FIRST_NAMESPACE { Ok(()) } else { Err(ApiError::forbidden("the node")) }
+}
+
 impl Asking<'_> {
-    /// The first namespace's key, which is in the data folder, is the operator's.
     pub(super) fn must_be_operator(&self) -> Result<(), ApiError> {
-        if self.caller.name == FIRST_NAMESPACE {
-            Ok(())
-        } else {
-            Err(ApiError::forbidden("the node"))
-        }
+        must_be_operator(&self.caller)
     }
 }

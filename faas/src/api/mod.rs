@@ -8,6 +8,7 @@ mod auth;
 mod boost;
 mod dashboard;
 mod entities;
+mod host_clients;
 mod invoke;
 mod keys;
 pub mod local;
@@ -33,6 +34,7 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::RwLock;
 
 pub use self::dashboard::Machine;
+pub use self::host_clients::HostClients;
 use crate::data_dir::AuthFile;
 use crate::dispatch::callers::HandlerNumber;
 use crate::entity::name::{self, OWN_NAMESPACE};
@@ -55,6 +57,7 @@ pub struct Api {
     pub launcher: Arc<Launcher>,
     pub auth_file: AuthFile,
     pub machine: Arc<Machine>,
+    pub host_clients: Arc<HostClients>,
     pub node_name: String,
     pub tls_port: Option<u16>,
     pub max_handlers_per_action: usize,
@@ -121,13 +124,13 @@ impl Api {
             (&Method::GET | &Method::HEAD, ["healthz"]) => {
                 return Ok(message::json(StatusCode::OK, r#"{"status":"ok"}"#));
             }
-            (&Method::GET, ["metrics"]) if peer.is_loopback => return Ok(self.metrics().await),
+            (_, ["metrics"]) => return Box::pin(self.route_metrics(head, peer)).await,
             (&Method::GET, [""] | ["api", "v1"]) => return Ok(self.describe_api()),
             (&Method::GET, ["dashboard"]) => return Ok(dashboard::page()),
             (&Method::OPTIONS, ["api" | "manx", "v1", ..]) => {
                 return Ok(message::empty(StatusCode::OK));
             }
-            (_, ["api" | "manx", "v1", ..] | ["metrics"]) => {}
+            (_, ["api" | "manx", "v1", ..]) => {}
             _ => return Err(ApiError::not_found()),
         }
         let mut asking = Asking {
@@ -172,11 +175,6 @@ impl Api {
             ["manx", "v1", "boost"] => Box::pin(self.boost(asking)).await,
             ["manx", "v1", "power"] => Box::pin(self.power(&asking)).await,
             ["manx", "v1", "power", "history"] => Box::pin(self.power_history(asking)).await,
-            ["metrics"] => {
-                asking.must_be(&Method::GET)?;
-                asking.must_be_operator()?;
-                Ok(self.metrics().await)
-            }
             _ => Err(ApiError::not_found()),
         }
     }
@@ -220,6 +218,20 @@ impl Api {
             ["rules", name] => Box::pin(self.route_rule(asking, &entity_name(name)?)).await,
             _ => Err(ApiError::not_found()),
         }
+    }
+
+    async fn route_metrics(&self, head: &Parts, peer: &Peer) -> Result<Response, ApiError> {
+        if head.method != Method::GET {
+            return Err(ApiError::wrong_method());
+        }
+        let caller = auth::caller(self.catalog(), &head.headers);
+        if let Err(refusal) = caller.and_then(|caller| auth::must_be_operator(&caller)) {
+            match peer.loopback {
+                Some(connection) if self.host_clients.sent(head, connection).await => {}
+                _ => return Err(refusal),
+            }
+        }
+        Ok(self.metrics().await)
     }
 
     async fn metrics(&self) -> Response {

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,8 +32,24 @@ pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 /// How long the last responses get to leave.
 const FAREWELL: Duration = Duration::from_secs(2);
 
+/// The two ends of a TCP connection.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct Connection {
+    client: (IpAddr, u16),
+    server: (IpAddr, u16),
+}
+
+impl Connection {
+    /// An IPv4 address is the same when an IPv6 socket shows it.
+    pub(crate) fn new(client: SocketAddr, server: SocketAddr) -> Self {
+        let [client, server] = [client, server].map(|end| (end.ip().to_canonical(), end.port()));
+        Self { client, server }
+    }
+}
+
 pub(crate) struct Peer {
-    pub(crate) is_loopback: bool,
+    /// Set for a client on loopback.
+    pub(crate) loopback: Option<Connection>,
     /// The function that is calling, if one is.
     pub(crate) handler: Option<HandlerNumber>,
 }
@@ -114,8 +130,10 @@ impl<S: Site> Shared<S> {
 
     async fn greet(&self, stream: TcpStream, address: SocketAddr, tls: Option<Arc<Tls>>) {
         let _ = stream.set_nodelay(true);
+        let is_loopback = address.ip().to_canonical().is_loopback();
+        let own_address = is_loopback.then(|| stream.local_addr().ok()).flatten();
         let peer = Peer {
-            is_loopback: address.ip().to_canonical().is_loopback(),
+            loopback: own_address.map(|server| Connection::new(address, server)),
             handler: HandlerNumber::of_peer(address.ip()),
         };
         let Some(tls) = tls else { return self.converse(stream, peer).await };

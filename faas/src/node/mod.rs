@@ -17,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::member::Membership;
 pub use crate::api::Machine;
-use crate::api::{Api, local};
+use crate::api::{Api, HostClients, local};
 use crate::cluster::{Cluster, Entities};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
@@ -265,6 +265,7 @@ async fn assemble(
     let api = Arc::new(Api {
         invoker: Invoker::new(config, parts),
         code: store,
+        host_clients: HostClients::new(&config.sandbox, &launcher),
         launcher,
         auth_file,
         machine: machine.into(),
