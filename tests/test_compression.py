@@ -13,6 +13,7 @@ from support import ECHO, manx, pairs
 
 from manx_tools.node import basic, exchange, result_path
 
+REPLY = "/api/v1/web/guest/default/reply"
 LARGE = {"rows": [f"row {number}" for number in range(5000)]}
 
 
@@ -78,15 +79,28 @@ def test_a_web_actions_own_headers_are_respected(node):
         body = base64.b64encode(text.encode()).decode() if "image" in str(headers) else text
         headers = {"Content-Type": "text/plain", "ETag": '"v1"', **headers}
         reply = {"reply": {"headers": headers, "body": body}}
-        seen = call(node, reply, "/api/v1/web/guest/default/reply", accept_encoding="gzip").expect(
-            200
-        )
+        seen = exchange(node.port, "POST", REPLY, reply, {"Accept-Encoding": "gzip"}).expect(200)
         return seen.headers["Content-Encoding"], seen.headers["ETag"]
 
     assert visit() == ("gzip", 'W/"v1"')
     assert visit(**{"Cache-Control": "private, no-transform"}) == (None, '"v1"')
     assert visit(**{"Content-Type": "image/png"}) == (None, '"v1"')
     assert visit(**{"Content-Encoding": "br"}) == ("br", '"v1"')
+
+
+@pytest.mark.parametrize(
+    ("sent", "returned", "coding"),
+    [
+        ({"Cookie": "session=1"}, {}, None),
+        ({"Authorization": "Basic YTpi"}, {}, None),
+        ({}, {"Set-Cookie": "session=1"}, None),
+        ({"Cookie": "session=1"}, {"Cache-Control": "max-age=60, public"}, "gzip"),
+    ],
+)
+def test_a_page_that_may_hold_a_visitors_secret_is_not_compressed(node, sent, returned, coding):
+    reply = {"reply": {"headers": returned, "body": "text " * 9000}}
+    seen = exchange(node.port, "POST", REPLY, reply, {"Accept-Encoding": "gzip", **sent})
+    assert (seen.status, seen.headers["Content-Encoding"]) == (200, coding)
 
 
 @pytest.mark.parametrize(("coding", "pack"), [("gzip", gzip.compress), ("zstd", zstd)])

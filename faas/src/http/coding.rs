@@ -5,7 +5,7 @@ use hyper::HeaderMap;
 use hyper::body::Body as _;
 use hyper::header::{self, HeaderName, HeaderValue};
 
-use super::message::Response;
+use super::message::{FromAction, Response};
 use crate::codec::{self, Coding};
 
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
@@ -42,12 +42,24 @@ fn may_compress(headers: &HeaderMap) -> bool {
         && !items(headers, header::CACHE_CONTROL).any(|it| it.eq_ignore_ascii_case("no-transform"))
 }
 
+/// Another site can have a browser send its cookies or its password with text of that site's
+/// choosing. Compressed sizes would then tell an eavesdropper whether that text matches a secret in
+/// the response (the BREACH attack).
+fn could_give_away_a_secret(request: &HeaderMap, response: &Response) -> bool {
+    let has_credentials =
+        request.contains_key(header::COOKIE) || request.contains_key(header::AUTHORIZATION);
+    let mut directives = items(response.headers(), header::CACHE_CONTROL);
+    response.extensions().get::<FromAction>().is_some()
+        && (has_credentials || response.headers().contains_key(header::SET_COOKIE))
+        && !directives.any(|it| it.eq_ignore_ascii_case("public"))
+}
+
 pub(super) fn is_large(response: &Response, from_bytes: usize) -> bool {
     from_bytes > 0 && response.body().size_hint().lower() >= from_bytes as u64
 }
 
 pub(super) async fn compress(request: &HeaderMap, response: &mut Response) {
-    if !may_compress(response.headers()) {
+    if !may_compress(response.headers()) || could_give_away_a_secret(request, response) {
         return;
     }
     response.headers_mut().append(header::VARY, HeaderValue::from_static("Accept-Encoding"));

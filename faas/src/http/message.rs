@@ -21,6 +21,10 @@ const MIN_BYTES_PER_SECOND: usize = 8192;
 
 pub(crate) type Response = hyper::Response<Full<Bytes>>;
 
+/// An extension that marks a response as an action's own page, which a browser may have asked for.
+#[derive(Clone, Copy)]
+pub(crate) struct FromAction;
+
 pub(crate) fn typed(
     status: StatusCode,
     content_type: HeaderValue,

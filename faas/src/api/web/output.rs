@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::media::Media;
 use crate::entity::activation::{Outcome, Status};
 use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::http::message::{self, FromAction, Response};
 use crate::json;
 
 const HTML: &str = "text/html; charset=UTF-8";
@@ -61,6 +61,12 @@ fn text(value: &RawValue) -> String {
 /// An application error's `error` is treated as a result is. Other failures' details stay in the
 /// record, because the visitor is a stranger.
 pub(crate) fn response(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
+    let mut response = render(outcome, extension)?;
+    response.extensions_mut().insert(FromAction);
+    Ok(response)
+}
+
+fn render(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
     let failed = |status| ApiError::new(status, "There was an error processing your request.");
     let value = match outcome.status {
         Status::Success => serde_json::from_slice(&outcome.result).ok(),
