@@ -1,9 +1,10 @@
 """Web actions."""
 
 import base64
+import gzip
 
 import pytest
-from support import ECHO, pairs
+from support import ECHO, error_of, pairs
 
 from manx_tools.node import basic, exchange
 
@@ -51,6 +52,39 @@ def test_a_body_is_read_by_its_type(node, media, body, expected):
     assert expected.items() <= visit(node, "echo.json", body, content_type=media).json.items()
 
 
+@pytest.mark.parametrize(
+    ("query", "media", "body"),
+    [
+        ("", "text/csv", b"bl\xe5"),
+        ("", "text/csv; charset=windows-1252", "Ã¥".encode("cp1252")),
+        ("", "text/csv; charset=utf-16le", "ab".encode("utf-16le")),
+        ("", "application/x-www-form-urlencoded", b"a=bl%E5"),
+        ("a=bl%E5", "text/csv", b""),
+    ],
+)
+def test_text_that_would_be_misread_is_refused(node, query, media, body):
+    reply = visit(node, f"echo.json?{query}", body, content_type=media)
+    assert "is not UTF-8" in reply.expect(400).json["error"]
+
+
+def test_a_latin_1_form_and_compressed_text_arrive_whole(node):
+    media = "application/x-www-form-urlencoded; charset=ISO-8859-1"
+    seen = visit(node, "echo.json", b"a=bl%E5&&b&c=%2B=", content_type=media).json
+    assert (seen["a"], seen["b"], seen["c"]) == ("blå", "", "+=")
+    packed = gzip.compress(b"text")
+    seen = visit(node, "echo.json", packed, content_type="text/plain", content_encoding="gzip").json
+    assert base64.b64decode(seen["__ow_body"]) == packed
+
+
+def test_a_visitor_cannot_have_a_million_digits_converted(node):
+    digits = b"7" * 1_000_000
+    for body in (b'{"n":%s}' % digits, b"[%s]" % digits, digits):
+        assert "10000 digits" in visit(node, "echo.json", body).expect(400).json["error"]
+    export(node, "parse", "def main(args):\n    return {'odd': int(args['n']) % 2}\n")
+    reply = visit(node, "parse.json", {"n": digits.decode()})
+    assert "limit" in error_of(node.record(reply.headers["x-openwhisk-activation-id"]))[1]
+
+
 def test_raw_mode_leaves_the_query_and_the_body_alone(node):
     seen = visit(node, "raw.json?a=b%20c&a", b'{"x": 1}').json
     assert (seen["__ow_query"], base64.b64decode(seen["__ow_body"])) == ("a=b%20c&a", b'{"x": 1}')
@@ -92,6 +126,7 @@ def test_headers_may_repeat_and_cannot_change_the_framing(node):
         {"headers": {"X-Name": "a\r\nSet-Cookie: b=1"}},
         {"headers": {"X Name\n": "a"}},
         {"headers": {"Content-Type": "image/png"}, "body": "not base64!"},
+        {"headers": {"Content-Type": "text/plain; charset=latin1"}, "body": "5 €"},
         {"statusCode": 99},
         {"statusCode": 101},
     ],
@@ -100,6 +135,17 @@ def test_a_result_that_is_no_response_is_refused(node, result):
     reply = visit(node, "reply", {"reply": result}).expect(400)
     assert "Response is not valid" in reply.json["error"]
     assert "set-cookie" not in reply.headers
+
+
+def test_a_script_cannot_claim_the_whole_address(node):
+    reply = visit(node, "reply", {"reply": {"headers": {"Service-Worker-Allowed": "/"}}})
+    assert (reply.status, reply.headers["service-worker-allowed"]) == (204, None)
+
+
+def test_no_answer_shows_whether_a_namespace_exists(node):
+    for name in ("absent", "absent.json", "absent.xml"):
+        paths = (f"/api/v1/web/{namespace}/default/{name}" for namespace in ("guest", "nobody"))
+        assert len({exchange(node.port, "GET", path).status for path in paths}) == 1
 
 
 def test_bad_requests_are_refused(node):
@@ -156,12 +202,24 @@ def test_an_action_can_ask_for_a_secret_or_a_key(node):
     assert visit(node, "guarded.json", authorization=key).json["__ow_user"] == "visitor"
 
 
-def test_a_preflight_request_needs_no_secret(node):
+def test_an_action_is_not_given_another_namespaces_key(node):
+    export(node, "keyed", require_whisk_auth=True)
+    foreign, own = basic(node.new_namespace("guest of guest")), basic(node.key)
+    for name in ("keyed.json", "echo.json"):
+        seen = (visit(node, name, authorization=key).json["__ow_headers"] for key in (foreign, own))
+        assert [headers.get("authorization") for headers in seen] == [None, own]
+    seen = visit(node, "echo.json", authorization="Bearer token").json
+    assert seen["__ow_headers"]["authorization"] == "Bearer token"
+
+
+def test_a_preflight_request_needs_no_secret_and_runs_nothing_without_one(node):
     export(node, "wary", require_whisk_auth="s3cret", web_custom_options=True)
-    assert [visit(node, "wary.json", method=each).status for each in ("OPTIONS", "GET")] == [
-        200,
-        401,
-    ]
+    preflight = visit(node, "wary.json", method="OPTIONS")
+    assert (preflight.status, preflight.body) == (200, b"")
+    assert "x-openwhisk-activation-id" not in preflight.headers
+    assert visit(node, "wary.json", method="GET").status == 401
+    admitted = visit(node, "wary.json", method="OPTIONS", x_require_whisk_auth="s3cret")
+    assert admitted.json["__ow_method"] == "options"
 
 
 def test_the_command_exports_an_action_and_tells_its_address(node, tmp_path):

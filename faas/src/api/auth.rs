@@ -23,6 +23,11 @@ pub(super) fn caller(catalog: &Catalog, headers: &HeaderMap) -> Result<Arc<Names
         .ok_or_else(|| refuse("The supplied authentication is invalid."))
 }
 
+/// For a request that needs no key, and may have one all the same.
+pub(super) fn key_owner(catalog: &Catalog, headers: &HeaderMap) -> Option<Arc<Namespace>> {
+    identify(catalog, headers.get(AUTHORIZATION)?.as_bytes())
+}
+
 fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
     let (_, encoded) =
         header.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;

@@ -56,7 +56,13 @@ impl Service {
         let is_event = event.is_some();
         let payload = match event {
             Some(event) => event,
-            None => input::payload(&self.function, head, head.uri.path(), None, body)?,
+            None => input::payload(
+                &self.function,
+                head,
+                head.uri.path(),
+                &input::Visitor::default(),
+                body,
+            )?,
         };
         let outcome = self.runner.run(&self.function, payload, Bytes::new(), None).await?;
         if !outcome.logs.is_empty() {

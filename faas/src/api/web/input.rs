@@ -1,17 +1,20 @@
 //! Turns an HTTP request into a web action's parameters.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use hyper::HeaderMap;
-use hyper::header::COOKIE;
+use hyper::header::{AUTHORIZATION, CONTENT_ENCODING, COOKIE};
 use hyper::http::request::Parts;
+use percent_encoding::percent_decode;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::media::Media;
+use crate::codec::Coding;
 use crate::entity::deployed::Deployed;
 use crate::http::error::ApiError;
 use crate::json;
@@ -47,17 +50,41 @@ fn string(text: &str) -> Box<RawValue> {
     to_raw_value(text).expect("any string is JSON")
 }
 
-/// As in OpenWhisk, JSON counts as binary here.
-fn opaque(media: Option<&Media>, body: &[u8]) -> Box<RawValue> {
-    match media.filter(|media| media.is_text() && !media.is("application/json")) {
-        Some(media) => string(&media.decode(body)),
-        None => string(&BASE64_STANDARD.encode(body)),
-    }
+fn unreadable(part: &str) -> ApiError {
+    ApiError::malformed(format_args!(
+        "its {part} is not UTF-8; send UTF-8, or a body with charset=ISO-8859-1 or a binary type"
+    ))
 }
 
-fn form(encoded: &[u8]) -> Bytes {
-    let fields: BTreeMap<_, _> = form_urlencoded::parse(encoded).collect();
-    serde_json::to_vec(&fields).expect("strings are JSON").into()
+/// As in OpenWhisk, JSON counts as binary here.
+fn opaque(media: Option<&Media>, body: &[u8]) -> Result<Box<RawValue>, ApiError> {
+    Ok(match media.filter(|media| media.is_text() && !media.is("application/json")) {
+        Some(media) => string(&media.decode(body).ok_or_else(|| unreadable("body"))?),
+        None => string(&BASE64_STANDARD.encode(body)),
+    })
+}
+
+/// `decode` reads a name or a value once its escapes are undone.
+fn form(encoded: &[u8], decode: impl Fn(&[u8]) -> Option<String>) -> Option<Bytes> {
+    let text = |part: &[u8]| {
+        let spaced = Vec::from_iter(part.iter().map(|&it| if it == b'+' { b' ' } else { it }));
+        decode(&Cow::from(percent_decode(&spaced)))
+    };
+    let mut fields = BTreeMap::new();
+    for field in encoded.split(|&byte| byte == b'&').filter(|field| !field.is_empty()) {
+        let mut parts = field.splitn(2, |&byte| byte == b'=');
+        fields.insert(text(parts.next()?)?, text(parts.next().unwrap_or_default())?);
+    }
+    Some(serde_json::to_vec(&fields).expect("strings are JSON").into())
+}
+
+/// What is known of who sent a request.
+#[derive(Default)]
+pub(crate) struct Visitor {
+    /// Its namespace, if the action asks for a key.
+    pub(super) user: Option<String>,
+    /// It has sent the key of another namespace than the action's.
+    pub(super) has_foreign_key: bool,
 }
 
 /// `path` is what follows the action's name.
@@ -65,15 +92,25 @@ pub(crate) fn payload(
     action: &Deployed,
     head: &Parts,
     path: &str,
-    user: Option<&str>,
+    visitor: &Visitor,
     body: Bytes,
 ) -> Result<Bytes, ApiError> {
-    let (query, media) = (head.uri.query().unwrap_or_default(), Media::of(&head.headers));
-    let (method, headers) = (head.method.as_str().to_ascii_lowercase(), joined(&head.headers));
+    let query = head.uri.query().unwrap_or_default();
+    // A compressed body is binary, whatever it would expand to.
+    let coding = head.headers.get(CONTENT_ENCODING).and_then(|name| name.to_str().ok());
+    let is_compressed =
+        coding.and_then(Coding::named).is_some() && std::str::from_utf8(&body).is_err();
+    let media = Media::of(&head.headers).filter(|media| !is_compressed || media.is_json());
+    let (method, mut headers) = (head.method.as_str().to_ascii_lowercase(), joined(&head.headers));
+    // That key would open all of its namespace to the action.
+    if visitor.has_foreign_key {
+        headers.remove(AUTHORIZATION.as_str());
+    }
+    let user = visitor.user.as_deref();
     let mut envelope = Envelope { method, headers, path, user, query: None, body: None };
     let mut parameters = json::EMPTY;
     if action.action.annotations.is_true("raw-http") {
-        (envelope.query, envelope.body) = (Some(query), Some(opaque(media.as_ref(), &body)));
+        (envelope.query, envelope.body) = (Some(query), Some(opaque(media.as_ref(), &body)?));
     } else {
         let text = json::trim(&body);
         match &media {
@@ -83,12 +120,14 @@ pub(crate) fn payload(
                 envelope.body = Some(json::value(text).map_err(ApiError::malformed)?);
             }
             Some(media) if media.is("application/x-www-form-urlencoded") => {
-                parameters = form(&body)
+                parameters =
+                    form(&body, |part| media.decode(part)).ok_or_else(|| unreadable("form"))?;
             }
-            _ => envelope.body = Some(opaque(media.as_ref(), &body)),
+            _ => envelope.body = Some(opaque(media.as_ref(), &body)?),
         }
-        let (from_query, from_body) = (form(query.as_bytes()), parameters);
-        parameters = json::merge(&allowed(action, from_query)?, allowed(action, from_body)?);
+        let from_query = form(query.as_bytes(), |part| String::from_utf8(part.into()).ok());
+        let from_query = from_query.ok_or_else(|| unreadable("query"))?;
+        parameters = json::merge(&allowed(action, from_query)?, allowed(action, parameters)?);
     }
     // The envelope's keys are reserved, so the parameters have none of them.
     Ok(json::join_disjoint(&parameters, serde_json::to_vec(&envelope).expect("it is JSON").into()))

@@ -12,10 +12,18 @@ const TEXTUAL_APPLICATIONS: [&str; 6] = [
     "application/x-tex",
 ];
 
-/// A type and a subtype, in lower case. Text is in UTF-8 unless it is declared to be Latin-1.
+#[derive(Clone, Copy)]
+enum Charset {
+    Utf8,
+    Latin1,
+    /// Only its ASCII is understood.
+    Other,
+}
+
+/// A type and a subtype, in lower case. Text is in UTF-8 unless it is declared otherwise.
 pub(crate) struct Media {
     name: String,
-    is_latin1: bool,
+    charset: Charset,
 }
 
 impl Media {
@@ -25,23 +33,30 @@ impl Media {
         let mut parts = value.split(';').map(str::trim);
         let name = parts.next()?.to_owned();
         let charset = parts.find_map(|part| part.strip_prefix("charset=")).unwrap_or_default();
-        Some(Self {
-            name,
-            is_latin1: ["iso-8859-1", "latin1"].contains(&charset.trim_matches('"')),
-        })
+        let charset = match charset.trim_matches('"') {
+            "" | "utf-8" | "utf8" | "us-ascii" => Charset::Utf8,
+            "iso-8859-1" | "latin1" => Charset::Latin1,
+            _ => Charset::Other,
+        };
+        Some(Self { name, charset })
     }
 
-    pub(crate) fn decode(&self, bytes: &[u8]) -> String {
-        match self.is_latin1 {
-            true => bytes.iter().map(|&byte| char::from(byte)).collect(),
-            false => String::from_utf8_lossy(bytes).into(),
+    /// `None` if any of it would be misread.
+    pub(crate) fn decode(&self, bytes: &[u8]) -> Option<String> {
+        match self.charset {
+            Charset::Latin1 => Some(bytes.iter().map(|&byte| char::from(byte)).collect()),
+            // In UTF-16 and UTF-32, a zero goes with each ASCII character.
+            Charset::Other if !bytes.is_ascii() || bytes.contains(&0) => None,
+            Charset::Utf8 | Charset::Other => String::from_utf8(bytes.into()).ok(),
         }
     }
 
-    pub(crate) fn encode(&self, text: String) -> Vec<u8> {
-        match self.is_latin1 {
-            true => text.chars().map(|character| character.try_into().unwrap_or(b'?')).collect(),
-            false => text.into(),
+    /// `None` if it has a character that cannot be written.
+    pub(crate) fn encode(&self, text: String) -> Option<Vec<u8>> {
+        match self.charset {
+            Charset::Latin1 => text.chars().map(|character| character.try_into().ok()).collect(),
+            Charset::Other if !text.is_ascii() => None,
+            Charset::Utf8 | Charset::Other => Some(text.into()),
         }
     }
 

@@ -12,6 +12,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
 use subtle::ConstantTimeEq;
 
+use self::input::Visitor;
 use self::output::Extension;
 use super::{Api, auth, entity_name, invoke};
 use crate::entity::action::MAX_PAYLOAD_BYTES;
@@ -63,7 +64,12 @@ impl Api {
             return Err(ApiError::wrong_method());
         }
         let target = self.find_web_action(path)?;
-        if target.action.action.annotations.is_true("web-custom-options") {
+        // A browser sends no credentials with its preflight request. That must succeed, and must
+        // not run an action that asks for them.
+        let is_unadmitted_preflight =
+            head.method == Method::OPTIONS && self.admit_visitor(&target.action, head).is_err();
+        let sets_own_headers = target.action.action.annotations.is_true("web-custom-options");
+        if sets_own_headers && !is_unadmitted_preflight {
             return self.run_web_action(target, head, body, peer).await;
         }
         let mut response = match head.method {
@@ -77,20 +83,20 @@ impl Api {
         Ok(response)
     }
 
-    /// An action that is not exported looks like one that does not exist.
+    /// The answer does not show whether a namespace exists, or an action that is not exported.
     fn find_web_action<'a>(&self, path: &'a str) -> Result<Target<'a>, ApiError> {
         let end = path.match_indices('/').nth(2).map_or(path.len(), |(index, _)| index);
         let (named, rest) = path.split_at(end);
         let names: Vec<_> = named.split('/').map_while(|part| entity_name(part).ok()).collect();
         let [namespace, package, file] = &names[..] else { return Err(ApiError::not_found()) };
-        let owner = self.catalog().namespace(namespace).ok_or_else(ApiError::not_found)?;
         let split = file.rsplit_once('.');
         let known = split.and_then(|(stem, suffix)| Some((stem, Extension::named(suffix)?)));
         let (leaf, extension) = known.unwrap_or((file, Extension::Http));
         let name = if package == NO_PACKAGE { leaf.into() } else { format!("{package}/{leaf}") };
         let found = self.catalog().resolve_in(namespace, namespace, &name).ok();
-        match found.filter(|found| found.action.annotations.is_true("web-export")) {
-            Some(action) => Ok(Target { owner, action, extension, rest }),
+        let exported = found.filter(|found| found.action.annotations.is_true("web-export"));
+        match self.catalog().namespace(namespace).zip(exported) {
+            Some((owner, action)) => Ok(Target { owner, action, extension, rest }),
             None if split.is_some() && known.is_none() => Err(ApiError::new(
                 StatusCode::NOT_ACCEPTABLE,
                 "Extension must be specified and one of [.html, .http, .json, .svg, .text].",
@@ -103,8 +109,6 @@ impl Api {
     fn admit_visitor(&self, action: &Deployed, head: &Parts) -> Result<Option<String>, ApiError> {
         let annotations = &action.action.annotations;
         let is_admitted = match annotations.raw("require-whisk-auth").map(|value| value.get()) {
-            // A browser sends no credentials with its preflight request.
-            _ if head.method == Method::OPTIONS => true,
             None | Some("false") => true,
             Some("true") => {
                 return Ok(Some(auth::caller(self.catalog(), &head.headers)?.name.clone()));
@@ -126,8 +130,11 @@ impl Api {
         peer: &Peer,
     ) -> Result<Response, ApiError> {
         let user = self.admit_visitor(&action, head)?;
+        let has_foreign_key =
+            auth::key_owner(self.catalog(), &head.headers).is_some_and(|it| it.name != owner.name);
         let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
-        let payload = input::payload(&action, head, rest, user.as_deref(), body)?;
+        let payload =
+            input::payload(&action, head, rest, &Visitor { user, has_foreign_key }, body)?;
         let lineage = self.lineage(peer.handler, &owner).await;
         let request =
             Request { is_placed: false, namespace: owner, action, payload, lineage, trial: None };

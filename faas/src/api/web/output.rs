@@ -14,9 +14,17 @@ use crate::http::message::{self, FromAction, Response};
 use crate::json;
 
 const HTML: &str = "text/html; charset=UTF-8";
-/// These describe the connection or the message's framing, which are the server's.
-const IGNORED_HEADERS: [&str; 6] =
-    ["connection", "content-length", "keep-alive", "trailer", "transfer-encoding", "upgrade"];
+/// These are the server's. They describe the connection or the message's framing, except that
+/// `service-worker-allowed` would let a script answer for the dashboard and for other namespaces.
+const IGNORED_HEADERS: [&str; 7] = [
+    "connection",
+    "content-length",
+    "keep-alive",
+    "service-worker-allowed",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
 const MAX_HEADERS: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
@@ -161,7 +169,9 @@ fn encode(body: &RawValue, headers: &mut HeaderMap) -> Result<Bytes, ApiError> {
     };
     let is_json = |bytes: &[u8]| serde_json::from_slice::<&RawValue>(bytes).is_ok();
     if media.is_text() && (!media.is_json() || is_json(string.as_bytes())) {
-        return Ok(media.encode(string).into());
+        let unwritable =
+            || not_http(format_args!("its body cannot be sent as {written}; use UTF-8"));
+        return media.encode(string).map(Bytes::from).ok_or_else(unwritable);
     }
     // Older actions send JSON in base64 too.
     match BASE64_STANDARD.decode(string.replace(['\r', '\n'], "")) {
