@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from support import ECHO, annotation, eventually, pairs
+from support import ECHO, GATED, annotation, eventually, pairs
 
 from manx_tools.node import OWN
 
@@ -48,6 +48,36 @@ def test_a_firing_invokes_each_active_rule_and_records_what_became_of_them(node)
     invoked = node.record(applied["activationId"])
     assert invoked["response"]["result"] == {"a": "trigger", "b": "call"}
     assert node.get("triggers/order").json["rules"]["guest/off"]["status"] == "inactive"
+
+
+@pytest.fixture
+def crowded(start_node, tmp_path):
+    """A node whose action `busy` takes no call until the gate, which comes with it, is made."""
+    node, gate = start_node("limits.max_in_flight_per_action = 1"), tmp_path / "gate"
+    node.deploy("busy", GATED, parameters=pairs(started=str(tmp_path / "started"), gate=str(gate)))
+    node.invoke_later("busy")
+    wire(node, "both")
+    node.write("rules/second", {"trigger": "both", "action": "busy"}).expect(200)
+    yield node, gate
+    gate.touch()
+
+
+def test_a_firing_starts_all_of_its_rules_or_none(crowded):
+    node, gate = crowded
+    fire(node, "both", {"n": 1}).expect(429)
+    gate.touch()
+    eventually(lambda: fire(node, "both", {"n": 2}).status == 202)
+    eventually(lambda: len(node.get("activations?name=busy").json) == 2)
+    assert eventually(lambda: results(node, "both")) == [{"n": 2}]
+
+
+def test_a_periodic_firing_waits_for_room(crowded):
+    node, gate = crowded
+    feed(node, "once", "both", date=int(time.time() * 1000) + 500).expect(200)
+    eventually(lambda: node.metric("manx_refused_total"))
+    gate.touch()
+    eventually(lambda: len(node.get("activations?name=busy").json) == 2)
+    assert eventually(lambda: results(node, "both")) == [{}]
 
 
 def test_a_rule_is_inactive_without_its_trigger_and_an_update_keeps_its_state(node):

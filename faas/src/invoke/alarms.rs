@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::{InvokeError, Invoker};
 use crate::clock;
 use crate::entity::action::Revision;
+use crate::entity::namespace::Namespace;
 use crate::entity::schedule::{Afterwards, Schedule};
 use crate::entity::trigger::Trigger;
 use crate::store::StoreError;
@@ -17,6 +18,9 @@ use crate::store::catalog::Stored;
 /// The wall clock can be set while this sleeps.
 const LONGEST_SLEEP_MS: i64 = 5000;
 const RETRY: Duration = Duration::from_millis(1);
+/// The wait after a firing is refused doubles from the first of these to the second.
+const SHORTEST_BACKOFF: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
 /// Each trigger by its next firing.
 type Agenda = BTreeMap<(i64, Revision), Arc<Stored<Trigger>>>;
@@ -104,8 +108,7 @@ impl Invoker {
             let counted = Trigger { schedule, ..Trigger::clone(trigger) };
             catalog.put(&counted, Some(trigger.revision)).await?;
         }
-        let payload = Bytes::copy_from_slice(schedule.payload.get().as_bytes());
-        self.fire(namespace, Arc::clone(trigger), payload).await?;
+        self.fire_when_there_is_room(namespace, schedule, trigger).await?;
         if schedule.remaining != Some(1) || schedule.afterwards == Afterwards::Nothing {
             return Ok(());
         }
@@ -117,6 +120,35 @@ impl Invoker {
         match catalog.get::<Trigger>(&name.namespace, &name.name) {
             Some(spent) => Ok(catalog.delete(&name, spent.revision).await?),
             None => Ok(()),
+        }
+    }
+
+    /// No client would send a refused firing again, so this does, until the next one is due.
+    async fn fire_when_there_is_room(
+        self: &Arc<Self>,
+        namespace: Arc<Namespace>,
+        schedule: &Schedule,
+        trigger: &Arc<Stored<Trigger>>,
+    ) -> Result<(), InvokeError> {
+        let name = trigger.header.full_name();
+        let payload = Bytes::copy_from_slice(schedule.payload.get().as_bytes());
+        let is_last = schedule.remaining == Some(1);
+        let next = schedule.next_after(clock::epoch_ms_signed()).filter(|_| !is_last);
+        let mut backoff = SHORTEST_BACKOFF;
+        loop {
+            let fired = self.fire(Arc::clone(&namespace), Arc::clone(trigger), payload.clone());
+            let refusal = match fired.await {
+                Err(refusal @ InvokeError::Refused(_)) => refusal,
+                other => return other.map(drop),
+            };
+            tokio::time::sleep(backoff).await;
+            backoff = (2 * backoff).min(LONGEST_BACKOFF);
+            let current = self.parts.catalog.get::<Trigger>(&name.namespace, &name.name);
+            let is_wanted =
+                current.is_some_and(|it| it.schedule.as_ref().is_some_and(|it| !it.is_paused));
+            if !is_wanted || next.is_some_and(|next| clock::epoch_ms_signed() >= next) {
+                return Err(refusal);
+            }
         }
     }
 }

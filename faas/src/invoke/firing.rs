@@ -22,7 +22,7 @@ enum Miss {
     #[error("{0}")]
     Unfit(String),
     #[error(transparent)]
-    Refused(#[from] InvokeError),
+    Failed(InvokeError),
 }
 
 /// A line of a trigger's log. The field names are OpenWhisk's.
@@ -42,8 +42,8 @@ struct Line {
 fn line(rule: &Rule, outcome: &Result<ActivationId, Miss>) -> String {
     let status = match outcome {
         Ok(_) => Status::Success,
-        Err(Miss::Refused(InvokeError::Store(_))) => Status::InternalError,
-        Err(_) => Status::ApplicationError,
+        Err(Miss::Failed(_)) => Status::InternalError,
+        Err(Miss::Unfit(_)) => Status::ApplicationError,
     };
     let line = Line {
         rule: rule.header.full_name().path(),
@@ -58,7 +58,7 @@ fn line(rule: &Rule, outcome: &Result<ActivationId, Miss>) -> String {
 
 impl Invoker {
     /// Returns once the invocations and the record are stored. `None` means that no rule is active.
-    /// If the node could take none of the invocations, that is an error and there is no record.
+    /// Unless the node can take all of the invocations, it refuses the firing and starts none.
     pub async fn fire(
         self: &Arc<Self>,
         namespace: Arc<Namespace>,
@@ -85,44 +85,52 @@ impl Invoker {
         }
         let (id, mut outcome) = (self.parts.ids.next(), Outcome::new(Status::Success, payload));
         let input = json::merge(&trigger.parameters.to_payload(), outcome.result.clone());
-        let mut applying = JoinSet::new();
+        let mut admitted = Vec::new();
         for rule in rules {
-            let (invoker, namespace) = (Arc::clone(&self), Arc::clone(&namespace));
-            let input = input.clone();
-            applying.spawn(async move { (invoker.apply(&rule, namespace, input).await, rule) });
+            let call = match self.request_for(&rule, Arc::clone(&namespace), input.clone()) {
+                Ok(request) => Ok((self.admit(&request)?, request)),
+                Err(problem) => Err(Miss::Unfit(problem)),
+            };
+            admitted.push((call, rule));
+            // Each rule reads the payload, and there can be a thousand.
+            tokio::task::yield_now().await;
+        }
+        let mut applying = JoinSet::new();
+        for (call, rule) in admitted {
+            let invoker = Arc::clone(&self);
+            let invocation = async move {
+                let (permit, request) = call?;
+                invoker.invoke_admitted(request, permit).await.map_err(Miss::Failed)
+            };
+            applying.spawn(async move { (invocation.await, rule) });
         }
         let mut applied = applying.join_all().await;
         applied.sort_by(|(_, one), (_, other)| one.header.name.cmp(&other.header.name));
         outcome.logs = applied.iter().map(|(outcome, rule)| line(rule, outcome)).collect();
-        if applied.iter().all(|(outcome, _)| outcome.is_err()) {
-            for (outcome, _) in applied {
-                if let Err(Miss::Refused(error)) = outcome {
-                    return Err(error);
-                }
-            }
-        }
         let source = Source::new(&name.namespace, &name.name, &trigger.header.version, &name, &[]);
         let of = source.with_instance(trigger.instance).into();
         self.parts.records.add(Activation { id, of, cause: None, outcome }, None);
         self.parts.records.flush().await;
+        for (outcome, _) in applied {
+            if let Err(Miss::Failed(error)) = outcome {
+                return Err(error);
+            }
+        }
         Ok(Some(id))
     }
 
-    async fn apply(
-        self: &Arc<Self>,
+    fn request_for(
+        &self,
         rule: &Rule,
         namespace: Arc<Namespace>,
         payload: Bytes,
-    ) -> Result<ActivationId, Miss> {
+    ) -> Result<Request, String> {
         if rule.status == RuleStatus::Inactive {
             let (rule, action) = (rule.header.full_name().path(), rule.action.path());
-            let message =
-                format!("Rule '{rule}' is inactive, action '{action}' was not activated.");
-            return Err(Miss::Unfit(message));
+            return Err(format!("Rule '{rule}' is inactive, action '{action}' was not activated."));
         }
         let action = self.parts.catalog.resolve(&namespace.name, &rule.action);
-        let action = action.map_err(|error| Miss::Unfit(error.to_string()))?;
-        let request = Request::checked(namespace, action, payload);
-        Ok(self.invoke_later(request.map_err(|error| Miss::Unfit(error.to_string()))?).await?)
+        let action = action.map_err(|error| error.to_string())?;
+        Request::checked(namespace, action, payload).map_err(|error| error.to_string())
     }
 }

@@ -201,6 +201,14 @@ impl Invoker {
         request: Request,
     ) -> Result<ActivationId, InvokeError> {
         let permit = self.admit(&request)?;
+        self.invoke_admitted(request, permit).await
+    }
+
+    async fn invoke_admitted(
+        self: &Arc<Self>,
+        request: Request,
+        permit: Permit,
+    ) -> Result<ActivationId, InvokeError> {
         if let Some(cluster) = self.placing(&request) {
             if let Some(Answer::Accepted(id)) =
                 Box::pin(self.forward(cluster, &request, None)).await?
