@@ -61,6 +61,31 @@ def test_javascript_is_found_however_it_is_written(node, code, main):
     assert (record["response"]["result"], record["logs"]) == ({"a": "é😀", "b": [1]}, [])
 
 
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [
+        ("args", None),
+        ("({ ...args })", None),
+        ("({ moved: [args.alone], half: args.half })", {"moved": [-(10**400)], "half": 0.5}),
+        ("[typeof args.id, args.id > 0, args.text]", ["number", True, f'": {2**60 + 1}']),
+    ],
+)
+def test_javascript_hands_long_integers_back_with_their_digits(node, expression, result):
+    # The ids round to one Number.
+    payload = {"id": 2**60 + 1, "next": 2**60 + 2, "ids": [2**60 + 3, 2**60, 2**60 + 4]}
+    payload |= {"alone": -(10**400), "half": 0.5, "text": f'": {2**60 + 1}'}
+    payload["escapes"] = "\\a" * 300_000
+    script(node, "long", f"const main = (args) => {expression}")
+    assert node.result("long", payload) == (result or payload)
+
+
+def test_javascript_never_hands_back_one_long_integer_for_another(node):
+    script(node, "last", "const main = ({ ids }) => ({ last: ids.at(-1) })")
+    record = node.invoke("last", {"ids": [2**60 + 1, 2**60 + 2]}).expect(502).json
+    assert "send them as strings" in error_of(record)[1]
+    assert node.result("last", {"ids": [2**60 + 2]}) == {"last": 2**60 + 2}
+
+
 def test_javascript_keeps_its_globals_and_sees_each_calls_environment(node):
     code = """
         let calls = 0;

@@ -3,6 +3,7 @@
 
 const fs = require("node:fs");
 const { isNativeError } = require("node:util").types;
+const { decode, encode, forgetInput } = require("./codec.js");
 const { load } = require("./loader.js");
 
 // How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
@@ -43,7 +44,8 @@ function describe(error) {
 async function run(main, payload) {
   let result;
   try {
-    result = main(parse(payload));
+    forgetInput();
+    result = main(decode(payload));
     if (typeof result?.then === "function") result = await settled(result);
   } catch (error) {
     if (isError(error)) return [RAISED, describe(error)];
@@ -51,7 +53,7 @@ async function run(main, payload) {
     result = { error: error ?? {} };
   }
   try {
-    return [RETURNED, stringify(result ?? {}) ?? typeof result];
+    return [RETURNED, encode(result ?? {}) ?? typeof result];
   } catch (error) {
     return [INVALID_RESULT, String(error)];
   }

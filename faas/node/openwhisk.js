@@ -2,6 +2,8 @@
 // conductors need. It invokes and reads; an action that manages entities brings the real package.
 "use strict";
 
+const { decode, encode } = require("./codec.js");
+
 function notHere(target, name) {
   if (name in target || typeof name === "symbol" || name === "then") return target[name];
   throw new Error(`the built-in openwhisk module has no '${name}'; put the npm package in the zip`);
@@ -26,10 +28,11 @@ module.exports = (options) => {
     const response = await new Promise((resolve, reject) => {
       const { request } = require(url.startsWith("https") ? "node:https" : "node:http");
       const settings = { method, headers, rejectUnauthorized, agent: false };
-      request(url, settings, resolve).on("error", reject).end(JSON.stringify(params));
+      request(url, settings, resolve).on("error", reject).end(encode(params));
     });
     const { statusCode } = response;
-    const body = statusCode === 204 ? "" : await require("node:stream/consumers").json(response);
+    const text = await require("node:stream/consumers").text(response);
+    const body = text && decode(text);
     if (statusCode < 300) return body;
     const problem = JSON.stringify(body.response?.result?.error ?? body.error);
     const error = new Error(`${method} ${url} returned HTTP ${statusCode}: ${problem}`);

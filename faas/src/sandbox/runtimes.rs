@@ -32,7 +32,7 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
         "enclosure.py", "family.py", "forksafety.py", "landlock.py", "library.py", "linux.py",
         "loader.py", "native.py", "preloading.py", "serving.py", "streams.py"),
     embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_transactions.py", "workflow.py"),
-    embed!("node" => ""; "handler.js", "loader.js", "openwhisk.js"),
+    embed!("node" => ""; "codec.js", "handler.js", "loader.js", "openwhisk.js"),
 ];
 
 /// The Python package `manx`: each file's name and text.
