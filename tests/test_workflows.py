@@ -148,6 +148,13 @@ def test_work_between_two_actions_is_bounded_without_a_loop_too(node):
     assert "without running an action" in error_of(record)[1]
 
 
+def test_forks_and_nested_workflows_share_that_bound(node):
+    put_workflow(node, "spin", part("repeat", count=2000)).expect(200)
+    for body in ("spin", part("parallel", "spin")):
+        put_workflow(node, "spinning", part("repeat", body, count=200)).expect(200)
+        assert "1000000 operations" in error_of(node.invoke("spinning").expect(502).json)[1]
+
+
 def test_each_try_of_a_retry_has_a_record_under_the_workflows(node, build):
     build("wf.sequence('double', wf.retry(2, fail), 'echo')")
     record = node.invoke("built", {"n": 1}).expect(502).json

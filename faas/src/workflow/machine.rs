@@ -5,6 +5,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use rustc_hash::FxBuildHasher;
@@ -76,6 +77,8 @@ pub(crate) struct Machine {
     failure: Option<Answer>,
     path: u64,
     outer_depth: usize,
+    /// The work that the run and all its branches have done since one of them last ran an action.
+    idle_work: Arc<AtomicUsize>,
 }
 
 const ENDED: usize = usize::MAX;
@@ -89,8 +92,15 @@ impl Machine {
         depth: usize,
     ) -> Self {
         let (levels, status) = (Vec::new(), Status::Success);
-        let mut machine =
-            Self { levels, params: payload, status, failure: None, path: 0, outer_depth: depth };
+        let mut machine = Self {
+            levels,
+            params: payload,
+            status,
+            failure: None,
+            path: 0,
+            outer_depth: depth,
+            idle_work: Arc::default(),
+        };
         machine.enter(workflow, speculates);
         machine
     }
@@ -111,6 +121,7 @@ impl Machine {
             failure: None,
             path: 0,
             outer_depth,
+            idle_work: Arc::default(),
         }
     }
 
@@ -258,6 +269,7 @@ impl Machine {
             }
             (action, input)
         };
+        self.idle_work.store(0, Ordering::Relaxed);
         let (workflow, depth) = (Arc::clone(workflow), self.outer_depth + self.levels.len());
         Some(Need::Run(Task { workflow, site: index, action, input, path, speculates, depth }))
     }
@@ -269,8 +281,14 @@ impl Machine {
         self.level().next = join;
         let branch = |(next, params)| {
             let levels = vec![Level { next, ..level.clone() }];
-            let mut machine =
-                Self { levels, params: json::EMPTY, failure: None, outer_depth, ..*self };
+            let mut machine = Self {
+                levels,
+                params: json::EMPTY,
+                failure: None,
+                outer_depth,
+                idle_work: Arc::clone(&self.idle_work),
+                ..*self
+            };
             machine.take_in(params);
             machine
         };
@@ -344,10 +362,11 @@ impl Machine {
                 return self.end();
             };
             self.level().next += 1;
-            work += self.work_of(op);
-            if work > MAX_WORK {
+            let more = self.work_of(op);
+            work += more;
+            if self.idle_work.fetch_add(more, Ordering::Relaxed) + more > MAX_WORK {
                 return stop(format!(
-                    "The workflow handled more than {} MB of parameters without running an action.",
+                    "The workflow ran more than {MAX_WORK} operations, or read {} MB of parameters, without running an action.",
                     MAX_WORK * BYTES_PER_WORK / 1_000_000
                 ));
             }
