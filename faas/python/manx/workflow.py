@@ -10,7 +10,7 @@ main = wf.sequence("price", wf.if_(is_member, discount), wf.retry(2, "place"))
 ```
 
 A step is an action's name, a function at the top level of the same file, or a combinator.
-Combinators mean what they mean in OpenWhisk Composer.
+Combinators mean what they mean in OpenWhisk Composer, with Python's truth and equality.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from __future__ import annotations
 import json
 import runpy
 import sys
-from typing import Any, Callable, TypeVar, Union
+from typing import Any, Callable, NoReturn, TypeVar, Union
 
 __all__ = [
     "Part",
@@ -44,7 +44,7 @@ __all__ = [
     "while_",
 ]
 
-_VERSION = 1
+_VERSION = 2
 _MODULE = "action"
 _ANYTHING: Any = object()
 
@@ -54,6 +54,10 @@ class Part:
 
     def __init__(self, kind: str, steps: dict[str, Step | list[Step]], **fields: Any) -> None:
         self.kind, self.steps, self.fields = kind, steps, fields
+
+    def __call__(self, _args: object) -> NoReturn:
+        """Reached only if a workflow's file has been uploaded as an action's own code."""
+        raise TypeError("this file builds a workflow; deploy it with `manx workflow deploy`")
 
 
 Step = Union[str, Part, Callable[[Any], Any]]

@@ -16,7 +16,7 @@ note_lookups.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 note_lookups.restype = ctypes.c_size_t
 
 attach: Callable[[int, int, int, int, object, object, object], int]
-run_calls: Callable[[object, object, object], object]
+run_calls: Callable[[object, object, object, object], object]
 ask_for_care: Callable[[], None]
 reply: Callable[[int, str], None]
 rehearse: Callable[[object, object], None]

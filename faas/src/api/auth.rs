@@ -23,6 +23,11 @@ pub(super) fn caller(catalog: &Catalog, headers: &HeaderMap) -> Result<Arc<Names
         .ok_or_else(|| refuse("The supplied authentication is invalid."))
 }
 
+/// For a request that needs no key, and may have one all the same.
+pub(super) fn key_owner(catalog: &Catalog, headers: &HeaderMap) -> Option<Arc<Namespace>> {
+    identify(catalog, headers.get(AUTHORIZATION)?.as_bytes())
+}
+
 fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
     let (_, encoded) =
         header.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;
@@ -34,13 +39,13 @@ fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
     catalog.namespace_of_key(uuid).filter(|namespace| namespace.accepts(uuid, secret))
 }
 
+/// The first namespace's key, which is in the data folder, is the operator's.
+pub(super) fn must_be_operator(caller: &Namespace) -> Result<(), ApiError> {
+    if caller.name == FIRST_NAMESPACE { Ok(()) } else { Err(ApiError::forbidden("the node")) }
+}
+
 impl Asking<'_> {
-    /// The first namespace's key, which is in the data folder, is the operator's.
     pub(super) fn must_be_operator(&self) -> Result<(), ApiError> {
-        if self.caller.name == FIRST_NAMESPACE {
-            Ok(())
-        } else {
-            Err(ApiError::forbidden("the node"))
-        }
+        must_be_operator(&self.caller)
     }
 }

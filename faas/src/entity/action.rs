@@ -1,6 +1,5 @@
 //! An action as it is stored.
 
-use std::io::Cursor;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::name::FullName;
 use super::pairs::Pairs;
+use crate::sandbox::archive;
 
 pub const MIB: usize = 1 << 20;
 pub const MIN_MEMORY_MIB: u32 = 128;
@@ -101,9 +101,9 @@ pub fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
 /// From a file's extension or, for a zip, from the entry point that is nearest its top. There are
 /// several where the code does not show which.
 pub fn likely_runtimes(name: &str, bytes: &[u8]) -> Vec<Runtime> {
-    let zip = zip::ZipArchive::new(Cursor::new(bytes)).ok();
+    let names = archive::names(bytes);
     let depth = |runtime: Runtime| {
-        let files = zip.iter().flat_map(|zip| zip.file_names()).map(|file| file.split('/'));
+        let files = names.iter().map(|file| file.split('/'));
         let is_entry = |parts: &std::str::Split<'_, char>| {
             parts.clone().next_back().is_some_and(|last| runtime.entry_points().contains(&last))
         };
@@ -216,12 +216,14 @@ pub struct Action {
     pub updated_epoch_ms: u64,
 }
 
+pub(super) fn target_of(annotations: &Pairs) -> Option<Duration> {
+    let ms: f64 = annotations.number(TARGET_ANNOTATION)?;
+    (ms > 0.0 && ms <= MAX_TARGET_MS).then(|| Duration::from_secs_f64(ms / 1e3))
+}
+
 impl Action {
-    /// Manifests often quote their numbers.
     pub fn target(&self) -> Option<Duration> {
-        let quoted = || self.annotations.get::<String>(TARGET_ANNOTATION)?.trim().parse().ok();
-        let ms: f64 = self.annotations.get(TARGET_ANNOTATION).or_else(quoted)?;
-        (ms > 0.0 && ms <= MAX_TARGET_MS).then(|| Duration::from_secs_f64(ms / 1e3))
+        target_of(&self.annotations)
     }
 
     pub fn full_name(&self) -> FullName {

@@ -33,7 +33,7 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
         "library.py", "linux.py", "loader.py", "lookups.py",
         "native.py", "preloading.py", "serving.py", "streams.py"),
     embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_transactions.py", "workflow.py"),
-    embed!("node" => ""; "handler.js", "loader.js", "openwhisk.js"),
+    embed!("node" => ""; "codec.js", "handler.js", "loader.js", "openwhisk.js"),
 ];
 
 /// The Python package `manx`: each file's name and text.

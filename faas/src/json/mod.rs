@@ -1,5 +1,8 @@
 //! Checks JSON in one pass without building it, so payloads and results travel as they came.
 
+mod merging;
+mod repeats;
+
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
@@ -9,8 +12,14 @@ use serde::Deserializer;
 use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+pub use self::merging::{Defaults, for_each_member, join_disjoint, merge, unquote};
+pub use self::repeats::without_repeats;
+
 /// Well inside what Python's parser, which recurses, can take.
 pub const MAX_DEPTH: usize = 256;
+/// Reading an integer takes time in proportion to the square of its length. Python's own limit is
+/// set to match, in manx_handler/codec.py.
+pub const MAX_DIGITS: usize = 10_000;
 pub const EMPTY: Bytes = Bytes::from_static(b"{}");
 
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +30,8 @@ pub enum JsonError {
     Syntax(#[from] serde_json::Error),
     #[error("it nests deeper than {MAX_DEPTH} levels")]
     TooDeep,
+    #[error("it has a number of more than {MAX_DIGITS} digits; send that as a string")]
+    LongNumber,
     #[error("it is an array, expected a JSON object")]
     Array,
 }
@@ -51,24 +62,23 @@ pub fn object(body: Bytes, see_key: impl FnMut(&str)) -> Result<Bytes, JsonError
     if text.is_empty() || text == b"null" {
         return Ok(EMPTY);
     }
+    check_numbers(text)?;
     if inspect(text, see_key)? == Shape::Array {
         return Err(JsonError::Array);
     }
     Ok(if text.len() == body.len() { body } else { body.slice_ref(text) })
 }
 
+/// A request's body as a checked value of any type.
+pub fn value(body: &[u8]) -> Result<Box<RawValue>, JsonError> {
+    check_depth(body)?;
+    check_numbers(body)?;
+    Ok(serde_json::from_slice(trim(body))?)
+}
+
 /// `None` unless `text` is an object.
 pub fn members(text: &[u8]) -> Option<HashMap<String, &RawValue>> {
     serde_json::from_slice(text).ok()
-}
-
-/// Puts one object's members in front of another's. Parsers keep the last of a repeated key, so
-/// `over` wins without either being parsed. If `over` is not an object, it is returned as it is.
-pub fn merge(under: &[u8], over: Bytes) -> Bytes {
-    let first = under[1..under.len() - 1].trim_ascii();
-    let Some(rest) = over.strip_prefix(b"{").filter(|_| !first.is_empty()) else { return over };
-    let separator: &[u8] = if rest.trim_ascii_start() == b"}" { b"" } else { b"," };
-    [b"{", first, separator, rest].concat().into()
 }
 
 /// An object as it is, and any other value as an object's only member.
@@ -85,21 +95,63 @@ pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {
     if memchr::memchr2_iter(b'[', b'{', text).nth(MAX_DEPTH).is_none() {
         return Ok(());
     }
-    let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
-    for &byte in text {
+    let mut depth = 0_usize;
+    for byte in outside_strings(text) {
+        match byte {
+            b'[' | b'{' if depth == MAX_DEPTH => return Err(JsonError::TooDeep),
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn check_numbers(text: &[u8]) -> Result<(), JsonError> {
+    // A number that is too long fills one of these blocks, and most blocks differ at once.
+    if !text.chunks_exact(MAX_DIGITS / 2).any(|block| block.iter().all(u8::is_ascii_digit)) {
+        return Ok(());
+    }
+    let mut digits = 0;
+    for byte in outside_strings(text) {
+        digits = if byte.is_ascii_digit() { digits + 1 } else { 0 };
+        if digits > MAX_DIGITS {
+            return Err(JsonError::LongNumber);
+        }
+    }
+    Ok(())
+}
+
+/// Each string leaves only its closing quote.
+fn outside_strings(text: &[u8]) -> impl Iterator<Item = u8> {
+    let (mut in_string, mut escaped) = (false, false);
+    text.iter().copied().filter(move |&byte| {
         match byte {
             _ if escaped => escaped = false,
             b'\\' => escaped = in_string,
             b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => depth += 1,
-            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
             _ => {}
         }
-        if depth > MAX_DEPTH {
-            return Err(JsonError::TooDeep);
+        !in_string
+    })
+}
+
+/// Takes a string with its quotes, or else one byte, after any white space.
+pub(crate) fn next_token<'a>(text: &mut &'a [u8]) -> &'a [u8] {
+    let rest = text.trim_ascii_start();
+    let mut length = rest.len().min(1);
+    while rest.starts_with(b"\"") && length < rest.len() {
+        let found = memchr::memchr2(b'"', b'\\', &rest[length..]);
+        let end = found.map_or(rest.len(), |offset| length + offset);
+        if rest.get(end) != Some(&b'\\') {
+            length = end + 1;
+            break;
         }
+        length = end + 2;
     }
-    Ok(())
+    let (token, after) = rest.split_at(length.min(rest.len()));
+    *text = after;
+    token
 }
 
 pub fn quote(text: &str) -> String {
@@ -183,15 +235,12 @@ mod tests {
     }
 
     #[test]
-    fn fuzzed_objects_that_pass_are_json_alone_and_merged() {
-        let seeds =
-            ["\u{feff} {\"a\": [1, {\"b\": \"\\\"[\"}], \"\\u0063\": null}\r\n", "{ }", "null"];
-        manx_mutate::bytes(&seeds, |input| {
-            let Ok(text) = object(Bytes::copy_from_slice(input), |_| ()) else { return false };
-            for whole in [merge(&text, text.clone()), merge(b"{\"z\":1}", text.clone()), text] {
-                assert!(members(&whole).is_some());
-            }
-            true
-        });
+    fn a_long_number_is_found_wherever_it_starts_and_a_string_of_digits_is_none() {
+        for indent in [0, 1, MAX_DIGITS / 2 - 1, MAX_DIGITS / 2] {
+            let number = |digits| " ".repeat(indent) + &"7".repeat(digits);
+            assert!(value(number(MAX_DIGITS).as_bytes()).is_ok());
+            assert!(matches!(value(number(MAX_DIGITS + 1).as_bytes()), Err(JsonError::LongNumber)));
+            assert!(value(format!(r#""\"{}""#, number(2 * MAX_DIGITS)).as_bytes()).is_ok());
+        }
     }
 }
