@@ -111,9 +111,9 @@ impl Storage {
             let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
             let desk = Arc::new(Desk::new(address, sender));
             let _ = report.send(Ok(Arc::clone(&desk)));
-            let fellowship = fellowship.filter(|_| settings.cache && settings.redis.is_some());
+            let fellowship = fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
             let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
-            let cache = (settings.cache && is_clustered == standing.is_some())
+            let cache = (settings.cache != Some(false) && is_clustered == standing.is_some())
                 .then(|| Cache::new(&settings, their_counters.clone(), standing));
             let fence = fellowship.as_ref().map(|it| it.id.clone()).zip(cache.clone());
             let backend = Backend::new(&settings, folder, node_id, is_clustered, fence);

@@ -21,7 +21,8 @@ pub struct Settings {
     pub max_request_mib: NonZeroU32,
     pub max_buffered_mib: NonZeroU32,
     pub spin_us: u16,
-    pub cache: bool,
+    /// Unset, only a private Redis is cached.
+    pub cache: Option<bool>,
     pub cache_mib: usize,
     /// MiB of its own for each `NAMESPACE/PREFIX`.
     pub cache_applications: BTreeMap<String, usize>,
@@ -50,7 +51,7 @@ impl Default for Settings {
             max_request_mib: nonzero(256),
             max_buffered_mib: nonzero(1024),
             spin_us: 100,
-            cache: true,
+            cache: None,
             cache_mib: 256,
             cache_applications: BTreeMap::new(),
         }
@@ -58,6 +59,16 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether the operator has said that nothing else writes to the Redis that they named.
+    pub(crate) fn caches_outside_redis(&self) -> bool {
+        self.cache == Some(true)
+    }
+
+    /// Whether every write to Redis passes through this node or its cluster.
+    pub(super) fn sees_every_write(&self) -> bool {
+        self.redis.is_none() || self.caches_outside_redis()
+    }
+
     pub(super) fn timeout(&self) -> Duration {
         Duration::from_millis(self.timeout_ms.get().into())
     }

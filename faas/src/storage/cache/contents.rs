@@ -28,13 +28,13 @@ pub(super) struct Fill {
     pub(super) key: Bytes,
     pub(super) read: Read,
     pub(super) waiters: RefCell<Vec<oneshot::Sender<Answer>>>,
-    /// Redis has answered the first of its two commands.
+    /// Redis has answered the first of its commands.
     pub(super) has_begun: Cell<bool>,
 }
 
 #[derive(Default)]
 pub(super) struct Entry {
-    /// Each reply, in RESP2, and when its key expires.
+    /// Each reply, in RESP2, and when its key or one of its fields expires.
     values: HashMap<Read, (Bytes, Duration)>,
     /// Those whose replies will still be current when they come.
     pub(super) fills: Vec<Rc<Fill>>,

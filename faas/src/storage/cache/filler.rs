@@ -11,6 +11,7 @@ use bytes::Bytes;
 use tokio::time::{Interval, MissedTickBehavior, sleep};
 
 use super::contents::{Cause, Fill};
+use super::footprint::Read;
 use super::{Cache, Space};
 use crate::clock;
 use crate::storage::combiner::Answer;
@@ -26,9 +27,11 @@ const RETRY: Duration = Duration::from_millis(100);
 const REFUSED_RETRY: Duration = Duration::from_secs(60);
 /// What PTTL says of a key that never expires.
 const FOR_EVER: i64 = -1;
+const FIELDS_SCRIPT: Bytes = Bytes::from_static(include_bytes!("fields.lua"));
 
 enum Due {
     Lifetime(Rc<Fill>),
+    FieldLifetime,
     Value(Rc<Fill>),
     Heartbeat,
 }
@@ -37,6 +40,8 @@ struct Filler<'a> {
     cache: &'a Rc<Cache>,
     space: &'a Space,
     upstream: Upstream,
+    /// A hash's fields can have lifetimes of their own, as from Redis 7.4 and Valkey 9.
+    fields_expire: bool,
     /// Each with when it was sent.
     due: VecDeque<(Due, Duration)>,
     /// Of the key whose value comes next. None if there is no such key.
@@ -61,14 +66,26 @@ fn in_resp2(frame: &Bytes) -> Bytes {
     }
 }
 
-async fn connect(service: &Service, tenant: &Tenant) -> Result<Upstream, Fault> {
+/// When something ends, by the reply to a question like PTTL that was asked at `sent`.
+fn expiry(reply: &Bytes, sent: Duration) -> Option<Duration> {
+    match resp::integer(reply)? {
+        FOR_EVER => Some(Duration::MAX),
+        left_ms => sent.checked_add(Duration::from_millis(left_ms.try_into().ok()?)),
+    }
+}
+
+/// Also says whether a hash's fields can expire.
+async fn connect(service: &Service, tenant: &Tenant) -> Result<(Upstream, bool), Fault> {
     // The read that has missed is opening the link.
     let mut grants = tenant.grant.subscribe();
     let grant = grants.wait_for(Option::is_some).await.ok().and_then(|grant| grant.clone());
     let mut upstream =
         service.backend.open_dedicated(&grant.ok_or(Fault::Closed)?, Protocol::Resp3, b"").await?;
+    // With no arguments it is always an error, but which one tells whether Redis knows the command.
+    let probe = upstream.ask(&[b"HPTTL"]).await;
+    let fields_expire = !probe.is_err_and(|fault| fault.is_refusal("ERR unknown command"));
     upstream.ask(&[b"CLIENT", b"TRACKING", b"ON"]).await?;
-    Ok(upstream)
+    Ok((upstream, fields_expire))
 }
 
 impl Cache {
@@ -87,8 +104,8 @@ impl Cache {
             .await;
             let began = clock::monotonic();
             let pause = match within(self.settings.timeout(), connect(&service, &tenant)).await {
-                Ok(upstream) => {
-                    self.fill(&space, upstream, began).await;
+                Ok((upstream, fields_expire)) => {
+                    self.fill(&space, upstream, fields_expire, began).await;
                     RETRY
                 }
                 Err(fault)
@@ -105,13 +122,14 @@ impl Cache {
         }
     }
 
-    async fn fill(self: &Rc<Self>, space: &Space, upstream: Upstream, began: Duration) {
+    async fn fill(self: &Rc<Self>, space: &Space, upstream: Upstream, fields_expire: bool, began: Duration) {
         let mut ticks = tokio::time::interval(HEARTBEAT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut filler = Filler {
             cache: self,
             space,
             upstream,
+            fields_expire,
             due: VecDeque::new(),
             expiry: None,
             ticks,
@@ -159,6 +177,13 @@ impl Filler<'_> {
         }
         for fill in self.space.unsent.take() {
             self.send(&["PTTL".into(), fill.key.clone()], Due::Lifetime(Rc::clone(&fill)), now);
+            if self.fields_expire && fill.read != Read::String {
+                let mut request = vec!["EVAL_RO".into(), FIELDS_SCRIPT, "1".into(), fill.key.clone()];
+                if let Read::Field(field) = &fill.read {
+                    request.push(field.clone());
+                }
+                self.send(&request, Due::FieldLifetime, now);
+            }
             self.send(&fill.read.request(&fill.key), Due::Value(fill), now);
         }
         self.upstream.send(context)?;
@@ -183,10 +208,10 @@ impl Filler<'_> {
             Due::Heartbeat => {}
             Due::Lifetime(fill) => {
                 fill.has_begun.set(true);
-                self.expiry = resp::integer(frame).and_then(|left_ms| match left_ms {
-                    FOR_EVER => Some(Duration::MAX),
-                    _ => sent.checked_add(Duration::from_millis(left_ms.try_into().ok()?)),
-                });
+                self.expiry = expiry(frame, sent);
+            }
+            Due::FieldLifetime => {
+                self.expiry = self.expiry.zip(expiry(frame, sent)).map(|(key, field)| key.min(field));
             }
             Due::Value(fill) => {
                 let reply = in_resp2(frame);

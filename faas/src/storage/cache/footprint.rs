@@ -48,7 +48,8 @@ impl Footprint {
             | "setrange" | "setbit" | "bitfield" | "incr" | "incrby" | "incrbyfloat" | "decr"
             | "decrby" | "pfadd" | "expire" | "pexpire" | "expireat" | "pexpireat" | "persist"
             | "restore" | "hset" | "hmset" | "hsetnx" | "hdel" | "hincrby" | "hincrbyfloat"
-            | "sdiffstore" | "sinterstore" | "sunionstore" | "zdiffstore" | "zinterstore"
+            | "hexpire" | "hpexpire" | "hexpireat" | "hpexpireat" | "hpersist" | "hsetex"
+            | "hgetex" | "hgetdel" | "sdiffstore" | "sinterstore" | "sunionstore" | "zdiffstore" | "zinterstore"
             | "zunionstore" | "zrangestore" | "geosearchstore" => first(1),
             "rename" | "renamenx" | "bitop" => first(2),
             // A HyperLogLog is a string, in which a count is kept.
@@ -68,7 +69,7 @@ fn is_harmless(name: &str) -> bool {
     matches!(name,
         "get" | "mget" | "getrange" | "substr" | "strlen" | "lcs" | "getbit" | "bitcount" | "bitpos"
         | "bitfield_ro" | "hget" | "hmget" | "hgetall" | "hkeys" | "hvals" | "hlen" | "hexists"
-        | "hstrlen" | "hrandfield" | "hscan"
+        | "hstrlen" | "hrandfield" | "hscan" | "httl" | "hpttl" | "hexpiretime" | "hpexpiretime"
         | "exists" | "type" | "ttl" | "pttl" | "expiretime" | "pexpiretime" | "keys" | "scan"
         | "randomkey" | "dbsize" | "dump" | "touch" | "object" | "memory" | "sort" | "sort_ro"
         | "ping" | "echo" | "info" | "time" | "hello" | "client" | "command" | "script" | "function"

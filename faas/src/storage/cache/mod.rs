@@ -7,6 +7,9 @@
 //!
 //! A value is kept only while this node has tokens for its key and for its whole namespace, and is
 //! not writing it. Everything here lives on the service's thread.
+//!
+//! A lone node that may not see every write keeps no values. Its writers still take tokens, because
+//! that is how a transaction is given priority.
 
 #[cfg(test)]
 mod checking;

@@ -48,7 +48,9 @@ impl Cache {
         may_wait: bool,
         reader: Option<&Arc<Turn>>,
     ) -> Found {
-        if let Some((key, read)) = Read::of(request) {
+        if !self.settings.sees_every_write() {
+            return Found::Nothing;
+        } else if let Some((key, read)) = Read::of(request) {
             return self.read_key(space, key, read, may_wait, reader);
         } else if Name::of(request.first()).as_str() != "mget" || request.len() < 2 {
             return Found::Nothing;
@@ -65,7 +67,8 @@ impl Cache {
 
     /// For a read that has to go to Redis, behind its client's other commands.
     pub(in crate::storage) fn prefetch(self: &Rc<Self>, space: &Rc<Space>, request: &[Bytes]) {
-        let (Some((key, read)), now) = (Read::of(request), clock::monotonic()) else { return };
+        let read = Read::of(request).filter(|_| self.settings.sees_every_write());
+        let (Some((key, read)), now) = (read, clock::monotonic()) else { return };
         space.used.set(now);
         self.counters.cache_misses.inc();
         if space.contents.borrow_mut().find(key).and_then(|entry| entry.value(&read, now)).is_none()

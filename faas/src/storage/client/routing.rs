@@ -161,8 +161,8 @@ impl Client {
         let (waiter, answer) = oneshot::channel();
         let waiter = tenant.waiter(waiter, permit);
         let mut combiner = tenant.combiner.borrow_mut();
-        // A read in flight may be older than a write that another node has acknowledged.
-        if self.service.backend.is_clustered {
+        // A read in flight may be older than a write that Redis has acknowledged to someone else.
+        if self.service.backend.is_clustered || !self.service.settings.sees_every_write() {
             combiner.fence();
         }
         let (keys, shape) = match route {
