@@ -125,7 +125,7 @@ impl Cluster {
             version: wire::VERSION,
             release: env!("CARGO_PKG_VERSION").into(),
             address: settings.advertise.clone().unwrap_or_else(|| address.to_string()),
-            caches: config.storage.cache,
+            caches: config.storage.caches_outside_redis(),
         };
         let cluster = Arc::new(Self {
             name,
