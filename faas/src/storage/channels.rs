@@ -1,5 +1,7 @@
 //! Channels are common to all of Redis's databases, so namespaces are kept apart by their names.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 
 use super::resp::{self, Request};
@@ -7,6 +9,28 @@ use super::resp::{self, Request};
 /// Starts every channel of every namespace but the first.
 const MARK: char = '\x01';
 const NOTIFICATIONS: [&str; 2] = ["__keyspace@", "__keyevent@"];
+/// Stands for the pattern `*`, but matches no channel that starts with [`MARK`].
+const ANY_UNMARKED: &[u8] = b"[^\x01-\x01]*";
+
+/// PUBLISH counts every subscription that matches. So the first namespace's `*`, the only one that
+/// reaches Redis without a prefix, would be counted in the other namespaces.
+pub(super) fn narrow_pattern(pattern: &mut Bytes) {
+    if pattern == "*" {
+        *pattern = ANY_UNMARKED.into();
+    }
+}
+
+/// ACL rules for every channel that starts with none of `prefixes`. A pattern cannot say that, so
+/// there is one for each place at which a name can part from them.
+fn rules_excluding(prefixes: &[&str]) -> String {
+    let mut continuations: BTreeMap<&str, String> = BTreeMap::new();
+    for prefix in prefixes {
+        for (index, next) in prefix.char_indices() {
+            continuations.entry(&prefix[..index]).or_default().push(next);
+        }
+    }
+    continuations.iter().map(|(start, next)| format!("&{start} &{start}[^{next}]* ")).collect()
+}
 
 /// Translates between the names that a namespace uses and those that Redis does.
 #[derive(Clone, Debug)]
@@ -26,7 +50,12 @@ impl Channels {
 
     /// The ACL rules for where the namespace may publish.
     pub(super) fn rules(&self) -> String {
-        if self.is_first { format!("&[^{MARK}]* &") } else { format!("&{}*", self.prefix) }
+        if !self.is_first {
+            return format!("&{}*", self.prefix);
+        }
+        let [(_, keyspace), (_, keyevent)] = &self.notifications;
+        let others = rules_excluding(&[&MARK.to_string(), NOTIFICATIONS[0], NOTIFICATIONS[1]]);
+        format!("{others} &{keyspace}* &{keyevent}*")
     }
 
     /// Redis's name for a channel or a pattern.
@@ -42,8 +71,10 @@ impl Channels {
 
     /// The namespace's name for a channel or a pattern in a reply.
     pub(super) fn inward(&self, frame: &Bytes) -> Bytes {
-        let Some(name) = resp::bulk_text(frame).filter(|_| !self.is_first) else {
-            return frame.clone();
+        let name = match resp::bulk_text(frame) {
+            Some(ANY_UNMARKED) => return resp::bulk(b"*"),
+            Some(name) if !self.is_first => name,
+            _ => return frame.clone(),
         };
         let mut known = self.notifications.iter();
         match known

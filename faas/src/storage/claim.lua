@@ -1,15 +1,23 @@
--- Finds or claims a namespace's database. Returns its number, -1 if none is left, or -2 if the
--- registry cannot be used. ARGV: the namespace, the registry's database, then databases to avoid.
+-- Finds or claims a namespace's database. Returns its number, -1 if none is left, -2 if the
+-- registry cannot be used, or -3 if Redis could evict it. ARGV: the namespace, the registry's
+-- database, the database that the namespace last had or else '', then databases to avoid.
 local KEY, VERSION = 'manx:databases', '1'
 local namespace, registry = ARGV[1], tonumber(ARGV[2])
 
-local avoided = {}
-for index = 2, #ARGV do
+local avoided = { [registry] = true }
+for index = 4, #ARGV do
   avoided[tonumber(ARGV[index])] = true
 end
 
 local function enter(database)
   return not redis.pcall('SELECT', database).err
+end
+
+local function record(database)
+  enter(registry)
+  redis.call('HSET', KEY, 'version', VERSION,
+    'namespace:' .. namespace, database, 'database:' .. database, namespace)
+  return database
 end
 
 if not enter(registry) then
@@ -25,6 +33,15 @@ end
 for _, field in ipairs(redis.call('HKEYS', KEY)) do
   avoided[tonumber(string.match(field, '^database:(%d+)$')) or registry] = true
 end
+local last = tonumber(ARGV[3])
+if last and not avoided[last] then
+  return record(last)
+end
+
+local memory = redis.pcall('INFO', 'memory')
+if type(memory) == 'string' and memory:find('maxmemory_policy:allkeys') and not memory:find('\nmaxmemory:0') then
+  return -3
+end
 
 -- Scripts cannot read the configuration, so the highest database is found by bisection.
 local highest, beyond = registry, 65536
@@ -39,10 +56,7 @@ end
 
 for database = highest, 1, -1 do
   if not avoided[database] and enter(database) and redis.call('DBSIZE') == 0 then
-    enter(registry)
-    redis.call('HSET', KEY, 'version', VERSION,
-      'namespace:' .. namespace, database, 'database:' .. database, namespace)
-    return database
+    return record(database)
   end
 end
 return -1

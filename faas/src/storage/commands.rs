@@ -52,6 +52,7 @@ pub(super) enum Local {
         is_leaving: bool,
     },
     ListChannels,
+    Info,
     /// An error that makes a transaction fail as a whole.
     Refuse(Bytes),
     /// An error that Redis would find only when the command ran.
@@ -112,7 +113,7 @@ pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
             _,
         ) => shared(0, Shape::Scalar),
         ("mget" | "hmget", _) => shared(0, Shape::Values),
-        ("info", _) => shared(0, Shape::Text),
+        ("info", _) => Route::Local(Local::Info),
 
         ("manx.begin", 1) => Route::Transaction(Step::Begin),
         ("manx.commit", 1) => Route::Transaction(Step::Commit),
@@ -149,7 +150,7 @@ pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
             Route::Dedicated(Expect::Plain)
         }
         ("copy", _) => copy(request),
-        (name @ ("client" | "script" | "pubsub"), 2..) => {
+        (name @ ("client" | "script" | "pubsub" | "memory"), 2..) => {
             subcommand(name, request, is_first_namespace)
         }
         (name @ ("function" | "fcall" | "fcall_ro"), _) if !is_first_namespace => {
@@ -188,13 +189,19 @@ fn subcommand(command: &str, request: &Request, is_first_namespace: bool) -> Rou
         {
             forbid("tracking with BCAST or REDIRECT")
         }
+        // Redis tracks a key by its name alone, and so tells of writes to it in any database.
+        ("client", "tracking", _) if !is_first_namespace => {
+            refuse("NOPERM 'client|tracking' is available only to the first namespace")
+        }
         ("client", "tracking" | "no-touch", _) => Route::Dedicated(Expect::Lasting),
         ("client", "list" | "kill" | "pause" | "unpause" | "unblock" | "no-evict", _)
-        | ("script", "kill" | "debug", _) => forbid(&format!("'{command}|{}'", name.as_str())),
+        | ("memory", "stats" | "doctor" | "malloc-stats" | "purge", _)
+        | ("pubsub", "numpat", _)
+        | ("script", "kill" | "debug" | "show", _) => forbid(&format!("'{command}|{}'", name.as_str())),
         ("script", "flush", _) if !is_first_namespace => {
             refuse("NOPERM 'script|flush' is available only to the first namespace")
         }
-        ("pubsub", "channels" | "numsub" | "numpat" | "shardchannels" | "shardnumsub", _) => {
+        ("pubsub", "channels" | "numsub" | "shardchannels" | "shardnumsub", _) => {
             Route::Local(Local::ListChannels)
         }
         _ => Route::Dedicated(Expect::Plain),

@@ -11,13 +11,15 @@ use crate::entity::namespace::FIRST_NAMESPACE;
 
 const CLAIM: &str = include_str!("claim.lua");
 const NO_DATABASE_LEFT: i64 = -1;
+const MAY_EVICT: i64 = -3;
 /// The last of Redis's default sixteen.
 const REGISTRY_DATABASE: u32 = 15;
 
 /// Redis holds scripts to these rules too. RESET, AUTH and HELLO cannot be denied, but no script
 /// can run them and the service never passes them on as they came.
 const RULES: &str = "reset on ~* resetchannels +@all -@admin -select -swapdb -move -copy -migrate \
-                     -flushall -acl -cluster -pubsub -script|kill -script|debug";
+                     -flushall -acl -cluster -pubsub -script|kill -script|debug -info -memory \
+                     +memory|usage +memory|help";
 /// Libraries and the cache of scripts belong to the whole server.
 const FIRST_NAMESPACE_ONLY: &str = "-function -fcall -fcall_ro -script|flush";
 /// Redis would allow only patterns that a rule spells out. No script can subscribe, so the service
@@ -120,8 +122,9 @@ impl Isolation {
         let first = self.first_database;
         let registry = registry_database(first);
         let mut arguments = vec![format!("{first}/{namespace}"), registry.to_string()];
-        // If the registry has been lost, it no longer shows which empty databases are in use.
+        // If the registry has been lost, only this node knows whose the databases are.
         let in_use = self.databases.borrow().clone();
+        arguments.push(in_use.get(namespace).map(u32::to_string).unwrap_or_default());
         let others = in_use.iter().filter(|(name, _)| *name != namespace).map(|(_, &used)| used);
         arguments.extend(others.chain([first]).map(|number| number.to_string()));
         let mut words: Vec<&[u8]> = vec![b"EVAL", CLAIM.as_bytes(), b"0"];
@@ -132,6 +135,11 @@ impl Isolation {
                 format!(
                     "Redis has no empty database left for the namespace {namespace}; raise \
                      `databases` in its configuration"
+                )
+            } else if claimed == Some(MAY_EVICT) {
+                format!(
+                    "the namespace {namespace} gets no database, because Redis could evict the \
+                     record of it; set Redis's maxmemory-policy to noeviction or a volatile policy"
                 )
             } else {
                 format!(

@@ -12,8 +12,8 @@ pub(super) enum Shape {
     Values,
     /// An array of strings, which is a map or a set as this byte says.
     Aggregate(u8),
-    /// A verbatim string.
-    Text,
+    /// The reply to INFO, which is a verbatim string.
+    Info,
     /// The server's description, which also moves the client to this protocol.
     Hello(Protocol),
     /// The reply to PUBSUB, which is the same in both.
@@ -33,7 +33,7 @@ impl Shape {
                 resp::aggregate(b'*', &values)
             }
             Self::Aggregate(kind) => resp::aggregate(kind, &resp::elements(&reply)),
-            Self::Text => {
+            Self::Info => {
                 let text = resp::bulk_text(&reply).unwrap_or_default();
                 [format!("={}\r\ntxt:", text.len() + 4).as_bytes(), text, b"\r\n"].concat().into()
             }

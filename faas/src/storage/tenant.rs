@@ -12,6 +12,7 @@ use super::cache::{Cache, Footprint, Permit, Space};
 use super::combiner::{Answer, Combiner};
 use super::isolation::Grant;
 use super::resp::Request;
+use super::scripts::Scripts;
 use super::upstream::Fault;
 use crate::entity::namespace::FIRST_NAMESPACE;
 
@@ -74,6 +75,7 @@ pub(super) struct Tenant {
     pub(super) dedicated: Cell<usize>,
     /// Ends the link, so that the next one makes the namespace's user again.
     pub(super) is_grant_stale: Cell<bool>,
+    pub(super) scripts: RefCell<Scripts>,
     members: RefCell<FxHashMap<u64, Rc<Member>>>,
     held_bytes: Cell<usize>,
 }
@@ -89,6 +91,7 @@ impl Tenant {
             grant: watch::Sender::new(None),
             dedicated: Cell::new(0),
             is_grant_stale: Cell::new(false),
+            scripts: RefCell::default(),
             members: RefCell::default(),
             held_bytes: Cell::new(0),
         }
@@ -129,6 +132,11 @@ impl Tenant {
             .get()
             .zip(self.cache.as_ref())
             .is_some_and(|(then, (cache, _))| then != cache.incarnation())
+    }
+
+    /// None while the link is down.
+    pub(super) fn database(&self) -> Option<u32> {
+        self.grant.borrow().as_ref().map(|grant| grant.database)
     }
 
     pub(super) fn is_first(&self) -> bool {

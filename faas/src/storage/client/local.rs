@@ -4,8 +4,9 @@ use bytes::Bytes;
 
 use super::routing::Next;
 use super::{Client, Replies};
+use crate::storage::channels;
 use crate::storage::commands::{Local, Name, Route};
-use crate::storage::conversation::{Conversation, Expect};
+use crate::storage::conversation::{Conversation, Expect, Topic};
 use crate::storage::resp::{self, OK, Protocol, Request};
 use crate::storage::shape::Shape;
 
@@ -41,7 +42,10 @@ impl Client {
             local if is_in_multi => return self.queue(local, &request, is_muted),
             Local::Subscription { topic, is_leaving } => {
                 let names = (request.len() - 1).max(usize::from(!is_leaving));
-                let request = self.with_channels_renamed(request, 1);
+                let mut request = self.with_channels_renamed(request, 1);
+                if topic == Topic::Pattern {
+                    request[1..].iter_mut().for_each(channels::narrow_pattern);
+                }
                 return self.send(&request, Expect::Confirmations { topic, names }, is_muted);
             }
             Local::Refuse(reply) => Some(reply),
@@ -62,6 +66,10 @@ impl Client {
             Local::GetName => Some(resp::bulk(&self.name)),
             Local::Reply => return self.choose_replies(&request[2], is_muted),
             Local::Wait => return self.wait(&request, is_muted),
+            Local::Info => {
+                let route = Route::Shared { keys: 0, shape: Shape::Info };
+                return self.share(Next { request, route, ..next }, None);
+            }
             Local::ListChannels => {
                 let request = self.with_channels_renamed(request, 2);
                 let route = Route::Shared { keys: 0, shape: Shape::Channels };

@@ -30,6 +30,7 @@ use self::dedicated::Dedicated;
 use self::routing::Next;
 use super::cache::Footprint;
 use super::combiner::{Answer, Position};
+use super::info;
 use super::resp::{self, NIL, Outbox, Protocol, RequestReader};
 use super::service::Service;
 use super::shape::Shape;
@@ -248,6 +249,9 @@ impl Client {
         };
         match (slot.shape, self.conversation()) {
             (Shape::Hello(protocol), _) if !resp::is_error(&reply) => self.protocol = protocol,
+            (Shape::Info, _) => {
+                reply = info::confine(reply, self.tenant.as_ref().and_then(|it| it.database()));
+            }
             (Shape::Channels, Some(talk)) => reply = talk.channels.confine_list(&reply),
             (Shape::Channels, None) if !resp::is_error(&reply) => {
                 reply = resp::error("ERR storage is unavailable: Redis closed the connection");

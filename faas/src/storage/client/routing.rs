@@ -30,7 +30,7 @@ impl Next {
         match &self.route {
             Route::Dedicated(expect) => expect.sets_state(),
             Route::Local(local) => {
-                !matches!(local, Local::Refuse(_) | Local::Fail(_) | Local::Wait)
+                !matches!(local, Local::Refuse(_) | Local::Fail(_) | Local::Wait | Local::Info)
             }
             _ => false,
         }
@@ -117,6 +117,9 @@ impl Client {
                 let mut request = request?;
                 let is_first = self.tenant.as_ref().is_some_and(|tenant| tenant.is_first());
                 let route = commands::route(&mut request, is_first);
+                if let (Route::Dedicated(Expect::Plain), Some(tenant)) = (&route, &self.tenant) {
+                    tenant.scripts.borrow_mut().confine(&mut request);
+                }
                 (request, route)
             }
             Err(malformed) => {

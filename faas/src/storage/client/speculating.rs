@@ -17,7 +17,7 @@ pub(super) type Serving = Pin<Box<dyn Future<Output = Served>>>;
 pub(super) fn is_harmless(next: &Next) -> bool {
     match &next.route {
         Route::Local(local) => {
-            !matches!(local, Local::Wait | Local::Subscription { .. } | Local::ListChannels)
+            !matches!(local, Local::Wait | Local::Info | Local::Subscription { .. } | Local::ListChannels)
         }
         Route::Shared { .. } => {
             matches!(Name::of(next.request.first()).as_str(), "ping" | "echo" | "client")
