@@ -197,7 +197,9 @@ fn subcommand(command: &str, request: &Request, is_first_namespace: bool) -> Rou
         ("client", "list" | "kill" | "pause" | "unpause" | "unblock" | "no-evict", _)
         | ("memory", "stats" | "doctor" | "malloc-stats" | "purge", _)
         | ("pubsub", "numpat", _)
-        | ("script", "kill" | "debug" | "show", _) => forbid(&format!("'{command}|{}'", name.as_str())),
+        | ("script", "kill" | "debug" | "show", _) => {
+            forbid(&format!("'{command}|{}'", name.as_str()))
+        }
         ("script", "flush", _) if !is_first_namespace => {
             refuse("NOPERM 'script|flush' is available only to the first namespace")
         }

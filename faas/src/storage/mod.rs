@@ -113,7 +113,8 @@ impl Storage {
             let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
             let desk = Arc::new(Desk::new(address, sender));
             let _ = report.send(Ok(Arc::clone(&desk)));
-            let fellowship = fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
+            let fellowship =
+                fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
             let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
             let cache = (settings.cache != Some(false) && is_clustered == standing.is_some())
                 .then(|| Cache::new(&settings, their_counters.clone(), standing));

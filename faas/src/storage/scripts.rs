@@ -41,7 +41,8 @@ impl Scripts {
 
     fn check(&self, digits: &mut Bytes) {
         let mut digest = [0; 20];
-        let is_own = hex::decode_to_slice(&*digits, &mut digest).is_ok() && self.0.contains(&digest);
+        let is_own =
+            hex::decode_to_slice(&*digits, &mut digest).is_ok() && self.0.contains(&digest);
         if !is_own && digits.len() == NO_SUCH_SCRIPT.len() {
             *digits = NO_SUCH_SCRIPT;
         }

@@ -122,7 +122,13 @@ impl Cache {
         }
     }
 
-    async fn fill(self: &Rc<Self>, space: &Space, upstream: Upstream, fields_expire: bool, began: Duration) {
+    async fn fill(
+        self: &Rc<Self>,
+        space: &Space,
+        upstream: Upstream,
+        fields_expire: bool,
+        began: Duration,
+    ) {
         let mut ticks = tokio::time::interval(HEARTBEAT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut filler = Filler {
@@ -178,7 +184,8 @@ impl Filler<'_> {
         for fill in self.space.unsent.take() {
             self.send(&["PTTL".into(), fill.key.clone()], Due::Lifetime(Rc::clone(&fill)), now);
             if self.fields_expire && fill.read != Read::String {
-                let mut request = vec!["EVAL_RO".into(), FIELDS_SCRIPT, "1".into(), fill.key.clone()];
+                let mut request =
+                    vec!["EVAL_RO".into(), FIELDS_SCRIPT, "1".into(), fill.key.clone()];
                 if let Read::Field(field) = &fill.read {
                     request.push(field.clone());
                 }
@@ -211,7 +218,8 @@ impl Filler<'_> {
                 self.expiry = expiry(frame, sent);
             }
             Due::FieldLifetime => {
-                self.expiry = self.expiry.zip(expiry(frame, sent)).map(|(key, field)| key.min(field));
+                self.expiry =
+                    self.expiry.zip(expiry(frame, sent)).map(|(key, field)| key.min(field));
             }
             Due::Value(fill) => {
                 let reply = in_resp2(frame);

@@ -49,8 +49,10 @@ impl Footprint {
             | "decrby" | "pfadd" | "expire" | "pexpire" | "expireat" | "pexpireat" | "persist"
             | "restore" | "hset" | "hmset" | "hsetnx" | "hdel" | "hincrby" | "hincrbyfloat"
             | "hexpire" | "hpexpire" | "hexpireat" | "hpexpireat" | "hpersist" | "hsetex"
-            | "hgetex" | "hgetdel" | "sdiffstore" | "sinterstore" | "sunionstore" | "zdiffstore" | "zinterstore"
-            | "zunionstore" | "zrangestore" | "geosearchstore" => first(1),
+            | "hgetex" | "hgetdel" | "sdiffstore" | "sinterstore" | "sunionstore"
+            | "zdiffstore" | "zinterstore" | "zunionstore" | "zrangestore" | "geosearchstore" => {
+                first(1)
+            }
             "rename" | "renamenx" | "bitop" => first(2),
             // A HyperLogLog is a string, in which a count is kept.
             "del" | "unlink" | "pfcount" | "pfmerge" => first(usize::MAX),

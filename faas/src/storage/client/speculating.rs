@@ -16,9 +16,10 @@ pub(super) type Serving = Pin<Box<dyn Future<Output = Served>>>;
 /// It concerns only its own connection.
 pub(super) fn is_harmless(next: &Next) -> bool {
     match &next.route {
-        Route::Local(local) => {
-            !matches!(local, Local::Wait | Local::Info | Local::Subscription { .. } | Local::ListChannels)
-        }
+        Route::Local(local) => !matches!(
+            local,
+            Local::Wait | Local::Info | Local::Subscription { .. } | Local::ListChannels
+        ),
         Route::Shared { .. } => {
             matches!(Name::of(next.request.first()).as_str(), "ping" | "echo" | "client")
         }
