@@ -10,9 +10,13 @@ use tokio::sync::watch;
 
 use crate::clock;
 use crate::dispatch::Herald;
+use crate::entity::activation::Status;
 use crate::entity::source::Instance;
 use crate::storage::buffer::{Buffer, Lesson, Transaction};
 use crate::workflow::report::Fate;
+
+const UNGUARDED_CHILD: &str = "an action's import left a process running, whose writes could not \
+                               be part of it; start the process inside the function";
 
 /// A stage's place in program order: its step, and then which call of which call it is.
 pub(crate) type Order = Vec<u32>;
@@ -141,15 +145,43 @@ impl Drop for Wait {
 }
 
 /// The stage that a guarded handler runs, or last ran.
-#[derive(Debug, Default)]
-pub(crate) struct Seat(Mutex<Option<Arc<Turn>>>);
+#[derive(Debug)]
+pub(crate) struct Seat {
+    turn: Mutex<Option<Arc<Turn>>>,
+    /// Its import left a process running, which the guard cannot see.
+    has_unguarded_child: bool,
+    /// A process has been started in a transaction.
+    has_forked: AtomicBool,
+}
 
 impl Seat {
+    pub(crate) fn new(has_unguarded_child: bool) -> Self {
+        Self { turn: Mutex::default(), has_unguarded_child, has_forked: false.into() }
+    }
+
     pub(crate) fn take(&self, turn: Option<Arc<Turn>>) {
-        *self.0.lock() = turn;
+        *self.turn.lock() = turn;
+        if let Some(transaction) = self.transaction().filter(|_| self.has_unguarded_child) {
+            transaction.refuse(UNGUARDED_CHILD.into());
+        }
     }
 
     pub(crate) fn turn(&self) -> Option<Arc<Turn>> {
-        self.0.lock().clone()
+        self.turn.lock().clone()
+    }
+
+    pub(crate) fn transaction(&self) -> Option<Arc<Transaction>> {
+        self.turn.lock().as_ref()?.transaction.get().cloned()
+    }
+
+    pub(crate) fn note_fork(&self) {
+        self.has_forked.store(true, Ordering::SeqCst);
+    }
+
+    /// A call that fails can leave threads, promises or timers half done, and a process can outlive
+    /// any call. What those go on to write must not land in the handler's next transaction.
+    pub(crate) fn is_spent(&self, status: Status) -> bool {
+        (status != Status::Success || self.has_forked.load(Ordering::SeqCst))
+            && self.transaction().is_some()
     }
 }

@@ -17,7 +17,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import _link
-from ._transactions import TransactionError, transaction
+from ._scope import TransactionError
+from ._transactions import transaction
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
@@ -82,7 +83,8 @@ def invoke_all(calls: Iterable[tuple[str, Mapping[str, Any] | None]]) -> list[An
 
 
 def start(action: str, parameters: Mapping[str, Any] | None = None) -> str:
-    """Returns the activation's id as soon as the invocation is stored."""
+    """Returns the activation's id as soon as the invocation is stored. In a transaction it returns
+    at once, and the invocation is stored only if that commits."""
     code, activation_id, body = _link.exchange([_request(action, parameters)], wait=False)[0]
     if code != _ACCEPTED:
         raise Refused(code, body.decode())

@@ -7,6 +7,8 @@ import socket
 import struct
 from typing import Tuple
 
+from . import _scope
+
 Request = Tuple[str, bytes]
 # A code, an activation's id, and a result or a message.
 Reply = Tuple[int, bytes, bytes]
@@ -15,6 +17,7 @@ VERSION = 1
 MAX_PAYLOAD_BYTES, MAX_NAME_BYTES = 1 << 20, 1024
 # The node reads no further requests while this many are unanswered.
 WINDOW = 256
+_WAITS, _IN_TRANSACTION = 1, 2
 _REQUEST, _REPLY = struct.Struct("<IIIHH"), struct.Struct("<III32s")
 
 
@@ -32,8 +35,10 @@ class _Link:
 
     def send(self, tag: int, request: Request, wait: bool) -> None:
         name, payload = request[0].encode(), request[1]
-        head = _REQUEST.pack(tag, self.handler, len(payload), len(name), wait)
-        self.socket.sendall(head + name + payload)
+        scope = _scope.current()
+        flags = (_WAITS if wait else 0) | (_IN_TRANSACTION if scope else 0)
+        head = _REQUEST.pack(tag, self.handler, len(payload), len(name), flags)
+        self.socket.sendall(head + (scope.id if scope else b"") + name + payload)
 
     def receive(self) -> tuple[int, Reply]:
         received = self._received

@@ -39,8 +39,9 @@ impl Api {
         let body = asking.body.read("request", MAX_PAYLOAD_BYTES).await?;
         let action = self.find_action(&asking, name)?;
         let handler = asking.handler.filter(|_| is_blocking);
-        let request = self.request(asking.caller, action, body, handler).await?;
+        let mut request = self.request(asking.caller, action, body, handler).await?;
         if !is_blocking {
+            request.lineage = self.lineage_in_transaction(asking.handler, &request.namespace).await;
             return Ok(accepted(self.invoker.invoke_later(request).await?));
         }
         let show = |activation: &Activation| finished(activation, result_only);
@@ -68,6 +69,16 @@ impl Api {
         namespace: &Arc<Namespace>,
     ) -> Option<Lineage> {
         Some(self.invoker.parts.dispatcher.lineage(waiter?, namespace).await)
+    }
+
+    /// A function that does not wait for a call passes nothing on to it but its transaction.
+    pub(super) async fn lineage_in_transaction(
+        &self,
+        caller: Option<HandlerNumber>,
+        namespace: &Arc<Namespace>,
+    ) -> Option<Lineage> {
+        let caller = caller.filter(|_| self.invoker.parts.guarding.desk.has_transactions());
+        self.lineage(caller, namespace).await.filter(|lineage| lineage.transaction.is_some())
     }
 }
 

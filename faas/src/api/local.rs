@@ -4,7 +4,8 @@
 //! are answered in any order.
 //!
 //! ```text
-//! request: tag u32, handler u32, payload length u32, name length u16, waits u16, name, payload
+//! request: tag u32, handler u32, payload length u32, name length u16, flags u16,
+//!          transaction id [32] if its flag is set, name, payload
 //! reply:   tag u32, code u32, body length u32, activation id [32], body
 //! ```
 //!
@@ -24,6 +25,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::Api;
+use crate::dispatch::Lineage;
 use crate::dispatch::callers::{CallKeys, HandlerNumber, KEY_BYTES};
 use crate::entity::action::{MAX_PAYLOAD_BYTES, MIB};
 use crate::entity::activation::{Activation, ActivationId};
@@ -32,8 +34,12 @@ use crate::entity::namespace::Namespace;
 use crate::http::error::ApiError;
 use crate::http::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
 use crate::invoke::{Answer, Refusal};
+use crate::storage::buffer::TransactionId;
 
 const VERSION: u32 = 1;
+const WAITS: u16 = 1;
+/// The call is made inside `manx.transaction`.
+const IN_TRANSACTION: u16 = 2;
 /// The most unanswered requests on one connection.
 const WINDOW: usize = 256;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
@@ -51,6 +57,7 @@ struct Request {
     tag: u32,
     handler: HandlerNumber,
     waits: bool,
+    transaction: Option<TransactionId>,
     name: String,
     payload: Bytes,
 }
@@ -121,7 +128,14 @@ impl Switchboard {
         let api = &self.api;
         let action = api.catalog().resolve(&caller.name, &name)?;
         let handler = request.waits.then_some(request.handler);
-        let invocation = api.request(caller, action, request.payload, handler).await?;
+        let mut invocation = api.request(caller, action, request.payload, handler).await?;
+        if let transaction @ Some(_) = request.transaction {
+            let lineage = invocation.lineage.unwrap_or(Lineage::UNKNOWN);
+            invocation.lineage = Some(Lineage { transaction, ..lineage });
+        } else if !request.waits {
+            invocation.lineage =
+                api.lineage_in_transaction(Some(request.handler), &invocation.namespace).await;
+        }
         let accepted = |id| Reply {
             code: StatusCode::ACCEPTED.as_u16().into(),
             id: Some(id),
@@ -176,13 +190,26 @@ impl From<ApiError> for Reply {
 async fn read_request(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Request> {
     let (tag, handler) = (reader.read_u32_le().await?, HandlerNumber(reader.read_u32_le().await?));
     let payload_bytes = reader.read_u32_le().await? as usize;
-    let (name_bytes, waits) =
-        (usize::from(reader.read_u16_le().await?), reader.read_u16_le().await? != 0);
+    let (name_bytes, flags) =
+        (usize::from(reader.read_u16_le().await?), reader.read_u16_le().await?);
+    let (waits, mut transaction) = (flags & WAITS != 0, None);
+    if flags & IN_TRANSACTION != 0 {
+        let mut digits = [0; 32];
+        reader.read_exact(&mut digits).await?;
+        transaction = Some(TransactionId::parse(&digits).ok_or(io::ErrorKind::InvalidData)?);
+    }
     if payload_bytes > MAX_PAYLOAD_BYTES {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let mut rest = vec![0; name_bytes + payload_bytes];
     reader.read_exact(&mut rest).await?;
     let name = String::from_utf8_lossy(&rest[..name_bytes]).into_owned();
-    Ok(Request { tag, handler, waits, name, payload: Bytes::from(rest).slice(name_bytes..) })
+    Ok(Request {
+        tag,
+        handler,
+        waits,
+        transaction,
+        name,
+        payload: Bytes::from(rest).slice(name_bytes..),
+    })
 }

@@ -17,6 +17,7 @@ use crate::entity::pairs::Pairs;
 use crate::entity::trigger::{RuleStatus, Trigger};
 use crate::http::error::ApiError;
 use crate::http::message::{self, Response};
+use crate::invoke::{InvokeError, Refusal};
 use crate::json;
 
 #[derive(Serialize)]
@@ -89,6 +90,9 @@ impl Api {
         let body = asking.body.read("request", MAX_PAYLOAD_BYTES).await?;
         let trigger = self.find::<Trigger>(&asking, name)?;
         let payload = json::object(body, |_| ()).map_err(ApiError::malformed)?;
+        if self.lineage_in_transaction(asking.handler, &asking.caller).await.is_some() {
+            return Err(InvokeError::from(Refusal::Irrevocable).into());
+        }
         let fired = self.invoker.fire(Arc::clone(&asking.caller), trigger, payload).await?;
         Ok(fired.map_or_else(|| message::empty(StatusCode::NO_CONTENT), invoke::accepted))
     }

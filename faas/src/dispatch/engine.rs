@@ -283,6 +283,7 @@ impl Engine {
             caller: context.turn.as_ref().filter(|turn| turn.is_due()).map(|_| *id),
             depth: context.depth.saturating_add(1),
             deadline: Some(context.deadline),
+            transaction: context.transaction.as_ref().map(|transaction| transaction.id),
         })
     }
 

@@ -87,7 +87,9 @@ impl Handler {
         guarding.iter().for_each(|guarding| ring.ask_for_guard(guarding.watches_reads()));
         process.serve(memory.as_fd(), bell.as_fd(), &output, number.0, is_single_use).await?;
         let guard = match guarding {
-            Some(guarding) => Some(Post::take_up(guarding, &process, &ring, &bell, &output).await?),
+            Some(guarding) => {
+                Some(Post::take_up(guarding, setup, &process, &ring, &bell, &output).await?)
+            }
             None => None,
         };
         Ok(Self {
@@ -122,6 +124,11 @@ impl Handler {
 
     pub(super) fn turn(&self) -> Option<Arc<Turn>> {
         self.guard.as_ref()?.seat.turn()
+    }
+
+    /// Whether the call that has just ended must be its last.
+    pub(super) fn is_spent(&self, status: Status) -> bool {
+        self.guard.as_ref().is_some_and(|post| !self.is_single_use && post.seat.is_spent(status))
     }
 
     pub(super) fn take_import(&mut self) -> Option<Import> {

@@ -47,7 +47,7 @@ use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
 use crate::power::Profiles;
 use crate::sandbox::Launcher;
-use crate::storage::buffer::Transaction;
+use crate::storage::buffer::{Transaction, TransactionId};
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
 use crate::turn::Turn;
@@ -134,12 +134,15 @@ pub struct Lineage {
     pub depth: u16,
     /// Unless the caller is an import, or a thread that outlived its call.
     pub deadline: Option<Duration>,
-    /// Set if the caller is a stage that speculates, or is in a transaction.
+    /// Set if the caller is a stage that speculates.
     pub caller: Option<ActivationId>,
+    /// The caller's, which the call is part of.
+    pub transaction: Option<TransactionId>,
 }
 
 impl Lineage {
-    const UNKNOWN: Self = Self { depth: 1, deadline: None, caller: None };
+    pub(crate) const UNKNOWN: Self =
+        Self { depth: 1, deadline: None, caller: None, transaction: None };
 }
 
 #[derive(Debug)]

@@ -102,7 +102,8 @@ impl Engine {
             member.last_call = finished_on.map(|core| LastCall { took: outcome.duration, core });
             let turn = job.call.context.turn.clone();
             let is_early = turn.as_ref().is_some_and(|turn| !turn.is_due());
-            if !is_early {
+            let is_spent = member.handler.is_spent(outcome.status);
+            if !(is_early || is_spent) {
                 self.policy.finished(id, sample);
             }
             self.load.running += job.counted(sample.running, self.now);
@@ -119,6 +120,8 @@ impl Engine {
             turn.iter().for_each(|turn| turn.buffer.stir());
             if is_early {
                 return self.park(id, sample);
+            } else if is_spent {
+                return self.replace(id);
             }
             has_finished = true;
         }

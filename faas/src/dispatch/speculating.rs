@@ -43,17 +43,20 @@ impl Engine {
         self.busy.remove(&id);
     }
 
+    /// Kills a handler, and starts another in its place.
+    pub(super) fn replace(&mut self, id: HandlerId) {
+        let Some(pool) = self.members.get(&id).map(|member| member.pool) else { return };
+        self.kill(id, Status::InternalError, CANCELLED, false);
+        self.policy.warm(pool);
+    }
+
     /// Acts on the stages whose turns have come, and on those that have been squashed.
     pub(super) fn review_turns(&mut self) {
         for id in std::mem::take(&mut self.early) {
             let Some(member) = self.members.get_mut(&id) else { continue };
             match member.handler.turn().map(|turn| turn.phase()) {
                 Some(Phase::Ahead | Phase::Committing) => self.early.push(id),
-                Some(Phase::Squashed(_)) => {
-                    let pool = member.pool;
-                    self.kill(id, Status::InternalError, CANCELLED, false);
-                    self.policy.warm(pool);
-                }
+                Some(Phase::Squashed(_)) => self.replace(id),
                 Some(Phase::Due(_)) | None => {
                     member.parked.take().into_iter().for_each(|it| self.policy.finished(id, it))
                 }

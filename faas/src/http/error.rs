@@ -106,6 +106,7 @@ impl From<InvokeError> for ApiError {
             InvokeError::Refused(Refusal::Stopping | Refusal::NoLease) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
+            InvokeError::Refused(Refusal::Irrevocable) => Self::new(StatusCode::CONFLICT, error),
             InvokeError::Refused(Refusal::Depth { .. }) => {
                 Self::new(StatusCode::LOOP_DETECTED, error)
             }

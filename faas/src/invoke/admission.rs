@@ -34,6 +34,8 @@ pub enum Refusal {
     RecordsBacklogged,
     #[error("Functions may call each other at most {allowed} deep.")]
     Depth { allowed: u16 },
+    #[error("The caller's transaction could not undo this. Do it after the transaction.")]
+    Irrevocable,
     #[error("The node is stopping.")]
     Stopping,
     #[error("This node has lost touch with etcd.")]
@@ -49,6 +51,7 @@ impl Refusal {
             Self::Overloaded(limit) => limit,
             Self::RecordsBacklogged => "records_backlog",
             Self::Depth { .. } => "max_call_depth",
+            Self::Irrevocable => "transaction",
             Self::Stopping => "stopping",
             Self::NoLease => "no_lease",
         }

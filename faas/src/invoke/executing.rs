@@ -48,9 +48,22 @@ impl Invoker {
         steps: &mut sequence::Steps,
         journal: Option<&Journal>,
     ) -> Outcome {
-        if of.is_transaction && context.transaction.is_none() {
-            return Box::pin(self.transact(id, of, payload, context, steps.depth)).await;
+        if !of.is_transaction {
+            return self.execute_body(id, of, payload, context, steps, journal).await;
         }
+        Box::pin(self.transact(id, of, payload, context, steps.depth)).await
+    }
+
+    /// As [`Self::execute`], without regard to the annotation `transaction`.
+    pub(super) async fn execute_body(
+        &self,
+        id: ActivationId,
+        of: Arc<Deployed>,
+        payload: Bytes,
+        context: Context,
+        steps: &mut sequence::Steps,
+        journal: Option<&Journal>,
+    ) -> Outcome {
         if let Some(workflow) = self.workflows.for_payload(&of, &payload) {
             return Box::pin(self.run_workflow(
                 id,

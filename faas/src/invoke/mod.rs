@@ -93,7 +93,8 @@ pub struct Invoker {
     pub(crate) workflows: Workflows,
     pub(crate) timelines: Timelines,
     speculation: Speculation,
-    transactions: transacting::Transactions,
+    /// The operator has pointed functions past the storage service.
+    has_own_redis_url: bool,
     pub(crate) relays: relay::Relays,
     /// Each invocation that waits for another node has a reference.
     forwarded: Arc<()>,
@@ -143,7 +144,7 @@ impl Invoker {
             splits: targets::Splits::default(),
             stages: config.warming.clone(),
             warming: keeper::Report::new(&config.warming).into(),
-            transactions: Default::default(),
+            has_own_redis_url: config.functions.env.contains_key(crate::storage::URL_VARIABLE),
             relays: Default::default(),
             forwarded: Arc::default(),
         })
@@ -200,6 +201,9 @@ impl Invoker {
         self: &Arc<Self>,
         request: Request,
     ) -> Result<ActivationId, InvokeError> {
+        if let Some(transaction) = self.transaction_of(&request) {
+            return self.invoke_after(&transaction, request);
+        }
         let permit = self.admit(&request)?;
         if let Some(cluster) = self.placing(&request) {
             if let Some(Answer::Accepted(id)) =
@@ -208,27 +212,30 @@ impl Invoker {
                 return Ok(id);
             }
         }
-        let invoker = Arc::clone(self);
         // In a task, so that an invocation is never stored and then forgotten by a dropped caller.
-        let accept = tokio::spawn(async move {
-            let id = invoker.parts.ids.next();
-            let resumes = invoker.resumed_payload(&request);
-            let mark = resumes.is_none().then(|| invoker.parts.marks.claim(id.serial));
-            let restart = mark.as_ref().map(|mark| (mark.slot, request.payload.clone()));
-            let extra = if mark.is_some() {
-                Extra::None
-            } else {
-                Extra::Resumes(Journal::new(id, Vec::new()).into())
-            };
-            invoker
-                .parts
-                .records
-                .accept(Accepted { id, of: Arc::clone(&request.action.source), restart, resumes })
-                .await?;
-            drop(invoker.start(id, request, permit, mark, extra));
-            Ok(id)
-        });
+        let accept = tokio::spawn(Arc::clone(self).accept(self.parts.ids.next(), request, permit));
         accept.await.map_err(|error| StoreError::Failed(error.to_string()))?
+    }
+
+    /// Stores an admitted invocation, and starts it.
+    async fn accept(
+        self: Arc<Self>,
+        id: ActivationId,
+        request: Request,
+        permit: Permit,
+    ) -> Result<ActivationId, InvokeError> {
+        let resumes = self.resumed_payload(&request);
+        let mark = resumes.is_none().then(|| self.parts.marks.claim(id.serial));
+        let restart = mark.as_ref().map(|mark| (mark.slot, request.payload.clone()));
+        let extra = if mark.is_some() {
+            Extra::None
+        } else {
+            Extra::Resumes(Journal::new(id, Vec::new()).into())
+        };
+        let of = Arc::clone(&request.action.source);
+        self.parts.records.accept(Accepted { id, of, restart, resumes }).await?;
+        drop(self.start(id, request, permit, mark, extra));
+        Ok(id)
     }
 
     /// Lets invocations in flight finish for up to `patience`, and then cancels the rest.

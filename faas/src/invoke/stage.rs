@@ -321,7 +321,8 @@ impl Invoker {
 
     /// For a call that a stage makes and waits for. A stage can make one only in its turn.
     pub(super) fn adopt(&self, request: &Request) -> Option<Box<Head>> {
-        let (caller, action) = (request.lineage?.caller?, &request.action);
+        let lineage = request.lineage.filter(|lineage| lineage.transaction.is_none())?;
+        let (caller, action) = (lineage.caller?, &request.action);
         let family = self.speculation.families.lock().get(&caller.serial)?.upgrade();
         let family = family.filter(|_| self.may_run_ahead(action))?;
         let source = &action.source;

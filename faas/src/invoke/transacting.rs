@@ -3,21 +3,17 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use super::sequence::Steps;
-use super::{Invoker, Request};
+use super::{InvokeError, Invoker, Refusal, Request};
 use crate::dispatch::{Call, Context};
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
+use crate::storage::URL_VARIABLE;
 use crate::storage::buffer::{Buffer, Transaction, Undone};
 use crate::turn::Turn;
 
 const MAX_ATTEMPTS: u32 = 32;
-
-/// By the serial numbers of the calls that are running in them.
-pub(super) type Transactions = Mutex<FxHashMap<i64, Arc<Transaction>>>;
 
 impl Invoker {
     pub(super) async fn transact(
@@ -28,27 +24,30 @@ impl Invoker {
         context: Context,
         depth: usize,
     ) -> Outcome {
-        let mut transaction =
-            Transaction::begin(&self.parts.guarding.desk, &context.namespace.name);
-        loop {
-            let context =
-                Context { transaction: Some(Arc::clone(&transaction)), ..context.clone() };
+        let run = async |transaction: &Arc<Transaction>| {
+            let context = Context { transaction: Some(Arc::clone(transaction)), ..context.clone() };
+            let (of, steps) = (Arc::clone(&of), &mut Steps::at(depth));
             // Stored steps would be no use after a crash, as their writes would be gone.
-            let outcome = Box::pin(self.execute(
-                id,
-                Arc::clone(&of),
-                payload.clone(),
-                context,
-                &mut Steps::at(depth),
-                None,
-            ))
-            .await;
-            let (status, problem) = match transaction.end(outcome.status == Status::Success).await {
+            Box::pin(self.execute_body(id, of, payload.clone(), context, steps, None)).await
+        };
+        if let Some(outer) = &context.transaction {
+            let outcome = run(outer).await;
+            if outcome.status != Status::Success {
+                outer.refuse(format!("the transaction {} inside it failed", of.source.name));
+            }
+            return outcome;
+        }
+        let mut transaction =
+            Transaction::begin(&self.parts.guarding.desk, &context.namespace.name, None);
+        loop {
+            let outcome = run(&transaction).await;
+            let commits = outcome.status == Status::Success;
+            let (status, problem) = match transaction.end(commits).await {
                 Ok(()) => return outcome,
                 Err(Undone::Conflict) if outcome.status == Status::InternalError => return outcome,
                 Err(Undone::Conflict) if transaction.attempt + 1 < MAX_ATTEMPTS => {
                     self.parts.metrics.conflicts.inc();
-                    transaction = transaction.again().await;
+                    transaction = transaction.again(None).await;
                     continue;
                 }
                 Err(Undone::Conflict) => (
@@ -78,23 +77,46 @@ impl Invoker {
                            root. Use `manx.transaction` inside it, or `isolation: reuse`.";
             return Outcome::error(Status::DeveloperError, problem);
         }
-        let (id, buffer) = (
-            call.id,
-            Buffer::new(&self.parts.guarding.desk, &call.context.namespace.name, &Arc::default()),
-        );
+        if self.has_own_redis_url
+            || call.action.action.parameters.iter().any(|it| it.init && it.key == URL_VARIABLE)
+        {
+            let problem = "An action whose REDIS_URL is replaced, by an `init` parameter or by \
+                           [functions.env], cannot be part of a transaction.";
+            return Outcome::error(Status::DeveloperError, problem);
+        }
+        let buffer =
+            Buffer::new(&self.parts.guarding.desk, &call.context.namespace.name, &Arc::default());
         let turn = Turn::new(Vec::new(), call.action.instance(), &buffer, false, None);
         buffer.close(&turn);
-        turn.transaction.get_or_init(|| Arc::clone(&transaction));
+        turn.transaction.get_or_init(|| transaction);
         (call.action, call.context.turn) = (self.workflows.guarded(&call.action), Some(turn));
-        self.transactions.lock().insert(id.serial, transaction);
-        let outcome = self.parts.dispatcher.run(call).await;
-        self.transactions.lock().remove(&id.serial);
-        outcome
+        self.parts.dispatcher.run(call).await
     }
 
-    /// A call that a function waits for is part of that function's.
+    /// A call that a function makes is part of that function's.
     pub(super) fn transaction_of(&self, request: &Request) -> Option<Arc<Transaction>> {
-        let caller = request.lineage?.caller?;
-        self.transactions.lock().get(&caller.serial).cloned()
+        let id = request.lineage?.transaction?;
+        Some(Transaction::find(&self.parts.guarding.desk, &request.namespace.name, id))
+    }
+
+    /// A call that a transaction does not wait for is admitted now, and stored when that commits.
+    pub(super) fn invoke_after(
+        self: &Arc<Self>,
+        transaction: &Transaction,
+        request: Request,
+    ) -> Result<ActivationId, InvokeError> {
+        let committed = transaction.follow().ok_or(Refusal::Irrevocable)?;
+        let request = Request { lineage: None, ..request };
+        let (permit, id, invoker) =
+            (self.admit(&request)?, self.parts.ids.next(), Arc::clone(self));
+        tokio::spawn(async move {
+            let Ok(_awaited) = committed.await else { return };
+            if let Err(error) = invoker.accept(id, request, permit).await {
+                tracing::error!(
+                    "cannot start {id}, which a committed transaction asked for: {error}"
+                );
+            }
+        });
+        Ok(id)
     }
 }

@@ -31,7 +31,7 @@ use std::path::PathBuf;
 pub use self::runtimes::SDK_FILES;
 pub use launcher::Launcher;
 pub use process::Process;
-pub(crate) use process::take_descriptor;
+pub(crate) use process::{open_pidfd, take_descriptor};
 pub use protocol::Exit;
 pub use template::{Import, Template};
 

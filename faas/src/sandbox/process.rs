@@ -33,8 +33,7 @@ impl Process {
     /// Waits for the process at the other end of `control` to introduce itself.
     pub(super) async fn greet(control: Control) -> io::Result<Self> {
         let pid = hello(&control).await?;
-        // SAFETY: pidfd_open takes two integers, and returns a new descriptor.
-        let pidfd = unsafe { own(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }?;
+        let pidfd = open_pidfd(pid)?;
         Ok(Self { pid, pidfd, control, seat: None, cell: None })
     }
 
@@ -140,6 +139,11 @@ unsafe fn own(returned: libc::c_long) -> io::Result<OwnedFd> {
         .ok_or_else(io::Error::last_os_error)?;
     // SAFETY: the caller's promise.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+pub(crate) fn open_pidfd(pid: Pid) -> io::Result<OwnedFd> {
+    // SAFETY: pidfd_open takes two integers, and returns a new descriptor.
+    unsafe { own(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }
 }
 
 /// A copy of another process's descriptor.

@@ -31,7 +31,7 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
         "__init__.py", "__main__.py", "cell.py", "codec.py", "confinement.py", "control.py",
         "enclosure.py", "family.py", "forksafety.py", "landlock.py", "library.py", "linux.py",
         "loader.py", "native.py", "preloading.py", "serving.py", "streams.py"),
-    embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_transactions.py", "workflow.py"),
+    embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_scope.py", "_transactions.py", "workflow.py"),
     embed!("node" => ""; "handler.js", "loader.js", "openwhisk.js"),
 ];
 

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::buffer::TransactionId;
 use super::conversation::{Expect, Topic};
 use super::resp::{self, Request};
 use super::shape::Shape;
@@ -25,13 +26,15 @@ pub(super) enum Route {
     Dedicated(Expect),
     Publish,
     Transaction(Step),
+    /// It has no reply, so that it can be slipped in between a client library's commands.
+    Join(Option<TransactionId>),
     /// Waits for the client's earlier commands, because what it does depends on their outcome.
     Local(Local),
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Step {
-    Begin,
+    Begin(Option<TransactionId>),
     Commit,
     Abort,
 }
@@ -115,7 +118,15 @@ pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
         ("mget" | "hmget", _) => shared(0, Shape::Values),
         ("info", _) => Route::Local(Local::Info),
 
-        ("manx.begin", 1) => Route::Transaction(Step::Begin),
+        ("manx.begin", 1) => Route::Transaction(Step::Begin(None)),
+        ("manx.begin", 2) => match TransactionId::parse(&request[1]) {
+            None => refuse("ERR a transaction's id is 32 hexadecimal digits"),
+            id => Route::Transaction(Step::Begin(id)),
+        },
+        // A malformed id names no transaction, so what follows it is refused.
+        ("manx.join", _) => Route::Join(
+            request.get(1).map(|id| TransactionId::parse(id).unwrap_or_else(TransactionId::random)),
+        ),
         ("manx.commit", 1) => Route::Transaction(Step::Commit),
         ("manx.abort", 1) => Route::Transaction(Step::Abort),
         ("multi", _) => Route::Dedicated(Expect::Multi),

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
+use super::buffer::{Transaction, TransactionId};
 use super::combiner::Answer;
 use super::errands::{Commit, Errand, Reservation};
 use super::resp::Request;
@@ -19,6 +20,9 @@ use crate::turn::{Seat, Turn};
 
 /// The service claims a connection at its next request, unless it has already closed it.
 const UNCLAIMED_TIME: Duration = Duration::from_secs(60);
+
+/// By namespace and id.
+type Transactions = HashMap<(Arc<str>, TransactionId), Weak<Transaction>>;
 
 #[derive(Debug)]
 struct Introduction {
@@ -32,6 +36,8 @@ struct Introduction {
 pub(crate) struct Desk {
     pub(crate) address: SocketAddr,
     pub(crate) traffic: Mutex<Windows>,
+
+    pub(super) transactions: Mutex<Transactions>,
     errands: mpsc::UnboundedSender<Errand>,
     introductions: Mutex<HashMap<SocketAddr, Introduction>>,
     has_introductions: AtomicBool,
@@ -42,6 +48,8 @@ impl Desk {
         Self {
             address,
             errands,
+
+            transactions: Mutex::default(),
             traffic: Mutex::default(),
             introductions: Mutex::default(),
             has_introductions: false.into(),
@@ -93,6 +101,10 @@ impl Desk {
             .send(Errand::Reserve { namespace: Arc::clone(namespace), keys, granted })
             .ok()?;
         reservation.await.ok()
+    }
+
+    pub(crate) fn has_transactions(&self) -> bool {
+        !self.transactions.lock().is_empty()
     }
 
     pub(crate) fn resize_cache(&self, unused_bytes: HashMap<String, usize>) {

@@ -19,6 +19,7 @@ use rustc_hash::FxHashSet;
 use socket2::{SockRef, Type};
 
 use super::Guarding;
+use crate::dispatch::callers::HandlerNumber;
 use crate::sandbox::output::STREAMS;
 use crate::sandbox::take_descriptor;
 use crate::turn::{Seat, Turn};
@@ -36,13 +37,15 @@ pub(super) struct Judge {
     pub(super) seat: Arc<Seat>,
     pub(super) pid: Pid,
     pub(super) pidfd: OwnedFd,
+    pub(super) number: HandlerNumber,
+    pub(super) api_address: Option<SocketAddr>,
     /// Their inodes.
     pub(super) log_pipes: [u64; STREAMS],
     pub(super) storage_sockets: FxHashSet<u64>,
 }
 
 /// The kernel reads only this much of an `int` argument.
-fn int(argument: u64) -> i32 {
+pub(super) fn int(argument: u64) -> i32 {
     let [a, b, c, d, ..] = argument.to_le_bytes();
     i32::from_le_bytes([a, b, c, d])
 }
@@ -74,7 +77,7 @@ impl Judge {
         turn.filter(|_| !is_harmless)
     }
 
-    fn is_own_thread(&self, id: u32) -> bool {
+    pub(super) fn is_own_thread(&self, id: u32) -> bool {
         self.pid.as_raw().unsigned_abs() == id
             || Path::new(&format!("/proc/{}/task/{id}", self.pid)).exists()
     }
@@ -112,23 +115,29 @@ impl Judge {
     }
 
     /// Introduces a connection to the storage service the first time that it is seen.
-    fn is_storage(&mut self, inode: u64, socket: &File) -> bool {
+    pub(super) fn is_storage(&mut self, inode: u64, socket: &File) -> bool {
         if self.storage_sockets.contains(&inode) {
             return true;
         }
-        let (desk, reference) = (&self.guarding.desk, SockRef::from(socket));
-        let is_storage =
-            reference.peer_addr().is_ok_and(|peer| peer.as_socket() == Some(desk.address))
-                && reference.r#type().is_ok_and(|kind| kind == Type::STREAM);
-        let own = is_storage
-            .then(|| reference.local_addr().ok()?.as_socket().zip(socket.try_clone().ok()));
+        let reference = SockRef::from(socket);
+        let plain = |address: std::io::Result<socket2::SockAddr>| {
+            let address = address.ok()?.as_socket()?;
+            Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+        };
+        let is_storage = plain(reference.peer_addr()) == Some(self.guarding.desk.address)
+            && reference.r#type().is_ok_and(|kind| kind == Type::STREAM);
+        let own = is_storage.then(|| plain(reference.local_addr()).zip(socket.try_clone().ok()));
         let Some((own, copy)) = own.flatten() else { return false };
+        self.note_storage_socket(inode);
+        self.guarding.desk.introduce(own, copy.into(), Arc::clone(&self.seat));
+        true
+    }
+
+    pub(super) fn note_storage_socket(&mut self, inode: u64) {
         if self.storage_sockets.len() == MAX_KNOWN_SOCKETS {
             self.storage_sockets.clear();
         }
         self.storage_sockets.insert(inode);
-        desk.introduce(own, copy.into(), Arc::clone(&self.seat));
-        true
     }
 
     /// Fills as much as is mapped there.

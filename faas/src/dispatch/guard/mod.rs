@@ -4,6 +4,7 @@
 //! and stops it at every other. This lets one go on if it is harmless too, or once the stage's turn
 //! has come. It keeps a function from acting early by mistake; the sandbox is what confines it.
 
+mod children;
 mod judging;
 mod post;
 
@@ -119,6 +120,7 @@ impl Guard {
             }
             for count in 1.. {
                 let Some(call) = self.next_call() else { break };
+                self.judge.follow_children(&call);
                 match self.judge.awaited_turn(&call) {
                     None => self.allow(call.id),
                     Some(_) if held.len() == MAX_HELD_CALLS => return,

@@ -9,7 +9,8 @@ use std::time::Duration;
 use tokio::io::unix::AsyncFd;
 use tokio::task::AbortHandle;
 
-use super::{Guard, Guarding, Judge};
+use super::{Guard, Guarding, Judge, children};
+use crate::dispatch::handler::Setup;
 use crate::dispatch::ring::Ring;
 use crate::sandbox::output::Output;
 use crate::sandbox::{LaunchError, Process, take_descriptor};
@@ -37,6 +38,7 @@ async fn listener_number(ring: &Ring, bell: &AsyncFd<OwnedFd>) -> io::Result<io:
 impl Post {
     pub(in crate::dispatch) async fn take_up(
         guarding: Arc<Guarding>,
+        setup: Setup,
         process: &Process,
         ring: &Ring,
         bell: &AsyncFd<OwnedFd>,
@@ -56,14 +58,16 @@ impl Post {
                 );
             }
         })?;
+        let seat = Arc::new(Seat::new(children::has_children(process.pid())));
         ring.confirm_guard();
-        let (seat, log_pipes, storage_sockets) =
-            (Arc::<Seat>::default(), output.inodes()?, Default::default());
+        let (log_pipes, storage_sockets) = (output.inodes()?, Default::default());
         let judge = Judge {
             guarding,
             seat: Arc::clone(&seat),
             pid: process.pid(),
             pidfd,
+            number: setup.number,
+            api_address: setup.api_address,
             log_pipes,
             storage_sockets,
         };

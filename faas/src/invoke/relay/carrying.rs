@@ -76,7 +76,7 @@ impl Invoker {
             self.workflows.of(&of).ok().filter(|_| of.revision.0 == baton.manifest.revision)?;
         let action =
             self.action_named(&baton.namespace, &baton.action).filter(|it| it.is_function())?;
-        let lineage = Some(Lineage { depth: baton.call_depth, deadline: None, caller: None });
+        let lineage = Some(Lineage { depth: baton.call_depth, ..Lineage::UNKNOWN });
         let (namespace, payload) =
             (self.parts.catalog.namespace(&baton.namespace)?, baton.input.clone());
         let request = Request { namespace, action, payload, lineage, is_placed: true, trial: None };

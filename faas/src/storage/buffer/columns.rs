@@ -14,8 +14,8 @@ use crate::storage::resp::{self, Request};
 use crate::turn::{Order, Phase, Turn};
 
 /// What one stage may have buffered. Past either, it waits for its turn.
-const MAX_COMMANDS: usize = 512;
-const MAX_BYTES: usize = 512 << 10;
+pub(super) const MAX_COMMANDS: usize = 512;
+pub(super) const MAX_BYTES: usize = 512 << 10;
 /// Keys whose writers are remembered, which only makes stalls more exact.
 const MAX_WRITTEN_KEYS: usize = 1024;
 
@@ -124,7 +124,7 @@ impl View for Draft<'_> {
     }
 }
 
-fn size_of_words(words: &[Bytes]) -> usize {
+pub(super) fn size_of_words(words: &[Bytes]) -> usize {
     words.iter().map(Bytes::len).sum()
 }
 

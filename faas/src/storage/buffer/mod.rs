@@ -5,6 +5,7 @@
 //! makes it correct, whoever else uses Redis. Watching for out-of-order writes only finds a
 //! conflict sooner.
 
+mod batch;
 mod columns;
 mod commands;
 mod effects;
@@ -17,12 +18,13 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+pub(super) use self::batch::Batch;
 use self::columns::{Columns, Fact};
 use self::commands::Snag;
 use self::effects::Finding;
 pub(crate) use self::stalls::{Lesson, Stalls};
-pub use self::transaction::Transaction;
 pub(crate) use self::transaction::Undone;
+pub use self::transaction::{Transaction, TransactionId};
 use super::Desk;
 use super::errands::{Commit, Reservation};
 use super::resp::{self, Protocol, Request};

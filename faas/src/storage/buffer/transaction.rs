@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::{RwLock, oneshot};
+use uuid::Uuid;
 
 use super::commands::Snag;
 use super::{Buffer, Desk, InDoubt};
@@ -21,8 +23,26 @@ const MAX_DOUBLINGS: u32 = 7;
 const ATTEMPTS_BEFORE_PRIORITY: u32 = 2;
 const CONFLICT: &str = "CONFLICT the transaction read a key that has since been written";
 
+/// Names one attempt. A client may choose it, so that it need not wait to be told.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct TransactionId(Uuid);
+
+impl TransactionId {
+    pub(crate) fn random() -> Self {
+        Self(Uuid::new_v4())
+    }
+
+    pub(crate) fn parse(digits: &[u8]) -> Option<Self> {
+        Uuid::try_parse_ascii(digits).ok().map(Self)
+    }
+}
+
+/// It is sent to each follower at the commit, which then waits until it is dropped.
+pub(crate) type Committed = oneshot::Sender<()>;
+
 #[derive(Debug)]
 pub struct Transaction {
+    pub(crate) id: TransactionId,
     turn: Arc<Turn>,
     pub(crate) attempt: u32,
     /// Those that earlier attempts used.
@@ -30,6 +50,10 @@ pub struct Transaction {
     reservation: Mutex<Option<Reservation>>,
     /// Why it cannot commit.
     refusal: Mutex<Option<String>>,
+    /// Single commands share it. An EXEC has it alone, and so does the end.
+    pub(super) commands: RwLock<()>,
+    /// Work that is to start only if it commits. None if it takes no more.
+    followers: Mutex<Option<Vec<oneshot::Sender<Committed>>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +70,7 @@ impl Transaction {
     fn open(
         desk: &Arc<Desk>,
         namespace: &str,
+        id: Option<TransactionId>,
         attempt: u32,
         keys: Vec<Bytes>,
         reservation: Option<Reservation>,
@@ -57,16 +82,38 @@ impl Transaction {
             true,
             None,
         );
-        Self { turn, attempt, keys, reservation: reservation.into(), refusal: Mutex::default() }
-            .into()
+        let transaction = Arc::new(Self {
+            id: id.unwrap_or_else(TransactionId::random),
+            turn,
+            attempt,
+            keys,
+            reservation: reservation.into(),
+            refusal: Mutex::default(),
+            commands: RwLock::default(),
+            followers: Some(Vec::new()).into(),
+        });
+        let key = (Arc::clone(&transaction.buffer().namespace), transaction.id);
+        desk.transactions.lock().insert(key, Arc::downgrade(&transaction));
+        transaction
     }
 
-    pub(crate) fn begin(desk: &Arc<Desk>, namespace: &str) -> Arc<Self> {
-        Self::open(desk, namespace, 0, Vec::new(), None)
+    pub(crate) fn begin(desk: &Arc<Desk>, namespace: &str, id: Option<TransactionId>) -> Arc<Self> {
+        Self::open(desk, namespace, id, 0, Vec::new(), None)
+    }
+
+    /// If it is gone, this gives one that has ended, and so refuses everything.
+    pub(crate) fn find(desk: &Arc<Desk>, namespace: &str, id: TransactionId) -> Arc<Self> {
+        let found = desk.transactions.lock().get(&(namespace.into(), id)).cloned();
+        found.and_then(|found| found.upgrade()).unwrap_or_else(|| {
+            let ended = Self::begin(desk, namespace, None);
+            ended.turn.squash(Fate::Failed);
+            ended.take_no_followers();
+            ended
+        })
     }
 
     /// The next attempt, after a pause that doubles.
-    pub(crate) async fn again(&self) -> Arc<Self> {
+    pub(crate) async fn again(&self, id: Option<TransactionId>) -> Arc<Self> {
         let (attempt, Buffer { desk, namespace, columns, .. }) =
             (self.attempt + 1, &*self.turn.buffer);
         let mut keys =
@@ -84,32 +131,52 @@ impl Transaction {
         } else {
             None
         };
-        Self::open(desk, namespace, attempt, keys, reservation)
+        Self::open(desk, namespace, id, attempt, keys, reservation)
     }
 
     pub(crate) fn buffer(&self) -> &Arc<Buffer> {
         &self.turn.buffer
     }
 
-    pub(in crate::storage) fn refuse(&self, reason: String) -> Bytes {
+    /// None if it has ended, or takes no followers.
+    pub(crate) fn follow(&self) -> Option<oneshot::Receiver<Committed>> {
+        let (follower, committed) = oneshot::channel();
+        self.followers.lock().as_mut()?.push(follower);
+        Some(committed)
+    }
+
+    pub(crate) fn take_no_followers(&self) {
+        self.followers.lock().take();
+    }
+
+    /// How many of its writes name the key.
+    pub(super) fn writes_to(&self, key: &Bytes) -> usize {
+        let columns = self.buffer().columns.lock();
+        let writes = columns.of(&self.turn).into_iter().flat_map(|column| &column.writes);
+        writes.filter(|write| write[1..].contains(key)).count()
+    }
+
+    /// It can no longer commit. Returns the error for the client that caused that.
+    pub(crate) fn refuse(&self, reason: String) -> Bytes {
         let reply = resp::error(&format!("ERR {reason}"));
         self.refusal.lock().get_or_insert(reason);
         reply
     }
 
+    pub(super) async fn serve(self: Arc<Self>, request: Request, protocol: Protocol) -> Bytes {
+        let _shared = self.commands.read().await;
+        self.run(&request, protocol).await
+    }
+
     /// One with priority is not told of conflicts early, as some of those would not have been real.
-    pub(in crate::storage) async fn serve(
-        self: Arc<Self>,
-        request: Request,
-        protocol: Protocol,
-    ) -> Bytes {
+    pub(super) async fn run(&self, request: &Request, protocol: Protocol) -> Bytes {
         let (turn, buffer, mut fetched) = (&self.turn, self.buffer(), Vec::new());
         let reader = (self.attempt < ATTEMPTS_BEFORE_PRIORITY).then_some(turn);
         loop {
             let ran = {
                 let mut columns = buffer.columns.lock();
                 (turn.phase() == Phase::Ahead)
-                    .then(|| columns.run(turn, &request, &fetched, &buffer.stalls))
+                    .then(|| columns.run(turn, request, &fetched, &buffer.stalls))
             };
             match ran {
                 Some(Ok((done, _))) => return done.shape.convert(done.reply, protocol),
@@ -139,6 +206,8 @@ impl Transaction {
     /// Unless it `commits`, this only checks that what it read is still so, and so that its failure
     /// was not for having seen half of another's work.
     pub(crate) async fn end(&self, commits: bool) -> Result<(), Undone> {
+        let _alone = self.commands.write().await;
+        let followers = self.followers.lock().take().unwrap_or_default();
         let (refusal, reservation) = (self.refusal.lock().clone(), self.reservation.lock().take());
         if !commits || refusal.is_some() {
             self.buffer().columns.lock().drop_writes(&self.turn);
@@ -147,15 +216,27 @@ impl Transaction {
         match refusal.filter(|_| commits) {
             _ if self.turn.phase() == Phase::Squashed(Fate::Conflicted) => Err(Undone::Conflict),
             Some(reason) => Err(Undone::Refused(reason)),
-            None if is_done || !commits => Ok(()),
+            None if !commits => Ok(()),
+            None if is_done => {
+                futures_util::future::join_all(followers.into_iter().map(release)).await;
+                Ok(())
+            }
             None => Err(Undone::Refused("storage is unavailable, or refused the commit".into())),
         }
     }
 }
 
+async fn release(follower: oneshot::Sender<Committed>) {
+    let (committed, dropped) = oneshot::channel();
+    drop(follower.send(committed));
+    let _ = dropped.await;
+}
+
 /// The column and the turn refer to each other.
 impl Drop for Transaction {
     fn drop(&mut self) {
+        let Buffer { desk, namespace, .. } = &**self.buffer();
+        desk.transactions.lock().remove(&(Arc::clone(namespace), self.id));
         self.buffer().close(&self.turn);
     }
 }

@@ -105,7 +105,7 @@ struct Client {
     serving: Option<speculating::Serving>,
     /// A transaction has `next`.
     transacting: Option<transacting::Transacting>,
-    own: transacting::Own,
+    membership: transacting::Membership,
     /// `next` waits for leave to write.
     permitting: Option<caching::Permitting>,
     /// What the commands since MULTI will write.
@@ -126,7 +126,7 @@ pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
         seat: None,
         serving: None,
         transacting: None,
-        own: Default::default(),
+        membership: Default::default(),
         permitting: None,
         queued: None,
         action: None,
@@ -184,7 +184,7 @@ impl Client {
         self.service.remove(self.id, self.tenant.take().as_deref());
         self.service.add_stranger(self.id, &self.member);
         self.greeting_end = Some(Box::pin(sleep(GREETING_TIME)));
-        (self.dedicated, self.queued, self.own) = Default::default();
+        (self.dedicated, self.queued, self.membership) = Default::default();
         self.position = Position::default();
     }
 

@@ -29,6 +29,7 @@ impl Next {
     pub(super) fn sets_state(&self) -> bool {
         match &self.route {
             Route::Dedicated(expect) => expect.sets_state(),
+            Route::Transaction(_) => true,
             Route::Local(local) => {
                 !matches!(local, Local::Refuse(_) | Local::Fail(_) | Local::Wait | Local::Info)
             }
@@ -105,6 +106,15 @@ impl Client {
     }
 
     pub(super) fn next_request(&mut self) -> Option<Next> {
+        loop {
+            match self.read_request()? {
+                Next { route: Route::Join(id), .. } => self.membership.joined = id,
+                next => return Some(next),
+            }
+        }
+    }
+
+    fn read_request(&mut self) -> Option<Next> {
         if self.next.is_some() || self.input == Input::Refused {
             return self.next.take();
         }

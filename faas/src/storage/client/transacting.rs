@@ -1,5 +1,6 @@
-//! A connection's part in a transaction: its own, by the `MANX.` commands, or its function's.
+//! A connection's part in a transaction: one that it began, one that it joined, or its function's.
 
+use std::future::ready;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,9 +10,12 @@ use bytes::Bytes;
 use super::Client;
 use super::routing::Next;
 use super::speculating::is_harmless;
-use crate::storage::buffer::{Transaction, Undone};
-use crate::storage::commands::{Route, Step};
+use crate::storage::buffer::{Batch, Transaction, TransactionId, Undone};
+use crate::storage::commands::{Local, Route, Step};
 use crate::storage::resp::{self, OK};
+
+/// The reply to a BEGIN with an id, when the connection's function is in a transaction already.
+const NESTED: Bytes = Bytes::from_static(b"+NESTED\r\n");
 
 #[derive(Default)]
 pub(super) enum Own {
@@ -22,11 +26,36 @@ pub(super) enum Own {
     Conflicted(Arc<Transaction>),
 }
 
+#[derive(Default)]
+pub(super) struct Membership {
+    own: Own,
+    /// Set by `MANX.JOIN`.
+    pub(super) joined: Option<TransactionId>,
+    /// The connection's WATCH and MULTI in a transaction, which never reach Redis.
+    batch: Option<Batch>,
+}
+
 /// The reply, and what becomes of the connection's own transaction if that changes.
 pub(super) type Transacting = Pin<Box<dyn Future<Output = (Bytes, Option<Own>)>>>;
 
-fn at_once(reply: Bytes) -> Transacting {
-    Box::pin(async { (reply, None) })
+fn replying(reply: impl Future<Output = Bytes> + 'static) -> Transacting {
+    Box::pin(async { (reply.await, None) })
+}
+
+fn failing(text: &str) -> Transacting {
+    replying(ready(resp::error(text)))
+}
+
+fn ending(open: Arc<Transaction>, commits: bool) -> Transacting {
+    Box::pin(async move {
+        match open.end(commits).await {
+            Ok(()) => (OK, Some(Own::None)),
+            Err(undone @ Undone::Conflict) => {
+                (resp::error(&undone.to_string()), Some(Own::Conflicted(open)))
+            }
+            Err(undone) => (resp::error(&undone.to_string()), Some(Own::None)),
+        }
+    })
 }
 
 impl Client {
@@ -37,79 +66,104 @@ impl Client {
         context: &mut Context<'_>,
     ) -> Poll<bool> {
         if self.transacting.is_none() {
-            let outer = self.seat.as_ref().and_then(|seat| seat.turn()?.transaction.get().cloned());
-            let is_concerned = outer.is_some()
-                || matches!(self.own, Own::Open(_))
-                || matches!(next.route, Route::Transaction(_));
-            if !is_concerned || self.tenant.is_none() || is_harmless(next) {
+            let current = self.transaction();
+            let is_step = matches!(next.route, Route::Transaction(_)) && self.tenant.is_some();
+            if !(is_step || current.is_some()) || self.passes_by(next) {
                 return Poll::Ready(false);
             } else if !self.is_settled() {
                 return Poll::Pending;
             }
-            self.transacting = Some(self.transact(next, outer));
+            self.transacting = match (&next.route, current) {
+                (Route::Transaction(step), current) => Some(self.take_step(*step, current)),
+                (_, current) => current.map(|current| self.serve_within(current, next)),
+            };
         }
         let Some(work) = &mut self.transacting else { return Poll::Ready(false) };
         let (reply, own) = ready!(work.as_mut().poll(context));
         self.transacting = None;
-        own.into_iter().for_each(|own| self.own = own);
+        own.into_iter().for_each(|own| self.membership.own = own);
         if !next.is_muted {
             self.outbox.push(&reply);
         }
         Poll::Ready(true)
     }
 
-    fn transact(&self, next: &Next, outer: Option<Arc<Transaction>>) -> Transacting {
-        let namespace = self.tenant.as_ref().map_or("", |tenant| &tenant.namespace);
-        let has_state = self.conversation().is_some_and(|talk| talk.has_state());
-        let (step, current) = match (&next.route, &outer, &self.own) {
+    /// The one that the connection's commands belong to. It may have ended, and then refuses them.
+    fn transaction(&self) -> Option<Arc<Transaction>> {
+        let namespace = &self.tenant.as_ref()?.namespace;
+        match &self.membership {
+            Membership { batch: Some(batch), .. } if batch.is_queueing() => {
+                Some(Arc::clone(&batch.transaction))
+            }
+            Membership { own: Own::Open(own), .. } => Some(Arc::clone(own)),
+            Membership { joined: Some(id), .. } => {
+                Some(Transaction::find(&self.service.desk, namespace, *id))
+            }
+            _ => self.seat.as_ref()?.transaction(),
+        }
+    }
+
+    fn is_queueing(&self) -> bool {
+        self.membership.batch.as_ref().is_some_and(Batch::is_queueing)
+    }
+
+    /// Whether it is answered as it would be outside a transaction. Clients send INFO to connect.
+    fn passes_by(&self, next: &Next) -> bool {
+        match next.route {
+            Route::Local(Local::Quit | Local::Reset) => true,
+            _ if self.is_queueing() => false,
+            Route::Local(Local::Info) => true,
+            _ => is_harmless(next),
+        }
+    }
+
+    fn has_state_in_redis(&self) -> bool {
+        self.conversation().is_some_and(|talk| talk.has_state())
+    }
+
+    fn serve_within(&mut self, current: Arc<Transaction>, next: &Next) -> Transacting {
+        let is_own = self.tenant.as_ref().is_some_and(|it| current.buffer().is_for(&it.namespace));
+        if !is_own || self.has_state_in_redis() {
+            let reason = "this connection cannot be part of the transaction";
+            return replying(ready(current.refuse(reason.into())));
+        }
+        let batch = &mut self.membership.batch;
+        batch.take_if(|batch| !Arc::ptr_eq(&batch.transaction, &current));
+        let batch = batch.get_or_insert_with(|| Batch::new(current));
+        replying(batch.serve(next.request.clone(), self.protocol))
+    }
+
+    fn take_step(&self, step: Step, current: Option<Arc<Transaction>>) -> Transacting {
+        let Membership { own, joined, .. } = &self.membership;
+        match (step, own, current) {
+            (_, _, Some(current)) if self.is_queueing() => {
+                replying(ready(current.refuse("a MANX command came inside MULTI".into())))
+            }
+            (Step::Begin(_), Own::Open(_), _) => failing("ERR a transaction is open already"),
+            (_, Own::Open(open), _) => ending(Arc::clone(open), step == Step::Commit),
+            _ if joined.is_some() => {
+                failing("ERR this is not the connection that began the transaction")
+            }
             // It is part of its function's, which alone commits.
-            (Route::Transaction(Step::Abort), Some(outer), _) => {
+            (Step::Abort, _, Some(outer)) => {
                 outer.refuse("a transaction inside it was aborted".into());
-                return at_once(OK);
+                replying(ready(OK))
             }
-            (Route::Transaction(_), Some(_), _) => return at_once(OK),
-            (Route::Transaction(step), None, own) => (*step, own),
-            (_, Some(open), _) | (_, None, Own::Open(open))
-                if has_state || !open.buffer().is_for(namespace) =>
-            {
-                return at_once(
-                    open.refuse("this connection cannot be part of the transaction".into()),
-                );
+            (Step::Begin(Some(_)), _, Some(_)) => replying(ready(NESTED)),
+            (_, _, Some(_)) => replying(ready(OK)),
+            (Step::Begin(_), ..) if self.has_state_in_redis() => {
+                failing("ERR MANX.BEGIN cannot follow MULTI, WATCH or SUBSCRIBE")
             }
-            (_, Some(open), _) | (_, None, Own::Open(open)) => {
-                let serving = Arc::clone(open).serve(next.request.clone(), self.protocol);
-                return Box::pin(async { (serving.await, None) });
-            }
-            (_, None, _) => return at_once(resp::error("ERR no transaction is open")),
-        };
-        match (step, current) {
-            (Step::Begin, _) if has_state => {
-                at_once(resp::error("ERR MANX.BEGIN cannot follow MULTI, WATCH or SUBSCRIBE"))
-            }
-            (Step::Begin, Own::Open(_)) => {
-                at_once(resp::error("ERR a transaction is open already"))
-            }
-            (Step::Begin, Own::None) => {
-                let begun = Transaction::begin(&self.service.desk, namespace);
-                Box::pin(async { (OK, Some(Own::Open(begun))) })
-            }
-            (Step::Begin, Own::Conflicted(last)) => {
+            (Step::Begin(id), Own::Conflicted(last), _) => {
                 let last = Arc::clone(last);
-                Box::pin(async move { (OK, Some(Own::Open(last.again().await))) })
+                Box::pin(async move { (OK, Some(Own::Open(last.again(id).await))) })
             }
-            (_, Own::Open(open)) => {
-                let open = Arc::clone(open);
-                Box::pin(async move {
-                    match open.end(step == Step::Commit).await {
-                        Ok(()) => (OK, Some(Own::None)),
-                        Err(undone @ Undone::Conflict) => {
-                            (resp::error(&undone.to_string()), Some(Own::Conflicted(open)))
-                        }
-                        Err(undone) => (resp::error(&undone.to_string()), Some(Own::None)),
-                    }
-                })
+            (Step::Begin(id), ..) => {
+                let namespace = self.tenant.as_ref().map_or("", |tenant| &tenant.namespace);
+                let begun = Transaction::begin(&self.service.desk, namespace, id);
+                Box::pin(ready((OK, Some(Own::Open(begun)))))
             }
-            _ => at_once(resp::error("ERR no transaction is open")),
+            _ => failing("ERR no transaction is open"),
         }
     }
 }

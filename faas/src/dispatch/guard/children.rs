@@ -1,0 +1,95 @@
+//! Brings the processes that a function starts into its transaction.
+//!
+//! They inherit the handler's filter, so the guard sees their system calls too.
+
+use std::fs::{self, File};
+use std::io::IoSliceMut;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::sync::Arc;
+
+use libc::c_long;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+use socket2::{Domain, SockRef};
+
+use super::judging::{Judge, int};
+use crate::sandbox::{open_pidfd, take_descriptor};
+
+/// A process that the import started has no filter.
+pub(super) fn has_children(pid: Pid) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(|it| fs::read(it.path().join("children")).ok()).any(|it| !it.is_empty())
+}
+
+/// A copy of a thread's descriptor, and its inode, if it is a socket.
+fn socket_of(thread: Pid, fd: i32) -> Option<(File, u64)> {
+    let found = fs::metadata(format!("/proc/{thread}/fd/{fd}")).ok();
+    let inode = found.filter(|it| it.file_type().is_socket())?.ino();
+    let status = fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
+    let process =
+        status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
+    Some((take_descriptor(&open_pidfd(Pid::from_raw(process)).ok()?, fd).ok()?.into(), inode))
+}
+
+/// Reads a `sockaddr_in`, or a `sockaddr_in6` with a mapped address, from a thread's memory.
+fn destination(thread: Pid, address: u64, length: u64) -> Option<SocketAddr> {
+    let mut bytes = [0; 24];
+    let len = usize::try_from(length).ok()?.min(bytes.len());
+    let remote = [RemoteIoVec { base: address.try_into().ok()?, len }];
+    process_vm_readv(thread, &mut [IoSliceMut::new(&mut bytes)], &remote).ok()?;
+    let [low, high, port_high, port_low, a, b, c, d, v6 @ ..] = bytes;
+    let ip = match i32::from(u16::from_le_bytes([low, high])) {
+        libc::AF_INET => Ipv4Addr::new(a, b, c, d),
+        libc::AF_INET6 => Ipv6Addr::from(v6).to_ipv4_mapped()?,
+        _ => return None,
+    };
+    Some((ip, u16::from_be_bytes([port_high, port_low])).into())
+}
+
+/// Returns the address that the other end will see. It fails for a socket that is bound already.
+fn bind(socket: &File, ip: Ipv4Addr) -> Option<SocketAddr> {
+    let socket = SockRef::from(socket);
+    let is_v6 = socket.domain().ok()? == Domain::IPV6;
+    let own: SocketAddr = if is_v6 { (ip.to_ipv6_mapped(), 0).into() } else { (ip, 0).into() };
+    socket.bind(&own.into()).ok()?;
+    Some((ip, socket.local_addr().ok()?.as_socket()?.port()).into())
+}
+
+impl Judge {
+    /// It must see each system call before that goes on.
+    pub(super) fn follow_children(&mut self, call: &libc::seccomp_notif) -> Option<()> {
+        self.seat.transaction()?;
+        let (number, [fd, address, length, ..]) = (c_long::from(call.data.nr), call.data.args);
+        let thread = Pid::from_raw(call.pid.try_into().ok()?);
+        match number {
+            // The filter passes a `clone` that makes a thread.
+            libc::SYS_clone | libc::SYS_fork | libc::SYS_vfork => self.seat.note_fork(),
+            libc::SYS_connect if !self.is_own_thread(call.pid) => {
+                self.mark(socket_of(thread, int(fd))?, destination(thread, address, length)?)?;
+            }
+            // The connection may have been inherited.
+            libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg
+                if !self.is_own_thread(call.pid) =>
+            {
+                let (socket, inode) = socket_of(thread, int(fd))?;
+                self.is_storage(inode, &socket);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// Makes a connection known as the handler's before it is made. A write would be too late,
+    /// because the filter passes those on the bell's number, which a child is free to reuse.
+    fn mark(&mut self, (socket, inode): (File, u64), destination: SocketAddr) -> Option<()> {
+        if destination == self.guarding.desk.address {
+            let from = bind(&socket, Ipv4Addr::LOCALHOST)?;
+            self.note_storage_socket(inode);
+            self.guarding.desk.introduce(from, socket.into(), Arc::clone(&self.seat));
+        } else if Some(destination) == self.api_address {
+            bind(&socket, self.number.address())?;
+        }
+        Some(())
+    }
+}
