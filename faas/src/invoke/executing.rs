@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::commits::CommitKey;
 use super::journal::Journal;
 use super::{Extra, Invoker, memo, sequence};
 use crate::clock;
@@ -51,7 +52,8 @@ impl Invoker {
         if !of.is_transaction {
             return self.execute_body(id, of, payload, context, steps, journal).await;
         }
-        Box::pin(self.transact(id, of, payload, context, steps.depth)).await
+        let key = journal.map(|_| CommitKey::whole(id));
+        Box::pin(self.transact(id, of, payload, context, steps.depth, key.as_ref())).await
     }
 
     /// As [`Self::execute`], without regard to the annotation `transaction`.

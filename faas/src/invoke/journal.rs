@@ -16,7 +16,7 @@ pub(super) struct Changed;
 
 #[derive(Debug)]
 pub(super) struct Journal {
-    pub(super) serial: i64,
+    pub(super) id: ActivationId,
     earlier: Mutex<HashMap<String, Progress>>,
 }
 
@@ -33,7 +33,7 @@ pub(super) fn fingerprint(action: &Deployed, input: &[u8]) -> i64 {
 impl Journal {
     pub(super) fn new(id: ActivationId, earlier: Vec<Progress>) -> Self {
         let earlier = earlier.into_iter().map(|step| (step.position.clone(), step));
-        Self { serial: id.serial, earlier: Mutex::new(earlier.collect()) }
+        Self { id, earlier: Mutex::new(earlier.collect()) }
     }
 
     pub(super) fn recall(

@@ -2,6 +2,7 @@
 
 mod admission;
 mod alarms;
+mod commits;
 mod conductor;
 mod executing;
 mod firing;
@@ -31,6 +32,7 @@ use parking_lot::Mutex;
 
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
+use self::commits::{CommitKey, Commits};
 use self::journal::Journal;
 use self::memo::Memo;
 pub use self::request::{PayloadError, Request};
@@ -93,6 +95,7 @@ pub struct Invoker {
     pub(crate) workflows: Workflows,
     pub(crate) timelines: Timelines,
     speculation: Speculation,
+    commits: Commits,
     /// The operator has pointed functions past the storage service.
     has_own_redis_url: bool,
     pub(crate) relays: relay::Relays,
@@ -144,6 +147,7 @@ impl Invoker {
             splits: targets::Splits::default(),
             stages: config.warming.clone(),
             warming: keeper::Report::new(&config.warming).into(),
+            commits: Commits::default(),
             has_own_redis_url: config.functions.env.contains_key(crate::storage::URL_VARIABLE),
             relays: Default::default(),
             forwarded: Arc::default(),
@@ -188,7 +192,17 @@ impl Invoker {
         if let Ok((activation, permit)) = tokio::time::timeout(patience, work).await {
             running.work = None;
             let shown = show(&activation);
+            let resumes = running.receipt.as_ref().is_some_and(|receipt| receipt.resumes);
+            let is_cut_short = activation.outcome.status == Status::InternalError;
+            let goes_on = resumes && is_cut_short && self.stopping.is_cancelled();
             self.close(activation, running.receipt.take(), permit);
+            if resumes {
+                // Otherwise a crash would run stages again whose caller has had its answer.
+                self.parts.records.flush().await;
+            }
+            if goes_on {
+                return Ok(Answer::Accepted(id));
+            }
             return Ok(Answer::Finished(shown));
         }
         running.receipt.get_or_insert_default();
@@ -334,7 +348,10 @@ impl Invoker {
         let resumes = receipt.as_ref().is_some_and(|it| it.resumes)
             && activation.outcome.status == Status::InternalError;
         if !(self.stopping.is_cancelled() && (resumes || mark.is_some_and(|mark| !mark.is_set()))) {
+            let key =
+                receipt.as_ref().filter(|it| it.resumes).map(|_| CommitKey::whole(activation.id));
             self.parts.records.add(activation, receipt);
+            key.iter().for_each(|key| self.commits.release(key));
         }
         drop(permit);
     }

@@ -16,6 +16,8 @@ impl Invoker {
     /// error record.
     /// Call it once, before any new invocation.
     pub async fn recover(self: &Arc<Self>, unfinished: Vec<Unfinished>) -> Result<(), StoreError> {
+        let resuming = unfinished.iter().filter(|it| it.resumes.is_some());
+        self.start_commit_log(resuming.map(|it| it.id.to_string()).collect());
         let (mut restarts, mut abandoned) = (Vec::new(), Vec::new());
         for Unfinished { id, namespace, name, restart, resumes } in unfinished {
             let restart = restart.and_then(|(slot, payload)| {

@@ -93,6 +93,9 @@ impl Run<'_> {
     }
 
     pub(super) fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
-        self.invoker.parts.records.add_step(record, self.journal.map(|it| it.serial).zip(progress));
+        self.invoker
+            .parts
+            .records
+            .add_step(record, self.journal.map(|it| it.id.serial).zip(progress));
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::commits::{CommitKey, Commits};
 use super::sequence::Steps;
 use super::{InvokeError, Invoker, Refusal, Request};
 use crate::dispatch::{Call, Context};
@@ -16,6 +17,7 @@ use crate::turn::Turn;
 const MAX_ATTEMPTS: u32 = 32;
 
 impl Invoker {
+    /// `key` is set in an invocation that resumes, where it must not commit a second time.
     pub(super) async fn transact(
         &self,
         id: ActivationId,
@@ -23,6 +25,7 @@ impl Invoker {
         payload: Bytes,
         context: Context,
         depth: usize,
+        key: Option<&CommitKey>,
     ) -> Outcome {
         let run = async |transaction: &Arc<Transaction>| {
             let context = Context { transaction: Some(Arc::clone(transaction)), ..context.clone() };
@@ -37,12 +40,29 @@ impl Invoker {
             }
             return outcome;
         }
+        key.into_iter().for_each(|key| self.commits.hold(key));
         let mut transaction =
             Transaction::begin(&self.parts.guarding.desk, &context.namespace.name, None);
         loop {
+            if let Some(earlier) = self.earlier_commit(key, &context).await {
+                return earlier;
+            }
+            if key.is_some() {
+                // A crash just after the commit would lose them.
+                transaction.take_no_followers();
+            }
             let outcome = run(&transaction).await;
+            // The last server's commit may have been on its way until now. If it lands later still,
+            // one of the two finds that what it read has changed.
+            if let Some(earlier) = self.earlier_commit(key, &context).await {
+                return earlier;
+            }
             let commits = outcome.status == Status::Success;
-            let (status, problem) = match transaction.end(commits).await {
+            let record = key.filter(|_| commits).map(|key| {
+                let stages = if of.is_function() { Vec::new() } else { outcome.logs.clone() };
+                Commits::record(key, &outcome, stages)
+            });
+            let (status, problem) = match transaction.end(commits, record.as_ref()).await {
                 Ok(()) => return outcome,
                 Err(Undone::Conflict) if outcome.status == Status::InternalError => return outcome,
                 Err(Undone::Conflict) if transaction.attempt + 1 < MAX_ATTEMPTS => {

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, StreamExt};
 
 use super::Invoker;
+use super::commits::CommitKey;
 use super::journal::{self, Journal};
 use super::pipeline::Pipeline;
 use super::relay::Supervisor;
@@ -116,20 +117,17 @@ impl<'a> Lane<'a> {
         machine: &Machine,
         task: &Task,
         context: Context,
+        key: Option<&CommitKey>,
     ) -> (ActivationId, Outcome) {
         let (Run { invoker, timeline, .. }, context) = (self.run, &context);
         let ordinarily = |id| async move {
             let (start, action) = (clock::monotonic(), Arc::clone(&task.action));
-            let outcome = invoker
-                .execute(
-                    id,
-                    action,
-                    task.input.clone(),
-                    context.clone(),
-                    &mut Steps::at(task.depth),
-                    None,
-                )
-                .await;
+            let (input, context, depth) = (task.input.clone(), context.clone(), task.depth);
+            let outcome = if key.is_some() {
+                Box::pin(invoker.transact(id, action, input, context, depth, key)).await
+            } else {
+                invoker.execute(id, action, input, context, &mut Steps::at(depth), None).await
+            };
             let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
             let (of, place) =
                 (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
@@ -172,6 +170,21 @@ impl<'a> Lane<'a> {
         Some(ended)
     }
 
+    /// For a stage that is a transaction, in a workflow that resumes. The steps before it are stored
+    /// first, so that a replay comes to it by the same way and with the same input.
+    async fn commit_key(
+        &mut self,
+        task: &Task,
+        entry: Option<&Progress>,
+    ) -> Result<Option<CommitKey>, Abort> {
+        let found = self.run.journal.zip(entry).filter(|_| task.action.is_transaction);
+        let Some((journal, entry)) = found else { return Ok(None) };
+        let stored = self.run.invoker.parts.records.sync().await;
+        stored.map_err(|error| Answer::error(Status::InternalError, &error.to_string()))?;
+        let (position, fingerprint) = (entry.position.clone(), entry.fingerprint);
+        Ok(Some(CommitKey { invocation: journal.id, position, fingerprint }))
+    }
+
     async fn step(&mut self, machine: &Machine, task: &Task) -> Result<Answer, Abort> {
         self.run.count(task.is_inline(), 1, &task.site().place)?;
         let entry = match self.entry(&task.action, &task.input)? {
@@ -182,6 +195,7 @@ impl<'a> Lane<'a> {
             }
             blank => blank.map(|(entry, _)| entry),
         };
+        let key = self.commit_key(task, entry.as_ref()).await?;
         let own_due = task.action.target.map(|target| clock::monotonic() + target);
         let due = self.scope().visit(task.site).into_iter().chain(own_due).min();
         let cause = Some(self.scope().id);
@@ -190,7 +204,7 @@ impl<'a> Lane<'a> {
             Some((id, outcome)) => {
                 ((id.unwrap_or_else(|| self.run.invoker.parts.ids.next()), outcome), id.is_some())
             }
-            None => (self.perform(machine, task, context).await, false),
+            None => (self.perform(machine, task, context, key.as_ref()).await, false),
         };
         outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
         let (status, result, duration) = (outcome.status, outcome.result.clone(), outcome.duration);
@@ -215,6 +229,7 @@ impl<'a> Lane<'a> {
             ..it
         });
         self.run.keep(record, progress);
+        key.iter().for_each(|key| self.run.invoker.commits.release(key));
         Ok(Answer { status, result })
     }
 

@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::buffer::{Transaction, TransactionId};
 use super::combiner::Answer;
+use super::commit_log::CommitLog;
 use super::errands::{Commit, Errand, Reservation};
 use super::resp::Request;
 use super::traffic::Windows;
@@ -36,7 +37,7 @@ struct Introduction {
 pub(crate) struct Desk {
     pub(crate) address: SocketAddr,
     pub(crate) traffic: Mutex<Windows>,
-
+    pub(super) commit_log: CommitLog,
     pub(super) transactions: Mutex<Transactions>,
     errands: mpsc::UnboundedSender<Errand>,
     introductions: Mutex<HashMap<SocketAddr, Introduction>>,
@@ -44,11 +45,15 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
-    pub(super) fn new(address: SocketAddr, errands: mpsc::UnboundedSender<Errand>) -> Self {
+    pub(super) fn new(
+        address: SocketAddr,
+        errands: mpsc::UnboundedSender<Errand>,
+        commit_log: CommitLog,
+    ) -> Self {
         Self {
             address,
             errands,
-
+            commit_log,
             transactions: Mutex::default(),
             traffic: Mutex::default(),
             introductions: Mutex::default(),

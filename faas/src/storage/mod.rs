@@ -17,6 +17,7 @@ mod channels;
 mod client;
 mod combiner;
 mod commands;
+mod commit_log;
 mod conversation;
 mod counters;
 mod desk;
@@ -56,6 +57,8 @@ use tokio::sync::oneshot;
 pub use self::address::{RedisUrl, UrlError};
 use self::backend::Backend;
 use self::cache::Cache;
+use self::commit_log::CommitLog;
+pub(crate) use self::commit_log::CommitRecord;
 use self::counters::Counters;
 pub(crate) use self::desk::Desk;
 pub use self::durability::Durability;
@@ -111,7 +114,9 @@ impl Storage {
                 Err(error) => return drop(report.send(Err(error))),
             };
             let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
-            let desk = Arc::new(Desk::new(address, sender));
+            let first_database = settings.redis.as_ref().map_or(0, |url| url.database);
+            let commit_log = CommitLog::new(isolation::registry_database(first_database), &node_id);
+            let desk = Arc::new(Desk::new(address, sender, commit_log));
             let _ = report.send(Ok(Arc::clone(&desk)));
             let fellowship =
                 fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());

@@ -174,6 +174,11 @@ impl Records {
         }
     }
 
+    /// As [`Self::flush`], but it fails unless they are stored.
+    pub async fn sync(&self) -> Result<(), StoreError> {
+        self.store_now([]).await
+    }
+
     pub async fn reader(&self) -> &RecordReader {
         self.flush().await;
         &self.reader

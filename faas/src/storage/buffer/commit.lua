@@ -1,8 +1,8 @@
 -- Applies a speculative stage's writes, if all that it read is still so. Returns 0, or the number of
 -- the first read that is not.
 --
--- ARGV: how many reads; each read and its reply, in RESP2; each write. A command is its count of
--- words, and then the words.
+-- ARGV: how many reads; each read and its reply, in RESP2; each write; perhaps 0, and the commands
+-- that record the commit. A command is its count of words, and then the words.
 local function encode(reply)
   if not reply then
     return "$-1\r\n"
@@ -33,7 +33,12 @@ for number = 1, tonumber(ARGV[1]) do
   end
   at = at + 1
 end
-while at <= #ARGV do
+while at <= #ARGV and ARGV[at] ~= "0" do
   redis.call(command())
+end
+-- An error would be taken to mean that nothing was written.
+at = at + 1
+while at <= #ARGV do
+  redis.pcall(command())
 end
 return 0

@@ -25,9 +25,9 @@ use self::effects::Finding;
 pub(crate) use self::stalls::{Lesson, Stalls};
 pub(crate) use self::transaction::Undone;
 pub use self::transaction::{Transaction, TransactionId};
-use super::Desk;
 use super::errands::{Commit, Reservation};
 use super::resp::{self, Protocol, Request};
+use super::{CommitRecord, Desk};
 use crate::clock;
 use crate::turn::{Phase, Turn, Wait};
 use crate::workflow::report::Fate;
@@ -147,8 +147,12 @@ impl Buffer {
         }
     }
 
-    /// With the keys that it checks.
-    fn commit_request(&self, turn: &Turn) -> Option<(Commit, Vec<Bytes>)> {
+    /// With the keys that it checks. What writes nothing needs no record.
+    fn commit_request(
+        &self,
+        turn: &Turn,
+        record: Option<&CommitRecord>,
+    ) -> Option<(Commit, Vec<Bytes>)> {
         let columns = self.columns.lock();
         let column =
             columns.of(turn).filter(|it| !(it.facts.is_empty() && it.writes.is_empty()))?;
@@ -164,25 +168,33 @@ impl Buffer {
             request.push(count(words.len()));
             request.extend(words.iter().chain(reply).cloned());
         }
+        if let Some(record) = record.filter(|_| !column.writes.is_empty()) {
+            request.push(count(0));
+            for words in self.desk.commit_log.commands(record) {
+                request.push(count(words.len()));
+                request.extend(words);
+            }
+        }
         let keys = column.facts.iter().map(|(query, _)| query.key().clone()).collect();
         Some((Commit { request, written: column.written_keys() }, keys))
     }
 
     /// Gives a speculative stage its turn. False if it has been squashed, or must be.
     pub(crate) async fn commit(&self, turn: &Turn) -> Result<bool, InDoubt> {
-        self.commit_with(turn, None).await
+        self.commit_with(turn, None, None).await
     }
 
     async fn commit_with(
         &self,
         turn: &Turn,
         reservation: Option<Reservation>,
+        record: Option<&CommitRecord>,
     ) -> Result<bool, InDoubt> {
         if !turn.shift(Phase::Ahead, Phase::Committing) {
             return Ok(false);
         }
         let squash = |fate| turn.shift(Phase::Committing, Phase::Squashed(fate));
-        if let Some((commit, keys)) = self.commit_request(turn) {
+        if let Some((commit, keys)) = self.commit_request(turn, record) {
             let has_writes = !commit.written.is_empty();
             let reply = self.desk.commit(&self.namespace, commit, reservation).await;
             match reply

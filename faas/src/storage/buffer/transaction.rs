@@ -9,7 +9,7 @@ use tokio::sync::{RwLock, oneshot};
 use uuid::Uuid;
 
 use super::commands::Snag;
-use super::{Buffer, Desk, InDoubt};
+use super::{Buffer, CommitRecord, Desk, InDoubt};
 use crate::entity::source::Instance;
 use crate::storage::commands::Name;
 use crate::storage::errands::Reservation;
@@ -205,14 +205,18 @@ impl Transaction {
 
     /// Unless it `commits`, this only checks that what it read is still so, and so that its failure
     /// was not for having seen half of another's work.
-    pub(crate) async fn end(&self, commits: bool) -> Result<(), Undone> {
+    pub(crate) async fn end(
+        &self,
+        commits: bool,
+        record: Option<&CommitRecord>,
+    ) -> Result<(), Undone> {
         let _alone = self.commands.write().await;
         let followers = self.followers.lock().take().unwrap_or_default();
         let (refusal, reservation) = (self.refusal.lock().clone(), self.reservation.lock().take());
         if !commits || refusal.is_some() {
             self.buffer().columns.lock().drop_writes(&self.turn);
         }
-        let is_done = self.buffer().commit_with(&self.turn, reservation).await?;
+        let is_done = self.buffer().commit_with(&self.turn, reservation, record).await?;
         match refusal.filter(|_| commits) {
             _ if self.turn.phase() == Phase::Squashed(Fate::Conflicted) => Err(Undone::Conflict),
             Some(reason) => Err(Undone::Refused(reason)),

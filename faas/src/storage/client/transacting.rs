@@ -48,7 +48,7 @@ fn failing(text: &str) -> Transacting {
 
 fn ending(open: Arc<Transaction>, commits: bool) -> Transacting {
     Box::pin(async move {
-        match open.end(commits).await {
+        match open.end(commits, None).await {
             Ok(()) => (OK, Some(Own::None)),
             Err(undone @ Undone::Conflict) => {
                 (resp::error(&undone.to_string()), Some(Own::Conflicted(open)))
@@ -141,9 +141,7 @@ impl Client {
             }
             (Step::Begin(_), Own::Open(_), _) => failing("ERR a transaction is open already"),
             (_, Own::Open(open), _) => ending(Arc::clone(open), step == Step::Commit),
-            _ if joined.is_some() => {
-                failing("ERR this is not the connection that began the transaction")
-            }
+            _ if joined.is_some() => failing("ERR this is not the connection that began the transaction"),
             // It is part of its function's, which alone commits.
             (Step::Abort, _, Some(outer)) => {
                 outer.refuse("a transaction inside it was aborted".into());

@@ -1,0 +1,81 @@
+//! Records of commits, each written by the script that applies its transaction's writes.
+//!
+//! They are fields of one hash in the registry's database, which no namespace can reach. Each node
+//! also has a set of the fields that it wrote, so that it can find those that a crash left behind.
+
+use bytes::Bytes;
+
+use super::Desk;
+use super::resp::{self, Request};
+use crate::entity::namespace::FIRST_NAMESPACE;
+
+const KEY: &str = "manx:commits";
+/// A Redis with too few databases serves one namespace, and keeps the records in that one's.
+const IN_REGISTRY: &str = "redis.pcall('SELECT', ARGV[1]) return redis.call(unpack(ARGV, 2))";
+/// Lua can unpack only some thousands of arguments.
+const FIELDS_PER_COMMAND: usize = 1000;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Unavailable(String);
+
+#[derive(Debug)]
+pub(super) struct CommitLog {
+    database: String,
+    index_key: String,
+}
+
+#[derive(Debug)]
+pub(crate) struct CommitRecord {
+    pub(crate) field: String,
+    pub(crate) value: Vec<u8>,
+}
+
+impl CommitLog {
+    pub(super) fn new(database: u32, node_id: &str) -> Self {
+        Self { database: database.to_string(), index_key: format!("{KEY}:{node_id}") }
+    }
+
+    /// What a commit's script runs after the transaction's own writes.
+    pub(super) fn commands(&self, CommitRecord { field, value }: &CommitRecord) -> [Request; 3] {
+        [
+            resp::request(&[b"SELECT", self.database.as_bytes()]),
+            resp::request(&[b"HSET", KEY.as_bytes(), field.as_bytes(), value]),
+            resp::request(&[b"SADD", self.index_key.as_bytes(), field.as_bytes()]),
+        ]
+    }
+}
+
+impl Desk {
+    async fn ask_registry(&self, command: &[&str]) -> Result<Bytes, Unavailable> {
+        let start = ["EVAL", IN_REGISTRY, "0", &self.commit_log.database];
+        let words: Vec<_> = start.iter().chain(command).map(|word| word.as_bytes()).collect();
+        match self.read(&FIRST_NAMESPACE.into(), resp::request(&words), None).await {
+            None => Err(Unavailable("storage is unavailable".into())),
+            Some(reply) if resp::is_error(&reply) => Err(Unavailable(resp::line_text(&reply))),
+            Some(reply) => Ok(reply),
+        }
+    }
+
+    pub(crate) async fn find_commit(&self, field: &str) -> Result<Option<Vec<u8>>, Unavailable> {
+        let reply = self.ask_registry(&["HGET", KEY, field]).await?;
+        Ok(resp::bulk_text(&reply).map(<[u8]>::to_vec))
+    }
+
+    /// The fields that this node has written and not deleted.
+    pub(crate) async fn list_commits(&self) -> Result<Vec<String>, Unavailable> {
+        let reply = self.ask_registry(&["SMEMBERS", &self.commit_log.index_key]).await?;
+        let text = |frame: &Bytes| String::from_utf8(resp::bulk_text(frame)?.to_vec()).ok();
+        Ok(resp::elements(&reply).iter().filter_map(text).collect())
+    }
+
+    pub(crate) async fn delete_commits(&self, fields: &[String]) -> Result<(), Unavailable> {
+        for fields in fields.chunks(FIELDS_PER_COMMAND) {
+            for start in [["HDEL", KEY], ["SREM", &self.commit_log.index_key]] {
+                let command = start.into_iter().chain(fields.iter().map(String::as_str));
+                self.ask_registry(&Vec::from_iter(command)).await?;
+            }
+        }
+        Ok(())
+    }
+}
