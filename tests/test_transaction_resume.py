@@ -31,7 +31,7 @@ def deployed(node, layout):
 
 
 def crash_after_commit(node, server):
-    """Kills the node when Redis has the commit, and the node's own store does not have its result."""
+    """Kills the node when Redis has the commit, and the node has not stored its result."""
     # The first stage answers differently each time that it runs.
     payload = {"first": "result = args | {'order': os.urandom(8).hex()}", "pay": PAY}
     started = node.invoke_later("flow", payload)

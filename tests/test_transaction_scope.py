@@ -127,7 +127,7 @@ def test_transfers_by_pipeline_are_each_made_once(node, store, action, multi):
         *(("", PROCESSES[way], "another process") for way in ("subprocess", "shell", "fork")),
         ("pool = multiprocessing.Pool(1)", "pool.apply(add)", "another process"),
         ("", "call_over_http('actions/adds?blocking=true')", "with manx.invoke"),
-        ("", "given.pipeline().eval('redis.call(\"INCR\", \"n\")', 0).execute()", "EVAL cannot"),
+        ("", 'given.pipeline().eval(\'redis.call("INCR", "n")\', 0).execute()', "EVAL cannot"),
         ("", "add()" + SWALLOWED.format("store.eval('return 1', 0)"), "EVAL cannot"),
         ("", "add()" + SWALLOWED.format("manx.transaction(store, lambda _: 1 / 0)"), "inside it"),
         ("", "add()" + SWALLOWED.format("manx.invoke('whole', {'do': '1 / 0'})"), "inside it"),
@@ -159,7 +159,9 @@ def test_a_worker_from_before_that_it_waits_for_is_refused(node, store):
         workers = ThreadPool(1)
     """
     node.deploy("impatient-partly", PROGRAM)
-    cause = failure(node, "impatient-partly", before=textwrap.dedent(before), do="workers.apply(add)")
+    cause = failure(
+        node, "impatient-partly", before=textwrap.dedent(before), do="workers.apply(add)"
+    )
     assert ("outside a transaction" in cause, store.get("n")) == (True, None)
 
 
@@ -209,6 +211,15 @@ def test_what_it_leaves_running_does_not_write_in_a_later_call(node, store, acti
     node.invoke(name, {"do": do})
     node.result(name, {"do": "time.sleep(0.4); given.set('a', 1)"})
     assert store.mget("n", "a") == [None, b"1"]
+
+
+def test_a_call_that_outlives_its_caller_is_still_part_of_it(node, store):
+    node.deploy("hasty", PROGRAM)
+    late = "threading.Timer(0.05, manx.invoke, ['adds']).start()"
+    wait = "for _ in range(250): given.get('n') or time.sleep(0.02)"
+    do = f"manx.invoke('hasty', {{'do': {late!r}}})\n{wait}\nassert not given.get('n'), 'joined'"
+    assert "joined" in failure(node, "whole", do=do)
+    assert store.get("n") is None
 
 
 def test_a_handler_whose_calls_commit_is_kept(node, store):

@@ -28,7 +28,7 @@ _PROCESS_EVENTS = frozenset(
 
 
 class TransactionError(Exception):
-    """A transaction wrote nothing, or refused something that could not be part of it."""
+    """A transaction met too many conflicts, lost its connection, or refused something."""
 
 
 class Scope:

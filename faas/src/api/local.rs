@@ -192,14 +192,14 @@ async fn read_request(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Re
     let payload_bytes = reader.read_u32_le().await? as usize;
     let (name_bytes, flags) =
         (usize::from(reader.read_u16_le().await?), reader.read_u16_le().await?);
+    if payload_bytes > MAX_PAYLOAD_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
     let (waits, mut transaction) = (flags & WAITS != 0, None);
     if flags & IN_TRANSACTION != 0 {
         let mut digits = [0; 32];
         reader.read_exact(&mut digits).await?;
         transaction = Some(TransactionId::parse(&digits).ok_or(io::ErrorKind::InvalidData)?);
-    }
-    if payload_bytes > MAX_PAYLOAD_BYTES {
-        return Err(io::ErrorKind::InvalidData.into());
     }
     let mut rest = vec![0; name_bytes + payload_bytes];
     reader.read_exact(&mut rest).await?;

@@ -156,6 +156,9 @@ impl Engine {
             turn.has_started.store(true, std::sync::atomic::Ordering::Relaxed);
             self.early.extend((!turn.is_due()).then_some(id));
         }
+        if let Some(transaction) = &job.call.context.transaction {
+            self.recent_transactions.note(member.handler.number, transaction.id);
+        }
         self.pacing.posted(call, id);
         member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
     }

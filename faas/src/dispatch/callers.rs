@@ -1,6 +1,6 @@
 //! How a function's own calls name the handler that makes them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -8,8 +8,10 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::entity::namespace::Namespace;
+use crate::storage::buffer::TransactionId;
 
 pub const KEY_BYTES: usize = 32;
+const MAX_RECENT_TRANSACTIONS: usize = 4096;
 /// A handler connects to the API from its own address in 127.128.0.0/9.
 const NETWORK: u32 = Ipv4Addr::new(127, 128, 0, 0).to_bits();
 const NUMBER_MASK: u32 = (1 << 23) - 1;
@@ -32,6 +34,22 @@ impl HandlerNumber {
         let IpAddr::V4(address) = address.to_canonical() else { return None };
         let bits = address.to_bits();
         (bits & !NUMBER_MASK == NETWORK).then_some(Self(bits & NUMBER_MASK))
+    }
+}
+
+/// A request can arrive after the call that made it has ended, or its handler has been killed. It
+/// still belongs to that call's transaction.
+#[derive(Debug, Default)]
+pub(super) struct RecentTransactions(VecDeque<(HandlerNumber, TransactionId)>);
+
+impl RecentTransactions {
+    pub(super) fn note(&mut self, handler: HandlerNumber, transaction: TransactionId) {
+        self.0.truncate(MAX_RECENT_TRANSACTIONS - 1);
+        self.0.push_front((handler, transaction));
+    }
+
+    pub(super) fn of(&self, handler: HandlerNumber) -> Option<TransactionId> {
+        self.0.iter().find(|(number, _)| *number == handler).map(|(_, transaction)| *transaction)
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::task;
 use tokio::time::Instant;
 
 use super::awaiting::Streak;
-use super::callers::HandlerNumber;
+use super::callers::{HandlerNumber, RecentTransactions};
 use super::handler::Handler;
 use super::housekeeping::{self, Housekeeping, MemoryReading};
 use super::observing::Member;
@@ -138,6 +138,7 @@ pub(super) struct Engine {
     pub(super) is_watching: bool,
     pub(super) last_key: u64,
     pub(super) last_number: HandlerNumber,
+    pub(super) recent_transactions: RecentTransactions,
     pub(super) decisions: Vec<Decision>,
 }
 
@@ -184,6 +185,7 @@ impl Engine {
             is_watching: false,
             last_key: 0,
             last_number: HandlerNumber(0),
+            recent_transactions: RecentTransactions::default(),
             decisions: Vec::new(),
         }
     }
@@ -279,7 +281,9 @@ impl Engine {
         let job = handlers.find(|handler| handler.number == caller).and_then(Handler::in_progress);
         let call =
             job.map(|job| &job.call).filter(|it| it.context.namespace.name == namespace.name);
-        call.map_or(Lineage::UNKNOWN, |Call { id, context, .. }| Lineage {
+        let late =
+            || Lineage { transaction: self.recent_transactions.of(caller), ..Lineage::UNKNOWN };
+        call.map_or_else(late, |Call { id, context, .. }| Lineage {
             caller: context.turn.as_ref().filter(|turn| turn.is_due()).map(|_| *id),
             depth: context.depth.saturating_add(1),
             deadline: Some(context.deadline),

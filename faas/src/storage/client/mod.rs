@@ -280,7 +280,7 @@ impl Client {
         has_lost_state |= self.next.is_some() && self.requests.inbox.len() >= READ_AHEAD_BYTES;
         (0..waiters).for_each(|_| self.outbox.push(error));
         while let Some(next) = self.next_request() {
-            has_lost_state |= next.sets_state();
+            has_lost_state |= next.sets_state() || self.transaction().is_some();
             if !next.is_muted {
                 self.outbox.push(error);
             }

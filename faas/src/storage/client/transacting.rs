@@ -89,7 +89,7 @@ impl Client {
     }
 
     /// The one that the connection's commands belong to. It may have ended, and then refuses them.
-    fn transaction(&self) -> Option<Arc<Transaction>> {
+    pub(super) fn transaction(&self) -> Option<Arc<Transaction>> {
         let namespace = &self.tenant.as_ref()?.namespace;
         match &self.membership {
             Membership { batch: Some(batch), .. } if batch.is_queueing() => {
@@ -141,7 +141,9 @@ impl Client {
             }
             (Step::Begin(_), Own::Open(_), _) => failing("ERR a transaction is open already"),
             (_, Own::Open(open), _) => ending(Arc::clone(open), step == Step::Commit),
-            _ if joined.is_some() => failing("ERR this is not the connection that began the transaction"),
+            _ if joined.is_some() => {
+                failing("ERR this is not the connection that began the transaction")
+            }
             // It is part of its function's, which alone commits.
             (Step::Abort, _, Some(outer)) => {
                 outer.refuse("a transaction inside it was aborted".into());
