@@ -18,8 +18,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory, server):
-    # The cache would take reads from the combiner, except just after a script.
-    config = backed_by(server.url(DATABASE), "cache = false")
+    # Reads join those in flight, and none is taken from the combiner by the cache.
+    config = backed_by(server.url(DATABASE), "cache = true\ncache_mib = 0")
     with TestNode(tmp_path_factory.mktemp("node"), config) as started:
         yield started
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 from cluster_support import Cluster, local_storage_url
+from slow_relay import Relay
 from storage_support import TELL_URL, Wire, backed_by, storage_url
 from support import TestNode, eventually, manx
 
@@ -56,7 +57,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory, server):
-    config = backed_by(server.url(), "cache_applications = {'guest/live:' = 0, 'guest/small:' = 1}")
+    budgets = "cache_applications = {'guest/live:' = 0, 'guest/small:' = 1}"
+    config = backed_by(server.url(), f"cache = true\n{budgets}")
     with TestNode(tmp_path_factory.mktemp("node"), config) as started:
         started.storage = storage_url(started)
         yield started
@@ -159,7 +161,7 @@ def test_a_key_that_is_written_stays_cached(node):
 def test_a_key_expires_on_time_though_redis_has_not_noticed(tmp_path):
     with (
         RedisServer(tmp_path, "--enable-debug-command", "yes") as server,
-        TestNode(tmp_path, backed_by(server.url())) as node,
+        TestNode(tmp_path, backed_by(server.url(), "cache = true")) as node,
         Wire(storage_url(node)) as wire,
         server.client() as operator,
     ):
@@ -169,6 +171,61 @@ def test_a_key_expires_on_time_though_redis_has_not_noticed(tmp_path):
         cached(node, wire, ("GET", "brief"))
         time.sleep(ends - time.monotonic())
         assert wire.ask("GET", "brief") == b"$-1\r\n"
+
+
+@pytest.mark.parametrize("read", [("HGET", "table", "brief"), ("HGETALL", "table")])
+def test_a_field_expires_on_time_though_redis_has_not_noticed(tmp_path, read):
+    with (
+        RedisServer(tmp_path, "--enable-debug-command", "yes") as server,
+        Wire(server.url()) as direct,
+    ):
+        if b"unknown command" in direct.ask("HPTTL"):
+            pytest.skip("needs Redis 7.4 or Valkey 9 as redis-server")
+        direct.ask("DEBUG", "SET-ACTIVE-EXPIRE", 0)
+        with (
+            TestNode(tmp_path, backed_by(server.url(), "cache = true")) as node,
+            Wire(storage_url(node)) as wire,
+        ):
+            wire.ask("HSET", "table", "brief", "stale", "lasting", 1)
+            wire.ask("HPEXPIRE", "table", 1000, "FIELDS", 1, "brief")
+            ends = time.monotonic() + 1.005
+            assert b"stale" in cached(node, wire, read)[0]
+            time.sleep(max(0, ends - time.monotonic()))
+            assert b"stale" not in wire.ask(*read)
+
+
+def test_by_default_an_outside_write_is_seen_at_once(start_node, server):
+    """Redis's notices are dropped, as they can be late."""
+    with Relay(server.port) as relay, server.client() as outsider:
+        relay.drops_notices = True
+        with connect(storage_url(start_node(backed_by(server.url(port=relay.port))))) as client:
+            for number in range(100):
+                outsider.set("shared", number)
+                assert [int(client.get("shared")) for _ in range(3)] == [number] * 3
+
+
+@pytest.mark.parametrize("setting", ["", "cache = false"])
+def test_a_read_joins_none_that_is_older_than_an_outside_write(start_node, server, setting):
+    with Relay(server.port) as relay, server.client() as outsider:
+        node = start_node(backed_by(server.url(port=relay.port), setting))
+        with Wire(url := storage_url(node)) as early, Wire(url) as late:
+            early.ask("SET", "raced", "withheld")
+            outsider.config_resetstat()
+            relay.held = b"withheld"
+            early.send(("GET", "raced"))
+            eventually(lambda: outsider.info("stats")["keyspace_hits"])
+            outsider.set("raced", "new")
+            late.send(("GET", "raced"))
+            time.sleep(0.05)
+            relay.released.set()
+            assert (b"withheld" in early.reply(), b"new" in late.reply()) == (True, True)
+
+
+def test_a_private_redis_is_cached_by_default(start_node):
+    node = start_node()
+    with Wire(storage_url(node)) as wire:
+        wire.ask("SET", "own", 1)
+        assert cached(node, wire, ("GET", "own")) == [b"$1\r\n1\r\n"]
 
 
 @pytest.mark.parametrize("command", [("SET", "outside", 2), ("FLUSHALL",)])

@@ -3,7 +3,7 @@
 import pytest
 import redis
 from storage_support import Wire, backed_by, storage_url
-from support import TestNode
+from support import TestNode, eventually
 
 from manx_tools.redis_server import RedisServer, connect
 
@@ -82,6 +82,70 @@ def test_reset_and_failed_logins_never_lift_a_connection(urls, stores):
             assert b"second" in owner
         assert wire.pipeline(["RESET"], whose)[1].startswith(b"-NOAUTH")
         assert b"second" in wire.pipeline(["AUTH", wire.token], whose)[1]
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_info_counts_only_a_namespaces_own_keys(urls, stores, name, protocol):
+    stores[name].mset({"a": 1, "b": 2})
+    with connect(urls[name], protocol=protocol) as store:
+        for sections in [(), ("keyspace",), ("everything",)]:
+            info = store.info(*sections)
+            assert {key: it["keys"] for key, it in info.items() if key[:2] == "db"} == {"db0": 3}
+        assert info["redis_version"]
+        assert not {"keyspace_hits", "used_memory", "connected_clients", "cmdstat_set"} & set(info)
+
+
+@pytest.mark.parametrize("name", ["first", "second"])
+@pytest.mark.parametrize(
+    "command", ["INFO keyspace", "MEMORY STATS", "MEMORY DOCTOR", "PUBSUB NUMPAT"]
+)
+def test_the_whole_server_is_described_by_no_other_way(urls, name, command):
+    with Wire(urls[name]) as wire:
+        replies = [
+            wire.ask("EVAL", "return redis.call(unpack(ARGV))", 0, *command.split()),
+            wire.pipeline(["MULTI"], command.split(), ["EXEC"])[2],
+            *([] if command.startswith("INFO") else [wire.ask(*command.split())]),
+        ]
+        assert {reply[:1] for reply in replies} == {b"-"}
+        assert wire.pipeline(["SET", "own", 1], ["MEMORY", "USAGE", "own"])[1].startswith(b":")
+
+
+def test_a_namespace_finds_only_its_own_scripts(stores):
+    digest = stores["second"].script_load("return 'a secret'")
+    assert [store.script_exists(digest) for store in stores.values()] == [[False], [True], [False]]
+    assert stores["second"].evalsha(digest.upper(), 0) == b"a secret"
+    with pytest.raises(redis.exceptions.NoScriptError):
+        stores["third"].evalsha(digest, 0)
+
+
+def test_subscriptions_and_writes_are_not_seen_from_another_namespace(urls, stores):
+    with Wire(urls["first"]) as first, Wire(urls["second"], protocol=3) as second:
+        assert first.ask("PSUBSCRIBE", "*").split()[4] == b"*"
+        assert [stores[name].publish("news", 1) for name in ("second", "first")] == [0, 1]
+        assert second.ask("CLIENT", "TRACKING", "ON").startswith(b"-NOPERM")
+    forged = ["return redis.call('PUBLISH', ARGV[1], 'del')", 0, "__keyspace@14__:owner"]
+    with pytest.raises(redis.ResponseError):
+        stores["first"].eval(*forged)
+    stores["first"].eval(*forged[:2], "__keys")
+
+
+def test_a_namespace_never_starts_again_empty_for_a_lost_claim(start_node, tmp_path):
+    with RedisServer(tmp_path / "redis") as server, server.client(15) as operator:
+        node = start_node(backed_by(server.url()))
+        key = node.new_namespace("second")
+        url = storage_url(node, key)
+        connect(url).set("k", 1)
+        operator.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+
+        operator.delete("manx:databases")
+        operator.client_kill_filter(_type="normal", skipme=True)
+        assert eventually(lambda: (it := Wire(url).ask("GET", "k"))[:1] == b"$" and it)[4:5] == b"1"
+
+        node.stop()
+        operator.delete("manx:databases")
+        node.start()
+        assert b"maxmemory-policy" in Wire(storage_url(node, key)).ask("GET", "k")
 
 
 def test_libraries_are_the_first_namespaces(stores):

@@ -84,7 +84,7 @@ def examples_under_load(idle: Node) -> Iterator[Figure]:
         url = server.url(port=port)
         for name, payload in payloads.items():
             server.client().hset("stock", "tea", 2**40)
-            with Node(folder / name, f'storage.redis = "{url}"') as node:
+            with Node(folder / name, f'[storage]\nredis = "{url}"\ncache = true') as node:
                 examples.deploy(node)
                 yield from compare(node, name, payload, url)
 

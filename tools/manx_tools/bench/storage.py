@@ -56,7 +56,8 @@ def delayed(port: int, link_mbit: int, round_trip_us: int = ROUND_TRIP_US) -> It
 
 
 def node_on(folder: Path, url: str) -> Node:
-    return Node(folder, f'[storage]\nredis = "{url}"\ncache = false')
+    """It may join reads in flight, but keeps no values."""
+    return Node(folder, f'[storage]\nredis = "{url}"\ncache = true\ncache_mib = 0')
 
 
 def overlapping_reads(folder: Path, server: RedisServer, workload: Workload) -> Iterator[Figure]:
