@@ -222,9 +222,28 @@ def test_a_call_that_outlives_its_caller_is_still_part_of_it(node, store):
     assert store.get("n") is None
 
 
-def test_a_handler_whose_calls_commit_is_kept(node, store):
+@pytest.mark.parametrize("do", ["add(); 1 / 0", "executor.submit(add).result()"])
+def test_a_handler_that_can_have_left_nothing_unfinished_is_kept(node, store, do):
     node.deploy("kept", PROGRAM, annotations=pairs(transaction=True))
-    assert len({node.result("kept", {"do": "add()"})["pid"] for _ in range(5)}) == 1
+    first = node.result("kept")
+    node.invoke("kept", {"do": do})
+    assert node.result("kept") == first
+
+
+def test_a_task_that_a_failure_left_on_the_event_loop_does_not_write_later(node, store):
+    code = """
+        import asyncio, os, redis
+        store = redis.Redis.from_url(os.environ["REDIS_URL"])
+        async def main(args):
+            if args:
+                asyncio.get_running_loop().call_later(0.01, store.incr, "n")
+                return {"error": "no"}
+            await asyncio.sleep(0.05)
+    """
+    node.deploy("looping", code, annotations=pairs(transaction=True))
+    assert failure(node, "looping", fails=True) == "no"
+    node.result("looping")
+    assert store.get("n") is None
 
 
 @pytest.mark.parametrize(

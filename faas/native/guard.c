@@ -9,7 +9,6 @@
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -27,7 +26,7 @@ static const int own_business[] = {
     SYS_preadv, SYS_recvmsg, SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_getdents64, SYS_getcwd,
     SYS_fadvise64, SYS_brk, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise, SYS_mincore,
     SYS_mbind, SYS_get_mempolicy, SYS_membarrier, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect,
-    SYS_memfd_create, SYS_ppoll, SYS_select, SYS_pselect6, SYS_epoll_create, SYS_epoll_create1,
+    SYS_memfd_create, SYS_ppoll, SYS_select, SYS_pselect6,
     SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_pipe, SYS_pipe2, SYS_dup,
     SYS_socket, SYS_socketpair, SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername,
     SYS_nanosleep, SYS_clock_nanosleep, SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday,
@@ -115,7 +114,6 @@ int guard_install(int bell, bool has_shared_folders)
         decide_if(&program, SYS_ioctl, 1, BPF_JEQ, own_requests[i], PASS);
     for (size_t i = 0; i < COUNT(own_commands); i++)
         decide_if(&program, SYS_fcntl, 1, BPF_JEQ, own_commands[i], PASS);
-    decide_if(&program, SYS_clone, 0, BPF_JSET, CLONE_THREAD, PASS);
     decide_if(&program, SYS_tgkill, 0, BPF_JEQ, getpid(), PASS);
     decide_if(&program, SYS_prlimit64, 0, BPF_JEQ, 0, PASS);
     add_file_rules(&program, has_shared_folders);

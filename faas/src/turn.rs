@@ -152,11 +152,14 @@ pub(crate) struct Seat {
     has_unguarded_child: bool,
     /// A process has been started in a transaction.
     has_forked: AtomicBool,
+    /// It has had a second thread or an event loop.
+    is_concurrent: AtomicBool,
 }
 
 impl Seat {
     pub(crate) fn new(has_unguarded_child: bool) -> Self {
-        Self { turn: Mutex::default(), has_unguarded_child, has_forked: false.into() }
+        let (turn, has_forked, is_concurrent) = Default::default();
+        Self { turn, has_unguarded_child, has_forked, is_concurrent }
     }
 
     pub(crate) fn take(&self, turn: Option<Arc<Turn>>) {
@@ -178,10 +181,16 @@ impl Seat {
         self.has_forked.store(true, Ordering::SeqCst);
     }
 
+    pub(crate) fn note_concurrency(&self) {
+        self.is_concurrent.store(true, Ordering::SeqCst);
+    }
+
     /// A call that fails can leave threads, promises or timers half done, and a process can outlive
     /// any call. What those go on to write must not land in the handler's next transaction.
     pub(crate) fn is_spent(&self, status: Status) -> bool {
-        (status != Status::Success || self.has_forked.load(Ordering::SeqCst))
+        let may_be_unfinished =
+            status != Status::Success && self.is_concurrent.load(Ordering::SeqCst);
+        (may_be_unfinished || self.has_forked.load(Ordering::SeqCst))
             && self.transaction().is_some()
     }
 }

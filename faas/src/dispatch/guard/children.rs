@@ -1,6 +1,7 @@
-//! Brings the processes that a function starts into its transaction.
+//! Brings the processes that a function starts into its transaction, and notes whatever else could
+//! run beside it.
 //!
-//! They inherit the handler's filter, so the guard sees their system calls too.
+//! Processes inherit the handler's filter, so the guard sees their system calls too.
 
 use std::fs::{self, File};
 use std::io::IoSliceMut;
@@ -20,6 +21,24 @@ use crate::sandbox::{open_pidfd, take_descriptor};
 pub(super) fn has_children(pid: Pid) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     threads.filter_map(|it| fs::read(it.path().join("children")).ok()).any(|it| !it.is_empty())
+}
+
+/// Whether the import left a thread or an event loop. If that cannot be seen, it may have.
+pub(super) fn is_concurrent(pid: Pid) -> bool {
+    let list = |folder| fs::read_dir(format!("/proc/{pid}/{folder}")).map(Iterator::flatten);
+    let is_epoll = |fd: fs::DirEntry| {
+        fs::read_link(fd.path()).is_ok_and(|it| it.as_os_str() == "anon_inode:[eventpoll]")
+    };
+    list("task").map_or(true, |threads| threads.count() > 1)
+        || list("fd").map_or(true, |mut all| all.any(is_epoll))
+}
+
+/// Whether it makes a thread or an event loop. Neither can be noticed outside the process.
+pub(super) fn starts_concurrency(call: &libc::seccomp_notif) -> bool {
+    match c_long::from(call.data.nr) {
+        libc::SYS_clone => int(call.data.args[0]) & libc::CLONE_THREAD != 0,
+        number => matches!(number, libc::SYS_epoll_create | libc::SYS_epoll_create1),
+    }
 }
 
 /// A copy of a thread's descriptor, and its inode, if it is a socket.
@@ -63,7 +82,6 @@ impl Judge {
         let (number, [fd, address, length, ..]) = (c_long::from(call.data.nr), call.data.args);
         let thread = Pid::from_raw(call.pid.try_into().ok()?);
         match number {
-            // The filter passes a `clone` that makes a thread.
             libc::SYS_clone | libc::SYS_fork | libc::SYS_vfork => self.seat.note_fork(),
             libc::SYS_connect if !self.is_own_thread(call.pid) => {
                 self.mark(socket_of(thread, int(fd))?, destination(thread, address, length)?)?;

@@ -120,8 +120,14 @@ impl Guard {
             }
             for count in 1.. {
                 let Some(call) = self.next_call() else { break };
-                self.judge.follow_children(&call);
-                match self.judge.awaited_turn(&call) {
+                let awaited = if children::starts_concurrency(&call) {
+                    self.judge.seat.note_concurrency();
+                    None
+                } else {
+                    self.judge.follow_children(&call);
+                    self.judge.awaited_turn(&call)
+                };
+                match awaited {
                     None => self.allow(call.id),
                     Some(_) if held.len() == MAX_HELD_CALLS => return,
                     Some(turn) => {

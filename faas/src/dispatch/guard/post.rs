@@ -59,6 +59,9 @@ impl Post {
             }
         })?;
         let seat = Arc::new(Seat::new(children::has_children(process.pid())));
+        if children::is_concurrent(process.pid()) {
+            seat.note_concurrency();
+        }
         ring.confirm_guard();
         let (log_pipes, storage_sockets) = (output.inodes()?, Default::default());
         let judge = Judge {
