@@ -111,7 +111,7 @@ pub fn likely_runtimes(name: &str, bytes: &[u8]) -> Vec<Runtime> {
     };
     let is_script = [".js", ".mjs", ".cjs"].iter().any(|extension| name.ends_with(extension));
     let rank = |runtime| match runtime {
-        Runtime::Python if zip.is_none() && name.ends_with(".py") => 0,
+        Runtime::Python if names.is_empty() && name.ends_with(".py") => 0,
         Runtime::Node if is_script => 0,
         Runtime::Native if bytes.starts_with(ELF_MAGIC) => 0,
         _ => depth(runtime),

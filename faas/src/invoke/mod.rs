@@ -2,6 +2,7 @@
 
 mod admission;
 mod alarms;
+mod commits;
 mod conductor;
 mod executing;
 mod firing;
@@ -31,6 +32,7 @@ use parking_lot::Mutex;
 
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
+use self::commits::Commits;
 use self::journal::Journal;
 use self::memo::Memo;
 pub use self::request::{PayloadError, Request};
@@ -96,7 +98,9 @@ pub struct Invoker {
     pub(crate) workflows: Workflows,
     pub(crate) timelines: Timelines,
     speculation: Speculation,
-    transactions: transacting::Transactions,
+    commits: Commits,
+    /// The operator has pointed functions past the storage service.
+    has_own_redis_url: bool,
     pub(crate) relays: relay::Relays,
     /// Each invocation that waits for another node has a reference.
     forwarded: Arc<()>,
@@ -124,7 +128,8 @@ impl Invoker {
             splits: targets::Splits::default(),
             stages: config.warming.clone(),
             warming: keeper::Report::new(&config.warming).into(),
-            transactions: Default::default(),
+            commits: Commits::default(),
+            has_own_redis_url: config.functions.env.contains_key(crate::storage::URL_VARIABLE),
             relays: Default::default(),
             forwarded: Arc::default(),
         })
@@ -179,6 +184,9 @@ impl Invoker {
         self: &Arc<Self>,
         request: Request,
     ) -> Result<ActivationId, InvokeError> {
+        if let Some(transaction) = self.transaction_of(&request) {
+            return self.invoke_after(&transaction, request);
+        }
         let permit = self.admit(&request)?;
         self.invoke_admitted(request, permit).await
     }
@@ -195,27 +203,31 @@ impl Invoker {
                 return Ok(id);
             }
         }
-        let invoker = Arc::clone(self);
         // In a task, so that an invocation is never stored and then forgotten by a dropped caller.
-        let accept = tokio::spawn(async move {
-            let id = invoker.parts.ids.next();
-            let (resumes, mark) = (invoker.resumed_payload(&request), StartMark::default());
-            let (restart, extra) = match resumes {
-                None => {
-                    let slot = invoker.parts.marks.claim(&mark, id.serial);
-                    (slot.map(|slot| (slot, request.payload.clone())), Extra::None)
-                }
-                Some(_) => (None, Extra::Resumes(Journal::new(id, Vec::new()).into())),
-            };
-            invoker
-                .parts
-                .records
-                .accept(Accepted { id, of: Arc::clone(&request.action.source), restart, resumes })
-                .await?;
-            drop(invoker.start(id, request, permit, mark, extra).stored());
-            Ok(id)
-        });
+        let accept = tokio::spawn(Arc::clone(self).accept(self.parts.ids.next(), request, permit));
         accept.await.map_err(|error| StoreError::Failed(error.to_string()))?
+    }
+
+    /// Stores an admitted invocation, and starts it.
+    async fn accept(
+        self: Arc<Self>,
+        id: ActivationId,
+        request: Request,
+        permit: Permit,
+    ) -> Result<ActivationId, InvokeError> {
+        let resumes = self.resumed_payload(&request);
+        let mark = StartMark::default();
+        let (restart, extra) = match resumes {
+            None => {
+                let slot = self.parts.marks.claim(&mark, id.serial);
+                (slot.map(|slot| (slot, request.payload.clone())), Extra::None)
+            }
+            Some(_) => (None, Extra::Resumes(Journal::new(id, Vec::new()).into())),
+        };
+        let of = Arc::clone(&request.action.source);
+        self.parts.records.accept(Accepted { id, of, restart, resumes }).await?;
+        drop(self.start(id, request, permit, mark, extra).stored());
+        Ok(id)
     }
 
     /// Starts no more invocations, lets those that have started finish for up to `patience`, and

@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 use super::Invoker;
 use super::admission::Permit;
+use super::commits::CommitKey;
 use crate::entity::activation::{Activation, ActivationId, Status};
 use crate::entity::source::Source;
 use crate::store::StoreError;
@@ -60,6 +61,10 @@ impl Running {
         self.work = None;
         let shown = show(&activation);
         self.close(activation, permit);
+        if self.resumes {
+            // Otherwise a crash would run stages again whose caller has had its answer.
+            self.invoker.parts.records.flush().await;
+        }
         Some(shown)
     }
 
@@ -91,6 +96,9 @@ impl Running {
         if !(self.is_stored && self.is_left_for_later(&activation)) {
             let receipt = || Receipt { _mark: Arc::clone(&self.mark) };
             self.invoker.parts.records.add(activation, self.is_stored.then(receipt));
+            if self.resumes {
+                self.invoker.commits.release(&CommitKey::whole(self.id));
+            }
         }
         drop(permit);
     }

@@ -30,6 +30,7 @@ use self::dedicated::Dedicated;
 use self::routing::Next;
 use super::cache::Footprint;
 use super::combiner::{Answer, Position};
+use super::info;
 use super::resp::{self, NIL, Outbox, Protocol, RequestReader};
 use super::service::Service;
 use super::shape::Shape;
@@ -104,7 +105,7 @@ struct Client {
     serving: Option<speculating::Serving>,
     /// A transaction has `next`.
     transacting: Option<transacting::Transacting>,
-    own: transacting::Own,
+    membership: transacting::Membership,
     /// `next` waits for leave to write.
     permitting: Option<caching::Permitting>,
     /// What the commands since MULTI will write.
@@ -125,7 +126,7 @@ pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
         seat: None,
         serving: None,
         transacting: None,
-        own: Default::default(),
+        membership: Default::default(),
         permitting: None,
         queued: None,
         action: None,
@@ -183,7 +184,7 @@ impl Client {
         self.service.remove(self.id, self.tenant.take().as_deref());
         self.service.add_stranger(self.id, &self.member);
         self.greeting_end = Some(Box::pin(sleep(GREETING_TIME)));
-        (self.dedicated, self.queued, self.own) = Default::default();
+        (self.dedicated, self.queued, self.membership) = Default::default();
         self.position = Position::default();
     }
 
@@ -248,6 +249,9 @@ impl Client {
         };
         match (slot.shape, self.conversation()) {
             (Shape::Hello(protocol), _) if !resp::is_error(&reply) => self.protocol = protocol,
+            (Shape::Info, _) => {
+                reply = info::confine(reply, self.tenant.as_ref().and_then(|it| it.database()));
+            }
             (Shape::Channels, Some(talk)) => reply = talk.channels.confine_list(&reply),
             (Shape::Channels, None) if !resp::is_error(&reply) => {
                 reply = resp::error("ERR storage is unavailable: Redis closed the connection");
@@ -276,7 +280,7 @@ impl Client {
         has_lost_state |= self.next.is_some() && self.requests.inbox.len() >= READ_AHEAD_BYTES;
         (0..waiters).for_each(|_| self.outbox.push(error));
         while let Some(next) = self.next_request() {
-            has_lost_state |= next.sets_state();
+            has_lost_state |= next.sets_state() || self.transaction().is_some();
             if !next.is_muted {
                 self.outbox.push(error);
             }
