@@ -15,6 +15,8 @@ ZSH_COMPLETION  := share/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,si
 FISH_COMPLETION := share/fish/vendor_completions.d/manx.fish
 PYTHON_BINDING  := lib/python3/dist-packages/manxflow
 PLUGINS          = $(wildcard build/lib/manxflow/*.so)
+# They keep their paths, so that the links between them work.
+PAGES            = $(shell find *.md accel deploy docs faas kmod runtime tools -name '*.md' -o -name '*.png')
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 
 .PHONY: install install-alloc install-dkms uninstall deb
@@ -48,7 +50,8 @@ install: $(MANX_PROGRAM)
 	$(MANX_PROGRAM) completions fish | $(PUT) /dev/stdin "$(TO)/$(FISH_COMPLETION)"
 	install -d "$(TO)/share/man/man1"
 	umask 022 && $(MANX_PROGRAM) manual "$(TO)/share/man/man1"
-	$(PUT) -t "$(TO)/share/doc/manx" docs/* deploy/grafana.json tools/extras.txt
+	for page in $(PAGES); do $(PUT) $$page "$(TO)/share/doc/manx/$$page" || exit; done
+	$(PUT) -t "$(TO)/share/doc/manx" deploy/grafana.json tools/extras.txt
 	test -e "$(CONF)" || $(PUT) deploy/manx.toml "$(CONF)"
 
 install-alloc: build/lib/libmanx_tcmalloc.so

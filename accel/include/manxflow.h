@@ -1,6 +1,6 @@
 /*
  * libmanxflow: describe a service's datacenter tax once, as a trace, submit buffers, and get one
- * completion at the end. flow.md is the manual.
+ * completion at the end. accel/README.md is the manual.
  *
  * Every function may be called from any thread. A flow that is open across fork() works in the
  * child, without the parent's requests and connections. `error` may always be NULL.

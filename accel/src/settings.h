@@ -1,4 +1,4 @@
-/* What manxflow_open is given. flow.md describes each. */
+/* What manxflow_open is given. accel/README.md describes each. */
 #ifndef FLOW_SETTINGS_H
 #define FLOW_SETTINGS_H
 

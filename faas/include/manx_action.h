@@ -1,6 +1,6 @@
 /*
  * A native action, of the kind native:1, is a shared library that exports these functions with C
- * linkage. docs/runtimes.md has examples.
+ * linkage. docs/reference/runtimes.md has examples.
  */
 #ifndef MANX_ACTION_H
 #define MANX_ACTION_H

@@ -55,7 +55,8 @@ def test_an_install_from_a_clone_outlives_the_clone(root, tmp_path):
     run("git", "clone", "--quiet", f"file://{ROOT}", clone)
     run("make", "-C", clone, "install", f"DESTDIR={root.path}")
     shutil.rmtree(clone)
-    manual = (ROOT / "docs/install.md").read_text().partition("only a copy of the program")[2]
+    page = (ROOT / "docs/reference/packaging.md").read_text()
+    manual = page.partition("only a copy of the program")[2]
     root.install("python3", *re.findall(r"`(lib\S+)`", manual.partition("\n\n")[0]))
     script = f"PATH=/usr/local/bin:$PATH; systemd-sysusers; serve; {CREATE}; {INVOKE}; stop"
     assert json.loads(root.run(script)) == HELLO

@@ -1,4 +1,6 @@
-"""libmanxflow: describe a service's datacenter tax once, as a trace. flow.md is the manual.
+"""libmanxflow: describe a service's datacenter tax once, as a trace.
+
+accel/README.md is the manual.
 
 Bytes go through a trace as they are. Any other value is a message, and so is a `Message`.
 """

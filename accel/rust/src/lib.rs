@@ -1,5 +1,5 @@
 //! libmanxflow: describe a service's datacenter tax once, as a trace, submit buffers, and get one
-//! completion at the end. docs/flow.md is the manual.
+//! completion at the end. accel/README.md is the manual.
 //!
 //! ```
 //! use manx_flow::{Flow, Request, Value};

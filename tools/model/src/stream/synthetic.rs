@@ -1,4 +1,4 @@
-//! A stream made from stated footprints. docs/model-parameters.md gives its shape.
+//! A stream made from stated footprints. tools/model/docs/parameters.md gives its shape.
 //!
 //! A step runs one routine of four code lines. Each line is visited with one data line and two
 //! branches. Further accesses to the same lines, to the stack, and a loop's own branch would all
