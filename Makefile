@@ -38,7 +38,7 @@ all:
 alloc:
 	@tools/setup.sh build
 	@mkdir -p build
-	@flock build/alloc.lock $(MAKE) --no-print-directory -s -j$$(nproc) -f alloc/build.mk
+	@flock build/alloc.lock $(MAKE) --no-print-directory -s -j$$(nproc) -f runtime/alloc/build.mk
 
 # What `manx tune` and the neural predictor need.
 extras:
@@ -96,7 +96,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG) -Iaccel/include examples/rpc/*.c
-	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/*.c alloc/*.cpp alloc/*.h
+	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/*.c runtime/alloc/*.cpp runtime/alloc/*.h
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)

@@ -24,7 +24,7 @@ $(MANX_PROGRAM): Cargo.lock $(shell find accel/include accel/rust accel/src acce
     tools/manx_tools/forest.py tools/manx_tools/tuner.py
 	$(MAKE) all
 
-build/lib/libmanx_tcmalloc.so: $(wildcard alloc/*)
+build/lib/libmanx_tcmalloc.so: $(wildcard runtime/alloc/*)
 	$(MAKE) alloc
 	touch $@
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub const ANNOTATION: &str = "allocator";
-/// See alloc/starting.cpp.
+/// See runtime/alloc/starting.cpp.
 pub(crate) const DEFER_VARIABLE: &str = "MANX_ALLOC_DEFER";
 const SYSTEM_FOLDERS: [&str; 4] =
     ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib"];

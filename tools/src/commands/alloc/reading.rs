@@ -1,4 +1,4 @@
-//! What alloc/reporting.cpp writes.
+//! What runtime/alloc/reporting.cpp writes.
 
 use std::ffi::OsString;
 use std::fs;

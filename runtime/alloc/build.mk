@@ -32,21 +32,21 @@ LISTS := heap support sizes powers base strings tables
 OBJECTS := $(LISTS:%=build/alloc/%.o) build/alloc/rseq.o \
     $(patsubst %,build/alloc/manx-%.o,forking reporting starting)
 
-build/lib/libmanx_tcmalloc.so: $(OBJECTS) alloc/exports.map
+build/lib/libmanx_tcmalloc.so: $(OBJECTS) runtime/alloc/exports.map
 	@mkdir -p $(@D)
 	$(CXX) -shared -s -o $@.new $(OBJECTS) -pthread -ldl -static-libstdc++ -static-libgcc \
 	    -Wl,--version-script=alloc/exports.map,--gc-sections,--wrap=mprotect,-z,defs,-z,now
 	mv $@.new $@
 
-$(VENDOR)/fetched: alloc/Cargo.lock
-	MAKEFLAGS= MFLAGS= cargo vendor --quiet --locked --respect-source-config --manifest-path alloc/Cargo.toml $(VENDOR) >/dev/null
+$(VENDOR)/fetched: runtime/alloc/Cargo.lock
+	MAKEFLAGS= MFLAGS= cargo vendor --quiet --locked --respect-source-config --manifest-path runtime/alloc/Cargo.toml $(VENDOR) >/dev/null
 	touch $@
 
-$(LISTS:%=build/alloc/%.o): build/alloc/%.o: $(VENDOR)/fetched alloc/build.mk
+$(LISTS:%=build/alloc/%.o): build/alloc/%.o: $(VENDOR)/fetched runtime/alloc/build.mk
 	printf '#include <%s.cc>\n' $($*) | $(CXX) $(FLAGS) -O2 -w -x c++ -c -o $@ -
 
 build/alloc/rseq.o: $(VENDOR)/fetched
 	$(CXX) $(FLAGS) -c -o $@ $(SOURCE)/tcmalloc/tcmalloc/internal/percpu_rseq_asm.S
 
-build/alloc/manx-%.o: alloc/%.cpp alloc/library.h $(VENDOR)/fetched
+build/alloc/manx-%.o: runtime/alloc/%.cpp runtime/alloc/library.h $(VENDOR)/fetched
 	$(CXX) $(FLAGS) -O2 -Wall -Wextra -Werror -fno-access-control -c -o $@ $<
