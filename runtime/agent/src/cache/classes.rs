@@ -1,0 +1,259 @@
+//! Keeps Manx's resctrl groups in line with what is wished, and touches no others.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::time::{Duration, Instant};
+
+use manx_host::resctrl::{Group, Resctrl, Resources, Schemata};
+use manx_host::thread::Tid;
+use manx_types::CoreSet;
+
+use crate::journal::{Journal, Restored};
+use super::backoff::{Backoff, Feature};
+use super::claim::{self, Claim};
+
+
+/// pqos gives up on the lock after 100 ms, so further threads wait for the next round.
+const MOVING_TIME: Duration = Duration::from_millis(40);
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Purpose {
+    Harvest,
+    /// For the module: the nth thread of each core.
+    Sibling(usize),
+    /// For the functions that have no class of their own.
+    Shared,
+    Function(u64),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct GroupSpec {
+    pub purpose: Purpose,
+    pub schemata: Schemata,
+    pub threads: BTreeSet<Tid>,
+    pub cores: CoreSet,
+}
+
+#[derive(Debug)]
+pub(super) struct Class {
+    pub claim: Claim,
+    /// What was last written. Its threads are those that belonged here then.
+    pub wish: GroupSpec,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Classes {
+    pub held: Vec<Class>,
+    /// These could not be given back, and stay in the journal.
+    pub leftovers: Vec<Claim>,
+    /// Threads that are in another program's group, and so are left there.
+    pub foreign_threads: usize,
+    journaled: Vec<Claim>,
+}
+
+impl Purpose {
+    pub fn usage(self) -> Feature {
+        match self {
+            Self::Harvest => Feature::Region,
+            Self::Sibling(_) => Feature::Switching,
+            Self::Shared | Self::Function(_) => Feature::Tiles,
+        }
+    }
+}
+
+impl GroupSpec {
+    pub fn new(purpose: Purpose, schemata: Schemata) -> Self {
+        Self { purpose, schemata, threads: BTreeSet::new(), cores: CoreSet::default() }
+    }
+}
+
+impl Classes {
+    pub fn find(&self, purpose: Purpose) -> Option<&Class> {
+        self.held.iter().find(|class| class.wish.purpose == purpose)
+    }
+
+    /// Notices groups that another program has removed or changed.
+    pub fn inspect(&mut self, setbacks: &mut Backoff) {
+        self.held.retain(|Class { claim, wish }| {
+            let (group, stands) = (claim.group(), claim.stands());
+            let change = || wish.schemata.difference(&group.schemata().ok()?);
+            let event = match stands {
+                true => change().map(|change| format!("changed group {}: {change}", group.name())),
+                false => Some(format!("removed group {}", group.name())),
+            };
+            if let Some(event) = event {
+                setbacks.add(wish.purpose.usage(), &format!("another program {event}"));
+            }
+            stands
+        });
+    }
+
+    fn others(&self, resctrl: &Resctrl) -> Vec<Group> {
+        let mut groups = resctrl.groups();
+        groups.retain(|group| self.held.iter().all(|class| class.claim.group() != *group));
+        groups
+    }
+
+    /// A group of ours can look unused for a moment, and is not to be taken twice.
+    pub fn available(&self, resctrl: &Resctrl, offer: &Resources) -> Vec<Claim> {
+        let mut claims = claim::available(resctrl, offer);
+        claims.retain(|it| self.held.iter().all(|class| class.claim.group() != it.group()));
+        claims
+    }
+
+    pub fn foreign_cores(&self, resctrl: &Resctrl) -> CoreSet {
+        self.others(resctrl).iter().map(Group::cores).collect()
+    }
+
+    /// Moving a thread would also take it out of a monitoring group.
+    fn threads_of_others(&self, resctrl: &Resctrl) -> BTreeSet<Tid> {
+        let parents = self.held.iter().map(|class| class.claim.group()).chain([resctrl.root()]);
+        let monitored = parents.flat_map(|group| group.monitoring_groups());
+        self.others(resctrl).into_iter().chain(monitored).flat_map(|it| it.threads()).collect()
+    }
+
+    fn save(&mut self, journal: &Journal, next: Option<&Claim>) -> io::Result<()> {
+        let held = self.held.iter().map(|class| &class.claim);
+        let claims = Vec::from_iter(held.chain(&self.leftovers).chain(next).cloned());
+        if claims != self.journaled {
+            journal.save_claims(&claims).map_err(io::Error::other)?;
+            self.journaled = claims;
+        }
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        resctrl: &Resctrl,
+        journal: &Journal,
+        mut claim: Claim,
+    ) -> io::Result<Claim> {
+        self.save(journal, Some(&claim))?;
+        if claim.inode.is_none() {
+            resctrl.create(&claim.group())?;
+            claim.inode = claim.group().inode();
+            if let Err(error) = self.save(journal, Some(&claim)) {
+                return claim.release(resctrl).and(Err(error));
+            }
+        }
+        Ok(claim)
+    }
+
+    fn release(&mut self, resctrl: &Resctrl, classes: Vec<Class>) {
+        for Class { claim, .. } in classes {
+            if let Err(error) = claim.release(resctrl) {
+                tracing::warn!("cannot give back group {}: {error}", claim.group().name());
+                self.leftovers.push(claim);
+            }
+        }
+    }
+
+    fn remove_where(&mut self, leaves: impl Fn(Purpose) -> bool) -> Vec<Class> {
+        let held = std::mem::take(&mut self.held).into_iter();
+        let (removed, kept) = held.partition(|class| leaves(class.wish.purpose));
+        self.held = kept;
+        removed
+    }
+
+    /// `available` has a group for every wish that has none.
+    pub fn reconcile(
+        &mut self,
+        (resctrl, journal): (&Resctrl, &Journal),
+        wishes: &[GroupSpec],
+        available: Vec<Claim>,
+        setbacks: &mut Backoff,
+    ) {
+        // A group passes from one function to the next, since a new one would use up an RMID.
+        let is_wished = |purpose| wishes.iter().any(|wish| wish.purpose == purpose);
+        let mut available = available.into_iter();
+        for wish in wishes {
+            if self.find(wish.purpose).is_some() || !setbacks.allows(wish.purpose.usage()) {
+                continue;
+            }
+            if let Some(spare) = self.held.iter_mut().find(|class| !is_wished(class.wish.purpose)) {
+                (spare.wish.purpose, spare.wish.threads) =
+                    (wish.purpose, spare.claim.group().threads());
+            } else if let Some(claim) = available.next() {
+                let name = claim.group().name().to_owned();
+                match self.take(resctrl, journal, claim) {
+                    Ok(claim) => {
+                        let wish = GroupSpec::new(wish.purpose, Schemata::default());
+                        self.held.push(Class { claim, wish });
+                    }
+                    Err(error) => setbacks
+                        .add(wish.purpose.usage(), &format!("cannot make group {name}: {error}")),
+                }
+            }
+        }
+        let unwanted = self.remove_where(|purpose| !is_wished(purpose));
+        self.release(resctrl, unwanted);
+
+        let mut moves = Moves::default();
+        for index in 0..self.held.len() {
+            let purpose = self.held[index].wish.purpose;
+            let Some(wish) = wishes.iter().find(|wish| wish.purpose == purpose) else { continue };
+            if let Err(problem) = self.update(resctrl, index, wish, &mut moves) {
+                setbacks.add(purpose.usage(), &problem);
+            }
+        }
+        self.foreign_threads = moves.refused;
+        let failed = self.remove_where(|purpose| !setbacks.allows(purpose.usage()));
+        self.release(resctrl, failed);
+        // A journal that still has a group that was given back does no harm.
+        let _ = self.save(journal, None);
+    }
+
+    fn update(
+        &mut self,
+        resctrl: &Resctrl,
+        index: usize,
+        wish: &GroupSpec,
+        moves: &mut Moves,
+    ) -> Result<(), String> {
+        let (group, before) = (self.held[index].claim.group(), &self.held[index].wish);
+        let failed = |what: &str, error| format!("cannot {what} group {}: {error}", group.name());
+        if before.schemata != wish.schemata {
+            resctrl
+                .set_schemata(&group, &wish.schemata)
+                .map_err(|it| failed("set the masks of", it))?;
+        }
+        if group.cores() != wish.cores {
+            resctrl.set_cores(&group, wish.cores).map_err(|it| failed("set the cores of", it))?;
+        }
+        // A thread that is here and has never been seen was born here, and stays.
+        let present = group.threads();
+        let departed = before.threads.difference(&wish.threads).filter(|tid| present.contains(tid));
+        let (root, mut staying) = (resctrl.root(), wish.threads.clone());
+        let arriving = wish.threads.difference(&present).map(|tid| (tid, &group));
+        for (&tid, to) in departed.map(|tid| (tid, &root)).chain(arriving) {
+            if moves.barred.get_or_insert_with(|| self.threads_of_others(resctrl)).contains(&tid) {
+                moves.refused += 1;
+            } else if moves.began.get_or_insert_with(Instant::now).elapsed() < MOVING_TIME {
+                resctrl.admit(to, tid).map_err(|it| failed("move a thread into or out of", it))?;
+            } else {
+                staying.insert(tid);
+            }
+        }
+        self.held[index].wish = GroupSpec { threads: staying, ..wish.clone() };
+        Ok(())
+    }
+
+    /// Gives every group back.
+    pub fn stop(&mut self, journal: &Journal, restored: &mut Restored) {
+        let held = std::mem::take(&mut self.held).into_iter().map(|class| class.claim);
+        let claims = held.chain(std::mem::take(&mut self.leftovers)).collect();
+        self.leftovers = claim::release_all(claims, restored);
+        self.journaled.clear();
+        restored
+            .failures
+            .extend(journal.save_claims(&self.leftovers).err().map(|it| it.to_string()));
+    }
+}
+
+#[derive(Default)]
+struct Moves {
+    began: Option<Instant>,
+    /// Read when first needed.
+    barred: Option<BTreeSet<Tid>>,
+    refused: usize,
+}

@@ -1,0 +1,192 @@
+//! Turns regions and tiles into the masks of classes. It does no I/O.
+
+use std::collections::BTreeSet;
+
+use manx_host::caches::Caches;
+use manx_host::resctrl::{BANDWIDTH, Cache, Resources, Schemata};
+use manx_policy::tiles::{Tile, packing, region};
+use manx_protocol::config;
+use manx_types::CoreSet;
+use manx_types::caches::CacheLevel;
+
+use super::{CacheInputs, Function};
+use super::classes::{GroupSpec, Purpose};
+
+
+/// What the root group has when resctrl is mounted with mba_MBps.
+const UNLIMITED_MBPS: u32 = u32::MAX;
+
+#[derive(Clone, Copy)]
+pub(super) struct Layout<'a> {
+    pub config: &'a config::Cache,
+    pub offer: &'a Resources,
+    pub caches: &'a Caches,
+    pub scene: &'a CacheInputs,
+}
+
+pub(super) type Tiled<'a> = (&'a Function, Tile);
+
+pub(super) fn set_masks(schemata: &mut Schemata, cache: &Cache, domain: u32, masks: [u32; 2]) {
+    for (name, mask) in cache.names.into_iter().zip(masks) {
+        schemata.set(name, domain, mask);
+    }
+}
+
+impl Layout<'_> {
+    pub fn has_region(self) -> bool {
+        self.config.regions && !self.scene.harvest_threads.is_empty()
+    }
+
+    /// How often the region is halved in a domain. `None` if no Primary is there to protect.
+    /// A domain that sysfs does not list might have any of them.
+    fn step(self, level: CacheLevel, domain: u32) -> Option<u32> {
+        let cores = self.caches.cores_of(level, domain).unwrap_or(CoreSet::ALL);
+        let there = self.scene.primaries.iter().filter(|(own, _)| own.meets(cores));
+        there.map(|&(_, step)| step).max()
+    }
+
+    fn region(self, cache: &Cache, run: u32, step: u32) -> u32 {
+        let percents = [self.config.harvest_l2_percent, self.config.harvest_l3_percent];
+        region::ways(
+            run,
+            cache.shared_with_io,
+            cache.least_ways,
+            percents[cache.level as usize].0,
+            step,
+        )
+    }
+
+    pub fn harvest(self) -> GroupSpec {
+        let mut schemata = self.offer.root.clone();
+        for cache in &self.offer.caches {
+            for (domain, run) in self.offer.runs(cache) {
+                // Work that no rule names shares the L3 too, but an L2 only with its own cores.
+                let step =
+                    self.step(cache.level, domain).or((cache.level == CacheLevel::L3).then_some(0));
+                if let Some(step) = step {
+                    set_masks(&mut schemata, cache, domain, [self.region(cache, run, step); 2]);
+                }
+            }
+        }
+        let domains = self.offer.root.0.get(BANDWIDTH).into_iter().flatten();
+        for ((&domain, &whole), limits) in domains.zip(self.offer.bandwidth.iter().cycle()) {
+            let step = self.step(CacheLevel::L3, domain).unwrap_or(0);
+            let limit = match (whole, self.config.harvest_bandwidth_mbps) {
+                (UNLIMITED_MBPS, None) => continue,
+                (UNLIMITED_MBPS, Some(mbps)) => mbps.get(),
+                _ => whole.saturating_mul(self.config.harvest_bandwidth_percent.0) / 100,
+            };
+            let limit = region::bandwidth(limit, step, limits.least, limits.granularity);
+            schemata.set(BANDWIDTH, domain, limit.min(whole));
+        }
+        let threads = self.scene.harvest_threads.clone();
+        GroupSpec { threads, ..GroupSpec::new(Purpose::Harvest, schemata) }
+    }
+
+    /// The ways that tiles are cut from. They keep out of the region if the widest can.
+    pub fn room(self, cache: &Cache, run: u32, tiled: &[Tiled<'_>]) -> u32 {
+        let widths = tiled.iter().map(|(_, tile)| tile.ways(cache.level, run.count_ones()));
+        let widest = widths.max().unwrap_or(0).max(cache.least_ways);
+        let region = if self.has_region() { self.region(cache, run, 0) } else { 0 };
+        region::rest(run, region, widest)
+    }
+
+    /// A class for each holder, and one more if there are other functions.
+    pub fn tiles(self, holders: &[u64], tiled: &[Tiled<'_>]) -> Vec<GroupSpec> {
+        let find = |id: &u64| tiled.iter().find(|(function, _)| function.id == *id);
+        let own = Vec::from_iter(holders.iter().filter_map(find));
+        let others = Vec::from_iter(tiled.iter().filter(|(it, _)| !holders.contains(&it.id)));
+        let wish = |purpose, members: &[&Tiled<'_>]| GroupSpec {
+            threads: BTreeSet::from_iter(
+                members.iter().flat_map(|(it, _)| &it.threads).map(|it| it.tid),
+            ),
+            ..GroupSpec::new(purpose, self.offer.root.clone())
+        };
+        let mut wishes =
+            Vec::from_iter(own.iter().map(|&it| wish(Purpose::Function(it.0.id), &[it])));
+        let mut shared = wish(Purpose::Shared, &others);
+        for cache in &self.offer.caches {
+            for (domain, run) in self.offer.runs(cache) {
+                let (level, all) = (cache.level, run.count_ones());
+                let widths = |list: &[&Tiled<'_>]| {
+                    Vec::from_iter(list.iter().map(|it| it.1.ways(level, all)))
+                };
+                let room = self.room(cache, run, tiled);
+                let packed = packing::pack(room, cache.least_ways, &widths(&own), &widths(&others));
+                for ((wish, (_, tile)), mask) in wishes.iter_mut().zip(&own).zip(packed.tiles) {
+                    let code_ways = if cache.has_cdp() { tile.code_ways(level, all) } else { 0 };
+                    let masks = packing::split(mask, code_ways, cache.least_ways);
+                    set_masks(&mut wish.schemata, cache, domain, masks);
+                }
+                set_masks(&mut shared.schemata, cache, domain, [packed.shared; 2]);
+            }
+        }
+        wishes.extend((!others.is_empty()).then_some(shared));
+        wishes
+    }
+
+    /// For the module. No two cores of one L2 are in the same class, since they share its masks.
+    pub fn siblings(self, cores: CoreSet) -> Vec<GroupSpec> {
+        let mut wishes = Vec::new();
+        for core in cores.iter() {
+            let rank =
+                (self.caches.l2_of(core).1 & cores).iter().take_while(|&it| it < core).count();
+            if rank == wishes.len() {
+                wishes.push(GroupSpec::new(Purpose::Sibling(rank), self.offer.root.clone()));
+            }
+            wishes[rank].cores |= CoreSet::of(core);
+        }
+        wishes
+    }
+
+    /// What the operator should know of this resctrl.
+    pub fn remarks(self) -> Vec<String> {
+        let (offer, mut notes) = (self.offer, Vec::new());
+        for cache in &offer.caches {
+            let is_unknown =
+                |&(id, _): &(u32, u32)| self.caches.cores_of(cache.level, id).is_none();
+            if let Some((id, _)) = offer.runs(cache).find(is_unknown).filter(|_| self.has_region())
+            {
+                notes.push(format!(
+                    "sysfs lists no core for resctrl's {:?} {id}, so the region is applied there \
+                     as if every Primary used it",
+                    cache.level
+                ));
+            }
+            let asks_for_cdp = |function: &Function| {
+                function
+                    .report
+                    .tile
+                    .is_some_and(|it| [it.l2_code, it.l3_code][cache.level as usize] > 0)
+            };
+            if self.config.tiles
+                && !cache.has_cdp()
+                && self.scene.functions.iter().any(asks_for_cdp)
+            {
+                notes.push(format!(
+                    "code and data share their {:?} ways, because resctrl is mounted without CDP; \
+                     to part them, stop its users, unmount it, and run \
+                     `mount -t resctrl -o {} resctrl /sys/fs/resctrl`",
+                    cache.level,
+                    ["cdpl2", "cdp"][cache.level as usize]
+                ));
+            }
+        }
+        let Some(bandwidth) = offer.bandwidth.filter(|_| self.has_region()) else { return notes };
+        let is_in_mbps = offer.root.values().any(|it| (it.0, it.2) == (BANDWIDTH, UNLIMITED_MBPS));
+        if is_in_mbps && self.config.harvest_bandwidth_mbps.is_none() {
+            notes.push(
+                "Harvest work has no bandwidth limit, because resctrl is mounted with mba_MBps; \
+                 set `harvest_bandwidth_mbps`"
+                    .into(),
+            );
+        } else if bandwidth.throttles_siblings && self.config.harvest_bandwidth_percent.0 < 100 {
+            notes.push(
+                "this CPU applies Harvest work's bandwidth limit to its SMT sibling too; \
+                 set `exclusive_siblings`, or `harvest_bandwidth_percent = 100`"
+                    .into(),
+            );
+        }
+        notes
+    }
+}

@@ -1,0 +1,117 @@
+//! One change to the machine. Planning is kept apart from doing, for the journal and `--dry-run`.
+
+use std::{fmt, fs, io};
+use std::path::PathBuf;
+
+use manx_host::cgroup;
+use manx_host::thread::{self, Class, Tid};
+use manx_types::CoreSet;
+
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Write {
+        path: PathBuf,
+        value: String,
+    },
+    CreateGroup(PathBuf),
+    RemoveGroup(PathBuf),
+    Move {
+        pid: Tid,
+        group: PathBuf,
+    },
+    Affinity {
+        tid: Tid,
+        cores: CoreSet,
+    },
+    Class {
+        tid: Tid,
+        class: Class,
+    },
+    /// With no peer, the cookie is a new one.
+    Cookie {
+        tid: Tid,
+        peer: Option<Tid>,
+    },
+    ClearCookie(Tid),
+}
+
+impl Change {
+    /// A thread or a group that has gone meanwhile needs no change, and is not an error.
+    pub fn apply(&self) -> io::Result<()> {
+        let done = match self {
+            Self::Write { path, value } => cgroup::write_setting(path, value),
+            Self::CreateGroup(path) => fs::create_dir(path),
+            Self::RemoveGroup(path) => fs::remove_dir(path),
+            Self::Move { pid, group } => {
+                cgroup::write_setting(&group.join("cgroup.procs"), &pid.to_string())
+            }
+            // A cpuset written just before may have done this, and the kernel remembers a mask.
+            Self::Affinity { tid, cores }
+                if thread::affinity(*tid).is_ok_and(|now| now == *cores) =>
+            {
+                Ok(())
+            }
+            Self::Affinity { tid, cores } => thread::set_affinity(*tid, *cores),
+            Self::Class { tid, class } => thread::set_class(*tid, *class),
+            Self::Cookie { tid, peer } => thread::set_cookie(*tid, *peer),
+            Self::ClearCookie(tid) => thread::clear_cookie(*tid),
+        };
+        done.or_else(|error| match (self, error.raw_os_error()) {
+            (_, Some(libc::ESRCH | libc::ENODEV)) | (Self::CreateGroup(_), Some(libc::EEXIST)) => {
+                Ok(())
+            }
+            (Self::Write { path, .. } | Self::RemoveGroup(path), Some(libc::ENOENT))
+                if matches!(self, Self::RemoveGroup(_))
+                    || path.parent().is_some_and(|group| !group.exists()) =>
+            {
+                Ok(())
+            }
+            _ => Err(error),
+        })
+    }
+
+    /// Before Linux 6.2, a thread loses its affinity when its cpuset changes.
+    pub fn resets_masks(&self) -> bool {
+        match self {
+            Self::Write { path, .. } => path.ends_with("cpuset.cpus"),
+            other => matches!(other, Self::Move { .. }),
+        }
+    }
+
+    /// Equal for changes that the kernel would refuse for one reason.
+    pub fn kind(&self) -> String {
+        match self {
+            Self::Write { path, .. } | Self::CreateGroup(path) | Self::RemoveGroup(path) => {
+                path.display().to_string()
+            }
+            Self::Move { .. } => "move".into(),
+            Self::Affinity { .. } => "affinity".into(),
+            Self::Class { .. } => "class".into(),
+            Self::Cookie { .. } | Self::ClearCookie(_) => "cookie".into(),
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write { path, value } => write!(out, "write {value:?} to {}", path.display()),
+            Self::CreateGroup(path) => write!(out, "create {}", path.display()),
+            Self::RemoveGroup(path) => write!(out, "remove {}", path.display()),
+            Self::Move { pid, group } => write!(out, "move process {pid} to {}", group.display()),
+            Self::Affinity { tid, cores: CoreSet::ALL } => {
+                write!(out, "let thread {tid} use every core")
+            }
+            Self::Affinity { tid, cores } => write!(out, "confine thread {tid} to cores {cores}"),
+            Self::Class { tid, class: Class::IDLE } => {
+                write!(out, "put thread {tid} in SCHED_IDLE")
+            }
+            Self::Class { tid, class } => {
+                write!(out, "give thread {tid} scheduling policy {}", class.policy)
+            }
+            Self::Cookie { tid, .. } => write!(out, "give thread {tid} a core-scheduling cookie"),
+            Self::ClearCookie(tid) => write!(out, "clear thread {tid}'s core-scheduling cookie"),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Keeping a workload on its cores, by its cpuset and its threads' affinities.
+
+use std::path::PathBuf;
+
+use manx_host::cgroup::Trees;
+use manx_host::sysfs::{folders_in, read_value};
+use manx_host::thread::{self, Thread};
+use manx_policy::allocation::Constraints;
+use manx_types::{CoreSet, Topology};
+
+use crate::harvest::change::Change;
+use crate::harvest::record::{Cpuset, Mask};
+use super::ThreadTracker;
+
+
+impl ThreadTracker {
+    fn original_cores(&self, thread: &Thread) -> CoreSet {
+        self.record.threads.get(&thread.tid).map_or(thread.cores, |original| original.cores)
+    }
+
+    /// The group's own cpuset, if it has one. An empty list could not be written back while the
+    /// group has members, so that counts as none.
+    fn read_cpuset(&self, trees: &Trees) -> Option<Cpuset> {
+        let group = trees.cpuset.as_ref()?.join(self.record.source.path()?);
+        let now = Cpuset::read(&group).filter(|cores| !cores.is_empty())?;
+        Some(Cpuset { group, original: now, written: [now; 2] })
+    }
+
+    pub fn reach(&self, topology: &Topology, trees: &Trees) -> Constraints {
+        let masks = || self.workers().map(|thread| self.original_cores(thread) & topology.online);
+        let cpuset = self.record.cpuset.clone().or_else(|| self.read_cpuset(trees));
+        let of_group = cpuset.map(|cpuset| cpuset.original & topology.online).unwrap_or_default();
+        let allowed =
+            masks().collect::<CoreSet>().or(of_group).or(topology.online - topology.isolated);
+        let nodes = self.workers().next().and_then(|thread| thread::memory_nodes(thread.tid));
+        Constraints {
+            allowed,
+            pinned: masks().filter(|&mask| mask != allowed).collect(),
+            local: topology.cores_of_nodes(nodes.unwrap_or_default()),
+            recent: self.workers().map(|thread| thread.last_core).collect(),
+        }
+    }
+
+    /// The cpuset that the threads are in, as a path in its tree.
+    pub fn cpuset_of_threads(&self) -> Option<PathBuf> {
+        let path = read_value(format!("/proc/{}/cpuset", self.threads.keys().next()?))?;
+        Some(path.trim_start_matches('/').into())
+    }
+
+    /// A thread that its owner pinned stays within its pinning.
+    fn mask_for(&self, thread: &Thread, cores: CoreSet, reach: &Constraints) -> Mask {
+        let original = self.original_cores(thread);
+        let is_unpinned = original.covers(reach.allowed);
+        Mask { given: if is_unpinned { cores } else { (original & cores).or(original) }, original }
+    }
+
+    /// Narrows the group's cpuset to `cores`, or with `None` gives it back.
+    pub fn set_cpuset(
+        &mut self,
+        cores: Option<CoreSet>,
+        reach: &Constraints,
+        trees: &Trees,
+        online: CoreSet,
+    ) -> Option<Change> {
+        let found = self.read_cpuset(trees)?;
+        let now = found.original & online;
+        // On cgroup v1 a parent cannot have fewer cores than its children.
+        let cores = cores.filter(|_| trees.is_unified || folders_in(&found.group).is_empty());
+        let given = |cores| {
+            self.threads
+                .values()
+                .map(|thread| self.mask_for(thread, cores, reach).given)
+                .chain([cores])
+                .collect()
+        };
+        let wanted: Option<CoreSet> = cores.map(given);
+
+        let mut cpuset = match self.record.cpuset.clone() {
+            Some(mut known) if known.is_as_left(now, online) || known.original & online == now => {
+                // Once a write is seen to have happened, the value before it is no longer ours.
+                if known.written[1] & online == now {
+                    known.written[0] = known.written[1];
+                    self.record.cpuset = Some(known.clone());
+                }
+                known
+            }
+            // Its owner has changed it, which the threads' masks will show over the next rounds.
+            Some(_) => {
+                (self.record.cpuset, self.is_unsaved) = (Some(found), true);
+                return None;
+            }
+            None => found,
+        };
+        let wanted = wanted.unwrap_or(cpuset.original);
+        if wanted & online == now
+            || self.expected.values().any(|expected| expected.suspected.is_some())
+        {
+            return None;
+        }
+        // Whatever joins the group has this mask.
+        self.is_unsaved |= self.record.note_mask(Mask { given: wanted, original: cpuset.original });
+        cpuset.written = [now, wanted];
+        let change = cpuset.write(wanted);
+        self.is_unsaved |= self.record.cpuset.replace(cpuset.clone()) != Some(cpuset);
+        Some(change)
+    }
+
+    /// `is_reset` says that an earlier change may have reset the threads' masks.
+    pub fn set_affinities(
+        &mut self,
+        cores: CoreSet,
+        reach: &Constraints,
+        is_reset: bool,
+        online: CoreSet,
+    ) -> Vec<Change> {
+        let mut changes = Vec::new();
+        for thread in self.threads.values() {
+            let mask = self.mask_for(thread, cores, reach);
+            self.is_unsaved |= self.record.note_mask(mask);
+            // A newcomer needs an entry of its own only if its mask would be misread.
+            let read_as = || self.record.original_of(mask.given, online).unwrap_or(mask.given);
+            self.is_unsaved |= self.newcomers.contains(&thread.tid) && read_as() != mask.original;
+
+            let Some(expected) = self.expected.get_mut(&thread.tid) else { continue };
+            expected.asked = mask.given;
+            let is_due =
+                is_reset || thread.cores != mask.given & online && expected.suspected.is_none();
+            if is_due && mask.given.meets(online) {
+                changes.push(Change::Affinity { tid: thread.tid, cores: mask.given });
+            }
+        }
+        changes
+    }
+}

@@ -1,0 +1,169 @@
+//! Making a Harvest workload yield, and knowing to whom it then does.
+//!
+//! The kernel shares a core between sibling groups first, and between a group's tasks second.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use manx_host::cgroup::{self, CpuGroup, Trees};
+use manx_host::sysfs::{folders_in, read_value};
+use manx_host::thread::{self, Class};
+
+use crate::harvest::change::Change;
+use crate::harvest::discovery::Source;
+use crate::harvest::record::{IdleCgroup, Idled, Weight};
+use super::ThreadTracker;
+
+
+const SHELTER_PREFIX: &str = "manx-harvest-";
+
+/// The largest groups at or below `group` that hold no Primary.
+fn without_primaries(group: PathBuf, primaries: &[PathBuf]) -> Vec<PathBuf> {
+    if !primaries.iter().any(|primary| primary.starts_with(&group)) {
+        return vec![group];
+    }
+    folders_in(&group).into_iter().flat_map(|child| without_primaries(child, primaries)).collect()
+}
+
+fn idle_setting(group: &Path) -> Option<String> {
+    read_value(group.join("cpu.idle"))
+}
+
+impl ThreadTracker {
+    fn own_cpu_group(&self, trees: &Trees) -> Option<PathBuf> {
+        let group = trees.cpu.as_ref()?.path().join(self.record.source.path()?);
+        Weight::read(&group).map(|_| group)
+    }
+
+    /// On cgroup v2, leaving a unit's group would hide the work from systemd and libvirt.
+    fn needs_shelter(&self, trees: &Trees) -> bool {
+        let can_move = !trees.is_unified || self.record.source.path().is_none();
+        can_move && trees.cpu.is_some() && self.own_cpu_group(trees).is_none()
+    }
+
+    /// Puts the threads in the idle class, and in idle groups. `primaries` are the groups in which
+    /// Primaries compete for a core, which must not become idle with them.
+    pub fn make_idle(&mut self, trees: &Trees, primaries: &[PathBuf]) -> Vec<Change> {
+        let mut changes = match (&trees.cpu, self.own_cpu_group(trees)) {
+            (Some(top), _) if self.needs_shelter(trees) => self.shelter(top),
+            (_, Some(group)) => self.idle_groups(&without_primaries(group, primaries)),
+            _ => Vec::new(),
+        };
+        let to_idle = self
+            .threads
+            .values()
+            .filter(|thread| thread.class != Class::IDLE && thread.class.can_be_restored());
+        for thread in to_idle {
+            self.is_unsaved |= self.record.usual_class.is_none();
+            // Few threads are real-time, and those are usually made so after their birth.
+            let usual = if thread.class.priority == 0 { thread.class } else { Class::default() };
+            self.record.usual_class.get_or_insert(usual);
+            changes.push(Change::Class { tid: thread.tid, class: Class::IDLE });
+        }
+        changes
+    }
+
+    fn idle_groups(&mut self, groups: &[PathBuf]) -> Vec<Change> {
+        let before = self.record.idled.clone();
+        let mut changes = Vec::new();
+        // A group is forgotten only once it has been seen to be put back.
+        self.record.idled.retain(|idled| {
+            let undone = if groups.contains(&idled.group) { None } else { Some(idled.undo()) };
+            changes.extend(undone.iter().flatten().cloned());
+            undone.is_none_or(|undone| !undone.is_empty())
+        });
+        for group in groups.iter().filter(|group| idle_setting(group).as_deref() == Some("0")) {
+            let Some(weight) = Weight::read(group) else { continue };
+            match self.record.idled.iter_mut().find(|idled| idled.group == *group) {
+                // Whoever cleared the setting got the default weight without asking for it.
+                Some(_) if weight.is_default() => {}
+                Some(idled) => idled.weight = weight,
+                None => self.record.idled.push(Idled { group: group.clone(), weight }),
+            }
+            changes.push(Change::Write { path: group.join("cpu.idle"), value: "1".into() });
+        }
+        self.is_unsaved |= self.record.idled != before;
+        changes
+    }
+
+    fn shelter(&mut self, top: &CpuGroup) -> Vec<Change> {
+        let id = match self.record.source {
+            Source::Process { pid, .. } => pid.to_string(),
+            Source::Group { inode, .. } => format!("group-{inode}"),
+        };
+        let group = top.path().join(format!("{SHELTER_PREFIX}{id}"));
+        let inside: BTreeSet<_> = cgroup::threads_below(&group).into_iter().collect();
+        let outside = self.threads.keys().filter(|tid| !inside.contains(tid));
+        let outside: BTreeSet<_> = outside.filter_map(|&tid| thread::process_of(tid)).collect();
+        if outside.is_empty() {
+            return Vec::new();
+        }
+
+        let shelter = self
+            .record
+            .shelter
+            .get_or_insert_with(|| IdleCgroup { group: group.clone(), homes: Vec::new() });
+        let first = shelter.homes.first().map(|home| home.0);
+        shelter.homes.retain(|(pid, _)| Some(*pid) == first || self.threads.contains_key(pid));
+        let mut changes = Vec::new();
+        if read_value(group.join("cpu.idle")).as_deref() != Some("1") {
+            changes.push(Change::CreateGroup(group.clone()));
+            changes.push(Change::Write { path: group.join("cpu.idle"), value: "1".into() });
+        }
+        for pid in outside {
+            let home = top.named_in(&thread::membership(pid)).filter(|home| home.path() != group);
+            if let Some(home) = home.filter(|_| shelter.homes.iter().all(|known| known.0 != pid)) {
+                shelter.homes.push((pid, home.path().to_owned()));
+                self.is_unsaved = true;
+            }
+            changes.push(Change::Move { pid, group: group.clone() });
+        }
+        changes
+    }
+
+    /// Gives the threads one cookie, so that they share a physical core with nobody else.
+    pub fn separate_siblings(&mut self) -> Vec<Change> {
+        let cookies = self.threads.keys().filter_map(|&tid| Some((tid, thread::cookie(tid).ok()?)));
+        let (with, without): (Vec<_>, Vec<_>) = cookies.partition(|&(_, cookie)| cookie != 0);
+        // Cookies that its owner made would be cleared with ours, and serve as well.
+        if without.is_empty() || !with.is_empty() && !self.record.has_cookie {
+            return Vec::new();
+        }
+        self.is_unsaved |= !std::mem::replace(&mut self.record.has_cookie, true);
+        let first = with.first().unwrap_or(&without[0]).0;
+        without
+            .iter()
+            .map(|&(tid, _)| Change::Cookie { tid, peer: (tid != first).then_some(first) })
+            .collect()
+    }
+
+    /// The group in which the threads compete for a core, as a path in the CPU controller's tree.
+    pub fn scheduling_group(&self, trees: &Trees) -> Option<PathBuf> {
+        let top = trees.cpu.as_ref()?;
+        let group = top.named_in(&thread::membership(self.workers().next()?.tid))?;
+        let weighted = group
+            .path()
+            .ancestors()
+            .take_while(|&group| group != top.path())
+            .find(|group| Weight::read(group).is_some());
+        Some(weighted.unwrap_or(top.path()).to_owned())
+    }
+
+    /// Whether this work, once `make_idle` has had its way, yields to the threads in `theirs`.
+    pub fn yields_to(&self, theirs: &Path, trees: &Trees, has_autogroups: bool) -> bool {
+        let Some(top) = trees.cpu.as_ref().filter(|_| !self.needs_shelter(trees)) else {
+            return true;
+        };
+        let Some(ours) = self.own_cpu_group(trees).or_else(|| self.scheduling_group(trees)) else {
+            return true;
+        };
+        // The two compete where their paths part.
+        match ours.ancestors().take_while(|group| !theirs.starts_with(group)).last() {
+            Some(rival) => idle_setting(rival).is_some_and(|value| {
+                value == "1" || self.record.idled.iter().any(|idled| idled.group == rival)
+            }),
+            // At the top, each session is a group of its own.
+            None => ours != top.path() || !has_autogroups,
+        }
+    }
+}

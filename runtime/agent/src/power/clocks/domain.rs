@@ -1,0 +1,180 @@
+//! Threads that share a clock, and the policies that set it.
+
+use std::time::{Duration, Instant};
+
+use manx_host::cpufreq::Policy;
+use manx_host::sysfs::FileValue;
+use manx_host::thread::Tid;
+use manx_policy::pacing::frequencies::PowerLaw;
+use manx_types::{CoreSet, Khz, Topology};
+
+
+/// Until this long after a write, the kernel may report what was before it.
+const SETTLING: Duration = Duration::from_millis(200);
+/// A frequency is ignored when this many looks in a row find the core this far from it.
+const STRIKES: u32 = 3;
+const TOLERANCE: f64 = 0.15;
+
+/// What a unit's files have been made to say.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Written {
+    Free,
+    /// Its governor decides, up to this.
+    Under(Khz),
+    At(Khz),
+}
+
+#[derive(Debug)]
+pub(super) struct ClockDomain {
+    pub cores: CoreSet,
+    /// The server that may set it.
+    pub owner: Option<Tid>,
+    pub policies: Vec<Policy>,
+    /// Its originals are in the journal.
+    pub is_open: bool,
+    /// Its pool's frequency and its own, while it is set.
+    pub setting: Option<(Khz, Khz)>,
+    /// While boosting is on, it passes this only in a boost.
+    pub sustained: Option<Khz>,
+    pub boost: Option<Khz>,
+    hold: Written,
+    written_at: Option<Instant>,
+    strikes: u32,
+    /// Its power, as [`PowerLaw::added`] gives it, times seconds, and those seconds.
+    power_sums: [f64; 2],
+    accrued_at: Instant,
+}
+
+/// Siblings run at the higher of their requests, and a policy may cover several cores.
+pub(super) fn group(policies: Vec<Policy>, topology: &Topology) -> Vec<(CoreSet, Vec<Policy>)> {
+    let mut groups = Vec::<(CoreSet, Vec<Policy>)>::new();
+    for policy in policies {
+        let mut group = (topology.whole_cores(policy.cores) | policy.cores, vec![policy]);
+        while let Some(index) = groups.iter().position(|(cores, _)| cores.meets(group.0)) {
+            let (cores, policies) = groups.remove(index);
+            group = (cores | group.0, [policies, group.1].concat());
+        }
+        groups.push(group);
+    }
+    groups.retain(|(cores, policies)| *cores == policies.iter().map(|it| it.cores).collect());
+    groups.sort_by_key(|(cores, _)| cores.iter().next());
+    groups
+}
+
+impl ClockDomain {
+    pub fn new(cores: CoreSet, owner: Option<Tid>, policies: Vec<Policy>) -> Self {
+        Self {
+            cores,
+            owner,
+            policies,
+            is_open: false,
+            setting: None,
+            sustained: None,
+            boost: None,
+            hold: Written::Free,
+            written_at: None,
+            strikes: 0,
+            power_sums: [0.0; 2],
+            accrued_at: Instant::now(),
+        }
+    }
+
+    fn has_settled(&self) -> bool {
+        self.written_at.is_none_or(|then| then.elapsed() >= SETTLING)
+    }
+
+    /// What its files hold may be this program's doing.
+    pub fn is_changed(&self) -> bool {
+        self.hold != Written::Free || !self.has_settled()
+    }
+
+    pub fn originals(&self) -> impl Iterator<Item = FileValue> {
+        self.policies.iter().flat_map(Policy::originals)
+    }
+
+    /// Its highest frequency outside a boost.
+    fn top(&self) -> Khz {
+        let policy = &self.policies[0];
+        self.sustained.map_or(policy.max, |it| policy.max_under(it))
+    }
+
+    fn accrue(&mut self) {
+        let now = Instant::now();
+        let seconds = (now - std::mem::replace(&mut self.accrued_at, now)).as_secs_f64();
+        let power = match self.hold {
+            Written::At(khz) => PowerLaw::default().added(self.policies[0].clamp(khz), self.top()),
+            _ => 1.0,
+        };
+        self.power_sums = [self.power_sums[0] + power * seconds, self.power_sums[1] + seconds];
+    }
+
+    /// The mean since this was last asked.
+    pub fn take_power(&mut self) -> f64 {
+        self.accrue();
+        let [weighted, seconds] = std::mem::take(&mut self.power_sums);
+        if seconds > 0.0 { weighted / seconds } else { 1.0 }
+    }
+
+    /// A boost leaves alone a unit that its server runs below the top, since that has slack.
+    fn wanted(&self) -> Written {
+        match (self.setting, self.boost) {
+            (Some((_, khz)), Some(_)) if khz < self.top() => Written::At(khz),
+            (_, Some(khz)) => Written::At(self.policies[0].at_most(khz)),
+            (Some((_, khz)), None) => Written::At(self.sustained.map_or(khz, |it| it.min(khz))),
+            (None, None) => self.sustained.map_or(Written::Free, Written::Under),
+        }
+    }
+
+    /// Brings its files into line with its setting and its bounds.
+    pub fn write(&mut self) -> Result<(), String> {
+        let (from, to) = (self.hold, self.wanted());
+        if from == to {
+            return Ok(());
+        }
+        self.accrue();
+        self.written_at = Some(Instant::now());
+        let writes = self.policies.iter().flat_map(|policy| match (from, to) {
+            (_, Written::Free) => policy.originals(),
+            // The lower limit comes down first.
+            (_, Written::Under(khz)) => policy.under(khz).originals().into_iter().rev().collect(),
+            (Written::At(from), Written::At(to)) => policy.change(Some(from), to),
+            (_, Written::At(to)) => policy.change(None, to),
+        });
+        // A failure may come halfway, so it counts as changed from here on.
+        self.hold = if to == Written::Free { from } else { to };
+        for write in writes {
+            write.write().map_err(|error| format!("cannot {write}: {error}"))?;
+        }
+        self.hold = to;
+        Ok(())
+    }
+
+    /// Gives it back to its governor.
+    pub fn free(&mut self) -> Result<(), String> {
+        (self.setting, self.sustained, self.boost) = (None, None, None);
+        self.write()
+    }
+
+    /// For a unit that has been busy, since an idle one's frequency says nothing.
+    pub fn check(&mut self) -> Result<(), String> {
+        let policy = &self.policies[0];
+        let Some((_, asked)) = self.setting.filter(|_| self.has_settled() && self.boost.is_none())
+        else {
+            return Ok(());
+        };
+        let (Some(found), asked) = (policy.current(), policy.clamp(asked)) else { return Ok(()) };
+        // Turbo is the hardware's to withhold.
+        let sure = policy.base.map_or(asked, |base| base.min(asked));
+        let ratio = |to: Khz| f64::from(found.0) / f64::from(to.0);
+        let is_off = ratio(asked) > 1.0 + TOLERANCE || ratio(sure) < 1.0 - TOLERANCE;
+        self.strikes = if is_off { self.strikes + 1 } else { 0 };
+        if self.strikes < STRIKES {
+            return Ok(());
+        }
+        Err(format!(
+            "core {} was set to {asked} and runs at {found}; the BIOS, a power limit or another \
+             program is deciding its frequency",
+            self.cores
+        ))
+    }
+}

@@ -1,0 +1,44 @@
+//! Joins the boost controller to the workloads and the clocks.
+
+use manx_protocol::messages::power::PowerStatus;
+
+use crate::boost::{BoostInputs, Instance};
+use crate::harvest::discovery::Source;
+use crate::journal::Journal;
+use crate::workloads::Workload;
+use super::Reconciler;
+
+impl Reconciler {
+    fn instance(&self, workload: &Workload) -> Instance {
+        let percent = self.sampler.percent(workload.meter.running_ns.values().sum());
+        Instance {
+            name: workload.name().into(),
+            server: match *workload.source() {
+                Source::Process { pid, .. } if workload.is_tenant() => Some(pid),
+                _ => None,
+            },
+            cores: workload.cores,
+            busy: (percent / 100.0 / workload.cores.len().max(1) as f64).min(1.0),
+        }
+    }
+
+    /// It reads no thread, so it can follow every command.
+    pub(super) fn decide_boosts(&mut self, journal: &Journal) {
+        let mut scene = BoostInputs::default();
+        if self.config.boost.is_on() {
+            let primaries = self.roster.workloads.iter().filter(|it| it.is_primary());
+            scene.instances = primaries.map(|workload| self.instance(workload)).collect();
+            (scene.units, scene.top) = self.power.boostable(&self.topology);
+            scene.rapl_watts = self.power.measured_watts();
+        }
+        let boosts = self.boost.round(&self.config.boost, scene, journal);
+        self.power.boost(&boosts);
+        for workload in &mut self.roster.workloads {
+            workload.worn = self.boost.worn_for(workload.name());
+        }
+    }
+
+    pub(super) fn power_status(&self) -> PowerStatus {
+        PowerStatus { boost: self.boost.status(&self.config.boost), ..self.power.status() }
+    }
+}

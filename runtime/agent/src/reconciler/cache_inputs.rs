@@ -1,0 +1,57 @@
+//! What the cache's controller needs to know of the workloads.
+
+use std::collections::BTreeSet;
+
+use manx_protocol::messages::cache::{FunctionReport, Tiling};
+use manx_types::CoreSet;
+
+use crate::cache::{CacheInputs, Function};
+use crate::harvest::discovery::{self, Source};
+use crate::workloads::{Workload, WorkloadTable};
+
+
+/// A server may name any process, so only its own are believed.
+fn functions(server: &Workload, reports: &[FunctionReport]) -> Vec<Function> {
+    let (Source::Process { pid, .. }, own) = (server.source(), &server.custody.threads) else {
+        return Vec::new();
+    };
+    let (mut ids, mut taken) = (BTreeSet::new(), BTreeSet::new());
+    let function = |report: &FunctionReport| {
+        let roots =
+            Vec::from_iter(report.pids.iter().filter(|&it| it != pid).filter_map(|it| own.get(it)));
+        let family = discovery::threads_under(roots.iter().map(|root| (root.tid, root.start_ticks)));
+        let threads = family.into_iter().filter(|&tid| taken.insert(tid));
+        Function {
+            id: Tiling::first_function_of(*pid) + u64::from(report.id),
+            report: FunctionReport {
+                tile: report.tile.filter(|it| it.is_valid()),
+                ..report.clone()
+            },
+            pids: roots.iter().map(|root| root.tid).collect(),
+            threads: threads.filter_map(|tid| own.get(&tid).cloned()).collect(),
+        }
+    };
+    reports.iter().filter(|report| ids.insert(report.id)).map(function).collect()
+}
+
+impl WorkloadTable {
+    pub fn cache_scene(&self, online: CoreSet, listed_ns: u64) -> CacheInputs {
+        let mut scene = CacheInputs { online, listed_ns, ..CacheInputs::default() };
+        for workload in &self.workloads {
+            if workload.is_harvest() {
+                scene.harvest_threads.extend(workload.custody.threads.keys());
+            } else {
+                scene.primaries.push((workload.cores, workload.restraint.region_step));
+            }
+            if workload.is_tenant() {
+                scene.server_cores |= workload.cores;
+                let mut connections =
+                    self.tenants.iter().filter(|(_, (it, _))| it == workload.source());
+                let reports =
+                    connections.find_map(|(connection, _)| self.functions.get(connection));
+                scene.functions.extend(functions(workload, reports.map_or(&[], Vec::as_slice)));
+            }
+        }
+        scene
+    }
+}

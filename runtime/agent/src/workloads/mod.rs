@@ -1,0 +1,294 @@
+//! The workloads that are on the machine now, and which threads each has.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use manx_host::cgroup::Trees;
+use manx_host::process;
+use manx_host::thread::{Thread, Tid};
+use manx_policy::guard::{Guard, Throttle};
+use manx_protocol::config::{AgentConfig, PrimarySettings, Selector};
+use manx_protocol::messages::{Registration, Role};
+use manx_protocol::messages::cache::FunctionReport;
+use manx_types::CoreSet;
+
+use crate::harvest::change::Change;
+use crate::harvest::discovery::{self, CgroupScan, Found, Source};
+use crate::harvest::record::UndoRecord;
+use crate::harvest::tracker::ThreadTracker;
+use self::meter::Meter;
+
+
+#[derive(Clone, Debug)]
+pub(super) enum Kind {
+    Primary(PrimarySettings),
+    /// A Primary that asks for cores and places its own threads.
+    Tenant(Registration),
+    Harvest {
+        is_batch_job: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Workload {
+    pub kind: Kind,
+    pub is_domain: bool,
+    /// Narrower rules have all its threads, so it needs no cores.
+    pub is_displaced: bool,
+    /// A tenant runs in it, and has adopted its terms.
+    pub has_tenant: bool,
+    /// For a tenant, those of the rule that contains it.
+    pub adopted_terms: Option<PrimarySettings>,
+    pub custody: ThreadTracker,
+    pub meter: Meter,
+    pub guard: Guard,
+    pub worst_report: Option<Duration>,
+    pub cores: CoreSet,
+    pub buffer: CoreSet,
+    /// Cores with too little lifetime left for its boosts.
+    pub worn: CoreSet,
+    pub restraint: Throttle,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct WorkloadTable {
+    /// In the order of the configuration.
+    pub workloads: Vec<Workload>,
+    pub absent: Vec<String>,
+    /// By connection.
+    pub tenants: BTreeMap<usize, (Source, Registration)>,
+    /// What each of those last said that it has loaded.
+    pub functions: BTreeMap<usize, Vec<FunctionReport>>,
+    /// The process that each configured pid meant when it was first read.
+    processes: BTreeMap<Tid, Source>,
+}
+
+impl Workload {
+    pub fn name(&self) -> &str {
+        &self.custody.record.name
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.custody.record.source
+    }
+
+    pub fn is_harvest(&self) -> bool {
+        matches!(self.kind, Kind::Harvest { .. })
+    }
+
+    pub fn role(&self) -> Role {
+        if self.is_harvest() { Role::Harvest } else { Role::Primary }
+    }
+
+    pub fn is_tenant(&self) -> bool {
+        matches!(self.kind, Kind::Tenant(_))
+    }
+
+    pub fn is_primary(&self) -> bool {
+        !self.is_harvest() && !self.is_displaced
+    }
+
+    pub fn terms(&self) -> PrimarySettings {
+        match &self.kind {
+            Kind::Primary(terms) => *terms,
+            Kind::Tenant(tenancy) => {
+                let terms = self.adopted_terms.unwrap_or_default();
+                PrimarySettings { cores: terms.cores.or(tenancy.at_most), ..terms }
+            }
+            Kind::Harvest { .. } => PrimarySettings::default(),
+        }
+    }
+
+    /// A thread that two workloads contain belongs to the one that names it most closely.
+    fn precedence(&self) -> impl Ord + use<> {
+        let is_batch_job = matches!(self.kind, Kind::Harvest { is_batch_job: true });
+        let (start_ticks, depth) = match self.source() {
+            Source::Process { pid, start_ticks } => (Some((*start_ticks, *pid)), 0),
+            Source::Group { path, .. } => (None, path.components().count()),
+        };
+        Reverse((is_batch_job, start_ticks, depth))
+    }
+}
+
+impl WorkloadTable {
+    pub fn has_only_tenants(&self) -> bool {
+        self.workloads.iter().all(Workload::is_tenant)
+    }
+
+    /// Fixes what each pid in a new configuration means, so that a reused one is never taken.
+    pub fn resolve_pids(&mut self, config: &AgentConfig) -> Result<(), String> {
+        let mut processes = BTreeMap::new();
+        for (rule, _) in config.rules() {
+            let Selector::Pid(pid) = rule.selector else { continue };
+            let source = self.processes.get(&pid).cloned().or_else(|| Source::process(pid));
+            let problem = || {
+                format!("{:?} names pid {pid}, which is not a running user process", rule.label())
+            };
+            processes.insert(pid, source.ok_or_else(problem)?);
+        }
+        self.processes = processes;
+        Ok(())
+    }
+
+    fn find(
+        &mut self,
+        config: &AgentConfig,
+        trees: &Trees,
+        adopts_batch_jobs: bool,
+    ) -> Vec<(Found, Kind, bool)> {
+        let mut found = Vec::new();
+        for (source, tenancy) in self.tenants.values() {
+            found.push((
+                Found { name: tenancy.name.clone(), source: source.clone() },
+                Kind::Tenant(tenancy.clone()),
+                false,
+            ));
+        }
+        let survey = CgroupScan::new(trees);
+        let was_absent = std::mem::take(&mut self.absent);
+        for (rule, terms) in config.rules() {
+            let matches = match rule.selector {
+                Selector::Pid(pid) => {
+                    // What a process started stays in the workload after it has ended.
+                    let has_members = |source: &Source| {
+                        self.workloads.iter().any(|known| {
+                            known.source() == source && !known.custody.threads.is_empty()
+                        })
+                    };
+                    let source = self
+                        .processes
+                        .get(&pid)
+                        .filter(|source| source.exists() || has_members(source));
+                    source
+                        .map(|source| Found { name: rule.label(), source: source.clone() })
+                        .into_iter()
+                        .collect()
+                }
+                _ => survey.find_groups(rule),
+            };
+            if matches.is_empty() {
+                if !was_absent.contains(&rule.label()) {
+                    tracing::info!("nothing matches {} at present", rule.label());
+                }
+                self.absent.push(rule.label());
+            }
+            let kind = terms.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
+            let is_domain = matches!(rule.selector, Selector::Domain(_));
+            found.extend(matches.into_iter().map(|one| (one, kind.clone(), is_domain)));
+        }
+        let jobs = if adopts_batch_jobs { discovery::find_batch_jobs(trees) } else { Vec::new() };
+        found
+            .extend(jobs.into_iter().map(|job| (job, Kind::Harvest { is_batch_job: true }, false)));
+        found
+    }
+
+    /// Brings the list up to date, and returns the records of workloads that have left it.
+    pub fn refresh(
+        &mut self,
+        config: &AgentConfig,
+        trees: &Trees,
+        adopts_batch_jobs: bool,
+    ) -> Vec<UndoRecord> {
+        let found = self.find(config, trees, adopts_batch_jobs);
+        let mut before = std::mem::take(&mut self.workloads);
+        for (Found { name, source }, kind, is_domain) in found {
+            // The first rule to match has it.
+            if self.workloads.iter().any(|taken| {
+                *taken.source() == source && taken.is_tenant() == matches!(kind, Kind::Tenant(_))
+            }) {
+                continue;
+            }
+            let is_same = |known: &Workload| {
+                *known.source() == source
+                    && std::mem::discriminant(&known.kind) == std::mem::discriminant(&kind)
+            };
+            let mut workload = match before.iter().position(is_same) {
+                Some(position) => Workload { kind, is_domain, ..before.swap_remove(position) },
+                None => Workload {
+                    kind,
+                    is_domain,
+                    is_displaced: false,
+                    has_tenant: false,
+                    adopted_terms: None,
+                    custody: ThreadTracker::new(String::new(), source),
+                    meter: Meter::default(),
+                    guard: Guard::default(),
+                    worst_report: None,
+                    cores: CoreSet::default(),
+                    buffer: CoreSet::default(),
+                    worn: CoreSet::default(),
+                    restraint: Throttle::default(),
+                },
+            };
+            workload.custody.record.name = name;
+            self.workloads.push(workload);
+        }
+        if self.has_only_tenants() {
+            self.workloads.iter_mut().for_each(|tenant| tenant.adopted_terms = None);
+        }
+        before.into_iter().map(|gone| gone.custody.record).collect()
+    }
+
+    /// Reads every workload's threads. `undo` must act at once on those that have left one, since
+    /// they may be about to join another.
+    pub fn follow(&mut self, online: CoreSet, mut undo: impl FnMut(&str, Vec<Change>)) {
+        let mut order: Vec<_> = self.workloads.iter_mut().collect();
+        order.sort_by_key(|workload| workload.precedence());
+        let members = divide_threads(&mut order);
+
+        let mut has_undone = false;
+        for (workload, threads) in order.iter_mut().zip(&members) {
+            let changes = workload.custody.release_all_but(threads, online);
+            has_undone |= !changes.is_empty();
+            undo(workload.name(), changes);
+        }
+        for (workload, mut threads) in order.into_iter().zip(members) {
+            if has_undone {
+                threads =
+                    threads.into_keys().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect();
+            }
+            workload.custody.follow(threads, online);
+            workload.meter.read(&workload.custody);
+        }
+    }
+}
+
+/// Gives each thread to the first workload that contains it.
+fn divide_threads(order: &mut [&mut Workload]) -> Vec<BTreeMap<Tid, Thread>> {
+    let mut members: Vec<_> =
+        order.iter().map(|workload| workload.custody.record.members()).collect();
+    order.iter_mut().for_each(|workload| workload.has_tenant = false);
+    for inner in 0..order.len() {
+        let Source::Process { pid, .. } = *order[inner].source() else { continue };
+        let mut adopted = None;
+        for outer in (inner + 1..order.len()).rev() {
+            if !members[outer].contains_key(&pid) {
+                // A descendant that has gone into a named group is that group's.
+                if order[outer].source().path().is_some() {
+                    let mut own = std::mem::take(&mut members[inner]);
+                    own.retain(|tid, _| !members[outer].contains_key(tid));
+                    members[inner] = own;
+                }
+            } else if let (Kind::Tenant(_), Kind::Primary(terms)) =
+                (&order[inner].kind, &order[outer].kind)
+            {
+                adopted = Some(*terms);
+                order[outer].has_tenant = true;
+            }
+        }
+        order[inner].adopted_terms = adopted;
+    }
+
+    let own_threads = process::threads_of(nix::unistd::Pid::this().as_raw());
+    let mut taken = BTreeSet::new();
+    for (workload, threads) in order.iter_mut().zip(&mut members) {
+        let (is_tenant, had_any) = (workload.is_tenant(), !threads.is_empty());
+        threads.retain(|tid, _| (is_tenant || !own_threads.contains(tid)) && taken.insert(*tid));
+        workload.is_displaced = had_any && threads.is_empty() && !is_tenant;
+        if workload.is_displaced {
+            workload.cores = CoreSet::default();
+        }
+    }
+    members
+}

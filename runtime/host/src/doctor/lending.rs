@@ -1,0 +1,72 @@
+//! The module, and what the software tier stands on.
+
+use std::path::Path;
+
+use manx_types::{Tier, Topology};
+
+use crate::cgroup::Trees;
+use crate::sysfs::{folders_in, read_value};
+use super::Finding;
+
+
+pub(super) fn examine(sysroot: &Path) -> Finding {
+    let trees = Trees::find(sysroot);
+    let mut finding = if sysroot.join("sys/module/manx_lend").exists() {
+        Finding::new(Tier::Hardware, "the manx_lend module is loaded", "")
+    } else {
+        let version = if trees.is_unified { "v2" } else { "v1" };
+        let means = match trees.cpu {
+            Some(_) => format!("SCHED_IDLE and cpu.idle on cgroup {version}"),
+            None => "SCHED_IDLE alone".to_owned(),
+        };
+        Finding::new(
+            Tier::Software,
+            format!("the manx_lend module is not loaded, so lending uses {means}"),
+            module_fix(sysroot),
+        )
+    };
+
+    let mut warn = |warning: &str| finding.warnings.push(warning.to_owned());
+    match &trees.cpu {
+        None => warn(
+            "no cgroup tree has the cpu controller, so SCHED_IDLE may yield only within a session; \
+             on v2, write +cpu to /sys/fs/cgroup/cgroup.subtree_control",
+        ),
+        Some(top) if !top.is_top_of_machine() => {
+            warn(
+                "only a container's part of the cgroup tree is visible; run the agent on the host",
+            );
+        }
+        Some(top) => {
+            let groups = folders_in(top.path());
+            if !groups.is_empty() && !groups.iter().any(|group| group.join("cpu.idle").exists()) {
+                warn("this kernel has no cpu.idle, which came in Linux 5.15");
+            }
+        }
+    }
+    if let Some(isolated) = Topology::read(sysroot)
+        .ok()
+        .map(|topology| topology.isolated)
+        .filter(|cores| !cores.is_empty())
+    {
+        warn(&format!(
+            "cores {isolated} are isolated, so only work that is pinned or listed there gets them"
+        ));
+    }
+    finding
+}
+
+fn module_fix(sysroot: &Path) -> &'static str {
+    let is_on = |path: &str, value: &str| {
+        read_value(sysroot.join(path)).is_some_and(|text| text.contains(value))
+    };
+    let is_locked_down = read_value(sysroot.join("sys/kernel/security/lockdown"))
+        .is_some_and(|modes| !modes.contains("[none]"));
+    if is_on("proc/sys/kernel/modules_disabled", "1") || is_on("proc/cmdline", "nomodule") {
+        "this kernel refuses all modules; boot one that allows them"
+    } else if is_locked_down || is_on("sys/module/module/parameters/sig_enforce", "Y") {
+        "run `make kmod`, sign manx_lend.ko with a key that this kernel trusts, and insmod it"
+    } else {
+        "run `make kmod`, then `sudo insmod build/kmod/host/manx_lend.ko`"
+    }
+}

@@ -1,0 +1,108 @@
+//! Which tier each mechanism can run in on a machine, why, and what would raise it.
+
+mod hardware;
+mod lending;
+mod rivals;
+pub mod survey;
+
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+
+pub(crate) use self::hardware::cache;
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tier {
+    /// The real interface.
+    Hardware,
+    /// A real substitute.
+    Software,
+    /// Simulation only.
+    Model,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub tier: Tier,
+    pub reason: String,
+    /// Empty if nothing would improve it.
+    pub fix: String,
+    /// False for a mechanism that Manx only detects.
+    pub is_used: bool,
+    pub warnings: Vec<String>,
+    /// In the model tier, the command that simulates it.
+    pub scenario: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Diagnosis {
+    pub lending: Finding,
+    pub cache: Finding,
+    pub frequency: Finding,
+    pub energy: Finding,
+    pub dsa: Finding,
+    pub iaa: Finding,
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Hardware => "hardware",
+            Self::Software => "software",
+            Self::Model => "model",
+        })
+    }
+}
+
+impl Finding {
+    fn new(tier: Tier, reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            tier,
+            reason: reason.into(),
+            fix: fix.into(),
+            is_used: false,
+            warnings: Vec::new(),
+            scenario: None,
+        }
+    }
+
+    fn modelled_by(self, preset: &str) -> Self {
+        Self {
+            scenario: (self.tier == Tier::Model).then(|| format!("manx model run {preset}")),
+            ..self
+        }
+    }
+}
+
+impl Diagnosis {
+    /// Reads only files under `sysroot`, and changes none.
+    pub fn of(sysroot: &Path) -> Self {
+        let mut diagnosis = Self {
+            lending: Finding { is_used: true, ..lending::examine(sysroot) }
+                .modelled_by("hardharvest"),
+            cache: Finding { is_used: true, ..cache(sysroot) }.modelled_by("mosaic"),
+            frequency: Finding { is_used: true, ..hardware::frequency(sysroot) }
+                .modelled_by("frequency"),
+            energy: Finding { is_used: true, ..hardware::energy(sysroot) }.modelled_by("frequency"),
+            dsa: Finding { is_used: true, ..hardware::accelerator(sysroot, "dsa", "DSA") },
+            iaa: Finding { is_used: true, ..hardware::accelerator(sysroot, "iax", "IAA") },
+        };
+        rivals::warn(sysroot, &mut diagnosis);
+        diagnosis
+    }
+
+    pub fn findings(&self) -> [(&'static str, &Finding); 6] {
+        let Self { lending, cache, frequency, energy, dsa, iaa } = self;
+        [
+            ("lending", lending),
+            ("cache", cache),
+            ("frequency", frequency),
+            ("energy", energy),
+            ("dsa", dsa),
+            ("iaa", iaa),
+        ]
+    }
+}

@@ -1,0 +1,103 @@
+//! What a mounted resctrl can allocate.
+
+use std::path::Path;
+
+use manx_types::caches::CacheLevel;
+use manx_types::masks;
+
+use crate::sysfs::{folders_in, name_of, read_value};
+use super::Schemata;
+
+
+pub const BANDWIDTH: &str = "MB";
+
+#[derive(Clone, Debug)]
+pub struct Cache {
+    pub level: CacheLevel,
+    /// The resources for code and for data, which are the same without CDP.
+    pub names: [&'static str; 2],
+    pub all_ways: u32,
+    pub least_ways: u32,
+    pub shared_with_io: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bandwidth {
+    pub least: u32,
+    pub granularity: u32,
+    /// A limit on one thread of a core slows its sibling too.
+    pub throttles_siblings: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Resources {
+    pub caches: Vec<Cache>,
+    pub bandwidth: Option<Bandwidth>,
+    /// The root group has one of them.
+    pub classes: usize,
+    /// The root group's, which keep off any group's exclusive ways.
+    pub root: Schemata,
+}
+
+impl Cache {
+    pub fn has_cdp(&self) -> bool {
+        self.names[0] != self.names[1]
+    }
+}
+
+impl Resources {
+    pub(super) fn read(top: &Path, root: Schemata) -> Self {
+        let info = top.join("info");
+        let number = |resource: &str, file: &str, radix| {
+            u32::from_str_radix(&read_value(info.join(resource).join(file))?, radix).ok()
+        };
+        let cache = |(level, names): (CacheLevel, [&'static str; 2])| {
+            Some(Cache {
+                level,
+                names,
+                all_ways: number(names[0], "cbm_mask", 16)?,
+                least_ways: number(names[0], "min_cbm_bits", 10).unwrap_or(1).max(1),
+                shared_with_io: number(names[0], "shareable_bits", 16).unwrap_or(0),
+            })
+        };
+        let kinds = [
+            (CacheLevel::L2, ["L2"; 2]),
+            (CacheLevel::L2, ["L2CODE", "L2DATA"]),
+            (CacheLevel::L3, ["L3"; 2]),
+            (CacheLevel::L3, ["L3CODE", "L3DATA"]),
+        ];
+        let throttling = read_value(info.join(BANDWIDTH).join("thread_throttle_mode"));
+        let bandwidth = number(BANDWIDTH, "min_bandwidth", 10).map(|least| Bandwidth {
+            least,
+            granularity: number(BANDWIDTH, "bandwidth_gran", 10).unwrap_or(1),
+            throttles_siblings: throttling.is_some_and(|mode| mode == "max"),
+        });
+        let resources = folders_in(&info);
+        let classes =
+            resources.iter().filter_map(|it| number(name_of(it), "num_closids", 10)).min();
+        let caches = kinds.into_iter().filter_map(cache).collect();
+        Self { caches, bandwidth, classes: classes.unwrap_or(0) as usize, root }
+    }
+
+    pub fn cache(&self, level: CacheLevel) -> Option<&Cache> {
+        self.caches.iter().find(|cache| cache.level == level)
+    }
+
+    /// Each domain of a cache, with the longest run that the root has for both code and data.
+    /// One with too few ways for a mask is left out.
+    pub fn runs(&self, cache: &Cache) -> impl Iterator<Item = (u32, u32)> {
+        self.root.0.get(cache.names[0]).into_iter().flatten().filter_map(move |(&domain, code)| {
+            let run = masks::longest_run(code & self.root.get(cache.names[1], domain)?);
+            (run.count_ones() >= cache.least_ways).then_some((domain, run))
+        })
+    }
+
+    /// Whether a group has what the kernel gives a new one, or what the root has.
+    pub fn is_untouched(&self, schemata: &Schemata) -> bool {
+        schemata.values().all(|(resource, domain, value)| {
+            let cache = self.caches.iter().find(|cache| cache.names.contains(&resource));
+            cache.is_some_and(|cache| value == cache.all_ways)
+                || self.root.get(resource, domain) == Some(value)
+        })
+    }
+}

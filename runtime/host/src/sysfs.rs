@@ -1,0 +1,72 @@
+//! Thin access to the kernel. Whatever reads sysfs takes its root.
+
+pub mod busy;
+pub mod caches;
+pub mod cgroup;
+pub mod counters;
+pub mod cpufreq;
+pub mod footprint;
+pub mod lend_device;
+pub mod limit_group;
+pub mod power_meter;
+pub mod rapl;
+pub mod resctrl;
+pub mod speed_select;
+pub mod thread;
+pub mod tile_device;
+pub mod topology;
+#[cfg(test)]
+mod uapi_check;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+
+/// What a sysfs file is to hold.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct FileValue {
+    pub path: PathBuf,
+    pub value: String,
+}
+
+impl FileValue {
+    pub fn write(&self) -> io::Result<()> {
+        let mut file = File::options().write(true).truncate(true).open(&self.path)?;
+        file.write_all(format!("{}\n", self.value).as_bytes())
+    }
+
+    pub fn holds(&self) -> bool {
+        read_value(&self.path).is_some_and(|text| text == self.value)
+    }
+}
+
+impl std::fmt::Display for FileValue {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "write {} to {}", self.value, self.path.display())
+    }
+}
+
+/// A small file's text without its final newline, if it can be read.
+pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// The folders in `parent`, in order of name. In sysfs many of them are links.
+pub fn folders_in(parent: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    let is_folder = |entry: &fs::DirEntry| {
+        entry
+            .file_type()
+            .is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir())
+    };
+    let mut folders: Vec<_> = entries.filter(is_folder).map(|entry| entry.path()).collect();
+    folders.sort();
+    folders
+}
+
+pub fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}

@@ -1,0 +1,213 @@
+//! Other processes' threads: what /proc says of them, and how they are scheduled.
+
+use std::{fs, io};
+use std::path::Path;
+
+use manx_types::{CoreId, CoreSet};
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+
+
+pub type Tid = libc::pid_t;
+
+const PF_KTHREAD: u64 = 0x0020_0000;
+
+#[derive(Clone, Debug)]
+pub struct Thread {
+    pub tid: Tid,
+    /// With the id, this names one thread for as long as the machine is up.
+    pub start_ticks: u64,
+    pub is_vcpu: bool,
+    pub is_runnable: bool,
+    pub last_core: CoreId,
+    pub class: Class,
+    pub cores: CoreSet,
+}
+
+/// A scheduling policy, with its priority if it is a real-time one.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Class {
+    pub policy: i32,
+    pub priority: i32,
+}
+
+impl Class {
+    pub const IDLE: Self = Self { policy: libc::SCHED_IDLE, priority: 0 };
+
+    /// A deadline task's parameters would be lost.
+    pub fn can_be_restored(self) -> bool {
+        self.policy != libc::SCHED_DEADLINE
+    }
+}
+
+/// Totals since a thread started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub running_ns: u64,
+    pub waiting_ns: u64,
+    pub turns: u64,
+}
+
+/// The names that QEMU, Firecracker, Cloud Hypervisor and crosvm give their vCPU threads.
+fn is_vcpu_name(name: &str) -> bool {
+    let is_numbered = |prefix| {
+        name.strip_prefix(prefix).is_some_and(|rest: &str| rest.trim().parse::<u32>().is_ok())
+    };
+    name.starts_with("CPU ") && name.ends_with("/KVM")
+        || ["fc_vcpu", "vcpu", "crosvm_vcpu"].into_iter().any(is_numbered)
+}
+
+/// A thread's name may be any bytes.
+fn read_own(tid: Tid, file: &str) -> Option<String> {
+    let bytes = fs::read(format!("/proc/{tid}/task/{tid}/{file}")).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+impl Thread {
+    /// `None` for a thread that has ended, and for a kernel thread.
+    pub fn read(tid: Tid) -> Option<Self> {
+        let stat = read_own(tid, "stat")?;
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<_> = rest.split(' ').collect();
+        // proc(5) numbers the fields from 1, and the state is the third.
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        if matches!(fields[0], "Z" | "X") || field(9)? & PF_KTHREAD != 0 {
+            return None;
+        }
+        Some(Self {
+            tid,
+            start_ticks: field(22)?,
+            is_vcpu: is_vcpu_name(name),
+            is_runnable: fields[0] == "R",
+            last_core: CoreId(field(39)?.try_into().ok()?),
+            class: Class {
+                priority: field(40)?.try_into().ok()?,
+                policy: field(41)?.try_into().ok()?,
+            },
+            cores: affinity(tid).ok()?,
+        })
+    }
+}
+
+pub fn usage(tid: Tid) -> Option<Usage> {
+    let text = read_own(tid, "schedstat")?;
+    let mut numbers = text.split_whitespace().map(|number| number.parse().ok());
+    Some(Usage {
+        running_ns: numbers.next()??,
+        waiting_ns: numbers.next()??,
+        turns: numbers.next()??,
+    })
+}
+
+fn status_field(tid: Tid, name: &str) -> Option<String> {
+    let status = read_own(tid, "status")?;
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
+}
+
+pub fn process_of(tid: Tid) -> Option<Tid> {
+    status_field(tid, "Tgid")?.parse().ok()
+}
+
+pub fn parent_of(tid: Tid) -> Option<Tid> {
+    status_field(tid, "PPid")?.parse().ok()
+}
+
+/// The numbers of the NUMA nodes whose memory the thread may use.
+pub fn memory_nodes(tid: Tid) -> Option<CoreSet> {
+    status_field(tid, "Mems_allowed_list")?.parse().ok()
+}
+
+/// The text of /proc/TID/cgroup.
+pub fn membership(tid: Tid) -> String {
+    read_own(tid, "cgroup").unwrap_or_default()
+}
+
+pub fn arguments(pid: Tid) -> Vec<String> {
+    read_own(pid, "cmdline").unwrap_or_default().split('\0').map(str::to_owned).collect()
+}
+
+/// The ids in a file such as `cgroup.procs`.
+pub fn ids_in(path: impl AsRef<Path>) -> Vec<Tid> {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    text.split_whitespace().filter_map(|id| id.parse().ok()).filter(|&id| id > 0).collect()
+}
+
+pub fn threads_of(pid: Tid) -> Vec<Tid> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn children_of(tid: Tid) -> Vec<Tid> {
+    ids_in(format!("/proc/{tid}/task/{tid}/children"))
+}
+
+pub fn affinity(tid: Tid) -> io::Result<CoreSet> {
+    let mut cores = CoreSet::default();
+    let mask = cores.words_mut();
+    // SAFETY: the pointer is to a live mask of the size given.
+    Errno::result(unsafe {
+        libc::sched_getaffinity(tid, size_of_val(mask), mask.as_mut_ptr().cast())
+    })?;
+    Ok(cores)
+}
+
+pub fn set_affinity(tid: Tid, mut cores: CoreSet) -> io::Result<()> {
+    let mask = cores.words_mut();
+    // SAFETY: the pointer is to a live mask of the size given.
+    Errno::result(unsafe {
+        libc::sched_setaffinity(tid, size_of_val(mask), mask.as_ptr().cast())
+    })?;
+    Ok(())
+}
+
+/// For the caller's own good, so a refusal is not an error.
+pub fn confine_own_process(cores: CoreSet) {
+    for tid in threads_of(nix::unistd::Pid::this().as_raw()) {
+        let _ = set_affinity(tid, cores);
+    }
+}
+
+/// Keeps the nice value and the reset-on-fork flag. It can run between fork and exec.
+pub fn set_class(tid: Tid, class: Class) -> io::Result<()> {
+    let parameters = libc::sched_param { sched_priority: class.priority };
+    // SAFETY: the pointer is to a live sched_param.
+    unsafe {
+        let flag = Errno::result(libc::sched_getscheduler(tid))? & libc::SCHED_RESET_ON_FORK;
+        Errno::result(libc::sched_setscheduler(tid, class.policy | flag, &parameters))?;
+    }
+    Ok(())
+}
+
+fn core_scheduling(command: libc::c_int, tid: Tid, cookie: Option<&mut u64>) -> io::Result<()> {
+    let cookie = cookie.map_or(std::ptr::null_mut(), std::ptr::from_mut);
+    let (command, tid) = (libc::c_long::from(command), libc::c_long::from(tid));
+    let scope = libc::c_long::from(libc::PR_SCHED_CORE_SCOPE_THREAD);
+    // SAFETY: the pointer is null, or to a live and aligned u64.
+    Errno::result(unsafe { libc::prctl(libc::PR_SCHED_CORE, command, tid, scope, cookie) })?;
+    Ok(())
+}
+
+/// Threads share a physical core only if their cookies are equal. This fails if the kernel has no
+/// core scheduling, or the machine no SMT.
+pub fn cookie(tid: Tid) -> io::Result<u64> {
+    let mut cookie = 0;
+    core_scheduling(libc::PR_SCHED_CORE_GET, tid, Some(&mut cookie)).map(|()| cookie)
+}
+
+/// Gives `tid` the cookie of `peer`, or a new one.
+pub fn set_cookie(tid: Tid, peer: Option<Tid>) -> io::Result<()> {
+    let Some(peer) = peer else { return core_scheduling(libc::PR_SCHED_CORE_CREATE, tid, None) };
+    // A cookie is only ever copied to or from the caller, so a passing thread carries it.
+    let carry = move || {
+        core_scheduling(libc::PR_SCHED_CORE_SHARE_FROM, peer, None)?;
+        core_scheduling(libc::PR_SCHED_CORE_SHARE_TO, tid, None)
+    };
+    let carrier = std::thread::Builder::new().spawn(carry)?;
+    carrier.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
+}
+
+/// Gives `tid` the caller's cookie, which is normally none.
+pub fn clear_cookie(tid: Tid) -> io::Result<()> {
+    core_scheduling(libc::PR_SCHED_CORE_SHARE_TO, tid, None)
+}

@@ -1,0 +1,72 @@
+//! Chooses a number of cores: on one NUMA node if they fit, and whole physical cores first.
+
+use std::cmp::Reverse;
+
+use manx_types::{CoreSet, Topology};
+
+
+pub(super) struct Preferences {
+    pub count: usize,
+    pub from: CoreSet,
+    /// Cores that the asker has already, which the new ones should be close to.
+    pub has: CoreSet,
+    /// What it had before. Moving would cost it its caches.
+    pub keep: CoreSet,
+    pub near: CoreSet,
+    pub avoid: CoreSet,
+    /// Harvest takes the high numbers and Primaries the low, so that they seldom meet.
+    pub from_top: bool,
+}
+
+/// Gives fewer than asked only if `from` has fewer.
+pub(super) fn pick(topology: &Topology, wish: &Preferences) -> CoreSet {
+    let mut picked: CoreSet = (wish.keep & wish.from).iter().take(wish.count).collect();
+    for pool in [wish.from - wish.avoid, wish.from] {
+        while picked.len() < wish.count && !picked.covers(pool) {
+            let missing = wish.count - picked.len();
+            let candidates = pool - picked;
+            let candidates =
+                candidates & best_node(topology, wish, candidates, wish.has | picked, missing);
+            picked |= best_physical_core(topology, wish, candidates, wish.has | picked, missing);
+        }
+    }
+    picked
+}
+
+fn best_node(
+    topology: &Topology,
+    wish: &Preferences,
+    candidates: CoreSet,
+    has: CoreSet,
+    missing: usize,
+) -> CoreSet {
+    let nodes = topology.nodes.iter().filter(|(_, node)| node.meets(candidates));
+    let best = nodes.min_by_key(|&(&number, &node)| {
+        let room = (node & candidates).len();
+        Reverse((
+            node.meets(has),
+            room >= missing,
+            (node & wish.near).len(),
+            room,
+            wish.from_top.then_some(number),
+        ))
+    });
+    best.map_or(candidates, |(_, &node)| node)
+}
+
+/// Sharing a physical core with a stranger slows both, so that comes last.
+fn best_physical_core(
+    topology: &Topology,
+    wish: &Preferences,
+    candidates: CoreSet,
+    has: CoreSet,
+    missing: usize,
+) -> CoreSet {
+    let best = candidates.iter().min_by_key(|&core| {
+        let siblings = topology.whole_cores(CoreSet::of(core));
+        let position = if wish.from_top { usize::MAX - core.0 } else { core.0 };
+        (!siblings.meets(has), !candidates.covers(siblings), position)
+    });
+    let best: CoreSet = best.into_iter().collect();
+    (topology.whole_cores(best).or(best) & candidates).iter().take(missing).collect()
+}

@@ -1,0 +1,333 @@
+//! One server's admission of boosts, and the loop that keeps them within its share.
+//!
+//! Each decision takes what the boosts are thought to cost from the measured draw, and hands what
+//! the share leaves to the wants in order of priority, in whole steps. If they cost more than was
+//! thought, the next reading shows it as regular draw, and steps are taken back.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use manx_types::{CoreId, CoreSet, Khz};
+use serde::{Deserialize, Serialize};
+
+use crate::pacing::frequencies::PowerLaw;
+use super::calendar::WeekTime;
+use super::explorer::Explorer;
+use super::history::{History, PowerDraw, SLOT_SECONDS};
+use super::ledger::Ledger;
+
+
+
+const STEP_KHZ: u32 = 100_000;
+/// Nothing is raised into this part of the share, so that noise does not take it back at once.
+const BUFFER: f64 = 0.01;
+/// After a cut, frequencies rise a step at a time for this many of the sensor's lags.
+const CAUTION_LAGS: f64 = 10.0;
+const LONGEST_LAG_SECONDS: f64 = 15.0;
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Metric,
+    Deadline,
+    Schedule,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// Its cores' frequency cannot be set, or cannot pass the sustained one.
+    NoRange,
+    NoReading,
+    NoShare,
+    Power,
+    PredictedPower,
+    Lifetime,
+    NoLedger,
+}
+
+#[derive(Clone, Debug)]
+pub struct BoostLimits {
+    /// The sustained frequency first, each with what it adds to a busy core in watts.
+    steps: Vec<(Khz, f64)>,
+    pub allowance_seconds: f64,
+    pub lookahead_seconds: u32,
+    /// The longest that a decision stands.
+    pub horizon_seconds: f64,
+    pub explores: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    /// The same for as long as one workload wants a boost.
+    pub key: u64,
+    pub priority: Priority,
+    /// Every thread whose clock would rise.
+    pub cores: CoreSet,
+    pub physical_cores: f64,
+    /// The share of the time that they work.
+    pub busy: f64,
+    /// Above zero for a schedule that is yet to begin.
+    pub starts_in_seconds: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub watts: f64,
+    /// It may not show a change that is younger than this.
+    pub lag_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Inputs<'a> {
+    /// Seconds on a steady clock.
+    pub now: f64,
+    pub at: WeekTime,
+    pub reading: Option<Reading>,
+    pub share_watts: Option<f64>,
+    pub wants: &'a [Candidate],
+    /// Seconds of this epoch that schedules will need on some cores.
+    pub reserved: &'a [(CoreSet, f64)],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Decision {
+    pub khz: Option<Khz>,
+    /// What it lacks, and in how many seconds. It is zero for a refusal.
+    pub shortage: Option<(Reason, f64)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Governor {
+    pub ledger: Ledger,
+    pub history: History,
+    pub explorer: Explorer,
+    /// As of the last decision.
+    pub boosted: CoreSet,
+    pub present: Option<PowerDraw>,
+    /// The history has a new slot.
+    pub has_learnt: bool,
+    /// Each granted want's key and step, oldest first.
+    held: Vec<(u64, usize)>,
+    /// What the grants cost if their cores are always busy, and when each figure was superseded.
+    costs: VecDeque<(f64, f64)>,
+    cost_watts: f64,
+    /// The same, for cores as busy as they were.
+    likely_watts: f64,
+    decided_at: Option<f64>,
+    cut_at: Option<f64>,
+}
+
+/// Watts that are left for boosts.
+struct Headroom {
+    keeping: f64,
+    raising: f64,
+    /// By the template.
+    admitting: f64,
+    /// The most steps that a want may rise.
+    rise: usize,
+}
+
+impl BoostLimits {
+    /// `core_watts` is what a busy core adds between `sustained` and `top`.
+    pub fn new(sustained: Khz, top: Khz, core_watts: f64, allowance_seconds: f64) -> Self {
+        let (law, top) = (PowerLaw::default(), top.max(sustained));
+        let base = law.added(sustained, top);
+        let above = (sustained.0..top.0).step_by(STEP_KHZ as usize);
+        let step = |below: u32| {
+            let khz = Khz(below + STEP_KHZ).min(top);
+            (khz, core_watts * (law.added(khz, top) - base) / (1.0 - base))
+        };
+        Self {
+            steps: [(sustained, 0.0)].into_iter().chain(above.map(step)).collect(),
+            allowance_seconds,
+            lookahead_seconds: 0,
+            horizon_seconds: 0.0,
+            explores: false,
+        }
+    }
+
+    /// With what each adds to a busy core.
+    pub fn steps(&self) -> &[(Khz, f64)] {
+        &self.steps
+    }
+
+    fn top(&self) -> usize {
+        self.steps.len() - 1
+    }
+
+    fn cost(&self, want: &Candidate, step: usize) -> f64 {
+        want.physical_cores * self.steps[step].1
+    }
+
+    fn highest_within(&self, want: &Candidate, watts: f64) -> usize {
+        (1..=self.top()).rfind(|&step| self.cost(want, step) <= watts).unwrap_or(0)
+    }
+}
+
+impl Governor {
+    /// What this server will draw and want in the next minutes, for the rack's coordinator.
+    pub fn forecast(&self, at: WeekTime) -> Option<PowerDraw> {
+        let predicted = [at, at.after(SLOT_SECONDS)].map(|at| self.history.predict(at));
+        predicted.into_iter().chain([self.present]).flatten().reduce(PowerDraw::max)
+    }
+
+    /// What a core has left that no schedule has reserved.
+    pub fn spare_seconds(&self, terms: &BoostLimits, core: CoreId, reserved: &[(CoreSet, f64)]) -> f64 {
+        let taken = reserved.iter().filter(|(cores, _)| cores.contains(core));
+        self.ledger.left_seconds(core, terms.allowance_seconds) - taken.map(|it| it.1).sum::<f64>()
+    }
+
+    /// Charges the time since the last call, and returns it.
+    pub fn settle(&mut self, now: f64, allowance_seconds: f64) -> f64 {
+        let seconds = self.decided_at.replace(now).map_or(0.0, |then| now - then);
+        self.ledger.pass(seconds, self.boosted, allowance_seconds);
+        seconds
+    }
+
+    /// For when the last decision could not be carried out.
+    pub fn withdraw(&mut self) {
+        (self.boosted, self.cost_watts, self.likely_watts) = (CoreSet::default(), 0.0, 0.0);
+        self.held.clear();
+    }
+
+    /// Gives a verdict for each want, in their order.
+    pub fn decide(&mut self, terms: &BoostLimits, inputs: &Inputs<'_>, verdicts: &mut Vec<Decision>) {
+        let seconds = self.settle(inputs.now, terms.allowance_seconds);
+        self.learn(terms, inputs, seconds);
+        let mut room = self.room(inputs);
+        let earlier = std::mem::take(&mut self.held);
+        let rank = |want: &Candidate| earlier.iter().position(|&(key, _)| key == want.key);
+        let mut order = Vec::from_iter(inputs.wants.iter().enumerate());
+        order.sort_by_key(|(_, want)| (Reverse(want.priority), rank(want).unwrap_or(usize::MAX)));
+
+        verdicts.clear();
+        verdicts.resize(inputs.wants.len(), Decision::default());
+        let (cost_before, mut is_short) = (self.cost_watts, false);
+        self.withdraw();
+        for (index, want) in order {
+            let held = rank(want).map_or(0, |rank| earlier[rank].1.min(terms.top()));
+            let spare = self.spare_of(terms, want, inputs.reserved);
+            let step = match &mut room {
+                _ if terms.top() == 0 || want.cores.is_empty() => Err(Reason::NoRange),
+                Err(reason) => Err(*reason),
+                Ok(_) if spare < terms.horizon_seconds => Err(Reason::Lifetime),
+                Ok(_) if want.starts_in_seconds > 0 => Ok(0),
+                Ok(room) => room.give(terms, want, held),
+            };
+            is_short |= matches!(step, Err(Reason::Power | Reason::PredictedPower))
+                || step.is_ok_and(|step| (1..terms.top()).contains(&step));
+            verdicts[index] = match step {
+                Err(reason) => {
+                    Decision { khz: None, shortage: Some((reason, want.starts_in_seconds.into())) }
+                }
+                Ok(step) => Decision {
+                    khz: (step > 0).then(|| terms.steps[step].0),
+                    shortage: self.foresee(terms, inputs, want, spare),
+                },
+            };
+            if let Ok(step @ 1..) = step {
+                self.held.push((want.key, step));
+                self.boosted |= want.cores;
+                self.cost_watts += terms.cost(want, step);
+                self.likely_watts += terms.cost(want, step) * want.busy;
+            }
+        }
+        if self.cost_watts != cost_before {
+            self.costs.push_back((inputs.now, cost_before));
+            self.cut_at =
+                (is_short && self.cost_watts < cost_before).then_some(inputs.now).or(self.cut_at);
+        }
+        self.explorer.advance(inputs.now, is_short && terms.explores);
+    }
+
+    fn learn(&mut self, terms: &BoostLimits, inputs: &Inputs<'_>, seconds: f64) {
+        let begun = inputs.wants.iter().filter(|want| want.starts_in_seconds == 0);
+        let wanted_watts = begun.map(|want| terms.cost(want, terms.top())).sum();
+        self.present = inputs.reading.map(|reading| PowerDraw {
+            regular_watts: (reading.watts - self.likely_watts).max(0.0),
+            wanted_watts,
+        });
+        if let Some(draw) = self.present {
+            self.has_learnt |= self.history.record(inputs.at, draw, seconds);
+        }
+    }
+
+    fn limit_watts(&self, inputs: &Inputs<'_>) -> Option<f64> {
+        inputs.share_watts.map(|share| share + self.explorer.extra_watts())
+    }
+
+    fn room(&mut self, inputs: &Inputs<'_>) -> Result<Headroom, Reason> {
+        while self.costs.front().is_some_and(|&(until, _)| until < inputs.now - LONGEST_LAG_SECONDS)
+        {
+            self.costs.pop_front();
+        }
+        let reading = inputs.reading.ok_or(Reason::NoReading)?;
+        let limit = self.limit_watts(inputs).ok_or(Reason::NoShare)?;
+        // The reading may show any of the costs within its lag, so neither a rise nor a cut is made
+        // twice for one cause.
+        let recent = self.costs.iter().filter(|it| it.0 > inputs.now - reading.lag_seconds);
+        let widen = |(least, most): (f64, f64), it: &(f64, f64)| (least.min(it.1), most.max(it.1));
+        let (least, most) = recent.fold((self.cost_watts, self.cost_watts), widen);
+        let caution = CAUTION_LAGS * reading.lag_seconds;
+        let predicted = self.history.predict(inputs.at);
+        Ok(Headroom {
+            keeping: limit - (reading.watts - most),
+            raising: limit * (1.0 - BUFFER) - (reading.watts - least),
+            admitting: predicted.map_or(f64::INFINITY, |draw| limit - draw.regular_watts),
+            rise: match self.cut_at {
+                Some(then) if inputs.now < then + caution => usize::from(least == most),
+                _ => usize::MAX,
+            },
+        })
+    }
+
+    /// How long its most worn core can be boosted.
+    fn spare_of(&self, terms: &BoostLimits, want: &Candidate, reserved: &[(CoreSet, f64)]) -> f64 {
+        let reserved = if want.priority == Priority::Schedule { &[] } else { reserved };
+        let each = want.cores.iter().map(|core| self.spare_seconds(terms, core, reserved));
+        each.fold(f64::INFINITY, f64::min)
+    }
+
+    /// What it will run out of within the lookahead, after the wants that came before it.
+    fn foresee(
+        &self,
+        terms: &BoostLimits,
+        inputs: &Inputs<'_>,
+        want: &Candidate,
+        spare_seconds: f64,
+    ) -> Option<(Reason, f64)> {
+        let (starts_in, lookahead) = (want.starts_in_seconds, terms.lookahead_seconds);
+        let left_watts = self.limit_watts(inputs)? - self.cost_watts - terms.cost(want, 1);
+        let is_over = |ahead: &u32| {
+            let predicted = self.history.predict(inputs.at.after(*ahead));
+            predicted.is_some_and(|draw| draw.regular_watts > left_watts)
+        };
+        let over_in = (starts_in.max(1)..=lookahead).step_by(SLOT_SECONDS as usize).find(is_over);
+        let worn_in = Some(f64::from(starts_in) + spare_seconds)
+            .filter(|&it| it <= self.ledger.renews_in_seconds().min(lookahead.into()));
+        let both = [
+            over_in.map(|ahead| (Reason::PredictedPower, f64::from(ahead))),
+            worn_in.map(|ahead| (Reason::Lifetime, ahead)),
+        ];
+        both.into_iter().flatten().min_by(|one, other| one.1.total_cmp(&other.1))
+    }
+}
+
+impl Headroom {
+    fn give(&mut self, terms: &BoostLimits, want: &Candidate, held: usize) -> Result<usize, Reason> {
+        let kept = held.min(terms.highest_within(want, self.keeping));
+        let raised = terms.highest_within(want, self.raising).min(held.saturating_add(self.rise));
+        let step = kept.max(raised);
+        if step == 0 {
+            return Err(Reason::Power);
+        }
+        if held == 0 && terms.cost(want, 1) > self.admitting {
+            return Err(Reason::PredictedPower);
+        }
+        for watts in [&mut self.keeping, &mut self.raising, &mut self.admitting] {
+            *watts -= terms.cost(want, step);
+        }
+        Ok(step)
+    }
+}

@@ -1,0 +1,334 @@
+//! The calls that have deadlines, the pools, and the frequency of each core.
+//!
+//! The caller sets the time, reports events, and then collects [`Step`]s and new settings.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use manx_types::{CoreId, CoreSet};
+use serde::{Deserialize, Serialize};
+
+use super::frequencies::{FrequencySetting, FrequencyTable};
+use super::history::Forecast;
+use super::job::{Job, JobId, Pace, State};
+use super::load::Load;
+use super::pools;
+
+
+
+const REFRESH_SECONDS: f64 = 2.0;
+/// A boost outlasts its cause by this much, so that a run of calls makes one change.
+pub(super) const LINGER_SECONDS: f64 = 0.01;
+/// With more ready calls for each thread than this, there is no slack to find.
+const MAX_READY_PER_THREAD: usize = 8;
+/// A pool suits a call that would take this share of its room there, and so can wait a while.
+const COMFORT: f64 = 0.8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Step {
+    /// Start it, let it go on, or move it.
+    Run { job: JobId, core: CoreId },
+    /// Stop it until the next `Run`.
+    Hold { job: JobId },
+    /// It is forgotten, and is to compete with ordinary calls at full speed.
+    Dismiss { job: JobId },
+}
+
+/// How many calls have needed each step of boosting, and no later one.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Boosts {
+    /// The call alone ran faster than its pool.
+    pub call: u64,
+    /// So did those ahead of it.
+    pub queue: u64,
+    /// Nothing was enough, so they all ran at the top.
+    pub top: u64,
+}
+
+impl std::ops::AddAssign for Boosts {
+    fn add_assign(&mut self, more: Self) {
+        *self = Self {
+            call: self.call + more.call,
+            queue: self.queue + more.queue,
+            top: self.top + more.top,
+        };
+    }
+}
+
+/// A thread.
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub(super) core: CoreId,
+    pub(super) unit: usize,
+    pub(super) is_busy: bool,
+    pub(super) idle_since: f64,
+}
+
+#[derive(Debug)]
+pub(super) struct Unit {
+    pub(super) cores: CoreSet,
+    pub(super) is_fixed: bool,
+    pub(super) pool: usize,
+    pub(super) level: usize,
+    /// Set once the level is no longer needed.
+    pub(super) falls_at: Option<f64>,
+}
+
+#[derive(Debug)]
+pub struct Pacer {
+    pub(super) gears: Arc<FrequencyTable>,
+    /// By level.
+    pub(super) slowness: Vec<f64>,
+    pub(super) slots: Vec<Slot>,
+    pub(super) units: Vec<Unit>,
+    /// Ready or running, earliest deadline first.
+    pub(super) jobs: Vec<Job>,
+    /// Each with when it blocked.
+    blocked: HashMap<JobId, (Job, f64)>,
+    /// Cores that ordinary calls are running on.
+    pub(super) taken: CoreSet,
+    pub(super) now: f64,
+    pub(super) hurried_until: f64,
+    /// When time alone could change the plan.
+    pub(super) review_at: f64,
+    pub(super) has_new_settings: bool,
+    load: Load,
+    refreshed_at: f64,
+    boosts: Boosts,
+}
+
+impl Pacer {
+    /// Every core starts at the top, until a period has shown the load.
+    pub fn new(gears: Arc<FrequencyTable>, cores: CoreSet, now: Duration) -> Self {
+        let (now, top) = (now.as_secs_f64(), gears.top());
+        let unit =
+            |cores, is_fixed| Unit { cores, is_fixed, pool: top, level: top, falls_at: None };
+        let offered = gears.units.iter().filter(|&&it| cores.covers(it));
+        let mut units = Vec::from_iter(offered.map(|&it| unit(it, false)));
+        let rest = cores - units.iter().map(|unit| unit.cores).collect();
+        units.extend(rest.iter().map(|core| unit(CoreSet::of(core), true)));
+        let slots = units.iter().enumerate().flat_map(|(unit, it)| {
+            it.cores.iter().map(move |core| Slot { core, unit, is_busy: false, idle_since: now })
+        });
+        Self {
+            slowness: (0..=top).map(|level| gears.slowness(level)).collect(),
+            slots: slots.collect(),
+            units,
+            jobs: Vec::new(),
+            blocked: HashMap::new(),
+            taken: CoreSet::default(),
+            now,
+            hurried_until: now,
+            review_at: now,
+            has_new_settings: true,
+            load: Load::new(top + 1),
+            refreshed_at: now,
+            boosts: Boosts::default(),
+            gears,
+        }
+    }
+
+    fn pace_of(&self, level: usize) -> Pace {
+        Pace { slowness: self.slowness[level], power: self.gears.levels[level].power }
+    }
+
+    pub fn set_time(&mut self, now: Duration) {
+        let elapsed = (now.as_secs_f64() - self.now).max(0.0);
+        self.now += elapsed;
+        self.load.taken += elapsed * self.taken.len() as f64;
+        let mut jobs = std::mem::take(&mut self.jobs);
+        for job in jobs.iter_mut().filter(|_| elapsed > 0.0) {
+            if let State::Running(slot) = job.state {
+                let work = job.run(elapsed, self.pace_of(self.units[self.slots[slot].unit].level));
+                self.load.add_work(job, work);
+            } else {
+                job.has_waited = true;
+            }
+        }
+        self.jobs = jobs;
+    }
+
+    /// False if the call has no slack, or the node none: it is then an ordinary one.
+    pub fn submit(&mut self, id: JobId, deadline: Duration, forecast: Forecast) -> bool {
+        let mut job = Job::new(id, deadline.as_secs_f64(), forecast);
+        let (room, work) = (job.room(self.now) - self.switch_seconds(), job.work_left());
+        if room < work || self.jobs.len() >= MAX_READY_PER_THREAD * self.slots.len() {
+            return false;
+        }
+        let suits = |&slowness: &f64| work * forecast.stretch(slowness) <= COMFORT * room;
+        job.wanted = self.slowness.iter().position(suits).unwrap_or(self.gears.top());
+        self.insert(job);
+        true
+    }
+
+    pub(super) fn switch_seconds(&self) -> f64 {
+        f64::from(self.gears.switch_us) / 1e6
+    }
+
+    fn insert(&mut self, job: Job) {
+        let place = self.jobs.partition_point(|other| other.deadline <= job.deadline);
+        self.jobs.insert(place, job);
+        self.review_at = self.now;
+    }
+
+    fn remove(&mut self, id: JobId) -> Option<Job> {
+        let mut job = self.jobs.remove(self.jobs.iter().position(|job| job.id == id)?);
+        if let State::Running(slot) = std::mem::replace(&mut job.state, State::Ready) {
+            (self.slots[slot].is_busy, self.slots[slot].idle_since) = (false, self.now);
+        }
+        self.review_at = self.now;
+        Some(job)
+    }
+
+    /// It has only now been given a process, so it has done nothing yet.
+    pub fn began(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.iter_mut().find(|job| job.id == id) {
+            job.progress = Default::default();
+        }
+    }
+
+    pub fn blocked(&mut self, id: JobId) {
+        if let Some(job) = self.remove(id) {
+            self.blocked.insert(id, (job, self.now));
+        }
+    }
+
+    /// Unless it `asks` for a place, it is already running somewhere.
+    pub fn woke(&mut self, id: JobId, asks: bool) {
+        // A block too short to have been seen leaves it asking from its own place.
+        let found = self.blocked.remove(&id).or_else(|| Some((self.remove(id)?, self.now)));
+        if let Some((mut job, since)) = found {
+            job.blocked += self.now - since;
+            job.state = if asks { State::Ready } else { State::Loose };
+            self.insert(job);
+        }
+    }
+
+    /// It has ended, or is no longer wanted. Returns how it ran, if it did.
+    pub fn finished(&mut self, id: JobId) -> Option<Pace> {
+        let job = self.remove(id).or_else(|| Some(self.blocked.remove(&id)?.0))?;
+        self.count_end(&job);
+        job.pace()
+    }
+
+    pub(super) fn count_end(&mut self, job: &Job) {
+        self.load.add_end(job, self.now);
+        let Boosts { call, queue, top } = &mut self.boosts;
+        if let Some(count) = [None, Some(call), Some(queue), Some(top)][job.boost].take() {
+            *count += 1;
+        }
+    }
+
+    /// Moves a running call to `core` if that is idle and as fast. Returns where it is.
+    pub fn prefer(&mut self, id: JobId, core: CoreId) -> Option<CoreId> {
+        let job = self.jobs.iter_mut().find(|job| job.id == id)?;
+        let State::Running(from) = job.state else { return None };
+        let speed = |slot: &Slot| (self.units[slot.unit].pool, self.units[slot.unit].level);
+        let is_as_good = |slot: &Slot| {
+            slot.core == core
+                && !(slot.is_busy || self.taken.contains(core))
+                && speed(slot) == speed(&self.slots[from])
+        };
+        let to = self.slots.iter().position(is_as_good).unwrap_or(from);
+        (job.state, job.last_slot) = (State::Running(to), Some(to));
+        self.slots[from].is_busy = false;
+        self.slots[to].is_busy = true;
+        Some(self.slots[to].core)
+    }
+
+    /// The kernel has a call on this core. If that was spoken for, the next plan moves it again.
+    pub fn seen_on(&mut self, id: JobId, core: CoreId) {
+        let Some(job) = self.jobs.iter_mut().find(|job| job.id == id) else { return };
+        let found = self.slots.iter().position(|slot| slot.core == core);
+        let free = found.filter(|&slot| !self.slots[slot].is_busy && !self.taken.contains(core));
+        match job.state {
+            State::Running(from) if found == Some(from) => return,
+            State::Running(from) => {
+                job.state = free.map_or(State::Loose, State::Running);
+                self.slots[from].is_busy = false;
+                free.into_iter().for_each(|slot| self.slots[slot].is_busy = true);
+                self.review_at = self.now;
+            }
+            State::Ready | State::Loose => {}
+        }
+        job.last_slot = free.or(job.last_slot);
+    }
+
+    /// Ordinary calls have these cores, which run at the top meanwhile. True if that is news.
+    pub fn set_taken(&mut self, cores: CoreSet) -> bool {
+        let is_news = std::mem::replace(&mut self.taken, cores) != cores;
+        if is_news {
+            self.review_at = self.now;
+        }
+        is_news
+    }
+
+    /// Runs every core at the top for this long, for work that may be on any of them. True if
+    /// they were not hurried already.
+    pub fn hurry(&mut self, span: Duration) -> bool {
+        let is_news = self.hurried_until <= self.now;
+        if is_news {
+            self.review_at = self.now;
+        }
+        self.hurried_until = self.hurried_until.max(self.now + span.as_secs_f64());
+        is_news
+    }
+
+    /// Adds the steps that follow from the events so far.
+    pub fn plan(&mut self, steps: &mut Vec<Step>) {
+        if self.now >= self.refreshed_at + REFRESH_SECONDS {
+            self.refresh();
+        }
+        if self.now >= self.review_at {
+            self.review_at = self.refreshed_at + REFRESH_SECONDS;
+            self.schedule(steps);
+        }
+    }
+
+    fn refresh(&mut self) {
+        let seconds = self.now - std::mem::replace(&mut self.refreshed_at, self.now);
+        let (demands, fill) = self.load.close(seconds, self.slots.len());
+        let size = |unit: &Unit| pools::Unit { threads: unit.cores.len(), level: unit.pool };
+        let mut sizes = Vec::from_iter(self.units.iter().filter(|it| !it.is_fixed).map(size));
+        // Fixed cores take their share of the work.
+        let share =
+            sizes.iter().map(|it| it.threads).sum::<usize>() as f64 / self.slots.len() as f64;
+        pools::divide(&mut sizes, demands, &self.slowness, fill / share.max(f64::EPSILON));
+        for (unit, size) in self.units.iter_mut().zip(sizes) {
+            self.has_new_settings |= std::mem::replace(&mut unit.pool, size.level) != size.level;
+        }
+        self.review_at = self.now;
+    }
+
+    /// When to plan again if nothing happens.
+    pub fn next_review(&self) -> Duration {
+        Duration::from_secs_f64(self.review_at) + Duration::from_nanos(1)
+    }
+
+    /// The frequency of every core that can be set, if any has changed since this was last asked.
+    pub fn take_settings(&mut self) -> Option<Vec<FrequencySetting>> {
+        if !std::mem::take(&mut self.has_new_settings) {
+            return None;
+        }
+        let mut settings = Vec::<FrequencySetting>::new();
+        for unit in self.units.iter().filter(|unit| !unit.is_fixed) {
+            let [pool_khz, khz] = [unit.pool, unit.level].map(|level| self.gears.levels[level].khz);
+            match settings.iter_mut().find(|it| (it.pool_khz, it.khz) == (pool_khz, khz)) {
+                Some(setting) => setting.cores |= unit.cores,
+                None => settings.push(FrequencySetting { cores: unit.cores, pool_khz, khz }),
+            }
+        }
+        Some(settings)
+    }
+
+    /// For work that is too brief to be placed.
+    pub fn usual_pace(&self) -> Pace {
+        self.pace_of(self.units[self.units.len() / 2].level)
+    }
+
+    /// Since this was last asked.
+    pub fn take_boosts(&mut self) -> Boosts {
+        std::mem::take(&mut self.boosts)
+    }
+}

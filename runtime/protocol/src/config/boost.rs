@@ -1,0 +1,132 @@
+//! The `[boost]` section of the configuration.
+
+use std::num::NonZeroU32;
+
+use manx_policy::boost::calendar::WEEK_SECONDS;
+use manx_policy::boost::request::{BoostRequest, MAX_REQUESTS};
+use manx_policy::boost::shares::RackLimits;
+use manx_types::{Khz, Watts};
+use serde::Deserialize;
+
+
+
+const MHZ: std::ops::RangeInclusive<u32> = 100..=10_000;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Setting it turns boosting on.
+    pub sustained_mhz: Option<u32>,
+    pub max_mhz: Option<u32>,
+    pub share_watts: Option<NonZeroU32>,
+    pub margin_watts: Option<u32>,
+    pub core_watts: Watts,
+    pub lifetime_percent: f64,
+    pub lookahead_minutes: u16,
+    pub explore: bool,
+    pub speed_select: bool,
+    pub deadlines: bool,
+    pub request: Vec<ConfiguredRequest>,
+    /// From the `[rack]` section.
+    #[serde(skip)]
+    pub rack: Option<RackLimits>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Ask")]
+pub struct ConfiguredRequest(pub BoostRequest);
+
+impl TryFrom<BoostRequest> for ConfiguredRequest {
+    type Error = String;
+
+    fn try_from(ask: BoostRequest) -> Result<Self, String> {
+        if ask.metric.is_none() && ask.schedule.is_none() {
+            return Err("a request needs a `metric` or a `schedule`".into());
+        }
+        ask.check().map(|()| Self(ask))
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            sustained_mhz: None,
+            max_mhz: None,
+            share_watts: None,
+            margin_watts: None,
+            core_watts: Watts(4.0),
+            lifetime_percent: 10.0,
+            lookahead_minutes: 15,
+            explore: false,
+            speed_select: true,
+            deadlines: true,
+            request: Vec::new(),
+            rack: None,
+        }
+    }
+}
+
+impl Settings {
+    pub fn is_on(&self) -> bool {
+        self.sustained_mhz.is_some()
+    }
+
+    pub(crate) fn sustained(&self) -> Option<Khz> {
+        self.sustained_mhz.map(|mhz| Khz(mhz * 1000))
+    }
+
+    pub(super) fn most(&self) -> Khz {
+        Khz(self.max_mhz.unwrap_or(*MHZ.end()) * 1000)
+    }
+
+    /// How long a core may be boosted in a week.
+    pub(super) fn allowance_seconds(&self) -> f64 {
+        f64::from(WEEK_SECONDS) * self.lifetime_percent / 100.0
+    }
+
+    pub(super) fn asks(&self) -> impl Iterator<Item = &BoostRequest> + Clone {
+        self.request.iter().map(|standing| &standing.0)
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let Some(sustained) = self.sustained_mhz else {
+            let is_meant = !self.request.is_empty() || self.rack.is_some();
+            let problem = "`[[boost.request]]` and `[rack]` need `boost.sustained_mhz`";
+            return if is_meant { Err(problem.into()) } else { Ok(()) };
+        };
+        let problem = match () {
+            () if !MHZ.contains(&sustained)
+                || self.max_mhz.is_some_and(|it| !MHZ.contains(&it)) =>
+            {
+                "`boost.sustained_mhz` and `boost.max_mhz` are in MHz, from 100 to 10000"
+            }
+            () if self.max_mhz.is_some_and(|most| most <= sustained) => {
+                "`boost.max_mhz` must be above `boost.sustained_mhz`"
+            }
+            () if self.share_watts.is_none() && self.rack.is_none() => {
+                "a boost needs power to spend; set `boost.share_watts`, or join a `[rack]`"
+            }
+            () if !(self.lifetime_percent > 0.0 && self.lifetime_percent <= 100.0) => {
+                "`boost.lifetime_percent` is above 0, and at most 100"
+            }
+            () if self.lookahead_minutes > 1440 => "`boost.lookahead_minutes` is from 0 to 1440",
+            () => return self.check_asks(),
+        };
+        Err(problem.into())
+    }
+
+    fn check_asks(&self) -> Result<(), String> {
+        if self.request.len() > MAX_REQUESTS {
+            return Err(format!("there may be {MAX_REQUESTS} boost requests at most"));
+        }
+        for (index, ask) in self.asks().enumerate() {
+            let mut earlier = self.asks().take(index);
+            ask.check_among(earlier.clone(), self.allowance_seconds())?;
+            if earlier.any(|other| other.label() == ask.label()) {
+                let name = ask.label();
+                return Err(format!("two boost requests are named {name:?}; give each a `name`"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! A process that takes its cores from an agent, and keeps its own threads on them.
+
+use std::io::ErrorKind;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use manx_host::scheduling::CoreError;
+use manx_host::thread;
+use manx_host::tile_device::TileDevice;
+use manx_policy::pacing::frequencies::{FrequencySetting, FrequencyTable};
+use manx_types::{CoreId, CoreSet};
+use nix::unistd::Pid;
+
+use crate::client::Client;
+use crate::messages::{Grant, Registration, Reply, Request};
+use crate::messages::cache::FunctionReport;
+use super::{CoreAllocator, CoreRequest, PowerInfo, TileInfo};
+use super::frequency_sender::FrequencySender;
+
+
+
+const RENEWAL: Duration = Duration::from_millis(200);
+
+/// With no agent to ask, it grants the cores that the process is allowed.
+#[derive(Debug)]
+pub struct AgentAllocator(Arc<Mutex<Shared>>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    cores: CoreSet,
+    /// `None` while the agent does not want them.
+    functions: Option<Vec<FunctionReport>>,
+    tiles: TileInfo,
+    supply: PowerInfo,
+    throttle: Option<FrequencySender>,
+}
+
+fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Link {
+    /// In order of preference.
+    sockets: Vec<PathBuf>,
+    client: Option<(usize, Client)>,
+    tenancy: Registration,
+    /// The process's mask as this last left it. Any other is the operator's doing.
+    mask: CoreSet,
+    has_warned: bool,
+    grant: Option<Grant>,
+    module: Option<Arc<TileDevice>>,
+}
+
+impl AgentAllocator {
+    pub fn start(
+        sockets: Vec<PathBuf>,
+        name: String,
+        at_most: Option<NonZeroUsize>,
+    ) -> std::io::Result<Self> {
+        let allowed = thread::affinity(Pid::this().as_raw())?;
+        let tenancy = Registration { name, allowed, at_most };
+        let mut link = Link {
+            sockets,
+            client: None,
+            tenancy,
+            mask: allowed,
+            has_warned: false,
+            grant: None,
+            module: None,
+        };
+        let granted = Arc::new(Mutex::new(Shared { cores: link.renew(), ..Shared::default() }));
+        link.renew_supply(&granted);
+        let shared = Arc::downgrade(&granted);
+        std::thread::Builder::new()
+            .name("agent-tenant".into())
+            .spawn(move || link.follow(&shared))?;
+        Ok(Self(granted))
+    }
+}
+
+impl CoreAllocator for AgentAllocator {
+    fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError> {
+        Ok(request.take_from(lock(&self.0).cores))
+    }
+
+    fn tile(&self, functions: &dyn Fn() -> Vec<FunctionReport>) -> TileInfo {
+        let mut shared = lock(&self.0);
+        shared.functions.iter_mut().for_each(|known| *known = functions());
+        shared.tiles.clone()
+    }
+
+    fn supply(&self) -> PowerInfo {
+        lock(&self.0).supply.clone()
+    }
+
+    fn pace(&self, settings: Vec<FrequencySetting>) {
+        if let Some(throttle) = &lock(&self.0).throttle {
+            throttle.set(settings);
+        }
+    }
+}
+
+impl Link {
+    fn follow(&mut self, granted: &Weak<Mutex<Shared>>) {
+        loop {
+            std::thread::sleep(RENEWAL);
+            let cores = self.renew();
+            let Some(granted) = granted.upgrade() else { return };
+            let functions = {
+                let mut shared = lock(&granted);
+                shared.cores = cores;
+                shared.functions = self
+                    .grant
+                    .is_some_and(|it| it.wants_functions)
+                    .then(|| shared.functions.take().unwrap_or_default());
+                shared.functions.clone()
+            };
+            let tiles = functions.and_then(|functions| self.report(functions));
+            self.module.take_if(|_| tiles.as_ref().is_none_or(|tiles| !tiles.tiling.has_module));
+            lock(&granted).tiles = tiles.unwrap_or_default();
+            self.renew_supply(&granted);
+        }
+    }
+
+    fn ask_for_gears(&mut self) -> Option<(FrequencyTable, PathBuf)> {
+        let (rank, client) =
+            self.client.as_mut().filter(|_| self.grant.is_some_and(|it| it.has_gears))?;
+        let Ok(Reply::Gears(gears)) = client.ask(Request::Gears) else { return None };
+        Some((gears.filter(|it| !it.levels.is_empty())?, self.sockets[*rank].clone()))
+    }
+
+    fn renew_supply(&mut self, granted: &Mutex<Shared>) {
+        let (gears, socket) = self.ask_for_gears().unzip();
+        let mut shared = lock(granted);
+        shared.supply.busy_watts = self.grant.and_then(|grant| grant.busy_watts);
+        shared.supply.has_boost = self.grant.is_some_and(|grant| grant.has_boost);
+        shared.supply.is_boosted = self.grant.is_some_and(|grant| grant.is_boosted);
+        if shared.supply.gears.as_deref() != gears.as_ref() {
+            shared.throttle = socket.and_then(|socket| FrequencySender::start(socket).ok());
+            shared.supply.gears = gears.filter(|_| shared.throttle.is_some()).map(Arc::new);
+        }
+    }
+
+    fn report(&mut self, functions: Vec<FunctionReport>) -> Option<TileInfo> {
+        let client = &mut self.client.as_mut()?.1;
+        let Ok(Reply::Tiling(tiling)) = client.ask(Request::Functions { functions }) else {
+            return None;
+        };
+        if tiling.has_module && self.module.is_none() {
+            let device = client.ask_for_file(Request::Tables).and_then(TileDevice::map);
+            self.module = device.ok().map(Arc::new);
+        }
+        Some(TileInfo { tiling, module: self.module.as_ref().map(Arc::downgrade).unwrap_or_default() })
+    }
+
+    fn renew(&mut self) -> CoreSet {
+        let own = Pid::this().as_raw();
+        let mask = thread::affinity(own).unwrap_or(self.mask);
+        let is_confined = self.mask != self.tenancy.allowed;
+        // While confined, a mask that only shrank has lost a core to hotplug.
+        if mask != self.mask && !(is_confined && self.mask.covers(mask)) {
+            self.tenancy.allowed = mask;
+        }
+        self.mask = mask;
+        let allowed = self.tenancy.allowed;
+        let grant = self.ask().filter(|grant| grant.cores.meets(allowed));
+        self.grant = grant;
+        let wanted = grant
+            .filter(|grant| grant.has_neighbours)
+            .map_or(allowed, |grant| grant.cores & allowed);
+        if wanted != mask {
+            thread::confine_own_process(wanted);
+            self.mask = thread::affinity(own).unwrap_or(mask);
+        }
+        grant.map_or(self.mask, |grant| grant.cores & allowed)
+    }
+
+    fn ask(&mut self) -> Option<Grant> {
+        let better = self.client.as_ref().map_or(self.sockets.len(), |(rank, _)| *rank);
+        for (rank, socket) in self.sockets[..better].iter().enumerate() {
+            match Client::connect(socket) {
+                Ok(client) => {
+                    self.client = Some((rank, client));
+                    break;
+                }
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && !self.has_warned => {
+                    tracing::warn!(
+                        "cannot ask the agent at {} for cores: {error}; set its `socket_group`",
+                        socket.display()
+                    );
+                    self.has_warned = true;
+                }
+                Err(_) => {}
+            }
+        }
+        match self.client.as_mut()?.1.ask(Request::Cores(self.tenancy.clone())) {
+            Ok(Reply::Cores(grant)) => Some(grant),
+            _ => {
+                self.client = None;
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What the agent is told about boosts, and the one reply that it gives.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use manx_policy::boost::explorer::Alert;
+use manx_policy::boost::governor::{Priority, Reason};
+use manx_policy::boost::request::{BoostRequest, Metric};
+use manx_policy::boost::shares::Forecast;
+use manx_types::{CoreSet, Khz};
+use serde::{Deserialize, Serialize};
+
+
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Command {
+    Status {},
+    /// It lapses after `seconds`, unless it is made again under the same name.
+    BoostRequest {
+        ask: BoostRequest,
+        #[serde(default = "default_lease_seconds")]
+        seconds: f64,
+    },
+    Release {
+        name: String,
+    },
+    Report {
+        workload: String,
+        metric: Metric,
+        value: f64,
+    },
+    /// The whole server's draw, from a BMC that the kernel does not show.
+    Power {
+        watts: f64,
+    },
+    Warning {},
+    Capping {},
+    /// From a function server, about itself.
+    Serving {
+        is_at_risk: bool,
+        readings: Vec<ActionReading>,
+    },
+    /// From the agent's own link to its rack.
+    Rack {
+        news: RackUpdate,
+    },
+}
+
+pub fn default_lease_seconds() -> f64 {
+    60.0
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct ActionReading {
+    /// `None` for the whole server.
+    pub action: Option<String>,
+    pub metric: Metric,
+    pub value: f64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct RackUpdate {
+    pub status: RackStatus,
+    /// In watts, with a time on [`manx_host::clock::uptime_seconds`]'s clock from before it was read.
+    pub offer: Option<(u32, f64)>,
+    /// Another server was told of it.
+    pub alert: Option<Alert>,
+    /// The other servers' instances.
+    pub deployments: Deployments,
+}
+
+/// By request: the sum of its metric over some instances, and their number.
+pub type Deployments = BTreeMap<String, (f64, u32)>;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct RackStatus {
+    pub name: String,
+    pub coordinator: Option<String>,
+    pub servers: usize,
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct BoostStatus {
+    pub sustained_khz: Khz,
+    /// The same as the sustained one where there is no range.
+    pub max_khz: Khz,
+    pub draw: Option<(f64, Sensor)>,
+    pub share: Option<(u32, ShareSource)>,
+    /// What exploring has found above the share.
+    pub extra_watts: f64,
+    pub forecast: Option<Forecast>,
+    pub rack: Option<RackStatus>,
+    pub requests: Vec<RequestStatus>,
+    pub grants: Vec<BoostGrant>,
+    /// Those that stand come first, and then the latest that have ended.
+    pub refusals: Vec<Refusal>,
+    /// Workloads that should scale out.
+    pub signals: Vec<Signal>,
+    pub lifetime: Option<Lifetime>,
+    pub deployments: Deployments,
+    pub totals: Totals,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sensor {
+    Fed,
+    Bmc,
+    Rapl,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ShareSource {
+    Configured,
+    Coordinator,
+    Safe,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RequestStatus {
+    pub ask: BoostRequest,
+    /// Null for one from the configuration.
+    pub lapses_in_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct BoostGrant {
+    pub workload: String,
+    pub request: String,
+    pub priority: Priority,
+    pub cores: CoreSet,
+    pub khz: Khz,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Refusal {
+    pub workload: String,
+    pub request: String,
+    pub reason: Reason,
+    pub why: String,
+    /// Null while it stands.
+    pub ended_seconds_ago: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Signal {
+    pub workload: String,
+    pub reason: Reason,
+    /// Zero if a boost is being refused already.
+    pub in_seconds: f64,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Lifetime {
+    pub weekly_seconds: f64,
+    pub renews_in_seconds: f64,
+    /// Cores with equal figures are together, and the most worn come first.
+    pub budgets: Vec<Budget>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Budget {
+    pub cores: CoreSet,
+    pub left_seconds: f64,
+    /// The part of that which schedules will need.
+    pub reserved_seconds: f64,
+}
+
+/// Since the agent started.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Totals {
+    pub grants: u64,
+    pub refusals: BTreeMap<Reason, u64>,
+    pub signals: u64,
+    /// These two count what this server was told itself.
+    pub warnings: u64,
+    pub cappings: u64,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoRange => "no_range",
+            Self::NoReading => "no_reading",
+            Self::NoShare => "no_share",
+            Self::Power => "power",
+            Self::PredictedPower => "predicted_power",
+            Self::Lifetime => "lifetime",
+            Self::NoLedger => "no_ledger",
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::NoRange => "its cores cannot be set above the sustained frequency",
+            Self::NoReading => "there is no reading of the server's power",
+            Self::NoShare => "the rack has not yet given this server a share",
+            Self::Power => "the server's share of power is used up",
+            Self::PredictedPower => "the server usually needs its whole share at that time",
+            Self::Lifetime => "its cores' lifetime budget is spent or reserved",
+            Self::NoLedger => "the ledger of wear cannot be read or written",
+        })
+    }
+}

@@ -1,0 +1,219 @@
+//! A set of logical CPUs, written as the kernel writes it: `0-3,8`.
+
+use std::fmt;
+use std::ops::{BitAnd, BitOr, BitOrAssign, Sub, SubAssign};
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::CoreId;
+
+
+
+/// The size of the C library's CPU mask.
+pub const MAX_CORES: usize = 1024;
+const WORDS: usize = MAX_CORES / 64;
+
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub struct CoreSet([u64; WORDS]);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a list of cores such as \"0-3,8\", each below {MAX_CORES}")]
+pub struct CoreListError(String);
+
+impl CoreSet {
+    pub const ALL: Self = Self([u64::MAX; WORDS]);
+
+    pub fn of(core: CoreId) -> Self {
+        [core].into_iter().collect()
+    }
+
+    pub fn contains(&self, core: CoreId) -> bool {
+        self.0.get(core.0 / 64).is_some_and(|word| word & (1 << (core.0 % 64)) != 0)
+    }
+
+    pub fn iter(self) -> impl DoubleEndedIterator<Item = CoreId> {
+        let spans = self.0.into_iter().enumerate().map(|(index, word)| {
+            let (below, above) = (word.trailing_zeros() as usize, word.leading_zeros() as usize);
+            index * 64 + below..(index + 1) * 64 - above
+        });
+        let candidates = spans.flatten().map(CoreId);
+        candidates.filter(move |&core| self.contains(core))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        (other - self).is_empty()
+    }
+
+    pub fn meets(self, other: Self) -> bool {
+        !(self & other).is_empty()
+    }
+
+    /// This set, unless it is empty.
+    pub fn or(self, fallback: Self) -> Self {
+        if self.is_empty() { fallback } else { self }
+    }
+
+    /// The mask that `sched_setaffinity` takes and `sched_getaffinity` fills.
+    pub(crate) fn words_mut(&mut self) -> &mut [u64; WORDS] {
+        &mut self.0
+    }
+
+    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self(std::array::from_fn(|word| operation(self.0[word], other.0[word])))
+    }
+}
+
+impl BitAnd for CoreSet {
+    type Output = Self;
+    fn bitand(self, other: Self) -> Self {
+        self.combine(other, |left, right| left & right)
+    }
+}
+
+impl BitOr for CoreSet {
+    type Output = Self;
+    fn bitor(self, other: Self) -> Self {
+        self.combine(other, |left, right| left | right)
+    }
+}
+
+impl Sub for CoreSet {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        self.combine(other, |left, right| left & !right)
+    }
+}
+
+impl BitOrAssign for CoreSet {
+    fn bitor_assign(&mut self, other: Self) {
+        *self = *self | other;
+    }
+}
+
+impl SubAssign for CoreSet {
+    fn sub_assign(&mut self, other: Self) {
+        *self = *self - other;
+    }
+}
+
+impl FromIterator<CoreId> for CoreSet {
+    fn from_iter<I: IntoIterator<Item = CoreId>>(cores: I) -> Self {
+        let mut set = Self::default();
+        for core in cores.into_iter().filter(|core| core.0 < MAX_CORES) {
+            set.0[core.0 / 64] |= 1 << (core.0 % 64);
+        }
+        set
+    }
+}
+
+/// The union.
+impl FromIterator<CoreSet> for CoreSet {
+    fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
+        sets.into_iter().fold(Self::default(), BitOr::bitor)
+    }
+}
+
+/// Ranges may be separated by spaces too, as systemd writes them.
+impl FromStr for CoreSet {
+    type Err = CoreListError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = |text: &str| text.parse().ok().filter(|&core: &usize| core < MAX_CORES);
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let (first, last) = (number(first)?, number(last)?);
+            (first <= last).then(|| (first..=last).map(CoreId).collect::<Self>())
+        };
+        let parts = text.split([',', ' ', '\t', '\n']).filter(|part| !part.is_empty());
+        parts.map(range).collect::<Option<Self>>().ok_or_else(|| CoreListError(text.to_owned()))
+    }
+}
+
+impl fmt::Display for CoreSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cores: Vec<_> = self.iter().map(|core| core.0).collect();
+        let ranges = cores.chunk_by(|left, right| left + 1 == *right).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        formatter.pad(&ranges.collect::<Vec<_>>().join(","))
+    }
+}
+
+impl fmt::Debug for CoreSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{{{self}}}")
+    }
+}
+
+impl Serialize for CoreSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// People also write one core as a number, and several as an array.
+impl<'de> Deserialize<'de> for CoreSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ListVisitor)
+    }
+}
+
+struct ListVisitor;
+
+impl<'de> de::Visitor<'de> for ListVisitor {
+    type Value = CoreSet;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list of cores such as \"0-3,8\"")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<CoreSet, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, core: i64) -> Result<CoreSet, E> {
+        self.visit_str(&core.to_string())
+    }
+
+    fn visit_u64<E: de::Error>(self, core: u64) -> Result<CoreSet, E> {
+        self.visit_str(&core.to_string())
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<CoreSet, A::Error> {
+        std::iter::from_fn(|| items.next_element::<CoreSet>().transpose()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_are_read_loosely_and_written_as_the_kernel_does() {
+        let set: CoreSet = "8 0-2, 3,63-64,1023\n".parse().unwrap();
+        assert_eq!((set.to_string().as_str(), set.len()), ("0-3,8,63-64,1023", 8));
+        assert!("".parse::<CoreSet>().unwrap().is_empty());
+        for bad in ["3-1", "1024", "-1", "1-", "a", "0-99999999999999999999"] {
+            assert!(bad.parse::<CoreSet>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn fuzzed_lists_that_pass_read_back_the_same() {
+        manx_mutate::text(&["8 0-2, 3,63-64,1023\n"], |text| {
+            let set = text.parse::<CoreSet>().ok();
+            assert!(set.is_none_or(|set| set.to_string().parse().ok() == Some(set)));
+            set.is_some()
+        });
+    }
+}
