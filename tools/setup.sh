@@ -29,6 +29,10 @@ can_compile() {
     echo '#include <stdio.h>' | cc -E -
 }
 
+has_libclang() {
+    [[ -n ${LIBCLANG_PATH:-} ]] || /sbin/ldconfig -p | grep -E 'libclang(-[0-9]+)?\.so'
+}
+
 has_sanitizers() {
     [[ -e $(clang -print-file-name=libclang_rt.fuzzer-x86_64.a) ]]
 }
@@ -90,6 +94,7 @@ need "a C compiler and the C library's headers" "gcc libc6-dev" can_compile
 need "Rust 1.$rust_minor or later, as from rustup" "rustc-web cargo-web ca-certificates" has_rust
 need "Python 3" python3 python3 --version
 need "a C++ compiler" g++ c++ --version
+need "libclang, which bindgen loads" libclang1 has_libclang
 need "pkg-config" pkgconf pkg-config --version
 need "OpenSSL's headers" libssl-dev pkg-config --exists libcrypto
 need "ISA-L's headers" libisal-dev pkg-config --exists libisal

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
+use manx_host::atomic_file::AtomicFile;
 use rusqlite::{Connection, OpenFlags};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
@@ -97,7 +98,8 @@ pub fn create(
         created_epoch_ms: clock::epoch_ms(),
         files: files.iter().map(|(name, _)| name.clone()).collect(),
     };
-    let mut zip = ZipWriter::new(NamedTempFile::new_in(staging.path())?);
+    let mut whole = AtomicFile::create_in(staging.path(), &archive, 0o600)?;
+    let mut zip = ZipWriter::new(&mut whole.file);
     let options = SimpleFileOptions::default().unix_permissions(0o600).compression_level(Some(1));
     zip.start_file(MANIFEST, options)?;
     zip.write_all(&serde_json::to_vec(&manifest).expect("a manifest is JSON"))?;
@@ -108,9 +110,8 @@ pub fn create(
         zip.start_file(name, options.large_file(length > i32::MAX.unsigned_abs().into()))?;
         io::copy(&mut file.take(length), &mut zip)?;
     }
-    let whole = zip.finish()?;
-    whole.as_file().sync_all()?;
-    whole.persist(&archive).map_err(io::Error::from)?;
+    zip.finish()?;
+    whole.commit(&[])?;
     File::open(beside)?.sync_all()?;
     Ok(manifest)
 }
@@ -219,13 +220,12 @@ fn unpack(zip: &mut ZipArchive<File>, name: &str, staging: &Path) -> Result<(), 
     let mut entry = zip.by_name(name).map_err(|error| damaged(format!("{name}: {error}")))?;
     let path = staging.join(name);
     fs::create_dir_all(path.parent().unwrap_or(staging))?;
-    let mut file = NamedTempFile::new_in(staging)?;
-    io::copy(&mut entry, &mut file).map_err(|error| match error.raw_os_error() {
+    let mut copy = AtomicFile::create(&path, 0o600)?;
+    io::copy(&mut entry, &mut copy.file).map_err(|error| match error.raw_os_error() {
         Some(_) => error.into(),
         None => damaged(format!("{name}: {error}")),
     })?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop).map_err(io::Error::from)?)
+    Ok(copy.commit(&[])?)
 }
 
 /// Root may be restoring for a server that runs as another user.

@@ -6,7 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use manx_runtime::config::{self as runtime, AgentConfig, explain};
+use manx_protocol::config::{self as runtime, AgentConfig, explain};
 use serde::Deserialize;
 
 use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
@@ -50,7 +50,7 @@ pub struct Config {
     pub guard: runtime::Guard,
     pub cache: runtime::Cache,
     pub power: runtime::Power,
-    pub boost: manx_runtime::overclock::settings::Settings,
+    pub boost: manx_protocol::config::boost::Settings,
     pub rack: Option<crate::rack::Settings>,
     pub scale_out: crate::rack::ScaleOut,
     pub primary: Vec<runtime::Primary>,

@@ -1,10 +1,11 @@
 //! The data folder: what lives where, and the lock that gives it to one server.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use manx_host::atomic_file::AtomicFile;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use parking_lot::Mutex;
@@ -93,13 +94,9 @@ impl AuthFile {
 }
 
 fn publish(path: &Path, scratch: &Path, text: &str) -> Result<(), DataDirError> {
-    let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(scratch)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(io::Error::from)
-    };
-    write().map_err(|cause| DataDirError::Write { path: path.to_owned(), cause })
+    AtomicFile::create_in(scratch, path, 0o600)
+        .and_then(|file| file.commit(text.as_bytes()))
+        .map_err(|cause| DataDirError::Write { path: path.to_owned(), cause })
 }
 
 impl Drop for DataDir {

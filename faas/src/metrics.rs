@@ -1,6 +1,6 @@
 //! What `/metrics` shows.
 
-use manx_runtime::power::protocol::PowerStatus;
+use manx_protocol::messages::power::PowerStatus;
 use prometheus::core::Collector;
 use prometheus::{
     CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The States Table of one L2. runtime/src/tiles/states.rs follows the same rule. */
+/* The States Table of one L2. runtime/policy/src/tiles/states.rs follows the same rule. */
 #include <linux/bitops.h>
 
 #include "tile.h"

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use manx_faas::config::Config;
 use manx_faas::rack::{Link, Webhook};
-use manx_runtime::agent::Client;
-use manx_runtime::overclock::protocol::{Command, Signal};
+use manx_protocol::client::Client;
+use manx_protocol::messages::boost::{Command, Signal};
 use serde::Serialize;
 
 use crate::client::Trust;

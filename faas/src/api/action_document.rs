@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use manx_runtime::tiles::Tile;
+use manx_policy::tiles::Tile;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hyper::{Method, StatusCode};
-use manx_runtime::overclock::asks::{Ask, Metric};
-use manx_runtime::overclock::protocol::{ActionReading, Command};
+use manx_policy::boost::request::{BoostRequest, Metric};
+use manx_protocol::messages::boost::{ActionReading, Command};
 
 use super::actions::offload;
 use super::{Api, Asking};
@@ -42,7 +42,7 @@ impl Api {
     }
 
     /// With no action, it is the whole queue or the worst latency.
-    fn measure(&self, ask: &Ask, snapshot: &Snapshot) -> Option<ActionReading> {
+    fn measure(&self, ask: &BoostRequest, snapshot: &Snapshot) -> Option<ActionReading> {
         let named = ask.action.as_deref().map(|name| FullName::resolve(name, FIRST_NAMESPACE));
         let (named, history) = (named.transpose().ok()?, &self.invoker.parts.metrics.history);
         let value = match ask.metric? {

@@ -19,7 +19,7 @@ use crate::store::CodeStore;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A node that is short of boosts is overloaded once half of its cores are busy.
-const SHORT_WEIGHT: f32 = 2.0 * manx_runtime::placement::OVERLOADED;
+const SHORT_WEIGHT: f32 = 2.0 * manx_policy::placement::OVERLOADED;
 
 fn done_if(is_done: bool) -> Reply {
     if is_done { Reply::Done } else { Reply::Declined }

@@ -30,8 +30,9 @@ struct Imported {
 fn describe(invoker: &Invoker, action: &Arc<Deployed>, tally: Tally) -> ActionPower {
     let (profiles, ms) = (&invoker.parts.profiles, |span: Duration| span.as_micros() as f64 / 1e3);
     let best = action.target.and_then(|_| invoker.best_latency(action));
-    let history = profiles.find(action).zip(profiles.gears());
-    let history = history.and_then(|(profile, gears)| profile.lock().on(&gears.machine).cloned());
+    let history = profiles.find(action).zip(profiles.frequencies());
+    let history =
+        history.and_then(|(profile, frequencies)| profile.lock().on(&frequencies.machine).cloned());
     let history = history.unwrap_or_default();
     let predictor = if history.follows_input() { Predictor::Input } else { Predictor::Average };
     let is_missing = tally.missed as f64 > ALLOWED_MISSES * (tally.met + tally.missed) as f64;

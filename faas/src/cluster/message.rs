@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use manx_runtime::placement::Traffic;
+use manx_policy::placement::Traffic;
 use serde::{Deserialize, Serialize};
 
 use crate::entity::action::CodeDigest;

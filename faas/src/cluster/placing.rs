@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::placement::{
+use manx_policy::placement::{
     OVERLOADED, Placer, REPORT_INTERVAL, REPORTS_PER_ROUND, Traffic, hash,
 };
 use tokio::time::{MissedTickBehavior, timeout};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::join_all;
-use manx_runtime::placement::hash;
+use manx_policy::placement::hash;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::time::Duration;
 
-use manx_runtime::placement::Ring;
+use manx_policy::placement::Ring;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 

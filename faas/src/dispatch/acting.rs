@@ -1,6 +1,6 @@
 //! Carries out the policy's decisions.
 
-use manx_runtime::cores;
+use manx_host::scheduling;
 
 use super::engine::Engine;
 use super::observing::Member;
@@ -15,7 +15,7 @@ const LIVE: &str = "decisions name only live handlers";
 impl Member {
     fn set_patient(&mut self, is_patient: bool) {
         if std::mem::replace(&mut self.is_patient, is_patient) != is_patient {
-            cores::set_patient(self.handler.pid(), is_patient);
+            scheduling::set_sched_batch(self.handler.pid(), is_patient);
         }
     }
 }

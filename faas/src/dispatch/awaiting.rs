@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use manx_runtime::cores::CoreId;
+use manx_types::CoreId;
 
 use super::engine::Engine;
 use super::policy::HandlerId;

@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use manx_runtime::caches::Caches;
-use manx_runtime::cores::CoreId;
-use manx_runtime::pacing::history::Features;
+use manx_host::caches::Caches;
+use manx_policy::pacing::history::Features;
+use manx_types::CoreId;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task;

@@ -2,17 +2,20 @@
 //!
 //! The policy only counts calls. This also holds their threads and subprocesses.
 
-use manx_runtime::cores::{self, CoreId};
+use manx_host::{process, scheduling};
+use manx_types::CoreId;
+use nix::unistd::Pid;
 
 use super::engine::Engine;
 use super::handler::Handler;
 use super::policy::PoolId;
-use crate::sandbox::procfs;
 
 fn enclose(handler: &mut Handler, fence: Vec<CoreId>) {
     // An import may have started threads.
-    for thread in if fence.is_empty() { Vec::new() } else { procfs::threads(handler.pid()) } {
-        let _ = cores::confine(thread, &fence);
+    let threads =
+        if fence.is_empty() { Vec::new() } else { process::threads_of(handler.pid().as_raw()) };
+    for thread in threads.into_iter().map(Pid::from_raw) {
+        let _ = scheduling::confine(thread, &fence);
     }
     handler.fence = fence;
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::pacing::history::Observation;
-use manx_runtime::pacing::{JobId, Pace, Pacer};
+use manx_policy::pacing::history::Observation;
+use manx_policy::pacing::{JobId, Pace, Pacer};
 
 use super::engine::{Engine, Job};
 use super::pacing::{BRIEF_HURRY, Pacing};
@@ -29,26 +29,31 @@ impl Engine {
         let pacing = &mut self.pacing;
         // An idle server keeps no house, and so may not have heard what the agent offers.
         if job.call.context.due.is_some() && pacing.pacer.is_none() {
-            pacing.supply = self.services.allocator.supply();
+            pacing.power_info = self.services.allocator.power_info();
         }
-        let Some((due, gears)) = job.call.context.due.zip(pacing.supply.gears.as_ref()) else {
+        let Some((due, frequencies)) =
+            job.call.context.due.zip(pacing.power_info.frequencies.as_ref())
+        else {
             return false;
         };
         (pacing.last_wanted, job.teaches) = (self.now, true);
         let start =
-            || Pacer::new(Arc::clone(gears), self.cores.iter().copied().collect(), self.now);
+            || Pacer::new(Arc::clone(frequencies), self.cores.iter().copied().collect(), self.now);
         let pacer = pacing.pacer.get_or_insert_with(start);
         let pool = self.pools.by_id.get_mut(&id).expect("it was just asked for");
         let known = pool.acquaintance.get_or_insert_with(|| Acquaintance {
-            profile: pacing.profiles.open(&pool.deployed, &gears.machine),
+            profile: pacing.profiles.open(&pool.deployed, &frequencies.machine),
             is_brief: false,
         });
         if known.is_brief {
             return false;
         }
         let features = job.features.insert(features::of(&job.call.payload).into());
-        let forecast =
-            known.profile.lock().on(&gears.machine).and_then(|it| it.forecast(Some(features)));
+        let forecast = known
+            .profile
+            .lock()
+            .on(&frequencies.machine)
+            .and_then(|it| it.forecast(Some(features)));
         // An import is part of no forecast.
         let is_taken = forecast
             .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())
@@ -79,17 +84,20 @@ impl Pacing {
             match job.call.context.due {
                 None => self.brief_running += running,
                 // It has used over half of its time.
-                Some(due) if now + now > due + job.submitted => _ = pacer.hurry(BRIEF_HURRY),
+                Some(due) if now + now > due + job.submitted => _ = pacer.force_top(BRIEF_HURRY),
                 Some(_) => {}
             }
         }
-        outcome.joules = self.supply.busy_watts.map(|watts| watts * power * running.as_secs_f64());
+        outcome.joules =
+            self.power_info.busy_watts.map(|watts| watts * power * running.as_secs_f64());
 
         // A pool's first call pays for lazy imports.
         let teaches = job.teaches && outcome.status == Status::Success && pool.calls > 0;
         // A boosted core is faster than any of the gears.
-        let known = pool.acquaintance.as_mut().filter(|_| teaches && !self.supply.is_boosted);
-        let Some((known, gears)) = known.zip(self.supply.gears.as_ref()) else { return };
+        let known = pool.acquaintance.as_mut().filter(|_| teaches && !self.power_info.is_boosted);
+        let Some((known, frequencies)) = known.zip(self.power_info.frequencies.as_ref()) else {
+            return;
+        };
         if known.is_brief && is_brief && pool.calls % BRIEF_SAMPLING != 0 {
             return;
         }
@@ -100,11 +108,11 @@ impl Pacing {
             blocked_seconds: outcome.times.blocked.as_secs_f64(),
             joules: outcome.joules.unwrap_or_default(),
             slowness,
-            khz: gears.nearest(slowness),
+            khz: frequencies.nearest(slowness),
         };
         let profile = &mut *known.profile.lock();
-        self.profiles.learn(profile, &gears.machine, seen);
-        let forecast = profile.on(&gears.machine).and_then(|history| history.forecast(None));
+        self.profiles.learn(profile, &frequencies.machine, seen);
+        let forecast = profile.on(&frequencies.machine).and_then(|history| history.forecast(None));
         known.is_brief = forecast.is_some_and(|it| it.running.high < BRIEF_STRETCH.as_secs_f64());
     }
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use manx_runtime::cores::{self, CoreId};
+use manx_host::scheduling;
+use manx_types::CoreId;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
@@ -293,7 +294,7 @@ impl Handler {
         let is_inside = self.fence.is_empty() || cores.iter().all(|it| self.fence.contains(it));
         let cores = if is_inside { cores } else { &self.fence };
         // It fails for a process that has just died, which is about to be reported.
-        let _ = cores::confine(self.pid(), cores);
+        let _ = scheduling::confine(self.pid(), cores);
     }
 
     /// How long the call in progress has had, not counting time held for other calls.

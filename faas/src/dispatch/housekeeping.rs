@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use manx_runtime::cores::CoreRequest;
+use manx_protocol::cores::CoreRequest;
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 

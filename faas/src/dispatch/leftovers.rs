@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use manx_host::process;
 use nix::unistd::Pid;
 
 use crate::sandbox::files::{Files, Fingerprint, Usage};
@@ -92,5 +93,5 @@ pub(super) fn are_excessive(zombies: usize, files: Usage) -> bool {
 fn holds_too_much(pid: Pid) -> bool {
     procfs::has_lost_its_folder(pid)
         || procfs::has_more_handles_than(pid, MAX_HANDLES)
-        || !procfs::children(pid).is_empty()
+        || process::has_children(pid.as_raw())
 }

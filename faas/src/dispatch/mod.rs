@@ -33,8 +33,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use manx_runtime::cores::CoreAllocator;
-use manx_runtime::pacing::Boosts;
+use manx_policy::pacing::Boosts;
+use manx_protocol::cores::CoreAllocator;
 use tokio::sync::{mpsc, oneshot};
 
 use self::callers::HandlerNumber;

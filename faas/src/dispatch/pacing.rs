@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::CoreSet;
-use manx_runtime::cores::{CoreId, Supply};
-use manx_runtime::pacing::{Boosts, JobId, Pace, Pacer, Step};
+use manx_policy::pacing::{Boosts, JobId, Pace, Pacer, Step};
+use manx_protocol::cores::PowerInfo;
+use manx_types::{CoreId, CoreSet};
 use rustc_hash::FxHashMap;
 
 use super::engine::Engine;
@@ -38,7 +38,7 @@ enum Stage {
 
 pub(super) struct Pacing {
     pub(super) profiles: Arc<Profiles>,
-    pub(super) supply: Supply,
+    pub(super) power_info: PowerInfo,
     /// Set while this server is deciding its cores' frequencies.
     pub(super) pacer: Option<Pacer>,
     pub(super) last_wanted: Duration,
@@ -56,7 +56,7 @@ impl Pacing {
     pub(super) fn new(profiles: Arc<Profiles>) -> Self {
         Self {
             profiles,
-            supply: Supply::default(),
+            power_info: PowerInfo::default(),
             pacer: None,
             last_wanted: Duration::ZERO,
             brief_running: Duration::ZERO,
@@ -285,7 +285,7 @@ impl Engine {
         if !self.waiting.is_empty()
             && self.waiting.len() > calls.values().filter(is_unposted).count()
         {
-            return pacer.hurry(WAITING_HURRY);
+            return pacer.force_top(WAITING_HURRY);
         }
         false
     }
@@ -298,9 +298,10 @@ impl Engine {
 
     /// `have_changed` says that the cores have.
     pub(super) fn renew_pacing(&mut self, have_changed: bool) {
-        let (supply, pacing) = (self.services.allocator.supply(), &mut self.pacing);
-        let [old, new] = [&pacing.supply, &supply].map(|it| it.gears.as_ref().map(Arc::as_ptr));
-        pacing.supply = supply;
+        let (power_info, pacing) = (self.services.allocator.power_info(), &mut self.pacing);
+        let [old, new] =
+            [&pacing.power_info, &power_info].map(|it| it.frequencies.as_ref().map(Arc::as_ptr));
+        pacing.power_info = power_info;
         let span = self.now - std::mem::replace(&mut pacing.renewed_at, self.now);
         let brief_load = std::mem::take(&mut pacing.brief_running).div_duration_f64(span);
         let is_disused = !pacing.has_calls() && self.now >= pacing.last_wanted + DISUSE;
@@ -311,7 +312,7 @@ impl Engine {
             self.pacing.pacer = None;
             self.services.allocator.pace(Vec::new());
         } else if brief_load > BRIEF_LOAD {
-            pacer.hurry(BRIEF_HURRY);
+            pacer.force_top(BRIEF_HURRY);
         }
     }
 }

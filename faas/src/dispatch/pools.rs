@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::CoreId;
+use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
 use super::engine::{Engine, Job, Message};

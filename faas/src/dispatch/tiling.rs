@@ -4,10 +4,11 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use manx_runtime::cache::protocol::FunctionReport;
-use manx_runtime::caches::Caches;
-use manx_runtime::cores::CoreId;
-use manx_runtime::tile_device::{Event, TileDevice};
+use manx_host::caches::Caches;
+use manx_host::tile_device::{Event, TileDevice};
+use manx_policy::tiles::states::StatesTable;
+use manx_protocol::messages::cache::FunctionReport;
+use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
 use super::engine::Engine;
@@ -87,7 +88,8 @@ impl Engine {
         let mut events = std::mem::take(&mut self.module.events);
         for &core in &self.cores {
             let (version, next_event) = self.module.seen.entry(core).or_insert((1, 0));
-            if let Some(table) = device.table(core, version) {
+            if let Some((ways, entries)) = device.table(core, version) {
+                let table = StatesTable::with_entries(ways, entries);
                 self.policy.set_table(core, table);
             }
             if self.is_watching && self.module.knows_our_pids {

@@ -6,7 +6,7 @@
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use manx_runtime::cores;
+use manx_host::scheduling;
 
 /// How long after the last long call the thread stays urgent.
 const LINGER: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ impl Urgency {
         let thread = thread::current().id();
         if !self.urgent_threads.contains(&thread) {
             self.urgent_threads.push(thread);
-            cores::prefer_short_slices();
+            scheduling::prefer_short_slices();
         }
     }
 
@@ -32,7 +32,7 @@ impl Urgency {
         let thread = thread::current().id();
         if now >= self.last_needed + LINGER && self.urgent_threads.contains(&thread) {
             self.urgent_threads.retain(|&other| other != thread);
-            cores::restore_slices();
+            scheduling::restore_slices();
         }
     }
 }

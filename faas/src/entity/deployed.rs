@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use manx_runtime::tiles::Tile;
+use manx_policy::tiles::Tile;
 
 use super::action::{
     Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use manx_runtime::pacing::split::Flow;
+use manx_policy::pacing::split::Flow;
 
 use super::Invoker;
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use manx_runtime::pacing::split::Flow;
+use manx_policy::pacing::split::Flow;
 use tokio::time::Instant;
 
 use super::Invoker;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::pacing::history::Forecast;
-use manx_runtime::pacing::split::{self, Flow};
+use manx_policy::pacing::history::Forecast;
+use manx_policy::pacing::split::{self, Flow};
 use parking_lot::Mutex;
 
 use super::Invoker;
@@ -67,7 +67,8 @@ impl Invoker {
 
     /// The least that its p99 could be, at full speed and with a core for every step.
     pub fn best_latency(&self, of: &Arc<Deployed>) -> Option<Duration> {
-        let flow = self.forecasts(&self.whole_flow(of)?, &self.parts.profiles.gears()?.machine)?;
+        let flow =
+            self.forecasts(&self.whole_flow(of)?, &self.parts.profiles.frequencies()?.machine)?;
         let usual = |step: &Forecast| step.running.mean + step.blocked.mean;
         // Steps seldom run long together.
         let spread = flow.length(&|step| (step.best() - usual(step)).powi(2)).sqrt();
@@ -104,11 +105,11 @@ impl Invoker {
             |lifetime| Split { shares: Arc::default(), solved_in: None, expires: began + lifetime };
         let Some(flow) = &flow else { return unknown(RETRY) };
         self.warm_for_target(workflow, flow);
-        let Some(gears) = self.parts.profiles.gears() else { return unknown(LIFETIME) };
-        let forecasts = self.forecasts(flow, &gears.machine).filter(|_| !allowed.is_zero());
+        let Some(frequencies) = self.parts.profiles.frequencies() else { return unknown(LIFETIME) };
+        let forecasts = self.forecasts(flow, &frequencies.machine).filter(|_| !allowed.is_zero());
         let Some(forecasts) = forecasts else { return unknown(RETRY) };
         let solving = clock::monotonic();
-        let deadlines = split::deadlines(&forecasts, &gears, allowed.as_secs_f64());
+        let deadlines = split::deadlines(&forecasts, &frequencies, allowed.as_secs_f64());
         let solved_in = Some(clock::monotonic() - solving);
         let last = |steps: Range<usize>| deadlines[steps].iter().copied().fold(0.0, f64::max);
         Split {

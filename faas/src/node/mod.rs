@@ -8,8 +8,9 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::{CoreAllocator, CoreError, CoreRequest};
-use manx_runtime::supervisor;
+use manx_host::scheduling::CoreError;
+use manx_host::systemd;
+use manx_protocol::cores::{CoreAllocator, CoreRequest};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
@@ -163,7 +164,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
         let address = config.server.listen;
         tracing::warn!("{address} is reachable from other hosts, and keys travel in clear text");
     }
-    supervisor::say_ready();
+    systemd::say_ready();
     tokio::spawn(Arc::clone(&api).ask_for_boosts());
     let keeper = tokio::spawn(keeper::run(Arc::clone(invoker), config.clone()));
     tokio::spawn(beat(Arc::clone(invoker)));
@@ -175,7 +176,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
             _ = hangups.recv() => reloader.reload(),
         }
     }
-    supervisor::say_stopping();
+    systemd::say_stopping();
     tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
     alarms.abort();
     keeper.abort();
@@ -311,10 +312,10 @@ async fn make_first_namespace(catalog: &Catalog) -> Result<(), StoreError> {
 
 /// Feeds systemd's watchdog for as long as the dispatcher answers.
 async fn beat(invoker: Arc<Invoker>) {
-    let Some(interval) = supervisor::heartbeat_interval() else { return };
+    let Some(interval) = systemd::heartbeat_interval() else { return };
     loop {
         invoker.parts.dispatcher.snapshot().await;
-        supervisor::say_alive();
+        systemd::say_alive();
         tokio::time::sleep(interval).await;
     }
 }

@@ -1,14 +1,15 @@
 //! Functions' histories as a file, which is also what one node gives another.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-use std::{fs, io};
 
-use manx_runtime::versioned::{self, Unreadable};
+use manx_host::atomic_file::AtomicFile;
+use manx_types::versioned::{self, Unreadable};
 use serde::{Deserialize, Serialize};
 
 use super::{MAX_FUNCTIONS, Profile, Profiles};
@@ -114,8 +115,5 @@ impl Archive {
 }
 
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(bytes)?;
-    file.as_file().sync_data()?;
-    file.persist(path).map(drop).map_err(Into::into)
+    AtomicFile::create(path, 0o600)?.commit(bytes)
 }

@@ -2,7 +2,7 @@
 //!
 //! They are logarithms, which makes a time that is a power of a size or a count a straight line.
 
-use manx_runtime::pacing::history::{FEATURES, Features};
+use manx_policy::pacing::history::{FEATURES, Features};
 
 use crate::json;
 

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use manx_runtime::cores::CoreAllocator;
-use manx_runtime::pacing::gears::Gears;
-use manx_runtime::pacing::history::{History, Observation, Transfer};
+use manx_policy::pacing::frequencies::FrequencyTable;
+use manx_policy::pacing::history::{History, Observation, Transfer};
+use manx_protocol::cores::CoreAllocator;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -83,12 +83,12 @@ impl Profiles {
     }
 
     /// `None` unless this server sets frequencies.
-    pub fn gears(&self) -> Option<Arc<Gears>> {
-        self.allocator.supply().gears
+    pub fn frequencies(&self) -> Option<Arc<FrequencyTable>> {
+        self.allocator.power_info().frequencies
     }
 
     pub(crate) fn has_boost(&self) -> bool {
-        self.allocator.supply().has_boost
+        self.allocator.power_info().has_boost
     }
 
     pub fn find(&self, function: &Deployed) -> Option<SharedProfile> {

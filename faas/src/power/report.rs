@@ -1,8 +1,8 @@
 //! What `GET /manx/v1/power` answers.
 
-use manx_runtime::pacing::Boosts;
-use manx_runtime::pacing::history::Record;
-use manx_runtime::power::protocol::PowerStatus;
+use manx_policy::pacing::Boosts;
+use manx_policy::pacing::history::Record;
+use manx_protocol::messages::power::PowerStatus;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default, Deserialize, Serialize)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use manx_runtime::cores::CoreAllocator;
+use manx_protocol::cores::CoreAllocator;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 

@@ -9,7 +9,7 @@ mod openwhisk;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::{CoreAllocator, CoreRequest};
+use manx_protocol::cores::{CoreAllocator, CoreRequest};
 
 pub use self::function::Definition;
 use self::function::Runner;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use manx_runtime::overclock::protocol::Deployments;
-use manx_runtime::overclock::shares::Forecast;
-use manx_runtime::versioned::{self, Unreadable};
+use manx_policy::boost::shares::Forecast;
+use manx_protocol::messages::boost::Deployments;
+use manx_types::versioned::{self, Unreadable};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

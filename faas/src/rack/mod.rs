@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use manx_runtime::agent::Client;
-use manx_runtime::overclock::protocol::{BoostStatus, Command};
+use manx_protocol::client::Client;
+use manx_protocol::messages::boost::{BoostStatus, Command};
 use tokio::sync::oneshot;
 use tokio::time::{MissedTickBehavior, timeout};
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use manx_runtime::overclock;
-use manx_runtime::overclock::explorer::Alert;
-use manx_runtime::overclock::protocol::{BoostStatus, Command, Deployments, RackNews, RackStatus};
-use manx_runtime::overclock::shares::{Division, Forecast, Member, RackTerms};
+use manx_host::clock;
+use manx_policy::boost::explorer::Alert;
+use manx_policy::boost::shares::{Coordinator, Forecast, Member, RackLimits};
+use manx_protocol::messages::boost::{BoostStatus, Command, Deployments, RackStatus, RackUpdate};
 use serde::Serialize;
 
 use super::layout::{Board, Card, Keys, Offers, VERSION};
@@ -27,13 +27,13 @@ struct Tenure {
     fresh_at: f64,
     /// What etcd has, and its revision.
     card: (Card, i64),
-    division: Division,
+    division: Coordinator,
 }
 
 pub(super) struct Seat {
     etcd: Etcd,
     keys: Keys,
-    terms: RackTerms,
+    terms: RackLimits,
     agent: PathBuf,
     server: String,
     rack: String,
@@ -75,7 +75,7 @@ impl Seat {
     }
 
     pub async fn take_turn(&mut self) {
-        let asked_at = overclock::now();
+        let asked_at = clock::uptime_seconds();
         if self.tenure.as_ref().is_some_and(|it| asked_at >= it.fresh_at + self.terms.lease_seconds)
         {
             self.leave().await;
@@ -85,7 +85,7 @@ impl Seat {
             let status = RackStatus { name, problem, ..RackStatus::default() };
             let _ = tell(
                 &self.agent,
-                Command::Rack { news: RackNews { status, ..Default::default() } },
+                Command::Rack { news: RackUpdate { status, ..Default::default() } },
             );
         }
     }
@@ -121,7 +121,7 @@ impl Seat {
         };
         board.cards.remove(&lease);
         let (alert, deployments) = self.hear(&board);
-        let news = RackNews { status, offer: watts.map(|it| (it, asked_at)), alert, deployments };
+        let news = RackUpdate { status, offer: watts.map(|it| (it, asked_at)), alert, deployments };
         let status = tell(&self.agent, Command::Rack { news })?;
         if let Some(tenure) = self.tenure.as_mut().filter(|_| watts.is_some()) {
             tenure.fresh_at = asked_at;
@@ -174,8 +174,8 @@ impl Seat {
     }
 
     /// While an operator changes the terms, server by server.
-    fn strictest(&self, board: &Board) -> RackTerms {
-        board.cards.values().fold(self.terms, |terms, card| RackTerms {
+    fn strictest(&self, board: &Board) -> RackLimits {
+        board.cards.values().fold(self.terms, |terms, card| RackLimits {
             limit_watts: terms.limit_watts.min(card.limit_watts),
             servers: terms.servers.max(card.servers),
             ..terms
@@ -183,7 +183,7 @@ impl Seat {
     }
 
     fn disagreement(&self, board: &Board) -> Option<String> {
-        let RackTerms { limit_watts, servers, .. } = self.terms;
+        let RackLimits { limit_watts, servers, .. } = self.terms;
         let differs = |it: &&Card| (it.limit_watts, it.servers) != (limit_watts, servers);
         if let Some(Card { server, .. }) = board.cards.values().find(differs) {
             return Some(format!(
@@ -196,7 +196,11 @@ impl Seat {
     }
 
     /// The election is the first write of the offers, which only one server can make.
-    async fn coordinate(&mut self, terms: &RackTerms, board: &mut Board) -> Result<(), StoreError> {
+    async fn coordinate(
+        &mut self,
+        terms: &RackLimits,
+        board: &mut Board,
+    ) -> Result<(), StoreError> {
         let Some(Tenure { lease, division, .. }) = &mut self.tenure else { return Ok(()) };
         let member = |(&id, card): (&i64, &Card)| Member {
             id,

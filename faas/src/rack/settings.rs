@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hyper::Uri;
-use manx_runtime::overclock::shares::RackTerms;
+use manx_policy::boost::shares::RackLimits;
 use serde::Deserialize;
 
 use crate::cluster::{self, EtcdUrls};
@@ -45,8 +45,8 @@ impl Settings {
         self.access().lease()
     }
 
-    pub(crate) fn terms(&self) -> RackTerms {
-        RackTerms {
+    pub(crate) fn terms(&self) -> RackLimits {
+        RackLimits {
             limit_watts: self.limit_watts.get(),
             servers: self.servers.get(),
             lease_seconds: self.lease_seconds.into(),

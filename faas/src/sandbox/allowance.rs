@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cgroup::CgroupError;
-use manx_runtime::limit_group::{LimitGroup, LimitTree};
+use manx_host::cgroup::CgroupError;
+use manx_host::limit_group::{LimitGroup, LimitTree};
 use parking_lot::Mutex;
 
 use crate::config;

@@ -74,9 +74,9 @@ impl Blank {
     pub(super) async fn prepare(site: &Site, parent: &Process) -> Result<Self, LaunchError> {
         let tree = site.cgroups.as_ref().filter(|_| site.protection.cgroups.is_ok());
         let allowance = tree.map(|tree| Allowance::create(tree, &site.settings)).transpose()?;
-        let entrances =
-            allowance.as_ref().map(|allowance| allowance.group().entrances()).transpose()?;
-        let fds: Vec<_> = entrances.iter().flatten().map(AsFd::as_fd).collect();
+        let procs_files =
+            allowance.as_ref().map(|allowance| allowance.group().procs_files()).transpose()?;
+        let fds: Vec<_> = procs_files.iter().flatten().map(AsFd::as_fd).collect();
         let has_namespaces = site.has_namespaces();
         let (keeper, _output) = parent.fork(has_namespaces).await?;
         keeper.ask(Order::Prepare { has_namespaces }, &fds).await?;

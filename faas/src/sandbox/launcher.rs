@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::CoreId;
+use manx_types::CoreId;
 use parking_lot::Mutex;
 
 use super::LaunchError;

@@ -55,11 +55,11 @@ pub enum LaunchError {
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]
-    Cgroup(#[from] manx_runtime::cgroup::CgroupError),
+    Cgroup(#[from] manx_host::cgroup::CgroupError),
     #[error("cannot start a process: {0}")]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Cores(#[from] manx_runtime::cores::CoreError),
+    Cores(#[from] manx_host::scheduling::CoreError),
     #[error(transparent)]
     Store(#[from] crate::store::StoreError),
     #[error(transparent)]

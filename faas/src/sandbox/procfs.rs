@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use manx_runtime::cores::CoreId;
+use manx_host::process;
+use manx_types::CoreId;
 use nix::unistd::Pid;
 
 /// A process tree larger than this is measured only in part.
@@ -30,13 +31,10 @@ pub fn vitals(pid: Pid) -> Vitals {
     let state = field(&status, "State:").unwrap_or_default();
     let mut memory_bytes = sum_kib(&status, &OWN_MEMORY);
     let mut zombies = 0;
-    let mut unvisited = children(pid);
-    for _ in 0..MAX_DESCENDANTS {
-        let Some(descendant) = unvisited.pop() else { break };
-        let rollup = rollup(descendant);
+    for descendant in process::tree(pid.as_raw()).skip(1).take(MAX_DESCENDANTS) {
+        let rollup = rollup(Pid::from_raw(descendant.pid));
         memory_bytes += sum_kib(&rollup, &["Private_Dirty:"]);
         zombies += usize::from(rollup.is_empty());
-        unvisited.extend(children(descendant));
     }
     Vitals { is_asleep: state == "S" || state == "D", memory_bytes, zombies }
 }
@@ -74,7 +72,7 @@ pub fn proportional_bytes(pid: Pid) -> usize {
 /// The machine's memory, or this process's cgroup limit if that is lower.
 pub fn usable_memory_bytes() -> usize {
     let total = sum_kib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), &["MemTotal:"]);
-    manx_runtime::limit_group::own_memory_limit().map_or(total, |limit| limit.min(total))
+    manx_host::limit_group::own_memory_limit().map_or(total, |limit| limit.min(total))
 }
 
 fn rollup(pid: Pid) -> String {
@@ -85,11 +83,6 @@ fn status(pid: Pid) -> String {
     // A process can give itself a name that is not UTF-8.
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).unwrap_or_default())
         .into_owned()
-}
-
-pub fn threads(pid: Pid) -> Vec<Pid> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).map(Pid::from_raw).collect()
 }
 
 /// Counts its threads, and its open descriptors.
@@ -114,12 +107,6 @@ pub fn reads_a_file_in(pid: Pid, folders: &[PathBuf]) -> bool {
 /// Whether its working directory has been removed.
 pub fn has_lost_its_folder(pid: Pid) -> bool {
     fs::metadata(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder.nlink() == 0)
-}
-
-pub fn children(pid: Pid) -> Vec<Pid> {
-    let list = |thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok();
-    let lists: String = threads(pid).into_iter().filter_map(list).collect();
-    lists.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw).collect()
 }
 
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {

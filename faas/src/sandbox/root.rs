@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores;
+use manx_host::scheduling;
 use tokio::process::{Child, Command};
 
 use super::LaunchError;
@@ -55,7 +55,7 @@ fn execute(runtime: &CommandLine) -> io::Result<(Control, Child)> {
     let (control, socket) = Control::pair()?;
     let mut command = Command::new(&runtime.argv[0]);
     let ordinary_slices = || {
-        cores::restore_slices();
+        scheduling::restore_slices();
         Ok(())
     };
     // SAFETY: the closure only makes system calls, which is allowed between fork and exec.

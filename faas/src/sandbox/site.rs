@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use manx_runtime::limit_group::LimitTree;
+use manx_host::limit_group::LimitTree;
 use sha2::{Digest, Sha256};
 
 use super::cell::{Blank, Cell, Code, Spec};

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores;
+use manx_host::scheduling;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 use tokio::sync::{Mutex, OnceCell};
@@ -149,7 +149,7 @@ impl Template {
         let cell = parent.cell.as_ref().expect(IN_A_CELL);
         let view = if self.has_views() { Some(cell.order_view().await?) } else { None };
         let (process, output) = cell.fork(parent).await?;
-        cores::confine(process.pid(), &self.launcher.cores())?;
+        scheduling::confine(process.pid(), &self.launcher.cores())?;
         if let Some(view) = view {
             view.give_to(&process).await?;
         }
@@ -283,7 +283,7 @@ impl Template {
             }
         }
         let (process, output) = cell.spawn(has_views).await?;
-        cores::confine(process.pid(), &self.launcher.cores())?;
+        scheduling::confine(process.pid(), &self.launcher.cores())?;
         if let Some(command) = command {
             process.control.send(Order::Exec(&command), &[]).await?;
             process::hello(&process.control).await?;

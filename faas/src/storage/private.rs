@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use manx_runtime::cores;
+use manx_host::scheduling;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::prctl;
@@ -192,7 +192,7 @@ impl PrivateRedis {
     fn spawn(&self, program: &Path, lock: &File, log: &File) -> io::Result<Child> {
         let parent = Pid::this();
         let die_with_parent = move || {
-            cores::restore_slices();
+            scheduling::restore_slices();
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
         };

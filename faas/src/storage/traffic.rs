@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use manx_runtime::placement::Traffic;
+use manx_policy::placement::Traffic;
 
 const WINDOW_SECONDS: u64 = 2;
 const MAX_ACTIONS: usize = 256;

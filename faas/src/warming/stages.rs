@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use manx_runtime::pacing::split::Flow;
+use manx_policy::pacing::split::Flow;
 
 /// Older samples are dropped, which follows drift.
 const SAMPLES: usize = 32;

@@ -1,4 +1,4 @@
-use manx_runtime::pacing::split::Flow;
+use manx_policy::pacing::split::Flow;
 use proptest::prelude::*;
 
 use super::planner::{FunctionId, Outlook, Outlooks, Planner, Sighting, Verdict};

@@ -1,34 +1,22 @@
 //! What the agent has changed, written down before it is changed.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use manx_host::sysfs::{FileValue, read_value};
-use manx_host::thread::Tid;
-use manx_types::{CoreSet, Topology};
+use manx_host::atomic_file::AtomicFile;
+use manx_host::clock::boot_id;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
+use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Serialize};
-use serde::de::DeserializeOwned;
-
-use crate::boost::{self, priority};
-use crate::cache::claim::{self, Claim};
-use crate::harvest::record::UndoRecord;
-use crate::power::originals;
-
-
+use serde_json::value::RawValue;
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/manx";
-const FILE: &str = "agent-journal.json";
-const CLAIMS_FILE: &str = "cache-journal.json";
-const POWER_FILE: &str = "power-journal.json";
-const CLASSES_FILE: &str = "priority-journal.json";
-/// Of all four files.
+/// The format of every section's file.
 const VERSION: u32 = 1;
-/// Threads fork while they are being put back, so undoing is repeated until it finds nothing.
-const UNDO_PASSES: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
@@ -40,6 +28,30 @@ pub enum JournalError {
     Newer { path: PathBuf, version: u32 },
     #[error("{path} is damaged ({cause}); remove it to go on without restoring, or reboot")]
     Damaged { path: PathBuf, cause: serde_json::Error },
+}
+
+/// A part of the journal. Each has a file of its own, which exists while there is something to undo.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Section {
+    Workloads,
+    CacheGroups,
+    PowerSettings,
+    SpeedSelect,
+}
+
+impl Section {
+    const ALL: [Self; 4] =
+        [Self::Workloads, Self::CacheGroups, Self::PowerSettings, Self::SpeedSelect];
+
+    /// The file's name, and the key that its entries are under.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Workloads => ("agent-journal.json", "workloads"),
+            Self::CacheGroups => ("cache-journal.json", "groups"),
+            Self::PowerSettings => ("power-journal.json", "settings"),
+            Self::SpeedSelect => ("priority-journal.json", "classes"),
+        }
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -54,34 +66,6 @@ struct Written<T> {
     header: Header,
     #[serde(flatten)]
     body: T,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-struct Workloads<T> {
-    workloads: T,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-struct Claims<T> {
-    groups: T,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-struct Settings<T> {
-    settings: T,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-struct Classes<T> {
-    classes: T,
-}
-
-/// What could not be undone.
-pub(crate) struct Leftovers {
-    pub records: Vec<UndoRecord>,
-    pub claims: Vec<Claim>,
-    pub settings: Vec<FileValue>,
-    pub classes: priority::Classes,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -100,38 +84,6 @@ impl Restored {
 pub struct Journal {
     folder: PathBuf,
     _lock: Flock<File>,
-}
-
-pub(crate) fn boot_id() -> String {
-    read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()
-}
-
-/// Puts a workload back as it was. True if nothing is left to do.
-pub(crate) fn undo(
-    record: &UndoRecord,
-    is_foreign: impl Fn(Tid) -> bool,
-    restored: &mut Restored,
-) -> bool {
-    let online = Topology::read_online(Path::new("/")).unwrap_or(CoreSet::ALL);
-    let (mut done, mut failures) = (Vec::new(), Vec::new());
-    for _ in 0..UNDO_PASSES {
-        failures.clear();
-        let mut changes = record.undo(online, &is_foreign);
-        changes.retain(|change| !done.contains(change));
-        if changes.is_empty() {
-            break;
-        }
-        for change in changes {
-            match change.apply() {
-                Ok(()) => done.push(change),
-                Err(error) => failures.push(format!("{}: cannot {change}: {error}", record.name)),
-            }
-        }
-    }
-    restored.changes.extend(done.iter().map(|change| format!("{}: {change}", record.name)));
-    let is_complete = failures.is_empty();
-    restored.failures.append(&mut failures);
-    is_complete
 }
 
 impl Journal {
@@ -155,12 +107,16 @@ impl Journal {
     }
 
     pub fn exists_in(folder: &Path) -> io::Result<bool> {
-        let mut files = [FILE, CLAIMS_FILE, POWER_FILE, CLASSES_FILE].into_iter();
+        let mut files = Section::ALL.into_iter().map(|section| section.names().0);
         files.try_fold(false, |exists, file| Ok(exists || folder.join(file).try_exists()?))
     }
 
-    /// Every setting in a journal ends with the machine's uptime, so an earlier boot's is void.
-    fn read<T: Default + DeserializeOwned>(&self, file: &str) -> Result<T, JournalError> {
+    /// A reboot resets every setting that a journal records, so an earlier boot's file counts as empty.
+    pub(crate) fn load<T: Default + DeserializeOwned>(
+        &self,
+        section: Section,
+    ) -> Result<T, JournalError> {
+        let (file, key) = section.names();
         let path = self.folder.join(file);
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
@@ -174,83 +130,32 @@ impl Journal {
         if header.version > VERSION {
             return Err(JournalError::Newer { path, version: header.version });
         }
-        serde_json::from_slice(&bytes).map_err(damaged)
+        let body: BTreeMap<String, &RawValue> = serde_json::from_slice(&bytes).map_err(damaged)?;
+        let entries = body.get(key).ok_or_else(|| damaged(Error::missing_field(key)))?;
+        serde_json::from_str(entries.get()).map_err(damaged)
     }
 
-    /// Replaces a file in one step, or removes it if there is nothing to undo.
-    fn write(&self, file: &str, body: Option<impl Serialize>) -> Result<(), JournalError> {
-        let (path, header) =
-            (self.folder.join(file), Header { version: VERSION, boot_id: boot_id() });
-        let done = match body {
-            Some(body) => replace_file(&path, &Written { header, body }),
-            None if path.exists() => fs::remove_file(&path),
-            None => Ok(()),
+    /// Replaces a section's file in one step, or removes it if there are no entries.
+    pub(crate) fn save(
+        &self,
+        section: Section,
+        entries: impl Copy + IntoIterator + Serialize,
+    ) -> Result<(), JournalError> {
+        let (file, key) = section.names();
+        let path = self.folder.join(file);
+        let done = if entries.into_iter().next().is_some() {
+            let header = Header { version: VERSION, boot_id: boot_id() };
+            write_json(&path, &Written { header, body: BTreeMap::from([(key, entries)]) })
+        } else if path.exists() {
+            fs::remove_file(&path)
+        } else {
+            Ok(())
         };
         done.map_err(|cause| JournalError::Io { path, cause })
     }
-
-    pub(crate) fn save<'a>(
-        &self,
-        records: impl IntoIterator<Item = &'a UndoRecord>,
-    ) -> Result<(), JournalError> {
-        let workloads: Vec<_> =
-            records.into_iter().filter(|record| record.has_changed_anything()).collect();
-        self.write(FILE, (!workloads.is_empty()).then_some(Workloads { workloads }))
-    }
-
-    pub(crate) fn save_claims(&self, groups: &[Claim]) -> Result<(), JournalError> {
-        self.write(CLAIMS_FILE, (!groups.is_empty()).then_some(Claims { groups }))
-    }
-
-    pub(crate) fn save_power(&self, settings: &[FileValue]) -> Result<(), JournalError> {
-        self.write(POWER_FILE, (!settings.is_empty()).then_some(Settings { settings }))
-    }
-
-    pub(crate) fn save_classes(&self, classes: &priority::Classes) -> Result<(), JournalError> {
-        self.write(CLASSES_FILE, (!classes.is_empty()).then_some(Classes { classes }))
-    }
-
-    /// Undoes what an agent left behind. Whatever the kernel refuses stays in the journal.
-    pub fn restore(&self) -> Result<Restored, JournalError> {
-        self.restore_keeping().map(|(restored, ..)| restored)
-    }
-
-    pub(crate) fn restore_keeping(&self) -> Result<(Restored, Leftovers), JournalError> {
-        let mut restored = Restored::default();
-        let settings =
-            originals::restore(self.read::<Settings<_>>(POWER_FILE)?.settings, &mut restored);
-        self.save_power(&settings)?;
-        if settings.is_empty() {
-            boost::end_boosts(&self.folder);
-        }
-        let classes =
-            priority::restore(self.read::<Classes<_>>(CLASSES_FILE)?.classes, &mut restored);
-        self.save_classes(&classes)?;
-        let records = undo_all(self.read::<Workloads<_>>(FILE)?.workloads, &mut restored);
-        self.save(&records)?;
-        let claims = claim::release_all(self.read::<Claims<_>>(CLAIMS_FILE)?.groups, &mut restored);
-        self.save_claims(&claims)?;
-        Ok((restored, Leftovers { records, claims, settings, classes }))
-    }
 }
 
-pub(crate) fn replace_file(path: &Path, contents: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::create(&draft)?;
-    file.write_all(&serde_json::to_vec(contents)?)?;
-    // Without this a power cut could leave an empty file, which would stop the next start.
-    file.sync_data()?;
-    fs::rename(draft, path)
-}
-
-/// Returns the records that could not be undone in full.
-pub(crate) fn undo_all(records: Vec<UndoRecord>, restored: &mut Restored) -> Vec<UndoRecord> {
-    let is_left = |record: &&UndoRecord| {
-        let is_foreign = |tid| {
-            !record.threads.contains_key(&tid)
-                && records.iter().any(|other| other.threads.contains_key(&tid))
-        };
-        !undo(record, is_foreign, restored)
-    };
-    records.iter().filter(is_left).cloned().collect()
+/// Replaces one of the agent's files in one step.
+pub(crate) fn write_json(path: &Path, contents: &impl Serialize) -> io::Result<()> {
+    AtomicFile::create(path, 0o666)?.commit(&serde_json::to_vec(contents)?)
 }

@@ -6,7 +6,6 @@ use manx_types::CoreId;
 
 use crate::sysfs::read_value;
 
-
 /// /proc counts in these on every architecture that Manx runs on.
 const TICKS_PER_SECOND: f64 = 100.0;
 /// The columns for user, nice, system, irq and softirq. Guests' time is within the first two.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use manx_types::{CoreId, CoreSet, Topology};
 use manx_types::caches::{CacheLevel, CacheShape};
+use manx_types::{CoreId, CoreSet};
 
 use crate::sysfs::{folders_in, read_value};
-
+use crate::topology;
 
 /// For a machine that does not say.
 const USUAL_WAYS: u32 = 16;
@@ -23,7 +23,7 @@ pub struct Caches {
 impl Caches {
     /// Whatever sysfs does not show is left out.
     pub fn read(sysroot: &Path) -> Self {
-        let (mut caches, online) = (Self::default(), Topology::read_online(sysroot));
+        let (mut caches, online) = (Self::default(), topology::read_online(sysroot));
         for core in online.unwrap_or_default().iter() {
             let folder = sysroot.join(format!("sys/devices/system/cpu/cpu{core}/cache"));
             for index in folders_in(&folder) {

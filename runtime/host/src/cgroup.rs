@@ -1,7 +1,7 @@
 //! The cgroup trees, on cgroup v2 and on hybrid v1.
 
-use std::{fs, io};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::signal::kill;
@@ -9,8 +9,6 @@ use nix::unistd::Pid;
 
 use crate::sysfs::folders_in;
 use crate::thread::{self, Tid};
-
-
 
 #[derive(Debug, thiserror::Error)]
 pub enum CgroupError {
@@ -36,7 +34,7 @@ enum Version {
 
 /// Where a machine's trees are mounted.
 #[derive(Clone, Debug)]
-pub(crate) struct Trees {
+pub struct Trees {
     pub is_unified: bool,
     pub cpu: Option<CpuGroup>,
     pub cpuset: Option<PathBuf>,
@@ -73,7 +71,7 @@ impl Trees {
 }
 
 /// The threads of a group and of every group below it.
-pub(crate) fn threads_below(group: &Path) -> Vec<Tid> {
+pub fn threads_below(group: &Path) -> Vec<Tid> {
     let (mut threads, mut unvisited) = (Vec::new(), vec![group.to_owned()]);
     while let Some(group) = unvisited.pop() {
         threads.extend(
@@ -101,7 +99,7 @@ pub(crate) fn is_abandoned(owner: &str) -> bool {
 }
 
 /// Never creates the file. The newline lets an empty value reach the kernel.
-pub(crate) fn write_setting(path: &Path, value: &str) -> io::Result<()> {
+pub fn write_setting(path: &Path, value: &str) -> io::Result<()> {
     let mut file = fs::File::options().write(true).truncate(true).open(path)?;
     io::Write::write_all(&mut file, format!("{value}\n").as_bytes())
 }
@@ -129,7 +127,7 @@ impl CpuGroup {
     }
 
     /// False inside a container, whose tree starts below the machine's.
-    pub fn is_top_of_machine(&self) -> bool {
+    pub(crate) fn is_top_of_machine(&self) -> bool {
         match self.version {
             Version::V1 => self.path.join("release_agent").exists(),
             Version::V2 => !self.path.join("cgroup.type").exists(),
@@ -150,7 +148,7 @@ impl CpuGroup {
         Self { path: self.path.join(name), version: self.version }
     }
 
-    pub fn child_names(&self) -> Vec<String> {
+    pub(crate) fn child_names(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
@@ -166,11 +164,11 @@ impl CpuGroup {
     }
 
     /// Makes the group run only when its siblings do not. Needs Linux 5.15.
-    pub fn set_idle(&self) -> Result<(), CgroupError> {
+    pub(crate) fn set_idle(&self) -> Result<(), CgroupError> {
         self.write("cpu.idle", "1")
     }
 
-    pub fn set_least_weight(&self) -> Result<(), CgroupError> {
+    pub(crate) fn set_least_weight(&self) -> Result<(), CgroupError> {
         match self.version {
             Version::V1 => self.write("cpu.shares", "2"),
             Version::V2 => self.write("cpu.weight", "1"),
@@ -178,12 +176,12 @@ impl CpuGroup {
     }
 
     /// Writing `0` to the returned file moves the writer into the group.
-    pub fn entrance(&self) -> Result<fs::File, CgroupError> {
+    pub(crate) fn entrance(&self) -> Result<fs::File, CgroupError> {
         let path = self.path.join("cgroup.procs");
         fs::File::options().write(true).open(&path).map_err(refused("open", &path))
     }
 
-    pub fn move_members_to(&self, other: &Self) -> Result<(), CgroupError> {
+    pub(crate) fn move_members_to(&self, other: &Self) -> Result<(), CgroupError> {
         let path = self.path.join("cgroup.procs");
         let members = fs::read_to_string(&path).map_err(refused("read", &path))?;
         members.lines().try_for_each(|pid| other.write("cgroup.procs", pid))

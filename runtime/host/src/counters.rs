@@ -9,8 +9,6 @@ use perf_event_open_sys::bindings as perf;
 
 use crate::thread::Tid;
 
-
-
 /// The first two are needed. On Intel a reference to the last level is a miss in the L2.
 const EVENTS: [u32; 4] = [
     perf::PERF_COUNT_HW_CPU_CYCLES,

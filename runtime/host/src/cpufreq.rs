@@ -6,7 +6,6 @@ use manx_types::{CoreSet, Khz, MAX_FREQUENCY_LEVELS};
 
 use crate::sysfs::{FileValue, folders_in, name_of, read_value};
 
-
 const POLICIES: &str = "sys/devices/system/cpu/cpufreq";
 const MIN: &str = "scaling_min_freq";
 const MAX: &str = "scaling_max_freq";

@@ -5,16 +5,15 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use manx_types::{CoreSet, Khz, Topology};
+use manx_types::{CoreSet, Khz};
 
 use crate::cpufreq::Policy;
 use crate::rapl::{self, Domain, Zone};
 use crate::resctrl::{MOUNT, Resctrl};
-use crate::thread;
-
+use crate::{thread, topology};
 
 const MAX_SERVICE_CORES: usize = 4;
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct Inventory {
@@ -30,7 +29,7 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn of(sysroot: &Path) -> io::Result<Self> {
-        let topology = Topology::read(sysroot).map_err(io::Error::other)?;
+        let topology = topology::read(sysroot).map_err(io::Error::other)?;
         let allowed = topology.online & thread::affinity(0)?;
         let usable = (allowed - topology.isolated).or(allowed);
         let last = usable.iter().next_back().ok_or(io::Error::other("no core can be used"))?;
@@ -65,7 +64,7 @@ pub fn settings(sysroot: &Path) -> BTreeMap<String, String> {
     for zone in Zone::find_all(sysroot) {
         all.extend(zone.limit_watts().map(|watts| (name(&zone.folder), format!("{watts} W"))));
     }
-    if let Ok(resctrl) = Resctrl::lock(&sysroot.join(MOUNT), LOCK_PATIENCE) {
+    if let Ok(resctrl) = Resctrl::lock(&sysroot.join(MOUNT), LOCK_TIMEOUT) {
         for group in resctrl.groups().into_iter().chain([resctrl.root()]) {
             all.extend(group.schemata().ok().map(|it| (name(&group.0), it.lines().join(" "))));
         }

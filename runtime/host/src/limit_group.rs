@@ -10,8 +10,6 @@ use crate::cgroup::{CgroupError, is_abandoned, path_in, refused, write_setting};
 use crate::sysfs::{folders_in, name_of, read_value};
 use crate::thread;
 
-
-
 const MOUNTS: &str = "/sys/fs/cgroup";
 /// The owner's process id and a number follow.
 const PREFIX: &str = "manx-cell-";
@@ -77,7 +75,7 @@ impl LimitTree {
         };
         tree.remove_all();
         let trial = tree.create()?;
-        let entered = trial.entrances();
+        let entered = trial.procs_files();
         trial.remove();
         Ok(entered.map(|_| tree)?)
     }
@@ -159,7 +157,7 @@ impl LimitGroup {
     }
 
     /// A process with one thread joins by writing `0` to each.
-    pub fn entrances(&self) -> Result<Vec<File>, CgroupError> {
+    pub fn procs_files(&self) -> Result<Vec<File>, CgroupError> {
         // Moving only the calling thread spares the kernel a lock that takes milliseconds.
         let file = if self.is_unified() { "cgroup.procs" } else { "tasks" };
         let open =

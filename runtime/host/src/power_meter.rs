@@ -4,7 +4,6 @@ use std::path::Path;
 
 use crate::sysfs::{folders_in, read_value};
 
-
 const SENSORS: &str = "sys/class/hwmon";
 /// ACPI's meter, and IBM's two. Other drivers measure one part, such as a GPU or one supply.
 const DRIVERS: [&str; 3] = ["power_meter", "ibmaem", "ibmpex"];

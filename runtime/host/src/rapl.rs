@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use crate::sysfs::{FileValue, folders_in, name_of, read_value};
 
-
 const ZONES: &str = "sys/class/powercap";
 /// `intel-rapl-mmio` is a second view of the same packages.
 const PREFIX: &str = "intel-rapl:";

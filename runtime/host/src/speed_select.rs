@@ -7,7 +7,6 @@ use std::process::{Command, Stdio};
 
 use manx_types::CoreSet;
 
-
 const DEVICE: &str = "dev/isst_interface";
 const TOOL: &str = "intel-speed-select";
 

@@ -1,29 +1,10 @@
-//! Thin access to the kernel. Whatever reads sysfs takes its root.
-
-pub mod busy;
-pub mod caches;
-pub mod cgroup;
-pub mod counters;
-pub mod cpufreq;
-pub mod footprint;
-pub mod lend_device;
-pub mod limit_group;
-pub mod power_meter;
-pub mod rapl;
-pub mod resctrl;
-pub mod speed_select;
-pub mod thread;
-pub mod tile_device;
-pub mod topology;
-#[cfg(test)]
-mod uapi_check;
+//! Reads and writes the small text files of sysfs.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-
 
 /// What a sysfs file is to hold.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-
 fn notify(state: NotifyState<'_>) {
     if let Err(error) = sd_notify::notify(false, &[state]) {
         tracing::debug!("cannot notify the service manager: {error}");

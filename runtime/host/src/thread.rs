@@ -1,17 +1,16 @@
 //! Other processes' threads: what /proc says of them, and how they are scheduled.
 
-use std::{fs, io};
 use std::path::Path;
+use std::{fs, io};
 
 use manx_types::{CoreId, CoreSet};
 use nix::errno::Errno;
+use procfs_core::FromRead;
+pub use procfs_core::process::Schedstat;
+use procfs_core::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
 
-
-
 pub type Tid = libc::pid_t;
-
-const PF_KTHREAD: u64 = 0x0020_0000;
 
 #[derive(Clone, Debug)]
 pub struct Thread {
@@ -41,14 +40,6 @@ impl Class {
     }
 }
 
-/// Totals since a thread started.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub running_ns: u64,
-    pub waiting_ns: u64,
-    pub turns: u64,
-}
-
 /// The names that QEMU, Firecracker, Cloud Hypervisor and crosvm give their vCPU threads.
 fn is_vcpu_name(name: &str) -> bool {
     let is_numbered = |prefix| {
@@ -67,37 +58,28 @@ fn read_own(tid: Tid, file: &str) -> Option<String> {
 impl Thread {
     /// `None` for a thread that has ended, and for a kernel thread.
     pub fn read(tid: Tid) -> Option<Self> {
-        let stat = read_own(tid, "stat")?;
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<_> = rest.split(' ').collect();
-        // proc(5) numbers the fields from 1, and the state is the third.
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        if matches!(fields[0], "Z" | "X") || field(9)? & PF_KTHREAD != 0 {
+        let stat = Stat::from_read(read_own(tid, "stat")?.as_bytes()).ok()?;
+        if matches!(stat.state, 'Z' | 'X') || stat.flags & StatFlags::PF_KTHREAD.bits() != 0 {
             return None;
         }
         Some(Self {
             tid,
-            start_ticks: field(22)?,
-            is_vcpu: is_vcpu_name(name),
-            is_runnable: fields[0] == "R",
-            last_core: CoreId(field(39)?.try_into().ok()?),
+            start_ticks: stat.starttime,
+            is_vcpu: is_vcpu_name(&stat.comm),
+            is_runnable: stat.state == 'R',
+            last_core: CoreId(stat.processor?.try_into().ok()?),
             class: Class {
-                priority: field(40)?.try_into().ok()?,
-                policy: field(41)?.try_into().ok()?,
+                priority: stat.rt_priority?.try_into().ok()?,
+                policy: stat.policy?.try_into().ok()?,
             },
             cores: affinity(tid).ok()?,
         })
     }
 }
 
-pub fn usage(tid: Tid) -> Option<Usage> {
-    let text = read_own(tid, "schedstat")?;
-    let mut numbers = text.split_whitespace().map(|number| number.parse().ok());
-    Some(Usage {
-        running_ns: numbers.next()??,
-        waiting_ns: numbers.next()??,
-        turns: numbers.next()??,
-    })
+/// How long a thread has run and waited for a core since it started, and how often it got one.
+pub fn usage(tid: Tid) -> Option<Schedstat> {
+    Schedstat::from_read(read_own(tid, "schedstat")?.as_bytes()).ok()
 }
 
 fn status_field(tid: Tid, name: &str) -> Option<String> {
@@ -133,15 +115,6 @@ pub fn ids_in(path: impl AsRef<Path>) -> Vec<Tid> {
     text.split_whitespace().filter_map(|id| id.parse().ok()).filter(|&id| id > 0).collect()
 }
 
-pub fn threads_of(pid: Tid) -> Vec<Tid> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
-}
-
-pub fn children_of(tid: Tid) -> Vec<Tid> {
-    ids_in(format!("/proc/{tid}/task/{tid}/children"))
-}
-
 pub fn affinity(tid: Tid) -> io::Result<CoreSet> {
     let mut cores = CoreSet::default();
     let mask = cores.words_mut();
@@ -159,13 +132,6 @@ pub fn set_affinity(tid: Tid, mut cores: CoreSet) -> io::Result<()> {
         libc::sched_setaffinity(tid, size_of_val(mask), mask.as_ptr().cast())
     })?;
     Ok(())
-}
-
-/// For the caller's own good, so a refusal is not an error.
-pub fn confine_own_process(cores: CoreSet) {
-    for tid in threads_of(nix::unistd::Pid::this().as_raw()) {
-        let _ = set_affinity(tid, cores);
-    }
 }
 
 /// Keeps the nice value and the reset-on-fork flag. It can run between fork and exec.

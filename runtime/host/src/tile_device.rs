@@ -1,4 +1,4 @@
-//! /dev/manx_tile. The types mirror kmod/uapi/manx_tile.h, and a test holds them to it.
+//! /dev/manx_tile. kmod/uapi/manx_tile.h documents its structures.
 
 use std::fs::File;
 use std::io;
@@ -6,94 +6,33 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::atomic::{Ordering, fence};
 
-use manx_policy::tiles::states::{self, StatesTable};
 use manx_types::CoreId;
 use manx_types::caches::TileState;
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::uapi::{self, manx_tile_core as Core, manx_tile_info as Info, manx_tile_list as List};
 
+pub use crate::uapi::{
+    MANX_TILE_SWITCH_MASKS as SWITCH_MASKS, manx_tile_event as Event, manx_tile_policy as Policy,
+    manx_tile_thread as TileThread,
+};
 
-pub(crate) const DEVICE: &str = "dev/manx_tile";
-const ABI: u32 = 1;
-pub(crate) const MAX_THREADS: usize = 65536;
-pub(crate) const SWITCH_MASKS: u32 = 1;
-pub(crate) const RECORDED: u32 = 2;
-const EVENTS: u64 = 256;
-const BLOCK: u32 = 1;
-
-#[derive(Debug, Default)]
-#[repr(C)]
-struct Info {
-    abi: u32,
-    registers: u32,
-    cores: u32,
-    core_stride: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(C)]
-pub(crate) struct Policy {
-    pub cpu: u32,
-    pub leader: u32,
-    pub ways: u32,
-    pub flags: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(C)]
-pub(crate) struct TileThread {
-    pub tid: i32,
-    pub ways: u8,
-    pub code_ways: u8,
-    pub reserved: u16,
-    pub start_ticks: u64,
-    pub function: u64,
-}
-
-#[repr(C)]
-struct List {
-    abi: u32,
-    count: u32,
-    entries: u64,
-    listed_ns: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Event {
-    pub time_ns: u64,
-    pub function: u64,
-    pub tid: i32,
-    kind: u32,
-}
-
-#[repr(C)]
-struct Core {
-    sequence: u32,
-    ways: u32,
-    count: u32,
-    reserved: [u32; 13],
-    states: [TileState; states::ENTRIES],
-    leader: u32,
-    class_id: u32,
-    switches: u64,
-    mask_writes: u64,
-    lost_classes: u64,
-    events_written: u64,
-    reserved_too: [u64; 3],
-    events: [Event; 256],
-}
+const DEVICE: &str = "dev/manx_tile";
+pub const MAX_THREADS: usize = uapi::MANX_TILE_MAX_THREADS as usize;
+const EVENTS: u64 = uapi::MANX_TILE_EVENTS as u64;
 
 mod ioctl {
-    nix::ioctl_read!(get_info, 0xBD, 0x50, crate::Info);
-    nix::ioctl_write_ptr!(set_policies, 0xBD, 0x51, crate::List);
-    nix::ioctl_write_ptr!(set_threads, 0xBD, 0x52, crate::List);
+    use crate::uapi::MANX_TILE_MAGIC;
+
+    nix::ioctl_read!(get_info, MANX_TILE_MAGIC, 0x50, super::Info);
+    nix::ioctl_write_ptr!(set_policies, MANX_TILE_MAGIC, 0x51, super::List);
+    nix::ioctl_write_ptr!(set_threads, MANX_TILE_MAGIC, 0x52, super::List);
 }
 
 impl Event {
     /// Otherwise it is a wake.
     pub fn is_block(self) -> bool {
-        self.kind == BLOCK
+        self.kind == uapi::MANX_TILE_BLOCK
     }
 }
 
@@ -117,11 +56,11 @@ macro_rules! fetch {
 }
 
 impl TileDevice {
-    pub(crate) fn open(sysroot: &Path, as_controller: bool) -> io::Result<File> {
+    pub fn open(sysroot: &Path, as_controller: bool) -> io::Result<File> {
         File::options().read(true).write(as_controller).open(sysroot.join(DEVICE))
     }
 
-    pub(crate) fn map(file: File) -> io::Result<Self> {
+    pub fn map(file: File) -> io::Result<Self> {
         let mut info = Info::default();
         // SAFETY: the pointer is to a live structure of the ioctl's type.
         unsafe { ioctl::get_info(file.as_raw_fd(), &raw mut info) }?;
@@ -133,21 +72,22 @@ impl TileDevice {
         Ok(Self { cores: MmapOptions::new().len(length).map_raw_read_only(&file)?, file, info })
     }
 
-    pub(crate) fn registers(&self) -> u32 {
-        self.info.registers
+    /// Whether masks go to the module's recording back end, and not to the CPU.
+    pub fn is_recording(&self) -> bool {
+        self.info.registers == uapi::MANX_TILE_RECORDED
     }
 
     fn list<T>(entries: &[T], listed_ns: u64) -> List {
         let count = entries.len().try_into().unwrap_or(u32::MAX);
-        List { abi: ABI, count, entries: entries.as_ptr() as u64, listed_ns }
+        List { abi: uapi::MANX_TILE_ABI, count, entries: entries.as_ptr() as u64, listed_ns }
     }
 
-    pub(crate) fn set_policies(&self, policies: &[Policy]) -> nix::Result<()> {
+    pub fn set_policies(&self, policies: &[Policy]) -> nix::Result<()> {
         // SAFETY: the list, and the array that it points to, outlive the call.
         unsafe { ioctl::set_policies(self.file.as_raw_fd(), &Self::list(policies, 0)) }.map(drop)
     }
 
-    pub(crate) fn set_threads(&self, threads: &[TileThread], listed_ns: u64) -> nix::Result<()> {
+    pub fn set_threads(&self, threads: &[TileThread], listed_ns: u64) -> nix::Result<()> {
         let list = Self::list(threads, listed_ns);
         // SAFETY: the list, and the array that it points to, outlive the call.
         unsafe { ioctl::set_threads(self.file.as_raw_fd(), &list) }.map(drop)
@@ -158,27 +98,30 @@ impl TileDevice {
         (core < self.info.cores as usize).then(|| self.cores.as_ptr().wrapping_add(offset).cast())
     }
 
-    pub(crate) fn is_switching(&self, core: CoreId) -> bool {
+    pub fn is_switching(&self, core: CoreId) -> bool {
         self.entry(core.0).is_some_and(|entry| fetch!(entry, class_id) != 0)
     }
 
     /// Switches to a function, and writes of a mask.
-    pub(crate) fn totals(&self) -> [u64; 2] {
+    pub fn totals(&self) -> [u64; 2] {
         let entries = (0..).map_while(|core| self.entry(core));
         entries.fold([0; 2], |[switches, writes], entry| {
             [switches + fetch!(entry, switches), writes + fetch!(entry, mask_writes)]
         })
     }
 
-    /// The table of a core's L2, if it has changed since the version in `seen` and is whole now.
-    pub fn table(&self, core: CoreId, seen: &mut u32) -> Option<StatesTable> {
+    /// The ways and the entries in the table of a core's L2. `None` if the table is still at the
+    /// version in `seen`, or the module is writing it.
+    pub fn table(&self, core: CoreId, seen: &mut u32) -> Option<(u32, Vec<TileState>)> {
         let entry = self.entry(fetch!(self.entry(core.0)?, leader) as usize)?;
         let version = Some(fetch!(entry, sequence)).filter(|now| now % 2 == 0 && now != seen)?;
         let (ways, count, states) =
             (fetch!(entry, ways), fetch!(entry, count), fetch!(entry, states));
         let states = states.get(..count as usize).filter(|_| fetch!(entry, sequence) == version)?;
         *seen = version;
-        (ways != 0).then(|| StatesTable::with_entries(ways, states))
+        let decode =
+            |&uapi::manx_tile_state { function, tile, held }| TileState { function, tile, held };
+        (ways != 0).then(|| (ways, states.iter().map(decode).collect()))
     }
 
     /// A core's events from number `next` on, without those that have been overwritten.
@@ -192,5 +135,3 @@ impl TileDevice {
         }
     }
 }
-
-

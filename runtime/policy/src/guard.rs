@@ -6,7 +6,6 @@ use manx_types::lending::MAX_THRESHOLD_US;
 
 use crate::tiles::region;
 
-
 /// A window closes once it has this many turns on a core, or is this old. A mean is never taken
 /// over fewer turns, so one late wake of a sleepy Primary does not look like a trend.
 const WINDOW_TURNS: u64 = 50;
@@ -17,7 +16,7 @@ const REPORT_LIFE: Duration = Duration::from_secs(10);
 const SEVERE: f64 = 4.0;
 /// Trouble this soon after a step back is put down to it, however slowly windows close.
 const RELAPSE_WINDOWS: u32 = 4;
-const MAX_PATIENCE: u32 = 16;
+const MAX_RELAX_FACTOR: u32 = 16;
 
 /// How far harvesting is held back.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -70,24 +69,24 @@ impl Limits {
     }
 
     /// The steps from what is configured to a pause, cheapest first.
-    fn ladder(&self) -> Vec<Throttle> {
+    fn levels(&self) -> Vec<Throttle> {
         let mut step = self.configured;
         step.buffer_cores = step.buffer_cores.min(self.cores);
         let lendable = self.cores - step.buffer_cores;
-        let mut ladder = vec![step];
+        let mut levels = vec![step];
         for _ in 0..self.region_steps() {
             step.region_step += 1;
-            ladder.push(step);
+            levels.push(step);
         }
         for least_us in [200, 2000].into_iter().filter(|_| self.has_threshold && lendable > 0) {
             step.threshold_us = (step.threshold_us * 4).clamp(least_us, MAX_THRESHOLD_US);
-            ladder.push(step);
+            levels.push(step);
         }
         for still_lent in [lendable * 3 / 4, lendable / 2, 0] {
-            ladder.push(Throttle { buffer_cores: self.cores - still_lent, ..step });
+            levels.push(Throttle { buffer_cores: self.cores - still_lent, ..step });
         }
-        ladder.dedup();
-        ladder
+        levels.dedup();
+        levels
     }
 }
 
@@ -96,16 +95,16 @@ impl Guard {
         self.level
     }
 
-    pub fn restraint(&self, limits: &Limits) -> Throttle {
-        let ladder = limits.ladder();
-        ladder[self.level.min(ladder.len() - 1)]
+    pub fn throttle(&self, limits: &Limits) -> Throttle {
+        let levels = limits.levels();
+        levels[self.level.min(levels.len() - 1)]
     }
 
     /// `now` counts from any fixed moment.
     pub fn observe(&mut self, limits: &Limits, now: Duration, seen: Observation) {
         let Some(pressure) = self.close_window(limits, now, seen) else { return };
         self.relaxed = self.relaxed.map(|(at, windows)| (at, windows.saturating_add(1)));
-        let paused = limits.ladder().len() - 1;
+        let paused = limits.levels().len() - 1;
         self.level = self.level.min(paused);
         let tolerated = (self.floor * 1.25).max(1.0);
         if pressure <= tolerated {
@@ -129,7 +128,7 @@ impl Guard {
             windows <= RELAPSE_WINDOWS || now - at < limits.relax_after * 2
         });
         self.relapses = if has_relapsed {
-            (self.relapses + 1).min(MAX_PATIENCE.ilog2())
+            (self.relapses + 1).min(MAX_RELAX_FACTOR.ilog2())
         } else {
             self.relapses
         };
@@ -199,15 +198,11 @@ mod tests {
 
     impl Trial {
         /// The restraint after each tick, for a Primary whose state follows from the last one.
-        fn run(
-            &mut self,
-            ticks: usize,
-            state: impl Fn(Throttle) -> Observation,
-        ) -> Vec<Throttle> {
+        fn run(&mut self, ticks: usize, state: impl Fn(Throttle) -> Observation) -> Vec<Throttle> {
             let tick = |_| {
                 self.now += TICK;
-                self.guard.observe(&LIMITS, self.now, state(self.guard.restraint(&LIMITS)));
-                self.guard.restraint(&LIMITS)
+                self.guard.observe(&LIMITS, self.now, state(self.guard.throttle(&LIMITS)));
+                self.guard.throttle(&LIMITS)
             };
             (0..ticks).map(tick).collect()
         }
@@ -239,7 +234,7 @@ mod tests {
                 for tick in 0..2 {
                     guard.observe(&limits, TICK * (2 * number + tick), delay(us));
                 }
-                (guard.restraint(&limits).region_step, guard.restraint(&limits).buffer_cores)
+                (guard.throttle(&limits).region_step, guard.throttle(&limits).buffer_cores)
             })
         };
         assert_eq!(steps(150), [(1, 0), (2, 0), (2, 2)]);
@@ -256,11 +251,11 @@ mod tests {
 
     #[test]
     fn it_settles_at_the_step_that_helps_and_probes_below_ever_more_rarely() {
-        let hurt = |restraint: Throttle| delay(if restraint.buffer_cores < 2 { 200 } else { 20 });
+        let hurt = |throttle: Throttle| delay(if throttle.buffer_cores < 2 { 200 } else { 20 });
         let later = Trial::default().run(2000, hurt).split_off(1000);
-        assert!(later.iter().all(|restraint| restraint.buffer_cores <= 2));
+        assert!(later.iter().all(|throttle| throttle.buffer_cores <= 2));
         assert!(
-            (1..30).contains(&later.iter().filter(|restraint| restraint.buffer_cores < 2).count())
+            (1..30).contains(&later.iter().filter(|throttle| throttle.buffer_cores < 2).count())
         );
     }
 
@@ -277,7 +272,7 @@ mod tests {
     fn a_primary_that_reports_rarely_is_probed_ever_more_rarely_too() {
         let (mut guard, mut bad_reports) = (Guard::default(), 0);
         for report in 0..200 {
-            let is_hurt = guard.restraint(&LIMITS) == LIMITS.configured;
+            let is_hurt = guard.throttle(&LIMITS) == LIMITS.configured;
             bad_reports += u32::from(is_hurt && report >= 100);
             let worst_report = Some(Duration::from_micros(if is_hurt { 1500 } else { 100 }));
             guard.observe(

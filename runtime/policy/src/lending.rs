@@ -2,19 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use manx_host::lend_device::{self, Policy};
-use manx_protocol::config::Lending;
+use manx_types::lending::{CorePolicy, Isolation};
 use manx_types::{CoreId, CoreSet, Topology};
 
 use crate::allocation::Allocation;
 use crate::guard::Throttle;
 
-
 /// What this machine can enforce.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Capabilities {
-    /// The flags that the module supports, if it is in use.
-    pub module: Option<u32>,
+    /// The isolation that the manx_lend module supports. `None` if the module is not in use.
+    pub module: Option<Isolation>,
     pub has_core_scheduling: bool,
 }
 
@@ -24,78 +22,77 @@ pub struct LendingPlan {
     pub buffers: Vec<CoreSet>,
     /// Cores that no Harvest thread should use.
     pub closed: CoreSet,
-    pub policies: Vec<Policy>,
+    pub policies: Vec<CorePolicy>,
     /// Why lending differs from what was asked.
     pub notes: Vec<String>,
 }
 
-fn flags(lending: &Lending) -> u32 {
-    let flag = |is_set, flag| if is_set { flag } else { 0 };
-    flag(lending.exclusive_siblings, lend_device::EXCLUSIVE_SIBLINGS)
-        | flag(lending.flush_l1d, lend_device::FLUSH_L1D)
-        | flag(lending.branch_barrier, lend_device::BRANCH_BARRIER)
-}
-
-pub fn lacks_flushing(lending: &Lending, means: Capabilities) -> bool {
-    flags(lending) & !means.module.unwrap_or(0) & !lend_device::EXCLUSIVE_SIBLINGS != 0
+/// Whether a flush or a barrier is wanted that this machine cannot do. No core is then lent.
+pub fn lacks_flushing(wanted: Isolation, capabilities: Capabilities) -> bool {
+    let supported = capabilities.module.unwrap_or_default();
+    wanted.flush_l1d && !supported.flush_l1d || wanted.branch_barrier && !supported.branch_barrier
 }
 
 /// Isolation that was asked for and cannot be given stops the lending that would need it.
 pub fn decide(
     topology: &Topology,
-    lending: &Lending,
-    means: Capabilities,
+    wanted: Isolation,
+    capabilities: Capabilities,
     allocation: &Allocation,
-    restraints: &[Throttle],
+    throttles: &[Throttle],
 ) -> LendingPlan {
-    let mut terms = LendingPlan::default();
+    let mut plan = LendingPlan::default();
     let owned: CoreSet = allocation.primaries.iter().copied().collect();
-    let lacking = flags(lending) & !means.module.unwrap_or(0);
-    if lacks_flushing(lending, means) {
-        terms.closed |= owned;
-        terms.notes.push(match means.module {
+    let supported = capabilities.module.unwrap_or_default();
+    let isolation = Isolation {
+        exclusive_siblings: wanted.exclusive_siblings && supported.exclusive_siblings,
+        flush_l1d: wanted.flush_l1d && supported.flush_l1d,
+        branch_barrier: wanted.branch_barrier && supported.branch_barrier,
+    };
+    if lacks_flushing(wanted, capabilities) {
+        plan.closed |= owned;
+        plan.notes.push(match capabilities.module {
             Some(_) => "no core is lent, because this CPU has no branch barrier (IBPB)".into(),
             None => {
                 "no core is lent, because `flush_l1d` and `branch_barrier` need the module".into()
             }
         });
     }
-    if lacking & lend_device::EXCLUSIVE_SIBLINGS != 0 && !means.has_core_scheduling {
+    if wanted.exclusive_siblings
+        && !supported.exclusive_siblings
+        && !capabilities.has_core_scheduling
+    {
         let physical = owned.iter().map(|core| topology.whole_cores(CoreSet::of(core)));
         let shared: CoreSet = physical.filter(|threads| threads.len() > 1).collect();
-        terms.closed |= shared;
-        terms.notes.extend((!shared.is_empty()).then(|| {
+        plan.closed |= shared;
+        plan.notes.extend((!shared.is_empty()).then(|| {
             format!("cores {shared} are not lent, because `exclusive_siblings` needs the module or core scheduling")
         }));
     }
-    if means.module.is_none() && restraints.iter().any(|restraint| restraint.threshold_us > 0) {
-        terms.notes.push("`idle_threshold_us` has no effect without the module".into());
+    if capabilities.module.is_none() && throttles.iter().any(|throttle| throttle.threshold_us > 0) {
+        plan.notes.push("`idle_threshold_us` has no effect without the module".into());
     }
 
     let mut thresholds = BTreeMap::<CoreId, u32>::new();
-    for (&cores, restraint) in allocation.primaries.iter().zip(restraints) {
+    for (&cores, throttle) in allocation.primaries.iter().zip(throttles) {
         // Whole physical cores first, so that a buffer core has an idle sibling too.
         let mut order: Vec<_> = cores.iter().collect();
         order.sort_by_key(|&core| topology.whole_cores(CoreSet::of(core)).iter().next());
-        terms.closed |= order.into_iter().take(restraint.buffer_cores).collect();
+        plan.closed |= order.into_iter().take(throttle.buffer_cores).collect();
         for core in cores.iter() {
             let threshold = thresholds.entry(core).or_default();
-            *threshold = restraint.threshold_us.max(*threshold);
+            *threshold = throttle.threshold_us.max(*threshold);
         }
     }
-    terms.buffers = allocation.primaries.iter().map(|&cores| cores & terms.closed).collect();
-    let policy = |(core, threshold_us): (CoreId, u32)| Policy {
-        cpu: core.0.try_into().unwrap_or(u32::MAX),
-        mode: if terms.closed.contains(core) {
-            lend_device::MODE_KEEP
-        } else {
-            lend_device::MODE_LEND
-        },
-        flags: flags(lending) & !lacking,
+    plan.buffers = allocation.primaries.iter().map(|&cores| cores & plan.closed).collect();
+    let policy = |(core, threshold_us)| CorePolicy {
+        core,
+        is_lent: !plan.closed.contains(core),
+        isolation,
         threshold_us,
     };
-    terms.policies = thresholds.into_iter().map(policy).collect();
-    terms
+    plan.policies = thresholds.into_iter().map(policy).collect();
+    plan
 }
 
 impl LendingPlan {
@@ -104,14 +101,14 @@ impl LendingPlan {
     pub fn harvest_cores(
         &self,
         allocation: &Allocation,
-        reach: CoreSet,
+        constraints: CoreSet,
         housekeeping: CoreSet,
         barred: CoreSet,
     ) -> CoreSet {
-        let own = (allocation.home | allocation.free) & (reach - self.closed);
-        let lent = reach - housekeeping - self.closed - barred;
-        let last_resort = reach.iter().next_back().into_iter().collect();
-        (own.or(reach & housekeeping) | lent).or(last_resort)
+        let own = (allocation.dedicated | allocation.free) & (constraints - self.closed);
+        let lent = constraints - housekeeping - self.closed - barred;
+        let last_resort = constraints.iter().next_back().into_iter().collect();
+        (own.or(constraints & housekeeping) | lent).or(last_resort)
     }
 }
 
@@ -124,39 +121,46 @@ mod tests {
     }
 
     /// Harvest's cores, where a Primary owns 1-2 of two physical cores, 0-1 and 2-3, and 4 is free.
-    fn lent(lending: Lending, means: Capabilities, buffer_cores: usize) -> (String, usize) {
+    fn lent(wanted: Isolation, capabilities: Capabilities, buffer_cores: usize) -> (String, usize) {
         let mut topology = Topology::flat(set("0-4"));
         for core in 0..4 {
             topology
                 .siblings
                 .insert(CoreId(core), [core, core ^ 1].map(CoreId).into_iter().collect());
         }
-        let allocation = Allocation { primaries: vec![set("1-2")], home: set("3"), free: set("4") };
-        let terms = decide(
+        let allocation =
+            Allocation { primaries: vec![set("1-2")], dedicated: set("3"), free: set("4") };
+        let plan = decide(
             &topology,
-            &lending,
-            means,
+            wanted,
+            capabilities,
             &allocation,
             &[Throttle { buffer_cores, ..Throttle::default() }],
         );
-        let cores = terms.harvest_cores(&allocation, set("0-4"), set("0"), CoreSet::default());
-        (cores.to_string(), terms.notes.len())
+        let cores = plan.harvest_cores(&allocation, set("0-4"), set("0"), CoreSet::default());
+        (cores.to_string(), plan.notes.len())
     }
 
     #[test]
     fn a_pause_leaves_harvest_its_own_cores() {
-        let cores = |buffer| lent(Lending::default(), Capabilities::default(), buffer).0;
+        let cores = |buffer| lent(Isolation::default(), Capabilities::default(), buffer).0;
         assert_eq!([0, 1, 2].map(cores), ["1-4", "2-4", "3-4"]);
     }
 
     #[test]
     fn isolation_that_cannot_be_enforced_stops_lending() {
-        let module = |flags| Capabilities { module: Some(flags), ..Capabilities::default() };
-        let barrier = || Lending { branch_barrier: true, ..Lending::default() };
-        assert_eq!(lent(barrier(), module(7), 0), ("1-4".into(), 0));
-        assert_eq!(lent(barrier(), module(3), 0), ("3-4".into(), 1));
-        let siblings = || Lending { exclusive_siblings: true, ..Lending::default() };
+        let module = |branch_barrier| Capabilities {
+            module: Some(Isolation { exclusive_siblings: true, flush_l1d: true, branch_barrier }),
+            ..Capabilities::default()
+        };
+        let barrier = || Isolation { branch_barrier: true, ..Isolation::default() };
+        assert_eq!(lent(barrier(), module(true), 0), ("1-4".into(), 0));
+        assert_eq!(lent(barrier(), module(false), 0), ("3-4".into(), 1));
+        let siblings = || Isolation { exclusive_siblings: true, ..Isolation::default() };
         assert_eq!(lent(siblings(), Capabilities::default(), 0), ("4".into(), 1));
-        assert_eq!(lent(siblings(), Capabilities { module: None, has_core_scheduling: true }, 0).0, "1-4");
+        assert_eq!(
+            lent(siblings(), Capabilities { module: None, has_core_scheduling: true }, 0).0,
+            "1-4"
+        );
     }
 }

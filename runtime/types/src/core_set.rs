@@ -6,13 +6,19 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::CoreId;
-
-
-
 /// The size of the C library's CPU mask.
 pub const MAX_CORES: usize = 1024;
 const WORDS: usize = MAX_CORES / 64;
+
+/// A logical CPU, numbered as the kernel does.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct CoreId(pub usize);
+
+impl fmt::Display for CoreId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
 pub struct CoreSet([u64; WORDS]);
@@ -53,7 +59,7 @@ impl CoreSet {
         (other - self).is_empty()
     }
 
-    pub fn meets(self, other: Self) -> bool {
+    pub fn intersects(self, other: Self) -> bool {
         !(self & other).is_empty()
     }
 
@@ -63,7 +69,7 @@ impl CoreSet {
     }
 
     /// The mask that `sched_setaffinity` takes and `sched_getaffinity` fills.
-    pub(crate) fn words_mut(&mut self) -> &mut [u64; WORDS] {
+    pub fn words_mut(&mut self) -> &mut [u64; WORDS] {
         &mut self.0
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use manx_runtime::placement::{
+use manx_policy::placement::{
     MAX_TRIES, OVERLOADED, Placer, REPORT_INTERVAL, REPORTS_PER_ROUND, Ring, hash,
 };
 use rand::{Rng, SeedableRng};

@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use manx_agent::daemon::{self, Agent, AgentError, Loader};
+use manx_agent::journal::{self, Journal, Restored};
+use manx_agent::{Profiler, recovery, sweep};
 use manx_faas::config::Config;
+use manx_host::systemd;
 use manx_model::cpu::profiling::size_by_traits;
-use manx_runtime::agent::protocol::Request;
-use manx_runtime::agent::{self, Agent, AgentError, Client, Loader, system_socket};
-use manx_runtime::cache::{Profiler, sweep};
-use manx_runtime::config::AgentConfig;
-use manx_runtime::journal::{self, Journal, Restored};
-use manx_runtime::supervisor;
+use manx_protocol::client::{Client, system_socket};
+use manx_protocol::config::AgentConfig;
+use manx_protocol::messages::Request;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::tables;
@@ -70,11 +71,11 @@ pub fn loader(file: Option<PathBuf>, socket_group: Option<String>) -> Loader {
 }
 
 /// Where there are no counters, its tiles are sized in the model.
-pub fn start(options: agent::Options) -> Result<Agent, AgentError> {
+pub fn start(options: daemon::Options) -> Result<Agent, AgentError> {
     let profiler: Profiler = |traits, geometry, slowdown| {
         size_by_traits(traits, geometry, slowdown).map_err(|error| error.to_string())
     };
-    Agent::start_with(options, Some(profiler))
+    Agent::start(options, profiler)
 }
 
 pub fn run(options: Options) -> anyhow::Result<()> {
@@ -83,8 +84,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let reload = loader(options.config, options.socket_group);
     whole.rack.iter().try_for_each(|rack| rack.check()).map_err(anyhow::Error::msg)?;
     if options.dry_run {
-        let rehearsal = agent::rehearse(config, &options.sysroot)?;
-        return output::either(options.json, &rehearsal, || tables::rehearsal(&rehearsal));
+        let dry_run = daemon::dry_run(config, &options.sysroot)?;
+        return output::either(options.json, &dry_run, || tables::dry_run(&dry_run));
     }
 
     options.log.start(whole.log);
@@ -94,7 +95,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     signals.thread_block()?;
     let socket = options.socket.unwrap_or_else(system_socket);
     let (sysroot, state_dir) = (options.sysroot, options.state_dir);
-    let agent = start(agent::Options {
+    let agent = start(daemon::Options {
         config,
         reload,
         sysroot,
@@ -105,14 +106,14 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let link = companions::start(&whole, &socket);
     if link.is_ok() {
         tracing::info!("the agent is listening on {}", socket.display());
-        supervisor::say_ready();
-        if let Some(interval) = supervisor::heartbeat_interval() {
+        systemd::say_ready();
+        if let Some(interval) = systemd::heartbeat_interval() {
             std::thread::spawn(move || beat(&socket, interval));
         }
         while signals.wait() == Ok(Signal::SIGHUP) {
             agent.reload();
         }
-        supervisor::say_stopping();
+        systemd::say_stopping();
     }
     // Its boosts end before the rack hears that it has left.
     agent.stop()?;
@@ -125,7 +126,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 fn beat(socket: &Path, interval: Duration) {
     loop {
         if Client::connect(socket).and_then(|mut agent| agent.ask(Request::Status)).is_ok() {
-            supervisor::say_alive();
+            systemd::say_alive();
         }
         std::thread::sleep(interval);
     }
@@ -136,7 +137,7 @@ pub fn restore(options: &RestoreOptions) -> anyhow::Result<()> {
     let has_journal =
         Journal::exists_in(folder).with_context(|| format!("cannot read {}", folder.display()))?;
     let mut restored =
-        if has_journal { Journal::open(folder)?.restore()? } else { Restored::default() };
+        if has_journal { recovery::restore(&Journal::open(folder)?)? } else { Restored::default() };
     sweep::restore(folder, &mut restored)?;
     output::either(options.json, &restored, || match restored.changes.is_empty() {
         true => vec!["Nothing was changed.".into()],

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use manx_runtime::harvest::{BatchError, BatchJob};
+use manx_host::batch::{BatchError, BatchJob};
 
 // A shell's conventions for a command that did not run or that a signal ended.
 pub(super) const OWN_FAILURE: u8 = 125;
@@ -26,8 +26,8 @@ pub struct Options {
 
 pub fn run(options: Options) -> ExitCode {
     let job = BatchJob::prepare(Path::new("/"));
-    if let Some(weakness) = job.weakness().filter(|_| !options.quiet) {
-        eprintln!("manx batch: {weakness}.");
+    if let Some(limitation) = job.limitation().filter(|_| !options.quiet) {
+        eprintln!("manx batch: {limitation}.");
     }
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use manx_agent::daemon;
 use manx_faas::config::Config;
-use manx_runtime::agent;
 use serde::Serialize;
 
 use crate::client::output;
@@ -39,7 +39,7 @@ fn judge(file: &Path, sysroot: &Path) -> Verdict {
         Err(error) => return Verdict { problems: vec![error.to_string()], notes: Vec::new() },
     };
     let mut verdict = Verdict { problems: config.problems(), notes: Vec::new() };
-    match agent::rehearse(config.of_agent(), sysroot) {
+    match daemon::dry_run(config.of_agent(), sysroot) {
         Ok(rehearsal) => {
             let absent = rehearsal.status.absent.iter();
             verdict.notes.extend(absent.map(|rule| format!("nothing matches {rule} at present")));

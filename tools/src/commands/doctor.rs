@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use manx_faas::storage::Durability;
-use manx_runtime::doctor::Diagnosis;
+use manx_host::doctor::Diagnosis;
 
 use crate::client::output;
 

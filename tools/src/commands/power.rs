@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use manx_faas::power::report::{ActionPower, PowerReport, Predictor};
 use manx_model::report::number;
-use manx_runtime::doctor::Tier;
-use manx_runtime::power::protocol::{Account, PowerStatus, ZoneStatus};
+use manx_protocol::messages::power::{Account, PowerStatus, ZoneStatus};
+use manx_types::Tier;
 use serde::Deserialize;
 use ureq::http::Method;
 
@@ -163,7 +163,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         Some(Command::Export { file }) => {
             let mut draft = Draft::new(file)?;
-            draft.file.write_all(options.target.connect()?.get(HISTORY)?.body.as_bytes())?;
+            draft.output.file.write_all(options.target.connect()?.get(HISTORY)?.body.as_bytes())?;
             draft.keep()
         }
         Some(Command::Import { file }) => {

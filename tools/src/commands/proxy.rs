@@ -9,8 +9,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use manx_faas::config::{Config, LogLevel};
 use manx_faas::proxy::{self, Definition, Role};
-use manx_runtime::cores::AffinityAllocator;
-use manx_runtime::limit_group::own_memory_limit;
+use manx_host::limit_group::own_memory_limit;
+use manx_protocol::cores::AffinityAllocator;
 
 use super::action_input::{Annotations, is_binary, read_code};
 use crate::logging;

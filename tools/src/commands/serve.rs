@@ -4,11 +4,14 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use manx_agent::daemon::{self, Agent, AgentError};
+use manx_agent::journal::{Journal, JournalError};
+use manx_agent::recovery;
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
 use manx_faas::node::{self, Host, Machine, NodeError, TENANT_NAME};
-use manx_runtime::agent::{self, Agent, AgentError, Client, SOCKET_FILE, Tenant, system_socket};
-use manx_runtime::journal::{Journal, JournalError};
+use manx_protocol::client::{Client, SOCKET_FILE, system_socket};
+use manx_protocol::cores::AgentAllocator;
 
 use super::agent::{loader, start};
 use crate::{companions, logging};
@@ -125,7 +128,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         agent.map(Agent::stop).transpose()?;
         return Err(error);
     }
-    let served = Tenant::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
+    let served = AgentAllocator::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
         .map_err(NodeError::from)
         .and_then(|tenant| {
             node::serve_on(config, &data_dir, Host { allocator: Arc::new(tenant), machine, reread })
@@ -160,13 +163,13 @@ fn find_agent(
             match Journal::open(&state_dir) {
                 // The system's agent may keep its own journal in this folder.
                 Err(JournalError::InUse(_)) => {}
-                opened => drop(opened?.restore()?),
+                opened => drop(recovery::restore(&opened?)?),
             }
         }
         return Ok((None, vec![system]));
     }
     let (config, reload, socket) = (config.of_agent(), loader(file, None), own.clone());
-    match start(agent::Options { config, reload, sysroot, state_dir, socket, is_embedded: true }) {
+    match start(daemon::Options { config, reload, sysroot, state_dir, socket, is_embedded: true }) {
         Ok(agent) if has_rules => Ok((Some(agent), vec![own])),
         // An agent that manages nothing else gives way to a system agent that starts later.
         Ok(agent) => Ok((Some(agent), vec![system, own])),

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, bail};
 use manx_faas::config::find_data_dir;
-use manx_runtime::agent::protocol::{Reply, Request, Status};
-use manx_runtime::agent::{Client, SOCKET_FILE, system_socket};
+use manx_protocol::client::{Client, SOCKET_FILE, system_socket};
+use manx_protocol::messages::{Reply, Request, Status};
 
 use super::tables;
 use crate::client::output;

@@ -1,9 +1,8 @@
 //! Lays the agent's status out as text.
 
-use manx_runtime::CoreSet;
-use manx_runtime::agent::Rehearsal;
-use manx_runtime::agent::protocol::{CoreStatus, Role, Status, WorkloadStatus};
-use manx_runtime::cores::CoreId;
+use manx_agent::daemon::DryRun;
+use manx_protocol::messages::{CoreStatus, Role, Status, WorkloadStatus};
+use manx_types::{CoreId, CoreSet};
 
 const BAR_WIDTH: usize = 20;
 pub(super) const NOTHING: &str = "-";
@@ -108,11 +107,11 @@ pub fn summary(status: &Status) -> Vec<String> {
     lines
 }
 
-pub fn rehearsal(rehearsal: &Rehearsal) -> Vec<String> {
+pub fn dry_run(dry_run: &DryRun) -> Vec<String> {
     let heading =
-        if rehearsal.changes.is_empty() { "Nothing would change." } else { "The agent would:" };
-    let changes = rehearsal.changes.iter().map(|change| format!("  {change}"));
-    summary(&rehearsal.status)
+        if dry_run.changes.is_empty() { "Nothing would change." } else { "The agent would:" };
+    let changes = dry_run.changes.iter().map(|change| format!("  {change}"));
+    summary(&dry_run.status)
         .into_iter()
         .chain([String::new(), heading.into()])
         .chain(changes)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
-use manx_runtime::agent::Client;
+use manx_protocol::client::Client;
 
 use super::status::{Address, fetch};
 use super::tables;

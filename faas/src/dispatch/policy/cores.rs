@@ -1,6 +1,6 @@
 //! The granted cores: who owns each, and who runs on it.
 
-use manx_runtime::cores::CoreId;
+use manx_types::CoreId;
 
 use super::{HandlerId, PoolId};
 

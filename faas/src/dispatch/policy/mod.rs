@@ -22,7 +22,7 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use manx_runtime::cores::CoreId;
+use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
 use self::cores::Cores;

@@ -1,6 +1,6 @@
 //! Takes handlers from state to state.
 
-use manx_runtime::cores::CoreId;
+use manx_types::CoreId;
 
 use super::{Decision, HandlerId, Policy, State};
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use manx_runtime::tiles::placing::RunTimes;
+use manx_policy::tiles::placing::RunTimes;
 
 use super::fairness::Delays;
 use super::profile::Profile;

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use manx_runtime::cores::CoreId;
-use manx_runtime::tiles::masks;
-use manx_runtime::tiles::placing::Prospect;
-use manx_runtime::tiles::states::{self, Outlook, StatesTable};
+use manx_policy::tiles::placing::CoreCandidate;
+use manx_policy::tiles::states::{self, StatesTable, WarmthEstimate};
+use manx_types::{CoreId, masks};
 use rustc_hash::FxHashMap;
 
 use super::{HandlerId, Policy, PoolId, Sample, State};
@@ -56,9 +55,9 @@ impl Warmth {
         tile.unwrap_or_else(|| states::unsized_ways(self.all_ways))
     }
 
-    fn outlook(&self, core: CoreId, pool: PoolId, tile: Option<u32>) -> Outlook {
+    fn estimate(&self, core: CoreId, pool: PoolId, tile: Option<u32>) -> WarmthEstimate {
         let table = self.tables.get(&self.leader(core));
-        table.map(|table| table.outlook(self.function(pool), self.ways(tile))).unwrap_or_default()
+        table.map(|table| table.estimate(self.function(pool), self.ways(tile))).unwrap_or_default()
     }
 
     /// Returns the warmth that it found.
@@ -138,20 +137,20 @@ impl Policy {
         };
         let may_queue = matches!(handler.state, State::Idle | State::Held(_));
         let view = |core, there: &[HandlerId]| {
-            let outlook = warmth.outlook(core, handler.pool, pool.l2_ways);
-            let patience = Some(pool.run_times.patience(outlook.warmth))
+            let estimate = warmth.estimate(core, handler.pool, pool.l2_ways);
+            let patience = Some(pool.run_times.max_wait(estimate.warmth))
                 .filter(|&patience| may_queue && there.len() == 1 && patience >= LEAST_PATIENCE);
             let wait = self.wait_for(there);
-            (Prospect { wait, outlook }, patience.filter(|_| wait < patience))
+            (CoreCandidate { wait, estimate }, patience.filter(|_| wait < patience))
         };
         let core = self.cores.choose(handler.pool, last, |core, there| {
-            let (prospect, patience) = view(core, there);
-            (if patience.is_some() { 0 } else { there.len() }, pool.run_times.rank(prospect))
+            let (candidate, patience) = view(core, there);
+            (if patience.is_some() { 0 } else { there.len() }, pool.run_times.rank(candidate))
         });
-        let (prospect, patience) = view(core, self.cores.running_on(core));
+        let (candidate, patience) = view(core, self.cores.running_on(core));
         let patience = patience.filter(|_| self.cores.empty() > 0);
         let seat = Seat {
-            warmth: Some(prospect.outlook.warmth),
+            warmth: Some(candidate.estimate.warmth),
             steal_at: patience.map(|patience| self.now + patience),
             needs_steering: patience.is_some() || last.is_some_and(|last| last != core),
         };
@@ -257,7 +256,7 @@ mod tests {
         assert_eq!(start(&mut policy, 1), 0);
         finish(&mut policy, 1, 2, MS);
         assert_eq!(call(&mut policy, 1), 2);
-        assert_eq!(policy.warmth.unwrap().outlook(CoreId(0), PoolId(1), None).warmth, 0.0);
+        assert_eq!(policy.warmth.unwrap().estimate(CoreId(0), PoolId(1), None).warmth, 0.0);
     }
 
     #[test]

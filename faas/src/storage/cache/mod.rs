@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use manx_runtime::placement::hash;
+use manx_policy::placement::hash;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 

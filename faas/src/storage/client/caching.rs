@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use manx_runtime::placement::hash;
+use manx_policy::placement::hash;
 
 use super::routing::Next;
 use super::{Client, Slot};

@@ -2,7 +2,6 @@
 
 use manx_host::clock::uptime_seconds;
 use manx_host::thread::Tid;
-use manx_policy::boost::calendar::WeekTime;
 use manx_policy::boost::explorer::Alert;
 use manx_policy::boost::history::SLOT_SECONDS;
 use manx_policy::boost::request::{BoostRequest, Metric};
@@ -10,31 +9,37 @@ use manx_protocol::config::boost::Settings;
 use manx_protocol::messages::boost::{ActionReading, Command, RackUpdate};
 
 use super::controller::BoostController;
+use super::week_time;
 
 const MAX_WATTS: f64 = 100_000.0;
 
 impl BoostController {
     /// It has effect in the next round.
-    pub fn obey(&mut self, settings: &Settings, from: Tid, command: Command) -> Result<(), String> {
-        let Some((_, scene)) = &self.last else {
+    pub fn handle(
+        &mut self,
+        settings: &Settings,
+        from: Tid,
+        command: Command,
+    ) -> Result<(), String> {
+        let Some((_, machine)) = &self.last else {
             return Err("boosting is off; set `boost.sustained_mhz` for the agent".into());
         };
         let now = uptime_seconds();
         match command {
             Command::Status {} => {}
-            Command::Ask { ask, seconds } => {
-                self.desk.vet(settings, &ask, seconds)?;
-                if !scene.instances.iter().any(|it| ask.matches(&it.name)) {
-                    return Err(format!("no Primary named {:?} is running", ask.workload));
+            Command::Ask { ask: request, seconds } => {
+                self.requests.validate(settings, &request, seconds)?;
+                if !machine.instances.iter().any(|it| request.matches(&it.name)) {
+                    return Err(format!("no Primary named {:?} is running", request.workload));
                 }
-                self.vet_schedule(settings, &ask, now)?;
-                self.desk.lease(ask, now + seconds);
+                self.validate_schedule(settings, &request, now)?;
+                self.requests.lease(request, now + seconds);
             }
             Command::Release { name } => {
-                if settings.asks().any(|ask| ask.label() == name) {
+                if settings.requests().any(|request| request.label() == name) {
                     return Err(format!("{name:?} is in the configuration; remove it there"));
                 }
-                if !self.desk.release(&name) {
+                if !self.requests.release(&name) {
                     return Err(format!("there is no request named {name:?}"));
                 }
             }
@@ -45,11 +50,11 @@ impl BoostController {
                 if !(0.0..f64::INFINITY).contains(&value) {
                     return Err("a metric is a number, and at least 0".into());
                 }
-                if scene.instances.iter().all(|it| it.name != workload) {
+                if machine.instances.iter().all(|it| it.name != workload) {
                     return Err(format!("no Primary named {workload:?} is running"));
                 }
                 let reading = ActionReading { action: None, metric, value };
-                if !self.desk.report(settings, &workload, reading, now) {
+                if !self.requests.report(settings, &workload, reading, now) {
                     return Err(format!("no request follows {workload}'s {metric}"));
                 }
             }
@@ -59,24 +64,24 @@ impl BoostController {
             Command::Power { .. } => return Err(format!("a server draws 1 to {MAX_WATTS} watts")),
             Command::Warning {} => {
                 self.outcomes.totals.warnings += 1;
-                self.hear(Alert::Warning, now);
+                self.on_alert(Alert::Warning, now);
             }
             Command::Capping {} => {
                 self.outcomes.totals.cappings += 1;
-                self.hear(Alert::Capping, now);
+                self.on_alert(Alert::Capping, now);
             }
             Command::Serving { is_at_risk, readings } => {
-                let server = scene.instances.iter().find(|it| it.server == Some(from));
+                let server = machine.instances.iter().find(|it| it.server == Some(from));
                 let name = &server.ok_or("ask for cores first")?.name;
                 if is_at_risk && settings.deadlines {
-                    self.desk.note_risk(name, now);
+                    self.requests.note_risk(name, now);
                 }
                 for reading in readings {
-                    self.desk.report(settings, name, reading, now);
+                    self.requests.report(settings, name, reading, now);
                 }
             }
             Command::Rack { news } if from == nix::unistd::Pid::this().as_raw() => {
-                self.take_news(news, now);
+                self.apply_rack_update(news, now);
             }
             Command::Rack { .. } => return Err("only the agent hears from its rack".into()),
         }
@@ -86,34 +91,44 @@ impl BoostController {
     /// Passes on what `manx report` says. True if a request follows it.
     pub fn report_latency(&mut self, settings: &Settings, workload: &str, us: u64) -> bool {
         let reading = ActionReading { action: None, metric: Metric::LatencyUs, value: us as f64 };
-        self.desk.report(settings, workload, reading, uptime_seconds())
+        self.requests.report(settings, workload, reading, uptime_seconds())
     }
 
-    fn hear(&mut self, alert: Alert, now: f64) {
-        self.governor.explorer.hear(now, alert);
-        self.capped_at = (alert == Alert::Capping).then_some(now).or(self.capped_at);
+    fn on_alert(&mut self, alert: Alert, now: f64) {
+        self.governor.explorer.on_alert(now, alert);
+        self.share.capped_at = (alert == Alert::Capping).then_some(now).or(self.share.capped_at);
     }
 
-    fn take_news(&mut self, RackUpdate { status, offer, alert, deployments }: RackUpdate, now: f64) {
-        if let Some((lease, (watts, asked_at))) = self.lease.as_mut().zip(offer) {
+    fn apply_rack_update(
+        &mut self,
+        RackUpdate { status, offer, alert, deployments }: RackUpdate,
+        now: f64,
+    ) {
+        if let Some((lease, (watts, asked_at))) = self.share.lease.as_mut().zip(offer) {
             lease.renew(watts, asked_at);
         }
-        alert.into_iter().for_each(|alert| self.hear(alert, now));
-        self.desk.hear_others(deployments, now);
-        self.rack = Some(status);
+        alert.into_iter().for_each(|alert| self.on_alert(alert, now));
+        self.requests.set_remote_metrics(deployments, now);
+        self.share.rack = Some(status);
     }
 
     /// A schedule that the budgets cannot keep is refused while its maker can still do otherwise.
-    fn vet_schedule(&self, settings: &Settings, ask: &BoostRequest, now: f64) -> Result<(), String> {
-        let Some((schedule, (terms, scene))) = ask.schedule.as_ref().zip(self.last.as_ref()) else {
+    fn validate_schedule(
+        &self,
+        settings: &Settings,
+        request: &BoostRequest,
+        now: f64,
+    ) -> Result<(), String> {
+        let Some((schedule, (limits, machine))) = request.schedule.as_ref().zip(self.last.as_ref())
+        else {
             return Ok(());
         };
-        let (governor, at) = (&self.governor, WeekTime::now());
-        let own = scene.instances.iter().filter(|it| ask.matches(&it.name));
-        let (cores, physical_cores) = scene.reach(own.map(|it| it.cores).collect());
+        let (governor, at) = (&self.governor, week_time());
+        let own = machine.instances.iter().filter(|it| request.matches(&it.name));
+        let (cores, physical_cores) = machine.affected(own.map(|it| it.cores).collect());
         let needed = f64::from(schedule.seconds_within(at, governor.ledger.whole_seconds_left()));
-        let reserved = self.reservations(settings, scene, at, Some(ask.label()));
-        let spare = |core| governor.spare_seconds(terms, core, &reserved).max(0.0);
+        let reserved = self.reservations(settings, machine, at, Some(request.label()));
+        let spare = |core| governor.spare_seconds(limits, core, &reserved).max(0.0);
         if let Some(core) = cores.iter().find(|&core| spare(core) < needed) {
             return Err(format!(
                 "the schedule needs {needed} s before the budget is renewed, and core {core} has \
@@ -121,8 +136,8 @@ impl BoostController {
                 spare(core)
             ));
         }
-        let least_watts = physical_cores * terms.steps().get(1).map_or(0.0, |step| step.1);
-        let Some((share, _)) = self.share(settings, now) else { return Ok(()) };
+        let least_watts = physical_cores * limits.steps().get(1).map_or(0.0, |step| step.1);
+        let Some((share, _)) = self.share.watts(settings, now) else { return Ok(()) };
         for at in schedule.times(SLOT_SECONDS as usize) {
             let usual = governor.history.predict(at).map_or(0.0, |draw| draw.regular_watts);
             if usual + least_watts > f64::from(share) {

@@ -1,40 +1,29 @@
-//! Frequencies above the sustained one, within a share of the rack's power and each core's lifetime.
+//! Runs workloads above the sustained frequency on request.
 //!
-//! ```text
-//! asks → governor → bounds for the power controller's clocks
-//!        ↑ history, ledger, explorer, and a share from the rack's coordinator
-//! ```
-//!
-//! The public modules do no I/O, and the model runs them as they stand.
+//! This feeds requests and power readings to manx-policy's governor, and keeps its state on disk.
+//! The power controller then sets the frequencies that the governor has granted.
 
-pub mod asks;
-pub mod calendar;
 mod commands;
 mod controller;
-mod desk;
-pub mod explorer;
-pub mod governor;
-pub mod history;
-pub mod ledger;
 mod outcomes;
-pub(crate) mod priority;
-pub mod protocol;
+pub mod priority;
 mod reporting;
+mod requests;
 mod sensors;
-pub mod settings;
-pub mod shares;
+mod share;
 mod store;
-#[cfg(test)]
-mod tests;
 
-use nix::time::{ClockId, clock_gettime};
+use manx_policy::boost::calendar::{DAY_SECONDS, WeekTime};
 
 pub(crate) use self::controller::{BoostController, BoostInputs};
 pub(crate) use self::requests::Instance;
 pub(crate) use self::store::end_boosts;
 
-/// Seconds since boot, which no setting of the clock changes.
-pub fn now() -> f64 {
-    let time = clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has this clock");
-    std::time::Duration::from(time).as_secs_f64()
+/// The present time of the week, in the local time zone.
+fn week_time() -> WeekTime {
+    let now = jiff::Zoned::now();
+    let [day, hour, minute, second] =
+        [now.weekday().to_monday_zero_offset(), now.hour(), now.minute(), now.second()]
+            .map(|part| u32::from(part.unsigned_abs()));
+    WeekTime::new(day * DAY_SECONDS + hour * 3600 + minute * 60 + second)
 }

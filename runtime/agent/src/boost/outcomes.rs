@@ -7,7 +7,6 @@ use manx_protocol::messages::boost::{BoostGrant, Refusal, Signal, Totals};
 
 use super::requests::ActiveRequest;
 
-
 const RECENT_REFUSALS: usize = 16;
 /// A shorter shortage is a reading's noise, or ends when the workload moves to other cores.
 const DEBOUNCE_SECONDS: f64 = 1.0;
@@ -18,7 +17,7 @@ const LINGER_SECONDS: f64 = 10.0;
 pub(super) struct Outcomes {
     pub grants: Vec<BoostGrant>,
     pub totals: Totals,
-    standing: Vec<Refusal>,
+    current: Vec<Refusal>,
     /// Latest first, with the time at which each ended.
     ended: VecDeque<(Refusal, f64)>,
     /// By workload: when its present shortage began.
@@ -28,13 +27,20 @@ pub(super) struct Outcomes {
 }
 
 impl Outcomes {
-    pub fn record(&mut self, wishes: &[ActiveRequest], wants: &[Candidate], verdicts: &[Decision], now: f64) {
+    pub fn record(
+        &mut self,
+        active_requests: &[ActiveRequest],
+        candidates: &[Candidate],
+        decisions: &[Decision],
+        now: f64,
+    ) {
         let granted = std::mem::take(&mut self.grants);
-        let mut refused = std::mem::take(&mut self.standing);
+        let mut refused = std::mem::take(&mut self.current);
         let shortages = std::mem::take(&mut self.shortages);
-        for ((wish, want), verdict) in wishes.iter().zip(wants).zip(verdicts) {
-            let (workload, request) = (wish.instance.name.clone(), wish.request.clone());
-            if let Some((reason, in_seconds)) = verdict.shortage {
+        for ((active, candidate), decision) in active_requests.iter().zip(candidates).zip(decisions)
+        {
+            let (workload, request) = (active.instance.name.clone(), active.request.clone());
+            if let Some((reason, in_seconds)) = decision.shortage {
                 let since = shortages.get(&workload).copied().unwrap_or(now);
                 self.shortages.insert(workload.clone(), since);
                 if now >= since + DEBOUNCE_SECONDS {
@@ -42,21 +48,21 @@ impl Outcomes {
                     self.raise(Signal { workload, reason, in_seconds }, now);
                 }
             }
-            match (verdict.khz, verdict.shortage) {
+            match (decision.khz, decision.shortage) {
                 (Some(khz), _) => {
                     self.totals.grants +=
                         u64::from(granted.iter().all(|it| it.workload != workload));
-                    let (priority, cores) = (wish.priority, want.cores);
+                    let (priority, cores) = (active.priority, candidate.cores);
                     self.grants.push(BoostGrant { workload, request, priority, cores, khz });
                 }
-                (None, Some((reason, _))) if wish.starts_in_seconds == 0 => {
+                (None, Some((reason, _))) if active.starts_in_seconds == 0 => {
                     let is_same = |it: &Refusal| it.workload == workload && it.reason == reason;
                     match refused.iter().position(is_same) {
                         Some(index) => drop(refused.remove(index)),
                         None => *self.totals.refusals.entry(reason).or_default() += 1,
                     }
                     let (why, ended_seconds_ago) = (reason.to_string(), None);
-                    self.standing.push(Refusal {
+                    self.current.push(Refusal {
                         workload,
                         request,
                         reason,
@@ -86,7 +92,7 @@ impl Outcomes {
             ended_seconds_ago: Some((now - then).round()),
             ..refusal.clone()
         });
-        self.standing.iter().cloned().chain(ended).collect()
+        self.current.iter().cloned().chain(ended).collect()
     }
 
     pub fn signals(&self) -> Vec<Signal> {

@@ -6,8 +6,7 @@ use std::path::Path;
 use manx_host::speed_select;
 use manx_types::{CoreId, CoreSet};
 
-use crate::journal::{Journal, Restored};
-
+use crate::journal::{Journal, Restored, Section};
 
 /// By core, the class that it had.
 pub(crate) type Classes = BTreeMap<usize, u8>;
@@ -15,7 +14,7 @@ pub(crate) type Classes = BTreeMap<usize, u8>;
 #[derive(Debug, Default)]
 pub(super) struct SpeedSelect {
     pub originals: Classes,
-    favoured: CoreSet,
+    prioritized: CoreSet,
     /// `None` until it is first needed. A failure lasts until the configuration is read again.
     pub usable: Option<Result<bool, String>>,
 }
@@ -38,8 +37,8 @@ pub(crate) fn restore(mut classes: Classes, restored: &mut Restored) -> Classes 
 }
 
 impl SpeedSelect {
-    pub fn favour(&mut self, cores: CoreSet, sysroot: &Path, journal: &Journal) {
-        if std::mem::replace(&mut self.favoured, cores) == cores {
+    pub fn prioritize(&mut self, cores: CoreSet, sysroot: &Path, journal: &Journal) {
+        if std::mem::replace(&mut self.prioritized, cores) == cores {
             return;
         }
         let usable = self.usable.get_or_insert_with(|| speed_select::is_enabled(sysroot));
@@ -63,7 +62,7 @@ impl SpeedSelect {
         let new = wanted - had;
         let found = if new.is_empty() { Ok(Classes::new()) } else { speed_select::classes(new) };
         self.originals.extend(found.iter().flatten());
-        journal.save_classes(&self.originals).map_err(|error| error.to_string())?;
+        journal.save(Section::SpeedSelect, &self.originals).map_err(|error| error.to_string())?;
         if found?.is_empty() { Ok(()) } else { speed_select::assign(new, 0) }
     }
 
@@ -74,6 +73,8 @@ impl SpeedSelect {
 
     pub fn stop(&mut self, journal: &Journal, restored: &mut Restored) {
         let left = restore(std::mem::take(&mut self.originals), restored);
-        restored.failures.extend(journal.save_classes(&left).err().map(|it| it.to_string()));
+        restored
+            .failures
+            .extend(journal.save(Section::SpeedSelect, &left).err().map(|it| it.to_string()));
     }
 }

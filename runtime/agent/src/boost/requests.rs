@@ -11,7 +11,6 @@ use manx_protocol::config::boost::Settings;
 use manx_protocol::messages::boost::{ActionReading, Deployments, RequestStatus};
 use manx_types::CoreSet;
 
-
 /// A metric that is not reported again in this long counts as calm.
 const STALE_SECONDS: f64 = 10.0;
 /// How long a function server wants a boost after a deadline was at risk.
@@ -51,40 +50,48 @@ pub(super) struct RequestTable {
     /// When each server last had a deadline at risk.
     risks: BTreeMap<String, f64>,
     /// By request and workload, while it is on: when its metric was last above `stop`.
-    lit: BTreeMap<(String, String), f64>,
+    triggered: BTreeMap<(String, String), f64>,
     pub deployments: Deployments,
 }
 
 impl RequestTable {
-    pub fn asks<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = &'a BoostRequest> + Clone {
-        settings.asks().chain(self.leased.iter().map(|(ask, _)| ask))
+    pub fn requests<'a>(
+        &'a self,
+        settings: &'a Settings,
+    ) -> impl Iterator<Item = &'a BoostRequest> + Clone {
+        settings.requests().chain(self.leased.iter().map(|(request, _)| request))
     }
 
     /// Checks all that does not depend on the budgets.
-    pub fn vet(&self, settings: &Settings, ask: &BoostRequest, seconds: f64) -> Result<(), String> {
-        ask.check()?;
+    pub fn validate(
+        &self,
+        settings: &Settings,
+        request: &BoostRequest,
+        seconds: f64,
+    ) -> Result<(), String> {
+        request.check()?;
         if !(1.0..=f64::from(WEEK_SECONDS)).contains(&seconds) {
             return Err(format!("a request lasts from 1 to {WEEK_SECONDS} seconds"));
         }
-        if settings.asks().any(|other| other.label() == ask.label()) {
-            let name = ask.label();
+        if settings.requests().any(|other| other.label() == request.label()) {
+            let name = request.label();
             return Err(format!("the configuration has a request named {name:?}; choose a name"));
         }
-        let others = self.asks(settings).filter(|other| other.label() != ask.label());
+        let others = self.requests(settings).filter(|other| other.label() != request.label());
         if others.clone().count() >= MAX_REQUESTS {
             return Err(format!("there may be {MAX_REQUESTS} boost requests at most"));
         }
-        ask.check_among(others, settings.allowance_seconds())
+        request.check_among(others, settings.allowance_seconds())
     }
 
-    pub fn lease(&mut self, ask: BoostRequest, until: f64) {
-        self.release(ask.label());
-        self.leased.push((ask, until));
+    pub fn lease(&mut self, request: BoostRequest, until: f64) {
+        self.release(request.label());
+        self.leased.push((request, until));
     }
 
     /// True if there was one.
     pub fn release(&mut self, name: &str) -> bool {
-        let found = self.leased.iter().position(|(ask, _)| ask.label() == name);
+        let found = self.leased.iter().position(|(request, _)| request.label() == name);
         found.map(|index| self.leased.remove(index)).is_some()
     }
 
@@ -96,9 +103,10 @@ impl RequestTable {
         ActionReading { action, metric, value }: ActionReading,
         now: f64,
     ) -> bool {
-        let follows =
-            |ask: &BoostRequest| ask.metric == Some(metric) && ask.action == action && ask.matches(workload);
-        let is_followed = self.asks(settings).any(follows);
+        let follows = |request: &BoostRequest| {
+            request.metric == Some(metric) && request.action == action && request.matches(workload)
+        };
+        let is_followed = self.requests(settings).any(follows);
         if is_followed {
             self.readings.insert((workload.into(), action, metric), (value, now));
         }
@@ -109,7 +117,7 @@ impl RequestTable {
         self.risks.insert(server.into(), now);
     }
 
-    pub fn hear_others(&mut self, deployments: Deployments, now: f64) {
+    pub fn set_remote_metrics(&mut self, deployments: Deployments, now: f64) {
         self.others = (deployments, now);
     }
 
@@ -129,23 +137,31 @@ impl RequestTable {
     }
 
     /// The metric that each instance is judged by, in their order.
-    fn values(&self, ask: &BoostRequest, instances: &[&Instance]) -> (Vec<Option<f64>>, Option<(f64, u32)>) {
+    fn values(
+        &self,
+        request: &BoostRequest,
+        instances: &[&Instance],
+    ) -> (Vec<Option<f64>>, Option<(f64, u32)>) {
         let read = |instance: &&Instance| {
-            Some(self.readings.get(&(instance.name.clone(), ask.action.clone(), ask.metric?))?.0)
+            Some(
+                self.readings
+                    .get(&(instance.name.clone(), request.action.clone(), request.metric?))?
+                    .0,
+            )
         };
         let values = Vec::from_iter(instances.iter().map(read));
-        if ask.across == Across::Instance {
+        if request.across == Across::Instance {
             return (values, None);
         }
         let own = values.iter().flatten().fold((0.0, 0), |(sum, count), it| (sum + it, count + 1));
-        let others = self.others.0.get(ask.label()).copied().unwrap_or_default();
+        let others = self.others.0.get(request.label()).copied().unwrap_or_default();
         let count = others.1.saturating_add(own.1);
         let mean = (count > 0).then(|| (own.0 + others.0) / f64::from(count));
         (vec![mean; instances.len()], Some(own))
     }
 
     /// At most one for each instance: a wish that has begun, and of those the most urgent.
-    pub fn wishes(
+    pub fn active_requests(
         &mut self,
         settings: &Settings,
         instances: &[Instance],
@@ -153,49 +169,54 @@ impl RequestTable {
         lookahead_seconds: u32,
     ) -> Vec<ActiveRequest> {
         self.refresh(instances, now);
-        let (mut wishes, mut lit, mut sums) = (Vec::new(), BTreeMap::new(), Deployments::new());
-        let mut wish = |instance: &Instance, request: &str, priority, starts_in_seconds| {
+        let (mut active_requests, mut triggered, mut sums) =
+            (Vec::new(), BTreeMap::new(), Deployments::new());
+        let mut activate = |instance: &Instance, request: &str, priority, starts_in_seconds| {
             let (instance, request) = (instance.clone(), request.to_owned());
-            wishes.push(ActiveRequest { instance, request, priority, starts_in_seconds });
+            active_requests.push(ActiveRequest { instance, request, priority, starts_in_seconds });
         };
-        for ask in self.asks(settings) {
-            let own = Vec::from_iter(instances.iter().filter(|it| ask.matches(&it.name)));
-            let (values, sum) = self.values(ask, &own);
-            sums.extend(sum.map(|sum| (ask.label().to_owned(), sum)));
-            let starts_in = ask.schedule.as_ref().map(|schedule| schedule.starts_in(at));
+        for request in self.requests(settings) {
+            let own = Vec::from_iter(instances.iter().filter(|it| request.matches(&it.name)));
+            let (values, sum) = self.values(request, &own);
+            sums.extend(sum.map(|sum| (request.label().to_owned(), sum)));
+            let starts_in = request.schedule.as_ref().map(|schedule| schedule.starts_in(at));
             for (instance, value) in own.into_iter().zip(values) {
-                let key = (ask.label().to_owned(), instance.name.clone());
-                let high_at = match self.lit.get(&key) {
-                    _ if ask.metric.is_none() => ask.schedule.is_none().then_some(now),
-                    None => (value >= ask.start).then_some(now),
-                    Some(_) if value > ask.stop => Some(now),
-                    Some(&then) => (now < then + ask.hold_seconds).then_some(then),
+                let key = (request.label().to_owned(), instance.name.clone());
+                let high_at = match self.triggered.get(&key) {
+                    _ if request.metric.is_none() => request.schedule.is_none().then_some(now),
+                    None => (value >= request.start).then_some(now),
+                    Some(_) if value > request.stop => Some(now),
+                    Some(&then) => (now < then + request.hold_seconds).then_some(then),
                 };
                 if let Some(then) = high_at {
-                    lit.insert(key, then);
-                    wish(instance, ask.label(), Priority::Metric, 0);
+                    triggered.insert(key, then);
+                    activate(instance, request.label(), Priority::Metric, 0);
                 }
                 if let Some(seconds) = starts_in.filter(|&it| it <= lookahead_seconds) {
-                    wish(instance, ask.label(), Priority::Schedule, seconds);
+                    activate(instance, request.label(), Priority::Schedule, seconds);
                 }
             }
         }
         for server in instances.iter().filter(|it| self.risks.contains_key(&it.name)) {
-            wish(server, DEADLINES, Priority::Deadline, 0);
+            activate(server, DEADLINES, Priority::Deadline, 0);
         }
-        (self.lit, self.deployments) = (lit, sums);
+        (self.triggered, self.deployments) = (triggered, sums);
         let rank = |it: &ActiveRequest| (it.starts_in_seconds, Reverse(it.priority));
-        wishes.sort_by(|one, other| {
+        active_requests.sort_by(|one, other| {
             one.instance.name.cmp(&other.instance.name).then(rank(one).cmp(&rank(other)))
         });
-        wishes.dedup_by(|later, first| later.instance.name == first.instance.name);
-        wishes
+        active_requests.dedup_by(|later, first| later.instance.name == first.instance.name);
+        active_requests
     }
 
     pub fn describe(&self, settings: &Settings, now: f64) -> Vec<RequestStatus> {
-        let leased = self.leased.iter().map(|(ask, until)| (ask, Some((until - now).ceil())));
-        let all = settings.asks().map(|ask| (ask, None)).chain(leased);
-        all.map(|(ask, lapses_in_seconds)| RequestStatus { ask: ask.clone(), lapses_in_seconds })
-            .collect()
+        let leased =
+            self.leased.iter().map(|(request, until)| (request, Some((until - now).ceil())));
+        let all = settings.requests().map(|request| (request, None)).chain(leased);
+        all.map(|(request, lapses_in_seconds)| RequestStatus {
+            ask: request.clone(),
+            lapses_in_seconds,
+        })
+        .collect()
     }
 }

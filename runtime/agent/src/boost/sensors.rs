@@ -6,24 +6,43 @@ use manx_host::power_meter;
 use manx_policy::boost::governor::Reading;
 use manx_protocol::messages::boost::Sensor;
 
-
 /// A figure that is fed in counts for this long.
 const FED_SECONDS: f64 = 10.0;
 /// A BMC takes milliseconds to answer, and has a new figure no more often.
 const POLL_SECONDS: f64 = 1.0;
 const BMC_LAG_SECONDS: f64 = 2.0;
 const RAPL_LAG_SECONDS: f64 = 1.0;
+/// RAPL's first reading takes two samples, so its absence is no fault for this long.
+const RAPL_START_SECONDS: f64 = 2.5;
 
-/// Each figure is in watts, with the time at which it was taken.
 #[derive(Debug, Default)]
 pub(super) struct Sensors {
+    /// The best reading as of the last round.
+    pub reading: Option<(Reading, Sensor)>,
+    pub awaits_rapl: bool,
+    /// The watts that `manx boost power` last gave, and when.
     pub fed: Option<(f64, f64)>,
+    /// The watts that the BMC last gave, and when it was asked.
     polled: (Option<f64>, f64),
+    first_update_at: Option<f64>,
 }
 
 impl Sensors {
-    /// `rapl_watts` includes the margin.
-    pub fn read(
+    /// RAPL sees only part of a server, so it is used only if `margin_watts` stands for the rest.
+    pub fn update(
+        &mut self,
+        sysroot: &Path,
+        rapl_watts: Option<f64>,
+        margin_watts: Option<u32>,
+        now: f64,
+    ) {
+        let whole = rapl_watts.zip(margin_watts).map(|(watts, margin)| watts + f64::from(margin));
+        self.reading = self.read(sysroot, whole, now);
+        self.awaits_rapl = margin_watts.is_some()
+            && now < *self.first_update_at.get_or_insert(now) + RAPL_START_SECONDS;
+    }
+
+    fn read(
         &mut self,
         sysroot: &Path,
         rapl_watts: Option<f64>,

@@ -12,12 +12,10 @@ use manx_policy::boost::history::{History, PowerDraw};
 use manx_policy::boost::ledger::Ledger;
 use manx_types::CoreSet;
 use manx_types::versioned::{self, Unreadable};
-use serde::{Deserialize, Serialize};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::journal::replace_file;
-
-
+use crate::journal::write_json;
 
 const LEDGER_FILE: &str = "boost-ledger.json";
 const HISTORY_FILE: &str = "boost-history.json";
@@ -64,8 +62,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, String> {
 }
 
 fn write(path: &Path, contents: &impl Serialize) -> Result<(), String> {
-    replace_file(path, contents)
-        .map_err(|error| format!("cannot write {}: {error}", path.display()))
+    write_json(path, contents).map_err(|error| format!("cannot write {}: {error}", path.display()))
 }
 
 impl SavedLedger {

@@ -8,11 +8,9 @@ use manx_host::resctrl::{Group, Resctrl, Resources, Schemata};
 use manx_types::CoreSet;
 use serde::{Deserialize, Serialize};
 
-use crate::journal::Restored;
+use crate::journal::{Journal, JournalError, Restored, Section};
 
-
-
-pub(super) const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 /// Threads fork while they are being moved out.
 const EMPTYING_PASSES: usize = 5;
 
@@ -30,20 +28,20 @@ pub struct Claim {
 /// `pqos -I` makes a group COSn for every class when it starts, fails if it cannot, and counts an
 /// unused one as free. So those are the names to have, and such a group is there to be taken.
 /// Its users count up from COS1, so this counts down.
-pub(super) fn available(resctrl: &Resctrl, offer: &Resources) -> Vec<Claim> {
+pub(super) fn available(resctrl: &Resctrl, resources: &Resources) -> Vec<Claim> {
     let (groups, top) = (resctrl.groups(), resctrl.root().0);
-    let mut spare_classes = offer.classes.saturating_sub(1 + groups.len());
+    let mut spare_classes = resources.classes.saturating_sub(1 + groups.len());
     let claim = |number| {
         let group = Group(top.join(format!("COS{number}")));
         if !groups.contains(&group) {
             spare_classes = spare_classes.checked_sub(1)?;
             return Some(Claim { path: group.0, inode: None, original: None });
         }
-        let schemata = group.schemata().ok().filter(|it| offer.is_untouched(it))?;
+        let schemata = group.schemata().ok().filter(|it| resources.is_untouched(it))?;
         let (inode, original) = (group.inode(), Some(schemata.lines().join("\n")));
         group.is_unused().then_some(Claim { path: group.0, inode, original })
     };
-    (1..offer.classes).rev().filter_map(claim).collect()
+    (1..resources.classes).rev().filter_map(claim).collect()
 }
 
 impl Claim {
@@ -52,7 +50,7 @@ impl Claim {
     }
 
     /// False if the group has gone, whatever has its name now.
-    pub(super) fn stands(&self) -> bool {
+    pub(super) fn exists(&self) -> bool {
         match (self.inode, self.group()) {
             (Some(inode), group) => group.inode() == Some(inode),
             (None, group) => group.inode().is_some() && group.is_unused(),
@@ -62,7 +60,7 @@ impl Claim {
     pub(super) fn release(&self, resctrl: &Resctrl) -> io::Result<()> {
         let group = self.group();
         let original = match &self.original {
-            _ if !self.stands() => return Ok(()),
+            _ if !self.exists() => return Ok(()),
             None => return resctrl.remove(&group),
             Some(text) => Schemata::parse(text).map_err(io::Error::other)?,
         };
@@ -82,9 +80,9 @@ impl Claim {
 
 /// Returns the claims that could not be given back.
 pub(crate) fn release_all(mut claims: Vec<Claim>, restored: &mut Restored) -> Vec<Claim> {
-    claims.retain(Claim::stands);
+    claims.retain(Claim::exists);
     let Some(top) = claims.first().and_then(|claim| claim.path.parent()) else { return claims };
-    let resctrl = Resctrl::lock(top, LOCK_PATIENCE).map_err(|error| error.to_string());
+    let resctrl = Resctrl::lock(top, LOCK_TIMEOUT).map_err(|error| error.to_string());
     claims.retain(|claim| {
         let action = if claim.original.is_some() { "empty and reset" } else { "remove" };
         let action = format!("{action} {}", claim.path.display());
@@ -97,4 +95,14 @@ pub(crate) fn release_all(mut claims: Vec<Claim>, restored: &mut Restored) -> Ve
         done.is_err()
     });
     claims
+}
+
+/// Gives back the groups that a journal lists. Returns those that stay in it.
+pub(crate) fn restore(
+    journal: &Journal,
+    restored: &mut Restored,
+) -> Result<Vec<Claim>, JournalError> {
+    let claims = release_all(journal.load(Section::CacheGroups)?, restored);
+    journal.save(Section::CacheGroups, &claims)?;
+    Ok(claims)
 }

@@ -8,10 +8,9 @@ use manx_host::resctrl::{Group, Resctrl, Resources, Schemata};
 use manx_host::thread::Tid;
 use manx_types::CoreSet;
 
-use crate::journal::{Journal, Restored};
 use super::backoff::{Backoff, Feature};
 use super::claim::{self, Claim};
-
+use crate::journal::{Journal, Restored, Section};
 
 /// pqos gives up on the lock after 100 ms, so further threads wait for the next round.
 const MOVING_TIME: Duration = Duration::from_millis(40);
@@ -38,7 +37,7 @@ pub(super) struct GroupSpec {
 pub(super) struct Class {
     pub claim: Claim,
     /// What was last written. Its threads are those that belonged here then.
-    pub wish: GroupSpec,
+    pub spec: GroupSpec,
 }
 
 #[derive(Debug, Default)]
@@ -69,22 +68,22 @@ impl GroupSpec {
 
 impl Classes {
     pub fn find(&self, purpose: Purpose) -> Option<&Class> {
-        self.held.iter().find(|class| class.wish.purpose == purpose)
+        self.held.iter().find(|class| class.spec.purpose == purpose)
     }
 
     /// Notices groups that another program has removed or changed.
-    pub fn inspect(&mut self, setbacks: &mut Backoff) {
-        self.held.retain(|Class { claim, wish }| {
-            let (group, stands) = (claim.group(), claim.stands());
-            let change = || wish.schemata.difference(&group.schemata().ok()?);
-            let event = match stands {
+    pub fn inspect(&mut self, backoff: &mut Backoff) {
+        self.held.retain(|Class { claim, spec }| {
+            let (group, exists) = (claim.group(), claim.exists());
+            let change = || spec.schemata.difference(&group.schemata().ok()?);
+            let event = match exists {
                 true => change().map(|change| format!("changed group {}: {change}", group.name())),
                 false => Some(format!("removed group {}", group.name())),
             };
             if let Some(event) = event {
-                setbacks.add(wish.purpose.usage(), &format!("another program {event}"));
+                backoff.add(spec.purpose.usage(), &format!("another program {event}"));
             }
-            stands
+            exists
         });
     }
 
@@ -95,8 +94,8 @@ impl Classes {
     }
 
     /// A group of ours can look unused for a moment, and is not to be taken twice.
-    pub fn available(&self, resctrl: &Resctrl, offer: &Resources) -> Vec<Claim> {
-        let mut claims = claim::available(resctrl, offer);
+    pub fn available(&self, resctrl: &Resctrl, resources: &Resources) -> Vec<Claim> {
+        let mut claims = claim::available(resctrl, resources);
         claims.retain(|it| self.held.iter().all(|class| class.claim.group() != it.group()));
         claims
     }
@@ -116,7 +115,7 @@ impl Classes {
         let held = self.held.iter().map(|class| &class.claim);
         let claims = Vec::from_iter(held.chain(&self.leftovers).chain(next).cloned());
         if claims != self.journaled {
-            journal.save_claims(&claims).map_err(io::Error::other)?;
+            journal.save(Section::CacheGroups, &claims).map_err(io::Error::other)?;
             self.journaled = claims;
         }
         Ok(())
@@ -150,7 +149,7 @@ impl Classes {
 
     fn remove_where(&mut self, leaves: impl Fn(Purpose) -> bool) -> Vec<Class> {
         let held = std::mem::take(&mut self.held).into_iter();
-        let (removed, kept) = held.partition(|class| leaves(class.wish.purpose));
+        let (removed, kept) = held.partition(|class| leaves(class.spec.purpose));
         self.held = kept;
         removed
     }
@@ -159,45 +158,45 @@ impl Classes {
     pub fn reconcile(
         &mut self,
         (resctrl, journal): (&Resctrl, &Journal),
-        wishes: &[GroupSpec],
+        specs: &[GroupSpec],
         available: Vec<Claim>,
-        setbacks: &mut Backoff,
+        backoff: &mut Backoff,
     ) {
         // A group passes from one function to the next, since a new one would use up an RMID.
-        let is_wished = |purpose| wishes.iter().any(|wish| wish.purpose == purpose);
+        let is_wanted = |purpose| specs.iter().any(|spec| spec.purpose == purpose);
         let mut available = available.into_iter();
-        for wish in wishes {
-            if self.find(wish.purpose).is_some() || !setbacks.allows(wish.purpose.usage()) {
+        for spec in specs {
+            if self.find(spec.purpose).is_some() || !backoff.allows(spec.purpose.usage()) {
                 continue;
             }
-            if let Some(spare) = self.held.iter_mut().find(|class| !is_wished(class.wish.purpose)) {
-                (spare.wish.purpose, spare.wish.threads) =
-                    (wish.purpose, spare.claim.group().threads());
+            if let Some(spare) = self.held.iter_mut().find(|class| !is_wanted(class.spec.purpose)) {
+                (spare.spec.purpose, spare.spec.threads) =
+                    (spec.purpose, spare.claim.group().threads());
             } else if let Some(claim) = available.next() {
                 let name = claim.group().name().to_owned();
                 match self.take(resctrl, journal, claim) {
                     Ok(claim) => {
-                        let wish = GroupSpec::new(wish.purpose, Schemata::default());
-                        self.held.push(Class { claim, wish });
+                        let spec = GroupSpec::new(spec.purpose, Schemata::default());
+                        self.held.push(Class { claim, spec });
                     }
-                    Err(error) => setbacks
-                        .add(wish.purpose.usage(), &format!("cannot make group {name}: {error}")),
+                    Err(error) => backoff
+                        .add(spec.purpose.usage(), &format!("cannot make group {name}: {error}")),
                 }
             }
         }
-        let unwanted = self.remove_where(|purpose| !is_wished(purpose));
+        let unwanted = self.remove_where(|purpose| !is_wanted(purpose));
         self.release(resctrl, unwanted);
 
         let mut moves = Moves::default();
         for index in 0..self.held.len() {
-            let purpose = self.held[index].wish.purpose;
-            let Some(wish) = wishes.iter().find(|wish| wish.purpose == purpose) else { continue };
-            if let Err(problem) = self.update(resctrl, index, wish, &mut moves) {
-                setbacks.add(purpose.usage(), &problem);
+            let purpose = self.held[index].spec.purpose;
+            let Some(spec) = specs.iter().find(|spec| spec.purpose == purpose) else { continue };
+            if let Err(problem) = self.update(resctrl, index, spec, &mut moves) {
+                backoff.add(purpose.usage(), &problem);
             }
         }
         self.foreign_threads = moves.refused;
-        let failed = self.remove_where(|purpose| !setbacks.allows(purpose.usage()));
+        let failed = self.remove_where(|purpose| !backoff.allows(purpose.usage()));
         self.release(resctrl, failed);
         // A journal that still has a group that was given back does no harm.
         let _ = self.save(journal, None);
@@ -207,24 +206,24 @@ impl Classes {
         &mut self,
         resctrl: &Resctrl,
         index: usize,
-        wish: &GroupSpec,
+        spec: &GroupSpec,
         moves: &mut Moves,
     ) -> Result<(), String> {
-        let (group, before) = (self.held[index].claim.group(), &self.held[index].wish);
+        let (group, before) = (self.held[index].claim.group(), &self.held[index].spec);
         let failed = |what: &str, error| format!("cannot {what} group {}: {error}", group.name());
-        if before.schemata != wish.schemata {
+        if before.schemata != spec.schemata {
             resctrl
-                .set_schemata(&group, &wish.schemata)
+                .set_schemata(&group, &spec.schemata)
                 .map_err(|it| failed("set the masks of", it))?;
         }
-        if group.cores() != wish.cores {
-            resctrl.set_cores(&group, wish.cores).map_err(|it| failed("set the cores of", it))?;
+        if group.cores() != spec.cores {
+            resctrl.set_cores(&group, spec.cores).map_err(|it| failed("set the cores of", it))?;
         }
         // A thread that is here and has never been seen was born here, and stays.
         let present = group.threads();
-        let departed = before.threads.difference(&wish.threads).filter(|tid| present.contains(tid));
-        let (root, mut staying) = (resctrl.root(), wish.threads.clone());
-        let arriving = wish.threads.difference(&present).map(|tid| (tid, &group));
+        let departed = before.threads.difference(&spec.threads).filter(|tid| present.contains(tid));
+        let (root, mut staying) = (resctrl.root(), spec.threads.clone());
+        let arriving = spec.threads.difference(&present).map(|tid| (tid, &group));
         for (&tid, to) in departed.map(|tid| (tid, &root)).chain(arriving) {
             if moves.barred.get_or_insert_with(|| self.threads_of_others(resctrl)).contains(&tid) {
                 moves.refused += 1;
@@ -234,7 +233,7 @@ impl Classes {
                 staying.insert(tid);
             }
         }
-        self.held[index].wish = GroupSpec { threads: staying, ..wish.clone() };
+        self.held[index].spec = GroupSpec { threads: staying, ..spec.clone() };
         Ok(())
     }
 
@@ -244,9 +243,9 @@ impl Classes {
         let claims = held.chain(std::mem::take(&mut self.leftovers)).collect();
         self.leftovers = claim::release_all(claims, restored);
         self.journaled.clear();
-        restored
-            .failures
-            .extend(journal.save_claims(&self.leftovers).err().map(|it| it.to_string()));
+        restored.failures.extend(
+            journal.save(Section::CacheGroups, &self.leftovers).err().map(|it| it.to_string()),
+        );
     }
 }
 

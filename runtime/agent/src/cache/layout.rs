@@ -9,9 +9,8 @@ use manx_protocol::config;
 use manx_types::CoreSet;
 use manx_types::caches::CacheLevel;
 
-use super::{CacheInputs, Function};
 use super::classes::{GroupSpec, Purpose};
-
+use super::{CacheInputs, Function};
 
 /// What the root group has when resctrl is mounted with mba_MBps.
 const UNLIMITED_MBPS: u32 = u32::MAX;
@@ -19,9 +18,9 @@ const UNLIMITED_MBPS: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub(super) struct Layout<'a> {
     pub config: &'a config::Cache,
-    pub offer: &'a Resources,
+    pub resources: &'a Resources,
     pub caches: &'a Caches,
-    pub scene: &'a CacheInputs,
+    pub inputs: &'a CacheInputs,
 }
 
 pub(super) type Tiled<'a> = (&'a Function, Tile);
@@ -34,14 +33,14 @@ pub(super) fn set_masks(schemata: &mut Schemata, cache: &Cache, domain: u32, mas
 
 impl Layout<'_> {
     pub fn has_region(self) -> bool {
-        self.config.regions && !self.scene.harvest_threads.is_empty()
+        self.config.regions && !self.inputs.harvest_threads.is_empty()
     }
 
     /// How often the region is halved in a domain. `None` if no Primary is there to protect.
     /// A domain that sysfs does not list might have any of them.
     fn step(self, level: CacheLevel, domain: u32) -> Option<u32> {
         let cores = self.caches.cores_of(level, domain).unwrap_or(CoreSet::ALL);
-        let there = self.scene.primaries.iter().filter(|(own, _)| own.meets(cores));
+        let there = self.inputs.primaries.iter().filter(|(own, _)| own.intersects(cores));
         there.map(|&(_, step)| step).max()
     }
 
@@ -57,9 +56,9 @@ impl Layout<'_> {
     }
 
     pub fn harvest(self) -> GroupSpec {
-        let mut schemata = self.offer.root.clone();
-        for cache in &self.offer.caches {
-            for (domain, run) in self.offer.runs(cache) {
+        let mut schemata = self.resources.root.clone();
+        for cache in &self.resources.caches {
+            for (domain, run) in self.resources.runs(cache) {
                 // Work that no rule names shares the L3 too, but an L2 only with its own cores.
                 let step =
                     self.step(cache.level, domain).or((cache.level == CacheLevel::L3).then_some(0));
@@ -68,8 +67,8 @@ impl Layout<'_> {
                 }
             }
         }
-        let domains = self.offer.root.0.get(BANDWIDTH).into_iter().flatten();
-        for ((&domain, &whole), limits) in domains.zip(self.offer.bandwidth.iter().cycle()) {
+        let domains = self.resources.root.0.get(BANDWIDTH).into_iter().flatten();
+        for ((&domain, &whole), limits) in domains.zip(self.resources.bandwidth.iter().cycle()) {
             let step = self.step(CacheLevel::L3, domain).unwrap_or(0);
             let limit = match (whole, self.config.harvest_bandwidth_mbps) {
                 (UNLIMITED_MBPS, None) => continue,
@@ -79,7 +78,7 @@ impl Layout<'_> {
             let limit = region::bandwidth(limit, step, limits.least, limits.granularity);
             schemata.set(BANDWIDTH, domain, limit.min(whole));
         }
-        let threads = self.scene.harvest_threads.clone();
+        let threads = self.inputs.harvest_threads.clone();
         GroupSpec { threads, ..GroupSpec::new(Purpose::Harvest, schemata) }
     }
 
@@ -96,56 +95,57 @@ impl Layout<'_> {
         let find = |id: &u64| tiled.iter().find(|(function, _)| function.id == *id);
         let own = Vec::from_iter(holders.iter().filter_map(find));
         let others = Vec::from_iter(tiled.iter().filter(|(it, _)| !holders.contains(&it.id)));
-        let wish = |purpose, members: &[&Tiled<'_>]| GroupSpec {
+        let spec = |purpose, members: &[&Tiled<'_>]| GroupSpec {
             threads: BTreeSet::from_iter(
                 members.iter().flat_map(|(it, _)| &it.threads).map(|it| it.tid),
             ),
-            ..GroupSpec::new(purpose, self.offer.root.clone())
+            ..GroupSpec::new(purpose, self.resources.root.clone())
         };
-        let mut wishes =
-            Vec::from_iter(own.iter().map(|&it| wish(Purpose::Function(it.0.id), &[it])));
-        let mut shared = wish(Purpose::Shared, &others);
-        for cache in &self.offer.caches {
-            for (domain, run) in self.offer.runs(cache) {
+        let mut specs =
+            Vec::from_iter(own.iter().map(|&it| spec(Purpose::Function(it.0.id), &[it])));
+        let mut shared = spec(Purpose::Shared, &others);
+        for cache in &self.resources.caches {
+            for (domain, run) in self.resources.runs(cache) {
                 let (level, all) = (cache.level, run.count_ones());
                 let widths = |list: &[&Tiled<'_>]| {
                     Vec::from_iter(list.iter().map(|it| it.1.ways(level, all)))
                 };
                 let room = self.room(cache, run, tiled);
                 let packed = packing::pack(room, cache.least_ways, &widths(&own), &widths(&others));
-                for ((wish, (_, tile)), mask) in wishes.iter_mut().zip(&own).zip(packed.tiles) {
+                for ((spec, (_, tile)), mask) in specs.iter_mut().zip(&own).zip(packed.tiles) {
                     let code_ways = if cache.has_cdp() { tile.code_ways(level, all) } else { 0 };
                     let masks = packing::split(mask, code_ways, cache.least_ways);
-                    set_masks(&mut wish.schemata, cache, domain, masks);
+                    set_masks(&mut spec.schemata, cache, domain, masks);
                 }
                 set_masks(&mut shared.schemata, cache, domain, [packed.shared; 2]);
             }
         }
-        wishes.extend((!others.is_empty()).then_some(shared));
-        wishes
+        specs.extend((!others.is_empty()).then_some(shared));
+        specs
     }
 
     /// For the module. No two cores of one L2 are in the same class, since they share its masks.
     pub fn siblings(self, cores: CoreSet) -> Vec<GroupSpec> {
-        let mut wishes = Vec::new();
+        let mut specs = Vec::new();
         for core in cores.iter() {
             let rank =
                 (self.caches.l2_of(core).1 & cores).iter().take_while(|&it| it < core).count();
-            if rank == wishes.len() {
-                wishes.push(GroupSpec::new(Purpose::Sibling(rank), self.offer.root.clone()));
+            if rank == specs.len() {
+                specs.push(GroupSpec::new(Purpose::Sibling(rank), self.resources.root.clone()));
             }
-            wishes[rank].cores |= CoreSet::of(core);
+            specs[rank].cores |= CoreSet::of(core);
         }
-        wishes
+        specs
     }
 
     /// What the operator should know of this resctrl.
-    pub fn remarks(self) -> Vec<String> {
-        let (offer, mut notes) = (self.offer, Vec::new());
-        for cache in &offer.caches {
+    pub fn notes(self) -> Vec<String> {
+        let (resources, mut notes) = (self.resources, Vec::new());
+        for cache in &resources.caches {
             let is_unknown =
                 |&(id, _): &(u32, u32)| self.caches.cores_of(cache.level, id).is_none();
-            if let Some((id, _)) = offer.runs(cache).find(is_unknown).filter(|_| self.has_region())
+            if let Some((id, _)) =
+                resources.runs(cache).find(is_unknown).filter(|_| self.has_region())
             {
                 notes.push(format!(
                     "sysfs lists no core for resctrl's {:?} {id}, so the region is applied there \
@@ -161,7 +161,7 @@ impl Layout<'_> {
             };
             if self.config.tiles
                 && !cache.has_cdp()
-                && self.scene.functions.iter().any(asks_for_cdp)
+                && self.inputs.functions.iter().any(asks_for_cdp)
             {
                 notes.push(format!(
                     "code and data share their {:?} ways, because resctrl is mounted without CDP; \
@@ -172,8 +172,11 @@ impl Layout<'_> {
                 ));
             }
         }
-        let Some(bandwidth) = offer.bandwidth.filter(|_| self.has_region()) else { return notes };
-        let is_in_mbps = offer.root.values().any(|it| (it.0, it.2) == (BANDWIDTH, UNLIMITED_MBPS));
+        let Some(bandwidth) = resources.bandwidth.filter(|_| self.has_region()) else {
+            return notes;
+        };
+        let is_in_mbps =
+            resources.root.values().any(|it| (it.0, it.2) == (BANDWIDTH, UNLIMITED_MBPS));
         if is_in_mbps && self.config.harvest_bandwidth_mbps.is_none() {
             notes.push(
                 "Harvest work has no bandwidth limit, because resctrl is mounted with mba_MBps; \

@@ -1,16 +1,15 @@
 //! The agent's control of the caches: harvest regions and tiles, through resctrl and manx_tile.
 //! The arithmetic is in [`manx_policy::tiles`].
 
+mod backoff;
 pub(crate) mod claim;
 mod classes;
 mod layout;
 mod module;
 mod profiles;
-pub mod protocol;
-mod setbacks;
+mod sizer;
 mod status;
 pub mod sweep;
-mod tailor;
 mod trial;
 
 use std::collections::BTreeSet;
@@ -23,14 +22,13 @@ use manx_host::doctor;
 use manx_host::resctrl::{MOUNT, Resctrl, Resources};
 use manx_host::thread::{Thread, Tid};
 use manx_host::tile_device::TileThread;
-use manx_policy::tiles::{FunctionTraits, packing, states};
 use manx_policy::tiles::forest::Forest;
+use manx_policy::tiles::{FunctionTraits, packing, states};
 use manx_protocol::config;
 use manx_protocol::messages::cache::{CacheStatus, FunctionReport, Sample, Source, Tiling};
-use manx_types::{CoreSet, masks};
 use manx_types::caches::{CacheGeometry, CacheLevel, CacheShape};
+use manx_types::{CoreSet, masks};
 
-use crate::journal::{Journal, Restored};
 use self::backoff::{Backoff, Feature};
 use self::claim::Claim;
 use self::classes::{Classes, GroupSpec, Purpose};
@@ -39,9 +37,9 @@ use self::module::TileModule;
 use self::profiles::Profiles;
 use self::sizer::{SizingContext, TileSizer};
 use self::status::Monitor;
+use crate::journal::{Journal, Restored};
 
-
-const LOCK_PATIENCE: Duration = Duration::from_millis(20);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 /// Another program's lock is worth a note once it has lasted this long.
 const LONG_LOCK: Duration = Duration::from_secs(3);
 
@@ -73,17 +71,17 @@ pub(crate) struct CacheInputs {
 pub(crate) struct CacheController {
     sysroot: PathBuf,
     config: config::Cache,
-    scene: CacheInputs,
+    inputs: CacheInputs,
     caches: Caches,
     /// As last read, while resctrl is in use.
-    offer: Option<Resources>,
+    resources: Option<Resources>,
     classes: Classes,
     /// The functions that have a class of their own.
     holders: Vec<u64>,
     module: TileModule,
-    tailor: TileSizer,
+    sizer: TileSizer,
     monitor: Monitor,
-    setbacks: Backoff,
+    backoff: Backoff,
     locked_since: Option<Instant>,
     /// Those of the last round that had the lock.
     notes: Vec<String>,
@@ -101,8 +99,8 @@ impl CacheController {
     }
 
     /// `leftovers` are an earlier agent's groups that could not be given back.
-    pub fn start(&mut self, state_dir: &Path, profiler: Option<Profiler>, leftovers: Vec<Claim>) {
-        (self.tailor.profiles, self.tailor.profiler) = (Profiles::open(state_dir), profiler);
+    pub fn start(&mut self, state_dir: &Path, profiler: Profiler, leftovers: Vec<Claim>) {
+        (self.sizer.profiles, self.sizer.profiler) = (Profiles::open(state_dir), Some(profiler));
         self.classes.leftovers = leftovers;
     }
 
@@ -119,8 +117,8 @@ impl CacheController {
         !self.wants_functions() && !self.config.regions && self.classes.held.is_empty()
     }
 
-    fn workshop(&self) -> Option<SizingContext> {
-        let offered = |level| self.offer.as_ref()?.cache(level);
+    fn sizing_context(&self) -> Option<SizingContext> {
+        let offered = |level| self.resources.as_ref()?.cache(level);
         let shape = |level| {
             let shape = self.caches.shape(level)?;
             Some(CacheShape {
@@ -130,9 +128,8 @@ impl CacheController {
         };
         let enforced = match self.config.switch_l2 {
             true => [!self.module.switching_cores().is_empty(), false],
-            false => {
-                CacheLevel::BOTH.map(|level| offered(level).is_some() && self.monitor.tile_classes > 1)
-            }
+            false => CacheLevel::BOTH
+                .map(|level| offered(level).is_some() && self.monitor.tile_classes > 1),
         };
         let geometry = [shape(CacheLevel::L2)?, shape(CacheLevel::L3)?];
         let slowdown = f64::from(self.config.slowdown_percent.0) / 100.0;
@@ -140,72 +137,69 @@ impl CacheController {
     }
 
     fn tile_of(&self, function: &Function) -> Option<(manx_policy::tiles::Tile, Source)> {
-        self.tailor.tile(function, self.workshop()).filter(|_| self.config.tiles)
+        self.sizer.tile(function, self.sizing_context()).filter(|_| self.config.tiles)
     }
 
     fn tiled(&self) -> Vec<Tiled<'_>> {
-        self.scene.functions.iter().filter_map(|it| Some((it, self.tile_of(it)?.0))).collect()
+        self.inputs.functions.iter().filter_map(|it| Some((it, self.tile_of(it)?.0))).collect()
     }
 
-    fn layout<'a>(&'a self, offer: &'a Resources) -> Layout<'a> {
-        Layout { config: &self.config, offer, caches: &self.caches, scene: &self.scene }
+    fn layout<'a>(&'a self, resources: &'a Resources) -> Layout<'a> {
+        Layout { config: &self.config, resources, caches: &self.caches, inputs: &self.inputs }
     }
 
     /// With no journal it changes nothing. Returns the notes, and then what it would change.
     pub fn round(
         &mut self,
         config: config::Cache,
-        scene: CacheInputs,
+        inputs: CacheInputs,
         journal: Option<&Journal>,
     ) -> [Vec<String>; 2] {
-        let is_wanted = config.module.unwrap_or(config.tiles) && !scene.server_cores.is_empty();
+        let is_wanted = config.module.unwrap_or(config.tiles) && !inputs.server_cores.is_empty();
         let mut notes =
-            Vec::from_iter(self.module.attend(&self.sysroot, is_wanted, journal.is_some()));
-        let has_new_cores = scene.online != self.scene.online;
-        (self.config, self.scene) = (config, scene);
+            Vec::from_iter(self.module.update_device(&self.sysroot, is_wanted, journal.is_some()));
+        let has_new_cores = inputs.online != self.inputs.online;
+        (self.config, self.inputs) = (config, inputs);
         if has_new_cores {
             self.caches = Caches::read(&self.sysroot);
         }
-        self.tailor.round(&self.scene.functions, self.workshop());
+        self.sizer.round(&self.inputs.functions, self.sizing_context());
         let changes = self.use_resctrl(journal);
         if journal.is_some() {
-            notes.extend(self.instruct_module().err());
+            notes.extend(self.update_module().err());
         }
         if self.config.tiles {
             notes.extend(
-                [&self.tailor.problem, &self.tailor.profiles.problem]
-                    .into_iter()
-                    .flatten()
-                    .cloned(),
+                [&self.sizer.problem, &self.sizer.profiles.problem].into_iter().flatten().cloned(),
             );
             let problem =
                 "only annotations give tiles, since sysfs does not show the caches' sizes";
-            notes.extend(self.workshop().is_none().then(|| problem.into()));
+            notes.extend(self.sizing_context().is_none().then(|| problem.into()));
         }
         if self.locked_since.is_some_and(|since| since.elapsed() > LONG_LOCK) {
             notes.push(
                 "another program keeps resctrl locked, so its groups stay as they are".into(),
             );
         }
-        notes.extend(self.notes.iter().cloned().chain(self.setbacks.notes()));
+        notes.extend(self.notes.iter().cloned().chain(self.backoff.notes()));
         [notes, changes]
     }
 
     fn use_resctrl(&mut self, journal: Option<&Journal>) -> Vec<String> {
         if !self.config.regions && !self.config.tiles && self.classes.held.is_empty() {
-            (self.offer, self.notes, self.locked_since) = Default::default();
+            (self.resources, self.notes, self.locked_since) = Default::default();
             return Vec::new();
         }
         let top = self.sysroot.join(MOUNT);
-        let opened = Resctrl::lock(&top, LOCK_PATIENCE).and_then(|it| Ok((it.offer()?, it)));
+        let opened = Resctrl::lock(&top, LOCK_TIMEOUT).and_then(|it| Ok((it.resources()?, it)));
         if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             self.locked_since.get_or_insert_with(Instant::now);
             return Vec::new();
         }
         (self.notes, self.locked_since) = Default::default();
-        self.classes.inspect(&mut self.setbacks);
-        self.module.inspect(self.scene.online, &mut self.setbacks);
-        let (offer, resctrl) = match opened {
+        self.classes.inspect(&mut self.backoff);
+        self.module.inspect(self.inputs.online, &mut self.backoff);
+        let (resources, resctrl) = match opened {
             Ok(opened) => opened,
             Err(error) => {
                 let finding = doctor::cache(&self.sysroot);
@@ -214,29 +208,29 @@ impl CacheController {
                     _ => error.to_string(),
                 };
                 self.notes.push(format!("the caches are not partitioned: {reason}"));
-                (self.offer, self.monitor) = Default::default();
+                (self.resources, self.monitor) = Default::default();
                 return Vec::new();
             }
         };
-        let mut available = self.classes.available(&resctrl, &offer);
+        let mut available = self.classes.available(&resctrl, &resources);
         let limit = self.config.max_classes.map_or(usize::MAX, usize::from);
         let capacity = (self.classes.held.len() + available.len()).min(limit);
-        self.offer = Some(offer.clone());
-        let wishes = self.wishes(&offer, capacity, self.classes.foreign_cores(&resctrl));
+        self.resources = Some(resources.clone());
+        let specs = self.specs(&resources, capacity, self.classes.foreign_cores(&resctrl));
         let Some(journal) = journal else {
-            available.truncate(wishes.len());
+            available.truncate(specs.len());
             return available
                 .iter()
-                .zip(&wishes)
-                .map(|(claim, wish)| self.describe(claim, wish))
+                .zip(&specs)
+                .map(|(claim, spec)| self.describe(claim, spec))
                 .collect();
         };
-        let reserved = |wish: &&GroupSpec| wish.purpose.usage() == Feature::Switching;
-        let held = self.classes.held.iter().map(|class| &class.wish);
-        if !held.filter(reserved).all(|held| wishes.contains(held)) {
+        let reserved = |spec: &&GroupSpec| spec.purpose.usage() == Feature::Switching;
+        let held = self.classes.held.iter().map(|class| &class.spec);
+        if !held.filter(reserved).all(|held| specs.contains(held)) {
             self.module.stop_switching();
         }
-        self.classes.reconcile((&resctrl, journal), &wishes, available, &mut self.setbacks);
+        self.classes.reconcile((&resctrl, journal), &specs, available, &mut self.backoff);
         if self.classes.foreign_threads > 0 {
             self.notes
                 .push("some threads are in another program's resctrl group, and stay there".into());
@@ -246,32 +240,38 @@ impl CacheController {
     }
 
     /// The region comes first, because it protects Primaries.
-    fn wishes(&mut self, offer: &Resources, capacity: usize, foreign_cores: CoreSet) -> Vec<GroupSpec> {
-        let (layout, tiled) = (self.layout(offer), self.tiled());
-        let (mut wishes, mut notes) = (Vec::new(), layout.remarks());
+    fn specs(
+        &mut self,
+        resources: &Resources,
+        capacity: usize,
+        foreign_cores: CoreSet,
+    ) -> Vec<GroupSpec> {
+        let (layout, tiled) = (self.layout(resources), self.tiled());
+        let (mut specs, mut notes) = (Vec::new(), layout.notes());
         let mut holders = self.holders.clone();
-        let mut grant = |wishes: &mut Vec<GroupSpec>, more: Vec<GroupSpec>, what: &str| {
-            if wishes.len() + more.len() <= capacity {
-                return wishes.extend(more);
+        let mut grant = |specs: &mut Vec<GroupSpec>, more: Vec<GroupSpec>, what: &str| {
+            if specs.len() + more.len() <= capacity {
+                return specs.extend(more);
             }
             notes.push(format!(
                 "too few classes for {what}: resctrl has {}, and Manx may take {capacity}; \
                  remove other groups, raise `max_classes`, or mount it without CDP",
-                offer.classes
+                resources.classes
             ));
         };
-        if layout.has_region() && self.setbacks.allows(Feature::Region) {
-            grant(&mut wishes, vec![layout.harvest()], "a harvest region");
+        if layout.has_region() && self.backoff.allows(Feature::Region) {
+            grant(&mut specs, vec![layout.harvest()], "a harvest region");
         }
-        let may_tile =
-            self.config.tiles && !offer.caches.is_empty() && self.setbacks.allows(Feature::Tiles);
-        let classes = if may_tile { capacity - wishes.len() } else { 0 };
-        let can_switch = self.module.device.is_some() && offer.cache(CacheLevel::L2).is_some();
+        let may_tile = self.config.tiles
+            && !resources.caches.is_empty()
+            && self.backoff.allows(Feature::Tiles);
+        let classes = if may_tile { capacity - specs.len() } else { 0 };
+        let can_switch = self.module.device.is_some() && resources.cache(CacheLevel::L2).is_some();
         if self.config.switch_l2 {
-            if may_tile && can_switch && self.setbacks.allows(Feature::Switching) {
-                let siblings = layout.siblings(self.scene.server_cores - foreign_cores);
-                grant(&mut wishes, siblings, "switching masks");
-            } else if !can_switch && !self.scene.server_cores.is_empty() {
+            if may_tile && can_switch && self.backoff.allows(Feature::Switching) {
+                let siblings = layout.siblings(self.inputs.server_cores - foreign_cores);
+                grant(&mut specs, siblings, "switching masks");
+            } else if !can_switch && !self.inputs.server_cores.is_empty() {
                 notes.push(
                     "functions have no tiles: `switch_l2` needs L2 CAT and the manx_tile module"
                         .into(),
@@ -285,46 +285,48 @@ impl CacheController {
                 tiled.iter().filter(|it| is_on_trial(it.0)).map(|it| it.0.id).take(own),
             );
             let rest = tiled.iter().map(|it| it.0.id).filter(|id| !trials.contains(id));
-            let unused = Vec::from_iter(rest.map(|id| (id, self.tailor.unused_for(id))));
+            let unused = Vec::from_iter(rest.map(|id| (id, self.sizer.unused_for(id))));
             packing::choose_holders(&mut holders, &unused, own - trials.len());
             holders.extend(trials);
-            grant(&mut wishes, layout.tiles(&holders, &tiled), "tiles");
+            grant(&mut specs, layout.tiles(&holders, &tiled), "tiles");
         }
-        if self.config.tiles && offer.caches.is_empty() {
+        if self.config.tiles && resources.caches.is_empty() {
             notes.push("functions have no tiles: resctrl offers no cache allocation".into());
         }
         (self.holders, self.notes, self.monitor.tile_classes) = (holders, notes, classes);
-        wishes
+        specs
     }
 
     fn l2_ways(&self) -> u32 {
-        let offered = self.offer.as_ref().and_then(|offer| offer.cache(CacheLevel::L2));
+        let offered = self.resources.as_ref().and_then(|resources| resources.cache(CacheLevel::L2));
         offered.map_or(self.caches.l2_ways(), |cache| cache.all_ways.count_ones())
     }
 
-    fn instruct_module(&mut self) -> Result<(), String> {
+    fn update_module(&mut self) -> Result<(), String> {
         if self.module.device.is_none() {
             return Ok(());
         }
         let reserved =
-            self.classes.held.iter().filter(|it| it.wish.purpose.usage() == Feature::Switching);
-        let switching: CoreSet = reserved.map(|class| class.wish.cores).collect();
+            self.classes.held.iter().filter(|it| it.spec.purpose.usage() == Feature::Switching);
+        let switching: CoreSet = reserved.map(|class| class.spec.cores).collect();
         let switching =
-            if self.setbacks.allows(Feature::Switching) { switching } else { CoreSet::default() };
+            if self.backoff.allows(Feature::Switching) { switching } else { CoreSet::default() };
         let (all, tiled) = (self.l2_ways(), self.tiled());
         let room = |id: Option<u32>| {
-            let offer = self.offer.as_ref()?;
-            let cache = offer.cache(CacheLevel::L2)?;
-            let (_, run) = offer.runs(cache).find(|run| Some(run.0) == id)?;
-            Some(self.layout(offer).room(cache, run, &tiled))
+            let resources = self.resources.as_ref()?;
+            let cache = resources.cache(CacheLevel::L2)?;
+            let (_, run) = resources.runs(cache).find(|run| Some(run.0) == id)?;
+            Some(self.layout(resources).room(cache, run, &tiled))
         };
-        let cores = [self.scene.server_cores, switching];
+        let cores = [self.inputs.server_cores, switching];
         let policies =
             module::policies(&self.caches, cores, |id| room(id).unwrap_or(masks::low(all)));
         let mut threads = Vec::new();
-        for function in &self.scene.functions {
+        for function in &self.inputs.functions {
             let (ways, code_ways) = match self.tile_of(function) {
-                Some((tile, _)) => (tile.ways(CacheLevel::L2, all), tile.code_ways(CacheLevel::L2, all)),
+                Some((tile, _)) => {
+                    (tile.ways(CacheLevel::L2, all), tile.code_ways(CacheLevel::L2, all))
+                }
                 // Without masks, the table only accounts for what a function pushes out.
                 None if switching.is_empty() => (states::unsized_ways(all), 0),
                 None => (all, 0),
@@ -338,7 +340,7 @@ impl CacheController {
                 function: function.id,
             }));
         }
-        self.module.instruct(policies, (threads, self.scene.listed_ns), &mut self.setbacks)
+        self.module.instruct(policies, (threads, self.inputs.listed_ns), &mut self.backoff)
     }
 
     /// For the server whose functions start at this number.
@@ -347,7 +349,8 @@ impl CacheController {
             .tiled()
             .into_iter()
             .filter(|(it, _)| it.id == first_function + u64::from(it.report.id));
-        let l2_ways = own.map(|(it, tile)| (it.report.id, tile.ways(CacheLevel::L2, self.l2_ways())));
+        let l2_ways =
+            own.map(|(it, tile)| (it.report.id, tile.ways(CacheLevel::L2, self.l2_ways())));
         Tiling {
             first_function,
             l2_ways: l2_ways.collect(),
@@ -356,13 +359,13 @@ impl CacheController {
     }
 
     pub fn samples(&self) -> Vec<Sample> {
-        self.tailor.profiles.samples()
+        self.sizer.profiles.samples()
     }
 
     pub fn set_forest(&mut self, forest: Forest) -> Result<(), String> {
         let geometry = [CacheShape { kib: 1, ways: 1 }; 2];
         forest.size(FunctionTraits::default(), geometry).ok_or("the forest is malformed")?;
-        self.tailor.profiles.set_forest(forest)
+        self.sizer.profiles.set_forest(forest)
     }
 
     pub fn status(&self) -> Option<CacheStatus> {

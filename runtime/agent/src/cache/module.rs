@@ -10,8 +10,6 @@ use nix::errno::Errno;
 
 use super::backoff::{Backoff, Feature};
 
-
-
 #[derive(Debug, Default)]
 pub(super) struct TileModule {
     pub device: Option<TileDevice>,
@@ -49,7 +47,7 @@ pub(super) fn policies(
 
 impl TileModule {
     /// Takes the module up when it appears, and lets it go when it is not wanted.
-    pub fn attend(
+    pub fn update_device(
         &mut self,
         sysroot: &Path,
         is_wanted: bool,
@@ -80,11 +78,11 @@ impl TileModule {
         }
     }
 
-    pub fn inspect(&mut self, online: CoreSet, setbacks: &mut Backoff) {
+    pub fn inspect(&mut self, online: CoreSet, backoff: &mut Backoff) {
         let Some(device) = &self.device else { return };
         let cores = self.switching_cores() & online;
         if let Some(core) = cores.iter().find(|&core| !device.is_switching(core)) {
-            setbacks.add(Feature::Switching, &format!("core {core} has left its reserved class"));
+            backoff.add(Feature::Switching, &format!("core {core} has left its reserved class"));
             self.stop_switching();
         }
     }
@@ -93,7 +91,7 @@ impl TileModule {
         &mut self,
         policies: Vec<Policy>,
         (mut threads, listed_ns): (Vec<TileThread>, u64),
-        setbacks: &mut Backoff,
+        backoff: &mut Backoff,
     ) -> Result<(), String> {
         let Some(device) = &self.device else { return Ok(()) };
         let refused = |errno| format!("the manx_tile module refused its instructions: {errno}");
@@ -113,7 +111,7 @@ impl TileModule {
                 }
                 Err(errno) => {
                     let problem = format!("manx_tile cannot switch masks: {}", reason(errno));
-                    setbacks.add(Feature::Switching, &problem);
+                    backoff.add(Feature::Switching, &problem);
                     self.stop_switching();
                 }
                 Ok(()) => {}

@@ -1,19 +1,17 @@
 //! The tiles that have been found, and the forest, kept across restarts.
 
 use std::collections::BTreeMap;
-use std::{fs, io};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use manx_policy::tiles::{FunctionTraits, Tile};
 use manx_policy::tiles::forest::{self, Forest};
+use manx_policy::tiles::{FunctionTraits, Tile};
 use manx_protocol::messages::cache::{Sample, Source};
 use manx_types::caches::CacheGeometry;
 use manx_types::versioned;
 use serde::{Deserialize, Serialize};
 
-use crate::journal::replace_file;
-
-
+use crate::journal::write_json;
 
 const FILE: &str = "tile-profiles.json";
 const VERSION: u32 = 1;
@@ -76,7 +74,7 @@ impl Profiles {
     fn save(&mut self) {
         let Some(path) = &self.path else { return };
         self.contents.version = VERSION;
-        let failure = replace_file(path, &self.contents).err();
+        let failure = write_json(path, &self.contents).err();
         self.problem = failure.map(|error| format!("cannot write {}: {error}", path.display()));
     }
 

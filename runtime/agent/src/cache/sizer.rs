@@ -7,15 +7,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use manx_host::{footprint, thread};
-use manx_policy::tiles::{FunctionTraits, Tile};
 use manx_policy::tiles::sizing::{Drift, Sizes};
+use manx_policy::tiles::{FunctionTraits, Tile};
 use manx_protocol::messages::cache::Source;
 use manx_types::caches::{CacheGeometry, CacheLevel};
 
-use super::{Function, Profiler};
 use super::profiles::{Profiles, Sized};
 use super::trial::Trial;
-
+use super::{Function, Profiler};
 
 const WINDOW_CALLS: u64 = 20;
 /// A trial whose function is called too rarely gives way to the model.
@@ -63,7 +62,7 @@ pub(super) struct TileSizer {
     pub profiles: Profiles,
     pub profiler: Option<Profiler>,
     pub problem: Option<String>,
-    fittings: BTreeMap<u64, FunctionState>,
+    states: BTreeMap<u64, FunctionState>,
     work: Option<(u64, Work)>,
 }
 
@@ -94,7 +93,12 @@ impl FunctionState {
     }
 
     /// What follows a window in which the function had the whole cache.
-    fn measured(&self, traits: FunctionTraits, profiles: &Profiles, geometry: CacheGeometry) -> Stage {
+    fn measured(
+        &self,
+        traits: FunctionTraits,
+        profiles: &Profiles,
+        geometry: CacheGeometry,
+    ) -> Stage {
         let sized = |tile, source| Stage::Sized(Sized { tile, source, traits, geometry });
         match self.outgrown {
             // It is as fast as ever without its tile, so the tile was too small.
@@ -113,13 +117,17 @@ impl FunctionState {
 }
 
 impl TileSizer {
-    pub fn tile(&self, function: &Function, shop: Option<SizingContext>) -> Option<(Tile, Source)> {
+    pub fn tile(
+        &self,
+        function: &Function,
+        context: Option<SizingContext>,
+    ) -> Option<(Tile, Source)> {
         if let Some(tile) = function.report.tile {
             return Some((tile, Source::Annotation));
         }
-        match (&self.work, self.fittings.get(&function.id)?.stage, shop) {
-            (Some((id, Work::Counting(trial, _))), _, Some(shop)) if *id == function.id => {
-                Some((tile_of(&trial.sizes, shop.geometry, shop.enforced), Source::Trial))
+        match (&self.work, self.states.get(&function.id)?.stage, context) {
+            (Some((id, Work::Counting(trial, _))), _, Some(context)) if *id == function.id => {
+                Some((tile_of(&trial.sizes, context.geometry, context.enforced), Source::Trial))
             }
             (_, Stage::Sized(sized), _) => Some((sized.tile, sized.source)),
             _ => None,
@@ -127,20 +135,20 @@ impl TileSizer {
     }
 
     pub fn unused_for(&self, id: u64) -> Duration {
-        self.fittings.get(&id).map_or(Duration::MAX / 2, |fitting| fitting.called_at.elapsed())
+        self.states.get(&id).map_or(Duration::MAX / 2, |state| state.called_at.elapsed())
     }
 
     /// With no workshop, only annotations give tiles.
-    pub fn round(&mut self, functions: &[Function], shop: Option<SizingContext>) {
-        self.fittings.retain(|id, _| functions.iter().any(|function| function.id == *id));
+    pub fn round(&mut self, functions: &[Function], context: Option<SizingContext>) {
+        self.states.retain(|id, _| functions.iter().any(|function| function.id == *id));
         // A simulation cannot be stopped, and no other may start beside it.
         self.work.take_if(|(id, work)| match work {
-            Work::Simulating(job) => job.is_finished() && !self.fittings.contains_key(id),
-            Work::Counting(..) => shop.is_none() || !self.fittings.contains_key(id),
+            Work::Simulating(job) => job.is_finished() && !self.states.contains_key(id),
+            Work::Counting(..) => context.is_none() || !self.states.contains_key(id),
         });
         for function in functions {
-            let stored = || self.profiles.get(&function.key(), shop?.geometry);
-            let fitting = self.fittings.entry(function.id).or_insert_with(|| FunctionState {
+            let stored = || self.profiles.get(&function.key(), context?.geometry);
+            let state = self.states.entry(function.id).or_insert_with(|| FunctionState {
                 stage: stored().map_or(Stage::New, Stage::Sized),
                 outgrown: None,
                 drift: Drift::default(),
@@ -148,11 +156,13 @@ impl TileSizer {
                 calls: 0,
                 called_at: Instant::now(),
             });
-            let running_us = fitting.close_window(function);
-            let Some(shop) = shop.filter(|_| function.report.tile.is_none()) else { continue };
-            let stage = match (fitting.stage, running_us) {
+            let running_us = state.close_window(function);
+            let Some(context) = context.filter(|_| function.report.tile.is_none()) else {
+                continue;
+            };
+            let stage = match (state.stage, running_us) {
                 (Stage::Waiting(traits), _) => {
-                    self.profile(function, traits, shop, running_us.is_some())
+                    self.profile(function, traits, context, running_us.is_some())
                 }
                 (_, None) | (Stage::Failed, _) => continue,
                 (Stage::New, _) => {
@@ -165,12 +175,12 @@ impl TileSizer {
                     Stage::Measuring
                 }
                 (Stage::Measuring, Some(us)) => traits(function, us)
-                    .map_or(Stage::New, |it| fitting.measured(it, &self.profiles, shop.geometry)),
+                    .map_or(Stage::New, |it| state.measured(it, &self.profiles, context.geometry)),
                 (Stage::Sized(sized), Some(us))
-                    if fitting.drift.observe(sized.traits.running_us, us) =>
+                    if state.drift.observe(sized.traits.running_us, us) =>
                 {
                     tracing::info!("{} has drifted, and will be sized again", function.report.name);
-                    (fitting.outgrown, fitting.drift) = (Some(sized), Drift::default());
+                    (state.outgrown, state.drift) = (Some(sized), Drift::default());
                     Stage::New
                 }
                 (Stage::Sized(_), _) => continue,
@@ -184,7 +194,7 @@ impl TileSizer {
                 );
                 self.profiles.insert(function.key(), sized);
             }
-            self.fittings.entry(function.id).and_modify(|fitting| fitting.stage = stage);
+            self.states.entry(function.id).and_modify(|state| state.stage = stage);
         }
     }
 
@@ -192,10 +202,10 @@ impl TileSizer {
         &mut self,
         function: &Function,
         traits: FunctionTraits,
-        shop: SizingContext,
+        context: SizingContext,
         has_closed: bool,
     ) -> Stage {
-        let SizingContext { geometry, enforced, slowdown } = shop;
+        let SizingContext { geometry, enforced, slowdown } = context;
         let sized = |sizes: Sizes, enforced, source| {
             Stage::Sized(Sized {
                 tile: tile_of(&sizes, geometry, enforced),

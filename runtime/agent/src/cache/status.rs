@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use manx_host::resctrl::{Resctrl, Schemata};
-use manx_host::tile_device::{self, TileDevice};
+use manx_host::tile_device::TileDevice;
 use manx_protocol::messages::cache::{CacheStatus, ClassStatus, FunctionStatus, ModuleStatus};
 use manx_types::{CoreSet, Tier};
 
-use super::{CacheController, Function};
 use super::claim::Claim;
 use super::classes::{Classes, GroupSpec, Purpose};
-
+use super::{CacheController, Function};
 
 const ROOT: &str = "/";
 
@@ -71,14 +70,14 @@ impl CacheController {
             Purpose::Sibling(rank) => format!("manx_tile, thread {rank}"),
             Purpose::Shared => "other functions".into(),
             Purpose::Function(id) => {
-                let function = self.scene.functions.iter().find(|function| function.id == id);
+                let function = self.inputs.functions.iter().find(|function| function.id == id);
                 function.map(|function| function.report.name.clone()).unwrap_or_default()
             }
         }
     }
 
-    pub(super) fn describe(&self, claim: &Claim, wish: &GroupSpec) -> String {
-        let (holder, masks) = (self.holder(wish.purpose), wish.schemata.lines().join(" "));
+    pub(super) fn describe(&self, claim: &Claim, spec: &GroupSpec) -> String {
+        let (holder, masks) = (self.holder(spec.purpose), spec.schemata.lines().join(" "));
         format!("{holder}: take resctrl group {}, with {masks}", claim.group().name())
     }
 
@@ -89,9 +88,10 @@ impl CacheController {
         let warm_cores = |device: &TileDevice| {
             let is_warm = |&core: &_| {
                 let table = (0..3).find_map(|_| device.table(core, &mut 1));
-                table.is_some_and(|it| it.entries().iter().any(|it| it.function == function.id))
+                table
+                    .is_some_and(|(_, entries)| entries.iter().any(|it| it.function == function.id))
             };
-            self.scene.server_cores.iter().filter(is_warm).collect()
+            self.inputs.server_cores.iter().filter(is_warm).collect()
         };
         FunctionStatus {
             name: function.report.name.clone(),
@@ -103,28 +103,30 @@ impl CacheController {
     }
 
     pub(super) fn describe_all(&self) -> CacheStatus {
-        let root =
-            self.offer.iter().map(|offer| self.monitor.class(ROOT, "all else".into(), &offer.root));
+        let root = self
+            .resources
+            .iter()
+            .map(|resources| self.monitor.class(ROOT, "all else".into(), &resources.root));
         let own = self.classes.held.iter().map(|class| {
-            let (group, wish) = (class.claim.group(), &class.wish);
+            let (group, spec) = (class.claim.group(), &class.spec);
             let status =
-                self.monitor.class(group.name(), self.holder(wish.purpose), &wish.schemata);
-            ClassStatus { threads: Some(wish.threads.len()), cores: wish.cores, ..status }
+                self.monitor.class(group.name(), self.holder(spec.purpose), &spec.schemata);
+            ClassStatus { threads: Some(spec.threads.len()), cores: spec.cores, ..status }
         });
         let module = self.module.device.as_ref().map(|device| {
             let [switches, mask_writes] = device.totals();
-            let is_recording = device.registers() == tile_device::RECORDED;
+
             ModuleStatus {
                 switching_cores: self.module.switching_cores(),
-                is_recording,
+                is_recording: device.is_recording(),
                 switches,
                 mask_writes,
             }
         });
         CacheStatus {
-            tier: if self.offer.is_some() { Tier::Hardware } else { Tier::Software },
+            tier: if self.resources.is_some() { Tier::Hardware } else { Tier::Software },
             classes: root.chain(own).collect(),
-            functions: self.scene.functions.iter().map(|it| self.describe_function(it)).collect(),
+            functions: self.inputs.functions.iter().map(|it| self.describe_function(it)).collect(),
             module,
         }
     }

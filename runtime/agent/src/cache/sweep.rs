@@ -8,12 +8,11 @@ use manx_host::resctrl::{Group, MOUNT, Resctrl};
 use manx_types::caches::CacheLevel;
 use manx_types::masks;
 
-use crate::journal::{Journal, JournalError, Leftovers, Restored};
 use super::backoff::Backoff;
-use super::claim::{self, LOCK_PATIENCE};
+use super::claim::{self, LOCK_TIMEOUT};
 use super::classes::{Classes, GroupSpec, Purpose};
 use super::layout::set_masks;
-
+use crate::journal::{Journal, JournalError, Restored};
 
 /// Its journal's folder, inside an agent's.
 const FOLDER: &str = "measure";
@@ -37,14 +36,10 @@ pub fn is_mounted(sysroot: &Path) -> bool {
 /// Gives back the class of a sweep that was killed.
 pub fn restore(state_dir: &Path, restored: &mut Restored) -> Result<(), JournalError> {
     let folder = state_dir.join(FOLDER);
-    let more = match Journal::exists_in(&folder).is_ok_and(|it| it).then(|| Journal::open(&folder))
-    {
-        None | Some(Err(JournalError::InUse(_))) => return Ok(()),
-        Some(journal) => journal?.restore()?,
-    };
-    restored.changes.extend(more.changes);
-    restored.failures.extend(more.failures);
-    Ok(())
+    match Journal::exists_in(&folder).is_ok_and(|it| it).then(|| Journal::open(&folder)) {
+        None | Some(Err(JournalError::InUse(_))) => Ok(()),
+        Some(journal) => claim::restore(&journal?, restored).map(drop),
+    }
 }
 
 /// `pqos -I` makes a group for every class, and leaves them. Dropping this removes those.
@@ -57,15 +52,16 @@ pub struct PqosGroups {
 impl PqosGroups {
     pub fn note(sysroot: &Path) -> io::Result<Self> {
         let top = sysroot.join(MOUNT);
-        Ok(Self { before: Resctrl::lock(&top, LOCK_PATIENCE)?.groups(), top })
+        Ok(Self { before: Resctrl::lock(&top, LOCK_TIMEOUT)?.groups(), top })
     }
 }
 
 impl Drop for PqosGroups {
     fn drop(&mut self) {
-        let Ok(resctrl) = Resctrl::lock(&self.top, LOCK_PATIENCE) else { return };
-        let Ok(offer) = resctrl.offer() else { return };
-        let unused = claim::available(&resctrl, &offer).into_iter().filter(|it| it.inode.is_some());
+        let Ok(resctrl) = Resctrl::lock(&self.top, LOCK_TIMEOUT) else { return };
+        let Ok(resources) = resctrl.resources() else { return };
+        let unused =
+            claim::available(&resctrl, &resources).into_iter().filter(|it| it.inode.is_some());
         for group in unused.map(|it| it.group()).filter(|group| !self.before.contains(group)) {
             if let Err(error) = resctrl.remove(&group) {
                 eprintln!("cannot remove {}, which pqos made: {error}", group.0.display());
@@ -82,9 +78,10 @@ impl Sweep {
             return Err(io::Error::other(format!("{}; {}", finding.reason, finding.fix)));
         }
         let top = sysroot.join(MOUNT);
-        let offer = Resctrl::lock(&top, LOCK_PATIENCE)?.offer()?;
-        let cache = level.map_or(offer.caches.last(), |level| offer.cache(level));
-        let most = cache.and_then(|cache| offer.runs(cache).map(|(_, run)| run.count_ones()).min());
+        let resources = Resctrl::lock(&top, LOCK_TIMEOUT)?.resources()?;
+        let cache = level.map_or(resources.caches.last(), |level| resources.cache(level));
+        let most =
+            cache.and_then(|cache| resources.runs(cache).map(|(_, run)| run.count_ones()).min());
         let Some((cache, most)) = cache.zip(most) else {
             return Err(io::Error::other("resctrl cannot allocate the ways of that cache"));
         };
@@ -92,10 +89,9 @@ impl Sweep {
             JournalError::InUse(_) => io::Error::other("another sweep is running"),
             other => io::Error::other(other),
         })?;
-        let (_, Leftovers { claims: leftovers, .. }) =
-            journal.restore_keeping().map_err(io::Error::other)?;
         let mut classes = Classes::default();
-        classes.leftovers = leftovers;
+        classes.leftovers =
+            claim::restore(&journal, &mut Restored::default()).map_err(io::Error::other)?;
         Ok(Self { top, level: cache.level, journal, classes, limits: [cache.least_ways, most] })
     }
 
@@ -105,31 +101,31 @@ impl Sweep {
 
     /// Confines a process that has one thread, and whatever it starts.
     pub fn confine(&mut self, pid: i32, ways: u32) -> io::Result<()> {
-        let resctrl = Resctrl::lock(&self.top, LOCK_PATIENCE)?;
-        let (offer, mut setbacks) = (resctrl.offer()?, Backoff::default());
-        let mut wish =
-            GroupSpec { threads: BTreeSet::from([pid]), ..GroupSpec::new(PURPOSE, offer.root.clone()) };
-        for cache in offer.cache(self.level).into_iter() {
-            for (domain, run) in offer.runs(cache) {
-                set_masks(&mut wish.schemata, cache, domain, [masks::bottom(run, ways); 2]);
+        let resctrl = Resctrl::lock(&self.top, LOCK_TIMEOUT)?;
+        let (resources, mut backoff) = (resctrl.resources()?, Backoff::default());
+        let mut spec = GroupSpec {
+            threads: BTreeSet::from([pid]),
+            ..GroupSpec::new(PURPOSE, resources.root.clone())
+        };
+        for cache in resources.cache(self.level).into_iter() {
+            for (domain, run) in resources.runs(cache) {
+                set_masks(&mut spec.schemata, cache, domain, [masks::bottom(run, ways); 2]);
             }
         }
-        let available = self.classes.available(&resctrl, &offer);
-        self.classes.reconcile((&resctrl, &self.journal), &[wish], available, &mut setbacks);
+        let available = self.classes.available(&resctrl, &resources);
+        self.classes.reconcile((&resctrl, &self.journal), &[spec], available, &mut backoff);
         match self.classes.find(PURPOSE) {
             Some(class) if class.claim.group().threads().contains(&pid) => Ok(()),
             Some(_) => Err(io::Error::other("this process is in another program's resctrl group")),
-            None => {
-                Err(io::Error::other(setbacks.problem().unwrap_or("resctrl has no free class")))
-            }
+            None => Err(io::Error::other(backoff.problem().unwrap_or("resctrl has no free class"))),
         }
     }
 
     /// Fails if the class has not stayed as it was set.
     pub fn check(&mut self) -> io::Result<()> {
-        let mut setbacks = Backoff::default();
-        self.classes.inspect(&mut setbacks);
-        setbacks.problem().map_or(Ok(()), |problem| Err(io::Error::other(problem)))
+        let mut backoff = Backoff::default();
+        self.classes.inspect(&mut backoff);
+        backoff.problem().map_or(Ok(()), |problem| Err(io::Error::other(problem)))
     }
 }
 

@@ -9,7 +9,6 @@ use manx_types::CoreSet;
 
 use super::Function;
 
-
 const MAX_COUNTED_THREADS: usize = 32;
 const LINE_BYTES: usize = 64;
 

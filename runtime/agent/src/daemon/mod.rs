@@ -1,18 +1,8 @@
-//! The node agent: the one owner of cores. It runs alone, or as a thread of the function server.
+//! The agent's thread, which answers requests and runs rounds between them.
+//!
+//! It runs alone, or as a thread of the function server.
 
-mod boost_scene;
-mod cache_scene;
-mod engine;
-mod meter;
-mod notes;
-mod plan;
-mod power_scene;
-pub mod protocol;
-mod roster;
 mod socket;
-mod status;
-mod tenant;
-mod throttle;
 
 use std::fs::File;
 use std::io;
@@ -21,27 +11,24 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use manx_host::thread::Tid;
+use manx_host::thread::{self, Tid};
 use manx_host::tile_device::TileDevice;
-use manx_host::topology::TopologyError;
+use manx_host::topology::{self, TopologyError};
 use manx_protocol::config::AgentConfig;
-use manx_protocol::messages::{Grant, Registration, Reply, Request, Status};
 use manx_protocol::messages::boost::Command;
 use manx_protocol::messages::cache::Tiling;
+use manx_protocol::messages::{Grant, Registration, Reply, Request, Status};
+use manx_types::Topology;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Gid, Group};
 use serde::Serialize;
 
+use self::socket::Listener;
 use crate::cache::Profiler;
 use crate::harvest::discovery::Source;
 use crate::journal::{Journal, JournalError};
 use crate::reconciler::Reconciler;
-use self::socket::Listener;
-
-
-pub use manx_protocol::client::Client;
-pub use self::socket::{SOCKET_FILE, system_socket};
-pub use manx_protocol::cores::agent_allocator::AgentAllocator;
+use crate::recovery;
 
 const ROUND: Duration = Duration::from_millis(250);
 /// With many threads to read, rounds are spaced so that they take this part of a core at most.
@@ -102,11 +89,27 @@ pub struct DryRun {
 }
 
 /// What an agent would do first, without doing it.
-pub fn rehearse(config: AgentConfig, sysroot: &Path) -> Result<DryRun, AgentError> {
+pub fn dry_run(config: AgentConfig, sysroot: &Path) -> Result<DryRun, AgentError> {
     socket_group(&config).map_err(AgentError::Config)?;
-    let mut engine = Reconciler::new(config, sysroot, false)?;
-    let changes = engine.rehearse();
-    Ok(DryRun { status: engine.status(), changes })
+    let mut reconciler = new_reconciler(config, sysroot, false)?;
+    let changes = reconciler.dry_run();
+    Ok(DryRun { status: reconciler.status(), changes })
+}
+
+fn new_reconciler(
+    config: AgentConfig,
+    sysroot: &Path,
+    is_embedded: bool,
+) -> Result<Reconciler, AgentError> {
+    let own_cores = thread::affinity(0).map_err(AgentError::Start)?;
+    let topology = match topology::read(sysroot) {
+        // A server must start in a container that hides /sys.
+        Err(_) if is_embedded => Topology::flat(own_cores),
+        read => read?,
+    };
+    let mut reconciler = Reconciler::new(sysroot, topology, own_cores, is_embedded);
+    reconciler.configure(config).map_err(AgentError::Config)?;
+    Ok(reconciler)
 }
 
 fn socket_group(config: &AgentConfig) -> Result<Option<Gid>, String> {
@@ -126,15 +129,11 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Undoes whatever a crashed agent left, and returns once the first round is done.
-    pub fn start(options: Options) -> Result<Self, AgentError> {
-        Self::start_with(options, None)
-    }
-
-    /// The profiler sizes tiles where there are no counters.
-    pub fn start_with(options: Options, profiler: Option<Profiler>) -> Result<Self, AgentError> {
+    /// Undoes whatever a crashed agent left, and returns once the first round is done. `profiler`
+    /// sizes tiles on a machine that has no performance counters.
+    pub fn start(options: Options, profiler: Profiler) -> Result<Self, AgentError> {
         let group = socket_group(&options.config).map_err(AgentError::Config)?;
-        let mut engine = Reconciler::new(options.config, &options.sysroot, options.is_embedded)
+        let mut reconciler = new_reconciler(options.config, &options.sysroot, options.is_embedded)
             .inspect_err(|_| {
                 if Journal::exists_in(&options.state_dir).unwrap_or(false) {
                     tracing::warn!("an earlier agent's changes stand; `manx restore` undoes them");
@@ -142,25 +141,26 @@ impl Agent {
             })?;
         let journal = Journal::open(&options.state_dir)?;
         let (events, received) = mpsc::channel();
-        let listening =
-            Listener::start(&options.socket, events.clone(), engine.power.clocks.clone())
-                .and_then(|listening| listening.admit(group).map(|()| listening))
+        let listener =
+            Listener::start(&options.socket, events.clone(), reconciler.power.clocks.clone())
+                .and_then(|listener| listener.admit(group).map(|()| listener))
                 .map_err(|cause| AgentError::Listen { path: options.socket, cause })?;
 
-        let (restored, leftovers) = journal.restore_keeping()?;
+        let (restored, leftovers) = recovery::restore_keeping(&journal)?;
         if !restored.changes.is_empty() {
             tracing::info!("undid {} changes that the last agent left", restored.changes.len());
         }
         restored.log_failures();
-        (engine.leftovers, engine.power.leftovers) = (leftovers.records, leftovers.settings);
-        engine.boost.inherit(leftovers.classes);
-        engine.cache.start(&options.state_dir, profiler, leftovers.claims);
+        reconciler.lender.leftovers = leftovers.records;
+        reconciler.power.leftovers = leftovers.settings;
+        reconciler.boost.inherit(leftovers.classes);
+        reconciler.cache.start(&options.state_dir, profiler, leftovers.claims);
 
         let now = Instant::now();
         let mut service = Service {
-            engine,
+            reconciler,
             journal,
-            listening,
+            listener,
             reload: options.reload,
             next_round: now,
             watched_until: now,
@@ -192,9 +192,9 @@ impl Agent {
 }
 
 struct Service {
-    engine: Reconciler,
+    reconciler: Reconciler,
     journal: Journal,
-    listening: Listener,
+    listener: Listener,
     reload: Loader,
     next_round: Instant,
     watched_until: Instant,
@@ -204,13 +204,13 @@ impl Service {
     fn run(mut self, events: &Receiver<Event>) -> Result<(), AgentError> {
         loop {
             let due =
-                self.engine.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
+                self.reconciler.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
             match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
                 Ok(Event::Reload) => drop(self.reload()),
                 Ok(Event::Left(connection)) => {
-                    self.engine.roster.tenants.remove(&connection);
-                    self.engine.roster.functions.remove(&connection);
+                    self.reconciler.workloads.servers.remove(&connection);
+                    self.reconciler.workloads.functions.remove(&connection);
                 }
                 Ok(Event::Asked(peer, request, answer)) => {
                     let mut file = None;
@@ -222,10 +222,10 @@ impl Service {
             if Instant::now() >= self.next_round {
                 self.round();
             } else if Instant::now() >= due {
-                self.engine.power.sample();
+                self.reconciler.power.sample();
             }
         }
-        match self.engine.stop(&self.journal)? {
+        match self.reconciler.stop(&self.journal)? {
             0 => Ok(()),
             failures => Err(AgentError::Unrestored(failures)),
         }
@@ -236,8 +236,8 @@ impl Service {
             clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
         };
         let (used_before, is_watched) = (used(), Instant::now() < self.watched_until);
-        self.engine.round(&self.journal, is_watched);
-        let least = if self.engine.is_dormant() && !is_watched { DORMANT_ROUND } else { ROUND };
+        self.reconciler.round(&self.journal, is_watched);
+        let least = if self.reconciler.is_dormant() && !is_watched { DORMANT_ROUND } else { ROUND };
         self.next_round = Instant::now()
             + ((used() - used_before) * ROUND_COST_RATIO).clamp(least, LONGEST_PAUSE);
     }
@@ -246,15 +246,15 @@ impl Service {
         let group = (self.reload)()
             .and_then(|mut config| {
                 // The rack's other servers count on the terms that this one joined with.
-                config.boost.rack = self.engine.config.boost.rack;
+                config.boost.rack = self.reconciler.config.boost.rack;
                 let group = socket_group(&config)?;
-                self.engine.configure(config).map(|()| group)
+                self.reconciler.configure(config).map(|()| group)
             })
             .map_err(|problem| format!("the configuration is unchanged: {problem}"))
             .inspect_err(|problem| tracing::warn!("{problem}"))?;
         tracing::info!("reloaded the configuration");
         self.round();
-        self.listening
+        self.listener
             .admit(group)
             .map_err(|error| format!("cannot set the socket's group: {error}"))
     }
@@ -266,7 +266,12 @@ impl Service {
         file: &mut Option<File>,
     ) -> Result<Reply, String> {
         // Where a server cannot hide this socket from its functions, they are kept out here.
-        if self.engine.roster.tenants.values().any(|(tenant, _)| tenant.may_have_started(peer.pid))
+        if self
+            .reconciler
+            .workloads
+            .servers
+            .values()
+            .any(|(server, _)| server.may_have_started(peer.pid))
         {
             return Err("what a function server starts may not use the agent".into());
         }
@@ -274,45 +279,52 @@ impl Service {
             Request::Status => {
                 let was_watched = Instant::now() < self.watched_until;
                 self.watched_until = Instant::now() + WATCH;
-                if !was_watched && self.engine.roster.has_only_tenants() {
+                if !was_watched && self.reconciler.workloads.has_only_servers() {
                     // Nothing has been measuring, and a rate takes two looks.
                     self.round();
                     std::thread::sleep(ROUND / 2);
                     self.round();
                 }
-                return Ok(Reply::Status(Box::new(self.engine.status())));
+                return Ok(Reply::Status(Box::new(self.reconciler.status())));
             }
             Request::Reload => self.reload()?,
-            Request::Report { primary, latency_us } => self.engine.report(&primary, latency_us)?,
-            Request::Cores(tenancy) => return self.grant(peer, tenancy).map(Reply::Cores),
+            Request::Report { primary, latency_us } => {
+                self.reconciler.report(&primary, latency_us)?
+            }
+            Request::Cores(registration) => {
+                return self.grant(peer, registration).map(Reply::Cores);
+            }
             Request::Functions { .. } | Request::Tables
-                if !self.engine.roster.tenants.contains_key(&peer.connection) =>
+                if !self.reconciler.workloads.servers.contains_key(&peer.connection) =>
             {
                 return Err("ask for cores first".into());
             }
             Request::Functions { functions } => {
-                self.engine.roster.functions.insert(peer.connection, functions);
+                self.reconciler.workloads.functions.insert(peer.connection, functions);
                 let first = Tiling::first_function_of(peer.pid);
-                return Ok(Reply::Tiling(self.engine.cache.tiling(first)));
+                return Ok(Reply::Tiling(self.reconciler.cache.tiling(first)));
             }
             Request::Tables => {
-                let opened = TileDevice::open(&self.engine.sysroot, false);
+                let opened = TileDevice::open(&self.reconciler.sysroot, false);
                 *file = Some(opened.map_err(|error| format!("cannot open manx_tile: {error}"))?);
             }
-            Request::Samples => return Ok(Reply::Samples(self.engine.cache.samples())),
-            Request::Forest(forest) => self.engine.cache.set_forest(forest)?,
+            Request::Samples => return Ok(Reply::Samples(self.reconciler.cache.samples())),
+            Request::Forest(forest) => self.reconciler.cache.set_forest(forest)?,
             Request::Power => {
-                self.engine.power.sample();
-                return Ok(Reply::Power(self.engine.power_status().into()));
+                self.reconciler.power.sample();
+                return Ok(Reply::Power(self.reconciler.power_status().into()));
             }
-            Request::Gears => return Ok(Reply::Gears(self.engine.power.clocks.offer(peer.pid))),
+            Request::Frequencies => {
+                return Ok(Reply::Frequencies(self.reconciler.power.clocks.offer(peer.pid)));
+            }
             Request::Boost(command) => {
-                let (engine, is_question) = (&mut self.engine, command == Command::Status {});
-                engine.boost.obey(&engine.config.boost, peer.pid, command)?;
+                let (reconciler, is_question) =
+                    (&mut self.reconciler, command == Command::Status {});
+                reconciler.boost.handle(&reconciler.config.boost, peer.pid, command)?;
                 if !is_question {
-                    engine.decide_boosts(&self.journal);
+                    reconciler.decide_boosts(&self.journal);
                 }
-                let status = engine.boost.status(&engine.config.boost);
+                let status = reconciler.boost.status(&reconciler.config.boost);
                 return Ok(Reply::Boost(status.ok_or("boosting is off")?.into()));
             }
             Request::Pace { .. } => unreachable!("a connection's own thread answers this"),
@@ -320,28 +332,28 @@ impl Service {
         Ok(Reply::Done {})
     }
 
-    fn grant(&mut self, peer: Peer, tenancy: Registration) -> Result<Grant, String> {
-        let tenants = &mut self.engine.roster.tenants;
-        if tenants.get(&peer.connection).is_none_or(|(_, known)| *known != tenancy) {
+    fn grant(&mut self, peer: Peer, registration: Registration) -> Result<Grant, String> {
+        let servers = &mut self.reconciler.workloads.servers;
+        if servers.get(&peer.connection).is_none_or(|(_, known)| *known != registration) {
             let source =
                 Source::process(peer.pid).ok_or("the agent cannot see the asking process")?;
-            tenants.insert(peer.connection, (source, tenancy));
+            servers.insert(peer.connection, (source, registration));
             self.round();
         }
-        let roster = &self.engine.roster;
-        let source = &roster.tenants[&peer.connection].0;
-        let own = roster.workloads.iter().find(|workload| workload.source() == source);
+        let workloads = &self.reconciler.workloads;
+        let source = &workloads.servers[&peer.connection].0;
+        let own = workloads.all.iter().find(|workload| workload.source() == source);
         let has_neighbours =
-            roster.workloads.len() > 1 || !self.engine.config.agent.housekeeping_cpus.is_empty();
+            workloads.all.len() > 1 || !self.reconciler.config.agent.housekeeping_cpus.is_empty();
         let cores = own.map(|workload| workload.cores).unwrap_or_default();
         Ok(Grant {
             cores,
             has_neighbours,
-            wants_functions: self.engine.cache.wants_functions(),
-            has_gears: self.engine.config.power.frequency,
-            has_boost: self.engine.config.boost.is_on(),
-            is_boosted: self.engine.boost.boosted().meets(cores),
-            busy_watts: Some(self.engine.power.busy_watts()),
+            wants_functions: self.reconciler.cache.wants_functions(),
+            has_frequencies: self.reconciler.config.power.frequency,
+            has_boost: self.reconciler.config.boost.is_on(),
+            is_boosted: self.reconciler.boost.boosted().intersects(cores),
+            busy_watts: Some(self.reconciler.power.busy_watts()),
         })
     }
 }

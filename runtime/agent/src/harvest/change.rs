@@ -1,12 +1,11 @@
 //! One change to the machine. Planning is kept apart from doing, for the journal and `--dry-run`.
 
-use std::{fmt, fs, io};
 use std::path::PathBuf;
+use std::{fmt, fs, io};
 
 use manx_host::cgroup;
 use manx_host::thread::{self, Class, Tid};
 use manx_types::CoreSet;
-
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {

@@ -5,15 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use manx_host::{batch, process};
 use manx_host::cgroup::{self, Trees};
 use manx_host::sysfs::{folders_in, name_of};
 use manx_host::thread::{self, Thread, Tid};
+use manx_host::{batch, process};
 use manx_protocol::config::{Rule, Selector};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
-
-
 
 /// Slices nest, but not without end.
 const MAX_DEPTH: usize = 8;
@@ -96,24 +94,21 @@ impl Source {
             }
             Self::Group { .. } => Vec::new(),
             Self::Process { pid, start_ticks } => {
-                family([(*pid, *start_ticks)].into_iter().chain(known))
+                threads_under([(*pid, *start_ticks)].into_iter().chain(known))
             }
         };
         tids.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect()
     }
 }
 
-pub fn family(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
+/// Every thread of the roots' processes and of their descendants. A root is a thread's id and start
+/// time, and is skipped if its id has been reused.
+pub fn threads_under(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
     let mut members = BTreeSet::new();
     for (root, start_ticks) in roots {
         let is_same = || Thread::read(root).is_some_and(|thread| thread.start_ticks == start_ticks);
-        let mut unvisited = if !members.contains(&root) && is_same() { vec![root] } else { vec![] };
-        while let Some(process) = unvisited.pop() {
-            for tid in process::threads_of(process) {
-                if members.insert(tid) {
-                    unvisited.extend(thread::children_of(tid));
-                }
-            }
+        if !members.contains(&root) && is_same() {
+            members.extend(process::tree(root).flat_map(|process| process.threads));
         }
     }
     members.into_iter().collect()

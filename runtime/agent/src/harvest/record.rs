@@ -6,18 +6,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use manx_host::cgroup;
 use manx_host::sysfs::read_value;
 use manx_host::thread::{self, Class, Thread, Tid};
+use manx_host::{cgroup, topology};
 use manx_types::CoreSet;
 use serde::{Deserialize, Serialize};
 
 use super::change::Change;
 use super::discovery::Source;
-
-
+use crate::journal::{Journal, JournalError, Restored, Section};
 
 const MAX_MASKS: usize = 256;
+/// Threads fork while they are being put back, so undoing is repeated until it finds nothing.
+const UNDO_PASSES: usize = 5;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct UndoRecord {
@@ -31,7 +32,8 @@ pub struct UndoRecord {
     pub has_cookie: bool,
     pub cpuset: Option<Cpuset>,
     pub idled: Vec<Idled>,
-    pub shelter: Option<IdleCgroup>,
+    #[serde(rename = "shelter")]
+    pub idle_cgroup: Option<IdleCgroup>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -73,7 +75,8 @@ pub struct Weight {
 pub struct IdleCgroup {
     pub group: PathBuf,
     /// Where each process came from. Those born inside go with the first.
-    pub homes: Vec<(Tid, PathBuf)>,
+    #[serde(rename = "homes")]
+    pub origins: Vec<(Tid, PathBuf)>,
 }
 
 impl UndoRecord {
@@ -88,7 +91,7 @@ impl UndoRecord {
             has_cookie: false,
             cpuset: None,
             idled,
-            shelter: None,
+            idle_cgroup: None,
         }
     }
 
@@ -97,16 +100,16 @@ impl UndoRecord {
             || self.usual_class.is_some()
             || self.cpuset.is_some()
             || !self.idled.is_empty()
-            || self.shelter.is_some()
+            || self.idle_cgroup.is_some()
     }
 
     pub fn members(&self) -> BTreeMap<Tid, Thread> {
         let known = self.threads.iter().map(|(&tid, original)| (tid, original.start_ticks));
         let mut members = self.source.threads(known);
-        if let (Some(shelter), Source::Process { .. }) = (&self.shelter, &self.source) {
-            let mut sheltered = cgroup::threads_below(&shelter.group);
-            sheltered.retain(|tid| !members.contains_key(tid));
-            members.extend(sheltered.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))));
+        if let (Some(idle_cgroup), Source::Process { .. }) = (&self.idle_cgroup, &self.source) {
+            let mut inside = cgroup::threads_below(&idle_cgroup.group);
+            inside.retain(|tid| !members.contains_key(tid));
+            members.extend(inside.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))));
         }
         members
     }
@@ -146,7 +149,7 @@ impl UndoRecord {
         if is_ours || is_reset {
             let cores = if is_ours { original.cores } else { thread.cores };
             let cores = if cores.covers(online) { CoreSet::ALL } else { cores };
-            changes.extend(cores.meets(online).then_some(Change::Affinity { tid, cores }));
+            changes.extend(cores.intersects(online).then_some(Change::Affinity { tid, cores }));
         }
         if self.usual_class.is_some()
             && thread.class == Class::IDLE
@@ -171,15 +174,17 @@ impl UndoRecord {
         threads.extend(departed.map(|thread| (thread.tid, thread)));
 
         // A child may have left its unit before it was seen, and still be in the shelter.
-        let sheltered =
-            self.shelter.iter().flat_map(|shelter| cgroup::threads_below(&shelter.group));
-        threads.extend(sheltered.filter_map(|tid| Some((tid, Thread::read(tid)?))));
+        let inside = self
+            .idle_cgroup
+            .iter()
+            .flat_map(|idle_cgroup| cgroup::threads_below(&idle_cgroup.group));
+        threads.extend(inside.filter_map(|tid| Some((tid, Thread::read(tid)?))));
 
         if self.source.exists() {
             changes.extend(self.cpuset.iter().filter_map(|cpuset| cpuset.undo(online)));
             changes.extend(self.idled.iter().flat_map(Idled::undo));
         }
-        changes.extend(self.shelter.iter().flat_map(IdleCgroup::undo));
+        changes.extend(self.idle_cgroup.iter().flat_map(IdleCgroup::undo));
         let is_reset = changes.iter().any(Change::resets_masks);
         let own = threads.values().filter(|thread| !is_foreign(thread.tid));
         changes.extend(own.flat_map(|thread| self.undo_thread(thread, online, is_reset)));
@@ -237,17 +242,70 @@ impl Weight {
 }
 
 impl IdleCgroup {
-    pub fn send_home(&self, pid: Tid) -> Change {
-        let home = self.homes.iter().find(|(member, _)| *member == pid).or(self.homes.first());
+    pub fn move_back(&self, pid: Tid) -> Change {
+        let origin =
+            self.origins.iter().find(|(member, _)| *member == pid).or(self.origins.first());
         // systemd removes a group that has emptied. The top takes processes even on cgroup v2.
-        let home = home.map(|(_, home)| home.as_path()).filter(|home| home.exists());
-        Change::Move { pid, group: home.or(self.group.parent()).unwrap_or(&self.group).to_owned() }
+        let origin = origin.map(|(_, origin)| origin.as_path()).filter(|origin| origin.exists());
+        Change::Move {
+            pid,
+            group: origin.or(self.group.parent()).unwrap_or(&self.group).to_owned(),
+        }
     }
 
     fn undo(&self) -> Vec<Change> {
         let members: BTreeSet<_> =
             thread::ids_in(self.group.join("cgroup.procs")).into_iter().collect();
         let removal = self.group.exists().then(|| Change::RemoveGroup(self.group.clone()));
-        members.into_iter().map(|pid| self.send_home(pid)).chain(removal).collect()
+        members.into_iter().map(|pid| self.move_back(pid)).chain(removal).collect()
     }
+}
+
+/// Puts a workload back as it was. True if nothing is left to do.
+pub(crate) fn undo(
+    record: &UndoRecord,
+    is_foreign: impl Fn(Tid) -> bool,
+    restored: &mut Restored,
+) -> bool {
+    let online = topology::read_online(Path::new("/")).unwrap_or(CoreSet::ALL);
+    let (mut done, mut failures) = (Vec::new(), Vec::new());
+    for _ in 0..UNDO_PASSES {
+        failures.clear();
+        let mut changes = record.undo(online, &is_foreign);
+        changes.retain(|change| !done.contains(change));
+        if changes.is_empty() {
+            break;
+        }
+        for change in changes {
+            match change.apply() {
+                Ok(()) => done.push(change),
+                Err(error) => failures.push(format!("{}: cannot {change}: {error}", record.name)),
+            }
+        }
+    }
+    restored.changes.extend(done.iter().map(|change| format!("{}: {change}", record.name)));
+    let is_complete = failures.is_empty();
+    restored.failures.append(&mut failures);
+    is_complete
+}
+
+/// Returns the records that could not be undone in full.
+pub(crate) fn undo_all(records: Vec<UndoRecord>, restored: &mut Restored) -> Vec<UndoRecord> {
+    let is_left = |record: &&UndoRecord| {
+        let is_foreign = |tid| {
+            !record.threads.contains_key(&tid)
+                && records.iter().any(|other| other.threads.contains_key(&tid))
+        };
+        !undo(record, is_foreign, restored)
+    };
+    records.iter().filter(is_left).cloned().collect()
+}
+
+/// Writes to the journal those records that have something to undo.
+pub fn save<'a>(
+    journal: &Journal,
+    records: impl IntoIterator<Item = &'a UndoRecord>,
+) -> Result<(), JournalError> {
+    let changed = records.into_iter().filter(|record| record.has_changed_anything());
+    journal.save(Section::Workloads, &Vec::from_iter(changed))
 }

@@ -15,7 +15,6 @@ use manx_types::{CoreId, Khz};
 use super::PowerInputs;
 use super::clocks::Usage;
 
-
 const SMOOTHING_SECONDS: f64 = 1.0;
 /// The idle draw and the worth of a busy thread are learnt over this long.
 const LEARNING_SECONDS: f64 = 10.0;
@@ -53,12 +52,10 @@ fn learn(mean: &mut Option<f64>, latest: f64, seconds: f64) {
     *mean = Some(approach(mean.unwrap_or(latest), latest, seconds, LEARNING_SECONDS));
 }
 
-impl Account {
-    fn charge(&mut self, watts: f64, seconds: f64) {
-        let before = if self.joules > 0.0 { self.watts } else { watts };
-        self.watts = approach(before, watts, seconds, SMOOTHING_SECONDS);
-        self.joules += watts * seconds;
-    }
+fn charge(account: &mut Account, watts: f64, seconds: f64) {
+    let before = if account.joules > 0.0 { account.watts } else { watts };
+    account.watts = approach(before, watts, seconds, SMOOTHING_SECONDS);
+    account.joules += watts * seconds;
 }
 
 impl Accounts {
@@ -66,12 +63,12 @@ impl Accounts {
     pub fn settle(
         &mut self,
         config: &config::Power,
-        scene: &PowerInputs<'_>,
+        inputs: &PowerInputs<'_>,
         usage: &[Usage],
         measured: Option<f64>,
     ) -> BTreeMap<CoreId, f64> {
         let threads_per_core =
-            scene.topology.siblings.values().map(|it| it.len()).max().unwrap_or(1);
+            inputs.topology.siblings.values().map(|it| it.len()).max().unwrap_or(1);
         let (law, thread_watts) =
             (PowerLaw::default(), config.core_watts.0 / threads_per_core as f64);
         self.modelled_watts = thread_watts * (1.0 - law.idle);
@@ -83,35 +80,35 @@ impl Accounts {
         let share = |core| {
             Some((core, ((totals.get(&core)? - before.get(&core)?) / seconds).clamp(0.0, 1.0)))
         };
-        let busy = BTreeMap::from_iter(scene.topology.online.iter().filter_map(share));
+        let busy = BTreeMap::from_iter(inputs.topology.online.iter().filter_map(share));
 
         // Work is counted in threads kept busy at the top frequency.
         let paced = usage.iter().flat_map(|it| it.cores.iter().map(|core| (core, it.power)));
         let powers = BTreeMap::from_iter(paced);
         let weigh = |core: &CoreId, share: f64| share * powers.get(core).unwrap_or(&1.0);
-        let work_of = |spender: &WorkloadUsage<'_>| {
-            let each = spender.running_ns.iter();
+        let work_of = |workload: &WorkloadUsage<'_>| {
+            let each = workload.running_ns.iter();
             each.map(|(core, &ns)| weigh(core, ns as f64 / 1e9 / seconds)).sum::<f64>()
         };
-        let works = Vec::from_iter(scene.spenders.iter().map(work_of));
+        let works = Vec::from_iter(inputs.workloads.iter().map(work_of));
         // The kernel counts cores' time by sampling, and threads' exactly.
         let named: f64 = works.iter().sum();
         let work = busy.iter().map(|(core, &share)| weigh(core, share)).sum::<f64>().max(named);
 
-        let threads = scene.topology.online.len() as f64;
+        let threads = inputs.topology.online.len() as f64;
         let modelled_idle = threads * thread_watts * law.idle;
         let is_idle = work < IDLE_THREADS && busy.values().sum::<f64>() < IDLE_THREADS;
         let (total, idle) = self.divide(measured, [modelled_idle, work], is_idle, seconds);
         let per_work = if work > 0.0 { (total - idle) / work } else { 0.0 };
-        self.total.charge(total, seconds);
-        self.idle.charge(total - per_work * work, seconds);
-        self.other.charge(per_work * (work - named), seconds);
+        charge(&mut self.total, total, seconds);
+        charge(&mut self.idle, total - per_work * work, seconds);
+        charge(&mut self.other, per_work * (work - named), seconds);
 
         let earlier = std::mem::take(&mut self.workloads);
-        for (WorkloadUsage { name, role, .. }, work) in scene.spenders.iter().zip(works) {
+        for (WorkloadUsage { name, role, .. }, work) in inputs.workloads.iter().zip(works) {
             let known = earlier.iter().find(|it| it.name == *name);
             let mut account = known.map(|it| it.account).unwrap_or_default();
-            account.charge(per_work * work, seconds);
+            charge(&mut account, per_work * work, seconds);
             self.workloads.push(WorkloadEnergy { name: (*name).into(), role: *role, account });
         }
         let mut pools = BTreeMap::from_iter(self.pools.keys().map(|&khz| (khz, 0.0)));
@@ -121,7 +118,7 @@ impl Accounts {
                 per_work * work + idle * cores.len() as f64 / threads;
         }
         for (khz, watts) in pools {
-            self.pools.entry(khz).or_default().charge(watts, seconds);
+            charge(self.pools.entry(khz).or_default(), watts, seconds);
         }
         busy
     }

@@ -6,7 +6,6 @@ use std::num::NonZeroU32;
 use manx_host::rapl::{Domain, Zone};
 use manx_host::sysfs::{FileValue, read_value};
 
-
 /// A backstop moves in steps of this, and goes no lower than the least.
 const STEP_WATTS: f64 = 5.0;
 const LEAST_WATTS: f64 = 25.0;
@@ -91,7 +90,7 @@ impl Limits {
         }
     }
 
-    pub fn intentions(&self) -> impl Iterator<Item = String> {
+    pub fn planned_changes(&self) -> impl Iterator<Item = String> {
         self.pending.iter().flat_map(|(_, writes)| writes).map(|write| format!("power: {write}"))
     }
 

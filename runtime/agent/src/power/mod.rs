@@ -4,7 +4,6 @@ mod accounts;
 mod clocks;
 mod limits;
 pub(crate) mod originals;
-pub mod protocol;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -16,9 +15,9 @@ use manx_protocol::config;
 use manx_protocol::messages::power::{PowerStatus, ZoneStatus};
 use manx_types::{CoreSet, Khz, Tier, Topology};
 
-use crate::journal::{Journal, Restored};
 use self::accounts::Accounts;
 use self::limits::Limits;
+use crate::journal::{Journal, Restored, Section};
 
 pub(crate) use self::accounts::WorkloadUsage;
 pub(crate) use self::clocks::SharedClocks;
@@ -32,7 +31,7 @@ pub(crate) struct PowerInputs<'a> {
     pub topology: &'a Topology,
     /// Each server's process, and the cores that no other Primary shares with it.
     pub servers: Vec<(Tid, CoreSet)>,
-    pub spenders: Vec<WorkloadUsage<'a>>,
+    pub workloads: Vec<WorkloadUsage<'a>>,
     /// Set while boosting is on.
     pub sustained: Option<Khz>,
     /// How much more the machine may draw, while RAPL is a boost's backstop.
@@ -97,13 +96,13 @@ impl PowerController {
     pub fn round(
         &mut self,
         config: &config::Power,
-        scene: &PowerInputs<'_>,
+        inputs: &PowerInputs<'_>,
         journal: Option<&Journal>,
     ) -> [Vec<String>; 2] {
         self.sample();
         let (shared, measured) = (self.clocks.clone(), self.measured_watts());
         let mut clocks = shared.lock();
-        let busy = self.accounts.settle(config, scene, &clocks.take_usage(), measured);
+        let busy = self.accounts.settle(config, inputs, &clocks.take_usage(), measured);
         clocks.check(&busy);
 
         // A core that was offline may be back, with what it was last set to.
@@ -111,11 +110,11 @@ impl PowerController {
         self.leftovers =
             originals::restore(std::mem::take(&mut self.leftovers), &mut Restored::default());
         if self.leftovers.len() < left {
-            clocks.survey_soon();
+            clocks.scan_soon();
         }
-        self.sustained = scene.sustained;
-        let mut undone = clocks.survey(config, scene, &self.sysroot);
-        undone.append(&mut self.limits.plan(config.limit_watts, scene.slack_watts, &self.zones));
+        self.sustained = inputs.sustained;
+        let mut undone = clocks.scan(config, inputs, &self.sysroot);
+        undone.append(&mut self.limits.plan(config.limit_watts, inputs.slack_watts, &self.zones));
         let mut restored = Restored::default();
         self.leftovers.append(&mut originals::restore(undone, &mut restored));
         restored.log_failures();
@@ -124,7 +123,9 @@ impl PowerController {
         let mut all = self.leftovers.clone();
         let live = clocks.originals().chain(self.limits.originals());
         all.extend(live.filter(|it| self.leftovers.iter().all(|left| left.path != it.path)));
-        match journal.map(|it| if all == self.saved { Ok(()) } else { it.save_power(&all) }) {
+        match journal.map(|it| {
+            if all == self.saved { Ok(()) } else { it.save(Section::PowerSettings, &all) }
+        }) {
             Some(Ok(())) => {
                 self.saved = all;
                 clocks.open(&self.leftovers);
@@ -133,7 +134,7 @@ impl PowerController {
             Some(Err(error)) => {
                 notes.push(format!("setting no frequency or limit for now: {error}"))
             }
-            None => changes.extend(clocks.intentions().chain(self.limits.intentions())),
+            None => changes.extend(clocks.planned_changes().chain(self.limits.planned_changes())),
         }
         notes.extend(clocks.notes().chain(self.limits.notes()));
         self.notes.clone_from(&notes);
@@ -143,10 +144,10 @@ impl PowerController {
     /// The sets of threads that can be boosted, each with its physical cores, and how far.
     pub fn boostable(&self, topology: &Topology) -> (Vec<(CoreSet, f64)>, Option<Khz>) {
         let clocks = self.clocks.lock();
-        let units = Vec::from_iter(self.sustained.iter().flat_map(|&khz| clocks.above(khz)));
+        let domains = Vec::from_iter(self.sustained.iter().flat_map(|&khz| clocks.above(khz)));
         let part = |core| 1.0 / topology.siblings.get(&core).map_or(1, CoreSet::len) as f64;
-        let sized = units.iter().map(|&(cores, _)| (cores, cores.iter().map(part).sum()));
-        (sized.collect(), units.iter().map(|it| it.1).max())
+        let sized = domains.iter().map(|&(cores, _)| (cores, cores.iter().map(part).sum()));
+        (sized.collect(), domains.iter().map(|it| it.1).max())
     }
 
     pub fn boost(&self, boosts: &[(CoreSet, Khz)]) {
@@ -187,7 +188,8 @@ impl PowerController {
         let mut all = self.clocks.lock().close();
         all.append(&mut self.limits.plan(None, None, &self.zones));
         all.append(&mut self.leftovers);
-        if let Err(error) = journal.save_power(&originals::restore(all, restored)) {
+        if let Err(error) = journal.save(Section::PowerSettings, &originals::restore(all, restored))
+        {
             restored.failures.push(error.to_string());
         }
     }

@@ -7,9 +7,8 @@ use manx_host::sysfs::FileValue;
 
 use crate::journal::Restored;
 
-
 /// A limit that the platform also holds down never reads back, so the wait for that has an end.
-const PATIENCE: Duration = Duration::from_millis(500);
+const READ_BACK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Returns those that the kernel refused.
 ///
@@ -33,7 +32,7 @@ pub(crate) fn restore(originals: Vec<FileValue>, restored: &mut Restored) -> Vec
         }
     }
     let began = Instant::now();
-    while !pending.iter().all(FileValue::holds) && began.elapsed() < PATIENCE {
+    while !pending.iter().all(FileValue::holds) && began.elapsed() < READ_BACK_TIMEOUT {
         std::thread::sleep(Duration::from_millis(2));
     }
     refused

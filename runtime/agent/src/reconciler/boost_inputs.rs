@@ -2,11 +2,11 @@
 
 use manx_protocol::messages::power::PowerStatus;
 
+use super::Reconciler;
 use crate::boost::{BoostInputs, Instance};
 use crate::harvest::discovery::Source;
 use crate::journal::Journal;
 use crate::workloads::Workload;
-use super::Reconciler;
 
 impl Reconciler {
     fn instance(&self, workload: &Workload) -> Instance {
@@ -14,7 +14,7 @@ impl Reconciler {
         Instance {
             name: workload.name().into(),
             server: match *workload.source() {
-                Source::Process { pid, .. } if workload.is_tenant() => Some(pid),
+                Source::Process { pid, .. } if workload.is_server() => Some(pid),
                 _ => None,
             },
             cores: workload.cores,
@@ -23,22 +23,22 @@ impl Reconciler {
     }
 
     /// It reads no thread, so it can follow every command.
-    pub(super) fn decide_boosts(&mut self, journal: &Journal) {
-        let mut scene = BoostInputs::default();
+    pub fn decide_boosts(&mut self, journal: &Journal) {
+        let mut inputs = BoostInputs::default();
         if self.config.boost.is_on() {
-            let primaries = self.roster.workloads.iter().filter(|it| it.is_primary());
-            scene.instances = primaries.map(|workload| self.instance(workload)).collect();
-            (scene.units, scene.top) = self.power.boostable(&self.topology);
-            scene.rapl_watts = self.power.measured_watts();
+            let primaries = self.workloads.all.iter().filter(|it| it.is_primary());
+            inputs.instances = primaries.map(|workload| self.instance(workload)).collect();
+            (inputs.units, inputs.top) = self.power.boostable(&self.topology);
+            inputs.rapl_watts = self.power.measured_watts();
         }
-        let boosts = self.boost.round(&self.config.boost, scene, journal);
+        let boosts = self.boost.round(&self.config.boost, inputs, journal);
         self.power.boost(&boosts);
-        for workload in &mut self.roster.workloads {
+        for workload in &mut self.workloads.all {
             workload.worn = self.boost.worn_for(workload.name());
         }
     }
 
-    pub(super) fn power_status(&self) -> PowerStatus {
+    pub fn power_status(&self) -> PowerStatus {
         PowerStatus { boost: self.boost.status(&self.config.boost), ..self.power.status() }
     }
 }

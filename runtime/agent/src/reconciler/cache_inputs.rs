@@ -9,17 +9,17 @@ use crate::cache::{CacheInputs, Function};
 use crate::harvest::discovery::{self, Source};
 use crate::workloads::{Workload, WorkloadTable};
 
-
 /// A server may name any process, so only its own are believed.
 fn functions(server: &Workload, reports: &[FunctionReport]) -> Vec<Function> {
-    let (Source::Process { pid, .. }, own) = (server.source(), &server.custody.threads) else {
+    let (Source::Process { pid, .. }, own) = (server.source(), &server.tracker.threads) else {
         return Vec::new();
     };
     let (mut ids, mut taken) = (BTreeSet::new(), BTreeSet::new());
     let function = |report: &FunctionReport| {
         let roots =
             Vec::from_iter(report.pids.iter().filter(|&it| it != pid).filter_map(|it| own.get(it)));
-        let family = discovery::threads_under(roots.iter().map(|root| (root.tid, root.start_ticks)));
+        let family =
+            discovery::threads_under(roots.iter().map(|root| (root.tid, root.start_ticks)));
         let threads = family.into_iter().filter(|&tid| taken.insert(tid));
         Function {
             id: Tiling::first_function_of(*pid) + u64::from(report.id),
@@ -35,23 +35,23 @@ fn functions(server: &Workload, reports: &[FunctionReport]) -> Vec<Function> {
 }
 
 impl WorkloadTable {
-    pub fn cache_scene(&self, online: CoreSet, listed_ns: u64) -> CacheInputs {
-        let mut scene = CacheInputs { online, listed_ns, ..CacheInputs::default() };
-        for workload in &self.workloads {
+    pub fn cache_inputs(&self, online: CoreSet, listed_ns: u64) -> CacheInputs {
+        let mut inputs = CacheInputs { online, listed_ns, ..CacheInputs::default() };
+        for workload in &self.all {
             if workload.is_harvest() {
-                scene.harvest_threads.extend(workload.custody.threads.keys());
+                inputs.harvest_threads.extend(workload.tracker.threads.keys());
             } else {
-                scene.primaries.push((workload.cores, workload.restraint.region_step));
+                inputs.primaries.push((workload.cores, workload.throttle.region_step));
             }
-            if workload.is_tenant() {
-                scene.server_cores |= workload.cores;
+            if workload.is_server() {
+                inputs.server_cores |= workload.cores;
                 let mut connections =
-                    self.tenants.iter().filter(|(_, (it, _))| it == workload.source());
+                    self.servers.iter().filter(|(_, (it, _))| it == workload.source());
                 let reports =
                     connections.find_map(|(connection, _)| self.functions.get(connection));
-                scene.functions.extend(functions(workload, reports.map_or(&[], Vec::as_slice)));
+                inputs.functions.extend(functions(workload, reports.map_or(&[], Vec::as_slice)));
             }
         }
-        scene
+        inputs
     }
 }

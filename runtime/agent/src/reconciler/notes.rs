@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use crate::harvest::change::Change;
 
-
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 

@@ -5,33 +5,34 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
-use manx_host::lend_device::Policy;
-use manx_policy::allocation::{Allocation, Constraints, Demand, PrimaryRequest, Requests, allocate};
+use manx_policy::allocation::{
+    Allocation, Constraints, Demand, PrimaryRequest, Requests, allocate,
+};
 use manx_policy::guard::{Guard, Limits, Observation, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
 use manx_protocol::config::AgentConfig;
+use manx_types::lending::CorePolicy;
 use manx_types::{CoreSet, Topology};
 
 use crate::harvest::change::Change;
 use crate::workloads::{Kind, Workload};
-
 
 /// What a round is decided from, besides the workloads.
 pub(super) struct Planner<'a> {
     pub config: &'a AgentConfig,
     pub topology: &'a Topology,
     pub trees: &'a Trees,
-    pub means: Capabilities,
+    pub capabilities: Capabilities,
     pub has_autogroups: bool,
     pub has_region: bool,
-    pub previous_home: CoreSet,
+    pub previous_dedicated: CoreSet,
     pub now: Duration,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     pub allocation: Allocation,
-    pub policies: Vec<Policy>,
+    pub policies: Vec<CorePolicy>,
     /// In the order of the workloads.
     pub changes: Vec<Vec<Change>>,
     pub notes: BTreeSet<String>,
@@ -44,49 +45,51 @@ struct Place {
 }
 
 fn demand(workload: &Workload) -> Demand {
-    let terms = workload.terms();
-    let vcpus = Some(workload.custody.vcpus())
+    let settings = workload.settings();
+    let vcpus = Some(workload.tracker.vcpus())
         .filter(|&count| count > 0 && matches!(workload.kind, Kind::Primary(_)));
-    let count = terms.cores.map(usize::from).or(vcpus);
-    terms.cpus.map(Demand::Exactly).or(count.map(Demand::Count)).unwrap_or(Demand::Rest)
+    let count = settings.cores.map(usize::from).or(vcpus);
+    settings.cpus.map(Demand::Exactly).or(count.map(Demand::Count)).unwrap_or(Demand::Rest)
 }
 
 impl Planner<'_> {
     pub fn plan(&self, workloads: &mut [Workload]) -> Plan {
-        let reaches: Vec<_> = workloads.iter().map(|workload| self.reach(workload)).collect();
-        let mut plan = Plan { allocation: self.allocate(workloads, &reaches), ..Plan::default() };
+        let all_constraints: Vec<_> =
+            workloads.iter().map(|workload| self.constraints(workload)).collect();
+        let mut plan =
+            Plan { allocation: self.allocate(workloads, &all_constraints), ..Plan::default() };
         let has_harvest = workloads.iter().any(Workload::is_harvest);
 
         let mut primaries: Vec<_> =
             workloads.iter_mut().filter(|workload| workload.is_primary()).collect();
-        let mut restraints = Vec::new();
+        let mut throttles = Vec::new();
         for (primary, &cores) in primaries.iter_mut().zip(&plan.allocation.primaries) {
             primary.cores = cores;
-            restraints.push(self.restrain(primary, has_harvest));
+            throttles.push(self.run_guard(primary, has_harvest));
         }
-        let terms = lending::decide(
+        let lending_plan = lending::decide(
             self.topology,
-            &self.config.lending,
-            self.means,
+            self.config.lending.isolation(),
+            self.capabilities,
             &plan.allocation,
-            &restraints,
+            &throttles,
         );
-        for ((primary, &buffer), restraint) in
-            primaries.iter_mut().zip(&terms.buffers).zip(restraints)
+        for ((primary, &buffer), throttle) in
+            primaries.iter_mut().zip(&lending_plan.buffers).zip(throttles)
         {
-            (primary.buffer, primary.restraint) = (buffer, restraint);
+            (primary.buffer, primary.throttle) = (buffer, throttle);
         }
         plan.notes.extend(shortages(&primaries));
 
         let places: Vec<_> = workloads.iter().map(|workload| self.place(workload)).collect();
         plan.changes = self.idle(workloads, &places);
-        for (index, reach) in reaches.iter().enumerate() {
+        for (index, constraints) in all_constraints.iter().enumerate() {
             if workloads[index].is_harvest() {
                 workloads[index].cores = self.harvest_cores(
                     &workloads[index],
-                    reach,
+                    constraints,
                     workloads.iter().zip(&places),
-                    &terms,
+                    &lending_plan,
                     &mut plan,
                 );
             }
@@ -96,11 +99,16 @@ impl Planner<'_> {
                     other.cpuset.as_ref().is_some_and(|inner| inner.starts_with(outer))
                 })
             });
-            self.confine(&mut workloads[index], holds_others, reach, &mut plan.changes[index]);
+            self.confine(
+                &mut workloads[index],
+                holds_others,
+                constraints,
+                &mut plan.changes[index],
+            );
         }
-        plan.notes.extend(terms.notes.into_iter().filter(|_| has_harvest));
+        plan.notes.extend(lending_plan.notes.into_iter().filter(|_| has_harvest));
         plan.notes.extend(
-            workloads.iter().filter(|workload| workload.is_displaced && !workload.has_tenant).map(
+            workloads.iter().filter(|workload| workload.is_displaced && !workload.has_server).map(
                 |workload| {
                     format!(
                         "{} has no threads, because narrower rules have them all",
@@ -109,44 +117,45 @@ impl Planner<'_> {
                 },
             ),
         );
-        plan.policies = terms.policies;
+        plan.policies = lending_plan.policies;
         plan
     }
 
-    fn reach(&self, workload: &Workload) -> Constraints {
+    fn constraints(&self, workload: &Workload) -> Constraints {
         match &workload.kind {
-            Kind::Tenant(tenancy) => {
-                Constraints { allowed: tenancy.allowed & self.topology.online, ..Constraints::default() }
-            }
-            _ => workload.custody.reach(self.topology, self.trees),
+            Kind::Server(registration) => Constraints {
+                allowed: registration.allowed & self.topology.online,
+                ..Constraints::default()
+            },
+            _ => workload.tracker.constraints(self.topology, self.trees),
         }
     }
 
     fn place(&self, workload: &Workload) -> Place {
-        let (custody, path) = (&workload.custody, workload.source().path());
+        let (tracker, path) = (&workload.tracker, workload.source().path());
         Place {
             scheduling_group: workload
                 .is_primary()
-                .then(|| custody.scheduling_group(self.trees))
+                .then(|| tracker.scheduling_group(self.trees))
                 .flatten(),
-            cpuset: path.map(Into::into).or_else(|| custody.cpuset_of_threads()),
+            cpuset: path.map(Into::into).or_else(|| tracker.cpuset_of_threads()),
         }
     }
 
-    fn allocate(&self, workloads: &[Workload], reaches: &[Constraints]) -> Allocation {
+    fn allocate(&self, workloads: &[Workload], all_constraints: &[Constraints]) -> Allocation {
         // An affinity cannot be empty, so work that is lent nothing must have somewhere else to be.
-        let needs_home = workloads.iter().any(Workload::is_harvest)
+        let needs_dedicated = workloads.iter().any(Workload::is_harvest)
             && self.config.agent.housekeeping_cpus.is_empty()
-            && lending::lacks_flushing(&self.config.lending, self.means);
+            && lending::lacks_flushing(self.config.lending.isolation(), self.capabilities);
         let mut requests = Requests {
             housekeeping: self.config.agent.housekeeping_cpus,
-            harvest_cores: self.config.lending.harvest_cores.or(needs_home.then_some(1)),
-            previous_home: self.previous_home,
+            harvest_cores: self.config.lending.harvest_cores.or(needs_dedicated.then_some(1)),
+            previous_dedicated: self.previous_dedicated,
             ..Requests::default()
         };
-        for (workload, &reach) in workloads.iter().zip(reaches) {
+        for (workload, &constraints) in workloads.iter().zip(all_constraints) {
             if workload.is_harvest() {
-                requests.harvests.push(reach);
+                requests.harvests.push(constraints);
             }
             if !workload.is_primary() {
                 continue;
@@ -154,34 +163,43 @@ impl Planner<'_> {
             let is_alone = workloads.len() == 1 && requests.housekeeping.is_empty();
             let demand = match demand(workload) {
                 // With nobody to keep off its siblings, a server is faster on separate cores.
-                Demand::Count(count) if is_alone && workload.is_tenant() => {
-                    let fresh = Some(reach.allowed - workload.worn).filter(|it| it.len() >= count);
-                    Demand::Exactly(fresh.unwrap_or(reach.allowed).iter().take(count).collect())
+                Demand::Count(count) if is_alone && workload.is_server() => {
+                    let fresh =
+                        Some(constraints.allowed - workload.worn).filter(|it| it.len() >= count);
+                    Demand::Exactly(
+                        fresh.unwrap_or(constraints.allowed).iter().take(count).collect(),
+                    )
                 }
                 demand => demand,
             };
             // A machine that is starting has had the rest until its vCPUs appeared.
             let is_kept = matches!(demand, Demand::Count(count) if workload.cores.len() <= count);
             let previous = if is_kept { workload.cores } else { CoreSet::default() };
-            requests.primaries.push(PrimaryRequest { demand, reach, previous, worn: workload.worn });
+            requests.primaries.push(PrimaryRequest {
+                demand,
+                constraints,
+                previous,
+                worn: workload.worn,
+            });
         }
         allocate(self.topology, &requests)
     }
 
-    fn restrain(&self, primary: &mut Workload, has_harvest: bool) -> Throttle {
-        let (terms, lending, guard) = (primary.terms(), &self.config.lending, &self.config.guard);
+    fn run_guard(&self, primary: &mut Workload, has_harvest: bool) -> Throttle {
+        let (settings, lending, guard) =
+            (primary.settings(), &self.config.lending, &self.config.guard);
         let micros = |us: std::num::NonZeroU32| Duration::from_micros(us.get().into());
         let limits = Limits {
             configured: Throttle {
                 region_step: 0,
-                threshold_us: terms.idle_threshold_us.unwrap_or(lending.idle_threshold_us).0,
-                buffer_cores: terms.buffer_cores.unwrap_or(lending.buffer_cores),
+                threshold_us: settings.idle_threshold_us.unwrap_or(lending.idle_threshold_us).0,
+                buffer_cores: settings.buffer_cores.unwrap_or(lending.buffer_cores),
             },
             cores: primary.cores.len(),
-            has_threshold: self.means.module.is_some(),
+            has_threshold: self.capabilities.module.is_some(),
             has_region: self.has_region,
-            max_delay: micros(terms.max_delay_us.unwrap_or(guard.max_delay_us)),
-            latency_target: terms.latency_target_us.map(micros),
+            max_delay: micros(settings.max_delay_us.unwrap_or(guard.max_delay_us)),
+            latency_target: settings.latency_target_us.map(micros),
             relax_after: Duration::from_secs(guard.relax_seconds.get().into()),
         };
         let seen = Observation {
@@ -195,9 +213,9 @@ impl Planner<'_> {
         } else {
             primary.guard = Guard::default();
         }
-        let restraint = primary.guard.restraint(&limits);
-        if restraint.region_step != primary.restraint.region_step {
-            let share = 100 >> restraint.region_step;
+        let throttle = primary.guard.throttle(&limits);
+        if throttle.region_step != primary.throttle.region_step {
+            let share = 100 >> throttle.region_step;
             tracing::info!(
                 "{}: the guard gives Harvest work {share}% of its region",
                 primary.name()
@@ -206,30 +224,30 @@ impl Planner<'_> {
             tracing::info!(
                 "{}: the guard lends {} of {} cores, after {} µs idle",
                 primary.name(),
-                limits.cores - restraint.buffer_cores,
+                limits.cores - throttle.buffer_cores,
                 limits.cores,
-                restraint.threshold_us
+                throttle.threshold_us
             );
         }
-        restraint
+        throttle
     }
 
     fn harvest_cores<'w>(
         &self,
         harvest: &Workload,
-        reach: &Constraints,
+        constraints: &Constraints,
         all: impl Iterator<Item = (&'w Workload, &'w Place)>,
-        terms: &LendingPlan,
+        lending_plan: &LendingPlan,
         plan: &mut Plan,
     ) -> CoreSet {
-        let (name, reach) = (harvest.name(), reach.suitable());
+        let (name, constraints) = (harvest.name(), constraints.suitable());
         let mut barred = CoreSet::default();
-        let is_software = self.means.module.is_none();
-        for (primary, place) in
-            all.filter(|(other, _)| is_software && other.is_primary() && other.cores.meets(reach))
-        {
+        let is_software = self.capabilities.module.is_none();
+        for (primary, place) in all.filter(|(other, _)| {
+            is_software && other.is_primary() && other.cores.intersects(constraints)
+        }) {
             let yields = match &place.scheduling_group {
-                Some(group) => harvest.custody.yields_to(group, self.trees, self.has_autogroups),
+                Some(group) => harvest.tracker.yields_to(group, self.trees, self.has_autogroups),
                 None => self.trees.cpu.is_some() || !self.has_autogroups,
             };
             if !yields {
@@ -242,12 +260,14 @@ impl Planner<'_> {
             }
         }
         let (allocation, housekeeping) = (&plan.allocation, self.config.agent.housekeeping_cpus);
-        let cores = terms.harvest_cores(allocation, reach, housekeeping, barred);
-        let consequence = match cores & (terms.closed | barred) {
+        let cores = lending_plan.harvest_cores(allocation, constraints, housekeeping, barred);
+        let consequence = match cores & (lending_plan.closed | barred) {
             forced if is_software && !forced.is_empty() => {
                 Some(format!("it runs on core {forced}, which should not be lent"))
             }
-            _ if reach.meets(allocation.home | allocation.free | housekeeping) => None,
+            _ if constraints.intersects(allocation.dedicated | allocation.free | housekeeping) => {
+                None
+            }
             _ => Some("it waits while its Primaries are busy".into()),
         };
         plan.notes.extend(consequence.map(|consequence| {
@@ -272,9 +292,9 @@ impl Planner<'_> {
             if !workload.is_harvest() {
                 return Vec::new();
             }
-            let mut changes = workload.custody.make_idle(self.trees, &primaries);
-            if self.config.lending.exclusive_siblings && self.means.has_core_scheduling {
-                changes.extend(workload.custody.separate_siblings());
+            let mut changes = workload.tracker.make_idle(self.trees, &primaries);
+            if self.config.lending.exclusive_siblings && self.capabilities.has_core_scheduling {
+                changes.extend(workload.tracker.separate_siblings());
             }
             changes
         };
@@ -285,10 +305,10 @@ impl Planner<'_> {
         &self,
         workload: &mut Workload,
         holds_others: bool,
-        reach: &Constraints,
+        constraints: &Constraints,
         changes: &mut Vec<Change>,
     ) {
-        if workload.is_tenant() {
+        if workload.is_server() {
             return;
         }
 
@@ -296,14 +316,14 @@ impl Planner<'_> {
         let may_use_cpuset =
             !workload.is_domain && workload.source().path().is_some() && !holds_others;
 
-        let Workload { custody, cores, .. } = workload;
+        let Workload { tracker, cores, .. } = workload;
         let (cpuset, online) = (
             Some(*cores).filter(|cores| may_use_cpuset && !cores.is_empty()),
             self.topology.online,
         );
-        changes.extend(custody.set_cpuset(cpuset, reach, self.trees, online));
+        changes.extend(tracker.set_cpuset(cpuset, constraints, self.trees, online));
         let is_reset = changes.iter().any(Change::resets_masks);
-        changes.extend(custody.set_affinities(*cores, reach, is_reset, online));
+        changes.extend(tracker.set_affinities(*cores, constraints, is_reset, online));
     }
 }
 
@@ -327,7 +347,7 @@ fn shortages(primaries: &[&mut Workload]) -> Vec<String> {
             |other: &Workload| demand(other) == Demand::Rest && demand(primary) == Demand::Rest;
         for other in primaries[..index]
             .iter()
-            .filter(|other| other.cores.meets(primary.cores) && !are_both_unsized(other))
+            .filter(|other| other.cores.intersects(primary.cores) && !are_both_unsized(other))
         {
             notes.push(format!(
                 "{} and {name} share core {}",

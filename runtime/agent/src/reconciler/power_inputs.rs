@@ -8,22 +8,22 @@ use crate::workloads::{Workload, WorkloadTable};
 
 impl WorkloadTable {
     /// Meters are current only if the workloads were followed in this round.
-    pub fn power_scene<'a>(&'a self, topology: &'a Topology, is_metered: bool) -> PowerInputs<'a> {
+    pub fn power_inputs<'a>(&'a self, topology: &'a Topology, is_metered: bool) -> PowerInputs<'a> {
         let server = |workload: &Workload| {
             let Source::Process { pid, .. } = *workload.source() else { return None };
             let others =
-                self.workloads.iter().filter(|it| it.is_primary() && !std::ptr::eq(*it, workload));
+                self.all.iter().filter(|it| it.is_primary() && !std::ptr::eq(*it, workload));
             Some((pid, workload.cores - others.map(|it| it.cores).collect::<CoreSet>()))
         };
-        let spender = |workload: &'a Workload| WorkloadUsage {
+        let usage = |workload: &'a Workload| WorkloadUsage {
             name: workload.name(),
             role: workload.role(),
             running_ns: &workload.meter.running_ns,
         };
         PowerInputs {
             topology,
-            servers: self.workloads.iter().filter(|it| it.is_tenant()).filter_map(server).collect(),
-            spenders: self.workloads.iter().filter(|_| is_metered).map(spender).collect(),
+            servers: self.all.iter().filter(|it| it.is_server()).filter_map(server).collect(),
+            workloads: self.all.iter().filter(|_| is_metered).map(usage).collect(),
             sustained: None,
             slack_watts: None,
         }

@@ -7,9 +7,8 @@ use manx_host::lend_device::{self, LendDevice, Stats, percentile_ns};
 use manx_protocol::messages::{CoreStatus, LendingStatus, Loans, Role, Status, WorkloadStatus};
 use manx_types::{CoreId, Tier, Topology};
 
-use crate::workloads::Workload;
 use super::Reconciler;
-
+use crate::workloads::Workload;
 
 /// The length of the last round, and how the module says that each core spent it.
 #[derive(Debug, Default)]
@@ -66,15 +65,10 @@ fn loans(stats: &Stats) -> Loans {
 impl Reconciler {
     pub fn status(&self) -> Status {
         Status {
-            tier: if self.device.is_some() { Tier::Hardware } else { Tier::Software },
+            tier: if self.lender.device.is_some() { Tier::Hardware } else { Tier::Software },
             cores: self.topology.online.iter().map(|core| self.describe_core(core)).collect(),
-            workloads: self
-                .roster
-                .workloads
-                .iter()
-                .map(|workload| self.describe(workload))
-                .collect(),
-            absent: self.roster.absent.clone(),
+            workloads: self.workloads.all.iter().map(|workload| self.describe(workload)).collect(),
+            absent: self.workloads.absent.clone(),
             notes: self.notes.all(),
             cache: self.cache.status(),
             power: Some(self.power_status()),
@@ -85,8 +79,8 @@ impl Reconciler {
         let meter = &workload.meter;
         let lending = LendingStatus {
             buffer: workload.buffer,
-            idle_threshold_us: workload.restraint.threshold_us,
-            region_step: workload.restraint.region_step,
+            idle_threshold_us: workload.throttle.threshold_us,
+            region_step: workload.throttle.region_step,
             guard_level: workload.guard.level(),
             is_paused: workload.guard.level() > 0 && workload.buffer == workload.cores,
             delay_us: meter.waiting_ns.checked_div(meter.turns).map(micros),
@@ -94,8 +88,8 @@ impl Reconciler {
         WorkloadStatus {
             name: workload.name().to_owned(),
             role: workload.role(),
-            threads: workload.custody.threads.len(),
-            vcpus: workload.custody.vcpus(),
+            threads: workload.tracker.threads.len(),
+            vcpus: workload.tracker.vcpus(),
             cores: workload.cores,
             cpu_percent: self.sampler.percent(meter.running_ns.values().sum()),
             lending: (!workload.is_harvest()).then_some(lending),
@@ -103,15 +97,15 @@ impl Reconciler {
     }
 
     fn describe_core(&self, core: CoreId) -> CoreStatus {
-        let workloads = || self.roster.workloads.iter();
+        let workloads = || self.workloads.all.iter();
         let owners: Vec<_> = workloads()
             .filter(|workload| !workload.is_harvest() && workload.cores.contains(core))
             .collect();
         let role = match () {
             () if owners.iter().any(|owner| owner.buffer.contains(core)) => Role::Buffer,
             () if !owners.is_empty() => Role::Primary,
-            () if self.allocation.home.contains(core) => Role::Harvest,
-            () if self.allocation.free.contains(core) => Role::Free,
+            () if self.lender.allocation.dedicated.contains(core) => Role::Harvest,
+            () if self.lender.allocation.free.contains(core) => Role::Free,
             () => Role::Housekeeping,
         };
         let percent = |occupant: usize| {
@@ -123,7 +117,7 @@ impl Reconciler {
                 self.sampler.spent_ns.get(&core).map_or_else(estimate, |spent| spent[occupant]);
             self.sampler.percent(ns).min(100.0)
         };
-        let stats = self.device.as_ref().and_then(|device| device.stats(core));
+        let stats = self.lender.device.as_ref().and_then(|device| device.stats(core));
         CoreStatus {
             core: core.0,
             node: self.topology.node_of(core),
@@ -138,11 +132,11 @@ impl Reconciler {
 
     /// Without the module, this is the foremost of the workloads that were runnable there.
     fn running_on(&self, core: CoreId, stats: Option<&Stats>) -> &str {
-        let mut workloads = self.roster.workloads.iter();
+        let mut workloads = self.workloads.all.iter();
         let Some(stats) = stats else {
             let is_there = |workload: &&Workload| {
                 workload
-                    .custody
+                    .tracker
                     .threads
                     .values()
                     .any(|thread| thread.is_runnable && thread.last_core == core)
@@ -159,7 +153,7 @@ impl Reconciler {
             _ => "idle",
         };
         workloads
-            .find(|workload| workload.custody.threads.contains_key(&stats.tid))
+            .find(|workload| workload.tracker.threads.contains_key(&stats.tid))
             .map_or(unknown, Workload::name)
     }
 }

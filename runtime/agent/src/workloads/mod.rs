@@ -1,5 +1,7 @@
 //! The workloads that are on the machine now, and which threads each has.
 
+mod meter;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,38 +11,37 @@ use manx_host::process;
 use manx_host::thread::{Thread, Tid};
 use manx_policy::guard::{Guard, Throttle};
 use manx_protocol::config::{AgentConfig, PrimarySettings, Selector};
-use manx_protocol::messages::{Registration, Role};
 use manx_protocol::messages::cache::FunctionReport;
+use manx_protocol::messages::{Registration, Role};
 use manx_types::CoreSet;
 
+use self::meter::Meter;
 use crate::harvest::change::Change;
 use crate::harvest::discovery::{self, CgroupScan, Found, Source};
 use crate::harvest::record::UndoRecord;
 use crate::harvest::tracker::ThreadTracker;
-use self::meter::Meter;
-
 
 #[derive(Clone, Debug)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Primary(PrimarySettings),
     /// A Primary that asks for cores and places its own threads.
-    Tenant(Registration),
+    Server(Registration),
     Harvest {
         is_batch_job: bool,
     },
 }
 
 #[derive(Debug)]
-pub(super) struct Workload {
+pub(crate) struct Workload {
     pub kind: Kind,
     pub is_domain: bool,
     /// Narrower rules have all its threads, so it needs no cores.
     pub is_displaced: bool,
     /// A tenant runs in it, and has adopted its terms.
-    pub has_tenant: bool,
+    pub has_server: bool,
     /// For a tenant, those of the rule that contains it.
-    pub adopted_terms: Option<PrimarySettings>,
-    pub custody: ThreadTracker,
+    pub adopted_settings: Option<PrimarySettings>,
+    pub tracker: ThreadTracker,
     pub meter: Meter,
     pub guard: Guard,
     pub worst_report: Option<Duration>,
@@ -48,16 +49,16 @@ pub(super) struct Workload {
     pub buffer: CoreSet,
     /// Cores with too little lifetime left for its boosts.
     pub worn: CoreSet,
-    pub restraint: Throttle,
+    pub throttle: Throttle,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct WorkloadTable {
+pub(crate) struct WorkloadTable {
     /// In the order of the configuration.
-    pub workloads: Vec<Workload>,
+    pub all: Vec<Workload>,
     pub absent: Vec<String>,
     /// By connection.
-    pub tenants: BTreeMap<usize, (Source, Registration)>,
+    pub servers: BTreeMap<usize, (Source, Registration)>,
     /// What each of those last said that it has loaded.
     pub functions: BTreeMap<usize, Vec<FunctionReport>>,
     /// The process that each configured pid meant when it was first read.
@@ -66,11 +67,11 @@ pub(super) struct WorkloadTable {
 
 impl Workload {
     pub fn name(&self) -> &str {
-        &self.custody.record.name
+        &self.tracker.record.name
     }
 
     pub fn source(&self) -> &Source {
-        &self.custody.record.source
+        &self.tracker.record.source
     }
 
     pub fn is_harvest(&self) -> bool {
@@ -81,20 +82,20 @@ impl Workload {
         if self.is_harvest() { Role::Harvest } else { Role::Primary }
     }
 
-    pub fn is_tenant(&self) -> bool {
-        matches!(self.kind, Kind::Tenant(_))
+    pub fn is_server(&self) -> bool {
+        matches!(self.kind, Kind::Server(_))
     }
 
     pub fn is_primary(&self) -> bool {
         !self.is_harvest() && !self.is_displaced
     }
 
-    pub fn terms(&self) -> PrimarySettings {
+    pub fn settings(&self) -> PrimarySettings {
         match &self.kind {
-            Kind::Primary(terms) => *terms,
-            Kind::Tenant(tenancy) => {
-                let terms = self.adopted_terms.unwrap_or_default();
-                PrimarySettings { cores: terms.cores.or(tenancy.at_most), ..terms }
+            Kind::Primary(settings) => *settings,
+            Kind::Server(registration) => {
+                let settings = self.adopted_settings.unwrap_or_default();
+                PrimarySettings { cores: settings.cores.or(registration.at_most), ..settings }
             }
             Kind::Harvest { .. } => PrimarySettings::default(),
         }
@@ -112,8 +113,8 @@ impl Workload {
 }
 
 impl WorkloadTable {
-    pub fn has_only_tenants(&self) -> bool {
-        self.workloads.iter().all(Workload::is_tenant)
+    pub fn has_only_servers(&self) -> bool {
+        self.all.iter().all(Workload::is_server)
     }
 
     /// Fixes what each pid in a new configuration means, so that a reused one is never taken.
@@ -138,22 +139,22 @@ impl WorkloadTable {
         adopts_batch_jobs: bool,
     ) -> Vec<(Found, Kind, bool)> {
         let mut found = Vec::new();
-        for (source, tenancy) in self.tenants.values() {
+        for (source, registration) in self.servers.values() {
             found.push((
-                Found { name: tenancy.name.clone(), source: source.clone() },
-                Kind::Tenant(tenancy.clone()),
+                Found { name: registration.name.clone(), source: source.clone() },
+                Kind::Server(registration.clone()),
                 false,
             ));
         }
-        let survey = CgroupScan::new(trees);
+        let scan = CgroupScan::new(trees);
         let was_absent = std::mem::take(&mut self.absent);
-        for (rule, terms) in config.rules() {
+        for (rule, settings) in config.rules() {
             let matches = match rule.selector {
                 Selector::Pid(pid) => {
                     // What a process started stays in the workload after it has ended.
                     let has_members = |source: &Source| {
-                        self.workloads.iter().any(|known| {
-                            known.source() == source && !known.custody.threads.is_empty()
+                        self.all.iter().any(|known| {
+                            known.source() == source && !known.tracker.threads.is_empty()
                         })
                     };
                     let source = self
@@ -165,7 +166,7 @@ impl WorkloadTable {
                         .into_iter()
                         .collect()
                 }
-                _ => survey.find_groups(rule),
+                _ => scan.find_groups(rule),
             };
             if matches.is_empty() {
                 if !was_absent.contains(&rule.label()) {
@@ -173,7 +174,7 @@ impl WorkloadTable {
                 }
                 self.absent.push(rule.label());
             }
-            let kind = terms.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
+            let kind = settings.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
             let is_domain = matches!(rule.selector, Selector::Domain(_));
             found.extend(matches.into_iter().map(|one| (one, kind.clone(), is_domain)));
         }
@@ -191,11 +192,11 @@ impl WorkloadTable {
         adopts_batch_jobs: bool,
     ) -> Vec<UndoRecord> {
         let found = self.find(config, trees, adopts_batch_jobs);
-        let mut before = std::mem::take(&mut self.workloads);
+        let mut before = std::mem::take(&mut self.all);
         for (Found { name, source }, kind, is_domain) in found {
             // The first rule to match has it.
-            if self.workloads.iter().any(|taken| {
-                *taken.source() == source && taken.is_tenant() == matches!(kind, Kind::Tenant(_))
+            if self.all.iter().any(|taken| {
+                *taken.source() == source && taken.is_server() == matches!(kind, Kind::Server(_))
             }) {
                 continue;
             }
@@ -209,37 +210,37 @@ impl WorkloadTable {
                     kind,
                     is_domain,
                     is_displaced: false,
-                    has_tenant: false,
-                    adopted_terms: None,
-                    custody: ThreadTracker::new(String::new(), source),
+                    has_server: false,
+                    adopted_settings: None,
+                    tracker: ThreadTracker::new(String::new(), source),
                     meter: Meter::default(),
                     guard: Guard::default(),
                     worst_report: None,
                     cores: CoreSet::default(),
                     buffer: CoreSet::default(),
                     worn: CoreSet::default(),
-                    restraint: Throttle::default(),
+                    throttle: Throttle::default(),
                 },
             };
-            workload.custody.record.name = name;
-            self.workloads.push(workload);
+            workload.tracker.record.name = name;
+            self.all.push(workload);
         }
-        if self.has_only_tenants() {
-            self.workloads.iter_mut().for_each(|tenant| tenant.adopted_terms = None);
+        if self.has_only_servers() {
+            self.all.iter_mut().for_each(|server| server.adopted_settings = None);
         }
-        before.into_iter().map(|gone| gone.custody.record).collect()
+        before.into_iter().map(|gone| gone.tracker.record).collect()
     }
 
     /// Reads every workload's threads. `undo` must act at once on those that have left one, since
     /// they may be about to join another.
     pub fn follow(&mut self, online: CoreSet, mut undo: impl FnMut(&str, Vec<Change>)) {
-        let mut order: Vec<_> = self.workloads.iter_mut().collect();
+        let mut order: Vec<_> = self.all.iter_mut().collect();
         order.sort_by_key(|workload| workload.precedence());
         let members = divide_threads(&mut order);
 
         let mut has_undone = false;
         for (workload, threads) in order.iter_mut().zip(&members) {
-            let changes = workload.custody.release_all_but(threads, online);
+            let changes = workload.tracker.release_all_but(threads, online);
             has_undone |= !changes.is_empty();
             undo(workload.name(), changes);
         }
@@ -248,8 +249,8 @@ impl WorkloadTable {
                 threads =
                     threads.into_keys().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect();
             }
-            workload.custody.follow(threads, online);
-            workload.meter.read(&workload.custody);
+            workload.tracker.follow(threads, online);
+            workload.meter.read(&workload.tracker);
         }
     }
 }
@@ -257,8 +258,8 @@ impl WorkloadTable {
 /// Gives each thread to the first workload that contains it.
 fn divide_threads(order: &mut [&mut Workload]) -> Vec<BTreeMap<Tid, Thread>> {
     let mut members: Vec<_> =
-        order.iter().map(|workload| workload.custody.record.members()).collect();
-    order.iter_mut().for_each(|workload| workload.has_tenant = false);
+        order.iter().map(|workload| workload.tracker.record.members()).collect();
+    order.iter_mut().for_each(|workload| workload.has_server = false);
     for inner in 0..order.len() {
         let Source::Process { pid, .. } = *order[inner].source() else { continue };
         let mut adopted = None;
@@ -270,22 +271,22 @@ fn divide_threads(order: &mut [&mut Workload]) -> Vec<BTreeMap<Tid, Thread>> {
                     own.retain(|tid, _| !members[outer].contains_key(tid));
                     members[inner] = own;
                 }
-            } else if let (Kind::Tenant(_), Kind::Primary(terms)) =
+            } else if let (Kind::Server(_), Kind::Primary(settings)) =
                 (&order[inner].kind, &order[outer].kind)
             {
-                adopted = Some(*terms);
-                order[outer].has_tenant = true;
+                adopted = Some(*settings);
+                order[outer].has_server = true;
             }
         }
-        order[inner].adopted_terms = adopted;
+        order[inner].adopted_settings = adopted;
     }
 
     let own_threads = process::threads_of(nix::unistd::Pid::this().as_raw());
     let mut taken = BTreeSet::new();
     for (workload, threads) in order.iter_mut().zip(&mut members) {
-        let (is_tenant, had_any) = (workload.is_tenant(), !threads.is_empty());
-        threads.retain(|tid, _| (is_tenant || !own_threads.contains(tid)) && taken.insert(*tid));
-        workload.is_displaced = had_any && threads.is_empty() && !is_tenant;
+        let (is_server, had_any) = (workload.is_server(), !threads.is_empty());
+        threads.retain(|tid, _| (is_server || !own_threads.contains(tid)) && taken.insert(*tid));
+        workload.is_displaced = had_any && threads.is_empty() && !is_server;
         if workload.is_displaced {
             workload.cores = CoreSet::default();
         }

@@ -10,10 +10,8 @@ use nix::unistd::Pid;
 
 use crate::cgroup::{CgroupError, CpuGroup, is_abandoned};
 
-
-
 /// The owner's process id follows, so that a later job can tell a leftover from a live group.
-pub(super) const GROUP_PREFIX: &str = "manx-batch-";
+pub const GROUP_PREFIX: &str = "manx-batch-";
 
 /// Why a job yields less than it should.
 #[derive(Debug, thiserror::Error)]
@@ -54,14 +52,14 @@ impl IdleGroup {
         group.create()?;
         let entrance = group.entrance().inspect_err(|_| drop(group.remove()))?;
         let idle = Self { group, home, entrance };
-        let weakness = match idle.group.set_idle() {
+        let limitation = match idle.group.set_idle() {
             Ok(()) => (!top.is_top_of_machine()).then_some(Limitation::InsideContainer),
             Err(error) => {
                 idle.group.set_least_weight()?;
                 Some(Limitation::NoIdleSetting(error))
             }
         };
-        Ok((idle, weakness))
+        Ok((idle, limitation))
     }
 }
 

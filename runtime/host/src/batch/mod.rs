@@ -1,5 +1,7 @@
 //! Runs one command on harvested cycles, with no daemon.
 
+mod idle_group;
+
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
@@ -11,10 +13,9 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
+use self::idle_group::IdleGroup;
+pub use self::idle_group::{GROUP_PREFIX, Limitation};
 use crate::thread::{Class, set_class};
-use self::idle_group::{IdleGroup, Limitation};
-
-
 
 const FORWARDED: [Signal; 6] = [
     Signal::SIGHUP,
@@ -37,19 +38,19 @@ pub enum BatchError {
 #[derive(Debug)]
 pub struct BatchJob {
     group: Option<IdleGroup>,
-    weakness: Option<Limitation>,
+    limitation: Option<Limitation>,
 }
 
 impl BatchJob {
     pub fn prepare(sysroot: &Path) -> Self {
         match IdleGroup::create(sysroot) {
-            Ok((group, weakness)) => Self { group: Some(group), weakness },
-            Err(error) => Self { group: None, weakness: Some(Limitation::NoGroup(error)) },
+            Ok((group, limitation)) => Self { group: Some(group), limitation },
+            Err(error) => Self { group: None, limitation: Some(Limitation::NoGroup(error)) },
         }
     }
 
-    pub fn weakness(&self) -> Option<&Limitation> {
-        self.weakness.as_ref()
+    pub fn limitation(&self) -> Option<&Limitation> {
+        self.limitation.as_ref()
     }
 
     /// Runs `command` to its end, passing signals on to it.

@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use crate::sysfs::{folders_in, name_of, read_value};
 use super::Diagnosis;
-
+use crate::sysfs::{folders_in, name_of, read_value};
 
 const POWER: &str = "sets governors and frequency limits";
 

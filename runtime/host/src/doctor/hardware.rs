@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 
 use manx_types::Tier;
 
-use crate::sysfs::{folders_in, name_of, read_value};
 use super::Finding;
-
+use crate::sysfs::{folders_in, name_of, read_value};
 
 fn named(parent: PathBuf, prefix: &str) -> Vec<PathBuf> {
     folders_in(&parent).into_iter().filter(|folder| name_of(folder).starts_with(prefix)).collect()
 }
 
-pub(crate) fn cache(sysroot: &Path) -> Finding {
+pub fn cache(sysroot: &Path) -> Finding {
     let resctrl = sysroot.join("sys/fs/resctrl");
     let mut resources = named(resctrl.join("info"), "L");
     resources.retain(|resource| resource.join("cbm_mask").exists());

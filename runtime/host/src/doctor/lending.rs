@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use manx_types::{Tier, Topology};
+use manx_types::Tier;
 
+use super::Finding;
 use crate::cgroup::Trees;
 use crate::sysfs::{folders_in, read_value};
-use super::Finding;
-
+use crate::topology;
 
 pub(super) fn examine(sysroot: &Path) -> Finding {
     let trees = Trees::find(sysroot);
@@ -15,13 +15,13 @@ pub(super) fn examine(sysroot: &Path) -> Finding {
         Finding::new(Tier::Hardware, "the manx_lend module is loaded", "")
     } else {
         let version = if trees.is_unified { "v2" } else { "v1" };
-        let means = match trees.cpu {
+        let capabilities = match trees.cpu {
             Some(_) => format!("SCHED_IDLE and cpu.idle on cgroup {version}"),
             None => "SCHED_IDLE alone".to_owned(),
         };
         Finding::new(
             Tier::Software,
-            format!("the manx_lend module is not loaded, so lending uses {means}"),
+            format!("the manx_lend module is not loaded, so lending uses {capabilities}"),
             module_fix(sysroot),
         )
     };
@@ -44,7 +44,7 @@ pub(super) fn examine(sysroot: &Path) -> Finding {
             }
         }
     }
-    if let Some(isolated) = Topology::read(sysroot)
+    if let Some(isolated) = topology::read(sysroot)
         .ok()
         .map(|topology| topology.isolated)
         .filter(|cores| !cores.is_empty())

@@ -1,28 +1,15 @@
 //! Which tier each mechanism can run in on a machine, why, and what would raise it.
 
+mod conflicts;
 mod hardware;
 mod lending;
-mod rivals;
-pub mod survey;
 
-use std::fmt;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use manx_types::Tier;
+use serde::Serialize;
 
-
-pub(crate) use self::hardware::cache;
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Tier {
-    /// The real interface.
-    Hardware,
-    /// A real substitute.
-    Software,
-    /// Simulation only.
-    Model,
-}
+pub use self::hardware::cache;
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
@@ -45,16 +32,6 @@ pub struct Diagnosis {
     pub energy: Finding,
     pub dsa: Finding,
     pub iaa: Finding,
-}
-
-impl fmt::Display for Tier {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Hardware => "hardware",
-            Self::Software => "software",
-            Self::Model => "model",
-        })
-    }
 }
 
 impl Finding {
@@ -90,7 +67,7 @@ impl Diagnosis {
             dsa: Finding { is_used: true, ..hardware::accelerator(sysroot, "dsa", "DSA") },
             iaa: Finding { is_used: true, ..hardware::accelerator(sysroot, "iax", "IAA") },
         };
-        rivals::warn(sysroot, &mut diagnosis);
+        conflicts::warn(sysroot, &mut diagnosis);
         diagnosis
     }
 

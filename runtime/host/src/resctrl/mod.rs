@@ -1,7 +1,7 @@
 //! The resctrl file system. A plain folder with the same files can stand in for it.
 
-mod offer;
-pub mod schemata;
+mod resources;
+mod schemata;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -16,7 +16,6 @@ use nix::fcntl::{Flock, FlockArg};
 
 use crate::sysfs::{folders_in, name_of, read_value};
 use crate::thread::{self, Tid};
-
 
 pub use self::resources::{BANDWIDTH, Cache, Resources};
 pub use self::schemata::Schemata;
@@ -37,13 +36,13 @@ pub struct Resctrl {
 pub struct Group(pub PathBuf);
 
 impl Resctrl {
-    /// The error is `WouldBlock` if another program kept the lock for all of `patience`.
-    pub fn lock(top: &Path, patience: Duration) -> io::Result<Self> {
+    /// The error is `WouldBlock` if another program kept the lock for all of `timeout`.
+    pub fn lock(top: &Path, timeout: Duration) -> io::Result<Self> {
         let (mut folder, began) = (File::open(top)?, Instant::now());
         loop {
             match Flock::lock(folder, FlockArg::LockExclusiveNonblock) {
                 Ok(lock) => return Ok(Self { top: top.to_owned(), _lock: lock }),
-                Err((file, Errno::EAGAIN)) if began.elapsed() < patience => folder = file,
+                Err((file, Errno::EAGAIN)) if began.elapsed() < timeout => folder = file,
                 Err((_, Errno::EAGAIN)) => {
                     let problem = format!("another program has locked {}", top.display());
                     return Err(io::Error::new(io::ErrorKind::WouldBlock, problem));
@@ -54,7 +53,7 @@ impl Resctrl {
         }
     }
 
-    pub fn offer(&self) -> io::Result<Resources> {
+    pub fn resources(&self) -> io::Result<Resources> {
         Ok(Resources::read(&self.top, self.root().schemata()?))
     }
 

@@ -5,9 +5,8 @@ use std::path::Path;
 use manx_types::caches::CacheLevel;
 use manx_types::masks;
 
-use crate::sysfs::{folders_in, name_of, read_value};
 use super::Schemata;
-
+use crate::sysfs::{folders_in, name_of, read_value};
 
 pub const BANDWIDTH: &str = "MB";
 

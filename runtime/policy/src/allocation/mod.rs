@@ -1,7 +1,6 @@
 //! Decides which cores each Primary owns and which are Harvest's own. It does no I/O.
 
 mod picking;
-pub mod pools;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +9,7 @@ use manx_types::{CoreSet, Topology};
 use self::picking::{Preferences, pick};
 
 /// Below this many usable cores, one for Harvest alone would cost the Primaries too much.
-const FEWEST_CORES_FOR_A_HOME: usize = 4;
+const MIN_CORES_TO_DEDICATE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Demand {
@@ -35,7 +34,7 @@ pub struct Constraints {
 #[derive(Clone, Copy, Debug)]
 pub struct PrimaryRequest {
     pub demand: Demand,
-    pub reach: Constraints,
+    pub constraints: Constraints,
     pub previous: CoreSet,
     /// It leaves these if it can have all that it needs elsewhere.
     pub worn: CoreSet,
@@ -47,7 +46,7 @@ pub struct Requests {
     pub primaries: Vec<PrimaryRequest>,
     pub harvests: Vec<Constraints>,
     pub harvest_cores: Option<usize>,
-    pub previous_home: CoreSet,
+    pub previous_dedicated: CoreSet,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,7 +54,7 @@ pub struct Allocation {
     /// In the order of the claims. They overlap only where pinning or shortage forces it.
     pub primaries: Vec<CoreSet>,
     /// Harvest's own cores.
-    pub home: CoreSet,
+    pub dedicated: CoreSet,
     /// Cores that nobody needs, which Harvest uses too.
     pub free: CoreSet,
 }
@@ -76,20 +75,20 @@ struct Allocator<'a> {
 pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
     let result = Allocation {
         primaries: vec![CoreSet::default(); requests.primaries.len()],
-        home: CoreSet::default(),
+        dedicated: CoreSet::default(),
         free: topology.online - requests.housekeeping,
     };
     let usable = result.free.len();
     let mut allocator = Allocator { topology, requests, result };
     allocator.give_fixed();
     if let Some(count) = requests.harvest_cores {
-        allocator.give_home(count);
+        allocator.give_dedicated(count);
     }
     allocator.give_counted();
     // A default home comes only out of what no Primary asked for by name or number.
     let has_harvest = !requests.harvests.is_empty();
-    if requests.harvest_cores.is_none() && has_harvest && usable >= FEWEST_CORES_FOR_A_HOME {
-        allocator.give_default_home(usable);
+    if requests.harvest_cores.is_none() && has_harvest && usable >= MIN_CORES_TO_DEDICATE {
+        allocator.give_default_dedicated(usable);
     }
     allocator.give_rest();
     allocator.result
@@ -103,9 +102,9 @@ impl Allocator<'_> {
 
     fn give_fixed(&mut self) {
         let (online, housekeeping) = (self.topology.online, self.requests.housekeeping);
-        for (index, claim) in self.requests.primaries.iter().enumerate() {
-            let pinned = claim.reach.pinned - housekeeping;
-            let listed = if let Demand::Exactly(cores) = claim.demand { cores } else { pinned };
+        for (index, request) in self.requests.primaries.iter().enumerate() {
+            let pinned = request.constraints.pinned - housekeeping;
+            let listed = if let Demand::Exactly(cores) = request.demand { cores } else { pinned };
             self.give(index, (listed | pinned) & online);
         }
     }
@@ -115,9 +114,11 @@ impl Allocator<'_> {
         let general = self.topology.online - self.topology.isolated - self.requests.housekeeping;
         let others =
             self.requests.primaries.iter().enumerate().filter(|&(index, _)| Some(index) != except);
-        let wanted = others.map(|(_, claim)| match claim.demand {
-            Demand::Rest if !claim.reach.suitable().covers(general) => claim.reach.suitable(),
-            Demand::Count(_) => claim.previous,
+        let wanted = others.map(|(_, request)| match request.demand {
+            Demand::Rest if !request.constraints.suitable().covers(general) => {
+                request.constraints.suitable()
+            }
+            Demand::Count(_) => request.previous,
             _ => CoreSet::default(),
         });
         wanted.collect()
@@ -126,95 +127,108 @@ impl Allocator<'_> {
     fn give_counted(&mut self) {
         let mut order: Vec<_> = self.requests.primaries.iter().enumerate().collect();
         // Those that have cores keep them, and then those with the fewest choices go first.
-        order.sort_by_key(|(_, claim)| (claim.previous.is_empty(), claim.reach.suitable().len()));
-        for (index, claim) in order {
-            let Demand::Count(count) = claim.demand else { continue };
+        order.sort_by_key(|(_, request)| {
+            (request.previous.is_empty(), request.constraints.suitable().len())
+        });
+        for (index, request) in order {
+            let Demand::Count(count) = request.demand else { continue };
             let has = self.result.primaries[index];
             let count = count.saturating_sub(has.len());
-            let from = self.result.free & claim.reach.suitable();
+            let from = self.result.free & request.constraints.suitable();
             let avoid = self.wanted_by_others(Some(index));
-            let fresh = from - claim.worn - avoid;
-            let wish = Preferences {
+            let fresh = from - request.worn - avoid;
+            let preferences = Preferences {
                 count,
-                from: if from.meets(claim.worn) && fresh.len() >= count { fresh } else { from },
+                from: if from.intersects(request.worn) && fresh.len() >= count {
+                    fresh
+                } else {
+                    from
+                },
                 has,
-                keep: claim.previous,
-                near: claim.reach.recent,
+                keep: request.previous,
+                near: request.constraints.recent,
                 avoid,
                 from_top: false,
             };
-            self.give(index, pick(self.topology, &wish));
+            self.give(index, pick(self.topology, &preferences));
         }
     }
 
-    fn add_to_home(&mut self, count: usize, within: CoreSet) {
-        let wish = Preferences {
+    fn add_dedicated(&mut self, count: usize, within: CoreSet) {
+        let preferences = Preferences {
             count,
             from: self.result.free & within,
-            has: self.result.home,
-            keep: self.requests.previous_home,
+            has: self.result.dedicated,
+            keep: self.requests.previous_dedicated,
             near: CoreSet::default(),
             avoid: self.wanted_by_others(None),
             from_top: true,
         };
-        let cores = pick(self.topology, &wish);
-        self.result.home |= cores;
+        let cores = pick(self.topology, &preferences);
+        self.result.dedicated |= cores;
         self.result.free -= cores;
     }
 
     /// Spreads the home so that as many Harvest workloads as possible can reach it.
-    fn give_home(&mut self, count: usize) {
-        let mut reaches: Vec<_> = self.requests.harvests.iter().map(Constraints::suitable).collect();
-        reaches.sort_by_key(CoreSet::len);
-        for &reach in &reaches {
-            if self.result.home.len() < count && !self.result.home.meets(reach) {
-                self.add_to_home(1, reach);
+    fn give_dedicated(&mut self, count: usize) {
+        let mut all_constraints: Vec<_> =
+            self.requests.harvests.iter().map(Constraints::suitable).collect();
+        all_constraints.sort_by_key(CoreSet::len);
+        for &constraints in &all_constraints {
+            if self.result.dedicated.len() < count && !self.result.dedicated.intersects(constraints)
+            {
+                self.add_dedicated(1, constraints);
             }
         }
         let general = self.topology.online - self.topology.isolated;
-        let within = reaches.into_iter().collect::<CoreSet>().or(general);
-        self.add_to_home(count - self.result.home.len(), within);
+        let within = all_constraints.into_iter().collect::<CoreSet>().or(general);
+        self.add_dedicated(count - self.result.dedicated.len(), within);
     }
 
     /// One core, physical if there are enough, unless a Primary that takes the rest depends on it.
-    fn give_default_home(&mut self, usable: usize) {
+    fn give_default_dedicated(&mut self, usable: usize) {
         let before = self.result.clone();
         let threads = self.topology.siblings.values().map(CoreSet::len).max().unwrap_or(1);
-        self.give_home(if usable / threads >= FEWEST_CORES_FOR_A_HOME { threads } else { 1 });
-        let is_starved = |claim: &PrimaryRequest| {
-            let reach = claim.reach.suitable();
-            claim.demand == Demand::Rest
-                && reach.meets(before.free)
-                && !reach.meets(self.result.free)
+        self.give_dedicated(if usable / threads >= MIN_CORES_TO_DEDICATE { threads } else { 1 });
+        let is_starved = |request: &PrimaryRequest| {
+            let constraints = request.constraints.suitable();
+            request.demand == Demand::Rest
+                && constraints.intersects(before.free)
+                && !constraints.intersects(self.result.free)
         };
         let narrow = self.wanted_by_others(None) & before.free;
-        if self.requests.primaries.iter().any(is_starved) || narrow.meets(self.result.home) {
+        if self.requests.primaries.iter().any(is_starved)
+            || narrow.intersects(self.result.dedicated)
+        {
             self.result = before;
         }
     }
 
     /// Also places any other Primary that has been left with nothing.
     fn give_rest(&mut self) {
-        let claims = &self.requests.primaries;
-        let mut order: Vec<_> = (0..claims.len())
+        let primaries = &self.requests.primaries;
+        let mut order: Vec<_> = (0..primaries.len())
             .filter(|&index| {
-                claims[index].demand == Demand::Rest || self.result.primaries[index].is_empty()
+                primaries[index].demand == Demand::Rest || self.result.primaries[index].is_empty()
             })
             .collect();
-        order.sort_by_key(|&index| claims[index].reach.suitable().len());
+        order.sort_by_key(|&index| primaries[index].constraints.suitable().len());
         let mut shares: Vec<(CoreSet, CoreSet)> = Vec::new();
         for index in order {
-            let reach = claims[index].reach.suitable() & self.topology.online;
-            let of_an_equal = shares.iter().find(|(other, _)| *other == reach).map(|share| share.1);
-            let mut cores = of_an_equal.unwrap_or(reach & self.result.free);
+            let constraints = primaries[index].constraints.suitable() & self.topology.online;
+            let of_an_equal =
+                shares.iter().find(|(other, _)| *other == constraints).map(|share| share.1);
+            let mut cores = of_an_equal.unwrap_or(constraints & self.result.free);
             if cores.is_empty() && self.result.primaries[index].is_empty() {
-                let of_the_rest = shares.iter().map(|share| share.1).collect::<CoreSet>() & reach;
-                let ordinary = reach - self.requests.housekeeping;
-                cores = of_the_rest.or(ordinary - self.result.home).or(ordinary).or(reach);
+                let of_the_rest =
+                    shares.iter().map(|share| share.1).collect::<CoreSet>() & constraints;
+                let ordinary = constraints - self.requests.housekeeping;
+                cores =
+                    of_the_rest.or(ordinary - self.result.dedicated).or(ordinary).or(constraints);
             }
-            shares.push((reach, cores));
+            shares.push((constraints, cores));
             self.give(index, cores);
-            self.result.home -= cores;
+            self.result.dedicated -= cores;
         }
     }
 }

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 
 use manx_types::{CoreSet, Topology};
 
-
 pub(super) struct Preferences {
     pub count: usize,
     pub from: CoreSet,
@@ -19,15 +18,22 @@ pub(super) struct Preferences {
 }
 
 /// Gives fewer than asked only if `from` has fewer.
-pub(super) fn pick(topology: &Topology, wish: &Preferences) -> CoreSet {
-    let mut picked: CoreSet = (wish.keep & wish.from).iter().take(wish.count).collect();
-    for pool in [wish.from - wish.avoid, wish.from] {
-        while picked.len() < wish.count && !picked.covers(pool) {
-            let missing = wish.count - picked.len();
+pub(super) fn pick(topology: &Topology, preferences: &Preferences) -> CoreSet {
+    let mut picked: CoreSet =
+        (preferences.keep & preferences.from).iter().take(preferences.count).collect();
+    for pool in [preferences.from - preferences.avoid, preferences.from] {
+        while picked.len() < preferences.count && !picked.covers(pool) {
+            let missing = preferences.count - picked.len();
             let candidates = pool - picked;
-            let candidates =
-                candidates & best_node(topology, wish, candidates, wish.has | picked, missing);
-            picked |= best_physical_core(topology, wish, candidates, wish.has | picked, missing);
+            let candidates = candidates
+                & best_node(topology, preferences, candidates, preferences.has | picked, missing);
+            picked |= best_physical_core(
+                topology,
+                preferences,
+                candidates,
+                preferences.has | picked,
+                missing,
+            );
         }
     }
     picked
@@ -35,20 +41,20 @@ pub(super) fn pick(topology: &Topology, wish: &Preferences) -> CoreSet {
 
 fn best_node(
     topology: &Topology,
-    wish: &Preferences,
+    preferences: &Preferences,
     candidates: CoreSet,
     has: CoreSet,
     missing: usize,
 ) -> CoreSet {
-    let nodes = topology.nodes.iter().filter(|(_, node)| node.meets(candidates));
+    let nodes = topology.nodes.iter().filter(|(_, node)| node.intersects(candidates));
     let best = nodes.min_by_key(|&(&number, &node)| {
         let room = (node & candidates).len();
         Reverse((
-            node.meets(has),
+            node.intersects(has),
             room >= missing,
-            (node & wish.near).len(),
+            (node & preferences.near).len(),
             room,
-            wish.from_top.then_some(number),
+            preferences.from_top.then_some(number),
         ))
     });
     best.map_or(candidates, |(_, &node)| node)
@@ -57,15 +63,15 @@ fn best_node(
 /// Sharing a physical core with a stranger slows both, so that comes last.
 fn best_physical_core(
     topology: &Topology,
-    wish: &Preferences,
+    preferences: &Preferences,
     candidates: CoreSet,
     has: CoreSet,
     missing: usize,
 ) -> CoreSet {
     let best = candidates.iter().min_by_key(|&core| {
         let siblings = topology.whole_cores(CoreSet::of(core));
-        let position = if wish.from_top { usize::MAX - core.0 } else { core.0 };
-        (!siblings.meets(has), !candidates.covers(siblings), position)
+        let position = if preferences.from_top { usize::MAX - core.0 } else { core.0 };
+        (!siblings.intersects(has), !candidates.covers(siblings), position)
     });
     let best: CoreSet = best.into_iter().collect();
     (topology.whole_cores(best).or(best) & candidates).iter().take(missing).collect()

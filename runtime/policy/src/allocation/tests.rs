@@ -4,7 +4,6 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-
 fn set(list: &str) -> CoreSet {
     list.parse().unwrap()
 }
@@ -19,12 +18,17 @@ fn machine() -> Topology {
     topology
 }
 
-fn reach(allowed: &str) -> Constraints {
+fn constraints(allowed: &str) -> Constraints {
     Constraints { allowed: set(allowed), ..Constraints::default() }
 }
 
-fn claim(demand: Demand, allowed: &str) -> PrimaryRequest {
-    PrimaryRequest { demand, reach: reach(allowed), previous: CoreSet::default(), worn: CoreSet::default() }
+fn request(demand: Demand, allowed: &str) -> PrimaryRequest {
+    PrimaryRequest {
+        demand,
+        constraints: constraints(allowed),
+        previous: CoreSet::default(),
+        worn: CoreSet::default(),
+    }
 }
 
 fn given(primaries: &[PrimaryRequest]) -> Vec<String> {
@@ -34,50 +38,55 @@ fn given(primaries: &[PrimaryRequest]) -> Vec<String> {
 
 #[test]
 fn a_count_gets_whole_cores_on_one_node_and_no_strangers_sibling() {
-    let claims = [3, 6, 2].map(|count| claim(Demand::Count(count), "0-15"));
-    assert_eq!(given(&claims), ["0-1,8", "4-6,12-14", "2,10"]);
+    let primaries = [3, 6, 2].map(|count| request(Demand::Count(count), "0-15"));
+    assert_eq!(given(&primaries), ["0-1,8", "4-6,12-14", "2,10"]);
 }
 
 #[test]
 fn a_count_leaves_worn_cores_only_if_enough_others_are_free() {
-    let vm = PrimaryRequest { previous: set("0,8"), ..claim(Demand::Count(2), "0-1,8-9") };
+    let vm = PrimaryRequest { previous: set("0,8"), ..request(Demand::Count(2), "0-1,8-9") };
     assert_eq!(given(&[PrimaryRequest { worn: set("0,8"), ..vm }]), ["1,9"]);
     assert_eq!(given(&[PrimaryRequest { worn: set("0-1,8"), ..vm }]), ["0,8"]);
 }
 
 #[test]
 fn memory_binding_comes_before_where_it_last_ran() {
-    let mut vm = claim(Demand::Count(2), "0-15");
-    vm.reach.recent = set("6");
+    let mut vm = request(Demand::Count(2), "0-15");
+    vm.constraints.recent = set("6");
     assert_eq!(given(&[vm]), ["4,12"]);
-    vm.reach.local = set("0-3,8-11");
+    vm.constraints.local = set("0-3,8-11");
     assert_eq!(given(&[vm]), ["0,8"]);
 }
 
 #[test]
 fn pinned_work_keeps_its_cores_and_the_rest_is_shared() {
-    let mut pinned_vcpus = claim(Demand::Count(2), "0-1");
-    pinned_vcpus.reach.pinned = set("0-1");
-    let rest = claim(Demand::Rest, "0-15");
-    let claims =
-        [rest, claim(Demand::Count(2), "0-15"), claim(Demand::Rest, "4,12"), pinned_vcpus, rest];
-    assert_eq!(given(&claims), ["3,5-9,11,13-15", "2,10", "4,12", "0-1", "3,5-9,11,13-15"]);
+    let mut pinned_vcpus = request(Demand::Count(2), "0-1");
+    pinned_vcpus.constraints.pinned = set("0-1");
+    let rest = request(Demand::Rest, "0-15");
+    let primaries = [
+        rest,
+        request(Demand::Count(2), "0-15"),
+        request(Demand::Rest, "4,12"),
+        pinned_vcpus,
+        rest,
+    ];
+    assert_eq!(given(&primaries), ["3,5-9,11,13-15", "2,10", "4,12", "0-1", "3,5-9,11,13-15"]);
 }
 
 #[test]
 fn a_default_home_never_comes_out_of_what_a_primary_named_or_was_pinned_to() {
-    let home = |primary: PrimaryRequest, topology: &Topology| {
+    let dedicated = |primary: PrimaryRequest, topology: &Topology| {
         let requests = Requests {
             primaries: vec![primary],
-            harvests: vec![reach("0-15")],
+            harvests: vec![constraints("0-15")],
             ..Requests::default()
         };
-        allocate(topology, &requests).home.to_string()
+        allocate(topology, &requests).dedicated.to_string()
     };
-    assert_eq!(home(claim(Demand::Rest, "0-15"), &machine()), "7,15");
-    assert_eq!(home(claim(Demand::Count(16), "0-15"), &machine()), "");
-    assert_eq!(home(claim(Demand::Rest, "1-7,9-15"), &machine()), "0,8");
-    assert_eq!(home(claim(Demand::Rest, "0-1"), &Topology::flat(set("0-1"))), "");
+    assert_eq!(dedicated(request(Demand::Rest, "0-15"), &machine()), "7,15");
+    assert_eq!(dedicated(request(Demand::Count(16), "0-15"), &machine()), "");
+    assert_eq!(dedicated(request(Demand::Rest, "1-7,9-15"), &machine()), "0,8");
+    assert_eq!(dedicated(request(Demand::Rest, "0-1"), &Topology::flat(set("0-1"))), "");
 }
 
 fn any_set() -> impl Strategy<Value = CoreSet> {
@@ -94,14 +103,14 @@ proptest! {
 
     #[test]
     fn everyone_is_placed_within_reach_and_a_second_look_changes_nothing(
-        wishes in prop::collection::vec((prop::option::of(1..7_usize), any_set()), 0..6),
+        demands in prop::collection::vec((prop::option::of(1..7_usize), any_set()), 0..6),
         harvests in prop::collection::vec(any_set(), 0..3),
         harvest_cores in prop::option::of(0..4_usize),
     ) {
         let within = |allowed| Constraints { allowed, ..Constraints::default() };
-        let primaries = wishes.iter().map(|&(count, allowed)| PrimaryRequest {
+        let primaries = demands.iter().map(|&(count, allowed)| PrimaryRequest {
             demand: count.map_or(Demand::Rest, Demand::Count),
-            reach: within(allowed),
+            constraints: within(allowed),
             previous: CoreSet::default(),
             worn: CoreSet::default(),
         });
@@ -110,26 +119,26 @@ proptest! {
             primaries: primaries.collect(),
             harvests: harvests.into_iter().map(within).collect(),
             harvest_cores,
-            previous_home: CoreSet::default(),
+            previous_dedicated: CoreSet::default(),
         };
         let first = allocate(&machine(), &requests);
-        for (index, &(count, allowed)) in wishes.iter().enumerate() {
+        for (index, &(count, allowed)) in demands.iter().enumerate() {
             let cores = first.primaries[index];
             prop_assert!(!cores.is_empty() && allowed.covers(cores));
-            prop_assert!(!cores.meets(first.home | first.free));
-            prop_assert!(!cores.meets(set("0")) || allowed == set("0"));
+            prop_assert!(!cores.intersects(first.dedicated | first.free));
+            prop_assert!(!cores.intersects(set("0")) || allowed == set("0"));
             // Nobody goes short while a core that would suit them is free.
-            prop_assert!(count.is_some_and(|count| cores.len() >= count) || !allowed.meets(first.free));
+            prop_assert!(count.is_some_and(|count| cores.len() >= count) || !allowed.intersects(first.free));
             let is_exact = count == Some(cores.len());
             requests.primaries[index].previous = if is_exact { cores } else { CoreSet::default() };
         }
 
         let owned: usize = first.primaries.iter().map(CoreSet::len).sum();
         let is_exclusive = owned == first.primaries.iter().copied().collect::<CoreSet>().len();
-        let are_all_met = wishes.iter().zip(&requests.primaries)
-            .all(|(wish, claim)| wish.0.is_none() || !claim.previous.is_empty());
+        let are_all_met = demands.iter().zip(&requests.primaries)
+            .all(|(preferences, request)| preferences.0.is_none() || !request.previous.is_empty());
         if is_exclusive && are_all_met {
-            requests.previous_home = first.home;
+            requests.previous_dedicated = first.dedicated;
             prop_assert_eq!(allocate(&machine(), &requests), first);
         }
     }

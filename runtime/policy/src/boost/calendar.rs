@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-
 pub const DAY_SECONDS: u32 = 86_400;
 pub const WEEK_SECONDS: u32 = 7 * DAY_SECONDS;
 const DAYS: [&str; 7] =
@@ -19,14 +18,6 @@ pub struct WeekTime(u32);
 impl WeekTime {
     pub fn new(seconds: u32) -> Self {
         Self(seconds % WEEK_SECONDS)
-    }
-
-    pub(super) fn now() -> Self {
-        let now = jiff::Zoned::now();
-        let [day, hour, minute, second] =
-            [now.weekday().to_monday_zero_offset(), now.hour(), now.minute(), now.second()]
-                .map(|part| u32::from(part.unsigned_abs()));
-        Self::new(day * DAY_SECONDS + hour * 3600 + minute * 60 + second)
     }
 
     pub fn seconds(self) -> u32 {

@@ -52,7 +52,7 @@ impl Explorer {
 
     /// A warning takes a step back even from power that was found safe earlier, since the rack has
     /// changed since, and no exploring starts while warnings come.
-    pub fn hear(&mut self, now: f64, alert: Alert) {
+    pub fn on_alert(&mut self, now: f64, alert: Alert) {
         if self.stepped_at.take().is_some() || alert == Alert::Capping {
             self.wait_seconds =
                 (self.wait_seconds * 2.0).clamp(FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS);
@@ -78,11 +78,11 @@ mod tests {
             explorer.extra_watts()
         };
         assert_eq!([0.0, 29.0, 30.0, 60.0].map(|now| at(&mut explorer, now)), [20., 20., 40., 60.]);
-        explorer.hear(61.0, Alert::Warning);
+        explorer.on_alert(61.0, Alert::Warning);
         assert_eq!([120.0, 121.0].map(|now| at(&mut explorer, now)), [40.0, 60.0]);
-        explorer.hear(122.0, Alert::Warning);
+        explorer.on_alert(122.0, Alert::Warning);
         assert_eq!([241.0, 242.0].map(|now| at(&mut explorer, now)), [40.0, 60.0]);
-        explorer.hear(243.0, Alert::Capping);
+        explorer.on_alert(243.0, Alert::Capping);
         assert_eq!(at(&mut explorer, 300.0), 0.0);
     }
 

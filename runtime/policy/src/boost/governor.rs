@@ -6,17 +6,16 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
+use std::fmt;
 
 use manx_types::{CoreId, CoreSet, Khz};
 use serde::{Deserialize, Serialize};
 
-use crate::pacing::frequencies::PowerLaw;
 use super::calendar::WeekTime;
 use super::explorer::Explorer;
 use super::history::{History, PowerDraw, SLOT_SECONDS};
 use super::ledger::Ledger;
-
-
+use crate::pacing::frequencies::PowerLaw;
 
 const STEP_KHZ: u32 = 100_000;
 /// Nothing is raised into this part of the share, so that noise does not take it back at once.
@@ -85,7 +84,7 @@ pub struct Inputs<'a> {
     pub at: WeekTime,
     pub reading: Option<Reading>,
     pub share_watts: Option<f64>,
-    pub wants: &'a [Candidate],
+    pub candidates: &'a [Candidate],
     /// Seconds of this epoch that schedules will need on some cores.
     pub reserved: &'a [(CoreSet, f64)],
 }
@@ -156,12 +155,12 @@ impl BoostLimits {
         self.steps.len() - 1
     }
 
-    fn cost(&self, want: &Candidate, step: usize) -> f64 {
-        want.physical_cores * self.steps[step].1
+    fn cost(&self, candidate: &Candidate, step: usize) -> f64 {
+        candidate.physical_cores * self.steps[step].1
     }
 
-    fn highest_within(&self, want: &Candidate, watts: f64) -> usize {
-        (1..=self.top()).rfind(|&step| self.cost(want, step) <= watts).unwrap_or(0)
+    fn highest_within(&self, candidate: &Candidate, watts: f64) -> usize {
+        (1..=self.top()).rfind(|&step| self.cost(candidate, step) <= watts).unwrap_or(0)
     }
 }
 
@@ -173,9 +172,14 @@ impl Governor {
     }
 
     /// What a core has left that no schedule has reserved.
-    pub fn spare_seconds(&self, terms: &BoostLimits, core: CoreId, reserved: &[(CoreSet, f64)]) -> f64 {
+    pub fn spare_seconds(
+        &self,
+        limits: &BoostLimits,
+        core: CoreId,
+        reserved: &[(CoreSet, f64)],
+    ) -> f64 {
         let taken = reserved.iter().filter(|(cores, _)| cores.contains(core));
-        self.ledger.left_seconds(core, terms.allowance_seconds) - taken.map(|it| it.1).sum::<f64>()
+        self.ledger.left_seconds(core, limits.allowance_seconds) - taken.map(|it| it.1).sum::<f64>()
     }
 
     /// Charges the time since the last call, and returns it.
@@ -192,45 +196,54 @@ impl Governor {
     }
 
     /// Gives a verdict for each want, in their order.
-    pub fn decide(&mut self, terms: &BoostLimits, inputs: &Inputs<'_>, verdicts: &mut Vec<Decision>) {
-        let seconds = self.settle(inputs.now, terms.allowance_seconds);
-        self.learn(terms, inputs, seconds);
-        let mut room = self.room(inputs);
+    pub fn decide(
+        &mut self,
+        limits: &BoostLimits,
+        inputs: &Inputs<'_>,
+        decisions: &mut Vec<Decision>,
+    ) {
+        let seconds = self.settle(inputs.now, limits.allowance_seconds);
+        self.learn(limits, inputs, seconds);
+        let mut headroom = self.headroom(inputs);
         let earlier = std::mem::take(&mut self.held);
-        let rank = |want: &Candidate| earlier.iter().position(|&(key, _)| key == want.key);
-        let mut order = Vec::from_iter(inputs.wants.iter().enumerate());
-        order.sort_by_key(|(_, want)| (Reverse(want.priority), rank(want).unwrap_or(usize::MAX)));
+        let rank =
+            |candidate: &Candidate| earlier.iter().position(|&(key, _)| key == candidate.key);
+        let mut order = Vec::from_iter(inputs.candidates.iter().enumerate());
+        order.sort_by_key(|(_, candidate)| {
+            (Reverse(candidate.priority), rank(candidate).unwrap_or(usize::MAX))
+        });
 
-        verdicts.clear();
-        verdicts.resize(inputs.wants.len(), Decision::default());
+        decisions.clear();
+        decisions.resize(inputs.candidates.len(), Decision::default());
         let (cost_before, mut is_short) = (self.cost_watts, false);
         self.withdraw();
-        for (index, want) in order {
-            let held = rank(want).map_or(0, |rank| earlier[rank].1.min(terms.top()));
-            let spare = self.spare_of(terms, want, inputs.reserved);
-            let step = match &mut room {
-                _ if terms.top() == 0 || want.cores.is_empty() => Err(Reason::NoRange),
+        for (index, candidate) in order {
+            let held = rank(candidate).map_or(0, |rank| earlier[rank].1.min(limits.top()));
+            let spare = self.spare_of(limits, candidate, inputs.reserved);
+            let step = match &mut headroom {
+                _ if limits.top() == 0 || candidate.cores.is_empty() => Err(Reason::NoRange),
                 Err(reason) => Err(*reason),
-                Ok(_) if spare < terms.horizon_seconds => Err(Reason::Lifetime),
-                Ok(_) if want.starts_in_seconds > 0 => Ok(0),
-                Ok(room) => room.give(terms, want, held),
+                Ok(_) if spare < limits.horizon_seconds => Err(Reason::Lifetime),
+                Ok(_) if candidate.starts_in_seconds > 0 => Ok(0),
+                Ok(headroom) => headroom.give(limits, candidate, held),
             };
             is_short |= matches!(step, Err(Reason::Power | Reason::PredictedPower))
-                || step.is_ok_and(|step| (1..terms.top()).contains(&step));
-            verdicts[index] = match step {
-                Err(reason) => {
-                    Decision { khz: None, shortage: Some((reason, want.starts_in_seconds.into())) }
-                }
+                || step.is_ok_and(|step| (1..limits.top()).contains(&step));
+            decisions[index] = match step {
+                Err(reason) => Decision {
+                    khz: None,
+                    shortage: Some((reason, candidate.starts_in_seconds.into())),
+                },
                 Ok(step) => Decision {
-                    khz: (step > 0).then(|| terms.steps[step].0),
-                    shortage: self.foresee(terms, inputs, want, spare),
+                    khz: (step > 0).then(|| limits.steps[step].0),
+                    shortage: self.next_shortage(limits, inputs, candidate, spare),
                 },
             };
             if let Ok(step @ 1..) = step {
-                self.held.push((want.key, step));
-                self.boosted |= want.cores;
-                self.cost_watts += terms.cost(want, step);
-                self.likely_watts += terms.cost(want, step) * want.busy;
+                self.held.push((candidate.key, step));
+                self.boosted |= candidate.cores;
+                self.cost_watts += limits.cost(candidate, step);
+                self.likely_watts += limits.cost(candidate, step) * candidate.busy;
             }
         }
         if self.cost_watts != cost_before {
@@ -238,12 +251,12 @@ impl Governor {
             self.cut_at =
                 (is_short && self.cost_watts < cost_before).then_some(inputs.now).or(self.cut_at);
         }
-        self.explorer.advance(inputs.now, is_short && terms.explores);
+        self.explorer.advance(inputs.now, is_short && limits.explores);
     }
 
-    fn learn(&mut self, terms: &BoostLimits, inputs: &Inputs<'_>, seconds: f64) {
-        let begun = inputs.wants.iter().filter(|want| want.starts_in_seconds == 0);
-        let wanted_watts = begun.map(|want| terms.cost(want, terms.top())).sum();
+    fn learn(&mut self, limits: &BoostLimits, inputs: &Inputs<'_>, seconds: f64) {
+        let begun = inputs.candidates.iter().filter(|candidate| candidate.starts_in_seconds == 0);
+        let wanted_watts = begun.map(|candidate| limits.cost(candidate, limits.top())).sum();
         self.present = inputs.reading.map(|reading| PowerDraw {
             regular_watts: (reading.watts - self.likely_watts).max(0.0),
             wanted_watts,
@@ -257,7 +270,7 @@ impl Governor {
         inputs.share_watts.map(|share| share + self.explorer.extra_watts())
     }
 
-    fn room(&mut self, inputs: &Inputs<'_>) -> Result<Headroom, Reason> {
+    fn headroom(&mut self, inputs: &Inputs<'_>) -> Result<Headroom, Reason> {
         while self.costs.front().is_some_and(|&(until, _)| until < inputs.now - LONGEST_LAG_SECONDS)
         {
             self.costs.pop_front();
@@ -283,22 +296,27 @@ impl Governor {
     }
 
     /// How long its most worn core can be boosted.
-    fn spare_of(&self, terms: &BoostLimits, want: &Candidate, reserved: &[(CoreSet, f64)]) -> f64 {
-        let reserved = if want.priority == Priority::Schedule { &[] } else { reserved };
-        let each = want.cores.iter().map(|core| self.spare_seconds(terms, core, reserved));
+    fn spare_of(
+        &self,
+        limits: &BoostLimits,
+        candidate: &Candidate,
+        reserved: &[(CoreSet, f64)],
+    ) -> f64 {
+        let reserved = if candidate.priority == Priority::Schedule { &[] } else { reserved };
+        let each = candidate.cores.iter().map(|core| self.spare_seconds(limits, core, reserved));
         each.fold(f64::INFINITY, f64::min)
     }
 
     /// What it will run out of within the lookahead, after the wants that came before it.
-    fn foresee(
+    fn next_shortage(
         &self,
-        terms: &BoostLimits,
+        limits: &BoostLimits,
         inputs: &Inputs<'_>,
-        want: &Candidate,
+        candidate: &Candidate,
         spare_seconds: f64,
     ) -> Option<(Reason, f64)> {
-        let (starts_in, lookahead) = (want.starts_in_seconds, terms.lookahead_seconds);
-        let left_watts = self.limit_watts(inputs)? - self.cost_watts - terms.cost(want, 1);
+        let (starts_in, lookahead) = (candidate.starts_in_seconds, limits.lookahead_seconds);
+        let left_watts = self.limit_watts(inputs)? - self.cost_watts - limits.cost(candidate, 1);
         let is_over = |ahead: &u32| {
             let predicted = self.history.predict(inputs.at.after(*ahead));
             predicted.is_some_and(|draw| draw.regular_watts > left_watts)
@@ -315,19 +333,53 @@ impl Governor {
 }
 
 impl Headroom {
-    fn give(&mut self, terms: &BoostLimits, want: &Candidate, held: usize) -> Result<usize, Reason> {
-        let kept = held.min(terms.highest_within(want, self.keeping));
-        let raised = terms.highest_within(want, self.raising).min(held.saturating_add(self.rise));
+    fn give(
+        &mut self,
+        limits: &BoostLimits,
+        candidate: &Candidate,
+        held: usize,
+    ) -> Result<usize, Reason> {
+        let kept = held.min(limits.highest_within(candidate, self.keeping));
+        let raised =
+            limits.highest_within(candidate, self.raising).min(held.saturating_add(self.rise));
         let step = kept.max(raised);
         if step == 0 {
             return Err(Reason::Power);
         }
-        if held == 0 && terms.cost(want, 1) > self.admitting {
+        if held == 0 && limits.cost(candidate, 1) > self.admitting {
             return Err(Reason::PredictedPower);
         }
         for watts in [&mut self.keeping, &mut self.raising, &mut self.admitting] {
-            *watts -= terms.cost(want, step);
+            *watts -= limits.cost(candidate, step);
         }
         Ok(step)
+    }
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoRange => "no_range",
+            Self::NoReading => "no_reading",
+            Self::NoShare => "no_share",
+            Self::Power => "power",
+            Self::PredictedPower => "predicted_power",
+            Self::Lifetime => "lifetime",
+            Self::NoLedger => "no_ledger",
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::NoRange => "its cores cannot be set above the sustained frequency",
+            Self::NoReading => "there is no reading of the server's power",
+            Self::NoShare => "the rack has not yet given this server a share",
+            Self::Power => "the server's share of power is used up",
+            Self::PredictedPower => "the server usually needs its whole share at that time",
+            Self::Lifetime => "its cores' lifetime budget is spent or reserved",
+            Self::NoLedger => "the ledger of wear cannot be read or written",
+        })
     }
 }

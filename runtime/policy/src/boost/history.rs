@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::calendar::{DAY_SECONDS, WeekTime};
 
-
 pub const SLOT_SECONDS: u32 = 300;
 const DAY_SLOTS: usize = (DAY_SECONDS / SLOT_SECONDS) as usize;
 const WEEK_SLOTS: usize = 7 * DAY_SLOTS;

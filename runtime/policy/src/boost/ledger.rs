@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::calendar::WEEK_SECONDS;
 
-
 const EPOCH_SECONDS: f64 = WEEK_SECONDS as f64;
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -62,7 +61,7 @@ impl Ledger {
     }
 
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "at most a week")]
-    pub(super) fn whole_seconds_left(&self) -> u32 {
+    pub fn whole_seconds_left(&self) -> u32 {
         self.renews_in_seconds() as u32
     }
 

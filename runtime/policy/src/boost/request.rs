@@ -7,8 +7,6 @@ use wildmatch::WildMatch;
 
 use super::calendar::Schedule;
 
-
-
 pub const MAX_REQUESTS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_HOLD_SECONDS: f64 = 3600.0;

@@ -10,8 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::history::PowerDraw;
 
-
-
 /// How many leases after its last renewal a server may rise to the safe share. Its share lapses
 /// after one, its entry after two and a dead coordinator's after three. What the others last read
 /// from that coordinator lapses after four.
@@ -47,13 +45,13 @@ pub struct Member {
 #[derive(Clone, Debug, Default)]
 pub struct Coordinator {
     /// By member: its offer, and the most that it may be using.
-    seats: BTreeMap<i64, (u32, u32)>,
+    allotments: BTreeMap<i64, (u32, u32)>,
 }
 
 /// A server's hold on its share. Times are seconds on a steady clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Lease {
-    terms: RackLimits,
+    limits: RackLimits,
     watts: Option<u32>,
     renewed_at: f64,
 }
@@ -93,35 +91,35 @@ pub fn divide(limit_watts: u32, forecasts: &[Forecast]) -> Vec<u32> {
 
 impl Coordinator {
     /// Returns each member's offer. Those of the last call must have been published.
-    pub fn advance(&mut self, terms: &RackLimits, members: &[Member]) -> BTreeMap<i64, u32> {
+    pub fn advance(&mut self, limits: &RackLimits, members: &[Member]) -> BTreeMap<i64, u32> {
         let present = u32::try_from(members.len()).unwrap_or(u32::MAX);
-        let safe = terms.limit_watts / terms.servers.max(present).max(1);
-        let is_new = self.seats.is_empty();
-        let has_lost = self.seats.keys().any(|&id| members.iter().all(|it| it.id != id));
+        let safe = limits.limit_watts / limits.servers.max(present).max(1);
+        let is_new = self.allotments.is_empty();
+        let has_lost = self.allotments.keys().any(|&id| members.iter().all(|it| it.id != id));
         // Offers that changed at every turn would never be confirmed.
-        let is_same = !has_lost && members.len() == self.seats.len();
+        let is_same = !has_lost && members.len() == self.allotments.len();
         if is_same && members.iter().any(|it| !it.has_confirmed) {
             return self.offers();
         }
-        let earlier = std::mem::take(&mut self.seats);
+        let earlier = std::mem::take(&mut self.allotments);
         for member in members {
             // A former coordinator may have offered anything, and a newcomer may take the safe share.
-            let bound = if is_new { terms.limit_watts } else { terms.safe_watts() };
+            let bound = if is_new { limits.limit_watts } else { limits.safe_watts() };
             let unknown = (member.watts.min(safe), bound);
             let known = earlier
                 .get(&member.id)
                 .map(|&(offer, bound)| (offer, if member.has_confirmed { offer } else { bound }));
-            self.seats.insert(member.id, known.unwrap_or(unknown));
+            self.allotments.insert(member.id, known.unwrap_or(unknown));
         }
 
-        let absent_watts = terms.servers.saturating_sub(present) * safe;
+        let absent_watts = limits.servers.saturating_sub(present) * safe;
         let unread = Forecast { regular_watts: safe, wanted_watts: 0 };
         let forecasts = Vec::from_iter(members.iter().map(|it| it.forecast.unwrap_or(unread)));
-        let targets = divide(terms.limit_watts - absent_watts, &forecasts);
-        let mut bounds = self.seats.values().map(|seat| seat.1);
-        let mut free = bounds.try_fold(terms.limit_watts - absent_watts, u32::checked_sub);
+        let targets = divide(limits.limit_watts - absent_watts, &forecasts);
+        let mut bounds = self.allotments.values().map(|allotment| allotment.1);
+        let mut free = bounds.try_fold(limits.limit_watts - absent_watts, u32::checked_sub);
         for (member, target) in members.iter().zip(targets) {
-            let (offer, bound) = self.seats.get_mut(&member.id).expect("it was just seated");
+            let (offer, bound) = self.allotments.get_mut(&member.id).expect("it was just seated");
             // While the bounds add up to too much, someone is yet to come down to the safe share.
             let most = free.map_or(*offer, |free| *bound + free);
             *offer = target.min(if has_lost { most.min(safe) } else { most });
@@ -132,14 +130,14 @@ impl Coordinator {
     }
 
     fn offers(&self) -> BTreeMap<i64, u32> {
-        self.seats.iter().map(|(&id, &(offer, _))| (id, offer)).collect()
+        self.allotments.iter().map(|(&id, &(offer, _))| (id, offer)).collect()
     }
 }
 
 impl Lease {
     /// Before a restart the server may have been given less than the safe share.
-    pub fn new(terms: RackLimits, now: f64) -> Self {
-        Self { terms, watts: None, renewed_at: now }
+    pub fn new(limits: RackLimits, now: f64) -> Self {
+        Self { limits, watts: None, renewed_at: now }
     }
 
     /// `asked_at` is from before the offer was read.
@@ -148,14 +146,14 @@ impl Lease {
     }
 
     pub fn is_current(&self, now: f64) -> bool {
-        self.watts.is_some() && now < self.renewed_at + self.terms.lease_seconds
+        self.watts.is_some() && now < self.renewed_at + self.limits.lease_seconds
     }
 
     pub fn watts(&self, now: f64) -> Option<u32> {
-        let safe = self.terms.safe_watts();
+        let safe = self.limits.safe_watts();
         match () {
             () if self.is_current(now) => self.watts,
-            () if now < self.renewed_at + HOLD_OFF_LEASES * self.terms.lease_seconds => {
+            () if now < self.renewed_at + HOLD_OFF_LEASES * self.limits.lease_seconds => {
                 self.watts.map(|watts| watts.min(safe))
             }
             () => Some(safe),

@@ -6,11 +6,11 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::calendar::{WEEK_SECONDS, WeekTime};
-use super::governor::{BoostLimits, Candidate, Decision, Governor, Inputs, Priority, Reading, Reason};
+use super::governor::{
+    BoostLimits, Candidate, Decision, Governor, Inputs, Priority, Reading, Reason,
+};
 use super::history::PowerDraw;
 use super::shares::{Coordinator, Forecast, Lease, Member, RackLimits, divide};
-
-
 
 const LEASE: u32 = 4;
 const RACK: RackLimits = RackLimits { limit_watts: 2000, servers: 4, lease_seconds: LEASE as f64 };
@@ -19,31 +19,31 @@ fn forecast(regular_watts: u32, wanted_watts: u32) -> Forecast {
     Forecast { regular_watts, wanted_watts }
 }
 
-fn terms(allowance_seconds: f64) -> BoostLimits {
+fn limits(allowance_seconds: f64) -> BoostLimits {
     BoostLimits::new(Khz(3_300_000), Khz(4_000_000), 10.0, allowance_seconds)
 }
 
-fn want(key: u64, priority: Priority, cores: &str) -> Candidate {
+fn candidate(key: u64, priority: Priority, cores: &str) -> Candidate {
     let cores: CoreSet = cores.parse().unwrap();
     let physical_cores = cores.len() as f64;
     Candidate { key, priority, cores, physical_cores, busy: 1.0, starts_in_seconds: 0 }
 }
 
-fn inputs(now: u32, watts: f64, wants: &[Candidate]) -> Inputs<'_> {
+fn inputs(now: u32, watts: f64, candidates: &[Candidate]) -> Inputs<'_> {
     Inputs {
         now: now.into(),
         at: WeekTime::new(now),
         reading: Some(Reading { watts, lag_seconds: 0.0 }),
         share_watts: Some(500.0),
-        wants,
+        candidates,
         reserved: &[],
     }
 }
 
-fn decide(governor: &mut Governor, terms: &BoostLimits, inputs: &Inputs<'_>) -> Vec<Decision> {
-    let mut verdicts = Vec::new();
-    governor.decide(terms, inputs, &mut verdicts);
-    verdicts
+fn decide(governor: &mut Governor, limits: &BoostLimits, inputs: &Inputs<'_>) -> Vec<Decision> {
+    let mut decisions = Vec::new();
+    governor.decide(limits, inputs, &mut decisions);
+    decisions
 }
 
 #[test]
@@ -53,11 +53,12 @@ fn the_papers_rack_of_1300_watts_is_divided_into_600_and_700() {
 
 #[test]
 fn a_schedule_is_served_first_and_cut_last() {
-    let (mut governor, terms) = (Governor::default(), terms(1000.0));
-    let wants = [want(1, Priority::Metric, "0-3"), want(2, Priority::Schedule, "4-7")];
+    let (mut governor, limits) = (Governor::default(), limits(1000.0));
+    let candidates =
+        [candidate(1, Priority::Metric, "0-3"), candidate(2, Priority::Schedule, "4-7")];
     let mut mhz = |now, watts| {
-        let verdicts = decide(&mut governor, &terms, &inputs(now, watts, &wants));
-        Vec::from_iter(verdicts.iter().map(|it| it.khz.map(|khz| khz.0 / 1000)))
+        let decisions = decide(&mut governor, &limits, &inputs(now, watts, &candidates));
+        Vec::from_iter(decisions.iter().map(|it| it.khz.map(|khz| khz.0 / 1000)))
     };
     assert_eq!(mhz(0, 300.0), [Some(4000), Some(4000)]);
     assert_eq!(mhz(1, 520.0), [Some(3600), Some(4000)]);
@@ -66,39 +67,40 @@ fn a_schedule_is_served_first_and_cut_last() {
 
 #[test]
 fn a_reservation_is_kept_from_other_requests() {
-    let (mut governor, terms) = (Governor::default(), terms(1000.0));
+    let (mut governor, limits) = (Governor::default(), limits(1000.0));
     let reserved = &[(CoreSet::ALL, 1000.5)];
-    let wants = [want(1, Priority::Metric, "0"), want(2, Priority::Schedule, "1")];
-    let verdicts = decide(&mut governor, &terms, &Inputs { reserved, ..inputs(0, 300.0, &wants) });
-    assert_eq!(verdicts[0].shortage, Some((Reason::Lifetime, 0.0)));
-    assert!(verdicts[1].khz.is_some());
+    let candidates = [candidate(1, Priority::Metric, "0"), candidate(2, Priority::Schedule, "1")];
+    let decisions =
+        decide(&mut governor, &limits, &Inputs { reserved, ..inputs(0, 300.0, &candidates) });
+    assert_eq!(decisions[0].shortage, Some((Reason::Lifetime, 0.0)));
+    assert!(decisions[1].khz.is_some());
 }
 
 #[test]
 fn last_weeks_peak_is_foreseen_and_then_refused() {
-    let (mut governor, mut terms) = (Governor::default(), terms(1e6));
-    terms.lookahead_seconds = 900;
+    let (mut governor, mut limits) = (Governor::default(), limits(1e6));
+    limits.lookahead_seconds = 900;
     for (at, regular_watts) in [(600, 499.0), (900, 0.0)] {
         let draw = PowerDraw { regular_watts, wanted_watts: 0.0 };
         governor.history.record(WeekTime::new(at), draw, 300.0);
     }
-    let wants = [want(1, Priority::Metric, "0-3")];
-    let early = decide(&mut governor.clone(), &terms, &inputs(0, 300.0, &wants))[0];
+    let candidates = [candidate(1, Priority::Metric, "0-3")];
+    let early = decide(&mut governor.clone(), &limits, &inputs(0, 300.0, &candidates))[0];
     assert!(early.khz.is_some());
     assert_eq!(early.shortage, Some((Reason::PredictedPower, 601.0)));
-    let then = decide(&mut governor, &terms, &inputs(600, 300.0, &wants))[0];
+    let then = decide(&mut governor, &limits, &inputs(600, 300.0, &candidates))[0];
     assert_eq!(then, Decision { khz: None, shortage: Some((Reason::PredictedPower, 0.0)) });
 }
 
 struct Server {
     share: Lease,
     /// Its lease in etcd, and when it took that or last had an offer.
-    seat: Option<(i64, u32)>,
-    division: Coordinator,
+    session: Option<(i64, u32)>,
+    coordinator: Coordinator,
 }
 
 #[derive(Clone, Copy)]
-struct Card {
+struct Entry {
     member: Member,
     confirmed: u32,
     expiry: u32,
@@ -106,59 +108,59 @@ struct Card {
 
 /// What etcd holds.
 #[derive(Default)]
-struct Board {
+struct Etcd {
     /// By server.
-    cards: BTreeMap<usize, Card>,
+    entries: BTreeMap<usize, Entry>,
     offers: Option<(i64, BTreeMap<i64, u32>)>,
     revision: u32,
     leases: i64,
 }
 
-impl Board {
-    fn keep(&mut self, is_alive: impl Fn(&Card) -> bool) {
-        self.cards.retain(|_, card| is_alive(card));
-        self.offers.take_if(|(owner, _)| self.cards.values().all(|it| it.member.id != *owner));
+impl Etcd {
+    fn keep(&mut self, is_alive: impl Fn(&Entry) -> bool) {
+        self.entries.retain(|_, entry| is_alive(entry));
+        self.offers.take_if(|(owner, _)| self.entries.values().all(|it| it.member.id != *owner));
     }
 }
 
 impl Server {
     /// The steps of a server's turn, of which only the first `reached` get through.
-    fn take_turn(&mut self, own: usize, board: &mut Board, now: u32, turn: (Forecast, u32)) {
+    fn take_turn(&mut self, own: usize, etcd: &mut Etcd, now: u32, turn: (Forecast, u32)) {
         let (forecast, reached) = (Some(turn.0), turn.1);
-        let lapsed = self.seat.take_if(|(_, then)| now >= *then + LEASE);
+        let lapsed = self.session.take_if(|(_, then)| now >= *then + LEASE);
         // Revoking a lease may fail too.
         if let Some((id, _)) = lapsed.filter(|_| reached % 2 == 1) {
-            board.keep(|card| card.member.id != id);
+            etcd.keep(|entry| entry.member.id != id);
         }
-        if reached == 0 || self.seat.is_none() && board.cards.contains_key(&own) {
+        if reached == 0 || self.session.is_none() && etcd.entries.contains_key(&own) {
             return;
         }
-        let (id, then) = self.seat.get_or_insert_with(|| {
-            (self.division, board.leases) = (Coordinator::default(), board.leases + 1);
-            (board.leases, now)
+        let (id, then) = self.session.get_or_insert_with(|| {
+            (self.coordinator, etcd.leases) = (Coordinator::default(), etcd.leases + 1);
+            (etcd.leases, now)
         });
         let watts = self.share.watts(now.into()).unwrap_or(0);
         let member = Member { id: *id, forecast, watts, has_confirmed: false };
-        let confirmed = board.cards.get(&own).map_or(0, |card| card.confirmed);
-        let card = Card { member, confirmed, expiry: now + LEASE };
-        board.cards.insert(own, card);
+        let confirmed = etcd.entries.get(&own).map_or(0, |entry| entry.confirmed);
+        let entry = Entry { member, confirmed, expiry: now + LEASE };
+        etcd.entries.insert(own, entry);
         if reached == 1 {
             return;
         }
-        if board.offers.as_ref().is_none_or(|(coordinator, _)| coordinator == id) {
+        if etcd.offers.as_ref().is_none_or(|(coordinator, _)| coordinator == id) {
             let member =
-                |it: &Card| Member { has_confirmed: it.confirmed == board.revision, ..it.member };
-            let members = Vec::from_iter(board.cards.values().map(member));
-            let offers = Some((*id, self.division.advance(&RACK, &members)));
-            board.revision += u32::from(offers != board.offers);
-            board.offers = offers;
+                |it: &Entry| Member { has_confirmed: it.confirmed == etcd.revision, ..it.member };
+            let members = Vec::from_iter(etcd.entries.values().map(member));
+            let offers = Some((*id, self.coordinator.advance(&RACK, &members)));
+            etcd.revision += u32::from(offers != etcd.offers);
+            etcd.offers = offers;
         }
-        if let Some(&watts) = board.offers.as_ref().and_then(|it| it.1.get(id)) {
+        if let Some(&watts) = etcd.offers.as_ref().and_then(|it| it.1.get(id)) {
             self.share.renew(watts, now.into());
             *then = now;
             if reached > 2 {
                 let member = Member { watts, ..member };
-                board.cards.insert(own, Card { member, confirmed: board.revision, ..card });
+                etcd.entries.insert(own, Entry { member, confirmed: etcd.revision, ..entry });
             }
         }
     }
@@ -166,15 +168,18 @@ impl Server {
 
 /// Each spell gives every server's forecast and how far its turns get, and a length.
 fn run_rack(spells: &[(Vec<(Forecast, u32)>, u32)]) -> Vec<Vec<u32>> {
-    let server =
-        |_| Server { share: Lease::new(RACK, 0.0), seat: None, division: Coordinator::default() };
-    let (mut servers, mut board) = (Vec::from_iter((0..4).map(server)), Board::default());
+    let server = |_| Server {
+        share: Lease::new(RACK, 0.0),
+        session: None,
+        coordinator: Coordinator::default(),
+    };
+    let (mut servers, mut etcd) = (Vec::from_iter((0..4).map(server)), Etcd::default());
     let turns = spells.iter().flat_map(|(turns, length)| (0..*length).map(move |_| turns));
     let mut shares = Vec::new();
     for (now, turns) in (0..).zip(turns) {
-        board.keep(|card| now < card.expiry);
+        etcd.keep(|entry| now < entry.expiry);
         for (own, &turn) in turns.iter().enumerate() {
-            servers[own].take_turn(own, &mut board, now, turn);
+            servers[own].take_turn(own, &mut etcd, now, turn);
             shares.push(servers.iter().map(|it| it.share.watts(now.into()).unwrap_or(0)).collect());
         }
     }
@@ -210,21 +215,21 @@ proptest! {
     fn no_core_is_boosted_for_more_than_its_weeks_have_allowed(
         steps in vec((1..=20_000_u32, 0..16_u8, 200.0..520.0), 1..300),
     ) {
-        let (mut governor, mut terms) = (Governor::default(), terms(60_480.0));
-        terms.horizon_seconds = 20_000.0;
+        let (mut governor, mut limits) = (Governor::default(), limits(60_480.0));
+        limits.horizon_seconds = 20_000.0;
         let all = [
-            want(0, Priority::Metric, "0-1"),
-            want(1, Priority::Deadline, "1-2"),
-            want(2, Priority::Schedule, "2"),
-            want(3, Priority::Metric, "3"),
+            candidate(0, Priority::Metric, "0-1"),
+            candidate(1, Priority::Deadline, "1-2"),
+            candidate(2, Priority::Schedule, "2"),
+            candidate(3, Priority::Metric, "3"),
         ];
         let (mut now, mut spent) = (0, [0; 4]);
         for (seconds, chosen, watts) in steps {
-            let wants = Vec::from_iter(all.into_iter().filter(|it| (chosen >> it.key) & 1 == 1));
-            let verdicts = decide(&mut governor, &terms, &inputs(now, watts, &wants));
-            let granted = wants.iter().zip(verdicts).filter(|(_, verdict)| verdict.khz.is_some());
+            let candidates = Vec::from_iter(all.into_iter().filter(|it| (chosen >> it.key) & 1 == 1));
+            let decisions = decide(&mut governor, &limits, &inputs(now, watts, &candidates));
+            let granted = candidates.iter().zip(decisions).filter(|(_, decision)| decision.khz.is_some());
             now += seconds;
-            for CoreId(core) in CoreSet::from_iter(granted.map(|(want, _)| want.cores)).iter() {
+            for CoreId(core) in CoreSet::from_iter(granted.map(|(candidate, _)| candidate.cores)).iter() {
                 spent[core] += seconds;
                 prop_assert!(spent[core] <= 60_480 * (now / WEEK_SECONDS + 1));
             }

@@ -1,22 +1,7 @@
 //! The frequencies that cores can be set to, and what each costs.
 
-use std::fmt;
-
-use manx_types::CoreSet;
+use manx_types::{CoreSet, Khz};
 use serde::{Deserialize, Serialize};
-
-
-
-pub const MAX_FREQUENCY_LEVELS: usize = 10;
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-pub struct Khz(pub u32);
-
-impl fmt::Display for Khz {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&format!("{} MHz", self.0 / 1000))
-    }
-}
 
 /// A core's power, as a share of a busy one's at the top frequency.
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
 
-
 pub const FEATURES: usize = 12;
 /// Numbers that describe a call's input. Times should be roughly exponential in them.
 pub type Features = [f64; FEATURES];
@@ -93,13 +92,13 @@ pub struct History {
 impl Predictor {
     fn learn(&mut self, features: Option<&Features>, seconds: f64, slowness: f64, earlier: u64) {
         let seconds = seconds + GRAIN_SECONDS;
-        let teach = |filter: &mut Option<Filter>, features: &[f64], earlier: u64| match filter {
+        let train = |filter: &mut Option<Filter>, features: &[f64], earlier: u64| match filter {
             Some(filter) => filter.learn(features, seconds, slowness, earlier.max(1)),
             None => *filter = Some(Filter::new(features, seconds, slowness)),
         };
-        teach(&mut self.average, &[], earlier);
+        train(&mut self.average, &[], earlier);
         if let Some(features) = features {
-            teach(&mut self.model, features, self.modelled_calls);
+            train(&mut self.model, features, self.modelled_calls);
             self.modelled_calls = self.modelled_calls.saturating_add(1);
         }
     }
@@ -228,7 +227,7 @@ mod tests {
         std::array::from_fn(|index| if index == 3 { size.ln() } else { 1.0 })
     }
 
-    fn teach(history: &mut History, size: f64, running_seconds: f64, slowness: f64) {
+    fn train(history: &mut History, size: f64, running_seconds: f64, slowness: f64) {
         history.learn(Observation {
             features: Some(&sized(size)),
             running_seconds,
@@ -241,7 +240,7 @@ mod tests {
 
     fn steady(seconds: f64) -> History {
         let mut history = History::default();
-        (0..20).for_each(|_| teach(&mut history, 1.0, seconds, 0.0));
+        (0..20).for_each(|_| train(&mut history, 1.0, seconds, 0.0));
         history
     }
 
@@ -254,7 +253,7 @@ mod tests {
         let mut history = History::default();
         for _ in 0..CALLS_TO_KNOW {
             assert_eq!(history.forecast(None), None);
-            teach(&mut history, 1.0, 0.01, 0.0);
+            train(&mut history, 1.0, 0.01, 0.0);
         }
         let forecast = history.forecast(None).unwrap();
         assert!(is_near(forecast.running.mean, 0.01) && is_near(forecast.blocked.mean, 0.002));
@@ -265,12 +264,12 @@ mod tests {
     fn the_input_is_used_only_while_it_predicts_better() {
         let mut history = History::default();
         let size = |call: u32| f64::from(1 + call * 7 % 10);
-        (0..150).for_each(|call| teach(&mut history, size(call), 0.001 * size(call).powi(2), 0.0));
+        (0..150).for_each(|call| train(&mut history, size(call), 0.001 * size(call).powi(2), 0.0));
         assert!(history.follows_input());
         let unseen = history.forecast(Some(&sized(15.0))).unwrap().running.mean;
         assert!(is_near(unseen, 0.225), "{unseen}");
 
-        (0..200).for_each(|call| teach(&mut history, size(call), 0.02, 0.0));
+        (0..200).for_each(|call| train(&mut history, size(call), 0.02, 0.0));
         assert!(!history.follows_input());
         assert!(is_near(history.forecast(Some(&sized(15.0))).unwrap().running.mean, 0.02));
     }
@@ -278,7 +277,7 @@ mod tests {
     #[test]
     fn slower_calls_show_how_much_of_the_time_follows_the_clock() {
         let mut history = steady(0.01);
-        (0..200).for_each(|_| teach(&mut history, 1.0, 0.01 * (1.0 + 0.4 * 1.5), 1.5));
+        (0..200).for_each(|_| train(&mut history, 1.0, 0.01 * (1.0 + 0.4 * 1.5), 1.5));
         let forecast = history.forecast(None).unwrap();
         assert!((forecast.sensitivity - 0.4).abs() < 0.1, "{forecast:?}");
         assert!(is_near(forecast.running.mean * forecast.stretch(1.5), 0.016));
@@ -307,7 +306,7 @@ mod tests {
             after.forecast(None).unwrap().best(),
             before.forecast(None).unwrap().best()
         ));
-        (0..200).for_each(|_| teach(&mut after, 1.0, 0.03, 0.0));
+        (0..200).for_each(|_| train(&mut after, 1.0, 0.03, 0.0));
         assert!(is_near(after.forecast(None).unwrap().running.mean, 0.03));
     }
 }

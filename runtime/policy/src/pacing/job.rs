@@ -26,7 +26,7 @@ impl Pace {
 pub(super) enum State {
     Ready,
     /// It has woken and is running without a place.
-    Loose,
+    Unplaced,
     /// In this slot.
     Running(usize),
 }
@@ -95,7 +95,7 @@ impl Job {
 
     /// The time that it has for that work and for waiting. Any more that it may turn out to need is
     /// left room for at the top frequency, so only a call that does run long pays for a boost.
-    pub(super) fn room(&self, now: f64) -> f64 {
+    pub(super) fn time_available(&self, now: f64) -> f64 {
         let (Forecast { running, blocked, .. }, done) = (self.forecast, self.progress.work);
         let overrun = OVERRUN_FACTOR * (done - running.mean);
         let tail = (running.high - done - self.work_left()).max(overrun).max(0.0);

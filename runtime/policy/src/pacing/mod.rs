@@ -1,16 +1,17 @@
 //! Runs each call as slowly as its deadline allows. It does no I/O, and the model runs it too.
 //!
 //! A function's [`history`] gives a forecast. [`split`] turns a workflow's target into deadlines.
-//! The [`Pacer`] then decides where and when each call runs, and at which of the [`gears`].
+//! The [`Pacer`] then decides where and when each call runs, and at which of the [`frequencies`].
 //! Inside, times are seconds, and work is seconds at the top frequency.
 
 mod filter;
-pub mod gears;
+pub mod frequencies;
 pub mod history;
 mod job;
 mod load;
 mod pacer;
 mod planning;
+mod pools;
 pub mod split;
 #[cfg(test)]
 mod tests;

@@ -15,15 +15,13 @@ use super::job::{Job, JobId, Pace, State};
 use super::load::Load;
 use super::pools;
 
-
-
 const REFRESH_SECONDS: f64 = 2.0;
 /// A boost outlasts its cause by this much, so that a run of calls makes one change.
 pub(super) const LINGER_SECONDS: f64 = 0.01;
 /// With more ready calls for each thread than this, there is no slack to find.
 const MAX_READY_PER_THREAD: usize = 8;
 /// A pool suits a call that would take this share of its room there, and so can wait a while.
-const COMFORT: f64 = 0.8;
+const MAX_TIME_SHARE: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
@@ -77,7 +75,7 @@ pub(super) struct Unit {
 
 #[derive(Debug)]
 pub struct Pacer {
-    pub(super) gears: Arc<FrequencyTable>,
+    pub(super) frequencies: Arc<FrequencyTable>,
     /// By level.
     pub(super) slowness: Vec<f64>,
     pub(super) slots: Vec<Slot>,
@@ -89,7 +87,7 @@ pub struct Pacer {
     /// Cores that ordinary calls are running on.
     pub(super) taken: CoreSet,
     pub(super) now: f64,
-    pub(super) hurried_until: f64,
+    pub(super) forced_until: f64,
     /// When time alone could change the plan.
     pub(super) review_at: f64,
     pub(super) has_new_settings: bool,
@@ -100,11 +98,11 @@ pub struct Pacer {
 
 impl Pacer {
     /// Every core starts at the top, until a period has shown the load.
-    pub fn new(gears: Arc<FrequencyTable>, cores: CoreSet, now: Duration) -> Self {
-        let (now, top) = (now.as_secs_f64(), gears.top());
+    pub fn new(frequencies: Arc<FrequencyTable>, cores: CoreSet, now: Duration) -> Self {
+        let (now, top) = (now.as_secs_f64(), frequencies.top());
         let unit =
             |cores, is_fixed| Unit { cores, is_fixed, pool: top, level: top, falls_at: None };
-        let offered = gears.units.iter().filter(|&&it| cores.covers(it));
+        let offered = frequencies.units.iter().filter(|&&it| cores.covers(it));
         let mut units = Vec::from_iter(offered.map(|&it| unit(it, false)));
         let rest = cores - units.iter().map(|unit| unit.cores).collect();
         units.extend(rest.iter().map(|core| unit(CoreSet::of(core), true)));
@@ -112,25 +110,25 @@ impl Pacer {
             it.cores.iter().map(move |core| Slot { core, unit, is_busy: false, idle_since: now })
         });
         Self {
-            slowness: (0..=top).map(|level| gears.slowness(level)).collect(),
+            slowness: (0..=top).map(|level| frequencies.slowness(level)).collect(),
             slots: slots.collect(),
             units,
             jobs: Vec::new(),
             blocked: HashMap::new(),
             taken: CoreSet::default(),
             now,
-            hurried_until: now,
+            forced_until: now,
             review_at: now,
             has_new_settings: true,
             load: Load::new(top + 1),
             refreshed_at: now,
             boosts: Boosts::default(),
-            gears,
+            frequencies,
         }
     }
 
     fn pace_of(&self, level: usize) -> Pace {
-        Pace { slowness: self.slowness[level], power: self.gears.levels[level].power }
+        Pace { slowness: self.slowness[level], power: self.frequencies.levels[level].power }
     }
 
     pub fn set_time(&mut self, now: Duration) {
@@ -152,18 +150,20 @@ impl Pacer {
     /// False if the call has no slack, or the node none: it is then an ordinary one.
     pub fn submit(&mut self, id: JobId, deadline: Duration, forecast: Forecast) -> bool {
         let mut job = Job::new(id, deadline.as_secs_f64(), forecast);
-        let (room, work) = (job.room(self.now) - self.switch_seconds(), job.work_left());
-        if room < work || self.jobs.len() >= MAX_READY_PER_THREAD * self.slots.len() {
+        let (time_available, work) =
+            (job.time_available(self.now) - self.switch_seconds(), job.work_left());
+        if time_available < work || self.jobs.len() >= MAX_READY_PER_THREAD * self.slots.len() {
             return false;
         }
-        let suits = |&slowness: &f64| work * forecast.stretch(slowness) <= COMFORT * room;
-        job.wanted = self.slowness.iter().position(suits).unwrap_or(self.gears.top());
+        let suits =
+            |&slowness: &f64| work * forecast.stretch(slowness) <= MAX_TIME_SHARE * time_available;
+        job.wanted = self.slowness.iter().position(suits).unwrap_or(self.frequencies.top());
         self.insert(job);
         true
     }
 
     pub(super) fn switch_seconds(&self) -> f64 {
-        f64::from(self.gears.switch_us) / 1e6
+        f64::from(self.frequencies.switch_us) / 1e6
     }
 
     fn insert(&mut self, job: Job) {
@@ -200,7 +200,7 @@ impl Pacer {
         let found = self.blocked.remove(&id).or_else(|| Some((self.remove(id)?, self.now)));
         if let Some((mut job, since)) = found {
             job.blocked += self.now - since;
-            job.state = if asks { State::Ready } else { State::Loose };
+            job.state = if asks { State::Ready } else { State::Unplaced };
             self.insert(job);
         }
     }
@@ -245,12 +245,12 @@ impl Pacer {
         match job.state {
             State::Running(from) if found == Some(from) => return,
             State::Running(from) => {
-                job.state = free.map_or(State::Loose, State::Running);
+                job.state = free.map_or(State::Unplaced, State::Running);
                 self.slots[from].is_busy = false;
                 free.into_iter().for_each(|slot| self.slots[slot].is_busy = true);
                 self.review_at = self.now;
             }
-            State::Ready | State::Loose => {}
+            State::Ready | State::Unplaced => {}
         }
         job.last_slot = free.or(job.last_slot);
     }
@@ -266,12 +266,12 @@ impl Pacer {
 
     /// Runs every core at the top for this long, for work that may be on any of them. True if
     /// they were not hurried already.
-    pub fn hurry(&mut self, span: Duration) -> bool {
-        let is_news = self.hurried_until <= self.now;
+    pub fn force_top(&mut self, span: Duration) -> bool {
+        let is_news = self.forced_until <= self.now;
         if is_news {
             self.review_at = self.now;
         }
-        self.hurried_until = self.hurried_until.max(self.now + span.as_secs_f64());
+        self.forced_until = self.forced_until.max(self.now + span.as_secs_f64());
         is_news
     }
 
@@ -313,7 +313,8 @@ impl Pacer {
         }
         let mut settings = Vec::<FrequencySetting>::new();
         for unit in self.units.iter().filter(|unit| !unit.is_fixed) {
-            let [pool_khz, khz] = [unit.pool, unit.level].map(|level| self.gears.levels[level].khz);
+            let [pool_khz, khz] =
+                [unit.pool, unit.level].map(|level| self.frequencies.levels[level].khz);
             match settings.iter_mut().find(|it| (it.pool_khz, it.khz) == (pool_khz, khz)) {
                 Some(setting) => setting.cores |= unit.cores,
                 None => settings.push(FrequencySetting { cores: unit.cores, pool_khz, khz }),

@@ -14,7 +14,7 @@ const SHORTEST_REVIEW_SECONDS: f64 = 250e-6;
 
 /// What the plan has put on one thread.
 #[derive(Clone, Copy, Debug, Default)]
-struct Lane {
+struct ThreadQueue {
     is_claimed: bool,
     /// What it must run at now.
     level: usize,
@@ -46,28 +46,29 @@ struct Choice {
 struct Plan<'a> {
     pacer: &'a Pacer,
     /// By slot.
-    lanes: Vec<Lane>,
+    queues: Vec<ThreadQueue>,
     pool_levels: Vec<usize>,
     /// Slowest first.
     pools: Vec<Pool>,
     /// The best slot of each, for the call in hand.
-    offers: Vec<usize>,
+    candidates: Vec<usize>,
 }
 
 impl<'a> Plan<'a> {
     fn new(pacer: &'a Pacer) -> Self {
-        let (top, is_hurried) = (pacer.gears.top(), pacer.now < pacer.hurried_until);
-        let level = |unit: usize| if is_hurried { top } else { pacer.units[unit].pool };
+        let (top, is_forced) = (pacer.frequencies.top(), pacer.now < pacer.forced_until);
+        let level = |unit: usize| if is_forced { top } else { pacer.units[unit].pool };
         let pool_levels = Vec::from_iter(pacer.slots.iter().map(|slot| level(slot.unit)));
-        let mut lanes =
-            Vec::from_iter(pool_levels.iter().map(|&level| Lane { level, ..Lane::default() }));
+        let mut queues = Vec::from_iter(
+            pool_levels.iter().map(|&level| ThreadQueue { level, ..ThreadQueue::default() }),
+        );
 
         let mut busy_threads = vec![0; pacer.units.len()];
         let running =
             |job: &Job| if let State::Running(slot) = job.state { Some(slot) } else { None };
         let mut order = Vec::from_iter(pacer.jobs.iter().filter_map(running));
         order.iter().for_each(|&slot| busy_threads[pacer.slots[slot].unit] += 1);
-        let mut idle = Vec::from_iter((0..lanes.len()).filter(|&slot| !pacer.slots[slot].is_busy));
+        let mut idle = Vec::from_iter((0..queues.len()).filter(|&slot| !pacer.slots[slot].is_busy));
         idle.sort_unstable_by(|&one, &other| {
             let [one, other] = [one, other].map(|slot| &pacer.slots[slot]);
             let by_siblings = busy_threads[other.unit].cmp(&busy_threads[one.unit]);
@@ -78,7 +79,7 @@ impl<'a> Plan<'a> {
         let mut pools = Vec::<Pool>::new();
         for slot in order {
             if pacer.taken.contains(pacer.slots[slot].core) {
-                (lanes[slot].is_claimed, lanes[slot].level) = (true, top);
+                (queues[slot].is_claimed, queues[slot].level) = (true, top);
                 continue;
             }
             let level = pool_levels[slot];
@@ -90,59 +91,59 @@ impl<'a> Plan<'a> {
             pools[index].slots.push(slot);
             pools[index].open.push(slot);
         }
-        Self { pacer, lanes, pool_levels, pools, offers: Vec::new() }
+        Self { pacer, queues, pool_levels, pools, candidates: Vec::new() }
     }
 
-    fn gather_offers(&mut self, job: &Job) {
-        let (lanes, slots) = (&self.lanes, &self.pacer.slots);
+    fn gather_candidates(&mut self, job: &Job) {
+        let (queues, slots) = (&self.queues, &self.pacer.slots);
         let is_own = |slot: usize| job.state == State::Running(slot) || !slots[slot].is_busy;
-        let own = job.last_slot.filter(|&slot| !lanes[slot].is_claimed && is_own(slot));
-        self.offers.clear();
+        let own = job.last_slot.filter(|&slot| !queues[slot].is_claimed && is_own(slot));
+        self.candidates.clear();
         for pool in &mut self.pools {
-            while pool.open.last().is_some_and(|&slot| lanes[slot].is_claimed) {
+            while pool.open.last().is_some_and(|&slot| queues[slot].is_claimed) {
                 pool.open.pop();
             }
             let soonest = || {
-                let by_wait = |a: &usize, b: &usize| lanes[*a].wait.total_cmp(&lanes[*b].wait);
+                let by_wait = |a: &usize, b: &usize| queues[*a].wait.total_cmp(&queues[*b].wait);
                 pool.slots.iter().copied().min_by(by_wait)
             };
             let own = own.filter(|&slot| self.pool_levels[slot] == pool.level);
-            self.offers.extend(own.or(pool.open.last().copied()).or_else(soonest));
+            self.candidates.extend(own.or(pool.open.last().copied()).or_else(soonest));
         }
     }
 
     /// The wait for a slot if everything in it ran at this level at least.
     fn wait_at(&self, slot: usize, level: usize) -> f64 {
-        let lane = &self.lanes[slot];
-        lane.wait.min(lane.work + lane.sensitive * self.pacer.slowness[level])
+        let queue = &self.queues[slot];
+        queue.wait.min(queue.work + queue.sensitive * self.pacer.slowness[level])
     }
 
     /// What a call would have to spare.
-    fn margin(&self, job: &Job, room: f64, choice: Choice) -> f64 {
+    fn margin(&self, job: &Job, time_available: f64, choice: Choice) -> f64 {
         let running = job.work_left() * job.forecast.stretch(self.pacer.slowness[choice.level]);
-        room - WAIT_FACTOR * self.wait_at(choice.slot, choice.queue_level) - running
+        time_available - WAIT_FACTOR * self.wait_at(choice.slot, choice.queue_level) - running
     }
 
-    fn choose(&mut self, job: &Job, room: f64) -> Option<Choice> {
-        self.gather_offers(job);
-        let top = self.pacer.gears.top();
+    fn choose(&mut self, job: &Job, time_available: f64) -> Option<Choice> {
+        self.gather_candidates(job);
+        let top = self.pacer.frequencies.top();
         let plain = |&slot: &usize| {
             let level = self.pool_levels[slot];
             Choice { slot, level, queue_level: level, boost: 0 }
         };
-        let fits = |choice: &Choice| self.margin(job, room, *choice) >= 0.0;
+        let fits = |choice: &Choice| self.margin(job, time_available, *choice) >= 0.0;
         let is_own = |choice: &Choice| job.state == State::Running(choice.slot);
         let is_idle = |choice: &Choice| {
-            !self.lanes[choice.slot].is_claimed && !self.pacer.slots[choice.slot].is_busy
+            !self.queues[choice.slot].is_claimed && !self.pacer.slots[choice.slot].is_busy
         };
-        let fitting = || self.offers.iter().map(plain).filter(fits);
+        let fitting = || self.candidates.iter().map(plain).filter(fits);
         if let Some(slowest) = fitting().next() {
             // One level's saving is not worth a move, a wait, or another call's place.
             let near = || fitting().take_while(|choice| choice.level <= slowest.level + 1);
             return Some(near().find(is_own).or_else(|| near().find(is_idle)).unwrap_or(slowest));
         }
         let boosted = |boost: usize, level: usize| {
-            let choices = self.offers.iter().rev().map(plain).map(move |choice| Choice {
+            let choices = self.candidates.iter().rev().map(plain).map(move |choice| Choice {
                 level: level.max(choice.level),
                 queue_level: if boost == 1 { choice.level } else { level.max(choice.level) },
                 boost,
@@ -155,7 +156,7 @@ impl<'a> Plan<'a> {
         at_lowest(1).or_else(|| at_lowest(2)).or_else(|| {
             let key = |slot: usize| (self.wait_at(slot, top), job.state != State::Running(slot));
             let by_wait = |a: &usize, b: &usize| key(*a).partial_cmp(&key(*b)).expect("not NaN");
-            let slot = self.offers.iter().rev().copied().min_by(by_wait)?;
+            let slot = self.candidates.iter().rev().copied().min_by(by_wait)?;
             Some(Choice { slot, level: top, queue_level: top, boost: 3 })
         })
     }
@@ -163,12 +164,12 @@ impl<'a> Plan<'a> {
     /// True if the call runs now.
     fn claim(&mut self, job: &Job, choice: Choice) -> bool {
         let (work, wait) = (job.work_left(), self.wait_at(choice.slot, choice.queue_level));
-        let lane = &mut self.lanes[choice.slot];
-        let is_first = !std::mem::replace(&mut lane.is_claimed, true);
-        lane.level = lane.level.max(if is_first { choice.level } else { choice.queue_level });
-        lane.wait = wait + work * job.forecast.stretch(self.pacer.slowness[choice.level]);
-        lane.work += work;
-        lane.sensitive += work * job.forecast.sensitivity;
+        let queue = &mut self.queues[choice.slot];
+        let is_first = !std::mem::replace(&mut queue.is_claimed, true);
+        queue.level = queue.level.max(if is_first { choice.level } else { choice.queue_level });
+        queue.wait = wait + work * job.forecast.stretch(self.pacer.slowness[choice.level]);
+        queue.work += work;
+        queue.sensitive += work * job.forecast.sensitivity;
         is_first
     }
 }
@@ -177,31 +178,32 @@ impl Pacer {
     pub(super) fn schedule(&mut self, steps: &mut Vec<Step>) {
         let (mut plan, mut review_in) = (Plan::new(self), f64::INFINITY);
         let mut place = |job: &Job| {
-            let room = job.room(self.now) - self.switch_seconds();
+            let time_available = job.time_available(self.now) - self.switch_seconds();
             // A late call would be first in line for ever.
             let left = Some(job.deadline - self.now).filter(|&left| left > 0.0)?;
             // Beside ordinary calls, one that is at risk does better by taking its share of theirs.
-            let choice =
-                plan.choose(job, room).filter(|it| it.boost < 2 || self.taken.is_empty())?;
-            let margin = plan.margin(job, room, choice);
+            let choice = plan
+                .choose(job, time_available)
+                .filter(|it| it.boost < 2 || self.taken.is_empty())?;
+            let margin = plan.margin(job, time_available, choice);
             let runs = plan.claim(job, choice);
             review_in = review_in.min(match runs {
-                true if choice.level == self.gears.top() => left,
-                true => plan.lanes[choice.slot].wait + margin / 4.0,
+                true if choice.level == self.frequencies.top() => left,
+                true => plan.queues[choice.slot].wait + margin / 4.0,
                 false if choice.boost == 3 => left,
                 false => (margin / 2.0).max(REVIEW_SHARE * left),
             });
             Some((runs.then_some(choice.slot), choice.boost))
         };
         let places = Vec::from_iter(self.jobs.iter().map(&mut place));
-        let lanes = plan.lanes;
+        let queues = plan.queues;
         self.review_at = self.review_at.min(self.now + review_in.max(SHORTEST_REVIEW_SECONDS));
-        self.seat(&places, steps);
-        self.set_levels(&lanes);
+        self.assign_slots(&places, steps);
+        self.set_levels(&queues);
     }
 
     /// Each job has a slot or none, and a step of boosting, unless it is dismissed.
-    fn seat(&mut self, places: &[Option<(Option<usize>, usize)>], steps: &mut Vec<Step>) {
+    fn assign_slots(&mut self, places: &[Option<(Option<usize>, usize)>], steps: &mut Vec<Step>) {
         for slot in self.slots.iter_mut().filter(|slot| slot.is_busy) {
             (slot.is_busy, slot.idle_since) = (false, self.now);
         }
@@ -232,10 +234,10 @@ impl Pacer {
         self.jobs = jobs;
     }
 
-    fn set_levels(&mut self, lanes: &[Lane]) {
+    fn set_levels(&mut self, queues: &[ThreadQueue]) {
         let mut needed = vec![0; self.units.len()];
-        for (slot, lane) in self.slots.iter().zip(lanes) {
-            needed[slot.unit] = lane.level.max(needed[slot.unit]);
+        for (slot, queue) in self.slots.iter().zip(queues) {
+            needed[slot.unit] = queue.level.max(needed[slot.unit]);
         }
         for (unit, needed) in self.units.iter_mut().zip(needed) {
             let falls_at = unit.falls_at.take().unwrap_or(self.now + LINGER_SECONDS);
@@ -246,8 +248,8 @@ impl Pacer {
                 self.has_new_settings |= std::mem::replace(&mut unit.level, needed) != needed;
             }
         }
-        if self.now < self.hurried_until {
-            self.review_at = self.review_at.min(self.hurried_until);
+        if self.now < self.forced_until {
+            self.review_at = self.review_at.min(self.forced_until);
         }
     }
 }

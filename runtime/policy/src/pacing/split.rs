@@ -128,7 +128,7 @@ fn undominated(
 }
 
 /// Each step's level, in order, for the least energy within the budget. `None` if nothing fits.
-pub fn cheapest(table: &Flow<Vec<Cost>>, budget: usize) -> Option<Vec<usize>> {
+pub(crate) fn cheapest(table: &Flow<Vec<Cost>>, budget: usize) -> Option<Vec<usize>> {
     let (frontier, mut levels) = (Frontier::of(table, budget), Vec::new());
     frontier.trace(frontier.points.len().checked_sub(1)?, &mut levels);
     Some(levels)
@@ -136,21 +136,31 @@ pub fn cheapest(table: &Flow<Vec<Cost>>, budget: usize) -> Option<Vec<usize>> {
 
 /// When each step is due, in order, as a share of the target. Since they count from the workflow's
 /// start, a step that ends early leaves its slack to the next.
-pub fn deadlines(flow: &Flow<Forecast>, gears: &FrequencyTable, target_seconds: f64) -> Vec<f64> {
-    let switch = f64::from(gears.switch_us) / 1e6;
+pub fn deadlines(
+    flow: &Flow<Forecast>,
+    frequencies: &FrequencyTable,
+    target_seconds: f64,
+) -> Vec<f64> {
+    let switch = f64::from(frequencies.switch_us) / 1e6;
     let seconds = |step: &Forecast, level| {
-        let delay = step.running.mean * (step.stretch(gears.slowness(level)) - 1.0);
-        step.best() + delay + HANDOVER_SECONDS + if level == gears.top() { 0.0 } else { switch }
+        let delay = step.running.mean * (step.stretch(frequencies.slowness(level)) - 1.0);
+        step.best()
+            + delay
+            + HANDOVER_SECONDS
+            + if level == frequencies.top() { 0.0 } else { switch }
     };
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is clamped")]
     let cost = |step: &Forecast, level: usize| Cost {
         ticks: (seconds(step, level) / target_seconds * TICKS as f64).ceil().clamp(1.0, 1e9)
             as usize,
-        energy: step.running.mean * step.stretch(gears.slowness(level)) * gears.levels[level].power,
+        energy: step.running.mean
+            * step.stretch(frequencies.slowness(level))
+            * frequencies.levels[level].power,
     };
-    let table = flow.map(&mut |step| (0..=gears.top()).map(|level| cost(step, level)).collect());
+    let table =
+        flow.map(&mut |step| (0..=frequencies.top()).map(|level| cost(step, level)).collect());
     let mut levels = cheapest(&table, TICKS).unwrap_or_default().into_iter();
-    let times = flow.map(&mut |step| seconds(step, levels.next().unwrap_or(gears.top())));
+    let times = flow.map(&mut |step| seconds(step, levels.next().unwrap_or(frequencies.top())));
     let mut shares = Vec::new();
     stretch_over(&times, 0.0, 1.0, &mut shares);
     shares
@@ -177,8 +187,8 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use crate::pacing::tests::{forecast, gears};
     use super::*;
+    use crate::pacing::tests::{forecast, frequencies};
 
     fn flows() -> impl Strategy<Value = Flow<Vec<Cost>>> {
         let cost = (0..40_usize, 0..100_u32)
@@ -229,7 +239,9 @@ mod tests {
     fn scarce_slack_goes_to_the_step_that_saves_most_by_it() {
         let step = |sensitivity| Flow::Step(Forecast { sensitivity, ..forecast(100) });
         let flow = Flow::Series(vec![step(1.0), step(0.2)]);
-        let [first, last] = deadlines(&flow, &gears(1), 0.245)[..] else { panic!("two steps") };
+        let [first, last] = deadlines(&flow, &frequencies(1), 0.245)[..] else {
+            panic!("two steps")
+        };
         assert!(first < 0.45 && (last - 1.0).abs() < 1e-9, "{first}");
     }
 
@@ -237,7 +249,7 @@ mod tests {
     fn branches_share_a_deadline_and_an_unreachable_target_is_split_by_length() {
         let [short, long] = [100, 300].map(|ms| Flow::Step(forecast(ms)));
         let flow = Flow::Series(vec![Flow::Parallel(vec![short.clone(), long]), short]);
-        let shares = deadlines(&flow, &gears(1), 0.001);
+        let shares = deadlines(&flow, &frequencies(1), 0.001);
         assert!(shares[0] == shares[1] && (shares[0] - 0.75).abs() < 0.01, "{shares:?}");
     }
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-
 const SAMPLE_KEYS: usize = 16;
 const MAX_GROUP: usize = 8;
 const MAX_PAIRS: usize = 4096;

@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{FunctionTraits, Tile, sizing};
 
-
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Forest {
     pub trees: Vec<Vec<Node>>,

@@ -2,17 +2,16 @@
 //! agent, the dispatcher and the model all run this code.
 
 pub mod forest;
-pub mod masks;
 pub mod packing;
 pub mod placing;
-pub(crate) mod region;
+pub mod region;
 pub mod sizing;
 pub mod states;
 
 use std::fmt;
 
+use manx_types::caches::CacheLevel;
 use serde::{Deserialize, Serialize};
-
 
 /// A function's ways in each cache. Zero is all of them.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
@@ -25,32 +24,12 @@ pub struct Tile {
     pub l3_code: u8,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-pub enum CacheLevel {
-    L2,
-    L3,
-}
-
 /// The memory that a function's calls touch, and how long one runs.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct FunctionTraits {
     pub code_kib: u32,
     pub data_kib: u32,
     pub running_us: f64,
-}
-
-/// One instance of a cache.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-pub struct CacheShape {
-    pub kib: u32,
-    pub ways: u32,
-}
-
-/// The L2 and the L3.
-pub type CacheGeometry = [CacheShape; 2];
-
-impl CacheLevel {
-    pub const BOTH: [Self; 2] = [Self::L2, Self::L3];
 }
 
 impl Tile {

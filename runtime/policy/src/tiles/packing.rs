@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use manx_types::masks;
 
-
 /// Moving a function's threads is slow, so a class is taken only from one that has gone quiet.
 const QUIET: Duration = Duration::from_secs(1);
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::states::WarmthEstimate;
 
-
 /// Means are over about this many stretches, because their noise can exceed what warmth saves.
 const MEMORY: f64 = 64.0;
 
@@ -26,7 +25,7 @@ struct Mean {
 pub struct CoreCandidate {
     /// Until the work that is there should have ended. `None` if there is none.
     pub wait: Option<Duration>,
-    pub outlook: WarmthEstimate,
+    pub estimate: WarmthEstimate,
 }
 
 /// The least is the best.
@@ -62,18 +61,18 @@ impl RunTimes {
 
     /// An idle core that holds the function's state comes first, and then the soonest finish.
     /// Among equals it is the core where least is evicted, which keeps large tiles apart.
-    pub fn rank(&self, CoreCandidate { wait, outlook }: CoreCandidate) -> Rank {
+    pub fn rank(&self, CoreCandidate { wait, estimate }: CoreCandidate) -> Rank {
         Rank {
-            is_second_best: wait.is_some() || outlook.warmth < 1.0,
-            finish: wait.unwrap_or_default().saturating_add(self.expected(outlook.warmth)),
+            is_second_best: wait.is_some() || estimate.warmth < 1.0,
+            finish: wait.unwrap_or_default().saturating_add(self.expected(estimate.warmth)),
             is_busy: wait.is_some(),
-            evicts: outlook.evicts,
+            evicts: estimate.evicts,
         }
     }
 
     /// How long to wait for a busy core with this much state before an idle core steals the work.
     /// It is what the state saves, so a wrong prediction at most doubles the cost of a cold start.
-    pub fn patience(&self, warmth: f64) -> Duration {
+    pub fn max_wait(&self, warmth: f64) -> Duration {
         self.expected(0.0).saturating_sub(self.expected(warmth))
     }
 }
@@ -85,7 +84,7 @@ mod tests {
     fn best(times: &RunTimes, cores: &[(Option<u64>, f64, u32)]) -> usize {
         let prospect = |&(wait, warmth, evicts): &(Option<u64>, f64, u32)| CoreCandidate {
             wait: wait.map(Duration::from_micros),
-            outlook: WarmthEstimate { warmth, evicts },
+            estimate: WarmthEstimate { warmth, evicts },
         };
         (0..cores.len()).min_by_key(|&core| times.rank(prospect(&cores[core]))).unwrap()
     }
@@ -99,7 +98,7 @@ mod tests {
         assert_eq!(best(&times, &[(None, 0.0, 0), (None, 1.0, 0), (Some(1), 1.0, 0)]), 1);
         assert_eq!(best(&times, &[(None, 0.0, 0), (Some(90), 1.0, 0)]), 1);
         assert_eq!(best(&times, &[(None, 0.0, 0), (Some(110), 1.0, 0)]), 0);
-        assert_eq!(times.patience(0.5).as_micros(), 50);
+        assert_eq!(times.max_wait(0.5).as_micros(), 50);
     }
 
     #[test]

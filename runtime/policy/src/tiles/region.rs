@@ -3,7 +3,7 @@
 use manx_types::masks;
 
 /// How often the guard can halve a region.
-pub const STEPS: u32 = 2;
+pub(crate) const STEPS: u32 = 2;
 
 /// The region's ways in a run. It keeps off the ways that devices write to, if it can do so from
 /// the bottom of the run, so that batch work does not evict a Primary's packets.

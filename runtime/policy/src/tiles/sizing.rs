@@ -5,7 +5,7 @@
 //! Its answer has always been profiled, so a poor fit can cost ways and never speed.
 
 /// For two structures. Each further one adds two.
-pub const PROFILES: usize = 10;
+pub(crate) const PROFILES: usize = 10;
 const FITTING_PASSES: usize = 200;
 
 /// Ways or chunks in each structure.

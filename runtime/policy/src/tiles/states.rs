@@ -3,22 +3,13 @@
 //! kmod/tile/table.c keeps the same table by the same rule. With no partitioning, the masks are
 //! only an account of how much each function has pushed out.
 
+use manx_types::caches::TileState;
 use manx_types::masks;
 
-pub const ENTRIES: usize = NEWEST_WEIGHT as usize;
+pub(crate) const ENTRIES: usize = NEWEST_WEIGHT as usize;
 const NEWEST_WEIGHT: u32 = 16;
 /// For a function that has not been sized, as a share of the ways.
 const UNSIZED_SHARE: u32 = 4;
-
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-#[repr(C)]
-pub struct TileState {
-    pub function: u64,
-    /// The ways that it last ran in.
-    pub tile: u32,
-    /// Those of them that no other function has run in since.
-    pub held: u32,
-}
 
 /// What a function would find on a core.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -47,12 +38,8 @@ impl StatesTable {
         Self { entries: Vec::new(), ways }
     }
 
-    pub fn with_entries(ways: u32, entries: &[TileState]) -> Self {
-        Self { entries: entries.to_vec(), ways }
-    }
-
-    pub fn entries(&self) -> &[TileState] {
-        &self.entries
+    pub fn with_entries(ways: u32, entries: Vec<TileState>) -> Self {
+        Self { entries, ways }
     }
 
     fn held_by(&self, function: u64) -> u32 {
@@ -83,7 +70,7 @@ impl StatesTable {
         f64::from(self.held_by(function).count_ones().min(width)) / f64::from(width)
     }
 
-    pub fn outlook(&self, function: u64, ways: u32) -> WarmthEstimate {
+    pub fn estimate(&self, function: u64, ways: u32) -> WarmthEstimate {
         let (_, evicts) = self.best_window(function, self.width(ways));
         WarmthEstimate { warmth: self.warmth(function, ways), evicts }
     }
@@ -110,20 +97,20 @@ mod tests {
         let mut table = StatesTable::new(0xff0);
         let tiles = [(1, 4), (2, 2), (3, 2), (1, 4), (4, 2)].map(|(id, n)| table.activate(id, n));
         assert_eq!(tiles, [0x0f0, 0x300, 0xc00, 0x0f0, 0x300]);
-        assert_eq!([1, 2, 3].map(|id| table.outlook(id, 2).warmth), [1.0, 0.0, 1.0]);
+        assert_eq!([1, 2, 3].map(|id| table.estimate(id, 2).warmth), [1.0, 0.0, 1.0]);
     }
 
     #[test]
     fn a_function_that_lost_part_of_its_tile_is_partly_warm_and_returns_to_the_rest() {
         let mut table = StatesTable::new(0xff);
         [(1, 4), (2, 4), (3, 1)].into_iter().for_each(|(id, ways)| _ = table.activate(id, ways));
-        assert_eq!(table.outlook(1, 4).warmth, 0.75);
+        assert_eq!(table.estimate(1, 4).warmth, 0.75);
         assert_eq!(table.activate(1, 4) & 0x0e, 0x0e);
     }
 
     #[test]
     fn a_held_way_that_is_cut_in_two_gives_no_tile_with_a_hole() {
         let entries = [TileState { function: 1, tile: 0b111, held: 0b101 }];
-        assert_eq!(StatesTable::with_entries(0xf, &entries).activate(1, 2), 0b011);
+        assert_eq!(StatesTable::with_entries(0xf, entries.into()).activate(1, 2), 0b011);
     }
 }

@@ -8,8 +8,6 @@ use manx_policy::boost::shares::RackLimits;
 use manx_types::{Khz, Watts};
 use serde::Deserialize;
 
-
-
 const MHZ: std::ops::RangeInclusive<u32> = 100..=10_000;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -33,17 +31,17 @@ pub struct Settings {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "Ask")]
+#[serde(try_from = "BoostRequest")]
 pub struct ConfiguredRequest(pub BoostRequest);
 
 impl TryFrom<BoostRequest> for ConfiguredRequest {
     type Error = String;
 
-    fn try_from(ask: BoostRequest) -> Result<Self, String> {
-        if ask.metric.is_none() && ask.schedule.is_none() {
+    fn try_from(request: BoostRequest) -> Result<Self, String> {
+        if request.metric.is_none() && request.schedule.is_none() {
             return Err("a request needs a `metric` or a `schedule`".into());
         }
-        ask.check().map(|()| Self(ask))
+        request.check().map(|()| Self(request))
     }
 }
 
@@ -71,24 +69,24 @@ impl Settings {
         self.sustained_mhz.is_some()
     }
 
-    pub(crate) fn sustained(&self) -> Option<Khz> {
+    pub fn sustained(&self) -> Option<Khz> {
         self.sustained_mhz.map(|mhz| Khz(mhz * 1000))
     }
 
-    pub(super) fn most(&self) -> Khz {
+    pub fn most(&self) -> Khz {
         Khz(self.max_mhz.unwrap_or(*MHZ.end()) * 1000)
     }
 
     /// How long a core may be boosted in a week.
-    pub(super) fn allowance_seconds(&self) -> f64 {
+    pub fn allowance_seconds(&self) -> f64 {
         f64::from(WEEK_SECONDS) * self.lifetime_percent / 100.0
     }
 
-    pub(super) fn asks(&self) -> impl Iterator<Item = &BoostRequest> + Clone {
-        self.request.iter().map(|standing| &standing.0)
+    pub fn requests(&self) -> impl Iterator<Item = &BoostRequest> + Clone {
+        self.request.iter().map(|request| &request.0)
     }
 
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         let Some(sustained) = self.sustained_mhz else {
             let is_meant = !self.request.is_empty() || self.rack.is_some();
             let problem = "`[[boost.request]]` and `[rack]` need `boost.sustained_mhz`";
@@ -110,20 +108,20 @@ impl Settings {
                 "`boost.lifetime_percent` is above 0, and at most 100"
             }
             () if self.lookahead_minutes > 1440 => "`boost.lookahead_minutes` is from 0 to 1440",
-            () => return self.check_asks(),
+            () => return self.check_requests(),
         };
         Err(problem.into())
     }
 
-    fn check_asks(&self) -> Result<(), String> {
+    fn check_requests(&self) -> Result<(), String> {
         if self.request.len() > MAX_REQUESTS {
             return Err(format!("there may be {MAX_REQUESTS} boost requests at most"));
         }
-        for (index, ask) in self.asks().enumerate() {
-            let mut earlier = self.asks().take(index);
-            ask.check_among(earlier.clone(), self.allowance_seconds())?;
-            if earlier.any(|other| other.label() == ask.label()) {
-                let name = ask.label();
+        for (index, request) in self.requests().enumerate() {
+            let mut earlier = self.requests().take(index);
+            request.check_among(earlier.clone(), self.allowance_seconds())?;
+            if earlier.any(|other| other.label() == request.label()) {
+                let name = request.label();
                 return Err(format!("two boost requests are named {name:?}; give each a `name`"));
             }
         }

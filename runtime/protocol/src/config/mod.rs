@@ -1,13 +1,13 @@
 //! The agent's part of the configuration file. docs/configuration.md describes every key.
 
+pub mod boost;
+
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Component, Path};
 
-use manx_types::CoreSet;
-use manx_types::lending::MAX_THRESHOLD_US;
+use manx_types::lending::{IdleThreshold, Isolation};
+use manx_types::{CoreSet, Percent, Watts};
 use serde::Deserialize;
-
-
 
 const MAX_NAME_BYTES: usize = 256;
 
@@ -18,7 +18,7 @@ pub struct AgentConfig {
     pub guard: Guard,
     pub cache: Cache,
     pub power: Power,
-    pub boost: self::boost::Settings,
+    pub boost: boost::Settings,
     pub primary: Vec<Primary>,
     pub harvest: Vec<Harvest>,
 }
@@ -76,18 +76,6 @@ pub struct Power {
     pub core_watts: Watts,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
-#[serde(try_from = "f64")]
-pub struct Watts(pub f64);
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "u32")]
-pub struct Percent(pub u32);
-
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(try_from = "u32")]
-pub struct IdleThreshold(pub u32);
-
 /// How to find a workload. The texts may have `*` and `?` in them.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
@@ -107,7 +95,7 @@ pub struct Rule {
 #[serde(try_from = "PrimaryTable")]
 pub struct Primary {
     pub rule: Rule,
-    pub terms: PrimarySettings,
+    pub settings: PrimarySettings,
 }
 
 /// What a Primary asks for. Whatever it leaves out comes from `[lending]` and `[guard]`.
@@ -167,6 +155,13 @@ impl Default for Lending {
     }
 }
 
+impl Lending {
+    pub fn isolation(&self) -> Isolation {
+        let Self { exclusive_siblings, flush_l1d, branch_barrier, .. } = *self;
+        Isolation { exclusive_siblings, flush_l1d, branch_barrier }
+    }
+}
+
 impl Default for Guard {
     fn default() -> Self {
         Self {
@@ -215,35 +210,6 @@ impl Default for Power {
 impl Power {
     pub fn is_on(&self) -> bool {
         self.frequency || self.limit_watts.is_some()
-    }
-}
-
-impl TryFrom<f64> for Watts {
-    type Error = &'static str;
-
-    fn try_from(watts: f64) -> Result<Self, &'static str> {
-        (0.1..=1000.0)
-            .contains(&watts)
-            .then_some(Self(watts))
-            .ok_or("a core draws 0.1 to 1000 watts")
-    }
-}
-
-impl TryFrom<u32> for Percent {
-    type Error = &'static str;
-
-    fn try_from(percent: u32) -> Result<Self, &'static str> {
-        (1..=100).contains(&percent).then_some(Self(percent)).ok_or("a percentage is from 1 to 100")
-    }
-}
-
-impl TryFrom<u32> for IdleThreshold {
-    type Error = String;
-
-    fn try_from(us: u32) -> Result<Self, String> {
-        (us <= MAX_THRESHOLD_US)
-            .then_some(Self(us))
-            .ok_or_else(|| format!("a threshold may be at most {MAX_THRESHOLD_US} µs"))
     }
 }
 
@@ -300,7 +266,7 @@ impl TryFrom<PrimaryTable> for Primary {
         if cpus.is_some_and(|cpus| cpus.is_empty()) {
             return Err("`cpus` must name at least one core".into());
         }
-        let terms = PrimarySettings {
+        let settings = PrimarySettings {
             cores,
             cpus,
             buffer_cores: table.buffer_cores,
@@ -308,7 +274,7 @@ impl TryFrom<PrimaryTable> for Primary {
             max_delay_us: table.max_delay_us,
             latency_target_us: table.latency_target_us,
         };
-        Ok(Self { rule, terms })
+        Ok(Self { rule, settings })
     }
 }
 
@@ -323,13 +289,13 @@ impl Rule {
 
 impl AgentConfig {
     /// Each rule, with its terms if it is a Primary's.
-    pub(crate) fn rules(&self) -> impl Iterator<Item = (&Rule, Option<PrimarySettings>)> {
-        let primaries = self.primary.iter().map(|primary| (&primary.rule, Some(primary.terms)));
+    pub fn rules(&self) -> impl Iterator<Item = (&Rule, Option<PrimarySettings>)> {
+        let primaries = self.primary.iter().map(|primary| (&primary.rule, Some(primary.settings)));
         primaries.chain(self.harvest.iter().map(|harvest| (&harvest.0, None)))
     }
 
     /// Finds what no single key shows: conflicts between tables, and with this machine.
-    pub(crate) fn check(&self, online: CoreSet) -> Result<(), String> {
+    pub fn check(&self, online: CoreSet) -> Result<(), String> {
         if self.cache.switch_l2 && (!self.cache.tiles || self.cache.module == Some(false)) {
             return Err("`cache.switch_l2` needs `cache.tiles` and `cache.module`".into());
         }
@@ -347,7 +313,7 @@ impl AgentConfig {
         }
 
         let lists = self.primary.iter().filter_map(|primary| {
-            Some((format!("Primary {:?}", primary.rule.label()), primary.terms.cpus?))
+            Some((format!("Primary {:?}", primary.rule.label()), primary.settings.cpus?))
         });
         let housekeeping = ("`housekeeping_cpus`".to_owned(), self.agent.housekeeping_cpus);
         let mut given: Vec<(String, CoreSet)> = Vec::new();
@@ -358,7 +324,8 @@ impl AgentConfig {
                     cores - online
                 ));
             }
-            if let Some((other, theirs)) = given.iter().find(|(_, theirs)| theirs.meets(cores)) {
+            if let Some((other, theirs)) = given.iter().find(|(_, theirs)| theirs.intersects(cores))
+            {
                 return Err(format!("{other} and {owner} both name core {}", cores & *theirs));
             }
             given.push((owner, cores));
@@ -368,7 +335,8 @@ impl AgentConfig {
         }
 
         let left = online.len() - given.iter().map(|(_, cores)| cores.len()).sum::<usize>();
-        let counts = self.primary.iter().filter_map(|primary| primary.terms.cores.map(usize::from));
+        let counts =
+            self.primary.iter().filter_map(|primary| primary.settings.cores.map(usize::from));
         let asked = counts.chain(self.lending.harvest_cores).fold(0, usize::saturating_add);
         if asked > left {
             return Err(format!(

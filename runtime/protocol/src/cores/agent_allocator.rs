@@ -6,20 +6,18 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use manx_host::scheduling::CoreError;
+use manx_host::scheduling::{self, CoreError};
 use manx_host::thread;
 use manx_host::tile_device::TileDevice;
 use manx_policy::pacing::frequencies::{FrequencySetting, FrequencyTable};
 use manx_types::{CoreId, CoreSet};
 use nix::unistd::Pid;
 
-use crate::client::Client;
-use crate::messages::{Grant, Registration, Reply, Request};
-use crate::messages::cache::FunctionReport;
-use super::{CoreAllocator, CoreRequest, PowerInfo, TileInfo};
 use super::frequency_sender::FrequencySender;
-
-
+use super::{CoreAllocator, CoreRequest, PowerInfo, TileInfo};
+use crate::client::Client;
+use crate::messages::cache::FunctionReport;
+use crate::messages::{Grant, Registration, Reply, Request};
 
 const RENEWAL: Duration = Duration::from_millis(200);
 
@@ -33,8 +31,8 @@ struct Shared {
     /// `None` while the agent does not want them.
     functions: Option<Vec<FunctionReport>>,
     tiles: TileInfo,
-    supply: PowerInfo,
-    throttle: Option<FrequencySender>,
+    power_info: PowerInfo,
+    sender: Option<FrequencySender>,
 }
 
 fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
@@ -45,7 +43,7 @@ struct Link {
     /// In order of preference.
     sockets: Vec<PathBuf>,
     client: Option<(usize, Client)>,
-    tenancy: Registration,
+    registration: Registration,
     /// The process's mask as this last left it. Any other is the operator's doing.
     mask: CoreSet,
     has_warned: bool,
@@ -60,18 +58,18 @@ impl AgentAllocator {
         at_most: Option<NonZeroUsize>,
     ) -> std::io::Result<Self> {
         let allowed = thread::affinity(Pid::this().as_raw())?;
-        let tenancy = Registration { name, allowed, at_most };
+        let registration = Registration { name, allowed, at_most };
         let mut link = Link {
             sockets,
             client: None,
-            tenancy,
+            registration,
             mask: allowed,
             has_warned: false,
             grant: None,
             module: None,
         };
         let granted = Arc::new(Mutex::new(Shared { cores: link.renew(), ..Shared::default() }));
-        link.renew_supply(&granted);
+        link.renew_power_info(&granted);
         let shared = Arc::downgrade(&granted);
         std::thread::Builder::new()
             .name("agent-tenant".into())
@@ -91,13 +89,13 @@ impl CoreAllocator for AgentAllocator {
         shared.tiles.clone()
     }
 
-    fn supply(&self) -> PowerInfo {
-        lock(&self.0).supply.clone()
+    fn power_info(&self) -> PowerInfo {
+        lock(&self.0).power_info.clone()
     }
 
     fn pace(&self, settings: Vec<FrequencySetting>) {
-        if let Some(throttle) = &lock(&self.0).throttle {
-            throttle.set(settings);
+        if let Some(sender) = &lock(&self.0).sender {
+            sender.set(settings);
         }
     }
 }
@@ -120,26 +118,29 @@ impl Link {
             let tiles = functions.and_then(|functions| self.report(functions));
             self.module.take_if(|_| tiles.as_ref().is_none_or(|tiles| !tiles.tiling.has_module));
             lock(&granted).tiles = tiles.unwrap_or_default();
-            self.renew_supply(&granted);
+            self.renew_power_info(&granted);
         }
     }
 
-    fn ask_for_gears(&mut self) -> Option<(FrequencyTable, PathBuf)> {
+    fn ask_for_frequencies(&mut self) -> Option<(FrequencyTable, PathBuf)> {
         let (rank, client) =
-            self.client.as_mut().filter(|_| self.grant.is_some_and(|it| it.has_gears))?;
-        let Ok(Reply::Gears(gears)) = client.ask(Request::Gears) else { return None };
-        Some((gears.filter(|it| !it.levels.is_empty())?, self.sockets[*rank].clone()))
+            self.client.as_mut().filter(|_| self.grant.is_some_and(|it| it.has_frequencies))?;
+        let Ok(Reply::Frequencies(frequencies)) = client.ask(Request::Frequencies) else {
+            return None;
+        };
+        Some((frequencies.filter(|it| !it.levels.is_empty())?, self.sockets[*rank].clone()))
     }
 
-    fn renew_supply(&mut self, granted: &Mutex<Shared>) {
-        let (gears, socket) = self.ask_for_gears().unzip();
+    fn renew_power_info(&mut self, granted: &Mutex<Shared>) {
+        let (frequencies, socket) = self.ask_for_frequencies().unzip();
         let mut shared = lock(granted);
-        shared.supply.busy_watts = self.grant.and_then(|grant| grant.busy_watts);
-        shared.supply.has_boost = self.grant.is_some_and(|grant| grant.has_boost);
-        shared.supply.is_boosted = self.grant.is_some_and(|grant| grant.is_boosted);
-        if shared.supply.gears.as_deref() != gears.as_ref() {
-            shared.throttle = socket.and_then(|socket| FrequencySender::start(socket).ok());
-            shared.supply.gears = gears.filter(|_| shared.throttle.is_some()).map(Arc::new);
+        shared.power_info.busy_watts = self.grant.and_then(|grant| grant.busy_watts);
+        shared.power_info.has_boost = self.grant.is_some_and(|grant| grant.has_boost);
+        shared.power_info.is_boosted = self.grant.is_some_and(|grant| grant.is_boosted);
+        if shared.power_info.frequencies.as_deref() != frequencies.as_ref() {
+            shared.sender = socket.and_then(|socket| FrequencySender::start(socket).ok());
+            shared.power_info.frequencies =
+                frequencies.filter(|_| shared.sender.is_some()).map(Arc::new);
         }
     }
 
@@ -152,26 +153,29 @@ impl Link {
             let device = client.ask_for_file(Request::Tables).and_then(TileDevice::map);
             self.module = device.ok().map(Arc::new);
         }
-        Some(TileInfo { tiling, module: self.module.as_ref().map(Arc::downgrade).unwrap_or_default() })
+        Some(TileInfo {
+            tiling,
+            module: self.module.as_ref().map(Arc::downgrade).unwrap_or_default(),
+        })
     }
 
     fn renew(&mut self) -> CoreSet {
         let own = Pid::this().as_raw();
         let mask = thread::affinity(own).unwrap_or(self.mask);
-        let is_confined = self.mask != self.tenancy.allowed;
+        let is_confined = self.mask != self.registration.allowed;
         // While confined, a mask that only shrank has lost a core to hotplug.
         if mask != self.mask && !(is_confined && self.mask.covers(mask)) {
-            self.tenancy.allowed = mask;
+            self.registration.allowed = mask;
         }
         self.mask = mask;
-        let allowed = self.tenancy.allowed;
-        let grant = self.ask().filter(|grant| grant.cores.meets(allowed));
+        let allowed = self.registration.allowed;
+        let grant = self.ask().filter(|grant| grant.cores.intersects(allowed));
         self.grant = grant;
         let wanted = grant
             .filter(|grant| grant.has_neighbours)
             .map_or(allowed, |grant| grant.cores & allowed);
         if wanted != mask {
-            thread::confine_own_process(wanted);
+            scheduling::confine_own_process(wanted);
             self.mask = thread::affinity(own).unwrap_or(mask);
         }
         grant.map_or(self.mask, |grant| grant.cores & allowed)
@@ -195,7 +199,7 @@ impl Link {
                 Err(_) => {}
             }
         }
-        match self.client.as_mut()?.1.ask(Request::Cores(self.tenancy.clone())) {
+        match self.client.as_mut()?.1.ask(Request::Cores(self.registration.clone())) {
             Ok(Reply::Cores(grant)) => Some(grant),
             _ => {
                 self.client = None;

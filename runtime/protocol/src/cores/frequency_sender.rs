@@ -11,7 +11,6 @@ use manx_policy::pacing::frequencies::FrequencySetting;
 use crate::client::Client;
 use crate::messages::Request;
 
-
 /// Settings are said again this often, in case the agent has restarted.
 const REPEAT: Duration = Duration::from_millis(500);
 

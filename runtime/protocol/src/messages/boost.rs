@@ -1,7 +1,6 @@
 //! What the agent is told about boosts, and the one reply that it gives.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use manx_policy::boost::explorer::Alert;
 use manx_policy::boost::governor::{Priority, Reason};
@@ -10,14 +9,12 @@ use manx_policy::boost::shares::Forecast;
 use manx_types::{CoreSet, Khz};
 use serde::{Deserialize, Serialize};
 
-
-
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Command {
     Status {},
     /// It lapses after `seconds`, unless it is made again under the same name.
-    BoostRequest {
+    Ask {
         ask: BoostRequest,
         #[serde(default = "default_lease_seconds")]
         seconds: f64,
@@ -179,32 +176,4 @@ pub struct Totals {
     /// These two count what this server was told itself.
     pub warnings: u64,
     pub cappings: u64,
-}
-
-impl Reason {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoRange => "no_range",
-            Self::NoReading => "no_reading",
-            Self::NoShare => "no_share",
-            Self::Power => "power",
-            Self::PredictedPower => "predicted_power",
-            Self::Lifetime => "lifetime",
-            Self::NoLedger => "no_ledger",
-        }
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::NoRange => "its cores cannot be set above the sustained frequency",
-            Self::NoReading => "there is no reading of the server's power",
-            Self::NoShare => "the rack has not yet given this server a share",
-            Self::Power => "the server's share of power is used up",
-            Self::PredictedPower => "the server usually needs its whole share at that time",
-            Self::Lifetime => "its cores' lifetime budget is spent or reserved",
-            Self::NoLedger => "the ledger of wear cannot be read or written",
-        })
-    }
 }

@@ -6,8 +6,6 @@ use manx_policy::tiles::Tile;
 use manx_types::{CoreSet, Tier};
 use serde::{Deserialize, Serialize};
 
-
-
 /// A function server's account of one function that it has loaded.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct FunctionReport {
@@ -34,7 +32,7 @@ pub struct Tiling {
 
 impl Tiling {
     /// Each server's functions have numbers of their own.
-    pub(crate) fn first_function_of(server: i32) -> u64 {
+    pub fn first_function_of(server: i32) -> u64 {
         u64::from(server.unsigned_abs()) << 32
     }
 

@@ -1,5 +1,9 @@
 //! What is said on the agent's socket: one JSON request a line, and one JSON reply a line.
 
+pub mod boost;
+pub mod cache;
+pub mod power;
+
 use std::num::NonZeroUsize;
 
 use manx_policy::pacing::frequencies::{FrequencySetting, FrequencyTable};
@@ -10,8 +14,6 @@ use serde::{Deserialize, Serialize};
 use self::boost::{BoostStatus, Command};
 use self::cache::{CacheStatus, FunctionReport, Sample, Tiling};
 use self::power::PowerStatus;
-
-
 
 pub const VERSION: u32 = 1;
 
@@ -46,7 +48,8 @@ pub enum Request {
     /// Unlike `status`, this does not have the agent measure more than it would.
     Power,
     /// The frequencies and cores that a process which has asked for cores may set.
-    FrequencyTable,
+    #[serde(rename = "gears")]
+    Frequencies,
     /// Sets them, for as long as this connection lasts.
     Pace {
         settings: Vec<FrequencySetting>,
@@ -71,7 +74,8 @@ pub enum Reply {
     Tiling(Tiling),
     Samples(Vec<Sample>),
     Power(Box<PowerStatus>),
-    FrequencyTable(Option<FrequencyTable>),
+    #[serde(rename = "gears")]
+    Frequencies(Option<FrequencyTable>),
     Boost(Box<BoostStatus>),
 }
 
@@ -82,8 +86,8 @@ pub struct Grant {
     pub has_neighbours: bool,
     #[serde(default)]
     pub wants_functions: bool,
-    #[serde(default)]
-    pub has_gears: bool,
+    #[serde(default, rename = "has_gears")]
+    pub has_frequencies: bool,
     #[serde(default)]
     pub has_boost: bool,
     #[serde(default)]

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use super::Role;
 use super::boost::BoostStatus;
 
-
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Account {
     /// Over about the last second.

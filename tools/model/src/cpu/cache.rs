@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use manx_runtime::tiles::masks;
+use manx_types::masks;
 use wide::{CmpEq, CmpGt, i16x8, i32x8};
 
 use super::{CHUNKS, ChunkMap};

@@ -13,8 +13,8 @@ pub mod profiling;
 mod running;
 mod tiles;
 
-use manx_runtime::tiles::masks;
-use manx_runtime::tiles::states::StatesTable;
+use manx_policy::tiles::states::StatesTable;
+use manx_types::masks;
 
 use self::belady::Log;
 use self::cache::Cache;

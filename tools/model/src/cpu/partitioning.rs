@@ -1,8 +1,8 @@
 //! What happens to a core's structures when it changes hands: regions and flushes between virtual
 //! machines, and tiles or classes between functions.
 
-use manx_runtime::tiles::masks;
-use manx_runtime::tiles::states::Outlook;
+use manx_policy::tiles::states::WarmthEstimate;
+use manx_types::masks;
 
 use super::cache::Cache;
 use super::pipeline::Pipeline;
@@ -111,13 +111,21 @@ impl Processor<'_> {
         tiles.voltage_cycles + cycles.into_iter().fold(0.0, f64::max) * sampling
     }
 
-    pub(crate) fn outlook(&self, core: usize, function: usize, sizes: &TileSizes) -> Outlook {
+    pub(crate) fn estimate(
+        &self,
+        core: usize,
+        function: usize,
+        sizes: &TileSizes,
+    ) -> WarmthEstimate {
         let core = &self.cores[core];
         if self.settings.tiles.mode != Partitioning::Chunks {
-            return core.states.outlook(function as u64, sizes[0]);
+            return core.states.estimate(function as u64, sizes[0]);
         }
         let (lacks, evicts) = core.chunks.shortfall(function, sizes);
-        Outlook { warmth: 1.0 - f64::from(lacks) / f64::from(sizes.iter().sum::<u32>()), evicts }
+        WarmthEstimate {
+            warmth: 1.0 - f64::from(lacks) / f64::from(sizes.iter().sum::<u32>()),
+            evicts,
+        }
     }
 
     /// The share of the tiled structures' bits that a tile keeps at full voltage.

@@ -1,7 +1,9 @@
 //! Profiles a function in a tile, on one core, for the sizing code that the agent runs too.
 
-use manx_runtime::tiles::sizing::{self, Profile, Sizer, Sizes};
-use manx_runtime::tiles::{Geometry, Traits, masks, states};
+use manx_policy::tiles::sizing::{self, Profile, SizeSearch, Sizes};
+use manx_policy::tiles::{FunctionTraits, states};
+use manx_types::caches::CacheGeometry;
+use manx_types::masks;
 use serde::Serialize;
 
 use super::pipeline::FETCHES;
@@ -27,8 +29,8 @@ fn profile(settings: &Settings, program: &Program, sizes: &[u32]) -> Profile {
     Profile { cycles, misses: TILED[..sizes.len()].iter().map(misses).collect() }
 }
 
-fn size(settings: &Settings, program: &Program, whole: Sizes) -> Sizer {
-    Sizer::new(whole, settings.tiles.slowdown).run(|sizes| profile(settings, program, sizes))
+fn size(settings: &Settings, program: &Program, whole: Sizes) -> SizeSearch {
+    SizeSearch::new(whole, settings.tiles.slowdown).run(|sizes| profile(settings, program, sizes))
 }
 
 pub(crate) fn size_tiles(settings: &Settings, program: &Program) -> TileSizes {
@@ -46,8 +48,8 @@ pub(crate) fn size_tiles(settings: &Settings, program: &Program) -> TileSizes {
 
 /// Ways of the L2 and the L3 for a function that a node has measured.
 pub fn size_by_traits(
-    traits: Traits,
-    [l2, l3]: Geometry,
+    traits: FunctionTraits,
+    [l2, l3]: CacheGeometry,
     slowdown: f64,
 ) -> Result<Sizes, ModelError> {
     let [code, data] =

@@ -1,6 +1,6 @@
 //! The cores: what each runs, how fast, and what that costs.
 
-use manx_runtime::pacing::gears::Gears;
+use manx_policy::pacing::frequencies::FrequencyTable;
 
 use super::settings::Machine;
 
@@ -21,7 +21,7 @@ pub(super) struct Core {
 #[derive(Debug)]
 pub(super) struct Cores<'a> {
     machine: &'a Machine,
-    gears: &'a Gears,
+    frequencies: &'a FrequencyTable,
     pub all: Vec<Core>,
     pub joules: f64,
     pub busy_seconds: f64,
@@ -31,17 +31,17 @@ pub(super) struct Cores<'a> {
 }
 
 impl<'a> Cores<'a> {
-    pub fn new(machine: &'a Machine, gears: &'a Gears) -> Self {
+    pub fn new(machine: &'a Machine, frequencies: &'a FrequencyTable) -> Self {
         let core = Core {
             call: None,
-            level: gears.top(),
+            level: frequencies.top(),
             pending: None,
             idle_since: 0.0,
             utilisation: 0.0,
         };
         Self {
             machine,
-            gears,
+            frequencies,
             all: vec![core; machine.cores],
             joules: 0.0,
             busy_seconds: 0.0,
@@ -69,9 +69,10 @@ impl<'a> Cores<'a> {
     pub fn advance(&mut self, seconds: f64, now: f64, is_measured: bool) {
         let kept = (-seconds / UTILISATION_HALF_LIFE_SECONDS).exp2();
         let (measured, idle) = (if is_measured { seconds } else { 0.0 }, self.machine.law.idle);
-        let top = f64::from(self.gears.levels[self.gears.top()].khz.0);
+        let top = f64::from(self.frequencies.levels[self.frequencies.top()].khz.0);
         for core in &mut self.all {
-            let (level, busy) = (self.gears.levels[core.level], f64::from(core.call.is_some()));
+            let (level, busy) =
+                (self.frequencies.levels[core.level], f64::from(core.call.is_some()));
             core.utilisation +=
                 (busy * f64::from(level.khz.0) / top - core.utilisation) * (1.0 - kept);
             self.joules +=

@@ -2,8 +2,8 @@
 //!
 //! Ordinary calls, which under the other policies is all of them, run earliest deadline first.
 
-use manx_runtime::cores::CoreId;
-use manx_runtime::pacing::Step;
+use manx_policy::pacing::Step;
+use manx_types::CoreId;
 
 use super::Policy;
 use super::simulation::{Call, Simulation};
@@ -64,15 +64,15 @@ impl Simulation<'_> {
         for core in 0..self.cores.all.len() {
             let wanted = HEADROOM * self.cores.all[core].utilisation;
             let level = self.slowness.iter().position(|slowness| wanted * (1.0 + slowness) <= 1.0);
-            self.cores.set_level(core, level.unwrap_or(self.gears.top()), self.now);
+            self.cores.set_level(core, level.unwrap_or(self.frequencies.top()), self.now);
         }
     }
 
     /// Each call gets the lowest frequency that ends it in time, knowing its length exactly. They
     /// all go faster if a call that waits for a core needs them to.
     fn follow_deadlines(&mut self) {
-        let (count, top) = (self.cores.all.len(), self.gears.top());
-        let switch = f64::from(self.gears.switch_us) / 1e6;
+        let (count, top) = (self.cores.all.len(), self.frequencies.top());
+        let switch = f64::from(self.frequencies.switch_us) / 1e6;
         let lowest = |call: &Call, [ahead, sensitive]: [f64; 2]| {
             let (work, blocked) = call.left();
             let room = call.due - self.now - blocked - switch;
@@ -120,7 +120,7 @@ impl Simulation<'_> {
             self.seat_ordinary();
         }
         for setting in pacer.take_settings().into_iter().flatten() {
-            let level = self.gears.levels.partition_point(|level| level.khz < setting.khz);
+            let level = self.frequencies.levels.partition_point(|level| level.khz < setting.khz);
             setting.cores.iter().for_each(|core| self.cores.set_level(core.0, level, self.now));
         }
         self.pacer = Some(pacer);

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use indexmap::IndexMap;
-use manx_runtime::pacing::gears::{MAX_LEVELS, PowerLaw};
+use manx_policy::pacing::frequencies::PowerLaw;
+use manx_types::MAX_FREQUENCY_LEVELS;
 use serde::Deserialize;
 
 use crate::ModelError;
@@ -93,7 +94,7 @@ impl Settings {
         must(load.input_sigma <= 2.0, "load.input_sigma", "be at most 2")?;
         must(load.noise_sigma <= 2.0, "load.noise_sigma", "be at most 2")?;
         must((1..=1024).contains(&machine.cores), "machine.cores", "be from 1 to 1,024")?;
-        let is_ladder = (1..=MAX_LEVELS).contains(&machine.mhz.len())
+        let is_ladder = (1..=MAX_FREQUENCY_LEVELS).contains(&machine.mhz.len())
             && machine.mhz.is_sorted_by(|lower, higher| lower < higher)
             && machine.mhz.iter().all(|mhz| (100..=10_000).contains(mhz));
         must(is_ladder, "machine.mhz", "be 1 to 10 rising frequencies, from 100 to 10,000")?;

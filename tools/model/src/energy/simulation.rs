@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::CoreId;
-use manx_runtime::pacing::gears::{Gears, Khz};
-use manx_runtime::pacing::history::{FEATURES, Features, History, Observation};
-use manx_runtime::pacing::split::{self, Flow};
-use manx_runtime::pacing::{JobId, Pace, Pacer};
+use manx_policy::pacing::frequencies::FrequencyTable;
+use manx_policy::pacing::history::{FEATURES, Features, History, Observation};
+use manx_policy::pacing::split::{self, Flow};
+use manx_policy::pacing::{JobId, Pace, Pacer};
+use manx_types::{CoreId, Khz};
 use rustc_hash::FxHashMap;
 
 use super::cores::Cores;
@@ -58,7 +58,7 @@ pub(super) struct Call {
 pub(super) struct Simulation<'a> {
     pub settings: &'a Settings,
     pub policy: Policy,
-    pub gears: &'a Gears,
+    pub frequencies: &'a FrequencyTable,
     pub slowness: Vec<f64>,
     pub now: f64,
     pub cores: Cores<'a>,
@@ -101,20 +101,20 @@ pub(super) fn simulate(settings: &Settings, traffic: &Traffic, policy: Policy) -
     let (machine, workflows) = (&settings.machine, traffic::workflows(settings));
     let frequencies = Vec::from_iter(machine.mhz.iter().map(|mhz| Khz(mhz * 1000)));
     let cores = || (0..machine.cores).map(CoreId);
-    let gears = Arc::new(Gears {
+    let frequencies = Arc::new(FrequencyTable {
         machine: String::new(),
-        levels: Gears::levels(&frequencies, &machine.law),
-        units: cores().map(manx_runtime::CoreSet::of).collect(),
+        levels: FrequencyTable::levels(&frequencies, &machine.law),
+        units: cores().map(manx_types::CoreSet::of).collect(),
         switch_us: machine.switch_us,
     });
-    let pacer = || Pacer::new(Arc::clone(&gears), cores().collect(), Duration::ZERO);
+    let pacer = || Pacer::new(Arc::clone(&frequencies), cores().collect(), Duration::ZERO);
     let mut simulation = Simulation {
         settings,
         policy,
-        gears: &gears,
-        slowness: (0..=gears.top()).map(|level| gears.slowness(level)).collect(),
+        frequencies: &frequencies,
+        slowness: (0..=frequencies.top()).map(|level| frequencies.slowness(level)).collect(),
         now: 0.0,
-        cores: Cores::new(machine, &gears),
+        cores: Cores::new(machine, &frequencies),
         calls: FxHashMap::default(),
         ordinary: BTreeSet::new(),
         pacer: (policy == Policy::Shipped).then(pacer),
@@ -209,7 +209,7 @@ impl Simulation<'_> {
         let stage =
             |stage: &Vec<_>| stage.iter().map(step).collect::<Option<_>>().map(Flow::Parallel);
         let flow = Flow::Series(workflow.stages.iter().map(stage).collect::<Option<_>>()?);
-        Some(split::deadlines(&flow, self.gears, workflow.target_seconds).into())
+        Some(split::deadlines(&flow, self.frequencies, workflow.target_seconds).into())
     }
 
     fn arrive(&mut self, workflow: usize, mut random: Random) {
@@ -301,7 +301,7 @@ impl Simulation<'_> {
                 blocked_seconds: call.blocked,
                 joules: call.ran * pace.power * self.settings.machine.core_watts,
                 slowness: pace.slowness,
-                khz: self.gears.nearest(pace.slowness),
+                khz: self.frequencies.nearest(pace.slowness),
             });
         }
         request.unfinished -= 1;

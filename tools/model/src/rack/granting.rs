@@ -1,15 +1,13 @@
 //! Who is boosted in a tick, under each policy.
 
-use manx_runtime::CoreSet;
-use manx_runtime::cores::CoreId;
-use manx_runtime::overclock::calendar::{WEEK_SECONDS, WeekTime};
-use manx_runtime::overclock::explorer::Alert;
-use manx_runtime::overclock::governor::{
-    Governor, Inputs, Priority, Reading, Terms, Verdict, Want,
+use manx_policy::boost::calendar::{WEEK_SECONDS, WeekTime};
+use manx_policy::boost::explorer::Alert;
+use manx_policy::boost::governor::{
+    BoostLimits, Candidate, Decision, Governor, Inputs, Priority, Reading,
 };
-use manx_runtime::overclock::settings::Settings;
-use manx_runtime::overclock::shares::{Division, Forecast, Member, RackTerms};
-use manx_runtime::pacing::gears::Khz;
+use manx_policy::boost::shares::{Coordinator, Forecast, Member, RackLimits};
+use manx_protocol::config::boost::Settings;
+use manx_types::{CoreId, CoreSet, Khz};
 
 use super::load::{Load, VM_CORES, VMS};
 use super::{Policy, SERVERS, TICK_SECONDS};
@@ -24,50 +22,50 @@ pub(super) type Steps = [[usize; VMS]; SERVERS];
 
 pub(super) struct Granter {
     policy: Policy,
-    pub terms: Terms,
-    rack: RackTerms,
-    division: Division,
+    pub limits: BoostLimits,
+    rack: RackLimits,
+    coordinator: Coordinator,
     governors: Vec<Governor>,
     cores: [CoreSet; VMS],
-    wants: Vec<Want>,
-    verdicts: Vec<Verdict>,
+    candidates: Vec<Candidate>,
+    decisions: Vec<Decision>,
 }
 
 impl Granter {
     pub fn new(policy: Policy, limit_watts: f64) -> Self {
         let allowance = f64::from(WEEK_SECONDS) * Settings::default().lifetime_percent / 100.0;
-        let mut terms = Terms::new(SUSTAINED, TOP, BOOSTED_CORE_WATTS, allowance);
-        (terms.horizon_seconds, terms.explores) =
+        let mut limits = BoostLimits::new(SUSTAINED, TOP, BOOSTED_CORE_WATTS, allowance);
+        (limits.horizon_seconds, limits.explores) =
             (TICK_SECONDS.into(), policy != Policy::NoFeedback);
         let (limit_watts, servers) = (small(whole(limit_watts)), small(SERVERS));
         Self {
             policy,
-            terms,
-            rack: RackTerms { limit_watts, servers, lease_seconds: TICK_SECONDS.into() },
-            division: Division::default(),
+            limits,
+            rack: RackLimits { limit_watts, servers, lease_seconds: TICK_SECONDS.into() },
+            coordinator: Coordinator::default(),
             governors: vec![Governor::default(); SERVERS],
             cores: std::array::from_fn(|vm| {
                 (0..VM_CORES).map(|it| CoreId(vm * VM_CORES + it)).collect()
             }),
-            wants: Vec::new(),
-            verdicts: Vec::new(),
+            candidates: Vec::new(),
+            decisions: Vec::new(),
         }
     }
 
     /// What a step adds to a machine that is always busy.
     pub fn watts(&self, step: usize) -> f64 {
-        VM_CORES as f64 * self.terms.steps()[step].1
+        VM_CORES as f64 * self.limits.steps()[step].1
     }
 
     pub fn hear(&mut self, now: u32, alert: Alert) {
         if alert == Alert::Capping || self.policy != Policy::NoWarning {
-            self.governors.iter_mut().for_each(|it| it.explorer.hear(now.into(), alert));
+            self.governors.iter_mut().for_each(|it| it.explorer.on_alert(now.into(), alert));
         }
     }
 
     /// `drawn` is each server's last reading, and `room` what the rack has left for boosts now.
     pub fn grant(&mut self, now: u32, load: &Load, drawn: &[f64], room: f64, steps: &mut Steps) {
-        let (top, vms) = (self.terms.steps().len() - 1, load.servers.as_flattened());
+        let (top, vms) = (self.limits.steps().len() - 1, load.servers.as_flattened());
         match self.policy {
             Policy::Naive => {
                 let all = steps.as_flattened_mut().iter_mut().zip(vms);
@@ -99,12 +97,12 @@ impl Granter {
             has_confirmed: true,
         }));
         // The cuts are confirmed within seconds, and the rises follow.
-        self.division.advance(&self.rack, &members);
-        let shares = self.division.advance(&self.rack, &members).into_values();
+        self.coordinator.advance(&self.rack, &members);
+        let shares = self.coordinator.advance(&self.rack, &members).into_values();
         for (server, (governor, share)) in self.governors.iter_mut().zip(shares).enumerate() {
             let wanting = load.servers[server].iter().enumerate().filter(|it| it.1.wants_boost);
-            self.wants.clear();
-            self.wants.extend(wanting.clone().map(|(index, vm)| Want {
+            self.candidates.clear();
+            self.candidates.extend(wanting.clone().map(|(index, vm)| Candidate {
                 key: index as u64,
                 priority: Priority::Metric,
                 cores: self.cores[index],
@@ -117,13 +115,13 @@ impl Granter {
                 at,
                 reading: Some(Reading { watts: drawn[server], lag_seconds: 0.0 }),
                 share_watts: Some(share.into()),
-                wants: &self.wants,
+                candidates: &self.candidates,
                 reserved: &[],
             };
-            governor.decide(&self.terms, &inputs, &mut self.verdicts);
+            governor.decide(&self.limits, &inputs, &mut self.decisions);
             steps[server] = [0; VMS];
-            for ((index, _), verdict) in wanting.zip(&self.verdicts) {
-                let found = self.terms.steps().iter().position(|it| Some(it.0) == verdict.khz);
+            for ((index, _), decision) in wanting.zip(&self.decisions) {
+                let found = self.limits.steps().iter().position(|it| Some(it.0) == decision.khz);
                 steps[server][index] = found.unwrap_or(0);
             }
         }

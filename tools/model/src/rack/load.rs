@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use manx_runtime::overclock::calendar::{DAY_SECONDS, WeekTime};
+use manx_policy::boost::calendar::{DAY_SECONDS, WeekTime};
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 

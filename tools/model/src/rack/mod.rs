@@ -3,8 +3,8 @@
 mod granting;
 mod load;
 
-use manx_runtime::overclock::calendar::{WEEK_SECONDS, WeekTime};
-use manx_runtime::overclock::explorer::Alert;
+use manx_policy::boost::calendar::{WEEK_SECONDS, WeekTime};
+use manx_policy::boost::explorer::Alert;
 use serde::Serialize;
 
 use self::granting::{Granter, Steps};
@@ -144,7 +144,7 @@ impl Rack {
             (self.tally.events, self.event_ends) = (self.tally.events + 1, now + EVENT_SECONDS);
         }
 
-        let frequencies = self.granter.terms.steps();
+        let frequencies = self.granter.limits.steps();
         let extra = |step: usize| f64::from(frequencies[step].0.0 - frequencies[0].0.0);
         for (server, open) in self.open.iter_mut().enumerate() {
             // Capping throttles the servers that are above an equal share.

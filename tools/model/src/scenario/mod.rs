@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use manx_runtime::config::explain;
+use manx_protocol::config::explain;
 use serde::de::DeserializeOwned;
 use toml::Value;
 

@@ -128,7 +128,7 @@ impl<'a> Server<'a> {
     fn compute(&mut self, id: TaskId) -> bool {
         let task = &mut self.tasks[id];
         let (core, function) = (task.core.expect("it has one"), &mut self.functions[task.function]);
-        let warmth = self.processor.outlook(core, task.function, &function.tiles).warmth;
+        let warmth = self.processor.estimate(core, task.function, &function.tiles).warmth;
         let change =
             self.clock.span(self.processor.switch_to(core, task.function, &function.tiles));
         let stream = &self.scenario.programs[function.service].stream;

@@ -1,8 +1,9 @@
 //! Which queue a new task goes to, and which of its idle cores.
 
-use manx_runtime::tiles::placing::{Prospect, Rank, RunTimes};
-use manx_runtime::tiles::states::Outlook;
-use manx_runtime::tiles::{masks, packing};
+use manx_policy::tiles::packing;
+use manx_policy::tiles::placing::{CoreCandidate, Rank, RunTimes};
+use manx_policy::tiles::states::WarmthEstimate;
+use manx_types::masks;
 use rand::Rng;
 
 use super::Server;
@@ -117,26 +118,26 @@ impl Server<'_> {
             self.tasks[task].queue = self.place(index);
         }
         let (queue, times) = (self.tasks[task].queue, self.functions[index].times);
-        let warmth = self.best_outlook(index, queue).warmth;
+        let warmth = self.best_estimate(index, queue).warmth;
         self.tasks[task].expected = from_duration(times.expected(warmth));
         self.tasks[task].patient_until =
-            self.now.saturating_add(from_duration(times.patience(warmth)));
+            self.now.saturating_add(from_duration(times.max_wait(warmth)));
     }
 
-    pub(super) fn outlook(&self, index: usize, core: usize) -> Outlook {
-        self.processor.outlook(core, index, &self.functions[index].tiles)
+    pub(super) fn estimate(&self, index: usize, core: usize) -> WarmthEstimate {
+        self.processor.estimate(core, index, &self.functions[index].tiles)
     }
 
     pub(super) fn rank_if_idle(&self, index: usize, core: usize) -> Rank {
         self.functions[index]
             .times
-            .rank(Prospect { wait: None, outlook: self.outlook(index, core) })
+            .rank(CoreCandidate { wait: None, estimate: self.estimate(index, core) })
     }
 
-    fn best_outlook(&self, index: usize, queue: usize) -> Outlook {
+    fn best_estimate(&self, index: usize, queue: usize) -> WarmthEstimate {
         let width = self.settings.cores_per_queue() as usize;
-        let outlooks = (queue * width..(queue + 1) * width).map(|core| self.outlook(index, core));
-        outlooks.max_by(|one, other| one.warmth.total_cmp(&other.warmth)).unwrap_or_default()
+        let estimates = (queue * width..(queue + 1) * width).map(|core| self.estimate(index, core));
+        estimates.max_by(|one, other| one.warmth.total_cmp(&other.warmth)).unwrap_or_default()
     }
 
     fn rank(&self, index: usize, number: usize) -> Rank {
@@ -147,7 +148,7 @@ impl Server<'_> {
         });
         self.functions[index]
             .times
-            .rank(Prospect { wait, outlook: self.best_outlook(index, number) })
+            .rank(CoreCandidate { wait, estimate: self.best_estimate(index, number) })
     }
 
     /// The most recently used one, unless the placement knows better.

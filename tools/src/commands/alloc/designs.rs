@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use manx_runtime::cores;
+use manx_host::scheduling;
+use manx_types::CoreId;
 use nix::libc;
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
@@ -148,7 +149,7 @@ pub(super) fn exercise() -> Result<()> {
     let mut cpus = (0..=u16::MAX).filter(|&cpu| allowed.is_set(cpu.into()) == Ok(true));
     let (first, last) = (cpus.next(), cpus.next_back());
     for (cpu, count) in [(last, 200), (first, 10_000)] {
-        cpu.map(|cpu| cores::confine(own, &[cores::CoreId(cpu.into())])).transpose()?;
+        cpu.map(|cpu| scheduling::confine(own, &[CoreId(cpu.into())])).transpose()?;
         churn(count);
     }
     while began.elapsed() < EXERCISE {

@@ -15,7 +15,9 @@ pub(super) struct Preload {
 
 fn build_in_checkout() -> Result<()> {
     let root = own_prefix().and_then(|build| Some(build.parent()?.to_owned()));
-    let Some(root) = root.filter(|it| it.join("runtime/alloc/build.mk").exists()) else { return Ok(()) };
+    let Some(root) = root.filter(|it| it.join("runtime/alloc/build.mk").exists()) else {
+        return Ok(());
+    };
     eprintln!("manx alloc: building TCMalloc, which takes a minute or two, once");
     let mut make = Command::new("make");
     make.args(["-s", "alloc"]).current_dir(&root).stdin(Stdio::null()).stdout(std::io::stderr());

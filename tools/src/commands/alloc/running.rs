@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use manx_host::process;
 use nix::libc;
 
 use super::preload::Preload;
@@ -71,15 +72,6 @@ pub(super) fn timed(command: &mut Command) -> Result<Ended> {
     Ok(Started::new(command)?.wait(0)?.expect("it was waited for"))
 }
 
-fn family(pid: i32) -> Vec<i32> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists = String::from_iter(
-        threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()),
-    );
-    let children = lists.split_whitespace().filter_map(|it| it.parse().ok());
-    [pid].into_iter().chain(children.flat_map(family)).collect()
-}
-
 fn look(pid: i32, library: Option<&str>) -> Option<(PathBuf, Image)> {
     let path = |name| PathBuf::from(format!("/proc/{pid}/{name}"));
     let read = |name| fs::read(path(name)).ok().map(|it| String::from_utf8_lossy(&it).into_owned());
@@ -133,7 +125,7 @@ pub(super) fn watched(
     let (started, mut images) = (Started::new(&mut command)?, HashMap::<_, Image>::new());
     let ended = loop {
         let began = Instant::now();
-        for pid in family(started.pid) {
+        for pid in process::tree(started.pid).map(|process| process.pid) {
             if let Some((program, image)) = look(pid, real.as_deref().and_then(Path::to_str)) {
                 let largest = images.entry((pid, program)).or_insert(image);
                 *largest = std::cmp::max_by_key(*largest, image, |it| it.anonymous_kib);

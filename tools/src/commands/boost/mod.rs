@@ -3,9 +3,9 @@
 pub(super) mod show;
 
 use anyhow::Result;
-use manx_runtime::overclock::asks::{Across, Ask, Metric, default_hold_seconds};
-use manx_runtime::overclock::calendar::Schedule;
-use manx_runtime::overclock::protocol::{self, BoostStatus, default_lease_seconds};
+use manx_policy::boost::calendar::Schedule;
+use manx_policy::boost::request::{Across, BoostRequest, Metric, default_hold_seconds};
+use manx_protocol::messages::boost::{self, BoostStatus, default_lease_seconds};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use serde::de::value::Error;
@@ -82,7 +82,7 @@ fn metric(name: &str) -> Result<Metric, Error> {
     Metric::deserialize(name.replace('-', "_").into_deserializer())
 }
 
-impl TryFrom<Command> for protocol::Command {
+impl TryFrom<Command> for boost::Command {
     type Error = anyhow::Error;
 
     fn try_from(command: Command) -> Result<Self> {
@@ -97,7 +97,7 @@ impl TryFrom<Command> for protocol::Command {
         Ok(match command {
             Command::Ask(it) => Self::Ask {
                 seconds: it.seconds,
-                ask: Ask {
+                ask: BoostRequest {
                     name: it.name,
                     workload: it.workload,
                     action: it.action,
@@ -118,7 +118,7 @@ impl TryFrom<Command> for protocol::Command {
     }
 }
 
-fn verdicts(ask: &Ask, status: &BoostStatus) -> Vec<String> {
+fn verdicts(ask: &BoostRequest, status: &BoostStatus) -> Vec<String> {
     let grants = status.grants.iter().filter(|it| ask.matches(&it.workload));
     let refusals = status.refusals.iter().filter(|it| it.ended_seconds_ago.is_none());
     let refusals = refusals.filter(|it| ask.matches(&it.workload));
@@ -131,11 +131,11 @@ fn verdicts(ask: &Ask, status: &BoostStatus) -> Vec<String> {
 }
 
 pub fn run(Options { address, json, command }: Options) -> Result<()> {
-    let command = command.map_or(Ok(protocol::Command::Status {}), TryInto::try_into)?;
+    let command = command.map_or(Ok(boost::Command::Status {}), TryInto::try_into)?;
     let status = address.connect()?.boost(command.clone())?;
     output::either(json, &status, || match &command {
-        protocol::Command::Status {} => show::parts(&status).join(&String::new()),
-        protocol::Command::Ask { ask, .. } => verdicts(ask, &status),
+        boost::Command::Status {} => show::parts(&status).join(&String::new()),
+        boost::Command::Ask { ask, .. } => verdicts(ask, &status),
         _ => Vec::new(),
     })
 }

@@ -1,6 +1,6 @@
 //! Lays boosts out as text.
 
-use manx_runtime::overclock::protocol::{Basis, BoostStatus, Sensor};
+use manx_protocol::messages::boost::{BoostStatus, Sensor, ShareSource};
 
 use crate::commands::tables::{NOTHING, table};
 
@@ -23,9 +23,9 @@ fn summary(status: &BoostStatus) -> Vec<String> {
     });
     let share = status.share.map_or("it has no share yet".into(), |(watts, basis)| {
         let source = match basis {
-            Basis::Configured => "as configured",
-            Basis::Coordinator => "from the coordinator",
-            Basis::Safe => "for want of a coordinator",
+            ShareSource::Configured => "as configured",
+            ShareSource::Coordinator => "from the coordinator",
+            ShareSource::Safe => "for want of a coordinator",
         };
         format!("its share is {watts} W, {source}")
     });

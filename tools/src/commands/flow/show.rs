@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use manx_flow::{Flow, Trace};
-use manx_runtime::doctor::Tier;
+use manx_types::Tier;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Opening};

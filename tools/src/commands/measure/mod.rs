@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use manx_runtime::cache::sweep::Sweep;
-use manx_runtime::journal;
-use manx_runtime::tiles::{Level, sizing};
+use manx_agent::journal;
+use manx_agent::sweep::Sweep;
+use manx_policy::tiles::sizing;
+use manx_types::caches::CacheLevel;
 
 use self::perf::Perf;
 use self::pqos::Pqos;
@@ -131,7 +132,7 @@ fn sweep_over(options: &Options, mut sweep: Sweep, counts: &[u32]) -> anyhow::Re
 pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
     interruption::catch()?;
     let page = options.html.as_deref().map(Draft::new).transpose()?;
-    let level = options.cache.map(|cache| Level::BOTH[cache as usize]);
+    let level = options.cache.map(|cache| CacheLevel::BOTH[cache as usize]);
     let is_sweeping = options.sweep || level.is_some() || !options.ways.is_empty();
     let started = is_sweeping.then(|| Sweep::start(&options.sysroot, &options.state_dir, level));
     let planned = match started {
@@ -148,7 +149,7 @@ pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
     let report = Report::new(&options.command, whole, swept);
     output::either(options.json, &report, || report.text())?;
     if let Some(mut page) = page {
-        page.file.write_all(report.page().as_bytes())?;
+        page.output.file.write_all(report.page().as_bytes())?;
         page.keep()?;
     }
     Ok(interruption::status().unwrap_or(report.exit_status()).into())

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use manx_runtime::cache::sweep::{self, PqosGroups};
+use manx_agent::sweep::{self, PqosGroups};
 
 use super::Figure;
 use crate::commands::subject::Tool;

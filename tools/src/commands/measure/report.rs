@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use manx_model::report::{Page, aligned, number};
-use manx_runtime::doctor::Tier;
-use manx_runtime::tiles::Level;
+use manx_types::Tier;
+use manx_types::caches::CacheLevel;
 use serde::Serialize;
 
 use super::Figure;
@@ -48,7 +48,7 @@ pub(super) struct Point {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Swept {
-    cache: Level,
+    cache: CacheLevel,
     /// The last has all the ways.
     points: Vec<Point>,
     /// From here up, every point is within a tenth of the last one's time.
@@ -107,7 +107,7 @@ impl Run {
 }
 
 impl Swept {
-    pub(super) fn new(cache: Level, points: Vec<Point>) -> Self {
+    pub(super) fn new(cache: CacheLevel, points: Vec<Point>) -> Self {
         let limit = points.last().map_or(0.0, |point| point.run.seconds) * (1.0 + SLOWDOWN);
         let enough = points.iter().rev().take_while(|point| point.run.seconds <= limit).last();
         Self { cache, enough_ways: enough.map_or(0, |point| point.ways), points }

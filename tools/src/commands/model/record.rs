@@ -47,7 +47,8 @@ pub fn run(Options { output, skip, instructions, command }: &Options) -> Result<
         .with_style(ProgressStyle::with_template("{human_pos} instructions")?);
     let (log, end) =
         (BufReader::with_capacity(1 << 16, File::from(reader)), skip.saturating_add(*instructions));
-    let seen = valgrind::convert(log, &draft.file, *skip..end, |seen| bar.set_position(seen));
+    let seen =
+        valgrind::convert(log, &draft.output.file, *skip..end, |seen| bar.set_position(seen));
     bar.finish_and_clear();
     let is_cut_short = !seen.as_ref().is_ok_and(|&seen| seen <= end);
     if is_cut_short {

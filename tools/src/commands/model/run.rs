@@ -145,7 +145,7 @@ pub fn scenario(options: &Options) -> Result<()> {
     let study = options.common.work(|workers| workers.study(&cases, |_| options.capacity));
     if let Some(mut page) = page {
         let title = options.file.file_name().unwrap_or_default().to_string_lossy();
-        page.file.write_all(report::page(&title, &study).as_bytes())?;
+        page.output.file.write_all(report::page(&title, &study).as_bytes())?;
         page.keep()?;
     }
     output::either(options.common.changes.json, &study, || report::table(&study))

@@ -2,7 +2,7 @@
 
 mod training;
 
-use manx_runtime::cache::protocol::{CacheStatus, ClassStatus, FunctionStatus, ModuleStatus};
+use manx_protocol::messages::cache::{CacheStatus, ClassStatus, FunctionStatus, ModuleStatus};
 
 use super::status::{self, Address};
 use super::tables::{NOTHING, align, or_nothing};

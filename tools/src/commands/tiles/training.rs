@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, bail, ensure};
-use manx_runtime::agent::protocol::{Reply, Request};
-use manx_runtime::cache::protocol::Sample;
-use manx_runtime::tiles::forest::Forest;
+use manx_policy::tiles::forest::Forest;
+use manx_protocol::messages::cache::Sample;
+use manx_protocol::messages::{Reply, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::client::output;

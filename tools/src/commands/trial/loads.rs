@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use manx_flow::{Flow, Request};
-use manx_runtime::CoreSet;
-use manx_runtime::cores::CoreId;
-use manx_runtime::doctor::survey::EnergyMeter;
+use manx_host::inventory::EnergyMeter;
+use manx_types::{CoreId, CoreSet};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};

@@ -13,10 +13,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use manx_runtime::agent::{Client, system_socket};
-use manx_runtime::doctor::Diagnosis;
-use manx_runtime::doctor::survey::{self, Survey};
-use manx_runtime::journal::{self, Journal};
+use manx_agent::journal::{self, Journal};
+use manx_agent::recovery;
+use manx_host::doctor::Diagnosis;
+use manx_host::inventory::{self, Inventory};
+use manx_protocol::client::{Client, system_socket};
 
 use self::plan::{Mechanism, Plan};
 use self::report::{Outcome, Report};
@@ -80,16 +81,16 @@ fn restore(state_dir: &Path) -> Result<Vec<String>> {
             state_dir.display()
         )
     });
-    Ok(journal?.restore()?.failures)
+    Ok(recovery::restore(&journal?)?.failures)
 }
 
 /// The kernel shows a new frequency limit a moment after it is written.
 fn differences(sysroot: &Path, found: &BTreeMap<String, String>) -> Vec<String> {
-    let is_back = || survey::settings(sysroot) == *found;
+    let is_back = || inventory::settings(sysroot) == *found;
     if !is_back() {
         std::thread::sleep(Duration::from_secs(1));
     }
-    let now = survey::settings(sysroot);
+    let now = inventory::settings(sysroot);
     let value = |all: &BTreeMap<_, String>, path| all.get(path).cloned().unwrap_or("absent".into());
     let paths = found.keys().chain(now.keys().filter(|path| !found.contains_key(*path)));
     let changed = paths.filter(|path| found.get(*path) != now.get(*path));
@@ -103,7 +104,7 @@ pub fn run(options: &Options) -> Result<()> {
         "an agent is running, and the two would compete for the same settings; stop it first"
     );
     let diagnosis = Diagnosis::of(&options.sysroot);
-    let survey = Survey::of(&options.sysroot).context("cannot choose cores for the trial")?;
+    let survey = Inventory::of(&options.sysroot).context("cannot choose cores for the trial")?;
     let plan = Plan::new(options, &diagnosis, &survey);
     plan.describe(options, &diagnosis).iter().for_each(|line| eprintln!("{line}"));
     let has_work = !plan.experiments.is_empty();
@@ -112,7 +113,7 @@ pub fn run(options: &Options) -> Result<()> {
     interruption::catch()?;
     let restore = || if has_work { restore(&options.state_dir) } else { Ok(Vec::new()) };
     restore()?;
-    let found = survey::settings(&options.sysroot);
+    let found = inventory::settings(&options.sysroot);
     let runs: usize = plan.experiments.iter().map(|it| it.cases.len()).sum();
     let bar = super::progress(runs as u64 * u64::from(options.rounds), "runs");
     let mut outcomes = Vec::new();

@@ -1,11 +1,11 @@
 //! Which experiments a machine allows, and what each would change.
 
 use clap::ValueEnum;
+use manx_host::doctor::{Diagnosis, Finding};
+use manx_host::inventory::Inventory;
 use manx_model::report::aligned;
-use manx_runtime::CoreSet;
-use manx_runtime::agent::protocol::Status;
-use manx_runtime::doctor::survey::Survey;
-use manx_runtime::doctor::{Diagnosis, Finding, Tier};
+use manx_protocol::messages::Status;
+use manx_types::{CoreSet, Tier};
 use serde::Serialize;
 
 use super::Options;
@@ -84,7 +84,7 @@ fn has_class(status: &Status) -> bool {
 struct Planner<'a> {
     options: &'a Options,
     diagnosis: &'a Diagnosis,
-    survey: &'a Survey,
+    survey: &'a Inventory,
 }
 
 impl Planner<'_> {
@@ -209,7 +209,7 @@ impl Planner<'_> {
 }
 
 impl Plan {
-    pub(super) fn new(options: &Options, diagnosis: &Diagnosis, survey: &Survey) -> Self {
+    pub(super) fn new(options: &Options, diagnosis: &Diagnosis, survey: &Inventory) -> Self {
         let (planner, mut plan) = (Planner { options, diagnosis, survey }, Self::default());
         let is_wanted = |it: &&Mechanism| options.only.is_empty() || options.only.contains(it);
         for mechanism in Mechanism::value_variants().iter().filter(is_wanted) {

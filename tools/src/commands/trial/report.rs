@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use manx_host::doctor::Diagnosis;
 use manx_model::report::{Page, aligned, number};
-use manx_runtime::doctor::{Diagnosis, Tier};
+use manx_types::Tier;
 use serde::Serialize;
 
 use super::Options;

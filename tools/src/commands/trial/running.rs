@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
 use indicatif::ProgressBar;
-use manx_runtime::agent::Client;
-use manx_runtime::agent::protocol::{Reply, Request, Status};
-use manx_runtime::cache::sweep::{self, PqosGroups};
-use manx_runtime::doctor::Tier;
+use manx_agent::sweep::{self, PqosGroups};
+use manx_protocol::client::Client;
+use manx_protocol::messages::{Reply, Request, Status};
+use manx_types::Tier;
 
 use super::Options;
 use super::loads::{Job, Load, Order, Sample, Task};

@@ -8,10 +8,9 @@ use manx_host::thread::{self, Thread};
 use manx_policy::allocation::Constraints;
 use manx_types::{CoreSet, Topology};
 
+use super::ThreadTracker;
 use crate::harvest::change::Change;
 use crate::harvest::record::{Cpuset, Mask};
-use super::ThreadTracker;
-
 
 impl ThreadTracker {
     fn original_cores(&self, thread: &Thread) -> CoreSet {
@@ -26,7 +25,7 @@ impl ThreadTracker {
         Some(Cpuset { group, original: now, written: [now; 2] })
     }
 
-    pub fn reach(&self, topology: &Topology, trees: &Trees) -> Constraints {
+    pub fn constraints(&self, topology: &Topology, trees: &Trees) -> Constraints {
         let masks = || self.workers().map(|thread| self.original_cores(thread) & topology.online);
         let cpuset = self.record.cpuset.clone().or_else(|| self.read_cpuset(trees));
         let of_group = cpuset.map(|cpuset| cpuset.original & topology.online).unwrap_or_default();
@@ -48,9 +47,9 @@ impl ThreadTracker {
     }
 
     /// A thread that its owner pinned stays within its pinning.
-    fn mask_for(&self, thread: &Thread, cores: CoreSet, reach: &Constraints) -> Mask {
+    fn mask_for(&self, thread: &Thread, cores: CoreSet, constraints: &Constraints) -> Mask {
         let original = self.original_cores(thread);
-        let is_unpinned = original.covers(reach.allowed);
+        let is_unpinned = original.covers(constraints.allowed);
         Mask { given: if is_unpinned { cores } else { (original & cores).or(original) }, original }
     }
 
@@ -58,7 +57,7 @@ impl ThreadTracker {
     pub fn set_cpuset(
         &mut self,
         cores: Option<CoreSet>,
-        reach: &Constraints,
+        constraints: &Constraints,
         trees: &Trees,
         online: CoreSet,
     ) -> Option<Change> {
@@ -69,7 +68,7 @@ impl ThreadTracker {
         let given = |cores| {
             self.threads
                 .values()
-                .map(|thread| self.mask_for(thread, cores, reach).given)
+                .map(|thread| self.mask_for(thread, cores, constraints).given)
                 .chain([cores])
                 .collect()
         };
@@ -109,13 +108,13 @@ impl ThreadTracker {
     pub fn set_affinities(
         &mut self,
         cores: CoreSet,
-        reach: &Constraints,
+        constraints: &Constraints,
         is_reset: bool,
         online: CoreSet,
     ) -> Vec<Change> {
         let mut changes = Vec::new();
         for thread in self.threads.values() {
-            let mask = self.mask_for(thread, cores, reach);
+            let mask = self.mask_for(thread, cores, constraints);
             self.is_unsaved |= self.record.note_mask(mask);
             // A newcomer needs an entry of its own only if its mask would be misread.
             let read_as = || self.record.original_of(mask.given, online).unwrap_or(mask.given);
@@ -125,7 +124,7 @@ impl ThreadTracker {
             expected.asked = mask.given;
             let is_due =
                 is_reset || thread.cores != mask.given & online && expected.suspected.is_none();
-            if is_due && mask.given.meets(online) {
+            if is_due && mask.given.intersects(online) {
                 changes.push(Change::Affinity { tid: thread.tid, cores: mask.given });
             }
         }

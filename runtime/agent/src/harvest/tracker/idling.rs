@@ -9,13 +9,12 @@ use manx_host::cgroup::{self, CpuGroup, Trees};
 use manx_host::sysfs::{folders_in, read_value};
 use manx_host::thread::{self, Class};
 
+use super::ThreadTracker;
 use crate::harvest::change::Change;
 use crate::harvest::discovery::Source;
 use crate::harvest::record::{IdleCgroup, Idled, Weight};
-use super::ThreadTracker;
 
-
-const SHELTER_PREFIX: &str = "manx-harvest-";
+const IDLE_CGROUP_PREFIX: &str = "manx-harvest-";
 
 /// The largest groups at or below `group` that hold no Primary.
 fn without_primaries(group: PathBuf, primaries: &[PathBuf]) -> Vec<PathBuf> {
@@ -36,7 +35,7 @@ impl ThreadTracker {
     }
 
     /// On cgroup v2, leaving a unit's group would hide the work from systemd and libvirt.
-    fn needs_shelter(&self, trees: &Trees) -> bool {
+    fn needs_idle_cgroup(&self, trees: &Trees) -> bool {
         let can_move = !trees.is_unified || self.record.source.path().is_none();
         can_move && trees.cpu.is_some() && self.own_cpu_group(trees).is_none()
     }
@@ -45,7 +44,7 @@ impl ThreadTracker {
     /// Primaries compete for a core, which must not become idle with them.
     pub fn make_idle(&mut self, trees: &Trees, primaries: &[PathBuf]) -> Vec<Change> {
         let mut changes = match (&trees.cpu, self.own_cpu_group(trees)) {
-            (Some(top), _) if self.needs_shelter(trees) => self.shelter(top),
+            (Some(top), _) if self.needs_idle_cgroup(trees) => self.idle_cgroup(top),
             (_, Some(group)) => self.idle_groups(&without_primaries(group, primaries)),
             _ => Vec::new(),
         };
@@ -86,12 +85,12 @@ impl ThreadTracker {
         changes
     }
 
-    fn shelter(&mut self, top: &CpuGroup) -> Vec<Change> {
+    fn idle_cgroup(&mut self, top: &CpuGroup) -> Vec<Change> {
         let id = match self.record.source {
             Source::Process { pid, .. } => pid.to_string(),
             Source::Group { inode, .. } => format!("group-{inode}"),
         };
-        let group = top.path().join(format!("{SHELTER_PREFIX}{id}"));
+        let group = top.path().join(format!("{IDLE_CGROUP_PREFIX}{id}"));
         let inside: BTreeSet<_> = cgroup::threads_below(&group).into_iter().collect();
         let outside = self.threads.keys().filter(|tid| !inside.contains(tid));
         let outside: BTreeSet<_> = outside.filter_map(|&tid| thread::process_of(tid)).collect();
@@ -99,21 +98,26 @@ impl ThreadTracker {
             return Vec::new();
         }
 
-        let shelter = self
+        let idle_cgroup = self
             .record
-            .shelter
-            .get_or_insert_with(|| IdleCgroup { group: group.clone(), homes: Vec::new() });
-        let first = shelter.homes.first().map(|home| home.0);
-        shelter.homes.retain(|(pid, _)| Some(*pid) == first || self.threads.contains_key(pid));
+            .idle_cgroup
+            .get_or_insert_with(|| IdleCgroup { group: group.clone(), origins: Vec::new() });
+        let first = idle_cgroup.origins.first().map(|origin| origin.0);
+        idle_cgroup
+            .origins
+            .retain(|(pid, _)| Some(*pid) == first || self.threads.contains_key(pid));
         let mut changes = Vec::new();
         if read_value(group.join("cpu.idle")).as_deref() != Some("1") {
             changes.push(Change::CreateGroup(group.clone()));
             changes.push(Change::Write { path: group.join("cpu.idle"), value: "1".into() });
         }
         for pid in outside {
-            let home = top.named_in(&thread::membership(pid)).filter(|home| home.path() != group);
-            if let Some(home) = home.filter(|_| shelter.homes.iter().all(|known| known.0 != pid)) {
-                shelter.homes.push((pid, home.path().to_owned()));
+            let origin =
+                top.named_in(&thread::membership(pid)).filter(|origin| origin.path() != group);
+            if let Some(origin) =
+                origin.filter(|_| idle_cgroup.origins.iter().all(|known| known.0 != pid))
+            {
+                idle_cgroup.origins.push((pid, origin.path().to_owned()));
                 self.is_unsaved = true;
             }
             changes.push(Change::Move { pid, group: group.clone() });
@@ -151,7 +155,7 @@ impl ThreadTracker {
 
     /// Whether this work, once `make_idle` has had its way, yields to the threads in `theirs`.
     pub fn yields_to(&self, theirs: &Path, trees: &Trees, has_autogroups: bool) -> bool {
-        let Some(top) = trees.cpu.as_ref().filter(|_| !self.needs_shelter(trees)) else {
+        let Some(top) = trees.cpu.as_ref().filter(|_| !self.needs_idle_cgroup(trees)) else {
             return true;
         };
         let Some(ours) = self.own_cpu_group(trees).or_else(|| self.scheduling_group(trees)) else {

@@ -13,7 +13,6 @@ use super::change::Change;
 use super::discovery::Source;
 use super::record::UndoRecord;
 
-
 #[derive(Debug)]
 pub struct ThreadTracker {
     pub record: UndoRecord,
@@ -59,7 +58,13 @@ impl Expected {
 impl ThreadTracker {
     pub fn new(name: String, source: Source) -> Self {
         let (threads, newcomers, expected) = Default::default();
-        Self { record: UndoRecord::new(name, source), threads, is_unsaved: false, newcomers, expected }
+        Self {
+            record: UndoRecord::new(name, source),
+            threads,
+            is_unsaved: false,
+            newcomers,
+            expected,
+        }
     }
 
     /// Forgets the threads that have left, and returns what to undo for those that are alive.
@@ -75,14 +80,15 @@ impl ThreadTracker {
                 continue;
             }
             if let Some(departed) = Thread::read(tid).filter(is_same) {
-                let shelter = self
-                    .record
-                    .shelter
-                    .as_ref()
-                    .filter(|shelter| cgroup::threads_below(&shelter.group).contains(&tid));
+                let idle_cgroup =
+                    self.record.idle_cgroup.as_ref().filter(|idle_cgroup| {
+                        cgroup::threads_below(&idle_cgroup.group).contains(&tid)
+                    });
                 let is_leader = thread::process_of(tid) == Some(tid);
-                moves.extend(shelter.filter(|_| is_leader).map(|shelter| shelter.send_home(tid)));
-                undone.extend(self.record.undo_thread(&departed, online, shelter.is_some()));
+                moves.extend(
+                    idle_cgroup.filter(|_| is_leader).map(|idle_cgroup| idle_cgroup.move_back(tid)),
+                );
+                undone.extend(self.record.undo_thread(&departed, online, idle_cgroup.is_some()));
             }
             self.record.threads.remove(&tid);
             self.expected.remove(&tid);

@@ -8,11 +8,10 @@ use manx_host::thread::Tid;
 use manx_policy::pacing::frequencies::PowerLaw;
 use manx_types::{CoreSet, Khz, Topology};
 
-
 /// Until this long after a write, the kernel may report what was before it.
 const SETTLING: Duration = Duration::from_millis(200);
 /// A frequency is ignored when this many looks in a row find the core this far from it.
-const STRIKES: u32 = 3;
+const MAX_MISMATCHES: u32 = 3;
 const TOLERANCE: f64 = 0.15;
 
 /// What a unit's files have been made to say.
@@ -37,9 +36,9 @@ pub(super) struct ClockDomain {
     /// While boosting is on, it passes this only in a boost.
     pub sustained: Option<Khz>,
     pub boost: Option<Khz>,
-    hold: Written,
+    written: Written,
     written_at: Option<Instant>,
-    strikes: u32,
+    mismatches: u32,
     /// Its power, as [`PowerLaw::added`] gives it, times seconds, and those seconds.
     power_sums: [f64; 2],
     accrued_at: Instant,
@@ -50,7 +49,7 @@ pub(super) fn group(policies: Vec<Policy>, topology: &Topology) -> Vec<(CoreSet,
     let mut groups = Vec::<(CoreSet, Vec<Policy>)>::new();
     for policy in policies {
         let mut group = (topology.whole_cores(policy.cores) | policy.cores, vec![policy]);
-        while let Some(index) = groups.iter().position(|(cores, _)| cores.meets(group.0)) {
+        while let Some(index) = groups.iter().position(|(cores, _)| cores.intersects(group.0)) {
             let (cores, policies) = groups.remove(index);
             group = (cores | group.0, [policies, group.1].concat());
         }
@@ -71,9 +70,9 @@ impl ClockDomain {
             setting: None,
             sustained: None,
             boost: None,
-            hold: Written::Free,
+            written: Written::Free,
             written_at: None,
-            strikes: 0,
+            mismatches: 0,
             power_sums: [0.0; 2],
             accrued_at: Instant::now(),
         }
@@ -85,7 +84,7 @@ impl ClockDomain {
 
     /// What its files hold may be this program's doing.
     pub fn is_changed(&self) -> bool {
-        self.hold != Written::Free || !self.has_settled()
+        self.written != Written::Free || !self.has_settled()
     }
 
     pub fn originals(&self) -> impl Iterator<Item = FileValue> {
@@ -101,7 +100,7 @@ impl ClockDomain {
     fn accrue(&mut self) {
         let now = Instant::now();
         let seconds = (now - std::mem::replace(&mut self.accrued_at, now)).as_secs_f64();
-        let power = match self.hold {
+        let power = match self.written {
             Written::At(khz) => PowerLaw::default().added(self.policies[0].clamp(khz), self.top()),
             _ => 1.0,
         };
@@ -127,7 +126,7 @@ impl ClockDomain {
 
     /// Brings its files into line with its setting and its bounds.
     pub fn write(&mut self) -> Result<(), String> {
-        let (from, to) = (self.hold, self.wanted());
+        let (from, to) = (self.written, self.wanted());
         if from == to {
             return Ok(());
         }
@@ -141,11 +140,11 @@ impl ClockDomain {
             (_, Written::At(to)) => policy.change(None, to),
         });
         // A failure may come halfway, so it counts as changed from here on.
-        self.hold = if to == Written::Free { from } else { to };
+        self.written = if to == Written::Free { from } else { to };
         for write in writes {
             write.write().map_err(|error| format!("cannot {write}: {error}"))?;
         }
-        self.hold = to;
+        self.written = to;
         Ok(())
     }
 
@@ -167,8 +166,8 @@ impl ClockDomain {
         let sure = policy.base.map_or(asked, |base| base.min(asked));
         let ratio = |to: Khz| f64::from(found.0) / f64::from(to.0);
         let is_off = ratio(asked) > 1.0 + TOLERANCE || ratio(sure) < 1.0 - TOLERANCE;
-        self.strikes = if is_off { self.strikes + 1 } else { 0 };
-        if self.strikes < STRIKES {
+        self.mismatches = if is_off { self.mismatches + 1 } else { 0 };
+        if self.mismatches < MAX_MISMATCHES {
             return Ok(());
         }
         Err(format!(

@@ -5,7 +5,7 @@
 //! A call cannot wait for a round, so connections' threads come here themselves. They find only
 //! units whose original settings a round has already written to the journal.
 
-mod unit;
+mod domain;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -23,11 +23,10 @@ use manx_types::{CoreId, CoreSet, Khz};
 use self::domain::ClockDomain;
 use super::PowerInputs;
 
-
 /// How often policies are read again, in case the operator has changed them.
-const SURVEY: Duration = Duration::from_secs(2);
+const SCAN_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a unit is left alone once it has refused or ignored a frequency.
-const REST: Duration = Duration::from_secs(300);
+const BACKOFF: Duration = Duration::from_secs(300);
 /// Below this, the kernel's figure for a core's frequency is mostly of its waking.
 const BUSY_ENOUGH: f64 = 0.5;
 
@@ -59,12 +58,12 @@ struct Scan {
 
 #[derive(Debug, Default)]
 pub(super) struct Clocks {
-    units: Vec<ClockDomain>,
+    domains: Vec<ClockDomain>,
     offers: BTreeMap<Tid, FrequencyTable>,
     /// The connection on which each server last set frequencies.
     connections: BTreeMap<Tid, usize>,
-    rests: Vec<Backoff>,
-    surveyed: Option<Scan>,
+    backoffs: Vec<Backoff>,
+    scanned: Option<Scan>,
     shortage: Option<&'static str>,
 }
 
@@ -81,16 +80,24 @@ impl SharedClocks {
 
     pub fn offer(&self, server: Tid) -> Option<FrequencyTable> {
         let clocks = self.lock();
-        let is_open = clocks.units.iter().all(|unit| unit.owner != Some(server) || unit.is_open);
+        let is_open =
+            clocks.domains.iter().all(|domain| domain.owner != Some(server) || domain.is_open);
         clocks.offers.get(&server).filter(|_| is_open).cloned()
     }
 
     /// Any of the server's cores that the settings leave out go back to their governor.
-    pub fn set(&self, server: Tid, connection: usize, settings: &[FrequencySetting]) -> Result<(), String> {
+    pub fn set(
+        &self,
+        server: Tid,
+        connection: usize,
+        settings: &[FrequencySetting],
+    ) -> Result<(), String> {
         let mut clocks = self.lock();
-        let gears = clocks.offers.get(&server).ok_or("this process may set no frequency")?;
+        let frequencies = clocks.offers.get(&server).ok_or("this process may set no frequency")?;
         let mut named = settings.iter().flat_map(|it| [it.pool_khz, it.khz]);
-        if let Some(khz) = named.find(|&khz| gears.levels.iter().all(|level| level.khz != khz)) {
+        if let Some(khz) =
+            named.find(|&khz| frequencies.levels.iter().all(|level| level.khz != khz))
+        {
             return Err(format!("{khz} is not on offer"));
         }
         clocks.connections.insert(server, connection);
@@ -99,7 +106,7 @@ impl SharedClocks {
     }
 
     /// A server that has died leaves no core slow.
-    pub fn hang_up(&self, server: Tid, connection: usize) {
+    pub fn disconnect(&self, server: Tid, connection: usize) {
         let mut clocks = self.lock();
         if clocks.connections.get(&server) == Some(&connection) {
             clocks.connections.remove(&server);
@@ -110,200 +117,213 @@ impl SharedClocks {
 
 impl Clocks {
     fn set(&mut self, server: Tid, settings: &[FrequencySetting]) {
-        self.attempt(|unit| {
-            let setting = settings.iter().find(|setting| setting.cores.covers(unit.cores));
-            if unit.owner == Some(server) {
-                unit.setting = setting.map(|it| (it.pool_khz, it.khz));
+        self.attempt(|domain| {
+            let setting = settings.iter().find(|setting| setting.cores.covers(domain.cores));
+            if domain.owner == Some(server) {
+                domain.setting = setting.map(|it| (it.pool_khz, it.khz));
             }
-            unit.write()
+            domain.write()
         });
     }
 
     /// Every unit that `boosts` leaves out is held to `sustained`.
     pub fn bound(&mut self, sustained: Option<Khz>, boosts: &[(CoreSet, Khz)]) {
-        self.attempt(|unit| {
-            let own = boosts.iter().filter(|(cores, _)| cores.meets(unit.cores));
-            (unit.sustained, unit.boost) = (sustained, own.map(|it| it.1).max());
-            unit.write()
+        self.attempt(|domain| {
+            let own = boosts.iter().filter(|(cores, _)| cores.intersects(domain.cores));
+            (domain.sustained, domain.boost) = (sustained, own.map(|it| it.1).max());
+            domain.write()
         });
     }
 
     /// The units that can pass `sustained`, each with the most that it can reach.
     pub fn above(&self, sustained: Khz) -> impl Iterator<Item = (CoreSet, Khz)> {
-        let open = self.units.iter().filter(|unit| unit.is_open);
-        open.map(|unit| (unit.cores, unit.policies[0].max)).filter(move |it| it.1 > sustained)
+        let open = self.domains.iter().filter(|domain| domain.is_open);
+        open.map(|domain| (domain.cores, domain.policies[0].max)).filter(move |it| it.1 > sustained)
     }
 
     /// A unit for which this fails is taken out of use.
     fn attempt(&mut self, mut action: impl FnMut(&mut ClockDomain) -> Result<(), String>) {
-        for unit in self.units.iter_mut().filter(|unit| unit.is_open) {
-            if let Err(problem) = action(unit) {
+        for domain in self.domains.iter_mut().filter(|domain| domain.is_open) {
+            if let Err(problem) = action(domain) {
                 // If this fails too, the next survey tries again.
-                let _ = unit.free();
-                (unit.is_open, self.surveyed) = (false, None);
+                let _ = domain.free();
+                (domain.is_open, self.scanned) = (false, None);
                 let note =
-                    format!("{problem}; it is left alone for {} minutes", REST.as_secs() / 60);
-                self.rests.push(Backoff { cores: unit.cores, note, until: Instant::now() + REST });
+                    format!("{problem}; it is left alone for {} minutes", BACKOFF.as_secs() / 60);
+                self.backoffs.push(Backoff {
+                    cores: domain.cores,
+                    note,
+                    until: Instant::now() + BACKOFF,
+                });
             }
         }
     }
 
     pub fn check(&mut self, busy: &BTreeMap<CoreId, f64>) {
-        self.attempt(|unit| {
-            let shares = unit.policies[0].cores.iter().filter_map(|core| busy.get(&core));
-            if shares.sum::<f64>() >= BUSY_ENOUGH { unit.check() } else { Ok(()) }
+        self.attempt(|domain| {
+            let shares = domain.policies[0].cores.iter().filter_map(|core| busy.get(&core));
+            if shares.sum::<f64>() >= BUSY_ENOUGH { domain.check() } else { Ok(()) }
         });
     }
 
     pub fn take_usage(&mut self) -> Vec<Usage> {
-        let usage = |unit: &mut ClockDomain| {
-            let power = unit.take_power();
-            Some(Usage { cores: unit.cores, pool_khz: unit.setting?.0, power })
+        let usage = |domain: &mut ClockDomain| {
+            let power = domain.take_power();
+            Some(Usage { cores: domain.cores, pool_khz: domain.setting?.0, power })
         };
-        self.units.iter_mut().filter_map(usage).collect()
+        self.domains.iter_mut().filter_map(usage).collect()
     }
 
-    pub fn survey_soon(&mut self) {
-        self.surveyed = None;
+    pub fn scan_soon(&mut self) {
+        self.scanned = None;
     }
 
     /// Decides which units each server has. Returns what must be put back.
-    pub fn survey(
+    pub fn scan(
         &mut self,
         config: &config::Power,
-        scene: &PowerInputs<'_>,
+        inputs: &PowerInputs<'_>,
         sysroot: &Path,
     ) -> Vec<FileValue> {
         let is_current = |last: &Scan| {
-            last.at.elapsed() < SURVEY
+            last.at.elapsed() < SCAN_INTERVAL
                 && (&last.servers, last.config, last.sustained)
-                    == (&scene.servers, *config, scene.sustained)
+                    == (&inputs.servers, *config, inputs.sustained)
         };
-        if self.surveyed.as_ref().is_some_and(is_current) {
+        if self.scanned.as_ref().is_some_and(is_current) {
             return Vec::new();
         }
-        self.surveyed = Some(Scan {
+        self.scanned = Some(Scan {
             at: Instant::now(),
-            servers: scene.servers.clone(),
+            servers: inputs.servers.clone(),
             config: *config,
-            sustained: scene.sustained,
+            sustained: inputs.sustained,
         });
-        self.rests.retain(|rest| Instant::now() < rest.until);
+        self.backoffs.retain(|backoff| Instant::now() < backoff.until);
         // Taken before the files are read, so that a unit which settles meanwhile is not misread.
         let mut earlier =
-            Vec::from_iter(self.units.drain(..).map(|unit| (unit.is_changed(), unit)));
-        let is_bounded = scene.sustained.is_some();
+            Vec::from_iter(self.domains.drain(..).map(|domain| (domain.is_changed(), domain)));
+        let is_bounded = inputs.sustained.is_some();
         let policies =
             if config.frequency || is_bounded { Policy::read_all(sysroot) } else { Vec::new() };
         let has_driver = !policies.is_empty();
-        for (cores, policies) in unit::group(policies, scene.topology) {
-            let owner = scene.servers.iter().find(|(_, own)| own.covers(cores));
+        for (cores, policies) in domain::group(policies, inputs.topology) {
+            let owner = inputs.servers.iter().find(|(_, own)| own.covers(cores));
             let owner = owner.filter(|_| config.frequency).map(|it| it.0);
             if owner.is_none() && !is_bounded
-                || self.rests.iter().any(|rest| rest.cores.meets(cores))
+                || self.backoffs.iter().any(|backoff| backoff.cores.intersects(cores))
             {
                 continue;
             }
-            let known = earlier.iter().position(|(is_changed, unit)| {
-                unit.cores.meets(cores) && (*is_changed || unit.policies == policies)
+            let known = earlier.iter().position(|(is_changed, domain)| {
+                domain.cores.intersects(cores) && (*is_changed || domain.policies == policies)
             });
             match known.map(|index| (index, &earlier[index].1)) {
-                None => self.units.push(ClockDomain::new(cores, owner, policies)),
-                Some((index, unit)) if (unit.cores, unit.owner) == (cores, owner) => {
-                    self.units.push(earlier.swap_remove(index).1);
+                None => self.domains.push(ClockDomain::new(cores, owner, policies)),
+                Some((index, domain)) if (domain.cores, domain.owner) == (cores, owner) => {
+                    self.domains.push(earlier.swap_remove(index).1);
                 }
                 // It stays under the sustained frequency as it changes hands.
-                Some((index, unit)) if unit.cores == cores && is_bounded => {
-                    let (_, mut unit) = earlier.swap_remove(index);
-                    (unit.owner, unit.setting) = (owner, None);
-                    self.units.push(unit);
+                Some((index, domain)) if domain.cores == cores && is_bounded => {
+                    let (_, mut domain) = earlier.swap_remove(index);
+                    (domain.owner, domain.setting) = (owner, None);
+                    self.domains.push(domain);
                 }
                 // It is put back first, and read again in the next round.
-                Some(_) => self.surveyed = None,
+                Some(_) => self.scanned = None,
             }
         }
-        let has_owned = self.units.iter().any(|unit| unit.owner.is_some());
+        let has_owned = self.domains.iter().any(|domain| domain.owner.is_some());
         self.shortage = match () {
             () if !config.frequency => None,
             () if !has_driver => Some("there is no cpufreq driver"),
-            () if scene.servers.is_empty() || has_owned || !self.rests.is_empty() => None,
-            () => self.surveyed.is_some().then_some("no server has a whole core to itself"),
+            () if inputs.servers.is_empty() || has_owned || !self.backoffs.is_empty() => None,
+            () => self.scanned.is_some().then_some("no server has a whole core to itself"),
         };
-        self.make_offers(config, scene, sysroot);
+        self.make_offers(config, inputs, sysroot);
         let changed = earlier.iter().filter(|(is_changed, _)| *is_changed);
-        changed.flat_map(|(_, unit)| unit.originals()).collect()
+        changed.flat_map(|(_, domain)| domain.originals()).collect()
     }
 
-    fn make_offers(&mut self, config: &config::Power, scene: &PowerInputs<'_>, sysroot: &Path) {
+    fn make_offers(&mut self, config: &config::Power, inputs: &PowerInputs<'_>, sysroot: &Path) {
         let earlier = std::mem::take(&mut self.offers);
-        for &(server, _) in &scene.servers {
-            let units = || self.units.iter().filter(|unit| unit.owner == Some(server));
-            let ceiling = scene.sustained.unwrap_or(Khz(u32::MAX));
-            let policies = units().flat_map(|unit| &unit.policies).map(|it| it.under(ceiling));
+        for &(server, _) in &inputs.servers {
+            let domains = || self.domains.iter().filter(|domain| domain.owner == Some(server));
+            let ceiling = inputs.sustained.unwrap_or(Khz(u32::MAX));
+            let policies =
+                domains().flat_map(|domain| &domain.policies).map(|it| it.under(ceiling));
             let policies = Vec::from_iter(policies);
-            let frequencies = cpufreq::levels(&policies, Khz(config.min_mhz.saturating_mul(1000)));
-            let Some(top) = frequencies.last() else { continue };
-            let levels = FrequencyTable::levels(&frequencies, &PowerLaw::default());
+            let steps = cpufreq::levels(&policies, Khz(config.min_mhz.saturating_mul(1000)));
+            let Some(top) = steps.last() else { continue };
+            let levels = FrequencyTable::levels(&steps, &PowerLaw::default());
             // Reading the name interrupts every core.
-            let machine = match earlier.get(&server).filter(|gears| gears.levels == levels) {
-                Some(gears) => gears.machine.clone(),
-                None => format!("{} up to {top}", machine_name(sysroot)),
-            };
-            let units = units().map(|unit| unit.cores).collect();
-            self.offers
-                .insert(server, FrequencyTable { machine, levels, units, switch_us: config.switch_us });
+            let machine =
+                match earlier.get(&server).filter(|frequencies| frequencies.levels == levels) {
+                    Some(frequencies) => frequencies.machine.clone(),
+                    None => format!("{} up to {top}", machine_name(sysroot)),
+                };
+            let domains = domains().map(|domain| domain.cores).collect();
+            self.offers.insert(
+                server,
+                FrequencyTable { machine, levels, units: domains, switch_us: config.switch_us },
+            );
         }
     }
 
     pub fn originals(&self) -> impl Iterator<Item = FileValue> {
-        self.units.iter().flat_map(ClockDomain::originals)
+        self.domains.iter().flat_map(ClockDomain::originals)
     }
 
     /// Their originals have been saved. A unit with a setting still to be put back was misread.
     pub fn open(&mut self, leftovers: &[FileValue]) {
-        for unit in self.units.iter_mut().filter(|unit| !unit.is_open) {
+        for domain in self.domains.iter_mut().filter(|domain| !domain.is_open) {
             let is_left = |own: FileValue| leftovers.iter().any(|left| left.path == own.path);
-            let is_resting = self.rests.iter().any(|rest| rest.cores.meets(unit.cores));
-            let is_clear = !is_resting && !unit.originals().any(is_left);
-            unit.is_open = is_clear;
+            let is_backing_off =
+                self.backoffs.iter().any(|backoff| backoff.cores.intersects(domain.cores));
+            let is_clear = !is_backing_off && !domain.originals().any(is_left);
+            domain.is_open = is_clear;
         }
     }
 
     /// Returns what must be put back.
     pub fn close(&mut self) -> Vec<FileValue> {
-        let units = std::mem::take(self).units;
-        units.iter().filter(|unit| unit.is_changed()).flat_map(ClockDomain::originals).collect()
+        let domains = std::mem::take(self).domains;
+        domains
+            .iter()
+            .filter(|domain| domain.is_changed())
+            .flat_map(ClockDomain::originals)
+            .collect()
     }
 
-    pub fn intentions(&self) -> impl Iterator<Item = String> {
-        let is_wanted = self.surveyed.as_ref().is_some_and(|survey| survey.config.frequency);
+    pub fn planned_changes(&self) -> impl Iterator<Item = String> {
+        let is_wanted = self.scanned.as_ref().is_some_and(|scan| scan.config.frequency);
         let intention = "power: let servers set the frequency of their whole cores";
-        let sustained = self.surveyed.as_ref().and_then(|survey| survey.sustained);
-        let ceiling = sustained.filter(|_| !self.units.is_empty());
+        let sustained = self.scanned.as_ref().and_then(|scan| scan.sustained);
+        let ceiling = sustained.filter(|_| !self.domains.is_empty());
         let ceiling = ceiling.map(|khz| format!("power: hold every core to {khz}, but for boosts"));
         (is_wanted && self.shortage.is_none()).then(|| intention.into()).into_iter().chain(ceiling)
     }
 
     pub fn notes(&self) -> impl Iterator<Item = String> {
         let shortage = self.shortage.map(|why| format!("no frequency is set, because {why}"));
-        self.rests.iter().map(|rest| rest.note.clone()).chain(shortage)
+        self.backoffs.iter().map(|backoff| backoff.note.clone()).chain(shortage)
     }
 
     pub fn describe(&self) -> Option<FrequencyStatus> {
-        let owned = self.units.iter().filter(|unit| unit.owner.is_some());
+        let owned = self.domains.iter().filter(|domain| domain.owner.is_some());
         let first = owned.clone().next()?;
         Some(FrequencyStatus {
             driver: first.policies[0].driver.clone(),
             method: first.policies[0].method().into(),
-            cores: owned.map(|unit| unit.cores).collect(),
+            cores: owned.map(|domain| domain.cores).collect(),
             levels_khz: self.offers.get(&first.owner?)?.levels.iter().map(|it| it.khz).collect(),
         })
     }
 
     pub fn pools(&self, account: impl Fn(Khz) -> Account) -> Vec<PoolStatus> {
         let mut pools = BTreeMap::new();
-        for unit in &self.units {
-            let Some((khz, now)) = unit.setting else { continue };
+        for domain in &self.domains {
+            let Some((khz, now)) = domain.setting else { continue };
             let (cores, boosted) = Default::default();
             let pool = pools.entry(khz).or_insert(PoolStatus {
                 khz,
@@ -311,9 +331,9 @@ impl Clocks {
                 boosted,
                 account: account(khz),
             });
-            pool.cores |= unit.cores;
+            pool.cores |= domain.cores;
             if now > khz {
-                pool.boosted |= unit.cores;
+                pool.boosted |= domain.cores;
             }
         }
         pools.into_values().collect()

@@ -1,0 +1,18 @@
+//! The node agent: the one owner of a machine's cores, caches and frequencies.
+//!
+//! `daemon` answers requests, and has `reconciler` run a round a few times a second. A round finds
+//! the `workloads`, asks manx-policy what they should get, and carries that out through `harvest`,
+//! `cache`, `power` and `boost`. Each of those writes the old settings to the `journal` first, so
+//! that `recovery` can put them back after a crash.
+
+mod boost;
+mod cache;
+pub mod daemon;
+mod harvest;
+pub mod journal;
+mod power;
+mod reconciler;
+pub mod recovery;
+mod workloads;
+
+pub use self::cache::{Profiler, sweep};

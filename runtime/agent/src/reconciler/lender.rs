@@ -1,0 +1,132 @@
+//! Lends cores: plans a round, journals it, and instructs the manx_lend module.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Instant;
+
+use manx_host::cgroup::Trees;
+use manx_host::lend_device::LendDevice;
+use manx_host::sysfs::read_value;
+use manx_host::thread;
+use manx_policy::allocation::Allocation;
+use manx_policy::lending::Capabilities;
+use manx_protocol::config::AgentConfig;
+use manx_types::Topology;
+
+use super::plan::{Plan, Planner};
+use crate::harvest::record::{self, UndoRecord};
+use crate::journal::{Journal, JournalError, Restored};
+use crate::workloads::Workload;
+
+#[derive(Debug, Default)]
+pub(crate) struct Lender {
+    pub device: Option<LendDevice>,
+    /// The last round's.
+    pub allocation: Allocation,
+    /// Records that could not be undone, kept for `manx restore`.
+    pub leftovers: Vec<UndoRecord>,
+    /// The guards count time from the first round.
+    first_round_at: Option<Instant>,
+    is_unsaved: bool,
+}
+
+impl Lender {
+    /// Opens the module once it is loaded, and closes it when it is not wanted. Returns a note if
+    /// it is loaded and cannot be opened.
+    pub(super) fn update_device(
+        &mut self,
+        sysroot: &Path,
+        is_wanted: bool,
+        as_controller: bool,
+    ) -> Option<String> {
+        if !is_wanted {
+            self.device = None;
+        } else if self.device.is_none() {
+            match LendDevice::open(sysroot, as_controller) {
+                Ok(device) => {
+                    tracing::info!("lending through the manx_lend module");
+                    self.device = Some(device);
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Some(format!("cannot use the manx_lend module: {error}")),
+            }
+        }
+        None
+    }
+
+    pub(super) fn plan(
+        &mut self,
+        config: &AgentConfig,
+        topology: &Topology,
+        trees: &Trees,
+        has_region: bool,
+        workloads: &mut [Workload],
+    ) -> Plan {
+        let planner = Planner {
+            config,
+            topology,
+            trees,
+            capabilities: Capabilities {
+                module: self.device.as_ref().map(LendDevice::supported_isolation),
+                has_core_scheduling: thread::cookie(0).is_ok(),
+            },
+            has_autogroups: read_value("/proc/sys/kernel/sched_autogroup_enabled")
+                .is_some_and(|value| value == "1"),
+            has_region,
+            previous_dedicated: self.allocation.dedicated,
+            now: self.first_round_at.get_or_insert_with(Instant::now).elapsed(),
+        };
+        let plan = planner.plan(workloads);
+        self.allocation = plan.allocation.clone();
+        plan
+    }
+
+    /// Undoes the changes to workloads that no rule matches any more.
+    pub(super) fn retire(&mut self, gone: Vec<UndoRecord>, workloads: &[Workload]) {
+        let is_foreign =
+            |tid| workloads.iter().any(|workload| workload.tracker.threads.contains_key(&tid));
+        let mut restored = Restored::default();
+        for record in gone.into_iter().filter(UndoRecord::has_changed_anything) {
+            self.is_unsaved = true;
+            if !record::undo(&record, is_foreign, &mut restored) {
+                self.leftovers.push(record);
+            }
+        }
+        restored.log_failures();
+    }
+
+    /// Writes the journal, if it lacks anything that undoing this round would need.
+    pub(super) fn save(
+        &mut self,
+        journal: &Journal,
+        workloads: &mut [Workload],
+    ) -> Result<(), JournalError> {
+        for workload in &mut *workloads {
+            let tracker = &mut workload.tracker;
+            self.is_unsaved |=
+                std::mem::take(&mut tracker.is_unsaved) && tracker.record.has_changed_anything();
+        }
+        if self.is_unsaved {
+            self.leftovers.retain(|record| record.source.exists() || record.idle_cgroup.is_some());
+            let records = workloads.iter().map(|workload| &workload.tracker.record);
+            record::save(journal, records.chain(&self.leftovers))?;
+            self.is_unsaved = false;
+        }
+        Ok(())
+    }
+
+    pub(super) fn update_module(
+        &self,
+        plan: &Plan,
+        workloads: &[Workload],
+        listed_ns: u64,
+    ) -> Result<(), String> {
+        let Some(device) = &self.device else { return Ok(()) };
+        let harvests = workloads.iter().filter(|workload| workload.is_harvest());
+        let threads = harvests.flat_map(|workload| workload.tracker.threads.values());
+        device
+            .set_harvest(threads, listed_ns)
+            .and_then(|()| device.set_policies(&plan.policies))
+            .map_err(|error| format!("the manx_lend module refused its instructions: {error}"))
+    }
+}

@@ -1,0 +1,38 @@
+//! Undoes what an agent that crashed has left in its journal.
+
+use manx_host::sysfs::FileValue;
+
+use crate::boost::{self, priority};
+use crate::cache::claim::{self, Claim};
+use crate::harvest::record::{self, UndoRecord};
+use crate::journal::{Journal, JournalError, Restored, Section};
+use crate::power::originals;
+
+/// What could not be undone.
+pub(crate) struct Leftovers {
+    pub records: Vec<UndoRecord>,
+    pub claims: Vec<Claim>,
+    pub settings: Vec<FileValue>,
+    pub classes: priority::Classes,
+}
+
+/// Whatever the kernel refuses to undo stays in the journal.
+pub fn restore(journal: &Journal) -> Result<Restored, JournalError> {
+    restore_keeping(journal).map(|(restored, _)| restored)
+}
+
+/// As [`restore`], and also returns what stays, so that a new agent can try again.
+pub(crate) fn restore_keeping(journal: &Journal) -> Result<(Restored, Leftovers), JournalError> {
+    let mut restored = Restored::default();
+    let settings = originals::restore(journal.load(Section::PowerSettings)?, &mut restored);
+    journal.save(Section::PowerSettings, &settings)?;
+    if settings.is_empty() {
+        boost::end_boosts(journal.folder());
+    }
+    let classes = priority::restore(journal.load(Section::SpeedSelect)?, &mut restored);
+    journal.save(Section::SpeedSelect, &classes)?;
+    let records = record::undo_all(journal.load(Section::Workloads)?, &mut restored);
+    record::save(journal, &records)?;
+    let claims = claim::restore(journal, &mut restored)?;
+    Ok((restored, Leftovers { records, claims, settings, classes }))
+}

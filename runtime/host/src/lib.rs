@@ -1,0 +1,34 @@
+//! Thin access to the kernel: procfs, cgroups, resctrl, cpufreq, RAPL and the modules' devices.
+//!
+//! Whatever reads sysfs takes its root as an argument, so that a folder can stand in for a machine.
+
+pub mod atomic_file;
+pub mod batch;
+pub mod busy_time;
+pub mod caches;
+pub mod cgroup;
+pub mod clock;
+pub mod counters;
+pub mod cpufreq;
+pub mod doctor;
+pub mod footprint;
+pub mod inventory;
+pub mod lend_device;
+pub mod limit_group;
+pub mod power_meter;
+pub mod process;
+pub mod rapl;
+pub mod resctrl;
+pub mod scheduling;
+pub mod speed_select;
+pub mod sysfs;
+pub mod systemd;
+pub mod thread;
+pub mod tile_device;
+pub mod topology;
+
+/// The structures and constants of kmod/uapi, as build.rs generates them.
+#[allow(dead_code, non_camel_case_types)]
+mod uapi {
+    include!(concat!(env!("OUT_DIR"), "/uapi.rs"));
+}

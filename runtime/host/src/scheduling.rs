@@ -1,0 +1,78 @@
+//! Sets where and how the kernel schedules this program's own threads and children.
+
+use std::io;
+
+use manx_types::{CoreId, CoreSet};
+use nix::unistd::Pid;
+
+use crate::{process, thread};
+
+const SHORTEST_SLICE_NS: u64 = 100_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CoreError {
+    #[error("cannot read which cores this process may use: {0}")]
+    Read(nix::Error),
+    #[error("cannot confine process {pid} to cores {cores:?}: {source}")]
+    Confine { pid: Pid, cores: Vec<CoreId>, source: nix::Error },
+}
+
+/// The cores in this process's affinity mask.
+pub fn allowed_cores() -> Result<CoreSet, CoreError> {
+    thread::affinity(Pid::this().as_raw()).map_err(|error| CoreError::Read(errno_of(&error)))
+}
+
+/// For the caller's own good, so a refusal is not an error.
+pub fn confine_own_process(cores: CoreSet) {
+    for tid in process::threads_of(Pid::this().as_raw()) {
+        let _ = thread::set_affinity(tid, cores);
+    }
+}
+
+/// Confines a thread, and what it starts from then on, to `cores`.
+pub fn confine(pid: Pid, cores: &[CoreId]) -> Result<(), CoreError> {
+    thread::set_affinity(pid.as_raw(), cores.iter().copied().collect()).map_err(|error| {
+        CoreError::Confine { pid, cores: cores.to_vec(), source: errno_of(&error) }
+    })
+}
+
+fn errno_of(error: &io::Error) -> nix::Error {
+    nix::Error::from_raw(error.raw_os_error().unwrap_or(0))
+}
+
+/// Lets the calling thread, and threads that it starts, take a core from a running task as soon as
+/// they wake, with no larger share of it. This needs no privilege. Kernels before 6.12 ignore it.
+pub fn prefer_short_slices() {
+    set_slice(SHORTEST_SLICE_NS);
+}
+
+/// Undoes [`prefer_short_slices`]. It makes only system calls, so it can run between fork and exec.
+pub fn restore_slices() {
+    set_slice(0);
+}
+
+/// Sets whether a thread, when it wakes, waits for the running task's slice to end. Its share of
+/// the core stays the same. A thread in a real-time or idle class is left alone.
+pub fn set_sched_batch(pid: Pid, is_batch: bool) {
+    let policy = if is_batch { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the pointer is to a live sched_param.
+    unsafe {
+        if matches!(libc::sched_getscheduler(pid.as_raw()), libc::SCHED_OTHER | libc::SCHED_BATCH) {
+            libc::sched_setscheduler(pid.as_raw(), policy, &parameters);
+        }
+    }
+}
+
+/// A hint, so a refusal is not an error.
+fn set_slice(slice_ns: u64) {
+    // SAFETY: sched_attr is plain integers, and both calls get a live one with its true size.
+    unsafe {
+        let mut settings: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&settings);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size, 0) == 0 {
+            settings.sched_runtime = slice_ns;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0);
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Which workloads may run above the sustained frequency.
+//!
+//! A boost is limited by the server's share of its rack's power, and by each core's weekly budget.
+//!
+//! ```text
+//! requests → governor → a frequency for each workload
+//!            ↑ history, ledger, explorer, and a share from the rack's coordinator
+//! ```
+
+pub mod calendar;
+pub mod explorer;
+pub mod governor;
+pub mod history;
+pub mod ledger;
+pub mod request;
+pub mod shares;
+#[cfg(test)]
+mod tests;
