@@ -1,4 +1,4 @@
-//! What the agent has changed, written down before it is changed.
+//! The journal of original settings. The agent writes each here before it changes the machine.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};

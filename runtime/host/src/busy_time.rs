@@ -11,7 +11,7 @@ const TICKS_PER_SECOND: f64 = 100.0;
 /// The columns for user, nice, system, irq and softirq. Guests' time is within the first two.
 const BUSY: [usize; 5] = [0, 1, 2, 5, 6];
 
-/// In seconds since boot.
+/// Each online core's busy time, in seconds since boot.
 pub fn read() -> BTreeMap<CoreId, f64> {
     let core = |line: &str| {
         let (number, ticks) = line.strip_prefix("cpu")?.split_once(' ')?;

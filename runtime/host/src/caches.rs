@@ -9,14 +9,14 @@ use manx_types::{CoreId, CoreSet};
 use crate::sysfs::{folders_in, read_value};
 use crate::topology;
 
-/// For a machine that does not say.
+/// The ways to assume where sysfs does not show them.
 const USUAL_WAYS: u32 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Caches {
     /// For each level, the online cores of each instance, by the id that resctrl uses too.
     instances: [BTreeMap<u32, CoreSet>; 2],
-    /// The first core's.
+    /// For each level, the size of the first core's cache.
     shapes: [Option<CacheShape>; 2],
 }
 
@@ -44,7 +44,7 @@ impl Caches {
         caches
     }
 
-    /// Those whose L2 is known.
+    /// The cores whose L2 is known.
     pub fn cores(&self) -> CoreSet {
         self.instances[0].values().copied().collect()
     }

@@ -98,7 +98,7 @@ pub(crate) fn is_abandoned(owner: &str) -> bool {
     owner.parse().map(Pid::from_raw).is_ok_and(is_gone)
 }
 
-/// Never creates the file. The newline lets an empty value reach the kernel.
+/// Writes a cgroup file, and never creates one. The newline lets an empty value reach the kernel.
 pub fn write_setting(path: &Path, value: &str) -> io::Result<()> {
     let mut file = fs::File::options().write(true).truncate(true).open(path)?;
     io::Write::write_all(&mut file, format!("{value}\n").as_bytes())

@@ -9,7 +9,7 @@ use perf_event_open_sys::bindings as perf;
 
 use crate::thread::Tid;
 
-/// The first two are needed. On Intel a reference to the last level is a miss in the L2.
+/// Cycles and instructions are required. On Intel, a last-level reference is a miss in the L2.
 const EVENTS: [u32; 4] = [
     perf::PERF_COUNT_HW_CPU_CYCLES,
     perf::PERF_COUNT_HW_INSTRUCTIONS,
@@ -20,7 +20,7 @@ const EVENTS: [u32; 4] = [
 /// Cycles, instructions, and misses in the L2 and the L3, in user mode.
 pub type Counts = [Option<u64>; EVENTS.len()];
 
-/// One thread's. They are a group, so their ratios hold when the kernel shares the counters out.
+/// One thread's counters. They form a group, so their ratios hold when the kernel multiplexes them.
 #[derive(Debug)]
 pub struct Counters(Vec<File>);
 

@@ -1,4 +1,4 @@
-//! cpufreq's policies. Each sets the clock of some cores.
+//! cpufreq's policies, each of which sets the frequency of some cores.
 
 use std::path::{Path, PathBuf};
 
@@ -17,10 +17,10 @@ const STEP_KHZ: u32 = 100_000;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     folder: PathBuf,
-    /// Those that are online.
+    /// The policy's online cores.
     pub cores: CoreSet,
     pub driver: String,
-    /// The operator's limits, which are never passed.
+    /// The operator's limits, which Manx never goes outside.
     pub min: Khz,
     pub max: Khz,
     /// Anything above this is turbo, which the hardware may withhold.
@@ -68,7 +68,8 @@ impl Policy {
         FileValue { path: self.folder.join(file), value: khz.0.to_string() }
     }
 
-    /// The writes that put it back. They can go in any order, since it is kept within its limits.
+    /// The writes that restore the policy. Any order works, since Manx keeps it within these
+    /// limits.
     pub fn originals(&self) -> Vec<FileValue> {
         match self.speed {
             Some(speed) => vec![self.value(SPEED, speed)],
@@ -90,14 +91,14 @@ impl Policy {
         if ceiling < self.max { self.at_most(ceiling) } else { self.max }
     }
 
-    /// As if the operator had allowed it no more than `ceiling`.
+    /// The policy as it would be if the operator's upper limit were at most `ceiling`.
     pub fn under(&self, ceiling: Khz) -> Self {
         let max = self.max_under(ceiling);
         Self { max, speed: self.speed.map(|speed| speed.min(max)), ..self.clone() }
     }
 
-    /// The writes that take it to `to`, from the frequency that it was last given. Equal limits
-    /// hold any governor still, and are all that intel_pstate's active mode offers.
+    /// The writes that change its frequency to `to`. Setting both limits equal pins any governor,
+    /// and is the only control that intel_pstate's active mode has.
     pub fn change(&self, from: Option<Khz>, to: Khz) -> Vec<FileValue> {
         let files: &[&str] = match from {
             _ if self.speed.is_some() => &[SPEED],
@@ -108,7 +109,7 @@ impl Policy {
         files.iter().map(|file| self.value(file, self.clamp(to))).collect()
     }
 
-    /// The hardware's own word where the driver has that, and otherwise the kernel's recent mean.
+    /// The frequency that the hardware reports, or the kernel's recent mean if the driver has none.
     pub fn current(&self) -> Option<Khz> {
         let read = |file| read_khz(self.folder.join(file));
         read("cpuinfo_cur_freq").or_else(|| read("scaling_cur_freq"))

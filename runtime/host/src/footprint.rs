@@ -4,7 +4,8 @@ use std::fs;
 
 use crate::thread::Tid;
 
-/// Without the right to do this, the footprint is all that the process has ever touched.
+/// Starts a new measurement. Without permission, the footprint is all that the process ever
+/// touched.
 pub fn restart(pid: Tid) {
     // The first clears the bits. The second flushes the TLB, without which hot pages set none.
     for command in ["1", "4"] {

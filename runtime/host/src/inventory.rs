@@ -1,4 +1,4 @@
-//! What a trial needs to know of a machine. Nothing here writes.
+//! What `manx trial` needs to know of a machine. Nothing here writes.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,7 +19,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Inventory {
     /// A few whole cores, as far as possible from the first.
     pub service_cores: CoreSet,
-    /// Those, and the other usable cores of their NUMA node.
+    /// The service cores, and the other usable cores of their NUMA node.
     pub node_cores: CoreSet,
     /// Where turbo begins, if the driver says.
     pub base: Option<Khz>,
@@ -72,7 +72,7 @@ pub fn settings(sysroot: &Path) -> BTreeMap<String, String> {
     all
 }
 
-/// RAPL's total since it was made. Sample it more often than a counter wraps.
+/// Counts RAPL's total energy from its own start. Sample it more often than a counter wraps.
 #[derive(Debug)]
 pub struct EnergyMeter(Vec<Zone>);
 

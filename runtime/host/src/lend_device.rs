@@ -45,7 +45,7 @@ fn encode(policy: &CorePolicy) -> uapi::manx_lend_policy {
     }
 }
 
-/// The end of the bucket that holds a histogram's percentile, or `None` if it is empty.
+/// The upper end of the bucket that holds a histogram's percentile, or `None` if it is empty.
 pub fn percentile_ns(histogram: &[u64; BUCKETS], percent: u64) -> Option<u64> {
     let rank = (histogram.iter().sum::<u64>() * percent).div_ceil(100).max(1);
     let mut seen = 0;
@@ -56,7 +56,8 @@ pub fn percentile_ns(histogram: &[u64; BUCKETS], percent: u64) -> Option<u64> {
     Some(256 * if next < 4 { next } else { (4 + next % 4) << (next / 4 - 1) })
 }
 
-/// Dropping a controller ends lending and releases every held thread.
+/// An open device. If it was opened as the controller, dropping it ends lending and releases every
+/// thread that the module holds.
 #[derive(Debug)]
 pub struct LendDevice {
     file: File,

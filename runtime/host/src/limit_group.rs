@@ -66,7 +66,8 @@ pub fn own_memory_limit() -> Option<usize> {
 }
 
 impl LimitTree {
-    /// Call it before starting any process.
+    /// Finds a place for the groups, and checks that it works. Call this before starting any
+    /// process.
     pub fn claim() -> Result<Self, LimitError> {
         let tree = match (own_group("memory"), own_group("pids"), own_group("")) {
             (Some(memory), Some(pids), _) => Self::new(vec![memory, pids], false),
@@ -94,8 +95,9 @@ impl LimitTree {
         Self { parents, has_moved_to_leaf, last_number: AtomicU64::new(0) }
     }
 
-    /// A service divides its own group. A command in a shell's group uses the nearest one above
-    /// that is already divided, unless that would escape a limit.
+    /// On cgroup v2, a service that is alone in its group makes subgroups there. A command in a
+    /// shell's group uses the nearest ancestor that has the controllers enabled, unless that would
+    /// escape a limit.
     fn claim_unified(own: &Path) -> Result<Self, LimitError> {
         let is_alone = thread::ids_in(own.join("cgroup.procs")) == [Pid::this().as_raw()];
         let leaf = own.join(LEAF);
@@ -156,7 +158,7 @@ impl LimitGroup {
         self.folders.len() == 1
     }
 
-    /// A process with one thread joins by writing `0` to each.
+    /// The files through which a single-threaded process joins the group, by writing `0` to each.
     pub fn procs_files(&self) -> Result<Vec<File>, CgroupError> {
         // Moving only the calling thread spares the kernel a lock that takes milliseconds.
         let file = if self.is_unified() { "cgroup.procs" } else { "tasks" };
@@ -179,7 +181,7 @@ impl LimitGroup {
         events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
-    /// False while it holds a process.
+    /// Removes the group. Returns false while it still holds a process.
     pub fn remove(&self) -> bool {
         let remain = |folder: &&PathBuf| fs::remove_dir(folder).is_err() && folder.exists();
         self.folders.iter().filter(remain).count() == 0

@@ -10,11 +10,11 @@ use crate::sysfs::{FileValue, folders_in, name_of, read_value};
 const ZONES: &str = "sys/class/powercap";
 /// `intel-rapl-mmio` is a second view of the same packages.
 const PREFIX: &str = "intel-rapl:";
-/// A fall that would take more than this is a counter that was reset or misread, and not a wrap.
+/// If a counter falls, and a wrap would imply more watts than this, it was reset or misread.
 const MAX_WATTS: f64 = 10_000.0;
 /// A counter can move by a whole unit, which is up to a joule, in no time at all.
 const MAX_UNIT_JOULES: f64 = 1.0;
-/// Counters move every millisecond, so one that has stood for this long has stopped.
+/// Counters move every millisecond, so one that is unchanged for this long has stopped.
 const STUCK_SECONDS: f64 = 5.0;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -31,11 +31,12 @@ pub enum Domain {
 #[derive(Debug)]
 pub struct Zone {
     pub folder: PathBuf,
-    /// The kernel's, behind its parent's if others have it too.
+    /// The kernel's name for the zone, prefixed with its parent's if other zones have the same
+    /// name.
     pub name: String,
     pub domain: Domain,
     last: Option<(u64, Instant)>,
-    /// The reading before a fall that was no wrap, in case the fall is undone.
+    /// The reading before a fall that was not a wrap, in case the low reading was a glitch.
     before_fall: Option<(u64, Instant)>,
     joules: f64,
     /// Between its last two readings.
@@ -104,7 +105,8 @@ impl Zone {
         let seconds = now.duration_since(then).as_secs_f64();
         if reading == before {
             if seconds >= STUCK_SECONDS {
-                // A part can be switched off, but a package that runs this cannot.
+                // A part of a package can be powered down, but the package that runs this code
+                // cannot.
                 self.watts = (self.domain == Domain::Part).then_some(0.0);
             }
             return Ok(());
@@ -151,7 +153,7 @@ impl Zone {
     }
 }
 
-/// The domains that add up to the most that is counted, with nothing counted twice.
+/// The domains whose sum covers most of the machine, with nothing counted twice.
 pub fn totalled(zones: &[Zone]) -> &'static [Domain] {
     match zones.iter().any(|zone| zone.domain == Domain::Package) {
         true => &[Domain::Package, Domain::Memory],

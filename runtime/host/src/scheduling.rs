@@ -22,7 +22,7 @@ pub fn allowed_cores() -> Result<CoreSet, CoreError> {
     thread::affinity(Pid::this().as_raw()).map_err(|error| CoreError::Read(errno_of(&error)))
 }
 
-/// For the caller's own good, so a refusal is not an error.
+/// Confines every thread of this process. That is only an optimization, so errors are ignored.
 pub fn confine_own_process(cores: CoreSet) {
     for tid in process::threads_of(Pid::this().as_raw()) {
         let _ = thread::set_affinity(tid, cores);
@@ -64,7 +64,7 @@ pub fn set_sched_batch(pid: Pid, is_batch: bool) {
     }
 }
 
-/// A hint, so a refusal is not an error.
+/// Sets the calling thread's time slice. It is only a hint, so errors are ignored.
 fn set_slice(slice_ns: u64) {
     // SAFETY: sched_attr is plain integers, and both calls get a live one with its true size.
     unsafe {

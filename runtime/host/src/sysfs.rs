@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// What a sysfs file is to hold.
+/// A sysfs file, and a value to write to it.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct FileValue {
     pub path: PathBuf,

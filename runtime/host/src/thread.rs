@@ -15,7 +15,7 @@ pub type Tid = libc::pid_t;
 #[derive(Clone, Debug)]
 pub struct Thread {
     pub tid: Tid,
-    /// With the id, this names one thread for as long as the machine is up.
+    /// The id and this start time together identify one thread, even after the id is reused.
     pub start_ticks: u64,
     pub is_vcpu: bool,
     pub is_runnable: bool,
@@ -34,7 +34,7 @@ pub struct Class {
 impl Class {
     pub const IDLE: Self = Self { policy: libc::SCHED_IDLE, priority: 0 };
 
-    /// A deadline task's parameters would be lost.
+    /// False for SCHED_DEADLINE, whose parameters are not saved and would be lost.
     pub fn can_be_restored(self) -> bool {
         self.policy != libc::SCHED_DEADLINE
     }
@@ -49,7 +49,8 @@ fn is_vcpu_name(name: &str) -> bool {
         || ["fc_vcpu", "vcpu", "crosvm_vcpu"].into_iter().any(is_numbered)
 }
 
-/// A thread's name may be any bytes.
+/// Reads one of a thread's files in /proc. The text is lossy, since a thread's name may be any
+/// bytes.
 fn read_own(tid: Tid, file: &str) -> Option<String> {
     let bytes = fs::read(format!("/proc/{tid}/task/{tid}/{file}")).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
@@ -164,7 +165,8 @@ pub fn cookie(tid: Tid) -> io::Result<u64> {
 /// Gives `tid` the cookie of `peer`, or a new one.
 pub fn set_cookie(tid: Tid, peer: Option<Tid>) -> io::Result<()> {
     let Some(peer) = peer else { return core_scheduling(libc::PR_SCHED_CORE_CREATE, tid, None) };
-    // A cookie is only ever copied to or from the caller, so a passing thread carries it.
+    // The kernel copies a cookie only to or from the caller, so a temporary thread carries it
+    // across.
     let carry = move || {
         core_scheduling(libc::PR_SCHED_CORE_SHARE_FROM, peer, None)?;
         core_scheduling(libc::PR_SCHED_CORE_SHARE_TO, tid, None)

@@ -30,13 +30,13 @@ mod ioctl {
 }
 
 impl Event {
-    /// Otherwise it is a wake.
+    /// True if the thread blocked, and false if it woke.
     pub fn is_block(self) -> bool {
         self.kind == uapi::MANX_TILE_BLOCK
     }
 }
 
-/// Dropping a controller puts every mask back.
+/// An open device. If it was opened as the controller, dropping it restores every mask.
 #[derive(Debug)]
 pub struct TileDevice {
     file: File,
@@ -102,7 +102,7 @@ impl TileDevice {
         self.entry(core.0).is_some_and(|entry| fetch!(entry, class_id) != 0)
     }
 
-    /// Switches to a function, and writes of a mask.
+    /// Over all cores: how often a function was switched to, and how often a mask was written.
     pub fn totals(&self) -> [u64; 2] {
         let entries = (0..).map_while(|core| self.entry(core));
         entries.fold([0; 2], |[switches, writes], entry| {

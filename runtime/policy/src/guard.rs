@@ -1,4 +1,4 @@
-//! Protects one Primary's tail by harvesting less while it suffers. It does no I/O.
+//! Protects one Primary's tail latency, by throttling Harvest work while the Primary is delayed.
 
 use std::time::Duration;
 
@@ -6,15 +6,17 @@ use manx_types::lending::MAX_THRESHOLD_US;
 
 use crate::tiles::region;
 
-/// A window closes once it has this many turns on a core, or is this old. A mean is never taken
-/// over fewer turns, so one late wake of a sleepy Primary does not look like a trend.
+/// A window of measurement closes once the Primary has been scheduled this many times, or after
+/// `LONGEST_WINDOW`. The mean is always divided by at least this many, so that one late wake of a
+/// mostly idle Primary does not look like a trend.
 const WINDOW_TURNS: u64 = 50;
 const LONGEST_WINDOW: Duration = Duration::from_secs(2);
-/// Reports stand in for the run-queue delay until they have stopped for this long.
+/// A Primary's own reports replace the run-queue delay, until none has come for this long.
 const REPORT_LIFE: Duration = Duration::from_secs(10);
-/// This many times the limit goes straight to the smallest region, and from there to a pause.
+/// A delay of this many times the limit skips levels: first to the smallest cache region, and then
+/// to lending nothing.
 const SEVERE: f64 = 4.0;
-/// Trouble this soon after a step back is put down to it, however slowly windows close.
+/// A delay within this many windows of relaxing is blamed on relaxing, however long they took.
 const RELAPSE_WINDOWS: u32 = 4;
 const MAX_RELAX_FACTOR: u32 = 16;
 
@@ -31,7 +33,7 @@ pub struct Throttle {
 pub struct Limits {
     pub configured: Throttle,
     pub cores: usize,
-    /// Only the module can wait for a threshold.
+    /// Whether an idle threshold can be enforced, which only the manx_lend module does.
     pub has_threshold: bool,
     pub has_region: bool,
     pub max_delay: Duration,
@@ -55,11 +57,12 @@ pub struct Guard {
     reported_at: Option<Duration>,
     bad_windows: u32,
     calm_since: Duration,
-    /// When it last stepped back, and how many windows have closed since.
+    /// When it last relaxed by a level, and how many windows have closed since.
     relaxed: Option<(Duration, u32)>,
-    /// Doubles the wait before relaxing, each time that relaxing brought the trouble back.
+    /// How often relaxing has brought the delay back. Each time doubles the wait before relaxing.
     relapses: u32,
-    /// The pressure that remained with harvesting paused, which therefore is not its doing.
+    /// The pressure that remained while nothing was lent, and which Harvest work thus did not
+    /// cause.
     floor: f64,
 }
 
@@ -68,7 +71,7 @@ impl Limits {
         if self.has_region { region::STEPS as usize } else { 0 }
     }
 
-    /// The steps from what is configured to a pause, cheapest first.
+    /// The levels of throttling, from what is configured to lending nothing, mildest first.
     fn levels(&self) -> Vec<Throttle> {
         let mut step = self.configured;
         step.buffer_cores = step.buffer_cores.min(self.cores);
@@ -109,7 +112,7 @@ impl Guard {
         let tolerated = (self.floor * 1.25).max(1.0);
         if pressure <= tolerated {
             self.bad_windows = 0;
-            // The floor sinks, so that an overload that has passed does not blunt the guard.
+            // The floor decays, so that a past overload does not leave the guard insensitive.
             self.floor *= if pressure < self.floor / 2.0 { 0.8 } else { 0.998 };
             return self.relax(limits, now);
         }
@@ -152,7 +155,8 @@ impl Guard {
         }
     }
 
-    /// The measure over its limit, if there is now enough to judge by.
+    /// The pressure, which is the measured delay divided by its limit. `None` until a window
+    /// closes.
     fn close_window(&mut self, limits: &Limits, now: Duration, seen: Observation) -> Option<f64> {
         if let Some((report, target)) = seen.worst_report.zip(limits.latency_target) {
             self.reported_at = Some(now);
@@ -197,7 +201,7 @@ mod tests {
     }
 
     impl Trial {
-        /// The restraint after each tick, for a Primary whose state follows from the last one.
+        /// The throttle after each tick, for a Primary whose delay depends on the last throttle.
         fn run(&mut self, ticks: usize, state: impl Fn(Throttle) -> Observation) -> Vec<Throttle> {
             let tick = |_| {
                 self.now += TICK;

@@ -1,4 +1,4 @@
-//! Turns an allocation into what each core and each Harvest workload may do. It does no I/O.
+//! Decides which of the Primaries' cores are lent, and so where each Harvest workload may run.
 
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ pub fn lacks_flushing(wanted: Isolation, capabilities: Capabilities) -> bool {
     wanted.flush_l1d && !supported.flush_l1d || wanted.branch_barrier && !supported.branch_barrier
 }
 
-/// Isolation that was asked for and cannot be given stops the lending that would need it.
+/// A core is not lent if the isolation that was asked for cannot be enforced on it.
 pub fn decide(
     topology: &Topology,
     wanted: Isolation,
@@ -96,8 +96,8 @@ pub fn decide(
 }
 
 impl LendingPlan {
-    /// The cores for one Harvest workload. `barred` are those of Primaries that it would not
-    /// yield to. It always gets one, since an affinity cannot be empty.
+    /// The cores for one Harvest workload. `barred` are the cores of Primaries that the kernel
+    /// would not make it yield to. It always gets a core, since an affinity cannot be empty.
     pub fn harvest_cores(
         &self,
         allocation: &Allocation,

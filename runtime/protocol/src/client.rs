@@ -29,7 +29,7 @@ pub fn system_socket() -> PathBuf {
         .into()
 }
 
-/// A socket's address holds only 107 bytes, so the folder is named by a descriptor.
+/// A socket's address holds only 107 bytes, so this reaches its folder through /proc/self/fd.
 pub fn with_short_path<T>(
     path: &Path,
     action: impl FnOnce(PathBuf) -> io::Result<T>,
@@ -56,7 +56,7 @@ impl Client {
         Ok(Self(BufReader::new(stream)))
     }
 
-    /// The agent's refusal is an error too.
+    /// A [`Reply::Error`] is returned as an error.
     pub fn ask(&mut self, request: Request) -> io::Result<Reply> {
         write_line(self.0.get_ref(), &Envelope { version: VERSION, request })?;
         self.read_reply()
@@ -69,7 +69,8 @@ impl Client {
         }
     }
 
-    /// For a request whose reply carries a descriptor, which comes with a space ahead of it.
+    /// Makes a request whose reply carries a file descriptor. The descriptor is attached to one
+    /// space that comes before the reply's line.
     pub(crate) fn ask_for_file(&mut self, request: Request) -> io::Result<File> {
         write_line(self.0.get_ref(), &Envelope { version: VERSION, request })?;
         let (mut first, mut space) = ([0], nix::cmsg_space!(RawFd));

@@ -121,7 +121,7 @@ impl FromIterator<CoreId> for CoreSet {
     }
 }
 
-/// The union.
+/// Collects the union of the sets.
 impl FromIterator<CoreSet> for CoreSet {
     fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
         sets.into_iter().fold(Self::default(), BitOr::bitor)

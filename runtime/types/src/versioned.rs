@@ -1,4 +1,5 @@
-//! JSON that names its format. That is read first, since a newer one may have any shape.
+//! Parses JSON that has a `version`. The version is read first, since a newer format may have any
+//! shape.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

@@ -1,4 +1,4 @@
-//! Carries out what the API asks of the controller.
+//! Carries out the boost commands that arrive on the agent's socket.
 
 use manx_host::clock::uptime_seconds;
 use manx_host::thread::Tid;
@@ -14,7 +14,7 @@ use super::week_time;
 const MAX_WATTS: f64 = 100_000.0;
 
 impl BoostController {
-    /// It has effect in the next round.
+    /// A command only changes the controller's state. The next round acts on it.
     pub fn handle(
         &mut self,
         settings: &Settings,
@@ -112,7 +112,7 @@ impl BoostController {
         self.share.rack = Some(status);
     }
 
-    /// A schedule that the budgets cannot keep is refused while its maker can still do otherwise.
+    /// Refuses a schedule that the budgets could not keep, so that its author learns of it in time.
     fn validate_schedule(
         &self,
         settings: &Settings,

@@ -1,4 +1,4 @@
-//! The agent's round for boosts: from wishes and readings to frequencies.
+//! The agent's round for boosts: from requests and power readings to frequencies.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -36,7 +36,7 @@ pub(crate) struct BoostInputs {
 #[derive(Debug, Default)]
 pub(crate) struct BoostController {
     sysroot: PathBuf,
-    /// The last round's, while boosting is on.
+    /// The last round's limits and inputs, while boosting is on.
     pub(super) last: Option<(BoostLimits, BoostInputs)>,
     pub(super) governor: Governor,
     pub(super) requests: RequestTable,
@@ -82,7 +82,7 @@ impl BoostController {
         Self { sysroot: sysroot.to_owned(), ..Self::default() }
     }
 
-    /// Takes over what could not be put back.
+    /// Takes over the Speed Select classes that an earlier agent could not restore.
     pub fn inherit(&mut self, classes: super::priority::Classes) {
         self.speed_select.originals = classes;
     }
@@ -191,7 +191,7 @@ impl BoostController {
         cores.iter().filter(|&core| left(core) < soon.min(freshest / 2.0)).collect()
     }
 
-    /// The cores that a workload had better leave.
+    /// The cores that a workload should move off, because they have little boost time left.
     pub fn worn_for(&self, workload: &str) -> CoreSet {
         if self.worn.avoided_by.contains(workload) { self.worn.cores } else { CoreSet::default() }
     }
@@ -200,7 +200,8 @@ impl BoostController {
         self.governor.boosted
     }
 
-    /// How much more RAPL is to let the server draw, while it is the backstop.
+    /// How much more the server may draw. `None` unless it is boosted or its rack was lately
+    /// capped.
     pub fn slack_watts(&self, settings: &Settings) -> Option<f64> {
         let now = uptime_seconds();
         let is_capped = self.share.is_capped(now);
@@ -229,7 +230,7 @@ impl BoostController {
         }
     }
 
-    /// For after the frequencies have been put back.
+    /// Call this after the frequencies have been restored.
     pub fn stop(&mut self, journal: &Journal, restored: &mut Restored) {
         if let Err(problem) = self.close_ledger() {
             tracing::warn!("{problem}");

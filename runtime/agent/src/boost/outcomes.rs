@@ -1,4 +1,4 @@
-//! What became of each wish: grants, refusals, and the signals to scale out that follow from them.
+//! What became of each active request: grants, refusals, and signals to scale out.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -8,9 +8,11 @@ use manx_protocol::messages::boost::{BoostGrant, Refusal, Signal, Totals};
 use super::requests::ActiveRequest;
 
 const RECENT_REFUSALS: usize = 16;
-/// A shorter shortage is a reading's noise, or ends when the workload moves to other cores.
+/// A shorter shortage raises no signal. It is noise, or ends when the workload moves to other
+/// cores.
 const DEBOUNCE_SECONDS: f64 = 1.0;
-/// Relief ends the wish, and so the shortage, and must not be called off at once for that.
+/// A signal outlasts its shortage by this much. Scaling out ends the shortage, and must not be
+/// undone at once for that reason.
 const LINGER_SECONDS: f64 = 10.0;
 
 #[derive(Debug, Default)]

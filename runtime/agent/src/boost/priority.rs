@@ -8,7 +8,7 @@ use manx_types::{CoreId, CoreSet};
 
 use crate::journal::{Journal, Restored, Section};
 
-/// By core, the class that it had.
+/// Each core's original Speed Select class.
 pub(crate) type Classes = BTreeMap<usize, u8>;
 
 #[derive(Debug, Default)]

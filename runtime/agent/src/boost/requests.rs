@@ -1,4 +1,4 @@
-//! Takes requests and metrics, and says which workloads want a boost at this moment.
+//! Holds the requests and their metrics, and says which requests are active.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -42,14 +42,14 @@ type Gauge = (String, Option<String>, Metric);
 
 #[derive(Debug, Default)]
 pub(super) struct RequestTable {
-    /// With the time at which each lapses.
+    /// The requests from the API, each with the time at which it lapses.
     leased: Vec<(BoostRequest, f64)>,
-    /// Each with the time at which it was taken.
+    /// Each gauge's value, and the time at which it was taken.
     readings: BTreeMap<Gauge, (f64, f64)>,
     others: (Deployments, f64),
     /// When each server last had a deadline at risk.
     risks: BTreeMap<String, f64>,
-    /// By request and workload, while it is on: when its metric was last above `stop`.
+    /// For each triggered request and workload: when its metric was last above `stop`.
     triggered: BTreeMap<(String, String), f64>,
     pub deployments: Deployments,
 }
@@ -62,7 +62,7 @@ impl RequestTable {
         settings.requests().chain(self.leased.iter().map(|(request, _)| request))
     }
 
-    /// Checks all that does not depend on the budgets.
+    /// Checks everything about a request that does not depend on the budgets.
     pub fn validate(
         &self,
         settings: &Settings,
@@ -89,13 +89,13 @@ impl RequestTable {
         self.leased.push((request, until));
     }
 
-    /// True if there was one.
+    /// Removes a request. True if it existed.
     pub fn release(&mut self, name: &str) -> bool {
         let found = self.leased.iter().position(|(request, _)| request.label() == name);
         found.map(|index| self.leased.remove(index)).is_some()
     }
 
-    /// True if a request follows that metric. Nothing else is kept.
+    /// Keeps a reading if a request follows its metric, and says whether one does.
     pub fn report(
         &mut self,
         settings: &Settings,
@@ -160,7 +160,8 @@ impl RequestTable {
         (vec![mean; instances.len()], Some(own))
     }
 
-    /// At most one for each instance: a wish that has begun, and of those the most urgent.
+    /// At most one request for each instance: the one that starts soonest, and then the most
+    /// urgent.
     pub fn active_requests(
         &mut self,
         settings: &Settings,

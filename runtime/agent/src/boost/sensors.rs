@@ -6,7 +6,7 @@ use manx_host::power_meter;
 use manx_policy::boost::governor::Reading;
 use manx_protocol::messages::boost::Sensor;
 
-/// A figure that is fed in counts for this long.
+/// A figure from `manx boost power` is used for this long.
 const FED_SECONDS: f64 = 10.0;
 /// A BMC takes milliseconds to answer, and has a new figure no more often.
 const POLL_SECONDS: f64 = 1.0;

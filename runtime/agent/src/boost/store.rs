@@ -21,7 +21,7 @@ const LEDGER_FILE: &str = "boost-ledger.json";
 const HISTORY_FILE: &str = "boost-history.json";
 /// Of both files.
 const VERSION: u32 = 1;
-/// While anything is boosted, and while nothing is.
+/// How often the ledger is saved: while any core is boosted, and while none is.
 const SAVING_SECONDS: [f64; 2] = [30.0, 300.0];
 
 #[derive(Deserialize, Serialize)]
@@ -79,7 +79,8 @@ impl SavedLedger {
     }
 }
 
-/// For when a crashed agent's frequencies have been put back. If it fails, they are charged longer.
+/// Stops charging the cores that a crashed agent had boosted, once their frequencies are restored.
+/// If this fails, they are only charged for longer.
 pub(crate) fn end_boosts(folder: &Path) {
     let path = folder.join(LEDGER_FILE);
     let found = read::<SavedLedger>(&path).ok().flatten();
@@ -101,7 +102,8 @@ impl Store {
         Ok(Self { folder: folder.to_owned(), saved: Default::default() })
     }
 
-    /// The governor's last decision may be carried out only if this succeeds.
+    /// Saves whatever is due. The governor's last decision may be carried out only if this
+    /// succeeds.
     pub fn keep(
         &mut self,
         governor: &mut Governor,

@@ -1,11 +1,11 @@
-//! What has gone wrong lately. Each use of the cache then rests, for longer each time.
+//! Suspends a cache feature after a failure, for twice as long each time.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 const LONGEST_DELAY: Duration = Duration::from_secs(300);
-/// A setback is forgotten when the next try has lasted this long.
+/// A failure is forgotten once the retry has worked for this long.
 const MEMORY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -26,7 +26,7 @@ struct Failure {
 pub(super) struct Backoff(BTreeMap<Feature, Failure>);
 
 impl Backoff {
-    /// A run of setbacks has the note of its first.
+    /// Records a failure. Repeated failures keep the message of the first.
     pub fn add(&mut self, what: Feature, problem: &str) {
         let now = Instant::now();
         let first = Failure { problem: problem.into(), delay: FIRST_DELAY / 2, retry_at: now };

@@ -25,9 +25,9 @@ pub struct Claim {
 
 /// The groups that could be taken, best first.
 ///
-/// `pqos -I` makes a group COSn for every class when it starts, fails if it cannot, and counts an
-/// unused one as free. So those are the names to have, and such a group is there to be taken.
-/// Its users count up from COS1, so this counts down.
+/// `pqos -I` creates a group named COSn for every class when it starts, fails if it cannot, and
+/// treats an unused one as free. So Manx uses the same names, and may take an unused group. Users
+/// of pqos count up from COS1, so this counts down.
 pub(super) fn available(resctrl: &Resctrl, resources: &Resources) -> Vec<Claim> {
     let (groups, top) = (resctrl.groups(), resctrl.root().0);
     let mut spare_classes = resources.classes.saturating_sub(1 + groups.len());
@@ -49,7 +49,7 @@ impl Claim {
         Group(self.path.clone())
     }
 
-    /// False if the group has gone, whatever has its name now.
+    /// False if the group has been removed, even if another now has its name.
     pub(super) fn exists(&self) -> bool {
         match (self.inode, self.group()) {
             (Some(inode), group) => group.inode() == Some(inode),

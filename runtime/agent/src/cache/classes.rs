@@ -1,4 +1,4 @@
-//! Keeps Manx's resctrl groups in line with what is wished, and touches no others.
+//! Makes Manx's resctrl groups match their specs, and touches no other groups.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -18,7 +18,7 @@ const MOVING_TIME: Duration = Duration::from_millis(40);
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Purpose {
     Harvest,
-    /// For the module: the nth thread of each core.
+    /// For manx_tile to switch masks in: the nth thread of each physical core.
     Sibling(usize),
     /// For the functions that have no class of their own.
     Shared,
@@ -36,7 +36,7 @@ pub(super) struct GroupSpec {
 #[derive(Debug)]
 pub(super) struct Class {
     pub claim: Claim,
-    /// What was last written. Its threads are those that belonged here then.
+    /// The spec that was last written to the group.
     pub spec: GroupSpec,
 }
 
@@ -93,7 +93,7 @@ impl Classes {
         groups
     }
 
-    /// A group of ours can look unused for a moment, and is not to be taken twice.
+    /// The groups that could be taken. One of ours may look unused for a moment, and is left out.
     pub fn available(&self, resctrl: &Resctrl, resources: &Resources) -> Vec<Claim> {
         let mut claims = claim::available(resctrl, resources);
         claims.retain(|it| self.held.iter().all(|class| class.claim.group() != it.group()));
@@ -104,7 +104,7 @@ impl Classes {
         self.others(resctrl).iter().map(Group::cores).collect()
     }
 
-    /// Moving a thread would also take it out of a monitoring group.
+    /// Threads that must not be moved: those in others' groups, or in any monitoring group.
     fn threads_of_others(&self, resctrl: &Resctrl) -> BTreeSet<Tid> {
         let parents = self.held.iter().map(|class| class.claim.group()).chain([resctrl.root()]);
         let monitored = parents.flat_map(|group| group.monitoring_groups());
@@ -154,7 +154,7 @@ impl Classes {
         removed
     }
 
-    /// `available` has a group for every wish that has none.
+    /// Creates, updates and releases groups. `available` has a free group for each new spec.
     pub fn reconcile(
         &mut self,
         (resctrl, journal): (&Resctrl, &Journal),
@@ -162,7 +162,8 @@ impl Classes {
         available: Vec<Claim>,
         backoff: &mut Backoff,
     ) {
-        // A group passes from one function to the next, since a new one would use up an RMID.
+        // A group is reused for the next function, since a new one would use up a monitoring id
+        // (RMID).
         let is_wanted = |purpose| specs.iter().any(|spec| spec.purpose == purpose);
         let mut available = available.into_iter();
         for spec in specs {
@@ -219,7 +220,7 @@ impl Classes {
         if group.cores() != spec.cores {
             resctrl.set_cores(&group, spec.cores).map_err(|it| failed("set the cores of", it))?;
         }
-        // A thread that is here and has never been seen was born here, and stays.
+        // A thread in the group that no spec has listed inherited it from its parent, and stays.
         let present = group.threads();
         let departed = before.threads.difference(&spec.threads).filter(|tid| present.contains(tid));
         let (root, mut staying) = (resctrl.root(), spec.threads.clone());

@@ -1,4 +1,4 @@
-//! Turns regions and tiles into the masks of classes. It does no I/O.
+//! Turns the harvest region and the tiles into the masks of resctrl groups. It does no I/O.
 
 use std::collections::BTreeSet;
 
@@ -82,7 +82,8 @@ impl Layout<'_> {
         GroupSpec { threads, ..GroupSpec::new(Purpose::Harvest, schemata) }
     }
 
-    /// The ways that tiles are cut from. They keep out of the region if the widest can.
+    /// The ways that tiles are cut from. They avoid the harvest region if the widest tile fits
+    /// beside it.
     pub fn room(self, cache: &Cache, run: u32, tiled: &[Tiled<'_>]) -> u32 {
         let widths = tiled.iter().map(|(_, tile)| tile.ways(cache.level, run.count_ones()));
         let widest = widths.max().unwrap_or(0).max(cache.least_ways);
@@ -90,7 +91,7 @@ impl Layout<'_> {
         region::rest(run, region, widest)
     }
 
-    /// A class for each holder, and one more if there are other functions.
+    /// A group for each of the `holders`, and a shared one if there are other functions.
     pub fn tiles(self, holders: &[u64], tiled: &[Tiled<'_>]) -> Vec<GroupSpec> {
         let find = |id: &u64| tiled.iter().find(|(function, _)| function.id == *id);
         let own = Vec::from_iter(holders.iter().filter_map(find));
@@ -124,7 +125,8 @@ impl Layout<'_> {
         specs
     }
 
-    /// For the module. No two cores of one L2 are in the same class, since they share its masks.
+    /// The groups in which manx_tile switches masks. Cores that share an L2 go in different groups,
+    /// since a group has only one mask for each L2.
     pub fn siblings(self, cores: CoreSet) -> Vec<GroupSpec> {
         let mut specs = Vec::new();
         for core in cores.iter() {

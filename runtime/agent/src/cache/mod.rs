@@ -1,5 +1,5 @@
-//! The agent's control of the caches: harvest regions and tiles, through resctrl and manx_tile.
-//! The arithmetic is in [`manx_policy::tiles`].
+//! Partitions the caches into harvest regions and tiles, through resctrl and manx_tile. The
+//! arithmetic is in [`manx_policy::tiles`].
 
 mod backoff;
 pub(crate) mod claim;
@@ -43,7 +43,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_millis(20);
 /// Another program's lock is worth a note once it has lasted this long.
 const LONG_LOCK: Duration = Duration::from_secs(3);
 
-/// Finds ways of the L2 and the L3 within a slowdown, with no counters.
+/// Finds the L2 and L3 ways that keep a function within a slowdown, without hardware counters.
 pub type Profiler = fn(FunctionTraits, CacheGeometry, f64) -> Result<Vec<u32>, String>;
 
 /// A reported function, with only those of its processes that are really its server's.
@@ -59,7 +59,7 @@ pub(crate) struct Function {
 pub(crate) struct CacheInputs {
     pub online: CoreSet,
     pub harvest_threads: BTreeSet<Tid>,
-    /// Each one's cores, and how often its guard has halved the region.
+    /// Each Primary's cores, and how often its guard has halved the harvest region.
     pub primaries: Vec<(CoreSet, u32)>,
     pub server_cores: CoreSet,
     pub functions: Vec<Function>,
@@ -83,7 +83,7 @@ pub(crate) struct CacheController {
     monitor: Monitor,
     backoff: Backoff,
     locked_since: Option<Instant>,
-    /// Those of the last round that had the lock.
+    /// The notes from the last round that got resctrl's lock.
     notes: Vec<String>,
 }
 
@@ -148,7 +148,7 @@ impl CacheController {
         Layout { config: &self.config, resources, caches: &self.caches, inputs: &self.inputs }
     }
 
-    /// With no journal it changes nothing. Returns the notes, and then what it would change.
+    /// Runs one round. With no journal it is a dry run. Returns the notes, and a dry run's changes.
     pub fn round(
         &mut self,
         config: config::Cache,
@@ -239,7 +239,7 @@ impl CacheController {
         Vec::new()
     }
 
-    /// The region comes first, because it protects Primaries.
+    /// The groups that should exist. The harvest region comes first, because it protects Primaries.
     fn specs(
         &mut self,
         resources: &Resources,
@@ -343,7 +343,7 @@ impl CacheController {
         self.module.instruct(policies, (threads, self.inputs.listed_ns), &mut self.backoff)
     }
 
-    /// For the server whose functions start at this number.
+    /// The tiles of the server whose functions are numbered from `first_function`.
     pub fn tiling(&self, first_function: u64) -> Tiling {
         let own = self
             .tiled()

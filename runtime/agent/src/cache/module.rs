@@ -1,4 +1,4 @@
-//! Tells manx_tile which cores to follow, and which threads are which function's.
+//! Tells manx_tile which cores to follow, and which function each thread belongs to.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -46,7 +46,7 @@ pub(super) fn policies(
 }
 
 impl TileModule {
-    /// Takes the module up when it appears, and lets it go when it is not wanted.
+    /// Opens the module once it is loaded, and closes it when it is not wanted.
     pub fn update_device(
         &mut self,
         sysroot: &Path,
@@ -70,7 +70,7 @@ impl TileModule {
         switching.map(|policy| CoreId(policy.cpu as usize)).collect()
     }
 
-    /// Puts the masks back. This must come before the reserved classes change.
+    /// Stops the module switching masks. This must come before its resctrl groups change.
     pub fn stop_switching(&mut self) {
         if let Some(device) = self.device.as_ref().filter(|_| !self.switching_cores().is_empty()) {
             self.policies.iter_mut().for_each(|policy| policy.flags = 0);
@@ -100,7 +100,7 @@ impl TileModule {
             device.set_threads(&threads, listed_ns).map_err(refused)?;
             self.threads = threads;
         }
-        // Setting these empties the tables.
+        // Setting policies empties the module's tables, so it is done only on a change.
         if policies != self.policies {
             let done = device.set_policies(&policies);
             self.policies = policies;

@@ -1,4 +1,4 @@
-//! The tiles that have been found, and the forest, kept across restarts.
+//! Keeps the sized tiles and the trained forest across restarts.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -27,7 +27,7 @@ pub(super) struct Sized {
 
 #[derive(Debug, Deserialize, Serialize)]
 struct Entry {
-    /// Counts up, so that the oldest can give way.
+    /// Rises with each new entry, so that the oldest can be evicted.
     serial: u64,
     #[serde(flatten)]
     sized: Sized,
@@ -103,7 +103,7 @@ impl Profiles {
         self.problem.clone().map_or(Ok(()), Err)
     }
 
-    /// The forest does not learn from its own guesses.
+    /// Training data for the forest. Tiles that the forest itself predicted are left out.
     pub fn samples(&self) -> Vec<Sample> {
         let all = self.contents.functions.values().map(|entry| entry.sized);
         let sample = |sized: Sized| Sample {

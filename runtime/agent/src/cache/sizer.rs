@@ -1,6 +1,6 @@
-//! Gives each function a tile: its annotation's, a stored one, the forest's, or one from profiles.
+//! Sizes each function's tile: by its annotation, a stored size, the forest, or profiling.
 //!
-//! It moves on a window of calls at a time, and profiles one function at a time.
+//! A function advances one stage for each window of calls. Only one is profiled at a time.
 
 use std::collections::BTreeMap;
 use std::thread::JoinHandle;
@@ -17,7 +17,7 @@ use super::trial::Trial;
 use super::{Function, Profiler};
 
 const WINDOW_CALLS: u64 = 20;
-/// A trial whose function is called too rarely gives way to the model.
+/// After this long, a trial that has had too few calls is replaced by a simulation.
 const LONGEST_TRIAL: Duration = Duration::from_secs(120);
 const MEASURED_PROCESSES: usize = 4;
 
@@ -31,7 +31,7 @@ pub(super) struct SizingContext {
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
-    /// Its first calls import modules, and say little.
+    /// Its first calls import modules, so they are not measured.
     New,
     Measuring,
     Waiting(FunctionTraits),
@@ -42,10 +42,10 @@ enum Stage {
 #[derive(Debug)]
 struct FunctionState {
     stage: Stage,
-    /// What it had before it drifted.
+    /// The tile that it had before its running time drifted.
     outgrown: Option<Sized>,
     drift: Drift,
-    /// Totals when the window began.
+    /// Its total calls and running time when the window began.
     window: (u64, u64),
     calls: u64,
     called_at: Instant,
@@ -92,7 +92,7 @@ impl FunctionState {
         Some(running_us.max(1) as f64 / calls as f64)
     }
 
-    /// What follows a window in which the function had the whole cache.
+    /// The next stage, after a window in which the function had the whole cache.
     fn measured(
         &self,
         traits: FunctionTraits,
@@ -138,7 +138,7 @@ impl TileSizer {
         self.states.get(&id).map_or(Duration::MAX / 2, |state| state.called_at.elapsed())
     }
 
-    /// With no workshop, only annotations give tiles.
+    /// With no `context`, only annotations give tiles.
     pub fn round(&mut self, functions: &[Function], context: Option<SizingContext>) {
         self.states.retain(|id, _| functions.iter().any(|function| function.id == *id));
         // A simulation cannot be stopped, and no other may start beside it.

@@ -1,4 +1,4 @@
-//! One class whose ways can be set, for `manx measure`.
+//! A temporary resctrl group whose ways can be varied, for `manx measure`.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,7 +14,7 @@ use super::classes::{Classes, GroupSpec, Purpose};
 use super::layout::set_masks;
 use crate::journal::{Journal, JournalError, Restored};
 
-/// Its journal's folder, inside an agent's.
+/// The folder of a sweep's journal, inside the agent's state folder.
 const FOLDER: &str = "measure";
 const PURPOSE: Purpose = Purpose::Function(0);
 

@@ -22,7 +22,7 @@ pub(super) struct Trial {
 
 #[derive(Debug)]
 enum Stage {
-    /// The calls of this window began before the tile was in force.
+    /// The tile has just changed, so this window has calls that began under the old one.
     Entering,
     Warming,
     Counting(Vec<Counters>),
@@ -43,7 +43,8 @@ fn profile(counters: &[Counters]) -> Option<Profile> {
     Some(Profile { cycles: each(0)?, misses: vec![each(2), each(3)] })
 }
 
-/// CAT evicts nothing, so a function would go on hitting in the ways of its last, larger tile.
+/// Flushes the cores' L2s by reading through them. Changing a mask evicts nothing, so a function
+/// would otherwise go on hitting in the ways of its last, larger tile.
 fn sweep_l2s(cores: CoreSet, l2_kib: u32) {
     let sweep = move || {
         let lines = vec![1_u8; l2_kib as usize * 2048];
@@ -70,7 +71,7 @@ impl Trial {
         Ok(Self { sizer, sizes: whole, l2_kib, stage: Stage::Entering })
     }
 
-    /// A window of calls has closed. Returns the answer, once there is one.
+    /// Call this after each window of calls. Returns the best sizes once the search has ended.
     pub fn advance(&mut self, function: &Function) -> io::Result<Option<Sizes>> {
         match std::mem::replace(&mut self.stage, Stage::Warming) {
             Stage::Entering => {

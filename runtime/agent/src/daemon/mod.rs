@@ -31,11 +31,11 @@ use crate::reconciler::Reconciler;
 use crate::recovery;
 
 const ROUND: Duration = Duration::from_millis(250);
-/// With many threads to read, rounds are spaced so that they take this part of a core at most.
+/// With many threads to read, rounds are spaced out to take at most 1/50 of a core.
 const ROUND_COST_RATIO: u32 = 50;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const DORMANT_ROUND: Duration = Duration::from_secs(2);
-/// Figures are kept fresh for this long after someone has asked for them.
+/// After a status request, rounds keep measuring for this long.
 const WATCH: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -179,12 +179,12 @@ impl Agent {
         Ok(Self { events, thread })
     }
 
-    /// The outcome goes to the log.
+    /// Reads the configuration again. The outcome goes to the log.
     pub fn reload(&self) {
         let _ = self.events.send(Event::Reload);
     }
 
-    /// Leaves the machine as it was found.
+    /// Stops the agent, and restores every setting that it changed.
     pub fn stop(self) -> Result<(), AgentError> {
         let _ = self.events.send(Event::Stop);
         self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -245,7 +245,7 @@ impl Service {
     fn reload(&mut self) -> Result<(), String> {
         let group = (self.reload)()
             .and_then(|mut config| {
-                // The rack's other servers count on the terms that this one joined with.
+                // The rack's other servers rely on the limits that this one joined with.
                 config.boost.rack = self.reconciler.config.boost.rack;
                 let group = socket_group(&config)?;
                 self.reconciler.configure(config).map(|()| group)
@@ -265,7 +265,7 @@ impl Service {
         request: Request,
         file: &mut Option<File>,
     ) -> Result<Reply, String> {
-        // Where a server cannot hide this socket from its functions, they are kept out here.
+        // A server may be unable to hide this socket from its functions, so they are refused here.
         if self
             .reconciler
             .workloads
@@ -280,7 +280,7 @@ impl Service {
                 let was_watched = Instant::now() < self.watched_until;
                 self.watched_until = Instant::now() + WATCH;
                 if !was_watched && self.reconciler.workloads.has_only_servers() {
-                    // Nothing has been measuring, and a rate takes two looks.
+                    // Nothing has been measuring, and a rate needs two samples.
                     self.round();
                     std::thread::sleep(ROUND / 2);
                     self.round();

@@ -123,7 +123,8 @@ fn serve_client(
             _ => {}
         }
         let (reply, file) = match parse(&line) {
-            // A boost can wait neither for a round nor for a running call's time slice to end.
+            // A change of frequency cannot wait for a round, or for a running call's time slice to
+            // end.
             Ok(Request::Pace { settings }) => {
                 let done = clocks.set(peer.pid, peer.connection, &settings);
                 if done.is_ok() && !std::mem::replace(&mut is_urgent, true) {

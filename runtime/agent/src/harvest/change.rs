@@ -45,7 +45,8 @@ impl Change {
             Self::Move { pid, group } => {
                 cgroup::write_setting(&group.join("cgroup.procs"), &pid.to_string())
             }
-            // A cpuset written just before may have done this, and the kernel remembers a mask.
+            // A cpuset may have given this mask already. Setting it again would make the kernel
+            // keep it.
             Self::Affinity { tid, cores }
                 if thread::affinity(*tid).is_ok_and(|now| now == *cores) =>
             {
@@ -78,7 +79,7 @@ impl Change {
         }
     }
 
-    /// Equal for changes that the kernel would refuse for one reason.
+    /// A key that is equal for changes which the kernel would refuse for the same reason.
     pub fn kind(&self) -> String {
         match self {
             Self::Write { path, .. } | Self::CreateGroup(path) | Self::RemoveGroup(path) => {

@@ -13,12 +13,12 @@ use manx_protocol::config::{Rule, Selector};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-/// Slices nest, but not without end.
+/// How deep in nested slices a unit is looked for.
 const MAX_DEPTH: usize = 8;
 /// A domain's group may hold a few helpers besides QEMU, whose threads all have its arguments.
 const MAX_THREADS_ASKED: usize = 8;
 
-/// One life of a workload. A restarted unit or a reused pid is a different source.
+/// Identifies one instance of a workload. A restarted unit or a reused pid is a different source.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
@@ -72,8 +72,8 @@ impl Source {
         now.as_ref() == Some(self)
     }
 
-    /// True of a process's descendants, and of one that has ended and so cannot be traced. Zero
-    /// stands for a process outside this pid namespace.
+    /// Whether `other` descends from this process, or has ended and so cannot be traced. The pid
+    /// zero stands for a process outside this pid namespace.
     pub fn may_have_started(&self, other: Tid) -> bool {
         let Self::Process { pid, .. } = self else { return false };
         let mut ancestor = other;
@@ -86,7 +86,8 @@ impl Source {
         false
     }
 
-    /// A process brings its descendants, and those of `known` threads that have been orphaned.
+    /// The source's threads. A process includes its descendants, and those of any `known` threads,
+    /// which may have been orphaned.
     pub fn threads(&self, known: impl Iterator<Item = (Tid, u64)>) -> BTreeMap<Tid, Thread> {
         let tids = match self {
             Self::Group { tree, path, .. } if self.exists() => {
@@ -114,7 +115,7 @@ pub fn threads_under(roots: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
     members.into_iter().collect()
 }
 
-/// One look at the cgroup trees. However many rules ask, the slices are walked once.
+/// One scan of the cgroup trees. However many rules use it, systemd's slices are walked once.
 pub struct CgroupScan<'a> {
     trees: &'a Trees,
     units: OnceCell<Vec<Named<'a>>>,

@@ -1,7 +1,8 @@
 //! What the journal keeps of one workload: enough to undo the agent's changes to it.
 //!
-//! Threads inherit those changes, and may be born after the last write of the journal. So besides
-//! the threads that it knows, a record says what any value that it gave out stands for.
+//! New threads inherit the agent's changes, and may start after the journal was last written. So a
+//! record has the originals of known threads, and also maps each mask that the agent set to its
+//! original.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use super::discovery::Source;
 use crate::journal::{Journal, JournalError, Restored, Section};
 
 const MAX_MASKS: usize = 256;
-/// Threads fork while they are being put back, so undoing is repeated until it finds nothing.
+/// Threads may fork while they are restored, so undoing repeats until it finds nothing to do.
 const UNDO_PASSES: usize = 5;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -25,9 +26,9 @@ pub struct UndoRecord {
     pub name: String,
     pub source: Source,
     pub threads: BTreeMap<Tid, Original>,
-    /// Newest last.
+    /// The masks that the agent has set, with their originals. The newest is last.
     pub masks: Vec<Mask>,
-    /// If threads were made idle: the class of those that have inherited that.
+    /// Set if threads were put in SCHED_IDLE: the class to give those that inherited it.
     pub usual_class: Option<Class>,
     pub has_cookie: bool,
     pub cpuset: Option<Cpuset>,
@@ -53,7 +54,7 @@ pub struct Mask {
 pub struct Cpuset {
     pub group: PathBuf,
     pub original: CoreSet,
-    /// Before and after the last write, since a crash may come between the journal and that.
+    /// The value before and after the last write, since a crash may come between journal and write.
     pub written: [CoreSet; 2],
 }
 
@@ -74,7 +75,8 @@ pub struct Weight {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct IdleCgroup {
     pub group: PathBuf,
-    /// Where each process came from. Those born inside go with the first.
+    /// The group that each process came from. One that started inside goes back to the first
+    /// entry's.
     #[serde(rename = "homes")]
     pub origins: Vec<(Tid, PathBuf)>,
 }
@@ -120,7 +122,7 @@ impl UndoRecord {
         mask.map(|mask| mask.original)
     }
 
-    /// What a thread was like before the agent, or would have been.
+    /// A thread's settings before the agent changed them, or what it would have inherited.
     pub fn original(&self, thread: &Thread, online: CoreSet) -> Original {
         let known =
             self.threads.get(&thread.tid).filter(|known| known.start_ticks == thread.start_ticks);
@@ -131,7 +133,7 @@ impl UndoRecord {
         })
     }
 
-    /// True if this is news.
+    /// Records a mask that the agent sets. True if the record has changed.
     pub fn note_mask(&mut self, mask: Mask) -> bool {
         let is_new = mask.given != mask.original && !self.masks.contains(&mask);
         if is_new {
@@ -141,7 +143,8 @@ impl UndoRecord {
         is_new
     }
 
-    /// Whatever the thread's owner has set since is left as it is, or set again if `is_reset`.
+    /// The changes that restore one thread. A mask that its owner has set since is kept, and is set
+    /// again if `is_reset` says that an earlier change will have cleared it.
     pub fn undo_thread(&self, thread: &Thread, online: CoreSet, is_reset: bool) -> Vec<Change> {
         let (tid, original) = (thread.tid, self.original(thread, online));
         let mut changes = Vec::new();
@@ -173,7 +176,7 @@ impl UndoRecord {
         });
         threads.extend(departed.map(|thread| (thread.tid, thread)));
 
-        // A child may have left its unit before it was seen, and still be in the shelter.
+        // A child may have left its unit before it was seen, and still be in the idle cgroup.
         let inside = self
             .idle_cgroup
             .iter()
@@ -261,7 +264,7 @@ impl IdleCgroup {
     }
 }
 
-/// Puts a workload back as it was. True if nothing is left to do.
+/// Restores a workload's original settings. True if nothing is left to undo.
 pub(crate) fn undo(
     record: &UndoRecord,
     is_foreign: impl Fn(Tid) -> bool,

@@ -16,7 +16,7 @@ use super::PowerInputs;
 use super::clocks::Usage;
 
 const SMOOTHING_SECONDS: f64 = 1.0;
-/// The idle draw and the worth of a busy thread are learnt over this long.
+/// The idle draw, and the watts of a busy thread, are averaged over this long.
 const LEARNING_SECONDS: f64 = 10.0;
 /// Under this share of one thread, the machine is idle.
 const IDLE_THREADS: f64 = 0.1;
@@ -25,7 +25,7 @@ const IDLE_THREADS: f64 = 0.1;
 pub(crate) struct WorkloadUsage<'a> {
     pub name: &'a str,
     pub role: Role,
-    /// In the last round.
+    /// How long it ran on each core in the last round.
     pub running_ns: &'a BTreeMap<CoreId, u64>,
 }
 

@@ -1,4 +1,5 @@
-//! Holds each package to the operator's power limit, and to the backstop of a boost.
+//! Sets each package's RAPL limit: the operator's, or a lower backstop that keeps boosts within the
+//! server's share.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -6,13 +7,13 @@ use std::num::NonZeroU32;
 use manx_host::rapl::{Domain, Zone};
 use manx_host::sysfs::{FileValue, read_value};
 
-/// A backstop moves in steps of this, and goes no lower than the least.
+/// A backstop moves in steps of this many watts, and is never below `LEAST_WATTS`.
 const STEP_WATTS: f64 = 5.0;
 const LEAST_WATTS: f64 = 25.0;
 
 #[derive(Debug, Default)]
 pub(super) struct Limits {
-    /// What the rest was planned for: each package's limit.
+    /// The limit that was last planned for each package.
     planned: Option<Vec<Option<u32>>>,
     /// By zone, the limit that was in force before any of these.
     found: BTreeMap<String, Option<f64>>,
@@ -80,7 +81,8 @@ impl Limits {
         self.originals.iter().cloned()
     }
 
-    /// A refusal comes from a lock that lasts until a reboot, so it is not tried again.
+    /// Writes the planned limits. A refusal means a BIOS lock that lasts until reboot, so is not
+    /// retried.
     pub fn apply(&mut self) {
         for (zone, writes) in std::mem::take(&mut self.pending) {
             if let Err(error) = writes.iter().try_for_each(FileValue::write) {

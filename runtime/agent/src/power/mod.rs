@@ -1,4 +1,4 @@
-//! The agent's hand on frequencies and power limits, and its count of energy.
+//! Sets frequencies and power limits, and accounts for energy.
 
 mod accounts;
 mod clocks;
@@ -32,9 +32,9 @@ pub(crate) struct PowerInputs<'a> {
     /// Each server's process, and the cores that no other Primary shares with it.
     pub servers: Vec<(Tid, CoreSet)>,
     pub workloads: Vec<WorkloadUsage<'a>>,
-    /// Set while boosting is on.
+    /// The frequency that cores are held to outside a boost. Set while boosting is on.
     pub sustained: Option<Khz>,
-    /// How much more the machine may draw, while RAPL is a boost's backstop.
+    /// How much more the machine may draw. Set while RAPL's limits enforce the server's share.
     pub slack_watts: Option<f64>,
 }
 
@@ -105,7 +105,7 @@ impl PowerController {
         let busy = self.accounts.settle(config, inputs, &clocks.take_usage(), measured);
         clocks.check(&busy);
 
-        // A core that was offline may be back, with what it was last set to.
+        // A core that was offline may be back, still with the frequency that the agent last set.
         let left = self.leftovers.len();
         self.leftovers =
             originals::restore(std::mem::take(&mut self.leftovers), &mut Restored::default());
@@ -141,7 +141,8 @@ impl PowerController {
         [notes, changes]
     }
 
-    /// The sets of threads that can be boosted, each with its physical cores, and how far.
+    /// The clock domains that can be boosted, each with its number of physical cores, and the
+    /// highest frequency of any.
     pub fn boostable(&self, topology: &Topology) -> (Vec<(CoreSet, f64)>, Option<Khz>) {
         let clocks = self.clocks.lock();
         let domains = Vec::from_iter(self.sustained.iter().flat_map(|&khz| clocks.above(khz)));

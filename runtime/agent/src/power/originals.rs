@@ -7,10 +7,10 @@ use manx_host::sysfs::FileValue;
 
 use crate::journal::Restored;
 
-/// A limit that the platform also holds down never reads back, so the wait for that has an end.
+/// How long to wait for values to read back. A limit that the platform also lowers never does.
 const READ_BACK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Returns those that the kernel refused.
+/// Writes the original values, and returns those that the kernel refused.
 ///
 /// cpufreq applies a limit some time after it is written. Until then it reads as the old one, which
 /// the next agent would take for the operator's. So every value is written, and then waited for.

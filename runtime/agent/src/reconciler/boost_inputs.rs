@@ -1,4 +1,4 @@
-//! Joins the boost controller to the workloads and the clocks.
+//! Connects the boost controller to the workloads and to the power controller.
 
 use manx_protocol::messages::power::PowerStatus;
 
@@ -22,7 +22,7 @@ impl Reconciler {
         }
     }
 
-    /// It reads no thread, so it can follow every command.
+    /// Decides and applies boosts. It reads nothing in /proc, so it can run after every command.
     pub fn decide_boosts(&mut self, journal: &Journal) {
         let mut inputs = BoostInputs::default();
         if self.config.boost.is_on() {

@@ -9,7 +9,7 @@ use crate::cache::{CacheInputs, Function};
 use crate::harvest::discovery::{self, Source};
 use crate::workloads::{Workload, WorkloadTable};
 
-/// A server may name any process, so only its own are believed.
+/// A server could report any pid, so only processes that are in its own workload are accepted.
 fn functions(server: &Workload, reports: &[FunctionReport]) -> Vec<Function> {
     let (Source::Process { pid, .. }, own) = (server.source(), &server.tracker.threads) else {
         return Vec::new();

@@ -1,4 +1,4 @@
-//! The agent's state, and the round that brings the machine into line with it.
+//! The agent's state, and the round that makes the machine match the configuration.
 
 mod boost_inputs;
 mod cache_inputs;
@@ -82,7 +82,7 @@ impl Reconciler {
         self.config.lending.adopt_batch_jobs.unwrap_or(!self.is_embedded)
     }
 
-    /// An embedded agent with only its server to manage has nothing to do between requests.
+    /// Whether rounds can be rare, as for an embedded agent that manages only its own server.
     pub fn is_dormant(&self) -> bool {
         self.workloads.has_only_servers()
             && self.config.rules().next().is_none()
@@ -129,7 +129,8 @@ impl Reconciler {
         self.cache.round(config::Cache { module, ..self.config.cache }, inputs, journal)
     }
 
-    /// `is_watched` says that someone wants the figures, even if no decision needs them.
+    /// Runs one round. With `is_watched`, it measures for a status request even if no decision
+    /// needs it.
     pub fn round(&mut self, journal: &Journal, is_watched: bool) {
         if topology::read_online(&self.sysroot).is_ok_and(|online| online != self.topology.online) {
             self.topology = topology::read(&self.sysroot).unwrap_or_else(|_| self.topology.clone());
@@ -165,7 +166,8 @@ impl Reconciler {
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
         let [cache_notes, _] = self.partition(listed_ns, Some(journal));
-        // After a pause, a meter's first reading covers all of it.
+        // After rounds without measuring, a meter's first reading covers them all, so it is not
+        // used.
         let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
         let mut inputs = self.workloads.power_inputs(&self.topology, is_metered);
         inputs.sustained = self.config.boost.sustained();
@@ -177,7 +179,8 @@ impl Reconciler {
         self.avoid_primary_cores();
     }
 
-    /// A round on a Primary's core would delay it, and would count as its work.
+    /// Keeps the agent off the Primaries' cores, where a round would delay them and count as their
+    /// work.
     fn avoid_primary_cores(&mut self) {
         let owned: CoreSet = self.lender.allocation.primaries.iter().copied().collect();
         let allowed = self.own_cores & self.topology.online;
@@ -188,9 +191,9 @@ impl Reconciler {
         }
     }
 
-    /// Puts everything back, and says how many changes the kernel refused.
+    /// Restores every setting, and returns how many changes the kernel refused.
     pub fn stop(mut self, journal: &Journal) -> Result<usize, JournalError> {
-        // The module moves threads by their masks, which must be still while they are put back.
+        // The module changes threads' affinities, so it must stop before those are restored.
         self.lender.device = None;
         let records = self.workloads.all.into_iter().map(|workload| workload.tracker.record);
         let records =

@@ -1,4 +1,4 @@
-//! What the operator should know. Each note is logged once, and stands until its cause has gone.
+//! Notes for the operator. Each is logged once, and is shown until its cause has gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! One round of decisions: cores for everyone, the guards' restraint, and the changes they mean.
+//! One round's decisions: each workload's cores, each guard's throttle, and the changes they need.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -162,7 +162,7 @@ impl Planner<'_> {
             }
             let is_alone = workloads.len() == 1 && requests.housekeeping.is_empty();
             let demand = match demand(workload) {
-                // With nobody to keep off its siblings, a server is faster on separate cores.
+                // A server that has the machine to itself is faster on separate physical cores.
                 Demand::Count(count) if is_alone && workload.is_server() => {
                     let fresh =
                         Some(constraints.allowed - workload.worn).filter(|it| it.len() >= count);
@@ -172,7 +172,7 @@ impl Planner<'_> {
                 }
                 demand => demand,
             };
-            // A machine that is starting has had the rest until its vCPUs appeared.
+            // A starting VM had every spare core until its vCPUs appeared, and must not keep those.
             let is_kept = matches!(demand, Demand::Count(count) if workload.cores.len() <= count);
             let previous = if is_kept { workload.cores } else { CoreSet::default() };
             requests.primaries.push(PrimaryRequest {
@@ -312,7 +312,8 @@ impl Planner<'_> {
             return;
         }
 
-        // A cpuset would bind others' threads too, and would make libvirt's own pinning fail.
+        // A cpuset would also bind nested workloads' threads, and would make libvirt's pinning
+        // fail.
         let may_use_cpuset =
             !workload.is_domain && workload.source().path().is_some() && !holds_others;
 

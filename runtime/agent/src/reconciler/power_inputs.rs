@@ -7,7 +7,7 @@ use crate::power::{PowerInputs, WorkloadUsage};
 use crate::workloads::{Workload, WorkloadTable};
 
 impl WorkloadTable {
-    /// Meters are current only if the workloads were followed in this round.
+    /// `is_metered` says that the workloads' meters were read in this round and the one before.
     pub fn power_inputs<'a>(&'a self, topology: &'a Topology, is_metered: bool) -> PowerInputs<'a> {
         let server = |workload: &Workload| {
             let Source::Process { pid, .. } = *workload.source() else { return None };

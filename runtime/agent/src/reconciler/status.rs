@@ -130,7 +130,8 @@ impl Reconciler {
         }
     }
 
-    /// Without the module, this is the foremost of the workloads that were runnable there.
+    /// The workload on a core. Without the module, it is one that was runnable there, Primaries
+    /// first.
     fn running_on(&self, core: CoreId, stats: Option<&Stats>) -> &str {
         let mut workloads = self.workloads.all.iter();
         let Some(stats) = stats else {

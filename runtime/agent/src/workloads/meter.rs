@@ -1,4 +1,4 @@
-//! How much a workload has run, and waited to, between two looks.
+//! How long a workload has run, and has waited for a core, between two rounds.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +10,9 @@ use crate::harvest::tracker::ThreadTracker;
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
     totals: BTreeMap<(Tid, u64), Schedstat>,
-    /// A thread's time is put down to the core that it was last on.
+    /// A thread's running time is attributed to the core that it was last on.
     pub running_ns: BTreeMap<CoreId, u64>,
-    /// These two count a virtual machine's vCPUs alone.
+    /// For a virtual machine, `waiting_ns` and `turns` count only its vCPUs.
     pub waiting_ns: u64,
     pub turns: u64,
 }

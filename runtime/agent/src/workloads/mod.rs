@@ -24,7 +24,7 @@ use crate::harvest::tracker::ThreadTracker;
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
     Primary(PrimarySettings),
-    /// A Primary that asks for cores and places its own threads.
+    /// A function server: a Primary that asks for cores on the socket, and places its own threads.
     Server(Registration),
     Harvest {
         is_batch_job: bool,
@@ -35,11 +35,11 @@ pub(crate) enum Kind {
 pub(crate) struct Workload {
     pub kind: Kind,
     pub is_domain: bool,
-    /// Narrower rules have all its threads, so it needs no cores.
+    /// More specific rules have taken all its threads, so it needs no cores.
     pub is_displaced: bool,
-    /// A tenant runs in it, and has adopted its terms.
+    /// A function server runs inside it, and has adopted its settings.
     pub has_server: bool,
-    /// For a tenant, those of the rule that contains it.
+    /// For a function server, the settings of the Primary rule that contains it.
     pub adopted_settings: Option<PrimarySettings>,
     pub tracker: ThreadTracker,
     pub meter: Meter,
@@ -47,7 +47,7 @@ pub(crate) struct Workload {
     pub worst_report: Option<Duration>,
     pub cores: CoreSet,
     pub buffer: CoreSet,
-    /// Cores with too little lifetime left for its boosts.
+    /// Cores with too little boost time left for this workload.
     pub worn: CoreSet,
     pub throttle: Throttle,
 }
@@ -57,9 +57,9 @@ pub(crate) struct WorkloadTable {
     /// In the order of the configuration.
     pub all: Vec<Workload>,
     pub absent: Vec<String>,
-    /// By connection.
+    /// The registered function servers, by connection.
     pub servers: BTreeMap<usize, (Source, Registration)>,
-    /// What each of those last said that it has loaded.
+    /// The functions that each server last reported, by connection.
     pub functions: BTreeMap<usize, Vec<FunctionReport>>,
     /// The process that each configured pid meant when it was first read.
     processes: BTreeMap<Tid, Source>,
@@ -117,7 +117,7 @@ impl WorkloadTable {
         self.all.iter().all(Workload::is_server)
     }
 
-    /// Fixes what each pid in a new configuration means, so that a reused one is never taken.
+    /// Binds each pid in a new configuration to its present process, so a reused pid never matches.
     pub fn resolve_pids(&mut self, config: &AgentConfig) -> Result<(), String> {
         let mut processes = BTreeMap::new();
         for (rule, _) in config.rules() {
@@ -194,7 +194,7 @@ impl WorkloadTable {
         let found = self.find(config, trees, adopts_batch_jobs);
         let mut before = std::mem::take(&mut self.all);
         for (Found { name, source }, kind, is_domain) in found {
-            // The first rule to match has it.
+            // A workload belongs to the first rule that matches it.
             if self.all.iter().any(|taken| {
                 *taken.source() == source && taken.is_server() == matches!(kind, Kind::Server(_))
             }) {
@@ -265,7 +265,8 @@ fn divide_threads(order: &mut [&mut Workload]) -> Vec<BTreeMap<Tid, Thread>> {
         let mut adopted = None;
         for outer in (inner + 1..order.len()).rev() {
             if !members[outer].contains_key(&pid) {
-                // A descendant that has gone into a named group is that group's.
+                // A descendant that has moved into a group that a rule names belongs to that
+                // group's workload.
                 if order[outer].source().path().is_some() {
                     let mut own = std::mem::take(&mut members[inner]);
                     own.retain(|tid, _| !members[outer].contains_key(tid));

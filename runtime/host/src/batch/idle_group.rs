@@ -37,7 +37,7 @@ pub enum Limitation {
 #[derive(Debug)]
 pub(super) struct IdleGroup {
     group: CpuGroup,
-    /// Where processes that outlive the job go back to.
+    /// The caller's own group, to which processes that outlive the job go back.
     home: CpuGroup,
     pub(super) entrance: File,
 }

@@ -1,4 +1,4 @@
-//! Other programs that manage the same settings, and would undo the agent's work or it theirs.
+//! Finds other programs that manage the same settings as the agent, and would conflict with it.
 
 use std::collections::BTreeSet;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! The module, and what the software tier stands on.
+//! Examines the manx_lend module, and the cgroup features that lending uses without it.
 
 use std::path::Path;
 

@@ -61,13 +61,13 @@ impl Resctrl {
         Group(self.top.clone())
     }
 
-    /// All but the root.
+    /// Every control group except the root.
     pub fn groups(&self) -> Vec<Group> {
         let folders = folders_in(&self.top).into_iter();
         folders.filter(|folder| !NOT_GROUPS.contains(&name_of(folder))).map(Group).collect()
     }
 
-    /// Adds the kernel's reason, which holds only until the next command.
+    /// Adds the kernel's reason from `last_cmd_status`, which the next command would overwrite.
     fn explain(&self, error: io::Error) -> io::Error {
         match read_value(self.top.join("info/last_cmd_status")) {
             Some(reason) if reason != "ok" && error.kind() != io::ErrorKind::PermissionDenied => {
@@ -81,7 +81,7 @@ impl Resctrl {
         fs::create_dir(&group.0).map_err(|error| self.explain(error))
     }
 
-    /// Its threads and cores go to the root.
+    /// Removes a group. The kernel moves its threads and cores to the root group.
     pub fn remove(&self, group: &Group) -> io::Result<()> {
         fs::remove_dir(&group.0).or_else(|error| {
             if error.kind() != io::ErrorKind::DirectoryNotEmpty {
@@ -98,7 +98,7 @@ impl Resctrl {
         lines.iter().try_for_each(write).map_err(|error| self.explain(error))
     }
 
-    /// Fails too if the kernel stores anything else.
+    /// Writes the masks and reads them back. It is an error if the kernel stored anything else.
     pub fn set_schemata(&self, group: &Group, schemata: &Schemata) -> io::Result<()> {
         self.write(group.0.join("schemata"), &schemata.lines())?;
         schemata.difference(&group.schemata()?).map_or(Ok(()), |it| Err(io::Error::other(it)))
@@ -108,7 +108,7 @@ impl Resctrl {
         self.write(group.0.join("cpus_list"), &[cores.to_string()])
     }
 
-    /// A thread that has ended is no error.
+    /// Moves a thread into a group. A thread that has ended is not an error.
     pub fn admit(&self, group: &Group, tid: Tid) -> io::Result<()> {
         let mut tasks = File::options().append(true).create(true).open(group.0.join("tasks"))?;
         match tasks.write_all(format!("{tid}\n").as_bytes()) {
@@ -123,7 +123,7 @@ impl Group {
         name_of(&self.0)
     }
 
-    /// This tells a group from a later one of the same name.
+    /// The inode tells a group from a later one of the same name.
     pub fn inode(&self) -> Option<u64> {
         Some(self.0.metadata().ok()?.ino())
     }

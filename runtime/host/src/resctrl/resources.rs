@@ -24,7 +24,7 @@ pub struct Cache {
 pub struct Bandwidth {
     pub least: u32,
     pub granularity: u32,
-    /// A limit on one thread of a core slows its sibling too.
+    /// Whether a limit on one thread of a core slows its sibling too.
     pub throttles_siblings: bool,
 }
 
@@ -32,9 +32,9 @@ pub struct Bandwidth {
 pub struct Resources {
     pub caches: Vec<Cache>,
     pub bandwidth: Option<Bandwidth>,
-    /// The root group has one of them.
+    /// The number of classes of service, including the root group's.
     pub classes: usize,
-    /// The root group's, which keep off any group's exclusive ways.
+    /// The root group's masks, which leave out the ways that any other group has exclusively.
     pub root: Schemata,
 }
 

@@ -50,7 +50,7 @@ impl Schemata {
         })
     }
 
-    /// Each is one write.
+    /// The lines of a `schemata` file. Each fits in one write.
     pub fn lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for (resource, domains) in &self.0 {
@@ -62,7 +62,8 @@ impl Schemata {
         lines
     }
 
-    /// The first value that `found` has otherwise, in words. A domain may have gone offline.
+    /// Describes the first value that differs in `found`. A domain that has gone offline is
+    /// skipped.
     pub fn difference(&self, found: &Self) -> Option<String> {
         self.values().find_map(|(resource, domain, value)| {
             let other = found.get(resource, domain).filter(|&other| other != value)?;

@@ -15,11 +15,11 @@ const MIN_CORES_TO_DEDICATE: usize = 4;
 pub enum Demand {
     Exactly(CoreSet),
     Count(usize),
-    /// Whatever it is allowed that nobody else is given.
+    /// Every core that it is allowed and that no other workload is given.
     Rest,
 }
 
-/// Where a workload's owner, and its memory, let it run.
+/// Where a workload can run, given its affinity and its memory binding.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Constraints {
     pub allowed: CoreSet,
@@ -36,7 +36,7 @@ pub struct PrimaryRequest {
     pub demand: Demand,
     pub constraints: Constraints,
     pub previous: CoreSet,
-    /// It leaves these if it can have all that it needs elsewhere.
+    /// Cores that have little boost time left. The workload leaves them if enough others are free.
     pub worn: CoreSet,
 }
 
@@ -51,16 +51,16 @@ pub struct Requests {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocation {
-    /// In the order of the claims. They overlap only where pinning or shortage forces it.
+    /// In the order of the requests. They overlap only where pinning or a shortage forces it.
     pub primaries: Vec<CoreSet>,
-    /// Harvest's own cores.
+    /// The cores that are dedicated to Harvest work.
     pub dedicated: CoreSet,
     /// Cores that nobody needs, which Harvest uses too.
     pub free: CoreSet,
 }
 
 impl Constraints {
-    /// The allowed cores, less those far from its memory if that leaves any.
+    /// The allowed cores that are near its memory, or all of them if none is.
     pub fn suitable(&self) -> CoreSet {
         (self.allowed & self.local).or(self.allowed)
     }
@@ -85,7 +85,7 @@ pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
         allocator.give_dedicated(count);
     }
     allocator.give_counted();
-    // A default home comes only out of what no Primary asked for by name or number.
+    // By default, Harvest work gets only a core that no Primary asked for by list or by count.
     let has_harvest = !requests.harvests.is_empty();
     if requests.harvest_cores.is_none() && has_harvest && usable >= MIN_CORES_TO_DEDICATE {
         allocator.give_default_dedicated(usable);
@@ -109,7 +109,7 @@ impl Allocator<'_> {
         }
     }
 
-    /// Cores that someone else has, or that someone with few choices will want.
+    /// Cores that another Primary already has, or will need because it is allowed few others.
     fn wanted_by_others(&self, except: Option<usize>) -> CoreSet {
         let general = self.topology.online - self.topology.isolated - self.requests.housekeeping;
         let others =
@@ -169,7 +169,8 @@ impl Allocator<'_> {
         self.result.free -= cores;
     }
 
-    /// Spreads the home so that as many Harvest workloads as possible can reach it.
+    /// Dedicates cores to Harvest work, spread so that as many of its workloads as possible can use
+    /// one.
     fn give_dedicated(&mut self, count: usize) {
         let mut all_constraints: Vec<_> =
             self.requests.harvests.iter().map(Constraints::suitable).collect();
@@ -185,7 +186,8 @@ impl Allocator<'_> {
         self.add_dedicated(count - self.result.dedicated.len(), within);
     }
 
-    /// One core, physical if there are enough, unless a Primary that takes the rest depends on it.
+    /// Dedicates a physical core, or one thread on a small machine. It dedicates nothing if a
+    /// Primary with [`Demand::Rest`] depends on that core.
     fn give_default_dedicated(&mut self, usable: usize) {
         let before = self.result.clone();
         let threads = self.topology.siblings.values().map(CoreSet::len).max().unwrap_or(1);
@@ -204,7 +206,7 @@ impl Allocator<'_> {
         }
     }
 
-    /// Also places any other Primary that has been left with nothing.
+    /// Shares the free cores among Primaries with [`Demand::Rest`], and any that have no core yet.
     fn give_rest(&mut self) {
         let primaries = &self.requests.primaries;
         let mut order: Vec<_> = (0..primaries.len())

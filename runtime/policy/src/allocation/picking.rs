@@ -7,9 +7,9 @@ use manx_types::{CoreSet, Topology};
 pub(super) struct Preferences {
     pub count: usize,
     pub from: CoreSet,
-    /// Cores that the asker has already, which the new ones should be close to.
+    /// Cores that the workload has already, which the new ones should be close to.
     pub has: CoreSet,
-    /// What it had before. Moving would cost it its caches.
+    /// The cores that it had in the last round. Moving would cost it its warm caches.
     pub keep: CoreSet,
     pub near: CoreSet,
     pub avoid: CoreSet,
@@ -60,7 +60,7 @@ fn best_node(
     best.map_or(candidates, |(_, &node)| node)
 }
 
-/// Sharing a physical core with a stranger slows both, so that comes last.
+/// Sharing a physical core with another workload slows both, so that is the last choice.
 fn best_physical_core(
     topology: &Topology,
     preferences: &Preferences,

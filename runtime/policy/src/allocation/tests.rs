@@ -74,7 +74,7 @@ fn pinned_work_keeps_its_cores_and_the_rest_is_shared() {
 }
 
 #[test]
-fn a_default_home_never_comes_out_of_what_a_primary_named_or_was_pinned_to() {
+fn a_default_dedicated_core_never_comes_out_of_what_a_primary_named_or_was_pinned_to() {
     let dedicated = |primary: PrimaryRequest, topology: &Topology| {
         let requests = Requests {
             primaries: vec![primary],

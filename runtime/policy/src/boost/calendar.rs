@@ -55,7 +55,7 @@ impl Schedule {
         self.starts.iter().map(|_| self.seconds).sum()
     }
 
-    /// Zero while it is on.
+    /// Seconds until the schedule is next active. Zero while it is active.
     pub fn starts_in(&self, at: WeekTime) -> u32 {
         let wait = |start: &WeekTime| match at.since(*start) {
             into if into < self.seconds => 0,

@@ -1,4 +1,4 @@
-//! Tries for power above the server's share, since the shares rest on predictions.
+//! Probes for spare power above the server's share, since shares are based on predictions.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ const EXPLOIT_SECONDS: f64 = 300.0;
 const FIRST_WAIT_SECONDS: f64 = 60.0;
 const LONGEST_WAIT_SECONDS: f64 = 3600.0;
 
-/// From the rack's manager.
+/// An alert from the rack's power manager: the rack is near its limit, or has been capped.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Alert {
@@ -21,9 +21,9 @@ pub enum Alert {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Explorer {
     extra_watts: f64,
-    /// When the last step was taken, while it is on trial.
+    /// When the last step was taken, until it has proved safe.
     stepped_at: Option<f64>,
-    /// What was found is kept until then.
+    /// The extra power is kept until this time.
     kept_until: f64,
     resumes_at: f64,
     wait_seconds: f64,
@@ -50,8 +50,9 @@ impl Explorer {
         }
     }
 
-    /// A warning takes a step back even from power that was found safe earlier, since the rack has
-    /// changed since, and no exploring starts while warnings come.
+    /// A warning takes one step back, even from power that was safe earlier, since the rack's load
+    /// has changed. Capping gives up all the extra power. No probing starts while alerts keep
+    /// coming.
     pub fn on_alert(&mut self, now: f64, alert: Alert) {
         if self.stepped_at.take().is_some() || alert == Alert::Capping {
             self.wait_seconds =

@@ -1,8 +1,8 @@
 //! One server's admission of boosts, and the loop that keeps them within its share.
 //!
-//! Each decision takes what the boosts are thought to cost from the measured draw, and hands what
-//! the share leaves to the wants in order of priority, in whole steps. If they cost more than was
-//! thought, the next reading shows it as regular draw, and steps are taken back.
+//! Each decision subtracts the boosts' estimated cost from the measured draw, and hands what the
+//! share leaves to the candidates in order of priority, in whole steps. If boosts cost more than
+//! was estimated, the next reading shows it as regular draw, and steps are taken back.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -18,7 +18,7 @@ use super::ledger::Ledger;
 use crate::pacing::frequencies::PowerLaw;
 
 const STEP_KHZ: u32 = 100_000;
-/// Nothing is raised into this part of the share, so that noise does not take it back at once.
+/// This part of the share is left unused when raising, so that noise does not force a cut at once.
 const BUFFER: f64 = 0.01;
 /// After a cut, frequencies rise a step at a time for this many of the sensor's lags.
 const CAUTION_LAGS: f64 = 10.0;
@@ -51,14 +51,14 @@ pub struct BoostLimits {
     steps: Vec<(Khz, f64)>,
     pub allowance_seconds: f64,
     pub lookahead_seconds: u32,
-    /// The longest that a decision stands.
+    /// The longest time between two decisions.
     pub horizon_seconds: f64,
     pub explores: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
-    /// The same for as long as one workload wants a boost.
+    /// Identifies the workload from one decision to the next.
     pub key: u64,
     pub priority: Priority,
     /// Every thread whose clock would rise.
@@ -73,7 +73,7 @@ pub struct Candidate {
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
     pub watts: f64,
-    /// It may not show a change that is younger than this.
+    /// The reading may not yet show a change that was made less than this long ago.
     pub lag_seconds: f64,
 }
 
@@ -92,7 +92,7 @@ pub struct Inputs<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Decision {
     pub khz: Option<Khz>,
-    /// What it lacks, and in how many seconds. It is zero for a refusal.
+    /// What the candidate will run out of, and in how many seconds. That is zero for a refusal.
     pub shortage: Option<(Reason, f64)>,
 }
 
@@ -106,12 +106,13 @@ pub struct Governor {
     pub present: Option<PowerDraw>,
     /// The history has a new slot.
     pub has_learnt: bool,
-    /// Each granted want's key and step, oldest first.
+    /// The key and the frequency step of each granted candidate, oldest first.
     held: Vec<(u64, usize)>,
-    /// What the grants cost if their cores are always busy, and when each figure was superseded.
+    /// Earlier values of `cost_watts`, each after the time at which it was replaced. That is what
+    /// the grants cost if their cores are always busy.
     costs: VecDeque<(f64, f64)>,
     cost_watts: f64,
-    /// The same, for cores as busy as they were.
+    /// What the grants cost, given how busy their cores were.
     likely_watts: f64,
     decided_at: Option<f64>,
     cut_at: Option<f64>,
@@ -121,9 +122,9 @@ pub struct Governor {
 struct Headroom {
     keeping: f64,
     raising: f64,
-    /// By the template.
+    /// For new boosts, going by the draw that the history predicts.
     admitting: f64,
-    /// The most steps that a want may rise.
+    /// The most steps that a candidate may rise.
     rise: usize,
 }
 
@@ -146,7 +147,7 @@ impl BoostLimits {
         }
     }
 
-    /// With what each adds to a busy core.
+    /// The frequencies, each with the watts that it adds to a busy core.
     pub fn steps(&self) -> &[(Khz, f64)] {
         &self.steps
     }
@@ -171,7 +172,7 @@ impl Governor {
         predicted.into_iter().chain([self.present]).flatten().reduce(PowerDraw::max)
     }
 
-    /// What a core has left that no schedule has reserved.
+    /// A core's remaining boost time, less what schedules have reserved.
     pub fn spare_seconds(
         &self,
         limits: &BoostLimits,
@@ -182,20 +183,20 @@ impl Governor {
         self.ledger.left_seconds(core, limits.allowance_seconds) - taken.map(|it| it.1).sum::<f64>()
     }
 
-    /// Charges the time since the last call, and returns it.
+    /// Charges the boosted cores for the time since the last call, and returns that time.
     pub fn settle(&mut self, now: f64, allowance_seconds: f64) -> f64 {
         let seconds = self.decided_at.replace(now).map_or(0.0, |then| now - then);
         self.ledger.pass(seconds, self.boosted, allowance_seconds);
         seconds
     }
 
-    /// For when the last decision could not be carried out.
+    /// Drops every grant, as when the last decision could not be carried out.
     pub fn withdraw(&mut self) {
         (self.boosted, self.cost_watts, self.likely_watts) = (CoreSet::default(), 0.0, 0.0);
         self.held.clear();
     }
 
-    /// Gives a verdict for each want, in their order.
+    /// Gives a decision for each candidate, in their order.
     pub fn decide(
         &mut self,
         limits: &BoostLimits,
@@ -295,7 +296,7 @@ impl Governor {
         })
     }
 
-    /// How long its most worn core can be boosted.
+    /// How long the candidate's most worn core can still be boosted.
     fn spare_of(
         &self,
         limits: &BoostLimits,
@@ -307,7 +308,7 @@ impl Governor {
         each.fold(f64::INFINITY, f64::min)
     }
 
-    /// What it will run out of within the lookahead, after the wants that came before it.
+    /// What a candidate will run out of within the lookahead, once earlier candidates are served.
     fn next_shortage(
         &self,
         limits: &BoostLimits,

@@ -1,4 +1,4 @@
-//! The last week's draw, and the templates that predict the next from it.
+//! The server's power draw over the last week, from which the next week's is predicted.
 
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +40,7 @@ fn slot_of(at: WeekTime) -> usize {
     (at.seconds() / SLOT_SECONDS) as usize
 }
 
-/// One odd day, such as a holiday, does not move it.
+/// A median is used so that one odd day, such as a holiday, does not move a prediction.
 fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut sorted = Vec::from_iter(values);
     sorted.sort_by(f64::total_cmp);
@@ -76,7 +76,7 @@ impl History {
         });
     }
 
-    /// True if that closed a slot.
+    /// Adds a reading that covers `seconds`. True if that completed a slot.
     pub fn record(&mut self, at: WeekTime, draw: PowerDraw, seconds: f64) -> bool {
         let (slot, sums, total) = self.open;
         let closes = slot != slot_of(at) && total > 0.0;

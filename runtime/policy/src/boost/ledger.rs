@@ -1,6 +1,7 @@
 //! How long each core has been boosted, in epochs of a week.
 //!
-//! It is told how much time has passed, and never the date, so no change of the clock renews it.
+//! The ledger is told how much time has passed, and never the date, so setting the clock cannot
+//! renew a budget.
 
 use manx_types::{CoreId, CoreSet};
 use serde::{Deserialize, Serialize};
@@ -18,17 +19,17 @@ struct Wear {
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Ledger {
-    /// Of this epoch.
+    /// How much of this epoch has passed.
     age_seconds: f64,
-    /// By number.
+    /// Indexed by core number.
     cores: Vec<Wear>,
     /// What a core that is not yet listed has carried.
     unlisted: Wear,
 }
 
 impl Ledger {
-    /// Time passes with `boosted` boosted. At most one allowance is carried over, so that a quiet
-    /// year cannot be spent in a month.
+    /// Advances time, and charges it to the `boosted` cores. At most one week's allowance is
+    /// carried over, so that a quiet year cannot be spent in a month.
     pub fn pass(&mut self, seconds: f64, boosted: CoreSet, allowance_seconds: f64) {
         let mut left = seconds;
         while left > 0.0 {

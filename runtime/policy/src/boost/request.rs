@@ -1,4 +1,4 @@
-//! A standing request for a boost, as the configuration and the API give it.
+//! A request for a boost, as the configuration and the API give it.
 
 use std::fmt;
 
@@ -26,19 +26,19 @@ pub enum Metric {
 pub enum Across {
     #[default]
     Instance,
-    /// The mean of every instance in the rack starts and stops them all.
+    /// The mean over every instance in the rack starts and stops the boosts of them all.
     Deployment,
 }
 
-/// With neither a metric nor a schedule, it is on for as long as it stands.
+/// A request with neither a metric nor a schedule is active for as long as it exists.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct BoostRequest {
-    /// The workload's, if it is left out.
+    /// Defaults to the workload's name.
     pub name: Option<String>,
     /// A Primary's name, which may have `*` and `?` in it.
     pub workload: String,
-    /// For a function server, whose metric this is.
+    /// For a function server: the action whose metric is followed.
     pub action: Option<String>,
     pub metric: Option<Metric>,
     pub start: Option<f64>,
@@ -109,7 +109,8 @@ impl BoostRequest {
         Err(problem.into())
     }
 
-    /// Whether its schedule can be kept beside those of the others.
+    /// Checks that its schedule overlaps none of the others', and that together they fit the
+    /// budget.
     pub fn check_among<'a>(
         &self,
         others: impl Iterator<Item = &'a Self>,
@@ -138,7 +139,7 @@ impl BoostRequest {
         Ok(())
     }
 
-    /// When it is on, in words.
+    /// Describes when the request is active.
     pub fn trigger(&self) -> String {
         let by_metric =
             self.metric.zip(self.start.zip(self.stop)).map(|(metric, (start, stop))| {

@@ -28,27 +28,27 @@ pub struct Forecast {
     pub wanted_watts: u32,
 }
 
-/// A server as its coordinator sees it. One that was counted twice would hide an absent one.
+/// A server as the coordinator sees it. None may be listed twice, which would hide an absent one.
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
-    /// It changes whenever the server has been out of touch.
+    /// A server gets a new id whenever it has been out of touch.
     pub id: i64,
     /// `None` if it has no reading.
     pub forecast: Option<Forecast>,
     /// The share that it last said was in force on it.
     pub watts: u32,
-    /// The offers that are in force on it are the latest.
+    /// Whether it has applied the latest offers.
     pub has_confirmed: bool,
 }
 
 /// One coordinator's state. A new coordinator starts afresh.
 #[derive(Clone, Debug, Default)]
 pub struct Coordinator {
-    /// By member: its offer, and the most that it may be using.
+    /// For each member: the watts that it is offered, and the most that it may still be using.
     allotments: BTreeMap<i64, (u32, u32)>,
 }
 
-/// A server's hold on its share. Times are seconds on a steady clock.
+/// A server's lease on its share. Times are seconds on a steady clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Lease {
     limits: RackLimits,
@@ -119,7 +119,7 @@ impl Coordinator {
         let mut bounds = self.allotments.values().map(|allotment| allotment.1);
         let mut free = bounds.try_fold(limits.limit_watts - absent_watts, u32::checked_sub);
         for (member, target) in members.iter().zip(targets) {
-            let (offer, bound) = self.allotments.get_mut(&member.id).expect("it was just seated");
+            let (offer, bound) = self.allotments.get_mut(&member.id).expect("it was just added");
             // While the bounds add up to too much, someone is yet to come down to the safe share.
             let most = free.map_or(*offer, |free| *bound + free);
             *offer = target.min(if has_lost { most.min(safe) } else { most });
@@ -135,12 +135,13 @@ impl Coordinator {
 }
 
 impl Lease {
-    /// Before a restart the server may have been given less than the safe share.
+    /// It starts with no share, since before a restart the server may have had less than the safe
+    /// one.
     pub fn new(limits: RackLimits, now: f64) -> Self {
         Self { limits, watts: None, renewed_at: now }
     }
 
-    /// `asked_at` is from before the offer was read.
+    /// `asked_at` must be a time from before the offer was read, so that the lease never ends late.
     pub fn renew(&mut self, watts: u32, asked_at: f64) {
         (self.watts, self.renewed_at) = (Some(watts), asked_at);
     }

@@ -124,7 +124,7 @@ impl Etcd {
 }
 
 impl Server {
-    /// The steps of a server's turn, of which only the first `reached` get through.
+    /// The steps of a server's turn, of which only the first `reached` get through to etcd.
     fn take_turn(&mut self, own: usize, etcd: &mut Etcd, now: u32, turn: (Forecast, u32)) {
         let (forecast, reached) = (Some(turn.0), turn.1);
         let lapsed = self.session.take_if(|(_, then)| now >= *then + LEASE);

@@ -1,7 +1,8 @@
-//! Follows the logarithm of a time, as a line in some features, with a Kalman filter.
+//! A Kalman filter that fits the logarithm of a call's time as a linear function of its features.
 //!
-//! With no features this is a moving average that sets its own weight. The part of the time that
-//! follows the clock is learnt with the rest, so calls at every frequency teach one estimate.
+//! With no features it is a moving average that sets its own weight. It also learns the
+//! sensitivity, which is the share of the time that scales with frequency, so calls at every
+//! frequency improve one estimate.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +38,7 @@ fn of_kind(values: [f64; 3], index: usize) -> f64 {
 }
 
 impl Filter {
-    /// Until it is seen at another frequency, all of the time is taken to follow the clock.
+    /// Until a call is seen at another frequency, all of the time is taken to scale with frequency.
     pub(super) fn new(features: &[f64], seconds: f64, slowness: f64) -> Self {
         let mut weights = vec![0.0; FIRST_FEATURE + features.len()];
         (weights[LEVEL], weights[SENSITIVITY]) = ((seconds / (1.0 + slowness)).ln(), 1.0);
@@ -63,13 +64,14 @@ impl Filter {
         features.iter().zip(&self.origin).map(|(feature, origin)| feature - origin)
     }
 
-    /// At the top frequency.
+    /// The logarithm of the predicted time at the top frequency.
     pub(super) fn log_seconds(&self, features: &[f64]) -> f64 {
         let terms = self.offsets(features).zip(&self.weights[FIRST_FEATURE..]);
         self.weights[LEVEL] + terms.map(|(offset, weight)| offset * weight).sum::<f64>()
     }
 
-    /// For times that are `log_ratio` longer, give or take `variance`.
+    /// Adapts the filter to a machine where times are longer by `log_ratio`, give or take
+    /// `variance`.
     pub(super) fn shift(&mut self, log_ratio: f64, variance: f64) {
         self.weights[LEVEL] += log_ratio;
         self.error += variance;
@@ -98,7 +100,7 @@ impl Filter {
             row.iter_mut()
                 .zip(&gains)
                 .for_each(|(cell, gain)| *cell -= gains[index] * gain / total);
-            // A feature that never varies must not gather doubt without end.
+            // The variance of a feature that never changes must not grow without bound.
             if row[index] < of_kind(PRIOR, index) {
                 row[index] = row[index].max(0.0) + of_kind(DRIFT, index) * noise;
             }

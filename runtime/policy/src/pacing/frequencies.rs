@@ -42,11 +42,11 @@ pub struct FrequencyLevel {
 /// What the agent lets one server do with frequencies.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct FrequencyTable {
-    /// Times measured on one kind of machine do not hold on another.
+    /// Names the kind of machine, since times measured on one kind do not hold on another.
     pub machine: String,
     /// Slowest first, and never empty.
     pub levels: Vec<FrequencyLevel>,
-    /// Threads that share a clock. The server's other cores count as always at the top.
+    /// Each is a set of threads that share a clock. The server's other cores count as at the top.
     pub units: Vec<CoreSet>,
     /// How long a change takes to have effect.
     pub switch_us: u32,

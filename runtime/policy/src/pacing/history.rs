@@ -6,23 +6,23 @@ use serde::{Deserialize, Serialize};
 use super::filter::Filter;
 
 pub const FEATURES: usize = 12;
-/// Numbers that describe a call's input. Times should be roughly exponential in them.
+/// Numbers that describe a call's input. The logarithm of its time should be about linear in them.
 pub type Features = [f64; FEATURES];
 
 /// A function is unknown until it has had this many calls.
 const CALLS_TO_KNOW: u64 = 8;
 /// One call in 200 is this many deviations above the mean.
 const HIGH_DEVIATIONS: f64 = 2.6;
-/// Added to every time, so that zero has a logarithm and a stray microsecond is no surprise.
+/// Added to every time, so that zero has a logarithm and a few microseconds are a small error.
 const GRAIN_SECONDS: f64 = 20e-6;
 /// Longer than any call may run.
 const LONGEST_SECONDS: f64 = 1e5;
 /// Recent calls count for this much in a frequency's record.
 const RECORD_WEIGHT: f64 = 0.05;
-/// One function cannot show how well a ratio between machines holds.
+/// The fewest functions that two machines must share, to estimate how much their ratio varies.
 const FEWEST_SHARED: usize = 2;
 
-/// A time in seconds: what is usual, and what is seldom passed.
+/// A time in seconds: its mean, and a figure that about one call in 200 exceeds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TimeEstimate {
     pub mean: f64,
@@ -31,10 +31,10 @@ pub struct TimeEstimate {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Forecast {
-    /// At the top frequency.
+    /// The time that it would take at the top frequency.
     pub running: TimeEstimate,
     pub blocked: TimeEstimate,
-    /// The share of the running time that follows the clock. The rest waits for memory.
+    /// The share of the running time that scales with frequency. The rest is waiting for memory.
     pub sensitivity: f64,
 }
 
@@ -44,7 +44,7 @@ impl Forecast {
         1.0 + self.sensitivity * slowness
     }
 
-    /// What it seldom passes at full speed, with no wait for a core.
+    /// A high estimate of the whole call's time at the top frequency, with no wait for a core.
     pub fn best(&self) -> f64 {
         self.running.high + self.blocked.high
     }
@@ -52,12 +52,12 @@ impl Forecast {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Observation<'a> {
-    /// `None` if they were not worth working out.
+    /// `None` if the caller did not compute them.
     pub features: Option<&'a Features>,
     pub running_seconds: f64,
     pub blocked_seconds: f64,
     pub joules: f64,
-    /// The mean over the call, and the frequency nearest to that.
+    /// The mean slowness during the call. `khz` is the frequency nearest to it.
     pub slowness: f64,
     pub khz: Khz,
 }
@@ -72,7 +72,7 @@ pub struct Record {
     pub joules: f64,
 }
 
-/// Two rival estimates of one time.
+/// Two estimates of one time: a moving average, and a model of the input. The better one is used.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 struct Predictor {
     average: Option<Filter>,
@@ -159,18 +159,18 @@ impl History {
         self.calls >= CALLS_TO_KNOW
     }
 
-    /// It is known from calls on its own machine, and not only by transfer.
+    /// Whether enough calls ran on this machine, as opposed to being transferred from another.
     pub fn is_first_hand(&self) -> bool {
         self.records.iter().map(|it| it.calls).fold(0, u64::saturating_add) >= CALLS_TO_KNOW
     }
 
-    /// With no features, it is for a call of which nothing is known yet.
+    /// Pass no features for a call whose input is not known yet. `None` for an unknown function.
     pub fn forecast(&self, features: Option<&Features>) -> Option<Forecast> {
         let (running, sensitivity) = self.running.predict(features).filter(|_| self.is_known())?;
         Some(Forecast { running, blocked: self.blocked.predict(features)?.0, sensitivity })
     }
 
-    /// The input has lately told more of the running time than the moving average has.
+    /// Whether the model of the input has lately predicted running times better than the average.
     pub fn follows_input(&self) -> bool {
         self.running.winning_model().is_some()
     }
@@ -179,7 +179,7 @@ impl History {
         &self.records
     }
 
-    /// For one that has been read from a file.
+    /// Whether a history that was read from a file has valid sizes and numbers.
     pub fn is_sound(&self) -> bool {
         self.running.is_sound()
             && self.blocked.is_sound()
@@ -196,7 +196,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// Each pair is one function's history there, and then here.
+    /// Each pair is one function's forecast on the other machine, and then on this one.
     pub fn between(shared: &[(Forecast, Forecast)]) -> Option<Self> {
         let log_ratio = |(there, here): &(Forecast, Forecast)| {
             ((here.running.mean + GRAIN_SECONDS) / (there.running.mean + GRAIN_SECONDS)).ln()

@@ -2,9 +2,9 @@
 
 use super::history::Forecast;
 
-/// A call is never thought nearer to its end than this share of its length.
+/// A call is always assumed to have at least this share of its work left.
 const LEAST_LEFT: f64 = 0.1;
-/// One that has overrun may go on for this many times as long again.
+/// A call that has overrun its forecast is assumed to need this many times the overrun again.
 const OVERRUN_FACTOR: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -25,7 +25,7 @@ impl Pace {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum State {
     Ready,
-    /// It has woken and is running without a place.
+    /// It has woken and is running, but the pacer has not yet given it a slot.
     Unplaced,
     /// In this slot.
     Running(usize),
@@ -36,7 +36,7 @@ pub(super) struct Job {
     pub(super) id: JobId,
     pub(super) deadline: f64,
     pub(super) forecast: Forecast,
-    /// The slowest level that would have done when it came.
+    /// The slowest level that would have met its deadline when it arrived.
     pub(super) wanted: usize,
     pub(super) state: State,
     pub(super) last_slot: Option<usize>,
@@ -93,8 +93,8 @@ impl Job {
         (mean - done).max(LEAST_LEFT * mean.max(done))
     }
 
-    /// The time that it has for that work and for waiting. Any more that it may turn out to need is
-    /// left room for at the top frequency, so only a call that does run long pays for a boost.
+    /// The time that it has for its expected work and for waiting. Time is set aside to do any more
+    /// work at the top frequency, so only a call that does run long costs a boost.
     pub(super) fn time_available(&self, now: f64) -> f64 {
         let (Forecast { running, blocked, .. }, done) = (self.forecast, self.progress.work);
         let overrun = OVERRUN_FACTOR * (done - running.mean);

@@ -1,4 +1,4 @@
-//! What the calls since the last refresh have asked of the pools.
+//! Measures the load on each frequency pool, from which the pools are resized.
 
 use super::job::Job;
 use super::pools::Demand;
@@ -8,7 +8,7 @@ const WEIGHT: f64 = 0.35;
 /// How full the pools are planned to be. Waiting grows without limit as this nears 1.
 const LEAST_FILL: f64 = 0.5;
 const MOST_FILL: f64 = 0.92;
-/// It falls faster than it rises.
+/// How much the fill falls when pools are too full, and how much it rises otherwise.
 const FILL_STEPS: [f64; 2] = [0.03, 0.01];
 /// Pools are too full when waiting makes these shares of calls need a boost, or end late.
 const BOOSTED_SHARE: f64 = 0.05;
@@ -18,7 +18,7 @@ const LATE_SHARE: f64 = 0.005;
 pub(super) struct Load {
     /// By level, in seconds.
     period: Vec<Demand>,
-    /// Thread-seconds that calls with no place in a pool took.
+    /// Thread-seconds that were used by ordinary calls, which belong to no pool.
     pub(super) taken: f64,
     ended: u32,
     boosted: u32,

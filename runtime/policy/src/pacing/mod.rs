@@ -1,4 +1,4 @@
-//! Runs each call as slowly as its deadline allows. It does no I/O, and the model runs it too.
+//! Runs each call at the lowest frequency that meets its deadline.
 //!
 //! A function's [`history`] gives a forecast. [`split`] turns a workflow's target into deadlines.
 //! The [`Pacer`] then decides where and when each call runs, and at which of the [`frequencies`].

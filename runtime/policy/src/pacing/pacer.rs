@@ -16,11 +16,12 @@ use super::load::Load;
 use super::pools;
 
 const REFRESH_SECONDS: f64 = 2.0;
-/// A boost outlasts its cause by this much, so that a run of calls makes one change.
+/// A raised frequency is kept this much longer than needed, so that a run of calls makes one
+/// change.
 pub(super) const LINGER_SECONDS: f64 = 0.01;
 /// With more ready calls for each thread than this, there is no slack to find.
 const MAX_READY_PER_THREAD: usize = 8;
-/// A pool suits a call that would take this share of its room there, and so can wait a while.
+/// A pool suits a call that would use at most this share of its available time there.
 const MAX_TIME_SHARE: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +30,7 @@ pub enum Step {
     Run { job: JobId, core: CoreId },
     /// Stop it until the next `Run`.
     Hold { job: JobId },
-    /// It is forgotten, and is to compete with ordinary calls at full speed.
+    /// The pacer drops the call, which is to compete with ordinary calls at full speed.
     Dismiss { job: JobId },
 }
 
@@ -38,9 +39,9 @@ pub enum Step {
 pub struct Boosts {
     /// The call alone ran faster than its pool.
     pub call: u64,
-    /// So did those ahead of it.
+    /// The calls ahead of it in its queue ran faster too.
     pub queue: u64,
-    /// Nothing was enough, so they all ran at the top.
+    /// No lower frequency met the deadline, so the whole queue ran at the top.
     pub top: u64,
 }
 
@@ -54,7 +55,7 @@ impl std::ops::AddAssign for Boosts {
     }
 }
 
-/// A thread.
+/// A hardware thread.
 #[derive(Debug)]
 pub(super) struct Slot {
     pub(super) core: CoreId,
@@ -69,7 +70,7 @@ pub(super) struct Unit {
     pub(super) is_fixed: bool,
     pub(super) pool: usize,
     pub(super) level: usize,
-    /// Set once the level is no longer needed.
+    /// When its frequency is to fall. Set once no call needs the present level.
     pub(super) falls_at: Option<f64>,
 }
 
@@ -147,7 +148,7 @@ impl Pacer {
         self.jobs = jobs;
     }
 
-    /// False if the call has no slack, or the node none: it is then an ordinary one.
+    /// False if the call has no slack or the node is too busy. It then runs as an ordinary call.
     pub fn submit(&mut self, id: JobId, deadline: Duration, forecast: Forecast) -> bool {
         let mut job = Job::new(id, deadline.as_secs_f64(), forecast);
         let (time_available, work) =
@@ -181,7 +182,7 @@ impl Pacer {
         Some(job)
     }
 
-    /// It has only now been given a process, so it has done nothing yet.
+    /// The call has only now been given a process, so any progress counted so far is dropped.
     pub fn began(&mut self, id: JobId) {
         if let Some(job) = self.jobs.iter_mut().find(|job| job.id == id) {
             job.progress = Default::default();
@@ -194,9 +195,10 @@ impl Pacer {
         }
     }
 
-    /// Unless it `asks` for a place, it is already running somewhere.
+    /// A blocked call has woken. If it `asks`, it waits for a slot; otherwise it is already
+    /// running.
     pub fn woke(&mut self, id: JobId, asks: bool) {
-        // A block too short to have been seen leaves it asking from its own place.
+        // A block may be too short to have been reported, and the call is then still in its slot.
         let found = self.blocked.remove(&id).or_else(|| Some((self.remove(id)?, self.now)));
         if let Some((mut job, since)) = found {
             job.blocked += self.now - since;
@@ -237,7 +239,8 @@ impl Pacer {
         Some(self.slots[to].core)
     }
 
-    /// The kernel has a call on this core. If that was spoken for, the next plan moves it again.
+    /// The kernel is running a call on this core. If the core is in use, the next plan moves the
+    /// call.
     pub fn seen_on(&mut self, id: JobId, core: CoreId) {
         let Some(job) = self.jobs.iter_mut().find(|job| job.id == id) else { return };
         let found = self.slots.iter().position(|slot| slot.core == core);
@@ -255,24 +258,25 @@ impl Pacer {
         job.last_slot = free.or(job.last_slot);
     }
 
-    /// Ordinary calls have these cores, which run at the top meanwhile. True if that is news.
+    /// Ordinary calls have these cores, which run at the top meanwhile. True if the set has
+    /// changed.
     pub fn set_taken(&mut self, cores: CoreSet) -> bool {
-        let is_news = std::mem::replace(&mut self.taken, cores) != cores;
-        if is_news {
+        let is_new = std::mem::replace(&mut self.taken, cores) != cores;
+        if is_new {
             self.review_at = self.now;
         }
-        is_news
+        is_new
     }
 
-    /// Runs every core at the top for this long, for work that may be on any of them. True if
-    /// they were not hurried already.
+    /// Runs every core at the top frequency for this long, for work that may be on any of them.
+    /// True if they were not already forced there.
     pub fn force_top(&mut self, span: Duration) -> bool {
-        let is_news = self.forced_until <= self.now;
-        if is_news {
+        let is_new = self.forced_until <= self.now;
+        if is_new {
             self.review_at = self.now;
         }
         self.forced_until = self.forced_until.max(self.now + span.as_secs_f64());
-        is_news
+        is_new
     }
 
     /// Adds the steps that follow from the events so far.
@@ -323,12 +327,12 @@ impl Pacer {
         Some(settings)
     }
 
-    /// For work that is too brief to be placed.
+    /// The pace to assume for work that is too brief to be given a slot.
     pub fn usual_pace(&self) -> Pace {
         self.pace_of(self.units[self.units.len() / 2].level)
     }
 
-    /// Since this was last asked.
+    /// The counts since the last call.
     pub fn take_boosts(&mut self) -> Boosts {
         std::mem::take(&mut self.boosts)
     }

@@ -6,7 +6,7 @@
 use super::job::{Job, State};
 use super::pacer::{LINGER_SECONDS, Pacer, Step};
 
-/// More urgent calls will come while one waits.
+/// A planned wait is multiplied by this, since more urgent calls will arrive during it.
 const WAIT_FACTOR: f64 = 1.5;
 /// A waiting call is looked at again within this share of the time to its deadline.
 const REVIEW_SHARE: f64 = 0.1;
@@ -16,11 +16,11 @@ const SHORTEST_REVIEW_SECONDS: f64 = 250e-6;
 #[derive(Clone, Copy, Debug, Default)]
 struct ThreadQueue {
     is_claimed: bool,
-    /// What it must run at now.
+    /// The frequency level that the thread must run at now.
     level: usize,
-    /// Until it is free.
+    /// Seconds until the thread is free.
     wait: f64,
-    /// The work in it, and the part of that which follows the clock.
+    /// The queued work. `sensitive` is the part of it that scales with frequency.
     work: f64,
     sensitive: f64,
 }
@@ -36,7 +36,7 @@ struct Pool {
 #[derive(Clone, Copy, Debug)]
 struct Choice {
     slot: usize,
-    /// For the call itself, and for those ahead of it.
+    /// The level for the call itself. `queue_level` is for the calls ahead of it.
     level: usize,
     queue_level: usize,
     /// The step of boosting, or 0.
@@ -50,7 +50,7 @@ struct Plan<'a> {
     pool_levels: Vec<usize>,
     /// Slowest first.
     pools: Vec<Pool>,
-    /// The best slot of each, for the call in hand.
+    /// Each pool's best slot for the call that is being placed.
     candidates: Vec<usize>,
 }
 
@@ -118,7 +118,7 @@ impl<'a> Plan<'a> {
         queue.wait.min(queue.work + queue.sensitive * self.pacer.slowness[level])
     }
 
-    /// What a call would have to spare.
+    /// The seconds that a call would have to spare before its deadline.
     fn margin(&self, job: &Job, time_available: f64, choice: Choice) -> f64 {
         let running = job.work_left() * job.forecast.stretch(self.pacer.slowness[choice.level]);
         time_available - WAIT_FACTOR * self.wait_at(choice.slot, choice.queue_level) - running
@@ -181,7 +181,8 @@ impl Pacer {
             let time_available = job.time_available(self.now) - self.switch_seconds();
             // A late call would be first in line for ever.
             let left = Some(job.deadline - self.now).filter(|&left| left > 0.0)?;
-            // Beside ordinary calls, one that is at risk does better by taking its share of theirs.
+            // While ordinary calls run, a call at risk does better by competing with them for all
+            // cores.
             let choice = plan
                 .choose(job, time_available)
                 .filter(|it| it.boost < 2 || self.taken.is_empty())?;
@@ -202,7 +203,8 @@ impl Pacer {
         self.set_levels(&queues);
     }
 
-    /// Each job has a slot or none, and a step of boosting, unless it is dismissed.
+    /// Applies a plan. A job's entry is its slot, if it runs now, and its step of boosting. A job
+    /// with no entry is dismissed.
     fn assign_slots(&mut self, places: &[Option<(Option<usize>, usize)>], steps: &mut Vec<Step>) {
         for slot in self.slots.iter_mut().filter(|slot| slot.is_busy) {
             (slot.is_busy, slot.idle_since) = (false, self.now);

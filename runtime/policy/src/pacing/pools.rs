@@ -2,14 +2,14 @@
 
 use std::cmp::Reverse;
 
-/// A demand for less of a unit than this is left to boosts.
+/// A demand for less than this share of a unit gets no pool, and is served by boosting calls.
 const WORTH_A_UNIT: f64 = 0.25;
 
 /// The work that can run at one level and no slower, in threads kept busy at the top frequency.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
     pub work: f64,
-    /// The part of it that follows the clock.
+    /// The part of that work which scales with frequency.
     pub sensitive: f64,
 }
 

@@ -18,14 +18,14 @@ pub enum Flow<T> {
     Parallel(Vec<Flow<T>>),
 }
 
-/// One entry of the delay-power table.
+/// What one step costs at one frequency.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cost {
     pub ticks: usize,
     pub energy: f64,
 }
 
-/// The choices for part of a flow that no other beats in both time and energy, quickest first.
+/// The Pareto frontier of time and energy for part of a flow, quickest first.
 struct Frontier {
     /// Each with its index among a step's levels, or its indexes in the two parts.
     points: Vec<(Cost, [usize; 2])>,
@@ -166,7 +166,7 @@ pub fn deadlines(
     shares
 }
 
-/// What the choice leaves over is shared by length, since it is what covers waits for a core.
+/// Shares the leftover time among the steps by their length. It covers their waits for a core.
 fn stretch_over(times: &Flow<f64>, mut start: f64, end: f64, shares: &mut Vec<f64>) {
     match times {
         Flow::Step(_) => shares.push(end),

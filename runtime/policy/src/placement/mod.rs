@@ -1,7 +1,7 @@
 //! Which node of a cluster runs an invocation. It does no I/O, and the model runs it too.
 //!
-//! An action lives on the first few nodes after its place on the ring. Each node works that out for
-//! itself from the same members and nearly the same loads, so there is no balancer to ask.
+//! An action runs on the first few nodes after its place on a hash ring. Each node works that out
+//! for itself from the same members and nearly the same loads, so there is no central balancer.
 
 mod pairing;
 mod ring;
@@ -15,16 +15,17 @@ use self::pairing::Pairing;
 pub use self::pairing::Traffic;
 pub use self::ring::{Ring, hash};
 
-/// Calls that are running or ready, for each core. From here on, each waits as long as it runs.
+/// A load is the calls that are running or ready per core. At this load, each waits as long as it
+/// runs.
 pub const OVERLOADED: f32 = 2.0;
 /// How often a node asks others for their loads, and how many it asks each time.
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 pub const REPORTS_PER_ROUND: usize = 16;
-/// An overloaded node sends a call back, unless this many have been tried.
+/// An overloaded node refuses a forwarded call, unless this many nodes have been tried.
 pub const MAX_TRIES: u32 = 4;
 /// An action gives up one node after this long without needing it.
 const CALM: Duration = Duration::from_secs(30);
-/// How far past its nodes an overloaded action looks for one more.
+/// How many nodes past its own on the ring an overloaded action examines for one more.
 const REACH: usize = 4;
 
 #[derive(Debug)]
@@ -71,7 +72,7 @@ impl Placer {
         self.pairing.learn(window, now);
     }
 
-    /// Lets actions that have been calm shrink.
+    /// Takes one node from each action that has not needed all its nodes lately.
     pub fn relax(&mut self, now: Duration) {
         self.spreads.retain(|_, spread| {
             if now >= spread.since + CALM {
@@ -81,7 +82,8 @@ impl Placer {
         });
     }
 
-    /// None if no node takes work. `input` gives a hash, and is called only if there is a choice.
+    /// Chooses a call's node, or `None` if no node takes work. `input` returns a hash of the call's
+    /// input, and is called only if the action has several nodes.
     pub fn choose(
         &mut self,
         action: u64,
@@ -112,7 +114,8 @@ impl Placer {
         if width > 1 {
             self.spreads.insert(anchor, Spread { width, since: now });
         }
-        // Every input going to the least loaded would swamp that before its next report.
+        // If all are overloaded, choose by input: the least loaded would be swamped before its next
+        // report.
         further.map(|(_, it)| it).or_else(|| own.into_iter().max_by_key(rank)).map(|(node, _)| node)
     }
 }

@@ -10,7 +10,8 @@ const MAX_GROUP: usize = 8;
 const MAX_PAIRS: usize = 4096;
 const MEMORY: Duration = Duration::from_secs(600);
 
-/// The lowest of some keys' hashes. Two samples of the same keys agree, wherever they were taken.
+/// The lowest hashes of a set of keys. Two samples of the same keys agree, wherever they were
+/// taken.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Sample(BTreeSet<u64>);
 
@@ -52,7 +53,7 @@ impl Pairing {
         self.anchors.get(&action).copied().unwrap_or(action)
     }
 
-    /// A consumer reads at least half of what its producer writes.
+    /// Pairs two actions if one reads at least half of the keys that the other writes.
     pub(super) fn learn(&mut self, window: &HashMap<u64, Traffic>, now: Duration) {
         let mut readers: HashMap<u64, Vec<u64>> = HashMap::new();
         for (&action, traffic) in window {
@@ -75,7 +76,7 @@ impl Pairing {
         self.group();
     }
 
-    /// It depends on the pairs alone, so nodes that have seen the same ones agree.
+    /// Merges the pairs into groups. Nodes that have seen the same pairs get the same groups.
     fn group(&mut self) {
         self.anchors.clear();
         let mut groups: HashMap<u64, Vec<u64>> = HashMap::new();

@@ -47,7 +47,7 @@ fn descend(tree: &[Node], features: [f64; 3]) -> Option<[f64; 2]> {
 }
 
 impl Forest {
-    /// The steps that are nearest to the trees' mean. `None` if the forest is malformed.
+    /// The tile whose sizes are nearest to the trees' mean. `None` if the forest is malformed.
     pub fn size(&self, traits: FunctionTraits, geometry: CacheGeometry) -> Option<Tile> {
         let leaves = self.trees.iter().map(|tree| descend(tree, features(traits)));
         let leaves = leaves.collect::<Option<Vec<_>>>().filter(|leaves| !leaves.is_empty())?;

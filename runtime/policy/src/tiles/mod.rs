@@ -1,5 +1,5 @@
-//! Who gets which ways of a cache, and which core a function runs on. None of it does I/O, and the
-//! agent, the dispatcher and the model all run this code.
+//! Decides which ways of a cache each function gets, called its tile, and which core it runs on.
+//! The agent, the dispatcher and the model all run this code.
 
 pub mod forest;
 pub mod packing;
@@ -19,7 +19,8 @@ use serde::{Deserialize, Serialize};
 pub struct Tile {
     pub l2: u8,
     pub l3: u8,
-    /// Under CDP, how many of those are for code. Zero is a quarter.
+    /// With code and data prioritization (CDP), how many of those ways hold code. Zero means a
+    /// quarter.
     pub l2_code: u8,
     pub l3_code: u8,
 }
@@ -38,7 +39,7 @@ impl Tile {
         Self { l2: ways(0), l3: ways(1), ..Self::default() }
     }
 
-    /// At most `available`.
+    /// The tile's ways in one cache, up to the `available` ones.
     pub fn ways(self, level: CacheLevel, available: u32) -> u32 {
         match [self.l2, self.l3][level as usize] {
             0 => available,

@@ -1,4 +1,4 @@
-//! Tiles in classes of service, which are few: who has a class, and which ways each class gets.
+//! Packs tiles into resctrl's few classes: which functions get a class, and which ways it has.
 
 use std::time::Duration;
 
@@ -37,8 +37,8 @@ pub struct Packing {
 
 /// Places tiles of these widths in a run. `others` are the widths of those without a class.
 ///
-/// Each side gets ways in proportion to what it asks for, so a few holders never squeeze many others.
-/// Tiles overlap only when their side is too narrow, and then as evenly as they can.
+/// The functions with a class and those without each get ways in proportion to their widths, so a
+/// few holders never squeeze many others. Tiles overlap only when their part is too narrow.
 pub fn pack(run: u32, least: u32, widths: &[u32], others: &[u32]) -> Packing {
     let all = run.count_ones();
     let fit = |width: &u32| (*width).max(least).clamp(1, all);

@@ -1,10 +1,10 @@
-//! Which core a function's next stretch of work goes to.
+//! Chooses a core for a function's next stretch, which is its work between two waits.
 
 use std::time::Duration;
 
 use super::states::WarmthEstimate;
 
-/// Means are over about this many stretches, because their noise can exceed what warmth saves.
+/// Means cover about this many stretches, because their noise can exceed what a warm cache saves.
 const MEMORY: f64 = 64.0;
 
 /// How long a function's stretches run, on a core without its state and on one with it.
@@ -20,15 +20,15 @@ struct Mean {
     weight: f64,
 }
 
-/// One core, as a function sees it.
+/// What a function would find on one core.
 #[derive(Clone, Copy, Debug)]
 pub struct CoreCandidate {
-    /// Until the work that is there should have ended. `None` if there is none.
+    /// The time until the work on that core should end. `None` if the core is idle.
     pub wait: Option<Duration>,
     pub estimate: WarmthEstimate,
 }
 
-/// The least is the best.
+/// Orders cores for a function. The smallest rank is the best core.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Rank {
     is_second_best: bool,
@@ -52,7 +52,8 @@ impl RunTimes {
         self.cold.add(running.as_secs_f64(), 1.0 - warmth);
     }
 
-    /// Warmth saves nothing until both kinds of stretch have been seen, and never costs anything.
+    /// The expected length of a stretch. `warmth` is the share of its state in the cache. It has no
+    /// effect until both warm and cold stretches have been seen, and never lengthens one.
     pub fn expected(&self, warmth: f64) -> Duration {
         let known = |mean: Mean, other: Mean| if mean.weight > 0.0 { mean } else { other }.seconds;
         let (warm, cold) = (known(self.warm, self.cold), known(self.cold, self.warm));

@@ -14,13 +14,13 @@ pub fn ways(run: u32, shared_with_io: u32, least: u32, percent: u32, step: u32) 
     lowest.min_by_key(|window| (window & shared_with_io).count_ones()).unwrap_or(run)
 }
 
-/// What is left for tiles. With too little left, they share the region.
+/// The ways of a run that the region leaves for tiles. If that is too few, tiles get the whole run.
 pub fn rest(run: u32, region: u32, least: u32) -> u32 {
     let rest = masks::longest_run(run & !region);
     if rest.count_ones() < least.max(1) { run } else { rest }
 }
 
-/// A limit that the kernel will store as it is written.
+/// Halves a limit `step` times, and rounds it so that the kernel will store it unchanged.
 pub fn bandwidth(limit: u32, step: u32, least: u32, granularity: u32) -> u32 {
     let granularity = granularity.max(1);
     ((limit >> step) / granularity * granularity).max(least.max(1).next_multiple_of(granularity))

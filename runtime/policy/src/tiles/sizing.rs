@@ -4,14 +4,14 @@
 //! it fits a cost to a miss in each, and profiles the smallest tile that this predicts to be enough.
 //! Its answer has always been profiled, so a poor fit can cost ways and never speed.
 
-/// For two structures. Each further one adds two.
+/// The most profiles for two structures, such as an L2 and an L3. Each further one adds two.
 pub(crate) const PROFILES: usize = 10;
 const FITTING_PASSES: usize = 200;
 
 /// Ways or chunks in each structure.
 pub type Sizes = Vec<u32>;
 
-/// For one unit of work, such as an instruction.
+/// What a function costs for one unit of work, such as an instruction.
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub cycles: f64,
@@ -23,7 +23,7 @@ pub struct Profile {
 pub struct SizeSearch {
     whole: Sizes,
     slowdown: f64,
-    /// The whole comes first.
+    /// The sizes tried so far. The first is the whole of every structure.
     profiles: Vec<(Sizes, Profile)>,
 }
 
@@ -123,7 +123,8 @@ impl SizeSearch {
         }
     }
 
-    /// Beyond those with the whole structure. Below the smallest size seen, they double each step.
+    /// The misses at `size` beyond those with the whole structure. Below the smallest size that was
+    /// profiled, they are taken to double as the size halves.
     fn extra_misses(&self, index: usize, size: u32) -> f64 {
         let no_smaller = self.profiles.iter().filter(|(sizes, _)| sizes[index] >= size);
         let nearest = no_smaller.rev().min_by_key(|(sizes, _)| sizes[index]);

@@ -24,7 +24,7 @@ pub struct WarmthEstimate {
 pub struct StatesTable {
     /// The most recently run first. Each holds at least one way.
     entries: Vec<TileState>,
-    /// A run.
+    /// The contiguous mask that tiles are cut from.
     ways: u32,
 }
 
@@ -46,7 +46,8 @@ impl StatesTable {
         self.entries.iter().find(|state| state.function == function).map_or(0, |state| state.held)
     }
 
-    /// The window that costs others least, and then keeps most of the function's own.
+    /// The mask that evicts least of other functions, and then keeps most of this function's ways.
+    /// Returns it with the cost of its evictions.
     fn best_window(&self, function: u64, width: u32) -> (u32, u32) {
         let own = self.held_by(function);
         if own != 0 && own == masks::low(width) << own.trailing_zeros() && own.count_ones() == width

@@ -13,7 +13,7 @@ const MHZ: std::ops::RangeInclusive<u32> = 100..=10_000;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Setting it turns boosting on.
+    /// The frequency that the cores can keep up indefinitely. Setting it turns boosting on.
     pub sustained_mhz: Option<u32>,
     pub max_mhz: Option<u32>,
     pub share_watts: Option<NonZeroU32>,

@@ -76,7 +76,7 @@ pub struct Power {
     pub core_watts: Watts,
 }
 
-/// How to find a workload. The texts may have `*` and `?` in them.
+/// How to find a workload. Names and paths may have the wildcards `*` and `?`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
     Cgroup(String),
@@ -213,7 +213,7 @@ impl Power {
     }
 }
 
-/// Takes a path inside the tree, or the full path on cgroup v2.
+/// Accepts a path relative to the cgroup tree, or the full path on cgroup v2.
 fn cgroup_selector(text: String) -> Result<Selector, String> {
     let path = text.strip_prefix("/sys/fs/cgroup").unwrap_or(&text).trim_matches('/');
     let is_plain = Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
@@ -288,7 +288,7 @@ impl Rule {
 }
 
 impl AgentConfig {
-    /// Each rule, with its terms if it is a Primary's.
+    /// Each rule, with its settings if it names a Primary.
     pub fn rules(&self) -> impl Iterator<Item = (&Rule, Option<PrimarySettings>)> {
         let primaries = self.primary.iter().map(|primary| (&primary.rule, Some(primary.settings)));
         primaries.chain(self.harvest.iter().map(|harvest| (&harvest.0, None)))
@@ -349,7 +349,8 @@ impl AgentConfig {
     }
 }
 
-/// Serde quotes an unknown key and then the valid ones, each in backticks.
+/// Rewords serde's error for an operator. For an unknown key it suggests the nearest valid one,
+/// from the list that serde quotes in backticks.
 pub fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let unknown = quoted.next().filter(|_| message.starts_with("unknown field"));

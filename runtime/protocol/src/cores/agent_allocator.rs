@@ -1,4 +1,5 @@
-//! A process that takes its cores from an agent, and keeps its own threads on them.
+//! Takes cores from an agent, and keeps this process's threads on them. A background thread renews
+//! the grant, so no caller waits for the socket.
 
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
@@ -21,14 +22,14 @@ use crate::messages::{Grant, Registration, Reply, Request};
 
 const RENEWAL: Duration = Duration::from_millis(200);
 
-/// With no agent to ask, it grants the cores that the process is allowed.
+/// While no agent answers, it grants the cores in the process's affinity mask.
 #[derive(Debug)]
 pub struct AgentAllocator(Arc<Mutex<Shared>>);
 
 #[derive(Debug, Default)]
 struct Shared {
     cores: CoreSet,
-    /// `None` while the agent does not want them.
+    /// The functions to report next. `None` while the agent does not want reports.
     functions: Option<Vec<FunctionReport>>,
     tiles: TileInfo,
     power_info: PowerInfo,
@@ -44,7 +45,7 @@ struct Link {
     sockets: Vec<PathBuf>,
     client: Option<(usize, Client)>,
     registration: Registration,
-    /// The process's mask as this last left it. Any other is the operator's doing.
+    /// The affinity that this code last set. Any other mask was set by the operator.
     mask: CoreSet,
     has_warned: bool,
     grant: Option<Grant>,

@@ -1,4 +1,4 @@
-//! Carries a tenant's frequencies to the agent, on a thread and a connection of their own.
+//! Sends a server's frequency settings to the agent, on a thread and a connection of their own.
 
 use std::io;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use manx_policy::pacing::frequencies::FrequencySetting;
 use crate::client::Client;
 use crate::messages::Request;
 
-/// Settings are said again this often, in case the agent has restarted.
+/// Settings are sent again this often, in case the agent has restarted.
 const REPEAT: Duration = Duration::from_millis(500);
 
 /// The agent gives the cores back to their governors when this is dropped.
@@ -39,7 +39,8 @@ fn carry(socket: &std::path::Path, wanted: &Receiver<Vec<FrequencySetting>>) {
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        // After a refusal, hanging up leaves no core slow.
+        // After a refusal the connection is closed, which makes the agent release every core's
+        // clock.
         let request = Request::Pace { settings: settings.clone() };
         let connected = client.or_else(|| Client::connect(socket).ok());
         client =

@@ -1,4 +1,4 @@
-//! The one source of cores. Whatever runs work asks an allocator, and asks again as it goes.
+//! How a function server gets its cores, cache tiles and frequencies.
 
 mod agent_allocator;
 mod frequency_sender;
@@ -13,7 +13,7 @@ use manx_types::{CoreId, CoreSet};
 pub use self::agent_allocator::AgentAllocator;
 use crate::messages::cache::{FunctionReport, Tiling};
 
-/// What a tenant asks of the allocator.
+/// What a server asks of the allocator.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CoreRequest {
     /// `None` asks for every core that can be had.
@@ -29,37 +29,38 @@ impl CoreRequest {
 #[derive(Clone, Debug, Default)]
 pub struct TileInfo {
     pub tiling: Tiling,
-    /// It is weak so that the module can be unloaded once the agent has let it go.
+    /// A weak reference, so that the module can be unloaded once the agent has closed it.
     pub module: Weak<TileDevice>,
 }
 
-/// What a tenant knows of its cores' power.
+/// What a server knows of its cores' frequencies and power.
 #[derive(Clone, Debug, Default)]
 pub struct PowerInfo {
-    /// A new allocation is a new offer, under which nothing has been set yet.
+    /// The frequencies that it may set. A different `Arc` means that earlier settings have been
+    /// lost.
     pub frequencies: Option<Arc<FrequencyTable>>,
     /// An estimate of what a busy thread adds at the top frequency.
     pub busy_watts: Option<f64>,
     /// The agent takes requests for boosts.
     pub has_boost: bool,
-    /// Its cores may be running above the top of its gears.
+    /// Its cores may be running above the highest of `frequencies`.
     pub is_boosted: bool,
 }
 
 pub trait CoreAllocator: Send + Sync {
-    /// The cores that the tenant may use from now on: at least one, in ascending order.
+    /// The cores that the server may use from now on: at least one, in ascending order.
     ///
-    /// A grant replaces the previous one, so a tenant repeats its request to learn of changes.
-    /// It must answer at once, because dispatchers call it between invocations.
+    /// A grant replaces the previous one, so a server repeats its request to learn of changes. This
+    /// must not block, because dispatchers call it between invocations.
     fn grant(&self, request: CoreRequest) -> Result<Vec<CoreId>, CoreError>;
 
-    /// Takes the tenant's functions, if anyone wants them, and returns their tiles as last heard.
-    /// This too must answer at once.
+    /// Reports the server's functions, if the agent wants them, and returns the tiles in the
+    /// agent's last reply. This must not block.
     fn tile(&self, _functions: &dyn Fn() -> Vec<FunctionReport>) -> TileInfo {
         TileInfo::default()
     }
 
-    /// As last heard.
+    /// From the agent's last reply.
     fn power_info(&self) -> PowerInfo {
         PowerInfo::default()
     }

@@ -1,4 +1,4 @@
-//! What the agent is told about boosts, and the one reply that it gives.
+//! The commands about boosts. The reply to each is a [`BoostStatus`].
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Command {
     Status {},
-    /// It lapses after `seconds`, unless it is made again under the same name.
+    /// Adds a request, which lapses after `seconds` unless it is made again under the same name.
     Ask {
         ask: BoostRequest,
         #[serde(default = "default_lease_seconds")]
@@ -59,11 +59,11 @@ pub struct ActionReading {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct RackUpdate {
     pub status: RackStatus,
-    /// In watts, with a time on [`manx_host::clock::uptime_seconds`]'s clock from before it was read.
+    /// This server's share in watts, and the uptime just before that was read from etcd.
     pub offer: Option<(u32, f64)>,
-    /// Another server was told of it.
+    /// An alert that the rack's manager sent to another server.
     pub alert: Option<Alert>,
-    /// The other servers' instances.
+    /// The metrics of the other servers' instances.
     pub deployments: Deployments,
 }
 
@@ -85,13 +85,13 @@ pub struct BoostStatus {
     pub max_khz: Khz,
     pub draw: Option<(f64, Sensor)>,
     pub share: Option<(u32, ShareSource)>,
-    /// What exploring has found above the share.
+    /// The power above the share that the explorer has found to be safe.
     pub extra_watts: f64,
     pub forecast: Option<Forecast>,
     pub rack: Option<RackStatus>,
     pub requests: Vec<RequestStatus>,
     pub grants: Vec<BoostGrant>,
-    /// Those that stand come first, and then the latest that have ended.
+    /// The refusals in force come first, and then the latest that have ended.
     pub refusals: Vec<Refusal>,
     /// Workloads that should scale out.
     pub signals: Vec<Signal>,
@@ -139,7 +139,7 @@ pub struct Refusal {
     pub request: String,
     pub reason: Reason,
     pub why: String,
-    /// Null while it stands.
+    /// Null while the refusal is in force.
     pub ended_seconds_ago: Option<f64>,
 }
 
@@ -173,7 +173,7 @@ pub struct Totals {
     pub grants: u64,
     pub refusals: BTreeMap<Reason, u64>,
     pub signals: u64,
-    /// These two count what this server was told itself.
+    /// `warnings` and `cappings` count the alerts sent to this server, and not to others.
     pub warnings: u64,
     pub cappings: u64,
 }

@@ -1,4 +1,4 @@
-//! What the agent and its clients say of the cache.
+//! The messages about cache tiles and resctrl classes.
 
 use std::fmt;
 
@@ -6,16 +6,16 @@ use manx_policy::tiles::Tile;
 use manx_types::{CoreSet, Tier};
 use serde::{Deserialize, Serialize};
 
-/// A function server's account of one function that it has loaded.
+/// A function server's report on one function that it has loaded.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct FunctionReport {
     pub id: u32,
     pub name: String,
-    /// It changes with the code.
+    /// Changes whenever the function's code does.
     pub revision: String,
-    /// Its template first, and then handlers. Their descendants count too.
+    /// Its template process first, and then its handlers. Their descendants belong to it too.
     pub pids: Vec<i32>,
-    /// This and the next are totals.
+    /// `calls` and `running_us` are totals since the function was loaded.
     pub calls: u64,
     pub running_us: u64,
     pub tile: Option<Tile>,
@@ -23,15 +23,15 @@ pub struct FunctionReport {
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Tiling {
-    /// In the module's tables, a function is this plus its id.
+    /// In manx_tile's tables, a function's number is this plus its id.
     pub first_function: u64,
-    /// For those that have a tile, their ids and their ways of the L2.
+    /// The id and the L2 ways of each function that has a tile.
     pub l2_ways: Vec<(u32, u32)>,
     pub has_module: bool,
 }
 
 impl Tiling {
-    /// Each server's functions have numbers of their own.
+    /// The server's pid goes in the high half, so that two servers' functions never share a number.
     pub fn first_function_of(server: i32) -> u64 {
         u64::from(server.unsigned_abs()) << 32
     }
@@ -47,7 +47,7 @@ impl Tiling {
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Annotation,
-    /// It is being profiled in this tile.
+    /// The function is being profiled, and this is the size under test.
     Trial,
     Counters,
     Model,

@@ -1,4 +1,4 @@
-//! What is said on the agent's socket: one JSON request a line, and one JSON reply a line.
+//! The messages on the agent's socket: one JSON request a line, and one JSON reply a line.
 
 pub mod boost;
 pub mod cache;
@@ -29,7 +29,7 @@ pub struct Envelope {
 pub enum Request {
     Status,
     Reload,
-    /// A Primary's own measure of its tail.
+    /// A Primary's own measurement of its tail latency.
     Report {
         primary: String,
         latency_us: u64,
@@ -42,15 +42,15 @@ pub enum Request {
     },
     /// The reply carries a read-only descriptor of /dev/manx_tile.
     Tables,
-    /// What a forest can be trained on.
+    /// The profiled functions, as training data for the forest that sizes tiles.
     Samples,
     Forest(Forest),
-    /// Unlike `status`, this does not have the agent measure more than it would.
+    /// Energy and frequencies. Unlike `status`, this does not start any extra measuring.
     Power,
     /// The frequencies and cores that a process which has asked for cores may set.
     #[serde(rename = "gears")]
     Frequencies,
-    /// Sets them, for as long as this connection lasts.
+    /// Sets those frequencies, for as long as this connection lasts.
     Pace {
         settings: Vec<FrequencySetting>,
     },
@@ -82,7 +82,7 @@ pub enum Reply {
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Grant {
     pub cores: CoreSet,
-    /// Whether other cores belong to someone, so that all the tenant's threads should keep off.
+    /// Whether other cores have owners, so that the server must keep all its threads on `cores`.
     pub has_neighbours: bool,
     #[serde(default)]
     pub wants_functions: bool,
@@ -162,7 +162,7 @@ pub struct WorkloadStatus {
     pub lending: Option<LendingStatus>,
 }
 
-/// How a Primary lends, with the guard's restraint included.
+/// How a Primary lends its cores at present, after any throttling by its guard.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct LendingStatus {
     pub buffer: CoreSet,

@@ -13,7 +13,7 @@ pub struct Account {
     pub joules: f64,
 }
 
-/// Only zones are ever measured. The other accounts are estimated shares of the total.
+/// Only RAPL's zones are measured. The other accounts are estimated shares of the total.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct PowerStatus {
     /// `hardware` if the total is RAPL's, and `model` if it is the power model's.

@@ -1,4 +1,4 @@
-//! Keeping a workload on its cores, by its cpuset and its threads' affinities.
+//! Keeps a workload on its cores, by its cpuset and its threads' affinities.
 
 use std::path::PathBuf;
 
@@ -76,7 +76,8 @@ impl ThreadTracker {
 
         let mut cpuset = match self.record.cpuset.clone() {
             Some(mut known) if known.is_as_left(now, online) || known.original & online == now => {
-                // Once a write is seen to have happened, the value before it is no longer ours.
+                // Once the last write has been seen to take effect, the value before it is
+                // forgotten.
                 if known.written[1] & online == now {
                     known.written[0] = known.written[1];
                     self.record.cpuset = Some(known.clone());
@@ -96,7 +97,7 @@ impl ThreadTracker {
         {
             return None;
         }
-        // Whatever joins the group has this mask.
+        // Any thread that joins the group inherits this mask.
         self.is_unsaved |= self.record.note_mask(Mask { given: wanted, original: cpuset.original });
         cpuset.written = [now, wanted];
         let change = cpuset.write(wanted);
@@ -116,7 +117,8 @@ impl ThreadTracker {
         for thread in self.threads.values() {
             let mask = self.mask_for(thread, cores, constraints);
             self.is_unsaved |= self.record.note_mask(mask);
-            // A newcomer needs an entry of its own only if its mask would be misread.
+            // A new thread needs a journal entry only if its mask would be mapped to the wrong
+            // original.
             let read_as = || self.record.original_of(mask.given, online).unwrap_or(mask.given);
             self.is_unsaved |= self.newcomers.contains(&thread.tid) && read_as() != mask.original;
 

@@ -1,4 +1,4 @@
-//! Making a Harvest workload yield, and knowing to whom it then does.
+//! Makes a Harvest workload yield its cores, and works out which Primaries it then yields to.
 //!
 //! The kernel shares a core between sibling groups first, and between a group's tasks second.
 
@@ -34,7 +34,8 @@ impl ThreadTracker {
         Weight::read(&group).map(|_| group)
     }
 
-    /// On cgroup v2, leaving a unit's group would hide the work from systemd and libvirt.
+    /// Whether the work must move to an idle group of the agent's. On cgroup v2 a unit is never
+    /// moved, since that would hide it from systemd and libvirt.
     fn needs_idle_cgroup(&self, trees: &Trees) -> bool {
         let can_move = !trees.is_unified || self.record.source.path().is_none();
         can_move && trees.cpu.is_some() && self.own_cpu_group(trees).is_none()
@@ -54,7 +55,8 @@ impl ThreadTracker {
             .filter(|thread| thread.class != Class::IDLE && thread.class.can_be_restored());
         for thread in to_idle {
             self.is_unsaved |= self.record.usual_class.is_none();
-            // Few threads are real-time, and those are usually made so after their birth.
+            // Real-time classes are rare and seldom inherited, so one is not taken as the usual
+            // class.
             let usual = if thread.class.priority == 0 { thread.class } else { Class::default() };
             self.record.usual_class.get_or_insert(usual);
             changes.push(Change::Class { tid: thread.tid, class: Class::IDLE });
@@ -74,7 +76,8 @@ impl ThreadTracker {
         for group in groups.iter().filter(|group| idle_setting(group).as_deref() == Some("0")) {
             let Some(weight) = Weight::read(group) else { continue };
             match self.record.idled.iter_mut().find(|idled| idled.group == *group) {
-                // Whoever cleared the setting got the default weight without asking for it.
+                // Clearing cpu.idle resets the weight, so a default weight is not the owner's
+                // choice.
                 Some(_) if weight.is_default() => {}
                 Some(idled) => idled.weight = weight,
                 None => self.record.idled.push(Idled { group: group.clone(), weight }),
@@ -129,7 +132,7 @@ impl ThreadTracker {
     pub fn separate_siblings(&mut self) -> Vec<Change> {
         let cookies = self.threads.keys().filter_map(|&tid| Some((tid, thread::cookie(tid).ok()?)));
         let (with, without): (Vec<_>, Vec<_>) = cookies.partition(|&(_, cookie)| cookie != 0);
-        // Cookies that its owner made would be cleared with ours, and serve as well.
+        // If its owner has set cookies, they isolate it already, and undoing ours would clear them.
         if without.is_empty() || !with.is_empty() && !self.record.has_cookie {
             return Vec::new();
         }
@@ -153,7 +156,7 @@ impl ThreadTracker {
         Some(weighted.unwrap_or(top.path()).to_owned())
     }
 
-    /// Whether this work, once `make_idle` has had its way, yields to the threads in `theirs`.
+    /// Whether this work, after `make_idle`, yields to the threads in the group `theirs`.
     pub fn yields_to(&self, theirs: &Path, trees: &Trees, has_autogroups: bool) -> bool {
         let Some(top) = trees.cpu.as_ref().filter(|_| !self.needs_idle_cgroup(trees)) else {
             return true;
@@ -161,12 +164,12 @@ impl ThreadTracker {
         let Some(ours) = self.own_cpu_group(trees).or_else(|| self.scheduling_group(trees)) else {
             return true;
         };
-        // The two compete where their paths part.
+        // The two compete as the sibling groups at which their paths diverge.
         match ours.ancestors().take_while(|group| !theirs.starts_with(group)).last() {
             Some(rival) => idle_setting(rival).is_some_and(|value| {
                 value == "1" || self.record.idled.iter().any(|idled| idled.group == rival)
             }),
-            // At the top, each session is a group of its own.
+            // In the root group, autogroups put each session in a group of its own.
             None => ours != top.path() || !has_autogroups,
         }
     }

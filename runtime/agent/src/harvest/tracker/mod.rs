@@ -32,8 +32,8 @@ struct Expected {
     got: CoreSet,
     /// The module may put this back, if it was moving the thread as the mask changed.
     replaced: Option<CoreSet>,
-    /// Any other mask. The module narrows one for an instant as it moves a thread, so a mask must
-    /// be seen twice to be believed.
+    /// An unexpected mask, seen in the last round. The module narrows a mask for an instant as it
+    /// moves a thread, so only one that is seen twice counts as the owner's.
     suspected: Option<CoreSet>,
 }
 
@@ -42,7 +42,7 @@ impl Expected {
         Self { asked: cores, got: cores, replaced: None, suspected: None }
     }
 
-    /// True once `seen` is known to be the owner's new wish.
+    /// True once it is certain that the thread's owner has set the mask `seen`.
     fn is_overruled(&mut self, seen: CoreSet, original: CoreSet, online: CoreSet) -> bool {
         let known = [Some(self.asked), Some(self.got), Some(original), self.replaced.take()];
         let is_known = known.into_iter().flatten().any(|cores| cores & online == seen & online);
@@ -96,7 +96,8 @@ impl ThreadTracker {
         [moves, undone].concat()
     }
 
-    /// Takes the present members, and notices what their owner has set since the last round.
+    /// Takes the workload's present threads, and records what their owner has set since the last
+    /// round.
     pub fn follow(&mut self, threads: BTreeMap<Tid, Thread>, online: CoreSet) {
         self.newcomers.clear();
         for (&tid, thread) in &threads {
@@ -130,7 +131,7 @@ impl ThreadTracker {
         self.threads.values().filter(|thread| thread.is_vcpu).count()
     }
 
-    /// Notes what a change has left behind.
+    /// Records the mask that a thread really has after a change.
     pub fn applied(&mut self, change: &Change) {
         let Change::Affinity { tid, cores } = change else { return };
         if let Some(expected) = self.expected.get_mut(tid) {

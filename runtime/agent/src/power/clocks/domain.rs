@@ -8,17 +8,17 @@ use manx_host::thread::Tid;
 use manx_policy::pacing::frequencies::PowerLaw;
 use manx_types::{CoreSet, Khz, Topology};
 
-/// Until this long after a write, the kernel may report what was before it.
+/// For this long after a write, the kernel may still report the old value.
 const SETTLING: Duration = Duration::from_millis(200);
-/// A frequency is ignored when this many looks in a row find the core this far from it.
+/// A setting counts as ignored once this many checks in a row find the core beyond `TOLERANCE`.
 const MAX_MISMATCHES: u32 = 3;
 const TOLERANCE: f64 = 0.15;
 
-/// What a unit's files have been made to say.
+/// What the agent has written to a domain's cpufreq files.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Written {
     Free,
-    /// Its governor decides, up to this.
+    /// The kernel's governor chooses the frequency, up to this limit.
     Under(Khz),
     At(Khz),
 }
@@ -29,22 +29,23 @@ pub(super) struct ClockDomain {
     /// The server that may set it.
     pub owner: Option<Tid>,
     pub policies: Vec<Policy>,
-    /// Its originals are in the journal.
+    /// Its original settings are in the journal, so it may be changed.
     pub is_open: bool,
-    /// Its pool's frequency and its own, while it is set.
+    /// Its pool's frequency and its present one, while a server has set it.
     pub setting: Option<(Khz, Khz)>,
-    /// While boosting is on, it passes this only in a boost.
+    /// While boosting is on, the limit that it exceeds only in a boost.
     pub sustained: Option<Khz>,
     pub boost: Option<Khz>,
     written: Written,
     written_at: Option<Instant>,
     mismatches: u32,
-    /// Its power, as [`PowerLaw::added`] gives it, times seconds, and those seconds.
+    /// The integral over time of its [`PowerLaw::added`] power, and the seconds that this covers.
     power_sums: [f64; 2],
     accrued_at: Instant,
 }
 
-/// Siblings run at the higher of their requests, and a policy may cover several cores.
+/// Groups policies into clock domains. SMT siblings run at the higher of their two requests, and
+/// one policy may cover several cores.
 pub(super) fn group(policies: Vec<Policy>, topology: &Topology) -> Vec<(CoreSet, Vec<Policy>)> {
     let mut groups = Vec::<(CoreSet, Vec<Policy>)>::new();
     for policy in policies {
@@ -82,7 +83,7 @@ impl ClockDomain {
         self.written_at.is_none_or(|then| then.elapsed() >= SETTLING)
     }
 
-    /// What its files hold may be this program's doing.
+    /// Whether its files may hold the agent's values, and not the operator's.
     pub fn is_changed(&self) -> bool {
         self.written != Written::Free || !self.has_settled()
     }
@@ -107,14 +108,15 @@ impl ClockDomain {
         self.power_sums = [self.power_sums[0] + power * seconds, self.power_sums[1] + seconds];
     }
 
-    /// The mean since this was last asked.
+    /// Its mean relative power since the last call.
     pub fn take_power(&mut self) -> f64 {
         self.accrue();
         let [weighted, seconds] = std::mem::take(&mut self.power_sums);
         if seconds > 0.0 { weighted / seconds } else { 1.0 }
     }
 
-    /// A boost leaves alone a unit that its server runs below the top, since that has slack.
+    /// A domain that its server runs below the top frequency has slack, so a boost does not raise
+    /// it.
     fn wanted(&self) -> Written {
         match (self.setting, self.boost) {
             (Some((_, khz)), Some(_)) if khz < self.top() => Written::At(khz),
@@ -154,7 +156,7 @@ impl ClockDomain {
         self.write()
     }
 
-    /// For a unit that has been busy, since an idle one's frequency says nothing.
+    /// Checks that it runs at the frequency that was set. This means nothing for an idle domain.
     pub fn check(&mut self) -> Result<(), String> {
         let policy = &self.policies[0];
         let Some((_, asked)) = self.setting.filter(|_| self.has_settled() && self.boost.is_none())
@@ -162,7 +164,7 @@ impl ClockDomain {
             return Ok(());
         };
         let (Some(found), asked) = (policy.current(), policy.clamp(asked)) else { return Ok(()) };
-        // Turbo is the hardware's to withhold.
+        // The hardware may withhold turbo, so only the base frequency is required.
         let sure = policy.base.map_or(asked, |base| base.min(asked));
         let ratio = |to: Khz| f64::from(found.0) / f64::from(to.0);
         let is_off = ratio(asked) > 1.0 + TOLERANCE || ratio(sure) < 1.0 - TOLERANCE;

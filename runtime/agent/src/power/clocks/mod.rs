@@ -2,8 +2,8 @@
 //!
 //! While boosting is on, every other core is here too, to be held to the sustained frequency.
 //!
-//! A call cannot wait for a round, so connections' threads come here themselves. They find only
-//! units whose original settings a round has already written to the journal.
+//! A call cannot wait for a round, so each connection's thread sets frequencies itself. It can set
+//! only the domains whose original settings a round has already written to the journal.
 
 mod domain;
 
@@ -25,15 +25,15 @@ use super::PowerInputs;
 
 /// How often policies are read again, in case the operator has changed them.
 const SCAN_INTERVAL: Duration = Duration::from_secs(2);
-/// How long a unit is left alone once it has refused or ignored a frequency.
+/// How long a domain is left alone once it has refused or ignored a frequency.
 const BACKOFF: Duration = Duration::from_secs(300);
-/// Below this, the kernel's figure for a core's frequency is mostly of its waking.
+/// On a core that is less busy than this, the reported frequency mostly reflects waking from idle.
 const BUSY_ENOUGH: f64 = 0.5;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SharedClocks(Arc<Mutex<Clocks>>);
 
-/// A unit that is set, over a round.
+/// A domain's pool and mean power over one round, while a server has set it.
 #[derive(Debug)]
 pub(super) struct Usage {
     pub cores: CoreSet,
@@ -105,7 +105,7 @@ impl SharedClocks {
         Ok(())
     }
 
-    /// A server that has died leaves no core slow.
+    /// Releases a server's cores when its connection ends, so that a crash leaves no core slow.
     pub fn disconnect(&self, server: Tid, connection: usize) {
         let mut clocks = self.lock();
         if clocks.connections.get(&server) == Some(&connection) {
@@ -126,7 +126,7 @@ impl Clocks {
         });
     }
 
-    /// Every unit that `boosts` leaves out is held to `sustained`.
+    /// Every domain that `boosts` leaves out is held to `sustained`.
     pub fn bound(&mut self, sustained: Option<Khz>, boosts: &[(CoreSet, Khz)]) {
         self.attempt(|domain| {
             let own = boosts.iter().filter(|(cores, _)| cores.intersects(domain.cores));
@@ -135,17 +135,17 @@ impl Clocks {
         });
     }
 
-    /// The units that can pass `sustained`, each with the most that it can reach.
+    /// The domains that can exceed `sustained`, each with its highest frequency.
     pub fn above(&self, sustained: Khz) -> impl Iterator<Item = (CoreSet, Khz)> {
         let open = self.domains.iter().filter(|domain| domain.is_open);
         open.map(|domain| (domain.cores, domain.policies[0].max)).filter(move |it| it.1 > sustained)
     }
 
-    /// A unit for which this fails is taken out of use.
+    /// Runs `action` on each open domain. One for which it fails is taken out of use for a while.
     fn attempt(&mut self, mut action: impl FnMut(&mut ClockDomain) -> Result<(), String>) {
         for domain in self.domains.iter_mut().filter(|domain| domain.is_open) {
             if let Err(problem) = action(domain) {
-                // If this fails too, the next survey tries again.
+                // If this fails too, the next scan tries again.
                 let _ = domain.free();
                 (domain.is_open, self.scanned) = (false, None);
                 let note =
@@ -178,7 +178,8 @@ impl Clocks {
         self.scanned = None;
     }
 
-    /// Decides which units each server has. Returns what must be put back.
+    /// Reads the policies again, and decides which domains each server has. Returns what to
+    /// restore.
     pub fn scan(
         &mut self,
         config: &config::Power,
@@ -200,7 +201,8 @@ impl Clocks {
             sustained: inputs.sustained,
         });
         self.backoffs.retain(|backoff| Instant::now() < backoff.until);
-        // Taken before the files are read, so that a unit which settles meanwhile is not misread.
+        // Checked before the files are read, so that a domain which settles meanwhile is not
+        // misread.
         let mut earlier =
             Vec::from_iter(self.domains.drain(..).map(|domain| (domain.is_changed(), domain)));
         let is_bounded = inputs.sustained.is_some();
@@ -256,7 +258,7 @@ impl Clocks {
             let steps = cpufreq::levels(&policies, Khz(config.min_mhz.saturating_mul(1000)));
             let Some(top) = steps.last() else { continue };
             let levels = FrequencyTable::levels(&steps, &PowerLaw::default());
-            // Reading the name interrupts every core.
+            // The name is kept, because reading /proc/cpuinfo interrupts every core.
             let machine =
                 match earlier.get(&server).filter(|frequencies| frequencies.levels == levels) {
                     Some(frequencies) => frequencies.machine.clone(),
@@ -274,7 +276,8 @@ impl Clocks {
         self.domains.iter().flat_map(ClockDomain::originals)
     }
 
-    /// Their originals have been saved. A unit with a setting still to be put back was misread.
+    /// Lets domains be set, now that their originals are journaled. A domain with a setting still
+    /// to be restored stays closed, since what was read as its original is the agent's own value.
     pub fn open(&mut self, leftovers: &[FileValue]) {
         for domain in self.domains.iter_mut().filter(|domain| !domain.is_open) {
             let is_left = |own: FileValue| leftovers.iter().any(|left| left.path == own.path);
