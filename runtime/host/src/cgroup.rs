@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::sysfs::folders_in;
+use crate::sysfs::{folders_in, write_value};
 use crate::thread::{self, Tid};
 
 #[derive(Debug, thiserror::Error)]
@@ -98,12 +98,6 @@ pub(crate) fn is_abandoned(owner: &str) -> bool {
     owner.parse().map(Pid::from_raw).is_ok_and(is_gone)
 }
 
-/// Writes a cgroup file, and never creates one. The newline lets an empty value reach the kernel.
-pub fn write_setting(path: &Path, value: &str) -> io::Result<()> {
-    let mut file = fs::File::options().write(true).truncate(true).open(path)?;
-    io::Write::write_all(&mut file, format!("{value}\n").as_bytes())
-}
-
 /// A group in the CPU controller's tree.
 #[derive(Clone, Debug)]
 pub struct CpuGroup {
@@ -148,12 +142,6 @@ impl CpuGroup {
         Self { path: self.path.join(name), version: self.version }
     }
 
-    pub(crate) fn child_names(&self) -> Vec<String> {
-        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
-        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
-    }
-
     pub fn create(&self) -> Result<(), CgroupError> {
         fs::create_dir(&self.path).map_err(refused("create", &self.path))
     }
@@ -189,7 +177,7 @@ impl CpuGroup {
 
     fn write(&self, file: &str, value: &str) -> Result<(), CgroupError> {
         let path = self.path.join(file);
-        write_setting(&path, value).map_err(refused("write", &path))
+        write_value(&path, value).map_err(refused("write", &path))
     }
 }
 

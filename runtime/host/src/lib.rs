@@ -28,7 +28,7 @@ pub mod tile_device;
 pub mod topology;
 
 /// The structures and constants of kmod/uapi, as build.rs generates them.
-#[allow(dead_code, non_camel_case_types)]
+#[allow(dead_code, non_camel_case_types, clippy::undocumented_unsafe_blocks)]
 mod uapi {
     include!(concat!(env!("OUT_DIR"), "/uapi.rs"));
 }

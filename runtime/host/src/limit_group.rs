@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::unistd::Pid;
 
-use crate::cgroup::{CgroupError, is_abandoned, path_in, refused, write_setting};
-use crate::sysfs::{folders_in, name_of, read_value};
+use crate::cgroup::{CgroupError, is_abandoned, path_in, refused};
+use crate::sysfs::{folders_in, name_of, read_value, write_value};
 use crate::thread;
 
 const MOUNTS: &str = "/sys/fs/cgroup";
@@ -40,7 +40,7 @@ pub struct LimitGroup {
 
 fn write(folder: &Path, file: &str, value: impl ToString) -> Result<(), CgroupError> {
     let path = folder.join(file);
-    write_setting(&path, &value.to_string()).map_err(refused("write", &path))
+    write_value(&path, &value.to_string()).map_err(refused("write", &path))
 }
 
 fn lists_both(file: &Path) -> bool {

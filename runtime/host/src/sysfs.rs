@@ -15,8 +15,7 @@ pub struct FileValue {
 
 impl FileValue {
     pub fn write(&self) -> io::Result<()> {
-        let mut file = File::options().write(true).truncate(true).open(&self.path)?;
-        file.write_all(format!("{}\n", self.value).as_bytes())
+        write_value(&self.path, &self.value)
     }
 
     pub fn holds(&self) -> bool {
@@ -33,6 +32,13 @@ impl std::fmt::Display for FileValue {
 /// A small file's text without its final newline, if it can be read.
 pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// Writes to a file that exists, and never creates one. The newline lets an empty value reach the
+/// kernel.
+pub fn write_value(path: &Path, value: &str) -> io::Result<()> {
+    let mut file = File::options().write(true).truncate(true).open(path)?;
+    file.write_all(format!("{value}\n").as_bytes())
 }
 
 /// The folders in `parent`, in order of name. In sysfs many of them are links.

@@ -11,7 +11,6 @@ use manx_types::caches::TileState;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::uapi::{self, manx_tile_core as Core, manx_tile_info as Info, manx_tile_list as List};
-
 pub use crate::uapi::{
     MANX_TILE_SWITCH_MASKS as SWITCH_MASKS, manx_tile_event as Event, manx_tile_policy as Policy,
     manx_tile_thread as TileThread,

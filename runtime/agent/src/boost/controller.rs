@@ -87,7 +87,7 @@ impl BoostController {
         self.speed_select.originals = classes;
     }
 
-    pub fn reconsider(&mut self) {
+    pub fn retry_speed_select(&mut self) {
         self.speed_select.usable = None;
     }
 

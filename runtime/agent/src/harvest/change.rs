@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::{fmt, fs, io};
 
-use manx_host::cgroup;
+use manx_host::sysfs::write_value;
 use manx_host::thread::{self, Class, Tid};
 use manx_types::CoreSet;
 
@@ -39,12 +39,10 @@ impl Change {
     /// A thread or a group that has gone meanwhile needs no change, and is not an error.
     pub fn apply(&self) -> io::Result<()> {
         let done = match self {
-            Self::Write { path, value } => cgroup::write_setting(path, value),
+            Self::Write { path, value } => write_value(path, value),
             Self::CreateGroup(path) => fs::create_dir(path),
             Self::RemoveGroup(path) => fs::remove_dir(path),
-            Self::Move { pid, group } => {
-                cgroup::write_setting(&group.join("cgroup.procs"), &pid.to_string())
-            }
+            Self::Move { pid, group } => write_value(&group.join("cgroup.procs"), &pid.to_string()),
             // A cpuset may have given this mask already. Setting it again would make the kernel
             // keep it.
             Self::Affinity { tid, cores }

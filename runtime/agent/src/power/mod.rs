@@ -16,11 +16,10 @@ use manx_protocol::messages::power::{PowerStatus, ZoneStatus};
 use manx_types::{CoreSet, Khz, Tier, Topology};
 
 use self::accounts::Accounts;
-use self::limits::Limits;
-use crate::journal::{Journal, Restored, Section};
-
 pub(crate) use self::accounts::WorkloadUsage;
 pub(crate) use self::clocks::SharedClocks;
+use self::limits::Limits;
+use crate::journal::{Journal, Restored, Section};
 
 const SAMPLING: Duration = Duration::from_millis(500);
 /// Counters move every millisecond, so a shorter interval gives a rough rate.

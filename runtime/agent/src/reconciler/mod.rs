@@ -21,10 +21,12 @@ use self::lender::Lender;
 use self::notes::Notes;
 use self::plan::Plan;
 use self::status::Sampler;
+use crate::boost::BoostController;
+use crate::cache::CacheController;
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored};
+use crate::power::PowerController;
 use crate::workloads::WorkloadTable;
-use crate::{boost, cache, power};
 
 #[derive(Debug)]
 pub(crate) struct Reconciler {
@@ -32,17 +34,15 @@ pub(crate) struct Reconciler {
     pub topology: Topology,
     pub workloads: WorkloadTable,
     pub lender: Lender,
-    pub cache: cache::CacheController,
-    pub power: power::PowerController,
-    pub boost: boost::BoostController,
+    pub cache: CacheController,
+    pub power: PowerController,
+    pub boost: BoostController,
     notes: Notes,
     sampler: Sampler,
-
     pub sysroot: PathBuf,
     /// The process's affinity at its start.
     own_cores: CoreSet,
     is_embedded: bool,
-
     /// The last round read the workloads' threads.
     has_followed: bool,
 }
@@ -55,16 +55,14 @@ impl Reconciler {
             topology,
             workloads: WorkloadTable::default(),
             lender: Lender::default(),
-            cache: cache::CacheController::new(sysroot),
-            power: power::PowerController::new(sysroot),
-            boost: boost::BoostController::new(sysroot),
+            cache: CacheController::new(sysroot),
+            power: PowerController::new(sysroot),
+            boost: BoostController::new(sysroot),
             notes: Notes::default(),
             sampler: Sampler::default(),
-
             sysroot: sysroot.to_owned(),
             own_cores,
             is_embedded,
-
             has_followed: false,
         }
     }
@@ -74,7 +72,7 @@ impl Reconciler {
         config.check(self.topology.online)?;
         self.workloads.resolve_pids(&config)?;
         self.config = config;
-        self.boost.reconsider();
+        self.boost.retry_speed_select();
         Ok(())
     }
 
@@ -129,8 +127,7 @@ impl Reconciler {
         self.cache.round(config::Cache { module, ..self.config.cache }, inputs, journal)
     }
 
-    /// Runs one round. With `is_watched`, it measures for a status request even if no decision
-    /// needs it.
+    /// With `is_watched`, it measures for a status request even if no decision needs that.
     pub fn round(&mut self, journal: &Journal, is_watched: bool) {
         if topology::read_online(&self.sysroot).is_ok_and(|online| online != self.topology.online) {
             self.topology = topology::read(&self.sysroot).unwrap_or_else(|_| self.topology.clone());
@@ -166,8 +163,7 @@ impl Reconciler {
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
         let [cache_notes, _] = self.partition(listed_ns, Some(journal));
-        // After rounds without measuring, a meter's first reading covers them all, so it is not
-        // used.
+        // A meter's first reading after a pause covers the whole pause, so it is not used.
         let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
         let mut inputs = self.workloads.power_inputs(&self.topology, is_metered);
         inputs.sustained = self.config.boost.sustained();
@@ -179,8 +175,7 @@ impl Reconciler {
         self.avoid_primary_cores();
     }
 
-    /// Keeps the agent off the Primaries' cores, where a round would delay them and count as their
-    /// work.
+    /// On a Primary's core, a round would delay the Primary and count as its work.
     fn avoid_primary_cores(&mut self) {
         let owned: CoreSet = self.lender.allocation.primaries.iter().copied().collect();
         let allowed = self.own_cores & self.topology.online;

@@ -9,6 +9,7 @@ use std::path::Path;
 use nix::unistd::Pid;
 
 use crate::cgroup::{CgroupError, CpuGroup, is_abandoned};
+use crate::sysfs::{folders_in, name_of};
 
 /// The owner's process id follows, so that a later job can tell a leftover from a live group.
 pub const GROUP_PREFIX: &str = "manx-batch-";
@@ -77,9 +78,9 @@ impl Drop for IdleGroup {
 
 /// Removes the empty groups of jobs whose owner was killed.
 fn remove_leftovers(top: &CpuGroup) {
-    for name in top.child_names() {
-        if name.strip_prefix(GROUP_PREFIX).is_some_and(is_abandoned) {
-            let _ = top.child(&name).remove();
+    for group in folders_in(top.path()) {
+        if name_of(&group).strip_prefix(GROUP_PREFIX).is_some_and(is_abandoned) {
+            let _ = fs::remove_dir(group);
         }
     }
 }

@@ -17,7 +17,7 @@ pub struct Finding {
     pub reason: String,
     /// Empty if nothing would improve it.
     pub fix: String,
-    /// False for a mechanism that Manx only detects.
+    /// Whether Manx uses the mechanism, and does not only detect it. It uses all of these.
     pub is_used: bool,
     pub warnings: Vec<String>,
     /// In the model tier, the command that simulates it.
@@ -40,7 +40,7 @@ impl Finding {
             tier,
             reason: reason.into(),
             fix: fix.into(),
-            is_used: false,
+            is_used: true,
             warnings: Vec::new(),
             scenario: None,
         }
@@ -58,14 +58,12 @@ impl Diagnosis {
     /// Reads only files under `sysroot`, and changes none.
     pub fn of(sysroot: &Path) -> Self {
         let mut diagnosis = Self {
-            lending: Finding { is_used: true, ..lending::examine(sysroot) }
-                .modelled_by("hardharvest"),
-            cache: Finding { is_used: true, ..cache(sysroot) }.modelled_by("mosaic"),
-            frequency: Finding { is_used: true, ..hardware::frequency(sysroot) }
-                .modelled_by("frequency"),
-            energy: Finding { is_used: true, ..hardware::energy(sysroot) }.modelled_by("frequency"),
-            dsa: Finding { is_used: true, ..hardware::accelerator(sysroot, "dsa", "DSA") },
-            iaa: Finding { is_used: true, ..hardware::accelerator(sysroot, "iax", "IAA") },
+            lending: lending::examine(sysroot).modelled_by("hardharvest"),
+            cache: cache(sysroot).modelled_by("mosaic"),
+            frequency: hardware::frequency(sysroot).modelled_by("frequency"),
+            energy: hardware::energy(sysroot).modelled_by("frequency"),
+            dsa: hardware::accelerator(sysroot, "dsa", "DSA"),
+            iaa: hardware::accelerator(sysroot, "iax", "IAA"),
         };
         conflicts::warn(sysroot, &mut diagnosis);
         diagnosis

@@ -14,11 +14,10 @@ use manx_types::CoreSet;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
-use crate::sysfs::{folders_in, name_of, read_value};
-use crate::thread::{self, Tid};
-
 pub use self::resources::{BANDWIDTH, Cache, Resources};
 pub use self::schemata::Schemata;
+use crate::sysfs::{folders_in, name_of, read_value};
+use crate::thread::{self, Tid};
 
 pub const MOUNT: &str = "sys/fs/resctrl";
 const NOT_GROUPS: [&str; 3] = ["info", "mon_data", "mon_groups"];

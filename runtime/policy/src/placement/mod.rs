@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::pairing::Pairing;
-
 pub use self::pairing::Traffic;
 pub use self::ring::{Ring, hash};
 

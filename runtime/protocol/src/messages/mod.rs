@@ -84,16 +84,12 @@ pub struct Grant {
     pub cores: CoreSet,
     /// Whether other cores have owners, so that the server must keep all its threads on `cores`.
     pub has_neighbours: bool,
-    #[serde(default)]
     pub wants_functions: bool,
-    #[serde(default, rename = "has_gears")]
+    #[serde(rename = "has_gears")]
     pub has_frequencies: bool,
-    #[serde(default)]
     pub has_boost: bool,
-    #[serde(default)]
     pub is_boosted: bool,
     /// An estimate of what a busy thread adds at the top frequency.
-    #[serde(default)]
     pub busy_watts: Option<f64>,
 }
 
@@ -106,9 +102,7 @@ pub struct Status {
     pub absent: Vec<String>,
     pub notes: Vec<String>,
     /// Null while nothing in `[cache]` is on.
-    #[serde(default)]
     pub cache: Option<CacheStatus>,
-    #[serde(default)]
     pub power: Option<PowerStatus>,
 }
 
@@ -168,7 +162,6 @@ pub struct LendingStatus {
     pub buffer: CoreSet,
     pub idle_threshold_us: u32,
     /// How often the harvest region is halved.
-    #[serde(default)]
     pub region_step: u32,
     pub guard_level: usize,
     pub is_paused: bool,

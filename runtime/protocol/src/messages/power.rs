@@ -31,7 +31,6 @@ pub struct PowerStatus {
     pub pools: Vec<PoolStatus>,
     pub notes: Vec<String>,
     /// Null while boosting is off.
-    #[serde(default)]
     pub boost: Option<BoostStatus>,
 }
 
