@@ -91,6 +91,13 @@ def test_the_payload_overrides_defaults_but_not_final_ones(node):
     assert node.invoke("final", b'{"\\u0061": 2}').status == 400
 
 
+def test_a_function_may_make_an_integer_longer_than_a_request_may_have(node):
+    node.deploy("make", "def main(args):\n    return {'n': 10**20_000}\n")
+    node.deploy("count", "def main(args):\n    return [args['n'] == 10**20_000]\n")
+    node.sequence("both", "make", "count").expect(200)
+    assert node.result("both") == [True]
+
+
 def test_a_call_cannot_change_the_next_calls_defaults(node):
     code = "def main(args):\n args['seen'].append(1)\n return args"
     node.deploy("mutates", code, parameters=pairs(seen=[]))
@@ -243,6 +250,7 @@ def test_defaults_that_pile_up_through_nested_sequences_fail_only_that_call(node
     node.deploy("nest0", ECHO)
     for depth in range(1, 7):
         body = {"exec": {"kind": "sequence", "components": [f"nest{depth - 1}"]}}
-        node.put(f"nest{depth}", {**body, "parameters": pairs(pad="x" * 1_000_000)}).expect(200)
+        padding = pairs(**{f"pad{depth}": "x" * 1_000_000})
+        node.put(f"nest{depth}", {**body, "parameters": padding}).expect(200)
     assert "larger than allowed" in error_of(node.invoke("nest6").expect(502).json)[1]
     assert node.result("nest0") == {}

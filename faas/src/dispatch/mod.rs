@@ -47,9 +47,10 @@ use crate::config::Config;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::Namespace;
+use crate::exposure::Exposure;
 use crate::power::Profiles;
 use crate::sandbox::Launcher;
-use crate::storage::buffer::Transaction;
+use crate::storage::buffer::{Transaction, TransactionId};
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
 use crate::turn::Turn;
@@ -142,12 +143,15 @@ pub struct Lineage {
     pub depth: u16,
     /// Unless the caller is an import, or a thread that outlived its call.
     pub deadline: Option<Duration>,
-    /// Set if the caller is a stage that speculates, or is in a transaction.
+    /// Set if the caller is a stage that speculates.
     pub caller: Option<ActivationId>,
+    /// The caller's, which the call is part of.
+    pub transaction: Option<TransactionId>,
 }
 
 impl Lineage {
-    const UNKNOWN: Self = Self { depth: 1, deadline: None, caller: None };
+    pub(crate) const UNKNOWN: Self =
+        Self { depth: 1, deadline: None, caller: None, transaction: None };
 }
 
 #[derive(Debug)]
@@ -164,7 +168,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(id: ActivationId, action: Arc<Deployed>, payload: Bytes, context: Context) -> Self {
-        Self { id, action, payload, variables: Bytes::new(), context }
+        Self { id, payload: action.input(payload), action, variables: Bytes::new(), context }
     }
 }
 
@@ -180,6 +184,7 @@ pub struct Services {
     pub api_address: Option<SocketAddr>,
     pub environment: Environment,
     pub guarding: Option<Arc<Guarding>>,
+    pub exposure: Arc<Exposure>,
 }
 
 /// The dispatcher as an operator sees it.

@@ -103,9 +103,10 @@ impl From<StoreError> for ApiError {
 impl From<InvokeError> for ApiError {
     fn from(error: InvokeError) -> Self {
         match error {
-            InvokeError::Refused(Refusal::Stopping | Refusal::NoLease) => {
+            InvokeError::Refused(Refusal::Stopping | Refusal::NoLease | Refusal::Exposed(_)) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
+            InvokeError::Refused(Refusal::Irrevocable) => Self::new(StatusCode::CONFLICT, error),
             InvokeError::Refused(Refusal::Depth { .. }) => {
                 Self::new(StatusCode::LOOP_DETECTED, error)
             }

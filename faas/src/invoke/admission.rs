@@ -14,6 +14,7 @@ use crate::config::Limits;
 use crate::entity::action::MIB;
 use crate::entity::namespace::Namespace;
 use crate::entity::source::Instance;
+use crate::exposure::Gap;
 
 const RATE_WINDOW: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -34,10 +35,14 @@ pub enum Refusal {
     RecordsBacklogged,
     #[error("Functions may call each other at most {allowed} deep.")]
     Depth { allowed: u16 },
+    #[error("The caller's transaction could not undo this. Do it after the transaction.")]
+    Irrevocable,
     #[error("The node is stopping.")]
     Stopping,
     #[error("This node has lost touch with etcd.")]
     NoLease,
+    #[error(transparent)]
+    Exposed(Gap),
 }
 
 impl Refusal {
@@ -49,8 +54,10 @@ impl Refusal {
             Self::Overloaded(limit) => limit,
             Self::RecordsBacklogged => "records_backlog",
             Self::Depth { .. } => "max_call_depth",
+            Self::Irrevocable => "transaction",
             Self::Stopping => "stopping",
             Self::NoLease => "no_lease",
+            Self::Exposed(_) => "first_namespace_only",
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::buffer::TransactionId;
 use super::conversation::{Expect, Topic};
 use super::resp::{self, Request};
 use super::shape::Shape;
@@ -25,13 +26,15 @@ pub(super) enum Route {
     Dedicated(Expect),
     Publish,
     Transaction(Step),
+    /// It has no reply, so that it can be slipped in between a client library's commands.
+    Join(Option<TransactionId>),
     /// Waits for the client's earlier commands, because what it does depends on their outcome.
     Local(Local),
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Step {
-    Begin,
+    Begin(Option<TransactionId>),
     Commit,
     Abort,
 }
@@ -52,6 +55,7 @@ pub(super) enum Local {
         is_leaving: bool,
     },
     ListChannels,
+    Info,
     /// An error that makes a transaction fail as a whole.
     Refuse(Bytes),
     /// An error that Redis would find only when the command ran.
@@ -112,9 +116,17 @@ pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
             _,
         ) => shared(0, Shape::Scalar),
         ("mget" | "hmget", _) => shared(0, Shape::Values),
-        ("info", _) => shared(0, Shape::Text),
+        ("info", _) => Route::Local(Local::Info),
 
-        ("manx.begin", 1) => Route::Transaction(Step::Begin),
+        ("manx.begin", 1) => Route::Transaction(Step::Begin(None)),
+        ("manx.begin", 2) => match TransactionId::parse(&request[1]) {
+            None => refuse("ERR a transaction's id is 32 hexadecimal digits"),
+            id => Route::Transaction(Step::Begin(id)),
+        },
+        // A malformed id names no transaction, so what follows it is refused.
+        ("manx.join", _) => Route::Join(
+            request.get(1).map(|id| TransactionId::parse(id).unwrap_or_else(TransactionId::random)),
+        ),
         ("manx.commit", 1) => Route::Transaction(Step::Commit),
         ("manx.abort", 1) => Route::Transaction(Step::Abort),
         ("multi", _) => Route::Dedicated(Expect::Multi),
@@ -149,7 +161,7 @@ pub(super) fn route(request: &mut Request, is_first_namespace: bool) -> Route {
             Route::Dedicated(Expect::Plain)
         }
         ("copy", _) => copy(request),
-        (name @ ("client" | "script" | "pubsub"), 2..) => {
+        (name @ ("client" | "script" | "pubsub" | "memory"), 2..) => {
             subcommand(name, request, is_first_namespace)
         }
         (name @ ("function" | "fcall" | "fcall_ro"), _) if !is_first_namespace => {
@@ -188,13 +200,21 @@ fn subcommand(command: &str, request: &Request, is_first_namespace: bool) -> Rou
         {
             forbid("tracking with BCAST or REDIRECT")
         }
+        // Redis tracks a key by its name alone, and so tells of writes to it in any database.
+        ("client", "tracking", _) if !is_first_namespace => {
+            refuse("NOPERM 'client|tracking' is available only to the first namespace")
+        }
         ("client", "tracking" | "no-touch", _) => Route::Dedicated(Expect::Lasting),
         ("client", "list" | "kill" | "pause" | "unpause" | "unblock" | "no-evict", _)
-        | ("script", "kill" | "debug", _) => forbid(&format!("'{command}|{}'", name.as_str())),
+        | ("memory", "stats" | "doctor" | "malloc-stats" | "purge", _)
+        | ("pubsub", "numpat", _)
+        | ("script", "kill" | "debug" | "show", _) => {
+            forbid(&format!("'{command}|{}'", name.as_str()))
+        }
         ("script", "flush", _) if !is_first_namespace => {
             refuse("NOPERM 'script|flush' is available only to the first namespace")
         }
-        ("pubsub", "channels" | "numsub" | "numpat" | "shardchannels" | "shardnumsub", _) => {
+        ("pubsub", "channels" | "numsub" | "shardchannels" | "shardnumsub", _) => {
             Route::Local(Local::ListChannels)
         }
         _ => Route::Dedicated(Expect::Plain),

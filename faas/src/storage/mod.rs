@@ -10,6 +10,7 @@
 
 mod address;
 mod alarm;
+pub(crate) mod anonymous;
 mod backend;
 pub(crate) mod buffer;
 mod cache;
@@ -17,16 +18,20 @@ mod channels;
 mod client;
 mod combiner;
 mod commands;
+mod commit_log;
 mod conversation;
 mod counters;
 mod desk;
 mod durability;
 mod errands;
+mod import;
+mod info;
 mod isolation;
 mod link;
 mod polling;
 mod private;
 mod resp;
+mod scripts;
 mod service;
 mod settings;
 mod shape;
@@ -54,22 +59,23 @@ use tokio::sync::oneshot;
 pub use self::address::{RedisUrl, UrlError};
 use self::backend::Backend;
 use self::cache::Cache;
+use self::commit_log::CommitLog;
+pub(crate) use self::commit_log::CommitRecord;
 use self::counters::Counters;
 pub(crate) use self::desk::Desk;
 pub use self::durability::Durability;
 use self::errands::Errand;
+pub(crate) use self::import::import;
 use self::service::Service;
 pub use self::settings::{Fsync, Settings};
 use self::tokens::Tokens;
 use crate::cluster::Fellowship;
 use crate::config::Config;
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, REDIS_FOLDER};
 
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
 pub const TRANSACTION_ANNOTATION: &str = "transaction";
-/// The private Redis's folder, in the data folder.
-const REDIS_FOLDER: &str = "redis";
 const LISTEN_BACKLOG: u32 = 4096;
 
 pub struct Storage {
@@ -109,11 +115,14 @@ impl Storage {
                 Err(error) => return drop(report.send(Err(error))),
             };
             let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
-            let desk = Arc::new(Desk::new(address, sender));
+            let first_database = settings.redis.as_ref().map_or(0, |url| url.database);
+            let commit_log = CommitLog::new(isolation::registry_database(first_database), &node_id);
+            let desk = Arc::new(Desk::new(address, sender, commit_log));
             let _ = report.send(Ok(Arc::clone(&desk)));
-            let fellowship = fellowship.filter(|_| settings.cache && settings.redis.is_some());
+            let fellowship =
+                fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
             let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
-            let cache = (settings.cache && is_clustered == standing.is_some())
+            let cache = (settings.cache != Some(false) && is_clustered == standing.is_some())
                 .then(|| Cache::new(&settings, their_counters.clone(), standing));
             let fence = fellowship.as_ref().map(|it| it.id.clone()).zip(cache.clone());
             let backend = Backend::new(&settings, folder, node_id, is_clustered, fence);

@@ -5,11 +5,12 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use rustc_hash::FxBuildHasher;
 
-use super::builtin::Scope;
+use super::builtin::{Builtin, Scope};
 use super::frames::{Frame, Frames};
 use super::position::Position;
 use super::table::{Op, Site, Work};
@@ -26,10 +27,12 @@ use crate::store::catalog::Catalog;
 
 /// Parameters that have been retained can be several payloads together.
 pub(crate) const MAX_PARAMS_BYTES: usize = 4 * MAX_PAYLOAD_BYTES;
-/// Bounds a loop that runs no action, and so would never leave the server's thread. An operation
-/// counts for more if its parameters are large.
-const MAX_IDLE_WORK: usize = 100_000;
+/// Work between two actions holds up the server's thread, so it is bounded. A loop goes round only
+/// while it has done less than this.
+const MAX_LOOP_WORK: usize = 100_000;
+const MAX_WORK: usize = 10 * MAX_LOOP_WORK;
 const BYTES_PER_WORK: usize = 256;
+const VARIABLES_PER_WORK: usize = 16;
 
 /// Where names lead, for one namespace.
 #[derive(Clone, Copy)]
@@ -74,6 +77,8 @@ pub(crate) struct Machine {
     failure: Option<Answer>,
     path: u64,
     outer_depth: usize,
+    /// The work that the run and all its branches have done since one of them last ran an action.
+    idle_work: Arc<AtomicUsize>,
 }
 
 const ENDED: usize = usize::MAX;
@@ -87,8 +92,15 @@ impl Machine {
         depth: usize,
     ) -> Self {
         let (levels, status) = (Vec::new(), Status::Success);
-        let mut machine =
-            Self { levels, params: payload, status, failure: None, path: 0, outer_depth: depth };
+        let mut machine = Self {
+            levels,
+            params: payload,
+            status,
+            failure: None,
+            path: 0,
+            outer_depth: depth,
+            idle_work: Arc::default(),
+        };
         machine.enter(workflow, speculates);
         machine
     }
@@ -109,6 +121,7 @@ impl Machine {
             failure: None,
             path: 0,
             outer_depth,
+            idle_work: Arc::default(),
         }
     }
 
@@ -240,6 +253,7 @@ impl Machine {
             )
         } else {
             let found = self.resolve(site, world);
+            let found = found.and_then(|it| it.check_step_input(&self.params).map(|()| it));
             let action = found
                 .map_err(|problem| {
                     self.take_answer(Answer::error(Status::ApplicationError, &problem))
@@ -255,6 +269,7 @@ impl Machine {
             }
             (action, input)
         };
+        self.idle_work.store(0, Ordering::Relaxed);
         let (workflow, depth) = (Arc::clone(workflow), self.outer_depth + self.levels.len());
         Some(Need::Run(Task { workflow, site: index, action, input, path, speculates, depth }))
     }
@@ -266,8 +281,14 @@ impl Machine {
         self.level().next = join;
         let branch = |(next, params)| {
             let levels = vec![Level { next, ..level.clone() }];
-            let mut machine =
-                Self { levels, params: json::EMPTY, failure: None, outer_depth, ..*self };
+            let mut machine = Self {
+                levels,
+                params: json::EMPTY,
+                failure: None,
+                outer_depth,
+                idle_work: Arc::clone(&self.idle_work),
+                ..*self
+            };
             machine.take_in(params);
             machine
         };
@@ -297,20 +318,40 @@ impl Machine {
 
     fn end(&mut self) -> Need {
         let result = self.params.clone();
-        let is_sequence = self.level().workflow.form == Form::Sequence;
-        let answer = self.failure.take().unwrap_or_else(|| match () {
-            () if is_sequence => Answer { status: self.status, result },
-            () if is_truthy(member(&result, "error")) => {
-                Answer { status: Status::ApplicationError, result }
-            }
-            () => Answer { status: Status::Success, result },
-        });
+        let form = self.level().workflow.form;
+        let error = if form == Form::Sequence { None } else { member(&result, "error") };
+        let status = match form {
+            Form::Sequence => self.status,
+            Form::Python if error.is_some() => Status::ApplicationError,
+            _ if is_truthy(error) => Status::ApplicationError,
+            _ => Status::Success,
+        };
+        let answer = self.failure.take().unwrap_or(Answer { status, result });
         if self.levels.len() == 1 {
             return Need::End(answer);
         }
         self.levels.pop();
         self.take_answer(answer.clone());
         Need::Leave(answer)
+    }
+
+    /// An operation counts for more if it reads large parameters, or passes many variables.
+    fn work_of(&mut self, op: &Op) -> usize {
+        let reading = self.params.len() / BYTES_PER_WORK;
+        let searching = self.level().frames.variable_count() / VARIABLES_PER_WORK;
+        1 + match op {
+            Op::Apply(Builtin::Field(path, wanted)) => {
+                // Each level of the path, and of the value compared, reads what is inside it again.
+                let wanted = wanted.as_ref().map_or("", |it| it.get());
+                let levels = path.len() + wanted.matches(['[', '{']).count();
+                reading * levels.clamp(1, json::MAX_DEPTH) + wanted.len() / BYTES_PER_WORK
+            }
+            Op::Apply(_) | Op::Run(_) | Op::Map { .. } => reading + searching,
+            Op::Inspect | Op::JumpUnless(_) => reading,
+            Op::Parallel { starts, .. } => starts.len() * (reading + searching),
+            Op::Let(variables) => variables.as_ref().map_or(0, Vec::len) / VARIABLES_PER_WORK,
+            Op::Jump(_) | Op::Repeat(..) | Op::Try { .. } | Op::Exit | Op::Stop => 0,
+        }
     }
 
     pub(crate) fn advance(&mut self, world: World<'_>) -> Need {
@@ -321,12 +362,20 @@ impl Machine {
                 return self.end();
             };
             self.level().next += 1;
-            work += 1 + self.params.len() / BYTES_PER_WORK;
+            let more = self.work_of(op);
+            work += more;
+            if self.idle_work.fetch_add(more, Ordering::Relaxed) + more > MAX_WORK {
+                return stop(format!(
+                    "The workflow ran more than {MAX_WORK} operations, or read {} MB of parameters, without running an action.",
+                    MAX_WORK * BYTES_PER_WORK / 1_000_000
+                ));
+            }
             let mut need = None;
             match op {
                 Op::Run(site) => need = self.run(&workflow, *site, world),
                 Op::Apply(builtin) => {
-                    let params = builtin.apply(self.params.clone(), &mut self.level().frames);
+                    let params =
+                        builtin.apply(self.params.clone(), &mut self.level().frames, workflow.form);
                     if params.len() > MAX_PARAMS_BYTES || json::check_depth(&params).is_err() {
                         let (depth, place) = (json::MAX_DEPTH, workflow.table.loop_around(next));
                         let place =
@@ -338,13 +387,13 @@ impl Machine {
                     self.inspect(params);
                 }
                 Op::Inspect => self.inspect(self.params.clone()),
-                Op::Repeat(_, place) if work > MAX_IDLE_WORK => {
+                Op::Repeat(_, place) if work > MAX_LOOP_WORK => {
                     return stop(format!(
                         "The loop at {place} went on for too long without running an action."
                     ));
                 }
                 Op::Jump(target) | Op::Repeat(target, _) => self.level().next = *target,
-                Op::JumpUnless(_) if is_truthy(member(&self.params, "value")) => {}
+                Op::JumpUnless(_) if workflow.form.holds(&self.params) => {}
                 Op::JumpUnless(target) => self.level().next = *target,
                 Op::Try { catch } => self.level().frames.0.push(Frame::Catch(*catch)),
                 Op::Let(variables) => {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use manx_agent::daemon::{self, Agent, AgentError};
 use manx_agent::journal::{Journal, JournalError};
 use manx_agent::recovery;
+use manx_faas::cluster::{BadEtcdUrl, EtcdUrls};
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
 use manx_faas::node::{self, Host, Machine, NodeError, TENANT_NAME};
@@ -38,7 +39,7 @@ pub struct Options {
     /// Where other nodes reach that port, if not at its own address
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
-    /// Start a new cluster with the data folder's namespaces and entities
+    /// Start a new cluster with the data folder's namespaces, entities and functions' data
     #[arg(long)]
     import: bool,
     /// Listen beyond loopback even if functions cannot be sandboxed
@@ -64,6 +65,11 @@ pub(super) fn resolve(address: &str) -> Result<SocketAddr, String> {
     let problem = |cause: &dyn ToString| format!("{}; write HOST:PORT", cause.to_string());
     let found = address.to_socket_addrs().map_err(|error| problem(&error))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| problem(&"no such host"))
+}
+
+/// Not parsed by clap, whose errors would print a password.
+pub(super) fn etcd_urls(flag: Option<&str>) -> Result<Option<EtcdUrls>, BadEtcdUrl> {
+    flag.filter(|urls| !urls.is_empty()).map(str::parse).transpose()
 }
 
 // The flags that `manx proxy` has too.
@@ -96,10 +102,8 @@ impl Options {
         server.node_name = self.node_name.as_ref().unwrap_or(&server.node_name).clone();
         server.tls_certificate = self.tls_cert.clone().or(server.tls_certificate.take());
         server.tls_key = self.tls_key.clone().or(server.tls_key.take());
-        // Not parsed by clap, whose errors would print a password.
-        let (cluster, etcd) =
-            (&mut config.cluster, self.etcd.as_deref().filter(|it| !it.is_empty()));
-        cluster.etcd = etcd.map(str::parse).transpose()?.or(cluster.etcd.take());
+        let cluster = &mut config.cluster;
+        cluster.etcd = etcd_urls(self.etcd.as_deref())?.or(cluster.etcd.take());
         cluster.listen = self.peer_listen.or(cluster.listen);
         cluster.advertise = self.advertise.clone().or(cluster.advertise.take());
         cluster.imports = self.import;

@@ -10,13 +10,21 @@ use serde_json::value::RawValue;
 use super::media::Media;
 use crate::entity::activation::{Outcome, Status};
 use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::http::message::{self, FromAction, Response};
 use crate::json;
 
 const HTML: &str = "text/html; charset=UTF-8";
-/// These describe the connection or the message's framing, which are the server's.
-const IGNORED_HEADERS: [&str; 6] =
-    ["connection", "content-length", "keep-alive", "trailer", "transfer-encoding", "upgrade"];
+/// These are the server's. They describe the connection or the message's framing, except that
+/// `service-worker-allowed` would let a script answer for the dashboard and for other namespaces.
+const IGNORED_HEADERS: [&str; 7] = [
+    "connection",
+    "content-length",
+    "keep-alive",
+    "service-worker-allowed",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
 const MAX_HEADERS: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +69,12 @@ fn text(value: &RawValue) -> String {
 /// An application error's `error` is treated as a result is. Other failures' details stay in the
 /// record, because the visitor is a stranger.
 pub(crate) fn response(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
+    let mut response = render(outcome, extension)?;
+    response.extensions_mut().insert(FromAction);
+    Ok(response)
+}
+
+fn render(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
     let failed = |status| ApiError::new(status, "There was an error processing your request.");
     let value = match outcome.status {
         Status::Success => serde_json::from_slice(&outcome.result).ok(),
@@ -155,7 +169,9 @@ fn encode(body: &RawValue, headers: &mut HeaderMap) -> Result<Bytes, ApiError> {
     };
     let is_json = |bytes: &[u8]| serde_json::from_slice::<&RawValue>(bytes).is_ok();
     if media.is_text() && (!media.is_json() || is_json(string.as_bytes())) {
-        return Ok(media.encode(string).into());
+        let unwritable =
+            || not_http(format_args!("its body cannot be sent as {written}; use UTF-8"));
+        return media.encode(string).map(Bytes::from).ok_or_else(unwritable);
     }
     // Older actions send JSON in base64 too.
     match BASE64_STANDARD.decode(string.replace(['\r', '\n'], "")) {

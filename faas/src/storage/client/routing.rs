@@ -29,8 +29,9 @@ impl Next {
     pub(super) fn sets_state(&self) -> bool {
         match &self.route {
             Route::Dedicated(expect) => expect.sets_state(),
+            Route::Transaction(_) => true,
             Route::Local(local) => {
-                !matches!(local, Local::Refuse(_) | Local::Fail(_) | Local::Wait)
+                !matches!(local, Local::Refuse(_) | Local::Fail(_) | Local::Wait | Local::Info)
             }
             _ => false,
         }
@@ -105,6 +106,15 @@ impl Client {
     }
 
     pub(super) fn next_request(&mut self) -> Option<Next> {
+        loop {
+            match self.read_request()? {
+                Next { route: Route::Join(id), .. } => self.membership.joined = id,
+                next => return Some(next),
+            }
+        }
+    }
+
+    fn read_request(&mut self) -> Option<Next> {
         if self.next.is_some() || self.input == Input::Refused {
             return self.next.take();
         }
@@ -117,6 +127,9 @@ impl Client {
                 let mut request = request?;
                 let is_first = self.tenant.as_ref().is_some_and(|tenant| tenant.is_first());
                 let route = commands::route(&mut request, is_first);
+                if let (Route::Dedicated(Expect::Plain), Some(tenant)) = (&route, &self.tenant) {
+                    tenant.scripts.borrow_mut().confine(&mut request);
+                }
                 (request, route)
             }
             Err(malformed) => {
@@ -161,8 +174,8 @@ impl Client {
         let (waiter, answer) = oneshot::channel();
         let waiter = tenant.waiter(waiter, permit);
         let mut combiner = tenant.combiner.borrow_mut();
-        // A read in flight may be older than a write that another node has acknowledged.
-        if self.service.backend.is_clustered {
+        // A read in flight may be older than a write that Redis has acknowledged to someone else.
+        if self.service.backend.is_clustered || !self.service.settings.sees_every_write() {
             combiner.fence();
         }
         let (keys, shape) = match route {
