@@ -2,7 +2,7 @@ VENV   := build/venv
 PYTHON := PYTHONPATH=tools $(VENV)/bin/python
 NATIVE := $(wildcard faas/native/*.c)
 BENCH  := $(wildcard tools/manx_tools/bench/*.c)
-RIG    := $(wildcard kmod/tests/*.c tests/*.c)
+RIG    := $(wildcard kmod/tests/*.c tests/support/*.c)
 KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch] kmod/tests/*/*.[ch])
 GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2
 # Each kernel has a guest of its own.
@@ -96,12 +96,12 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG) -Iaccel/include examples/rpc/*.c
-	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/*.c runtime/alloc/*.cpp runtime/alloc/*.h
+	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/support/*.c runtime/alloc/*.cpp runtime/alloc/*.h
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
 	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
-	for script in faas/*/*.js tests/client/*.js; do node --check $$script || exit; done
+	for script in faas/*/*.js tests/support/clients/*.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs flow-programs
 flow-programs:

@@ -6,10 +6,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from boost_support import IDLE, ON, Booster, primary, with_meter
-from machines import with_caches
-from resctrl_mount import own_mounts, serving
 from support import TestNode, manx
+from support.boost import IDLE, ON, Booster, primary, with_meter
+from support.machines import with_caches
+from support.resctrl_mount import own_mounts, serving
 
 from manx_tools.agent import Agent
 

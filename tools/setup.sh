@@ -79,14 +79,14 @@ install_python_packages() {
 
 install_npm_packages() {
     mkdir -p build/npm
-    cp tests/client/package.json tests/client/package-lock.json build/npm
+    cp tests/support/clients/package.json tests/support/clients/package-lock.json build/npm
     npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
 }
 
 build_go_programs() {
     local folder=$PWD/build/go
-    (cd tests/client && go build -mod=readonly -o "$folder/wskdeploy" github.com/apache/openwhisk-wskdeploy)
-    (cd tests/client && go build -mod=readonly -o "$folder/linearizable" ./linearizable)
+    (cd tests/support/clients && go build -mod=readonly -o "$folder/wskdeploy" github.com/apache/openwhisk-wskdeploy)
+    (cd tests/support/clients && go build -mod=readonly -o "$folder/linearizable" ./linearizable)
 }
 
 need "GNU make" make make --version
@@ -175,8 +175,8 @@ fi
 case $goal in
 test)
     install_python_packages tests/requirements.txt test
-    once build/npm/installed tests/client/package-lock.json install_npm_packages
-    once build/go/built tests/client/go.mod build_go_programs
+    once build/npm/installed tests/support/clients/package-lock.json install_npm_packages
+    once build/go/built tests/support/clients/go.mod build_go_programs
     ;;
 *guest | install-test) install_python_packages tests/requirements.txt test ;;
 bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;

@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from host import Host
-from rig import Rig
 from support import eventually
+from support.guest_host import Host
+from support.guest_rig import Rig
 
 from manx_tools.guest import kernels
 from manx_tools.guest.machine import Guest

@@ -5,9 +5,9 @@ import signal
 import sys
 
 import pytest
-from host import SPIN, TREE
-from rig import KEEP, LEND, OPEN
 from support import eventually
+from support.guest_host import SPIN, TREE
+from support.guest_rig import KEEP, LEND, OPEN
 
 from manx_tools.node import ROOT
 

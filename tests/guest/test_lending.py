@@ -5,7 +5,8 @@ import re
 import time
 
 import pytest
-from rig import (
+from support import eventually
+from support.guest_rig import (
     BRANCH_BARRIER,
     EXCLUSIVE_SIBLINGS,
     FLUSH_L1D,
@@ -15,7 +16,6 @@ from rig import (
     PRIMARY,
     bucket_start_ns,
 )
-from support import eventually
 
 CORE, SIBLING, HOME = 2, 3, 1
 

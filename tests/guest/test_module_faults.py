@@ -5,8 +5,8 @@ import json
 import signal
 
 import pytest
-from rig import EXCLUSIVE_SIBLINGS, FLUSH_L1D, KEEP
 from support import eventually
+from support.guest_rig import EXCLUSIVE_SIBLINGS, FLUSH_L1D, KEEP
 
 CORE, SIBLING, HOME = 2, 3, 1
 FORKING = "while :; do /bin/true; done"

@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from host import TREE
 from support import EVALUATE, eventually
+from support.guest_host import TREE
 
 from manx_tools.node import MANX
 

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from rig import LEND
 from support import eventually
+from support.guest_rig import LEND
 from test_tiles_in_guest import ALL_WAYS, SYSROOT, writes_in
 
 from manx_tools.node import MANX

@@ -2,7 +2,7 @@ import os
 import shutil
 
 import pytest
-from debian_root import DebianRoot
+from support.debian_root import DebianRoot
 
 from manx_tools.guest import kernels
 from manx_tools.node import ROOT
