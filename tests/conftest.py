@@ -13,24 +13,6 @@ from support.resctrl_mount import own_mounts, serving
 
 from manx_tools.agent import Agent
 
-# These measure time or load, and so run with nothing beside them.
-ALONE = {
-    "test_agent",
-    "test_batch",
-    "test_cache_regions",
-    "test_cache_sizing",
-    "test_cluster",
-    "test_endurance",
-    "test_measure",
-    "test_multiplexing",
-    "test_power_targets",
-    "test_speculation",
-    "test_speculation_guard",
-    "test_speculation_storage",
-    "test_storage",
-    "test_trial",
-}
-
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long forms")
@@ -39,11 +21,7 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.path.stem in ALONE:
-            item.add_marker("alone")
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 

@@ -21,9 +21,10 @@ SPIN = "while True: pass"
 # Starts a child for each line of input.
 PARENT = "import subprocess, sys\nfor _ in sys.stdin: subprocess.Popen(['sleep', '60'])"
 
-pytestmark = pytest.mark.skipif(
-    os.geteuid() != 0 or len(ALLOWED) < 2, reason="needs root and two cores"
-)
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(os.geteuid() != 0 or len(ALLOWED) < 2, reason="needs root and two cores"),
+]
 
 
 def rules(primary, harvest, terms=""):

@@ -16,6 +16,8 @@ from support import eventually, is_alive, manx
 from manx_tools.node import MANX
 from manx_tools.processes import cpu_seconds
 
+pytestmark = pytest.mark.alone
+
 SPINNER = [sys.executable, "-S", "-c", "print(flush=True)\nwhile True: pass"]
 NOBODY = 65534
 

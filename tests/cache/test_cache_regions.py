@@ -24,7 +24,7 @@ from support.machines import with_caches
 
 from manx_tools.processes import descendants
 
-pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
+pytestmark = [pytest.mark.alone, pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")]
 
 
 @pytest.fixture

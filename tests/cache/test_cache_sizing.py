@@ -12,6 +12,8 @@ from support import STORED, SUPPORT, eventually, manx
 from support.cache import NAMED, group_of, notes_with, tiles, xeon
 from support.machines import with_caches
 
+pytestmark = pytest.mark.alone
+
 # Touches a line in each page of this many MiB, for at least this long.
 WORKER = """
     import time

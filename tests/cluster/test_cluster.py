@@ -11,6 +11,8 @@ from support.workflow import SCRIPTED, part, put_workflow, traced
 
 from manx_tools.node import OWN
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

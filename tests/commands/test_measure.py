@@ -17,6 +17,8 @@ from support.resctrl_mount import mount, own_mounts, serving
 
 from manx_tools.node import MANX
 
+pytestmark = pytest.mark.alone
+
 BUSY = "import time\nwhile time.process_time() < 0.3: pass"
 # Slow unless its own group has four ways of the L3.
 SENSITIVE = """

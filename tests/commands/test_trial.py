@@ -18,9 +18,10 @@ from manx_tools.clocks import with_clocks
 from manx_tools.node import MANX
 from manx_tools.processes import descendants
 
-pytestmark = pytest.mark.skipif(
-    len(CPUS) < 2 or os.geteuid() != 0, reason="needs root and two cores"
-)
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(len(CPUS) < 2 or os.geteuid() != 0, reason="needs root and two cores"),
+]
 
 
 def words(folder, *more):

@@ -12,6 +12,8 @@ from manx_tools import burst
 from manx_tools.node import result_path
 from manx_tools.processes import cpu_seconds, descendants
 
+pytestmark = pytest.mark.alone
+
 # Reports when it was really on a core, as the times at which a loop went round.
 WORKER = """
     import os, time

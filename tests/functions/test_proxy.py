@@ -1,10 +1,8 @@
 """`manx proxy`, as OpenWhisk's invoker and Knative's broker drive it."""
 
 import os
-import re
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,8 +12,9 @@ import pytest
 from cloudevents.v1.conversion import to_binary, to_structured
 from cloudevents.v1.http import CloudEvent, from_http
 from support import ECHO, GATED, at_once, eventually, manx, needs_root, zipped
+from support.proxy import Proxy
 
-from manx_tools.node import MANX, Daemon, exchange, stop_with_parent
+from manx_tools.node import MANX, exchange
 from manx_tools.redis_server import PASSWORD, RedisServer
 
 END = "XXX_THE_END_OF_A_WHISK_ACTIVATION_XXX\n"
@@ -53,32 +52,6 @@ ANSWER = """
 def main(event):
     return {"specversion": "1.0", "type": "order.seen", "source": "/manx", "data": event}
 """
-
-
-class Proxy(Daemon):
-    def __init__(self, folder, *flags, command=(MANX,), python=sys.executable, **env):
-        folder.mkdir()
-        folder.chmod(0o777)
-        self.log, self.output = folder / "stderr", folder / "stdout"
-        with self.log.open("w") as log, self.output.open("w") as output:
-            self.process = subprocess.Popen(
-                [*command, "proxy", "--python", python, *flags],
-                env={"PATH": os.environ["PATH"], "PORT": "0", "TMPDIR": str(folder), **env},
-                stdout=output,
-                stderr=log,
-                preexec_fn=stop_with_parent,
-            )
-        self._await_start(lambda: "serving at" in self.log.read_text())
-        self.port = int(re.search(r"127.0.0.1:(\d+)", self.log.read_text())[1])
-
-    def post(self, path, body=None, headers=None):
-        return exchange(self.port, "POST", path, body, headers)
-
-    def init(self, code, **fields):
-        return self.post("/init", {"value": {"name": "a", "main": "main", "code": code, **fields}})
-
-    def run(self, value, **fields):
-        return self.post("/run", {"value": value, **fields})
 
 
 @pytest.fixture

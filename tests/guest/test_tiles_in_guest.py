@@ -8,14 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 from support import eventually
+from support.guest_tiles import ALL_WAYS, SYSROOT, writes_in
 
 from manx_tools.node import MANX
 
 CORE, SIBLING = 2, 3
 SWITCH_MASKS, BLOCK, WAKE = 1, 1, 2
-ALL_WAYS, FIRST_MASK_REGISTER = 0xFFFF, 0xD10
 CLASSES = "/sys/module/manx_tile/parameters/record_classes"
-MASKS = re.compile(r"\[(\d+)\].*register=(\w+) value=(\w+)")
 
 
 class Tiler:
@@ -57,12 +56,6 @@ class Tiler:
 @pytest.fixture
 def recorder(rig):
     return Tiler(rig, "record=1 record_classes=0,0,3,4")
-
-
-def writes_in(trace):
-    """Each one's CPU, its register's place among the masks, and its value."""
-    found = MASKS.findall(trace)
-    return [(int(cpu), int(at, 16) - FIRST_MASK_REGISTER, int(mask, 16)) for cpu, at, mask in found]
 
 
 def test_without_cat_it_refuses_to_switch_and_still_keeps_the_table(rig):
@@ -192,16 +185,6 @@ def test_every_bad_request_gets_its_error_while_threads_come_and_go(rig, request
     counts = json.loads(rig.guest.run(f"fuzz tile 7 {requests} {' '.join(map(str, victims))}"))
     assert min(counts.values()) > requests / 10
     assert sum(rig.ask("tile-core", cpu)["mask_writes"] for cpu in range(4)) > 0
-
-
-# A plain folder stands in for resctrl. The guest's own /sys has the rest.
-SYSROOT = """
-    mkdir -p /tmp/root/sys/fs/resctrl/info/L2 /tmp/node; cd /tmp/root
-    ln -s /dev dev; ln -s /sys/devices /sys/module sys; cd sys/fs/resctrl
-    echo 'L2:0=ffff;1=ffff' >schemata; echo ffff >info/L2/cbm_mask; echo 8 >info/L2/num_closids
-    printf '[cache]\\ntiles = true\\nswitch_l2 = true\\n' >/tmp/node/manx.toml
-    echo 'def main(args): return args' >/tmp/node/echo.py
-"""
 
 
 def test_a_node_reserves_classes_and_its_calls_switch_the_masks(host, on_host_root):

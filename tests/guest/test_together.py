@@ -5,7 +5,7 @@ import json
 import pytest
 from support import eventually
 from support.guest_rig import LEND
-from test_tiles_in_guest import ALL_WAYS, SYSROOT, writes_in
+from support.guest_tiles import ALL_WAYS, SYSROOT, writes_in
 
 from manx_tools.node import MANX
 

@@ -11,6 +11,8 @@ from support.power import ON, SLOWEST, action, deploy_worker, limits, power, tea
 
 from manx_tools.clocks import HIGHEST_KHZ, LOWEST_KHZ, with_clocks, write_tree
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture
 def root(tmp_path):

@@ -7,6 +7,8 @@ from support.storage import TELL_URL, Wire, await_blocked, backed_by, encode, st
 
 from manx_tools.redis_server import RedisServer, connect
 
+pytestmark = pytest.mark.alone
+
 DATABASE = 3
 
 

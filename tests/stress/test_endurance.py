@@ -20,6 +20,8 @@ from manx_tools.bench.scenarios import SOURCE
 from manx_tools.node import result_path
 from manx_tools.processes import descendants
 
+pytestmark = pytest.mark.alone
+
 CONFIG = """
 functions = { keep_alive_seconds = 2, spare_handler_seconds = 1 }
 limits.max_in_flight_per_action = 256

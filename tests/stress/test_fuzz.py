@@ -12,9 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from support import ECHO, manx, pairs, zipped
 from support.boost import with_meter
+from support.proxy import Proxy
 from support.storage import Wire, encode, storage_url
 from support.workflow import part
-from test_proxy import Proxy
 
 from manx_tools.node import OWN, basic
 

@@ -17,6 +17,8 @@ from support.workflow import (
     trained,
 )
 
+pytestmark = pytest.mark.alone
+
 CHOICE = part("if", test="test", consequent="a", alternate="b")
 YES, NO = (f"result = {{'value': {truth}}}" for truth in (True, False))
 SURPRISE = {"test": f"{NAP}; {NO}"}

@@ -8,6 +8,8 @@ import pytest
 from support import TestNode
 from support.workflow import NAP, SCRIPTED, fates, finished_early, listening, part, traced, trained
 
+pytestmark = pytest.mark.alone
+
 NODE = """
 const [fs, http, children] = ["fs", "http", "child_process"].map(require);
 async function main({ effect, folder, port }) {

@@ -10,6 +10,8 @@ from support.workflow import NAP, SCRIPTED, deploy_file, fates, finished_early, 
 from manx_tools.node import ROOT
 from manx_tools.redis_server import RedisServer
 
+pytestmark = pytest.mark.alone
+
 READ = "result = {'read': store.get('key')}"
 
 
