@@ -29,6 +29,10 @@ can_compile() {
     echo '#include <stdio.h>' | cc -E -
 }
 
+has_libclang() {
+    [[ -n ${LIBCLANG_PATH:-} ]] || /sbin/ldconfig -p | grep -E 'libclang(-[0-9]+)?\.so'
+}
+
 has_sanitizers() {
     [[ -e $(clang -print-file-name=libclang_rt.fuzzer-x86_64.a) ]]
 }
@@ -75,14 +79,14 @@ install_python_packages() {
 
 install_npm_packages() {
     mkdir -p build/npm
-    cp tests/client/package.json tests/client/package-lock.json build/npm
+    cp tests/support/clients/package.json tests/support/clients/package-lock.json build/npm
     npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
 }
 
 build_go_programs() {
     local folder=$PWD/build/go
-    (cd tests/client && go build -mod=readonly -o "$folder/wskdeploy" github.com/apache/openwhisk-wskdeploy)
-    (cd tests/client && go build -mod=readonly -o "$folder/linearizable" ./linearizable)
+    (cd tests/support/clients && go build -mod=readonly -o "$folder/wskdeploy" github.com/apache/openwhisk-wskdeploy)
+    (cd tests/support/clients && go build -mod=readonly -o "$folder/linearizable" ./linearizable)
 }
 
 need "GNU make" make make --version
@@ -90,6 +94,7 @@ need "a C compiler and the C library's headers" "gcc libc6-dev" can_compile
 need "Rust 1.$rust_minor or later, as from rustup" "rustc-web cargo-web ca-certificates" has_rust
 need "Python 3" python3 python3 --version
 need "a C++ compiler" g++ c++ --version
+need "libclang, which bindgen loads" libclang1 has_libclang
 need "pkg-config" pkgconf pkg-config --version
 need "OpenSSL's headers" libssl-dev pkg-config --exists libcrypto
 need "ISA-L's headers" libisal-dev pkg-config --exists libisal
@@ -170,8 +175,8 @@ fi
 case $goal in
 test)
     install_python_packages tests/requirements.txt test
-    once build/npm/installed tests/client/package-lock.json install_npm_packages
-    once build/go/built tests/client/go.mod build_go_programs
+    once build/npm/installed tests/support/clients/package-lock.json install_npm_packages
+    once build/go/built tests/support/clients/go.mod build_go_programs
     ;;
 *guest | install-test) install_python_packages tests/requirements.txt test ;;
 bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;

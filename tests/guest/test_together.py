@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from rig import LEND
 from support import eventually
-from test_tiles_in_guest import ALL_WAYS, SYSROOT, writes_in
+from support.guest_rig import LEND
+from support.guest_tiles import ALL_WAYS, SYSROOT, writes_in
 
 from manx_tools.node import MANX
 

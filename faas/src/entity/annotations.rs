@@ -46,7 +46,7 @@ const TARGET: Values = Values {
 const TILE: Values = Values {
     description: r#"like {"l2": 4, "l3": 2}, with up to 32 ways each, and optionally "l2-code" and "l3-code", which must be fewer"#,
     is_understood: |all, key| {
-        is_object(all, key) && all.get(key).is_some_and(manx_runtime::tiles::Tile::is_valid)
+        is_object(all, key) && all.get(key).is_some_and(manx_policy::tiles::Tile::is_valid)
     },
 };
 const NODE: Values = Values {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use manx_faas::config::Config;
 use manx_faas::exposure::{self, Finding};
 use manx_faas::storage::Durability;
-use manx_runtime::doctor::Diagnosis;
+use manx_host::doctor::Diagnosis;
 
 use super::serve::etcd_urls;
 use crate::client::output;

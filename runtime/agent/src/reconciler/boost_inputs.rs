@@ -1,0 +1,44 @@
+//! Connects the boost controller to the workloads and to the power controller.
+
+use manx_protocol::messages::power::PowerStatus;
+
+use super::Reconciler;
+use crate::boost::{BoostInputs, Instance};
+use crate::harvest::discovery::Source;
+use crate::journal::Journal;
+use crate::workloads::Workload;
+
+impl Reconciler {
+    fn instance(&self, workload: &Workload) -> Instance {
+        let percent = self.sampler.percent(workload.meter.running_ns.values().sum());
+        Instance {
+            name: workload.name().into(),
+            server: match *workload.source() {
+                Source::Process { pid, .. } if workload.is_server() => Some(pid),
+                _ => None,
+            },
+            cores: workload.cores,
+            busy: (percent / 100.0 / workload.cores.len().max(1) as f64).min(1.0),
+        }
+    }
+
+    /// Decides and applies boosts. It reads nothing in /proc, so it can run after every command.
+    pub fn decide_boosts(&mut self, journal: &Journal) {
+        let mut inputs = BoostInputs::default();
+        if self.config.boost.is_on() {
+            let primaries = self.workloads.all.iter().filter(|it| it.is_primary());
+            inputs.instances = primaries.map(|workload| self.instance(workload)).collect();
+            (inputs.units, inputs.top) = self.power.boostable(&self.topology);
+            inputs.rapl_watts = self.power.measured_watts();
+        }
+        let boosts = self.boost.round(&self.config.boost, inputs, journal);
+        self.power.boost(&boosts);
+        for workload in &mut self.workloads.all {
+            workload.worn = self.boost.worn_for(workload.name());
+        }
+    }
+
+    pub fn power_status(&self) -> PowerStatus {
+        PowerStatus { boost: self.boost.status(&self.config.boost), ..self.power.status() }
+    }
+}

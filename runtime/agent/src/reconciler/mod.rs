@@ -1,0 +1,219 @@
+//! The agent's state, and the round that makes the machine match the configuration.
+
+mod boost_inputs;
+mod cache_inputs;
+mod lender;
+mod notes;
+mod plan;
+mod power_inputs;
+mod status;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use manx_host::cgroup::Trees;
+use manx_host::{clock, scheduling, thread, topology};
+use manx_protocol::config::{self, AgentConfig};
+use manx_types::{CoreSet, Topology};
+
+use self::lender::Lender;
+use self::notes::Notes;
+use self::plan::Plan;
+use self::status::Sampler;
+use crate::boost::BoostController;
+use crate::cache::CacheController;
+use crate::harvest::record::{self, UndoRecord};
+use crate::journal::{Journal, JournalError, Restored};
+use crate::power::PowerController;
+use crate::workloads::WorkloadTable;
+
+#[derive(Debug)]
+pub(crate) struct Reconciler {
+    pub config: AgentConfig,
+    pub topology: Topology,
+    pub workloads: WorkloadTable,
+    pub lender: Lender,
+    pub cache: CacheController,
+    pub power: PowerController,
+    pub boost: BoostController,
+    notes: Notes,
+    sampler: Sampler,
+    pub sysroot: PathBuf,
+    /// The process's affinity at its start.
+    own_cores: CoreSet,
+    is_embedded: bool,
+    /// The last round read the workloads' threads.
+    has_followed: bool,
+}
+
+impl Reconciler {
+    /// `own_cores` is the affinity that the process started with. Call [`Self::configure`] next.
+    pub fn new(sysroot: &Path, topology: Topology, own_cores: CoreSet, is_embedded: bool) -> Self {
+        Self {
+            config: AgentConfig::default(),
+            topology,
+            workloads: WorkloadTable::default(),
+            lender: Lender::default(),
+            cache: CacheController::new(sysroot),
+            power: PowerController::new(sysroot),
+            boost: BoostController::new(sysroot),
+            notes: Notes::default(),
+            sampler: Sampler::default(),
+            sysroot: sysroot.to_owned(),
+            own_cores,
+            is_embedded,
+            has_followed: false,
+        }
+    }
+
+    /// A configuration that is refused changes nothing.
+    pub fn configure(&mut self, config: AgentConfig) -> Result<(), String> {
+        config.check(self.topology.online)?;
+        self.workloads.resolve_pids(&config)?;
+        self.config = config;
+        self.boost.retry_speed_select();
+        Ok(())
+    }
+
+    fn adopts_batch_jobs(&self) -> bool {
+        self.config.lending.adopt_batch_jobs.unwrap_or(!self.is_embedded)
+    }
+
+    /// Whether rounds can be rare, as for an embedded agent that manages only its own server.
+    pub fn is_dormant(&self) -> bool {
+        self.workloads.has_only_servers()
+            && self.config.rules().next().is_none()
+            && !self.adopts_batch_jobs()
+            && self.cache.is_idle()
+            && !self.config.power.frequency
+            && !self.config.boost.is_on()
+    }
+
+    fn update_lend_device(&mut self, as_controller: bool) -> Option<String> {
+        let has_harvest = self.adopts_batch_jobs() || !self.config.harvest.is_empty();
+        let is_wanted = self.config.lending.module && (has_harvest || !self.is_embedded);
+        self.lender.update_device(&self.sysroot, is_wanted, as_controller)
+    }
+
+    fn plan(&mut self, trees: &Trees) -> Plan {
+        let workloads = &mut self.workloads.all;
+        self.lender.plan(&self.config, &self.topology, trees, self.cache.has_region(), workloads)
+    }
+
+    /// What a first round would do. Nothing is changed.
+    pub fn dry_run(&mut self) -> Vec<String> {
+        let trees = Trees::find(&self.sysroot);
+        let module_note = self.update_lend_device(false);
+        self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
+        self.workloads.follow(self.topology.online, |_, _| {});
+        let plan = self.plan(&trees);
+        let [cache_notes, cache_changes] = self.partition(0, None);
+        let mut inputs = self.workloads.power_inputs(&self.topology, false);
+        inputs.sustained = self.config.boost.sustained();
+        let [power_notes, power_changes] = self.power.round(&self.config.power, &inputs, None);
+        let notes = plan.notes.into_iter().chain(module_note).chain(cache_notes);
+        self.notes.replace(notes.chain(power_notes).collect());
+        let planned = self.workloads.all.iter().zip(plan.changes);
+        let described = planned.flat_map(|(workload, changes)| {
+            changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
+        });
+        described.chain(cache_changes).chain(power_changes).collect()
+    }
+
+    fn partition(&mut self, listed_ns: u64, journal: Option<&Journal>) -> [Vec<String>; 2] {
+        let module = self.config.cache.module.or((!self.is_embedded).then_some(true));
+        let inputs = self.workloads.cache_inputs(self.topology.online, listed_ns);
+        self.cache.round(config::Cache { module, ..self.config.cache }, inputs, journal)
+    }
+
+    /// With `is_watched`, it measures for a status request even if no decision needs that.
+    pub fn round(&mut self, journal: &Journal, is_watched: bool) {
+        if topology::read_online(&self.sysroot).is_ok_and(|online| online != self.topology.online) {
+            self.topology = topology::read(&self.sysroot).unwrap_or_else(|_| self.topology.clone());
+        }
+        let trees = Trees::find(&self.sysroot);
+        let mut notes: BTreeSet<_> = self.update_lend_device(true).into_iter().collect();
+        let listed_ns = clock::monotonic_ns();
+        let gone = self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
+        self.lender.retire(gone, &self.workloads.all);
+        let follows = is_watched
+            || !self.workloads.has_only_servers()
+            || self.cache.wants_functions()
+            || self.config.boost.is_on();
+        if follows {
+            self.workloads.follow(self.topology.online, |name, changes| {
+                self.notes.apply(name, &changes, |_| {})
+            });
+        }
+        self.sampler.sample(&self.topology, self.lender.device.as_ref());
+
+        let mut plan = self.plan(&trees);
+        notes.append(&mut plan.notes);
+        match self.lender.save(journal, &mut self.workloads.all) {
+            Ok(()) => {
+                // Harvest threads must be known to the module before its cores are lent.
+                notes
+                    .extend(self.lender.update_module(&plan, &self.workloads.all, listed_ns).err());
+                for (workload, changes) in self.workloads.all.iter_mut().zip(&plan.changes) {
+                    let name = workload.name().to_owned();
+                    self.notes.apply(&name, changes, |change| workload.tracker.applied(change));
+                }
+            }
+            Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
+        }
+        let [cache_notes, _] = self.partition(listed_ns, Some(journal));
+        // A meter's first reading after a pause covers the whole pause, so it is not used.
+        let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
+        let mut inputs = self.workloads.power_inputs(&self.topology, is_metered);
+        inputs.sustained = self.config.boost.sustained();
+        inputs.slack_watts = self.boost.slack_watts(&self.config.boost);
+        let [power_notes, _] = self.power.round(&self.config.power, &inputs, Some(journal));
+        self.decide_boosts(journal);
+        notes.extend(cache_notes.into_iter().chain(power_notes).chain(self.boost.notes()));
+        self.notes.replace(notes);
+        self.avoid_primary_cores();
+    }
+
+    /// On a Primary's core, a round would delay the Primary and count as its work.
+    fn avoid_primary_cores(&mut self) {
+        let owned: CoreSet = self.lender.allocation.primaries.iter().copied().collect();
+        let allowed = self.own_cores & self.topology.online;
+        let wanted =
+            (allowed & self.config.agent.housekeeping_cpus).or(allowed - owned).or(self.own_cores);
+        if !self.is_embedded && thread::affinity(0).is_ok_and(|now| now != wanted) {
+            scheduling::confine_own_process(wanted);
+        }
+    }
+
+    /// Restores every setting, and returns how many changes the kernel refused.
+    pub fn stop(mut self, journal: &Journal) -> Result<usize, JournalError> {
+        // The module changes threads' affinities, so it must stop before those are restored.
+        self.lender.device = None;
+        let records = self.workloads.all.into_iter().map(|workload| workload.tracker.record);
+        let records =
+            records.filter(UndoRecord::has_changed_anything).chain(self.lender.leftovers).collect();
+        let mut restored = Restored::default();
+        self.power.stop(journal, &mut restored);
+        self.boost.stop(journal, &mut restored);
+        self.cache.stop(journal, &mut restored);
+        record::save(journal, &record::undo_all(records, &mut restored))?;
+        restored.log_failures();
+        Ok(restored.failures.len())
+    }
+
+    pub fn report(&mut self, name: &str, latency_us: u64) -> Result<(), String> {
+        let primary = self
+            .workloads
+            .all
+            .iter_mut()
+            .find(|workload| workload.name() == name && !workload.is_harvest());
+        let primary = primary.ok_or_else(|| format!("no Primary named {name:?} is running"))?;
+        let is_followed = self.boost.report_latency(&self.config.boost, name, latency_us);
+        if primary.settings().latency_target_us.is_none() && !is_followed {
+            return Err(format!("{name} has no `latency_target_us` to hold a report against"));
+        }
+        primary.worst_report = primary.worst_report.max(Some(Duration::from_micros(latency_us)));
+        Ok(())
+    }
+}

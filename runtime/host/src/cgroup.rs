@@ -1,0 +1,263 @@
+//! The cgroup trees, on cgroup v2 and on hybrid v1.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use nix::errno::Errno;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use crate::sysfs::{folders_in, write_value};
+use crate::thread::{self, Tid};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CgroupError {
+    #[error("no cgroup tree under {0} has the cpu controller enabled")]
+    NoController(PathBuf),
+    #[error("cannot {operation} {path}: {source}")]
+    Refused { operation: &'static str, path: PathBuf, source: io::Error },
+}
+
+pub(super) fn refused(
+    operation: &'static str,
+    path: &Path,
+) -> impl FnOnce(io::Error) -> CgroupError {
+    let path = path.to_owned();
+    move |source| CgroupError::Refused { operation, path, source }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Version {
+    V1,
+    V2,
+}
+
+/// Where a machine's trees are mounted.
+#[derive(Clone, Debug)]
+pub struct Trees {
+    pub is_unified: bool,
+    pub cpu: Option<CpuGroup>,
+    pub cpuset: Option<PathBuf>,
+    searched: Vec<PathBuf>,
+}
+
+impl Trees {
+    pub fn find(sysroot: &Path) -> Self {
+        let mounts = sysroot.join("sys/fs/cgroup");
+        let cpu = CpuGroup::top(sysroot).ok();
+        if mounts.join("cgroup.subtree_control").exists() {
+            return Self {
+                is_unified: true,
+                cpu,
+                cpuset: Some(mounts.clone()),
+                searched: vec![mounts],
+            };
+        }
+        let mounted = |name: &str| Some(mounts.join(name)).filter(|tree| tree.is_dir());
+        let cpuset = mounted("cpuset");
+        let searched = [
+            mounted("systemd"),
+            mounted("unified"),
+            cpu.as_ref().map(|top| top.path.clone()),
+            cpuset.clone(),
+        ];
+        Self { is_unified: false, cpu, cpuset, searched: searched.into_iter().flatten().collect() }
+    }
+
+    /// The trees in which a workload may be found, those that track it best first.
+    pub fn searched(&self) -> impl Iterator<Item = &Path> {
+        self.searched.iter().map(PathBuf::as_path)
+    }
+}
+
+/// The threads of a group and of every group below it.
+pub fn threads_below(group: &Path) -> Vec<Tid> {
+    let (mut threads, mut unvisited) = (Vec::new(), vec![group.to_owned()]);
+    while let Some(group) = unvisited.pop() {
+        threads.extend(
+            ["cgroup.threads", "tasks"]
+                .into_iter()
+                .flat_map(|file| thread::ids_in(group.join(file))),
+        );
+        unvisited.extend(folders_in(&group));
+    }
+    threads
+}
+
+/// The group that `/proc/PID/cgroup` names for a v1 controller, or with "" for the v2 tree.
+pub(super) fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
+    membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|name| name == controller).then(|| path.trim_start_matches('/'))
+    })
+}
+
+/// Whether a group that is named for this process id was left by an owner that has ended.
+pub(crate) fn is_abandoned(owner: &str) -> bool {
+    let is_gone = |pid| pid == Pid::this() || kill(pid, None) == Err(Errno::ESRCH);
+    owner.parse().map(Pid::from_raw).is_ok_and(is_gone)
+}
+
+/// A group in the CPU controller's tree.
+#[derive(Clone, Debug)]
+pub struct CpuGroup {
+    path: PathBuf,
+    version: Version,
+}
+
+impl CpuGroup {
+    /// The top of the tree that is mounted under `sysroot`.
+    pub fn top(sysroot: &Path) -> Result<Self, CgroupError> {
+        let mounts = sysroot.join("sys/fs/cgroup");
+        let enabled = fs::read_to_string(mounts.join("cgroup.subtree_control")).unwrap_or_default();
+        if enabled.split_whitespace().any(|controller| controller == "cpu") {
+            return Ok(Self { path: mounts, version: Version::V2 });
+        }
+        ["cpu", "cpu,cpuacct"]
+            .into_iter()
+            .map(|name| Self { path: mounts.join(name), version: Version::V1 })
+            .find(|group| group.path.join("cpu.shares").exists())
+            .ok_or(CgroupError::NoController(mounts))
+    }
+
+    /// False inside a container, whose tree starts below the machine's.
+    pub(crate) fn is_top_of_machine(&self) -> bool {
+        match self.version {
+            Version::V1 => self.path.join("release_agent").exists(),
+            Version::V2 => !self.path.join("cgroup.type").exists(),
+        }
+    }
+
+    /// The group of this tree that `membership`, the text of `/proc/PID/cgroup`, names.
+    pub fn named_in(&self, membership: &str) -> Option<Self> {
+        let controller = if self.version == Version::V1 { "cpu" } else { "" };
+        path_in(membership, controller).map(|path| self.child(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self { path: self.path.join(name), version: self.version }
+    }
+
+    pub fn create(&self) -> Result<(), CgroupError> {
+        fs::create_dir(&self.path).map_err(refused("create", &self.path))
+    }
+
+    /// The kernel refuses this while the group holds a process.
+    pub fn remove(&self) -> Result<(), CgroupError> {
+        fs::remove_dir(&self.path).map_err(refused("remove", &self.path))
+    }
+
+    /// Makes the group run only when its siblings do not. Needs Linux 5.15.
+    pub(crate) fn set_idle(&self) -> Result<(), CgroupError> {
+        self.write("cpu.idle", "1")
+    }
+
+    pub(crate) fn set_least_weight(&self) -> Result<(), CgroupError> {
+        match self.version {
+            Version::V1 => self.write("cpu.shares", "2"),
+            Version::V2 => self.write("cpu.weight", "1"),
+        }
+    }
+
+    /// Takes the tightest limits on memory and processes of `home` and the groups above it. On v2
+    /// all controllers share one tree, so a process that moves here would otherwise escape them.
+    pub(crate) fn copy_limits_of(&self, home: &Self) -> Result<(), CgroupError> {
+        let top = self.path.parent().unwrap_or(&self.path);
+        for file in ["memory.max", "memory.high", "memory.swap.max", "pids.max"] {
+            let groups = home.path.ancestors().take_while(|&group| group != top);
+            let read = |group: &Path| fs::read_to_string(group.join(file)).ok();
+            let limits = groups.filter_map(|group| read(group)?.trim().parse::<u64>().ok());
+            if let Some(limit) = limits.min() {
+                self.write(file, &limit.to_string())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writing `0` to the returned file moves the writer into the group.
+    pub(crate) fn entrance(&self) -> Result<fs::File, CgroupError> {
+        let path = self.path.join("cgroup.procs");
+        fs::File::options().write(true).open(&path).map_err(refused("open", &path))
+    }
+
+    pub(crate) fn move_members_to(&self, other: &Self) -> Result<(), CgroupError> {
+        let path = self.path.join("cgroup.procs");
+        let members = fs::read_to_string(&path).map_err(refused("read", &path))?;
+        members.lines().try_for_each(|pid| other.write("cgroup.procs", pid))
+    }
+
+    fn write(&self, file: &str, value: &str) -> Result<(), CgroupError> {
+        let path = self.path.join(file);
+        write_value(&path, value).map_err(refused("write", &path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sysroot(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = root.path().join("sys/fs/cgroup").join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        root
+    }
+
+    const MEMBERSHIP: &str = "3:cpuset:/a\n2:cpu,cpuacct:/b\n0::/c/d\n";
+
+    #[test]
+    fn v2_is_used_when_its_cpu_controller_is_enabled() {
+        let root = sysroot(&[("cgroup.subtree_control", "cpuset cpu io\n")]);
+        let top = CpuGroup::top(root.path()).unwrap();
+        assert!(top.is_top_of_machine());
+        assert!(top.named_in(MEMBERSHIP).unwrap().path.ends_with("cgroup/c/d"));
+    }
+
+    #[test]
+    fn a_group_takes_the_tightest_limits_above_another() {
+        let root = sysroot(&[
+            ("cgroup.subtree_control", "cpu memory pids\n"),
+            ("c/memory.max", "1000\n"),
+            ("c/pids.max", "max\n"),
+            ("c/d/memory.max", "2000\n"),
+            ("c/d/pids.max", "7\n"),
+            ("c/d/memory.high", "max\n"),
+            ("job/memory.max", "max\n"),
+            ("job/memory.high", "max\n"),
+            ("job/pids.max", "max\n"),
+        ]);
+        let top = CpuGroup::top(root.path()).unwrap();
+        let job = top.child("job");
+        job.copy_limits_of(&top.named_in(MEMBERSHIP).unwrap()).unwrap();
+        let read = |file| fs::read_to_string(job.path.join(file)).unwrap();
+        assert_eq!(["memory.max", "memory.high", "pids.max"].map(read), ["1000\n", "max\n", "7\n"]);
+    }
+
+    #[test]
+    fn cpuset_is_not_mistaken_for_cpu() {
+        let root = sysroot(&[("cgroup.subtree_control", "cpuset memory\n")]);
+        assert!(matches!(CpuGroup::top(root.path()), Err(CgroupError::NoController(_))));
+    }
+
+    #[test]
+    fn a_containers_v1_tree_is_not_the_top_of_the_machine() {
+        let root = sysroot(&[("cpu,cpuacct/cpu.shares", "1024\n")]);
+        let top = CpuGroup::top(root.path()).unwrap();
+        assert!(!top.is_top_of_machine());
+        assert!(top.named_in(MEMBERSHIP).unwrap().path.ends_with("cpu,cpuacct/b"));
+    }
+
+    #[test]
+    fn a_missing_setting_is_refused_and_not_created() {
+        let root = sysroot(&[("cpu/cpu.shares", "1024\n")]);
+        let error = CpuGroup::top(root.path()).unwrap().set_idle().unwrap_err();
+        assert!(error.to_string().contains("cpu.idle"));
+    }
+}

@@ -1,0 +1,236 @@
+//! Decides which cores each Primary owns and which are Harvest's own. It does no I/O.
+
+mod picking;
+#[cfg(test)]
+mod tests;
+
+use manx_types::{CoreSet, Topology};
+
+use self::picking::{Preferences, pick};
+
+/// Below this many usable cores, one for Harvest alone would cost the Primaries too much.
+const MIN_CORES_TO_DEDICATE: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Demand {
+    Exactly(CoreSet),
+    Count(usize),
+    /// Every core that it is allowed and that no other workload is given.
+    Rest,
+}
+
+/// Where a workload can run, given its affinity and its memory binding.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Constraints {
+    pub allowed: CoreSet,
+    /// Cores that single threads are pinned to.
+    pub pinned: CoreSet,
+    /// The cores of the NUMA nodes that its memory is bound to.
+    pub local: CoreSet,
+    /// Where it has been running, and so probably where its memory is.
+    pub recent: CoreSet,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PrimaryRequest {
+    pub demand: Demand,
+    pub constraints: Constraints,
+    pub previous: CoreSet,
+    /// Cores that have little boost time left. The workload leaves them if enough others are free.
+    pub worn: CoreSet,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Requests {
+    pub housekeeping: CoreSet,
+    pub primaries: Vec<PrimaryRequest>,
+    pub harvests: Vec<Constraints>,
+    pub harvest_cores: Option<usize>,
+    pub previous_dedicated: CoreSet,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allocation {
+    /// In the order of the requests. They overlap only where pinning or a shortage forces it.
+    pub primaries: Vec<CoreSet>,
+    /// The cores that are dedicated to Harvest work.
+    pub dedicated: CoreSet,
+    /// Cores that nobody needs, which Harvest uses too.
+    pub free: CoreSet,
+}
+
+impl Constraints {
+    /// The allowed cores that are near its memory, or all of them if none is.
+    pub fn suitable(&self) -> CoreSet {
+        (self.allowed & self.local).or(self.allowed)
+    }
+}
+
+struct Allocator<'a> {
+    topology: &'a Topology,
+    requests: &'a Requests,
+    result: Allocation,
+}
+
+pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
+    let result = Allocation {
+        primaries: vec![CoreSet::default(); requests.primaries.len()],
+        dedicated: CoreSet::default(),
+        free: topology.online - requests.housekeeping,
+    };
+    let usable = result.free.len();
+    let mut allocator = Allocator { topology, requests, result };
+    allocator.give_fixed();
+    if let Some(count) = requests.harvest_cores {
+        allocator.give_dedicated(count);
+    }
+    allocator.give_counted();
+    // By default, Harvest work gets only a core that no Primary asked for by list or by count.
+    let has_harvest = !requests.harvests.is_empty();
+    if requests.harvest_cores.is_none() && has_harvest && usable >= MIN_CORES_TO_DEDICATE {
+        allocator.give_default_dedicated(usable);
+    }
+    allocator.give_rest();
+    allocator.result
+}
+
+impl Allocator<'_> {
+    fn give(&mut self, index: usize, cores: CoreSet) {
+        self.result.primaries[index] |= cores;
+        self.result.free -= cores;
+    }
+
+    fn give_fixed(&mut self) {
+        let (online, housekeeping) = (self.topology.online, self.requests.housekeeping);
+        for (index, request) in self.requests.primaries.iter().enumerate() {
+            let pinned = request.constraints.pinned - housekeeping;
+            let listed = if let Demand::Exactly(cores) = request.demand { cores } else { pinned };
+            self.give(index, (listed | pinned) & online);
+        }
+    }
+
+    /// Cores that another Primary already has, or will need because it is allowed few others.
+    fn wanted_by_others(&self, except: Option<usize>) -> CoreSet {
+        let general = self.topology.online - self.topology.isolated - self.requests.housekeeping;
+        let others =
+            self.requests.primaries.iter().enumerate().filter(|&(index, _)| Some(index) != except);
+        let wanted = others.map(|(_, request)| match request.demand {
+            Demand::Rest if !request.constraints.suitable().covers(general) => {
+                request.constraints.suitable()
+            }
+            Demand::Count(_) => request.previous,
+            _ => CoreSet::default(),
+        });
+        wanted.collect()
+    }
+
+    fn give_counted(&mut self) {
+        let mut order: Vec<_> = self.requests.primaries.iter().enumerate().collect();
+        // Those that have cores keep them, and then those with the fewest choices go first.
+        order.sort_by_key(|(_, request)| {
+            (request.previous.is_empty(), request.constraints.suitable().len())
+        });
+        for (index, request) in order {
+            let Demand::Count(count) = request.demand else { continue };
+            let has = self.result.primaries[index];
+            let count = count.saturating_sub(has.len());
+            let from = self.result.free & request.constraints.suitable();
+            let avoid = self.wanted_by_others(Some(index));
+            let fresh = from - request.worn - avoid;
+            let preferences = Preferences {
+                count,
+                from: if from.intersects(request.worn) && fresh.len() >= count {
+                    fresh
+                } else {
+                    from
+                },
+                has,
+                keep: request.previous,
+                near: request.constraints.recent,
+                avoid,
+                from_top: false,
+            };
+            self.give(index, pick(self.topology, &preferences));
+        }
+    }
+
+    fn add_dedicated(&mut self, count: usize, within: CoreSet) {
+        let preferences = Preferences {
+            count,
+            from: self.result.free & within,
+            has: self.result.dedicated,
+            keep: self.requests.previous_dedicated,
+            near: CoreSet::default(),
+            avoid: self.wanted_by_others(None),
+            from_top: true,
+        };
+        let cores = pick(self.topology, &preferences);
+        self.result.dedicated |= cores;
+        self.result.free -= cores;
+    }
+
+    /// Dedicates cores to Harvest work, spread so that as many of its workloads as possible can use
+    /// one.
+    fn give_dedicated(&mut self, count: usize) {
+        let mut all_constraints: Vec<_> =
+            self.requests.harvests.iter().map(Constraints::suitable).collect();
+        all_constraints.sort_by_key(CoreSet::len);
+        for &constraints in &all_constraints {
+            if self.result.dedicated.len() < count && !self.result.dedicated.intersects(constraints)
+            {
+                self.add_dedicated(1, constraints);
+            }
+        }
+        let general = self.topology.online - self.topology.isolated;
+        let within = all_constraints.into_iter().collect::<CoreSet>().or(general);
+        self.add_dedicated(count - self.result.dedicated.len(), within);
+    }
+
+    /// Dedicates a physical core, or one thread on a small machine. It dedicates nothing if a
+    /// Primary with [`Demand::Rest`] depends on that core.
+    fn give_default_dedicated(&mut self, usable: usize) {
+        let before = self.result.clone();
+        let threads = self.topology.siblings.values().map(CoreSet::len).max().unwrap_or(1);
+        self.give_dedicated(if usable / threads >= MIN_CORES_TO_DEDICATE { threads } else { 1 });
+        let is_starved = |request: &PrimaryRequest| {
+            let constraints = request.constraints.suitable();
+            request.demand == Demand::Rest
+                && constraints.intersects(before.free)
+                && !constraints.intersects(self.result.free)
+        };
+        let narrow = self.wanted_by_others(None) & before.free;
+        if self.requests.primaries.iter().any(is_starved)
+            || narrow.intersects(self.result.dedicated)
+        {
+            self.result = before;
+        }
+    }
+
+    /// Shares the free cores among Primaries with [`Demand::Rest`], and any that have no core yet.
+    fn give_rest(&mut self) {
+        let primaries = &self.requests.primaries;
+        let mut order: Vec<_> = (0..primaries.len())
+            .filter(|&index| {
+                primaries[index].demand == Demand::Rest || self.result.primaries[index].is_empty()
+            })
+            .collect();
+        order.sort_by_key(|&index| primaries[index].constraints.suitable().len());
+        let mut shares: Vec<(CoreSet, CoreSet)> = Vec::new();
+        for index in order {
+            let constraints = primaries[index].constraints.suitable() & self.topology.online;
+            let of_an_equal =
+                shares.iter().find(|(other, _)| *other == constraints).map(|share| share.1);
+            let mut cores = of_an_equal.unwrap_or(constraints & self.result.free);
+            if cores.is_empty() && self.result.primaries[index].is_empty() {
+                let of_the_rest =
+                    shares.iter().map(|share| share.1).collect::<CoreSet>() & constraints;
+                let ordinary = constraints - self.requests.housekeeping;
+                cores =
+                    of_the_rest.or(ordinary - self.result.dedicated).or(ordinary).or(constraints);
+            }
+            shares.push((constraints, cores));
+            self.give(index, cores);
+            self.result.dedicated -= cores;
+        }
+    }
+}
