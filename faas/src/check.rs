@@ -21,7 +21,7 @@ impl Config {
     pub fn problems(&self) -> Vec<String> {
         let mut problems = Vec::from_iter(self.sandbox.check().err());
         problems.extend(Tls::load(&self.server).err().map(|error| error.to_string()));
-        problems.extend(self.cluster.check("cluster").err());
+        problems.extend(self.cluster.for_etcd().check("cluster").err());
         problems.extend(self.rack.iter().filter_map(|rack| rack.check().err()));
         // Devices are left alone, since a running server may have them.
         let settings =

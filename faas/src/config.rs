@@ -51,8 +51,8 @@ pub struct Config {
     pub cache: runtime::Cache,
     pub power: runtime::Power,
     pub boost: manx_protocol::config::boost::Settings,
-    pub rack: Option<crate::rack::Settings>,
-    pub scale_out: crate::rack::ScaleOut,
+    pub rack: Option<runtime::rack::Settings>,
+    pub scale_out: runtime::rack::ScaleOut,
     pub primary: Vec<runtime::Primary>,
     pub harvest: Vec<runtime::Harvest>,
     /// Where this was read from. It may hold passwords.
@@ -324,7 +324,7 @@ impl Config {
     pub fn of_agent(&self) -> AgentConfig {
         let Self { agent, lending, guard, cache, power, mut boost, primary, harvest, .. } =
             self.clone();
-        boost.rack = self.rack.as_ref().map(crate::rack::Settings::terms);
+        boost.rack = self.rack.as_ref().map(runtime::rack::Settings::limits);
         AgentConfig { agent, lending, guard, cache, power, boost, primary, harvest }
     }
 

@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join;
+use manx_etcd::EtcdSettings;
+use manx_protocol::config::rack;
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -95,14 +97,17 @@ pub struct Finding {
 
 async fn probe_etcd(config: &Config) -> Option<Access> {
     let rack = rack_access(config);
-    let (own, racks) =
-        join(cluster::anonymous::probe(&config.cluster), cluster::anonymous::probe(&rack)).await;
+    let (own, racks) = join(
+        cluster::anonymous::probe(&config.cluster.for_etcd()),
+        cluster::anonymous::probe(&rack),
+    )
+    .await;
     own.max(racks)
 }
 
 /// It names no etcd if there is no rack.
-fn rack_access(config: &Config) -> cluster::Settings {
-    config.rack.as_ref().map(crate::rack::Settings::access).unwrap_or_default()
+fn rack_access(config: &Config) -> EtcdSettings {
+    config.rack.as_ref().map(rack::Settings::for_etcd).unwrap_or_default()
 }
 
 async fn probe_redis(config: &Config) -> Option<Access> {
@@ -160,9 +165,9 @@ impl Exposure {
         exposure.set(Gap::Sandbox, !is_sandboxed);
         let (etcd, is_redis_open) = join(probe_etcd(config), is_redis_open(config)).await;
         let is_etcd_open = match etcd {
-            Some(Access::Unknown) => {
-                [&config.cluster, &rack_access(config)].into_iter().any(has_no_credentials)
-            }
+            Some(Access::Unknown) => [&config.cluster.for_etcd(), &rack_access(config)]
+                .into_iter()
+                .any(has_no_credentials),
             access => access == Some(Access::Open),
         };
         exposure.set(Gap::Etcd, is_etcd_open);

@@ -28,7 +28,6 @@ mod metrics;
 pub mod node;
 pub mod power;
 pub mod proxy;
-pub mod rack;
 mod readiness;
 mod reload;
 mod sandbox;

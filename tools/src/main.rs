@@ -2,7 +2,6 @@
 
 mod client;
 mod commands;
-mod companions;
 mod interruption;
 mod logging;
 

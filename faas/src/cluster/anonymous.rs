@@ -1,15 +1,13 @@
 //! Asks etcd what a function could: with no password and no certificate.
 
 use futures_util::future::join_all;
+use manx_etcd::{Etcd, EtcdSettings, EtcdUrl, EtcdUrls};
 
-use super::Settings;
-use super::etcd::Etcd;
-use super::settings::{EtcdUrl, EtcdUrls};
-use super::tls::Tls;
+use super::settings::key_prefix;
 use crate::exposure::{Access, in_time};
 
 /// One open member leaves all of etcd open. `None` if the settings name no etcd.
-pub(crate) async fn probe(settings: &Settings) -> Option<Access> {
+pub(crate) async fn probe(settings: &EtcdSettings) -> Option<Access> {
     let mut members = Vec::new();
     for url in &settings.etcd.as_ref()?.0 {
         members.push(in_time(probe_member(settings, url)));
@@ -18,18 +16,23 @@ pub(crate) async fn probe(settings: &Settings) -> Option<Access> {
 }
 
 /// Whether the node itself expects to get in with nothing to show.
-pub(crate) fn has_no_credentials(settings: &Settings) -> bool {
+pub(crate) fn has_no_credentials(settings: &EtcdSettings) -> bool {
     settings.tls_certificate.is_none()
         && settings.etcd.as_ref().is_some_and(|urls| urls.0.iter().all(|url| url.login.is_none()))
 }
 
-async fn probe_member(settings: &Settings, url: &EtcdUrl) -> Access {
+async fn probe_member(settings: &EtcdSettings, url: &EtcdUrl) -> Access {
     let stranger =
-        Settings { tls_authority: settings.tls_authority.clone(), ..Settings::default() };
-    match Tls::load(&stranger, "cluster") {
+        EtcdSettings { tls_authority: settings.tls_authority.clone(), ..EtcdSettings::default() };
+    match stranger.load_tls("cluster") {
         Ok(tls) if tls.is_some() || !url.is_secure => {
             let urls = EtcdUrls(vec![url.clone()]);
-            Etcd::new(&urls, tls).read_anonymously(&settings.prefix()).await
+            let is_open =
+                Etcd::new(&urls, tls).is_open_to_anyone(&key_prefix(&settings.name)).await;
+            is_open.map_or(
+                Access::Unknown,
+                |is_open| if is_open { Access::Open } else { Access::Guarded },
+            )
         }
         _ => Access::Unknown,
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use manx_etcd::{Entry, Event};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::Cluster;
-use super::etcd::{Entry, Event};
 use super::view::{Member, View};
 use crate::entity::action::Revision;
 use crate::store::catalog::Catalog;
@@ -32,7 +32,7 @@ pub(super) struct Follower {
 }
 
 impl Cluster {
-    /// [`super::etcd::Etcd::swap`], for a change that every node must follow.
+    /// [`manx_etcd::Etcd::swap`], for a change that every node must follow.
     pub(super) async fn change(
         &self,
         key: &str,
@@ -41,7 +41,7 @@ impl Cluster {
         lease: i64,
     ) -> Result<i64, StoreError> {
         let last_change = format!("{}{LAST_CHANGE}", self.prefix);
-        self.etcd.swap_and_touch(key, expected, value, lease, Some(&last_change)).await
+        Ok(self.etcd.swap_and_touch(key, expected, value, lease, Some(&last_change)).await?)
     }
 
     /// Waits until the catalog has every change made so far.
@@ -159,11 +159,11 @@ impl Follower {
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         let cluster = Arc::clone(&self.cluster);
         let mut events = cluster.etcd.watch(&cluster.prefix, self.revision + 1).await?;
-        let mut turns = cluster.etcd.turn.subscribe();
+        let mut failovers = cluster.etcd.failovers.subscribe();
         loop {
             let batch = tokio::select! {
                 batch = events.next() => batch?,
-                _ = turns.changed() => return Ok(()),
+                _ = failovers.changed() => return Ok(()),
                 () = cluster.watch_is_behind.notified() => None,
             };
             let Some(batch) = batch else {

@@ -6,6 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use manx_etcd::tls::Stream;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
@@ -15,7 +16,7 @@ use tokio::task::AbortHandle;
 
 use super::message::{Reply, Request};
 use super::view::{Member, View};
-use super::wire::{self, Credentials, Lane, Stream};
+use super::wire::{self, Credentials, Lane};
 use crate::http::server::ACCEPT_BACKOFF;
 
 const BUFFER_BYTES: usize = 64 << 10;

@@ -6,7 +6,6 @@
 //! ```
 
 pub(crate) mod anonymous;
-pub(crate) mod etcd;
 mod following;
 pub mod leaving;
 mod membership;
@@ -18,7 +17,6 @@ mod shared_key;
 mod shelf;
 pub mod status;
 mod store;
-pub(crate) mod tls;
 pub(crate) mod view;
 pub(crate) mod wire;
 
@@ -26,18 +24,18 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, OnceLock};
 
+use manx_etcd::{Etcd, EtcdError, EtcdUrls};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc};
 use uuid::Uuid;
 
-use self::etcd::Etcd;
 use self::mesh::Mesh;
 pub(crate) use self::mesh::{Answerer, Lost};
 use self::message::{Reply, Request};
 use self::placing::Placing;
 pub(crate) use self::placing::{Place, action_id};
-pub use self::settings::{BadEtcdUrl, EtcdUrls, Settings};
+pub use self::settings::Settings;
 use self::shelf::Shelf;
 pub(crate) use self::store::Entities;
 use self::view::{Card, Member, Standing};
@@ -89,8 +87,8 @@ async fn secret(etcd: &Etcd, key: &str) -> Result<bytes::Bytes, StoreError> {
         }
         let made = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
         match etcd.swap(key, 0, Some(made.as_bytes()), 0).await {
-            Ok(_) | Err(StoreError::Conflict) => {}
-            Err(error) => return Err(error),
+            Ok(_) | Err(EtcdError::Conflict) => {}
+            Err(error) => return Err(error.into()),
         }
     }
 }
@@ -103,11 +101,11 @@ impl Cluster {
         data_dir: &DataDir,
     ) -> Result<(Arc<Self>, Door, Fellowship), Box<dyn std::error::Error>> {
         let (settings, name) = (config.cluster.clone(), config.server.node_name.clone());
-        settings.check("cluster")?;
+        settings.for_etcd().check("cluster")?;
         crate::entity::name::check(&name)
             .map_err(|error| format!("the node's name is not usable: {error}"))?;
-        let tls = tls::Tls::load(&settings, "cluster")?;
-        let (etcd, prefix) = (Etcd::new(urls, tls.clone()), settings.prefix());
+        let tls = settings.for_etcd().load_tls("cluster")?;
+        let (etcd, prefix) = (Etcd::new(urls, tls.clone()), settings::key_prefix(&settings.name));
         let secret = secret(&etcd, &format!("{prefix}{SECRET}")).await?;
         let listener = crate::node::bind(
             settings.listen.unwrap_or(SocketAddr::new(config.server.listen.ip(), 0)),

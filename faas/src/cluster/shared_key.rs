@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use manx_etcd::tls::cryptography;
 use ring::hmac;
 use tokio_rustls::rustls::client::AlwaysResolvesClientRawPublicKeys;
 use tokio_rustls::rustls::client::danger::{
@@ -20,8 +21,6 @@ use tokio_rustls::rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error,
     PeerIncompatible, ServerConfig, SignatureScheme,
 };
-
-use crate::http::tls::cryptography;
 
 /// What comes before an Ed25519 key's 32 bytes in PKCS #8 (RFC 8410, section 7).
 const PKCS8_START: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";

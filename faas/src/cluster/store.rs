@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
+use manx_etcd::EtcdError;
 use tokio::time::{sleep, timeout};
 
 use super::Cluster;
@@ -144,7 +145,7 @@ impl Cluster {
                 }
             }
             match self.etcd.swap(&self.entity_key(key), 0, value.as_deref(), 0).await {
-                Ok(_) | Err(StoreError::Conflict) => {}
+                Ok(_) | Err(EtcdError::Conflict) => {}
                 Err(error) => return Err(format!("cannot import {key}: {error}").into()),
             }
         }

@@ -14,28 +14,23 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use manx_etcd::tls::{Stream, Tls};
+use manx_etcd::tune_socket;
 use ring::hmac;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::tls::Tls;
+use super::shared_key;
 
 /// Nodes of another version cannot join. It covers every frame, and the hashes that place things.
 pub(super) const VERSION: u8 = 2;
 const MAGIC: &[u8] = b"manx";
 const MAX_FRAME_BYTES: u32 = 256 << 20;
 const GREETING_TIME: Duration = Duration::from_secs(2);
-/// A connection that has been cut off is given up, so that a new one works as soon as it can.
-const SILENCE: Duration = Duration::from_secs(5);
-
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 /// The cache's messages have connections of their own, on the storage service's thread.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -49,17 +44,10 @@ pub(crate) struct Credentials {
     tls: Arc<Tls>,
 }
 
-pub(super) fn tune(socket: &TcpStream) -> io::Result<()> {
-    let probes = TcpKeepalive::new().with_time(SILENCE / 2).with_interval(Duration::from_secs(1));
-    SockRef::from(socket).set_tcp_keepalive(&probes)?;
-    SockRef::from(socket).set_tcp_user_timeout(Some(SILENCE))?;
-    socket.set_nodelay(true)
-}
-
 pub(super) async fn read_lane(socket: &mut TcpStream) -> io::Result<Lane> {
     let mut start = [0; MAGIC.len() + 2];
     timeout(GREETING_TIME, socket.read_exact(&mut start)).await??;
-    tune(socket)?;
+    tune_socket(socket)?;
     match start.strip_prefix(MAGIC) {
         Some([VERSION, 0]) => Ok(Lane::Calls),
         Some([VERSION, 1]) => Ok(Lane::Cache),
@@ -75,7 +63,13 @@ async fn send(stream: &mut impl Stream, bytes: &[u8]) -> io::Result<()> {
 impl Credentials {
     pub(super) fn new(secret: &[u8], tls: Option<Arc<Tls>>) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
-        Self { tls: Tls::between_nodes(tls, &key), key }
+        // Without the operator's certificates, nodes use a key that comes from the cluster's secret.
+        let tls = tls.filter(|tls| tls.can_accept()).unwrap_or_else(|| {
+            let (client, server) =
+                shared_key::configurations(&key).expect("ring has Ed25519 and TLS 1.3");
+            Tls::new(client, Some(server))
+        });
+        Self { tls, key }
     }
 
     async fn check(&self, stream: &mut impl Stream, claim: &[u8]) -> io::Result<()> {
@@ -88,7 +82,7 @@ impl Credentials {
     pub(crate) async fn dial(&self, address: &str, lane: Lane) -> io::Result<Box<dyn Stream>> {
         let greet = async {
             let mut socket = TcpStream::connect(address).await?;
-            tune(&socket)?;
+            tune_socket(&socket)?;
             socket.write_all(&[MAGIC, &[VERSION, lane as u8]].concat()).await?;
             let mut stream = self.tls.secure(address, socket).await?;
             let (own, mut theirs) = (Uuid::new_v4().into_bytes(), [0; 16]);

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use manx_etcd::EtcdError;
 use tokio::sync::mpsc;
 
 use crate::entity::action::{CodeDigest, Revision};
@@ -86,4 +87,13 @@ pub trait CodeStore: Send + Sync {
     async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError>;
 
     async fn code(&self, digest: &CodeDigest) -> Result<Bytes, StoreError>;
+}
+
+impl From<EtcdError> for StoreError {
+    fn from(error: EtcdError) -> Self {
+        match error {
+            EtcdError::Conflict => Self::Conflict,
+            EtcdError::Unavailable(problem) => Self::Unavailable(problem),
+        }
+    }
 }

@@ -11,8 +11,10 @@ pub mod daemon;
 mod harvest;
 pub mod journal;
 mod power;
+pub mod rack;
 mod reconciler;
 pub mod recovery;
+pub mod webhook;
 mod workloads;
 
 pub use self::cache::{Profiler, sweep};

@@ -19,7 +19,7 @@ impl Trust {
     pub fn config(&self) -> Result<TlsConfig> {
         let config = TlsConfig::builder()
             .provider(TlsProvider::Rustls)
-            .unversioned_rustls_crypto_provider(manx_faas::http::tls::cryptography())
+            .unversioned_rustls_crypto_provider(manx_etcd::tls::cryptography())
             .disable_verification(self.insecure);
         Ok(config.root_certs(RootCerts::new_with_certs(&self.roots()?)).build())
     }

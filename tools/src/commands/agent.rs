@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use manx_agent::daemon::{self, Agent, AgentError, Loader};
 use manx_agent::journal::{self, Journal, Restored};
-use manx_agent::{Profiler, recovery, sweep};
+use manx_agent::rack::RackLink;
+use manx_agent::{Profiler, recovery, sweep, webhook};
 use manx_faas::config::Config;
 use manx_host::systemd;
 use manx_model::cpu::profiling::size_by_traits;
@@ -16,8 +17,8 @@ use manx_protocol::messages::Request;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::tables;
-use crate::client::output;
-use crate::{companions, logging};
+use crate::client::{Trust, output};
+use crate::logging;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -78,6 +79,16 @@ pub fn start(options: daemon::Options) -> Result<Agent, AgentError> {
     Agent::start(options, profiler)
 }
 
+/// Starts the webhook and joins the rack, where they are configured. Keep the result for as long as
+/// the agent runs.
+pub fn start_links(config: &Config, agent: &Path) -> anyhow::Result<Option<RackLink>> {
+    let server = &config.server.node_name;
+    if let Some(address) = config.scale_out.webhook.clone() {
+        webhook::start(address, Trust::default().config()?, server, agent.into())?;
+    }
+    Ok(config.rack.as_ref().map(|rack| RackLink::start(rack, server, agent.into())).transpose()?)
+}
+
 pub fn run(options: Options) -> anyhow::Result<()> {
     let whole = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     let config = settings(&whole, options.socket_group.clone());
@@ -103,7 +114,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         socket: socket.clone(),
         is_embedded: false,
     })?;
-    let link = companions::start(&whole, &socket);
+    let link = start_links(&whole, &socket);
     if link.is_ok() {
         tracing::info!("the agent is listening on {}", socket.display());
         systemd::say_ready();

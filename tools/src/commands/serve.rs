@@ -7,7 +7,7 @@ use std::sync::Arc;
 use manx_agent::daemon::{self, Agent, AgentError};
 use manx_agent::journal::{Journal, JournalError};
 use manx_agent::recovery;
-use manx_faas::cluster::{BadEtcdUrl, EtcdUrls};
+use manx_etcd::{BadEtcdUrl, EtcdUrls};
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
 use manx_faas::node::{self, Host, Machine, NodeError, TENANT_NAME};
@@ -15,7 +15,7 @@ use manx_protocol::client::{Client, SOCKET_FILE, system_socket};
 use manx_protocol::cores::AgentAllocator;
 
 use super::agent::{loader, start};
-use crate::{companions, logging};
+use crate::logging;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -127,7 +127,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         Ok(config)
     };
     let machine = Machine::new(sockets.clone(), sysroot);
-    let link = agent.as_ref().map(|_| companions::start(&config, &data_dir.file(SOCKET_FILE)));
+    let link =
+        agent.as_ref().map(|_| super::agent::start_links(&config, &data_dir.file(SOCKET_FILE)));
     if let Some(Err(error)) = link {
         agent.map(Agent::stop).transpose()?;
         return Err(error);

@@ -1,6 +1,7 @@
 //! The agent's part of the configuration file. docs/configuration.md describes every key.
 
 pub mod boost;
+pub mod rack;
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Component, Path};

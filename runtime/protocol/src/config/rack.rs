@@ -6,10 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hyper::Uri;
+use manx_etcd::{DEFAULT_LEASE_SECONDS, EtcdSettings, EtcdUrls};
 use manx_policy::boost::shares::RackLimits;
 use serde::Deserialize;
-
-use crate::cluster::{self, EtcdUrls};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -37,15 +36,15 @@ pub struct ScaleOut {
 pub struct Webhook(pub Uri);
 
 fn default_lease_seconds() -> u16 {
-    cluster::Settings::default().lease_seconds
+    DEFAULT_LEASE_SECONDS
 }
 
 impl Settings {
-    pub(super) fn lease(&self) -> Duration {
-        self.access().lease()
+    pub fn lease(&self) -> Duration {
+        Duration::from_secs(self.lease_seconds.into())
     }
 
-    pub(crate) fn terms(&self) -> RackLimits {
+    pub fn limits(&self) -> RackLimits {
         RackLimits {
             limit_watts: self.limit_watts.get(),
             servers: self.servers.get(),
@@ -53,23 +52,21 @@ impl Settings {
         }
     }
 
-    /// etcd is reached as a cluster reaches it.
-    pub(crate) fn access(&self) -> cluster::Settings {
+    pub fn for_etcd(&self) -> EtcdSettings {
         let Self { etcd, name, lease_seconds, tls_authority, tls_certificate, tls_key, .. } =
             self.clone();
-        cluster::Settings {
+        EtcdSettings {
             etcd: Some(etcd),
             name,
             lease_seconds,
             tls_authority,
             tls_certificate,
             tls_key,
-            ..Default::default()
         }
     }
 
     pub fn check(&self) -> Result<(), String> {
-        self.access().check("rack")
+        self.for_etcd().check("rack")
     }
 }
 

@@ -2,6 +2,7 @@
 //! protoc and minutes to everyone's first build.
 
 use std::error::Error;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,23 +17,32 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::settings::{EtcdUrl, EtcdUrls};
-use super::tls::Tls;
-use super::wire::{self, Stream};
-use crate::exposure::Access;
-use crate::store::StoreError;
+use crate::tls::{Stream, Tls};
+use crate::urls::{EtcdUrl, EtcdUrls};
 
 const CONNECT_TIME: Duration = Duration::from_secs(1);
 const CALL_TIME: Duration = Duration::from_secs(5);
 const PAGE_KEYS: u32 = 256;
-/// Part of what etcd says to a log-in while it has no use for passwords.
+/// Part of etcd's reply to a log-in while authentication is turned off.
 const NO_PASSWORDS: &str = "authentication is not enabled";
-/// Parts of what a client gets that has no password, and one that has no certificate.
+/// Parts of the errors for a client that has no password, or no certificate.
 const REFUSALS: [&str; 3] = ["user name is empty", "permission denied", "received fatal alert"];
+
+/// A connection that has been cut off is given up, so that a new one works as soon as it can.
+const SILENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum EtcdError {
+    #[error("the key was written by another client")]
+    Conflict,
+    #[error("{0}")]
+    Unavailable(String),
+}
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -54,24 +64,24 @@ fn encode(bytes: impl AsRef<[u8]>) -> String {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Entry {
+pub struct Entry {
     #[serde(deserialize_with = "binary")]
-    pub(crate) key: Bytes,
+    pub key: Bytes,
     #[serde(deserialize_with = "binary")]
-    pub(crate) value: Bytes,
+    pub value: Bytes,
     #[serde(deserialize_with = "number")]
-    pub(crate) mod_revision: i64,
+    pub mod_revision: i64,
     #[serde(deserialize_with = "number")]
-    pub(crate) lease: i64,
+    pub lease: i64,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Event {
+pub struct Event {
     /// Set only for a deletion.
     #[serde(rename = "type")]
-    pub(super) deletion: Option<String>,
-    pub(super) kv: Entry,
+    pub deletion: Option<String>,
+    pub kv: Entry,
 }
 
 #[derive(Default, Deserialize)]
@@ -112,15 +122,15 @@ struct Refusal {
     message: String,
 }
 
-pub(crate) struct Etcd {
+pub struct Etcd {
     urls: Vec<EtcdUrl>,
     tls: Option<Arc<Tls>>,
-    /// It goes up by one when the member in use fails.
-    pub(super) turn: watch::Sender<usize>,
+    /// Counts failovers. The member in use is this number, modulo the number of members.
+    pub failovers: watch::Sender<usize>,
     token: Mutex<Option<String>>,
 }
 
-pub(super) struct Events {
+pub struct Events {
     body: Incoming,
     unread: BytesMut,
 }
@@ -129,39 +139,53 @@ async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T, Failure> {
     Ok(serde_json::from_slice(&body.collect().await?.to_bytes())?)
 }
 
-/// `prefix` ends in a slash, which `0` follows.
+/// The end of the range of keys under `prefix`. That ends in a slash, and the next byte is `0`.
 fn range_end(prefix: &str) -> String {
     encode(format!("{}0", prefix.trim_end_matches('/')))
 }
 
+/// Makes a connection fail soon after it is cut off, and send small writes at once.
+pub fn tune_socket(socket: &TcpStream) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(SILENCE / 2).with_interval(Duration::from_secs(1));
+    SockRef::from(socket).set_tcp_keepalive(&probes)?;
+    SockRef::from(socket).set_tcp_user_timeout(Some(SILENCE))?;
+    socket.set_nodelay(true)
+}
+
 impl Etcd {
-    pub(crate) fn new(urls: &EtcdUrls, tls: Option<Arc<Tls>>) -> Self {
-        Self { urls: urls.0.clone(), tls, turn: watch::Sender::new(0), token: Mutex::default() }
+    pub fn new(urls: &EtcdUrls, tls: Option<Arc<Tls>>) -> Self {
+        Self {
+            urls: urls.0.clone(),
+            tls,
+            failovers: watch::Sender::new(0),
+            token: Mutex::default(),
+        }
     }
 
-    pub(super) fn url(&self) -> &EtcdUrl {
-        &self.urls[*self.turn.borrow() % self.urls.len()]
+    fn url(&self) -> &EtcdUrl {
+        &self.urls[*self.failovers.borrow() % self.urls.len()]
     }
 
-    /// Tries each member, as nothing has been sent yet.
-    pub(super) async fn connect(&self) -> Result<(&EtcdUrl, TcpStream), Failure> {
+    /// Connects to the first member that answers. Trying several is safe, as nothing has been sent
+    /// yet.
+    pub async fn connect(&self) -> Result<(&EtcdUrl, TcpStream), Failure> {
         for left in (0..self.urls.len()).rev() {
-            let (turn, url) = (*self.turn.borrow(), self.url());
+            let (failovers, url) = (*self.failovers.borrow(), self.url());
             match timeout(CONNECT_TIME, TcpStream::connect(&url.address))
                 .await
                 .unwrap_or_else(|late| Err(late.into()))
             {
                 Ok(socket) => return Ok((url, socket)),
                 Err(error) if left == 0 => return Err(error.into()),
-                Err(_) => self.move_on(turn),
+                Err(_) => self.fail_over(failovers),
             }
         }
         Err("it has no address".into())
     }
 
-    fn move_on(&self, failed: usize) {
-        self.turn.send_if_modified(|turn| {
-            *turn == failed && std::mem::replace(turn, failed + 1) == failed
+    fn fail_over(&self, failed: usize) {
+        self.failovers.send_if_modified(|failovers| {
+            *failovers == failed && std::mem::replace(failovers, failed + 1) == failed
         });
     }
 
@@ -172,7 +196,7 @@ impl Etcd {
         token: Option<String>,
     ) -> Result<Incoming, Failure> {
         let (url, socket) = self.connect().await?;
-        wire::tune(&socket)?;
+        tune_socket(&socket)?;
         let stream: Box<dyn Stream> = match self.tls.as_ref().filter(|_| url.is_secure) {
             Some(tls) => tls.secure(&url.address, socket).await?,
             None => Box::new(socket),
@@ -180,7 +204,7 @@ impl Etcd {
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        // A member that is cut off from its leader then fails, where it would stay silent.
+        // With this header, a member that has lost its leader fails the request instead of hanging.
         let mut request = hyper::Request::post(format!("/v3/{path}"))
             .header(HOST, &url.address)
             .header("Grpc-Metadata-hasleader", "true");
@@ -205,7 +229,7 @@ impl Etcd {
         };
         let body = json!({"name": name, "password": password});
         let token = match self.post("auth/authenticate", &body, None).await {
-            // So nodes can be given a password before etcd begins to ask for it.
+            // Accepting this lets nodes be given a password before etcd begins to ask for it.
             Err(error) if error.to_string().contains(NO_PASSWORDS) => None,
             answer => Some(parse::<Reply>(answer?).await?.token),
         };
@@ -228,44 +252,43 @@ impl Etcd {
         &self,
         limit: Duration,
         work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, StoreError> {
-        let turn = *self.turn.borrow();
+    ) -> Result<T, EtcdError> {
+        let failovers = *self.failovers.borrow();
         timeout(limit, work).await.unwrap_or_else(|_| Err("it did not answer".into())).map_err(
             |error| {
                 let problem = format!("etcd at {}: {error}", self.url().address);
-                self.move_on(turn);
-                StoreError::Unavailable(problem)
+                self.fail_over(failovers);
+                EtcdError::Unavailable(problem)
             },
         )
     }
 
-    async fn call(&self, path: &str, body: Value) -> Result<Reply, StoreError> {
+    async fn call(&self, path: &str, body: Value) -> Result<Reply, EtcdError> {
         self.within(CALL_TIME, async { parse(self.open(path, &body).await?).await }).await
     }
 
-    pub(super) async fn get(&self, key: &str) -> Result<Option<Entry>, StoreError> {
+    pub async fn get(&self, key: &str) -> Result<Option<Entry>, EtcdError> {
         Ok(self.call("kv/range", json!({"key": encode(key)})).await?.kvs.pop())
     }
 
-    /// Reads with no token.
-    pub(super) async fn read_anonymously(&self, key: &str) -> Access {
+    /// Whether etcd answers a read that has no token. `None` if it could not be asked.
+    pub async fn is_open_to_anyone(&self, key: &str) -> Option<bool> {
         let body = json!({"key": encode(key), "serializable": true});
-        let Err(error) = self.post("kv/range", &body, None).await else { return Access::Open };
+        let Err(error) = self.post("kv/range", &body, None).await else { return Some(true) };
         let causes = std::iter::successors(Some(&*error as &dyn Error), |&error| error.source());
         let text: String = causes.map(ToString::to_string).collect();
-        let is_refusal = REFUSALS.iter().any(|refusal| text.contains(refusal));
-        if is_refusal { Access::Guarded } else { Access::Unknown }
+        REFUSALS.iter().any(|refusal| text.contains(refusal)).then_some(false)
     }
 
-    /// When the key was last written, or 0, as the member in use has it. That takes no quorum.
-    pub(super) async fn revision_of(&self, key: &str, limit: Duration) -> Result<i64, StoreError> {
+    /// The revision at which the key was last written, or 0. One member answers, with no quorum.
+    pub async fn revision_of(&self, key: &str, limit: Duration) -> Result<i64, EtcdError> {
         let body = json!({"key": encode(key), "serializable": true});
         let read = async { parse::<Reply>(self.open("kv/range", &body).await?).await };
         Ok(self.within(limit, read).await?.kvs.pop().map_or(0, |entry| entry.mod_revision))
     }
 
     /// The keys under a prefix as of one revision, and that revision.
-    pub(crate) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64), StoreError> {
+    pub async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64), EtcdError> {
         let (mut entries, mut revision) = (Vec::<Entry>::new(), 0);
         loop {
             let start = entries
@@ -282,25 +305,25 @@ impl Etcd {
     }
 
     /// Writes or deletes, if the key was last written at `expected`, or is absent and that is 0.
-    pub(crate) async fn swap(
+    pub async fn swap(
         &self,
         key: &str,
         expected: i64,
         value: Option<&[u8]>,
         lease: i64,
-    ) -> Result<i64, StoreError> {
+    ) -> Result<i64, EtcdError> {
         self.swap_and_touch(key, expected, value, lease, None).await
     }
 
     /// As [`Self::swap`], and `touched` is written next in the same revision, with no value.
-    pub(super) async fn swap_and_touch(
+    pub async fn swap_and_touch(
         &self,
         key: &str,
         expected: i64,
         value: Option<&[u8]>,
         lease: i64,
         touched: Option<&str>,
-    ) -> Result<i64, StoreError> {
+    ) -> Result<i64, EtcdError> {
         let key = encode(key);
         let change = match value {
             Some(value) => {
@@ -312,29 +335,25 @@ impl Etcd {
         let touch = touched.map(|key| json!({"request_put": {"key": encode(key)}}));
         let changes = Vec::from_iter([change].into_iter().chain(touch));
         let reply = self.call("kv/txn", json!({"compare": [test], "success": changes})).await?;
-        reply.succeeded.then_some(reply.header.revision).ok_or(StoreError::Conflict)
+        reply.succeeded.then_some(reply.header.revision).ok_or(EtcdError::Conflict)
     }
 
-    pub(crate) async fn grant_lease(&self, time: Duration) -> Result<i64, StoreError> {
+    pub async fn grant_lease(&self, time: Duration) -> Result<i64, EtcdError> {
         Ok(self.call("lease/grant", json!({"TTL": time.as_secs()})).await?.id)
     }
 
-    /// False if it has expired.
-    pub(crate) async fn renew_lease(
-        &self,
-        lease: i64,
-        limit: Duration,
-    ) -> Result<bool, StoreError> {
+    /// Renews a lease. False if it has already expired.
+    pub async fn renew_lease(&self, lease: i64, limit: Duration) -> Result<bool, EtcdError> {
         let body = json!({"ID": lease.to_string()});
         let renew = async { parse::<Streamed>(self.open("lease/keepalive", &body).await?).await };
         Ok(self.within(limit, renew).await?.result.ttl > 0)
     }
 
-    pub(crate) async fn revoke_lease(&self, lease: i64) -> Result<(), StoreError> {
+    pub async fn revoke_lease(&self, lease: i64) -> Result<(), EtcdError> {
         self.call("lease/revoke", json!({"ID": lease.to_string()})).await.map(drop)
     }
 
-    pub(super) async fn watch(&self, prefix: &str, from: i64) -> Result<Events, StoreError> {
+    pub async fn watch(&self, prefix: &str, from: i64) -> Result<Events, EtcdError> {
         let request = json!({"key": encode(prefix), "range_end": range_end(prefix), "start_revision": from.to_string()});
         let body = json!({"create_request": request});
         // etcd takes a watch with a lapsed token, and then cancels it without naming that cause.
@@ -344,8 +363,8 @@ impl Etcd {
 }
 
 impl Events {
-    /// None if etcd no longer has the events that were asked for. It can be cancelled.
-    pub(super) async fn next(&mut self) -> Result<Option<Vec<Event>>, Failure> {
+    /// The next events, or `None` if etcd has compacted them away. This is safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Vec<Event>>, Failure> {
         let mut searched = 0;
         loop {
             if let Some(end) = memchr::memchr(b'\n', &self.unread[searched..]) {

@@ -1,20 +1,19 @@
-//! What runs beside an agent and speaks to the network for it: its rack's link, and the webhook.
+//! Posts each signal to scale out to the operator's webhook.
 
 use std::collections::HashMap;
+use std::error::Error;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use manx_faas::config::Config;
-use manx_faas::rack::{Link, Webhook};
 use manx_protocol::client::Client;
+use manx_protocol::config::rack::Webhook;
 use manx_protocol::messages::boost::{Command, Signal};
 use serde::Serialize;
-
-use crate::client::Trust;
+use ureq::tls::TlsConfig;
 
 const POLL: Duration = Duration::from_millis(500);
-/// While a signal stands it is sent this often, and sooner if it did not arrive.
+/// A signal is sent again this often while it lasts, and after `RETRY` if it did not arrive.
 const REPEAT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -27,32 +26,28 @@ struct Notice<'a> {
     why: String,
 }
 
-/// The link must be kept for as long as the agent runs.
-pub fn start(config: &Config, agent: &Path) -> Result<Option<Link>> {
-    let server = &config.server.node_name;
-    if let Some(webhook) = config.scale_out.webhook.clone() {
-        let settings = ureq::Agent::config_builder().proxy(None).max_redirects(0);
-        let settings = settings.tls_config(Trust::default().config()?).timeout_global(Some(RETRY));
-        let caller = Caller { http: settings.build().into(), webhook, server: server.clone() };
-        let (thread, agent) = (std::thread::Builder::new(), PathBuf::from(agent));
-        thread.name("agent-webhook".into()).spawn(move || caller.follow(&agent))?;
-    }
-    Ok(config.rack.as_ref().map(|rack| Link::start(rack, server, agent.into())).transpose()?)
+/// Starts a thread that polls the agent at the socket `agent`, until the process ends.
+pub fn start(webhook: Webhook, tls: TlsConfig, server: &str, agent: PathBuf) -> io::Result<()> {
+    let settings = ureq::Agent::config_builder().proxy(None).max_redirects(0);
+    let http = settings.tls_config(tls).timeout_global(Some(RETRY)).build().into();
+    let sender = WebhookSender { http, webhook, server: server.into() };
+    let thread = std::thread::Builder::new().name("agent-webhook".into());
+    thread.spawn(move || sender.follow(&agent)).map(drop)
 }
 
-struct Caller {
+struct WebhookSender {
     http: ureq::Agent,
     webhook: Webhook,
     server: String,
 }
 
-impl Caller {
-    fn send(&self, signal: &Signal) -> Result<()> {
+impl WebhookSender {
+    fn send(&self, signal: &Signal) -> Result<(), Box<dyn Error>> {
         let (server, why) = (&self.server, signal.reason.to_string());
         let body = serde_json::to_string(&Notice { version: 1, server, signal, why })?;
         let reply = self.http.post(&self.webhook.0).content_type("application/json").send(body)?;
-        anyhow::ensure!(reply.status().is_success(), "it answered HTTP {}", reply.status());
-        Ok(())
+        let status = reply.status();
+        if status.is_success() { Ok(()) } else { Err(format!("it answered HTTP {status}").into()) }
     }
 
     fn follow(&self, agent: &Path) {

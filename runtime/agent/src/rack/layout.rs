@@ -1,28 +1,28 @@
-//! What a rack keeps in etcd. Every key ends with its writer's lease, so nothing is ever migrated.
+//! What a rack keeps in etcd. Each key expires with its writer's lease, so nothing is ever
+//! migrated.
 
 use std::collections::BTreeMap;
 
+use manx_etcd::Entry;
 use manx_policy::boost::shares::Forecast;
 use manx_protocol::messages::boost::Deployments;
 use manx_types::versioned::{self, Unreadable};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::etcd::Entry;
-
 pub(super) const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub(super) struct Card {
+pub(super) struct ServerEntry {
     pub version: u32,
     pub server: String,
     pub limit_watts: u32,
     pub servers: u32,
     pub forecast: Option<Forecast>,
     pub share_watts: u32,
-    /// The revision of the offers that are in force on it.
+    /// The revision of the offers that this server has applied.
     pub confirmed: i64,
-    /// How many of each it has been told of.
+    /// How many warnings and capping events the rack's manager has sent to this server.
     pub warnings: u64,
     pub cappings: u64,
     pub deployments: Deployments,
@@ -38,11 +38,11 @@ pub(super) struct Offers {
 
 /// The rack as of one revision.
 #[derive(Debug, Default)]
-pub(super) struct Board {
+pub(super) struct RackState {
     /// By lease.
-    pub cards: BTreeMap<i64, Card>,
+    pub servers: BTreeMap<i64, ServerEntry>,
     pub offers: Option<Offers>,
-    /// Of the offers. Both are zero while there are none.
+    /// The offers' revision, and their writer's lease. Both are zero while there are no offers.
     pub revision: i64,
     pub coordinator: i64,
 }
@@ -55,8 +55,8 @@ impl Keys {
         Self(format!("/manx-racks/{rack}/"))
     }
 
-    /// By name, so that a server which comes back is never there twice.
-    pub fn card(&self, server: &str) -> String {
+    /// Keyed by name, so that a server which rejoins is never listed twice.
+    pub fn server_entry(&self, server: &str) -> String {
         format!("{}servers/{server}", self.0)
     }
 
@@ -75,18 +75,18 @@ fn parse<T: DeserializeOwned>(entry: &Entry) -> Result<T, String> {
     })
 }
 
-impl Board {
-    /// A server that cannot be understood may be using anything, so that is an error.
+impl RackState {
+    /// An unreadable entry is an error, since its server may be drawing any amount of power.
     pub fn read(keys: &Keys, entries: &[Entry]) -> Result<Self, String> {
-        let mut board = Self::default();
+        let mut state = Self::default();
         for entry in entries {
             if entry.key == keys.offers() {
-                board.offers = Some(parse(entry)?);
-                (board.revision, board.coordinator) = (entry.mod_revision, entry.lease);
+                state.offers = Some(parse(entry)?);
+                (state.revision, state.coordinator) = (entry.mod_revision, entry.lease);
             } else {
-                board.cards.insert(entry.lease, parse(entry)?);
+                state.servers.insert(entry.lease, parse(entry)?);
             }
         }
-        Ok(board)
+        Ok(state)
     }
 }
