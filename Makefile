@@ -24,7 +24,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all alloc extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
+.PHONY: all alloc docs extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -39,6 +39,10 @@ alloc:
 	@tools/setup.sh build
 	@mkdir -p build
 	@flock build/alloc.lock $(MAKE) --no-print-directory -s -j$$(nproc) -f runtime/alloc/build.mk
+
+# The reference pages that are generated from the code.
+docs: all
+	$(MANX_PROGRAM) manual --markdown docs/reference
 
 # What `manx tune` and the neural predictor need.
 extras:

@@ -1,4 +1,4 @@
-//! The configuration file. docs/configuration.md describes every key.
+//! The configuration file. docs/reference/configuration.md describes every key.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

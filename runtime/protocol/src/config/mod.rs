@@ -1,4 +1,4 @@
-//! The agent's part of the configuration file. docs/configuration.md describes every key.
+//! The agent's part of the configuration file. docs/reference/configuration.md describes every key.
 
 pub mod boost;
 pub mod rack;

@@ -1,5 +1,7 @@
 //! `manx completions` and `manx manual`, both made from the command's own definition.
 
+mod reference;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -16,6 +18,9 @@ pub struct Options {
     /// Where to write manx.1 and a page for each command
     #[arg(value_name = "DIR", value_parser = super::folder)]
     folder: PathBuf,
+    /// Write the reference pages of docs/reference instead, in Markdown
+    #[arg(long)]
+    markdown: bool,
 }
 
 pub fn completions(mut command: clap::Command, options: &CompletionOptions) -> Result<()> {
@@ -25,7 +30,11 @@ pub fn completions(mut command: clap::Command, options: &CompletionOptions) -> R
     Ok(io::stdout().write_all(&script)?)
 }
 
-pub fn pages(command: clap::Command, Options { folder }: &Options) -> Result<()> {
-    clap_mangen::generate_to(command, folder)
-        .with_context(|| format!("cannot write to {}", folder.display()))
+pub fn pages(command: clap::Command, Options { folder, markdown }: &Options) -> Result<()> {
+    let written = if *markdown {
+        reference::write(command, folder)
+    } else {
+        clap_mangen::generate_to(command, folder)
+    };
+    written.with_context(|| format!("cannot write to {}", folder.display()))
 }
