@@ -11,7 +11,7 @@ mod tenancy;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_runtime::cores::{CoreAllocator, CoreRequest};
+use manx_protocol::cores::{CoreAllocator, CoreRequest};
 
 pub use self::function::Definition;
 use self::function::Runner;

@@ -1,0 +1,314 @@
+//! What the journal keeps of one workload: enough to undo the agent's changes to it.
+//!
+//! New threads inherit the agent's changes, and may start after the journal was last written. So a
+//! record has the originals of known threads, and also maps each mask that the agent set to its
+//! original.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use manx_host::sysfs::read_value;
+use manx_host::thread::{self, Class, Thread, Tid};
+use manx_host::{cgroup, topology};
+use manx_types::CoreSet;
+use serde::{Deserialize, Serialize};
+
+use super::change::Change;
+use super::discovery::Source;
+use crate::journal::{Journal, JournalError, Restored, Section};
+
+const MAX_MASKS: usize = 256;
+/// Threads may fork while they are restored, so undoing repeats until it finds nothing to do.
+const UNDO_PASSES: usize = 5;
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct UndoRecord {
+    pub name: String,
+    pub source: Source,
+    pub threads: BTreeMap<Tid, Original>,
+    /// The masks that the agent has set, with their originals. The newest is last.
+    pub masks: Vec<Mask>,
+    /// Set if threads were put in SCHED_IDLE: the class to give those that inherited it.
+    pub usual_class: Option<Class>,
+    pub has_cookie: bool,
+    pub cpuset: Option<Cpuset>,
+    pub idled: Vec<Idled>,
+    #[serde(rename = "shelter")]
+    pub idle_cgroup: Option<IdleCgroup>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Original {
+    pub start_ticks: u64,
+    pub cores: CoreSet,
+    pub class: Class,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Mask {
+    pub given: CoreSet,
+    pub original: CoreSet,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Cpuset {
+    pub group: PathBuf,
+    pub original: CoreSet,
+    /// The value before and after the last write, since a crash may come between journal and write.
+    pub written: [CoreSet; 2],
+}
+
+/// A group that was made idle. Undoing that resets its weight, so the weight is kept too.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Idled {
+    pub group: PathBuf,
+    pub weight: Weight,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Weight {
+    file: String,
+    value: String,
+}
+
+/// An idle group that the agent made, for Harvest work that has no group of its own.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct IdleCgroup {
+    pub group: PathBuf,
+    /// The group that each process came from. One that started inside goes back to the first
+    /// entry's.
+    #[serde(rename = "homes")]
+    pub origins: Vec<(Tid, PathBuf)>,
+}
+
+impl UndoRecord {
+    pub fn new(name: String, source: Source) -> Self {
+        let (threads, masks, idled) = Default::default();
+        Self {
+            name,
+            source,
+            threads,
+            masks,
+            usual_class: None,
+            has_cookie: false,
+            cpuset: None,
+            idled,
+            idle_cgroup: None,
+        }
+    }
+
+    pub fn has_changed_anything(&self) -> bool {
+        !self.masks.is_empty()
+            || self.usual_class.is_some()
+            || self.cpuset.is_some()
+            || !self.idled.is_empty()
+            || self.idle_cgroup.is_some()
+    }
+
+    pub fn members(&self) -> BTreeMap<Tid, Thread> {
+        let known = self.threads.iter().map(|(&tid, original)| (tid, original.start_ticks));
+        let mut members = self.source.threads(known);
+        if let (Some(idle_cgroup), Source::Process { .. }) = (&self.idle_cgroup, &self.source) {
+            let mut inside = cgroup::threads_below(&idle_cgroup.group);
+            inside.retain(|tid| !members.contains_key(tid));
+            members.extend(inside.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))));
+        }
+        members
+    }
+
+    /// The original of a mask that the agent gave out. The kernel shows only its online part.
+    pub fn original_of(&self, cores: CoreSet, online: CoreSet) -> Option<CoreSet> {
+        let mask = self.masks.iter().rev().find(|mask| mask.given & online == cores & online);
+        mask.map(|mask| mask.original)
+    }
+
+    /// A thread's settings before the agent changed them, or what it would have inherited.
+    pub fn original(&self, thread: &Thread, online: CoreSet) -> Original {
+        let known =
+            self.threads.get(&thread.tid).filter(|known| known.start_ticks == thread.start_ticks);
+        known.copied().unwrap_or_else(|| Original {
+            start_ticks: thread.start_ticks,
+            cores: self.original_of(thread.cores, online).unwrap_or(thread.cores),
+            class: self.usual_class.filter(|_| thread.class == Class::IDLE).unwrap_or(thread.class),
+        })
+    }
+
+    /// Records a mask that the agent sets. True if the record has changed.
+    pub fn note_mask(&mut self, mask: Mask) -> bool {
+        let is_new = mask.given != mask.original && !self.masks.contains(&mask);
+        if is_new {
+            self.masks.drain(..self.masks.len().saturating_sub(MAX_MASKS - 1));
+            self.masks.push(mask);
+        }
+        is_new
+    }
+
+    /// The changes that restore one thread. A mask that its owner has set since is kept, and is set
+    /// again if `is_reset` says that an earlier change will have cleared it.
+    pub fn undo_thread(&self, thread: &Thread, online: CoreSet, is_reset: bool) -> Vec<Change> {
+        let (tid, original) = (thread.tid, self.original(thread, online));
+        let mut changes = Vec::new();
+        let is_ours = self.original_of(thread.cores, online).is_some();
+        if is_ours || is_reset {
+            let cores = if is_ours { original.cores } else { thread.cores };
+            let cores = if cores.covers(online) { CoreSet::ALL } else { cores };
+            changes.extend(cores.intersects(online).then_some(Change::Affinity { tid, cores }));
+        }
+        if self.usual_class.is_some()
+            && thread.class == Class::IDLE
+            && original.class != Class::IDLE
+        {
+            changes.push(Change::Class { tid, class: original.class });
+        }
+        if self.has_cookie && thread::cookie(tid).is_ok_and(|cookie| cookie != 0) {
+            changes.push(Change::ClearCookie(tid));
+        }
+        changes
+    }
+
+    /// The changes that put everything back. `is_foreign` picks threads that another record has.
+    pub fn undo(&self, online: CoreSet, is_foreign: impl Fn(Tid) -> bool) -> Vec<Change> {
+        let mut changes = Vec::new();
+        // Masks are read first, because writing a cpuset changes them.
+        let mut threads = self.members();
+        let departed = self.threads.iter().filter_map(|(&tid, original)| {
+            Thread::read(tid).filter(|thread| thread.start_ticks == original.start_ticks)
+        });
+        threads.extend(departed.map(|thread| (thread.tid, thread)));
+
+        // A child may have left its unit before it was seen, and still be in the idle cgroup.
+        let inside = self
+            .idle_cgroup
+            .iter()
+            .flat_map(|idle_cgroup| cgroup::threads_below(&idle_cgroup.group));
+        threads.extend(inside.filter_map(|tid| Some((tid, Thread::read(tid)?))));
+
+        if self.source.exists() {
+            changes.extend(self.cpuset.iter().filter_map(|cpuset| cpuset.undo(online)));
+            changes.extend(self.idled.iter().flat_map(Idled::undo));
+        }
+        changes.extend(self.idle_cgroup.iter().flat_map(IdleCgroup::undo));
+        let is_reset = changes.iter().any(Change::resets_masks);
+        let own = threads.values().filter(|thread| !is_foreign(thread.tid));
+        changes.extend(own.flat_map(|thread| self.undo_thread(thread, online, is_reset)));
+        changes
+    }
+}
+
+impl Cpuset {
+    pub fn read(group: &Path) -> Option<CoreSet> {
+        read_value(group.join("cpuset.cpus"))?.parse().ok()
+    }
+
+    pub fn write(&self, cores: CoreSet) -> Change {
+        Change::Write { path: self.group.join("cpuset.cpus"), value: cores.to_string() }
+    }
+
+    pub fn is_as_left(&self, now: CoreSet, online: CoreSet) -> bool {
+        self.written.iter().any(|&written| written & online == now & online)
+    }
+
+    fn undo(&self, online: CoreSet) -> Option<Change> {
+        let now = Self::read(&self.group)?;
+        (now != self.original && self.is_as_left(now, online)).then(|| self.write(self.original))
+    }
+}
+
+impl Idled {
+    pub fn undo(&self) -> Vec<Change> {
+        let write = |file: &str, value: &str| Change::Write {
+            path: self.group.join(file),
+            value: value.into(),
+        };
+        match read_value(self.group.join("cpu.idle")).as_deref() {
+            Some("1") => vec![write("cpu.idle", "0"), write(&self.weight.file, &self.weight.value)],
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Weight {
+    /// The file and its default, on cgroup v2 and on v1.
+    const KINDS: [(&str, &str); 2] = [("cpu.weight", "100"), ("cpu.shares", "1024")];
+
+    /// `None` for a group that the CPU controller does not see.
+    pub fn read(group: &Path) -> Option<Self> {
+        let read = |(file, _): (&str, _)| {
+            Some(Self { file: file.into(), value: read_value(group.join(file))? })
+        };
+        Self::KINDS.into_iter().find_map(read)
+    }
+
+    pub fn is_default(&self) -> bool {
+        Self::KINDS.contains(&(&self.file, &self.value))
+    }
+}
+
+impl IdleCgroup {
+    pub fn move_back(&self, pid: Tid) -> Change {
+        let origin =
+            self.origins.iter().find(|(member, _)| *member == pid).or(self.origins.first());
+        // systemd removes a group that has emptied. The top takes processes even on cgroup v2.
+        let origin = origin.map(|(_, origin)| origin.as_path()).filter(|origin| origin.exists());
+        Change::Move {
+            pid,
+            group: origin.or(self.group.parent()).unwrap_or(&self.group).to_owned(),
+        }
+    }
+
+    fn undo(&self) -> Vec<Change> {
+        let members: BTreeSet<_> =
+            thread::ids_in(self.group.join("cgroup.procs")).into_iter().collect();
+        let removal = self.group.exists().then(|| Change::RemoveGroup(self.group.clone()));
+        members.into_iter().map(|pid| self.move_back(pid)).chain(removal).collect()
+    }
+}
+
+/// Restores a workload's original settings. True if nothing is left to undo.
+pub(crate) fn undo(
+    record: &UndoRecord,
+    is_foreign: impl Fn(Tid) -> bool,
+    restored: &mut Restored,
+) -> bool {
+    let online = topology::read_online(Path::new("/")).unwrap_or(CoreSet::ALL);
+    let (mut done, mut failures) = (Vec::new(), Vec::new());
+    for _ in 0..UNDO_PASSES {
+        failures.clear();
+        let mut changes = record.undo(online, &is_foreign);
+        changes.retain(|change| !done.contains(change));
+        if changes.is_empty() {
+            break;
+        }
+        for change in changes {
+            match change.apply() {
+                Ok(()) => done.push(change),
+                Err(error) => failures.push(format!("{}: cannot {change}: {error}", record.name)),
+            }
+        }
+    }
+    restored.changes.extend(done.iter().map(|change| format!("{}: {change}", record.name)));
+    let is_complete = failures.is_empty();
+    restored.failures.append(&mut failures);
+    is_complete
+}
+
+/// Returns the records that could not be undone in full.
+pub(crate) fn undo_all(records: Vec<UndoRecord>, restored: &mut Restored) -> Vec<UndoRecord> {
+    let is_left = |record: &&UndoRecord| {
+        let is_foreign = |tid| {
+            !record.threads.contains_key(&tid)
+                && records.iter().any(|other| other.threads.contains_key(&tid))
+        };
+        !undo(record, is_foreign, restored)
+    };
+    records.iter().filter(is_left).cloned().collect()
+}
+
+/// Writes to the journal those records that have something to undo.
+pub fn save<'a>(
+    journal: &Journal,
+    records: impl IntoIterator<Item = &'a UndoRecord>,
+) -> Result<(), JournalError> {
+    let changed = records.into_iter().filter(|record| record.has_changed_anything());
+    journal.save(Section::Workloads, &Vec::from_iter(changed))
+}
