@@ -8,11 +8,8 @@ use std::path::{Path, PathBuf};
 use manx_host::atomic_file::AtomicFile;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
-use parking_lot::Mutex;
 
 use crate::clock;
-use crate::entity::namespace::FIRST_NAMESPACE;
-use crate::store::catalog::Catalog;
 
 /// The first namespace's key.
 pub const AUTH_FILE: &str = "auth";
@@ -68,7 +65,6 @@ impl DataDir {
         self.file("manx-scratch")
     }
 
-    /// Replaces a file in one step. Only its owner can read it.
     pub fn publish(&self, name: &str, text: &str) -> Result<(), DataDirError> {
         publish(&self.file(name), &self.scratch(), text)
     }
@@ -80,7 +76,7 @@ impl DataDir {
         names.iter().flat_map(with_side_files).filter(|name| self.file(name).exists()).collect()
     }
 
-    /// Moves those that are present to a new folder, `LABEL-TIME`, which it returns.
+    /// Moves those of `names` that exist to a new folder, `LABEL-TIME`, which it returns.
     pub(crate) fn set_aside(&self, label: &str, names: &[&str]) -> io::Result<Option<PathBuf>> {
         let (aside, present) =
             (self.file(&format!("{label}-{}", clock::epoch_ms())), self.present(names));
@@ -90,31 +86,10 @@ impl DataDir {
         }
         Ok((!present.is_empty()).then_some(aside))
     }
-
-    pub(crate) fn auth_file(&self) -> AuthFile {
-        AuthFile { path: self.file(AUTH_FILE), scratch: self.scratch().into() }
-    }
 }
 
-/// Keeps [`AUTH_FILE`] current.
-#[derive(Debug)]
-pub struct AuthFile {
-    path: PathBuf,
-    /// Its lock keeps an older key from being written after a newer one.
-    scratch: Mutex<PathBuf>,
-}
-
-impl AuthFile {
-    pub(crate) fn publish(&self, catalog: &Catalog) -> Result<(), DataDirError> {
-        let scratch = self.scratch.lock();
-        let key = catalog.namespace(FIRST_NAMESPACE).and_then(|first| first.function_key());
-        let is_new = |text: &String| fs::read_to_string(&self.path).ok().as_ref() != Some(text);
-        let text = key.map(|key| format!("{key}\n")).filter(is_new);
-        text.map_or(Ok(()), |text| publish(&self.path, &scratch, &text))
-    }
-}
-
-fn publish(path: &Path, scratch: &Path, text: &str) -> Result<(), DataDirError> {
+/// Replaces a file in one step, by way of a temporary file in `scratch`. Only its owner can read it.
+pub(crate) fn publish(path: &Path, scratch: &Path, text: &str) -> Result<(), DataDirError> {
     AtomicFile::create_in(scratch, path, 0o600)
         .and_then(|file| file.commit(text.as_bytes()))
         .map_err(|cause| DataDirError::Write { path: path.to_owned(), cause })

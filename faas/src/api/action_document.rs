@@ -9,6 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::entities::{check_parameters, next_version, parse};
+use super::error::ApiError;
 use crate::entity::action::{
     Action, CodeDigest, Exec, Limits, MAX_CODE_BYTES, MAX_PAYLOAD_BYTES, MIN_MEMORY_MIB,
     NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
@@ -16,7 +17,6 @@ use crate::entity::action::{
 use crate::entity::annotations;
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
-use crate::http::error::ApiError;
 use crate::sandbox::archive;
 use crate::{clock, json, workflow};
 

@@ -3,76 +3,79 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use hyper::{Method, StatusCode};
+use hyper::Method;
+use tokio::sync::RwLock;
 
 use super::action_document::{Document, MAX_PUT_BYTES, apply_put};
-use super::{Api, Asking};
+use super::entities::{check_noun, check_put, find_action};
+use super::error::ApiError;
+use super::invoke::invoke;
+use super::request::{ApiRequest, offload};
 use crate::entity::action::{Action, Exec};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::entity::package::Package;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
-use crate::invoke::check_sequence;
-use crate::store::catalog::Unresolved;
+use crate::http::response::{self, Response};
+use crate::invoke::{Invoker, check_sequence};
+use crate::store::CodeStore;
+use crate::store::catalog::{Catalog, Unresolved};
 
 const NOUN: &str = "action";
 
-/// Runs work that takes time in proportion to the code's size away from the I/O threads.
-pub(crate) async fn offload<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ApiError> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
-}
-
 async fn show(action: Action, code: Option<Bytes>) -> Result<Response, ApiError> {
-    offload(move || message::ok(&Document::new(&action, code.as_deref()))).await
+    offload(move || response::ok(&Document::new(&action, code.as_deref()))).await
 }
 
-impl Api {
-    pub(super) async fn route_action(
+/// Most recently written first.
+pub(super) fn list(
+    request: &ApiRequest<'_>,
+    actions: Vec<Arc<Deployed>>,
+) -> Result<Response, ApiError> {
+    let actions = actions.iter().collect();
+    request.list("actions", actions, |it| it.revision, |it| Document::brief(&it.action))
+}
+
+pub(super) struct Actions {
+    pub(super) invoker: Arc<Invoker>,
+    pub(super) code: Arc<dyn CodeStore>,
+    /// Deleting a package takes this to write, so that no action enters the package meanwhile.
+    pub(super) package_members: RwLock<()>,
+}
+
+impl Actions {
+    pub(super) fn catalog(&self) -> &Catalog {
+        &self.invoker.parts.catalog
+    }
+
+    pub(super) async fn route(
         &self,
-        asking: Asking<'_>,
+        request: ApiRequest<'_>,
         name: &str,
     ) -> Result<Response, ApiError> {
-        match *asking.method {
-            Method::POST => self.invoke(asking, name).await,
-            Method::PUT => Box::pin(self.put_action(asking, name)).await,
-            Method::GET => Box::pin(self.get_action(&asking, name)).await,
-            Method::DELETE => Box::pin(self.delete_action(&asking, name)).await,
+        match *request.method {
+            Method::POST => invoke(&self.invoker, request, name).await,
+            Method::PUT => Box::pin(self.put(request, name)).await,
+            Method::GET => Box::pin(self.get(&request, name)).await,
+            Method::DELETE => Box::pin(self.delete(&request, name)).await,
             _ => Err(ApiError::wrong_method()),
         }
     }
 
-    /// A name with a slash after it lists a package, unless it is an action's.
+    /// For a path that ends in a slash. It lists the package of that name, unless an action has the name.
     pub(super) async fn route_folder(
         &self,
-        asking: Asking<'_>,
+        request: ApiRequest<'_>,
         name: &str,
     ) -> Result<Response, ApiError> {
         let is_action =
-            asking.is_own() && self.catalog().action(asking.namespace(), name).is_some();
-        if is_action || asking.method != Method::GET {
-            asking.must_own()?;
-            return self.route_action(asking, name).await;
+            request.is_own() && self.catalog().action(request.namespace(), name).is_some();
+        if is_action || request.method != Method::GET {
+            request.must_own()?;
+            return self.route(request, name).await;
         }
-        let package = FullName::new(asking.namespace(), name);
-        let provider = self.catalog().open_package(&asking.caller.name, package)?.provider;
-        self.list_actions(&asking, self.catalog().actions_in(&provider.header.full_name()))
-    }
-
-    /// With the parameters that it inherits.
-    pub(super) fn find_action(
-        &self,
-        asking: &Asking<'_>,
-        name: &str,
-    ) -> Result<Arc<Deployed>, ApiError> {
-        let found = self.catalog().resolve_in(&asking.caller.name, asking.namespace(), name);
-        found.map_err(|error| match error {
-            Unresolved::NoAction(_) => ApiError::not_found(),
-            _ => error.into(),
-        })
+        let package = FullName::new(request.namespace(), name);
+        let provider = self.catalog().open_package(&request.caller.name, package)?.provider;
+        list(&request, self.catalog().actions_in(&provider.header.full_name()))
     }
 
     /// The action as it is stored, for a write.
@@ -87,13 +90,13 @@ impl Api {
         Ok(self.catalog().action(&name.namespace, &name.name))
     }
 
-    async fn put_action(&self, asking: Asking<'_>, name: &str) -> Result<Response, ApiError> {
+    async fn put(&self, request: ApiRequest<'_>, name: &str) -> Result<Response, ApiError> {
         let catalog = self.catalog();
-        let body = asking.body.read("request", MAX_PUT_BYTES).await?;
+        let body = request.body.read("request", MAX_PUT_BYTES).await?;
         let _package_stays = self.package_members.read().await;
-        let full_name = FullName::new(&asking.caller.name, name);
+        let full_name = FullName::new(&request.caller.name, name);
         let old = self.own_action(&full_name)?;
-        self.check_put(&asking, (NOUN, name), || catalog.action_count())?;
+        check_put(&self.invoker, &request, (NOUN, name), || catalog.action_count())?;
         let was_pure = old.as_ref().is_some_and(|old| old.is_pure);
         let expected = old.as_ref().map(|old| old.revision);
         let max_memory_mib = self.invoker.limits().max_action_memory_mib.get();
@@ -115,23 +118,23 @@ impl Api {
         show(action, code).await
     }
 
-    async fn get_action(&self, asking: &Asking<'_>, name: &str) -> Result<Response, ApiError> {
-        let action = self.find_action(asking, name)?.action.clone();
+    async fn get(&self, request: &ApiRequest<'_>, name: &str) -> Result<Response, ApiError> {
+        let action = find_action(self.catalog(), request, name)?.action.clone();
         let code =
-            if asking.query.flag("code", true)? { self.code_of(&action).await? } else { None };
+            if request.query.flag("code", true)? { self.code_of(&action).await? } else { None };
         show(action, code).await
     }
 
-    async fn delete_action(&self, asking: &Asking<'_>, name: &str) -> Result<Response, ApiError> {
-        self.check_noun(&asking.caller.name, name, NOUN)?;
-        let deployed = self.own_action(&FullName::new(&asking.caller.name, name))?;
+    async fn delete(&self, request: &ApiRequest<'_>, name: &str) -> Result<Response, ApiError> {
+        check_noun(self.catalog(), &request.caller.name, name, NOUN)?;
+        let deployed = self.own_action(&FullName::new(&request.caller.name, name))?;
         let deployed = deployed.ok_or_else(ApiError::not_found)?;
         let code = self.code_of(&deployed.action).await?;
-        self.remove_action(&deployed).await?;
+        self.remove(&deployed).await?;
         show(deployed.action.clone(), code).await
     }
 
-    pub(super) async fn remove_action(&self, deployed: &Deployed) -> Result<(), ApiError> {
+    pub(super) async fn remove(&self, deployed: &Deployed) -> Result<(), ApiError> {
         let name = deployed.action.full_name();
         self.catalog().delete(&name, deployed.revision).await?;
         if deployed.is_pure {
@@ -139,16 +142,6 @@ impl Api {
         }
         self.invoker.parts.metrics.forget(&name);
         Ok(())
-    }
-
-    /// Most recently written first.
-    pub(super) fn list_actions(
-        &self,
-        asking: &Asking<'_>,
-        actions: Vec<Arc<Deployed>>,
-    ) -> Result<Response, ApiError> {
-        let actions = actions.iter().collect();
-        asking.list("actions", actions, |it| it.revision, |it| Document::brief(&it.action))
     }
 
     async fn code_of(&self, action: &Action) -> Result<Option<Bytes>, ApiError> {

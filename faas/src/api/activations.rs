@@ -3,19 +3,22 @@
 use bytes::Bytes;
 use hyper::{Method, StatusCode};
 
-use super::{Api, Asking, entities, record_document};
+use super::cluster::ask_others;
+use super::error::ApiError;
+use super::record_document;
+use super::request::{ApiRequest, count};
 use crate::cluster::message::{Reply, Request};
 use crate::entity::action::MIB;
 use crate::entity::activation::{ActivationId, Record, node_number};
 use crate::entity::name::FullName;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::http::response::{self, Response};
+use crate::invoke::Invoker;
 use crate::store::record_query::{Filter, Tail};
 
 /// A page of full records ends early once it is this large.
 const MAX_PAGE_BYTES: usize = 64 * MIB;
 
-/// Each is JSON, with the time that it is ordered by.
+/// JSON documents, each with the time that it is sorted by.
 pub(super) type Documents = Vec<(u64, Bytes)>;
 
 /// Adds other nodes' documents. The latest come first.
@@ -39,7 +42,7 @@ pub(super) fn array(documents: impl Iterator<Item = (u64, Bytes)>) -> Response {
         }
     }
     body.push(b']');
-    message::json(StatusCode::OK, body)
+    response::json(StatusCode::OK, body)
 }
 
 /// Adds a record to a page and its size, and says whether the page has room for another.
@@ -54,9 +57,9 @@ fn add_document(in_full: bool) -> impl Fn(&mut (Documents, usize), Record<'_>) -
 }
 
 /// Records name the caller's own actions without their namespace, and others with it.
-fn wanted_name(asking: &Asking<'_>) -> Result<Option<String>, ApiError> {
-    let caller = &asking.caller.name;
-    Ok(match asking.query.text("name") {
+fn wanted_name(request: &ApiRequest<'_>) -> Result<Option<String>, ApiError> {
+    let caller = &request.caller.name;
+    Ok(match request.query.text("name") {
         Some(name) if name.starts_with('/') || name.matches('/').count() > 1 => {
             let full = FullName::resolve(&name, caller)?;
             Some(if full.namespace == *caller { full.name } else { full.to_string() })
@@ -65,121 +68,124 @@ fn wanted_name(asking: &Asking<'_>) -> Result<Option<String>, ApiError> {
     })
 }
 
-impl Api {
-    pub(super) async fn own_record(
-        &self,
-        namespace: String,
-        id: ActivationId,
-        part: &str,
-    ) -> Result<Option<Vec<u8>>, ApiError> {
-        let write: fn(&mut Vec<u8>, &Record<'_>) = match part {
-            "logs" => record_document::write_logs,
-            "result" => record_document::write_response,
-            _ => |body, record| record_document::write(body, record, true),
-        };
-        let show = move |record: Record<'_>| {
-            let mut body = Vec::new();
-            write(&mut body, &record);
-            body
-        };
-        Ok(self.invoker.parts.records.reader().await.get(namespace, id, show).await?)
-    }
+pub(super) async fn own_record(
+    invoker: &Invoker,
+    namespace: String,
+    id: ActivationId,
+    part: &str,
+) -> Result<Option<Vec<u8>>, ApiError> {
+    let write: fn(&mut Vec<u8>, &Record<'_>) = match part {
+        "logs" => record_document::write_logs,
+        "result" => record_document::write_response,
+        _ => |body, record| record_document::write(body, record, true),
+    };
+    let show = move |record: Record<'_>| {
+        let mut body = Vec::new();
+        write(&mut body, &record);
+        body
+    };
+    Ok(invoker.parts.records.reader().await.get(namespace, id, show).await?)
+}
 
-    pub(super) async fn own_records(&self, filter: Filter) -> Result<Documents, ApiError> {
-        let add = add_document(filter.in_full);
-        Ok(self.invoker.parts.records.reader().await.list(filter, Default::default(), add).await?.0)
-    }
+pub(super) async fn own_records(invoker: &Invoker, filter: Filter) -> Result<Documents, ApiError> {
+    let add = add_document(filter.in_full);
+    Ok(invoker.parts.records.reader().await.list(filter, Default::default(), add).await?.0)
+}
 
-    pub(super) async fn own_tail(&self, tail: Tail) -> Result<Documents, ApiError> {
-        let add = add_document(true);
-        Ok(self.invoker.parts.records.reader().await.tail(tail, Default::default(), add).await?.0)
-    }
+pub(super) async fn own_tail(invoker: &Invoker, tail: Tail) -> Result<Documents, ApiError> {
+    let add = add_document(true);
+    Ok(invoker.parts.records.reader().await.tail(tail, Default::default(), add).await?.0)
+}
 
-    /// Each node's records stay in their own order, so that its last is the place to go on from.
-    pub(super) async fn tail_activations(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
-        asking.must_be(&Method::GET)?;
-        let after = asking.query.text("after").unwrap_or_default();
-        let ids = after.split_terminator(',');
-        let ids = ids.map(str::parse).collect::<Result<_, _>>().map_err(ApiError::bad_request)?;
-        let tail = Tail {
-            namespace: asking.caller.name.clone(),
-            name: wanted_name(asking)?,
-            after: (!asking.query.flag("latest", false)?).then_some(ids),
-            limit: asking.query.page()?.limit,
-        };
-        let others = self.ask_others(&Request::Tail(tail.clone()), |_| true).await;
-        let others = others.into_iter().flat_map(|reply| match reply {
-            Reply::Documents(documents) => documents,
-            _ => Vec::new(),
-        });
-        Ok(array(self.own_tail(tail).await?.into_iter().chain(others)))
-    }
+/// Each node's records keep their order, so a client can continue from the last of each node.
+pub(super) async fn tail(
+    invoker: &Invoker,
+    request: &ApiRequest<'_>,
+) -> Result<Response, ApiError> {
+    request.must_be(&Method::GET)?;
+    let after = request.query.text("after").unwrap_or_default();
+    let ids = after.split_terminator(',');
+    let ids = ids.map(str::parse).collect::<Result<_, _>>().map_err(ApiError::bad_request)?;
+    let tail = Tail {
+        namespace: request.caller.name.clone(),
+        name: wanted_name(request)?,
+        after: (!request.query.flag("latest", false)?).then_some(ids),
+        limit: request.query.page()?.limit,
+    };
+    let others = ask_others(invoker, &Request::Tail(tail.clone()), |_| true).await;
+    let others = others.into_iter().flat_map(|reply| match reply {
+        Reply::Documents(documents) => documents,
+        _ => Vec::new(),
+    });
+    Ok(array(own_tail(invoker, tail).await?.into_iter().chain(others)))
+}
 
-    pub(super) async fn get_activation(
-        &self,
-        asking: &Asking<'_>,
-        id: &str,
-        part: &[&str],
-    ) -> Result<Response, ApiError> {
-        asking.must_be(&Method::GET)?;
-        let ([] | ["logs" | "result"]) = part else { return Err(ApiError::not_found()) };
-        let (id, namespace, part) =
-            (id.parse().map_err(ApiError::bad_request)?, asking.caller.name.clone(), part.concat());
-        if let Some(body) = self.own_record(namespace.clone(), id, &part).await? {
-            return Ok(message::json(StatusCode::OK, body));
+pub(super) async fn get(
+    invoker: &Invoker,
+    request: &ApiRequest<'_>,
+    id: &str,
+    part: &[&str],
+) -> Result<Response, ApiError> {
+    request.must_be(&Method::GET)?;
+    let ([] | ["logs" | "result"]) = part else { return Err(ApiError::not_found()) };
+    let (id, namespace, part) =
+        (id.parse().map_err(ApiError::bad_request)?, request.caller.name.clone(), part.concat());
+    if let Some(body) = own_record(invoker, namespace.clone(), id, &part).await? {
+        return Ok(response::json(StatusCode::OK, body));
+    }
+    // An id holds a hash of its node's name. If no member has that hash, the node may have been
+    // renamed, so all are asked.
+    let is_its_node = |name: &str| node_number(name) == id.node;
+    let is_known = invoker
+        .parts
+        .cluster
+        .as_ref()
+        .is_some_and(|it| it.standing.view().members.iter().any(|it| is_its_node(&it.name)));
+    let replies = ask_others(invoker, &Request::Record { namespace, id, part }, |it| {
+        !is_known || is_its_node(&it.name)
+    })
+    .await;
+    let found = replies
+        .into_iter()
+        .find_map(|reply| if let Reply::Bytes(body) = reply { Some(body) } else { None });
+    Ok(response::json(StatusCode::OK, found.ok_or_else(ApiError::not_found)?))
+}
+
+pub(super) async fn list(
+    invoker: &Invoker,
+    request: &ApiRequest<'_>,
+) -> Result<Response, ApiError> {
+    request.must_be(&Method::GET)?;
+    let (query, page) = (request.query, request.query.page()?);
+    let in_full = query.flag("docs", false)?;
+    // Which records to skip is known only once all nodes' are together.
+    let skipped_later = if invoker.parts.cluster.as_ref().is_some() { page.skip } else { 0 };
+    let filter = Filter {
+        namespace: request.caller.name.clone(),
+        name: wanted_name(request)?,
+        since_epoch_ms: query.number("since")?,
+        upto_epoch_ms: query.number("upto")?,
+        skip: page.skip - skipped_later,
+        limit: page.limit.saturating_add(skipped_later),
+        in_full,
+    };
+    match (query.flag("count", false)?, in_full) {
+        (true, true) => {
+            Err(ApiError::bad_request("The parameter 'docs' is not permitted with 'count'."))
         }
-        // Its id names its node, unless that has been renamed.
-        let is_its_node = |name: &str| node_number(name) == id.node;
-        let is_known = self
-            .cluster()
-            .is_some_and(|it| it.standing.view().members.iter().any(|it| is_its_node(&it.name)));
-        let replies = self
-            .ask_others(&Request::Record { namespace, id, part }, |it| {
-                !is_known || is_its_node(&it.name)
-            })
-            .await;
-        let found = replies
-            .into_iter()
-            .find_map(|reply| if let Reply::Bytes(body) = reply { Some(body) } else { None });
-        Ok(message::json(StatusCode::OK, found.ok_or_else(ApiError::not_found)?))
-    }
-
-    pub(super) async fn list_activations(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
-        asking.must_be(&Method::GET)?;
-        let (query, page) = (asking.query, asking.query.page()?);
-        let in_full = query.flag("docs", false)?;
-        // Which records to skip is known only once all nodes' are together.
-        let skipped_later = if self.cluster().is_some() { page.skip } else { 0 };
-        let filter = Filter {
-            namespace: asking.caller.name.clone(),
-            name: wanted_name(asking)?,
-            since_epoch_ms: query.number("since")?,
-            upto_epoch_ms: query.number("upto")?,
-            skip: page.skip - skipped_later,
-            limit: page.limit.saturating_add(skipped_later),
-            in_full,
-        };
-        match (query.flag("count", false)?, in_full) {
-            (true, true) => {
-                Err(ApiError::bad_request("The parameter 'docs' is not permitted with 'count'."))
-            }
-            (true, false) => {
-                let others = self.ask_others(&Request::Count(filter.clone()), |_| true).await;
-                let others: u64 = others
-                    .iter()
-                    .map(|reply| if let Reply::Count(count) = reply { *count } else { 0 })
-                    .sum();
-                let own = self.invoker.parts.records.reader().await.count(filter).await?;
-                Ok(entities::count(
-                    "activations",
-                    (own + others).saturating_sub(skipped_later.into()),
-                ))
-            }
-            (false, _) => {
-                let others = self.ask_others(&Request::Records(filter.clone()), |_| true).await;
-                let all = merged(self.own_records(filter).await?, others);
-                Ok(array(all.into_iter().skip(skipped_later as usize).take(page.limit as usize)))
-            }
+        (true, false) => {
+            let others = ask_others(invoker, &Request::Count(filter.clone()), |_| true).await;
+            let others: u64 = others
+                .iter()
+                .map(|reply| if let Reply::Count(count) = reply { *count } else { 0 })
+                .sum();
+            let own = invoker.parts.records.reader().await.count(filter).await?;
+            Ok(count("activations", (own + others).saturating_sub(skipped_later.into())))
+        }
+        (false, _) => {
+            let others = ask_others(invoker, &Request::Records(filter.clone()), |_| true).await;
+            let all = merged(own_records(invoker, filter).await?, others);
+            Ok(array(all.into_iter().skip(skipped_later as usize).take(page.limit as usize)))
         }
     }
 }

@@ -8,16 +8,18 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::entities::parse;
-use super::{Api, Asking, invoke};
+use super::entities::{find, parse};
+use super::error::ApiError;
+use super::invoke;
+use super::request::ApiRequest;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::{Activation, Outcome, Status};
 use crate::entity::name::FullName;
 use crate::entity::schedule::{Afterwards, Cron, Schedule, Times};
 use crate::entity::source::Source;
 use crate::entity::trigger::Trigger;
-use crate::http::error::ApiError;
-use crate::http::message::Response;
+use crate::http::response::Response;
+use crate::invoke::Invoker;
 use crate::{clock, json};
 
 pub const SYSTEM_NAMESPACE: &str = "whisk.system";
@@ -34,7 +36,7 @@ enum Setting {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Order {
+struct FeedRequest {
     trigger_name: String,
     #[serde(default)]
     lifecycle_event: Event,
@@ -98,11 +100,11 @@ struct State {
     next_firing: Option<String>,
 }
 
-fn bad(key: &str, problem: impl std::fmt::Display) -> ApiError {
+fn invalid(key: &str, problem: impl std::fmt::Display) -> ApiError {
     ApiError::bad_request(format_args!("The feed's parameter '{key}' is not valid: {problem}."))
 }
 
-fn written(epoch_ms: i64) -> Option<String> {
+fn format_time(epoch_ms: i64) -> Option<String> {
     Some(Timestamp::from_millisecond(epoch_ms).ok()?.to_string())
 }
 
@@ -119,28 +121,28 @@ impl Setting {
     fn epoch_ms(&self, key: &str) -> Result<i64, ApiError> {
         let text = self.text();
         let in_utc = |_| TimeZone::UTC.to_timestamp(text.parse()?);
-        let as_in_mail = |_| Ok::<_, jiff::Error>(jiff::fmt::rfc2822::parse(&text)?.timestamp());
+        let as_rfc2822 = |_| Ok::<_, jiff::Error>(jiff::fmt::rfc2822::parse(&text)?.timestamp());
         let in_words =
             |_| TimeZone::UTC.to_timestamp(DateTime::strptime("%B %d, %Y %H:%M:%S", &text)?);
         let time = match text.parse() {
             Ok(epoch_ms) => Timestamp::from_millisecond(epoch_ms),
             Err(_) => {
-                text.parse::<Timestamp>().or_else(in_utc).or_else(as_in_mail).or_else(in_words)
+                text.parse::<Timestamp>().or_else(in_utc).or_else(as_rfc2822).or_else(in_words)
             }
         };
         let advice = "write it like 2030-01-31T09:00:00Z, or in milliseconds since 1970";
-        time.map(Timestamp::as_millisecond).map_err(|_| bad(key, advice))
+        time.map(Timestamp::as_millisecond).map_err(|_| invalid(key, advice))
     }
 
     fn count(&self, key: &str) -> Result<u32, ApiError> {
         let count = self.text().parse().ok().filter(|&count| count > 0);
-        count.ok_or_else(|| bad(key, "it must be a whole number above 0"))
+        count.ok_or_else(|| invalid(key, "it must be a whole number above 0"))
     }
 }
 
-impl Order {
+impl FeedRequest {
     fn times(&self, feed: &str, old: Option<&Times>) -> Result<Times, ApiError> {
-        let missing = |key| bad(key, "it is missing");
+        let missing = |key| invalid(key, "it is missing");
         match (feed, old) {
             ("once", _) if self.date.is_none() && old.is_none() => Err(missing("date")),
             ("once", _) => Ok(Times::Once),
@@ -160,18 +162,18 @@ impl Order {
                 let expression = expression.ok_or_else(|| missing("cron"))?.clone();
                 let timezone = self.timezone.as_deref().unwrap_or(old_zone).to_owned();
                 let zone = TimeZone::get(&timezone).map_err(|_| {
-                    bad(
+                    invalid(
                         "timezone",
                         format_args!("{timezone:?} is not a zone that this machine knows"),
                     )
                 })?;
-                Cron::parse(&expression, zone).map_err(|problem| bad("cron", problem))?;
+                Cron::parse(&expression, zone).map_err(|problem| invalid("cron", problem))?;
                 Ok(Times::Cron { expression, timezone })
             }
         }
     }
 
-    /// What it does not name stays as in `old`.
+    /// Settings that the request leaves out keep their values from `old`.
     fn schedule(&self, feed: &str, old: Option<&Schedule>, now: i64) -> Result<Schedule, ApiError> {
         let payload = self.payload.as_ref().or(old.map(|old| &old.payload));
         let is_once = feed == "once";
@@ -182,7 +184,7 @@ impl Order {
             if is_once { ("date", &self.date) } else { ("startDate", &self.start_date) };
         let start = start.as_ref().map(|date| date.epoch_ms(start_key)).transpose()?;
         if is_once && start.is_some_and(|date| date <= now) {
-            return Err(bad("date", "it must be in the future"));
+            return Err(invalid("date", "it must be in the future"));
         }
         let stop = self.stop_date.as_ref().map(|date| date.epoch_ms("stopDate")).transpose()?;
         let remaining = match &self.max_triggers {
@@ -196,7 +198,7 @@ impl Order {
             Some("false") => Afterwards::Nothing,
             Some("true") => Afterwards::Trigger,
             Some("rules") => Afterwards::TriggerAndRules,
-            Some(_) => return Err(bad("deleteAfterFire", "it must be false, true or rules")),
+            Some(_) => return Err(invalid("deleteAfterFire", "it must be false, true or rules")),
         };
         let payload = payload.map_or(json::EMPTY, |it| json::boxed("payload", it.get().as_bytes()));
         let schedule = Schedule {
@@ -220,8 +222,8 @@ fn report(trigger: &Trigger, now: i64) -> Report<'_> {
     let mut config = Settings { name, namespace, ..Settings::default() };
     if let Some(schedule) = &trigger.schedule {
         config.payload = Some(&schedule.payload);
-        config.start_date = written(schedule.start_epoch_ms);
-        config.stop_date = schedule.stop_epoch_ms.and_then(written);
+        config.start_date = format_time(schedule.start_epoch_ms);
+        config.stop_date = schedule.stop_epoch_ms.and_then(format_time);
         config.remaining_triggers = schedule.remaining;
         match &schedule.times {
             Times::Cron { expression, timezone } => {
@@ -233,53 +235,56 @@ fn report(trigger: &Trigger, now: i64) -> Report<'_> {
         }
     }
     let next = trigger.schedule.as_ref().and_then(|schedule| schedule.next_after(now));
-    Report { config, status: State { active: next.is_some(), next_firing: next.and_then(written) } }
+    Report {
+        config,
+        status: State { active: next.is_some(), next_firing: next.and_then(format_time) },
+    }
 }
 
-impl Api {
-    /// Answers as an action would, and leaves a record.
-    pub(super) async fn call_feed(
-        &self,
-        asking: Asking<'_>,
-        feed: &str,
-    ) -> Result<Response, ApiError> {
-        let is_blocking = asking.query.flag("blocking", false)?;
-        let result_only = asking.query.flag("result", false)?;
-        let body = asking.body.read("request", MAX_PAYLOAD_BYTES).await?;
-        let order: Order = parse(&json::object(body, |_| ()).map_err(ApiError::malformed)?)?;
-        let caller = &asking.caller.name;
-        let name = FullName::resolve(&order.trigger_name, caller)?;
-        if name.namespace != *caller {
-            return Err(ApiError::forbidden(&name.to_string()));
-        }
-        let stored = self.find::<Trigger>(&asking, &name.name)?;
-        let (old, now) = (stored.schedule.as_ref(), clock::epoch_ms_signed());
-        let schedule = match order.lifecycle_event {
-            Event::Create => Some(order.schedule(feed, None, now)?),
-            Event::Update => Some(order.schedule(feed, old, now)?),
-            Event::Read => old.cloned(),
-            Event::Delete => None,
-            event => old.map(|old| Schedule { is_paused: event == Event::Pause, ..old.clone() }),
-        };
-        let mut trigger = Trigger { schedule, ..Trigger::clone(&stored) };
-        if order.lifecycle_event != Event::Read {
-            trigger.header.updated_epoch_ms = clock::epoch_ms();
-            self.catalog().put(&trigger, Some(stored.revision)).await?;
-        }
-        let result = to_raw_value(&report(&trigger, now)).expect("a report is JSON");
-        let path = FullName::new(SYSTEM_NAMESPACE, &format!("{PACKAGE}/{feed}"));
-        let activation = Activation {
-            id: self.invoker.parts.ids.next(),
-            of: Arc::new(Source::new(caller, &path.to_string(), "0.0.1", &path, &[])),
-            cause: None,
-            outcome: Outcome::new(Status::Success, result.get().to_owned().into()),
-        };
-        let response = match is_blocking {
-            true => invoke::finished(&activation, result_only),
-            false => invoke::accepted(activation.id),
-        };
-        self.invoker.parts.records.add(activation, None);
-        self.invoker.parts.records.flush().await;
-        Ok(response)
+/// The feeds are built in, but a call to one is answered and recorded as an action's would be.
+pub(super) async fn call_feed(
+    invoker: &Invoker,
+    request: ApiRequest<'_>,
+    feed: &str,
+) -> Result<Response, ApiError> {
+    let catalog = &invoker.parts.catalog;
+    let is_blocking = request.query.flag("blocking", false)?;
+    let result_only = request.query.flag("result", false)?;
+    let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
+    let feed_request: FeedRequest =
+        parse(&json::object(body, |_| ()).map_err(ApiError::malformed)?)?;
+    let caller = &request.caller.name;
+    let name = FullName::resolve(&feed_request.trigger_name, caller)?;
+    if name.namespace != *caller {
+        return Err(ApiError::forbidden(&name.to_string()));
     }
+    let stored = find::<Trigger>(catalog, &request, &name.name)?;
+    let (old, now) = (stored.schedule.as_ref(), clock::epoch_ms_signed());
+    let schedule = match feed_request.lifecycle_event {
+        Event::Create => Some(feed_request.schedule(feed, None, now)?),
+        Event::Update => Some(feed_request.schedule(feed, old, now)?),
+        Event::Read => old.cloned(),
+        Event::Delete => None,
+        event => old.map(|old| Schedule { is_paused: event == Event::Pause, ..old.clone() }),
+    };
+    let mut trigger = Trigger { schedule, ..Trigger::clone(&stored) };
+    if feed_request.lifecycle_event != Event::Read {
+        trigger.header.updated_epoch_ms = clock::epoch_ms();
+        catalog.put(&trigger, Some(stored.revision)).await?;
+    }
+    let result = to_raw_value(&report(&trigger, now)).expect("a report is JSON");
+    let path = FullName::new(SYSTEM_NAMESPACE, &format!("{PACKAGE}/{feed}"));
+    let activation = Activation {
+        id: invoker.parts.ids.next(),
+        of: Arc::new(Source::new(caller, &path.to_string(), "0.0.1", &path, &[])),
+        cause: None,
+        outcome: Outcome::new(Status::Success, result.get().to_owned().into()),
+    };
+    let response = match is_blocking {
+        true => invoke::finished(&activation, result_only),
+        false => invoke::accepted(activation.id),
+    };
+    invoker.parts.records.add(activation, None);
+    invoker.parts.records.flush().await;
+    Ok(response)
 }

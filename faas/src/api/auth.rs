@@ -1,4 +1,4 @@
-//! HTTP basic authentication with a namespace's `uuid:secret`.
+//! Checks keys. A key is a namespace's `uuid:secret`, sent by HTTP basic authentication.
 
 use std::sync::Arc;
 
@@ -7,14 +7,17 @@ use base64::prelude::BASE64_STANDARD;
 use hyper::header::AUTHORIZATION;
 use hyper::{HeaderMap, StatusCode};
 
-use super::Asking;
+use super::error::ApiError;
 use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
-use crate::http::error::ApiError;
 use crate::store::catalog::Catalog;
 
 const MAX_KEY_BYTES: usize = 256;
 
-pub(super) fn caller(catalog: &Catalog, headers: &HeaderMap) -> Result<Arc<Namespace>, ApiError> {
+/// The namespace whose key the request carries, or a 401.
+pub(super) fn authenticate(
+    catalog: &Catalog,
+    headers: &HeaderMap,
+) -> Result<Arc<Namespace>, ApiError> {
     let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
     let header = headers.get(AUTHORIZATION).ok_or_else(|| {
         refuse("The resource requires authentication, which was not supplied with the request.")
@@ -42,10 +45,4 @@ fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
 /// The first namespace's key, which is in the data folder, is the operator's.
 pub(super) fn must_be_operator(caller: &Namespace) -> Result<(), ApiError> {
     if caller.name == FIRST_NAMESPACE { Ok(()) } else { Err(ApiError::forbidden("the node")) }
-}
-
-impl Asking<'_> {
-    pub(super) fn must_be_operator(&self) -> Result<(), ApiError> {
-        must_be_operator(&self.caller)
-    }
 }

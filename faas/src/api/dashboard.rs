@@ -1,28 +1,27 @@
 //! The dashboard: a page that holds no data, and the overview that it fetches with a key.
 
-use std::path::PathBuf;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue};
 use hyper::{Method, StatusCode};
 use manx_host::doctor::Diagnosis;
-use manx_protocol::client::Client;
-use manx_protocol::messages::boost::{BoostStatus, Command};
-use manx_protocol::messages::power::PowerStatus;
-use manx_protocol::messages::{Reply, Request, Status};
+use manx_protocol::messages::Status;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::actions::offload;
-use super::{Api, Asking, power};
+use super::error::ApiError;
+use super::machine::MachineInfo;
+use super::power;
+use super::request::{ApiRequest, offload};
 use crate::clock;
 use crate::history::{self, Point};
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::http::response::{self, Response};
+use crate::invoke::Invoker;
 use crate::power::report::ActionPower;
+use crate::sandbox::Launcher;
 
 const MARKUP: &str = include_str!("../../dashboard/page.html");
 const STYLE: &str = include_str!("../../dashboard/style.css");
@@ -36,15 +35,6 @@ const SCRIPT: &str = concat!(
     include_str!("../../dashboard/main.js"),
 );
 const MAX_ACTIONS: usize = 100;
-
-/// Where to learn about the machine that the node runs on.
-#[derive(Debug)]
-pub struct Machine {
-    /// The first that answers is the node's agent.
-    agent_sockets: Vec<PathBuf>,
-    sysroot: PathBuf,
-    diagnosis: OnceLock<Diagnosis>,
-}
 
 #[derive(Serialize)]
 struct Overview<'a> {
@@ -76,38 +66,6 @@ struct MachineReport<'a> {
     sandbox: Vec<(&'static str, bool)>,
 }
 
-impl Machine {
-    pub fn new(agent_sockets: Vec<PathBuf>, sysroot: PathBuf) -> Self {
-        Self { agent_sockets, sysroot, diagnosis: OnceLock::new() }
-    }
-
-    /// This waits for the agent, so it belongs on a thread that may block.
-    fn ask(&self, request: &Request) -> Option<Reply> {
-        self.agent_sockets.iter().find_map(|it| Client::connect(it).ok()?.ask(request.clone()).ok())
-    }
-
-    pub(super) fn agent_status(&self) -> Option<Box<Status>> {
-        let Reply::Status(status) = self.ask(&Request::Status)? else { return None };
-        Some(status)
-    }
-
-    pub(super) fn power(&self) -> Option<Box<PowerStatus>> {
-        let Reply::Power(power) = self.ask(&Request::Power)? else { return None };
-        Some(power)
-    }
-
-    /// `None` if there is no agent.
-    pub(super) fn boost(&self, command: Command) -> Option<std::io::Result<Box<BoostStatus>>> {
-        Some(self.agent_sockets.iter().find_map(|it| Client::connect(it).ok())?.boost(command))
-    }
-
-    fn report(&self, sandbox: Vec<(&'static str, bool)>) -> MachineReport<'_> {
-        let agent = self.agent_status();
-        let mechanisms = self.diagnosis.get_or_init(|| Diagnosis::of(&self.sysroot));
-        MachineReport { agent, mechanisms, sandbox }
-    }
-}
-
 /// Web actions are served from the same address. `sandbox` gives this page an origin of its own, so
 /// that their scripts cannot read the key that is typed into it.
 pub(super) fn page() -> Response {
@@ -124,20 +82,27 @@ pub(super) fn page() -> Response {
         (page, policy.try_into().expect("base64 is a valid header value"))
     });
     let html = HeaderValue::from_static("text/html; charset=UTF-8");
-    let mut response = message::typed(StatusCode::OK, html, PAGE.0.as_str());
+    let mut response = response::typed(StatusCode::OK, html, PAGE.0.as_str());
     response.headers_mut().insert(CONTENT_SECURITY_POLICY, PAGE.1.clone());
     response
 }
 
-impl Api {
-    /// The most lately called actions come first, and then the most lately changed.
-    pub(super) async fn overview(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
-        asking.must_be(&Method::GET)?;
+pub(super) struct Dashboard {
+    pub(super) invoker: Arc<Invoker>,
+    pub(super) launcher: Arc<Launcher>,
+    pub(super) machine: Arc<MachineInfo>,
+    pub(super) node_name: String,
+}
+
+impl Dashboard {
+    /// The most recently called actions come first, and then the most recently changed.
+    pub(super) async fn overview(&self, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
+        request.must_be(&Method::GET)?;
         let (invoker, machine) = (Arc::clone(&self.invoker), Arc::clone(&self.machine));
         invoker.parts.records.flush().await;
         let pools = invoker.parts.dispatcher.snapshot().await.pools;
-        let sandbox = asking.must_be_operator().ok().map(|()| self.launcher.protection().parts());
-        let (node, namespace) = (self.node_name.clone(), asking.caller.name.clone());
+        let sandbox = request.must_be_operator().ok().map(|()| self.launcher.protection().parts());
+        let (node, namespace) = (self.node_name.clone(), request.caller.name.clone());
         offload(move || {
             let mut handlers = FxHashMap::default();
             for (deployed, census) in pools {
@@ -155,7 +120,7 @@ impl Api {
                 handlers: handlers.get(&deployed.revision).copied().unwrap_or(0),
                 history: history.points(&deployed.action.full_name(), now),
             });
-            message::ok(&Overview {
+            response::ok(&Overview {
                 power: power::actions(&invoker, &namespace),
                 node,
                 release: env!("CARGO_PKG_VERSION"),
@@ -165,7 +130,11 @@ impl Api {
                 span_ms: history::SPAN_MS,
                 action_count: actions.len(),
                 actions: rows.collect(),
-                machine: sandbox.map(|parts| machine.report(parts.into())),
+                machine: sandbox.map(|parts| MachineReport {
+                    agent: machine.agent_status(),
+                    mechanisms: machine.diagnosis(),
+                    sandbox: parts.into(),
+                }),
             })
         })
         .await

@@ -1,22 +1,22 @@
-//! What the routes of packages, triggers and rules have in common.
+//! What the routes of actions, packages, triggers and rules have in common.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
-use hyper::{Method, StatusCode};
+use hyper::StatusCode;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::{Api, Asking};
+use super::error::ApiError;
+use super::request::ApiRequest;
 use crate::clock;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::annotations;
+use crate::entity::deployed::Deployed;
 use crate::entity::header::Header;
 use crate::entity::pairs::Pairs;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::invoke::Invoker;
 use crate::json;
-use crate::store::catalog::{Kind, Stored};
+use crate::store::catalog::{Catalog, Kind, Stored, Unresolved};
 
 /// Parameters and annotations, with room for their keys.
 const MAX_PUT_BYTES: usize = 3 * MAX_PAYLOAD_BYTES;
@@ -67,98 +67,87 @@ pub(super) fn check_parameters(parameters: &Pairs) -> Result<(), ApiError> {
     }
 }
 
-/// What a list answers with `?count=true`.
-pub(super) fn count(collection: &str, count: u64) -> Response {
-    message::ok(&std::collections::BTreeMap::from([(collection, count)]))
+pub(super) fn find<T: Kind>(
+    catalog: &Catalog,
+    request: &ApiRequest<'_>,
+    name: &str,
+) -> Result<Arc<Stored<T>>, ApiError> {
+    catalog.get(&request.caller.name, name).ok_or_else(ApiError::not_found)
 }
 
-impl Asking<'_> {
-    /// Answers with a page of `items`, the highest `order` first, or with their count.
-    pub(super) fn list<T, K: Ord, D: Serialize>(
-        &self,
-        collection: &str,
-        mut items: Vec<T>,
-        order: impl Fn(&T) -> K,
-        describe: impl Fn(T) -> D,
-    ) -> Result<Response, ApiError> {
-        self.must_be(&Method::GET)?;
-        let page = self.query.page()?;
-        if self.query.flag("count", false)? {
-            return Ok(count(collection, (items.len() as u64).saturating_sub(page.skip.into())));
-        }
-        items.sort_unstable_by_key(|item| Reverse(order(item)));
-        let shown = items.into_iter().skip(page.skip as usize).take(page.limit as usize);
-        Ok(message::ok(&Vec::from_iter(shown.map(describe))))
+/// The action as the caller reaches it, with the parameters that it inherits from its package.
+pub(super) fn find_action(
+    catalog: &Catalog,
+    request: &ApiRequest<'_>,
+    name: &str,
+) -> Result<Arc<Deployed>, ApiError> {
+    let found = catalog.resolve_in(&request.caller.name, request.namespace(), name);
+    found.map_err(|error| match error {
+        Unresolved::NoAction(_) => ApiError::not_found(),
+        _ => error.into(),
+    })
+}
+
+/// Refuses a name that an entity of another kind has, since all kinds share one space of names.
+pub(super) fn check_noun(
+    catalog: &Catalog,
+    namespace: &str,
+    name: &str,
+    noun: &str,
+) -> Result<(), ApiError> {
+    match catalog.noun_of(namespace, name).filter(|&other| other != noun) {
+        Some(other) => Err(ApiError::conflict(format_args!(
+            "Resource by this name exists but is not in this collection: {name:?} is the name \
+             of some {other}."
+        ))),
+        None => Ok(()),
     }
 }
 
-impl Api {
-    pub(super) fn find<T: Kind>(
-        &self,
-        asking: &Asking<'_>,
-        name: &str,
-    ) -> Result<Arc<Stored<T>>, ApiError> {
-        self.catalog().get(&asking.caller.name, name).ok_or_else(ApiError::not_found)
+/// Checks that a PUT may create or replace this name. `existing` counts the node's entities of this
+/// kind.
+pub(super) fn check_put(
+    invoker: &Invoker,
+    request: &ApiRequest<'_>,
+    (noun, name): (&str, &str),
+    existing: impl FnOnce() -> usize,
+) -> Result<(), ApiError> {
+    let catalog = &invoker.parts.catalog;
+    let overwrite = request.query.flag("overwrite", false)?;
+    check_noun(catalog, &request.caller.name, name, noun)?;
+    match catalog.noun_of(&request.caller.name, name) {
+        Some(_) if !overwrite => Err(ApiError::conflict("resource already exists")),
+        None if existing() >= invoker.limits().max_actions.get() => Err(ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format_args!("The node is at its max_actions, and can hold no further {noun}."),
+        )),
+        _ => Ok(()),
     }
+}
 
-    /// All kinds of entity share one space of names.
-    pub(super) fn check_noun(
-        &self,
-        namespace: &str,
-        name: &str,
-        noun: &str,
-    ) -> Result<(), ApiError> {
-        match self.catalog().noun_of(namespace, name).filter(|&other| other != noun) {
-            Some(other) => Err(ApiError::conflict(format_args!(
-                "Resource by this name exists but is not in this collection: {name:?} is the name \
-                 of some {other}."
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    /// `existing` counts the node's entities of this kind.
-    pub(super) fn check_put(
-        &self,
-        asking: &Asking<'_>,
-        (noun, name): (&str, &str),
-        existing: impl FnOnce() -> usize,
-    ) -> Result<(), ApiError> {
-        let overwrite = asking.query.flag("overwrite", false)?;
-        self.check_noun(&asking.caller.name, name, noun)?;
-        match self.catalog().noun_of(&asking.caller.name, name) {
-            Some(_) if !overwrite => Err(ApiError::conflict("resource already exists")),
-            None if existing() >= self.invoker.limits().max_actions.get() => Err(ApiError::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                format_args!("The node is at its max_actions, and can hold no further {noun}."),
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    pub(super) async fn read_put<T: Kind, Own: DeserializeOwned>(
-        &self,
-        asking: &mut Asking<'_>,
-        name: &str,
-    ) -> Result<Put<T, Own>, ApiError> {
-        let body = asking.body.read("request", MAX_PUT_BYTES).await?;
-        let old = self.find::<T>(asking, name).ok();
-        self.check_put(asking, (T::NOUN, name), || self.catalog().count::<T>())?;
-        let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
-        let (put, before) = (parse::<CommonPut>(&body)?, old.as_deref().map(|old| old.header()));
-        let mut written = put.annotations.iter();
-        written.try_for_each(annotations::check_beside_actions).map_err(ApiError::bad_request)?;
-        let annotations = put.annotations.or_else(|| before.map(|old| old.annotations.clone()));
-        let header = Header {
-            namespace: asking.caller.name.clone(),
-            name: name.to_owned(),
-            version: next_version(put.version, before.map(|old| old.version.as_str()))?,
-            publish: put.publish.or(before.map(|old| old.publish)).unwrap_or(false),
-            annotations: annotations.unwrap_or_default(),
-            updated_epoch_ms: clock::epoch_ms(),
-        };
-        ApiError::check_size("annotations", header.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
-        put.parameters.iter().try_for_each(check_parameters)?;
-        Ok(Put { old, header, parameters: put.parameters, own: parse(&body)? })
-    }
+pub(super) async fn read_put<T: Kind, Own: DeserializeOwned>(
+    invoker: &Invoker,
+    request: &mut ApiRequest<'_>,
+    name: &str,
+) -> Result<Put<T, Own>, ApiError> {
+    let catalog = &invoker.parts.catalog;
+    let body = request.body.read("request", MAX_PUT_BYTES).await?;
+    let old = find::<T>(catalog, request, name).ok();
+    check_put(invoker, request, (T::NOUN, name), || catalog.count::<T>())?;
+    let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
+    let (put, before) = (parse::<CommonPut>(&body)?, old.as_deref().map(|old| old.header()));
+    let mut written = put.annotations.iter();
+    written.try_for_each(annotations::check_beside_actions).map_err(ApiError::bad_request)?;
+    let annotations = put.annotations.or_else(|| before.map(|old| old.annotations.clone()));
+    let header = Header {
+        namespace: request.caller.name.clone(),
+        name: name.to_owned(),
+        version: next_version(put.version, before.map(|old| old.version.as_str()))?,
+        publish: put.publish.or(before.map(|old| old.publish)).unwrap_or(false),
+        annotations: annotations.unwrap_or_default(),
+        updated_epoch_ms: clock::epoch_ms(),
+    };
+    ApiError::check_size("annotations", header.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
+    put.parameters.iter().try_for_each(check_parameters)?;
+    Ok(Put { old, header, parameters: put.parameters, own: parse(&body)? })
 }

@@ -3,11 +3,13 @@
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 
-use super::{Api, Asking};
+use super::auth_file::AuthFile;
+use super::error::ApiError;
+use super::request::ApiRequest;
 use crate::clock;
 use crate::entity::namespace::{FIRST_NAMESPACE, Key};
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::http::response::{self, Response};
+use crate::store::catalog::Catalog;
 
 const MAX_KEYS: usize = 100;
 
@@ -65,50 +67,48 @@ fn revoke(keys: &mut Vec<Key>, id: &str, is_first_namespace: bool) -> Result<(),
     }
 }
 
-impl Api {
-    pub(super) async fn route_keys(
-        &self,
-        asking: &Asking<'_>,
-        path: &[&str],
-    ) -> Result<Response, ApiError> {
-        if !asking.is_own() {
-            asking.must_be_operator()?;
-        }
-        let (catalog, name) = (self.catalog(), asking.namespace());
-        let namespace = catalog.namespace(name).ok_or_else(ApiError::not_found)?;
-        let (verb, id, response) = match (asking.method, path) {
-            (&Method::GET, []) => {
-                let listed =
-                    namespace.keys.iter().filter(|key| !key.has_expired()).map(|key| Listed {
-                        id: &key.id,
-                        created: key.created_epoch_ms,
-                        expires: key.expires_epoch_ms,
-                        for_functions: key.is_for_functions(),
-                    });
-                return Ok(message::ok(&Vec::from_iter(listed)));
-            }
-            (&Method::POST, []) => {
-                let created = catalog.change_keys(name, |keys| add(keys, false)).await?;
-                ("created", created.id.clone(), message::ok(&created))
-            }
-            (&Method::POST, &[id, "rotate"]) => {
-                let grace = asking.query.number("grace")?.unwrap_or(0);
-                let created = catalog.change_keys(name, |keys| rotate(keys, id, grace)).await?;
-                ("rotated", id.to_owned(), message::ok(&created))
-            }
-            (&Method::DELETE, &[id]) => {
-                catalog.change_keys(name, |keys| revoke(keys, id, name == FIRST_NAMESPACE)).await?;
-                ("revoked", id.to_owned(), message::json(StatusCode::OK, "{}"))
-            }
-            (_, [] | [_] | [_, "rotate"]) => return Err(ApiError::wrong_method()),
-            _ => return Err(ApiError::not_found()),
-        };
-        tracing::info!(namespace = name, id, by = asking.caller.name, "{verb} a key");
-        if name == FIRST_NAMESPACE {
-            if let Err(error) = self.auth_file.publish(catalog) {
-                tracing::error!("{error}; it has the old key until the next start");
-            }
-        }
-        Ok(response)
+pub(super) async fn route(
+    catalog: &Catalog,
+    auth_file: &AuthFile,
+    request: &ApiRequest<'_>,
+    path: &[&str],
+) -> Result<Response, ApiError> {
+    if !request.is_own() {
+        request.must_be_operator()?;
     }
+    let name = request.namespace();
+    let namespace = catalog.namespace(name).ok_or_else(ApiError::not_found)?;
+    let (verb, id, response) = match (request.method, path) {
+        (&Method::GET, []) => {
+            let listed = namespace.keys.iter().filter(|key| !key.has_expired()).map(|key| Listed {
+                id: &key.id,
+                created: key.created_epoch_ms,
+                expires: key.expires_epoch_ms,
+                for_functions: key.is_for_functions(),
+            });
+            return Ok(response::ok(&Vec::from_iter(listed)));
+        }
+        (&Method::POST, []) => {
+            let created = catalog.change_keys(name, |keys| add(keys, false)).await?;
+            ("created", created.id.clone(), response::ok(&created))
+        }
+        (&Method::POST, &[id, "rotate"]) => {
+            let grace = request.query.number("grace")?.unwrap_or(0);
+            let created = catalog.change_keys(name, |keys| rotate(keys, id, grace)).await?;
+            ("rotated", id.to_owned(), response::ok(&created))
+        }
+        (&Method::DELETE, &[id]) => {
+            catalog.change_keys(name, |keys| revoke(keys, id, name == FIRST_NAMESPACE)).await?;
+            ("revoked", id.to_owned(), response::json(StatusCode::OK, "{}"))
+        }
+        (_, [] | [_] | [_, "rotate"]) => return Err(ApiError::wrong_method()),
+        _ => return Err(ApiError::not_found()),
+    };
+    tracing::info!(namespace = name, id, by = request.caller.name, "{verb} a key");
+    if name == FIRST_NAMESPACE {
+        if let Err(error) = auth_file.update() {
+            tracing::error!("{error}; it has the old key until the next start");
+        }
+    }
+    Ok(response)
 }

@@ -24,16 +24,16 @@ use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::Api;
+use super::error::ApiError;
+use super::invoke::{lineage_in_transaction, prepare};
 use crate::dispatch::Lineage;
 use crate::dispatch::callers::{CallKeys, HandlerNumber, KEY_BYTES};
 use crate::entity::action::{MAX_PAYLOAD_BYTES, MIB};
 use crate::entity::activation::{Activation, ActivationId};
 use crate::entity::name::FullName;
 use crate::entity::namespace::Namespace;
-use crate::http::error::ApiError;
 use crate::http::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
-use crate::invoke::{Answer, Refusal};
+use crate::invoke::{Answer, Invoker, Refusal};
 use crate::storage::buffer::TransactionId;
 
 const VERSION: u32 = 1;
@@ -42,12 +42,12 @@ const WAITS: u16 = 1;
 const IN_TRANSACTION: u16 = 2;
 /// The most unanswered requests on one connection.
 const WINDOW: usize = 256;
-const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The caller's own time limit ends its wait long before this.
-const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+const MAX_WAIT: Duration = Duration::from_secs(24 * 3600);
 
-struct Switchboard {
-    api: Arc<Api>,
+struct LocalServer {
+    invoker: Arc<Invoker>,
     keys: Arc<CallKeys>,
     /// Bytes of results that callers have not read yet.
     unread: Semaphore,
@@ -68,56 +68,51 @@ struct Reply {
     body: Bytes,
 }
 
-/// It goes on through a drain, so that calls in flight can finish.
-pub fn start(api: Arc<Api>, keys: Arc<CallKeys>) -> io::Result<()> {
+/// The socket stays open during a drain, so that the calls in flight can make calls and finish.
+pub fn start(invoker: Arc<Invoker>, keys: Arc<CallKeys>) -> io::Result<()> {
     let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
     let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
-    let unread = api
-        .invoker
-        .limits()
-        .max_in_flight_mib
-        .get()
-        .saturating_mul(MIB)
-        .min(Semaphore::MAX_PERMITS);
-    let switchboard = Switchboard { api, keys, unread: Semaphore::new(unread) };
-    tokio::spawn(accept(UnixListener::from_std(listener)?, switchboard.into()));
+    let unread =
+        invoker.limits().max_in_flight_mib.get().saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
+    let server = LocalServer { invoker, keys, unread: Semaphore::new(unread) };
+    tokio::spawn(accept(UnixListener::from_std(listener)?, server.into()));
     Ok(())
 }
 
-async fn accept(listener: UnixListener, switchboard: Arc<Switchboard>) {
+async fn accept(listener: UnixListener, server: Arc<LocalServer>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
         };
-        // Left to wait, a caller could be waiting for its own ancestors to finish.
+        // The connection is closed at once. If it waited, its own ancestors could hold every slot.
         let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else { continue };
-        let switchboard = Arc::clone(&switchboard);
-        tokio::spawn(async move { drop((switchboard.converse(stream).await, slot)) });
+        let server = Arc::clone(&server);
+        tokio::spawn(async move { drop((server.serve(stream).await, slot)) });
     }
 }
 
-impl Switchboard {
-    async fn converse(self: Arc<Self>, stream: UnixStream) -> io::Result<()> {
+impl LocalServer {
+    async fn serve(self: Arc<Self>, stream: UnixStream) -> io::Result<()> {
         let (reader, writer) = stream.into_split();
         let (mut reader, writer) = (BufReader::new(reader), Arc::new(Mutex::new(writer)));
-        let mut greeting = [0; 4 + KEY_BYTES];
-        tokio::time::timeout(GREETING_TIMEOUT, reader.read_exact(&mut greeting)).await??;
-        let key = greeting.strip_prefix(&VERSION.to_le_bytes());
+        let mut handshake = [0; 4 + KEY_BYTES];
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, reader.read_exact(&mut handshake)).await??;
+        let key = handshake.strip_prefix(&VERSION.to_le_bytes());
         let caller = key
             .and_then(|key| self.keys.namespace_of(key))
             .ok_or(io::ErrorKind::PermissionDenied)?;
         let window = Arc::new(Semaphore::new(WINDOW));
-        while let Ok(place) = Arc::clone(&window).acquire_owned().await {
+        while let Ok(permit) = Arc::clone(&window).acquire_owned().await {
             let request = read_request(&mut reader).await?;
-            let (switchboard, caller, writer) =
+            let (server, caller, writer) =
                 (Arc::clone(&self), Arc::clone(&caller), Arc::clone(&writer));
             tokio::spawn(async move {
                 let tag = request.tag;
-                let reply = switchboard.invoke(caller, request).await.unwrap_or_else(Reply::from);
-                drop((switchboard.send(&writer, tag, reply).await, place));
+                let reply = server.invoke(caller, request).await.unwrap_or_else(Reply::from);
+                drop((server.send(&writer, tag, reply).await, permit));
             });
         }
         Ok(())
@@ -125,16 +120,16 @@ impl Switchboard {
 
     async fn invoke(&self, caller: Arc<Namespace>, request: Request) -> Result<Reply, ApiError> {
         let name = FullName::resolve(&request.name, &caller.name)?;
-        let api = &self.api;
-        let action = api.catalog().resolve(&caller.name, &name)?;
+        let invoker = &self.invoker;
+        let action = invoker.parts.catalog.resolve(&caller.name, &name)?;
         let handler = request.waits.then_some(request.handler);
-        let mut invocation = api.request(caller, action, request.payload, handler).await?;
+        let mut invocation = prepare(invoker, caller, action, request.payload, handler).await?;
         if let transaction @ Some(_) = request.transaction {
             let lineage = invocation.lineage.unwrap_or(Lineage::UNKNOWN);
             invocation.lineage = Some(Lineage { transaction, ..lineage });
         } else if !request.waits {
             invocation.lineage =
-                api.lineage_in_transaction(Some(request.handler), &invocation.namespace).await;
+                lineage_in_transaction(invoker, Some(request.handler), &invocation.namespace).await;
         }
         let accepted = |id| Reply {
             code: StatusCode::ACCEPTED.as_u16().into(),
@@ -142,14 +137,14 @@ impl Switchboard {
             body: Bytes::new(),
         };
         if !request.waits {
-            return Ok(accepted(api.invoker.invoke_later(invocation).await?));
+            return Ok(accepted(invoker.invoke_later(invocation).await?));
         }
         let show = |Activation { id, outcome, .. }: &Activation| Reply {
             code: outcome.status as u32,
             id: Some(*id),
             body: outcome.result.clone(),
         };
-        Ok(match api.invoker.invoke(invocation, PATIENCE, show).await? {
+        Ok(match invoker.invoke(invocation, MAX_WAIT, show).await? {
             Answer::Finished(reply) => reply,
             Answer::Accepted(id) => accepted(id),
         })

@@ -1,105 +1,132 @@
-//! OpenWhisk's REST API, and the node's own few routes.
+//! OpenWhisk's REST API, and the node's own routes.
+//!
+//! This file maps each path to the module that serves it. [`Api::route`] has `auth.rs` check the
+//! request's key before any route under `/api/v1/` or `/manx/v1/`. Web actions (`web/`) and
+//! `/metrics` call `auth.rs` themselves, when they need a key.
 
 pub(crate) mod action_document;
 mod actions;
 mod activations;
-pub mod alarms;
+mod alarms;
 mod auth;
+pub(crate) mod auth_file;
 mod boost;
+mod cluster;
 mod dashboard;
+mod description;
 mod entities;
+pub(crate) mod error;
 mod host_clients;
 mod invoke;
 mod keys;
-pub mod local;
+pub(crate) mod local;
+mod machine;
+mod metrics;
 mod namespaces;
 mod packages;
-mod peers;
+pub(crate) mod peers;
 mod power;
-mod profiles;
+mod query;
 mod record_document;
+mod reports;
+mod request;
 mod rules;
-mod sizing;
+mod trials;
 mod triggers;
 pub(crate) mod web;
 mod workflows;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
-use hyper::header::{HeaderValue, ORIGIN};
+use hyper::header::ORIGIN;
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode};
-use percent_encoding::percent_decode_str;
-use tokio::sync::RwLock;
 
-pub use self::dashboard::Machine;
-pub use self::host_clients::HostClients;
-use crate::data_dir::AuthFile;
+use self::actions::Actions;
+use self::auth_file::AuthFile;
+use self::dashboard::Dashboard;
+use self::description::Description;
+use self::error::ApiError;
+use self::host_clients::HostClients;
+pub use self::machine::MachineInfo;
+use self::metrics::MetricsEndpoint;
+use self::query::Query;
+use self::request::{ApiRequest, entity_name};
+use crate::config::Config;
 use crate::dispatch::callers::HandlerNumber;
-use crate::entity::name::{self, OWN_NAMESPACE};
-use crate::entity::namespace::Namespace;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Body, Response};
-use crate::http::query::Query;
-use crate::http::server::{Peer, Site};
+use crate::http::body::Body;
+use crate::http::response::{self, Response};
+use crate::http::server::{HttpService, Peer};
 use crate::invoke::Invoker;
-use crate::metrics::Totals;
 use crate::sandbox::Launcher;
 use crate::store::CodeStore;
-use crate::store::catalog::Catalog;
 
 const MAX_SEGMENTS: usize = 7;
 
-pub struct Api {
-    pub invoker: Arc<Invoker>,
-    pub code: Arc<dyn CodeStore>,
-    pub launcher: Arc<Launcher>,
-    pub auth_file: AuthFile,
-    pub machine: Arc<Machine>,
-    pub host_clients: Arc<HostClients>,
-    pub node_name: String,
-    pub tls_port: Option<u16>,
-    pub max_handlers_per_action: usize,
-    /// Keeps an action from entering a package that is being deleted.
-    pub package_members: RwLock<()>,
+pub(crate) struct Api {
+    invoker: Arc<Invoker>,
+    auth_file: Arc<AuthFile>,
+    machine: Arc<MachineInfo>,
+    actions: Actions,
+    dashboard: Dashboard,
+    description: Description,
+    metrics: MetricsEndpoint,
 }
 
-/// An authenticated request.
-struct Asking<'a> {
-    caller: Arc<Namespace>,
-    /// The namespace that the path names, unless that is the caller's.
-    other: Option<Cow<'a, str>>,
-    handler: Option<HandlerNumber>,
-    method: &'a Method,
-    query: Query<'a>,
-    body: &'a mut Body,
-}
-
-impl Site for Api {
+impl HttpService for Api {
     async fn answer(&self, head: &Parts, body: &mut Body, peer: &Peer) -> Response {
-        if let Err(error) = self.check_standing(head.uri.path()) {
+        if let Err(error) = cluster::check_membership(&self.invoker, head.uri.path()) {
             return error.into_response();
         }
         if let Some(path) = head.uri.path().strip_prefix("/api/v1/web/") {
-            let answered = Box::pin(self.serve_web(path, head, body, peer)).await;
+            let answered = Box::pin(web::serve(&self.invoker, path, head, body, peer)).await;
             return answered.unwrap_or_else(ApiError::into_response);
         }
         body.expand_as(&head.headers);
         let mut response =
             self.route(head, body, peer).await.unwrap_or_else(ApiError::into_response);
-        // Any page may call these, as in OpenWhisk, because it must bring a key.
+        // As in OpenWhisk, a page from any origin may call these routes, since it needs a key.
         let needs_key = || ["/api/", "/manx/"].iter().any(|top| head.uri.path().starts_with(top));
         if head.headers.contains_key(ORIGIN) && needs_key() {
-            message::allow_any_origin(&mut response, None);
+            response::allow_any_origin(&mut response, None);
         }
         response
     }
 }
 
 impl Api {
-    fn catalog(&self) -> &Catalog {
-        &self.invoker.parts.catalog
+    pub(crate) fn new(
+        config: &Config,
+        invoker: &Arc<Invoker>,
+        launcher: &Arc<Launcher>,
+        code: Arc<dyn CodeStore>,
+        auth_file: Arc<AuthFile>,
+        machine: Arc<MachineInfo>,
+        tls_port: Option<u16>,
+    ) -> Self {
+        Self {
+            actions: Actions { invoker: Arc::clone(invoker), code, package_members: ().into() },
+            dashboard: Dashboard {
+                invoker: Arc::clone(invoker),
+                launcher: Arc::clone(launcher),
+                machine: Arc::clone(&machine),
+                node_name: config.server.node_name.clone(),
+            },
+            description: Description {
+                invoker: Arc::clone(invoker),
+                tls_port,
+                max_handlers_per_action: config.functions.max_handlers_per_action.get(),
+            },
+            metrics: MetricsEndpoint {
+                invoker: Arc::clone(invoker),
+                launcher: Arc::clone(launcher),
+                machine: Arc::clone(&machine),
+                host_clients: HostClients::new(&config.sandbox, launcher),
+            },
+            invoker: Arc::clone(invoker),
+            auth_file,
+            machine,
+        }
     }
 
     async fn route(
@@ -122,60 +149,64 @@ impl Api {
         let segments = &segments[..count];
         match (&head.method, segments) {
             (&Method::GET | &Method::HEAD, ["healthz"]) => {
-                return Ok(message::json(StatusCode::OK, r#"{"status":"ok"}"#));
+                return Ok(response::healthy());
             }
-            (_, ["metrics"]) => return Box::pin(self.route_metrics(head, peer)).await,
-            (&Method::GET, [""] | ["api", "v1"]) => return Ok(self.describe_api()),
+            (_, ["metrics"]) => return Box::pin(self.metrics.get(head, peer)).await,
+            (&Method::GET, [""] | ["api", "v1"]) => return Ok(self.description.api()),
             (&Method::GET, ["dashboard"]) => return Ok(dashboard::page()),
             (&Method::OPTIONS, ["api" | "manx", "v1", ..]) => {
-                return Ok(message::empty(StatusCode::OK));
+                return Ok(response::empty(StatusCode::OK));
             }
             (_, ["api" | "manx", "v1", ..]) => {}
             _ => return Err(ApiError::not_found()),
         }
-        let mut asking = Asking {
-            caller: auth::caller(self.catalog(), &head.headers)?,
+        let invoker = &self.invoker;
+        let catalog = &invoker.parts.catalog;
+        let mut request = ApiRequest {
+            caller: auth::authenticate(catalog, &head.headers)?,
             other: None,
-            handler: peer.handler,
+            handler: HandlerNumber::of_peer(peer.ip),
             method: &head.method,
             query: Query::new(head.uri.query()),
             body,
         };
         match segments {
             ["api", "v1", "namespaces", namespace, rest @ ..] => {
-                asking.enter(namespace)?;
+                request.select_namespace(namespace)?;
                 match rest {
                     ["actions", package] if head.uri.path().ends_with('/') => {
-                        Box::pin(self.route_folder(asking, &entity_name(package)?)).await
+                        Box::pin(self.actions.route_folder(request, &entity_name(package)?)).await
                     }
-                    _ => self.route_in_namespace(asking, rest).await,
+                    _ => self.route_in_namespace(request, rest).await,
                 }
             }
-            ["api", "v1", "namespaces"] => namespaces::list_own(&asking),
-            ["manx", "v1", "namespaces"] => self.list_namespaces(&asking),
+            ["api", "v1", "namespaces"] => namespaces::list_own(&request),
+            ["manx", "v1", "namespaces"] => namespaces::list_all(catalog, &request),
             ["manx", "v1", "namespaces", name] => {
-                Box::pin(self.create_namespace(&asking, &entity_name(name)?)).await
+                Box::pin(namespaces::create(invoker, &request, &entity_name(name)?)).await
             }
             ["manx", "v1", "namespaces", namespace, "keys", rest @ ..] => {
-                asking.enter(namespace)?;
-                Box::pin(self.route_keys(&asking, rest)).await
+                request.select_namespace(namespace)?;
+                Box::pin(keys::route(catalog, &self.auth_file, &request, rest)).await
             }
             ["manx", "v1", "workflows", rest @ ..] => {
-                Box::pin(self.route_workflows(&asking, rest)).await
+                Box::pin(workflows::route(invoker, &request, rest)).await
             }
             ["manx", "v1", "cluster", rest @ ..] => {
-                Box::pin(self.route_cluster(&asking, rest)).await
+                Box::pin(cluster::route(invoker, &request, rest)).await
             }
             ["manx", "v1", "trials", names @ ..] if matches!(names.len(), 1 | 2) => {
-                Box::pin(self.trial(asking, names)).await
+                Box::pin(trials::run(invoker, request, names)).await
             }
-            ["manx", "v1", "activations"] => Box::pin(self.tail_activations(&asking)).await,
-            ["manx", "v1", "warming"] => self.warming(&asking),
-            ["manx", "v1", "overview"] => Box::pin(self.overview(&asking)).await,
-            ["manx", "v1", "profiles"] => Box::pin(self.profiles(&asking)).await,
-            ["manx", "v1", "boost"] => Box::pin(self.boost(asking)).await,
-            ["manx", "v1", "power"] => Box::pin(self.power(&asking)).await,
-            ["manx", "v1", "power", "history"] => Box::pin(self.power_history(asking)).await,
+            ["manx", "v1", "activations"] => Box::pin(activations::tail(invoker, &request)).await,
+            ["manx", "v1", "warming"] => reports::warming(invoker, &request),
+            ["manx", "v1", "overview"] => Box::pin(self.dashboard.overview(&request)).await,
+            ["manx", "v1", "profiles"] => Box::pin(reports::profiles(invoker, &request)).await,
+            ["manx", "v1", "boost"] => Box::pin(boost::route(&self.machine, request)).await,
+            ["manx", "v1", "power"] => {
+                Box::pin(power::report(invoker, &self.machine, &request)).await
+            }
+            ["manx", "v1", "power", "history"] => Box::pin(power::history(invoker, request)).await,
             _ => Err(ApiError::not_found()),
         }
     }
@@ -183,110 +214,47 @@ impl Api {
     /// The rarer routes are boxed, which keeps the future of an invocation small.
     async fn route_in_namespace(
         &self,
-        asking: Asking<'_>,
+        request: ApiRequest<'_>,
         path: &[&str],
     ) -> Result<Response, ApiError> {
         let may_be_shared = matches!(
-            (asking.method, path),
+            (request.method, path),
             (&Method::GET | &Method::POST, ["actions", _, _]) | (&Method::GET, ["packages", ..])
         );
         if !may_be_shared {
-            asking.must_own()?;
+            request.must_own()?;
         }
+        let invoker = &self.invoker;
+        let catalog = &invoker.parts.catalog;
         match path {
-            ["actions", name] => self.route_action(asking, &entity_name(name)?).await,
+            ["actions", name] => self.actions.route(request, &entity_name(name)?).await,
             ["actions", alarms::PACKAGE, feed @ ("alarm" | "interval" | "once")]
-                if asking.method == Method::POST
-                    && asking.other.as_deref() == Some(alarms::SYSTEM_NAMESPACE) =>
+                if request.method == Method::POST
+                    && request.other.as_deref() == Some(alarms::SYSTEM_NAMESPACE) =>
             {
-                Box::pin(self.call_feed(asking, feed)).await
+                Box::pin(alarms::call_feed(invoker, request, feed)).await
             }
             ["actions", package, name] => {
                 let name = format!("{}/{}", entity_name(package)?, entity_name(name)?);
-                self.route_action(asking, &name).await
+                self.actions.route(request, &name).await
             }
-            ["actions"] => self.list_actions(&asking, self.catalog().actions(&asking.caller.name)),
-            ["activations"] => Box::pin(self.list_activations(&asking)).await,
+            ["actions"] => actions::list(&request, catalog.actions(&request.caller.name)),
+            ["activations"] => Box::pin(activations::list(invoker, &request)).await,
             ["activations", id, part @ ..] => {
-                Box::pin(self.get_activation(&asking, id, part)).await
+                Box::pin(activations::get(invoker, &request, id, part)).await
             }
-            ["limits"] => self.describe_limits(&asking),
-            ["packages"] => self.list_packages(&asking),
-            ["packages", name] => Box::pin(self.route_package(asking, &entity_name(name)?)).await,
-            ["triggers"] => self.list_triggers(&asking),
-            ["triggers", name] => Box::pin(self.route_trigger(asking, &entity_name(name)?)).await,
-            ["rules"] => self.list_rules(&asking),
-            ["rules", name] => Box::pin(self.route_rule(asking, &entity_name(name)?)).await,
+            ["limits"] => self.description.limits(&request),
+            ["packages"] => packages::list(catalog, &request),
+            ["packages", name] => {
+                Box::pin(packages::route(&self.actions, request, &entity_name(name)?)).await
+            }
+            ["triggers"] => triggers::list(catalog, &request),
+            ["triggers", name] => {
+                Box::pin(triggers::route(invoker, request, &entity_name(name)?)).await
+            }
+            ["rules"] => rules::list(catalog, &request),
+            ["rules", name] => Box::pin(rules::route(invoker, request, &entity_name(name)?)).await,
             _ => Err(ApiError::not_found()),
         }
     }
-
-    async fn route_metrics(&self, head: &Parts, peer: &Peer) -> Result<Response, ApiError> {
-        if head.method != Method::GET {
-            return Err(ApiError::wrong_method());
-        }
-        let caller = auth::caller(self.catalog(), &head.headers);
-        if let Err(refusal) = caller.and_then(|caller| auth::must_be_operator(&caller)) {
-            match peer.loopback {
-                Some(connection) if self.host_clients.sent(head, connection).await => {}
-                _ => return Err(refusal),
-            }
-        }
-        Ok(self.metrics().await)
-    }
-
-    async fn metrics(&self) -> Response {
-        let invoker = Arc::clone(&self.invoker);
-        invoker.parts.records.flush().await;
-        let snapshot = invoker.parts.dispatcher.snapshot().await;
-        let totals = Totals {
-            in_flight: invoker.in_flight(),
-            memo_bytes: invoker.memo.bytes(),
-            shared_imports: self.launcher.shared_imports(),
-            sandbox: self.launcher.protection().parts().into(),
-        };
-        // Thousands of actions make megabytes of text.
-        let machine = Arc::clone(&self.machine);
-        let render =
-            move || invoker.parts.metrics.render(&snapshot, &totals, machine.power().as_deref());
-        let text = tokio::task::spawn_blocking(render).await.unwrap_or_default();
-        message::typed(StatusCode::OK, HeaderValue::from_static(prometheus::TEXT_FORMAT), text)
-    }
-}
-
-impl<'a> Asking<'a> {
-    fn enter(&mut self, segment: &'a str) -> Result<(), ApiError> {
-        let namespace = decode(segment);
-        if namespace != OWN_NAMESPACE && namespace != self.caller.name {
-            name::check(&namespace)?;
-            self.other = Some(namespace);
-        }
-        Ok(())
-    }
-
-    fn namespace(&self) -> &str {
-        self.other.as_deref().unwrap_or(&self.caller.name)
-    }
-
-    fn is_own(&self) -> bool {
-        self.other.is_none()
-    }
-
-    fn must_be(&self, method: &Method) -> Result<(), ApiError> {
-        if self.method == method { Ok(()) } else { Err(ApiError::wrong_method()) }
-    }
-
-    fn must_own(&self) -> Result<(), ApiError> {
-        self.other.as_deref().map_or(Ok(()), |other| Err(ApiError::forbidden(other)))
-    }
-}
-
-fn decode(segment: &str) -> Cow<'_, str> {
-    percent_decode_str(segment).decode_utf8_lossy()
-}
-
-fn entity_name(segment: &str) -> Result<Cow<'_, str>, ApiError> {
-    let decoded = decode(segment);
-    name::check(&decoded)?;
-    Ok(decoded)
 }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 
-use super::actions::offload;
-use super::{Api, Asking};
+use super::error::ApiError;
+use super::machine::MachineInfo;
+use super::request::{ApiRequest, offload};
 use crate::entity::deployed::Deployed;
 use crate::history::Tally;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::http::response::{self, Response};
 use crate::invoke::Invoker;
 use crate::power::archive;
 use crate::power::report::{ActionPower, PowerReport, Predictor};
@@ -66,34 +66,38 @@ pub(super) fn actions(invoker: &Invoker, namespace: &str) -> Vec<ActionPower> {
     all.iter().take(MAX_ACTIONS).map(|(action, tally)| describe(invoker, action, *tally)).collect()
 }
 
-impl Api {
-    pub(super) async fn power(&self, asking: &Asking<'_>) -> Result<Response, ApiError> {
-        asking.must_be(&Method::GET)?;
-        let (invoker, namespace) = (Arc::clone(&self.invoker), asking.caller.name.clone());
-        invoker.parts.records.flush().await;
-        let machine = asking.must_be_operator().ok().map(|()| Arc::clone(&self.machine));
-        let boosts = invoker.parts.dispatcher.snapshot().await.boosts;
-        offload(move || {
-            message::ok(&PowerReport {
-                boosts: machine.is_some().then_some(boosts),
-                machine: machine.and_then(|machine| machine.agent_status()?.power),
-                actions: actions(&invoker, &namespace),
-            })
+pub(super) async fn report(
+    invoker: &Arc<Invoker>,
+    machine: &Arc<MachineInfo>,
+    request: &ApiRequest<'_>,
+) -> Result<Response, ApiError> {
+    request.must_be(&Method::GET)?;
+    let (invoker, namespace) = (Arc::clone(invoker), request.caller.name.clone());
+    invoker.parts.records.flush().await;
+    let machine = request.must_be_operator().ok().map(|()| Arc::clone(machine));
+    let boosts = invoker.parts.dispatcher.snapshot().await.boosts;
+    offload(move || {
+        response::ok(&PowerReport {
+            boosts: machine.is_some().then_some(boosts),
+            machine: machine.and_then(|machine| machine.agent_status()?.power),
+            actions: actions(&invoker, &namespace),
         })
-        .await
-    }
+    })
+    .await
+}
 
-    pub(super) async fn power_history(&self, asking: Asking<'_>) -> Result<Response, ApiError> {
-        asking.must_be_operator()?;
-        let profiles = Arc::clone(&self.invoker.parts.profiles);
-        if asking.method == Method::GET {
-            return offload(move || message::json(StatusCode::OK, profiles.export())).await;
-        }
-        asking.must_be(&Method::POST)?;
-        let body = asking.body.read("history", archive::MAX_BYTES).await?;
-        let imported = offload(move || profiles.import(&body)).await?;
-        let refusal =
-            |error| ApiError::bad_request(format!("The file was refused, because {error}."));
-        Ok(message::ok(&Imported { functions: imported.map_err(refusal)? }))
+pub(super) async fn history(
+    invoker: &Invoker,
+    request: ApiRequest<'_>,
+) -> Result<Response, ApiError> {
+    request.must_be_operator()?;
+    let profiles = Arc::clone(&invoker.parts.profiles);
+    if request.method == Method::GET {
+        return offload(move || response::json(StatusCode::OK, profiles.export())).await;
     }
+    request.must_be(&Method::POST)?;
+    let body = request.body.read("history", archive::MAX_BYTES).await?;
+    let imported = offload(move || profiles.import(&body)).await?;
+    let refusal = |error| ApiError::bad_request(format!("The file was refused, because {error}."));
+    Ok(response::ok(&Imported { functions: imported.map_err(refusal)? }))
 }

@@ -109,7 +109,7 @@ impl Cluster {
         let tls = tls::Tls::load(&settings, "cluster")?;
         let (etcd, prefix) = (Etcd::new(urls, tls.clone()), settings.prefix());
         let secret = secret(&etcd, &format!("{prefix}{SECRET}")).await?;
-        let listener = crate::node::bind(
+        let listener = crate::http::server::bind(
             settings.listen.unwrap_or(SocketAddr::new(config.server.listen.ip(), 0)),
         )?;
         let mut address = listener.local_addr()?;

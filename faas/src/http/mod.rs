@@ -1,9 +1,8 @@
-//! HTTP as the node and the proxy speak it: connections, TLS, bodies and errors.
+//! The HTTP server that the node and the proxy share: connections, TLS, bodies and compression.
 
-mod coding;
-pub(crate) mod error;
-pub(crate) mod message;
-pub(crate) mod query;
+pub(crate) mod body;
+mod compression;
+pub(crate) mod response;
 pub(crate) mod server;
-mod stalls;
+mod timeouts;
 pub mod tls;

@@ -17,20 +17,20 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
-use super::coding;
-use super::message::{Body, Response};
-use super::stalls::{Activity, Patience, Watched};
+use super::body::Body;
+use super::compression;
+use super::response::Response;
+use super::timeouts::{Activity, Timeouts, TrackedStream};
 use super::tls::Tls;
 use crate::config;
-use crate::dispatch::callers::HandlerNumber;
 
 /// Further connections wait in the kernel's backlog.
 pub(crate) const MAX_CONNECTIONS: u32 = 10_000;
 const LISTEN_BACKLOG: u32 = 4096;
 const MAX_HEAD_BYTES: usize = 256 * 1024;
 pub(crate) const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
-/// How long the last responses get to leave.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// How long a stopping server waits for its last responses to be sent.
+const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
 /// The two ends of a TCP connection.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -40,21 +40,22 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// An IPv4 address is the same when an IPv6 socket shows it.
+    /// An IPv4-mapped IPv6 address counts as its IPv4 address.
     pub(crate) fn new(client: SocketAddr, server: SocketAddr) -> Self {
         let [client, server] = [client, server].map(|end| (end.ip().to_canonical(), end.port()));
         Self { client, server }
     }
 }
 
+/// The client of a connection.
 pub(crate) struct Peer {
+    pub(crate) ip: IpAddr,
     /// Set for a client on loopback.
     pub(crate) loopback: Option<Connection>,
-    /// The function that is calling, if one is.
-    pub(crate) handler: Option<HandlerNumber>,
 }
 
-pub(crate) trait Site: Send + Sync + 'static {
+/// What answers the requests that a [`Server`] reads.
+pub(crate) trait HttpService: Send + Sync + 'static {
     fn answer(
         &self,
         head: &Parts,
@@ -63,11 +64,21 @@ pub(crate) trait Site: Send + Sync + 'static {
     ) -> impl Future<Output = Response> + Send;
 }
 
-pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(LISTEN_BACKLOG)
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}: {cause}")]
+pub struct ListenError {
+    address: SocketAddr,
+    cause: io::Error,
+}
+
+pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener, ListenError> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(LISTEN_BACKLOG)
+    };
+    listen().map_err(|cause| ListenError { address, cause })
 }
 
 pub(crate) struct Server<S> {
@@ -76,19 +87,23 @@ pub(crate) struct Server<S> {
 }
 
 struct Shared<S> {
-    site: Arc<S>,
-    patience: Patience,
+    service: Arc<S>,
+    timeouts: Timeouts,
     compress_bytes: usize,
     closing: watch::Sender<bool>,
     slots: Arc<Semaphore>,
 }
 
-impl<S: Site> Server<S> {
-    pub(crate) fn new(site: Arc<S>, settings: &config::Server) -> Self {
+impl<S: HttpService> Server<S> {
+    pub(crate) fn new(service: Arc<S>, settings: &config::Server) -> Self {
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-        let (patience, compress_bytes) = (settings.into(), settings.compress_bytes);
-        let shared =
-            Shared { site, patience, compress_bytes, closing: watch::Sender::new(false), slots };
+        let shared = Shared {
+            service,
+            timeouts: settings.into(),
+            compress_bytes: settings.compress_bytes,
+            closing: watch::Sender::new(false),
+            slots,
+        };
         Self { shared: shared.into(), acceptors: JoinSet::new() }
     }
 
@@ -102,21 +117,21 @@ impl<S: Site> Server<S> {
         self.shared.closing.send_replace(true);
     }
 
-    /// Waits up to `patience` for the connections to end, and a little longer.
-    pub(crate) async fn closed(&self, patience: Duration) {
+    /// Waits up to `limit` for the connections to end, and a little longer.
+    pub(crate) async fn closed(&self, limit: Duration) {
         let all = self.shared.slots.acquire_many(MAX_CONNECTIONS);
-        let _ = tokio::time::timeout(patience + FAREWELL, all).await;
+        let _ = tokio::time::timeout(limit + CLOSE_GRACE, all).await;
     }
 }
 
-impl<S: Site> Shared<S> {
+impl<S: HttpService> Shared<S> {
     async fn accept(self: Arc<Self>, listener: TcpListener, tls: Option<Arc<Tls>>) {
         while let Ok(slot) = Arc::clone(&self.slots).acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, address)) => {
                     let (shared, tls) = (Arc::clone(&self), tls.clone());
                     tokio::spawn(async move {
-                        shared.greet(stream, address, tls).await;
+                        shared.handshake_and_serve(stream, address, tls).await;
                         drop(slot);
                     });
                 }
@@ -128,19 +143,24 @@ impl<S: Site> Shared<S> {
         }
     }
 
-    async fn greet(&self, stream: TcpStream, address: SocketAddr, tls: Option<Arc<Tls>>) {
+    async fn handshake_and_serve(
+        &self,
+        stream: TcpStream,
+        address: SocketAddr,
+        tls: Option<Arc<Tls>>,
+    ) {
         let _ = stream.set_nodelay(true);
         let is_loopback = address.ip().to_canonical().is_loopback();
         let own_address = is_loopback.then(|| stream.local_addr().ok()).flatten();
         let peer = Peer {
+            ip: address.ip(),
             loopback: own_address.map(|server| Connection::new(address, server)),
-            handler: HandlerNumber::of_peer(address.ip()),
         };
-        let Some(tls) = tls else { return self.converse(stream, peer).await };
+        let Some(tls) = tls else { return self.serve(stream, peer).await };
         // Boxed, so that a plain connection does not carry the size of TLS.
         Box::pin(async {
-            match tokio::time::timeout(self.patience.stall, tls.accept(stream)).await {
-                Ok(Ok(stream)) => self.converse(stream, peer).await,
+            match tokio::time::timeout(self.timeouts.stall, tls.accept(stream)).await {
+                Ok(Ok(stream)) => self.serve(stream, peer).await,
                 Ok(Err(error)) => tracing::debug!(%address, "a TLS handshake failed: {error}"),
                 Err(_) => {}
             }
@@ -148,27 +168,27 @@ impl<S: Site> Shared<S> {
         .await;
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer) {
+    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer) {
         let activity = Activity::default();
         let service = service_fn(|request: Request<Incoming>| async {
             activity.begin_work();
             let (head, incoming) = request.into_parts();
-            let mut body = Body::new(incoming, &head.headers, self.patience.stall);
-            let mut response = self.site.answer(&head, &mut body, &peer).await;
+            let mut body = Body::new(incoming, &head.headers, self.timeouts.stall);
+            let mut response = self.service.answer(&head, &mut body, &peer).await;
             body.discard();
-            if coding::is_large(&response, self.compress_bytes) {
-                Box::pin(coding::compress(&head.headers, &mut response)).await;
+            if compression::is_large(&response, self.compress_bytes) {
+                Box::pin(compression::compress(&head.headers, &mut response)).await;
             }
             activity.end_work();
             Ok::<_, Infallible>(response)
         });
         let mut builder = http1::Builder::new();
         builder.max_buf_size(MAX_HEAD_BYTES).writev(false);
-        let stream = TokioIo::new(Watched { stream, activity: &activity });
+        let stream = TokioIo::new(TrackedStream { stream, activity: &activity });
         let mut connection = std::pin::pin!(builder.serve_connection(stream, service));
-        let mut stalled = std::pin::pin!(activity.stalled(self.patience));
+        let mut stalled = std::pin::pin!(activity.stalled(self.timeouts));
         let mut closing = self.closing.subscribe();
-        // A connection's errors are its client's business.
+        // An error on a connection is the client's doing, so it is not logged.
         tokio::select! {
             biased;
             _ = &mut connection => return,

@@ -5,46 +5,49 @@ use std::sync::atomic::Ordering;
 
 use tokio::task::AbortHandle;
 
-use crate::api::Api;
+use crate::api::auth_file::AuthFile;
+use crate::api::peers::PeerService;
 use crate::cluster::{Cluster, Door};
+use crate::invoke::Invoker;
 use crate::node::NodeError;
 
-pub(crate) struct Membership {
+pub(super) struct ClusterMember {
     cluster: Arc<Cluster>,
-    keeper: AbortHandle,
+    renewals: AbortHandle,
 }
 
-impl Membership {
-    /// Other nodes can be answered before it joins, since they wait for a member.
-    pub(crate) async fn begin(
+impl ClusterMember {
+    /// It answers other nodes before it joins, because they wait for any member that they see.
+    pub(super) async fn join(
         cluster: Arc<Cluster>,
         door: Door,
-        api: &Arc<Api>,
+        invoker: &Arc<Invoker>,
+        auth_file: &Arc<AuthFile>,
     ) -> Result<Self, NodeError> {
-        let (answering, own, catalog) =
-            (Arc::clone(api), Arc::clone(&cluster), &api.invoker.parts.catalog);
-        cluster.serve(
-            door,
-            Arc::new(move |request| {
-                Box::pin(Arc::clone(&answering).answer_peer(Arc::clone(&own), request))
-            }),
-        );
+        let service = Arc::new(PeerService {
+            invoker: Arc::clone(invoker),
+            cluster: Arc::clone(&cluster),
+            auth_file: Arc::clone(auth_file),
+        });
+        cluster
+            .serve(door, Arc::new(move |request| Box::pin(Arc::clone(&service).answer(request))));
+        let catalog = &invoker.parts.catalog;
         cluster.join(catalog).await.map_err(NodeError::Cluster)?;
-        let api = Arc::clone(api);
-        let keeping =
-            Arc::clone(&cluster).keep_lease(Arc::clone(catalog), move || api.publish_key());
+        let auth_file = Arc::clone(auth_file);
+        let renewing = Arc::clone(&cluster)
+            .keep_lease(Arc::clone(catalog), move || auth_file.update_or_warn());
         let (name, count) = (&cluster.settings.name, cluster.standing.view().members.len());
         tracing::info!("joined the cluster {name} as {}, one of {count}", cluster.name);
-        Ok(Self { keeper: tokio::spawn(keeping).abort_handle(), cluster })
+        Ok(Self { renewals: tokio::spawn(renewing).abort_handle(), cluster })
     }
 
-    pub(crate) fn refuse_work(&self) {
+    pub(super) fn refuse_work(&self) {
         self.cluster.is_draining.store(true, Ordering::Relaxed);
     }
 
-    /// Call it once storage has stopped, as the others then take this node's tokens.
-    pub(crate) async fn end(self) {
-        self.keeper.abort();
+    /// Call it once storage has stopped, as the other nodes then take over this node's cache tokens.
+    pub(super) async fn leave(self) {
+        self.renewals.abort();
         self.cluster.leave().await;
     }
 }

@@ -1,5 +1,6 @@
 //! Puts a server together, runs it, and drains it.
 
+mod boost_reports;
 mod member;
 
 use std::io;
@@ -13,13 +14,14 @@ use manx_host::scheduling::CoreError;
 use manx_host::systemd;
 use manx_protocol::cores::{CoreAllocator, CoreRequest};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::member::Membership;
-pub use crate::api::Machine;
-use crate::api::{Api, HostClients, local};
+pub use self::boost_reports::TENANT_NAME;
+use self::member::ClusterMember;
+pub use crate::api::MachineInfo;
+use crate::api::auth_file::AuthFile;
+use crate::api::{Api, local};
 use crate::cluster::{Cluster, Entities, leaving};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
@@ -30,7 +32,7 @@ use crate::entity::activation::IdSource;
 use crate::entity::namespace::{FIRST_NAMESPACE, Key, Namespace};
 use crate::environment;
 use crate::exposure::Exposure;
-use crate::http::server::{self, Server};
+use crate::http::server::{ListenError, Server, bind};
 use crate::http::tls::{Tls, TlsError};
 use crate::invoke::{Invoker, Parts};
 use crate::metrics::Metrics;
@@ -48,23 +50,21 @@ use crate::store::{CodeStore, EntityStore, StoreError};
 use crate::warming::keeper;
 use crate::workflow::evaluator::WithEvaluator;
 
-/// The server's name among its agent's workloads.
-pub const TENANT_NAME: &str = "functions";
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
 const MAX_DEFAULT_THREADS: usize = 8;
-/// Five of its own, four for a template, and a share of the connections.
+/// File descriptors: five of its own, four for a template, and a share of the connections.
 const FILES_PER_HANDLER: u64 = 12;
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
-    #[error("cannot listen on {address}: {cause}")]
-    Listen { address: SocketAddr, cause: io::Error },
+    #[error(transparent)]
+    Listen(#[from] ListenError),
     #[error(
         "will not serve {address} to other hosts, because functions are not sandboxed: {reason}. Listen on loopback, or pass --allow-unsandboxed"
     )]
     Unsandboxed { address: SocketAddr, reason: String },
-    /// The proxy's one function.
+    /// Only the proxy has this error.
     #[error("cannot load the function: {0}")]
     Function(String),
     #[error("cannot join the cluster: {0}")]
@@ -90,28 +90,13 @@ pub enum NodeError {
 /// What a server takes from the program that runs it.
 pub struct Host<'a> {
     pub allocator: Arc<dyn CoreAllocator>,
-    pub machine: Machine,
+    pub machine: MachineInfo,
     /// Called on SIGHUP.
     pub reread: Reread<'a>,
 }
 
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub fn serve(config: Config, allocator: Arc<dyn CoreAllocator>) -> Result<(), NodeError> {
-    let data_dir = DataDir::open(&config.server.data_dir)?;
-    serve_in(config, &data_dir, allocator)
-}
-
-/// As [`serve`], in a data folder that the caller has opened.
-pub fn serve_in(
-    config: Config,
-    data_dir: &DataDir,
-    allocator: Arc<dyn CoreAllocator>,
-) -> Result<(), NodeError> {
-    let (machine, reread) = (Machine::new(Vec::new(), "/".into()), &|| Ok(config.clone()));
-    serve_on(config.clone(), data_dir, Host { allocator, machine, reread })
-}
-
-pub fn serve_on(mut config: Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
+pub fn serve(mut config: Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
     prepare(&mut config, &*host.allocator)?.block_on(run(&config, data_dir, host))
 }
 
@@ -120,7 +105,7 @@ pub(crate) fn prepare(
     config: &mut Config,
     allocator: &dyn CoreAllocator,
 ) -> Result<Runtime, NodeError> {
-    config.functions.max_handlers = config.functions.max_handlers.min(afforded_handlers()?);
+    config.functions.max_handlers = config.functions.max_handlers.min(raise_file_limit()?);
     crate::codec::open(&config.server.flow)
         .map_err(|error| io::Error::other(format!("server.flow is not usable: {error}")))?;
     let cores = allocator.grant(CoreRequest::default())?.len();
@@ -137,7 +122,7 @@ pub(crate) fn prepare(
 }
 
 /// Raises the limit on open files, which is usually 1,024, and says how many handlers fit in it.
-fn afforded_handlers() -> io::Result<NonZeroUsize> {
+fn raise_file_limit() -> io::Result<NonZeroUsize> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     let (soft, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -149,19 +134,21 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let (mut signals, mut hangups) = (StopSignals::listen()?, signal(SignalKind::hangup())?);
     let tls = Tls::load(&config.server)?.map(Arc::new);
     let public = bind(config.server.listen)?;
-    // Functions and the local command need not know which name the certificate is for.
+    // With TLS on, functions and the local command get a plain port on loopback, so that they need
+    // not know which name the certificate is for.
     let plain = tls.as_ref().map(|_| bind((Ipv4Addr::LOCALHOST, 0).into())).transpose()?;
     let api_address = local_address(plain.as_ref().unwrap_or(&public).local_addr()?);
     let tls_port = tls.is_some().then_some(public.local_addr()?.port());
     let scheme = if tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", local_address(public.local_addr()?));
 
-    let (api, storage, archive, membership) =
-        assemble(config, data_dir, host.allocator, host.machine, api_address, tls_port).await?;
-    let invoker = &api.invoker;
+    let machine = Arc::new(host.machine);
+    let Node { api, ref invoker, launcher, storage, archive, member } =
+        assemble(config, data_dir, host.allocator, Arc::clone(&machine), api_address, tls_port)
+            .await?;
     let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
     tokio::spawn(Arc::clone(&archive).keep_saving());
-    let mut server = Server::new(Arc::clone(&api), &config.server);
+    let mut server = Server::new(Arc::new(api), &config.server);
     server.listen(public, tls.clone());
     plain.into_iter().for_each(|listener| server.listen(listener, None));
     data_dir.publish(URL_FILE, &format!("http://{api_address}\n"))?;
@@ -171,9 +158,9 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
         tracing::warn!("{address} is reachable from other hosts, and keys travel in clear text");
     }
     systemd::say_ready();
-    tokio::spawn(Arc::clone(&api).ask_for_boosts());
+    tokio::spawn(boost_reports::run(Arc::clone(invoker), machine));
     let keeper = tokio::spawn(keeper::run(Arc::clone(invoker), config.clone()));
-    tokio::spawn(beat(Arc::clone(invoker)));
+    tokio::spawn(feed_watchdog(Arc::clone(invoker)));
 
     let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };
     loop {
@@ -186,33 +173,43 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
     alarms.abort();
     keeper.abort();
-    membership.iter().for_each(Membership::refuse_work);
+    member.iter().for_each(ClusterMember::refuse_work);
     server.close();
-    let patience = Duration::from_secs(config.server.drain_seconds.into());
-    invoker.drain(async { drop(tokio::time::timeout(patience, signals.next()).await) }).await;
+    let drain_limit = Duration::from_secs(config.server.drain_seconds.into());
+    invoker.drain(async { drop(tokio::time::timeout(drain_limit, signals.next()).await) }).await;
     server.closed(Duration::ZERO).await;
-    api.launcher.stop().await;
+    launcher.stop().await;
     invoker.parts.records.close();
     if let Err(error) = invoker.parts.marks.seal() {
         tracing::warn!("waiting invocations will fail if the machine now reboots: {error}");
     }
     archive.save();
     storage.stop();
-    if let Some(membership) = membership {
-        membership.end().await;
+    if let Some(member) = member {
+        member.leave().await;
     }
     Ok(())
 }
 
-/// Opens the stores, starts what runs functions, and takes up what the last server left.
+/// The parts that [`run`] serves with, and stops in order.
+struct Node {
+    api: Api,
+    invoker: Arc<Invoker>,
+    launcher: Arc<Launcher>,
+    storage: Arc<Storage>,
+    archive: Arc<Archive>,
+    member: Option<ClusterMember>,
+}
+
+/// Opens the stores, starts what runs functions, and resumes the invocations of the last server.
 async fn assemble(
     config: &Config,
     data_dir: &DataDir,
     allocator: Arc<dyn CoreAllocator>,
-    machine: Machine,
+    machine: Arc<MachineInfo>,
     api_address: SocketAddr,
     tls_port: Option<u16>,
-) -> Result<(Arc<Api>, Arc<Storage>, Arc<Archive>, Option<Membership>), NodeError> {
+) -> Result<Node, NodeError> {
     let (joining, fellowship) = match &config.cluster.etcd {
         Some(urls) => {
             let opened = Cluster::open(config, urls, data_dir).await;
@@ -228,7 +225,7 @@ async fn assemble(
     let cluster = joining.as_ref().map(|(cluster, _)| Arc::clone(cluster));
     let (entities, store) = open_stores(data_dir, cluster.clone())?;
     let catalog = Arc::new(Catalog::follow(entities).await?);
-    let auth_file = data_dir.auth_file();
+    let auth_file = Arc::new(AuthFile::new(data_dir, Arc::clone(&catalog)));
     let metrics = Arc::new(Metrics::default());
     let (observer, observed) = (Arc::clone(&metrics), Arc::clone(&catalog));
     let observe = Box::new(move |activation: &_| observer.observe(activation, &observed));
@@ -279,27 +276,19 @@ async fn assemble(
         exposure,
         cluster,
     };
-    let api = Arc::new(Api {
-        invoker: Invoker::new(config, parts),
-        code: store,
-        host_clients: HostClients::new(&config.sandbox, &launcher),
-        launcher,
-        auth_file,
-        machine: machine.into(),
-        node_name: config.server.node_name.clone(),
-        tls_port,
-        max_handlers_per_action: config.functions.max_handlers_per_action.get(),
-        package_members: Default::default(),
-    });
-    let membership = match joining {
-        Some((cluster, door)) => Some(Membership::begin(cluster, door, &api).await?),
+    let invoker = Invoker::new(config, parts);
+    let member = match joining {
+        Some((cluster, door)) => {
+            Some(ClusterMember::join(cluster, door, &invoker, &auth_file).await?)
+        }
         None => None,
     };
-    make_first_namespace(&api.invoker.parts.catalog).await?;
-    api.auth_file.publish(&api.invoker.parts.catalog)?;
-    local::start(Arc::clone(&api), call_keys)?;
-    api.invoker.recover(recovered.unfinished).await?;
-    Ok((api, storage, archive, membership))
+    make_first_namespace(&invoker.parts.catalog).await?;
+    auth_file.update()?;
+    local::start(Arc::clone(&invoker), call_keys)?;
+    invoker.recover(recovered.unfinished).await?;
+    let api = Api::new(config, &invoker, &launcher, store, auth_file, machine, tls_port);
+    Ok(Node { api, invoker, launcher, storage, archive, member })
 }
 
 type Stores = (Arc<dyn EntityStore>, Arc<dyn CodeStore>);
@@ -312,7 +301,7 @@ fn open_stores(data_dir: &DataDir, cluster: Option<Arc<Cluster>>) -> Result<Stor
     Ok((store.clone(), store))
 }
 
-/// Another node may be doing the same.
+/// It tries again after a conflict, because another node may be creating it too.
 async fn make_first_namespace(catalog: &Catalog) -> Result<(), StoreError> {
     while catalog.namespace(FIRST_NAMESPACE).is_none() {
         let keys = vec![Key::generate(true).0];
@@ -325,7 +314,7 @@ async fn make_first_namespace(catalog: &Catalog) -> Result<(), StoreError> {
 }
 
 /// Feeds systemd's watchdog for as long as the dispatcher answers.
-async fn beat(invoker: Arc<Invoker>) {
+async fn feed_watchdog(invoker: Arc<Invoker>) {
     let Some(interval) = systemd::heartbeat_interval() else { return };
     loop {
         invoker.parts.dispatcher.snapshot().await;
@@ -342,10 +331,6 @@ async fn check_sandbox(config: &Config, launcher: &Launcher) -> Result<(), NodeE
     let Some(reason) = protection.breach().filter(|_| needs_sandbox) else { return Ok(()) };
     launcher.stop().await;
     Err(NodeError::Unsandboxed { address, reason })
-}
-
-pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener, NodeError> {
-    server::bind(address).map_err(|cause| NodeError::Listen { address, cause })
 }
 
 fn local_address(mut address: SocketAddr) -> SocketAddr {

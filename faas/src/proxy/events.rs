@@ -8,25 +8,17 @@ use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::{HeaderMap, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
-use serde_json::value::{RawValue, to_raw_value};
 
+use crate::api::error::ApiError;
 use crate::api::web::media::Media;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Response};
+use crate::api::web::strings::{quoted, text, unquoted};
+use crate::http::response::{self, Response};
 use crate::json;
 
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 const PREFIX: &str = "ce-";
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 const MAX_ATTRIBUTES: usize = 200;
-
-fn string(text: &str) -> Box<RawValue> {
-    to_raw_value(text).expect("any string is JSON")
-}
-
-fn unquoted(value: &RawValue) -> Option<String> {
-    serde_json::from_str(value.get()).ok()
-}
 
 /// `None` if the request is not an event.
 pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> Result<Option<Bytes>, ApiError> {
@@ -55,22 +47,22 @@ fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> Resul
     let mut event = BTreeMap::new();
     for (name, value) in headers {
         if let Some(attribute) = name.as_str().strip_prefix(PREFIX) {
-            event.insert(attribute, string(&percent_decode(value.as_bytes()).decode_utf8_lossy()));
+            event.insert(attribute, quoted(&percent_decode(value.as_bytes()).decode_utf8_lossy()));
         } else if name == CONTENT_TYPE {
-            event.insert("datacontenttype", string(&String::from_utf8_lossy(value.as_bytes())));
+            event.insert("datacontenttype", quoted(&String::from_utf8_lossy(value.as_bytes())));
         }
     }
     let parsed = || json::value(body).map_err(ApiError::malformed);
     let data = match (media, std::str::from_utf8(body)) {
         _ if body.is_empty() => return Ok(serde_json::to_vec(&event).expect("it is JSON").into()),
         (Some(media), _) if media.is_json() => Some(parsed()?),
-        (Some(media), Ok(text)) if media.is_text() => Some(string(text)),
+        (Some(media), Ok(text)) if media.is_text() => Some(quoted(text)),
         (None, _) => parsed().ok(),
         _ => None,
     };
     match data {
         Some(data) => event.insert("data", data),
-        None => event.insert("data_base64", string(&BASE64_STANDARD.encode(body))),
+        None => event.insert("data_base64", quoted(&BASE64_STANDARD.encode(body))),
     };
     Ok(serde_json::to_vec(&event).expect("it is JSON").into())
 }
@@ -84,14 +76,14 @@ pub(super) fn write(result: &[u8]) -> Result<Option<Response>, ApiError> {
     }
     let bad =
         |name: &str| ApiError::bad_request(format!("its event's {name:?} is missing or unfit"));
-    let mut response = message::empty(StatusCode::OK);
+    let mut response = response::empty(StatusCode::OK);
     let headers = response.headers_mut();
     let (data, encoded) = (event.remove("data"), event.remove("data_base64"));
     let declared = event.remove("datacontenttype").and_then(unquoted);
     if let Some(media) = declared.or(data.map(|_| "application/json".into())) {
         headers.insert(CONTENT_TYPE, media.try_into().map_err(|_| bad("datacontenttype"))?);
     }
-    let id = string(&uuid::Uuid::new_v4().to_string());
+    let id = quoted(&uuid::Uuid::new_v4().to_string());
     event.entry("id".into()).or_insert(&id);
     if let Some(name) = REQUIRED.into_iter().find(|name| !event.contains_key(*name)) {
         return Err(bad(name));
@@ -100,8 +92,7 @@ pub(super) fn write(result: &[u8]) -> Result<Option<Response>, ApiError> {
         if headers.len() > MAX_ATTRIBUTES || value.get().starts_with(['{', '[']) {
             return Err(bad(name));
         }
-        let text = unquoted(value).unwrap_or_else(|| value.get().to_owned());
-        let value = HeaderValue::try_from(utf8_percent_encode(&text, ESCAPED).to_string());
+        let value = HeaderValue::try_from(utf8_percent_encode(&text(value), ESCAPED).to_string());
         let header = HeaderName::try_from(format!("{PREFIX}{name}")).map_err(|_| bad(name))?;
         headers.insert(header, value.map_err(|_| bad(name))?);
     }

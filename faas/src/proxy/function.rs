@@ -15,6 +15,7 @@ use tokio::sync::Semaphore;
 use super::context::NAMESPACE_VARIABLE;
 use super::tenancy::Tenancy;
 use crate::api::action_document::resolve_kind;
+use crate::api::error::ApiError;
 use crate::clock;
 use crate::config::Config;
 use crate::dispatch::{Call, Context, Dispatcher, Services};
@@ -23,7 +24,6 @@ use crate::entity::activation::{IdSource, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
 use crate::entity::pairs::{Pair, Pairs};
-use crate::http::error::ApiError;
 use crate::invoke::{InvokeError, Refusal};
 use crate::sandbox::output::split_line;
 use crate::sandbox::{Launcher, archive};
@@ -51,10 +51,10 @@ pub(super) fn namespace_in(env: &BTreeMap<String, String>) -> Option<&str> {
 
 /// Holds the code that was last given to it.
 #[derive(Default)]
-struct OneCode(Mutex<Bytes>);
+struct SingleCodeStore(Mutex<Bytes>);
 
 #[async_trait]
-impl CodeStore for OneCode {
+impl CodeStore for SingleCodeStore {
     async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError> {
         *self.0.lock() = code.clone();
         Ok(CodeDigest::of(&code))
@@ -67,11 +67,11 @@ impl CodeStore for OneCode {
 
 pub(super) struct Runner {
     dispatcher: Dispatcher,
-    code: Arc<OneCode>,
+    code: Arc<SingleCodeStore>,
     ids: IdSource,
     namespace: Arc<Namespace>,
     limits: Limits,
-    room: Semaphore,
+    in_flight: Semaphore,
     tenancy: Option<Arc<Tenancy>>,
     /// The variables that the platform gave the container.
     container_env: BTreeMap<String, String>,
@@ -94,7 +94,7 @@ impl Runner {
             }
             env
         });
-        let code = Arc::new(OneCode::default());
+        let code = Arc::new(SingleCodeStore::default());
         let services = Services {
             launcher,
             code: code.clone(),
@@ -111,7 +111,7 @@ impl Runner {
             ids: IdSource::new(&config.server.node_name, 0),
             namespace: Namespace { name: FIRST_NAMESPACE.into(), keys: Vec::new() }.into(),
             limits: Limits { timeout_ms: LONGEST_CALL_MS, memory_mib, ..Limits::default() },
-            room: Semaphore::new(config.limits.max_in_flight_per_action.get().min(1 << 30)),
+            in_flight: Semaphore::new(config.limits.max_in_flight_per_action.get().min(1 << 30)),
             tenancy,
             container_env: config.functions.env.clone(),
         }
@@ -121,7 +121,7 @@ impl Runner {
         self.tenancy.is_some()
     }
 
-    /// What the function is imported with.
+    /// The environment that the function is imported with.
     pub(super) fn env_of(&self, definition: &Definition) -> BTreeMap<String, String> {
         self.container_env.clone().into_iter().chain(definition.env.clone()).collect()
     }
@@ -173,11 +173,11 @@ impl Runner {
         deadline_epoch_ms: Option<u64>,
     ) -> Result<Outcome, ApiError> {
         let full = |_| InvokeError::Refused(Refusal::Overloaded("max_in_flight_per_action"));
-        let _place = self.room.try_acquire().map_err(full)?;
+        let _permit = self.in_flight.try_acquire().map_err(full)?;
         let call = Call { variables, ..self.call(function, payload) };
         let cancellation = call.context.cancellation.clone();
         let mut running = std::pin::pin!(self.dispatcher.run(call));
-        // One that has already passed shows that the clocks disagree, or that the caller means none.
+        // A deadline that has already passed is ignored: the clocks disagree, or none was meant.
         let left_ms =
             deadline_epoch_ms.and_then(|deadline| deadline.checked_sub(clock::epoch_ms()));
         let Some(left_ms) = left_ms.filter(|&left| left < LONGEST_CALL_MS.into()) else {

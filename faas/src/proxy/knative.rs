@@ -8,14 +8,15 @@ use hyper::{Method, StatusCode};
 
 use super::events;
 use super::function::{Definition, Runner, print_log};
+use crate::api::error::ApiError;
 use crate::api::web::input;
 use crate::api::web::output::{self, Extension};
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::{Outcome, Status};
 use crate::entity::deployed::Deployed;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Body, Response};
-use crate::http::server::{Peer, Site};
+use crate::http::body::Body;
+use crate::http::response::{self, Response};
+use crate::http::server::{HttpService, Peer};
 use crate::json;
 
 const HTTP_FIELDS: [&str; 3] = ["statusCode", "headers", "body"];
@@ -25,7 +26,7 @@ pub(super) struct Service {
     function: Arc<Deployed>,
 }
 
-impl Site for Service {
+impl HttpService for Service {
     async fn answer(&self, head: &Parts, body: &mut Body, _: &Peer) -> Response {
         self.call(head, body).await.unwrap_or_else(ApiError::into_response)
     }
@@ -49,7 +50,7 @@ impl Service {
 
     async fn call(&self, head: &Parts, body: &mut Body) -> Result<Response, ApiError> {
         if head.method == Method::GET && head.uri.path() == "/healthz" {
-            return Ok(message::json(StatusCode::OK, r#"{"status":"ok"}"#));
+            return Ok(response::healthy());
         }
         let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
         let event = events::read(&head.headers, &body)?;
@@ -60,7 +61,7 @@ impl Service {
                 &self.function,
                 head,
                 head.uri.path(),
-                &input::Visitor::default(),
+                &input::WebCaller::default(),
                 body,
             )?,
         };
@@ -83,7 +84,7 @@ fn respond(outcome: &Outcome, is_event: bool) -> Result<Response, ApiError> {
     let result = &outcome.result;
     let error = || json::members(result)?.remove("error").map(|error| error.get().as_bytes());
     // A broker counts a body that is no event as a failure.
-    let accepted = || message::empty(StatusCode::NO_CONTENT);
+    let accepted = || response::empty(StatusCode::NO_CONTENT);
     match outcome.status {
         Status::Success => match events::write(result)? {
             Some(reply) => Ok(reply),
@@ -92,7 +93,7 @@ fn respond(outcome: &Outcome, is_event: bool) -> Result<Response, ApiError> {
                 Ok(if is_event && response.status().is_success() { accepted() } else { response })
             }
             None if is_event => Ok(accepted()),
-            None => Ok(message::json(StatusCode::OK, result.clone())),
+            None => Ok(response::json(StatusCode::OK, result.clone())),
         },
         Status::ApplicationError if error().is_some_and(describes_http) => {
             output::response(outcome, Extension::Http)

@@ -19,7 +19,7 @@ use self::tenancy::Tenancy;
 use crate::config::Config;
 use crate::data_dir::DataDir;
 use crate::entity::pairs::Pairs;
-use crate::http::server::{Server, Site};
+use crate::http::server::{HttpService, Server, bind};
 use crate::node::{self, NodeError};
 use crate::sandbox::Launcher;
 use crate::signals::StopSignals;
@@ -71,12 +71,12 @@ pub fn serve(
 
 async fn listen(
     config: &Config,
-    site: impl Site,
+    service: impl HttpService,
     signals: &mut StopSignals,
 ) -> Result<(), NodeError> {
-    let listener = node::bind(config.server.listen)?;
+    let listener = bind(config.server.listen)?;
     tracing::info!("serving at http://{}", listener.local_addr()?);
-    let mut server = Server::new(site.into(), &config.server);
+    let mut server = Server::new(service.into(), &config.server);
     server.listen(listener, None);
     signals.next().await;
     server.close();

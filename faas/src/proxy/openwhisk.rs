@@ -13,17 +13,18 @@ use tokio::sync::{Mutex, OnceCell};
 use super::context::{Fields, NAMESPACE_VARIABLE, Variables, given, text};
 use super::function::{Definition, Runner, namespace_in, print_log};
 use crate::api::action_document::{MAX_PUT_BYTES, decode_base64};
+use crate::api::error::ApiError;
 use crate::dispatch::MAX_VARIABLES_BYTES;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::activation::Status;
 use crate::entity::deployed::Deployed;
 use crate::entity::pairs::Pairs;
-use crate::http::error::ApiError;
-use crate::http::message::{self, Body, Response};
-use crate::http::server::{Peer, Site};
+use crate::http::body::Body;
+use crate::http::response::{self, Response};
+use crate::http::server::{HttpService, Peer};
 use crate::json;
 
-/// The invoker divides a container's output into activations at this line.
+/// OpenWhisk's invoker divides a container's output into activations at this line.
 const END_OF_LOG: &str = "XXX_THE_END_OF_A_WHISK_ACTIVATION_XXX\n";
 /// A payload, with the defaults that the controller has merged into it.
 const MAX_RUN_BYTES: usize = 3 * MAX_PAYLOAD_BYTES;
@@ -48,11 +49,11 @@ struct InitValue {
 struct Loaded {
     definition: Definition,
     function: Arc<Deployed>,
-    /// What it was imported with.
+    /// The environment that it was imported with.
     env: BTreeMap<String, String>,
     variables: OnceLock<Variables>,
-    /// If `/init` named no namespace: the first that a call named, and the function as imported
-    /// with that one's storage.
+    /// Used if `/init` named no namespace: the first namespace that a call names, and the function
+    /// as imported again with that namespace's storage.
     named_later: OnceCell<(String, Arc<Deployed>)>,
 }
 
@@ -66,10 +67,10 @@ pub(super) struct Container {
 
 /// OpenWhisk takes an object for an error only if `error` is its one member.
 fn refusal(error: ApiError) -> Response {
-    message::json(error.status, json::error_object(&error.message))
+    response::json(error.status, json::error_object(&error.message))
 }
 
-impl Site for Container {
+impl HttpService for Container {
     async fn answer(&self, head: &Parts, body: &mut Body, _: &Peer) -> Response {
         match (&head.method, head.uri.path()) {
             (&Method::POST, "/run") => {
@@ -77,7 +78,7 @@ impl Site for Container {
                 ran.inspect_err(|_| print_log(&[], END_OF_LOG)).unwrap_or_else(refusal)
             }
             (&Method::POST, "/init") => Box::pin(self.init(body)).await.unwrap_or_else(refusal),
-            (&Method::GET, "/healthz") => message::json(StatusCode::OK, r#"{"status":"ok"}"#),
+            (&Method::GET, "/healthz") => response::healthy(),
             (_, "/run" | "/init") => refusal(ApiError::wrong_method()),
             _ => refusal(ApiError::not_found()),
         }
@@ -103,7 +104,7 @@ impl Container {
         })?;
         if outcome.status != Status::Success {
             print_log(&outcome.logs, END_OF_LOG);
-            return Ok(message::json(StatusCode::BAD_GATEWAY, outcome.result));
+            return Ok(response::json(StatusCode::BAD_GATEWAY, outcome.result));
         }
         print_log(&outcome.logs, "");
         self.loaded.get_or_init(|| Loaded {
@@ -113,7 +114,7 @@ impl Container {
             variables: OnceLock::new(),
             named_later: OnceCell::new(),
         });
-        Ok(message::json(StatusCode::OK, r#"{"ok":true}"#))
+        Ok(response::json(StatusCode::OK, r#"{"ok":true}"#))
     }
 
     fn definition(&self, body: &[u8]) -> Result<Definition, ApiError> {
@@ -182,6 +183,6 @@ impl Container {
             Status::Success | Status::ApplicationError => StatusCode::OK,
             Status::DeveloperError | Status::InternalError => StatusCode::BAD_GATEWAY,
         };
-        Ok(message::json(status, outcome.result))
+        Ok(response::json(status, outcome.result))
     }
 }

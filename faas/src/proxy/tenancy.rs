@@ -19,12 +19,13 @@ impl Tenancy {
         Self { storage, first, config: config.clone() }
     }
 
-    /// The name that storage knows it by. A function that the platform puts in none is the first's.
+    /// The name that storage knows a namespace by. A function with no namespace is in the first one.
     fn stored_as(&self, namespace: Option<&str>) -> String {
         match namespace {
             None => FIRST_NAMESPACE.into(),
             Some(name) if name == self.first => FIRST_NAMESPACE.into(),
-            // Storage gives that name the first's database, and no other name has a slash.
+            // This one is only named like the first namespace, and must not get its database. No
+            // real name has a slash.
             Some(FIRST_NAMESPACE) => format!("/{FIRST_NAMESPACE}"),
             Some(name) => name.into(),
         }

@@ -10,7 +10,7 @@ use manx_agent::recovery;
 use manx_faas::cluster::{BadEtcdUrl, EtcdUrls};
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
-use manx_faas::node::{self, Host, Machine, NodeError, TENANT_NAME};
+use manx_faas::node::{self, Host, MachineInfo, NodeError, TENANT_NAME};
 use manx_protocol::client::{Client, SOCKET_FILE, system_socket};
 use manx_protocol::cores::AgentAllocator;
 
@@ -126,7 +126,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         agent.iter().for_each(Agent::reload);
         Ok(config)
     };
-    let machine = Machine::new(sockets.clone(), sysroot);
+    let machine = MachineInfo::new(sockets.clone(), sysroot);
     let link = agent.as_ref().map(|_| companions::start(&config, &data_dir.file(SOCKET_FILE)));
     if let Some(Err(error)) = link {
         agent.map(Agent::stop).transpose()?;
@@ -135,7 +135,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let served = AgentAllocator::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
         .map_err(NodeError::from)
         .and_then(|tenant| {
-            node::serve_on(config, &data_dir, Host { allocator: Arc::new(tenant), machine, reread })
+            node::serve(config, &data_dir, Host { allocator: Arc::new(tenant), machine, reread })
         });
     let stopped = agent.map_or(Ok(()), Agent::stop);
     served?;

@@ -1,7 +1,7 @@
 //! Tells the host's own programs, which may read `/metrics` without a key, from functions.
 //!
 //! Functions share the host's network and can send from any loopback address, so the kernel is
-//! asked whose socket the client's is. Whatever cannot be found out counts against the client.
+//! asked whose socket the client's is. A client that cannot be identified needs a key.
 
 mod processes;
 mod sockets;
@@ -20,21 +20,21 @@ use crate::config;
 use crate::http::server::Connection;
 use crate::sandbox::Launcher;
 
-type Question = (Connection, oneshot::Sender<bool>);
+type Lookup = (Connection, oneshot::Sender<bool>);
 
 #[derive(Debug)]
-pub struct HostClients {
-    /// The ids that a server with root gives to functions.
+pub(super) struct HostClients {
+    /// The user ids that a server with root gives to functions.
     function_users: Range<u32>,
-    /// The server's id, if functions run under it too.
+    /// The server's user id, if functions run under it too.
     shared_user: Option<u32>,
     /// `Some` while a search is under way. The next search answers all of these together, so a
     /// flood of requests occupies one thread, and delays a scraper by one search at most.
-    waiting: Mutex<Option<Vec<Question>>>,
+    waiting: Mutex<Option<Vec<Lookup>>>,
 }
 
 impl HostClients {
-    pub fn new(sandbox: &config::Sandbox, launcher: &Launcher) -> Arc<Self> {
+    pub(super) fn new(sandbox: &config::Sandbox, launcher: &Launcher) -> Arc<Self> {
         let first = sandbox.first_user.get();
         let has_own_users = launcher.protection().parts().contains(&("users", true));
         Arc::new(Self {
@@ -45,37 +45,37 @@ impl HostClients {
     }
 
     /// Whether a request on loopback comes straight from a program that is no function.
-    pub(super) async fn sent(self: &Arc<Self>, head: &Parts, connection: Connection) -> bool {
+    pub(super) async fn is_sender(self: &Arc<Self>, head: &Parts, connection: Connection) -> bool {
         if is_proxied(head) {
             return false;
         }
         let (reply, answer) = oneshot::channel();
-        self.ask((connection, reply));
+        self.enqueue((connection, reply));
         answer.await.unwrap_or(false)
     }
 
-    fn ask(self: &Arc<Self>, question: Question) {
+    fn enqueue(self: &Arc<Self>, lookup: Lookup) {
         let mut waiting = self.waiting.lock();
         if waiting.is_none() {
             let clients = Arc::clone(self);
             tokio::task::spawn_blocking(move || {
-                while let Some(questions) = clients.take_waiting() {
-                    clients.answer(questions);
+                while let Some(lookups) = clients.take_waiting() {
+                    clients.answer(lookups);
                 }
             });
         }
-        waiting.get_or_insert_default().push(question);
+        waiting.get_or_insert_default().push(lookup);
     }
 
-    fn take_waiting(&self) -> Option<Vec<Question>> {
+    fn take_waiting(&self) -> Option<Vec<Lookup>> {
         let mut waiting = self.waiting.lock();
-        let questions = waiting.take().filter(|questions| !questions.is_empty())?;
+        let lookups = waiting.take().filter(|lookups| !lookups.is_empty())?;
         *waiting = Some(Vec::new());
-        Some(questions)
+        Some(lookups)
     }
 
-    fn answer(&self, questions: Vec<Question>) {
-        let found = sockets::of_clients(questions.iter().map(|(connection, _)| *connection));
+    fn answer(&self, lookups: Vec<Lookup>) {
+        let found = sockets::of_clients(lookups.iter().map(|(connection, _)| *connection));
         let holders =
             LazyCell::new(|| self.shared_user.map(processes::holders).unwrap_or_default());
         let is_the_hosts = |socket: &Socket| {
@@ -85,7 +85,7 @@ impl HostClients {
                 !self.function_users.contains(&socket.user)
             }
         };
-        for (connection, reply) in questions {
+        for (connection, reply) in lookups {
             let sockets = &found[&connection];
             let _ = reply.send(!sockets.is_empty() && sockets.iter().all(is_the_hosts));
         }

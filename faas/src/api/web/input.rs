@@ -11,12 +11,13 @@ use hyper::header::{AUTHORIZATION, CONTENT_ENCODING, COOKIE};
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode;
 use serde::Serialize;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
 use super::media::Media;
+use super::strings::quoted;
+use crate::api::error::ApiError;
 use crate::codec::Coding;
 use crate::entity::deployed::Deployed;
-use crate::http::error::ApiError;
 use crate::json;
 
 const RESERVED: [&str; 6] =
@@ -46,21 +47,18 @@ fn joined(headers: &HeaderMap) -> BTreeMap<&str, String> {
     headers.keys().map(|name| (name.as_str(), join(name))).collect()
 }
 
-fn string(text: &str) -> Box<RawValue> {
-    to_raw_value(text).expect("any string is JSON")
-}
-
 fn unreadable(part: &str) -> ApiError {
     ApiError::malformed(format_args!(
         "its {part} is not UTF-8; send UTF-8, or a body with charset=ISO-8859-1 or a binary type"
     ))
 }
 
-/// As in OpenWhisk, JSON counts as binary here.
+/// The body as a JSON string: text as it is, and the rest in base64. As in OpenWhisk, JSON counts
+/// as binary here.
 fn opaque(media: Option<&Media>, body: &[u8]) -> Result<Box<RawValue>, ApiError> {
     Ok(match media.filter(|media| media.is_text() && !media.is("application/json")) {
-        Some(media) => string(&media.decode(body).ok_or_else(|| unreadable("body"))?),
-        None => string(&BASE64_STANDARD.encode(body)),
+        Some(media) => quoted(&media.decode(body).ok_or_else(|| unreadable("body"))?),
+        None => quoted(&BASE64_STANDARD.encode(body)),
     })
 }
 
@@ -80,7 +78,7 @@ fn form(encoded: &[u8], decode: impl Fn(&[u8]) -> Option<String>) -> Option<Byte
 
 /// What is known of who sent a request.
 #[derive(Default)]
-pub(crate) struct Visitor {
+pub(crate) struct WebCaller {
     /// Its namespace, if the action asks for a key.
     pub(super) user: Option<String>,
     /// It has sent the key of another namespace than the action's.
@@ -92,7 +90,7 @@ pub(crate) fn payload(
     action: &Deployed,
     head: &Parts,
     path: &str,
-    visitor: &Visitor,
+    caller: &WebCaller,
     body: Bytes,
 ) -> Result<Bytes, ApiError> {
     let query = head.uri.query().unwrap_or_default();
@@ -103,10 +101,10 @@ pub(crate) fn payload(
     let media = Media::of(&head.headers).filter(|media| !is_compressed || media.is_json());
     let (method, mut headers) = (head.method.as_str().to_ascii_lowercase(), joined(&head.headers));
     // That key would open all of its namespace to the action.
-    if visitor.has_foreign_key {
+    if caller.has_foreign_key {
         headers.remove(AUTHORIZATION.as_str());
     }
-    let user = visitor.user.as_deref();
+    let user = caller.user.as_deref();
     let mut envelope = Envelope { method, headers, path, user, query: None, body: None };
     let mut parameters = json::EMPTY;
     if action.action.annotations.is_true("raw-http") {
@@ -133,6 +131,7 @@ pub(crate) fn payload(
     Ok(json::join_disjoint(&parameters, serde_json::to_vec(&envelope).expect("it is JSON").into()))
 }
 
+/// Checks that no parameter has a reserved name, or overrides one that the action makes final.
 fn allowed(action: &Deployed, parameters: Bytes) -> Result<Bytes, ApiError> {
     let mut refused = None;
     let see_key = |key: &str| {

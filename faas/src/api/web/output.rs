@@ -8,9 +8,10 @@ use hyper::{HeaderMap, StatusCode};
 use serde_json::value::RawValue;
 
 use super::media::Media;
+use super::strings::{text, unquoted};
+use crate::api::error::ApiError;
 use crate::entity::activation::{Outcome, Status};
-use crate::http::error::ApiError;
-use crate::http::message::{self, FromAction, Response};
+use crate::http::response::{self, FromAction, Response};
 use crate::json;
 
 const HTML: &str = "text/html; charset=UTF-8";
@@ -57,17 +58,8 @@ fn not_http(problem: impl std::fmt::Display) -> ApiError {
     invalid("message/http", problem)
 }
 
-fn string(value: &RawValue) -> Option<String> {
-    serde_json::from_str(value.get()).ok()
-}
-
-/// A string without its quotes, and anything else as it is written.
-fn text(value: &RawValue) -> String {
-    string(value).unwrap_or_else(|| value.get().to_owned())
-}
-
 /// An application error's `error` is treated as a result is. Other failures' details stay in the
-/// record, because the visitor is a stranger.
+/// record, because anyone may call a web action.
 pub(crate) fn response(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
     let mut response = render(outcome, extension)?;
     response.extensions_mut().insert(FromAction);
@@ -91,7 +83,7 @@ fn render(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError>
     };
     let markup = |key, media: &'static str| {
         let problem = || invalid(media, format_args!("it needs a string in 'body' or '{key}'"));
-        Ok::<_, ApiError>((media, content(key).and_then(string).ok_or_else(problem)?))
+        Ok::<_, ApiError>((media, content(key).and_then(unquoted).ok_or_else(problem)?))
     };
     let (media, body) = match extension {
         Extension::Http => return http(value),
@@ -108,7 +100,7 @@ fn render(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError>
             ("text/plain; charset=UTF-8", text(found?))
         }
     };
-    Ok(message::typed(StatusCode::OK, HeaderValue::from_static(media), body))
+    Ok(response::typed(StatusCode::OK, HeaderValue::from_static(media), body))
 }
 
 fn http(result: &RawValue) -> Result<Response, ApiError> {
@@ -123,7 +115,7 @@ fn http(result: &RawValue) -> Result<Response, ApiError> {
     });
     let mut response = match field("body").filter(|body| body.get() != r#""""#) {
         Some(body) => Response::new(encode(body, &mut headers)?.into()),
-        None => message::empty(StatusCode::NO_CONTENT),
+        None => response::empty(StatusCode::NO_CONTENT),
     };
     *response.status_mut() = status.transpose()?.unwrap_or(response.status());
     *response.headers_mut() = headers;
@@ -151,7 +143,7 @@ fn headers(object: &RawValue) -> Result<HeaderMap, ApiError> {
 
 /// Also sets the content type, if the action did not.
 fn encode(body: &RawValue, headers: &mut HeaderMap) -> Result<Bytes, ApiError> {
-    let string = string(body);
+    let string = unquoted(body);
     let default = if string.is_some() { HTML } else { "application/json" };
     let declared = headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(default));
     let written = String::from_utf8_lossy(declared.as_bytes()).into_owned();

@@ -5,8 +5,9 @@ use std::fmt::Display;
 use hyper::StatusCode;
 use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 
-use super::message::{self, Response};
 use crate::entity::name::NameError;
+use crate::http::body::BodyError;
+use crate::http::response::{self, Response};
 use crate::invoke::{InvokeError, PayloadError, Refusal, SequenceError};
 use crate::json;
 use crate::sandbox::archive::ArchiveError;
@@ -41,8 +42,7 @@ impl ApiError {
 
     pub(crate) fn forbidden(resource: &str) -> Self {
         let message =
-            format_args!("The supplied authentication is not authorized to access '{resource}'.")
-                .to_string();
+            format!("The supplied authentication is not authorized to access '{resource}'.");
         Self::new(StatusCode::FORBIDDEN, message)
     }
 
@@ -50,16 +50,21 @@ impl ApiError {
         Self::new(StatusCode::CONFLICT, message)
     }
 
+    pub(crate) fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
     pub(crate) fn wrong_method() -> Self {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "HTTP method not allowed for this resource.")
     }
 
     pub(crate) fn check_size(what: &str, bytes: usize, limit_bytes: usize) -> Result<(), Self> {
-        if bytes <= limit_bytes {
-            return Ok(());
-        }
+        if bytes <= limit_bytes { Ok(()) } else { Err(Self::too_large(what, bytes, limit_bytes)) }
+    }
+
+    fn too_large(what: &str, bytes: usize, limit_bytes: usize) -> Self {
         let message = format!("{what} larger than allowed: {bytes} > {limit_bytes} bytes.");
-        Err(Self::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     }
 
     pub(crate) fn into_response(self) -> Response {
@@ -68,7 +73,7 @@ impl ApiError {
             tracing::debug!("request {code} failed: {}", self.message);
         }
         let body = format!(r#"{{"error":{},"code":"{code}"}}"#, json::quote(&self.message));
-        let mut response = message::json(self.status, body);
+        let mut response = response::json(self.status, body);
         let advice = match self.status {
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Basic realm=\"Manx\"")),
             StatusCode::TOO_MANY_REQUESTS => Some((RETRY_AFTER, "1")),
@@ -78,6 +83,27 @@ impl ApiError {
             .headers_mut()
             .extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
+    }
+}
+
+impl From<BodyError> for ApiError {
+    fn from(error: BodyError) -> Self {
+        match error {
+            BodyError::TooLarge { what, bytes, limit_bytes } => {
+                Self::too_large(what, bytes, limit_bytes)
+            }
+            BodyError::ExpandsTooFar { what, limit_bytes } => Self::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("{what} expands to more than the limit of {limit_bytes} bytes."),
+            ),
+            BodyError::Malformed(problem) => Self::malformed(problem),
+            BodyError::TimedOut => {
+                Self::new(StatusCode::REQUEST_TIMEOUT, "The request's body did not arrive in time.")
+            }
+            BodyError::Overloaded => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, "Too many bodies are being expanded.")
+            }
+        }
     }
 }
 
@@ -93,8 +119,8 @@ impl From<NameError> for ApiError {
 impl From<StoreError> for ApiError {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::Conflict => Self::new(StatusCode::CONFLICT, error),
-            StoreError::Unavailable(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            StoreError::Conflict => Self::conflict(error),
+            StoreError::Unavailable(_) => Self::unavailable(error),
             _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }
@@ -104,9 +130,9 @@ impl From<InvokeError> for ApiError {
     fn from(error: InvokeError) -> Self {
         match error {
             InvokeError::Refused(Refusal::Stopping | Refusal::NoLease | Refusal::Exposed(_)) => {
-                Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+                Self::unavailable(error)
             }
-            InvokeError::Refused(Refusal::Irrevocable) => Self::new(StatusCode::CONFLICT, error),
+            InvokeError::Refused(Refusal::Irrevocable) => Self::conflict(error),
             InvokeError::Refused(Refusal::Depth { .. }) => {
                 Self::new(StatusCode::LOOP_DETECTED, error)
             }

@@ -5,9 +5,10 @@ use hyper::HeaderMap;
 use hyper::body::Body as _;
 use hyper::header::{self, HeaderName, HeaderValue};
 
-use super::message::{FromAction, Response};
+use super::response::{FromAction, Response};
 use crate::codec::{self, Coding};
 
+/// The comma-separated items of a header.
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     let lines = headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok());
     lines.flat_map(|line| line.split(',')).map(str::trim)
@@ -33,7 +34,8 @@ fn preferred(request: &HeaderMap) -> Option<Coding> {
     (weight > 0.0 && weight >= identity).then_some(coding)
 }
 
-/// A web action sets its own headers, and some of them describe the exact bytes.
+/// Whether the type is one that compresses, and no header depends on the body's exact bytes. A web
+/// action may have set such a header.
 fn may_compress(headers: &HeaderMap) -> bool {
     let kind = items(headers, header::CONTENT_TYPE).next().unwrap_or_default().to_ascii_lowercase();
     let exact = ["content-encoding", "content-range", "content-digest", "content-md5", "digest"];

@@ -1,7 +1,7 @@
 //! Finds connections whose client is idle, slow to send a request's head, or not reading.
 //!
 //! A timer for each request would cost the warm path. So a connection only counts its steps, and a
-//! slow clock looks at whether the count has moved.
+//! slow timer checks whether the count has moved.
 
 use std::io;
 use std::pin::Pin;
@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::config;
 
-const LOOKS_PER_LIMIT: u32 = 4;
+const CHECKS_PER_TIMEOUT: u32 = 4;
 
 const RECEIVING: u8 = 0;
 const WORKING: u8 = 1;
@@ -22,22 +22,23 @@ const SENDING: u8 = 2;
 const IDLE: u8 = 3;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     /// For a whole head, and for each piece of a body or a response.
     pub(crate) stall: Duration,
     /// Between requests.
     pub(crate) idle: Duration,
 }
 
-impl From<&config::Server> for Patience {
+impl From<&config::Server> for Timeouts {
     fn from(server: &config::Server) -> Self {
-        let [stall, idle] = [server.stall_seconds, server.idle_seconds]
-            .map(|seconds| Duration::from_secs(seconds.get().into()));
-        Self { stall, idle }
+        Self {
+            stall: Duration::from_secs(server.stall_seconds.get().into()),
+            idle: Duration::from_secs(server.idle_seconds.get().into()),
+        }
     }
 }
 
-/// Only the connection's own task uses it.
+/// What a connection is doing. Only its own task uses this, so relaxed ordering is enough.
 #[derive(Debug, Default)]
 pub(super) struct Activity {
     phase: AtomicU8,
@@ -65,8 +66,8 @@ impl Activity {
     }
 
     /// Returns once the client has used up its time.
-    pub(super) async fn stalled(&self, patience: Patience) {
-        let interval = patience.stall.min(patience.idle) / LOOKS_PER_LIMIT;
+    pub(super) async fn stalled(&self, timeouts: Timeouts) {
+        let interval = timeouts.stall.min(timeouts.idle) / CHECKS_PER_TIMEOUT;
         let (mut seen, mut still) = (0, Duration::ZERO);
         loop {
             tokio::time::sleep(interval).await;
@@ -74,20 +75,21 @@ impl Activity {
             let has_moved = std::mem::replace(&mut seen, steps) != steps;
             still = if has_moved { Duration::ZERO } else { still + interval };
             match self.phase.load(Relaxed) {
-                IDLE if still >= patience.idle => return,
-                RECEIVING | SENDING if still >= patience.stall => return,
+                IDLE if still >= timeouts.idle => return,
+                RECEIVING | SENDING if still >= timeouts.stall => return,
                 _ => {}
             }
         }
     }
 }
 
-pub(super) struct Watched<'a, S> {
+/// A stream that notes its reads and writes in an [`Activity`].
+pub(super) struct TrackedStream<'a, S> {
     pub(super) stream: S,
     pub(super) activity: &'a Activity,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watched<'_, S> {
+impl<S: AsyncRead + Unpin> AsyncRead for TrackedStream<'_, S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -101,7 +103,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<'_, S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<'_, S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for TrackedStream<'_, S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
