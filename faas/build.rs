@@ -2,8 +2,17 @@
 
 use std::{env, path::PathBuf};
 
-const SOURCES: [&str; 9] =
-    ["blocking", "environment", "guard", "library", "lookups", "node", "python", "ring", "signals"];
+const SOURCES: [&str; 9] = [
+    "blocking",
+    "effect_filter",
+    "environment",
+    "library",
+    "lookups",
+    "node",
+    "python",
+    "ring",
+    "signals",
+];
 
 fn main() {
     println!("cargo::rerun-if-changed=native");

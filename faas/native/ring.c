@@ -59,14 +59,15 @@ static void detach_child(void)
     in_call = false;
 }
 
-static void submit_to_guard(void)
+/* Installs the filter, and waits until the server has copied its listener. */
+static void start_effect_filter(void)
 {
-    uint32_t guard = ring->guard;
-    int listener = guard_install(bell_fd, guard == GUARD_WITH_READS);
+    uint32_t filter = ring->filter;
+    int listener = effect_filter_install(bell_fd, filter == FILTER_WRITES_AND_READS);
     ring->listener = listener < 0 ? listener : listener + 1;
     syscall(SYS_write, bell_fd, &(uint64_t){1}, sizeof(uint64_t));
-    while (ring->guard)
-        syscall(SYS_futex, &ring->guard, FUTEX_WAIT, guard, NULL, NULL, 0);
+    while (ring->filter)
+        syscall(SYS_futex, &ring->filter, FUTEX_WAIT, filter, NULL, NULL, 0);
     close(listener);
 }
 
@@ -88,8 +89,8 @@ int ring_attach(int memory, int bell, const int logs[RING_STREAMS])
     for (int i = 0; i < RING_STREAMS; i++)
         log_pipes[i] = (struct pollfd){.fd = logs[i], .events = POLLIN};
     setvbuf(stdout, NULL, _IOLBF, 0);
-    if (ring->guard)
-        submit_to_guard();
+    if (ring->filter)
+        start_effect_filter();
     return pthread_atfork(NULL, NULL, detach_child);
 }
 

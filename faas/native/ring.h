@@ -23,10 +23,10 @@
  */
 enum slot_state { SLOT_EMPTY, SLOT_POSTED, SLOT_TAKEN, SLOT_DONE };
 
-enum guard { GUARD_NONE, GUARD, GUARD_WITH_READS };
+enum effect_filter { FILTER_NONE, FILTER_WRITES, FILTER_WRITES_AND_READS };
 
 /* Returns the filter's listener, or a negative errno. */
-int guard_install(int bell, bool has_shared_folders);
+int effect_filter_install(int bell, bool has_shared_folders);
 
 struct slot {
     _Alignas(128) _Atomic uint32_t state;
@@ -63,7 +63,7 @@ struct ring {
     uint32_t api_address;
     uint32_t own_address;
     uint32_t api_port;
-    _Atomic uint32_t guard;   /* an enum guard; the server clears it once it has the listener */
+    _Atomic uint32_t filter;  /* an enum effect_filter; the server clears it to let us go on */
     _Atomic int32_t listener; /* its descriptor plus one, or a negative errno */
     struct slot slots[RING_SLOTS];
     char areas[];

@@ -1,5 +1,8 @@
 //! The configuration file. docs/configuration.md describes every key.
 
+pub mod redis_url;
+pub mod storage;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
@@ -41,7 +44,7 @@ pub struct Config {
     pub dispatch: Dispatch,
     pub limits: Limits,
     pub records: Records,
-    pub storage: crate::storage::Settings,
+    pub storage: storage::Settings,
     pub workflows: crate::workflow::Settings,
     pub warming: crate::warming::Settings,
     pub cluster: crate::cluster::Settings,

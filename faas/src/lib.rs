@@ -34,10 +34,10 @@ mod reload;
 mod sandbox;
 pub mod script;
 mod signals;
+pub mod speculation;
 pub mod storage;
 mod store;
 pub mod trials;
-mod turn;
 pub mod warming;
 pub mod workflow;
 

@@ -77,7 +77,7 @@ impl Api {
         caller: Option<HandlerNumber>,
         namespace: &Arc<Namespace>,
     ) -> Option<Lineage> {
-        let caller = caller.filter(|_| self.invoker.parts.guarding.desk.has_transactions());
+        let caller = caller.filter(|_| !self.invoker.parts.transactions.is_empty());
         self.lineage(caller, namespace).await.filter(|lineage| lineage.transaction.is_some())
     }
 }

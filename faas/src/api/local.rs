@@ -34,7 +34,7 @@ use crate::entity::namespace::Namespace;
 use crate::http::error::ApiError;
 use crate::http::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
 use crate::invoke::{Answer, Refusal};
-use crate::storage::buffer::TransactionId;
+use crate::speculation::TransactionId;
 
 const VERSION: u32 = 1;
 const WAITS: u16 = 1;

@@ -70,7 +70,7 @@ impl Api {
         Ok(match request {
             Request::Report(window) => {
                 let traffic =
-                    window.map(|window| self.invoker.parts.guarding.desk.traffic.lock().of(window));
+                    window.map(|window| self.invoker.parts.storage.traffic.lock().of(window));
                 Reply::Report(self.report(cluster).await, traffic.unwrap_or_default())
             }
             Request::Reach(revision) => {

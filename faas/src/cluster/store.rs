@@ -93,7 +93,7 @@ impl Cluster {
     pub(super) async fn seed(
         &self,
         data_dir: &DataDir,
-        storage: &storage::Settings,
+        storage: &crate::config::storage::Settings,
     ) -> Result<(), Box<dyn Error>> {
         let (copy, imports) = (&self.shelf.store, self.settings.imports);
         let own_entities = data_dir.file(ENTITIES_FILE);

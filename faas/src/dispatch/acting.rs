@@ -157,7 +157,7 @@ impl Engine {
             self.early.extend((!turn.is_due()).then_some(id));
         }
         if let Some(transaction) = &job.call.context.transaction {
-            self.recent_transactions.note(member.handler.number, transaction.id);
+            self.recent_transactions.note(member.handler.number, transaction.id());
         }
         self.pacing.posted(call, id);
         member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));

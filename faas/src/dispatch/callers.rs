@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::entity::namespace::Namespace;
-use crate::storage::buffer::TransactionId;
+use crate::speculation::TransactionId;
 
 pub const KEY_BYTES: usize = 32;
 const MAX_RECENT_TRANSACTIONS: usize = 4096;

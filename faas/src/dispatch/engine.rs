@@ -40,7 +40,7 @@ use crate::entity::namespace::Namespace;
 use crate::entity::source::Instance;
 use crate::power::Profiles;
 use crate::sandbox::LaunchError;
-use crate::turn::Turn;
+use crate::speculation::Turn;
 
 /// How often plans are made while time alone can change them.
 const EXPECTANT_TICK: Duration = Duration::from_millis(1);
@@ -106,8 +106,8 @@ pub(super) enum Message {
     Rang(HandlerId),
     /// A handler printed or died.
     Stirred(HandlerId),
-    /// Its guard has stopped it, or let it go on.
-    Guarded(HandlerId),
+    /// Its effect filter has stopped it, or let it go on.
+    Filtered(HandlerId),
     Spawned(PoolId, Box<Result<Handler, LaunchError>>),
     Measured(MemoryReading),
     Stopping,
@@ -270,7 +270,7 @@ impl Engine {
                     Err(error) => self.spawn_failed(pool, &error),
                 },
                 Message::Measured(reading) => self.apply_memory_reading(&reading),
-                Message::Guarded(id) => self.examine(id),
+                Message::Filtered(id) => self.examine(id),
                 Message::Stopping => {
                     (self.is_stopping, has_cancelled) = (true, true);
                     self.waiting.values().for_each(|job| job.withdraw());
@@ -305,7 +305,7 @@ impl Engine {
             caller: context.turn.as_ref().filter(|turn| turn.is_due()).map(|_| *id),
             depth: context.depth.saturating_add(1),
             deadline: Some(context.deadline),
-            transaction: context.transaction.as_ref().map(|transaction| transaction.id),
+            transaction: context.transaction.as_ref().map(|transaction| transaction.id()),
         })
     }
 
@@ -314,7 +314,7 @@ impl Engine {
         if call.action.isolation == Isolation::Fresh {
             self.policy.make_single_use(pool);
         }
-        if call.action.is_guarded {
+        if call.action.is_filtered {
             self.policy.make_exclusive(pool);
         }
         if call.action.caps != Caps::default() {

@@ -16,8 +16,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::callers::HandlerNumber;
+use super::effect_filter::{EffectFilter, FilterContext};
 use super::engine::Job;
-use super::guard::{Guarding, Post};
 use super::leftovers::Leftovers;
 use super::policy::Sample;
 use super::reply;
@@ -29,7 +29,7 @@ use crate::entity::action::Limits;
 use crate::entity::activation::{Outcome, Status, Times};
 use crate::sandbox::output::{Log, STREAMS};
 use crate::sandbox::{Exit, Import, LaunchError, Process, Template};
-use crate::turn::Turn;
+use crate::speculation::Turn;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Setup {
@@ -68,7 +68,7 @@ pub(super) struct Handler {
     pub(super) fence: Vec<CoreId>,
     /// Where it went to sleep when it asked for a place.
     waiting_on: Option<CoreId>,
-    guard: Option<Post>,
+    filter: Option<EffectFilter>,
     /// Unless it is single-use.
     leftovers: Option<Leftovers>,
 }
@@ -77,7 +77,7 @@ impl Handler {
     pub(super) async fn start(
         template: &Template,
         setup: Setup,
-        guarding: Option<Arc<Guarding>>,
+        filters: Option<Arc<FilterContext>>,
     ) -> Result<Self, LaunchError> {
         let Setup { limits, spin_us, number, api_address, is_single_use } = setup;
         let (process, output, import) = template.instantiate().await?;
@@ -88,11 +88,11 @@ impl Handler {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(std::io::Error::from)?;
         let bell = crate::readiness::watch(OwnedFd::from(bell), Interest::READABLE)?;
-        guarding.iter().for_each(|guarding| ring.ask_for_guard(guarding.watches_reads()));
+        filters.iter().for_each(|filters| ring.ask_for_filter(filters.watches_reads()));
         process.serve(memory.as_fd(), bell.as_fd(), &output, number.0, is_single_use).await?;
-        let guard = match guarding {
-            Some(guarding) => {
-                Some(Post::take_up(guarding, setup, &process, &ring, &bell, &output).await?)
+        let filter = match filters {
+            Some(filters) => {
+                Some(EffectFilter::attach(filters, setup, &process, &ring, &bell, &output).await?)
             }
             None => None,
         };
@@ -101,7 +101,7 @@ impl Handler {
             process,
             ring,
             bell,
-            guard,
+            filter,
             transcript: Transcript::new(output, Log::new(limits.log_bytes())),
             limits,
             import,
@@ -121,19 +121,19 @@ impl Handler {
         })
     }
 
-    pub(super) fn start_guard(&mut self, tell: impl Fn() + Send + Sync + 'static) {
-        if let Some(post) = &mut self.guard {
-            post.start(tell);
+    pub(super) fn start_filter(&mut self, tell: impl Fn() + Send + Sync + 'static) {
+        if let Some(filter) = &mut self.filter {
+            filter.start(tell);
         }
     }
 
     pub(super) fn turn(&self) -> Option<Arc<Turn>> {
-        self.guard.as_ref()?.seat.turn()
+        self.filter.as_ref()?.stage.turn()
     }
 
     /// Whether the call that has just ended must be its last.
     pub(super) fn is_spent(&self, status: Status) -> bool {
-        self.guard.as_ref().is_some_and(|post| !self.is_single_use && post.seat.is_spent(status))
+        self.filter.as_ref().is_some_and(|it| !self.is_single_use && it.stage.is_spent(status))
     }
 
     pub(super) fn take_import(&mut self) -> Option<Import> {
@@ -174,7 +174,7 @@ impl Handler {
         if self.jobs.is_empty() {
             self.front_since = now;
         }
-        self.guard.iter().for_each(|post| post.seat.take(job.call.context.turn.clone()));
+        self.filter.iter().for_each(|it| it.stage.set(job.call.context.turn.clone()));
         self.ring.post(
             job.call.id,
             [&job.call.payload, &job.call.variables],

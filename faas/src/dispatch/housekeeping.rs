@@ -172,8 +172,8 @@ impl Engine {
             *unused.entry(namespace.clone()).or_default() +=
                 limit.saturating_sub(used.get(id).copied().unwrap_or(0));
         }
-        if let Some(guarding) = &self.services.guarding {
-            guarding.desk.resize_cache(unused);
+        if let Some(sink) = &self.services.unused_memory {
+            sink(unused);
         }
     }
 

@@ -3,10 +3,10 @@
 mod acting;
 mod awaiting;
 pub mod callers;
+pub mod effect_filter;
 mod engine;
 mod fences;
 mod forecasting;
-pub mod guard;
 mod handler;
 mod housekeeping;
 mod leftovers;
@@ -38,8 +38,8 @@ use manx_protocol::cores::CoreAllocator;
 use tokio::sync::{mpsc, oneshot};
 
 use self::callers::HandlerNumber;
+use self::effect_filter::FilterContext;
 use self::engine::{Engine, Message};
-use self::guard::Guarding;
 use self::trial::Trial;
 use self::warming::{Demand, Order, Timings};
 
@@ -50,10 +50,9 @@ use crate::entity::namespace::Namespace;
 use crate::exposure::Exposure;
 use crate::power::Profiles;
 use crate::sandbox::Launcher;
-use crate::storage::buffer::{Transaction, TransactionId};
+use crate::speculation::{TransactionHandle, TransactionId, Turn};
 use crate::store::CodeStore;
 use crate::store::start_marks::StartMark;
-use crate::turn::Turn;
 
 /// The same as in native/ring.h.
 pub const MAX_VARIABLES_BYTES: usize = 16_384;
@@ -84,7 +83,7 @@ pub struct Context {
     pub start_mark: Option<Arc<StartMark>>,
     /// Set for a stage of a workflow that speculates.
     pub turn: Option<Arc<Turn>>,
-    pub transaction: Option<Arc<Transaction>>,
+    pub transaction: Option<Arc<dyn TransactionHandle>>,
     pub trial: Option<Arc<Trial>>,
 }
 
@@ -118,10 +117,10 @@ impl Context {
 
 /// Tells the engine that a stage's turn has come, or that it has been squashed.
 #[derive(Debug)]
-pub(crate) struct Herald(mpsc::UnboundedSender<Message>);
+struct EngineWaker(mpsc::UnboundedSender<Message>);
 
-impl Herald {
-    pub(crate) fn announce(&self) {
+impl std::task::Wake for EngineWaker {
+    fn wake(self: Arc<Self>) {
         let _ = self.0.send(Message::Cancelled);
     }
 }
@@ -175,6 +174,9 @@ impl Call {
 /// The variables of the processes that will run a call, and later calls of its action.
 pub type Environment = Box<dyn Fn(&Call) -> BTreeMap<String, String> + Send>;
 
+/// Is told how many bytes of their memory limits each namespace's loaded functions leave unused.
+pub type UnusedMemorySink = Box<dyn Fn(std::collections::HashMap<String, usize>) + Send>;
+
 /// What the engine is built from.
 pub struct Services {
     pub launcher: Arc<Launcher>,
@@ -183,7 +185,8 @@ pub struct Services {
     /// Where functions reach the API.
     pub api_address: Option<SocketAddr>,
     pub environment: Environment,
-    pub guarding: Option<Arc<Guarding>>,
+    pub filters: Option<Arc<FilterContext>>,
+    pub unused_memory: Option<UnusedMemorySink>,
     pub exposure: Arc<Exposure>,
 }
 
@@ -226,8 +229,8 @@ impl Dispatcher {
         f32::from_bits(self.load.load(Ordering::Relaxed))
     }
 
-    pub(crate) fn herald(&self) -> Herald {
-        Herald(self.engine.clone())
+    pub(crate) fn waker(&self) -> std::task::Waker {
+        Arc::new(EngineWaker(self.engine.clone())).into()
     }
 
     pub async fn run(&self, call: Call) -> Outcome {

@@ -56,7 +56,7 @@ impl Engine {
             |message| Arc::new(Alarm { message, handler: id, outbox: self.outbox.clone() }).into();
         let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::Stirred));
         let outbox = self.outbox.clone();
-        handler.start_guard(move || drop(outbox.send(Message::Guarded(id))));
+        handler.start_filter(move || drop(outbox.send(Message::Filtered(id))));
         self.members.insert(
             id,
             Member {
@@ -126,7 +126,7 @@ impl Engine {
             }
             turn.iter().for_each(|turn| turn.finish());
             job.answer(outcome);
-            turn.iter().for_each(|turn| turn.buffer.stir());
+            turn.iter().for_each(|turn| turn.buffer.notify_change());
             if is_early {
                 return self.park(id, sample);
             } else if is_spent {

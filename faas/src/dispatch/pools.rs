@@ -105,7 +105,7 @@ impl Engine {
             api_address: self.services.api_address,
             is_single_use: pool.deployed.isolation == Isolation::Fresh,
         };
-        let guarding = self.services.guarding.clone().filter(|_| pool.deployed.is_guarded);
+        let filters = self.services.filters.clone().filter(|_| pool.deployed.is_filtered);
         let (template, outbox) = (Arc::clone(&pool.template), self.outbox.clone());
         // Admission does not see recovered calls, warming, or the stages of a workflow.
         if let Err(gap) = self.services.exposure.check(&pool.deployed) {
@@ -117,7 +117,7 @@ impl Engine {
             if can_wait && setup.is_single_use {
                 tokio::time::sleep(AFTERWARDS).await;
             }
-            let started = Handler::start(&template, setup, guarding).await;
+            let started = Handler::start(&template, setup, filters).await;
             let _ = outbox.send(Message::Spawned(id, Box::new(started)));
         });
     }

@@ -34,8 +34,8 @@ const EMPTY: u32 = 0;
 const POSTED: u32 = 1;
 const DONE: u32 = 3;
 
-const GUARD: u32 = 1;
-const GUARD_WITH_READS: u32 = 2;
+const FILTER_WRITES: u32 = 1;
+const FILTER_WRITES_AND_READS: u32 = 2;
 
 #[repr(C, align(128))]
 struct Slot {
@@ -72,7 +72,7 @@ struct Shared {
     api_address: AtomicU32,
     own_address: AtomicU32,
     api_port: AtomicU32,
-    guard: AtomicU32,
+    filter: AtomicU32,
     listener: AtomicI32,
     slots: [Slot; SLOTS],
 }
@@ -146,9 +146,11 @@ impl Ring {
         self.shared().own_address.store(own.to_bits().to_be(), Relaxed);
     }
 
-    /// Has the handler install its filter when it attaches, and wait for [`Self::confirm_guard`].
-    pub(super) fn ask_for_guard(&self, watches_reads: bool) {
-        self.shared().guard.store(if watches_reads { GUARD_WITH_READS } else { GUARD }, SeqCst);
+    /// Has the handler install its filter when it attaches, and wait for [`Self::confirm_filter`].
+    pub(super) fn ask_for_filter(&self, watches_reads: bool) {
+        self.shared()
+            .filter
+            .store(if watches_reads { FILTER_WRITES_AND_READS } else { FILTER_WRITES }, SeqCst);
     }
 
     /// The number of the filter's listener in the handler, once it has tried to make one.
@@ -160,8 +162,8 @@ impl Ring {
         }
     }
 
-    pub(super) fn confirm_guard(&self) {
-        release(&self.shared().guard);
+    pub(super) fn confirm_filter(&self) {
+        release(&self.shared().filter);
     }
 
     /// How many of the oldest calls have replies that have not been taken.

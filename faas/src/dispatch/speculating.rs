@@ -10,7 +10,7 @@ use super::engine::{Engine, Job};
 use super::policy::{HandlerId, Sample};
 use super::reply::CANCELLED;
 use crate::entity::activation::Status;
-use crate::turn::Phase;
+use crate::speculation::Phase;
 
 /// Load is a mean over about this long.
 const LOAD_MEMORY: Duration = Duration::from_millis(500);

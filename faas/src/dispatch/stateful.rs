@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::policy::HandlerId;
 use crate::entity::deployed::Deployed;
 use crate::sandbox::procfs;
-use crate::turn::Turn;
+use crate::speculation::Turn;
 
 impl Engine {
     /// For a stage whose turn has come. `early` is what has been run of it so far.
@@ -22,7 +22,7 @@ impl Engine {
         let mut ahead = self.early.iter().filter_map(|id| Some(&self.members.get(id)?.handler));
         let ahead = early
             .and_then(|turn| ahead.find(|it| it.turn().is_some_and(|it| Arc::ptr_eq(&it, turn))));
-        // The guard sees a file being opened, but not being read.
+        // The effect filter sees a file being opened, but not being read.
         let reads_shared_file = |pid| procfs::reads_a_file_in(pid, self.shared_folders());
         if ordinary.is_some_and(|id| handler(id).has_changed_files())
             || ahead.is_some_and(|it| it.has_changed_files() || reads_shared_file(it.pid()))
@@ -32,11 +32,11 @@ impl Engine {
     }
 
     fn shared_folders(&self) -> &[PathBuf] {
-        let guarding = self.services.guarding.as_ref();
-        guarding.and_then(|it| it.shared_folders.as_deref()).unwrap_or_default()
+        let filters = self.services.filters.as_ref();
+        filters.and_then(|it| it.shared_folders.as_deref()).unwrap_or_default()
     }
 
-    /// Moves an idle guarded handler to the pool of `call`, whose next call will find its files.
+    /// Moves an idle filtered handler to the pool of `call`, whose next call will find its files.
     pub(super) fn move_to_pool_of(&mut self, id: HandlerId, call: &Call) {
         let pool = self.pool_for(call);
         if !self.policy.transfer(id, pool) {
@@ -55,6 +55,6 @@ impl Engine {
 pub(super) fn as_ordinary(call: &Call) -> Option<Call> {
     call.action.note_kept_files();
     // A trial has pools of its own.
-    let action = call.action.unguarded.clone().filter(|_| call.context.trial.is_none())?;
+    let action = call.action.unfiltered.clone().filter(|_| call.context.trial.is_none())?;
     Some(Call::new(call.id, action, call.payload.clone(), call.context.clone()))
 }

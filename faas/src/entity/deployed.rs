@@ -48,9 +48,9 @@ pub struct Deployed {
     /// The node of a cluster that it asks for.
     pub(crate) node: Option<String>,
     /// Its handlers' side effects can be held back.
-    pub(crate) is_guarded: bool,
-    /// What a guarded one is a copy of.
-    pub(crate) unguarded: Option<Arc<Deployed>>,
+    pub(crate) is_filtered: bool,
+    /// What a filtered one is a copy of.
+    pub(crate) unfiltered: Option<Arc<Deployed>>,
     waits_for_turn: bool,
     /// Set once a call has been seen to leave files for later ones. Its copies share this.
     keeps_files: Arc<AtomicBool>,
@@ -116,8 +116,8 @@ impl Deployed {
             resumes: annotations.is_true(RESUME_ANNOTATION),
             is_transaction: annotations.is_true(TRANSACTION_ANNOTATION),
             node: annotations.get(NODE_ANNOTATION),
-            is_guarded: false,
-            unguarded: None,
+            is_filtered: false,
+            unfiltered: None,
             keeps_files: Arc::default(),
             waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
             is_native: matches!(&action.exec, Exec::Program(it) if it.runtime() == Runtime::Native),
@@ -147,11 +147,11 @@ impl Deployed {
         }
     }
 
-    pub(crate) fn guarded(self: &Arc<Self>) -> Self {
+    pub(crate) fn filtered(self: &Arc<Self>) -> Self {
         Self {
             source: self.source.following(&self.source).into(),
-            is_guarded: true,
-            unguarded: Some(Arc::clone(self)),
+            is_filtered: true,
+            unfiltered: Some(Arc::clone(self)),
             ..Self::clone(self)
         }
     }

@@ -130,7 +130,7 @@ impl Invoker {
         let key = key.filter(|key| self.commits.is_resumed(&key.invocation.to_string()))?;
         let give_up_at = clock::monotonic() + self.admission.max_queue_time();
         loop {
-            match self.parts.guarding.desk.find_commit(&key.field()).await {
+            match self.parts.transactions.commit_log.find(&key.field()).await {
                 Ok(value) => return value.map(|value| key.outcome_from(&value)),
                 Err(_)
                     if clock::monotonic() < give_up_at && !context.cancellation.is_cancelled() =>
@@ -150,15 +150,15 @@ impl Invoker {
 
     /// With `sweeps`, it also deletes what earlier servers left. None if it must be tried again.
     async fn delete_released(&self, sweeps: bool) -> Option<()> {
-        let (commits, desk) = (&self.commits, &self.parts.guarding.desk);
+        let (commits, log) = (&self.commits, &self.parts.transactions.commit_log);
         let mut fields = commits.released.lock().clone();
         let released = fields.len();
         self.parts.records.sync().await.ok()?;
         if sweeps {
-            let all = desk.list_commits().await.ok()?;
+            let all = log.list().await.ok()?;
             fields.extend(all.into_iter().filter(|field| commits.is_left_over(field)));
         }
-        desk.delete_commits(&fields).await.ok()?;
+        log.delete(&fields).await.ok()?;
         commits.released.lock().drain(..released);
         let mut held = commits.held.lock();
         fields.iter().for_each(|field| _ = held.remove(field));

@@ -81,7 +81,7 @@ impl Invoker {
             let speculates = of.speculates == Some(true)
                 && context.transaction.is_none()
                 && self.can_speculate()
-                && self.parts.guarding.reaches(&of);
+                && self.parts.filters.reaches(&of);
             let call = Call::new(id, of, payload, context);
             return if speculates {
                 Box::pin(self.run_alone(call)).await

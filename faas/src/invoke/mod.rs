@@ -41,13 +41,15 @@ use self::stage::{Head, Speculation};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
-use crate::dispatch::guard::Guarding;
+use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{Cancellation, Context, Dispatcher};
 use crate::entity::action::MIB;
 use crate::entity::activation::{Activation, ActivationId, IdSource};
 use crate::exposure::Exposure;
 use crate::metrics::Metrics;
 use crate::power::Profiles;
+use crate::storage::StorageHandle;
+use crate::storage::buffer::Transactions;
 use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::{Accepted, Records};
@@ -82,7 +84,9 @@ pub struct Parts {
     pub ids: IdSource,
     pub metrics: Arc<Metrics>,
     pub profiles: Arc<Profiles>,
-    pub guarding: Arc<Guarding>,
+    pub filters: Arc<FilterContext>,
+    pub(crate) storage: Arc<StorageHandle>,
+    pub(crate) transactions: Arc<Transactions>,
     pub exposure: Arc<Exposure>,
     pub(crate) cluster: Option<Arc<Cluster>>,
 }
@@ -120,7 +124,7 @@ impl Invoker {
         Arc::new(Self {
             workflows: Workflows::new(config.workflows.clone()),
             timelines: Timelines::default(),
-            speculation: Speculation::new(config, Arc::clone(&parts.guarding), fates),
+            speculation: Speculation::new(config, &parts, fates),
             parts,
             memo: Memo::new(config.functions.memo_mib.saturating_mul(MIB)),
             admission: Admission::new(config.limits.clone()),
@@ -296,7 +300,7 @@ impl Invoker {
             cancellation: self.stopping.clone(),
             start_mark: None,
             turn: None,
-            transaction: self.transaction_of(request),
+            transaction: self.transaction_of(request).map(|it| it as _),
             trial: request.trial.clone(),
         }
     }

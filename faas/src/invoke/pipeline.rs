@@ -14,7 +14,7 @@ use super::stage::{Head, Part, Stage, Track};
 use super::{Invoker, memo};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
-use crate::storage::buffer::Lesson;
+use crate::speculation::ReadConflict;
 use crate::workflow::is_same;
 use crate::workflow::machine::{Machine, Need};
 use crate::workflow::predictor::{BRIEF, Guess};
@@ -36,7 +36,7 @@ struct Slot {
     guess: Option<Guess>,
     stage: Option<Stage>,
     runs: u8,
-    lesson: Option<Lesson>,
+    conflict: Option<ReadConflict>,
 }
 
 impl Slot {
@@ -58,9 +58,9 @@ impl Slot {
             self.guess = Some(Guess { answer, chance: 1.0 });
         }
         if let Some(squashed) = self.stage.take_if(|stage| stage.turn.is_squashed()) {
-            let lesson = squashed.turn.lesson.get().copied();
-            self.runs = if lesson.is_some() { self.runs } else { MAX_EARLY_RUNS };
-            self.lesson = lesson.or(self.lesson);
+            let conflict = squashed.turn.conflict.get().copied();
+            self.runs = if conflict.is_some() { self.runs } else { MAX_EARLY_RUNS };
+            self.conflict = conflict.or(self.conflict);
         }
     }
 }
@@ -104,7 +104,7 @@ impl Pipeline {
             task.workflow.predictor.lock().guess(&task, recalled.as_ref())
         });
         self.last_number += 1;
-        Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, lesson: None }
+        Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, conflict: None }
     }
 
     /// `machine` waits for the head's answer.
@@ -165,7 +165,7 @@ impl Pipeline {
             id,
             part: head.part(&self.track),
             stage: head.stage.take(),
-            lesson: head.lesson,
+            conflict: head.conflict,
         };
         let is_brief = own.stage.is_none()
             && self.slots.is_empty()

@@ -59,7 +59,7 @@ impl Invoker {
         };
         let new =
             self.parts.catalog.resolve(namespace, &name).ok().filter(|it| it.is_function())?;
-        Some(if old.is_guarded { self.workflows.guarded(&new) } else { new })
+        Some(if old.is_filtered { self.workflows.filtered(&new) } else { new })
     }
 
     /// Each stage of a namespace's workflows, with the stages just before it.
@@ -81,10 +81,10 @@ impl Invoker {
     fn later_calls(&self, workflow: &Workflow, flow: &Flow<Arc<Deployed>>) -> Vec<Option<Call>> {
         let (speculates, mut calls) = (self.speculates(workflow), Vec::new());
         flow.map(&mut |step| {
-            let guarded =
-                (speculates && self.may_run_ahead(step)).then(|| self.workflows.guarded(step));
+            let filtered =
+                (speculates && self.may_run_ahead(step)).then(|| self.workflows.filtered(step));
             let is_later = !calls.is_empty();
-            calls.push(self.warming_call(guarded.as_ref().unwrap_or(step)).filter(|_| is_later));
+            calls.push(self.warming_call(filtered.as_ref().unwrap_or(step)).filter(|_| is_later));
         });
         calls
     }

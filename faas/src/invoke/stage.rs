@@ -1,4 +1,4 @@
-//! One run of a function in a guarded handler, with the calls that it is expected to make.
+//! One run of a function in a filtered handler, with the calls that it is expected to make.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -11,20 +11,20 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::recollections::Recollections;
-use super::{Invoker, Request, memo};
+use super::{Invoker, Parts, Request, memo};
 use crate::clock;
 use crate::config::Config;
-use crate::dispatch::guard::Guarding;
+use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{self, Call, Context};
 use crate::entity::action::MIB;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
-use crate::storage::buffer::{Buffer, Lesson, Stalls};
-use crate::turn::{Order, Phase, Turn};
+use crate::speculation::{Fate, Order, Phase, ReadConflict, Turn};
+use crate::storage::StorageHandle;
+use crate::storage::buffer::{Buffer, StallTable};
 use crate::workflow::is_same;
 use crate::workflow::predictor::{self, Callee, MAX_CALLEES};
-use crate::workflow::report::Fate;
 use crate::workflow::timeline::{Span, Timeline};
 
 type Families = Arc<Mutex<FxHashMap<i64, Weak<Family>>>>;
@@ -32,8 +32,9 @@ type Families = Arc<Mutex<FxHashMap<i64, Weak<Family>>>>;
 /// What all speculation on the node shares.
 #[derive(Debug)]
 pub(super) struct Speculation {
-    guarding: Arc<Guarding>,
-    stalls: Arc<Stalls>,
+    filters: Arc<FilterContext>,
+    storage: Arc<StorageHandle>,
+    stalls: Arc<StallTable>,
     pub(super) recollections: Recollections,
     /// Stages that wait for their turn keep their handlers, and must leave some for the others.
     places: Arc<Semaphore>,
@@ -43,12 +44,13 @@ pub(super) struct Speculation {
 }
 
 impl Speculation {
-    pub(super) fn new(config: &Config, guarding: Arc<Guarding>, fates: IntCounterVec) -> Self {
+    pub(super) fn new(config: &Config, parts: &Parts, fates: IntCounterVec) -> Self {
         let functions = &config.functions;
         let places =
             (functions.max_handlers.get() / 4).min(functions.max_handlers_per_action.get() / 2);
         Self {
-            guarding,
+            filters: Arc::clone(&parts.filters),
+            storage: Arc::clone(&parts.storage),
             stalls: Arc::default(),
             recollections: Recollections::new(config.workflows.memo_mib.saturating_mul(MIB)),
             places: Semaphore::new(places.min(Semaphore::MAX_PERMITS)).into(),
@@ -58,11 +60,11 @@ impl Speculation {
     }
 
     pub(super) fn is_possible(&self) -> bool {
-        !self.guarding.is_impossible.load(Ordering::Relaxed)
+        !self.filters.is_impossible.load(Ordering::Relaxed)
     }
 
     pub(super) fn track(&self, context: &Context, timeline: &Arc<Timeline>) -> Track {
-        let buffer = Buffer::new(&self.guarding.desk, &context.namespace.name, &self.stalls);
+        let buffer = Buffer::new(&self.storage, &context.namespace.name, &self.stalls);
         Track { buffer, timeline: Arc::clone(timeline) }
     }
 }
@@ -154,7 +156,7 @@ pub(super) struct Head {
     pub(super) id: ActivationId,
     pub(super) part: Part,
     pub(super) stage: Option<Stage>,
-    pub(super) lesson: Option<Lesson>,
+    pub(super) conflict: Option<ReadConflict>,
 }
 
 impl Invoker {
@@ -164,7 +166,7 @@ impl Invoker {
     }
 
     pub(super) fn may_run_ahead(&self, action: &Deployed) -> bool {
-        action.may_run_ahead() && self.parts.guarding.reaches(action)
+        action.may_run_ahead() && self.parts.filters.reaches(action)
     }
 
     pub(super) fn known_result(&self, action: &Deployed, input: &[u8]) -> Option<Bytes> {
@@ -182,19 +184,18 @@ impl Invoker {
         let (shared, dispatcher, was_ahead) =
             (&self.speculation, &self.parts.dispatcher, place.is_some());
         let Part { action, input, track, order, .. } = &part;
-        let turn = Turn::new(
+        let turn = track.buffer.open(
             order.clone(),
             action.instance(),
-            &track.buffer,
             was_ahead,
-            Some(dispatcher.herald()),
+            Some(dispatcher.waker()),
         );
         // A stage that runs early runs at full speed.
         context.due = context.due.map(|due| if was_ahead { Duration::ZERO } else { due });
         let own = Context { turn: Some(Arc::clone(&turn)), ..context.clone() };
         let started = clock::monotonic();
         let receiver =
-            dispatcher.submit(Call::new(id, self.workflows.guarded(action), input.clone(), own));
+            dispatcher.submit(Call::new(id, self.workflows.filtered(action), input.clone(), own));
 
         context.depth = context.depth.saturating_add(1);
         let callees =
@@ -250,20 +251,20 @@ impl Invoker {
 
     /// Commits what was begun early, or else runs the function now.
     pub(super) async fn run_head(&self, head: Head, mut context: Context) -> Outcome {
-        let Head { id, part, stage, mut lesson } = head;
+        let Head { id, part, stage, mut conflict } = head;
         let (action, input) = (Arc::clone(&part.action), part.input.clone());
         let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
         if self.parts.dispatcher.keeps_files(&action, early).await {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
             return self.run_program(Call::new(id, action, input, context)).await;
         }
-        let was_tried = stage.is_some() || lesson.is_some();
+        let was_tried = stage.is_some() || conflict.is_some();
         let mut kept = None;
         if let Some(mut stage) = stage {
             stage.early_outcome();
             match part.track.buffer.commit(&stage.turn).await {
                 Ok(true) => kept = Some(stage),
-                Ok(false) => lesson = stage.turn.lesson.get().copied().or(lesson),
+                Ok(false) => conflict = stage.turn.conflict.get().copied().or(conflict),
                 Err(doubt) => return Outcome::error(Status::InternalError, &doubt.to_string()),
             }
         }
@@ -295,7 +296,7 @@ impl Invoker {
             return self.run_program(Call::new(id, action, input, context)).await;
         }
         if was_tried {
-            self.speculation.stalls.learn(action.instance(), lesson);
+            self.speculation.stalls.learn(action.instance(), conflict);
         }
         self.speculation.recollections.note_calls(
             &action,
@@ -319,7 +320,7 @@ impl Invoker {
             order: vec![0],
             place: None,
         };
-        let outcome = self.run_head(Head { id, part, stage: None, lesson: None }, context).await;
+        let outcome = self.run_head(Head { id, part, stage: None, conflict: None }, context).await;
         self.timelines.keep(timeline);
         outcome
     }
@@ -346,6 +347,6 @@ impl Invoker {
         let unexpected = || Part { action: Arc::clone(action), input, track, order, place: None };
         let part = stage.as_ref().map_or_else(unexpected, |stage| stage.part.clone());
         let id = stage.as_ref().map_or_else(|| self.parts.ids.next(), |stage| stage.id);
-        Some(Head { id, part, stage, lesson: None }.into())
+        Some(Head { id, part, stage, conflict: None }.into())
     }
 }

@@ -10,9 +10,9 @@ use super::{InvokeError, Invoker, Refusal, Request};
 use crate::dispatch::{Call, Context};
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
+use crate::speculation::TransactionHandle;
 use crate::storage::URL_VARIABLE;
-use crate::storage::buffer::{Buffer, Transaction, Undone};
-use crate::turn::Turn;
+use crate::storage::buffer::{Buffer, CommitError, Transaction};
 
 const MAX_ATTEMPTS: u32 = 32;
 
@@ -27,22 +27,21 @@ impl Invoker {
         depth: usize,
         key: Option<&CommitKey>,
     ) -> Outcome {
-        let run = async |transaction: &Arc<Transaction>| {
-            let context = Context { transaction: Some(Arc::clone(transaction)), ..context.clone() };
+        let run = async |transaction: Arc<dyn TransactionHandle>| {
+            let context = Context { transaction: Some(transaction), ..context.clone() };
             let (of, steps) = (Arc::clone(&of), &mut Steps::at(depth));
             // Stored steps would be no use after a crash, as their writes would be gone.
             Box::pin(self.execute_body(id, of, payload.clone(), context, steps, None)).await
         };
         if let Some(outer) = &context.transaction {
-            let outcome = run(outer).await;
+            let outcome = run(Arc::clone(outer)).await;
             if outcome.status != Status::Success {
                 outer.refuse(format!("the transaction {} inside it failed", of.source.name));
             }
             return outcome;
         }
         key.into_iter().for_each(|key| self.commits.hold(key));
-        let mut transaction =
-            Transaction::begin(&self.parts.guarding.desk, &context.namespace.name, None);
+        let mut transaction = self.parts.transactions.begin(&context.namespace.name, None);
         loop {
             if let Some(earlier) = self.earlier_commit(key, &context).await {
                 return earlier;
@@ -51,7 +50,7 @@ impl Invoker {
                 // A crash just after the commit would lose them.
                 transaction.take_no_followers();
             }
-            let outcome = run(&transaction).await;
+            let outcome = run(transaction.clone()).await;
             // The last server's commit may have been on its way until now. If it lands later still,
             // one of the two finds that what it read has changed.
             if let Some(earlier) = self.earlier_commit(key, &context).await {
@@ -64,35 +63,37 @@ impl Invoker {
             });
             let (status, problem) = match transaction.end(commits, record.as_ref()).await {
                 Ok(()) => return outcome,
-                Err(Undone::Conflict) if outcome.status == Status::InternalError => return outcome,
-                Err(Undone::Conflict) if transaction.attempt + 1 < MAX_ATTEMPTS => {
+                Err(CommitError::Conflict) if outcome.status == Status::InternalError => {
+                    return outcome;
+                }
+                Err(CommitError::Conflict) if transaction.attempt + 1 < MAX_ATTEMPTS => {
                     self.parts.metrics.conflicts.inc();
                     transaction = transaction.again(None).await;
                     continue;
                 }
-                Err(Undone::Conflict) => (
+                Err(CommitError::Conflict) => (
                     Status::ApplicationError,
                     format!(
                         "The transaction met a conflict {MAX_ATTEMPTS} times, and wrote nothing."
                     ),
                 ),
-                Err(Undone::Refused(reason)) => (
+                Err(CommitError::Refused(reason)) => (
                     Status::ApplicationError,
                     format!("The transaction wrote nothing, as {reason}."),
                 ),
-                Err(Undone::InDoubt(doubt)) => (Status::InternalError, doubt.to_string()),
+                Err(CommitError::InDoubt(doubt)) => (Status::InternalError, doubt.to_string()),
             };
             return Outcome { status, result: crate::json::error_object(&problem), ..outcome };
         }
     }
 
-    /// A guarded handler's connections to storage are known as its own. Nothing of it is held back.
+    /// A filtered handler's connections to storage are known as its own. Nothing of it is held back.
     pub(super) async fn run_within(
         &self,
-        transaction: Arc<Transaction>,
+        transaction: Arc<dyn TransactionHandle>,
         mut call: Call,
     ) -> Outcome {
-        if !self.parts.guarding.reaches(&call.action) {
+        if !self.parts.filters.reaches(&call.action) {
             let problem = "A `fresh` action can be part of a transaction only if the server is \
                            root. Use `manx.transaction` inside it, or `isolation: reuse`.";
             return Outcome::error(Status::DeveloperError, problem);
@@ -105,18 +106,18 @@ impl Invoker {
             return Outcome::error(Status::DeveloperError, problem);
         }
         let buffer =
-            Buffer::new(&self.parts.guarding.desk, &call.context.namespace.name, &Arc::default());
-        let turn = Turn::new(Vec::new(), call.action.instance(), &buffer, false, None);
+            Buffer::new(&self.parts.storage, &call.context.namespace.name, &Arc::default());
+        let turn = buffer.open(Vec::new(), call.action.instance(), false, None);
         buffer.close(&turn);
         turn.transaction.get_or_init(|| transaction);
-        (call.action, call.context.turn) = (self.workflows.guarded(&call.action), Some(turn));
+        (call.action, call.context.turn) = (self.workflows.filtered(&call.action), Some(turn));
         self.parts.dispatcher.run(call).await
     }
 
     /// A call that a function makes is part of that function's.
     pub(super) fn transaction_of(&self, request: &Request) -> Option<Arc<Transaction>> {
         let id = request.lineage?.transaction?;
-        Some(Transaction::find(&self.parts.guarding.desk, &request.namespace.name, id))
+        Some(self.parts.transactions.find(&request.namespace.name, id))
     }
 
     /// A call that a transaction does not wait for is admitted now, and stored when that commits.

@@ -18,10 +18,10 @@ use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status, Times};
 use crate::entity::deployed::Deployed;
+use crate::speculation::Fate;
 use crate::store::progress::Progress;
 use crate::workflow::Workflow;
 use crate::workflow::machine::{MAX_PARAMS_BYTES, Machine, Need, World};
-use crate::workflow::report::Fate;
 use crate::workflow::task::{Answer, Task};
 use crate::workflow::timeline::{Span, Timeline};
 

@@ -24,7 +24,7 @@ use crate::cluster::{Cluster, Entities, leaving};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
 use crate::dispatch::callers::CallKeys;
-use crate::dispatch::guard::Guarding;
+use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{Dispatcher, Services};
 use crate::entity::activation::IdSource;
 use crate::entity::namespace::{FIRST_NAMESPACE, Key, Namespace};
@@ -245,8 +245,8 @@ async fn assemble(
     metrics.include(storage.collectors());
     let profiles = Arc::new(Profiles::new(Arc::clone(&allocator)));
     let archive = Archive::open(Arc::clone(&profiles), data_dir.file(archive::FILE));
-    let guarding = Arc::new(Guarding {
-        desk: Arc::clone(&storage.desk),
+    let filters = Arc::new(FilterContext {
+        connections: Arc::clone(&storage.connections),
         shared_folders: launcher
             .protection()
             .confines_files()
@@ -254,10 +254,12 @@ async fn assemble(
         reaches_fresh: launcher.protection().shows_fresh_handlers(),
         is_impossible: false.into(),
     });
+    let storage_handle = Arc::clone(&storage.handle);
     let services = Services {
         launcher: Arc::clone(&launcher),
         code: Arc::new(WithEvaluator(store.clone())),
-        guarding: Some(Arc::clone(&guarding)),
+        filters: Some(Arc::clone(&filters)),
+        unused_memory: Some(Box::new(move |unused| storage_handle.resize_cache(unused))),
         exposure: Arc::clone(&exposure),
         allocator,
         api_address: Some(api_address),
@@ -275,7 +277,9 @@ async fn assemble(
         ids: IdSource::new(&config.server.node_name, recovered.last_serial),
         metrics,
         profiles,
-        guarding,
+        filters,
+        storage: Arc::clone(&storage.handle),
+        transactions: Arc::clone(&storage.transactions),
         exposure,
         cluster,
     };

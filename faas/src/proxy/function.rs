@@ -101,7 +101,8 @@ impl Runner {
             allocator,
             api_address: None,
             environment,
-            guarding: None,
+            filters: None,
+            unused_memory: None,
             exposure: Arc::default(),
         };
         let memory_mib = config.limits.max_action_memory_mib.get();

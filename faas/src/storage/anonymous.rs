@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::address::{Endpoint, RedisUrl};
 use super::upstream::{Fault, Upstream};
 use crate::config::Sandbox;
+use crate::config::redis_url::{Endpoint, RedisUrl};
 use crate::exposure::Access;
 
 /// Redis says these only to a client that needs no password. One that may not run `INFO` may still

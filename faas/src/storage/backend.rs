@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::address::RedisUrl;
 use super::cache::{Cache, fence};
 use super::isolation::{Grant, Isolation};
 use super::private::PrivateRedis;
 use super::resp::Protocol;
-use super::settings::Settings;
 use super::upstream::{Fault, Upstream, within};
+use crate::config::redis_url::RedisUrl;
+use crate::config::storage::Settings;
 
 pub(super) const NO_SHARED_REDIS: &str =
     "functions have no storage in a cluster unless every node is given the same --redis";

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 
-use super::buffer::TransactionId;
 use super::conversation::{Expect, Topic};
 use super::resp::{self, Request};
 use super::shape::Shape;
+use crate::speculation::TransactionId;
 
 const COPY_SCRIPT: &str = include_str!("copy.lua");
 /// No name that matters here is longer.

@@ -3,9 +3,11 @@
 //! They are fields of one hash in the registry's database, which no namespace can reach. Each node
 //! also has a set of the fields that it wrote, so that it can find those that a crash left behind.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
-use super::Desk;
+use super::handle::StorageHandle;
 use super::resp::{self, Request};
 use crate::entity::namespace::FIRST_NAMESPACE;
 
@@ -20,7 +22,8 @@ const FIELDS_PER_COMMAND: usize = 1000;
 pub(crate) struct Unavailable(String);
 
 #[derive(Debug)]
-pub(super) struct CommitLog {
+pub(crate) struct CommitLog {
+    storage: Arc<StorageHandle>,
     database: String,
     index_key: String,
 }
@@ -32,8 +35,8 @@ pub(crate) struct CommitRecord {
 }
 
 impl CommitLog {
-    pub(super) fn new(database: u32, node_id: &str) -> Self {
-        Self { database: database.to_string(), index_key: format!("{KEY}:{node_id}") }
+    pub(super) fn new(storage: Arc<StorageHandle>, database: u32, node_id: &str) -> Self {
+        Self { storage, database: database.to_string(), index_key: format!("{KEY}:{node_id}") }
     }
 
     /// What a commit's script runs after the transaction's own writes.
@@ -44,34 +47,32 @@ impl CommitLog {
             resp::request(&[b"SADD", self.index_key.as_bytes(), field.as_bytes()]),
         ]
     }
-}
 
-impl Desk {
     async fn ask_registry(&self, command: &[&str]) -> Result<Bytes, Unavailable> {
-        let start = ["EVAL", IN_REGISTRY, "0", &self.commit_log.database];
+        let start = ["EVAL", IN_REGISTRY, "0", &self.database];
         let words: Vec<_> = start.iter().chain(command).map(|word| word.as_bytes()).collect();
-        match self.read(&FIRST_NAMESPACE.into(), resp::request(&words), None).await {
+        match self.storage.read(&FIRST_NAMESPACE.into(), resp::request(&words), None).await {
             None => Err(Unavailable("storage is unavailable".into())),
             Some(reply) if resp::is_error(&reply) => Err(Unavailable(resp::line_text(&reply))),
             Some(reply) => Ok(reply),
         }
     }
 
-    pub(crate) async fn find_commit(&self, field: &str) -> Result<Option<Vec<u8>>, Unavailable> {
+    pub(crate) async fn find(&self, field: &str) -> Result<Option<Vec<u8>>, Unavailable> {
         let reply = self.ask_registry(&["HGET", KEY, field]).await?;
         Ok(resp::bulk_text(&reply).map(<[u8]>::to_vec))
     }
 
     /// The fields that this node has written and not deleted.
-    pub(crate) async fn list_commits(&self) -> Result<Vec<String>, Unavailable> {
-        let reply = self.ask_registry(&["SMEMBERS", &self.commit_log.index_key]).await?;
+    pub(crate) async fn list(&self) -> Result<Vec<String>, Unavailable> {
+        let reply = self.ask_registry(&["SMEMBERS", &self.index_key]).await?;
         let text = |frame: &Bytes| String::from_utf8(resp::bulk_text(frame)?.to_vec()).ok();
         Ok(resp::elements(&reply).iter().filter_map(text).collect())
     }
 
-    pub(crate) async fn delete_commits(&self, fields: &[String]) -> Result<(), Unavailable> {
+    pub(crate) async fn delete(&self, fields: &[String]) -> Result<(), Unavailable> {
         for fields in fields.chunks(FIELDS_PER_COMMAND) {
-            for start in [["HDEL", KEY], ["SREM", &self.commit_log.index_key]] {
+            for start in [["HDEL", KEY], ["SREM", &self.index_key]] {
                 let command = start.into_iter().chain(fields.iter().map(String::as_str));
                 self.ask_registry(&Vec::from_iter(command)).await?;
             }

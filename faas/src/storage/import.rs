@@ -11,8 +11,8 @@ use bytes::Bytes;
 use super::isolation::{Isolation, registry_database};
 use super::private::PrivateRedis;
 use super::resp::{self, Request};
-use super::settings::Settings;
 use super::upstream::{Fault, Upstream, within};
+use crate::config::storage::Settings;
 use crate::entity::namespace::FIRST_NAMESPACE;
 
 /// Namespaces claim their databases afresh in the cluster's Redis, so this is not copied.

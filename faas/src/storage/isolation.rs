@@ -4,9 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use super::channels::Channels;
-use super::resp;
-use super::tokens;
 use super::upstream::{Fault, Upstream};
+use super::{resp, tokens};
 use crate::entity::namespace::FIRST_NAMESPACE;
 
 const CLAIM: &str = include_str!("claim.lua");
@@ -63,13 +62,15 @@ impl Isolation {
         } else {
             // Nothing is claimed on a server that could not guard it.
             let first = Channels::new(self.first_database, true);
-            self.create_user(link, self.first_database, &first).await?.ok_or_else(unguarded)?;
+            self.create_user(link, self.first_database, &first)
+                .await?
+                .ok_or_else(cannot_isolate)?;
             self.claim(link, namespace).await?
         };
         let channels = Channels::new(database, is_first);
         let user = self.create_user(link, database, &channels).await?;
         if user.is_none() && !is_first {
-            return Err(unguarded());
+            return Err(cannot_isolate());
         }
         if database != 0 {
             link.ask(&[b"SELECT", database.to_string().as_bytes()]).await?;
@@ -157,7 +158,7 @@ pub(super) fn registry_database(first: u32) -> u32 {
     REGISTRY_DATABASE - u32::from(first == REGISTRY_DATABASE)
 }
 
-fn unguarded() -> Fault {
+fn cannot_isolate() -> Fault {
     Fault::Namespace(
         "only the first namespace is served, because keeping others apart needs Redis 7 or later \
          and a user that may run ACL SETUSER"

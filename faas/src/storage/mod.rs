@@ -8,7 +8,6 @@
 //!
 //! It has a thread of its own, so that a function's call to it never waits for the dispatcher.
 
-mod address;
 mod alarm;
 pub(crate) mod anonymous;
 mod backend;
@@ -21,19 +20,18 @@ mod commands;
 mod commit_log;
 mod conversation;
 mod counters;
-mod desk;
 mod durability;
-mod errands;
+mod handle;
 mod import;
 mod info;
 mod isolation;
 mod link;
 mod polling;
 mod private;
+mod requests;
 mod resp;
 mod scripts;
 mod service;
-mod settings;
 mod shape;
 mod tenant;
 mod tokens;
@@ -56,22 +54,22 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 use tokio::sync::oneshot;
 
-pub use self::address::{RedisUrl, UrlError};
 use self::backend::Backend;
+use self::buffer::Transactions;
 use self::cache::Cache;
 use self::commit_log::CommitLog;
 pub(crate) use self::commit_log::CommitRecord;
 use self::counters::Counters;
-pub(crate) use self::desk::Desk;
 pub use self::durability::Durability;
-use self::errands::Errand;
+pub(crate) use self::handle::StorageHandle;
+use self::handle::StorageRequest;
 pub(crate) use self::import::import;
 use self::service::Service;
-pub use self::settings::{Fsync, Settings};
 use self::tokens::Tokens;
 use crate::cluster::Fellowship;
 use crate::config::Config;
 use crate::data_dir::{DataDir, REDIS_FOLDER};
+use crate::speculation::StorageConnections;
 
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
@@ -79,7 +77,9 @@ pub const TRANSACTION_ANNOTATION: &str = "transaction";
 const LISTEN_BACKLOG: u32 = 4096;
 
 pub struct Storage {
-    pub(crate) desk: Arc<Desk>,
+    pub(crate) handle: Arc<StorageHandle>,
+    pub(crate) transactions: Arc<Transactions>,
+    pub(crate) connections: Arc<StorageConnections>,
     tokens: Arc<Tokens>,
     counters: Counters,
     /// The operator has given functions a `REDIS_URL` of their own.
@@ -114,11 +114,14 @@ impl Storage {
                 Ok(listening) => listening,
                 Err(error) => return drop(report.send(Err(error))),
             };
-            let (sender, errands) = tokio::sync::mpsc::unbounded_channel();
+            let (sender, requests) = tokio::sync::mpsc::unbounded_channel();
             let first_database = settings.redis.as_ref().map_or(0, |url| url.database);
-            let commit_log = CommitLog::new(isolation::registry_database(first_database), &node_id);
-            let desk = Arc::new(Desk::new(address, sender, commit_log));
-            let _ = report.send(Ok(Arc::clone(&desk)));
+            let handle = Arc::new(StorageHandle::new(sender));
+            let registry = isolation::registry_database(first_database);
+            let commit_log = CommitLog::new(Arc::clone(&handle), registry, &node_id);
+            let transactions = Arc::new(Transactions::new(Arc::clone(&handle), commit_log));
+            let shared = (handle, transactions, Arc::new(StorageConnections::new(address)));
+            let _ = report.send(Ok(shared.clone()));
             let fellowship =
                 fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
             let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
@@ -127,13 +130,16 @@ impl Storage {
             let fence = fellowship.as_ref().map(|it| it.id.clone()).zip(cache.clone());
             let backend = Backend::new(&settings, folder, node_id, is_clustered, fence);
             let service =
-                Service::new(settings, backend, their_counters, their_tokens, desk, cache);
-            runtime.block_on(run(Rc::new(service), listener, errands, fellowship, stopped));
+                Service::new(settings, backend, their_counters, their_tokens, shared, cache);
+            runtime.block_on(run(Rc::new(service), listener, requests, fellowship, stopped));
             // A name look-up may be stuck.
             runtime.shutdown_background();
         })?;
+        let (handle, transactions, connections) = reported.recv().map_err(io::Error::other)??;
         Ok(Self {
-            desk: reported.recv().map_err(io::Error::other)??,
+            handle,
+            transactions,
+            connections,
             tokens,
             counters,
             is_overridden: config.functions.env.contains_key(URL_VARIABLE),
@@ -144,7 +150,7 @@ impl Storage {
 
     /// Whoever has this URL can use the namespace's data, until the server stops.
     pub fn url_for(&self, namespace: &str) -> String {
-        format!("redis://:{}@{}/0", self.tokens.of(namespace), self.desk.address)
+        format!("redis://:{}@{}/0", self.tokens.of(namespace), self.connections.storage_address)
     }
 
     /// The value of [`URL_VARIABLE`] for a namespace's functions, unless the operator has set one.
@@ -194,7 +200,7 @@ fn listen() -> io::Result<(LocalRuntime, TcpListener, std::net::SocketAddr)> {
 async fn run(
     service: Rc<Service>,
     listener: TcpListener,
-    errands: tokio::sync::mpsc::UnboundedReceiver<Errand>,
+    requests: tokio::sync::mpsc::UnboundedReceiver<StorageRequest>,
     fellowship: Option<Fellowship>,
     stopped: oneshot::Receiver<()>,
 ) {
@@ -207,7 +213,7 @@ async fn run(
     let serve = async {
         tokio::select! {
             () = service.accept(listener) => {}
-            () = service.run_errands(errands) => {}
+            () = service.serve_requests(requests) => {}
             () = take_part => {}
             _ = stopped => {}
         }

@@ -11,13 +11,15 @@ use tokio::net::TcpListener;
 use tokio::task::spawn_local;
 
 use super::backend::Backend;
+use super::buffer::Transactions;
 use super::cache::Cache;
 use super::counters::Counters;
-use super::desk::Desk;
-use super::settings::Settings;
+use super::handle::StorageHandle;
 use super::tenant::{Member, Tenant};
 use super::tokens::Tokens;
 use super::{client, link};
+use crate::config::storage::Settings;
+use crate::speculation::StorageConnections;
 
 /// A client takes up to two, and the rest of the node needs at least half.
 const FILES_PER_CLIENT: u64 = 4;
@@ -28,7 +30,9 @@ pub(super) struct Service {
     pub(super) settings: Settings,
     pub(super) backend: Backend,
     pub(super) counters: Counters,
-    pub(super) desk: Arc<Desk>,
+    pub(super) storage: Arc<StorageHandle>,
+    pub(super) transactions: Arc<Transactions>,
+    pub(super) connections: Arc<StorageConnections>,
     pub(super) cache: Option<Rc<Cache>>,
     tokens: Arc<Tokens>,
     /// One for each namespace that has connected.
@@ -45,7 +49,11 @@ impl Service {
         backend: Backend,
         counters: Counters,
         tokens: Arc<Tokens>,
-        desk: Arc<Desk>,
+        (storage, transactions, connections): (
+            Arc<StorageHandle>,
+            Arc<Transactions>,
+            Arc<StorageConnections>,
+        ),
         cache: Option<Rc<Cache>>,
     ) -> Self {
         let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
@@ -53,7 +61,9 @@ impl Service {
             settings,
             backend,
             counters,
-            desk,
+            storage,
+            transactions,
+            connections,
             cache,
             tokens,
             tenants: RefCell::default(),

@@ -15,8 +15,8 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::address::{Endpoint, RedisUrl};
 use super::resp::{self, Malformed, Outbox, ReplyReader};
+use crate::config::redis_url::{Endpoint, RedisUrl};
 
 /// Finds a connection that a firewall has dropped while the others live.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()

@@ -63,13 +63,13 @@ impl Report {
 struct Name {
     namespace: String,
     name: String,
-    is_guarded: bool,
+    is_filtered: bool,
 }
 
 impl Name {
     fn of(action: &Deployed) -> Self {
         let (namespace, name) = (action.source.namespace.clone(), action.source.name.clone());
-        Self { namespace, name, is_guarded: action.is_guarded }
+        Self { namespace, name, is_filtered: action.is_filtered }
     }
 }
 
@@ -184,7 +184,7 @@ impl Keeper {
         }
         let sighting = |demand: Demand| {
             let name = Name::of(&demand.action);
-            let (id, earlier) = (self.ids[&name], before.get(&Name { is_guarded: false, ..name }));
+            let (id, earlier) = (self.ids[&name], before.get(&Name { is_filtered: false, ..name }));
             let trigger = triggered.get(&demand.action.action.full_name()).copied();
             let trigger = trigger.or(earlier.map(|_| Trigger::Workflow)).unwrap_or_default();
             let remembered = || Some(self.known.get(&id)?.mib);

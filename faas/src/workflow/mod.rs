@@ -164,7 +164,7 @@ impl<T: Clone> ByRevision<T> {
 pub(crate) struct Workflows {
     pub(crate) settings: Settings,
     compiled: ByRevision<Result<Arc<Workflow>, NotNative>>,
-    guarded: ByRevision<Arc<Deployed>>,
+    filtered: ByRevision<Arc<Deployed>>,
 }
 
 impl Workflows {
@@ -172,7 +172,7 @@ impl Workflows {
         Self {
             settings,
             compiled: ByRevision(Mutex::default()),
-            guarded: ByRevision(Mutex::default()),
+            filtered: ByRevision(Mutex::default()),
         }
     }
 
@@ -206,7 +206,7 @@ impl Workflows {
     }
 
     /// The same function in handlers of their own, whose side effects can be held back.
-    pub(crate) fn guarded(&self, action: &Arc<Deployed>) -> Arc<Deployed> {
-        self.guarded.get_or_make(action, || action.guarded().into())
+    pub(crate) fn filtered(&self, action: &Arc<Deployed>) -> Arc<Deployed> {
+        self.filtered.get_or_make(action, || action.filtered().into())
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::report::{Fate, RunReport, SpanReport};
+use super::report::{RunReport, SpanReport};
 use crate::clock;
 use crate::entity::activation::ActivationId;
 use crate::entity::source::Source;
+use crate::speculation::Fate;
 
 const KEPT_RUNS: usize = 256;
 const MAX_SPANS: usize = 256;

@@ -40,7 +40,7 @@ pub mod workflow;
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use manx_faas::storage::{RedisUrl, UrlError};
+use manx_faas::config::redis_url::{RedisUrl, UrlError};
 
 const SYSTEM_CONFIG: &str = "/etc/manx/manx.toml";
 

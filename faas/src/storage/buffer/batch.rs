@@ -73,7 +73,7 @@ impl Batch {
         if self.bytes > MAX_BYTES || count > MAX_COMMANDS {
             return self
                 .transaction
-                .refuse("a MULTI or WATCH is too large for a transaction".into());
+                .refuse_command("a MULTI or WATCH is too large for a transaction".into());
         }
         if let Some(queued) = &mut self.queued {
             queued.push(request);

@@ -8,10 +8,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::commands::{self, Done, Snag, View};
 use super::effects::{Effects, Finding, Query};
-use super::stalls::{Stall, Stalls};
+use super::stalls::{Stall, StallTable};
 use crate::entity::source::Instance;
+use crate::speculation::{Order, Phase, Turn};
 use crate::storage::resp::{self, Request};
-use crate::turn::{Order, Phase, Turn};
 
 /// What one stage may have buffered. Past either, it waits for its turn.
 pub(super) const MAX_COMMANDS: usize = 512;
@@ -54,7 +54,7 @@ pub(super) struct Columns {
 struct Draft<'a> {
     columns: &'a Columns,
     own: &'a Column,
-    stalls: &'a Stalls,
+    stalls: &'a StallTable,
     fetched: &'a [Fact],
     facts: Vec<Fact>,
     effects: FxHashMap<Bytes, Effects>,
@@ -215,7 +215,7 @@ impl Columns {
         turn: &Turn,
         request: &Request,
         fetched: &[Fact],
-        stalls: &Stalls,
+        stalls: &StallTable,
     ) -> Result<(Done, Vec<Bytes>), Snag> {
         let own = self.of(turn).ok_or(Snag::Wait)?;
         let (facts, effects) = Default::default();

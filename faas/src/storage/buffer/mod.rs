@@ -12,7 +12,9 @@ mod effects;
 mod stalls;
 mod transaction;
 
+use std::any::Any;
 use std::sync::Arc;
+use std::task::Waker;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -22,23 +24,21 @@ pub(super) use self::batch::Batch;
 use self::columns::{Columns, Fact};
 use self::commands::Snag;
 use self::effects::Finding;
-pub(crate) use self::stalls::{Lesson, Stalls};
-pub(crate) use self::transaction::Undone;
-pub use self::transaction::{Transaction, TransactionId};
-use super::errands::{Commit, Reservation};
+pub(crate) use self::stalls::StallTable;
+pub(crate) use self::transaction::{CommitError, Transaction, Transactions};
+use super::handle::{Commit, Reservation, StorageHandle};
 use super::resp::{self, Protocol, Request};
-use super::{CommitRecord, Desk};
 use crate::clock;
-use crate::turn::{Phase, Turn, Wait};
-use crate::workflow::report::Fate;
+use crate::entity::source::Instance;
+use crate::speculation::{Fate, Order, Phase, ReadConflict, Turn, Wait, WriteBuffer};
 
 const COMMIT_SCRIPT: &[u8] = include_bytes!("commit.lua");
 
 #[derive(Debug)]
 pub(crate) struct Buffer {
-    desk: Arc<Desk>,
+    storage: Arc<StorageHandle>,
     namespace: Arc<str>,
-    stalls: Arc<Stalls>,
+    stalls: Arc<StallTable>,
     columns: Mutex<Columns>,
     changes: watch::Sender<()>,
 }
@@ -55,11 +55,25 @@ pub(super) enum Served {
 #[error("Storage became unavailable while the action's writes were being committed.")]
 pub(crate) struct InDoubt;
 
+impl WriteBuffer for Buffer {
+    fn notify_change(&self) {
+        self.changes.send_replace(());
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+}
+
 impl Buffer {
-    pub(crate) fn new(desk: &Arc<Desk>, namespace: &str, stalls: &Arc<Stalls>) -> Arc<Self> {
-        let (desk, stalls, changes) =
-            (Arc::clone(desk), Arc::clone(stalls), watch::Sender::new(()));
-        Self { desk, namespace: namespace.into(), stalls, columns: Mutex::default(), changes }
+    pub(crate) fn new(
+        storage: &Arc<StorageHandle>,
+        namespace: &str,
+        stalls: &Arc<StallTable>,
+    ) -> Arc<Self> {
+        let (storage, stalls, changes) =
+            (Arc::clone(storage), Arc::clone(stalls), watch::Sender::new(()));
+        Self { storage, namespace: namespace.into(), stalls, columns: Mutex::default(), changes }
             .into()
     }
 
@@ -67,18 +81,27 @@ impl Buffer {
         *self.namespace == *namespace
     }
 
-    pub(crate) fn open(&self, turn: &Arc<Turn>) {
-        self.columns.lock().open(turn);
+    /// The buffer that opened `turn`.
+    pub(super) fn of(turn: &Turn) -> &Self {
+        turn.buffer.as_any().downcast_ref().expect("only a buffer opens turns")
+    }
+
+    /// Starts a stage, and gives it a column until [`Self::close`].
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        order: Order,
+        action: Instance,
+        is_ahead: bool,
+        engine: Option<Waker>,
+    ) -> Arc<Turn> {
+        let turn = Arc::new(Turn::new(order, action, self.clone(), is_ahead, engine));
+        self.columns.lock().open(&turn);
+        turn
     }
 
     pub(crate) fn close(&self, turn: &Turn) {
         self.columns.lock().close(turn);
-        self.stir();
-    }
-
-    /// A stage has written, finished, had its turn or been squashed.
-    pub(crate) fn stir(&self) {
-        self.changes.send_replace(());
+        self.notify_change();
     }
 
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
@@ -91,7 +114,8 @@ impl Buffer {
         protocol: Protocol,
         may_buffer: bool,
     ) -> Served {
-        let (wait, buffer) = (Wait::new(Arc::clone(&turn)), &turn.buffer);
+        let wait = Wait::new(Arc::clone(&turn));
+        let buffer = Self::of(&turn);
         let (mut changes, mut fetched) = (buffer.changes(), Vec::new());
         let served = loop {
             // The phase is read under the lock, so nothing joins a column that is being committed.
@@ -106,7 +130,7 @@ impl Buffer {
                     break Served::Reply(done.shape.convert(done.reply, protocol));
                 }
                 Some(Err(Snag::Fetch(query))) => {
-                    let reply = buffer.desk.read(&buffer.namespace, query.0.clone(), None).await;
+                    let reply = buffer.storage.read(&buffer.namespace, query.0.clone(), None).await;
                     fetched.push((query, reply.unwrap_or_else(|| resp::error("ERR unavailable"))));
                 }
                 Some(Err(Snag::Wait)) => {
@@ -126,23 +150,27 @@ impl Buffer {
         if keys.is_empty() {
             return;
         }
-        let suspects = turn.buffer.columns.lock().note_writes(turn, keys);
-        turn.buffer.stir();
+        let suspects = Self::of(turn).columns.lock().note_writes(turn, keys);
+        turn.buffer.notify_change();
         for (reader, read, fact) in suspects {
-            tokio::spawn(Self::recheck(reader, fact, Lesson { read, writer: Some(turn.action) }));
+            tokio::spawn(Self::recheck(
+                reader,
+                fact,
+                ReadConflict { read, writer: Some(turn.action) },
+            ));
         }
     }
 
-    async fn recheck(reader: Arc<Turn>, (query, reply): Fact, lesson: Lesson) {
-        let buffer = &reader.buffer;
+    async fn recheck(reader: Arc<Turn>, (query, reply): Fact, conflict: ReadConflict) {
+        let buffer = Self::of(&reader);
         let finding = buffer.columns.lock().find(&reader.order, &query);
         let now = match finding {
             Finding::Known(now) => Some(now),
-            Finding::Unchanged => buffer.desk.read(&buffer.namespace, query.0, None).await,
+            Finding::Unchanged => buffer.storage.read(&buffer.namespace, query.0, None).await,
             Finding::Unknown => None,
         };
         if now != Some(reply) && reader.phase() == Phase::Ahead {
-            let _ = reader.lesson.set(lesson);
+            let _ = reader.conflict.set(conflict);
             reader.squash(Fate::Conflicted);
         }
     }
@@ -151,7 +179,7 @@ impl Buffer {
     fn commit_request(
         &self,
         turn: &Turn,
-        record: Option<&CommitRecord>,
+        record: Option<[Request; 3]>,
     ) -> Option<(Commit, Vec<Bytes>)> {
         let columns = self.columns.lock();
         let column =
@@ -170,7 +198,7 @@ impl Buffer {
         }
         if let Some(record) = record.filter(|_| !column.writes.is_empty()) {
             request.push(count(0));
-            for words in self.desk.commit_log.commands(record) {
+            for words in record {
                 request.push(count(words.len()));
                 request.extend(words);
             }
@@ -188,7 +216,7 @@ impl Buffer {
         &self,
         turn: &Turn,
         reservation: Option<Reservation>,
-        record: Option<&CommitRecord>,
+        record: Option<[Request; 3]>,
     ) -> Result<bool, InDoubt> {
         if !turn.shift(Phase::Ahead, Phase::Committing) {
             return Ok(false);
@@ -196,7 +224,7 @@ impl Buffer {
         let squash = |fate| turn.shift(Phase::Committing, Phase::Squashed(fate));
         if let Some((commit, keys)) = self.commit_request(turn, record) {
             let has_writes = !commit.written.is_empty();
-            let reply = self.desk.commit(&self.namespace, commit, reservation).await;
+            let reply = self.storage.commit(&self.namespace, commit, reservation).await;
             match reply
                 .as_ref()
                 .map(|reply| resp::integer(reply).and_then(|it| usize::try_from(it).ok()))
@@ -205,7 +233,7 @@ impl Buffer {
                 Some(Some(number)) => {
                     let writer =
                         keys.get(number - 1).and_then(|key| self.columns.lock().last_writer(key));
-                    let _ = turn.lesson.set(Lesson { read: number - 1, writer });
+                    let _ = turn.conflict.set(ReadConflict { read: number - 1, writer });
                     return Ok(!squash(Fate::Conflicted));
                 }
                 None if has_writes => {

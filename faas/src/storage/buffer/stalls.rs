@@ -4,6 +4,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::entity::source::Instance;
+use crate::speculation::ReadConflict;
 
 /// As in SpecFaaS.
 const STRIKES_TO_STALL: u8 = 3;
@@ -12,14 +13,6 @@ const STRIKES_TO_WAIT_FOR_TURN: u8 = 5;
 /// After this many stalls a read is tried early again, in case the workflow has changed.
 const STALLS_BETWEEN_TRIALS: u8 = 64;
 const MAX_READS: usize = 65_536;
-
-/// Keys differ from run to run, so a read is known by its place among its function's reads.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Lesson {
-    pub(super) read: usize,
-    /// None if the writer was not one of the workflow's stages.
-    pub(super) writer: Option<Instance>,
-}
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Stall {
@@ -35,9 +28,9 @@ struct Record {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Stalls(Mutex<FxHashMap<Instance, FxHashMap<usize, Record>>>);
+pub(crate) struct StallTable(Mutex<FxHashMap<Instance, FxHashMap<usize, Record>>>);
 
-impl Stalls {
+impl StallTable {
     pub(super) fn of(&self, reader: Instance, read: usize) -> Option<Stall> {
         let records = self.0.lock();
         let record =
@@ -47,13 +40,13 @@ impl Stalls {
     }
 
     /// For a stage that was begun early and has now committed, with why it had to be run again.
-    pub(crate) fn learn(&self, reader: Instance, lesson: Option<Lesson>) {
+    pub(crate) fn learn(&self, reader: Instance, conflict: Option<ReadConflict>) {
         let mut readers = self.0.lock();
         if readers.len() >= MAX_READS {
             readers.clear();
         }
         let mut records = readers.remove(&reader).unwrap_or_default();
-        let struck = lesson.map(|it| it.read);
+        let struck = conflict.map(|it| it.read);
         records.retain(|&read, record| {
             record.strikes >= STRIKES_TO_STALL || struck.is_some_and(|it| it <= read)
         });
@@ -63,7 +56,7 @@ impl Stalls {
                 (record.strikes, record.stalls) = (STRIKES_TO_STALL - 1, 0);
             }
         }
-        if let Some(Lesson { read, writer }) = lesson {
+        if let Some(ReadConflict { read, writer }) = conflict {
             let record = records.entry(read).or_default();
             (record.strikes, record.writer) = (record.strikes.saturating_add(1), writer);
         }
@@ -79,8 +72,8 @@ mod tests {
 
     #[test]
     fn three_squashes_in_a_row_stall_a_read_until_it_is_tried_again() {
-        let (stalls, reader, writer) = (Stalls::default(), Instance::next(), Instance::next());
-        let squash = || stalls.learn(reader, Some(Lesson { read: 1, writer: Some(writer) }));
+        let (stalls, reader, writer) = (StallTable::default(), Instance::next(), Instance::next());
+        let squash = || stalls.learn(reader, Some(ReadConflict { read: 1, writer: Some(writer) }));
         (0..2).for_each(|_| squash());
         stalls.learn(reader, None);
         (0..2).for_each(|_| squash());

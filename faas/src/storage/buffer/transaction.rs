@@ -1,21 +1,22 @@
 //! A transaction: one column of the data buffer, which is committed or thrown away whole.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, oneshot};
-use uuid::Uuid;
 
 use super::commands::Snag;
-use super::{Buffer, CommitRecord, Desk, InDoubt};
+use super::{Buffer, InDoubt};
 use crate::entity::source::Instance;
+use crate::speculation::{Fate, Phase, TransactionHandle, TransactionId, Turn};
 use crate::storage::commands::Name;
-use crate::storage::errands::Reservation;
+use crate::storage::commit_log::{CommitLog, CommitRecord};
+use crate::storage::handle::{Reservation, StorageHandle};
 use crate::storage::resp::{self, Protocol, Request};
-use crate::turn::{Phase, Turn};
-use crate::workflow::report::Fate;
 
 const FIRST_BACK_OFF: Duration = Duration::from_micros(500);
 const MAX_DOUBLINGS: u32 = 7;
@@ -23,26 +24,14 @@ const MAX_DOUBLINGS: u32 = 7;
 const ATTEMPTS_BEFORE_PRIORITY: u32 = 2;
 const CONFLICT: &str = "CONFLICT the transaction read a key that has since been written";
 
-/// Names one attempt. A client may choose it, so that it need not wait to be told.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct TransactionId(Uuid);
-
-impl TransactionId {
-    pub(crate) fn random() -> Self {
-        Self(Uuid::new_v4())
-    }
-
-    pub(crate) fn parse(digits: &[u8]) -> Option<Self> {
-        Uuid::try_parse_ascii(digits).ok().map(Self)
-    }
-}
-
 /// It is sent to each follower at the commit, which then waits until it is dropped.
 pub(crate) type Committed = oneshot::Sender<()>;
 
 #[derive(Debug)]
-pub struct Transaction {
-    pub(crate) id: TransactionId,
+pub(crate) struct Transaction {
+    id: TransactionId,
+    registry: Arc<Transactions>,
+    pub(in crate::storage) buffer: Arc<Buffer>,
     turn: Arc<Turn>,
     pub(crate) attempt: u32,
     /// Those that earlier attempts used.
@@ -57,7 +46,7 @@ pub struct Transaction {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Undone {
+pub(crate) enum CommitError {
     #[error("{CONFLICT}")]
     Conflict,
     #[error("ERR nothing was written, as {0}")]
@@ -66,25 +55,59 @@ pub(crate) enum Undone {
     InDoubt(#[from] InDoubt),
 }
 
-impl Transaction {
-    fn open(
-        desk: &Arc<Desk>,
+/// A transaction's namespace and id.
+type Key = (Arc<str>, TransactionId);
+
+/// The node's open transactions.
+#[derive(Debug)]
+pub(crate) struct Transactions {
+    storage: Arc<StorageHandle>,
+    pub(crate) commit_log: CommitLog,
+    open: Mutex<HashMap<Key, Weak<Transaction>>>,
+}
+
+impl Transactions {
+    pub(in crate::storage) fn new(storage: Arc<StorageHandle>, commit_log: CommitLog) -> Self {
+        Self { storage, commit_log, open: Mutex::default() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.lock().is_empty()
+    }
+
+    pub(crate) fn begin(
+        self: &Arc<Self>,
+        namespace: &str,
+        id: Option<TransactionId>,
+    ) -> Arc<Transaction> {
+        self.begin_attempt(namespace, id, 0, Vec::new(), None)
+    }
+
+    /// For an unknown id, returns a transaction that has ended, and so refuses every command.
+    pub(crate) fn find(self: &Arc<Self>, namespace: &str, id: TransactionId) -> Arc<Transaction> {
+        let found = self.open.lock().get(&(namespace.into(), id)).cloned();
+        found.and_then(|found| found.upgrade()).unwrap_or_else(|| {
+            let ended = self.begin(namespace, None);
+            ended.turn.squash(Fate::Failed);
+            ended.take_no_followers();
+            ended
+        })
+    }
+
+    fn begin_attempt(
+        self: &Arc<Self>,
         namespace: &str,
         id: Option<TransactionId>,
         attempt: u32,
         keys: Vec<Bytes>,
         reservation: Option<Reservation>,
-    ) -> Arc<Self> {
-        let turn = Turn::new(
-            Vec::new(),
-            Instance::next(),
-            &Buffer::new(desk, namespace, &Arc::default()),
-            true,
-            None,
-        );
-        let transaction = Arc::new(Self {
+    ) -> Arc<Transaction> {
+        let buffer = Buffer::new(&self.storage, namespace, &Arc::default());
+        let transaction = Arc::new(Transaction {
             id: id.unwrap_or_else(TransactionId::random),
-            turn,
+            registry: Arc::clone(self),
+            turn: buffer.open(Vec::new(), Instance::next(), true, None),
+            buffer,
             attempt,
             keys,
             reservation: reservation.into(),
@@ -92,30 +115,38 @@ impl Transaction {
             commands: RwLock::default(),
             followers: Some(Vec::new()).into(),
         });
-        let key = (Arc::clone(&transaction.buffer().namespace), transaction.id);
-        desk.transactions.lock().insert(key, Arc::downgrade(&transaction));
+        self.open.lock().insert(transaction.key(), Arc::downgrade(&transaction));
         transaction
     }
+}
 
-    pub(crate) fn begin(desk: &Arc<Desk>, namespace: &str, id: Option<TransactionId>) -> Arc<Self> {
-        Self::open(desk, namespace, id, 0, Vec::new(), None)
+impl TransactionHandle for Transaction {
+    fn id(&self) -> TransactionId {
+        self.id
     }
 
-    /// If it is gone, this gives one that has ended, and so refuses everything.
-    pub(crate) fn find(desk: &Arc<Desk>, namespace: &str, id: TransactionId) -> Arc<Self> {
-        let found = desk.transactions.lock().get(&(namespace.into(), id)).cloned();
-        found.and_then(|found| found.upgrade()).unwrap_or_else(|| {
-            let ended = Self::begin(desk, namespace, None);
-            ended.turn.squash(Fate::Failed);
-            ended.take_no_followers();
-            ended
-        })
+    fn refuse(&self, reason: String) {
+        self.refusal.lock().get_or_insert(reason);
     }
 
-    /// The next attempt, after a pause that doubles.
+    fn into_any(self: Arc<Self>) -> Arc<dyn Any + Send + Sync> {
+        self
+    }
+}
+
+impl Transaction {
+    pub(in crate::storage) fn of(handle: Arc<dyn TransactionHandle>) -> Arc<Self> {
+        handle.into_any().downcast().expect("only storage makes transactions")
+    }
+
+    fn key(&self) -> Key {
+        (Arc::clone(&self.buffer.namespace), self.id)
+    }
+
+    /// Begins the next attempt, after a random pause whose limit doubles each time.
     pub(crate) async fn again(&self, id: Option<TransactionId>) -> Arc<Self> {
-        let (attempt, Buffer { desk, namespace, columns, .. }) =
-            (self.attempt + 1, &*self.turn.buffer);
+        let attempt = self.attempt + 1;
+        let Buffer { storage, namespace, columns, .. } = &*self.buffer;
         let mut keys =
             columns.lock().of(&self.turn).map(|column| column.keys()).unwrap_or_default();
         keys.extend(self.keys.iter().cloned());
@@ -127,15 +158,11 @@ impl Transaction {
         )
         .await;
         let reservation = if attempt >= ATTEMPTS_BEFORE_PRIORITY {
-            desk.reserve(namespace, keys.clone()).await
+            storage.reserve(namespace, keys.clone()).await
         } else {
             None
         };
-        Self::open(desk, namespace, id, attempt, keys, reservation)
-    }
-
-    pub(crate) fn buffer(&self) -> &Arc<Buffer> {
-        &self.turn.buffer
+        self.registry.begin_attempt(namespace, id, attempt, keys, reservation)
     }
 
     /// None if it has ended, or takes no followers.
@@ -151,15 +178,15 @@ impl Transaction {
 
     /// How many of its writes name the key.
     pub(super) fn writes_to(&self, key: &Bytes) -> usize {
-        let columns = self.buffer().columns.lock();
+        let columns = self.buffer.columns.lock();
         let writes = columns.of(&self.turn).into_iter().flat_map(|column| &column.writes);
         writes.filter(|write| write[1..].contains(key)).count()
     }
 
-    /// It can no longer commit. Returns the error for the client that caused that.
-    pub(crate) fn refuse(&self, reason: String) -> Bytes {
+    /// Makes the commit fail, and returns the error reply for the command that is the cause.
+    pub(in crate::storage) fn refuse_command(&self, reason: String) -> Bytes {
         let reply = resp::error(&format!("ERR {reason}"));
-        self.refusal.lock().get_or_insert(reason);
+        self.refuse(reason);
         reply
     }
 
@@ -170,7 +197,7 @@ impl Transaction {
 
     /// One with priority is not told of conflicts early, as some of those would not have been real.
     pub(super) async fn run(&self, request: &Request, protocol: Protocol) -> Bytes {
-        let (turn, buffer, mut fetched) = (&self.turn, self.buffer(), Vec::new());
+        let (turn, buffer, mut fetched) = (&self.turn, &self.buffer, Vec::new());
         let reader = (self.attempt < ATTEMPTS_BEFORE_PRIORITY).then_some(turn);
         loop {
             let ran = {
@@ -181,7 +208,8 @@ impl Transaction {
             match ran {
                 Some(Ok((done, _))) => return done.shape.convert(done.reply, protocol),
                 Some(Err(Snag::Fetch(query))) => {
-                    let reply = buffer.desk.read(&buffer.namespace, query.0.clone(), reader).await;
+                    let reply =
+                        buffer.storage.read(&buffer.namespace, query.0.clone(), reader).await;
                     fetched.push((
                         query,
                         reply.unwrap_or_else(|| resp::error("ERR storage is unavailable")),
@@ -190,7 +218,7 @@ impl Transaction {
                 Some(Err(Snag::Wait)) => {
                     let name = Name::of(request.first()).as_str().to_uppercase();
                     let error = fetched.iter().find(|(_, reply)| resp::is_error(reply));
-                    return self.refuse(error.map_or_else(
+                    return self.refuse_command(error.map_or_else(
                         || format!("this {name} cannot be part of a transaction"),
                         |(_, reply)| format!("{name} met {}", resp::line_text(reply)),
                     ));
@@ -209,23 +237,28 @@ impl Transaction {
         &self,
         commits: bool,
         record: Option<&CommitRecord>,
-    ) -> Result<(), Undone> {
+    ) -> Result<(), CommitError> {
         let _alone = self.commands.write().await;
         let followers = self.followers.lock().take().unwrap_or_default();
         let (refusal, reservation) = (self.refusal.lock().clone(), self.reservation.lock().take());
         if !commits || refusal.is_some() {
-            self.buffer().columns.lock().drop_writes(&self.turn);
+            self.buffer.columns.lock().drop_writes(&self.turn);
         }
-        let is_done = self.buffer().commit_with(&self.turn, reservation, record).await?;
+        let record = record.map(|record| self.registry.commit_log.commands(record));
+        let is_done = self.buffer.commit_with(&self.turn, reservation, record).await?;
         match refusal.filter(|_| commits) {
-            _ if self.turn.phase() == Phase::Squashed(Fate::Conflicted) => Err(Undone::Conflict),
-            Some(reason) => Err(Undone::Refused(reason)),
+            _ if self.turn.phase() == Phase::Squashed(Fate::Conflicted) => {
+                Err(CommitError::Conflict)
+            }
+            Some(reason) => Err(CommitError::Refused(reason)),
             None if !commits => Ok(()),
             None if is_done => {
                 futures_util::future::join_all(followers.into_iter().map(release)).await;
                 Ok(())
             }
-            None => Err(Undone::Refused("storage is unavailable, or refused the commit".into())),
+            None => {
+                Err(CommitError::Refused("storage is unavailable, or refused the commit".into()))
+            }
         }
     }
 }
@@ -239,8 +272,7 @@ async fn release(follower: oneshot::Sender<Committed>) {
 /// The column and the turn refer to each other.
 impl Drop for Transaction {
     fn drop(&mut self) {
-        let Buffer { desk, namespace, .. } = &**self.buffer();
-        desk.transactions.lock().remove(&(Arc::clone(namespace), self.id));
-        self.buffer().close(&self.turn);
+        self.registry.open.lock().remove(&self.key());
+        self.buffer.close(&self.turn);
     }
 }

@@ -11,9 +11,8 @@ use hashlink::LinkedHashMap;
 use tokio::sync::oneshot;
 
 use super::footprint::Read;
+use crate::speculation::{Fate, Turn};
 use crate::storage::combiner::Answer;
-use crate::turn::Turn;
-use crate::workflow::report::Fate;
 
 /// An entry, its token, and its listing at its home.
 const ENTRY_BYTES: usize = 640;

@@ -6,7 +6,7 @@
 
 use super::protocol::Node;
 use crate::cluster::view::View;
-use crate::storage::address::RedisUrl;
+use crate::config::redis_url::RedisUrl;
 use crate::storage::isolation::registry_database;
 use crate::storage::resp;
 use crate::storage::upstream::{Fault, Upstream};

@@ -42,10 +42,10 @@ pub(super) use self::reading::Found;
 pub(super) use self::writing::Permit;
 use self::writing::Pin;
 use super::counters::Counters;
-use super::settings::Settings;
 use super::tenant::Bell;
 use crate::clock;
 use crate::cluster::view::{Standing, View};
+use crate::config::storage::Settings;
 use crate::entity::action::MIB;
 
 /// After a write that could have been to any key, a namespace is not cached for this long, so that

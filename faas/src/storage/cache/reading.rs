@@ -11,11 +11,11 @@ use super::contents::Fill;
 use super::footprint::Read;
 use super::{Cache, Space};
 use crate::clock;
+use crate::speculation::Turn;
 use crate::storage::combiner::Answer;
 use crate::storage::commands::Name;
 use crate::storage::resp;
 use crate::storage::shape::Shape;
-use crate::turn::Turn;
 
 /// Nothing is served once Redis has been silent for this long, as it may have had notices to give.
 const MAX_SILENCE: Duration = Duration::from_secs(1);

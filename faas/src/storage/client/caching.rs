@@ -74,7 +74,7 @@ impl Client {
             _ => return,
         };
         let key = hash(hash(0, tenant.namespace.as_bytes()), key);
-        self.service.desk.traffic.lock().note(window_at(clock::epoch()), action, key, is_write);
+        self.service.storage.traffic.lock().note(window_at(clock::epoch()), action, key, is_write);
     }
 
     /// For a request that can be sent now, and must be as soon as this is ready. Inside MULTI, it

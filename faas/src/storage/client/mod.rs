@@ -35,7 +35,7 @@ use super::resp::{self, NIL, Outbox, Protocol, RequestReader};
 use super::service::Service;
 use super::shape::Shape;
 use super::tenant::{Member, Tenant};
-use crate::turn::Seat;
+use crate::speculation::CurrentStage;
 
 /// How long a client has to authenticate.
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -100,7 +100,7 @@ struct Client {
 
     peer: Option<SocketAddr>,
     /// Set for a guarded handler's connection.
-    seat: Option<Arc<Seat>>,
+    stage: Option<Arc<CurrentStage>>,
     /// The data buffer has `next`.
     serving: Option<speculating::Serving>,
     /// A transaction has `next`.
@@ -123,7 +123,7 @@ pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
         tenant: None,
         greeting_end: None,
         peer: socket.peer_addr().ok(),
-        seat: None,
+        stage: None,
         serving: None,
         transacting: None,
         membership: Default::default(),

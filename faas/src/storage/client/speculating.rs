@@ -7,9 +7,9 @@ use bytes::Bytes;
 
 use super::routing::Next;
 use super::{Client, Input};
+use crate::speculation::Fate;
 use crate::storage::buffer::{Buffer, Served};
 use crate::storage::commands::{Local, Name, Route};
-use crate::workflow::report::Fate;
 
 pub(super) type Serving = Pin<Box<dyn Future<Output = Served>>>;
 
@@ -40,11 +40,11 @@ fn written(next: &Next) -> &[Bytes] {
 impl Client {
     /// Ready with true once the buffer has answered it, and with false if it is to go to Redis.
     pub(super) fn poll_buffer(&mut self, next: &Next, context: &mut Context<'_>) -> Poll<bool> {
-        if let Some(seat) = self.peer.and_then(|peer| self.service.desk.claim(peer)) {
-            self.seat = Some(seat);
+        if let Some(stage) = self.peer.and_then(|peer| self.service.connections.claim(peer)) {
+            self.stage = Some(stage);
         }
         if self.serving.is_none() {
-            let turn = self.seat.as_ref().and_then(|seat| seat.turn());
+            let turn = self.stage.as_ref().and_then(|stage| stage.turn());
             let Some(turn) =
                 turn.filter(|turn| !turn.is_due() && self.tenant.is_some() && !is_harmless(next))
             else {
@@ -53,7 +53,8 @@ impl Client {
             if !self.is_settled() {
                 return Poll::Pending;
             }
-            let is_own = self.tenant.as_ref().is_some_and(|it| turn.buffer.is_for(&it.namespace));
+            let is_own =
+                self.tenant.as_ref().is_some_and(|it| Buffer::of(&turn).is_for(&it.namespace));
             let may_buffer = is_own
                 && !next.is_muted
                 && !self.conversation().is_some_and(|talk| talk.has_state());
@@ -82,7 +83,7 @@ impl Client {
 
     /// False if its turn has begun, in which case what it has sent must still run.
     fn squash(&self) -> bool {
-        let turn = self.seat.as_ref().and_then(|seat| seat.turn());
+        let turn = self.stage.as_ref().and_then(|stage| stage.turn());
         turn.is_some_and(|turn| {
             turn.squash(Fate::Failed);
             turn.is_squashed()
@@ -90,13 +91,13 @@ impl Client {
     }
 
     pub(super) fn note_writes(&self, keys: &[Bytes]) {
-        if let Some(turn) = self.seat.as_ref().and_then(|seat| seat.turn()) {
+        if let Some(turn) = self.stage.as_ref().and_then(|stage| stage.turn()) {
             Buffer::note_writes(&turn, keys);
         }
     }
 
     /// What to give [`Self::note_writes`] once the command is on the link.
     pub(super) fn watched_keys(&self, next: &Next) -> Vec<Bytes> {
-        if self.seat.is_some() { written(next).to_vec() } else { Vec::new() }
+        if self.stage.is_some() { written(next).to_vec() } else { Vec::new() }
     }
 }

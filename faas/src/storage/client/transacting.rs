@@ -10,7 +10,8 @@ use bytes::Bytes;
 use super::Client;
 use super::routing::Next;
 use super::speculating::is_harmless;
-use crate::storage::buffer::{Batch, Transaction, TransactionId, Undone};
+use crate::speculation::{TransactionHandle, TransactionId};
+use crate::storage::buffer::{Batch, CommitError, Transaction};
 use crate::storage::commands::{Local, Route, Step};
 use crate::storage::resp::{self, OK};
 
@@ -50,7 +51,7 @@ fn ending(open: Arc<Transaction>, commits: bool) -> Transacting {
     Box::pin(async move {
         match open.end(commits, None).await {
             Ok(()) => (OK, Some(Own::None)),
-            Err(undone @ Undone::Conflict) => {
+            Err(undone @ CommitError::Conflict) => {
                 (resp::error(&undone.to_string()), Some(Own::Conflicted(open)))
             }
             Err(undone) => (resp::error(&undone.to_string()), Some(Own::None)),
@@ -97,9 +98,9 @@ impl Client {
             }
             Membership { own: Own::Open(own), .. } => Some(Arc::clone(own)),
             Membership { joined: Some(id), .. } => {
-                Some(Transaction::find(&self.service.desk, namespace, *id))
+                Some(self.service.transactions.find(namespace, *id))
             }
-            _ => self.seat.as_ref()?.transaction(),
+            _ => self.stage.as_ref()?.transaction().map(Transaction::of),
         }
     }
 
@@ -122,10 +123,10 @@ impl Client {
     }
 
     fn serve_within(&mut self, current: Arc<Transaction>, next: &Next) -> Transacting {
-        let is_own = self.tenant.as_ref().is_some_and(|it| current.buffer().is_for(&it.namespace));
+        let is_own = self.tenant.as_ref().is_some_and(|it| current.buffer.is_for(&it.namespace));
         if !is_own || self.has_state_in_redis() {
             let reason = "this connection cannot be part of the transaction";
-            return replying(ready(current.refuse(reason.into())));
+            return replying(ready(current.refuse_command(reason.into())));
         }
         let batch = &mut self.membership.batch;
         batch.take_if(|batch| !Arc::ptr_eq(&batch.transaction, &current));
@@ -137,7 +138,7 @@ impl Client {
         let Membership { own, joined, .. } = &self.membership;
         match (step, own, current) {
             (_, _, Some(current)) if self.is_queueing() => {
-                replying(ready(current.refuse("a MANX command came inside MULTI".into())))
+                replying(ready(current.refuse_command("a MANX command came inside MULTI".into())))
             }
             (Step::Begin(_), Own::Open(_), _) => failing("ERR a transaction is open already"),
             (_, Own::Open(open), _) => ending(Arc::clone(open), step == Step::Commit),
@@ -160,7 +161,7 @@ impl Client {
             }
             (Step::Begin(id), ..) => {
                 let namespace = self.tenant.as_ref().map_or("", |tenant| &tenant.namespace);
-                let begun = Transaction::begin(&self.service.desk, namespace, id);
+                let begun = self.service.transactions.begin(namespace, id);
                 Box::pin(ready((OK, Some(Own::Open(begun)))))
             }
             _ => failing("ERR no transaction is open"),

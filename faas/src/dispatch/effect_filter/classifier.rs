@@ -1,5 +1,7 @@
-//! Whether a system call could be noticed outside the handler that makes it, or notice a stage
-//! that has not yet run. When in doubt, it could.
+//! Decides whether a speculative stage's system call must wait for the stage's turn.
+//!
+//! It must if its effect could be seen outside the handler, or if its result could depend on an
+//! earlier stage that has not finished. A call that cannot be inspected waits too.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -19,11 +21,11 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashSet;
 use socket2::{SockRef, Type};
 
-use super::Guarding;
+use super::FilterContext;
 use crate::dispatch::callers::HandlerNumber;
 use crate::sandbox::output::STREAMS;
 use crate::sandbox::{follow, take_descriptor};
-use crate::turn::{Seat, Turn};
+use crate::speculation::{CurrentStage, Turn};
 
 const PAGE_BYTES: usize = 4096;
 const MAX_KNOWN_SOCKETS: usize = 1024;
@@ -33,15 +35,16 @@ const SYSTEM_FOLDERS: [&str; 7] =
     ["/usr", "/lib", "/lib64", "/etc", "/proc", "/sys", "/dev/urandom"];
 
 #[derive(Debug)]
-pub(super) struct Judge {
-    pub(super) guarding: Arc<Guarding>,
-    pub(super) seat: Arc<Seat>,
+pub(super) struct Classifier {
+    pub(super) context: Arc<FilterContext>,
+    pub(super) stage: Arc<CurrentStage>,
     pub(super) pid: Pid,
     pub(super) pidfd: OwnedFd,
     pub(super) number: HandlerNumber,
     pub(super) api_address: Option<SocketAddr>,
-    /// Their inodes.
+    /// The inodes of the handler's standard output and error.
     pub(super) log_pipes: [u64; STREAMS],
+    /// The inodes of the sockets that have been registered with storage.
     pub(super) storage_sockets: FxHashSet<u64>,
 }
 
@@ -51,10 +54,10 @@ pub(super) fn int(argument: u64) -> i32 {
     i32::from_le_bytes([a, b, c, d])
 }
 
-impl Judge {
-    /// None if the call may go on now.
+impl Classifier {
+    /// The turn that the call must wait for, or None if it may go on now.
     pub(super) fn awaited_turn(&mut self, call: &libc::seccomp_notif) -> Option<Arc<Turn>> {
-        let turn = self.seat.turn().filter(|turn| !turn.is_due());
+        let turn = self.stage.turn().filter(|turn| !turn.is_due());
         let (number, arguments) = (c_long::from(call.data.nr), call.data.args);
         let is_write = matches!(
             number,
@@ -69,7 +72,7 @@ impl Judge {
                 | libc::SYS_shutdown
         );
         let is_harmless = match () {
-            // Even when it is not speculative, its connections to storage must be known.
+            // Writes are inspected in any phase, because they reveal connections to storage.
             () if !is_write && turn.is_none() => true,
             () if !self.is_own_thread(call.pid) => false,
             () if is_write => self.may_write(int(arguments[0]), turn.is_some()),
@@ -115,7 +118,7 @@ impl Judge {
         }
     }
 
-    /// Introduces a connection to the storage service the first time that it is seen.
+    /// Also registers a connection to the storage service the first time that it is seen.
     pub(super) fn is_storage(&mut self, inode: u64, socket: &File) -> bool {
         if self.storage_sockets.contains(&inode) {
             return true;
@@ -125,12 +128,13 @@ impl Judge {
             let address = address.ok()?.as_socket()?;
             Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
         };
-        let is_storage = plain(reference.peer_addr()) == Some(self.guarding.desk.address)
+        let is_storage = plain(reference.peer_addr())
+            == Some(self.context.connections.storage_address)
             && reference.r#type().is_ok_and(|kind| kind == Type::STREAM);
         let own = is_storage.then(|| plain(reference.local_addr()).zip(socket.try_clone().ok()));
         let Some((own, copy)) = own.flatten() else { return false };
         self.note_storage_socket(inode);
-        self.guarding.desk.introduce(own, copy.into(), Arc::clone(&self.seat));
+        self.context.connections.register(own, copy.into(), Arc::clone(&self.stage));
         true
     }
 
@@ -141,10 +145,10 @@ impl Judge {
         self.storage_sockets.insert(inode);
     }
 
-    /// Fills as much as is mapped there.
+    /// Reads the handler's memory into `room`, as far as it is mapped.
     fn read<'a>(&self, address: u64, room: &'a mut [u8]) -> Option<&'a [u8]> {
         let base = usize::try_from(address).ok()?;
-        // A read stops only between its parts.
+        // The kernel never reads part of an iovec, so the range is split where the page ends.
         let first = room.len().min(PAGE_BYTES - base % PAGE_BYTES);
         let parts = [
             RemoteIoVec { base, len: first },
@@ -156,7 +160,9 @@ impl Judge {
 
     fn is_harmless(&self, number: c_long, [first, second, third, _, fifth, _]: [u64; 6]) -> bool {
         match number {
-            libc::SYS_connect => self.connects_to(second) == Some(self.guarding.desk.address),
+            libc::SYS_connect => {
+                self.connects_to(second) == Some(self.context.connections.storage_address)
+            }
             libc::SYS_open => self.may_open(libc::AT_FDCWD, first, int(second)),
             libc::SYS_openat => self.may_open(int(first), second, int(third)),
             libc::SYS_stat | libc::SYS_lstat | libc::SYS_access | libc::SYS_readlink => {
@@ -208,7 +214,7 @@ impl Judge {
             return true;
         }
         flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) == 0
-            && match &self.guarding.shared_folders {
+            && match &self.context.shared_folders {
                 Some(shared) => !shared.iter().any(|folder| path.starts_with(folder)),
                 None => SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder)),
             }

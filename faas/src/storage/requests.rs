@@ -1,6 +1,5 @@
-//! What the service does for the data buffer and the dispatcher, which are on other threads.
+//! Serves the requests that other threads send through the storage handle.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,61 +10,35 @@ use tokio::task::spawn_local;
 
 use super::cache::{Footprint, Found};
 use super::combiner::Answer;
+use super::handle::{Commit, Reservation, StorageRequest};
 use super::resp::Request;
 use super::service::Service;
 use super::tenant::{Tenant, Waiter};
-use crate::turn::Turn;
+use crate::speculation::Turn;
 
 /// A transaction that has priority keeps others from its keys for no longer than this.
 const RESERVATION_TIME: Duration = Duration::from_secs(1);
 
-pub(super) enum Errand {
-    /// With the transaction that is to hear of a conflict.
-    Read {
-        namespace: Arc<str>,
-        request: Request,
-        reader: Option<Arc<Turn>>,
-        answer: oneshot::Sender<Answer>,
-    },
-    Commit {
-        namespace: Arc<str>,
-        commit: Commit,
-        answer: oneshot::Sender<Answer>,
-    },
-    Reserve {
-        namespace: Arc<str>,
-        keys: Vec<Bytes>,
-        granted: oneshot::Sender<Reservation>,
-    },
-    /// Each namespace's unused memory.
-    Resize(HashMap<String, usize>),
-}
-
-#[derive(Debug)]
-pub(super) struct Commit {
-    pub(super) request: Request,
-    pub(super) written: Vec<Bytes>,
-}
-
-/// Dropping it frees the keys. A commit that is sent through it keeps them until it is done.
-#[derive(Debug)]
-pub(crate) struct Reservation(pub(super) oneshot::Sender<(Commit, oneshot::Sender<Answer>)>);
-
 impl Service {
-    pub(super) async fn run_errands(self: &Rc<Self>, mut errands: mpsc::UnboundedReceiver<Errand>) {
-        while let Some(errand) = errands.recv().await {
+    pub(super) async fn serve_requests(
+        self: &Rc<Self>,
+        mut requests: mpsc::UnboundedReceiver<StorageRequest>,
+    ) {
+        while let Some(errand) = requests.recv().await {
             let tenant = |namespace: Arc<str>| self.tenant_named(namespace.to_string());
             match errand {
-                Errand::Read { namespace, request, reader, answer } => {
+                StorageRequest::Read { namespace, request, reader, answer } => {
                     self.read(&tenant(namespace), request, reader, answer)
                 }
-                Errand::Commit { namespace, commit, answer } => {
+                StorageRequest::Commit { namespace, commit, answer } => {
                     drop(spawn_local(send(tenant(namespace), commit, answer)))
                 }
-                Errand::Reserve { namespace, keys, granted } => {
+                StorageRequest::Reserve { namespace, keys, granted } => {
                     drop(spawn_local(reserve(tenant(namespace), keys, granted)))
                 }
-                Errand::Resize(unused) => self.cache.iter().for_each(|cache| cache.resize(&unused)),
+                StorageRequest::Resize(unused) => {
+                    self.cache.iter().for_each(|cache| cache.resize(&unused))
+                }
             }
         }
     }

@@ -1,6 +1,7 @@
 /*
- * The filter of a handler that may run ahead of its turn. It passes the system calls that concern
- * only this process, and has the server judge every other. dispatch/guard/ is the other side.
+ * The seccomp filter of a handler that may run a speculative stage. It allows the system calls that
+ * concern only this process, and asks the server about every other. The server's side is the
+ * dispatcher's effect_filter module.
  */
 #include "ring.h"
 
@@ -21,7 +22,7 @@
 #define FAIL(number) (SECCOMP_RET_ERRNO | (number))
 
 /* clang-format off */
-static const int own_business[] = {
+static const int process_local[] = {
     SYS_futex, SYS_read, SYS_recvfrom, SYS_poll, SYS_sched_yield, SYS_readv, SYS_pread64,
     SYS_preadv, SYS_recvmsg, SYS_lseek, SYS_fstat, SYS_fstatfs, SYS_getdents64, SYS_getcwd,
     SYS_fadvise64, SYS_brk, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise, SYS_mincore,
@@ -39,7 +40,7 @@ static const int own_business[] = {
     SYS_exit, SYS_exit_group,
 };
 
-static const int looking_up[] = {
+static const int path_lookups[] = {
     SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_access, SYS_faccessat, SYS_faccessat2,
     SYS_readlink, SYS_readlinkat,
 };
@@ -47,8 +48,8 @@ static const int looking_up[] = {
 /* A filter cannot see what these would do, so libraries are made to do without. */
 static const int opaque[] = {SYS_clone3, SYS_io_uring_setup, SYS_io_uring_enter, SYS_openat2};
 
-static const int own_requests[] = {FIONREAD, FIONBIO, FIOCLEX, FIONCLEX, TCGETS, TIOCGWINSZ};
-static const int own_commands[] = {F_GETFL, F_SETFL, F_GETFD, F_SETFD, F_DUPFD, F_DUPFD_CLOEXEC};
+static const int local_ioctls[] = {FIONREAD, FIONBIO, FIOCLEX, FIONCLEX, TCGETS, TIOCGWINSZ};
+static const int local_fcntls[] = {F_GETFL, F_SETFL, F_GETFD, F_SETFD, F_DUPFD, F_DUPFD_CLOEXEC};
 /* clang-format on */
 
 struct program {
@@ -94,11 +95,11 @@ static void add_file_rules(struct program *program, bool has_shared_folders)
         return;
     decide_if(program, SYS_openat, 2, BPF_JSET, O_ACCMODE | O_CREAT | O_TRUNC, ASK);
     decide(program, SYS_openat, PASS);
-    for (size_t i = 0; i < COUNT(looking_up); i++)
-        decide(program, looking_up[i], PASS);
+    for (size_t i = 0; i < COUNT(path_lookups); i++)
+        decide(program, path_lookups[i], PASS);
 }
 
-int guard_install(int bell, bool has_shared_folders)
+int effect_filter_install(int bell, bool has_shared_folders)
 {
     struct program program = {0};
     load(&program, offsetof(struct seccomp_data, arch));
@@ -106,14 +107,14 @@ int guard_install(int bell, bool has_shared_folders)
         (struct sock_filter){BPF_JMP | BPF_JEQ, 1, 0, AUDIT_ARCH_X86_64};
     add(&program, BPF_RET, FAIL(ENOSYS), 0);
     load(&program, offsetof(struct seccomp_data, nr));
-    for (size_t i = 0; i < COUNT(own_business); i++)
-        decide(&program, own_business[i], PASS);
+    for (size_t i = 0; i < COUNT(process_local); i++)
+        decide(&program, process_local[i], PASS);
     for (size_t i = 0; i < COUNT(opaque); i++)
         decide(&program, opaque[i], FAIL(ENOSYS));
-    for (size_t i = 0; i < COUNT(own_requests); i++)
-        decide_if(&program, SYS_ioctl, 1, BPF_JEQ, own_requests[i], PASS);
-    for (size_t i = 0; i < COUNT(own_commands); i++)
-        decide_if(&program, SYS_fcntl, 1, BPF_JEQ, own_commands[i], PASS);
+    for (size_t i = 0; i < COUNT(local_ioctls); i++)
+        decide_if(&program, SYS_ioctl, 1, BPF_JEQ, local_ioctls[i], PASS);
+    for (size_t i = 0; i < COUNT(local_fcntls); i++)
+        decide_if(&program, SYS_fcntl, 1, BPF_JEQ, local_fcntls[i], PASS);
     decide_if(&program, SYS_tgkill, 0, BPF_JEQ, getpid(), PASS);
     decide_if(&program, SYS_prlimit64, 0, BPF_JEQ, 0, PASS);
     add_file_rules(&program, has_shared_folders);

@@ -1,33 +1,20 @@
-//! Holds back a speculative stage's side effects, by seccomp notification.
-//!
-//! A guarded handler's filter (native/guard.c) passes the calls that concern only its own process,
-//! and stops it at every other. This lets one go on if it is harmless too, or once the stage's turn
-//! has come. It keeps a function from acting early by mistake; the sandbox is what confines it.
-
-mod children;
-mod judging;
-mod post;
+//! Receives a filter's notifications, and lets each stopped system call go on when it may.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use self::judging::Judge;
-pub(super) use self::post::Post;
-use crate::entity::action::Isolation;
-use crate::entity::deployed::Deployed;
-use crate::storage::Desk;
-use crate::turn::Wait;
+use super::children;
+use super::classifier::Classifier;
+use crate::speculation::Wait;
 
-/// Each signal has a stopped call made again, so there can be many.
+/// Each signal makes the kernel restart a stopped call under a new id, so there can be many.
 const MAX_HELD_CALLS: usize = 4096;
-const CALLS_PER_TURN: usize = 32;
-/// From Linux 6.6, the two sides wake each other on one core.
+const CALLS_PER_YIELD: usize = 32;
+/// From Linux 6.6, this flag has the handler and the supervisor wake each other on one core.
 const SYNC_WAKE_UP: u64 = 1;
 
 mod ioctl {
@@ -36,42 +23,20 @@ mod ioctl {
     nix::ioctl_write_int!(set_flags, b'!', 4);
 }
 
-/// What all guards share.
 #[derive(Debug)]
-pub struct Guarding {
-    pub(crate) desk: Arc<Desk>,
-    /// Where one stage could leave a file for another. None if that is anywhere.
-    pub(crate) shared_folders: Option<Vec<PathBuf>>,
-    /// Whether the handlers of `fresh` actions can be guarded.
-    pub(crate) reaches_fresh: bool,
-    /// Set once the machine has refused a guard.
-    pub(crate) is_impossible: AtomicBool,
-}
-
-impl Guarding {
-    pub(crate) fn reaches(&self, action: &Deployed) -> bool {
-        self.reaches_fresh || action.isolation != Isolation::Fresh
-    }
-
-    pub(super) fn watches_reads(&self) -> bool {
-        self.shared_folders.as_ref().is_none_or(|folders| !folders.is_empty())
-    }
-}
-
-#[derive(Debug)]
-struct Guard {
+pub(super) struct Supervisor {
     listener: AsyncFd<OwnedFd>,
-    judge: Judge,
+    classifier: Classifier,
 }
 
-impl Guard {
-    fn new(listener: OwnedFd, judge: Judge) -> io::Result<Self> {
+impl Supervisor {
+    pub(super) fn new(listener: OwnedFd, classifier: Classifier) -> io::Result<Self> {
         // SAFETY: it takes an integer. An older kernel refuses it, and is only slower.
         let _ = unsafe { ioctl::set_flags(listener.as_raw_fd(), SYNC_WAKE_UP) };
-        Ok(Self { listener: crate::readiness::watch(listener, Interest::READABLE)?, judge })
+        Ok(Self { listener: crate::readiness::watch(listener, Interest::READABLE)?, classifier })
     }
 
-    /// Receiving would block if there were none, whatever the descriptor's flags.
+    /// Polls first, because the ioctl blocks when no call waits, whatever the descriptor's flags.
     fn next_call(&self) -> Option<libc::seccomp_notif> {
         let fd = self.listener.as_raw_fd();
         let mut ready = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
@@ -89,7 +54,7 @@ impl Guard {
         None
     }
 
-    /// It fails for a call that a signal has interrupted, which is then made again.
+    /// A failure means that a signal interrupted the call, which the handler then makes again.
     fn allow(&self, id: u64) {
         let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE.try_into().unwrap_or(1);
         let mut answer = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
@@ -97,21 +62,21 @@ impl Guard {
         let _ = unsafe { ioctl::send(self.listener.as_raw_fd(), &raw mut answer) };
     }
 
-    /// `tell` is called when the handler has been stopped, and when it goes on.
-    async fn watch(mut self, tell: impl Fn()) {
-        let (mut held, mut wait): (Vec<u64>, Option<Wait>) = (Vec::new(), None);
+    pub(super) async fn run(mut self, notify: impl Fn()) {
+        let mut held: Vec<u64> = Vec::new();
+        let mut wait: Option<Wait> = None;
         loop {
             let turn = wait.as_ref().map(|wait| Arc::clone(&wait.turn));
             tokio::select! {
                 biased;
                 Some(has_come) = async { Some(turn?.comes().await) } => {
                     if !has_come {
-                        // It is about to be killed, and until then stays stopped.
+                        // The handler is about to be killed, and must stay stopped until then.
                         return std::future::pending().await;
                     }
                     wait.take().into_iter().for_each(Wait::served);
                     held.drain(..).for_each(|id| self.allow(id));
-                    tell();
+                    notify();
                 }
                 ready = self.listener.readable() => match ready {
                     Ok(mut ready) if !ready.ready().is_read_closed() => ready.clear_ready(),
@@ -121,11 +86,11 @@ impl Guard {
             for count in 1.. {
                 let Some(call) = self.next_call() else { break };
                 let awaited = if children::starts_concurrency(&call) {
-                    self.judge.seat.note_concurrency();
+                    self.classifier.stage.note_concurrency();
                     None
                 } else {
-                    self.judge.follow_children(&call);
-                    self.judge.awaited_turn(&call)
+                    self.classifier.follow_children(&call);
+                    self.classifier.awaited_turn(&call)
                 };
                 match awaited {
                     None => self.allow(call.id),
@@ -133,10 +98,10 @@ impl Guard {
                     Some(turn) => {
                         held.push(call.id);
                         wait.get_or_insert_with(|| Wait::new(turn));
-                        tell();
+                        notify();
                     }
                 }
-                if count % CALLS_PER_TURN == 0 {
+                if count % CALLS_PER_YIELD == 0 {
                     tokio::task::yield_now().await;
                 }
             }

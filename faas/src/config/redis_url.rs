@@ -29,7 +29,7 @@ pub enum UrlError {
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) enum Endpoint {
+pub(crate) enum Endpoint {
     Tcp { host: String, port: u16 },
     Unix(PathBuf),
 }
@@ -38,10 +38,10 @@ pub(super) enum Endpoint {
 #[derive(Clone, Deserialize, Eq, PartialEq)]
 #[serde(try_from = "String")]
 pub struct RedisUrl {
-    pub(super) endpoint: Endpoint,
-    pub(super) user: Option<Vec<u8>>,
-    pub(super) password: Option<Vec<u8>>,
-    pub(super) database: u32,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) user: Option<Vec<u8>>,
+    pub(crate) password: Option<Vec<u8>>,
+    pub(crate) database: u32,
 }
 
 fn decoded(text: &str) -> Option<Vec<u8>> {

@@ -1,7 +1,7 @@
-//! Brings the processes that a function starts into its transaction, and notes whatever else could
-//! run beside it.
+//! Brings the processes that a function starts into its transaction, and notes the threads and
+//! event loops that could outlive its call.
 //!
-//! Processes inherit the handler's filter, so the guard sees their system calls too.
+//! Processes inherit the handler's filter, so the supervisor sees their system calls too.
 
 use std::fs::{self, File};
 use std::io::IoSliceMut;
@@ -14,16 +14,16 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use socket2::{Domain, SockRef};
 
-use super::judging::{Judge, int};
+use super::classifier::{Classifier, int};
 use crate::sandbox::{open_pidfd, take_descriptor};
 
-/// A process that the import started has no filter.
+/// Whether the action's import left a process running. Such a process has no filter.
 pub(super) fn has_children(pid: Pid) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     threads.filter_map(|it| fs::read(it.path().join("children")).ok()).any(|it| !it.is_empty())
 }
 
-/// Whether the import left a thread or an event loop. If that cannot be seen, it may have.
+/// Whether the import left a thread or an event loop. True if /proc cannot be read.
 pub(super) fn is_concurrent(pid: Pid) -> bool {
     let list = |folder| fs::read_dir(format!("/proc/{pid}/{folder}")).map(Iterator::flatten);
     let is_epoll = |fd: fs::DirEntry| {
@@ -33,7 +33,7 @@ pub(super) fn is_concurrent(pid: Pid) -> bool {
         || list("fd").map_or(true, |mut all| all.any(is_epoll))
 }
 
-/// Whether it makes a thread or an event loop. Neither can be noticed outside the process.
+/// Whether the call makes a thread or an event loop. Neither can be noticed outside the process.
 pub(super) fn starts_concurrency(call: &libc::seccomp_notif) -> bool {
     match c_long::from(call.data.nr) {
         libc::SYS_clone => int(call.data.args[0]) & libc::CLONE_THREAD != 0,
@@ -66,7 +66,7 @@ fn destination(thread: Pid, address: u64, length: u64) -> Option<SocketAddr> {
     Some((ip, u16::from_be_bytes([port_high, port_low])).into())
 }
 
-/// Returns the address that the other end will see. It fails for a socket that is bound already.
+/// Returns the address that the other end will see, or None if the socket is bound already.
 fn bind(socket: &File, ip: Ipv4Addr) -> Option<SocketAddr> {
     let socket = SockRef::from(socket);
     let is_v6 = socket.domain().ok()? == Domain::IPV6;
@@ -75,14 +75,15 @@ fn bind(socket: &File, ip: Ipv4Addr) -> Option<SocketAddr> {
     Some((ip, socket.local_addr().ok()?.as_socket()?.port()).into())
 }
 
-impl Judge {
-    /// It must see each system call before that goes on.
+impl Classifier {
+    /// Ties the connections of child processes to the handler's transaction. Must be called for each
+    /// system call before that goes on.
     pub(super) fn follow_children(&mut self, call: &libc::seccomp_notif) -> Option<()> {
-        self.seat.transaction()?;
+        self.stage.transaction()?;
         let (number, [fd, address, length, ..]) = (c_long::from(call.data.nr), call.data.args);
         let thread = Pid::from_raw(call.pid.try_into().ok()?);
         match number {
-            libc::SYS_clone | libc::SYS_fork | libc::SYS_vfork => self.seat.note_fork(),
+            libc::SYS_clone | libc::SYS_fork | libc::SYS_vfork => self.stage.note_fork(),
             libc::SYS_connect if !self.is_own_thread(call.pid) => {
                 self.mark(socket_of(thread, int(fd))?, destination(thread, address, length)?)?;
             }
@@ -98,13 +99,13 @@ impl Judge {
         Some(())
     }
 
-    /// Makes a connection known as the handler's before it is made. A write would be too late,
-    /// because the filter passes those on the bell's number, which a child is free to reuse.
+    /// Marks a child's connection as the handler's before it is made. Its first write would be too
+    /// late: the filter allows writes to the eventfd's descriptor number, which a child may reuse.
     fn mark(&mut self, (socket, inode): (File, u64), destination: SocketAddr) -> Option<()> {
-        if destination == self.guarding.desk.address {
+        if destination == self.context.connections.storage_address {
             let from = bind(&socket, Ipv4Addr::LOCALHOST)?;
             self.note_storage_socket(inode);
-            self.guarding.desk.introduce(from, socket.into(), Arc::clone(&self.seat));
+            self.context.connections.register(from, socket.into(), Arc::clone(&self.stage));
         } else if Some(destination) == self.api_address {
             bind(&socket, self.number.address())?;
         }

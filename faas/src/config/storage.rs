@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::RedisUrl;
+use super::redis_url::RedisUrl;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -65,23 +65,23 @@ impl Settings {
     }
 
     /// Whether every write to Redis passes through this node or its cluster.
-    pub(super) fn sees_every_write(&self) -> bool {
+    pub(crate) fn sees_every_write(&self) -> bool {
         self.redis.is_none() || self.caches_outside_redis()
     }
 
-    pub(super) fn timeout(&self) -> Duration {
+    pub(crate) fn timeout(&self) -> Duration {
         Duration::from_millis(self.timeout_ms.get().into())
     }
 
-    pub(super) fn cache_bytes(&self) -> usize {
+    pub(crate) fn cache_bytes(&self) -> usize {
         self.cache_mib.saturating_mul(1 << 20)
     }
 
-    pub(super) fn max_request_bytes(&self) -> usize {
+    pub(crate) fn max_request_bytes(&self) -> usize {
         (self.max_request_mib.get() as usize) << 20
     }
 
-    pub(super) fn max_buffered_bytes(&self) -> usize {
+    pub(crate) fn max_buffered_bytes(&self) -> usize {
         (self.max_buffered_mib.get() as usize) << 20
     }
 }
