@@ -80,7 +80,7 @@ pub(super) async fn lineage_in_transaction(
     caller: Option<HandlerNumber>,
     namespace: &Arc<Namespace>,
 ) -> Option<Lineage> {
-    let caller = caller.filter(|_| invoker.parts.guarding.desk.has_transactions());
+    let caller = caller.filter(|_| !invoker.parts.transactions.is_empty());
     lineage(invoker, caller, namespace).await.filter(|lineage| lineage.transaction.is_some())
 }
 

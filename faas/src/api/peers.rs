@@ -57,8 +57,7 @@ impl PeerService {
         let Self { invoker, cluster, auth_file } = self;
         Ok(match request {
             Request::Report(window) => {
-                let traffic =
-                    window.map(|window| invoker.parts.guarding.desk.traffic.lock().of(window));
+                let traffic = window.map(|window| invoker.parts.storage.traffic.lock().of(window));
                 Reply::Report(self.report().await, traffic.unwrap_or_default())
             }
             Request::Reach(revision) => {
