@@ -13,10 +13,10 @@ use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
 use crate::clock;
-use crate::cluster::leaving::was_last_in_cluster;
 use crate::data_dir::{
     AUTH_FILE, CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, REDIS_FOLDER,
 };
+use crate::store::cluster_copy::was_last_in_cluster;
 use crate::store::record_query::RecordReader;
 use crate::store::sqlite::SqliteStore;
 

@@ -2,6 +2,8 @@
 
 pub mod redis_url;
 pub mod storage;
+pub mod warming;
+pub mod workflows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -45,8 +47,8 @@ pub struct Config {
     pub limits: Limits,
     pub records: Records,
     pub storage: storage::Settings,
-    pub workflows: crate::workflow::Settings,
-    pub warming: crate::warming::Settings,
+    pub workflows: workflows::Settings,
+    pub warming: warming::Settings,
     pub cluster: crate::cluster::Settings,
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,

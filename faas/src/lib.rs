@@ -30,7 +30,7 @@ pub mod power;
 pub mod proxy;
 mod readiness;
 mod reload;
-mod sandbox;
+pub mod sandbox;
 pub mod script;
 mod signals;
 pub mod speculation;
@@ -39,5 +39,3 @@ mod store;
 pub mod trials;
 pub mod warming;
 pub mod workflow;
-
-pub use self::sandbox::SDK_FILES;

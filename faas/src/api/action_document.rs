@@ -14,6 +14,7 @@ use crate::entity::action::{
     Action, CodeDigest, Exec, Limits, MAX_CODE_BYTES, MAX_PAYLOAD_BYTES, MIN_MEMORY_MIB,
     NATIVE_KIND, NODE_KIND, PYTHON_KIND, Program, Runtime, SEQUENCE_KIND,
 };
+use crate::entity::annotation_keys::DEFINITION_ANNOTATION;
 use crate::entity::annotations;
 use crate::entity::name::{FullName, MAX_NAME_BYTES};
 use crate::entity::pairs::{Pair, Pairs};
@@ -64,7 +65,7 @@ pub(super) fn apply_put(
 ) -> Result<(Action, Option<Bytes>), ApiError> {
     let put: Put = parse(&json::object(body, |_| ()).map_err(ApiError::malformed)?)?;
     let written = put.annotations.unwrap_or_default();
-    let sends_definition = written.raw(workflow::DEFINITION_ANNOTATION).is_some();
+    let sends_definition = written.raw(DEFINITION_ANNOTATION).is_some();
     let sends_exec = put.exec.is_some();
     let (exec, code) = match (put.exec, old) {
         (Some(exec), _) => exec.resolve(&name.namespace)?,

@@ -15,10 +15,12 @@ use crate::entity::action::{Action, Exec};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::entity::package::Package;
+use crate::entity::resolver::Unresolved;
 use crate::http::response::{self, Response};
-use crate::invoke::{Invoker, check_sequence};
+use crate::invoke::Invoker;
 use crate::store::CodeStore;
-use crate::store::catalog::{Catalog, Unresolved};
+use crate::store::catalog::Catalog;
+use crate::workflow::sequence::check_sequence;
 
 const NOUN: &str = "action";
 

@@ -8,15 +8,15 @@ use serde::de::DeserializeOwned;
 
 use super::error::ApiError;
 use super::request::ApiRequest;
-use crate::clock;
 use crate::entity::action::MAX_PAYLOAD_BYTES;
 use crate::entity::annotations;
 use crate::entity::deployed::Deployed;
 use crate::entity::header::Header;
 use crate::entity::pairs::Pairs;
+use crate::entity::resolver::Unresolved;
 use crate::invoke::Invoker;
-use crate::json;
-use crate::store::catalog::{Catalog, Kind, Stored, Unresolved};
+use crate::store::catalog::{Catalog, Kind, Stored};
+use crate::{clock, json};
 
 /// Parameters and annotations, with room for their keys.
 const MAX_PUT_BYTES: usize = 3 * MAX_PAYLOAD_BYTES;

@@ -6,13 +6,14 @@ use hyper::StatusCode;
 use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 
 use crate::entity::name::NameError;
+use crate::entity::resolver::Unresolved;
 use crate::http::body::BodyError;
 use crate::http::response::{self, Response};
-use crate::invoke::{InvokeError, PayloadError, Refusal, SequenceError};
+use crate::invoke::{InvokeError, PayloadError, Refusal};
 use crate::json;
 use crate::sandbox::archive::ArchiveError;
 use crate::store::StoreError;
-use crate::store::catalog::Unresolved;
+use crate::workflow::sequence::SequenceError;
 
 /// Parsers quote what they could not read, and that may be megabytes.
 const MAX_MESSAGE_CHARS: usize = 1000;

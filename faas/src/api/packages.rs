@@ -13,9 +13,10 @@ use crate::entity::header::Header;
 use crate::entity::name::{self, FullName, OWN_NAMESPACE};
 use crate::entity::package::{NO_PACKAGE, Package};
 use crate::entity::pairs::{Pair, Pairs};
+use crate::entity::resolver::Unresolved;
 use crate::http::response::{self, Response};
 use crate::invoke::Invoker;
-use crate::store::catalog::{Catalog, Kind, Stored, Unresolved};
+use crate::store::catalog::{Catalog, Kind, Stored};
 
 const BINDING_ANNOTATION: &str = "binding";
 

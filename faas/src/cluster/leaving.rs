@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::Connection;
 
 use crate::data_dir::{CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, REDIS_FOLDER};
+use crate::store::cluster_copy::{count, is_member};
 
 const WITHOUT_CODE: &str = "SELECT count(*) FROM entities
                             WHERE code IS NOT NULL AND code NOT IN (SELECT digest FROM code)";
@@ -44,30 +44,6 @@ pub enum Keep {
     Cluster,
     /// Those that it has had as a single node.
     Own,
-}
-
-/// It does not write, since the time of the last write tells which database is the newer.
-fn count(folder: &Path, query: &str) -> rusqlite::Result<u64> {
-    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY;
-    Connection::open_with_flags(folder.join(CLUSTER_FILE), flags)?
-        .query_row(query, [], |row| row.get(0))
-}
-
-/// A node that failed to join has an empty copy. One that cannot be read may have been a member's.
-pub(crate) fn is_member(folder: &Path) -> bool {
-    last_written(folder, CLUSTER_FILE).is_some()
-        && count(folder, "SELECT count(*) FROM entities") != Ok(0)
-}
-
-fn last_written(folder: &Path, database: &str) -> Option<SystemTime> {
-    let files = [database.to_owned(), format!("{database}-wal")];
-    let files = files.into_iter().flat_map(|name| fs::metadata(folder.join(name)));
-    files.filter(|file| file.len() > 0).flat_map(|file| file.modified()).max()
-}
-
-/// Whether the copy of the cluster's entities is the newest that the folder has.
-pub(crate) fn was_last_in_cluster(folder: &Path) -> bool {
-    is_member(folder) && last_written(folder, CLUSTER_FILE) >= last_written(folder, ENTITIES_FILE)
 }
 
 /// Makes the copy the newest database, even if the cluster has changed nothing. It is not opened,

@@ -44,8 +44,6 @@ use crate::config::Config;
 use crate::data_dir::{CLUSTER_FILE, DataDir};
 use crate::store::StoreError;
 
-/// The annotation that names the node an action runs on, while that takes work.
-pub const NODE_ANNOTATION: &str = "node";
 const SECRET: &str = "secret";
 const WAITING_CONNECTIONS: usize = 256;
 

@@ -11,13 +11,13 @@ use super::Call;
 use super::engine::Engine;
 use super::policy::PoolId;
 use super::pools::Pool;
+use crate::config::warming::{Policy, Stages};
 use crate::entity::action::MIB;
 use crate::entity::activation::Outcome;
 use crate::entity::deployed::Deployed;
 use crate::entity::source::Instance;
 use crate::sandbox::procfs;
 use crate::warming::stages::Stage;
-use crate::warming::{Policy, Stages};
 
 /// A pool that was called since the last survey.
 #[derive(Debug)]

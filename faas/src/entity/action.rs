@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::annotation_keys::TARGET_ANNOTATION;
 use super::name::FullName;
 use super::pairs::Pairs;
-use crate::sandbox::archive;
 
 pub const MIB: usize = 1 << 20;
 pub const MIN_MEMORY_MIB: u32 = 128;
@@ -23,16 +23,7 @@ pub const NODE_KIND: &str = "nodejs:20";
 pub const NATIVE_KIND: &str = "native:1";
 pub const SEQUENCE_KIND: &str = "sequence";
 
-/// The annotation that selects a [`Sharing`].
-pub const SHARING_ANNOTATION: &str = "share-import";
-
-/// The annotation that selects an [`Isolation`].
-pub const ISOLATION_ANNOTATION: &str = "isolation";
-pub const TILE_ANNOTATION: &str = "cache-tile";
-/// The latency that 99% of invocations should keep within, in milliseconds.
-pub const TARGET_ANNOTATION: &str = "slo-ms";
 pub const MAX_TARGET_MS: f64 = 86_400_000.0;
-pub const PURE_ANNOTATION: &str = "pure-function";
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
 
 /// The SHA-256 of a piece of code, in hexadecimal: its address in the store.
@@ -87,38 +78,6 @@ impl Runtime {
     pub fn default_main(self) -> &'static str {
         if self == Self::Native { "manx_main" } else { "main" }
     }
-}
-
-/// The first of [`likely_runtimes`], as a kind.
-pub fn guess_kind(name: &str, bytes: &[u8]) -> &'static str {
-    match likely_runtimes(name, bytes).first() {
-        Some(Runtime::Node) => "nodejs:default",
-        Some(Runtime::Native) => "native:default",
-        _ => "python:default",
-    }
-}
-
-/// From a file's extension or, for a zip, from the entry point that is nearest its top. There are
-/// several where the code does not show which.
-pub fn likely_runtimes(name: &str, bytes: &[u8]) -> Vec<Runtime> {
-    let names = archive::names(bytes);
-    let depth = |runtime: Runtime| {
-        let files = names.iter().map(|file| file.split('/'));
-        let is_entry = |parts: &std::str::Split<'_, char>| {
-            parts.clone().next_back().is_some_and(|last| runtime.entry_points().contains(&last))
-        };
-        files.filter(is_entry).map(Iterator::count).min().unwrap_or(usize::MAX)
-    };
-    let is_script = [".js", ".mjs", ".cjs"].iter().any(|extension| name.ends_with(extension));
-    let rank = |runtime| match runtime {
-        Runtime::Python if names.is_empty() && name.ends_with(".py") => 0,
-        Runtime::Node if is_script => 0,
-        Runtime::Native if bytes.starts_with(ELF_MAGIC) => 0,
-        _ => depth(runtime),
-    };
-    let all = [Runtime::Python, Runtime::Node, Runtime::Native];
-    let best = all.map(rank).into_iter().min();
-    all.into_iter().filter(|&runtime| Some(rank(runtime)) == best).collect()
 }
 
 impl Program {

@@ -5,9 +5,7 @@ use std::num::NonZeroU16;
 use serde::{Deserialize, Serialize};
 
 use super::action::Action;
-
-pub const CORES_ANNOTATION: &str = "max-cores";
-pub const HANDLERS_ANNOTATION: &str = "max-handlers";
+use super::annotation_keys::{CORES_ANNOTATION, HANDLERS_ANNOTATION};
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Caps {

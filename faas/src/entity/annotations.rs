@@ -1,18 +1,14 @@
 //! Every annotation that Manx adds to OpenWhisk's, and the values that it may have.
 
-use super::action::{
-    ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, SHARING_ANNOTATION, Sharing,
-    TARGET_ANNOTATION, TILE_ANNOTATION, target_of,
+use super::action::{Isolation, Sharing, target_of};
+use super::allocator::Allocator;
+use super::annotation_keys::{
+    ALLOCATOR_ANNOTATION, CORES_ANNOTATION, DEFINITION_ANNOTATION, HANDLERS_ANNOTATION,
+    ISOLATION_ANNOTATION, NATIVE_ANNOTATION, NODE_ANNOTATION, NON_SPECULATIVE_ANNOTATION,
+    PURE_ANNOTATION, RESUME_ANNOTATION, SHARING_ANNOTATION, SPECULATE_ANNOTATION,
+    TARGET_ANNOTATION, TILE_ANNOTATION, TRANSACTION_ANNOTATION,
 };
-use super::allotment::{CORES_ANNOTATION, HANDLERS_ANNOTATION};
 use super::pairs::Pairs;
-use crate::allocator::{self, Allocator};
-use crate::cluster::NODE_ANNOTATION;
-use crate::storage::TRANSACTION_ANNOTATION;
-use crate::workflow::{
-    DEFINITION_ANNOTATION, NATIVE_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION,
-    WAITS_ANNOTATION,
-};
 
 /// The values of one kind of annotation.
 struct Values {
@@ -58,7 +54,7 @@ const DEFINITION: Values =
     Values { description: r#"like {"version": 2, "body": TREE}"#, is_understood: is_object };
 
 const ANNOTATIONS: &[(&str, Values)] = &[
-    (allocator::ANNOTATION, ALLOCATOR),
+    (ALLOCATOR_ANNOTATION, ALLOCATOR),
     (CORES_ANNOTATION, CAP),
     (DEFINITION_ANNOTATION, DEFINITION),
     (HANDLERS_ANNOTATION, CAP),
@@ -72,7 +68,7 @@ const ANNOTATIONS: &[(&str, Values)] = &[
     (TARGET_ANNOTATION, TARGET),
     (TILE_ANNOTATION, TILE),
     (TRANSACTION_ANNOTATION, FLAG),
-    (WAITS_ANNOTATION, FLAG),
+    (NON_SPECULATIVE_ANNOTATION, FLAG),
 ];
 
 fn is_object(all: &Pairs, key: &str) -> bool {
@@ -104,8 +100,12 @@ pub fn check(annotations: &Pairs) -> Result<(), AnnotationError> {
 /// For a package, a trigger or a rule. Refuses the annotations that promise something of an
 /// action's effects, since their writer would rely on a promise that nothing keeps.
 pub(crate) fn check_beside_actions(annotations: &Pairs) -> Result<(), AnnotationError> {
-    let promises =
-        [ISOLATION_ANNOTATION, RESUME_ANNOTATION, TRANSACTION_ANNOTATION, WAITS_ANNOTATION];
+    let promises = [
+        ISOLATION_ANNOTATION,
+        RESUME_ANNOTATION,
+        TRANSACTION_ANNOTATION,
+        NON_SPECULATIVE_ANNOTATION,
+    ];
     let found = promises.into_iter().find(|key| annotations.is_set(key));
     found.map_or(Ok(()), |key| Err(AnnotationError::NeedsAction(key)))
 }

@@ -9,21 +9,18 @@ use bytes::Bytes;
 use manx_policy::tiles::Tile;
 use serde_json::value::RawValue;
 
-use super::action::{
-    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision, Runtime,
-    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
-};
+use super::action::{Action, Exec, Isolation, Program, Revision, Runtime, SEQUENCE_KIND, Sharing};
+use super::allocator::Allocator;
 use super::allotment::{Allotment, Caps};
+use super::annotation_keys::{
+    ALLOCATOR_ANNOTATION, DEFINITION_ANNOTATION, ISOLATION_ANNOTATION, NODE_ANNOTATION,
+    NON_SPECULATIVE_ANNOTATION, PURE_ANNOTATION, RESUME_ANNOTATION, SHARING_ANNOTATION,
+    SPECULATE_ANNOTATION, TILE_ANNOTATION, TRANSACTION_ANNOTATION,
+};
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
-use crate::allocator::{self, Allocator};
-use crate::cluster::NODE_ANNOTATION;
-use crate::json;
-use crate::storage::TRANSACTION_ANNOTATION;
-use crate::workflow::{
-    DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION, is_same,
-};
+use crate::json::{self, is_same};
 
 #[derive(Clone, Debug)]
 pub struct Deployed {
@@ -109,7 +106,7 @@ impl Deployed {
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             target: action.target(),
             caps: action.caps(),
-            allocator: annotations.get(allocator::ANNOTATION).unwrap_or_default(),
+            allocator: annotations.get(ALLOCATOR_ANNOTATION).unwrap_or_default(),
             speculates: annotations
                 .raw(SPECULATE_ANNOTATION)
                 .map(|_| annotations.is_true(SPECULATE_ANNOTATION)),
@@ -119,7 +116,7 @@ impl Deployed {
             is_filtered: false,
             unfiltered: None,
             keeps_files: Arc::default(),
-            waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
+            waits_for_turn: annotations.is_true(NON_SPECULATIVE_ANNOTATION),
             is_native: matches!(&action.exec, Exec::Program(it) if it.runtime() == Runtime::Native),
             defaults: json::Defaults::new(&action.parameters.to_payload()).into(),
             finals: fixed.map(|pair| (pair.key.clone(), pair.value.clone())).collect(),

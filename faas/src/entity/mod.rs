@@ -2,7 +2,9 @@
 
 pub mod action;
 pub mod activation;
+pub mod allocator;
 pub mod allotment;
+pub mod annotation_keys;
 pub mod annotations;
 pub mod deployed;
 pub mod header;
@@ -10,6 +12,7 @@ pub mod name;
 pub mod namespace;
 pub mod package;
 pub mod pairs;
+pub mod resolver;
 pub mod schedule;
 pub mod source;
 pub mod trigger;

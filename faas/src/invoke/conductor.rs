@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
-use super::sequence::{Steps, absorb};
+use super::run::absorb;
 use super::{Extra, Invoker};
 use crate::dispatch::{Call, Context};
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;
@@ -18,11 +18,20 @@ use crate::json;
 const TOO_LONG: &str = "Composition attempted to activate too many actions.";
 const MAX_CONDUCTOR_RUNS: usize = 2 * MAX_SEQUENCE_ACTIONS + 1;
 
-/// What a conductor has used of its limits, which those that it names share.
+/// How deeply a call is nested in conductors and workflows, and how much of its limits the
+/// outermost conductor has used. The conductors that it names share those limits.
 #[derive(Debug, Default)]
-pub(super) struct Score {
+pub(super) struct Nesting {
+    pub(super) depth: usize,
     components: usize,
     conductor_runs: usize,
+}
+
+impl Nesting {
+    /// A workflow in a conductor, and a conductor in a workflow, count their own length.
+    pub(super) fn at(depth: usize) -> Self {
+        Self { depth, ..Self::default() }
+    }
 }
 
 /// What a conductor's result asks for.
@@ -53,11 +62,11 @@ impl Invoker {
         own_runs: &Arc<Source>,
         mut payload: Bytes,
         context: Context,
-        steps: &mut Steps,
+        nesting: &mut Nesting,
     ) -> Outcome {
         let mut whole = Outcome::new(Status::Success, Bytes::new());
-        while steps.score.conductor_runs < MAX_CONDUCTOR_RUNS {
-            steps.score.conductor_runs += 1;
+        while nesting.conductor_runs < MAX_CONDUCTOR_RUNS {
+            nesting.conductor_runs += 1;
             let (id, action) = (self.parts.ids.next(), Arc::clone(conductor));
             let call = Call::new(id, action, payload, context.clone());
             let outcome = self.run_program(call).await;
@@ -74,14 +83,15 @@ impl Invoker {
                 return Outcome { result: params.unwrap_or(whole.result), ..whole };
             };
             let input = params.unwrap_or(json::EMPTY);
-            let output = match self.find_component(&name, &input, &context, steps) {
+            let output = match self.find_component(&name, &input, &context, nesting) {
                 Ok(component) => {
                     let id = self.parts.ids.next();
                     let is_conductor = component.conducting.is_some();
-                    let own = if is_conductor { &mut *steps } else { &mut Steps::at(steps.depth) };
+                    let own =
+                        if is_conductor { &mut *nesting } else { &mut Nesting::at(nesting.depth) };
                     let step =
                         self.run(id, component, input, context.clone(), own, Extra::None).await;
-                    steps.leave();
+                    nesting.depth -= 1;
                     self.add_step(&mut whole, step);
                     if whole.status == Status::InternalError {
                         return whole;
@@ -105,7 +115,7 @@ impl Invoker {
         name: &RawValue,
         input: &[u8],
         context: &Context,
-        steps: &mut Steps,
+        nesting: &mut Nesting,
     ) -> Result<Arc<Deployed>, String> {
         let caller = &context.namespace.name;
         let text = serde_json::from_str::<String>(name.get()).ok();
@@ -116,7 +126,7 @@ impl Invoker {
                     name.get()
                 )
             })?;
-        if steps.score.components >= MAX_SEQUENCE_ACTIONS {
+        if nesting.components >= MAX_SEQUENCE_ACTIONS {
             return Err(TOO_LONG.into());
         }
         let component = self.parts.catalog.resolve(caller, &name).map_err(|error| {
@@ -126,8 +136,11 @@ impl Invoker {
             )
         })?;
         component.check_step_input(input)?;
-        steps.descend().map_err(|_| TOO_LONG)?;
-        steps.score.components += usize::from(component.conducting.is_none());
+        if nesting.depth == MAX_SEQUENCE_ACTIONS {
+            return Err(TOO_LONG.into());
+        }
+        nesting.depth += 1;
+        nesting.components += usize::from(component.conducting.is_none());
         Ok(component)
     }
 }

@@ -6,22 +6,23 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::commits::CommitKey;
+use super::conductor::Nesting;
 use super::journal::Journal;
-use super::{Extra, Invoker, memo, sequence};
+use super::{Extra, Invoker, memo};
 use crate::clock;
 use crate::dispatch::{Call, Context};
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
 
 impl Invoker {
-    /// `steps` counts the actions that the outermost conductor has run.
+    /// `nesting` counts the actions that the outermost conductor has run.
     pub(super) async fn run(
         &self,
         id: ActivationId,
         of: Arc<Deployed>,
         payload: Bytes,
         mut context: Context,
-        steps: &mut sequence::Steps,
+        nesting: &mut Nesting,
         extra: Extra,
     ) -> Activation {
         let own_due = of.target.map(|target| clock::monotonic() + target);
@@ -29,9 +30,9 @@ impl Invoker {
         let (cause, source) = (context.parent, Arc::clone(&of.source));
         let payload = of.with_defaults(payload);
         let mut outcome = match extra {
-            Extra::None => self.execute(id, of, payload, context, steps, None).await,
+            Extra::None => self.execute(id, of, payload, context, nesting, None).await,
             Extra::Resumes(journal) => {
-                Box::pin(self.execute(id, of, payload, context, steps, Some(&journal))).await
+                Box::pin(self.execute(id, of, payload, context, nesting, Some(&journal))).await
             }
             Extra::Called(head) => Box::pin(self.run_head(*head, context)).await,
         };
@@ -46,14 +47,14 @@ impl Invoker {
         of: Arc<Deployed>,
         payload: Bytes,
         context: Context,
-        steps: &mut sequence::Steps,
+        nesting: &mut Nesting,
         journal: Option<&Journal>,
     ) -> Outcome {
         if !of.is_transaction {
-            return self.execute_body(id, of, payload, context, steps, journal).await;
+            return self.execute_body(id, of, payload, context, nesting, journal).await;
         }
         let key = journal.map(|_| CommitKey::whole(id));
-        Box::pin(self.transact(id, of, payload, context, steps.depth, key.as_ref())).await
+        Box::pin(self.transact(id, of, payload, context, nesting.depth, key.as_ref())).await
     }
 
     /// As [`Self::execute`], without regard to the annotation `transaction`.
@@ -63,7 +64,7 @@ impl Invoker {
         of: Arc<Deployed>,
         payload: Bytes,
         context: Context,
-        steps: &mut sequence::Steps,
+        nesting: &mut Nesting,
         journal: Option<&Journal>,
     ) -> Outcome {
         if let Some(workflow) = self.workflows.for_payload(&of, &payload) {
@@ -72,7 +73,7 @@ impl Invoker {
                 workflow,
                 payload,
                 context,
-                steps.depth,
+                nesting.depth,
                 journal,
             ))
             .await;
@@ -92,7 +93,7 @@ impl Invoker {
         // What it will run is not known, so no slack can be given out.
         let context =
             Context { parent: Some(id), due: context.due.map(|_| Duration::ZERO), ..context };
-        Box::pin(self.conduct(&of, own_runs, payload, context, steps)).await
+        Box::pin(self.conduct(&of, own_runs, payload, context, nesting)).await
     }
 
     pub(super) async fn provide_key(

@@ -4,6 +4,7 @@ mod admission;
 mod alarms;
 mod commits;
 mod conductor;
+mod evaluator_code;
 mod executing;
 mod firing;
 mod forwarding;
@@ -18,7 +19,6 @@ pub(crate) mod relay;
 mod request;
 mod run;
 mod running;
-mod sequence;
 mod stage;
 mod targets;
 mod transacting;
@@ -33,6 +33,8 @@ use parking_lot::Mutex;
 pub use self::admission::Refusal;
 use self::admission::{Admission, Permit};
 use self::commits::Commits;
+use self::conductor::Nesting;
+pub(crate) use self::evaluator_code::WithEvaluator;
 use self::journal::Journal;
 use self::memo::Memo;
 pub use self::request::{PayloadError, Request};
@@ -40,7 +42,7 @@ use self::running::Running;
 use self::stage::{Head, Speculation};
 use crate::clock;
 use crate::cluster::Cluster;
-use crate::config::{Config, Limits};
+use crate::config::{Config, Limits, warming};
 use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{Cancellation, Context, Dispatcher};
 use crate::entity::action::MIB;
@@ -54,11 +56,9 @@ use crate::store::StoreError;
 use crate::store::catalog::Catalog;
 use crate::store::records::{Accepted, Records};
 use crate::store::start_marks::{StartMark, StartMarks};
-use crate::warming::{self, keeper};
-use crate::workflow::Workflows;
+use crate::warming::keeper;
+use crate::workflow::compiled::Workflows;
 use crate::workflow::timeline::Timelines;
-
-pub use self::sequence::{SequenceError, check_sequence};
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvokeError {
@@ -319,9 +319,11 @@ impl Invoker {
         let context = Context { start_mark, ..self.context_for(&request) };
         let invoker = Arc::clone(self);
         let work = async move {
-            let mut steps = sequence::Steps::default();
+            let mut nesting = Nesting::default();
             (
-                invoker.run(id, request.action, request.payload, context, &mut steps, extra).await,
+                invoker
+                    .run(id, request.action, request.payload, context, &mut nesting, extra)
+                    .await,
                 permit,
             )
         };

@@ -9,8 +9,9 @@ use manx_policy::pacing::split::Flow;
 use super::Invoker;
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;
 use crate::entity::deployed::Deployed;
+use crate::workflow::compiled::Workflow;
+use crate::workflow::form::Form;
 use crate::workflow::table::Shape;
-use crate::workflow::{Form, Workflow};
 
 /// A site, and which visit to it this is, from 1.
 pub(super) type Visit = (usize, usize);

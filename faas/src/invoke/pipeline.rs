@@ -14,11 +14,12 @@ use super::stage::{Head, Part, Stage, Track};
 use super::{Invoker, memo};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::json::is_same;
 use crate::speculation::ReadConflict;
-use crate::workflow::is_same;
+use crate::workflow::answer::Answer;
 use crate::workflow::machine::{Machine, Need};
 use crate::workflow::predictor::{BRIEF, Guess};
-use crate::workflow::task::{Answer, Task};
+use crate::workflow::task::Task;
 
 /// A stage that is less likely than this to be wanted is not started.
 const WORTHWHILE_CHANCE: f32 = 0.3;
@@ -101,7 +102,7 @@ impl Pipeline {
         });
         let guess = known.or_else(|| {
             let recalled = invoker.speculation.recollections.answer(key);
-            task.workflow.predictor.lock().guess(&task, recalled.as_ref())
+            task.guess(recalled.as_ref())
         });
         self.last_number += 1;
         Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, conflict: None }
@@ -194,9 +195,7 @@ impl Pipeline {
         if outcome.status != Status::InternalError {
             let answer = Answer { status: outcome.status, result: outcome.result.clone() };
             let recalled = invoker.speculation.recollections.note_answer(head.key, answer.clone());
-            let mut predictor = task.workflow.predictor.lock();
-            predictor.learn(task, recalled.as_ref(), &answer);
-            predictor.note_time(task.site, outcome.times.running + outcome.times.blocked);
+            task.learn(recalled.as_ref(), &answer, outcome.times.running + outcome.times.blocked);
         }
         (id, outcome)
     }

@@ -11,12 +11,12 @@ use tokio::time::Instant;
 use super::Invoker;
 use super::outline::Outline;
 use crate::clock;
+use crate::config::warming::Stages;
 use crate::dispatch::{Call, Context};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
-use crate::warming::Stages;
 use crate::warming::stages::{self, Goal};
-use crate::workflow::Workflow;
+use crate::workflow::compiled::Workflow;
 
 /// Runs that begin closer together than this share one warming.
 const REST: Duration = Duration::from_millis(250);

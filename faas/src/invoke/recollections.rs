@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 
 use super::memo::Key;
 use crate::entity::deployed::Deployed;
-use crate::workflow::is_same;
+use crate::json::is_same;
+use crate::workflow::answer::Answer;
 use crate::workflow::predictor::{Callee, Callees};
-use crate::workflow::task::Answer;
 
 const ENTRY_BYTES: usize = 192;
 /// The same input probably makes the same calls. Another may or may not.

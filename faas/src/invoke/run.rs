@@ -14,8 +14,8 @@ use super::targets::Timetable;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
 use crate::store::progress::Progress;
-use crate::workflow::Workflow;
-use crate::workflow::task::Answer;
+use crate::workflow::answer::Answer;
+use crate::workflow::compiled::Workflow;
 use crate::workflow::timeline::Timeline;
 
 /// Inline functions and branches are cheaper than actions, so a run may have more of them.
@@ -98,4 +98,15 @@ impl Run<'_> {
             .records
             .add_step(record, self.journal.map(|it| it.id.serial).zip(progress));
     }
+}
+
+/// As in OpenWhisk, the log lists the steps' activation ids and the duration is their sum.
+pub(super) fn absorb(whole: &mut Outcome, id: Option<ActivationId>, step: &Outcome) {
+    whole.logs.extend(id.map(|id| id.to_string()));
+    (whole.status, whole.result) = (step.status, step.result.clone());
+    whole.duration += step.duration;
+    whole.times.queued += step.times.queued;
+    whole.times.running += step.times.running;
+    whole.times.blocked += step.times.blocked;
+    whole.joules = whole.joules.into_iter().chain(step.joules).reduce(|a, b| a + b);
 }

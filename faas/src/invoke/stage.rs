@@ -20,10 +20,10 @@ use crate::entity::action::MIB;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
+use crate::json::is_same;
 use crate::speculation::{Fate, Order, Phase, ReadConflict, Turn};
 use crate::storage::StorageHandle;
 use crate::storage::buffer::{Buffer, StallTable};
-use crate::workflow::is_same;
 use crate::workflow::predictor::{self, Callee, MAX_CALLEES};
 use crate::workflow::timeline::{Span, Timeline};
 

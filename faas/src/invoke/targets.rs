@@ -15,7 +15,7 @@ use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::deployed::Deployed;
 use crate::entity::source::Instance;
-use crate::workflow::Workflow;
+use crate::workflow::compiled::Workflow;
 
 /// How long a split is used for, as in EcoFaaS, and how soon a missing one is tried again.
 const LIFETIME: Duration = Duration::from_secs(5);

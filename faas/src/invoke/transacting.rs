@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::commits::{CommitKey, Commits};
-use super::sequence::Steps;
+use super::conductor::Nesting;
 use super::{InvokeError, Invoker, Refusal, Request};
 use crate::dispatch::{Call, Context};
 use crate::entity::activation::{ActivationId, Outcome, Status};
@@ -29,9 +29,9 @@ impl Invoker {
     ) -> Outcome {
         let run = async |transaction: Arc<dyn TransactionHandle>| {
             let context = Context { transaction: Some(transaction), ..context.clone() };
-            let (of, steps) = (Arc::clone(&of), &mut Steps::at(depth));
+            let (of, nesting) = (Arc::clone(&of), &mut Nesting::at(depth));
             // Stored steps would be no use after a crash, as their writes would be gone.
-            Box::pin(self.execute_body(id, of, payload.clone(), context, steps, None)).await
+            Box::pin(self.execute_body(id, of, payload.clone(), context, nesting, None)).await
         };
         if let Some(outer) = &context.transaction {
             let outcome = run(Arc::clone(outer)).await;

@@ -9,20 +9,21 @@ use futures_util::stream::{self, StreamExt};
 
 use super::Invoker;
 use super::commits::CommitKey;
+use super::conductor::Nesting;
 use super::journal::{self, Journal};
 use super::pipeline::Pipeline;
 use super::relay::Supervisor;
-use super::run::{Abort, Run, Scope};
-use super::sequence::{Steps, absorb};
+use super::run::{Abort, Run, Scope, absorb};
 use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status, Times};
 use crate::entity::deployed::Deployed;
 use crate::speculation::Fate;
 use crate::store::progress::Progress;
-use crate::workflow::Workflow;
+use crate::workflow::answer::Answer;
+use crate::workflow::compiled::Workflow;
 use crate::workflow::machine::{MAX_PARAMS_BYTES, Machine, Need, World};
-use crate::workflow::task::{Answer, Task};
+use crate::workflow::task::Task;
 use crate::workflow::timeline::{Span, Timeline};
 
 const BRANCHES_AT_ONCE: usize = 64;
@@ -126,7 +127,7 @@ impl<'a> Lane<'a> {
             let outcome = if key.is_some() {
                 Box::pin(invoker.transact(id, action, input, context, depth, key)).await
             } else {
-                invoker.execute(id, action, input, context, &mut Steps::at(depth), None).await
+                invoker.execute(id, action, input, context, &mut Nesting::at(depth), None).await
             };
             let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
             let (of, place) =
@@ -297,7 +298,7 @@ impl<'a> Lane<'a> {
                 Need::End(answer) => return Ok(answer),
                 Need::Abort(answer) => return Err(answer),
             }
-            // Steps that are remembered or resumed never wait.
+            // Nesting that are remembered or resumed never wait.
             tokio::task::coop::consume_budget().await;
         }
     }
@@ -329,7 +330,7 @@ fn fit(times: &mut Times, elapsed: Duration) {
 impl Invoker {
     pub(super) fn world<'a>(&'a self, context: &'a Context) -> World<'a> {
         World {
-            catalog: &self.parts.catalog,
+            catalog: &*self.parts.catalog,
             workflows: &self.workflows,
             namespace: &context.namespace.name,
         }

@@ -137,7 +137,7 @@ fn outside_strings(text: &[u8]) -> impl Iterator<Item = u8> {
 }
 
 /// Takes a string with its quotes, or else one byte, after any white space.
-pub(crate) fn next_token<'a>(text: &mut &'a [u8]) -> &'a [u8] {
+fn next_token<'a>(text: &mut &'a [u8]) -> &'a [u8] {
     let rest = text.trim_ascii_start();
     let mut length = rest.len().min(1);
     while rest.starts_with(b"\"") && length < rest.len() {
@@ -204,9 +204,32 @@ impl<'de, F: FnMut(&str)> Visitor<'de> for TopLevel<F> {
     }
 }
 
+/// Whether two texts differ in spacing and escapes at most, as a client's and a handler's do.
+pub fn is_same(mut first: &[u8], mut second: &[u8]) -> bool {
+    let decoded = |token| serde_json::from_slice::<String>(token).ok();
+    let mut has_ended = first == second;
+    while !has_ended {
+        let (one, other) = (next_token(&mut first), next_token(&mut second));
+        if one != other && decoded(one).is_none_or(|one| Some(one) != decoded(other)) {
+            return false;
+        }
+        has_ended = one.is_empty();
+    }
+    true
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn texts_are_the_same_whatever_their_spacing_and_escapes() {
+        let same = |first: &str, second: &str| is_same(first.as_bytes(), second.as_bytes());
+        assert!(same("{\"a\": [1, \"\\u00e9\\\" \"]}\n", "{\"a\":[1,\"é\\\" \"]}"));
+        assert!(!same(r#"{"a": "\" b"}"#, r#"{"a":"\"b"}"#));
+        assert!(!same(r#"{"a":1,"b":1}"#, r#"{"b":1,"a":1}"#));
+        assert!(!same("[1]", "[1.0]") && !same("[1]", "[1] 2"));
+    }
 
     fn keys(text: &str) -> Result<Vec<String>, JsonError> {
         let mut keys = Vec::new();

@@ -22,7 +22,7 @@ use self::member::ClusterMember;
 pub use crate::api::MachineInfo;
 use crate::api::auth_file::AuthFile;
 use crate::api::{Api, local};
-use crate::cluster::{Cluster, Entities, leaving};
+use crate::cluster::{Cluster, Entities};
 use crate::config::Config;
 use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
 use crate::dispatch::callers::CallKeys;
@@ -34,7 +34,7 @@ use crate::environment;
 use crate::exposure::Exposure;
 use crate::http::server::{ListenError, Server, bind};
 use crate::http::tls::{Tls, TlsError};
-use crate::invoke::{Invoker, Parts};
+use crate::invoke::{Invoker, Parts, WithEvaluator};
 use crate::metrics::Metrics;
 use crate::power::Profiles;
 use crate::power::archive::{self, Archive};
@@ -46,9 +46,8 @@ use crate::store::catalog::Catalog;
 use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
 use crate::store::start_marks::StartMarks;
-use crate::store::{CodeStore, EntityStore, StoreError};
+use crate::store::{CodeStore, EntityStore, StoreError, cluster_copy};
 use crate::warming::keeper;
-use crate::workflow::evaluator::WithEvaluator;
 
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
@@ -217,7 +216,7 @@ async fn assemble(
                 opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
             (Some((cluster, door)), Some(fellowship))
         }
-        None if leaving::is_member(&data_dir.file("")) => {
+        None if cluster_copy::is_member(&data_dir.file("")) => {
             return Err(NodeError::MemberAlone(config.server.data_dir.clone()));
         }
         None => (None, None),

@@ -16,19 +16,19 @@ use super::context::NAMESPACE_VARIABLE;
 use super::tenancy::Tenancy;
 use crate::api::action_document::resolve_kind;
 use crate::api::error::ApiError;
-use crate::clock;
 use crate::config::Config;
 use crate::dispatch::{Call, Context, Dispatcher, Services};
-use crate::entity::action::{Action, CodeDigest, Exec, Limits, Program, Revision, guess_kind};
+use crate::entity::action::{Action, CodeDigest, Exec, Limits, Program, Revision};
 use crate::entity::activation::{IdSource, Outcome, Status};
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::{FIRST_NAMESPACE, Namespace};
 use crate::entity::pairs::{Pair, Pairs};
 use crate::invoke::{InvokeError, Refusal};
+use crate::sandbox::kinds::guess_kind;
 use crate::sandbox::output::split_line;
 use crate::sandbox::{Launcher, archive};
-use crate::storage;
 use crate::store::{CodeStore, StoreError};
+use crate::{clock, storage};
 
 /// The platform around the proxy sets the real limit.
 const LONGEST_CALL_MS: u32 = 3_600_000;

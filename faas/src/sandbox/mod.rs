@@ -13,6 +13,7 @@ mod bases;
 mod cell;
 pub mod files;
 mod imports;
+pub mod kinds;
 mod launcher;
 mod layout;
 pub mod output;

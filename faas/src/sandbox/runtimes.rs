@@ -12,8 +12,8 @@ use tokio::process::Command;
 
 use super::LaunchError;
 use super::protocol::CommandLine;
-use crate::allocator::Allocator;
-use crate::config;
+use crate::entity::allocator::Allocator;
+use crate::{allocator, config};
 
 const LIBRARY_NAME: &str = "libmanx_handler.so";
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmanx_handler.so"));
@@ -169,13 +169,14 @@ impl Runtimes {
     ) -> Result<(), LaunchError> {
         let name = format!("./lib{allocator}.so");
         if !self.folder.join(&name).exists() {
-            let Some(library) = allocator.library()? else { return Ok(()) };
+            let Some(library) = allocator::library(allocator)? else { return Ok(()) };
             let copy = tempfile::NamedTempFile::new_in(&self.folder)?.into_temp_path();
             fs::copy(library, &copy)?;
             fs::set_permissions(&copy, fs::Permissions::from_mode(0o755))?;
             copy.persist(self.folder.join(&name)).map_err(io::Error::from)?;
         }
-        let variables = allocator.variables(&name, |name| command.env.get(name).cloned());
+        let variables =
+            allocator::variables(allocator, &name, |name| command.env.get(name).cloned());
         command.env.extend(variables);
         Ok(())
     }

@@ -21,8 +21,9 @@ use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
 use super::runtimes::SDK_FOLDER;
 use super::{LaunchError, Process, archive, memory_message, process, procfs, timeout_message};
-use crate::allocator::{self, Allocator};
+use crate::allocator;
 use crate::entity::action::{Exec, Isolation, Program, Runtime, Sharing};
+use crate::entity::allocator::Allocator;
 use crate::entity::deployed::Deployed;
 use crate::store::CodeStore;
 

@@ -73,7 +73,6 @@ use crate::speculation::StorageConnections;
 
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
-pub const TRANSACTION_ANNOTATION: &str = "transaction";
 const LISTEN_BACKLOG: u32 = 4096;
 
 pub struct Storage {

@@ -2,6 +2,7 @@
 //! activation records, which always stay on their node.
 
 pub mod catalog;
+pub mod cluster_copy;
 mod database;
 pub mod progress;
 pub mod record_query;

@@ -1,13 +1,14 @@
 //! The tables of activation records and of accepted invocations, and all writes to them.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rusqlite::{Connection, Transaction, params};
 use rustc_hash::FxHashMap;
 
 use super::progress::{self, Progress};
-use super::records::{Accepted, Write};
+use super::start_marks::StartMark;
 use super::{StoreError, database};
 use crate::config::Records as Retention;
 use crate::entity::activation::{Activation, ActivationId};
@@ -42,6 +43,40 @@ pub(super) const MIGRATIONS: [&str; 2] = [TABLES, progress::TABLE];
 const INSERT_RECORD: &str =
     "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
 const MAX_REMEMBERED_SOURCES: usize = 65_536;
+
+/// An invocation that is about to be acknowledged with a 202.
+#[derive(Debug)]
+pub struct Accepted {
+    pub id: ActivationId,
+    pub of: Arc<Source>,
+    /// Its start mark's slot and its payload, unless it is already running.
+    pub restart: Option<(u32, Bytes)>,
+    /// The payload of a workflow that resumes.
+    pub resumes: Option<Bytes>,
+}
+
+/// Shows that an invocation is stored as accepted, so that its record must replace that entry.
+#[derive(Debug)]
+pub struct Receipt {
+    /// Its slot is free for another once the record is stored.
+    pub _mark: Arc<StartMark>,
+}
+
+#[derive(Debug)]
+pub(super) enum Write {
+    Record {
+        activation: Activation,
+        closes: Option<Receipt>,
+    },
+    Accept(Accepted),
+    /// As `Accept`, with nobody waiting.
+    Begin(Accepted),
+    Progress(i64, Progress),
+    Abandon {
+        id: ActivationId,
+        reason: &'static str,
+    },
+}
 
 /// An invocation that was acknowledged and has no record yet.
 #[derive(Debug)]

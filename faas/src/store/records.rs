@@ -12,13 +12,11 @@ use tokio::sync::oneshot;
 use super::StoreError;
 use super::progress::Progress;
 use super::record_query::RecordReader;
-use super::record_table::RecordTable;
-pub use super::record_table::Unfinished;
-use super::start_marks::StartMark;
+pub use super::record_table::{Accepted, Receipt, Unfinished};
+use super::record_table::{RecordTable, Write};
 use crate::config;
 use crate::entity::action::MIB;
 use crate::entity::activation::{Activation, ActivationId};
-use crate::entity::source::Source;
 
 /// A batch this large is written without waiting for its window to close.
 const EAGER_BYTES: usize = 4 * MIB;
@@ -28,40 +26,6 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Observer = Box<dyn Fn(&Activation) + Send>;
-
-/// An invocation that is about to be acknowledged with a 202.
-#[derive(Debug)]
-pub struct Accepted {
-    pub id: ActivationId,
-    pub of: Arc<Source>,
-    /// Its start mark's slot and its payload, unless it is already running.
-    pub restart: Option<(u32, Bytes)>,
-    /// The payload of a workflow that resumes.
-    pub resumes: Option<Bytes>,
-}
-
-/// Shows that an invocation is stored as accepted, so that its record must replace that entry.
-#[derive(Debug)]
-pub struct Receipt {
-    /// Its slot is free for another once the record is stored.
-    pub _mark: Arc<StartMark>,
-}
-
-#[derive(Debug)]
-pub(super) enum Write {
-    Record {
-        activation: Activation,
-        closes: Option<Receipt>,
-    },
-    Accept(Accepted),
-    /// As `Accept`, with nobody waiting.
-    Begin(Accepted),
-    Progress(i64, Progress),
-    Abandon {
-        id: ActivationId,
-        reason: &'static str,
-    },
-}
 
 #[derive(Debug, Default)]
 struct Queue {

@@ -10,9 +10,10 @@ use serde::Serialize;
 
 use super::network::Network;
 use super::planner::{FunctionId, Outlook, Planner, Sighting, Verdict};
-use super::{Policy, Predictor, Settings, Stages, Trigger};
+use super::{Predictor, Trigger};
 use crate::clock;
 use crate::config::Config;
+use crate::config::warming::{Policy, Settings, Stages};
 use crate::dispatch::warming::{Demand, Order};
 use crate::entity::action::MIB;
 use crate::entity::deployed::Deployed;

@@ -9,11 +9,9 @@ pub mod network;
 pub mod planner;
 mod predictors;
 mod price;
-mod settings;
 pub(crate) mod stages;
 #[cfg(test)]
 mod tests;
 
 pub use self::chance::Estimate;
 pub use self::predictors::{Predictor, Trigger};
-pub use self::settings::{Percent, Policy, Settings, Stages};

@@ -11,7 +11,7 @@ use super::chance::{Estimate, Moving};
 use super::histogram::Histogram;
 use super::predictors::{PERIODS, Past, Population, Predictor, Trigger};
 use super::price::{Bid, Price, Spending};
-use super::{Policy, Settings};
+use crate::config::warming::{Policy, Settings};
 
 /// Whatever the price, a function stays loaded from the first chance up, and goes under the second.
 const SURE_CHANCE: f64 = 0.2;

@@ -3,7 +3,8 @@ use proptest::prelude::*;
 
 use super::planner::{FunctionId, Outlook, Outlooks, Planner, Sighting, Verdict};
 use super::stages::{self, Goal, Stage};
-use super::{Estimate, Policy, Predictor, Settings, Trigger};
+use super::{Estimate, Predictor, Trigger};
+use crate::config::warming::{Policy, Settings};
 
 const GOAL: Goal = Goal { lateness: 0.01, target: None, utilisation: 0.95 };
 

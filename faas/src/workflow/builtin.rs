@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
-use super::Form;
+use super::form::Form;
 use super::value::{self, member, object};
 use crate::json;
 

@@ -1,13 +1,11 @@
 //! The function that runs a composition's inline JavaScript, in its sandbox and under its limits.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use async_trait::async_trait;
 use bytes::Bytes;
 
 use crate::entity::action::{CodeDigest, NODE_KIND, Program};
 use crate::entity::deployed::Deployed;
-use crate::store::{CodeStore, StoreError};
 
 const CODE: &[u8] = include_bytes!("../../node/evaluator.js");
 static DIGEST: LazyLock<CodeDigest> = LazyLock::new(|| CodeDigest::of(CODE));
@@ -21,16 +19,7 @@ pub(super) fn for_composition(composition: &Deployed) -> Deployed {
     })
 }
 
-/// A store that also has the evaluator's code.
-pub(crate) struct WithEvaluator(pub(crate) Arc<dyn CodeStore>);
-
-#[async_trait]
-impl CodeStore for WithEvaluator {
-    async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError> {
-        self.0.put_code(code).await
-    }
-
-    async fn code(&self, digest: &CodeDigest) -> Result<Bytes, StoreError> {
-        if *digest == *DIGEST { Ok(Bytes::from_static(CODE)) } else { self.0.code(digest).await }
-    }
+/// The evaluator's code, if this is its digest. It is built in, and in no store.
+pub(crate) fn code(digest: &CodeDigest) -> Option<Bytes> {
+    (*digest == *DIGEST).then_some(Bytes::from_static(CODE))
 }

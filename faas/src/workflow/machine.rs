@@ -10,20 +10,23 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use rustc_hash::FxBuildHasher;
 
+use super::answer::Answer;
 use super::builtin::{Builtin, Scope};
+use super::compiled::{Workflow, Workflows};
+use super::form::Form;
 use super::frames::{Frame, Frames};
 use super::position::Position;
-use super::table::{Op, Site, Work};
-use super::task::{Answer, Task};
+use super::sequence::SequenceError;
+use super::site::{Site, Work};
+use super::table::Op;
+use super::task::Task;
 use super::value::{self, is_truthy, member};
-use super::{Form, Workflow, Workflows};
 use crate::entity::action::{Exec, MAX_PAYLOAD_BYTES, MAX_SEQUENCE_ACTIONS};
 use crate::entity::activation::Status;
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
-use crate::invoke::SequenceError;
+use crate::entity::resolver::Resolver;
 use crate::json;
-use crate::store::catalog::Catalog;
 
 /// Parameters that have been retained can be several payloads together.
 pub(crate) const MAX_PARAMS_BYTES: usize = 4 * MAX_PAYLOAD_BYTES;
@@ -37,7 +40,7 @@ const VARIABLES_PER_WORK: usize = 16;
 /// Where names lead, for one namespace.
 #[derive(Clone, Copy)]
 pub(crate) struct World<'a> {
-    pub(crate) catalog: &'a Catalog,
+    pub(crate) catalog: &'a dyn Resolver,
     pub(crate) workflows: &'a Workflows,
     pub(crate) namespace: &'a str,
 }

@@ -7,10 +7,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::is_same;
-use super::task::{Answer, Task};
+use super::answer::Answer;
+use super::form::Form;
+use super::value;
 use crate::entity::activation::Status;
 use crate::entity::name::FullName;
+use crate::json::is_same;
 
 /// As in SpecFaaS, what goes one way between 40 and 60% of the time is not guessed at.
 const LIKELY: f32 = 0.6;
@@ -48,6 +50,34 @@ impl Odds {
 pub(crate) struct Guess {
     pub(crate) answer: Answer,
     pub(crate) chance: f32,
+}
+
+/// What the predictor needs to know of a stage. The fields are those of its task and its site.
+pub(super) struct Query<'a> {
+    pub(super) site: usize,
+    pub(super) path: u64,
+    pub(super) input: &'a Bytes,
+    pub(super) form: Form,
+    pub(super) is_inline: bool,
+    pub(super) is_test: bool,
+}
+
+impl Query<'_> {
+    /// Which way a branch goes on this answer, unless it fails.
+    fn decision(&self, answer: &Answer) -> Option<bool> {
+        let params =
+            if self.is_inline { value::member(&answer.result, "params")? } else { &answer.result };
+        let holds = || self.form.holds(&value::boxed(answer.result.slice_ref(params)));
+        (answer.status == Status::Success).then(holds)
+    }
+
+    /// An answer that makes the branch go this way.
+    fn deciding(&self, truth: bool) -> Answer {
+        let params = value::boolean(truth);
+        let result =
+            if self.is_inline { value::object([("params", Some(&*params))]) } else { params };
+        Answer { status: Status::Success, result }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -88,16 +118,16 @@ impl Predictor {
     }
 
     /// `recalled` is what it last answered to this input.
-    pub(crate) fn guess(&self, task: &Task, recalled: Option<&Answer>) -> Option<Guess> {
-        let habits = &self.0[task.site];
+    pub(super) fn guess(&self, stage: &Query<'_>, recalled: Option<&Answer>) -> Option<Guess> {
+        let habits = &self.0[stage.site];
         let guess = |answer: Option<&Answer>, odds: Odds| {
             Some(Guess { answer: answer?.clone(), chance: odds.chance })
         };
-        let branch = habits.branches.get(&task.path).map(|odds| Guess {
-            answer: task.deciding(odds.chance > 0.5),
+        let branch = habits.branches.get(&stage.path).map(|odds| Guess {
+            answer: stage.deciding(odds.chance > 0.5),
             chance: odds.chance.max(1.0 - odds.chance),
         });
-        let same = Answer { status: Status::Success, result: task.input.clone() };
+        let same = Answer { status: Status::Success, result: stage.input.clone() };
         let all = [
             branch,
             guess(habits.last.as_ref().map(|(_, last)| last), habits.is_constant),
@@ -110,29 +140,29 @@ impl Predictor {
             .max_by(|a, b| a.chance.total_cmp(&b.chance))
     }
 
-    pub(crate) fn learn(&mut self, task: &Task, recalled: Option<&Answer>, answer: &Answer) {
-        let (habits, decides) = (&mut self.0[task.site], task.site().decides);
-        let decision = task.decision(answer).filter(|_| decides);
+    pub(super) fn learn(&mut self, stage: &Query<'_>, recalled: Option<&Answer>, answer: &Answer) {
+        let habits = &mut self.0[stage.site];
+        let decision = stage.decision(answer).filter(|_| stage.is_test);
         let agrees = |earlier: &Answer| {
-            earlier == answer || decision.is_some() && task.decision(earlier) == decision
+            earlier == answer || decision.is_some() && stage.decision(earlier) == decision
         };
         recalled.into_iter().for_each(|earlier| habits.repeats.learn(agrees(earlier)));
         if let Some(truth) = decision {
-            if habits.branches.len() == MAX_PATHS && !habits.branches.contains_key(&task.path) {
+            if habits.branches.len() == MAX_PATHS && !habits.branches.contains_key(&stage.path) {
                 habits.branches.clear();
             }
-            return habits.branches.entry(task.path).or_insert(Odds::from(0.5)).learn(truth);
+            return habits.branches.entry(stage.path).or_insert(Odds::from(0.5)).learn(truth);
         }
         // The same answer to the same input says nothing of other inputs.
-        let input = FxBuildHasher.hash_one(&task.input);
+        let input = FxBuildHasher.hash_one(stage.input);
         if let Some((_, last)) = habits.last.as_ref().filter(|(earlier, _)| *earlier != input) {
             habits.is_constant.learn(last == answer);
         }
-        habits.passes_input.learn(is_same(&answer.result, &task.input));
+        habits.passes_input.learn(is_same(&answer.result, stage.input));
         habits.last = (answer.result.len() <= MAX_USUAL_BYTES).then(|| (input, answer.clone()));
     }
 
-    pub(crate) fn note_time(&mut self, site: usize, time: Duration) {
+    pub(super) fn note_time(&mut self, site: usize, time: Duration) {
         let runs = &mut self.0[site].long_runs;
         *runs = match *runs {
             _ if time < BRIEF => 0,

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Workflow;
-use super::table::{Op, Work};
+use super::compiled::Workflow;
+use super::site::Work;
+use super::table::Op;
 use crate::speculation::Fate;
 
 /// Times count from the start of the run.

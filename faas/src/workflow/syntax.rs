@@ -8,9 +8,9 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::Form;
 use super::builtin::{Builtin, COUNT, PARAMS, VALUE, Variables};
-use super::table::{Site, Work};
+use super::form::Form;
+use super::site::{Site, Work};
 use super::value::{self, Members};
 use crate::entity::name::FullName;
 
@@ -84,7 +84,7 @@ fn deciding(mut test: Node) -> Node {
             Node::Sequence(nodes) => nodes.last_mut(),
             Node::Let(_, inner) => Some(inner),
             Node::Stage(site) => {
-                site.decides = true;
+                site.is_test = true;
                 None
             }
             _ => None,
@@ -132,7 +132,7 @@ impl<'a> Fields<'a> {
     }
 
     fn stage(&self, work: Work) -> Node {
-        Node::Stage(Site { place: Arc::clone(&self.place), work, decides: false })
+        Node::Stage(Site { place: Arc::clone(&self.place), work, is_test: false })
     }
 
     fn counted(&self, node: Node) -> Result<Node, SyntaxError> {
@@ -281,7 +281,7 @@ impl Reader<'_> {
 pub(super) fn sequence(components: &[FullName]) -> Node {
     let stage = |(index, name): (usize, &FullName)| {
         let (place, work) = (format!("{ROOT}[{index}]").into(), Work::Action(name.clone()));
-        Node::Stage(Site { place, work, decides: false })
+        Node::Stage(Site { place, work, is_test: false })
     };
     Node::Sequence(components.iter().enumerate().map(stage).collect())
 }

@@ -1,27 +1,15 @@
-//! What a machine asks to have run, and what it is told.
+//! What a machine asks to have run.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Workflow;
-use super::table::{Site, Work};
-use super::value::{self, member};
-use crate::entity::activation::Status;
+use super::answer::Answer;
+use super::compiled::Workflow;
+use super::predictor::{Guess, Query};
+use super::site::{Site, Work};
 use crate::entity::deployed::Deployed;
-use crate::json;
-
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct Answer {
-    pub(crate) status: Status,
-    pub(crate) result: Bytes,
-}
-
-impl Answer {
-    pub(crate) fn error(status: Status, message: &str) -> Self {
-        Self { status, result: json::error_object(message) }
-    }
-}
 
 /// A function or a conductor to run.
 #[derive(Clone, Debug)]
@@ -47,18 +35,26 @@ impl Task {
         matches!(self.site().work, Work::Function(_))
     }
 
-    /// Which way a branch goes on this answer, unless it fails.
-    pub(crate) fn decision(&self, answer: &Answer) -> Option<bool> {
-        let params =
-            if self.is_inline() { member(&answer.result, "params")? } else { &answer.result };
-        let holds = || self.workflow.form.holds(&value::boxed(answer.result.slice_ref(params)));
-        (answer.status == Status::Success).then(holds)
+    /// `recalled` is what the action last answered to this input.
+    pub(crate) fn guess(&self, recalled: Option<&Answer>) -> Option<Guess> {
+        self.workflow.predictor.lock().guess(&self.query(), recalled)
     }
 
-    pub(crate) fn deciding(&self, truth: bool) -> Answer {
-        let params = value::boolean(truth);
-        let result =
-            if self.is_inline() { value::object([("params", Some(&*params))]) } else { params };
-        Answer { status: Status::Success, result }
+    /// `time` is how long the stage ran or was blocked.
+    pub(crate) fn learn(&self, recalled: Option<&Answer>, answer: &Answer, time: Duration) {
+        let mut predictor = self.workflow.predictor.lock();
+        predictor.learn(&self.query(), recalled, answer);
+        predictor.note_time(self.site, time);
+    }
+
+    fn query(&self) -> Query<'_> {
+        Query {
+            site: self.site,
+            path: self.path,
+            input: &self.input,
+            form: self.workflow.form,
+            is_inline: self.is_inline(),
+            is_test: self.site().is_test,
+        }
     }
 }

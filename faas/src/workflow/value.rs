@@ -88,42 +88,19 @@ pub(super) fn without_settings(payload: Bytes) -> Bytes {
     written(&all)
 }
 
-/// Whether two texts differ in spacing and escapes at most, as a client's and a handler's do.
-pub(crate) fn is_same(mut first: &[u8], mut second: &[u8]) -> bool {
-    let decoded = |token| serde_json::from_slice::<String>(token).ok();
-    let mut has_ended = first == second;
-    while !has_ended {
-        let (one, other) = (json::next_token(&mut first), json::next_token(&mut second));
-        if one != other && decoded(one).is_none_or(|one| Some(one) != decoded(other)) {
-            return false;
-        }
-        has_ended = one.is_empty();
-    }
-    true
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn texts_are_the_same_whatever_their_spacing_and_escapes() {
-        let same = |first: &str, second: &str| is_same(first.as_bytes(), second.as_bytes());
-        assert!(same("{\"a\": [1, \"\\u00e9\\\" \"]}\n", "{\"a\":[1,\"é\\\" \"]}"));
-        assert!(!same(r#"{"a": "\" b"}"#, r#"{"a":"\"b"}"#));
-        assert!(!same(r#"{"a":1,"b":1}"#, r#"{"b":1,"a":1}"#));
-        assert!(!same("[1]", "[1.0]") && !same("[1]", "[1] 2"));
-    }
 
     #[test]
     fn fuzzed_texts_that_are_called_the_same_have_the_same_value() {
         let seed = "{\"a\": [1, 20, \"\\u00e9\\\" \"], \"$composer\": {\"state\": true}}";
         let value = |text: &[u8]| serde_json::from_slice::<serde_json::Value>(text).ok();
         manx_mutate::bytes(&[seed], |input| {
-            let is_alike = is_same(input, seed.as_bytes());
+            let is_alike = json::is_same(input, seed.as_bytes());
             let Some(found) = value(input) else { return false };
             assert!(!is_alike || Some(&found) == value(seed.as_bytes()).as_ref());
-            assert!(is_same(&[b" ", input].concat(), input));
+            assert!(json::is_same(&[b" ", input].concat(), input));
             assert!(value(&without_settings(Bytes::copy_from_slice(input))).is_some());
             is_alike
         });

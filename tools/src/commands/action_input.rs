@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use manx_faas::entity::action::{ELF_MAGIC, Runtime, SEQUENCE_KIND, guess_kind, likely_runtimes};
+use manx_faas::entity::action::{ELF_MAGIC, Runtime, SEQUENCE_KIND};
 use manx_faas::entity::pairs::Pair;
 use manx_faas::json;
+use manx_faas::sandbox::kinds::{guess_kind, likely_runtimes};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 

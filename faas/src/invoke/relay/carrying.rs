@@ -10,8 +10,9 @@ use crate::cluster::message::Request as Message;
 use crate::dispatch::{Call, Lineage};
 use crate::entity::activation::{Activation, ActivationId, Outcome};
 use crate::invoke::{Invoker, Request};
+use crate::workflow::answer::Answer;
 use crate::workflow::machine::{Machine, Need, World};
-use crate::workflow::task::{Answer, Task};
+use crate::workflow::task::Task;
 
 /// True if it was sent.
 pub(super) async fn tell(cluster: &Cluster, node: &str, message: &Message) -> bool {
@@ -101,7 +102,7 @@ impl Invoker {
         let mut machine = Machine::at(workflow, std::mem::take(&mut baton.position));
         machine.take_answer(Answer { status: outcome.status, result: outcome.result.clone() });
         let world = World {
-            catalog: &self.parts.catalog,
+            catalog: &*self.parts.catalog,
             workflows: &self.workflows,
             namespace: &baton.namespace,
         };

@@ -17,7 +17,7 @@ use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::source::Instance;
 use crate::invoke::Invoker;
 use crate::workflow::machine::Machine;
-use crate::workflow::table::Site;
+use crate::workflow::site::Site;
 use crate::workflow::task::Task;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);

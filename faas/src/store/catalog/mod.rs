@@ -11,7 +11,6 @@ use tokio::sync::watch;
 
 use self::contents::{Contents, ENTITY_PREFIX, Entity, NAMESPACE_PREFIX};
 pub use self::contents::{Kind, Stored};
-pub use self::resolving::Unresolved;
 use super::{EntityStore, StoreError, Swap};
 use crate::entity::action::{Action, CodeDigest, Exec, Revision};
 use crate::entity::deployed::Deployed;

@@ -12,19 +12,10 @@ use crate::entity::deployed::{Deployed, Route};
 use crate::entity::name::FullName;
 use crate::entity::package::Package;
 use crate::entity::pairs::Pairs;
+use crate::entity::resolver::{Resolver, Unresolved};
 
 /// Past this, views that nothing is using are dropped.
 const MAX_VIEWS: usize = 4096;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Unresolved {
-    #[error("The action {0} does not exist.")]
-    NoAction(FullName),
-    #[error("The package {0} does not exist.")]
-    NoPackage(FullName),
-    #[error("The supplied authentication is not authorized to access '{0}'.")]
-    Forbidden(FullName),
-}
 
 /// A package or a binding that a namespace may use.
 #[derive(Debug)]
@@ -164,5 +155,11 @@ impl Catalog {
                 Ok(contents.views.find(caller, &full_name(), &opened, found))
             }
         }
+    }
+}
+
+impl Resolver for Catalog {
+    fn resolve(&self, caller: &str, name: &FullName) -> Result<Arc<Deployed>, Unresolved> {
+        Catalog::resolve(self, caller, name)
     }
 }

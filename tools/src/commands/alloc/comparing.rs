@@ -4,7 +4,7 @@ use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
-use manx_faas::allocator::Allocator;
+use manx_faas::entity::allocator::Allocator;
 use manx_model::figures::Estimate;
 use manx_model::report::number;
 use serde::Serialize;

@@ -14,7 +14,7 @@ use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use manx_faas::allocator::Allocator;
+use manx_faas::entity::allocator::Allocator;
 
 use self::preload::Preload;
 use super::batch::{CANNOT_EXECUTE, NOT_FOUND, OWN_FAILURE};

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use manx_faas::allocator::{Allocator, own_prefix};
+use manx_faas::allocator::{self, own_prefix};
+use manx_faas::entity::allocator::Allocator;
 
 pub(super) struct Preload {
     pub(super) allocator: Allocator,
@@ -28,10 +29,10 @@ fn build_in_checkout() -> Result<()> {
 
 impl Preload {
     pub(super) fn find(allocator: Allocator) -> Result<Self> {
-        if allocator == Allocator::Tcmalloc && allocator.library().is_err() {
+        if allocator == Allocator::Tcmalloc && allocator::library(allocator).is_err() {
             build_in_checkout()?;
         }
-        let library = allocator.library()?;
+        let library = allocator::library(allocator)?;
         if let Some(path) = &library {
             let is_plain = path.to_str().is_some_and(|it| !it.contains([':', ';', '$']));
             ensure!(
@@ -48,7 +49,7 @@ impl Preload {
         present: impl Fn(&str) -> Option<String>,
     ) -> Vec<(String, String)> {
         let library = self.library.as_deref().and_then(|it| it.to_str());
-        library.map(|it| self.allocator.variables(it, present)).unwrap_or_default()
+        library.map(|it| allocator::variables(self.allocator, it, present)).unwrap_or_default()
     }
 
     pub(super) fn command(&self, words: &[OsString]) -> Command {

@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use manx_faas::allocator::Allocator;
+use manx_faas::entity::allocator::Allocator;
 use serde::{Deserialize, Serialize};
 
 use super::preload::Preload;

@@ -9,7 +9,8 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use manx_faas::entity::allotment::{Allotment, CORES_ANNOTATION, HANDLERS_ANNOTATION};
+use manx_faas::entity::allotment::Allotment;
+use manx_faas::entity::annotation_keys::{CORES_ANNOTATION, HANDLERS_ANNOTATION};
 use manx_faas::entity::pairs::Pair;
 use manx_faas::trials::{Allotments, Plan, Results};
 use serde_json::json;

@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use manx_faas::SDK_FILES;
-use manx_faas::entity::action::{PURE_ANNOTATION, PYTHON_KIND, TARGET_ANNOTATION};
+use manx_faas::entity::action::PYTHON_KIND;
+use manx_faas::entity::annotation_keys::{
+    DEFINITION_ANNOTATION, NON_SPECULATIVE_ANNOTATION, PURE_ANNOTATION, RESUME_ANNOTATION,
+    SPECULATE_ANNOTATION, TARGET_ANNOTATION,
+};
 use manx_faas::entity::pairs::Pair;
 use manx_faas::json;
-use manx_faas::workflow::{
-    DEFINITION_ANNOTATION, PLACEHOLDER, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION,
-};
+use manx_faas::sandbox::SDK_FILES;
+use manx_faas::workflow::PLACEHOLDER;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use ureq::http::Method;
@@ -133,7 +135,8 @@ pub(super) fn run(actions: &Collection, options: &Options) -> Result<()> {
     let mut existing = Vec::new();
     for (function, marks) in &functions {
         let annotations = marks.iter().map(|key| Pair::new(key, &true)).collect();
-        let put = Put::new(&text, function, annotations, &[PURE_ANNOTATION, WAITS_ANNOTATION]);
+        let put =
+            Put::new(&text, function, annotations, &[PURE_ANNOTATION, NON_SPECULATIVE_ANNOTATION]);
         let name = format!("{}.{function}", options.name);
         let path = format!("{}?code=false", actions.path(&name));
         match actions.client.send(Method::GET, &path, "")?.status {
