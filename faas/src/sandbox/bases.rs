@@ -12,12 +12,13 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::cell::Blank;
+use super::empty_cell::EmptyCell;
+use super::error::LaunchError;
 use super::imports::{self, Imports, Scan};
 use super::output::Log;
+use super::process::Process;
 use super::protocol::{Order, Preloading, Report};
-use super::site::Site;
-use super::{LaunchError, Process};
+use super::setup::SandboxSetup;
 
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Sets of packages that could not be shared are remembered too, up to this many entries in all.
@@ -32,7 +33,7 @@ pub(super) struct Base {
     modules: BTreeSet<String>,
     /// It dies with this.
     parent: Option<Arc<Base>>,
-    pub(super) spare: Mutex<Option<Blank>>,
+    pub(super) spare: Mutex<Option<EmptyCell>>,
 }
 
 #[derive(Debug)]
@@ -53,14 +54,14 @@ pub(super) struct Bases {
 
 /// What an action wants of the node's packages.
 #[derive(Debug)]
-pub(super) struct Wish {
+pub(super) struct WantedPackages {
     namespace: String,
     scan: Scan,
     packages: BTreeSet<String>,
     versions: Vec<Option<SystemTime>>,
 }
 
-impl Wish {
+impl WantedPackages {
     /// This reads files, so it belongs on a thread that may block.
     pub(super) fn of(
         namespace: String,
@@ -83,23 +84,23 @@ impl Base {
     }
 
     /// False if one of the action's own modules or files would have changed the import.
-    fn suits(&self, wish: &Wish) -> bool {
-        self.modules.is_disjoint(&wish.scan.own)
-            && self.parent.as_ref().is_none_or(|parent| parent.suits(wish))
+    fn suits(&self, wanted: &WantedPackages) -> bool {
+        self.modules.is_disjoint(&wanted.scan.own)
+            && self.parent.as_ref().is_none_or(|parent| parent.suits(wanted))
     }
 
     async fn extend(
         self: &Arc<Self>,
-        site: &Site,
+        setup: &SandboxSetup,
         imports: &Imports,
     ) -> Result<Arc<Self>, LaunchError> {
         let (process, output) = self.process.fork(false).await?;
-        let env = if site.has_namespaces() {
-            site.home_variables(Path::new("/tmp"))?
+        let env = if setup.has_namespaces() {
+            setup.home_variables(Path::new("/tmp"))?
         } else {
             Default::default()
         };
-        let order = Order::Preload(Preloading { imports, env, user: site.user_of("").user });
+        let order = Order::Preload(Preloading { imports, env, user: setup.user_of("").user });
         process.control.send(order, &[]).await?;
         let mut log = Log::new(1 << 10);
         let report = tokio::select! {
@@ -127,8 +128,8 @@ impl Base {
 }
 
 impl Entry {
-    fn is_within(&self, wish: &Wish) -> bool {
-        self.namespace == wish.namespace && self.packages.is_subset(&wish.packages)
+    fn is_within(&self, wanted: &WantedPackages) -> bool {
+        self.namespace == wanted.namespace && self.packages.is_subset(&wanted.packages)
     }
 
     fn ready(&self) -> Option<&Arc<Base>> {
@@ -151,16 +152,16 @@ impl Bases {
     /// there is room, which costs the action no more than importing for itself.
     pub(super) async fn find(
         bases: &Mutex<Self>,
-        site: &Site,
+        setup: &SandboxSetup,
         root: Arc<Base>,
-        wish: &Wish,
+        wanted: &WantedPackages,
     ) -> Arc<Base> {
-        let (nearest, exact) = bases.lock().look_up(wish, site.functions.max_shared_imports);
+        let (nearest, exact) = bases.lock().look_up(wanted, setup.functions.max_shared_imports);
         let nearest = nearest.unwrap_or(root);
         let Some(exact) = exact else { return nearest };
         let make = || async {
-            let made = nearest.extend(site, &wish.scan.imports).await;
-            let names = || Vec::from_iter(wish.packages.iter().map(String::as_str)).join(", ");
+            let made = nearest.extend(setup, &wanted.scan.imports).await;
+            let names = || Vec::from_iter(wanted.packages.iter().map(String::as_str)).join(", ");
             made.inspect_err(|why| {
                 tracing::info!(
                     "each action will import {} for itself: {}",
@@ -170,34 +171,34 @@ impl Bases {
             })
             .ok()
         };
-        exact.get_or_init(make).await.clone().filter(|base| base.suits(wish)).unwrap_or(nearest)
+        exact.get_or_init(make).await.clone().filter(|base| base.suits(wanted)).unwrap_or(nearest)
     }
 
     #[expect(clippy::type_complexity, reason = "it is the type of a field")]
     fn look_up(
         &mut self,
-        wish: &Wish,
+        wanted: &WantedPackages,
         most: usize,
     ) -> (Option<Arc<Base>>, Option<Arc<OnceCell<Option<Arc<Base>>>>>) {
-        if self.versions != wish.versions {
-            *self = Self { entries: Vec::new(), versions: wish.versions.clone() };
+        if self.versions != wanted.versions {
+            *self = Self { entries: Vec::new(), versions: wanted.versions.clone() };
         }
         self.entries.retain(|entry| entry.ready().is_none_or(|base| base.process.is_alive()));
-        let subsets = self.entries.iter().filter(|entry| entry.is_within(wish));
+        let subsets = self.entries.iter().filter(|entry| entry.is_within(wanted));
         let usable = subsets.filter_map(|entry| {
-            Some((entry.packages.len(), entry.ready().filter(|base| base.suits(wish))?))
+            Some((entry.packages.len(), entry.ready().filter(|base| base.suits(wanted))?))
         });
         let nearest = usable.max_by_key(|(count, _)| *count).map(|(_, base)| Arc::clone(base));
 
         let known = self
             .entries
             .iter()
-            .position(|entry| entry.is_within(wish) && entry.packages == wish.packages);
+            .position(|entry| entry.is_within(wanted) && entry.packages == wanted.packages);
         let index = known.or_else(|| {
             self.make_room(most).then(|| {
                 self.entries.push(Entry {
-                    namespace: wish.namespace.clone(),
-                    packages: wish.packages.clone(),
+                    namespace: wanted.namespace.clone(),
+                    packages: wanted.packages.clone(),
                     base: Arc::default(),
                     last_used: Instant::now(),
                 });

@@ -3,6 +3,7 @@
 //! Its first process, the keeper, holds no user code. Killing that ends everything in the cell.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,13 +13,15 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::allowance::Allowance;
 use super::bases::Base;
+use super::empty_cell::EmptyCell;
+use super::error::{LaunchError, memory_message};
 use super::files::Files;
+use super::limits::{CellLimits, ProcessSlot};
 use super::output::Output;
-use super::protocol::{Furnishing, Order, Terms};
-use super::site::{Site, User};
-use super::{LaunchError, Process};
+use super::process::Process;
+use super::protocol::{CellFiles, Confinement, Exit, Order, User};
+use super::setup::SandboxSetup;
 
 /// Where a cell has the action's files. cell.py puts them there.
 const ENCLOSED_ACTION: &str = "/action";
@@ -30,11 +33,11 @@ pub(super) struct Code(Option<TempDir>);
 impl Code {
     /// This may take long, so it belongs on a thread that may block.
     pub(super) fn create(
-        site: &Site,
+        setup: &SandboxSetup,
         owner: User,
         fill: impl FnOnce(&Path) -> Result<(), LaunchError>,
     ) -> Result<Self, LaunchError> {
-        let folder = TempDir::with_prefix_in("action-", &site.code)?;
+        let folder = TempDir::with_prefix_in("action-", &setup.code)?;
         fill(folder.path())?;
         if owner.user.is_some() {
             for entry in walkdir::WalkDir::new(folder.path()) {
@@ -58,33 +61,6 @@ impl Drop for Code {
         // A virtualenv has thousands of files, and this runs on the dispatcher's thread.
         let folder = self.0.take();
         tokio::task::spawn_blocking(|| drop(folder));
-    }
-}
-
-/// A cell that has no action yet. Joining a cgroup can take milliseconds, so one is kept ready.
-#[derive(Debug)]
-pub(super) struct Blank {
-    keeper: Process,
-    allowance: Option<Arc<Allowance>>,
-    /// The keeper dies with the interpreter that it was forked from.
-    pub(super) base: Option<Arc<Base>>,
-}
-
-impl Blank {
-    pub(super) async fn prepare(site: &Site, parent: &Process) -> Result<Self, LaunchError> {
-        let tree = site.cgroups.as_ref().filter(|_| site.protection.cgroups.is_ok());
-        let allowance = tree.map(|tree| Allowance::create(tree, &site.settings)).transpose()?;
-        let procs_files =
-            allowance.as_ref().map(|allowance| allowance.group().procs_files()).transpose()?;
-        let fds: Vec<_> = procs_files.iter().flatten().map(AsFd::as_fd).collect();
-        let has_namespaces = site.has_namespaces();
-        let (keeper, _output) = parent.fork(has_namespaces).await?;
-        keeper.ask(Order::Prepare { has_namespaces }, &fds).await?;
-        Ok(Self { keeper, allowance, base: None })
-    }
-
-    pub(super) fn is_alive(&self) -> bool {
-        self.keeper.is_alive()
     }
 }
 
@@ -112,8 +88,10 @@ impl View {
 
 #[derive(Debug)]
 pub(super) struct Cell {
-    blank: Blank,
-    site: Arc<Site>,
+    empty: EmptyCell,
+    /// The keeper dies with the interpreter that it was forked from, so this keeps that alive.
+    _base: Option<Arc<Base>>,
+    setup: Arc<SandboxSetup>,
     code: Arc<Code>,
     /// Stands for /tmp where there are no namespaces.
     temporary: Option<Code>,
@@ -121,30 +99,31 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    pub(super) async fn furnish(
-        site: &Arc<Site>,
-        blank: Blank,
+    pub(super) async fn create(
+        setup: &Arc<SandboxSetup>,
+        empty: EmptyCell,
+        base: Option<Arc<Base>>,
         code: Arc<Code>,
         spec: Spec,
     ) -> Result<Arc<Self>, LaunchError> {
-        blank.allowance.iter().for_each(|allowance| allowance.set_share(spec.memory_bytes));
+        empty.limits.iter().for_each(|limits| limits.set_share(spec.memory_bytes));
         let mut temporary = None;
-        if site.has_namespaces() {
-            let (beneath, links) = site.layout.beneath_temporary();
-            let furnishing = Furnishing {
-                code: code.path().strip_prefix(&site.code).map_err(io::Error::other)?,
+        if setup.has_namespaces() {
+            let (beneath, links) = setup.layout.beneath_temporary();
+            let cell_files = CellFiles {
+                code: code.path().strip_prefix(&setup.code).map_err(io::Error::other)?,
                 size_bytes: spec.memory_bytes,
                 user: spec.user,
-                uses_overlay: site.protection.overlays.is_ok(),
+                uses_overlay: setup.protection.overlays.is_ok(),
                 beneath,
                 links,
-                private: &site.layout.private,
+                private: &setup.layout.private,
             };
-            blank.keeper.ask(Order::Furnish(furnishing), &[]).await?;
-        } else if site.protection.is_enabled || spec.is_fresh {
-            temporary = Some(Code::create(site, spec.user, |_| Ok(()))?);
+            empty.keeper.ask(Order::Furnish(cell_files), &[]).await?;
+        } else if setup.protection.is_enabled || spec.is_fresh {
+            temporary = Some(Code::create(setup, spec.user, |_| Ok(()))?);
         }
-        Ok(Arc::new(Self { blank, site: Arc::clone(site), code, temporary, spec }))
+        Ok(Arc::new(Self { empty, _base: base, setup: Arc::clone(setup), code, temporary, spec }))
     }
 
     /// A process with no privileges left, which waits for its first order. Where the cell has
@@ -152,24 +131,24 @@ impl Cell {
     pub(super) async fn spawn(
         self: &Arc<Self>,
         has_views: bool,
-    ) -> Result<(Process, Output), LaunchError> {
-        let (process, output) = self.fork(&self.blank.keeper).await?;
-        let (site, protection) = (&self.site, &self.site.protection);
+    ) -> Result<(CellProcess, Output), LaunchError> {
+        let (process, output) = self.fork(&self.empty.keeper).await?;
+        let (setup, protection) = (&self.setup, &self.setup.protection);
         if protection.is_enabled {
             let own: Vec<_> =
                 [&*self.code].into_iter().chain(&self.temporary).map(Code::path).collect();
             let most_tasks =
-                || site.settings.tasks_for(site.functions.max_handlers_per_action.get());
-            let terms = Terms {
+                || setup.settings.tasks_for(setup.functions.max_handlers_per_action.get());
+            let confinement = Confinement {
                 user: self.spec.user,
-                has_namespaces: site.has_namespaces(),
+                has_namespaces: setup.has_namespaces(),
                 keeps_chroot: has_views,
                 max_processes: protection.cgroups.is_err().then(most_tasks),
                 landlock: (protection.landlock_version > 0)
-                    .then(|| site.layout.for_landlock(&own, site.runtime_folder())),
-                filter: site.filter(self.spec.is_fresh),
+                    .then(|| setup.layout.for_landlock(&own, setup.runtime_folder())),
+                filter: setup.filter(self.spec.is_fresh),
             };
-            process.ask(Order::Confine(terms), &[]).await?;
+            process.ask(Order::Confine(confinement), &[]).await?;
         }
         Ok((process, output))
     }
@@ -178,10 +157,10 @@ impl Cell {
     pub(super) async fn fork(
         self: &Arc<Self>,
         parent: &Process,
-    ) -> Result<(Process, Output), LaunchError> {
-        let seat = self.blank.allowance.as_ref().map(Allowance::seat).transpose()?;
-        let (mut process, output) = parent.fork(false).await?;
-        (process.cell, process.seat) = (Some(Arc::clone(self)), seat);
+    ) -> Result<(CellProcess, Output), LaunchError> {
+        let slot = self.empty.limits.as_ref().map(CellLimits::slot).transpose()?;
+        let (process, output) = parent.fork(false).await?;
+        let process = CellProcess { process, slot, cell: Arc::clone(self) };
         // When memory runs out, the kernel kills function processes before anything else.
         fs::write(format!("/proc/{}/oom_score_adj", process.pid()), "1000")?;
         Ok((process, output))
@@ -192,19 +171,19 @@ impl Cell {
     pub(super) async fn order_view(&self) -> io::Result<View> {
         let (giver, taker) =
             socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-        self.blank.keeper.control.send(Order::View, &[giver.as_fd()]).await?;
+        self.empty.keeper.control.send(Order::View, &[giver.as_fd()]).await?;
         Ok(View { socket: taker, is_fresh: self.spec.is_fresh })
     }
 
     /// Says that no view will be ordered, so that a spawned process's files can end with it.
     pub(super) async fn release_files(&self) -> io::Result<()> {
-        self.blank.keeper.control.send(Order::Release, &[]).await
+        self.empty.keeper.control.send(Order::Release, &[]).await
     }
 
-    pub(super) fn files_of(&self, pid: Pid) -> Files {
+    fn files_of(&self, pid: Pid) -> Files {
         let mut files =
-            if self.site.has_namespaces() { Files::in_memory_of(pid) } else { Files::default() };
-        if self.site.protection.is_enabled && self.site.protection.overlays.is_err() {
+            if self.setup.has_namespaces() { Files::in_memory_of(pid) } else { Files::default() };
+        if self.setup.protection.is_enabled && self.setup.protection.overlays.is_err() {
             files.add(self.code.path().into());
         }
         self.temporary.iter().for_each(|folder| files.add(folder.path().into()));
@@ -212,19 +191,47 @@ impl Cell {
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.blank.is_alive()
+        self.empty.is_alive()
     }
 
     /// The action's folder, as its processes see it.
     pub(super) fn folder(&self) -> PathBuf {
-        if self.site.has_namespaces() { ENCLOSED_ACTION.into() } else { self.code.path().into() }
+        if self.setup.has_namespaces() { ENCLOSED_ACTION.into() } else { self.code.path().into() }
     }
 
     pub(super) fn home_variables(&self) -> io::Result<BTreeMap<String, String>> {
         match &self.temporary {
-            Some(folder) => self.site.home_variables(folder.path()),
-            None if self.site.has_namespaces() => self.site.home_variables(Path::new("/tmp")),
+            Some(folder) => self.setup.home_variables(folder.path()),
+            None if self.setup.has_namespaces() => self.setup.home_variables(Path::new("/tmp")),
             None => Ok(BTreeMap::new()),
         }
+    }
+}
+
+/// A process in a cell. The cell lasts as long as any of its processes.
+#[derive(Debug)]
+pub struct CellProcess {
+    process: Process,
+    pub(super) slot: Option<ProcessSlot>,
+    pub(super) cell: Arc<Cell>,
+}
+
+impl CellProcess {
+    /// What to tell the user, if the kernel killed it for passing its cell's limit.
+    pub fn memory_kill(&self, exit: Exit) -> Option<String> {
+        let slot = self.slot.as_ref().filter(|_| exit.may_be_by_the_kernel())?;
+        slot.take_memory_kill().map(memory_message)
+    }
+
+    pub fn files(&self) -> Files {
+        self.cell.files_of(self.pid())
+    }
+}
+
+impl Deref for CellProcess {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
     }
 }

@@ -8,12 +8,13 @@ use std::time::Duration;
 use manx_types::CoreId;
 use parking_lot::Mutex;
 
-use super::LaunchError;
-use super::bases::{Base, Bases, Wish};
-use super::cell::Blank;
+use super::bases::{Base, Bases, WantedPackages};
+use super::empty_cell::EmptyCell;
+use super::error::LaunchError;
+use super::probing::probe;
 use super::protection::Protection;
 use super::root::Root;
-use super::site::Site;
+use super::setup::SandboxSetup;
 use crate::config::Config;
 
 /// The next spare cell is made once the cold start that took the last is likely to be over.
@@ -21,7 +22,7 @@ const SPARE_DELAY: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct Launcher {
-    pub(super) site: Arc<Site>,
+    pub(super) setup: Arc<SandboxSetup>,
     /// `None` once the node is stopping.
     root: tokio::sync::Mutex<Option<(Root, Arc<Base>)>>,
     bases: Mutex<Bases>,
@@ -34,11 +35,11 @@ impl Launcher {
         scratch: &Path,
         cores: Vec<CoreId>,
     ) -> Result<Self, LaunchError> {
-        let (site, root) = Site::survey(config, scratch).await?;
+        let (setup, root) = probe(config, scratch).await?;
         let base = Base::root(Arc::clone(&root.process));
-        prepare_spare(&site, &base);
+        prepare_spare(&setup, &base);
         Ok(Self {
-            site,
+            setup,
             root: Some((root, base)).into(),
             bases: Mutex::default(),
             cores: cores.into(),
@@ -46,7 +47,7 @@ impl Launcher {
     }
 
     pub fn protection(&self) -> &Protection {
-        &self.site.protection
+        &self.setup.protection
     }
 
     /// The cores that new processes are confined to.
@@ -72,26 +73,27 @@ impl Launcher {
         if let Some((mut root, _)) = self.root.lock().await.take() {
             root.stop().await;
         }
-        self.site.cgroups.iter().for_each(|tree| tree.remove_all());
+        self.setup.cgroups.iter().for_each(|tree| tree.remove_all());
     }
 
-    pub(super) async fn base_for(&self, wish: Option<&Wish>) -> Result<Arc<Base>, LaunchError> {
+    pub(super) async fn base_for(
+        &self,
+        wanted: Option<&WantedPackages>,
+    ) -> Result<Arc<Base>, LaunchError> {
         let root = self.root().await?;
-        Ok(match wish {
-            Some(wish) => Bases::find(&self.bases, &self.site, root, wish).await,
+        Ok(match wanted {
+            Some(wanted) => Bases::find(&self.bases, &self.setup, root, wanted).await,
             None => root,
         })
     }
 
-    pub(super) async fn blank(&self, base: Arc<Base>) -> Result<Blank, LaunchError> {
-        let spare = base.spare.lock().take().filter(Blank::is_alive);
-        prepare_spare(&self.site, &base);
-        let mut blank = match spare {
-            Some(spare) => spare,
-            None => Blank::prepare(&self.site, &base.process).await?,
-        };
-        blank.base = Some(base);
-        Ok(blank)
+    pub(super) async fn empty_cell(&self, base: &Arc<Base>) -> Result<EmptyCell, LaunchError> {
+        let spare = base.spare.lock().take().filter(EmptyCell::is_alive);
+        prepare_spare(&self.setup, base);
+        match spare {
+            Some(spare) => Ok(spare),
+            None => EmptyCell::prepare(&self.setup, &base.process).await,
+        }
     }
 
     async fn root(&self) -> Result<Arc<Base>, LaunchError> {
@@ -101,21 +103,21 @@ impl Launcher {
         if !root.process.is_alive() {
             tracing::warn!("the root interpreter has ended; starting another");
             root.stop().await;
-            *root = Root::start(&self.site).await?;
+            *root = Root::start(&self.setup).await?;
             *base = Base::root(Arc::clone(&root.process));
         }
         Ok(Arc::clone(base))
     }
 }
 
-fn prepare_spare(site: &Arc<Site>, base: &Arc<Base>) {
-    let (site, base) = (Arc::clone(site), Arc::downgrade(base));
+fn prepare_spare(setup: &Arc<SandboxSetup>, base: &Arc<Base>) {
+    let (setup, base) = (Arc::clone(setup), Arc::downgrade(base));
     tokio::spawn(async move {
         tokio::time::sleep(SPARE_DELAY).await;
         let Some(base) = base.upgrade().filter(|base| base.spare.lock().is_none()) else { return };
         // A cold start that finds no spare meets the same error, and reports it.
-        if let Ok(blank) = Blank::prepare(&site, &base.process).await {
-            base.spare.lock().get_or_insert(blank);
+        if let Ok(empty) = EmptyCell::prepare(&setup, &base.process).await {
+            base.spare.lock().get_or_insert(empty);
         }
     });
 }

@@ -7,8 +7,6 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Serialize;
 
-use super::protocol::Paths;
-
 const SYSTEM: [&str; 13] = [
     "/usr",
     "/bin",
@@ -176,6 +174,12 @@ pub(crate) fn follow(
         return Some(real);
     }
     None
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Paths {
+    pub(super) readable: Vec<PathBuf>,
+    pub(super) writable: Vec<PathBuf>,
 }
 
 #[cfg(test)]

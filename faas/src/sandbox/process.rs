@@ -2,16 +2,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use super::allowance::Seat;
-use super::cell::Cell;
-use super::files::Files;
 use super::output::Output;
 use super::protocol::{Control, Exit, Order, Report};
 
@@ -25,9 +21,6 @@ pub struct Process {
     /// Signals go through this, so none can reach a stranger that was given the same id.
     pidfd: OwnedFd,
     pub(super) control: Control,
-    pub(super) seat: Option<Seat>,
-    /// It lasts as long as any of its processes.
-    pub(super) cell: Option<Arc<Cell>>,
 }
 
 impl Process {
@@ -35,7 +28,7 @@ impl Process {
     pub(super) async fn greet(control: Control) -> io::Result<Self> {
         let pid = hello(&control).await?;
         let pidfd = open_pidfd(pid)?;
-        Ok(Self { pid, pidfd, control, seat: None, cell: None })
+        Ok(Self { pid, pidfd, control })
     }
 
     pub(super) async fn fork(&self, in_new_namespace: bool) -> io::Result<(Self, Output)> {
@@ -71,18 +64,8 @@ impl Process {
         Ok(next_report(&self.control).await?.0)
     }
 
-    /// What to tell the user, if the kernel killed it for passing its cell's limit.
-    pub fn memory_kill(&self, exit: Exit) -> Option<String> {
-        let seat = self.seat.as_ref().filter(|_| exit.may_be_by_the_kernel())?;
-        seat.take_memory_kill().map(super::memory_message)
-    }
-
     pub(crate) fn pidfd(&self) -> io::Result<OwnedFd> {
         self.pidfd.try_clone()
-    }
-
-    pub fn files(&self) -> Files {
-        self.cell.as_ref().map(|cell| cell.files_of(self.pid)).unwrap_or_default()
     }
 
     pub fn pid(&self) -> Pid {

@@ -21,7 +21,7 @@ pub struct Protection {
 const FIRST_LANDLOCK_WITH_SIGNALS: u32 = 6;
 
 impl Protection {
-    pub(super) fn hoped_for(is_enabled: bool) -> Self {
+    pub(super) fn assumed(is_enabled: bool) -> Self {
         let part = || if is_enabled { Ok(()) } else { Err("`sandbox.enabled` is false".into()) };
         Self {
             namespaces: part(),

@@ -12,16 +12,17 @@ use std::task::{Context, Poll, ready};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::Signal;
-use nix::sys::socket::{self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags};
-use nix::sys::socket::{SockFlag, SockType, UnixCredentials, sockopt};
+use nix::sys::socket::{
+    self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
+    UnixCredentials, sockopt,
+};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::imports::Imports;
-use super::layout::Layout;
-use super::site::User;
+use super::layout::{Layout, Paths};
 
 const MAX_PACKET_BYTES: usize = 65_536;
 
@@ -49,7 +50,7 @@ pub(super) enum Order<'a> {
     Prepare {
         has_namespaces: bool,
     },
-    Furnish(Furnishing<'a>),
+    Furnish(CellFiles<'a>),
     /// For a keeper: make a view, and send it down this socket. It sends no report.
     View,
     /// For a keeper: its last child will have no views, so let go of that child's files. It sends
@@ -59,7 +60,7 @@ pub(super) enum Order<'a> {
     Enter {
         is_fresh: bool,
     },
-    Confine(Terms<'a>),
+    Confine(Confinement<'a>),
     /// Become another program, which says `hello` again.
     Exec(&'a CommandLine),
     /// With a file that holds a [`LoadRequest`], which may be too large for a packet.
@@ -69,6 +70,13 @@ pub(super) enum Order<'a> {
         number: u32,
         is_single_use: bool,
     },
+}
+
+/// The ids that a process takes. `None` leaves it with the server's.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(super) struct User {
+    pub(super) user: Option<u32>,
+    pub(super) group: Option<u32>,
 }
 
 #[derive(Debug, Serialize)]
@@ -89,7 +97,7 @@ pub(super) struct Preloading<'a> {
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Furnishing<'a> {
+pub(super) struct CellFiles<'a> {
     pub(super) code: &'a Path,
     pub(super) size_bytes: usize,
     #[serde(flatten)]
@@ -101,7 +109,7 @@ pub(super) struct Furnishing<'a> {
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Terms<'a> {
+pub(super) struct Confinement<'a> {
     #[serde(flatten)]
     pub(super) user: User,
     pub(super) has_namespaces: bool,
@@ -109,12 +117,6 @@ pub(super) struct Terms<'a> {
     pub(super) max_processes: Option<usize>,
     pub(super) landlock: Option<Paths>,
     pub(super) filter: Option<&'a str>,
-}
-
-#[derive(Debug, Serialize)]
-pub(super) struct Paths {
-    pub(super) readable: Vec<PathBuf>,
-    pub(super) writable: Vec<PathBuf>,
 }
 
 #[derive(Debug, Serialize)]

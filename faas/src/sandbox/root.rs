@@ -9,10 +9,10 @@ use std::time::Duration;
 use manx_host::scheduling;
 use tokio::process::{Child, Command};
 
-use super::LaunchError;
+use super::error::LaunchError;
 use super::process::Process;
 use super::protocol::{CommandLine, Control, Order};
-use super::site::Site;
+use super::setup::SandboxSetup;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -24,16 +24,16 @@ pub(super) struct Root {
 }
 
 impl Root {
-    pub(super) async fn start(site: &Site) -> Result<Self, LaunchError> {
+    pub(super) async fn start(setup: &SandboxSetup) -> Result<Self, LaunchError> {
         let unusable = |error: io::Error| LaunchError::Interpreter {
-            path: site.functions.python.clone(),
+            path: setup.functions.python.clone(),
             problem: format!(
                 "{error}. It must be dynamically linked, and the data folder must allow execution"
             ),
         };
         let (control, child) =
-            execute(&site.runtimes.python(&site.runtimes.folder)).map_err(unusable)?;
-        if let Some(enclosure) = site.enclosure() {
+            execute(&setup.runtimes.python(&setup.runtimes.folder)).map_err(unusable)?;
+        if let Some(enclosure) = setup.enclosure() {
             super::process::hello(&control).await.map_err(unusable)?;
             control.send(Order::Enclose(enclosure), &[]).await?;
             let process = Process::greet(control)

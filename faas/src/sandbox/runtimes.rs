@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::process::Command;
 
-use super::LaunchError;
+use super::error::LaunchError;
 use super::protocol::CommandLine;
 use crate::entity::allocator::Allocator;
 use crate::{allocator, config};

@@ -14,13 +14,14 @@ use nix::unistd::Pid;
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
-use super::bases::Wish;
-use super::cell::{Cell, Code, Spec};
+use super::bases::WantedPackages;
+use super::cell::{Cell, CellProcess, Code, Spec};
+use super::error::{Import, LaunchError, memory_message, timeout_message};
 use super::launcher::Launcher;
 use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
 use super::runtimes::SDK_FOLDER;
-use super::{LaunchError, Process, archive, memory_message, process, procfs, timeout_message};
+use super::{archive, process, procfs};
 use crate::allocator;
 use crate::entity::action::{Exec, Isolation, Program, Runtime, Sharing};
 use crate::entity::allocator::Allocator;
@@ -28,14 +29,6 @@ use crate::entity::deployed::Deployed;
 use crate::store::CodeStore;
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-const IN_A_CELL: &str = "an action is loaded only in a cell";
-
-/// What importing an action printed and took. It goes into the record of the call that waited.
-#[derive(Clone, Debug, Default)]
-pub struct Import {
-    pub logs: Vec<String>,
-    pub duration: Duration,
-}
 
 #[derive(Debug, Default)]
 enum State {
@@ -48,7 +41,7 @@ enum State {
 /// The process that handlers fork from. They die with it.
 #[derive(Debug)]
 struct Parent {
-    process: Process,
+    process: CellProcess,
     discarding: tokio::task::AbortHandle,
 }
 
@@ -60,7 +53,7 @@ impl Drop for Parent {
 
 /// A process that has imported the action.
 struct Loaded {
-    process: Process,
+    process: CellProcess,
     output: Output,
     import: Import,
     /// Why it must not be forked.
@@ -69,8 +62,8 @@ struct Loaded {
 
 impl Loaded {
     /// It will serve calls itself.
-    async fn into_handler(self) -> Result<(Process, Output, Option<Import>), LaunchError> {
-        self.process.cell.as_ref().expect(IN_A_CELL).release_files().await?;
+    async fn into_handler(self) -> Result<(CellProcess, Output, Option<Import>), LaunchError> {
+        self.process.cell.release_files().await?;
         Ok((self.process, self.output, Some(self.import)))
     }
 }
@@ -80,7 +73,7 @@ pub struct Template {
     store: Arc<dyn CodeStore>,
     deployed: Arc<Deployed>,
     env: BTreeMap<String, String>,
-    unpacked: OnceCell<(Arc<Code>, Option<Arc<Wish>>)>,
+    unpacked: OnceCell<(Arc<Code>, Option<Arc<WantedPackages>>)>,
     /// The one that its handlers share, if they can.
     cell: Mutex<Option<Arc<Cell>>>,
     state: Mutex<State>,
@@ -111,7 +104,7 @@ impl Template {
     }
 
     /// A process that holds the action and waits for the order to serve.
-    pub async fn instantiate(&self) -> Result<(Process, Output, Option<Import>), LaunchError> {
+    pub async fn instantiate(&self) -> Result<(CellProcess, Output, Option<Import>), LaunchError> {
         let mut state = self.state.lock().await;
         let (parent, import) = match &*state {
             State::Shared(parent) if parent.process.is_alive() => (Arc::clone(parent), None),
@@ -127,7 +120,7 @@ impl Template {
                 }
                 let Loaded { mut process, output, import, .. } = loaded;
                 // Each handler's share covers what it inherits.
-                process.seat = None;
+                process.slot = None;
                 let discard = async move { output.follow(&mut Log::new(0)).await };
                 let parent =
                     Arc::new(Parent { process, discarding: tokio::spawn(discard).abort_handle() });
@@ -146,8 +139,8 @@ impl Template {
         }
     }
 
-    async fn fork(&self, parent: &Process) -> Result<(Process, Output), LaunchError> {
-        let cell = parent.cell.as_ref().expect(IN_A_CELL);
+    async fn fork(&self, parent: &CellProcess) -> Result<(CellProcess, Output), LaunchError> {
+        let cell = &parent.cell;
         let view = if self.has_views() { Some(cell.order_view().await?) } else { None };
         let (process, output) = cell.fork(parent).await?;
         scheduling::confine(process.pid(), &self.launcher.cores())?;
@@ -158,7 +151,7 @@ impl Template {
     }
 
     fn has_views(&self) -> bool {
-        self.launcher.site.protection.has_views()
+        self.launcher.setup.protection.has_views()
     }
 
     /// What forks have in common would carry one fresh call's changes to the next.
@@ -169,13 +162,13 @@ impl Template {
     /// Whether forks would have files in common that nobody has asked them to share.
     fn would_share_files(&self) -> bool {
         let is_asked =
-            self.must_share() || !(self.launcher.site.protection.is_enabled || self.is_fresh());
+            self.must_share() || !(self.launcher.setup.protection.is_enabled || self.is_fresh());
         !(self.has_views() || is_asked)
     }
 
     /// Without an overlay, a cell writes to the unpacked files themselves.
     fn needs_own_code(&self) -> bool {
-        self.launcher.site.protection.overlays.is_err() && self.would_share_files()
+        self.launcher.setup.protection.overlays.is_err() && self.would_share_files()
     }
 
     fn may_share(&self, obstacle: Option<&str>) -> bool {
@@ -211,12 +204,12 @@ impl Template {
 
     fn spec(&self) -> Spec {
         let Deployed { action, source, .. } = &*self.deployed;
-        let user = self.launcher.site.user_of(&format!("/{}/{}", source.namespace, source.name));
+        let user = self.launcher.setup.user_of(&format!("/{}/{}", source.namespace, source.name));
         Spec { user, memory_bytes: action.limits.memory_bytes(), is_fresh: self.is_fresh() }
     }
 
-    async fn unpack(&self) -> Result<(Arc<Code>, Option<Arc<Wish>>), LaunchError> {
-        let (program, site) = (self.program(), Arc::clone(&self.launcher.site));
+    async fn unpack(&self) -> Result<(Arc<Code>, Option<Arc<WantedPackages>>), LaunchError> {
+        let (program, setup) = (self.program(), Arc::clone(&self.launcher.setup));
         let bytes = self.store.code(&program.code).await?;
         let (runtime, owner, is_zip) =
             (program.runtime(), self.spec().user, program.is_zip(&bytes));
@@ -228,14 +221,19 @@ impl Template {
         let namespace = self.deployed.source.namespace.to_string();
         let unpack = move || {
             let entry_point = runtime.entry_points()[0];
-            let code = Code::create(&site, owner, |folder| match is_zip {
+            let code = Code::create(&setup, owner, |folder| match is_zip {
                 true => Ok(archive::unpack(&bytes, runtime, folder)?),
                 false => Ok(fs::write(folder.join(entry_point), &bytes)?),
             })?;
-            let wish = may_use_base.then(|| {
-                Wish::of(namespace, code.path(), entry_point, &site.runtimes.package_folders())
+            let wanted = may_use_base.then(|| {
+                WantedPackages::of(
+                    namespace,
+                    code.path(),
+                    entry_point,
+                    &setup.runtimes.package_folders(),
+                )
             });
-            Ok((code.into(), wish.flatten().map(Arc::new)))
+            Ok((code.into(), wanted.flatten().map(Arc::new)))
         };
         tokio::task::spawn_blocking(unpack).await.map_err(io::Error::other)?
     }
@@ -253,16 +251,16 @@ impl Template {
     }
 
     async fn make_cell(&self) -> Result<(Arc<Cell>, Duration), LaunchError> {
-        let site = &self.launcher.site;
-        let (code, wish) = match self.needs_own_code() {
+        let setup = &self.launcher.setup;
+        let (code, wanted) = match self.needs_own_code() {
             true => self.unpack().await?,
             false => self.unpacked.get_or_try_init(|| self.unpack()).await?.clone(),
         };
         let started = Instant::now();
-        let base = self.launcher.base_for(wish.as_deref()).await?;
+        let base = self.launcher.base_for(wanted.as_deref()).await?;
         let waited = started.elapsed();
-        let blank = self.launcher.blank(base).await?;
-        Ok((Cell::furnish(site, blank, code, self.spec()).await?, waited))
+        let empty = self.launcher.empty_cell(&base).await?;
+        Ok((Cell::create(setup, empty, Some(base), code, self.spec()).await?, waited))
     }
 
     /// A confined process of the action's runtime.
@@ -270,9 +268,9 @@ impl Template {
         &self,
         cell: &Arc<Cell>,
         has_views: bool,
-    ) -> Result<(Process, Output), LaunchError> {
+    ) -> Result<(CellProcess, Output), LaunchError> {
         let (runtimes, folder) =
-            (&self.launcher.site.runtimes, self.launcher.site.runtime_folder());
+            (&self.launcher.setup.runtimes, self.launcher.setup.runtime_folder());
         let mut command = match self.program().runtime() {
             Runtime::Node => Some(runtimes.node(folder, self.deployed.action.limits.memory_mib)?),
             _ => (self.is_executed() || self.has_allocator()).then(|| runtimes.python(folder)),
@@ -303,7 +301,7 @@ impl Template {
             main: program.main.as_deref().unwrap_or(program.runtime().default_main()),
             env,
             is_native: program.runtime() == Runtime::Native,
-            sdk: self.launcher.site.runtime_folder().join(SDK_FOLDER),
+            sdk: self.launcher.setup.runtime_folder().join(SDK_FOLDER),
             has_views,
         })?;
         process.control.send(Order::Load, &[request.as_fd()]).await?;
@@ -338,7 +336,7 @@ fn request_file(request: &LoadRequest<'_>) -> io::Result<File> {
     Ok(file)
 }
 
-fn interpret(process: &Process, report: Option<Report>) -> Result<Option<String>, String> {
+fn interpret(process: &CellProcess, report: Option<Report>) -> Result<Option<String>, String> {
     let exit = match report {
         Some(Report::Loaded { obstacle, .. }) => return Ok(obstacle),
         Some(Report::Failed { error }) => {

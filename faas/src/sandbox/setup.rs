@@ -1,36 +1,27 @@
-//! What every cell of a node is made from, and the trials that find what the machine allows.
+//! What every cell of a node is made from.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::{fs, io};
 
 use manx_host::limit_group::LimitTree;
 use sha2::{Digest, Sha256};
 
-use super::cell::{Blank, Cell, Code, Spec};
+use super::error::LaunchError;
 use super::layout::Layout;
 use super::protection::Protection;
-use super::protocol::{Enclosure, Order, Report};
-use super::root::Root;
+use super::protocol::{Enclosure, User};
 use super::runtimes::Runtimes;
-use super::{LaunchError, seccomp};
+use super::seccomp;
 use crate::config::{self, Config};
-use crate::entity::action::Limits;
 
 /// Where a cell has the handler code. enclosure.py puts it there.
 const ENCLOSED_RUNTIME: &str = "/manx/runtime";
 const CONFIG_FOLDER: &str = "/etc/manx";
 
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub(super) struct User {
-    pub(super) user: Option<u32>,
-    pub(super) group: Option<u32>,
-}
-
 #[derive(Debug)]
-pub(super) struct Site {
+pub(super) struct SandboxSetup {
     pub(super) protection: Protection,
     pub(super) runtimes: Runtimes,
     pub(super) layout: Layout,
@@ -40,52 +31,16 @@ pub(super) struct Site {
     /// Holds a folder for each loaded action.
     pub(super) code: PathBuf,
     mount_point: PathBuf,
-    needs_user_namespace: bool,
+    pub(super) needs_user_namespace: bool,
     /// The ordinary one, and a fresh action's.
     filters: [String; 2],
 }
 
-impl Site {
-    /// Tries the whole sandbox, and gives up each part that the machine refuses.
-    pub(super) async fn survey(
-        config: &Config,
-        scratch: &Path,
-    ) -> Result<(Arc<Self>, Root), LaunchError> {
-        let mut site = Arc::new(Self::new(config, scratch).await?);
-        let root = loop {
-            match Root::start(&site).await {
-                Ok(root) => break root,
-                Err(LaunchError::Refused(_)) if !site.needs_user_namespace => {
-                    let site = Self::amend(&mut site);
-                    site.needs_user_namespace = true;
-                    site.protection.users = Err("this root may not make namespaces".into());
-                }
-                Err(LaunchError::Refused(reason)) => {
-                    Self::amend(&mut site).protection.lose_namespaces(reason)
-                }
-                Err(error) => return Err(error),
-            }
-        };
-        if site.protection.is_enabled && site.protection.namespaces.is_err() {
-            if let Report::Probed { landlock_version } = root.process.ask(Order::Probe, &[]).await?
-            {
-                Self::amend(&mut site).protection.landlock_version = landlock_version;
-            }
-        }
-        if Self::try_cell(&site, &root).await.is_err() {
-            Self::find_what_works(&mut site, &root).await?;
-        }
-        // Every password that a configuration can hold is in a URL.
-        let has_url = |file: &&PathBuf| fs::read_to_string(file).is_ok_and(|it| it.contains("://"));
-        let keys = config.server.tls_key.iter().chain(&config.cluster.tls_key);
-        keys.chain(config.file.iter().filter(has_url)).try_for_each(|it| site.check_hidden(it))?;
-        Ok((site, root))
-    }
-
-    async fn new(config: &Config, scratch: &Path) -> Result<Self, LaunchError> {
+impl SandboxSetup {
+    pub(super) async fn new(config: &Config, scratch: &Path) -> Result<Self, LaunchError> {
         let settings = config.sandbox.clone();
         settings.check().map_err(LaunchError::Settings)?;
-        let mut protection = Protection::hoped_for(settings.enabled);
+        let mut protection = Protection::assumed(settings.enabled);
         let claimed = settings.enabled.then(LimitTree::claim).transpose();
         let cgroups = claimed.unwrap_or_else(|error| {
             protection.cgroups = Err(error.to_string());
@@ -125,7 +80,7 @@ impl Site {
 
     /// Refuses a file of secrets that functions could come to read, unless it is the operator who
     /// has shown them its folder.
-    fn check_hidden(&self, file: &Path) -> Result<(), LaunchError> {
+    pub(super) fn check_hidden(&self, file: &Path) -> Result<(), LaunchError> {
         let is_public = file.metadata().is_ok_and(|found| found.mode() & 0o004 != 0);
         let is_at_risk = self.has_namespaces()
             && self.layout.is_thinly_hidden(file)
@@ -144,50 +99,6 @@ impl Site {
             return Err(LaunchError::Settings(problem));
         }
         tracing::warn!("{problem}");
-        Ok(())
-    }
-
-    fn amend(site: &mut Arc<Self>) -> &mut Self {
-        Arc::get_mut(site).expect("a trial's cell is gone when the trial ends")
-    }
-
-    /// Starts from none of the parts in doubt, and adds each that works.
-    async fn find_what_works(site: &mut Arc<Self>, root: &Root) -> Result<(), LaunchError> {
-        type Part = fn(&mut Protection) -> &mut Result<(), String>;
-        let parts: [Part; 5] = [
-            |all| &mut all.cgroups,
-            |all| &mut all.seccomp,
-            |all| &mut all.users,
-            |all| &mut all.overlays,
-            |all| &mut all.views,
-        ];
-        let protection = &mut Self::amend(site).protection;
-        let hopes = parts.map(|part| std::mem::replace(part(protection), Err(String::new())));
-        Self::try_cell(site, root).await?;
-        for (part, hope) in parts.into_iter().zip(hopes) {
-            *part(&mut Self::amend(site).protection) = hope;
-            if let Err(error) = Self::try_cell(site, root).await {
-                *part(&mut Self::amend(site).protection) = Err(error.to_string());
-            }
-        }
-        Ok(())
-    }
-
-    async fn try_cell(site: &Arc<Self>, root: &Root) -> Result<(), LaunchError> {
-        let code = Code::create(site, User { user: None, group: None }, |folder| {
-            Ok(fs::write(folder.join("file"), "")?)
-        })?;
-        let blank = Blank::prepare(site, &root.process).await?;
-        let spec = Spec {
-            user: site.user_of(""),
-            memory_bytes: Limits::default().memory_bytes(),
-            is_fresh: true,
-        };
-        let cell = Cell::furnish(site, blank, code.into(), spec).await?;
-        let (process, _output) = cell.spawn(site.protection.has_views()).await?;
-        if site.protection.has_views() {
-            cell.order_view().await?.give_to(&process).await?;
-        }
         Ok(())
     }
 

@@ -13,34 +13,34 @@ use parking_lot::Mutex;
 use crate::config;
 
 /// Each handler has its memory limit once for its memory, and once more for its files.
-const SHARES_PER_SEAT: usize = 2;
+const SHARES_PER_PROCESS: usize = 2;
 /// Killed processes have given their memory back by then.
 const SHRINK_DELAY: Duration = Duration::from_secs(1);
 const REMOVAL_INTERVAL: Duration = Duration::from_millis(50);
 const REMOVAL_TRIES: usize = 200;
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct LimitState {
     share_bytes: usize,
-    seats: usize,
-    /// How many seats the limits are set for.
+    slots: usize,
+    /// How many slots the limits are set for.
     capacity: usize,
     is_shrinking: bool,
     explained_kills: u64,
 }
 
 #[derive(Debug)]
-pub(super) struct Allowance {
+pub(super) struct CellLimits {
     group: Arc<LimitGroup>,
     settings: config::Sandbox,
-    ledger: Mutex<Ledger>,
+    state: Mutex<LimitState>,
 }
 
 /// One process's share, given back when it is dropped.
 #[derive(Debug)]
-pub(super) struct Seat(Arc<Allowance>);
+pub(super) struct ProcessSlot(Arc<CellLimits>);
 
-impl Allowance {
+impl CellLimits {
     pub(super) fn create(
         tree: &LimitTree,
         settings: &config::Sandbox,
@@ -48,7 +48,7 @@ impl Allowance {
         Ok(Arc::new(Self {
             group: tree.create()?.into(),
             settings: settings.clone(),
-            ledger: Mutex::default(),
+            state: Mutex::default(),
         }))
     }
 
@@ -57,59 +57,59 @@ impl Allowance {
     }
 
     pub(super) fn set_share(&self, bytes: usize) {
-        self.ledger.lock().share_bytes = bytes;
+        self.state.lock().share_bytes = bytes;
     }
 
-    pub(super) fn seat(self: &Arc<Self>) -> Result<Seat, CgroupError> {
-        let mut ledger = self.ledger.lock();
-        if ledger.seats >= ledger.capacity {
-            self.resize(&mut ledger, 1)?;
+    pub(super) fn slot(self: &Arc<Self>) -> Result<ProcessSlot, CgroupError> {
+        let mut state = self.state.lock();
+        if state.slots >= state.capacity {
+            self.resize(&mut state, 1)?;
         }
-        ledger.seats += 1;
-        Ok(Seat(Arc::clone(self)))
+        state.slots += 1;
+        Ok(ProcessSlot(Arc::clone(self)))
     }
 
-    fn resize(&self, ledger: &mut Ledger, newcomers: usize) -> Result<(), CgroupError> {
-        let capacity = (ledger.seats + newcomers).max(1);
-        if capacity != ledger.capacity {
-            let bytes = ledger.share_bytes * SHARES_PER_SEAT * capacity;
+    fn resize(&self, state: &mut LimitState, added: usize) -> Result<(), CgroupError> {
+        let capacity = (state.slots + added).max(1);
+        if capacity != state.capacity {
+            let bytes = state.share_bytes * SHARES_PER_PROCESS * capacity;
             // The template is the one more.
             self.group.limit(bytes, self.settings.tasks_for(capacity + 1))?;
-            ledger.capacity = capacity;
+            state.capacity = capacity;
         }
         Ok(())
     }
 }
 
-impl Seat {
+impl ProcessSlot {
     /// The limit, once for each process of the cell that the kernel has killed over memory.
     pub(super) fn take_memory_kill(&self) -> Option<usize> {
-        let mut ledger = self.0.ledger.lock();
-        let is_unexplained = self.0.group.memory_kills() > ledger.explained_kills;
-        ledger.explained_kills += u64::from(is_unexplained);
-        is_unexplained.then_some(ledger.share_bytes)
+        let mut state = self.0.state.lock();
+        let is_unexplained = self.0.group.memory_kills() > state.explained_kills;
+        state.explained_kills += u64::from(is_unexplained);
+        is_unexplained.then_some(state.share_bytes)
     }
 }
 
-impl Drop for Seat {
+impl Drop for ProcessSlot {
     fn drop(&mut self) {
-        let mut ledger = self.0.ledger.lock();
-        ledger.seats -= 1;
-        if ledger.capacity > 1 && !std::mem::replace(&mut ledger.is_shrinking, true) {
-            let allowance = Arc::downgrade(&self.0);
+        let mut state = self.0.state.lock();
+        state.slots -= 1;
+        if state.capacity > 1 && !std::mem::replace(&mut state.is_shrinking, true) {
+            let limits = Arc::downgrade(&self.0);
             tokio::spawn(async move {
                 tokio::time::sleep(SHRINK_DELAY).await;
-                let Some(allowance) = allowance.upgrade() else { return };
-                let mut ledger = allowance.ledger.lock();
-                ledger.is_shrinking = false;
+                let Some(limits) = limits.upgrade() else { return };
+                let mut state = limits.state.lock();
+                state.is_shrinking = false;
                 // Cgroup v1 refuses a limit below what is in use. The next change tries again.
-                let _ = allowance.resize(&mut ledger, 0);
+                let _ = limits.resize(&mut state, 0);
             });
         }
     }
 }
 
-impl Drop for Allowance {
+impl Drop for CellLimits {
     fn drop(&mut self) {
         let group = Arc::clone(&self.group);
         tokio::spawn(async move {
