@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use crate::cluster;
 use crate::cluster::anonymous::has_no_credentials;
 use crate::config::Config;
+use crate::dispatch::LaunchCheck;
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::FIRST_NAMESPACE;
 use crate::storage::anonymous;
@@ -150,8 +151,7 @@ pub fn examine(config: &Config) -> std::io::Result<Vec<Finding>> {
     Ok(runtime.block_on(probe(config)).into_iter().map(describe).collect())
 }
 
-/// The default has no gap, and no service to ask.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Exposure {
     config: Config,
     /// A bit for each [`Gap`].
@@ -206,6 +206,10 @@ impl Exposure {
     pub(crate) fn gap(&self) -> Option<Gap> {
         let gaps = self.gaps.load(Ordering::Relaxed);
         [Gap::Etcd, Gap::Redis, Gap::Sandbox].into_iter().find(|&gap| gaps & gap as u8 != 0)
+    }
+
+    pub(crate) fn launch_check(self: Arc<Self>) -> LaunchCheck {
+        Box::new(move |action| self.check(action).map_err(|gap| gap.to_string()))
     }
 
     /// A shared action is its owner's code, whoever runs it.

@@ -256,7 +256,7 @@ async fn assemble(
         code: Arc::new(WithEvaluator(store.clone())),
         filters: Some(Arc::clone(&filters)),
         unused_memory: Some(Box::new(move |unused| storage_handle.resize_cache(unused))),
-        exposure: Arc::clone(&exposure),
+        launch_check: Arc::clone(&exposure).launch_check(),
         allocator,
         api_address: Some(api_address),
         environment: environment::on_node(

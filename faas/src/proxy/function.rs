@@ -103,7 +103,7 @@ impl Runner {
             environment,
             filters: None,
             unused_memory: None,
-            exposure: Arc::default(),
+            launch_check: Box::new(|_| Ok(())),
         };
         let memory_mib = config.limits.max_action_memory_mib.get();
         Self {

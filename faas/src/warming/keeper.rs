@@ -14,7 +14,7 @@ use super::{Predictor, Trigger};
 use crate::clock;
 use crate::config::Config;
 use crate::config::warming::{Policy, Settings, Stages};
-use crate::dispatch::warming::{Demand, Order};
+use crate::dispatch::{Demand, Order};
 use crate::entity::action::MIB;
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;

@@ -21,8 +21,8 @@ use tokio::task::AbortHandle;
 
 use self::classifier::Classifier;
 use self::supervisor::Supervisor;
-use crate::dispatch::handler::Setup;
-use crate::dispatch::ring::Ring;
+use super::ring::Ring;
+use super::setup::Setup;
 use crate::entity::action::Isolation;
 use crate::entity::deployed::Deployed;
 use crate::sandbox::output::Output;

@@ -86,7 +86,7 @@ impl Leftovers {
 }
 
 /// Whether a handler should go although no call has failed yet.
-pub(super) fn are_excessive(zombies: usize, files: Usage) -> bool {
+pub(in crate::dispatch) fn are_excessive(zombies: usize, files: Usage) -> bool {
     zombies > MAX_ZOMBIES || files.fullness >= MAX_FULLNESS
 }
 

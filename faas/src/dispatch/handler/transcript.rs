@@ -2,7 +2,7 @@
 
 use std::task::Context;
 
-use super::ring::Ring;
+use crate::dispatch::ring::Ring;
 use crate::sandbox::output::{Log, MAX_PIPE_BYTES, Output, STREAMS};
 
 /// Bytes read from a pipe that are not yet known to belong to a call.

@@ -7,10 +7,9 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::awaiting::LastCall;
-use super::engine::{Engine, Message};
-use super::handler::Handler;
-use super::policy::{HandlerId, PoolId, Sample};
-use super::stateful;
+use super::{Engine, Message, stateful};
+use crate::dispatch::handler::Handler;
+use crate::dispatch::policy::{HandlerId, PoolId, Sample};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{Exit, Template, procfs};
 

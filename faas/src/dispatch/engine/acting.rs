@@ -2,10 +2,10 @@
 
 use manx_host::scheduling;
 
-use super::engine::Engine;
+use super::Engine;
 use super::observing::Member;
-use super::policy::{CallId, Decision, HandlerId};
 use super::pools::AFTERWARDS;
+use crate::dispatch::policy::{CallId, Decision, HandlerId};
 
 const THRONG_PER_CORE: usize = 4;
 /// The pacer and the policy each answer the other, and are made to stop after this many rounds.

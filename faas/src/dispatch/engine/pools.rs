@@ -7,13 +7,16 @@ use std::time::Duration;
 use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
-use super::engine::{Engine, Job, Message};
 use super::forecasting::Acquaintance;
-use super::handler::{Handler, Setup};
-use super::policy::PoolId;
 use super::warming::Tenure;
-use super::{Call, Services, Snapshot};
+use super::{Engine, Message};
 use crate::clock;
+use crate::dispatch::call::Call;
+use crate::dispatch::handler::Handler;
+use crate::dispatch::job::Job;
+use crate::dispatch::policy::{Census, PoolId};
+use crate::dispatch::services::Services;
+use crate::dispatch::setup::Setup;
 use crate::entity::action::Isolation;
 use crate::entity::activation::{Outcome, Status};
 use crate::entity::deployed::Deployed;
@@ -24,6 +27,14 @@ use crate::sandbox::{LaunchError, Template};
 const MAX_REPEATED_LOG_BYTES: usize = 8192;
 /// Work that no call is waiting for is put off this long, so that a brief call's reply leaves first.
 pub(super) const AFTERWARDS: Duration = Duration::from_millis(1);
+
+/// The dispatcher as an operator sees it.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    pub cores: usize,
+    pub pools: Vec<(Arc<Deployed>, Census)>,
+    pub boosts: Boosts,
+}
 
 pub(super) struct Pool {
     pub(super) deployed: Arc<Deployed>,
@@ -108,8 +119,8 @@ impl Engine {
         let filters = self.services.filters.clone().filter(|_| pool.deployed.is_filtered);
         let (template, outbox) = (Arc::clone(&pool.template), self.outbox.clone());
         // Admission does not see recovered calls, warming, or the stages of a workflow.
-        if let Err(gap) = self.services.exposure.check(&pool.deployed) {
-            let refused = Err(LaunchError::Refused(gap.to_string()));
+        if let Err(reason) = (self.services.launch_check)(&pool.deployed) {
+            let refused = Err(LaunchError::Refused(reason));
             return drop(outbox.send(Message::Spawned(id, Box::new(refused))));
         }
         let can_wait = self.policy.census(id).idle > 0;

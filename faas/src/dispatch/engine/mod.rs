@@ -1,5 +1,20 @@
 //! The task that owns every handler. Each turn it takes in events, and then settles a plan.
 
+mod acting;
+mod awaiting;
+mod fences;
+mod forecasting;
+mod housekeeping;
+mod observing;
+mod pacing;
+mod patrol;
+pub(super) mod pools;
+mod speculating;
+mod stateful;
+mod tiling;
+mod urgency;
+pub(super) mod warming;
+
 use std::cmp::Reverse;
 use std::num::NonZeroU16;
 use std::path::Path;
@@ -8,28 +23,29 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use manx_host::caches::Caches;
-use manx_policy::pacing::history::Features;
 use manx_types::CoreId;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task;
 use tokio::time::Instant;
 
-use super::awaiting::Streak;
+use self::awaiting::Streak;
+use self::housekeeping::{Housekeeping, MemoryReading};
+use self::observing::Member;
+use self::pacing::Pacing;
+use self::patrol::Patrol;
+use self::pools::{Pools, Snapshot};
+use self::speculating::Load;
+use self::tiling::Module;
+use self::urgency::Urgency;
+use self::warming::{Demand, Order, Timings};
+use super::call::{Call, Lineage};
 use super::callers::{HandlerNumber, RecentTransactions};
 use super::handler::Handler;
-use super::housekeeping::{self, Housekeeping, MemoryReading};
-use super::observing::Member;
-use super::pacing::Pacing;
-use super::patrol::{self, Patrol};
+use super::job::{CANCELLED, Job};
 use super::policy::{self, CallId, Decision, HandlerId, Policy, PoolId, Ticket};
-use super::pools::Pools;
-use super::reply::CANCELLED;
-use super::speculating::Load;
-use super::tiling::{self, Module};
-use super::urgency::Urgency;
-use super::warming::{Demand, Order, Timings};
-use super::{Call, Lineage, Services, Snapshot, ring};
+use super::ring;
+use super::services::Services;
 use crate::clock;
 use crate::config::Config;
 use crate::entity::action::Isolation;
@@ -45,53 +61,6 @@ use crate::speculation::Turn;
 /// How often plans are made while time alone can change them.
 const EXPECTANT_TICK: Duration = Duration::from_millis(1);
 const MESSAGES_PER_TURN: usize = 256;
-
-#[derive(Debug)]
-pub(super) struct Job {
-    pub(super) call: Call,
-    pub(super) submitted: Duration,
-    /// The task that asked, which for a blocking call is its connection's.
-    caller: Option<task::Id>,
-    /// Assigned when the engine receives the job.
-    pub(super) key: CallId,
-    pub(super) dead_handlers: u8,
-    /// Its times go into its function's history.
-    pub(super) teaches: bool,
-    pub(super) features: Option<Box<Features>>,
-    answer: oneshot::Sender<Outcome>,
-}
-
-impl Job {
-    pub(super) fn new(call: Call, answer: oneshot::Sender<Outcome>) -> Self {
-        Self {
-            call,
-            submitted: clock::monotonic(),
-            caller: task::try_id(),
-            key: CallId(0),
-            dead_handlers: 0,
-            teaches: false,
-            features: None,
-            answer,
-        }
-    }
-
-    pub(super) fn answer(self, outcome: Outcome) {
-        if let Some(trial) = &self.call.context.trial {
-            trial.note_outcome(&self.call.action, &outcome);
-        }
-        let _ = self.answer.send(outcome);
-    }
-
-    fn withdraw(&self) {
-        self.call.context.start_mark.iter().for_each(|mark| mark.withdraw());
-    }
-
-    /// For a call that never reached a handler.
-    pub(super) fn refuse(self, mut outcome: Outcome, now: Duration) {
-        outcome.times.queued = now.saturating_sub(self.submitted).saturating_sub(outcome.duration);
-        self.answer(outcome);
-    }
-}
 
 #[derive(Debug)]
 pub(super) enum Message {
@@ -116,39 +85,39 @@ pub(super) enum Message {
 }
 
 pub(super) struct Engine {
-    pub(super) config: Config,
-    pub(super) services: Services,
-    pub(super) outbox: mpsc::UnboundedSender<Message>,
-    pub(super) policy: Policy,
-    pub(super) cores: Vec<CoreId>,
-    pub(super) pools: Pools,
-    pub(super) members: FxHashMap<HandlerId, Member>,
+    config: Config,
+    services: Services,
+    outbox: mpsc::UnboundedSender<Message>,
+    policy: Policy,
+    cores: Vec<CoreId>,
+    pools: Pools,
+    members: FxHashMap<HandlerId, Member>,
     /// Handlers that have a call.
-    pub(super) busy: FxHashSet<HandlerId>,
+    busy: FxHashSet<HandlerId>,
     /// Calls that no handler has.
-    pub(super) waiting: FxHashMap<CallId, Box<Job>>,
+    waiting: FxHashMap<CallId, Box<Job>>,
     /// Handlers whose stage began before its turn, until that is settled.
-    pub(super) early: Vec<HandlerId>,
-    pub(super) load: Load,
+    early: Vec<HandlerId>,
+    load: Load,
     pub(super) shown_load: Arc<AtomicU32>,
     pub(super) timings: Arc<Timings>,
     /// Of pools that have been unloaded since the last survey.
-    pub(super) unsurveyed: FxHashMap<Instance, Demand>,
-    pub(super) now: Duration,
-    pub(super) streak: Streak<Option<task::Id>>,
-    pub(super) urgency: Urgency,
-    pub(super) patrol: Patrol,
-    pub(super) module: Module,
-    pub(super) pacing: Pacing,
-    pub(super) housekeeping: Housekeeping,
+    unsurveyed: FxHashMap<Instance, Demand>,
+    now: Duration,
+    streak: Streak<Option<task::Id>>,
+    urgency: Urgency,
+    patrol: Patrol,
+    module: Module,
+    pacing: Pacing,
+    housekeeping: Housekeeping,
     /// Whether handlers report blocking and waking as they happen. While every call can have a
     /// core those change nothing, and so they cost a call no system call.
-    pub(super) is_watching: bool,
+    is_watching: bool,
     is_stopping: bool,
-    pub(super) last_key: u64,
-    pub(super) last_number: HandlerNumber,
-    pub(super) recent_transactions: RecentTransactions,
-    pub(super) decisions: Vec<Decision>,
+    last_key: u64,
+    last_number: HandlerNumber,
+    recent_transactions: RecentTransactions,
+    decisions: Vec<Decision>,
 }
 
 impl Engine {
@@ -309,7 +278,7 @@ impl Engine {
         })
     }
 
-    pub(super) fn pool_for(&mut self, call: &Call) -> PoolId {
+    fn pool_for(&mut self, call: &Call) -> PoolId {
         let pool = self.pools.for_call(call, &self.services, self.now);
         if call.action.isolation == Isolation::Fresh {
             self.policy.make_single_use(pool);
@@ -355,7 +324,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn enqueue(&mut self, pool: PoolId, job: Box<Job>) {
+    fn enqueue(&mut self, pool: PoolId, job: Box<Job>) {
         let context = &job.call.context;
         self.policy.submit(
             pool,

@@ -1,5 +1,10 @@
 //! One handler process: its calls, and where its time goes.
 
+pub(super) mod leftovers;
+mod reply;
+mod stopwatch;
+mod transcript;
+
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,34 +20,25 @@ use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use self::leftovers::Leftovers;
+use self::stopwatch::Stopwatch;
+use self::transcript::Transcript;
 use super::callers::HandlerNumber;
 use super::effect_filter::{EffectFilter, FilterContext};
-use super::engine::Job;
-use super::leftovers::Leftovers;
+use super::job::Job;
 use super::policy::Sample;
-use super::reply;
 use super::ring::Ring;
-use super::stopwatch::Stopwatch;
-use super::transcript::Transcript;
+use super::setup::Setup;
 use crate::clock;
 use crate::entity::action::Limits;
 use crate::entity::activation::{Outcome, Status, Times};
 use crate::sandbox::output::{Log, STREAMS};
-use crate::sandbox::{Exit, Import, LaunchError, Process, Template};
+use crate::sandbox::{CellProcess, Exit, Import, LaunchError, Template};
 use crate::speculation::Turn;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Setup {
-    pub(super) limits: Limits,
-    pub(super) spin_us: u16,
-    pub(super) number: HandlerNumber,
-    pub(super) api_address: Option<SocketAddr>,
-    pub(super) is_single_use: bool,
-}
 
 #[derive(Debug)]
 pub(super) struct Handler {
-    process: Process,
+    process: CellProcess,
     ring: Ring,
     /// Every write makes a new edge, so the counter is never read.
     bell: AsyncFd<OwnedFd>,

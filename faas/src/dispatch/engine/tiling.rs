@@ -11,9 +11,9 @@ use manx_protocol::messages::cache::FunctionReport;
 use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
-use super::engine::Engine;
-use super::policy::{Policy, PoolId};
+use super::Engine;
 use super::pools::Pool;
+use crate::dispatch::policy::{Policy, PoolId};
 use crate::entity::action::Exec;
 
 /// The agent finds further handlers as their template's descendants.

@@ -12,8 +12,6 @@ const RETURNED: u32 = 0;
 const RAISED: u32 = 1;
 const OUT_OF_MEMORY: u32 = 3;
 
-pub(super) const CANCELLED: &str = "The invocation was cancelled because the node is stopping.";
-
 pub(super) fn judge(status: u32, body: Result<Vec<u8>, usize>) -> (Status, Bytes) {
     let body = match body {
         Ok(body) => body,

@@ -6,9 +6,9 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::engine::{Engine, Job};
-use super::policy::{HandlerId, Sample};
-use super::reply::CANCELLED;
+use super::Engine;
+use crate::dispatch::job::CANCELLED;
+use crate::dispatch::policy::{HandlerId, Sample};
 use crate::entity::activation::Status;
 use crate::speculation::Phase;
 
@@ -21,17 +21,6 @@ pub(super) struct Load {
     /// speculation would take itself for load.
     pub(super) running: Duration,
     measured_at: Duration,
-}
-
-impl Job {
-    /// How much of its age counts towards its time limit. None does before its turn.
-    pub(super) fn counted(&self, age: Duration, now: Duration) -> Duration {
-        match self.call.context.turn.as_ref().map(|turn| turn.phase()) {
-            None => age,
-            Some(Phase::Due(since)) => age.min(now.saturating_sub(since)),
-            Some(_) => Duration::ZERO,
-        }
-    }
 }
 
 impl Engine {

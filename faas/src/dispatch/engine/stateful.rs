@@ -7,9 +7,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Call;
-use super::engine::Engine;
-use super::policy::HandlerId;
+use super::Engine;
+use crate::dispatch::call::Call;
+use crate::dispatch::policy::HandlerId;
 use crate::entity::deployed::Deployed;
 use crate::sandbox::procfs;
 use crate::speculation::Turn;

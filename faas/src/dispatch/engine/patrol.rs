@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::engine::Engine;
-use super::policy::HandlerId;
-use super::reply::CANCELLED;
+use super::Engine;
+use crate::dispatch::job::CANCELLED;
+use crate::dispatch::policy::HandlerId;
 use crate::entity::activation::Status;
 use crate::sandbox::{memory_message, procfs, timeout_message};
 

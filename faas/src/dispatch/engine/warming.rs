@@ -7,11 +7,11 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Call;
-use super::engine::Engine;
-use super::policy::PoolId;
+use super::Engine;
 use super::pools::Pool;
 use crate::config::warming::{Policy, Stages};
+use crate::dispatch::call::Call;
+use crate::dispatch::policy::PoolId;
 use crate::entity::action::MIB;
 use crate::entity::activation::Outcome;
 use crate::entity::deployed::Deployed;

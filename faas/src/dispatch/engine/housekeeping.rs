@@ -7,11 +7,11 @@ use manx_protocol::cores::CoreRequest;
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
-use super::engine::{Engine, Message};
-use super::leftovers;
-use super::policy::{HandlerId, PoolId};
-use super::reply::CANCELLED;
+use super::{Engine, Message};
 use crate::config::Config;
+use crate::dispatch::handler::leftovers;
+use crate::dispatch::job::CANCELLED;
+use crate::dispatch::policy::{HandlerId, PoolId};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::files::Usage;
 use crate::sandbox::procfs::{self, Vitals};
@@ -31,7 +31,7 @@ pub(super) struct Housekeeping {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct MemoryReading {
+pub(in crate::dispatch) struct MemoryReading {
     handlers: Vec<(HandlerId, Vitals, Usage)>,
     /// Left empty when a quicker upper bound shows that the budget holds.
     pools: FxHashMap<PoolId, usize>,

@@ -12,8 +12,8 @@ use manx_protocol::cores::PowerInfo;
 use manx_types::{CoreId, CoreSet};
 use rustc_hash::FxHashMap;
 
-use super::engine::Engine;
-use super::policy::{CallId, HandlerId, MAX_DELAY};
+use super::Engine;
+use crate::dispatch::policy::{CallId, HandlerId, MAX_DELAY};
 use crate::power::Profiles;
 use crate::sandbox::procfs;
 

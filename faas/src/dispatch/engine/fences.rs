@@ -6,9 +6,9 @@ use manx_host::{process, scheduling};
 use manx_types::CoreId;
 use nix::unistd::Pid;
 
-use super::engine::Engine;
-use super::handler::Handler;
-use super::policy::PoolId;
+use super::Engine;
+use crate::dispatch::handler::Handler;
+use crate::dispatch::policy::PoolId;
 
 fn enclose(handler: &mut Handler, fence: Vec<CoreId>) {
     // An import may have started threads.

@@ -6,10 +6,11 @@ use std::time::Duration;
 use manx_policy::pacing::history::Observation;
 use manx_policy::pacing::{JobId, Pace, Pacer};
 
-use super::engine::{Engine, Job};
+use super::Engine;
 use super::pacing::{BRIEF_HURRY, Pacing};
-use super::policy::{BRIEF_STRETCH, PoolId};
 use super::pools::Pool;
+use crate::dispatch::job::Job;
+use crate::dispatch::policy::{BRIEF_STRETCH, PoolId};
 use crate::entity::activation::{Outcome, Status};
 use crate::power::{SharedProfile, features};
 

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use manx_types::CoreId;
 
-use super::engine::Engine;
-use super::policy::HandlerId;
+use super::Engine;
 use crate::clock;
+use crate::dispatch::policy::HandlerId;
 
 /// The server does nothing else meanwhile.
 const PATIENCE: Duration = Duration::from_micros(25);

@@ -1,0 +1,71 @@
+//! A call inside the engine, with the channel for its outcome.
+
+use std::time::Duration;
+
+use manx_policy::pacing::history::Features;
+use tokio::sync::oneshot;
+use tokio::task;
+
+use super::call::Call;
+use super::policy::CallId;
+use crate::clock;
+use crate::entity::activation::Outcome;
+use crate::speculation::Phase;
+
+#[derive(Debug)]
+pub(super) struct Job {
+    pub(super) call: Call,
+    pub(super) submitted: Duration,
+    /// The task that asked, which for a blocking call is its connection's.
+    pub(super) caller: Option<task::Id>,
+    /// Assigned when the engine receives the job.
+    pub(super) key: CallId,
+    pub(super) dead_handlers: u8,
+    /// Its times go into its function's history.
+    pub(super) teaches: bool,
+    pub(super) features: Option<Box<Features>>,
+    answer: oneshot::Sender<Outcome>,
+}
+
+impl Job {
+    pub(super) fn new(call: Call, answer: oneshot::Sender<Outcome>) -> Self {
+        Self {
+            call,
+            submitted: clock::monotonic(),
+            caller: task::try_id(),
+            key: CallId(0),
+            dead_handlers: 0,
+            teaches: false,
+            features: None,
+            answer,
+        }
+    }
+
+    pub(super) fn answer(self, outcome: Outcome) {
+        if let Some(trial) = &self.call.context.trial {
+            trial.note_outcome(&self.call.action, &outcome);
+        }
+        let _ = self.answer.send(outcome);
+    }
+
+    pub(super) fn withdraw(&self) {
+        self.call.context.start_mark.iter().for_each(|mark| mark.withdraw());
+    }
+
+    /// For a call that never reached a handler.
+    pub(super) fn refuse(self, mut outcome: Outcome, now: Duration) {
+        outcome.times.queued = now.saturating_sub(self.submitted).saturating_sub(outcome.duration);
+        self.answer(outcome);
+    }
+
+    /// How much of its age counts towards its time limit. None does before its turn.
+    pub(super) fn counted(&self, age: Duration, now: Duration) -> Duration {
+        match self.call.context.turn.as_ref().map(|turn| turn.phase()) {
+            None => age,
+            Some(Phase::Due(since)) => age.min(now.saturating_sub(since)),
+            Some(_) => Duration::ZERO,
+        }
+    }
+}
+
+pub(super) const CANCELLED: &str = "The invocation was cancelled because the node is stopping.";

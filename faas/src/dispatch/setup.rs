@@ -1,0 +1,15 @@
+//! What a handler and its guard are told when the handler starts.
+
+use std::net::SocketAddr;
+
+use super::callers::HandlerNumber;
+use crate::entity::action::Limits;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setup {
+    pub(super) limits: Limits,
+    pub(super) spin_us: u16,
+    pub(super) number: HandlerNumber,
+    pub(super) api_address: Option<SocketAddr>,
+    pub(super) is_single_use: bool,
+}
