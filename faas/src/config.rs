@@ -1,5 +1,6 @@
 //! The configuration file. docs/configuration.md describes every key.
 
+pub mod cluster;
 pub mod redis_url;
 pub mod storage;
 pub mod warming;
@@ -49,7 +50,7 @@ pub struct Config {
     pub storage: storage::Settings,
     pub workflows: workflows::Settings,
     pub warming: warming::Settings,
-    pub cluster: crate::cluster::Settings,
+    pub cluster: cluster::Settings,
     pub agent: runtime::Agent,
     pub lending: runtime::Lending,
     pub guard: runtime::Guard,

@@ -4,6 +4,8 @@
 //! Functions share the host's network, and no filter could list all the addresses of an etcd or a
 //! Redis. So each has to ask for credentials, and the node finds out by asking it without any.
 
+mod etcd;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -14,8 +16,7 @@ use manx_protocol::config::rack;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::cluster;
-use crate::cluster::anonymous::has_no_credentials;
+use self::etcd::has_no_credentials;
 use crate::config::Config;
 use crate::dispatch::LaunchCheck;
 use crate::entity::deployed::Deployed;
@@ -98,11 +99,7 @@ pub struct Finding {
 
 async fn probe_etcd(config: &Config) -> Option<Access> {
     let rack = rack_access(config);
-    let (own, racks) = join(
-        cluster::anonymous::probe(&config.cluster.for_etcd()),
-        cluster::anonymous::probe(&rack),
-    )
-    .await;
+    let (own, racks) = join(etcd::probe(&config.cluster.for_etcd()), etcd::probe(&rack)).await;
     own.max(racks)
 }
 

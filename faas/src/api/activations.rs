@@ -140,7 +140,7 @@ pub(super) async fn get(
         .parts
         .cluster
         .as_ref()
-        .is_some_and(|it| it.standing.view().members.iter().any(|it| is_its_node(&it.name)));
+        .is_some_and(|it| it.membership.view().members.iter().any(|it| is_its_node(&it.name)));
     let replies = ask_others(invoker, &Request::Record { namespace, id, part }, |it| {
         !is_known || is_its_node(&it.name)
     })

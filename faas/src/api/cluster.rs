@@ -9,8 +9,8 @@ use tokio::time::timeout;
 
 use super::error::ApiError;
 use super::request::{ApiRequest, entity_name};
+use crate::cluster::membership::Member;
 use crate::cluster::message::{Reply, Request};
-use crate::cluster::view::Member;
 use crate::http::response::{self, Response};
 use crate::invoke::Invoker;
 
@@ -23,9 +23,11 @@ pub(super) async fn ask_others(
     wanted: impl Fn(&Member) -> bool,
 ) -> Vec<Reply> {
     let Some(cluster) = invoker.parts.cluster.as_ref() else { return Vec::new() };
-    let view = cluster.standing.view();
-    let members: Vec<_> =
-        view.others().filter(|member| wanted(member) && cluster.is_answering(member)).collect();
+    let view = cluster.membership.view();
+    let members: Vec<_> = view
+        .others()
+        .filter(|member| wanted(member) && cluster.placement.is_answering(member))
+        .collect();
     let replies = join_all(
         members.into_iter().map(|member| timeout(REPLY_TIMEOUT, cluster.mesh.ask(member, request))),
     );
@@ -38,7 +40,7 @@ pub(super) fn check_membership(invoker: &Invoker, path: &str) -> Result<(), ApiE
     let Some(cluster) = invoker.parts.cluster.as_ref() else { return Ok(()) };
     let problem = match path {
         "/metrics" | "/dashboard" | "/manx/v1/cluster" => return Ok(()),
-        _ if !cluster.standing.is_valid() => "This node has lost touch with etcd.",
+        _ if !cluster.membership.is_valid() => "This node has lost touch with etcd.",
         "/healthz" if cluster.is_draining.load(Ordering::Relaxed) => "This node is draining.",
         _ => return Ok(()),
     };
@@ -60,12 +62,12 @@ pub(super) async fn route(
     match (request.method, path) {
         (&Method::GET, []) => {}
         (&Method::PUT | &Method::DELETE, ["nodes", name, "draining"]) => {
-            let (view, name) = (cluster.standing.view(), entity_name(name)?);
+            let (view, name) = (cluster.membership.view(), entity_name(name)?);
             let member =
                 view.find(&name).ok_or_else(|| missing(&format!("No node is named {name}.")))?;
             let asked = timeout(
                 REPLY_TIMEOUT,
-                cluster.ask(member, Request::Drain(request.method == Method::PUT)),
+                cluster.mesh.ask_any(member, Request::Drain(request.method == Method::PUT)),
             )
             .await;
             let silent = || ApiError::unavailable(format_args!("The node {name} does not answer."));

@@ -31,7 +31,7 @@ impl PeerService {
                 return Reply::Declined;
             }
             Request::Invoke(invocation) => {
-                return match cluster.overload().filter(|_| !invocation.insists) {
+                return match cluster.placement.overload().filter(|_| !invocation.must_accept) {
                     Some(load) => Reply::Busy(load),
                     None => invoker.take_forwarded(invocation).await,
                 };
@@ -60,14 +60,18 @@ impl PeerService {
                 let traffic = window.map(|window| invoker.parts.storage.traffic.lock().of(window));
                 Reply::Report(self.report().await, traffic.unwrap_or_default())
             }
-            Request::Reach(revision) => {
+            Request::AwaitRevision(revision) => {
                 invoker.parts.catalog.reach(Revision(revision)).await?;
                 auth_file.update_or_warn();
-                cluster.save_copy().await;
+                cluster.replica.save().await;
                 Reply::Done
             }
-            Request::Keep(code) => cluster.own_code().put_code(code).await.map(|_| Reply::Done)?,
-            Request::Code(digest) => Reply::Bytes(cluster.own_code().code(&digest).await?),
+            Request::StoreCode(code) => {
+                cluster.replica.local_code().put_code(code).await.map(|_| Reply::Done)?
+            }
+            Request::FetchCode(digest) => {
+                Reply::Bytes(cluster.replica.local_code().code(&digest).await?)
+            }
             Request::Record { namespace, id, part } => {
                 activations::own_record(invoker, namespace, id, &part)
                     .await?
@@ -96,15 +100,16 @@ impl PeerService {
         let snapshot = invoker.parts.dispatcher.snapshot().await;
         let ready: usize =
             snapshot.pools.iter().map(|(_, it)| it.running + it.held + it.waiting).sum();
-        let weight = if cluster.is_short.load(Ordering::Relaxed) { SCALE_OUT_WEIGHT } else { 1.0 };
+        let weight =
+            if cluster.should_scale_out.load(Ordering::Relaxed) { SCALE_OUT_WEIGHT } else { 1.0 };
         Report {
             cores: snapshot.cores,
             load: weight * ready as f32 / snapshot.cores.max(1) as f32,
             in_flight: invoker.in_flight_here(),
             loaded_actions: snapshot.pools.len(),
             is_draining: cluster.is_draining.load(Ordering::Relaxed),
-            has_lease: cluster.standing.is_valid(),
-            missing_code: cluster.missing_code(),
+            has_lease: cluster.membership.is_valid(),
+            missing_code: cluster.replica.missing_code(),
         }
     }
 }

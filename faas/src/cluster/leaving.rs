@@ -9,7 +9,7 @@ use nix::sys::time::TimeSpec;
 use rusqlite::Connection;
 
 use crate::data_dir::{CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, REDIS_FOLDER};
-use crate::store::cluster_copy::{count, is_member};
+use crate::store::cluster_copy::{count, is_member, was_last_in_cluster};
 
 const WITHOUT_CODE: &str = "SELECT count(*) FROM entities
                             WHERE code IS NOT NULL AND code NOT IN (SELECT digest FROM code)";
@@ -42,7 +42,7 @@ pub enum LeaveError {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Keep {
     Cluster,
-    /// Those that it has had as a single node.
+    /// Those that it had as a single node.
     Own,
 }
 
@@ -53,8 +53,8 @@ pub(super) fn note_joining(data_dir: &DataDir) -> nix::Result<()> {
     utimensat(AT_FDCWD, &copy, &now, &now, UtimensatFlags::FollowSymlink)
 }
 
-/// Deletes nothing, and can be run again if it is cut short. Returns where the rest has gone, if
-/// there was any.
+/// Deletes nothing, and can be run again if it is interrupted. Returns the folder that holds the
+/// files that were not kept, if there were any.
 pub fn leave(folder: &Path, keep: Option<Keep>) -> Result<Option<PathBuf>, LeaveError> {
     if !is_member(folder) {
         return Err(LeaveError::NoMember);

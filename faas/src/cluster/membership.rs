@@ -1,161 +1,127 @@
-//! Keeps this node's lease, and joins again when that has been lost.
+//! Who is in the cluster, and whether this node may act as one of them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use manx_policy::placement::Ring;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
 
-use super::Cluster;
-use super::following::MEMBERS;
-use super::view::lease_clock;
-use crate::store::StoreError;
-use crate::store::catalog::Catalog;
+use crate::clock;
 
-const RETRY: Duration = Duration::from_millis(200);
-const RENEWALS_PER_LEASE: u32 = 4;
-/// The rest of a lease's time allows for etcd's clock running faster.
-const TRUSTED_SHARE: f32 = 0.9;
-/// etcd looks for expired leases twice a second.
-const EXPIRY_SLACK: Duration = Duration::from_secs(2);
+/// A node's entry in etcd, which lasts as long as its lease.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct MemberInfo {
+    /// The version of the protocol between nodes.
+    pub(crate) version: u8,
+    pub(crate) release: String,
+    pub(crate) address: String,
+    /// Whether it caches storage. All members must agree.
+    pub(crate) caches: bool,
+}
 
-impl Cluster {
-    fn own_key(&self) -> String {
-        format!("{}{MEMBERS}{}", self.prefix, self.name)
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub(crate) name: String,
+    pub(crate) info: MemberInfo,
+    pub(crate) lease: i64,
+    /// The revision at which its entry was written. The storage cache treats a node with a new
+    /// incarnation as a new node.
+    pub(crate) incarnation: i64,
+}
+
+/// The members as of one revision of etcd.
+#[derive(Debug, Default)]
+pub(crate) struct View {
+    /// The revision of the last change to the members.
+    pub(crate) epoch: i64,
+    /// The oldest first.
+    pub(crate) members: Vec<Member>,
+    /// This node's index in `members`.
+    pub(crate) own: Option<usize>,
+    pub(crate) ring: Arc<Ring>,
+}
+
+impl View {
+    fn new(epoch: i64, mut members: Vec<Member>, own_lease: i64) -> Self {
+        members.sort_by_key(|member| member.incarnation);
+        let ring = Ring::new(members.iter().map(|member| member.name.as_str())).into();
+        Self { epoch, own: members.iter().position(|it| it.lease == own_lease), members, ring }
     }
 
-    /// Writes this node's entry, which makes it a new incarnation.
-    async fn enter(&self, catalog: &Catalog, lease: i64) -> Result<(), StoreError> {
-        let (key, card) = (self.own_key(), serde_json::to_vec(&self.card).expect("a card is JSON"));
-        let known = self.standing.view().epoch;
-        let found = self.etcd.get(&key).await?.filter(|entry| entry.lease == lease);
-        let revision =
-            self.change(&key, found.map_or(0, |it| it.mod_revision), Some(&card), lease).await?;
-        if revision <= known {
-            return Err(StoreError::Unavailable(
-                "etcd has lost data; stop the nodes, and see the manual".into(),
-            ));
-        }
-        self.await_watch(catalog, revision, self.settings.lease()).await
+    /// For a node that is in no cluster.
+    pub(crate) fn alone() -> Self {
+        Self::new(
+            1,
+            vec![Member {
+                name: String::new(),
+                info: MemberInfo::default(),
+                lease: 0,
+                incarnation: 1,
+            }],
+            0,
+        )
     }
 
-    /// False if it has expired.
-    async fn renew(&self, lease: i64) -> Result<bool, StoreError> {
-        let (asked, time) = (lease_clock(), self.settings.lease());
-        let is_alive = self.etcd.renew_lease(lease, time / RENEWALS_PER_LEASE).await?;
-        self.standing.set_valid_until(if is_alive {
-            asked + time.mul_f32(TRUSTED_SHARE)
-        } else {
-            Duration::ZERO
-        });
-        Ok(is_alive)
+    pub(crate) fn own_incarnation(&self) -> Option<i64> {
+        self.own.map(|own| self.members[own].incarnation)
     }
 
-    /// A conflict means that a node of this name is there.
-    async fn try_join(&self, catalog: &Catalog) -> Result<(), StoreError> {
-        let lease = self.etcd.grant_lease(self.settings.lease()).await?;
-        self.lease.store(lease, Ordering::SeqCst);
-        let joined = match self.enter(catalog, lease).await {
-            Ok(()) => self.renew(lease).await.map(drop),
-            failed => failed,
-        };
-        if joined.is_err() {
-            self.leave().await;
-        }
-        joined
+    pub(crate) fn find(&self, name: &str) -> Option<&Member> {
+        self.members.iter().find(|member| member.name == name)
     }
 
-    /// After a crash, the name is free once the old lease has run out.
-    pub(crate) async fn join(&self, catalog: &Catalog) -> Result<(), String> {
-        let give_up = Instant::now() + self.settings.lease() + EXPIRY_SLACK;
-        loop {
-            self.check_company()?;
-            match self.try_join(catalog).await {
-                Ok(()) => break,
-                Err(_) if Instant::now() < give_up => sleep(RETRY).await,
-                Err(StoreError::Conflict) => {
-                    return Err(format!(
-                        "a node named {} is in it already; choose another --node-name",
-                        self.name
-                    ));
-                }
-                Err(error) => return Err(error.to_string()),
-            }
-        }
-        let company = self.check_company();
-        if company.is_err() {
-            self.leave().await;
-        }
-        company
+    pub(crate) fn others(&self) -> impl Iterator<Item = &Member> {
+        let all = self.members.iter().enumerate();
+        all.filter(|&(index, _)| Some(index) != self.own).map(|(_, member)| member)
+    }
+}
+
+/// The current view, and the state of this node's lease. Other threads read it without waiting.
+#[derive(Debug, Default)]
+pub(crate) struct Membership {
+    pub(crate) views: watch::Sender<Arc<View>>,
+    /// Notify this to have the node write its entry again, which gives it a new incarnation.
+    pub(crate) reincarnate: Notify,
+    /// The id of this node's lease in etcd.
+    pub(super) lease: AtomicI64,
+    incarnation: AtomicI64,
+    /// On [`lease_clock`].
+    valid_until_ms: AtomicU64,
+}
+
+/// This clock runs on while the machine is suspended, as etcd's does.
+pub(super) fn lease_clock() -> Duration {
+    nix::time::ClockId::CLOCK_BOOTTIME.now().expect("Linux has this clock").into()
+}
+
+impl Membership {
+    pub(super) fn new() -> Self {
+        // A member with no lease has the id 0, and must not be taken for this node.
+        Self { lease: AtomicI64::new(-1), ..Self::default() }
     }
 
-    /// Of two that join at once and disagree, the younger gives way.
-    fn check_company(&self) -> Result<(), String> {
-        let (view, own) = (self.standing.view(), &self.card);
-        for older in view
-            .members
-            .iter()
-            .take(view.own.unwrap_or(usize::MAX))
-            .filter(|it| it.name != self.name)
-        {
-            let (name, card) = (&older.name, &older.card);
-            if card.version != own.version {
-                return Err(format!(
-                    "{name} runs release {}, which this one cannot talk to; stop every node, and \
-                     start them all on one release",
-                    card.release
-                ));
-            } else if card.caches != own.caches {
-                return Err(format!(
-                    "{name} has `storage.cache = {}`, and all nodes must agree",
-                    card.caches
-                ));
-            }
-        }
-        Ok(())
+    pub(crate) fn view(&self) -> Arc<View> {
+        Arc::clone(&self.views.borrow())
     }
 
-    pub(crate) async fn leave(&self) {
-        self.standing.set_valid_until(Duration::ZERO);
-        let _ = self.etcd.revoke_lease(self.lease.load(Ordering::SeqCst)).await;
+    pub(super) fn publish(&self, epoch: i64, members: Vec<Member>) {
+        let view = View::new(epoch, members, self.lease.load(Ordering::SeqCst));
+        self.incarnation.store(view.own_incarnation().unwrap_or(0), Ordering::SeqCst);
+        self.views.send_replace(view.into());
     }
 
-    /// A node whose watch is behind lets its lease run out. It then serves nothing, and the others
-    /// stop waiting for it.
-    async fn tend(&self, catalog: &Catalog, must_enter: &mut bool) -> Result<(), StoreError> {
-        self.catch_up(catalog, self.settings.lease() / RENEWALS_PER_LEASE).await?;
-        let (lease, is_listed) =
-            (self.lease.load(Ordering::SeqCst), self.standing.view().own.is_some());
-        if is_listed && self.renew(lease).await? {
-            if *must_enter {
-                self.enter(catalog, lease).await?;
-            }
-        } else {
-            self.leave().await;
-            self.check_company().map_err(StoreError::Unavailable)?;
-            self.try_join(catalog).await?;
-            tracing::warn!("this node had lost its lease, and has joined the cluster again");
-        }
-        *must_enter = false;
-        Ok(())
+    pub(super) fn set_valid_until(&self, time: Duration) {
+        self.valid_until_ms.store(clock::millis(time), Ordering::SeqCst);
     }
 
-    /// Runs until it is dropped.
-    pub(crate) async fn keep_lease(self: Arc<Self>, catalog: Arc<Catalog>, on_renewal: impl Fn()) {
-        let (mut must_enter, mut was_well) = (false, true);
-        loop {
-            let tended = self.tend(&catalog, &mut must_enter).await;
-            match (&tended, std::mem::replace(&mut was_well, tended.is_ok())) {
-                (Err(error), true) => tracing::warn!("cannot renew this node's lease: {error}"),
-                (Ok(()), false) => tracing::info!("this node's lease is being renewed again"),
-                _ => {}
-            }
-            on_renewal();
-            let pause = if was_well { self.settings.lease() / RENEWALS_PER_LEASE } else { RETRY };
-            tokio::select! {
-                () = sleep(pause) => {}
-                () = self.standing.renewal.notified() => must_enter = true,
-            }
-        }
+    /// Whether the lease is certainly alive, so that no other node can have seen this one leave.
+    pub(crate) fn is_valid(&self) -> bool {
+        clock::millis(lease_clock()) < self.valid_until_ms.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn is_valid_as(&self, incarnation: i64) -> bool {
+        self.is_valid() && self.incarnation.load(Ordering::SeqCst) == incarnation
     }
 }

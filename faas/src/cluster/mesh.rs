@@ -1,9 +1,10 @@
-//! Requests between nodes. All that go to one node share a connection, and whatever has gathered
-//! while it was being written to leaves in one write.
+//! Requests between nodes. All requests to one node share a connection, and those that queue up
+//! during a write are sent together in the next.
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use manx_etcd::tls::Stream;
@@ -13,28 +14,31 @@ use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot};
 use tokio::task::AbortHandle;
+use tokio::time::{sleep, timeout};
 
+use super::membership::{Member, Membership, View};
 use super::message::{Reply, Request};
-use super::view::{Member, View};
 use super::wire::{self, Credentials, Lane};
 use crate::http::server::ACCEPT_BACKOFF;
+use crate::store::StoreError;
 
 const BUFFER_BYTES: usize = 64 << 10;
-const MAX_GREETINGS: usize = 256;
+const MAX_HANDSHAKES: usize = 256;
+const RETRY: Duration = Duration::from_millis(50);
 /// The tag of a request that has no reply.
 const NO_REPLY: u64 = 0;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Lost {
+pub(crate) enum MeshError {
     #[error("cannot reach the node {0}: {1}")]
     Unsent(String, io::Error),
     #[error("the node {0} stopped answering")]
     InDoubt(String),
 }
 
-pub(crate) type Answerer = Arc<dyn Fn(Request) -> BoxFuture<'static, Reply> + Send + Sync>;
+pub(crate) type RequestHandler = Arc<dyn Fn(Request) -> BoxFuture<'static, Reply> + Send + Sync>;
 
-/// The last tag, and who waits. It is `None` once the connection has ended.
+/// The last tag used, and the waiter for each unanswered tag. `None` once the connection has ended.
 type Pending = Arc<Mutex<Option<(u64, FxHashMap<u64, oneshot::Sender<Reply>>)>>>;
 
 struct Connection {
@@ -45,11 +49,11 @@ struct Connection {
 
 impl Connection {
     fn new(stream: Box<dyn Stream>) -> Self {
-        let ((reader, writer), (outbox, frames)) =
-            (tokio::io::split(stream), mpsc::unbounded_channel());
+        let (reader, writer) = tokio::io::split(stream);
+        let (outbox, frames) = mpsc::unbounded_channel();
         let pending = Pending::new(Mutex::new(Some(Default::default())));
-        let (waiting, mut reader) =
-            (Arc::clone(&pending), BufReader::with_capacity(BUFFER_BYTES, reader));
+        let waiting = Arc::clone(&pending);
+        let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
         let task = tokio::spawn(async move {
             let receive = async {
                 while let Ok((tag, reply)) = wire::read_frame::<(u64, Reply)>(&mut reader).await {
@@ -86,21 +90,37 @@ async fn write_frames(
     Ok(())
 }
 
-/// Those who need a connection at once share one attempt at it.
+/// Requests that need a connection at the same time share one attempt to make it.
 type Slot = Arc<OnceCell<Result<Connection, String>>>;
 
 pub(crate) struct Mesh {
     pub(crate) credentials: Arc<Credentials>,
+    pub(super) membership: Arc<Membership>,
+    /// This node's name.
+    name: String,
+    handler: OnceLock<RequestHandler>,
     /// By the other node's lease.
     slots: Mutex<HashMap<i64, Slot>>,
 }
 
 impl Mesh {
-    pub(super) fn new(credentials: Credentials) -> Self {
-        Self { credentials: credentials.into(), slots: Mutex::default() }
+    pub(super) fn new(name: String, membership: Arc<Membership>, credentials: Credentials) -> Self {
+        Self {
+            credentials: credentials.into(),
+            membership,
+            name,
+            handler: OnceLock::new(),
+            slots: Mutex::default(),
+        }
     }
 
-    /// Ends every wait for a node that has left.
+    /// Starts to answer requests.
+    pub(super) fn serve(&self, listener: PeerListener, handler: RequestHandler) {
+        let handler = Arc::clone(self.handler.get_or_init(|| handler));
+        tokio::spawn(listen(listener, Arc::clone(&self.credentials), handler));
+    }
+
+    /// Closes the connections to nodes that have left, which fails the requests that wait for them.
     pub(super) fn keep_only(&self, view: &View) {
         self.slots.lock().retain(|&lease, slot| {
             let stays = view.members.iter().any(|member| member.lease == lease);
@@ -114,7 +134,7 @@ impl Mesh {
         to: &Member,
         request: &Request,
         waiter: Option<oneshot::Sender<Reply>>,
-    ) -> Result<(), Lost> {
+    ) -> Result<(), MeshError> {
         let slot = {
             let mut slots = self.slots.lock();
             let slot = slots.entry(to.lease).or_default();
@@ -125,10 +145,10 @@ impl Mesh {
             Arc::clone(slot)
         };
         let dial = || async {
-            let stream = Box::pin(self.credentials.dial(&to.card.address, Lane::Calls)).await;
+            let stream = Box::pin(self.credentials.dial(&to.info.address, Lane::Calls)).await;
             stream.map(Connection::new).map_err(|error| error.to_string())
         };
-        let unsent = |problem: &str| Lost::Unsent(to.name.clone(), io::Error::other(problem));
+        let unsent = |problem: &str| MeshError::Unsent(to.name.clone(), io::Error::other(problem));
         let connection =
             slot.get_or_init(dial).await.as_ref().map_err(|problem| unsent(problem))?;
         let tag = {
@@ -145,25 +165,64 @@ impl Mesh {
     }
 
     /// It waits for as long as the other node is a member, and connected.
-    pub(crate) async fn ask(&self, to: &Member, request: &Request) -> Result<Reply, Lost> {
+    pub(crate) async fn ask(&self, to: &Member, request: &Request) -> Result<Reply, MeshError> {
         let (waiter, reply) = oneshot::channel();
         self.send(to, request, Some(waiter)).await?;
-        reply.await.map_err(|_| Lost::InDoubt(to.name.clone()))
+        reply.await.map_err(|_| MeshError::InDoubt(to.name.clone()))
     }
 
-    /// It may still be lost after this has succeeded.
-    pub(crate) async fn tell(&self, to: &Member, request: &Request) -> Result<(), Lost> {
+    /// As [`Self::ask`], except that the member may be this node.
+    pub(crate) async fn ask_any(
+        &self,
+        member: &Member,
+        request: Request,
+    ) -> Result<Reply, MeshError> {
+        match self.handler.get().filter(|_| member.name == self.name) {
+            Some(handler) => Ok(handler(request).await),
+            None => self.ask(member, &request).await,
+        }
+    }
+
+    /// Asks until the member replies `Done`, or has left.
+    pub(super) async fn ask_until_done(
+        &self,
+        member: &Member,
+        request: &Request,
+        limit: Duration,
+    ) -> Result<(), StoreError> {
+        let ask = async {
+            while !matches!(self.ask(member, request).await, Ok(Reply::Done)) {
+                sleep(RETRY).await;
+            }
+        };
+        let mut views = self.membership.views.subscribe();
+        let leaves = async {
+            drop(views.wait_for(|it| it.members.iter().all(|it| it.lease != member.lease)).await)
+        };
+        let either = async {
+            tokio::select! {
+                () = ask => {}
+                () = leaves => {}
+            }
+        };
+        let silent =
+            |_| StoreError::Unavailable(format!("the node {} does not handler", member.name));
+        timeout(limit, either).await.map_err(silent)
+    }
+
+    /// Sends a request that has no reply. It may be lost even though this succeeds.
+    pub(crate) async fn tell(&self, to: &Member, request: &Request) -> Result<(), MeshError> {
         self.send(to, request, None).await
     }
 }
 
-async fn converse(stream: Box<dyn Stream>, answer: Answerer) {
-    let ((reader, writer), (outbox, frames)) =
-        (tokio::io::split(stream), mpsc::unbounded_channel());
+async fn serve_connection(stream: Box<dyn Stream>, handler: RequestHandler) {
+    let (reader, writer) = tokio::io::split(stream);
+    let (outbox, frames) = mpsc::unbounded_channel();
     let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
     let receive = async {
         while let Ok((tag, request)) = wire::read_frame::<(u64, Request)>(&mut reader).await {
-            let (answering, outbox) = (answer(request), outbox.clone());
+            let (answering, outbox) = (handler(request), outbox.clone());
             tokio::spawn(async move {
                 let reply = answering.await;
                 let _ = (tag != NO_REPLY).then(|| outbox.send(wire::frame(&(tag, reply))));
@@ -176,30 +235,36 @@ async fn converse(stream: Box<dyn Stream>, answer: Answerer) {
     }
 }
 
-/// The cache's connections go to `cache` as they are.
-pub(super) async fn listen(
-    listener: TcpListener,
+/// Other nodes' connections wait in this socket's backlog until [`Mesh::serve`].
+pub(crate) struct PeerListener {
+    pub(super) listener: TcpListener,
+    /// Takes the storage cache's connections, before their TLS handshake.
+    pub(super) cache: mpsc::Sender<std::net::TcpStream>,
+}
+
+async fn listen(
+    PeerListener { listener, cache }: PeerListener,
     credentials: Arc<Credentials>,
-    answer: Answerer,
-    cache: mpsc::Sender<std::net::TcpStream>,
+    handler: RequestHandler,
 ) {
-    let places = Arc::new(Semaphore::new(MAX_GREETINGS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let Ok((socket, from)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_BACKOFF).await;
+            sleep(ACCEPT_BACKOFF).await;
             continue;
         };
-        let (credentials, answer, cache) =
-            (Arc::clone(&credentials), Arc::clone(&answer), cache.clone());
-        let greet = async move |mut socket: TcpStream| match wire::read_lane(&mut socket).await? {
-            Lane::Calls => credentials.admit(socket).await.map(Some),
-            Lane::Cache => Ok(cache.try_send(socket.into_std()?).ok().and(None)),
-        };
+        let (credentials, handler, cache) =
+            (Arc::clone(&credentials), Arc::clone(&handler), cache.clone());
+        let handshake =
+            async move |mut socket: TcpStream| match wire::read_lane(&mut socket).await? {
+                Lane::Calls => credentials.admit(socket).await.map(Some),
+                Lane::Cache => Ok(cache.try_send(socket.into_std()?).ok().and(None)),
+            };
         tokio::spawn(async move {
-            let greeted = greet(socket).await;
-            drop(place);
-            match greeted {
-                Ok(Some(stream)) => converse(stream, answer).await,
+            let accepted = handshake(socket).await;
+            drop(permit);
+            match accepted {
+                Ok(Some(stream)) => serve_connection(stream, handler).await,
                 Ok(None) => {}
                 Err(error) => tracing::debug!("refused a node's connection from {from}: {error}"),
             }

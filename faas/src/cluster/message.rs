@@ -2,6 +2,7 @@
 //! a variant that is added at the end and sent only to nodes that know it.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,17 +11,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::entity::action::CodeDigest;
 use crate::entity::activation::{ActivationId, Outcome};
-use crate::invoke::relay::{Baton, Leg};
 use crate::store::record_query::{Filter, Tail};
+use crate::workflow::position::Position;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
-    /// With a window's number, for that window's storage traffic too.
+    /// Asks for the node's load and, given a window's number, for its storage traffic in that window.
     Report(Option<u64>),
-    /// Answer once the catalog has come to this revision.
-    Reach(i64),
-    Keep(Bytes),
-    Code(CodeDigest),
+    /// Answer once the catalog has reached this revision.
+    AwaitRevision(i64),
+    StoreCode(Bytes),
+    FetchCode(CodeDigest),
     Drain(bool),
     Invoke(Invocation),
     Record {
@@ -48,13 +49,54 @@ pub(crate) enum Request {
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Invocation {
     pub(crate) namespace: String,
-    /// As that namespace invokes it.
+    /// Its name, as that namespace invokes it.
     pub(crate) action: String,
     pub(crate) payload: Bytes,
-    /// None if nobody waits.
+    /// How long the caller waits. `None` for a non-blocking call.
     pub(crate) patience: Option<Duration>,
-    /// It is to be taken however busy the node is.
-    pub(crate) insists: bool,
+    /// The node must take it, however busy it is.
+    pub(crate) must_accept: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Manifest {
+    /// As its namespace invokes it.
+    pub(crate) workflow: String,
+    /// A node that has another revision of the workflow gives the baton back.
+    pub(crate) revision: i64,
+    /// By site. A stage with none runs where the one before it did.
+    pub(crate) nodes: Vec<Option<Arc<str>>>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Baton {
+    pub(crate) id: ActivationId,
+    pub(crate) supervisor: String,
+    pub(crate) namespace: String,
+    pub(crate) manifest: Manifest,
+    /// Of the stages' records.
+    pub(crate) cause: Option<ActivationId>,
+    pub(crate) call_depth: u16,
+    /// Counts its stages, which may go up to `max_number`.
+    pub(crate) number: usize,
+    pub(crate) max_number: usize,
+    /// The machine, as it waits for the next stage's answer.
+    pub(crate) position: Position,
+    pub(crate) site: usize,
+    pub(crate) action: String,
+    pub(crate) input: Bytes,
+}
+
+/// What became of one stage.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Leg {
+    pub(crate) baton: ActivationId,
+    pub(crate) number: usize,
+    pub(crate) site: usize,
+    /// Without its log. None if the baton was given back before the stage began.
+    pub(crate) done: Option<(ActivationId, Outcome)>,
+    /// Who has the baton now, unless it is the supervisor.
+    pub(crate) next: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -75,15 +117,15 @@ pub(crate) enum Reply {
     Done,
     /// Nothing was done.
     Declined,
-    /// The same, for this load.
+    /// Nothing was done, because the node is overloaded. This is its load.
     Busy(f32),
     Report(Report, HashMap<u64, Traffic>),
     Bytes(Bytes),
     Finished(ActivationId, Box<Outcome>),
     Accepted(ActivationId),
-    /// It may have been done.
+    /// It failed, perhaps after taking effect.
     Failed(String),
-    /// Each as JSON, with its start.
+    /// JSON documents, each with the time that it is sorted by.
     Documents(Vec<(u64, Bytes)>),
     Count(u64),
 }

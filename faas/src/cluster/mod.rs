@@ -1,169 +1,165 @@
 //! Several nodes as one server. etcd holds the members and the entities, and nodes talk directly.
 //!
 //! ```text
-//! etcd → following → view, catalog, shelf        placing ⇄ mesh ⇄ wire ⇄ other nodes
-//!   ↑ membership, store
+//! lease, store → keyspace → etcd → watcher → membership, replica, catalog
+//! placement, replica, store ⇄ mesh ⇄ wire ⇄ other nodes
 //! ```
 
-pub(crate) mod anonymous;
-mod following;
+mod import;
+mod keyspace;
+mod lease;
 pub mod leaving;
-mod membership;
+pub(crate) mod membership;
 mod mesh;
 pub(crate) mod message;
-mod placing;
-mod settings;
+mod placement;
+mod replica;
 mod shared_key;
-mod shelf;
 pub mod status;
 mod store;
-pub(crate) mod view;
+mod watcher;
 pub(crate) mod wire;
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicI64};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use manx_etcd::{Etcd, EtcdError, EtcdUrls};
-use parking_lot::Mutex;
-use tokio::net::TcpListener;
+use manx_etcd::{Etcd, EtcdUrls};
 use tokio::sync::{Notify, mpsc};
-use uuid::Uuid;
 
-use self::mesh::Mesh;
-pub(crate) use self::mesh::{Answerer, Lost};
-use self::message::{Reply, Request};
-use self::placing::Placing;
-pub(crate) use self::placing::{Place, action_id};
-pub use self::settings::Settings;
-use self::shelf::Shelf;
-pub(crate) use self::store::Entities;
-use self::view::{Card, Member, Standing};
+use self::keyspace::Keyspace;
+use self::lease::Lease;
+use self::membership::{MemberInfo, Membership};
+use self::mesh::{Mesh, RequestHandler};
+pub(crate) use self::mesh::{MeshError, PeerListener};
+use self::placement::Placement;
+pub(crate) use self::placement::{Place, action_id};
+use self::replica::Replica;
+use self::store::EtcdStore;
 use self::wire::Credentials;
 use crate::config::Config;
+use crate::config::cluster::{Settings, key_prefix};
 use crate::data_dir::{CLUSTER_FILE, DataDir};
-use crate::store::StoreError;
+use crate::entity::action::CodeDigest;
+use crate::http::server::bind;
+use crate::store::EntityStore;
 
-const SECRET: &str = "secret";
 const WAITING_CONNECTIONS: usize = 256;
 
+/// The parts of one node's membership of a cluster.
 pub(crate) struct Cluster {
+    /// This node's name.
     pub(crate) name: String,
     pub(crate) settings: Settings,
-    pub(crate) standing: Arc<Standing>,
-    pub(crate) mesh: Mesh,
+    pub(crate) membership: Arc<Membership>,
+    pub(crate) lease: Lease,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) placement: Arc<Placement>,
+    pub(crate) replica: Arc<Replica>,
     pub(crate) is_draining: AtomicBool,
-    /// Its agent says that it should scale out.
-    pub(crate) is_short: AtomicBool,
-    etcd: Etcd,
-    prefix: String,
-    card: Card,
-    lease: AtomicI64,
-    watch_is_behind: Notify,
-    shelf: Shelf,
-    placing: Mutex<Placing>,
-    answerer: OnceLock<Answerer>,
+    /// This node's agent has run out of boosts for the functions, and says to scale out.
+    pub(crate) should_scale_out: AtomicBool,
 }
 
-/// What the storage service needs to take part.
-pub(crate) struct Fellowship {
+/// What the storage service needs to keep its cache coherent with other nodes'.
+pub(crate) struct ClusterHandle {
     /// Tells this cluster's connections to Redis from any others.
     pub(crate) id: String,
-    pub(crate) standing: Arc<Standing>,
+    pub(crate) membership: Arc<Membership>,
     pub(crate) credentials: Arc<Credentials>,
     pub(crate) callers: mpsc::Receiver<std::net::TcpStream>,
 }
 
-/// Other nodes' connections wait in it until [`Cluster::serve`].
-pub(crate) struct Door(TcpListener, mpsc::Sender<std::net::TcpStream>);
-
-/// Whoever can read it is a node. The first to come makes it.
-async fn secret(etcd: &Etcd, key: &str) -> Result<bytes::Bytes, StoreError> {
-    loop {
-        if let Some(entry) = etcd.get(key).await? {
-            return Ok(entry.value);
-        }
-        let made = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
-        match etcd.swap(key, 0, Some(made.as_bytes()), 0).await {
-            Ok(_) | Err(EtcdError::Conflict) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-}
-
 impl Cluster {
-    /// It has not joined yet.
+    /// Connects to etcd, but does not join. `import_storage` is awaited only for `--import`.
     pub(crate) async fn open(
         config: &Config,
         urls: &EtcdUrls,
         data_dir: &DataDir,
-    ) -> Result<(Arc<Self>, Door, Fellowship), Box<dyn std::error::Error>> {
-        let (settings, name) = (config.cluster.clone(), config.server.node_name.clone());
+        import_storage: impl Future<Output = Result<(), String>>,
+    ) -> Result<(Arc<Self>, PeerListener, ClusterHandle), Box<dyn std::error::Error>> {
+        let settings = config.cluster.clone();
+        let name = config.server.node_name.clone();
         settings.for_etcd().check("cluster")?;
         crate::entity::name::check(&name)
             .map_err(|error| format!("the node's name is not usable: {error}"))?;
         let tls = settings.for_etcd().load_tls("cluster")?;
-        let (etcd, prefix) = (Etcd::new(urls, tls.clone()), settings::key_prefix(&settings.name));
-        let secret = secret(&etcd, &format!("{prefix}{SECRET}")).await?;
-        let listener = crate::http::server::bind(
-            settings.listen.unwrap_or(SocketAddr::new(config.server.listen.ip(), 0)),
-        )?;
+        let keyspace = Arc::new(Keyspace {
+            etcd: Etcd::new(urls, tls.clone()),
+            prefix: key_prefix(&settings.name),
+            watch_is_behind: Notify::new(),
+        });
+        let secret = keyspace.secret().await?;
+        let listener =
+            bind(settings.listen.unwrap_or(SocketAddr::new(config.server.listen.ip(), 0)))?;
         let mut address = listener.local_addr()?;
         if address.ip().is_unspecified() {
-            let (_, towards_etcd) = etcd.connect().await.map_err(|error| error.to_string())?;
+            let (_, towards_etcd) =
+                keyspace.etcd.connect().await.map_err(|error| error.to_string())?;
             address.set_ip(towards_etcd.local_addr()?.ip());
         }
-        let card = Card {
+        let info = MemberInfo {
             version: wire::VERSION,
             release: env!("CARGO_PKG_VERSION").into(),
             address: settings.advertise.clone().unwrap_or_else(|| address.to_string()),
             caches: config.storage.caches_outside_redis(),
         };
-        let cluster = Arc::new(Self {
+
+        let membership = Arc::new(Membership::new());
+        let credentials = Credentials::new(&secret, tls);
+        let mesh = Arc::new(Mesh::new(name.clone(), Arc::clone(&membership), credentials));
+        let placement = Arc::new(Placement::new(Arc::clone(&mesh)));
+        let replica =
+            Replica::open(&data_dir.file(CLUSTER_FILE), Arc::clone(&mesh), Arc::clone(&placement))?;
+        import::check_and_import(config, data_dir, &keyspace, &replica.store, import_storage)
+            .await?;
+        leaving::note_joining(data_dir)?;
+
+        let (cache, callers) = mpsc::channel(WAITING_CONNECTIONS);
+        let handle = ClusterHandle {
+            id: CodeDigest::of(&secret).as_str()[..8].to_owned(),
+            membership: Arc::clone(&membership),
+            credentials: Arc::clone(&mesh.credentials),
+            callers,
+        };
+        let lease = Lease {
+            keyspace,
+            membership: Arc::clone(&membership),
+            name: name.clone(),
+            info,
+            duration: settings.lease(),
+        };
+        let cluster = Self {
             name,
             settings,
-            standing: Arc::default(),
-            mesh: Mesh::new(Credentials::new(&secret, tls)),
+            membership,
+            lease,
+            mesh,
+            placement,
+            replica: replica.into(),
             is_draining: false.into(),
-            is_short: false.into(),
-            etcd,
-            prefix,
-            card,
-            lease: AtomicI64::new(-1),
-            watch_is_behind: Notify::new(),
-            shelf: Shelf::open(&data_dir.file(CLUSTER_FILE))?,
-            placing: Mutex::default(),
-            answerer: OnceLock::new(),
-        });
-        cluster.seed(data_dir, &config.storage).await?;
-        leaving::note_joining(data_dir)?;
-        let (cache, callers) = mpsc::channel(WAITING_CONNECTIONS);
-        let id = crate::entity::action::CodeDigest::of(&secret).as_str()[..8].to_owned();
-        let (standing, credentials) =
-            (Arc::clone(&cluster.standing), Arc::clone(&cluster.mesh.credentials));
-        Ok((cluster, Door(listener, cache), Fellowship { id, standing, credentials, callers }))
+            should_scale_out: false.into(),
+        };
+        Ok((cluster.into(), PeerListener { listener, cache }, handle))
     }
 
-    pub(crate) fn serve(self: &Arc<Self>, Door(listener, cache): Door, answerer: Answerer) {
-        let answerer = Arc::clone(self.answerer.get_or_init(|| answerer));
-        tokio::spawn(mesh::listen(listener, Arc::clone(&self.mesh.credentials), answerer, cache));
-        tokio::spawn(Arc::clone(self).gather_reports());
+    pub(crate) fn entity_store(&self) -> Arc<dyn EntityStore> {
+        Arc::new(EtcdStore {
+            keyspace: Arc::clone(&self.lease.keyspace),
+            mesh: Arc::clone(&self.mesh),
+            replica: Arc::clone(&self.replica),
+            spread_timeout: 2 * self.settings.lease(),
+        })
     }
 
-    /// The member may be this node.
-    pub(crate) async fn ask(&self, member: &Member, request: Request) -> Result<Reply, Lost> {
-        match self.answerer.get().filter(|_| member.name == self.name) {
-            Some(answer) => Ok(answer(request).await),
-            None => self.mesh.ask(member, &request).await,
-        }
+    /// Starts to answer other nodes, and to ask for their loads.
+    pub(crate) fn serve(&self, listener: PeerListener, handler: RequestHandler) {
+        self.mesh.serve(listener, handler);
+        tokio::spawn(Arc::clone(&self.placement).gather_reports());
     }
 
-    /// The oldest member does what only one node may.
+    /// The oldest member does the work that only one node may do, such as firing alarms.
     pub(crate) fn is_oldest(&self) -> bool {
-        self.standing.view().own == Some(0) && self.standing.is_valid()
-    }
-
-    pub(crate) fn missing_code(&self) -> usize {
-        self.shelf.missing_code()
+        self.membership.view().own == Some(0) && self.membership.is_valid()
     }
 }

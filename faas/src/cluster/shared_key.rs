@@ -25,7 +25,7 @@ use tokio_rustls::rustls::{
 /// What comes before an Ed25519 key's 32 bytes in PKCS #8 (RFC 8410, section 7).
 const PKCS8_START: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
-/// `secret` also signs the nodes' greetings, none of which can be this text.
+/// `secret` also signs the nodes' handshakes, which never have the text that the seed comes from.
 pub(super) fn configurations(secret: &hmac::Key) -> Result<(ClientConfig, ServerConfig), Error> {
     let provider = cryptography();
     let seed = hmac::sign(secret, b"the nodes' TLS key");

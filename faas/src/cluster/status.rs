@@ -10,7 +10,7 @@ use super::Cluster;
 pub use super::message::Report;
 use super::message::{Reply, Request};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct NodeStatus {
@@ -32,16 +32,20 @@ pub struct Status {
 
 impl Cluster {
     pub(crate) async fn status(&self) -> Status {
-        let view = self.standing.view();
-        let mut nodes = join_all(view.members.iter().map(|member| async {
-            let report = match timeout(PATIENCE, self.ask(member, Request::Report(None))).await {
-                Ok(Ok(Reply::Report(report, _))) => Some(report),
-                _ => None,
-            };
-            let (address, release) = (member.card.address.clone(), member.card.release.clone());
-            NodeStatus { name: member.name.clone(), address, release, report }
-        }))
-        .await;
+        let view = self.membership.view();
+        let mut nodes =
+            join_all(view.members.iter().map(|member| async {
+                let report =
+                    match timeout(REPLY_TIMEOUT, self.mesh.ask_any(member, Request::Report(None)))
+                        .await
+                    {
+                        Ok(Ok(Reply::Report(report, _))) => Some(report),
+                        _ => None,
+                    };
+                let (address, release) = (member.info.address.clone(), member.info.release.clone());
+                NodeStatus { name: member.name.clone(), address, release, report }
+            }))
+            .await;
         nodes.sort_by(|one, other| one.name.cmp(&other.name));
         Status {
             name: self.settings.name.clone(),

@@ -8,7 +8,7 @@
 //! both:   frames, each a 32-bit length and a postcard value
 //! ```
 //!
-//! The proofs keep apart clusters whose certificates come from one authority.
+//! The HMACs keep apart clusters whose certificates come from one authority.
 
 use std::io;
 use std::sync::Arc;
@@ -30,9 +30,10 @@ use super::shared_key;
 pub(super) const VERSION: u8 = 2;
 const MAGIC: &[u8] = b"manx";
 const MAX_FRAME_BYTES: u32 = 256 << 20;
-const GREETING_TIME: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The cache's messages have connections of their own, on the storage service's thread.
+/// What a connection is for. The storage cache's messages have connections of their own, on the
+/// storage service's thread.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Lane {
     Calls = 0,
@@ -46,7 +47,7 @@ pub(crate) struct Credentials {
 
 pub(super) async fn read_lane(socket: &mut TcpStream) -> io::Result<Lane> {
     let mut start = [0; MAGIC.len() + 2];
-    timeout(GREETING_TIME, socket.read_exact(&mut start)).await??;
+    timeout(HANDSHAKE_TIMEOUT, socket.read_exact(&mut start)).await??;
     tune_socket(socket)?;
     match start.strip_prefix(MAGIC) {
         Some([VERSION, 0]) => Ok(Lane::Calls),
@@ -80,7 +81,7 @@ impl Credentials {
     }
 
     pub(crate) async fn dial(&self, address: &str, lane: Lane) -> io::Result<Box<dyn Stream>> {
-        let greet = async {
+        let handshake = async {
             let mut socket = TcpStream::connect(address).await?;
             tune_socket(&socket)?;
             socket.write_all(&[MAGIC, &[VERSION, lane as u8]].concat()).await?;
@@ -92,12 +93,12 @@ impl Credentials {
             let proof = hmac::sign(&self.key, &[b"caller", &own[..], &theirs].concat());
             send(&mut stream, proof.as_ref()).await.map(|()| stream)
         };
-        timeout(GREETING_TIME, greet).await?
+        timeout(HANDSHAKE_TIMEOUT, handshake).await?
     }
 
-    /// For a connection whose lane has been read.
+    /// The callee's side of the handshake, after [`read_lane`].
     pub(crate) async fn admit(&self, socket: TcpStream) -> io::Result<Box<dyn Stream>> {
-        let greet = async {
+        let handshake = async {
             let mut stream = self.tls.accept(socket).await?;
             let (own, mut theirs) = (Uuid::new_v4().into_bytes(), [0; 16]);
             stream.read_exact(&mut theirs).await?;
@@ -105,7 +106,7 @@ impl Credentials {
             send(&mut stream, &[&own, proof.as_ref()].concat()).await?;
             self.check(&mut stream, &[b"caller", &theirs[..], &own].concat()).await.map(|()| stream)
         };
-        timeout(GREETING_TIME, greet).await?
+        timeout(HANDSHAKE_TIMEOUT, handshake).await?
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Answer, InvokeError, Invoker, Request};
 use crate::cluster::message::{self, Invocation, Reply};
-use crate::cluster::{Cluster, Lost, Place};
+use crate::cluster::{Cluster, MeshError, Place};
 use crate::entity::activation::Activation;
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
@@ -22,8 +22,8 @@ impl Invoker {
         let (of, _counted) = (Arc::clone(&request.action.source), Arc::clone(&self.forwarded));
         let mut refusals = 0;
         let reply = loop {
-            let Place::There { view, node, insists } =
-                cluster.place(&request.action, &request.payload, refusals)
+            let Place::There { view, node, must_accept } =
+                cluster.placement.place(&request.action, &request.payload, refusals)
             else {
                 return Ok(None);
             };
@@ -34,10 +34,10 @@ impl Invoker {
                 action,
                 payload,
                 patience,
-                insists,
+                must_accept,
             });
             match cluster.mesh.ask(&view.members[node], &invocation).await {
-                Ok(Reply::Busy(load)) => cluster.note_load(&view.members[node], load),
+                Ok(Reply::Busy(load)) => cluster.placement.note_load(&view.members[node], load),
                 reply => break reply,
             }
             refusals += 1;
@@ -53,10 +53,10 @@ impl Invoker {
             }
             Ok(Reply::Accepted(id)) => return Ok(Some(Answer::Accepted(id))),
             Ok(Reply::Failed(problem)) => problem,
-            Err(lost @ Lost::InDoubt(_)) => {
+            Err(lost @ MeshError::InDoubt(_)) => {
                 format!("{lost}, and the invocation may or may not have run")
             }
-            Ok(_) | Err(Lost::Unsent(..)) => return Ok(None),
+            Ok(_) | Err(MeshError::Unsent(..)) => return Ok(None),
         };
         Err(StoreError::Unavailable(problem).into())
     }

@@ -277,7 +277,7 @@ impl Invoker {
     fn admit(&self, request: &Request) -> Result<Permit, Refusal> {
         let admitted = if self.parts.records.is_backlogged() {
             Err(Refusal::RecordsBacklogged)
-        } else if self.parts.cluster.as_ref().is_some_and(|it| !it.standing.is_valid()) {
+        } else if self.parts.cluster.as_ref().is_some_and(|it| !it.membership.is_valid()) {
             Err(Refusal::NoLease)
         } else if let Err(gap) = self.parts.exposure.check(&request.action) {
             Err(Refusal::Exposed(gap))

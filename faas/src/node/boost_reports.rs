@@ -57,7 +57,7 @@ pub(super) async fn run(invoker: Arc<Invoker>, machine: Arc<MachineInfo>) {
         asks = requests.into_iter().map(|it| it.ask).filter(|it| it.matches(TENANT_NAME)).collect();
         if let Some(cluster) = &parts.cluster {
             let is_short = signals.iter().any(|signal| signal.workload == TENANT_NAME);
-            cluster.is_short.store(is_short, Ordering::Relaxed);
+            cluster.should_scale_out.store(is_short, Ordering::Relaxed);
         }
     }
 }

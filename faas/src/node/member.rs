@@ -7,7 +7,7 @@ use tokio::task::AbortHandle;
 
 use crate::api::auth_file::AuthFile;
 use crate::api::peers::PeerService;
-use crate::cluster::{Cluster, Door};
+use crate::cluster::{Cluster, PeerListener};
 use crate::invoke::Invoker;
 use crate::node::NodeError;
 
@@ -20,7 +20,7 @@ impl ClusterMember {
     /// It answers other nodes before it joins, because they wait for any member that they see.
     pub(super) async fn join(
         cluster: Arc<Cluster>,
-        door: Door,
+        listener: PeerListener,
         invoker: &Arc<Invoker>,
         auth_file: &Arc<AuthFile>,
     ) -> Result<Self, NodeError> {
@@ -29,14 +29,17 @@ impl ClusterMember {
             cluster: Arc::clone(&cluster),
             auth_file: Arc::clone(auth_file),
         });
-        cluster
-            .serve(door, Arc::new(move |request| Box::pin(Arc::clone(&service).answer(request))));
+        cluster.serve(
+            listener,
+            Arc::new(move |request| Box::pin(Arc::clone(&service).answer(request))),
+        );
         let catalog = &invoker.parts.catalog;
-        cluster.join(catalog).await.map_err(NodeError::Cluster)?;
-        let auth_file = Arc::clone(auth_file);
-        let renewing = Arc::clone(&cluster)
-            .keep_lease(Arc::clone(catalog), move || auth_file.update_or_warn());
-        let (name, count) = (&cluster.settings.name, cluster.standing.view().members.len());
+        cluster.lease.join(catalog).await.map_err(NodeError::Cluster)?;
+        let (own, catalog, auth_file) =
+            (Arc::clone(&cluster), Arc::clone(catalog), Arc::clone(auth_file));
+        let renewing =
+            async move { own.lease.keep_alive(&catalog, || auth_file.update_or_warn()).await };
+        let (name, count) = (&cluster.settings.name, cluster.membership.view().members.len());
         tracing::info!("joined the cluster {name} as {}, one of {count}", cluster.name);
         Ok(Self { renewals: tokio::spawn(renewing).abort_handle(), cluster })
     }
@@ -48,6 +51,6 @@ impl ClusterMember {
     /// Call it once storage has stopped, as the other nodes then take over this node's cache tokens.
     pub(super) async fn leave(self) {
         self.renewals.abort();
-        self.cluster.leave().await;
+        self.cluster.lease.leave().await;
     }
 }

@@ -22,9 +22,11 @@ use self::member::ClusterMember;
 pub use crate::api::MachineInfo;
 use crate::api::auth_file::AuthFile;
 use crate::api::{Api, local};
-use crate::cluster::{Cluster, Entities};
+use crate::cluster::Cluster;
 use crate::config::Config;
-use crate::data_dir::{AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, URL_FILE};
+use crate::data_dir::{
+    AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, REDIS_FOLDER, URL_FILE,
+};
 use crate::dispatch::callers::CallKeys;
 use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{Dispatcher, Services};
@@ -41,7 +43,7 @@ use crate::power::archive::{self, Archive};
 use crate::reload::{Reloader, Reread};
 use crate::sandbox::{LaunchError, Launcher};
 use crate::signals::StopSignals;
-use crate::storage::Storage;
+use crate::storage::{self, Storage};
 use crate::store::catalog::Catalog;
 use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
@@ -209,12 +211,13 @@ async fn assemble(
     api_address: SocketAddr,
     tls_port: Option<u16>,
 ) -> Result<Node, NodeError> {
-    let (joining, fellowship) = match &config.cluster.etcd {
+    let (joining, cluster_handle) = match &config.cluster.etcd {
         Some(urls) => {
-            let opened = Cluster::open(config, urls, data_dir).await;
-            let (cluster, door, fellowship) =
+            let import_storage = storage::import(&config.storage, data_dir.file(REDIS_FOLDER));
+            let opened = Cluster::open(config, urls, data_dir, import_storage).await;
+            let (cluster, listener, cluster_handle) =
                 opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
-            (Some((cluster, door)), Some(fellowship))
+            (Some((cluster, listener)), Some(cluster_handle))
         }
         None if cluster_copy::is_member(&data_dir.file("")) => {
             return Err(NodeError::MemberAlone(config.server.data_dir.clone()));
@@ -237,7 +240,7 @@ async fn assemble(
     let exposure = Exposure::find(config, launcher.protection().breach().is_none()).await;
     tokio::spawn(Arc::clone(&exposure).keep_probing(Arc::clone(&catalog)));
     let call_keys = Arc::new(CallKeys::default());
-    let storage = Arc::new(Storage::start_in(config, data_dir, fellowship)?);
+    let storage = Arc::new(Storage::start_in(config, data_dir, cluster_handle)?);
     metrics.include(storage.collectors());
     let profiles = Arc::new(Profiles::new(Arc::clone(&allocator)));
     let archive = Archive::open(Arc::clone(&profiles), data_dir.file(archive::FILE));
@@ -281,8 +284,8 @@ async fn assemble(
     };
     let invoker = Invoker::new(config, parts);
     let member = match joining {
-        Some((cluster, door)) => {
-            Some(ClusterMember::join(cluster, door, &invoker, &auth_file).await?)
+        Some((cluster, listener)) => {
+            Some(ClusterMember::join(cluster, listener, &invoker, &auth_file).await?)
         }
         None => None,
     };
@@ -298,7 +301,7 @@ type Stores = (Arc<dyn EntityStore>, Arc<dyn CodeStore>);
 
 fn open_stores(data_dir: &DataDir, cluster: Option<Arc<Cluster>>) -> Result<Stores, StoreError> {
     if let Some(cluster) = cluster {
-        return Ok((Arc::new(Entities(Arc::clone(&cluster))), cluster));
+        return Ok((cluster.entity_store(), cluster.replica.clone()));
     }
     let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
     Ok((store.clone(), store))

@@ -66,7 +66,7 @@ use self::handle::StorageRequest;
 pub(crate) use self::import::import;
 use self::service::Service;
 use self::tokens::Tokens;
-use crate::cluster::Fellowship;
+use crate::cluster::ClusterHandle;
 use crate::config::Config;
 use crate::data_dir::{DataDir, REDIS_FOLDER};
 use crate::speculation::StorageConnections;
@@ -97,9 +97,9 @@ impl Storage {
     pub(crate) fn start_in(
         config: &Config,
         data_dir: &DataDir,
-        fellowship: Option<Fellowship>,
+        cluster_handle: Option<ClusterHandle>,
     ) -> io::Result<Self> {
-        let is_clustered = fellowship.is_some();
+        let is_clustered = cluster_handle.is_some();
         if is_clustered && config.storage.redis.is_none() {
             tracing::warn!("{}", backend::NO_SHARED_REDIS);
         }
@@ -121,16 +121,16 @@ impl Storage {
             let transactions = Arc::new(Transactions::new(Arc::clone(&handle), commit_log));
             let shared = (handle, transactions, Arc::new(StorageConnections::new(address)));
             let _ = report.send(Ok(shared.clone()));
-            let fellowship =
-                fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
-            let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
-            let cache = (settings.cache != Some(false) && is_clustered == standing.is_some())
-                .then(|| Cache::new(&settings, their_counters.clone(), standing));
-            let fence = fellowship.as_ref().map(|it| it.id.clone()).zip(cache.clone());
+            let cluster_handle = cluster_handle
+                .filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
+            let membership = cluster_handle.as_ref().map(|it| Arc::clone(&it.membership));
+            let cache = (settings.cache != Some(false) && is_clustered == membership.is_some())
+                .then(|| Cache::new(&settings, their_counters.clone(), membership));
+            let fence = cluster_handle.as_ref().map(|it| it.id.clone()).zip(cache.clone());
             let backend = Backend::new(&settings, folder, node_id, is_clustered, fence);
             let service =
                 Service::new(settings, backend, their_counters, their_tokens, shared, cache);
-            runtime.block_on(run(Rc::new(service), listener, requests, fellowship, stopped));
+            runtime.block_on(run(Rc::new(service), listener, requests, cluster_handle, stopped));
             // A name look-up may be stuck.
             runtime.shutdown_background();
         })?;
@@ -200,12 +200,12 @@ async fn run(
     service: Rc<Service>,
     listener: TcpListener,
     requests: tokio::sync::mpsc::UnboundedReceiver<StorageRequest>,
-    fellowship: Option<Fellowship>,
+    cluster_handle: Option<ClusterHandle>,
     stopped: oneshot::Receiver<()>,
 ) {
     let take_part = async {
-        if let Some((cache, fellowship)) = service.cache.as_ref().zip(fellowship) {
-            cache.take_part(&service, fellowship).await;
+        if let Some((cache, cluster_handle)) = service.cache.as_ref().zip(cluster_handle) {
+            cache.take_part(&service, cluster_handle).await;
         }
         std::future::pending().await
     };

@@ -1,6 +1,6 @@
 //! Decides when the service's thread polls instead of sleeping. It does no I/O.
 //!
-//! Standing between a client and Redis doubles the wakes in a call, and waking a core can cost more
+//! Membership between a client and Redis doubles the wakes in a call, and waking a core can cost more
 //! than the rest of the call. So the thread polls briefly for whatever has been coming quickly.
 
 use std::time::Duration;

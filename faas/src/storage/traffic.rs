@@ -1,17 +1,10 @@
 //! Samples of the keys that each action reads and writes, for placing actions together.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use manx_policy::placement::Traffic;
 
-const WINDOW_SECONDS: u64 = 2;
 const MAX_ACTIONS: usize = 256;
-
-/// Windows follow the wall clock, so that all nodes sample the same seconds.
-pub(crate) fn window_at(epoch: Duration) -> u64 {
-    epoch.as_secs() / WINDOW_SECONDS
-}
 
 /// The window in progress and the one before, each with its number.
 #[derive(Debug, Default)]

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Baton, Leg};
 use crate::clock;
 use crate::cluster::Cluster;
-use crate::cluster::message::Request as Message;
+use crate::cluster::message::{Baton, Leg, Request as Message};
 use crate::dispatch::{Call, Lineage};
 use crate::entity::activation::{Activation, ActivationId, Outcome};
 use crate::invoke::{Invoker, Request};
@@ -16,8 +15,9 @@ use crate::workflow::task::Task;
 
 /// True if it was sent.
 pub(super) async fn tell(cluster: &Cluster, node: &str, message: &Message) -> bool {
-    let view = cluster.standing.view();
-    let Some(member) = view.find(node).filter(|member| cluster.is_answering(member)) else {
+    let view = cluster.membership.view();
+    let Some(member) = view.find(node).filter(|member| cluster.placement.is_answering(member))
+    else {
         return false;
     };
     cluster.mesh.tell(member, message).await.is_ok()
@@ -70,7 +70,7 @@ impl Invoker {
         baton: &mut Baton,
     ) -> Option<((ActivationId, Outcome), Option<Arc<str>>)> {
         let takes_work =
-            cluster.standing.is_valid() && !cluster.is_draining.load(Ordering::Relaxed);
+            cluster.membership.is_valid() && !cluster.is_draining.load(Ordering::Relaxed);
         let of =
             self.action_named(&baton.namespace, &baton.manifest.workflow).filter(|_| takes_work)?;
         let workflow =

@@ -8,57 +8,13 @@ mod carrying;
 mod supervising;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 pub(super) use self::supervising::{Course, Supervisor};
-use crate::entity::activation::{ActivationId, Outcome};
-use crate::workflow::position::Position;
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-struct Manifest {
-    /// As its namespace invokes it.
-    workflow: String,
-    /// A node that has another revision of the workflow gives the baton back.
-    revision: i64,
-    /// By site. A stage with none runs where the one before it did.
-    nodes: Vec<Option<Arc<str>>>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Baton {
-    id: ActivationId,
-    supervisor: String,
-    namespace: String,
-    manifest: Manifest,
-    /// Of the stages' records.
-    cause: Option<ActivationId>,
-    call_depth: u16,
-    /// Counts its stages, which may go up to `max_number`.
-    number: usize,
-    max_number: usize,
-    /// The machine, as it waits for the next stage's answer.
-    position: Position,
-    site: usize,
-    action: String,
-    input: Bytes,
-}
-
-/// What became of one stage.
-#[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Leg {
-    baton: ActivationId,
-    number: usize,
-    site: usize,
-    /// Without its log. None if the baton was given back before the stage began.
-    done: Option<(ActivationId, Outcome)>,
-    /// Who has the baton now, unless it is the supervisor.
-    next: Option<Arc<str>>,
-}
+use crate::cluster::message::Leg;
+use crate::entity::activation::ActivationId;
 
 #[derive(Debug, Default)]
 pub(crate) struct Relays {

@@ -8,10 +8,9 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::carrying::{can_travel, tell};
-use super::{Baton, Leg, Manifest};
 use crate::clock;
 use crate::cluster::Cluster;
-use crate::cluster::message::{Reply, Request as Message};
+use crate::cluster::message::{Baton, Leg, Manifest, Reply, Request as Message};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::source::Instance;
@@ -61,7 +60,7 @@ impl Relay<'_> {
                 self.legs.extend(leg.map(|leg| (leg.number, leg)));
                 continue;
             }
-            let (view, question) = (cluster.standing.view(), Message::Holds(self.id));
+            let (view, question) = (cluster.membership.view(), Message::Holds(self.id));
             let answer =
                 timeout(CHECK_INTERVAL, cluster.mesh.ask(view.find(&self.holder)?, &question))
                     .await;
@@ -93,7 +92,7 @@ impl<'a> Supervisor<'a> {
         let place = |site: &Site| {
             let action =
                 invoker.parts.catalog.resolve(&of.source.namespace, site.action()?).ok()?;
-            cluster.place_stage(&action, &task.input).map(Arc::from)
+            cluster.placement.place_stage(&action, &task.input).map(Arc::from)
         };
         let make = || {
             let nodes = task.workflow.table.sites.iter().map(place).collect();

@@ -5,7 +5,7 @@
 //! link of an old incarnation is either refused or closed.
 
 use super::protocol::Node;
-use crate::cluster::view::View;
+use crate::cluster::membership::View;
 use crate::config::redis_url::RedisUrl;
 use crate::storage::isolation::registry_database;
 use crate::storage::resp;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::protocol::{Agent, Node};
 use super::{Cache, Members, fence};
-use crate::cluster::Fellowship;
-use crate::cluster::view::{Standing, View};
+use crate::cluster::ClusterHandle;
+use crate::cluster::membership::{Membership, View};
 use crate::cluster::wire::Credentials;
 use crate::storage::service::Service;
 use crate::storage::upstream::within;
@@ -38,10 +38,10 @@ impl Cache {
 
     /// A write may still be on its way to Redis. On a lone node, Redis's notice covers that.
     pub(super) fn doubt(self: &Rc<Self>) {
-        if let Some(standing) = &self.standing {
+        if let Some(membership) = &self.membership {
             self.doubted.set(self.incarnation.get());
             self.forget();
-            standing.renewal.notify_one();
+            membership.reincarnate.notify_one();
         }
     }
 
@@ -61,12 +61,12 @@ impl Cache {
     pub(in crate::storage) async fn take_part(
         self: &Rc<Self>,
         service: &Service,
-        fellowship: Fellowship,
+        cluster_handle: ClusterHandle,
     ) {
-        let Fellowship { id, standing, credentials, callers } = fellowship;
+        let ClusterHandle { id, membership, credentials, callers } = cluster_handle;
         tokio::join!(
             self.take_callers(&credentials, callers),
-            self.follow(service, &id, &standing, &credentials)
+            self.follow(service, &id, &membership, &credentials)
         );
     }
 
@@ -74,10 +74,10 @@ impl Cache {
         self: &Rc<Self>,
         service: &Service,
         id: &str,
-        standing: &Standing,
+        membership: &Membership,
         credentials: &Arc<Credentials>,
     ) {
-        let mut views = standing.views.subscribe();
+        let mut views = membership.views.subscribe();
         loop {
             let view = Arc::clone(&views.borrow_and_update());
             let own = view.own_incarnation().filter(|&own| own != self.doubted.get());

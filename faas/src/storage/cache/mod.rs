@@ -44,7 +44,7 @@ use self::writing::Pin;
 use super::counters::Counters;
 use super::tenant::Bell;
 use crate::clock;
-use crate::cluster::view::{Standing, View};
+use crate::cluster::membership::{Membership, View};
 use crate::config::storage::Settings;
 use crate::entity::action::MIB;
 
@@ -118,7 +118,7 @@ pub(super) struct Cache {
     doubted: Cell<Node>,
     is_unfenced: Cell<bool>,
     /// None on a node that stands alone.
-    standing: Option<Arc<Standing>>,
+    membership: Option<Arc<Membership>>,
     post: Post,
     spaces: RefCell<HashMap<Arc<str>, Rc<Space>>>,
     waiters: RefCell<HashMap<Item, Vec<oneshot::Sender<Rc<Pin>>>>>,
@@ -133,14 +133,14 @@ impl Cache {
     pub(super) fn new(
         settings: &Settings,
         counters: Counters,
-        standing: Option<Arc<Standing>>,
+        membership: Option<Arc<Membership>>,
     ) -> Rc<Self> {
         let cache = Rc::new(Self {
             agent: RefCell::default(),
             incarnation: Cell::new(0),
             doubted: Cell::new(0),
             is_unfenced: Cell::new(false),
-            standing,
+            membership,
             post: Post::default(),
             spaces: RefCell::default(),
             waiters: RefCell::default(),
@@ -149,7 +149,7 @@ impl Cache {
             counters,
             settings: settings.clone(),
         });
-        if cache.standing.is_none() {
+        if cache.membership.is_none() {
             cache.adopt(View::alone().into());
             cache.act(Agent::announce);
         }
@@ -199,7 +199,9 @@ impl Cache {
 
     /// No other node can have found this one gone.
     fn is_member(&self) -> bool {
-        self.standing.as_ref().is_none_or(|standing| standing.is_valid_as(self.incarnation.get()))
+        self.membership
+            .as_ref()
+            .is_none_or(|membership| membership.is_valid_as(self.incarnation.get()))
     }
 
     fn give_up(self: &Rc<Self>, space: &Space, keys: &[Bytes]) {

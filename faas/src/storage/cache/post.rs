@@ -14,7 +14,7 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use super::protocol::{Letter, Node};
 use super::{Cache, Item};
-use crate::cluster::view::View;
+use crate::cluster::membership::View;
 use crate::cluster::wire::{self, Credentials, Lane};
 
 const RETRY: Duration = Duration::from_millis(20);
@@ -114,7 +114,7 @@ impl Post {
         outboxes.retain(|&node, _| is_here(node));
         for member in view.others() {
             let (to, address, credentials) =
-                (member.incarnation, member.card.address.clone(), Arc::clone(credentials));
+                (member.incarnation, member.info.address.clone(), Arc::clone(credentials));
             outboxes.entry(to).or_insert_with(|| {
                 let outbox = Rc::<Outbox>::default();
                 let sent = Rc::clone(&outbox);

@@ -78,7 +78,7 @@ impl Permit {
             *writing.entry(key.clone()).or_default() += 1;
             contents.invalidate(key, Cause::OwnWrite);
             // An entry keeps the token for the next write. A lone node gets one for nothing.
-            if self.cache.standing.is_some() {
+            if self.cache.membership.is_some() {
                 contents.touch(key);
             }
         }

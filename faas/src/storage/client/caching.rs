@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use manx_policy::placement::hash;
+use manx_policy::placement::{hash, window_at};
 
 use super::routing::Next;
 use super::{Client, Slot};
@@ -12,7 +12,6 @@ use crate::clock;
 use crate::storage::cache::{Footprint, Found, Permit};
 use crate::storage::commands::{Name, Route};
 use crate::storage::conversation::Expect;
-use crate::storage::traffic::window_at;
 use crate::storage::upstream::Fault;
 
 pub(super) type Permitting = Pin<Box<dyn Future<Output = Result<Option<Permit>, Fault>>>>;

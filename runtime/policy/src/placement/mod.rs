@@ -26,6 +26,13 @@ pub const MAX_TRIES: u32 = 4;
 const CALM: Duration = Duration::from_secs(30);
 /// How many nodes past its own on the ring an overloaded action examines for one more.
 const REACH: usize = 4;
+const WINDOW_SECONDS: u64 = 2;
+
+/// The number of the window in which storage traffic is sampled. Windows follow the wall clock, so
+/// that all nodes sample the same seconds.
+pub fn window_at(epoch: Duration) -> u64 {
+    epoch.as_secs() / WINDOW_SECONDS
+}
 
 #[derive(Debug)]
 struct Spread {

@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::Cluster;
+use super::mesh::Mesh;
 use super::message::{Reply, Request};
+use super::placement::Placement;
 use crate::entity::action::CodeDigest;
 use crate::store::catalog::code_of;
 use crate::store::sqlite::SqliteStore;
@@ -22,10 +23,10 @@ use crate::store::{Change, CodeStore, EntityStore, StoreError, Swap};
 
 /// Code is on this many nodes, or on all, before an action may refer to it.
 const COPIES: usize = 3;
-const TRANSFER_TIME: Duration = Duration::from_secs(30);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(1);
 
-pub(super) struct Shelf {
+pub(crate) struct Replica {
     pub(super) store: SqliteStore,
     /// The latest value of each key that the copy does not have yet.
     unwritten: Mutex<BTreeMap<String, Option<Bytes>>>,
@@ -34,19 +35,28 @@ pub(super) struct Shelf {
     /// The code of each entity, until it is known to be here.
     wanted: Mutex<HashMap<String, CodeDigest>>,
     changed: Notify,
+    mesh: Arc<Mesh>,
+    placement: Arc<Placement>,
 }
 
-impl Shelf {
-    pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
+impl Replica {
+    pub(super) fn open(
+        path: &Path,
+        mesh: Arc<Mesh>,
+        placement: Arc<Placement>,
+    ) -> Result<Self, StoreError> {
         Ok(Self {
             store: SqliteStore::open(path)?,
             unwritten: Mutex::default(),
             writing: Default::default(),
             wanted: Mutex::default(),
             changed: Notify::new(),
+            mesh,
+            placement,
         })
     }
 
+    /// Queues a change to be written to the copy.
     pub(super) fn note(&self, Change { key, value, .. }: &Change) {
         if key.is_empty() {
             return;
@@ -59,12 +69,13 @@ impl Shelf {
         self.changed.notify_one();
     }
 
-    /// It counts entities that have not been looked at yet.
-    pub(super) fn missing_code(&self) -> usize {
+    /// How many entities lack their code here, or have not been checked for it yet.
+    pub(crate) fn missing_code(&self) -> usize {
         self.wanted.lock().len()
     }
 
-    /// Brings the copy level with `listed`, which is all that etcd has and has just been noted.
+    /// Makes the copy equal to `listed`, which is every entity in etcd. Each of those must have been
+    /// passed to [`Self::note`].
     pub(super) async fn start_from(&self, listed: &[Change]) -> Result<(), StoreError> {
         let listed: HashSet<_> = listed.iter().map(|change| &change.key).collect();
         for Change { key, value, .. } in self.store.watch().await?.snapshot {
@@ -95,46 +106,44 @@ impl Shelf {
             batch.into_iter().for_each(|(key, value)| _ = unwritten.entry(key).or_insert(value));
         })
     }
-}
 
-impl Cluster {
     /// Returns once the copy has all that the catalog shows. A node whose disk refuses goes on
     /// serving, and tries again.
-    pub(crate) async fn save_copy(self: &Arc<Self>) {
-        let cluster = Arc::clone(self);
-        if let Ok(Err(error)) = tokio::spawn(async move { cluster.shelf.write().await }).await {
+    pub(crate) async fn save(self: &Arc<Self>) {
+        let replica = Arc::clone(self);
+        if let Ok(Err(error)) = tokio::spawn(async move { replica.write().await }).await {
             tracing::warn!("cannot copy the cluster's entities to this node: {error}");
         }
     }
 
-    /// Runs until it is dropped.
-    pub(super) async fn keep_copy(self: Arc<Self>) {
-        let shelf = &self.shelf;
+    /// Writes changes and fetches missing code. Runs until it is dropped.
+    pub(super) async fn keep_current(self: Arc<Self>) {
         loop {
-            self.save_copy().await;
-            let wanted = shelf.wanted.lock().clone();
+            self.save().await;
+            let wanted = self.wanted.lock().clone();
             for (key, code) in wanted {
-                let is_here = shelf.store.has_code(&code).await.unwrap_or(false)
+                let is_here = self.store.has_code(&code).await.unwrap_or(false)
                     || self.fetch(&code).await.is_ok();
-                let mut wanted = shelf.wanted.lock();
+                let mut wanted = self.wanted.lock();
                 if is_here && wanted.get(&key) == Some(&code) {
                     wanted.remove(&key);
                 }
             }
-            let _ = timeout(RETRY, shelf.changed.notified()).await;
+            let _ = timeout(RETRY, self.changed.notified()).await;
         }
     }
 
-    /// The nodes that were given it first are asked first.
+    /// Gets code from another node. It starts with those that were given copies when it was stored.
     async fn fetch(&self, digest: &CodeDigest) -> Result<Bytes, StoreError> {
-        let (view, request) = (self.standing.view(), Request::Code(digest.clone()));
+        let (view, request) = (self.mesh.membership.view(), Request::FetchCode(digest.clone()));
         let mut order: Vec<_> = view.ring.walk(hash(0, digest.as_str().as_bytes())).collect();
         order.retain(|&index| Some(index) != view.own);
-        order.sort_by_key(|&index| !self.is_answering(&view.members[index]));
+        order.sort_by_key(|&index| !self.placement.is_answering(&view.members[index]));
         for index in order {
-            let reply = timeout(TRANSFER_TIME, self.mesh.ask(&view.members[index], &request)).await;
+            let reply =
+                timeout(TRANSFER_TIMEOUT, self.mesh.ask(&view.members[index], &request)).await;
             if let Ok(Ok(Reply::Bytes(code))) = reply {
-                if self.shelf.store.put_code(code.clone()).await? == *digest {
+                if self.store.put_code(code.clone()).await? == *digest {
                     return Ok(code);
                 }
             }
@@ -142,30 +151,28 @@ impl Cluster {
         Err(StoreError::Unavailable("no node that can be reached has the action's code".into()))
     }
 
-    pub(crate) fn own_code(&self) -> &impl CodeStore {
-        &self.shelf.store
+    /// Only this node's disk, with no copying to or from other nodes.
+    pub(crate) fn local_code(&self) -> &impl CodeStore {
+        &self.store
     }
 }
 
 #[async_trait]
-impl CodeStore for Cluster {
+impl CodeStore for Replica {
     async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError> {
-        let (digest, request) =
-            (self.shelf.store.put_code(code.clone()).await?, Request::Keep(code));
-        let view = self.standing.view();
-        let keepers =
+        let digest = self.store.put_code(code.clone()).await?;
+        let request = Request::StoreCode(code);
+        let view = self.mesh.membership.view();
+        let holders =
             view.ring.walk(hash(0, digest.as_str().as_bytes())).filter(|&it| Some(it) != view.own);
-        let keepers: Vec<_> = keepers.take(COPIES - 1).map(|index| &view.members[index]).collect();
-        for result in
-            join_all(keepers.into_iter().map(|it| self.insist(it, &request, TRANSFER_TIME))).await
-        {
-            result?;
-        }
+        let holders: Vec<_> = holders.take(COPIES - 1).map(|index| &view.members[index]).collect();
+        let copy_to = |member| self.mesh.ask_until_done(member, &request, TRANSFER_TIMEOUT);
+        join_all(holders.into_iter().map(copy_to)).await.into_iter().collect::<Result<(), _>>()?;
         Ok(digest)
     }
 
     async fn code(&self, digest: &CodeDigest) -> Result<Bytes, StoreError> {
-        match self.shelf.store.code(digest).await {
+        match self.store.code(digest).await {
             Ok(code) => Ok(code),
             Err(_) => self.fetch(digest).await,
         }

@@ -5,44 +5,53 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use manx_policy::placement::{
-    OVERLOADED, Placer, REPORT_INTERVAL, REPORTS_PER_ROUND, Traffic, hash,
+    OVERLOADED, Placer, REPORT_INTERVAL, REPORTS_PER_ROUND, Traffic, hash, window_at,
 };
+use parking_lot::Mutex;
 use tokio::time::{MissedTickBehavior, timeout};
 
-use super::Cluster;
+use super::membership::{Member, View};
+use super::mesh::Mesh;
 use super::message::{Reply, Report, Request};
-use super::view::{Member, View};
 use crate::clock;
 use crate::entity::deployed::Deployed;
 use crate::entity::source::Source;
-use crate::storage::traffic::window_at;
 
 /// A node that takes longer over a report gets no work until it has given one.
-const REPORT_TIME: Duration = Duration::from_secs(1);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The value of the annotation `node` that keeps an action where its request arrives.
 const ANY_NODE: &str = "*";
 
+pub(crate) struct Placement {
+    mesh: Arc<Mesh>,
+    state: Mutex<State>,
+}
+
 #[derive(Default)]
-pub(super) struct Placing {
+struct State {
     view: Arc<View>,
     placer: Placer,
-    /// By lease.
-    contacts: HashMap<i64, Contact>,
+    /// By the node's lease.
+    polls: HashMap<i64, Poll>,
+    /// The last finished window of storage traffic, and what nodes have reported for it.
     window: u64,
     traffic: HashMap<u64, Traffic>,
 }
 
+/// The state of asking one node for reports.
 #[derive(Clone, Copy, Default)]
-struct Contact {
+struct Poll {
+    /// The last window whose traffic it has reported.
     window: u64,
     is_being_asked: bool,
+    /// It did not answer the last request.
     is_silent: bool,
 }
 
 /// Where work is to run.
 pub(crate) enum Place {
     Here,
-    There { view: Arc<View>, node: usize, insists: bool },
+    There { view: Arc<View>, node: usize, must_accept: bool },
 }
 
 /// The same on every node, and across an action's versions.
@@ -50,8 +59,8 @@ pub(crate) fn action_id(source: &Source) -> u64 {
     hash(hash(0, source.namespace.as_bytes()), source.name.as_bytes())
 }
 
-impl Placing {
-    fn take(
+impl State {
+    fn record_report(
         &mut self,
         lease: i64,
         report: Option<&Report>,
@@ -63,10 +72,10 @@ impl Placing {
         };
         self.placer
             .set_load(node, report.filter(|it| it.has_lease && !it.is_draining).map(|it| it.load));
-        let contact = self.contacts.entry(lease).or_default();
-        (contact.is_being_asked, contact.is_silent) = (false, report.is_none());
+        let poll = self.polls.entry(lease).or_default();
+        (poll.is_being_asked, poll.is_silent) = (false, report.is_none());
         if window == Some(self.window) {
-            contact.window = self.window;
+            poll.window = self.window;
             traffic
                 .iter()
                 .for_each(|(&action, more)| self.traffic.entry(action).or_default().absorb(more));
@@ -77,7 +86,7 @@ impl Placing {
         if !Arc::ptr_eq(&view, &self.view) {
             self.placer
                 .set_nodes(Arc::clone(&view.ring), view.members.iter().map(|it| it.name.as_str()));
-            self.contacts.retain(|&lease, _| view.members.iter().any(|it| it.lease == lease));
+            self.polls.retain(|&lease, _| view.members.iter().any(|it| it.lease == lease));
             self.view = view;
         }
     }
@@ -86,43 +95,48 @@ impl Placing {
         self.placer.load(self.view.own?).filter(|&load| load >= OVERLOADED)
     }
 
+    /// The node of this name, if it takes work.
     fn named(&self, name: &str) -> Option<usize> {
         let node = self.view.members.iter().position(|member| member.name == name);
         node.filter(|&node| self.placer.load(node).is_some())
     }
 }
 
-impl Cluster {
+impl Placement {
+    pub(super) fn new(mesh: Arc<Mesh>) -> Self {
+        Self { mesh, state: Mutex::default() }
+    }
+
     /// Runs until it is dropped. This node's own report is asked for as the others' are.
     pub(super) async fn gather_reports(self: Arc<Self>) {
         let (mut ticks, mut next) = (tokio::time::interval(REPORT_INTERVAL), 0);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut views = self.standing.views.subscribe();
+        let mut views = self.mesh.membership.views.subscribe();
         loop {
             tokio::select! {
                 _ = ticks.tick() => {}
                 _ = views.changed() => {}
             }
-            let (view, now) = (self.standing.view(), clock::monotonic());
+            let (view, now) = (self.mesh.membership.view(), clock::monotonic());
             self.mesh.keep_only(&view);
-            let placing = &mut *self.placing.lock();
-            placing.follow(Arc::clone(&view));
+            let state = &mut *self.state.lock();
+            state.follow(Arc::clone(&view));
             let finished =
                 window_at(clock::epoch().saturating_sub(REPORT_INTERVAL)).saturating_sub(1);
-            if std::mem::replace(&mut placing.window, finished) != finished {
-                placing.placer.learn(&std::mem::take(&mut placing.traffic), now);
-                placing.placer.relax(now);
+            if std::mem::replace(&mut state.window, finished) != finished {
+                state.placer.learn(&std::mem::take(&mut state.traffic), now);
+                state.placer.relax(now);
             }
             // At first, and whenever the members change, it asks those that it knows nothing of.
             let count = view.members.len();
-            let unknown = (0..count)
-                .filter(|&node| !placing.contacts.contains_key(&view.members[node].lease));
+            let unknown =
+                (0..count).filter(|&node| !state.polls.contains_key(&view.members[node].lease));
             let in_turn = (next..next + REPORTS_PER_ROUND.min(count)).map(|node| node % count);
             next = (next + REPORTS_PER_ROUND) % count.max(1);
             for node in unknown.chain(in_turn).chain(view.own).collect::<Vec<_>>() {
-                let contact = placing.contacts.entry(view.members[node].lease).or_default();
-                if !std::mem::replace(&mut contact.is_being_asked, true) {
-                    let window = (contact.window != finished).then_some(finished);
+                let poll = state.polls.entry(view.members[node].lease).or_default();
+                if !std::mem::replace(&mut poll.is_being_asked, true) {
+                    let window = (poll.window != finished).then_some(finished);
                     tokio::spawn(
                         Arc::clone(&self).ask_for_report(view.members[node].clone(), window),
                     );
@@ -132,61 +146,64 @@ impl Cluster {
     }
 
     async fn ask_for_report(self: Arc<Self>, member: Member, window: Option<u64>) {
-        let (report, traffic) =
-            match timeout(REPORT_TIME, self.ask(&member, Request::Report(window))).await {
-                Ok(Ok(Reply::Report(report, traffic))) => (Some(report), traffic),
-                _ => Default::default(),
-            };
-        self.placing.lock().take(member.lease, report.as_ref(), window, &traffic);
+        let (report, traffic) = match timeout(
+            REPORT_TIMEOUT,
+            self.mesh.ask_any(&member, Request::Report(window)),
+        )
+        .await
+        {
+            Ok(Ok(Reply::Report(report, traffic))) => (Some(report), traffic),
+            _ => Default::default(),
+        };
+        self.state.lock().record_report(member.lease, report.as_ref(), window, &traffic);
     }
 
     pub(crate) fn is_answering(&self, member: &Member) -> bool {
-        self.placing.lock().contacts.get(&member.lease).is_none_or(|contact| !contact.is_silent)
+        self.state.lock().polls.get(&member.lease).is_none_or(|poll| !poll.is_silent)
     }
 
+    /// `refusals` counts the nodes that have answered that they are too busy for this call.
     pub(crate) fn place(&self, action: &Deployed, payload: &[u8], refusals: u32) -> Place {
-        let placing = &mut *self.placing.lock();
-        let own = placing.view.own.filter(|&own| placing.placer.load(own).is_some());
+        let state = &mut *self.state.lock();
+        let own = state.view.own.filter(|&own| state.placer.load(own).is_some());
         let named = action
             .node
             .as_deref()
-            .and_then(|it| if it == ANY_NODE { own } else { placing.named(it) });
+            .and_then(|it| if it == ANY_NODE { own } else { state.named(it) });
         let input = || hash(0, payload);
-        let node = named.or_else(|| {
-            placing.placer.choose(action_id(&action.source), input, clock::monotonic())
-        });
-        let Some(node) = node.filter(|&node| Some(node) != placing.view.own) else {
+        let node = named
+            .or_else(|| state.placer.choose(action_id(&action.source), input, clock::monotonic()));
+        let Some(node) = node.filter(|&node| Some(node) != state.view.own) else {
             return Place::Here;
         };
-        let insists = named.is_some() || placing.placer.must_insist(node, refusals);
-        Place::There { view: Arc::clone(&placing.view), node, insists }
+        let must_accept = named.is_some() || state.placer.must_insist(node, refusals);
+        Place::There { view: Arc::clone(&state.view), node, must_accept }
     }
 
     /// This node's load, if it is overloaded.
     pub(crate) fn overload(&self) -> Option<f32> {
-        self.placing.lock().overload()
+        self.state.lock().overload()
     }
 
     pub(crate) fn note_load(&self, member: &Member, load: f32) {
-        let placing = &mut *self.placing.lock();
-        placing
-            .named(&member.name)
-            .into_iter()
-            .for_each(|node| placing.placer.set_load(node, Some(load)));
+        let state = &mut *self.state.lock();
+        if let Some(node) = state.named(&member.name) {
+            state.placer.set_load(node, Some(load));
+        }
     }
 
     /// The node for a workflow's stage, or none if it is to run wherever the one before it did.
     pub(crate) fn place_stage(&self, action: &Deployed, payload: &[u8]) -> Option<String> {
-        let placing = &mut *self.placing.lock();
+        let state = &mut *self.state.lock();
         let node = match action.node.as_deref() {
-            Some(name) => placing.named(name),
-            None if placing.overload().is_some() => placing.placer.choose(
+            Some(name) => state.named(name),
+            None if state.overload().is_some() => state.placer.choose(
                 action_id(&action.source),
                 || hash(0, payload),
                 clock::monotonic(),
             ),
             None => None,
         };
-        node.map(|node| placing.view.members[node].name.clone())
+        node.map(|node| state.view.members[node].name.clone())
     }
 }

@@ -22,7 +22,7 @@ pub struct Settings {
     pub tls_authority: Option<PathBuf>,
     pub tls_certificate: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
-    /// Only a flag sets it.
+    /// Set by `--import`, and never by the file.
     #[serde(skip)]
     pub imports: bool,
 }
@@ -45,7 +45,7 @@ impl Default for Settings {
 }
 
 /// What a cluster's keys in etcd begin with.
-pub(super) fn key_prefix(name: &str) -> String {
+pub(crate) fn key_prefix(name: &str) -> String {
     format!("/{name}/{LAYOUT}/")
 }
 

@@ -2,101 +2,69 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use manx_etcd::{Entry, Event};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 
-use super::Cluster;
-use super::view::{Member, View};
+use super::keyspace::{ENTITIES, Keyspace, LAST_CHANGE, MEMBERS};
+use super::membership::{Member, Membership};
+use super::replica::Replica;
 use crate::entity::action::Revision;
-use crate::store::catalog::Catalog;
 use crate::store::{Change, StoreError, Watch};
 
-pub(super) const MEMBERS: &str = "members/";
-pub(super) const ENTITIES: &str = "store/";
-/// Written with every change to an entity and every member's entry, so that one read shows whether
-/// a node's watch has missed any.
-const LAST_CHANGE: &str = "last-change";
 const RETRY: Duration = Duration::from_millis(200);
 const BACKLOG: usize = 1024;
 
-pub(super) struct Follower {
-    cluster: Arc<Cluster>,
+pub(super) struct Watcher {
+    keyspace: Arc<Keyspace>,
+    membership: Arc<Membership>,
+    replica: Arc<Replica>,
     members: BTreeMap<String, Member>,
     /// Each entity's revision, for finding what a gap in the watch has changed.
     known: HashMap<String, i64>,
     revision: i64,
 }
 
-impl Cluster {
-    /// [`manx_etcd::Etcd::swap`], for a change that every node must follow.
-    pub(super) async fn change(
-        &self,
-        key: &str,
-        expected: i64,
-        value: Option<&[u8]>,
-        lease: i64,
-    ) -> Result<i64, StoreError> {
-        let last_change = format!("{}{LAST_CHANGE}", self.prefix);
-        Ok(self.etcd.swap_and_touch(key, expected, value, lease, Some(&last_change)).await?)
-    }
-
-    /// Waits until the catalog has every change made so far.
-    pub(super) async fn catch_up(
-        &self,
-        catalog: &Catalog,
-        limit: Duration,
-    ) -> Result<(), StoreError> {
-        let last_change = format!("{}{LAST_CHANGE}", self.prefix);
-        self.await_watch(catalog, self.etcd.revision_of(&last_change, limit).await?, limit).await
-    }
-
-    /// After `limit` the watch is replaced, since one can fall silent without ending.
-    pub(super) async fn await_watch(
-        &self,
-        catalog: &Catalog,
-        revision: i64,
-        limit: Duration,
-    ) -> Result<(), StoreError> {
-        timeout(limit, catalog.reach(Revision(revision))).await.unwrap_or_else(|_| {
-            self.watch_is_behind.notify_waiters();
-            Err(StoreError::Unavailable("etcd's watch is behind".into()))
-        })
-    }
-}
-
-impl Follower {
-    pub(super) async fn start(cluster: Arc<Cluster>) -> Result<Watch, StoreError> {
-        let mut follower =
-            Self { cluster, members: BTreeMap::new(), known: HashMap::new(), revision: 0 };
-        let (snapshot, (sender, changes)) = (follower.list().await?, mpsc::channel(BACKLOG));
-        tokio::spawn(follower.follow(sender));
+impl Watcher {
+    pub(super) async fn start(
+        keyspace: Arc<Keyspace>,
+        membership: Arc<Membership>,
+        replica: Arc<Replica>,
+    ) -> Result<Watch, StoreError> {
+        let mut watcher = Self {
+            keyspace,
+            membership,
+            replica,
+            members: BTreeMap::new(),
+            known: HashMap::new(),
+            revision: 0,
+        };
+        let snapshot = watcher.list().await?;
+        let (sender, changes) = mpsc::channel(BACKLOG);
+        tokio::spawn(watcher.follow(sender));
         Ok(Watch { snapshot, changes })
     }
 
     fn publish(&self) {
-        let (members, lease) =
-            (self.members.values().cloned(), self.cluster.lease.load(Ordering::SeqCst));
-        self.cluster.standing.publish(View::new(self.revision, members.collect(), lease));
+        self.membership.publish(self.revision, self.members.values().cloned().collect());
     }
 
     fn name_in(&self, folder: &str, entry: &Entry) -> Option<String> {
-        let name = std::str::from_utf8(&entry.key).ok()?.strip_prefix(&self.cluster.prefix)?;
+        let name = std::str::from_utf8(&entry.key).ok()?.strip_prefix(&self.keyspace.prefix)?;
         name.strip_prefix(folder).map(String::from)
     }
 
-    /// What is not an entity becomes a change to no key, which moves the catalog's revision on.
+    /// An event that is not about an entity becomes a change with an empty key, which only advances
+    /// the catalog's revision.
     fn apply(&mut self, Event { deletion, kv: entry }: Event) -> Change {
-        let (key, is_put) =
-            (self.name_in(ENTITIES, &entry).unwrap_or_default(), deletion.is_none());
+        let key = self.name_in(ENTITIES, &entry).unwrap_or_default();
+        let is_put = deletion.is_none();
         if let Some(name) = self.name_in(MEMBERS, &entry) {
-            let card = serde_json::from_slice(&entry.value).unwrap_or_default();
+            let info = serde_json::from_slice(&entry.value).unwrap_or_default();
             let member = Member {
                 name: name.clone(),
-                card,
+                info,
                 lease: entry.lease,
                 incarnation: entry.mod_revision,
             };
@@ -113,13 +81,14 @@ impl Follower {
             value: is_put.then_some(entry.value),
             revision: Revision(entry.mod_revision),
         };
-        self.cluster.shelf.note(&change);
+        self.replica.note(&change);
         change
     }
 
-    /// Returns what has changed since it last knew. No revision is reached until all of it has been.
+    /// Lists all keys, and returns what has changed since the last event. The changes are in order
+    /// of revision, so the catalog never shows a revision before it has all earlier changes.
     async fn list(&mut self) -> Result<Vec<Change>, StoreError> {
-        let (mut entries, revision) = self.cluster.etcd.list(&self.cluster.prefix).await?;
+        let (mut entries, revision) = self.keyspace.etcd.list(&self.keyspace.prefix).await?;
         let is_last_change = |entry: &Entry| self.name_in(LAST_CHANGE, entry).is_some();
         entries.sort_by_cached_key(|entry| (entry.mod_revision, is_last_change(entry)));
         let mut gone = self.known.clone();
@@ -128,7 +97,7 @@ impl Follower {
             known != Some(entry.mod_revision)
         });
         let deletion = |name: String| {
-            let key = format!("{}{ENTITIES}{name}", self.cluster.prefix).into();
+            let key = self.keyspace.entity_key(&name).into();
             Event {
                 deletion: Some(name),
                 kv: Entry { key, mod_revision: self.revision, ..Entry::default() },
@@ -157,21 +126,22 @@ impl Follower {
         &mut self,
         catalog: &mpsc::Sender<Change>,
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let cluster = Arc::clone(&self.cluster);
-        let mut events = cluster.etcd.watch(&cluster.prefix, self.revision + 1).await?;
-        let mut failovers = cluster.etcd.failovers.subscribe();
+        let keyspace = Arc::clone(&self.keyspace);
+        let mut events = keyspace.etcd.watch(&keyspace.prefix, self.revision + 1).await?;
+        let mut failovers = keyspace.etcd.failovers.subscribe();
         loop {
             let batch = tokio::select! {
                 batch = events.next() => batch?,
                 _ = failovers.changed() => return Ok(()),
-                () = cluster.watch_is_behind.notified() => None,
+                () = keyspace.watch_is_behind.notified() => None,
             };
             let Some(batch) = batch else {
                 for change in self.list().await? {
                     catalog.send(change).await?;
                 }
-                // A list cannot say when a member left, so all agree on a new epoch in place of that.
-                cluster.standing.renewal.notify_one();
+                // A list does not show at which revision a member left. Writing this node's entry
+                // again gives all nodes a newer epoch to agree on.
+                self.membership.reincarnate.notify_one();
                 return Ok(());
             };
             for event in batch {
