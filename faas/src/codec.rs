@@ -1,4 +1,4 @@
-//! Compression, on the process's one flow.
+//! gzip and zstd, through the one instance of libmanxflow that the process has.
 
 use std::sync::OnceLock;
 
@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 /// Above the largest body that any route takes.
 const MAX_BYTES: &str = "max_bytes=128M";
-/// A response waits for this, so it is zstd's fastest ordinary level.
+/// A trace for zstd's fastest ordinary level, because a response waits for it.
 const QUICK_ZSTD: &str = "quick-zstd";
 const STORE_TENANT: u32 = 1;
 
@@ -41,7 +41,7 @@ impl Coding {
     }
 }
 
-/// Only the first call's settings count.
+/// Opens the library, unless it is open. Only the first call's settings take effect.
 pub(crate) fn open(settings: &[String]) -> Result<&'static Flow, Error> {
     if let Some(flow) = FLOW.get() {
         return Ok(flow);
@@ -52,28 +52,29 @@ pub(crate) fn open(settings: &[String]) -> Result<&'static Flow, Error> {
     Ok(FLOW.get_or_init(|| flow))
 }
 
-async fn through(trace: &str, data: Bytes, max_bytes: usize) -> Result<Bytes, Error> {
+async fn run_trace(trace: &str, data: Bytes, max_bytes: usize) -> Result<Bytes, Error> {
     let (sender, result) = oneshot::channel();
-    let tell = move |output: &Output<'_>| {
+    let send_output = move |output: &Output<'_>| {
         let _ = sender.send(output.check().map(|()| Bytes::copy_from_slice(output.data())));
     };
     let request = Request { max_bytes: Some(max_bytes), ..Request::default() };
-    open(&[])?.find(trace)?.submit_then(data, &request, tell)?;
+    open(&[])?.find(trace)?.submit_then(data, &request, send_output)?;
     result.await.unwrap_or(Err(Error { status: Status::System, text: "it was dropped".into() }))
 }
 
-/// None unless it saves a tenth, so whatever goes wrong leaves the data plain.
+/// `None` if compression fails or saves less than a tenth. The caller then uses the data as it is.
 pub(crate) async fn compress(coding: Coding, data: Bytes) -> Option<Bytes> {
     let trace = if coding == Coding::Zstd { QUICK_ZSTD } else { coding.name() };
     let worthwhile_bytes = data.len() - data.len() / 10;
-    through(trace, data, worthwhile_bytes).await.ok()
+    run_trace(trace, data, worthwhile_bytes).await.ok()
 }
 
 pub(crate) async fn expand(coding: Coding, data: Bytes, max_bytes: usize) -> Result<Bytes, Error> {
-    through(coding.decoder(), data, max_bytes).await
+    run_trace(coding.decoder(), data, max_bytes).await
 }
 
-/// On this thread, and as a tenant of its own, so that a flood of bodies cannot refuse it.
+/// Expands an action's stored code on this thread. It is a separate tenant of the library, so that
+/// a flood of compressed requests cannot crowd it out.
 pub(crate) fn expand_stored(coding: Coding, data: &[u8]) -> Result<Bytes, Error> {
     let request = Request { tenant: STORE_TENANT, ..Request::default() };
     Ok(Bytes::copy_from_slice(open(&[])?.find(coding.decoder())?.run(data, &request)?.data()))

@@ -10,7 +10,7 @@
 pub mod allocator;
 mod api;
 pub mod backup;
-mod check;
+pub mod check;
 mod clock;
 pub mod cluster;
 mod codec;

@@ -34,10 +34,12 @@ pub(crate) struct Reloader<'a> {
 impl Reloader<'_> {
     pub(crate) fn reload(&self) {
         match self.apply() {
-            Ok(waiting) if waiting.is_empty() => tracing::info!("reloaded the configuration"),
-            Ok(waiting) => tracing::warn!(
+            Ok(need_restart) if need_restart.is_empty() => {
+                tracing::info!("reloaded the configuration")
+            }
+            Ok(need_restart) => tracing::warn!(
                 "reloaded the configuration, but these change only at a restart: {}",
-                waiting.join(", ")
+                need_restart.join(", ")
             ),
             Err(problem) => tracing::error!("keeping the old configuration: {problem}"),
         }
@@ -46,14 +48,14 @@ impl Reloader<'_> {
     /// Returns the changed keys that it could not apply.
     fn apply(&self) -> Result<Vec<String>, String> {
         let config = (self.reread)()?;
-        let mut waiting = config.changed_keys(self.started_with);
-        waiting.retain(|key| !RELOADABLE.iter().any(|reloadable| key.starts_with(reloadable)));
+        let mut need_restart = config.changed_keys(self.started_with);
+        need_restart.retain(|key| !RELOADABLE.iter().any(|reloadable| key.starts_with(reloadable)));
         match (&self.tls, Tls::load(&config.server).map_err(|error| error.to_string())?) {
             (Some(tls), Some(newer)) => tls.replace(newer),
             (None, None) => {}
-            _ => waiting.push("whether TLS is on".into()),
+            _ => need_restart.push("whether TLS is on".into()),
         }
         self.invoker.set_limits(config.limits);
-        Ok(waiting)
+        Ok(need_restart)
     }
 }

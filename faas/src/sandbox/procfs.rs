@@ -69,12 +69,6 @@ pub fn proportional_bytes(pid: Pid) -> usize {
     sum_kib(&rollup(pid), &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
 }
 
-/// The machine's memory, or this process's cgroup limit if that is lower.
-pub fn usable_memory_bytes() -> usize {
-    let total = sum_kib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), &["MemTotal:"]);
-    manx_host::limit_group::own_memory_limit().map_or(total, |limit| limit.min(total))
-}
-
 fn rollup(pid: Pid) -> String {
     fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default()
 }

@@ -65,6 +65,14 @@ pub fn own_memory_limit() -> Option<usize> {
     [("", "memory.max"), ("memory", "memory.limit_in_bytes")].into_iter().filter_map(least).min()
 }
 
+/// The machine's memory, or this process's limit if that is lower.
+pub fn usable_memory_bytes() -> usize {
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"));
+    let total_kib = total.and_then(|rest| rest.split_whitespace().next()?.parse::<usize>().ok());
+    (total_kib.unwrap_or(0) * 1024).min(own_memory_limit().unwrap_or(usize::MAX))
+}
+
 impl LimitTree {
     /// Finds a place for the groups, and checks that it works. Call this before starting any
     /// process.

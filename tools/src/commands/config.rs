@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use manx_agent::daemon;
+use manx_faas::check;
 use manx_faas::config::Config;
 use serde::Serialize;
 
@@ -38,7 +39,7 @@ fn judge(file: &Path, sysroot: &Path) -> Verdict {
         Ok(config) => config,
         Err(error) => return Verdict { problems: vec![error.to_string()], notes: Vec::new() },
     };
-    let mut verdict = Verdict { problems: config.problems(), notes: Vec::new() };
+    let mut verdict = Verdict { problems: check::problems(&config), notes: Vec::new() };
     match daemon::dry_run(config.of_agent(), sysroot) {
         Ok(rehearsal) => {
             let absent = rehearsal.status.absent.iter();

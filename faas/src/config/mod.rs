@@ -12,21 +12,21 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use manx_host::limit_group::usable_memory_bytes;
 use manx_protocol::config::{self as runtime, AgentConfig, explain};
 use serde::Deserialize;
 
 use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
 use crate::entity::action::MIB;
-use crate::sandbox::procfs;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
 /// Where the systemd unit keeps its data.
 const SYSTEM_DATA_DIR: &str = "/var/lib/manx-server";
-/// A Node.js handler has about half as many threads.
+/// The allowance of threads for each handler. A Node.js handler uses about half of it.
 const TASKS_PER_HANDLER: usize = 16;
 /// The most that pids.max takes.
 const MAX_TASKS: usize = 1 << 22;
-/// Folders of a cell that the host's cannot stand in for.
+/// Folders that the sandbox makes itself, and so cannot take from the host.
 const RESERVED: [&str; 3] = ["/proc", "/manx", "/action"];
 
 #[derive(Debug, thiserror::Error)]
@@ -61,10 +61,10 @@ pub struct Config {
     pub scale_out: runtime::rack::ScaleOut,
     pub primary: Vec<runtime::Primary>,
     pub harvest: Vec<runtime::Harvest>,
-    /// Where this was read from. It may hold passwords.
+    /// The file that this was read from. It may hold passwords, so the sandbox hides it.
     #[serde(skip)]
     pub file: Option<PathBuf>,
-    /// What that file says.
+    /// The file's contents, which show the keys that it sets.
     #[serde(skip)]
     pub written: toml::Table,
 }
@@ -179,7 +179,8 @@ pub fn default_data_dir() -> PathBuf {
     variable("XDG_DATA_HOME").or_else(home).unwrap_or_else(|| "/var/lib".into()).join("manx")
 }
 
-/// For commands: the default folder, unless that is absent and the system's service has one.
+/// Where commands look for a server: the default folder, unless that has no data and the systemd
+/// service's folder exists.
 pub fn find_data_dir() -> PathBuf {
     let (own, system) = (default_data_dir(), Path::new(SYSTEM_DATA_DIR));
     let is_used = [ENTITIES_FILE, CLUSTER_FILE].iter().any(|name| own.join(name).exists());
@@ -231,7 +232,7 @@ impl Default for Functions {
 impl Functions {
     pub(crate) fn memory_budget_bytes(&self) -> usize {
         let configured = self.memory_budget_mib.map(|mib| mib.get().saturating_mul(MIB));
-        configured.unwrap_or_else(|| procfs::usable_memory_bytes() / 2)
+        configured.unwrap_or_else(|| usable_memory_bytes() / 2)
     }
 }
 
@@ -347,6 +348,7 @@ impl Config {
         settings
     }
 
+    /// Whether the file gives this key a value.
     pub fn sets(&self, key: &str) -> bool {
         self.settings().contains_key(key)
     }
@@ -360,7 +362,8 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = fs::read_to_string(path)
             .map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
-        let (file, written) = (Some(path.to_owned()), text.parse().unwrap_or_default());
+        let file = Some(path.to_owned());
+        let written = text.parse().unwrap_or_default();
         toml::from_str(&text).map(|config| Self { file, written, ..config }).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;
