@@ -9,7 +9,7 @@ use nix::sys::time::TimeSpec;
 use rusqlite::Connection;
 
 use crate::data_dir::{CLUSTER_FILE, DataDir, DataDirError, ENTITIES_FILE, REDIS_FOLDER};
-use crate::store::cluster_copy::{count, is_member};
+use crate::store::cluster_copy::{count, is_member, was_last_in_cluster};
 
 const WITHOUT_CODE: &str = "SELECT count(*) FROM entities
                             WHERE code IS NOT NULL AND code NOT IN (SELECT digest FROM code)";

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Cluster;
 use super::following::{ENTITIES, Follower};
-use super::leaving::{self, LeaveError};
+use super::leaving::LeaveError;
 use super::message::{Reply, Request};
 use super::view::Member;
 use crate::data_dir::{DataDir, ENTITIES_FILE, REDIS_FOLDER};
@@ -19,7 +19,7 @@ use crate::entity::action::Revision;
 use crate::storage;
 use crate::store::catalog::{code_of, first_namespace_key};
 use crate::store::sqlite::SqliteStore;
-use crate::store::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
+use crate::store::{Change, CodeStore, EntityStore, StoreError, Swap, Watch, cluster_copy};
 
 const RETRY: Duration = Duration::from_millis(50);
 /// The name of the node that imported its data folder.
@@ -112,7 +112,7 @@ impl Cluster {
             }
             (true, Some(importer)) if importer.value == name && !is_new => Ok(()),
             (true, _) if !is_new => Err(NOT_NEW.into()),
-            (true, _) if was_member && !leaving::was_last_in_cluster(&data_dir.file("")) => {
+            (true, _) if was_member && !cluster_copy::was_last_in_cluster(&data_dir.file("")) => {
                 Err(format!("first run `manx cluster leave`: {}", LeaveError::UsedAlone).into())
             }
             (true, _) if !was_member && !own_entities.exists() => {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use manx_policy::pacing::Boosts;
 use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
