@@ -4,6 +4,8 @@
 //! Functions share the host's network, and no filter could list all the addresses of an etcd or a
 //! Redis. So each has to ask for credentials, and the node finds out by asking it without any.
 
+mod etcd;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -14,9 +16,9 @@ use manx_protocol::config::rack;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::cluster;
-use crate::cluster::anonymous::has_no_credentials;
+use self::etcd::has_no_credentials;
 use crate::config::Config;
+use crate::dispatch::LaunchCheck;
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::FIRST_NAMESPACE;
 use crate::storage::anonymous;
@@ -97,11 +99,7 @@ pub struct Finding {
 
 async fn probe_etcd(config: &Config) -> Option<Access> {
     let rack = rack_access(config);
-    let (own, racks) = join(
-        cluster::anonymous::probe(&config.cluster.for_etcd()),
-        cluster::anonymous::probe(&rack),
-    )
-    .await;
+    let (own, racks) = join(etcd::probe(&config.cluster.for_etcd()), etcd::probe(&rack)).await;
     own.max(racks)
 }
 
@@ -150,8 +148,7 @@ pub fn examine(config: &Config) -> std::io::Result<Vec<Finding>> {
     Ok(runtime.block_on(probe(config)).into_iter().map(describe).collect())
 }
 
-/// The default has no gap, and no service to ask.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Exposure {
     config: Config,
     /// A bit for each [`Gap`].
@@ -206,6 +203,10 @@ impl Exposure {
     pub(crate) fn gap(&self) -> Option<Gap> {
         let gaps = self.gaps.load(Ordering::Relaxed);
         [Gap::Etcd, Gap::Redis, Gap::Sandbox].into_iter().find(|&gap| gaps & gap as u8 != 0)
+    }
+
+    pub(crate) fn launch_check(self: Arc<Self>) -> LaunchCheck {
+        Box::new(move |action| self.check(action).map_err(|gap| gap.to_string()))
     }
 
     /// A shared action is its owner's code, whoever runs it.

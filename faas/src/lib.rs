@@ -10,7 +10,7 @@
 pub mod allocator;
 mod api;
 pub mod backup;
-mod check;
+pub mod check;
 mod clock;
 pub mod cluster;
 mod codec;
@@ -30,14 +30,12 @@ pub mod power;
 pub mod proxy;
 mod readiness;
 mod reload;
-mod sandbox;
+pub mod sandbox;
 pub mod script;
 mod signals;
+pub mod speculation;
 pub mod storage;
 mod store;
 pub mod trials;
-mod turn;
 pub mod warming;
 pub mod workflow;
-
-pub use self::sandbox::SDK_FILES;

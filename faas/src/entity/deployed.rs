@@ -9,21 +9,18 @@ use bytes::Bytes;
 use manx_policy::tiles::Tile;
 use serde_json::value::RawValue;
 
-use super::action::{
-    Action, Exec, ISOLATION_ANNOTATION, Isolation, PURE_ANNOTATION, Program, Revision, Runtime,
-    SEQUENCE_KIND, SHARING_ANNOTATION, Sharing, TILE_ANNOTATION,
-};
+use super::action::{Action, Exec, Isolation, Program, Revision, Runtime, SEQUENCE_KIND, Sharing};
+use super::allocator::Allocator;
 use super::allotment::{Allotment, Caps};
+use super::annotation_keys::{
+    ALLOCATOR_ANNOTATION, DEFINITION_ANNOTATION, ISOLATION_ANNOTATION, NODE_ANNOTATION,
+    NON_SPECULATIVE_ANNOTATION, PURE_ANNOTATION, RESUME_ANNOTATION, SHARING_ANNOTATION,
+    SPECULATE_ANNOTATION, TILE_ANNOTATION, TRANSACTION_ANNOTATION,
+};
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
-use crate::allocator::{self, Allocator};
-use crate::cluster::NODE_ANNOTATION;
-use crate::json;
-use crate::storage::TRANSACTION_ANNOTATION;
-use crate::workflow::{
-    DEFINITION_ANNOTATION, RESUME_ANNOTATION, SPECULATE_ANNOTATION, WAITS_ANNOTATION, is_same,
-};
+use crate::json::{self, is_same};
 
 #[derive(Clone, Debug)]
 pub struct Deployed {
@@ -48,9 +45,9 @@ pub struct Deployed {
     /// The node of a cluster that it asks for.
     pub(crate) node: Option<String>,
     /// Its handlers' side effects can be held back.
-    pub(crate) is_guarded: bool,
-    /// What a guarded one is a copy of.
-    pub(crate) unguarded: Option<Arc<Deployed>>,
+    pub(crate) is_filtered: bool,
+    /// What a filtered one is a copy of.
+    pub(crate) unfiltered: Option<Arc<Deployed>>,
     waits_for_turn: bool,
     /// Set once a call has been seen to leave files for later ones. Its copies share this.
     keeps_files: Arc<AtomicBool>,
@@ -109,17 +106,17 @@ impl Deployed {
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             target: action.target(),
             caps: action.caps(),
-            allocator: annotations.get(allocator::ANNOTATION).unwrap_or_default(),
+            allocator: annotations.get(ALLOCATOR_ANNOTATION).unwrap_or_default(),
             speculates: annotations
                 .raw(SPECULATE_ANNOTATION)
                 .map(|_| annotations.is_true(SPECULATE_ANNOTATION)),
             resumes: annotations.is_true(RESUME_ANNOTATION),
             is_transaction: annotations.is_true(TRANSACTION_ANNOTATION),
             node: annotations.get(NODE_ANNOTATION),
-            is_guarded: false,
-            unguarded: None,
+            is_filtered: false,
+            unfiltered: None,
             keeps_files: Arc::default(),
-            waits_for_turn: annotations.is_true(WAITS_ANNOTATION),
+            waits_for_turn: annotations.is_true(NON_SPECULATIVE_ANNOTATION),
             is_native: matches!(&action.exec, Exec::Program(it) if it.runtime() == Runtime::Native),
             defaults: json::Defaults::new(&action.parameters.to_payload()).into(),
             finals: fixed.map(|pair| (pair.key.clone(), pair.value.clone())).collect(),
@@ -147,11 +144,11 @@ impl Deployed {
         }
     }
 
-    pub(crate) fn guarded(self: &Arc<Self>) -> Self {
+    pub(crate) fn filtered(self: &Arc<Self>) -> Self {
         Self {
             source: self.source.following(&self.source).into(),
-            is_guarded: true,
-            unguarded: Some(Arc::clone(self)),
+            is_filtered: true,
+            unfiltered: Some(Arc::clone(self)),
             ..Self::clone(self)
         }
     }

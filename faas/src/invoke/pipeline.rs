@@ -14,11 +14,12 @@ use super::stage::{Head, Part, Stage, Track};
 use super::{Invoker, memo};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
-use crate::storage::buffer::Lesson;
-use crate::workflow::is_same;
+use crate::json::is_same;
+use crate::speculation::ReadConflict;
+use crate::workflow::answer::Answer;
 use crate::workflow::machine::{Machine, Need};
 use crate::workflow::predictor::{BRIEF, Guess};
-use crate::workflow::task::{Answer, Task};
+use crate::workflow::task::Task;
 
 /// A stage that is less likely than this to be wanted is not started.
 const WORTHWHILE_CHANCE: f32 = 0.3;
@@ -36,7 +37,7 @@ struct Slot {
     guess: Option<Guess>,
     stage: Option<Stage>,
     runs: u8,
-    lesson: Option<Lesson>,
+    conflict: Option<ReadConflict>,
 }
 
 impl Slot {
@@ -58,9 +59,9 @@ impl Slot {
             self.guess = Some(Guess { answer, chance: 1.0 });
         }
         if let Some(squashed) = self.stage.take_if(|stage| stage.turn.is_squashed()) {
-            let lesson = squashed.turn.lesson.get().copied();
-            self.runs = if lesson.is_some() { self.runs } else { MAX_EARLY_RUNS };
-            self.lesson = lesson.or(self.lesson);
+            let conflict = squashed.turn.conflict.get().copied();
+            self.runs = if conflict.is_some() { self.runs } else { MAX_EARLY_RUNS };
+            self.conflict = conflict.or(self.conflict);
         }
     }
 }
@@ -101,10 +102,10 @@ impl Pipeline {
         });
         let guess = known.or_else(|| {
             let recalled = invoker.speculation.recollections.answer(key);
-            task.workflow.predictor.lock().guess(&task, recalled.as_ref())
+            task.guess(recalled.as_ref())
         });
         self.last_number += 1;
-        Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, lesson: None }
+        Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, conflict: None }
     }
 
     /// `machine` waits for the head's answer.
@@ -165,7 +166,7 @@ impl Pipeline {
             id,
             part: head.part(&self.track),
             stage: head.stage.take(),
-            lesson: head.lesson,
+            conflict: head.conflict,
         };
         let is_brief = own.stage.is_none()
             && self.slots.is_empty()
@@ -194,9 +195,7 @@ impl Pipeline {
         if outcome.status != Status::InternalError {
             let answer = Answer { status: outcome.status, result: outcome.result.clone() };
             let recalled = invoker.speculation.recollections.note_answer(head.key, answer.clone());
-            let mut predictor = task.workflow.predictor.lock();
-            predictor.learn(task, recalled.as_ref(), &answer);
-            predictor.note_time(task.site, outcome.times.running + outcome.times.blocked);
+            task.learn(recalled.as_ref(), &answer, outcome.times.running + outcome.times.blocked);
         }
         (id, outcome)
     }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use manx_policy::placement::hash;
+use manx_policy::placement::{hash, window_at};
 
 use super::routing::Next;
 use super::{Client, Slot};
@@ -12,7 +12,6 @@ use crate::clock;
 use crate::storage::cache::{Footprint, Found, Permit};
 use crate::storage::commands::{Name, Route};
 use crate::storage::conversation::Expect;
-use crate::storage::traffic::window_at;
 use crate::storage::upstream::Fault;
 
 pub(super) type Permitting = Pin<Box<dyn Future<Output = Result<Option<Permit>, Fault>>>>;
@@ -74,7 +73,7 @@ impl Client {
             _ => return,
         };
         let key = hash(hash(0, tenant.namespace.as_bytes()), key);
-        self.service.desk.traffic.lock().note(window_at(clock::epoch()), action, key, is_write);
+        self.service.storage.traffic.lock().note(window_at(clock::epoch()), action, key, is_write);
     }
 
     /// For a request that can be sent now, and must be as soon as this is ready. Inside MULTI, it

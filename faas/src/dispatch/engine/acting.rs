@@ -1,0 +1,178 @@
+//! Carries out the policy's decisions.
+
+use manx_host::scheduling;
+
+use super::Engine;
+use super::observing::Member;
+use super::pools::AFTERWARDS;
+use crate::dispatch::policy::{CallId, Decision, HandlerId};
+
+const THRONG_PER_CORE: usize = 4;
+/// The pacer and the policy each answer the other, and are made to stop after this many rounds.
+const MAX_PACING_ROUNDS: usize = 4;
+const LIVE: &str = "decisions name only live handlers";
+
+impl Member {
+    fn set_patient(&mut self, is_patient: bool) {
+        if std::mem::replace(&mut self.is_patient, is_patient) != is_patient {
+            scheduling::set_sched_batch(self.handler.pid(), is_patient);
+        }
+    }
+}
+
+impl Engine {
+    /// Plans and acts until acting gives the policy no news.
+    pub(super) fn settle(&mut self) {
+        let mut decisions = std::mem::take(&mut self.decisions);
+        for round in 1.. {
+            self.pace();
+            self.policy.plan(&mut decisions);
+            let has_recalled = self.act(&decisions);
+            decisions.clear();
+            let moves_pacer = self.pacing.pacer.is_some()
+                && round < MAX_PACING_ROUNDS
+                && self.dismiss_stuck() | self.report_ordinary_calls() | self.hurry_for_waiting();
+            if !(self.update_watch() | has_recalled | moves_pacer) {
+                break;
+            }
+        }
+        self.decisions = decisions;
+    }
+
+    fn should_watch(&self) -> bool {
+        self.busy.len() > self.cores.len()
+            || self.policy.is_contended()
+            || self.pacing.has_calls()
+            || self.pacing.pacer.is_some() && self.policy.has_long_work()
+    }
+
+    /// True if watching has just begun, and the handlers' states have been caught up with.
+    fn update_watch(&mut self) -> bool {
+        let should_watch = self.should_watch();
+        let begins = !std::mem::replace(&mut self.is_watching, should_watch) && should_watch;
+        if begins {
+            for id in self.busy.iter().copied().collect::<Vec<_>>() {
+                self.members[&id].handler.set_watched(true);
+                self.collect(id);
+            }
+        }
+        begins
+    }
+
+    /// True if calls came back.
+    ///
+    /// The kernel would often wake a handler beside a running one, and take milliseconds to move it
+    /// to the idle core. So a handler is steered: pinned for just the moment of its wake, which
+    /// leaves every core to its threads and subprocesses.
+    fn act(&mut self, decisions: &[Decision]) -> bool {
+        let now = self.now;
+        let is_pinning = self.config.dispatch.pin_handlers;
+        let is_contended = self.should_watch();
+        // In a throng of brief calls, each wake would preempt the server halfway through its turn.
+        // The gap between the two thresholds keeps handlers from changing class at every call.
+        let is_crowded = self.busy.len() > self.cores.len() && !self.policy.has_long_work();
+        let is_thronged = is_crowded && self.busy.len() > THRONG_PER_CORE * self.cores.len();
+        for (index, &decision) in decisions.iter().enumerate() {
+            match decision {
+                Decision::Post { handler, call } => self.post(handler, call),
+                Decision::Run { handler, core, is_firm } => {
+                    let first_call = match decisions.get(index + 1) {
+                        Some(&Decision::Post { handler: to, call }) if to == handler => Some(call),
+                        _ => None,
+                    };
+                    let core = self.paced_core(handler, first_call, core);
+                    if is_firm {
+                        self.urgency.raise(now);
+                        self.pacing.steered(handler, now);
+                    }
+                    let is_steering = is_contended || self.policy.needs_steering(handler);
+                    let is_queued = self.policy.is_queued(handler);
+                    let member = self.member(handler);
+                    if is_pinning {
+                        member.handler.pin(core);
+                    } else if is_firm && is_steering {
+                        member.handler.steer(core);
+                    }
+                    member.set_patient(
+                        is_queued
+                            || (!is_firm && (is_thronged || (member.is_patient && is_crowded))),
+                    );
+                    member.changed_at = now;
+                    member.handler.release(now);
+                }
+                Decision::Hold { handler } => self.member(handler).handler.hold(now),
+                Decision::Recall { .. } => {}
+                Decision::Spawn { pool } => self.spawn(pool),
+                Decision::Retire { handler } => self.retire(handler),
+            }
+        }
+        // Wakes wait until every call is in its ring. Recalls wait until the rings hold all that
+        // the policy thinks they do.
+        let mut has_recalled = false;
+        for &decision in decisions {
+            match decision {
+                Decision::Post { handler, .. } => self.member(handler).handler.wake(),
+                Decision::Recall { handler } => has_recalled |= self.recall(handler, 1),
+                _ => {}
+            }
+        }
+        for &decision in decisions.iter().filter(|_| !is_pinning) {
+            if let Decision::Run { handler, is_firm: true, .. } = decision {
+                let member = self.members.get_mut(&handler).expect(LIVE);
+                if member.handler.is_pinned() {
+                    member.handler.unpin(&self.cores);
+                }
+            }
+        }
+        has_recalled
+    }
+
+    fn retire(&mut self, id: HandlerId) {
+        if let Some(member) = self.members.remove(&id).filter(|member| member.handler.is_single_use)
+        {
+            tokio::spawn(async move {
+                tokio::time::sleep(AFTERWARDS).await;
+                drop(member);
+            });
+        }
+    }
+
+    fn member(&mut self, id: HandlerId) -> &mut Member {
+        self.members.get_mut(&id).expect(LIVE)
+    }
+
+    fn post(&mut self, id: HandlerId, call: CallId) {
+        let job = self.waiting.remove(&call).expect("the policy posts only waiting calls");
+        let member = self.members.get_mut(&id).expect(LIVE);
+        if let Some(mark) = &job.call.context.start_mark {
+            mark.set();
+        }
+        if member.handler.front().is_none() {
+            member.handler.set_watched(self.is_watching);
+            member.changed_at = self.now;
+            self.busy.insert(id);
+        }
+        if let Some(turn) = &job.call.context.turn {
+            turn.has_started.store(true, std::sync::atomic::Ordering::Relaxed);
+            self.early.extend((!turn.is_due()).then_some(id));
+        }
+        if let Some(transaction) = &job.call.context.transaction {
+            self.recent_transactions.note(member.handler.number, transaction.id());
+        }
+        self.pacing.posted(call, id);
+        member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
+    }
+
+    /// Requeues the calls that a handler has not begun, beyond its first `keep`. True if any.
+    pub(super) fn recall(&mut self, id: HandlerId, keep: usize) -> bool {
+        let before = self.waiting.len();
+        while let Some(job) =
+            self.members.get_mut(&id).and_then(|member| member.handler.recall(keep))
+        {
+            self.policy.returned(id);
+            self.pacing.returned(job.key);
+            self.waiting.insert(job.key, job);
+        }
+        self.waiting.len() > before
+    }
+}

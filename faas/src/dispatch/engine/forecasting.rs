@@ -1,0 +1,119 @@
+//! Forecasts each call that has a deadline, and learns from it when it ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use manx_policy::pacing::history::Observation;
+use manx_policy::pacing::{JobId, Pace, Pacer};
+
+use super::Engine;
+use super::pacing::{BRIEF_HURRY, Pacing};
+use super::pools::Pool;
+use crate::dispatch::job::Job;
+use crate::dispatch::policy::{BRIEF_STRETCH, PoolId};
+use crate::entity::activation::{Outcome, Status};
+use crate::power::{SharedProfile, features};
+
+/// One in this many of a brief function's calls is learnt from.
+const BRIEF_SAMPLING: u64 = 32;
+
+/// What a pool keeps of its function's history.
+pub(super) struct Acquaintance {
+    profile: SharedProfile,
+    /// Placing its calls would cost more than they do.
+    is_brief: bool,
+}
+
+impl Engine {
+    /// True if the pacer has taken the call.
+    pub(super) fn offer_to_pacer(&mut self, id: PoolId, job: &mut Job) -> bool {
+        let pacing = &mut self.pacing;
+        // An idle server keeps no house, and so may not have heard what the agent offers.
+        if job.call.context.due.is_some() && pacing.pacer.is_none() {
+            pacing.power_info = self.services.allocator.power_info();
+        }
+        let Some((due, frequencies)) =
+            job.call.context.due.zip(pacing.power_info.frequencies.as_ref())
+        else {
+            return false;
+        };
+        (pacing.last_wanted, job.teaches) = (self.now, true);
+        let start =
+            || Pacer::new(Arc::clone(frequencies), self.cores.iter().copied().collect(), self.now);
+        let pacer = pacing.pacer.get_or_insert_with(start);
+        let pool = self.pools.by_id.get_mut(&id).expect("it was just asked for");
+        let known = pool.acquaintance.get_or_insert_with(|| Acquaintance {
+            profile: pacing.profiles.open(&pool.deployed, &frequencies.machine),
+            is_brief: false,
+        });
+        if known.is_brief {
+            return false;
+        }
+        let features = job.features.insert(features::of(&job.call.payload).into());
+        let forecast = known
+            .profile
+            .lock()
+            .on(&frequencies.machine)
+            .and_then(|it| it.forecast(Some(features)));
+        // An import is part of no forecast.
+        let is_taken = forecast
+            .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())
+            .filter(|_| self.policy.census(id).handlers() > 0)
+            .is_some_and(|forecast| pacer.submit(JobId(job.key.0), due, forecast));
+        if is_taken {
+            pacing.gate(job.key);
+        }
+        is_taken
+    }
+}
+
+impl Pacing {
+    /// For a call that its handler has finished. Gives the outcome its energy.
+    pub(super) fn conclude(
+        &mut self,
+        pool: &mut Pool,
+        job: &Job,
+        outcome: &mut Outcome,
+        now: Duration,
+    ) {
+        let running = outcome.times.running;
+        let is_brief = running < BRIEF_STRETCH;
+        let paced = self.end(job.key);
+        let mut power = paced.unwrap_or(Pace::FULL).power;
+        if let Some(pacer) = self.pacer.as_mut().filter(|_| is_brief && paced.is_none()) {
+            power = pacer.usual_pace().power;
+            match job.call.context.due {
+                None => self.brief_running += running,
+                // It has used over half of its time.
+                Some(due) if now + now > due + job.submitted => _ = pacer.force_top(BRIEF_HURRY),
+                Some(_) => {}
+            }
+        }
+        outcome.joules =
+            self.power_info.busy_watts.map(|watts| watts * power * running.as_secs_f64());
+
+        // A pool's first call pays for lazy imports.
+        let teaches = job.teaches && outcome.status == Status::Success && pool.calls > 0;
+        // A boosted core is faster than any of the gears.
+        let known = pool.acquaintance.as_mut().filter(|_| teaches && !self.power_info.is_boosted);
+        let Some((known, frequencies)) = known.zip(self.power_info.frequencies.as_ref()) else {
+            return;
+        };
+        if known.is_brief && is_brief && pool.calls % BRIEF_SAMPLING != 0 {
+            return;
+        }
+        let slowness = paced.unwrap_or(Pace::FULL).slowness;
+        let seen = Observation {
+            features: job.features.as_deref(),
+            running_seconds: running.as_secs_f64(),
+            blocked_seconds: outcome.times.blocked.as_secs_f64(),
+            joules: outcome.joules.unwrap_or_default(),
+            slowness,
+            khz: frequencies.nearest(slowness),
+        };
+        let profile = &mut *known.profile.lock();
+        self.profiles.learn(profile, &frequencies.machine, seen);
+        let forecast = profile.on(&frequencies.machine).and_then(|history| history.forecast(None));
+        known.is_brief = forecast.is_some_and(|it| it.running.high < BRIEF_STRETCH.as_secs_f64());
+    }
+}
