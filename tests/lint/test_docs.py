@@ -55,8 +55,13 @@ def test_each_promise_names_a_test_that_exists():
         assert f"\ndef {test}(" in (ROOT / "tests" / file).read_text(), cell
 
 
-@pytest.mark.parametrize("name", ["command.md"])
+@pytest.mark.parametrize("name", ["command.md", "configuration.md"])
 def test_the_generated_reference_is_current(name, tmp_path):
     manx("manual", "--markdown", tmp_path)
     committed = (ROOT / "docs/reference" / name).read_text()
     assert committed == (tmp_path / name).read_text(), "run `make docs`"
+
+
+def test_every_configuration_key_has_a_doc_comment():
+    page = (ROOT / "docs/reference/configuration.md").read_text()
+    assert re.findall(r"^.*\|  \|$", page, flags=re.MULTILINE) == []

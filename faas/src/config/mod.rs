@@ -14,7 +14,8 @@ use std::{env, fs, io};
 
 use manx_host::limit_group::usable_memory_bytes;
 use manx_protocol::config::{self as runtime, AgentConfig, explain};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
 use crate::entity::action::MIB;
@@ -37,29 +38,51 @@ pub enum ConfigError {
     Invalid { path: PathBuf, line: usize, problem: String },
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The function server's addresses, threads and connections.
     pub server: Server,
+    /// The log of the server and of the agent.
     pub log: Log,
+    /// The processes that run functions.
     pub functions: Functions,
+    /// What functions can see; see [the sandbox](sandbox.md). Paths must be absolute.
     pub sandbox: Sandbox,
+    /// How calls share the server's cores.
     pub dispatch: Dispatch,
+    /// Limits on load. An invocation that would pass one gets 429.
     pub limits: Limits,
+    /// How many activations are kept. The oldest are removed first.
     pub records: Records,
+    /// Functions' data; see [storage](../storage.md).
     pub storage: storage::Settings,
+    /// See [workflows](workflows.md).
     pub workflows: workflows::Settings,
+    /// See [keeping functions warm](warming.md). Percentages may be from 0 to 1000.
     pub warming: warming::Settings,
+    /// See [running a cluster](../cluster.md).
     pub cluster: cluster::Settings,
+    /// The agent itself. A core is a logical CPU.
     pub agent: runtime::Agent,
+    /// How Primaries' idle cores are lent; see [the agent](agent.md).
     pub lending: runtime::Lending,
+    /// [The guard](agent.md#the-guard), which protects Primaries' latency.
     pub guard: runtime::Guard,
+    /// See [cache regions and tiles](cache.md).
     pub cache: runtime::Cache,
+    /// See [frequency pools and energy](power.md).
     pub power: runtime::Power,
+    /// See [boosts](boost.md).
     pub boost: manx_protocol::config::boost::Settings,
+    /// See [a rack](boost.md#a-rack). Give every server of a rack the same values.
     pub rack: Option<runtime::rack::Settings>,
+    /// Where the agent sends [signals to scale out](boost.md#scaling-out).
     pub scale_out: runtime::rack::ScaleOut,
+    /// Latency-critical work. Give exactly one of `domain`, `unit`, `cgroup` and `pid`, which [find
+    /// the work](agent.md#finding-the-work).
     pub primary: Vec<runtime::Primary>,
+    /// Batch work. Give exactly one of `domain`, `unit`, `cgroup` and `pid`.
     pub harvest: Vec<runtime::Harvest>,
     /// The file that this was read from. It may hold passwords, so the sandbox hides it.
     #[serde(skip)]
@@ -69,30 +92,47 @@ pub struct Config {
     pub written: toml::Table,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Server {
+    /// The IP address and port of the API. Port 0 picks a free one.
     pub listen: SocketAddr,
+    /// Where the server keeps its data. If not set, it is `~/.local/share/manx`.
+    #[schemars(extend("default" = null))]
     pub data_dir: PathBuf,
+    /// This node's name in a cluster or a rack. If not set, it is the host's name.
+    #[schemars(extend("default" = null))]
     pub node_name: String,
+    /// Threads for HTTP and dispatch. If not set, a quarter of the cores, from 1 to 8.
     pub threads: Option<NonZeroUsize>,
+    /// How long invocations that have started may go on after SIGTERM.
     pub drain_seconds: u32,
+    /// How long a client may take over a request's head, or pause in a body or a response.
     pub stall_seconds: NonZeroU32,
+    /// How long a connection stays open between requests.
     pub idle_seconds: NonZeroU32,
+    /// A PEM file with the certificate and its chain. It turns on HTTPS.
     pub tls_certificate: Option<PathBuf>,
+    /// A PEM file with the private key of `tls_certificate`.
     pub tls_key: Option<PathBuf>,
+    /// The size from which responses are compressed. 0 turns compression off.
     pub compress_bytes: usize,
+    /// libmanxflow's settings for compression, such as `["threads=2"]`, except `max_bytes`.
     pub flow: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
+    /// `text`, or `json` for one object a line, with `timestamp`, `level`, `message` and the
+    /// event's fields.
     pub format: LogFormat,
+    /// `error` logs failures. `warn` adds whatever is weaker than was asked for. `info` adds
+    /// starts, stops and changes. `debug` adds single connections and requests.
     pub level: LogLevel,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     #[default]
@@ -100,7 +140,7 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {
     Error,
@@ -110,65 +150,103 @@ pub enum LogLevel {
     Debug,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Functions {
+    /// The interpreter for Python actions.
     pub python: PathBuf,
+    /// The interpreter for Node.js actions.
     pub node: PathBuf,
+    /// Environment variables for every function.
     pub env: BTreeMap<String, String>,
+    /// Above this, idle function processes are unloaded. If not set, it is half of the machine's or
+    /// the cgroup's memory.
     pub memory_budget_mib: Option<NonZeroUsize>,
+    /// How long an action stays loaded after its last call, unless `warming.policy` decides.
     pub keep_alive_seconds: u32,
+    /// How long an action's extra handlers stay after a burst.
     pub spare_handler_seconds: u32,
+    /// The most handlers on the node.
     pub max_handlers: NonZeroUsize,
+    /// The most handlers of one action, and so the most calls that it has in progress.
     pub max_handlers_per_action: NonZeroUsize,
+    /// The most interpreters that hold shared imports. 0 turns them off.
     pub max_shared_imports: usize,
+    /// The room for remembered results of pure functions.
     pub memo_mib: usize,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sandbox {
+    /// Whether functions are confined. If they are not, only the first namespace is served.
     pub enabled: bool,
+    /// Whether the server may listen beyond loopback with an incomplete sandbox.
     pub allow_unsandboxed: bool,
+    /// More of the host's files and folders that functions may read.
     pub readable: Vec<PathBuf>,
+    /// The host's files and folders that functions may read and write.
     pub writable: Vec<PathBuf>,
+    /// Paths to hide inside the folders that are shown.
     pub hidden: Vec<PathBuf>,
+    /// The most processes and threads of one action, besides 16 for each handler.
     pub max_processes: NonZeroU32,
+    /// The first of the user ids that actions run as. Nothing else may use those ids.
     pub first_user: NonZeroU32,
+    /// How many user ids actions may have, counting from `first_user`.
     pub users: NonZeroU32,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Dispatch {
+    /// How many cores functions get. If not set, all that the agent gives to no other work.
     pub cores: Option<NonZeroUsize>,
+    /// Cores that no action owns, kept for spikes. If not set, an eighth, rounded up.
     pub reserve_cores: Option<usize>,
+    /// Whether a running handler stays on one core, with its threads and subprocesses.
     pub pin_handlers: bool,
+    /// Whether a call prefers a core whose cache still holds its function's state.
     pub warm_cores: bool,
+    /// How long a handler with a stream of brief calls polls for the next. 0 turns polling off.
     pub spin_us: u16,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The most invocations that each namespace may make in a minute.
     pub invocations_per_minute: Option<NonZeroU32>,
+    /// The most triggers that each namespace may fire in a minute.
     pub fires_per_minute: Option<NonZeroU32>,
+    /// The most invocations that each namespace may have at once.
     pub concurrent_invocations: Option<NonZeroUsize>,
+    /// The most invocations on the node that have been admitted and have not ended.
     pub max_in_flight: NonZeroUsize,
+    /// The most invocations in flight of one action.
     pub max_in_flight_per_action: NonZeroUsize,
+    /// The most memory for the payloads of invocations in flight.
     pub max_in_flight_mib: NonZeroUsize,
+    /// An invocation or a workflow's step fails if it has not started this long after admission.
     pub max_queue_seconds: NonZeroU32,
+    /// The highest memory limit that an action may ask for.
     pub max_action_memory_mib: NonZeroU32,
+    /// The most actions on the node. The same limit applies to packages, to triggers and to rules.
     pub max_actions: NonZeroUsize,
+    /// How deeply functions' calls to other functions may nest.
     pub max_call_depth: u16,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Records {
+    /// How long a record may wait to be written.
     pub batch_ms: u16,
+    /// The most records to keep.
     pub max_count: NonZeroU64,
+    /// The most disk space for records.
     pub max_mib: NonZeroU32,
+    /// How long to keep a record.
     pub max_age_hours: NonZeroU32,
 }
 

@@ -5,31 +5,47 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::redis_url::RedisUrl;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// A `redis://` or `unix://` URL. If not set, the node runs a private Redis.
+    #[schemars(with = "Option<String>")]
     pub redis: Option<RedisUrl>,
+    /// The private Redis's program. If not set, `redis-server`, or else `valkey-server`.
     pub redis_server: Option<PathBuf>,
+    /// The private Redis's `appendfsync`. With `everysec` or `no`, a power cut can lose
+    /// acknowledged writes.
     pub fsync: Fsync,
+    /// How long a script may run in the private Redis before that is restarted.
     pub max_script_seconds: NonZeroU32,
+    /// How long Redis may be silent. It is silent for the first 5 seconds of a long script.
     pub timeout_ms: NonZeroU32,
+    /// The most connections of each namespace. One namespace never gets more than an eighth of the
+    /// limit on open files, and all of them together get a quarter.
     pub max_connections: NonZeroU32,
+    /// The largest command.
     pub max_request_mib: NonZeroU32,
+    /// The most memory for the requests and replies of one namespace's clients.
     pub max_buffered_mib: NonZeroU32,
+    /// How long the service polls for a lone reply. It polls three times as long in a stream of
+    /// requests. 0 turns polling off.
     pub spin_us: u16,
-    /// Unset, only a private Redis is cached.
+    /// Whether reads are cached. If not set, only the private Redis is. Set `true` only if nothing
+    /// else writes to your Redis. A cluster's nodes must agree, so stop them all to change it.
     pub cache: Option<bool>,
+    /// The most memory for all namespaces' caches.
     pub cache_mib: usize,
-    /// MiB of its own for each `NAMESPACE/PREFIX`.
+    /// A further budget in MiB for the keys of each `"NAMESPACE/PREFIX"`.
     pub cache_applications: BTreeMap<String, usize>,
 }
 
 /// Redis's `appendfsync`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Fsync {
     Always,

@@ -4,23 +4,32 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Which functions stay loaded: `keep-alive`, `histogram` or `forecast`.
     pub policy: Policy,
+    /// How often `histogram` and `forecast` decide.
     pub window_seconds: NonZeroU32,
-    /// What the forecast may spend, of the memory-time that keep-alive would.
+    /// The memory-time that `forecast` may use, as a share of what `keep-alive` would use.
     pub memory_percent: Percent,
-    /// An interpreter that can run the neural predictor.
+    /// An interpreter that can run the neural predictor. It turns that predictor on.
     pub python: Option<PathBuf>,
+    /// When a workflow's later stages are loaded: `targeted`, `at-once` or `just-in-time`.
     pub stages: Stages,
+    /// How much slower than `at-once` a `just-in-time` run may be, in its mean and its p99.
     pub lateness_percent: Percent,
+    /// The share of memory-time that stages should spend loading or running, if that lateness
+    /// allows.
     pub utilisation_percent: Percent,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
     KeepAlive,
@@ -29,7 +38,7 @@ pub enum Policy {
 }
 
 /// When a workflow that has begun has its later stages loaded.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stages {
     /// At once if it has a latency target, and otherwise as each is reached.
@@ -38,7 +47,7 @@ pub enum Stages {
     JustInTime,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, Serialize)]
 #[serde(try_from = "f64")]
 pub struct Percent(f64);
 

@@ -1,6 +1,7 @@
 //! The rules under which a Primary's idle core is lent to Harvest work.
 
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::CoreId;
 
@@ -25,7 +26,7 @@ pub struct CorePolicy {
 }
 
 /// How many microseconds a Primary's core must be idle before it is lent.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, Serialize)]
 #[serde(try_from = "u32")]
 pub struct IdleThreshold(pub u32);
 

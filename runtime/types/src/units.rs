@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A function server chooses among at most this many frequencies.
@@ -16,7 +17,7 @@ impl fmt::Display for Khz {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(try_from = "f64")]
 pub struct Watts(pub f64);
 
@@ -31,7 +32,7 @@ impl TryFrom<f64> for Watts {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, Serialize)]
 #[serde(try_from = "u32")]
 pub struct Percent(pub u32);
 

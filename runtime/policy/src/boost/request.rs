@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
@@ -11,7 +12,9 @@ pub const MAX_REQUESTS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_HOLD_SECONDS: f64 = 3600.0;
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Metric {
     LatencyUs,
@@ -21,7 +24,7 @@ pub enum Metric {
     Utilisation,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Across {
     #[default]
@@ -31,23 +34,29 @@ pub enum Across {
 }
 
 /// A request with neither a metric nor a schedule is active for as long as it exists.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct BoostRequest {
-    /// Defaults to the workload's name.
+    /// The request's name, which must be unique. If not set, it is the workload's name.
     pub name: Option<String>,
     /// A Primary's name, which may have `*` and `?` in it.
     pub workload: String,
     /// For a function server: the action whose metric is followed.
     pub action: Option<String>,
+    /// The metric to follow: `utilisation`, `latency_us` or `queue`.
     pub metric: Option<Metric>,
+    /// The boost starts when the metric reaches this.
     pub start: Option<f64>,
+    /// The boost ends when the metric has fallen to this.
     pub stop: Option<f64>,
     /// How long the metric must stay at or under `stop`.
     #[serde(default = "default_hold_seconds")]
     pub hold_seconds: f64,
+    /// `instance`, or `deployment` to follow the mean of the rack's matching instances.
     #[serde(default)]
     pub across: Across,
+    /// When to boost, in local time, such as `mon-fri 09:00-10:00`.
+    #[schemars(with = "Option<String>")]
     pub schedule: Option<Schedule>,
 }
 

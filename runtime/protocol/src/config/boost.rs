@@ -6,32 +6,45 @@ use manx_policy::boost::calendar::WEEK_SECONDS;
 use manx_policy::boost::request::{BoostRequest, MAX_REQUESTS};
 use manx_policy::boost::shares::RackLimits;
 use manx_types::{Khz, Watts};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const MHZ: std::ops::RangeInclusive<u32> = 100..=10_000;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// The frequency that the cores can keep up indefinitely. Setting it turns boosting on.
+    /// The frequency that every core is held to outside a boost. It turns boosting on.
     pub sustained_mhz: Option<u32>,
+    /// The highest frequency of a boost. If not set, the highest that is allowed.
     pub max_mhz: Option<u32>,
+    /// The most that the server may draw with boosts. It is required without a `[rack]`. With one,
+    /// it caps the server's share.
     pub share_watts: Option<NonZeroU32>,
+    /// What the server draws beyond RAPL's total. If not set, RAPL does not count as a reading.
     pub margin_watts: Option<u32>,
+    /// A first guess of what a full boost adds to a busy physical core.
     pub core_watts: Watts,
+    /// How much of a week each core may be boosted.
     pub lifetime_percent: f64,
+    /// How early a coming shortage is signalled, up to 1440.
     pub lookahead_minutes: u16,
+    /// Whether to try for power above the server's share.
     pub explore: bool,
+    /// Whether to put boosted cores in Speed Select's first class, where that is enabled.
     pub speed_select: bool,
+    /// Whether to boost a function server whose deadlines are at risk.
     pub deadlines: bool,
+    /// A standing request for a boost. It needs a `metric` or a `schedule`.
     pub request: Vec<ConfiguredRequest>,
     /// From the `[rack]` section.
     #[serde(skip)]
     pub rack: Option<RackLimits>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "BoostRequest")]
+#[schemars(with = "BoostRequest")]
 pub struct ConfiguredRequest(pub BoostRequest);
 
 impl TryFrom<BoostRequest> for ConfiguredRequest {

@@ -8,6 +8,7 @@ use std::path::{Component, Path};
 
 use manx_types::lending::{IdleThreshold, Isolation};
 use manx_types::{CoreSet, Percent, Watts};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const MAX_NAME_BYTES: usize = 256;
@@ -24,56 +25,89 @@ pub struct AgentConfig {
     pub harvest: Vec<Harvest>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Agent {
+    /// Cores that are left to the rest of the system, as `"0-3,8"` or `[0, 1, 2, 3, 8]`.
+    #[schemars(with = "String")]
     pub housekeeping_cpus: CoreSet,
+    /// A group that may use the agent's socket, for servers and for reports of latency.
     pub socket_group: Option<String>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Lending {
+    /// Whether to use `manx_lend` if it is loaded.
     pub module: bool,
+    /// Whether `manx batch` jobs are Harvest work. If not set, they are, unless the agent is
+    /// embedded in a server.
     pub adopt_batch_jobs: Option<bool>,
+    /// Cores that are Harvest's own. If not set, it gets one if one can be spared.
     pub harvest_cores: Option<usize>,
+    /// How many of each Primary's cores are never lent.
     pub buffer_cores: usize,
+    /// How long a core must be idle before it is lent, up to 1000000.
     pub idle_threshold_us: IdleThreshold,
+    /// Whether to keep Harvest work off the SMT siblings of a running Primary.
     pub exclusive_siblings: bool,
+    /// Whether to flush the L1 data cache whenever a core changes hands.
     pub flush_l1d: bool,
+    /// Whether to issue a branch-predictor barrier (IBPB) whenever a core changes hands.
     pub branch_barrier: bool,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Guard {
+    /// Whether to lend less while a Primary is delayed.
     pub enabled: bool,
+    /// The highest mean wait for a core that a Primary should have.
     pub max_delay_us: NonZeroU32,
+    /// How long a Primary must be calm before each step back towards full lending.
     pub relax_seconds: NonZeroU32,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cache {
+    /// Whether to confine Harvest work to a region of the caches.
     pub regions: bool,
+    /// The region's share of the L2's ways.
     pub harvest_l2_percent: Percent,
+    /// The region's share of the L3's ways.
     pub harvest_l3_percent: Percent,
+    /// The region's limit on memory bandwidth.
     pub harvest_bandwidth_percent: Percent,
+    /// The region's limit on memory bandwidth, if resctrl is mounted with `mba_MBps`.
     pub harvest_bandwidth_mbps: Option<NonZeroU32>,
+    /// Whether to size each function's tile, and give it those ways.
     pub tiles: bool,
+    /// How much a smaller tile may slow a function.
     pub slowdown_percent: Percent,
+    /// Whether to use `manx_tile` if it is loaded. If not set, the system's agent uses it, and an
+    /// embedded agent follows `tiles`.
     pub module: Option<bool>,
+    /// Whether `manx_tile` sets the L2's mask at each context switch.
     pub switch_l2: bool,
+    /// How many of resctrl's classes to take. If not set, all that are free.
     pub max_classes: Option<NonZeroUsize>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Power {
+    /// Whether servers may set their cores' frequencies for calls that have `slo-ms`.
     pub frequency: bool,
+    /// The lowest frequency to use; 0 is the lowest allowed. A CPU saves nothing more below the
+    /// point where its voltage stops falling.
     pub min_mhz: u32,
+    /// The time to allow for a change to take effect. intel_pstate in passive mode with HWP needs
+    /// 5000.
     pub switch_us: u32,
+    /// The long-term power limit to set on each package.
     pub limit_watts: Option<NonZeroU32>,
+    /// For the power model: what a busy physical core draws at the top frequency.
     pub core_watts: Watts,
 }
 
@@ -92,8 +126,9 @@ pub struct Rule {
     pub selector: Selector,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "PrimaryTable")]
+#[schemars(with = "PrimaryTable")]
 pub struct Primary {
     pub rule: Rule,
     pub settings: PrimarySettings,
@@ -110,34 +145,53 @@ pub struct PrimarySettings {
     pub latency_target_us: Option<NonZeroU32>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "HarvestTable")]
+#[schemars(with = "HarvestTable")]
 pub struct Harvest(pub Rule);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct HarvestTable {
+    /// The name that `manx status` shows. If not set, it comes from the key that finds the work.
     name: Option<String>,
+    /// A cgroup's path.
     cgroup: Option<String>,
+    /// A systemd service, scope or slice.
     unit: Option<String>,
+    /// A libvirt domain.
     domain: Option<String>,
+    /// A process, with its descendants.
     pid: Option<i32>,
 }
 
 /// Serde cannot both flatten a table and refuse its unknown keys, so the selectors are repeated.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct PrimaryTable {
+    /// The name that `manx status` shows. If not set, it comes from the key that finds the work.
     name: Option<String>,
+    /// A cgroup's path.
     cgroup: Option<String>,
+    /// A systemd service, scope or slice.
     unit: Option<String>,
+    /// A libvirt domain.
     domain: Option<String>,
+    /// A process, with its descendants.
     pid: Option<i32>,
+    /// How many cores it owns. If not set, a VM gets one for each vCPU, and other work shares the
+    /// cores that are left.
     cores: Option<NonZeroUsize>,
+    /// Which cores it owns, instead of `cores`.
+    #[schemars(with = "Option<String>")]
     cpus: Option<CoreSet>,
+    /// Overrides `lending.buffer_cores` for this Primary.
     buffer_cores: Option<usize>,
+    /// Overrides `lending.idle_threshold_us` for this Primary.
     idle_threshold_us: Option<IdleThreshold>,
+    /// Overrides `guard.max_delay_us` for this Primary.
     max_delay_us: Option<NonZeroU32>,
+    /// The limit for the latency that it gives to `manx report`.
     latency_target_us: Option<NonZeroU32>,
 }
 

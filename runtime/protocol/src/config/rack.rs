@@ -8,25 +8,37 @@ use std::time::Duration;
 use hyper::Uri;
 use manx_etcd::{DEFAULT_LEASE_SECONDS, EtcdSettings, EtcdUrls};
 use manx_policy::boost::shares::RackLimits;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// The URL of the rack's etcd, or several with commas.
+    #[schemars(with = "String")]
     pub etcd: EtcdUrls,
+    /// The name that tells racks in one etcd apart.
     pub name: String,
+    /// The rack's power limit.
     pub limit_watts: NonZeroU32,
+    /// How many servers share the limit.
     pub servers: NonZeroU32,
+    /// How long the rack waits for a silent server. It must be at least 2.
     #[serde(default = "default_lease_seconds")]
     pub lease_seconds: u16,
+    /// A PEM file of the certificates that etcd is checked against.
     pub tls_authority: Option<PathBuf>,
+    /// This server's certificate for etcd.
     pub tls_certificate: Option<PathBuf>,
+    /// The private key of `tls_certificate`.
     pub tls_key: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ScaleOut {
+    /// An `http://` or `https://` address that gets each signal as a POST.
+    #[schemars(with = "Option<String>")]
     pub webhook: Option<Webhook>,
 }
 

@@ -5,6 +5,10 @@ use std::path::Path;
 use std::{fs, io};
 
 use clap::{Arg, Command};
+use manx_faas::config::Config;
+use schemars::generate::SchemaSettings;
+use serde::Deserialize;
+use serde_json::Value;
 
 const NOTICE: &str = "<!-- `make docs` generates this page from doc comments. Edit those. -->";
 
@@ -14,8 +18,66 @@ Every command also has `--help` and a man page. [Another page](client.md) has th
 several commands share.
 ";
 
+const CONFIGURATION: &str = "# Configuration
+
+`manx serve` and `manx agent` read one TOML file, which `--config` names. Flags override the file,
+and relative paths start from the working directory. Every section is optional.
+[The manual](../operate.md#change-the-configuration) says how to check and reload the file.
+
+The agent uses `log`, `server.node_name`, `agent`, `lending`, `guard`, `cache`, `power`, `boost`,
+`rack`, `scale_out`, `primary` and `harvest`.
+";
+
+/// What the reference needs from the JSON Schema of a key, a table or an array of tables.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Setting {
+    description: String,
+    default: Option<Value>,
+    properties: BTreeMap<String, Setting>,
+    required: Vec<String>,
+    items: Option<Box<Setting>>,
+}
+
+impl Setting {
+    /// The table that holds its keys, unless it is a plain value.
+    fn table(&self) -> Option<&Self> {
+        Some(self.items.as_deref().unwrap_or(self)).filter(|table| !table.properties.is_empty())
+    }
+}
+
 pub(super) fn write(command: Command, folder: &Path) -> io::Result<()> {
-    fs::write(folder.join("command.md"), commands(command))
+    fs::write(folder.join("command.md"), commands(command))?;
+    fs::write(folder.join("configuration.md"), configuration()?)
+}
+
+fn configuration() -> serde_json::Result<String> {
+    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
+    let schema = settings.into_generator().into_root_schema_for::<Config>();
+    let file = serde_json::from_value(schema.to_value())?;
+    Ok(format!("{NOTICE}\n\n{CONFIGURATION}{}", sections(&file, "")))
+}
+
+/// A section for each table inside `parent`, at any depth.
+fn sections(parent: &Setting, prefix: &str) -> String {
+    let mut text = String::new();
+    for (name, setting) in &parent.properties {
+        let Some(table) = setting.table() else { continue };
+        let name = format!("{prefix}{name}");
+        let header = if setting.items.is_some() { format!("[{name}]") } else { name.clone() };
+        text += &format!("\n## `[{header}]`\n\n{}\n\n", setting.description);
+        text += "| Key | Default | Meaning |\n|---|---|---|\n";
+        for (key, setting) in table.properties.iter().filter(|(_, it)| it.table().is_none()) {
+            let default = match &setting.default {
+                Some(value) => format!("`{value}`"),
+                None if table.required.contains(key) => "Required".into(),
+                None => "Not set".into(),
+            };
+            text += &row(&[&format!("`{key}`"), &default, &setting.description]);
+        }
+        text += &sections(table, &format!("{name}."));
+    }
+    text
 }
 
 fn commands(mut manx: Command) -> String {
