@@ -22,8 +22,8 @@ pub struct Settings {
     pub stages: Stages,
     /// How much slower than `at-once` a `just-in-time` run may be, in its mean and its p99.
     pub lateness_percent: Percent,
-    /// The share of memory-time that stages should spend loading or running, if that lateness
-    /// allows.
+    /// The share of memory-time that stages should spend loading or running, as far as
+    /// `lateness_percent` allows.
     pub utilisation_percent: Percent,
 }
 
