@@ -32,13 +32,13 @@ static bool has_device(void)
     return is_found;
 }
 
-static void *open_iaa(const struct settings *settings, struct offer *offer)
+static void *open_iaa(const struct settings *settings, struct device_info *info)
 {
     /* QPL opens its queues once, and a queue does not survive a fork. */
     static _Atomic pid_t opener;
-    offer->is_hardware = !settings->is_iaa_emulated;
-    if (offer->is_hardware && (!has_device() || (opener && opener != getpid()))) {
-        EXPLAIN(offer, "%s",
+    info->is_hardware = !settings->is_iaa_emulated;
+    if (info->is_hardware && (!has_device() || (opener && opener != getpid()))) {
+        EXPLAIN(info, "%s",
                 opener ? "QPL cannot open its queues again after a fork"
                        : "there is no work queue in /dev/iax; see `manx flow setup`");
         return NULL;
@@ -46,18 +46,18 @@ static void *open_iaa(const struct settings *settings, struct offer *offer)
     struct iaa *iaa = calloc(1, sizeof(*iaa));
     qpl_status status = QPL_STS_NO_MEM_ERR;
     if (iaa) {
-        iaa->path = offer->is_hardware ? qpl_path_hardware : qpl_path_software;
-        opener = offer->is_hardware ? getpid() : opener;
+        iaa->path = info->is_hardware ? qpl_path_hardware : qpl_path_software;
+        opener = info->is_hardware ? getpid() : opener;
         status = qpl_get_job_size(iaa->path, &iaa->job_size) ?: make_job(iaa, 0);
     }
     if (status) {
-        EXPLAIN(offer, "QPL could not start, with status %d", status);
+        EXPLAIN(info, "QPL could not start, with status %d", status);
         free(iaa);
         return NULL;
     }
-    offer->kinds = 1u << DEFLATE | 1u << INFLATE;
-    EXPLAIN(offer, "QPL %s, on its %s path", qpl_get_library_version(),
-            offer->is_hardware ? "hardware" : "software");
+    info->kinds = 1u << DEFLATE | 1u << INFLATE;
+    EXPLAIN(info, "QPL %s, on its %s path", qpl_get_library_version(),
+            info->is_hardware ? "hardware" : "software");
     return iaa;
 }
 

@@ -20,7 +20,7 @@ bool refuse(manxflow_error *error, manxflow_status status, const char *format, .
     return false;
 }
 
-bool locate(manxflow_error *error, const char *format, ...)
+bool prefix_error(manxflow_error *error, const char *format, ...)
 {
     if (!error)
         return false;
@@ -43,13 +43,13 @@ bool buffer_reserve(struct buffer *buffer, size_t more)
     size_t needed = buffer->size + more;
     if (buffer->data && needed <= buffer->capacity)
         return true;
-    size_t capacity = least(2 * buffer->capacity, buffer->limit);
+    size_t capacity = min(2 * buffer->capacity, buffer->limit);
     if (capacity < needed || capacity < SMALLEST_CAPACITY)
         capacity = needed + SMALLEST_CAPACITY;
     /* Not realloc, which would leave a copy behind. */
     uint8_t *data = malloc(capacity + BUFFER_PADDING);
     if (!data) {
-        buffer->trouble = MANXFLOW_SYSTEM;
+        buffer->status = MANXFLOW_SYSTEM;
         return false;
     }
     struct buffer old = *buffer;
@@ -64,7 +64,7 @@ bool buffer_reserve(struct buffer *buffer, size_t more)
 uint8_t *buffer_extend_slowly(struct buffer *buffer, size_t more)
 {
     if (more > buffer->limit || buffer->size > buffer->limit - more) {
-        buffer->trouble = MANXFLOW_TOO_LARGE;
+        buffer->status = MANXFLOW_TOO_LARGE;
         return NULL;
     }
     if (!buffer_reserve(buffer, more))
@@ -112,23 +112,23 @@ bool buffer_read_file(struct buffer *buffer, const char *path, manxflow_error *e
 {
     FILE *file = fopen(path, "rbe");
     char part[4096];
-    for (size_t size; file && !buffer->trouble && (size = fread(part, 1, sizeof(part), file));)
+    for (size_t size; file && !buffer->status && (size = fread(part, 1, sizeof(part), file));)
         buffer_add(buffer, part, size);
     bool is_read = file && !ferror(file);
     if (!is_read)
         refuse(error, MANXFLOW_SYSTEM, "cannot read %s: %m", path);
     if (file)
         fclose(file);
-    if (is_read && buffer->trouble)
-        return refuse(error, buffer->trouble, "%s is over %zu bytes", path, buffer->limit);
+    if (is_read && buffer->status)
+        return refuse(error, buffer->status, "%s is over %zu bytes", path, buffer->limit);
     return is_read;
 }
 
-bool buffer_is_whole(const struct buffer *buffer, manxflow_error *error)
+bool buffer_check(const struct buffer *buffer, manxflow_error *error)
 {
-    if (buffer->trouble == MANXFLOW_SYSTEM)
+    if (buffer->status == MANXFLOW_SYSTEM)
         return no_memory(error);
-    if (buffer->trouble || buffer->size > buffer->limit)
+    if (buffer->status || buffer->size > buffer->limit)
         return refuse(error, MANXFLOW_TOO_LARGE, "the output is over the limit of %zu bytes",
                       buffer->limit);
     return true;

@@ -22,7 +22,7 @@ extern "C" {
 /* Records an error, and returns false so that a caller can return it. */
 PRINTS(3) bool refuse(manxflow_error *error, manxflow_status status, const char *format, ...);
 /* Puts where it happened in front of an error. Returns false. */
-PRINTS(2) bool locate(manxflow_error *error, const char *format, ...);
+PRINTS(2) bool prefix_error(manxflow_error *error, const char *format, ...);
 bool no_memory(manxflow_error *error);
 
 struct span {
@@ -36,7 +36,7 @@ struct buffer {
     size_t size, capacity;
     size_t limit;
     /* Set by the first addition that was refused. Later ones may be lost too. */
-    manxflow_status trouble;
+    manxflow_status status;
 };
 
 /* Makes room whatever the limit, for a codec that needs its worst case. */
@@ -46,9 +46,9 @@ void buffer_free(struct buffer *buffer);
 PRINTS(2) void buffer_print(struct buffer *buffer, const char *format, ...);
 bool buffer_read_file(struct buffer *buffer, const char *path, manxflow_error *error);
 /* False, with the error, if anything was refused or it has passed its limit. */
-bool buffer_is_whole(const struct buffer *buffer, manxflow_error *error);
+bool buffer_check(const struct buffer *buffer, manxflow_error *error);
 
-static inline size_t least(size_t one, size_t other)
+static inline size_t min(size_t one, size_t other)
 {
     return one < other ? one : other;
 }
@@ -56,7 +56,7 @@ static inline size_t least(size_t one, size_t other)
 /* Returns the new bytes, or NULL. */
 static inline uint8_t *buffer_extend(struct buffer *buffer, size_t more)
 {
-    if (buffer->size + more >= least(buffer->capacity, buffer->limit))
+    if (buffer->size + more >= min(buffer->capacity, buffer->limit))
         return buffer_extend_slowly(buffer, more);
     buffer->size += more;
     return buffer->data + buffer->size - more;

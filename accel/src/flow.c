@@ -9,9 +9,9 @@ manxflow *manxflow_open(const char *const *settings, manxflow_error *error)
         no_memory(error);
         return NULL;
     }
-    flow->shelf.flow = flow;
+    flow->traces.flow = flow;
     if (process_prepare(error) && settings_read(&flow->settings, settings, error) &&
-        shelf_add_built_ins(&flow->shelf, error)) {
+        store_add_built_ins(&flow->traces, error)) {
         manxflow_set_limit(flow, MANXFLOW_EVERY_TENANT, (uint32_t)flow->settings.tenant_limit);
         calibrate(flow);
         flow->runtime = runtime_new(flow, error);
@@ -28,11 +28,11 @@ struct runtime *runtime_of(manxflow *flow, manxflow_error *error)
     struct runtime *runtime = flow->runtime;
     if (runtime_is_ours(runtime))
         return runtime;
-    pthread_mutex_lock(&renewal_lock);
+    pthread_mutex_lock(&rebuild_lock);
     runtime = flow->runtime;
     if (!runtime_is_ours(runtime) && (runtime = runtime_new(flow, error)))
         flow->runtime = runtime;
-    pthread_mutex_unlock(&renewal_lock);
+    pthread_mutex_unlock(&rebuild_lock);
     return runtime;
 }
 
@@ -43,7 +43,7 @@ void manxflow_close(manxflow *flow)
     if (flow->runtime && runtime_is_ours(flow->runtime))
         runtime_free(flow->runtime);
     scratch_clear_own();
-    shelf_free(&flow->shelf);
+    store_free(&flow->traces);
     keyring_free(&flow->keys);
     settings_free(&flow->settings);
     free(flow);
@@ -52,8 +52,8 @@ void manxflow_close(manxflow *flow)
 manxflow_status manxflow_set_key(manxflow *flow, uint32_t tenant, const char *name, const void *key,
                                  size_t size, manxflow_error *error)
 {
-    manxflow_error unwanted;
-    error = error ? error : &unwanted;
+    manxflow_error ignored;
+    error = error ? error : &ignored;
     struct span bytes = {key, size};
     return keyring_set(&flow->keys, tenant, name ? name : DEFAULT_KEY, bytes, error)
                ? MANXFLOW_OK

@@ -13,7 +13,7 @@ struct manxflow {
     /* Less than this is done on the spot. */
     size_t inline_bytes[ENGINES];
     struct runtime *_Atomic runtime;
-    struct shelf shelf;
+    struct trace_store traces;
     _Atomic uint32_t limits[MANXFLOW_TENANTS];
     struct keyring keys;
 };

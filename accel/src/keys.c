@@ -2,7 +2,7 @@
 
 #include "process.h"
 
-#define MAX_KEYS_A_TENANT 256
+#define MAX_KEYS_PER_TENANT 256
 
 struct named_key {
     struct named_key *next;
@@ -26,11 +26,11 @@ bool keyring_set(struct keyring *ring, uint32_t tenant, const char *name, struct
         return refuse(error, MANXFLOW_INVALID, "a key's name has 1 to %d bytes", MAX_NAME);
     if (key.size != 16 && key.size != 32)
         return refuse(error, MANXFLOW_INVALID, "an AES key has 16 or 32 bytes, not %zu", key.size);
-    struct named_key **list = &ring->lists[least(tenant, MANXFLOW_TENANTS)];
+    struct named_key **list = &ring->lists[min(tenant, MANXFLOW_TENANTS)];
     size_t count;
-    pthread_mutex_lock(&shelf_lock);
+    pthread_mutex_lock(&definitions_lock);
     struct named_key *entry = find(*list, name, &count);
-    if (!entry && count < MAX_KEYS_A_TENANT &&
+    if (!entry && count < MAX_KEYS_PER_TENANT &&
         (entry = malloc(sizeof(*entry) + strlen(name) + 1))) {
         strcpy(entry->name, name);
         entry->next = *list;
@@ -39,10 +39,10 @@ bool keyring_set(struct keyring *ring, uint32_t tenant, const char *name, struct
     if (entry) {
         entry->key = (struct key){.size = (uint32_t)key.size};
         memcpy(entry->key.bytes, key.data, key.size);
-        ring->edition = process_next_number();
+        ring->generation = next_unique_id();
     }
-    pthread_mutex_unlock(&shelf_lock);
-    if (!entry && count == MAX_KEYS_A_TENANT)
+    pthread_mutex_unlock(&definitions_lock);
+    if (!entry && count == MAX_KEYS_PER_TENANT)
         return refuse(error, MANXFLOW_TOO_LARGE, "a tenant has at most %zu keys", count);
     return entry || no_memory(error);
 }
@@ -51,13 +51,13 @@ bool keyring_get(const struct keyring *ring, uint32_t tenant, const char *name, 
                  manxflow_error *error)
 {
     size_t passed;
-    pthread_mutex_lock(&shelf_lock);
+    pthread_mutex_lock(&definitions_lock);
     const struct named_key *entry = find(ring->lists[tenant], name, &passed);
     if (!entry)
         entry = find(ring->lists[MANXFLOW_TENANTS], name, &passed);
     if (entry)
         *key = entry->key;
-    pthread_mutex_unlock(&shelf_lock);
+    pthread_mutex_unlock(&definitions_lock);
     return entry || refuse(error, MANXFLOW_INVALID, "no key named `%s` has been given", name);
 }
 

@@ -11,7 +11,7 @@ struct key {
 
 struct keyring {
     /* Changes with any key, to a number that no other keyring has had. */
-    _Atomic uint64_t edition;
+    _Atomic uint64_t generation;
     /* The last list is for every tenant. */
     struct named_key *lists[MANXFLOW_TENANTS + 1];
 };

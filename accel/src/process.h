@@ -10,16 +10,16 @@
 /* Call it once before the others. Later calls cost little. */
 bool process_prepare(manxflow_error *error);
 /* Differs from that of every ancestor. */
-uint64_t process_serial(void);
+uint64_t process_generation(void);
 /* Never 0, and never the same twice. */
-uint64_t process_next_number(void);
+uint64_t next_unique_id(void);
 void process_next_nonce(uint8_t nonce[NONCE_BYTES]);
 /* Starts a thread that takes none of the program's signals, but for its own faults. */
 bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
 /* Guards every flow's traces and keys. A fork waits for it, so a child finds them whole. */
-extern pthread_mutex_t shelf_lock;
+extern pthread_mutex_t definitions_lock;
 /* Held while a child makes a flow's threads and devices anew. */
-extern pthread_mutex_t renewal_lock;
+extern pthread_mutex_t rebuild_lock;
 
 #endif

@@ -13,8 +13,8 @@ static bool read_devices(struct settings *settings, const char *list, manxflow_e
     for (size_t size; *list; list += size + (list[size] == ',')) {
         size = strcspn(list, ",");
         unsigned index;
-        if (!read_choice("a device", strndupa(list, least(size, 32)),
-                         "dsa, iaa, dpdk, kernel, none", &index, error))
+        if (!read_choice("a device", strndupa(list, min(size, 32)), "dsa, iaa, dpdk, kernel, none",
+                         &index, error))
             return false;
         settings->devices |= 1u << (ON_DSA + index);
     }
@@ -68,7 +68,7 @@ bool settings_read(struct settings *settings, const char *const *words, manxflow
     size_t cpu_count = sched_getaffinity(0, sizeof(cpus), &cpus) ? MAX_THREADS : CPU_COUNT(&cpus);
     *settings = (struct settings){
         .workers = 1,
-        .threads = least(cpu_count, MAX_THREADS),
+        .threads = min(cpu_count, MAX_THREADS),
         .queue = 64,
         .overflow = 1024,
         .tenant_limit = 1024,

@@ -19,7 +19,7 @@ int LLVMFuzzerInitialize(int *count, char ***arguments)
     manxflow_error error;
     flow = open_flow(STEP("devices=none", "inline_bytes=1G"));
     EXPECT(manxflow_load(flow, getenv("FUZZ_TRACES"), &error), "%s", error.text);
-    for (; trace_count < flow->shelf.count; trace_count++)
+    for (; trace_count < flow->traces.count; trace_count++)
         traces[trace_count] = manxflow_find(flow, manxflow_name_at(flow, trace_count), NULL);
     return 0;
 }
@@ -45,7 +45,7 @@ static void read_traces(struct span text)
         return;
     struct draft draft = {.file = "fuzz.flow"};
     manxflow_error error;
-    if (draft_read_file(&draft, text, &error) && draft_check(&draft, &flow->shelf, &error)) {
+    if (draft_read_file(&draft, text, &error) && draft_check(&draft, &flow->traces, &error)) {
         draft.first->flow = flow;
         run(draft.first, draft.first->takes == MESSAGE ? (struct span){message, sizeof(message)}
                                                        : span_of("{\"a\": [1, {\"b\": \"c\"}]}"));
@@ -59,12 +59,12 @@ static void read_schema(struct span source)
     struct schema schema = {.source.limit = SIZE_MAX};
     struct buffer records = {0}, message = {.limit = MAX_BYTES}, wire = {.limit = MAX_BYTES};
     buffer_add(&schema.source, source.data, source.size);
-    bool is_sound = schema_read(&schema, NULL);
-    for (const struct pb_type *type = schema.types; is_sound && type; type = type->next) {
+    bool is_valid = schema_read(&schema, NULL);
+    for (const struct pb_type *type = schema.types; is_valid && type; type = type->next) {
         message.size = wire.size = 0;
         if (!type->is_enum &&
             protobuf_read(type, source, source.size % 2, &records, &message, NULL) &&
-            !message.trouble)
+            !message.status)
             protobuf_write(type, message_get(message.data, ""), source.size % 2, &wire, NULL);
     }
     buffer_free(&records);

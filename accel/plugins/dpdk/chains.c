@@ -10,10 +10,10 @@ struct rte_mbuf *chain_new(struct span start, size_t size)
             chain_free(chain);
             return NULL;
         }
-        uint16_t part = (uint16_t)least(size - done, SEGMENT_BYTES);
+        uint16_t part = (uint16_t)min(size - done, SEGMENT_BYTES);
         char *room = rte_pktmbuf_append(segment, part);
         if (done < start.size)
-            memcpy(room, start.data + done, least(part, start.size - done));
+            memcpy(room, start.data + done, min(part, start.size - done));
         if (chain)
             rte_pktmbuf_chain(chain, segment);
         else
@@ -25,7 +25,7 @@ struct rte_mbuf *chain_new(struct span start, size_t size)
 void chain_read(const struct rte_mbuf *chain, uint8_t *out, size_t size)
 {
     for (size_t part; chain && size; chain = chain->next, size -= part)
-        out = mempcpy(out, rte_pktmbuf_mtod(chain, void *), part = least(size, chain->data_len));
+        out = mempcpy(out, rte_pktmbuf_mtod(chain, void *), part = min(size, chain->data_len));
 }
 
 void chain_free(struct rte_mbuf *chain)

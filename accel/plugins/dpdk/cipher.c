@@ -12,7 +12,7 @@ struct extras {
 #define PLACE_OF(field) (EXTRAS_AT + offsetof(struct extras, field))
 
 /* Making a session is slow, so each slot keeps its last. */
-struct sealer {
+struct cipher_slot {
     struct rte_crypto_op *operation;
     void *session;
     enum kind kind;
@@ -23,7 +23,7 @@ struct sealer {
 static uint8_t number;
 static size_t max_bytes;
 static struct rte_mempool *session_pool;
-static struct sealer sealers[SLOTS];
+static struct cipher_slot cipher_slots[SLOTS];
 
 static bool make_operations(void)
 {
@@ -31,8 +31,8 @@ static bool make_operations(void)
         rte_crypto_op_pool_create("manxflow cipher", RTE_CRYPTO_OP_TYPE_SYMMETRIC, SLOTS, 0,
                                   sizeof(struct extras), SOCKET_ID_ANY);
     for (unsigned slot = 0; pool && slot < SLOTS; slot++)
-        sealers[slot].operation = rte_crypto_op_alloc(pool, RTE_CRYPTO_OP_TYPE_SYMMETRIC);
-    return sealers[SLOTS - 1].operation;
+        cipher_slots[slot].operation = rte_crypto_op_alloc(pool, RTE_CRYPTO_OP_TYPE_SYMMETRIC);
+    return cipher_slots[SLOTS - 1].operation;
 }
 
 static const char *open_cipher(bool *is_hardware)
@@ -61,35 +61,37 @@ static const char *open_cipher(bool *is_hardware)
     return rte_cryptodev_name_get(number);
 }
 
-static void forget_key(struct sealer *sealer)
+static void forget_key(struct cipher_slot *cipher_slot)
 {
-    if (sealer->session)
-        rte_cryptodev_sym_session_free(number, sealer->session);
-    sealer->session = NULL;
-    explicit_bzero(&sealer->key, sizeof(sealer->key));
+    if (cipher_slot->session)
+        rte_cryptodev_sym_session_free(number, cipher_slot->session);
+    cipher_slot->session = NULL;
+    explicit_bzero(&cipher_slot->key, sizeof(cipher_slot->key));
 }
 
 static void forget_keys(void)
 {
     for (unsigned slot = 0; slot < SLOTS; slot++)
-        forget_key(&sealers[slot]);
+        forget_key(&cipher_slots[slot]);
 }
 
-static bool set_key(struct sealer *sealer, enum kind kind, const struct key *key)
+static bool set_key(struct cipher_slot *cipher_slot, enum kind kind, const struct key *key)
 {
-    if (sealer->session && sealer->kind == kind && !memcmp(&sealer->key, key, sizeof(*key)))
+    if (cipher_slot->session && cipher_slot->kind == kind &&
+        !memcmp(&cipher_slot->key, key, sizeof(*key)))
         return true;
-    forget_key(sealer);
-    sealer->kind = kind;
-    sealer->key = *key;
+    forget_key(cipher_slot);
+    cipher_slot->kind = kind;
+    cipher_slot->key = *key;
     struct rte_crypto_sym_xform transform = {
         .type = RTE_CRYPTO_SYM_XFORM_AEAD,
         .aead = {.op = kind == ENCRYPT ? RTE_CRYPTO_AEAD_OP_ENCRYPT : RTE_CRYPTO_AEAD_OP_DECRYPT,
                  .algo = RTE_CRYPTO_AEAD_AES_GCM,
-                 .key = {sealer->key.bytes, (uint16_t)key->size},
+                 .key = {cipher_slot->key.bytes, (uint16_t)key->size},
                  .iv = {PLACE_OF(nonce), NONCE_BYTES},
                  .digest_length = TAG_BYTES}};
-    return (sealer->session = rte_cryptodev_sym_session_create(number, &transform, session_pool));
+    return (cipher_slot->session =
+                rte_cryptodev_sym_session_create(number, &transform, session_pool));
 }
 
 static struct extras *extras_of(struct rte_crypto_op *operation)
@@ -99,19 +101,19 @@ static struct extras *extras_of(struct rte_crypto_op *operation)
 
 static enum outcome start(unsigned slot, struct task *task)
 {
-    struct sealer *sealer = &sealers[slot];
-    bool is_sealing = task->kinds[0] == ENCRYPT;
-    size_t removed = is_sealing ? 0 : NONCE_BYTES + TAG_BYTES, size = task->in.size - removed;
-    task->produced = size + (is_sealing ? NONCE_BYTES + TAG_BYTES : 0);
+    struct cipher_slot *cipher_slot = &cipher_slots[slot];
+    bool is_encrypting = task->kinds[0] == ENCRYPT;
+    size_t removed = is_encrypting ? 0 : NONCE_BYTES + TAG_BYTES, size = task->in.size - removed;
+    task->produced = size + (is_encrypting ? NONCE_BYTES + TAG_BYTES : 0);
     if (task->in.size <= removed || size > max_bytes || task->produced > task->room)
         return DECLINED;
-    if (!set_key(sealer, task->kinds[0], &task->keys[0]))
+    if (!set_key(cipher_slot, task->kinds[0], &task->keys[0]))
         return BROKEN;
-    struct rte_crypto_op *operation = sealer->operation;
+    struct rte_crypto_op *operation = cipher_slot->operation;
     struct extras *extras = memset(extras_of(operation), 0, sizeof(*extras));
-    const uint8_t *text = task->in.data + (is_sealing ? 0 : NONCE_BYTES);
-    memcpy(extras->nonce, is_sealing ? task->nonce : task->in.data, NONCE_BYTES);
-    if (!is_sealing)
+    const uint8_t *text = task->in.data + (is_encrypting ? 0 : NONCE_BYTES);
+    memcpy(extras->nonce, is_encrypting ? task->nonce : task->in.data, NONCE_BYTES);
+    if (!is_encrypting)
         memcpy(extras->tag, text + size, TAG_BYTES);
     operation->status = RTE_CRYPTO_OP_STATUS_NOT_PROCESSED;
     *operation->sym = (struct rte_crypto_sym_op){
@@ -120,7 +122,7 @@ static enum outcome start(unsigned slot, struct task *task)
                  .digest = {extras->tag, rte_crypto_op_ctophys_offset(operation, PLACE_OF(tag))},
                  .aad = {extras->additional,
                          rte_crypto_op_ctophys_offset(operation, PLACE_OF(additional))}}};
-    rte_crypto_op_attach_sym_session(operation, sealer->session);
+    rte_crypto_op_attach_sym_session(operation, cipher_slot->session);
     if (operation->sym->m_src && rte_cryptodev_enqueue_burst(number, 0, &operation, 1))
         return UNDER_WAY;
     chain_free(operation->sym->m_src);
@@ -131,17 +133,17 @@ static enum outcome poll_slot(unsigned slot, struct task *task)
 {
     for (struct rte_crypto_op *done; rte_cryptodev_dequeue_burst(number, 0, &done, 1);)
         for (unsigned each = 0; each < SLOTS; each++)
-            sealers[each].is_finished |= sealers[each].operation == done;
-    if (!sealers[slot].is_finished)
+            cipher_slots[each].is_finished |= cipher_slots[each].operation == done;
+    if (!cipher_slots[slot].is_finished)
         return UNDER_WAY;
-    sealers[slot].is_finished = false;
-    struct rte_crypto_op *operation = sealers[slot].operation;
+    cipher_slots[slot].is_finished = false;
+    struct rte_crypto_op *operation = cipher_slots[slot].operation;
     size_t size = operation->sym->aead.data.length;
     bool is_done = operation->status == RTE_CRYPTO_OP_STATUS_SUCCESS;
-    bool is_sealing = task->kinds[0] == ENCRYPT;
+    bool is_encrypting = task->kinds[0] == ENCRYPT;
     if (is_done)
-        chain_read(operation->sym->m_src, task->out + (is_sealing ? NONCE_BYTES : 0), size);
-    if (is_done && is_sealing) {
+        chain_read(operation->sym->m_src, task->out + (is_encrypting ? NONCE_BYTES : 0), size);
+    if (is_done && is_encrypting) {
         memcpy(task->out, task->nonce, NONCE_BYTES);
         memcpy(task->out + NONCE_BYTES + size, extras_of(operation)->tag, TAG_BYTES);
     }

@@ -22,7 +22,7 @@ static void *transforms[USES];
 static struct rte_comp_op *operations[SLOTS];
 static uint32_t finished;
 
-static bool make_transforms(const struct rte_compressdev_capabilities *able)
+static bool make_transforms(const struct rte_compressdev_capabilities *capabilities)
 {
     struct rte_comp_xform deflating = {.type = RTE_COMP_COMPRESS,
                                        .compress = {.algo = RTE_COMP_ALGO_DEFLATE,
@@ -36,7 +36,7 @@ static bool make_transforms(const struct rte_compressdev_capabilities *able)
         rte_compressdev_private_xform_create(number, &inflating, &transforms[INFLATING]))
         return false;
     deflating.compress.window_size = NARROW_WINDOW_BITS;
-    if (able->window_size.min <= NARROW_WINDOW_BITS)
+    if (capabilities->window_size.min <= NARROW_WINDOW_BITS)
         rte_compressdev_private_xform_create(number, &deflating, &transforms[DEFLATING_NARROWLY]);
     return true;
 }
@@ -46,18 +46,19 @@ static const char *open_codec(bool *is_hardware)
     struct rte_compressdev_config setup = {SOCKET_ID_ANY, .nb_queue_pairs = 1,
                                            .max_nb_priv_xforms = 16};
     for (number = 0; number < rte_compressdev_count(); number++) {
-        const struct rte_compressdev_capabilities *able =
+        const struct rte_compressdev_capabilities *capabilities =
             rte_compressdev_capability_get(number, RTE_COMP_ALGO_DEFLATE);
-        if (!able || rte_compressdev_configure(number, &setup) ||
+        if (!capabilities || rte_compressdev_configure(number, &setup) ||
             rte_compressdev_queue_pair_setup(number, 0, DESCRIPTORS, SOCKET_ID_ANY) ||
-            rte_compressdev_start(number) || !make_transforms(able))
+            rte_compressdev_start(number) || !make_transforms(capabilities))
             continue;
         struct rte_mempool *pool =
             rte_comp_op_pool_create("manxflow codec", SLOTS, 0, 0, SOCKET_ID_ANY);
         if (!pool || rte_comp_op_bulk_alloc(pool, operations, SLOTS) != SLOTS)
             return NULL;
-        max_bytes = able->comp_feature_flags & RTE_COMP_FF_OOP_SGL_IN_SGL_OUT ? MAX_CHAIN_BYTES
-                                                                              : SEGMENT_BYTES;
+        max_bytes = capabilities->comp_feature_flags & RTE_COMP_FF_OOP_SGL_IN_SGL_OUT
+                        ? MAX_CHAIN_BYTES
+                        : SEGMENT_BYTES;
         is_isal = strstr(rte_compressdev_name_get(number), "isal");
         *is_hardware = !is_virtual(rte_compressdev_name_get(number));
         return rte_compressdev_name_get(number);
@@ -88,7 +89,7 @@ static enum outcome start(unsigned slot, struct task *task)
     operation->src.length = (uint32_t)size;
     operation->consumed = operation->produced = 0;
     operation->m_src = chain_new(task->in, size);
-    operation->m_dst = chain_new((struct span){0}, least(task->room, max_bytes));
+    operation->m_dst = chain_new((struct span){0}, min(task->room, max_bytes));
     if (operation->m_src && operation->m_dst &&
         rte_compressdev_enqueue_burst(number, 0, &operation, 1))
         return UNDER_WAY;

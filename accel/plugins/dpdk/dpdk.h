@@ -33,8 +33,8 @@ struct dpdk_engine {
 extern const struct dpdk_engine dpdk_mover, dpdk_codec, dpdk_cipher;
 
 bool is_virtual(const char *device_name);
-bool port_open(void *device, uint16_t port, struct offer *offer);
-size_t port_receive(void *device, uint16_t port, packet_taker *take, void *argument);
+bool port_open(void *device, uint16_t port, struct device_info *info);
+size_t port_receive(void *device, uint16_t port, packet_callback *take, void *argument);
 void ports_close(void);
 
 #endif

@@ -16,7 +16,7 @@ static struct {
     pid_t process;
     char *arguments, *words;
     bool is_started;
-    struct offer offer;
+    struct device_info info;
 } dpdk;
 
 struct rte_mempool *segment_pool;
@@ -27,20 +27,20 @@ bool is_virtual(const char *device_name)
     return !strchr(device_name, ':');
 }
 
-static void open_engines(struct offer *offer)
+static void open_engines(struct device_info *info)
 {
-    EXPLAIN(offer, "DPDK, with");
+    EXPLAIN(info, "DPDK, with");
     for (size_t i = 0; i < COUNT(engines); i++) {
         bool is_hardware = false;
         const char *name = engines[i]->open(&is_hardware);
-        size_t used = strlen(offer->text);
+        size_t used = strlen(info->text);
         if (name)
-            snprintf(offer->text + used, sizeof(offer->text) - used, " %s", name);
-        offer->kinds |= name ? engines[i]->kinds : 0;
-        offer->is_hardware |= name && is_hardware;
+            snprintf(info->text + used, sizeof(info->text) - used, " %s", name);
+        info->kinds |= name ? engines[i]->kinds : 0;
+        info->is_hardware |= name && is_hardware;
     }
-    if (!offer->kinds)
-        EXPLAIN(offer, "DPDK has no engine that can be used");
+    if (!info->kinds)
+        EXPLAIN(info, "DPDK has no engine that can be used");
 }
 
 /* On a thread of its own, because DPDK pins the thread that starts it. */
@@ -57,35 +57,35 @@ static void *start_dpdk(void *unused)
         (segment_pool = rte_pktmbuf_pool_create(
              "manxflow", SEGMENTS, 0, 0, RTE_PKTMBUF_HEADROOM + SEGMENT_BYTES, SOCKET_ID_ANY));
     if (dpdk.is_started)
-        open_engines(&dpdk.offer);
+        open_engines(&dpdk.info);
     else
-        EXPLAIN(&dpdk.offer, "DPDK could not start: %s", rte_strerror(rte_errno));
+        EXPLAIN(&dpdk.info, "DPDK could not start: %s", rte_strerror(rte_errno));
     return unused;
 }
 
-static void *open_dpdk(const struct settings *settings, struct offer *offer)
+static void *open_dpdk(const struct settings *settings, struct device_info *info)
 {
     if (dpdk.process && dpdk.process != getpid()) {
-        EXPLAIN(offer, "DPDK does not survive a fork");
+        EXPLAIN(info, "DPDK does not survive a fork");
         return NULL;
     }
     if (atomic_exchange(&dpdk.is_in_use, true)) {
-        EXPLAIN(offer, "another flow of this process has DPDK");
+        EXPLAIN(info, "another flow of this process has DPDK");
         return NULL;
     }
     pthread_t thread;
     if (!dpdk.process) {
         dpdk.process = getpid();
-        EXPLAIN(&dpdk.offer, "there was not enough memory to start DPDK");
+        EXPLAIN(&dpdk.info, "there was not enough memory to start DPDK");
         if ((dpdk.arguments = strdup(settings->dpdk)) && (dpdk.words = strdup(settings->dpdk)) &&
             !pthread_create(&thread, NULL, start_dpdk, NULL))
             pthread_join(thread, NULL);
     }
-    *offer = dpdk.offer;
+    *info = dpdk.info;
     if (dpdk.is_started && !strcmp(dpdk.arguments, settings->dpdk))
         return &dpdk;
     if (dpdk.is_started)
-        EXPLAIN(offer, "this process has started DPDK with other arguments");
+        EXPLAIN(info, "this process has started DPDK with other arguments");
     dpdk.is_in_use = false;
     return NULL;
 }

@@ -29,23 +29,23 @@ static int start(uint16_t port)
                ?: rte_eth_dev_start(port);
 }
 
-bool port_open(void *device, uint16_t port, struct offer *offer)
+bool port_open(void *device, uint16_t port, struct device_info *info)
 {
     (void)device;
     int code = !rte_eth_dev_is_valid_port(port) ? -ENODEV : is_open[port] ? -EBUSY : start(port);
     if (code)
-        EXPLAIN(offer, "%s", rte_strerror(-code));
+        EXPLAIN(info, "%s", rte_strerror(-code));
     return !code && (is_open[port] = true);
 }
 
-size_t port_receive(void *device, uint16_t port, packet_taker *take, void *argument)
+size_t port_receive(void *device, uint16_t port, packet_callback *take, void *argument)
 {
     (void)device;
     struct rte_mbuf *packets[BURST];
     uint16_t count = rte_eth_rx_burst(port, 0, packets, BURST);
     for (uint16_t i = 0; i < count; i++) {
         uint8_t joined[UINT16_MAX];
-        uint32_t size = (uint32_t)least(packets[i]->pkt_len, sizeof(joined));
+        uint32_t size = (uint32_t)min(packets[i]->pkt_len, sizeof(joined));
         take(argument, (struct span){rte_pktmbuf_read(packets[i], 0, size, joined), size});
     }
     rte_pktmbuf_free_bulk(packets, count);

@@ -6,7 +6,7 @@
 #include "driver.h"
 
 #define NEVER SIZE_MAX
-#define HUNG_NS 10000000000
+#define HANG_TIMEOUT_NS 10000000000
 
 struct slot {
     struct task task;
@@ -16,7 +16,7 @@ struct slot {
 
 struct device {
     const struct driver *driver;
-    struct offer offer;
+    struct device_info info;
     size_t from_bytes[KINDS]; /* The size from which it is chosen. */
     bool misses_truncation;   /* So it inflates only what has a checksum. */
     pthread_mutex_t lock;     /* For what follows. */
@@ -25,7 +25,7 @@ struct device {
     pthread_t poller;
     bool has_poller, is_stopping, has_hung;
     uint32_t busy; /* A bit for each slot. */
-    uint64_t rest_ns, resting_until_ns;
+    uint64_t backoff_ns, retry_at_ns;
     uint64_t outcomes[OUTCOMES];
     struct slot slots[SLOTS];
 };
@@ -41,10 +41,10 @@ void devices_close(struct runtime *runtime);
 void devices_report(struct runtime *runtime, struct buffer *out);
 
 /* trial.c. Withdraws the kinds that it gets wrong, and sets from_bytes. */
-void device_try(struct device *device, const struct settings *settings);
+void device_self_test(struct device *device, const struct settings *settings);
 
 /* offload.c. True if a device has taken the job. */
-bool devices_offer(struct job *job);
+bool devices_try_offload(struct job *job);
 
 /* task.c */
 /* The kind that a device needs for this step, or CPU_ONLY. */

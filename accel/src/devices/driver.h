@@ -40,19 +40,19 @@ struct task {
     size_t produced, consumed;
 };
 
-struct offer {
+struct device_info {
     unsigned kinds; /* A bit for each. */
     bool is_hardware;
     char text[256]; /* What it opened, or why it could not. */
 };
 
-typedef void packet_taker(void *argument, struct span packet);
+typedef void packet_callback(void *argument, struct span packet);
 
 /* Calls for one device come one at a time, but for `idle` and `receive`. */
 struct driver {
     unsigned version;
     unsigned max_fused;
-    void *(*open)(const struct settings *settings, struct offer *offer);
+    void *(*open)(const struct settings *settings, struct device_info *info);
     /* Not DONE: that is for `poll` to say. */
     enum outcome (*start)(void *device, unsigned slot, struct task *task);
     enum outcome (*poll)(void *device, unsigned slot, struct task *task);
@@ -60,11 +60,11 @@ struct driver {
     void (*idle)(void *device);
     void (*close)(void *device);
     /* Optional. Packets from a port. */
-    bool (*open_port)(void *device, uint16_t port, struct offer *offer);
-    size_t (*receive)(void *device, uint16_t port, packet_taker *take, void *argument);
+    bool (*open_port)(void *device, uint16_t port, struct device_info *info);
+    size_t (*receive)(void *device, uint16_t port, packet_callback *take, void *argument);
 };
 
-#define EXPLAIN(offer, ...) snprintf((offer)->text, sizeof((offer)->text), __VA_ARGS__)
+#define EXPLAIN(info, ...) snprintf((info)->text, sizeof((info)->text), __VA_ARGS__)
 
 extern const struct driver dsa_driver, kernel_driver;
 /* What a driver that is built apart defines. */

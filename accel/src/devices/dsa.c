@@ -44,13 +44,13 @@ static bool is_wanted(struct accfg_wq *queue, const char *wanted)
            !strncmp(name, OWN_PREFIX, strlen(OWN_PREFIX));
 }
 
-static bool open_queue(struct dsa *dsa, struct accfg_wq *queue, struct offer *offer)
+static bool open_queue(struct dsa *dsa, struct accfg_wq *queue, struct device_info *info)
 {
     char path[PATH_MAX];
     const char *name = accfg_wq_get_devname(queue);
     if ((errno = -accfg_wq_get_user_dev_path(queue, path, sizeof(path))) ||
         (dsa->file = open(path, O_RDWR | O_CLOEXEC)) < 0) {
-        EXPLAIN(offer, "cannot open the work queue %s: %m", name);
+        EXPLAIN(info, "cannot open the work queue %s: %m", name);
         return false;
     }
     /* Most devices let only CAP_SYS_RAWIO map the portal. */
@@ -59,18 +59,18 @@ static bool open_queue(struct dsa *dsa, struct accfg_wq *queue, struct offer *of
         dsa->portal = NULL;
     dsa->is_dedicated = accfg_wq_get_mode(queue) == ACCFG_WQ_DEDICATED;
     dsa->blocks_on_fault = accfg_wq_get_block_on_fault(queue) > 0;
-    dsa->max_transfer = least(accfg_wq_get_max_transfer_size(queue) ?: 2 << 20, 1 << 30);
+    dsa->max_transfer = min(accfg_wq_get_max_transfer_size(queue) ?: 2 << 20, 1 << 30);
     dsa->size = accfg_wq_get_size(queue);
-    offer->kinds = 1u << COPY | 1u << CRC | 1u << CHECK_CRC;
-    offer->is_hardware = true;
-    EXPLAIN(offer, "%s, %s, by %s", name, dsa->is_dedicated ? "dedicated" : "shared",
+    info->kinds = 1u << COPY | 1u << CRC | 1u << CHECK_CRC;
+    info->is_hardware = true;
+    EXPLAIN(info, "%s, %s, by %s", name, dsa->is_dedicated ? "dedicated" : "shared",
             dsa->portal ? "its portal" : "write()");
     return true;
 }
 
 /* A queue on this CPU's node is tried first. */
 static bool find_queue(struct dsa *dsa, struct accfg_ctx *context, const char *wanted,
-                       struct offer *offer)
+                       struct device_info *info)
 {
     unsigned node = 0;
     getcpu(NULL, &node);
@@ -82,24 +82,24 @@ static bool find_queue(struct dsa *dsa, struct accfg_ctx *context, const char *w
                 continue;
             for (struct accfg_wq *queue = accfg_wq_get_first(device); queue;
                  queue = accfg_wq_get_next(queue))
-                if (is_wanted(queue, wanted) && open_queue(dsa, queue, offer))
+                if (is_wanted(queue, wanted) && open_queue(dsa, queue, info))
                     return true;
         }
     return false;
 }
 
-static void *open_dsa(const struct settings *settings, struct offer *offer)
+static void *open_dsa(const struct settings *settings, struct device_info *info)
 {
     if (access("/sys/bus/dsa/devices", F_OK)) {
-        EXPLAIN(offer, "this machine has none, or idxd is not loaded");
+        EXPLAIN(info, "this machine has none, or idxd is not loaded");
         return NULL;
     }
-    EXPLAIN(offer, "no enabled user work queue is %s; see `manx flow setup`",
+    EXPLAIN(info, "no enabled user work queue is %s; see `manx flow setup`",
             settings->dsa_queue ? "the one that dsa_queue= names" : "shared or named manx");
     struct accfg_ctx *context = NULL;
     struct dsa *dsa = aligned_alloc(_Alignof(struct dsa), sizeof(*dsa));
     bool is_open = dsa && !accfg_new(&context) &&
-                   find_queue(memset(dsa, 0, sizeof(*dsa)), context, settings->dsa_queue, offer);
+                   find_queue(memset(dsa, 0, sizeof(*dsa)), context, settings->dsa_queue, info);
     if (context)
         accfg_unref(context);
     if (!is_open)
@@ -143,7 +143,7 @@ static enum outcome submit(struct dsa *dsa, struct transfer *transfer, const str
         .completion_addr = (uintptr_t)&transfer->record,
         .src_addr = (uintptr_t)(task->in.data + transfer->done),
         .dst_addr = (uintptr_t)(task->out + transfer->done),
-        .xfer_size = (uint32_t)least(transfer->size - transfer->done, dsa->max_transfer),
+        .xfer_size = (uint32_t)min(transfer->size - transfer->done, dsa->max_transfer),
     };
     transfer->descriptor.crc_seed = crc;
     enum outcome outcome = enqueue(dsa, &transfer->descriptor);

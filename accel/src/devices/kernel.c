@@ -27,25 +27,25 @@ struct kernel {
     } chains[KEPT_CHAINS];
 };
 
-static void *open_kernel(const struct settings *settings, struct offer *offer)
+static void *open_kernel(const struct settings *settings, struct device_info *info)
 {
     (void)settings;
-    struct manx_flow_info info;
+    struct manx_flow_info module;
     struct kernel *kernel = calloc(1, sizeof(*kernel));
     int file = kernel ? open(DEVICE, O_RDWR | O_CLOEXEC) : -1;
-    if (file < 0 || ioctl(file, MANX_FLOW_GET_INFO, &info)) {
-        EXPLAIN(offer, "cannot open " DEVICE ": %m%s", errno == ENOENT ? "; load manx_flow" : "");
+    if (file < 0 || ioctl(file, MANX_FLOW_GET_INFO, &module)) {
+        EXPLAIN(info, "cannot open " DEVICE ": %m%s", errno == ENOENT ? "; load manx_flow" : "");
     } else if ((errno = -io_uring_queue_init(SLOTS, &kernel->ring, IORING_SETUP_SQE128))) {
-        EXPLAIN(offer, "cannot use io_uring: %m");
+        EXPLAIN(info, "cannot use io_uring: %m");
     } else {
         kernel->file = file;
-        offer->kinds = info.ops & ((1u << GZIP) - 1);
-        offer->is_hardware = info.hardware_ops;
-        EXPLAIN(offer, "manx_flow, with %s, %s, %s, %s and %s", info.drivers[COPY],
-                *info.drivers[CRC] ? info.drivers[CRC] : "no crc32c",
-                *info.drivers[DEFLATE] ? info.drivers[DEFLATE] : "no deflate",
-                *info.drivers[ZSTD] ? info.drivers[ZSTD] : "no zstd",
-                *info.drivers[ENCRYPT] ? info.drivers[ENCRYPT] : "no gcm(aes)");
+        info->kinds = module.ops & ((1u << GZIP) - 1);
+        info->is_hardware = module.hardware_ops;
+        EXPLAIN(info, "manx_flow, with %s, %s, %s, %s and %s", module.drivers[COPY],
+                *module.drivers[CRC] ? module.drivers[CRC] : "no crc32c",
+                *module.drivers[DEFLATE] ? module.drivers[DEFLATE] : "no deflate",
+                *module.drivers[ZSTD] ? module.drivers[ZSTD] : "no zstd",
+                *module.drivers[ENCRYPT] ? module.drivers[ENCRYPT] : "no gcm(aes)");
         return kernel;
     }
     if (file >= 0)

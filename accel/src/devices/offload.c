@@ -3,8 +3,8 @@
 
 #include "devices.h"
 
-#define FIRST_REST_NS 1000000
-#define LONGEST_REST_NS 10000000000
+#define FIRST_BACKOFF_NS 1000000
+#define MAX_BACKOFF_NS 10000000000
 
 static bool is_chosen(const struct runtime *runtime, enum backend backend, const struct step *step,
                       size_t size)
@@ -12,7 +12,7 @@ static bool is_chosen(const struct runtime *runtime, enum backend backend, const
     const struct device *device = &runtime->devices->each[backend];
     enum backend wanted = step->options.on ?: runtime->flow->settings.backend;
     enum kind kind = task_kind(step);
-    return device->offer.kinds & 1u << kind &&
+    return device->info.kinds & 1u << kind &&
            !(device->misses_truncation && step->stage->kind == INFLATE) &&
            (wanted == ON_AUTO ? size >= device->from_bytes[kind] : wanted == backend);
 }
@@ -23,14 +23,14 @@ static bool can_fuse(const struct step *step)
 }
 
 /* A device that breaks rests for twice as long each time, so that it does not delay every job. */
-static void note(struct device *device, enum outcome outcome)
+static void record_outcome(struct device *device, enum outcome outcome)
 {
     device->outcomes[outcome]++;
     if (outcome == DONE)
-        device->rest_ns = 0;
+        device->backoff_ns = 0;
     if (outcome == BROKEN) {
-        device->rest_ns = least(2 * device->rest_ns + FIRST_REST_NS, LONGEST_REST_NS);
-        device->resting_until_ns = now_ns() + device->rest_ns;
+        device->backoff_ns = min(2 * device->backoff_ns + FIRST_BACKOFF_NS, MAX_BACKOFF_NS);
+        device->retry_at_ns = now_ns() + device->backoff_ns;
     }
 }
 
@@ -54,14 +54,14 @@ static bool take_finished(struct device *device, unsigned index, struct finished
 {
     struct slot *slot = &device->slots[index];
     enum outcome outcome = device->driver->poll(device->handle, index, &slot->task);
-    if (outcome == UNDER_WAY && now_ns() - slot->started_ns < HUNG_NS)
+    if (outcome == UNDER_WAY && now_ns() - slot->started_ns < HANG_TIMEOUT_NS)
         return false;
     if (outcome == UNDER_WAY) {
         device->has_hung = true;
         abandon_output(slot->job);
         outcome = BROKEN;
     }
-    note(device, outcome);
+    record_outcome(device, outcome);
     explicit_bzero(slot->task.keys, sizeof(slot->task.keys));
     *finished = (struct finished){slot->job, slot->task, outcome};
     device->busy &= ~(1u << index);
@@ -85,7 +85,7 @@ static void *poll_device(void *argument)
             pthread_mutex_unlock(&device->lock);
             if (finished.outcome == DONE)
                 task_apply(&finished.task, finished.job);
-            job_resume(finished.job, ELSEWHERE);
+            job_resume(finished.job, NO_ENGINE);
             has_progressed = true;
             pthread_mutex_lock(&device->lock);
         }
@@ -103,13 +103,13 @@ static void *poll_device(void *argument)
 static bool start(struct device *device, struct job *job, const struct task *task)
 {
     uint64_t now = now_ns();
-    if (device->has_hung || now < device->resting_until_ns)
+    if (device->has_hung || now < device->retry_at_ns)
         return false;
     if (!device->has_poller &&
         !(device->has_poller = thread_start(&device->poller, "flow-device", poll_device, device)))
         return false;
     if (device->busy == UINT32_MAX) {
-        note(device, FULL);
+        record_outcome(device, FULL);
         return false;
     }
     unsigned index = (unsigned)__builtin_ctz(~device->busy);
@@ -117,7 +117,7 @@ static bool start(struct device *device, struct job *job, const struct task *tas
     *slot = (struct slot){*task, job, now};
     enum outcome outcome = device->driver->start(device->handle, index, &slot->task);
     if (outcome != UNDER_WAY) {
-        note(device, outcome);
+        record_outcome(device, outcome);
         explicit_bzero(slot->task.keys, sizeof(slot->task.keys));
         return false;
     }
@@ -127,7 +127,7 @@ static bool start(struct device *device, struct job *job, const struct task *tas
     return true;
 }
 
-bool devices_offer(struct job *job)
+bool devices_try_offload(struct job *job)
 {
     const struct step *step = job->step;
     size_t size = job->work.in.size;

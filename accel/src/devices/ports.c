@@ -5,7 +5,7 @@
 
 /* A port has no interrupt here. After this many empty polls its thread naps between them. */
 #define BUSY_POLLS 1000
-#define NAP_US 50
+#define IDLE_SLEEP_US 50
 
 struct port {
     struct runtime *runtime;
@@ -20,9 +20,9 @@ struct port {
 static void take_packet(void *argument, struct span packet)
 {
     struct port *port = argument;
-    struct job *job = job_for_arrival(port->runtime, port->tenant, port->trace, packet);
+    struct job *job = job_new_inbound(port->runtime, port->tenant, port->trace, packet);
     if (job)
-        job_resume(job, ELSEWHERE);
+        job_resume(job, NO_ENGINE);
     else
         port->runtime->dropped_packets++;
 }
@@ -34,13 +34,13 @@ static void *poll_port(void *argument)
     struct port *port = argument;
     const struct device *device = port->device;
     for (unsigned empty = 0; !port->runtime->is_closing; empty++) {
-        results_hold_wakes();
-        if (tenant_takes_arrival(port->runtime, port->tenant) &&
+        results_defer_wakes();
+        if (tenant_admits_inbound(port->runtime, port->tenant) &&
             device->driver->receive(device->handle, port->number, take_packet, port))
             empty = 0;
-        results_wake();
+        results_flush_wakes();
         if (empty > BUSY_POLLS)
-            usleep(NAP_US);
+            usleep(IDLE_SLEEP_US);
     }
     return NULL;
 }
@@ -48,14 +48,13 @@ static void *poll_port(void *argument)
 static bool start(struct port *port, manxflow_error *error)
 {
     struct device *device = port->device;
-    struct offer offer = device->offer;
+    struct device_info info = device->info;
     pthread_mutex_lock(&device->lock);
-    bool is_open =
-        device->handle && device->driver->open_port(device->handle, port->number, &offer);
+    bool is_open = device->handle && device->driver->open_port(device->handle, port->number, &info);
     pthread_mutex_unlock(&device->lock);
     if (!is_open)
         return refuse(error, MANXFLOW_SYSTEM, "cannot use DPDK's port %u: %s", port->number,
-                      offer.text);
+                      info.text);
     return thread_start(&port->thread, "flow-port", poll_port, port) ||
            refuse(error, MANXFLOW_SYSTEM, "cannot start a thread: %m");
 }
@@ -63,11 +62,11 @@ static bool start(struct port *port, manxflow_error *error)
 manxflow_status manxflow_serve_port(manxflow *flow, uint16_t number, const manxflow_trace *trace,
                                     uint32_t tenant_number, manxflow_error *error)
 {
-    manxflow_error unwanted;
-    error = error ?: &unwanted;
+    manxflow_error ignored;
+    error = error ?: &ignored;
     struct runtime *runtime = runtime_of(flow, error);
     struct tenant *tenant =
-        runtime ? tenant_for_arrivals(runtime, trace, tenant_number, error) : NULL;
+        runtime ? tenant_for_inbound(runtime, trace, tenant_number, error) : NULL;
     struct port *port = tenant ? malloc(sizeof(*port)) : NULL;
     if (port)
         *port = (struct port){runtime, &runtime->devices->each[ON_DPDK], number, trace, tenant, 0,

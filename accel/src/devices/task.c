@@ -28,7 +28,7 @@ bool task_fill(struct task *task, struct job *job)
     size_t size = work->in.size, head = first == GZIP ? GZIP_HEAD_BYTES : 0;
     for (unsigned i = 0; i < task->count; i++) {
         enum kind kind = task->kinds[i] = task_kind(job->step + i);
-        size = least(likely_size(kind, size), work->out->limit);
+        size = min(likely_size(kind, size), work->out->limit);
         if ((kind == ENCRYPT || kind == DECRYPT) &&
             !keyring_get(work->keys, work->tenant, job->step[i].options.key, &task->keys[i], NULL))
             return false;
@@ -42,11 +42,11 @@ bool task_fill(struct task *task, struct job *job)
         size = gzip_likely_size(work->in);
     }
     if (!work_make_room(work, head + size)) {
-        job->error.status = work->out->trouble = MANXFLOW_OK;
+        job->error.status = work->out->status = MANXFLOW_OK;
         return false;
     }
     task->out = work->out->data + work->out->size + head;
-    task->room = least(size, work_room(work) - least(work_room(work), head));
+    task->room = min(size, work_room(work) - min(work_room(work), head));
     return task->in.size && task->room;
 }
 

@@ -28,10 +28,10 @@ static bool make_place(manxflow_builder *builder, const char *key)
     struct buffer *out = &builder->out;
     if (builder->is_finished) {
         out->size = builder->depth = 0;
-        out->trouble = MANXFLOW_OK;
+        out->status = MANXFLOW_OK;
         builder->is_misused = builder->is_finished = false;
     }
-    if (builder->is_misused || out->trouble)
+    if (builder->is_misused || out->status)
         return false;
     size_t depth = builder->depth;
     bool is_in_map = depth && out->data[builder->marks[depth - 1] - SIZED_HEAD] == MANXFLOW_MAP;
@@ -65,14 +65,14 @@ void manxflow_end(manxflow_builder *builder)
     struct buffer *out = &builder->out;
     size_t mark = builder->marks[--builder->depth];
     /* After a misuse, the items may not be whole. */
-    if (!builder->is_misused && !out->trouble)
+    if (!builder->is_misused && !out->status)
         (out->data[mark - SIZED_HEAD] == MANXFLOW_MAP ? end_map : end_sized)(out, mark);
 }
 
 bool manxflow_finish(manxflow_builder *builder, manxflow_request *request)
 {
     builder->is_finished = true;
-    if (builder->is_misused || builder->depth || builder->out.trouble || !builder->out.size)
+    if (builder->is_misused || builder->depth || builder->out.status || !builder->out.size)
         return false;
     request->data = builder->out.data;
     request->size = builder->out.size;

@@ -150,7 +150,7 @@ bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *erro
     }
     if (!splice->is_at_field)
         copy_up_to(splice, splice->end, out);
-    return buffer_is_whole(out, error);
+    return buffer_check(out, error);
 }
 
 bool splice_begin(struct splice *splice, struct span message, const char *path, struct buffer *out,

@@ -12,11 +12,11 @@ static bool is_named(struct span name, const char *wanted)
 }
 
 /* `forbidden` is besides control characters, any of which could end the line. */
-static bool add_part(struct buffer *out, const char *what, manxflow_value part, const char *usual,
-                     const char *forbidden, manxflow_error *error)
+static bool add_part(struct buffer *out, const char *what, manxflow_value part,
+                     const char *fallback, const char *forbidden, manxflow_error *error)
 {
-    if (!part.kind && usual)
-        part = (manxflow_value){MANXFLOW_TEXT, .size = strlen(usual), .data = usual};
+    if (!part.kind && fallback)
+        part = (manxflow_value){MANXFLOW_TEXT, .size = strlen(fallback), .data = fallback};
     if (part.kind != MANXFLOW_TEXT)
         return refuse(error, MANXFLOW_CORRUPT, "%s must be text, and is %s", what,
                       kind_name(part.kind));
@@ -35,7 +35,7 @@ static uint8_t lower(uint8_t byte)
 static void add_lower_key(struct buffer *out, struct span name)
 {
     add_key(out, name);
-    for (size_t i = out->size - name.size; !out->trouble && i < out->size; i++)
+    for (size_t i = out->size - name.size; !out->status && i < out->size; i++)
         out->data[i] = lower(out->data[i]);
 }
 
@@ -52,7 +52,7 @@ static bool differ_beyond_case(manxflow_value headers, manxflow_error *error)
     }
     size_t size = names.size;
     end_map(&names, mark);
-    bool differ = buffer_is_whole(&names, error) &&
+    bool differ = buffer_check(&names, error) &&
                   (names.size == size ||
                    refuse(error, MANXFLOW_CORRUPT, "`headers` has names that differ only in case"));
     buffer_free(&names);
@@ -102,7 +102,7 @@ bool http_write_request(const uint8_t *message, struct buffer *out, manxflow_err
     return true;
 }
 
-enum progress { WHOLE, PARTIAL, MALFORMED };
+enum progress { COMPLETE, PARTIAL, MALFORMED };
 
 struct head {
     unsigned status;
@@ -113,14 +113,14 @@ struct head {
 
 static enum progress take_line(struct span *rest, struct span *line)
 {
-    size_t reach = least(rest->size, MAX_HEAD_BYTES);
+    size_t reach = min(rest->size, MAX_HEAD_BYTES);
     const uint8_t *end = reach ? memchr(rest->data, '\n', reach) : NULL;
     if (!end)
         return reach == MAX_HEAD_BYTES ? MALFORMED : PARTIAL;
     *line = (struct span){rest->data, (size_t)(end - rest->data)};
     *rest = span_after(*rest, line->size + 1);
     line->size -= line->size && end[-1] == '\r';
-    return WHOLE;
+    return COMPLETE;
 }
 
 static bool split_header(struct span line, struct span *name, struct span *value)
@@ -166,11 +166,11 @@ static bool note_header(struct head *head, struct span line)
     if (!is_named(name, "content-length"))
         return true;
     uint64_t length = 0;
-    bool is_sound = value.size && read_digits(value, 10, &length) == value.size &&
+    bool is_valid = value.size && read_digits(value, 10, &length) == value.size &&
                     (!head->has_length || head->length == length);
     head->has_length = true;
     head->length = length;
-    return is_sound;
+    return is_valid;
 }
 
 /* Interim responses are passed over. */
@@ -196,7 +196,7 @@ static enum progress take_head(struct span *rest, struct head *head)
         if (progress || rest->data - start > MAX_HEAD_BYTES)
             return progress ? progress : MALFORMED;
     } while (head->status < 200);
-    return WHOLE;
+    return COMPLETE;
 }
 
 static enum progress take_bytes(struct span *rest, size_t size, struct buffer *out)
@@ -206,13 +206,13 @@ static enum progress take_bytes(struct span *rest, size_t size, struct buffer *o
     if (out)
         buffer_add(out, rest->data, size);
     *rest = span_after(*rest, size);
-    return WHOLE;
+    return COMPLETE;
 }
 
 static enum progress take_body(struct span *rest, const struct head *head, struct buffer *out)
 {
     if (head->status == 204 || head->status == 304)
-        return WHOLE;
+        return COMPLETE;
     if (!head->is_chunked)
         return head->has_length ? take_bytes(rest, head->length, out) : MALFORMED;
     struct span line;
@@ -257,7 +257,7 @@ struct header {
 
 static int compare_names(struct span one, struct span other)
 {
-    for (size_t i = 0; i < least(one.size, other.size); i++)
+    for (size_t i = 0; i < min(one.size, other.size); i++)
         if (lower(one.data[i]) != lower(other.data[i]))
             return lower(one.data[i]) - lower(other.data[i]);
     return (one.size > other.size) - (one.size < other.size);
@@ -276,14 +276,14 @@ static int by_name_and_place(const void *one, const void *other)
  */
 static size_t add_joined(struct buffer *out, const struct header *headers, size_t count)
 {
-    const char *joint = is_named(headers->name, "set-cookie") ? "\n" : ", ";
+    const char *separator = is_named(headers->name, "set-cookie") ? "\n" : ", ";
     add_lower_key(out, headers->name);
     size_t mark = begin_sized(out, MANXFLOW_TEXT), joined = 0;
     for (; joined < count && !compare_names(headers[joined].name, headers->name); joined++) {
-        buffer_add_text(out, joined ? joint : "");
+        buffer_add_text(out, joined ? separator : "");
         buffer_add(out, headers[joined].value.data, headers[joined].value.size);
     }
-    if (!out->trouble && !is_utf8(span_after(buffer_span(out), mark)))
+    if (!out->status && !is_utf8(span_after(buffer_span(out), mark)))
         out->data[mark - SIZED_HEAD] = MANXFLOW_BYTES;
     end_sized(out, mark);
     return joined;
@@ -304,7 +304,7 @@ static void add_header_map(struct buffer *out, struct span lines)
     for (size_t i = 0; i < count;)
         i += add_joined(out, headers + i, count - i);
     end_sized(out, map);
-    out->trouble = out->trouble ?: list.trouble;
+    out->status = out->status ?: list.status;
     buffer_free(&list);
 }
 

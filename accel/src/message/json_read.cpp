@@ -184,14 +184,14 @@ bool is_utf8(span text)
     return simdjson::validate_utf8(reinterpret_cast<const char *>(text.data), text.size);
 }
 
-size_t real_digits(double number, bool is_float, char *digits)
+size_t format_real(double number, bool is_float, char *digits)
 {
     auto written = is_float ? std::to_chars(digits, digits + 32, static_cast<float>(number))
                             : std::to_chars(digits, digits + 32, number);
     return static_cast<size_t>(written.ptr - digits);
 }
 
-template <typename Number> static bool read_wholly(span text, Number &number)
+template <typename Number> static bool read_entire(span text, Number &number)
 {
     const char *start = reinterpret_cast<const char *>(text.data);
     auto [end, code] = std::from_chars(start, start + text.size, number);
@@ -201,9 +201,9 @@ template <typename Number> static bool read_wholly(span text, Number &number)
 bool number_read(span text, manxflow_value *number)
 {
     *number = {};
-    number->kind = read_wholly(text, number->integer)   ? MANXFLOW_INT
-                   : read_wholly(text, number->natural) ? MANXFLOW_UINT
-                   : read_wholly(text, number->real)    ? MANXFLOW_REAL
+    number->kind = read_entire(text, number->integer)   ? MANXFLOW_INT
+                   : read_entire(text, number->natural) ? MANXFLOW_UINT
+                   : read_entire(text, number->real)    ? MANXFLOW_REAL
                                                         : MANXFLOW_ABSENT;
     return number->kind;
 }

@@ -40,7 +40,7 @@ static bool add_real(struct buffer *out, double real, manxflow_error *error)
     if (!isfinite(real))
         return refuse(error, MANXFLOW_CORRUPT, "JSON has no way to write %g", real);
     char digits[33] = "";
-    buffer_add(out, digits, real_digits(real, false, digits));
+    buffer_add(out, digits, format_real(real, false, digits));
     /* It would come back as a whole number, or as one too large to read. */
     if (!strpbrk(digits, ".e"))
         buffer_add_text(out, ".0");
@@ -81,7 +81,7 @@ static bool add_value(struct buffer *out, manxflow_value value, unsigned depth,
         return refuse(error, MANXFLOW_TOO_LARGE, "the message nests over %d deep", MAX_DEPTH);
     bool is_map = value.kind == MANXFLOW_MAP;
     buffer_add_byte(out, is_map ? '{' : '[');
-    for (manxflow_value key, item; !out->trouble && manxflow_next(&value, &key, &item);) {
+    for (manxflow_value key, item; !out->status && manxflow_next(&value, &key, &item);) {
         if (is_map) {
             json_add_string(out, value_span(key));
             buffer_add_byte(out, ':');

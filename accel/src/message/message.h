@@ -108,7 +108,7 @@ static inline size_t begin_sized(struct buffer *out, manxflow_kind kind)
 
 static inline void end_sized(struct buffer *out, size_t mark)
 {
-    if (!out->trouble)
+    if (!out->status)
         store32(out->data + mark - 4, (uint32_t)(out->size - mark));
 }
 
@@ -129,7 +129,7 @@ bool json_write(manxflow_value value, struct buffer *out, manxflow_error *error)
 void json_add_string(struct buffer *out, struct span text);
 bool is_utf8(struct span text);
 /* The shortest digits that read back as the same number. `digits` has 32 bytes. */
-size_t real_digits(double number, bool is_float, char *digits);
+size_t format_real(double number, bool is_float, char *digits);
 /* Reads text that is wholly a number. */
 bool number_read(struct span text, manxflow_value *number);
 

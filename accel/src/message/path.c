@@ -119,7 +119,7 @@ bool name_fits(struct name name, const uint8_t *parent, manxflow_error *error)
     if (*parent != MANXFLOW_LIST || !load32(parent + 1) || name.is_wildcard ||
         name_is_index(name, &index))
         return true;
-    int size = (int)least(name.text.size, MAX_NAME);
+    int size = (int)min(name.text.size, MAX_NAME);
     return refuse(error, MANXFLOW_CORRUPT,
                   "`%.*s` is looked for in a list; write `*.%.*s` for that of each item", size,
                   name.text.data, size, name.text.data);
@@ -136,7 +136,7 @@ static void refuse_dotted_key(const uint8_t *map, struct name name, manxflow_err
         if (path_after_key(path, key)) {
             refuse(error, MANXFLOW_CORRUPT,
                    "`%.*s` is one key here; write `\\.` for each of its dots",
-                   (int)least(key.size, MAX_NAME), key.data);
+                   (int)min(key.size, MAX_NAME), key.data);
             return;
         }
     }

@@ -119,7 +119,7 @@ static inline bool take_bits(struct span *rest, enum wire wire, uint64_t *bits)
         *rest = span_after(*rest, size);
         return true;
     }
-    for (size_t i = 0; i < least(rest->size, 10); i++) {
+    for (size_t i = 0; i < min(rest->size, 10); i++) {
         *bits |= (uint64_t)(rest->data[i] & 0x7f) << (7 * i);
         if (rest->data[i] < 0x80) {
             *rest = span_after(*rest, i + 1);

@@ -63,7 +63,7 @@ static bool list_records(struct reader *reader, const struct pb_type *type, stru
             entry.field = (uint32_t)(field - type->fields);
         buffer_add(reader->stack, &entry, sizeof(entry));
     }
-    return buffer_is_whole(reader->stack, reader->error);
+    return buffer_check(reader->stack, reader->error);
 }
 
 static int by_field(const void *one, const void *other)
@@ -139,7 +139,7 @@ static manxflow_value scalar(enum pb_kind kind, uint64_t bits)
     }
 }
 
-static struct span spell(manxflow_value value, char digits[32])
+static struct span format_integer(manxflow_value value, char digits[32])
 {
     if (value.kind == MANXFLOW_BOOL)
         return span_of(value.integer ? "true" : "false");
@@ -153,16 +153,16 @@ static void add_scalar(struct reader *reader, const struct pb_field *field, uint
     enum pb_kind kind = field->kind;
     bool is_wide = kind == PB_INT64 || kind == PB_UINT64 || kind == PB_SINT64 ||
                    kind == PB_FIXED64 || kind == PB_SFIXED64;
-    const struct pb_field *choice =
+    const struct pb_field *enum_value =
         kind == PB_ENUM ? pb_field_numbered(field->type, (int32_t)bits) : NULL;
-    struct span text = choice ? choice->name : (struct span){0};
+    struct span text = enum_value ? enum_value->name : (struct span){0};
     char digits[32];
     if (reader->is_for_json && is_wide) {
-        text = spell(value, digits);
+        text = format_integer(value, digits);
     } else if (reader->is_for_json && value.kind == MANXFLOW_REAL && !isfinite(value.real)) {
         text = span_of(isnan(value.real) ? "NaN" : value.real > 0 ? "Infinity" : "-Infinity");
     } else if (reader->is_for_json && kind == PB_FLOAT && value.real != trunc(value.real)) {
-        number_read((struct span){(uint8_t *)digits, real_digits(value.real, true, digits)},
+        number_read((struct span){(uint8_t *)digits, format_real(value.real, true, digits)},
                     &value);
     }
     if (text.data)
@@ -207,7 +207,7 @@ static bool add_map_entry(struct reader *reader, const struct pb_type *type, str
         key = record_at(reader, keys.end - 1, NULL);
     char digits[32];
     if (type->fields[0].kind != PB_STRING)
-        key.content = spell(scalar(type->fields[0].kind, key.bits), digits);
+        key.content = format_integer(scalar(type->fields[0].kind, key.bits), digits);
     if (!is_utf8(key.content))
         return refuse(reader->error, MANXFLOW_CORRUPT, "a key of %s is not UTF-8", type->name);
     add_key(reader->out, key.content);
@@ -222,7 +222,7 @@ static bool add_repeated(struct reader *reader, const struct pb_field *field, st
     bool is_map = pb_is_map(field);
     size_t mark = begin_sized(reader->out, is_map ? MANXFLOW_MAP : MANXFLOW_LIST);
     enum wire wire = wire_of(field->kind);
-    for (size_t i = run.first; i < run.end && !reader->out->trouble; i++) {
+    for (size_t i = run.first; i < run.end && !reader->out->status; i++) {
         struct record record = record_at(reader, i, NULL);
         struct run one = {i, i + 1};
         if (record.wire == wire && !(is_map ? add_map_entry(reader, field->type, one, depth + 1)
@@ -275,7 +275,7 @@ static bool add_message(struct reader *reader, const struct pb_type *type, const
     if (!gather(reader, type, parts, &all))
         return false;
     size_t mark = begin_sized(reader->out, MANXFLOW_MAP);
-    for (struct run rest = all; rest.first < rest.end && !reader->out->trouble;) {
+    for (struct run rest = all; rest.first < rest.end && !reader->out->status;) {
         uint32_t index = entry_at(reader, rest.first)->field;
         struct run run = take_field(reader, &rest, index);
         if (index == UNKNOWN) {
@@ -301,7 +301,7 @@ bool protobuf_read(const struct pb_type *type, struct span wire, bool is_for_jso
                    struct buffer *work, struct buffer *out, manxflow_error *error)
 {
     work->size = 0;
-    work->trouble = MANXFLOW_OK;
+    work->status = MANXFLOW_OK;
     /* A record has two bytes at the least. */
     work->limit = wire.size / 2 * sizeof(struct entry);
     struct reader reader = {wire, is_for_json, work, out, error};

@@ -124,7 +124,7 @@ static bool read_file(struct reading *reading, struct span file)
     return !file.size;
 }
 
-static bool is_sound_entry(const struct pb_type *entry)
+static bool is_valid_map_entry(const struct pb_type *entry)
 {
     const struct pb_field *key = &entry->fields[0], *value = &entry->fields[1];
     return entry->field_count == 2 && key->number == 1 && value->number == 2 && !key->is_repeated &&
@@ -134,7 +134,7 @@ static bool is_sound_entry(const struct pb_type *entry)
 
 static bool link_type(const struct schema *schema, struct pb_type *type, manxflow_error *error)
 {
-    if (type->is_map_entry && !is_sound_entry(type))
+    if (type->is_map_entry && !is_valid_map_entry(type))
         return refuse(error, MANXFLOW_INVALID, "%s is not a map's entry", type->name);
     for (size_t i = 0; !type->is_enum && i < type->field_count; i++) {
         struct pb_field *field = &type->fields[i];
@@ -152,11 +152,11 @@ bool schema_read(struct schema *schema, manxflow_error *error)
 {
     struct reading reading = {.schema = schema};
     struct span rest = buffer_span(&schema->source);
-    bool is_sound = true;
-    for (struct record record; is_sound && rest.size;)
-        is_sound = take_record(&rest, &record) && record.number == SET_FILE &&
+    bool is_valid = true;
+    for (struct record record; is_valid && rest.size;)
+        is_valid = take_record(&rest, &record) && record.number == SET_FILE &&
                    read_file(&reading, record.content);
-    if (!is_sound || !schema->types)
+    if (!is_valid || !schema->types)
         return refuse(error, MANXFLOW_INVALID,
                       "it is not a descriptor set of up to %d types, as from "
                       "`protoc --include_imports -o FILE`",

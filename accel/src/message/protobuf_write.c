@@ -10,7 +10,7 @@ struct writer {
     manxflow_error *error;
 };
 
-static size_t spell_varint(uint8_t bytes[10], uint64_t bits)
+static size_t encode_varint(uint8_t bytes[10], uint64_t bits)
 {
     size_t size = 0;
     for (; bits >= 0x80; bits >>= 7)
@@ -23,7 +23,7 @@ static void add_bits(struct buffer *out, enum wire wire, uint64_t bits)
 {
     uint8_t bytes[10];
     if (wire == WIRE_VARINT)
-        buffer_add(out, bytes, spell_varint(bytes, bits));
+        buffer_add(out, bytes, encode_varint(bytes, bits));
     else
         buffer_add(out, &bits, wire == WIRE_64 ? 8 : 4);
 }
@@ -44,8 +44,8 @@ static size_t begin_record(struct buffer *out, const struct pb_field *field)
 static void end_record(struct buffer *out, size_t mark)
 {
     uint8_t length[10];
-    size_t size = out->size - mark, width = spell_varint(length, size);
-    if (out->trouble || !buffer_extend(out, width - 1))
+    size_t size = out->size - mark, width = encode_varint(length, size);
+    if (out->status || !buffer_extend(out, width - 1))
         return;
     if (width > 1)
         memmove(out->data + mark + width - 1, out->data + mark, size);
@@ -81,7 +81,7 @@ static bool real_bits(enum pb_kind kind, manxflow_value value, uint64_t *bits)
     return true;
 }
 
-static bool whole_bits(enum pb_kind kind, manxflow_value value, uint64_t *bits)
+static bool integer_bits(enum pb_kind kind, manxflow_value value, uint64_t *bits)
 {
     if (value.kind == MANXFLOW_REAL) {
         if (!(fabs(value.real) <= 0x1p53) || value.real != trunc(value.real))
@@ -117,18 +117,18 @@ static bool scalar_bits(const struct pb_field *field, manxflow_value value, uint
         *bits = is_text ? span_is(text, "true") : value.natural;
         return value.kind == MANXFLOW_BOOL || (is_text && (*bits || span_is(text, "false")));
     }
-    const struct pb_field *choice =
+    const struct pb_field *enum_value =
         is_text && field->kind == PB_ENUM ? field_named(field->type, text, 0) : NULL;
-    if (choice)
-        value = (manxflow_value){MANXFLOW_INT, .integer = choice->number};
+    if (enum_value)
+        value = (manxflow_value){MANXFLOW_INT, .integer = enum_value->number};
     else if (is_text)
         number_read(text, &value);
     if (value.kind < MANXFLOW_INT || value.kind > MANXFLOW_REAL)
         return false;
-    return (field->kind <= PB_FLOAT ? real_bits : whole_bits)(field->kind, value, bits);
+    return (field->kind <= PB_FLOAT ? real_bits : integer_bits)(field->kind, value, bits);
 }
 
-static bool misfit(struct writer *writer, const struct pb_field *field, manxflow_value value)
+static bool type_mismatch(struct writer *writer, const struct pb_field *field, manxflow_value value)
 {
     return refuse(writer->error, MANXFLOW_CORRUPT, "`%.*s` cannot hold its value, which is %s",
                   (int)field->name.size, field->name.data, kind_name(value.kind));
@@ -145,7 +145,7 @@ static bool add_single(struct writer *writer, const struct pb_field *field, manx
     if (wire != WIRE_SIZED) {
         uint64_t bits;
         if (field->kind == PB_GROUP || !scalar_bits(field, value, &bits))
-            return misfit(writer, field, value);
+            return type_mismatch(writer, field, value);
         if (bits || is_required) {
             add_tag(out, field, wire);
             add_bits(out, wire, bits);
@@ -154,9 +154,9 @@ static bool add_single(struct writer *writer, const struct pb_field *field, manx
     }
     bool is_string = value.kind == MANXFLOW_TEXT || value.kind == MANXFLOW_BYTES;
     if (field->kind == PB_MESSAGE ? value.kind != MANXFLOW_MAP : !is_string)
-        return misfit(writer, field, value);
+        return type_mismatch(writer, field, value);
     if (field->kind == PB_STRING && value.kind == MANXFLOW_BYTES && !is_utf8(value_span(value)))
-        return misfit(writer, field, value);
+        return type_mismatch(writer, field, value);
     if (!value.size && !is_required)
         return true;
     if (field->kind == PB_STRING || (field->kind == PB_BYTES && !writer->is_from_json)) {
@@ -167,7 +167,7 @@ static bool add_single(struct writer *writer, const struct pb_field *field, manx
     }
     size_t mark = begin_record(out, field);
     if (field->kind == PB_BYTES && !base64_read(value_span(value), out, writer->error))
-        return locate(writer->error, "`%.*s`", (int)field->name.size, field->name.data);
+        return prefix_error(writer->error, "`%.*s`", (int)field->name.size, field->name.data);
     if (field->kind == PB_MESSAGE && !add_fields(writer, field->type, value, depth + 1))
         return false;
     end_record(out, mark);
@@ -179,9 +179,9 @@ static bool add_repeated(struct writer *writer, const struct pb_field *field, ma
 {
     bool is_map = pb_is_map(field);
     if (items.kind != (is_map ? MANXFLOW_MAP : MANXFLOW_LIST))
-        return misfit(writer, field, items);
+        return type_mismatch(writer, field, items);
     size_t packed = field->is_packed && items.size ? begin_record(writer->out, field) : 0;
-    for (manxflow_value key, item; !writer->out->trouble && manxflow_next(&items, &key, &item);) {
+    for (manxflow_value key, item; !writer->out->status && manxflow_next(&items, &key, &item);) {
         uint64_t bits;
         if (is_map) {
             size_t mark = begin_record(writer->out, field);
@@ -195,7 +195,7 @@ static bool add_repeated(struct writer *writer, const struct pb_field *field, ma
         } else if (scalar_bits(field, item, &bits)) {
             add_bits(writer->out, wire_of(field->kind), bits);
         } else {
-            return misfit(writer, field, item);
+            return type_mismatch(writer, field, item);
         }
     }
     if (packed)
@@ -241,7 +241,7 @@ static bool add_fields(struct writer *writer, const struct pb_type *type, manxfl
         }
         if (!field)
             return refuse(writer->error, MANXFLOW_CORRUPT, "%s has no field `%.*s`", type->name,
-                          (int)least(key.size, MAX_NAME), key.data);
+                          (int)min(key.size, MAX_NAME), key.data);
         if (!spans_equal(value_span(key), field->name) &&
             !accepts_json_name(writer, field, message))
             return false;

@@ -102,12 +102,12 @@ uint8_t *map_keep_last(uint8_t *items, uint8_t *end)
 
 void end_map(struct buffer *out, size_t mark)
 {
-    if (out->trouble)
+    if (out->status)
         return;
     uint8_t *end = map_keep_last(out->data + mark, out->data + out->size);
     if (end)
         out->size = (size_t)(end - out->data);
     else
-        out->trouble = MANXFLOW_SYSTEM;
+        out->status = MANXFLOW_SYSTEM;
     end_sized(out, mark);
 }

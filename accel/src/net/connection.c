@@ -12,7 +12,7 @@
 #define KEPT_BYTES (4 * BATCH_BYTES)
 /* How long a client that has finished sending is kept for its answers. */
 #define LINGER_NS (5000 * MS)
-#define LISTENER_REST_NS (50 * MS)
+#define ACCEPT_BACKOFF_NS (50 * MS)
 
 struct connection *connection_new(int socket, enum role role, manxflow_framing framing)
 {
@@ -48,8 +48,8 @@ void connection_add(struct net *net, struct connection *connection)
         net->next_slot = (net->next_slot + 1) % MAX_CONNECTIONS;
     net->slots[net->next_slot] = connection;
     net->count++;
-    connection->id = process_next_number() * MAX_CONNECTIONS + net->next_slot;
-    net_make_due(net, connection);
+    connection->id = next_unique_id() * MAX_CONNECTIONS + net->next_slot;
+    net_mark_ready(net, connection);
     if (connection->role != PEER)
         return;
     for (struct connection *peer = net->peers; peer; peer = peer->next_peer)
@@ -79,12 +79,12 @@ void connection_close(struct net *net, struct connection *connection, const char
         }
     for (enum operation operation = READING; operation <= WRITING; operation++)
         if (operation == READING ? connection->is_reading : connection->is_writing) {
-            struct io_uring_sqe *entry = net_entry(net);
+            struct io_uring_sqe *entry = net_get_sqe(net);
             io_uring_prep_cancel64(entry, (uintptr_t)connection | operation, 0);
             io_uring_sqe_set_data64(entry, CANCELLING);
         }
     sending_fail_all(connection, reason);
-    net_make_due(net, connection);
+    net_mark_ready(net, connection);
 }
 
 static void accepted(struct net *net, struct connection *listener, int socket)
@@ -100,7 +100,7 @@ static void accepted(struct net *net, struct connection *listener, int socket)
     } else if (socket == -EINVAL) {
         connection_close(net, listener, "it no longer listens");
     } else if (socket != -ECONNABORTED && !listener->has_ended) {
-        net_expect(net, listener->expires_ns = net->now_ns + LISTENER_REST_NS);
+        net_arm_timer(net, listener->expires_ns = net->now_ns + ACCEPT_BACKOFF_NS);
     }
 }
 
@@ -108,7 +108,7 @@ void connection_complete(struct net *net, struct connection *connection, enum op
                          int outcome)
 {
     *(operation == READING ? &connection->is_reading : &connection->is_writing) = false;
-    net_make_due(net, connection);
+    net_mark_ready(net, connection);
     if (outcome == -EINTR || outcome == -EAGAIN)
         return;
     if (connection->role == LISTENER) {
@@ -118,13 +118,13 @@ void connection_complete(struct net *net, struct connection *connection, enum op
     } else if (operation == WRITING) {
         connection->sent += (size_t)outcome;
         if (connection->has_ended && !net->is_stopping)
-            net_expect(net, connection->expires_ns = net->now_ns + LINGER_NS);
+            net_arm_timer(net, connection->expires_ns = net->now_ns + LINGER_NS);
     } else if (outcome) {
         connection->in.size += (size_t)outcome;
         connection->was_filled = connection->in.size == connection->in.capacity;
     } else if (!connection->has_ended) {
         connection->has_ended = true;
-        net_expect(net, connection->expires_ns = net->now_ns + LINGER_NS);
+        net_arm_timer(net, connection->expires_ns = net->now_ns + LINGER_NS);
     }
 }
 
@@ -142,7 +142,7 @@ static void read_more(struct net *net, struct connection *connection)
         connection_close(net, connection, "there is not enough memory");
         return;
     }
-    struct io_uring_sqe *entry = net_entry(net);
+    struct io_uring_sqe *entry = net_get_sqe(net);
     io_uring_prep_recv(entry, connection->socket, in->data + in->size, in->capacity - in->size, 0);
     begin(connection, entry, READING);
 }
@@ -161,7 +161,7 @@ static void write_more(struct net *net, struct connection *connection)
     }
     if (!sending->size)
         return;
-    struct io_uring_sqe *entry = net_entry(net);
+    struct io_uring_sqe *entry = net_get_sqe(net);
     io_uring_prep_send(entry, connection->socket, sending->data + connection->sent,
                        sending->size - connection->sent, MSG_NOSIGNAL);
     begin(connection, entry, WRITING);
@@ -173,7 +173,7 @@ static void accept_more(struct net *net, struct connection *listener)
         connection_close(net, listener, "the flow is closing");
     } else if (!listener->is_reading && listener->expires_ns <= net->now_ns) {
         listener->expires_ns = 0;
-        struct io_uring_sqe *entry = net_entry(net);
+        struct io_uring_sqe *entry = net_get_sqe(net);
         io_uring_prep_accept(entry, listener->socket, NULL, NULL, SOCK_CLOEXEC);
         begin(listener, entry, READING);
     }
@@ -189,10 +189,11 @@ static bool exchange(struct net *net, struct connection *connection)
     bool is_backed_up = connection->role == CLIENT && frames_stop_reading(connection);
     if (connection->is_closed || (!is_drained && !is_backed_up))
         return !connection->is_closed;
-    bool is_owed = connection->role == CLIENT && connection->frames_in != connection->frames_out;
+    bool owes_replies =
+        connection->role == CLIENT && connection->frames_in != connection->frames_out;
     bool is_flushing = connection->is_writing && (connection->role == CLIENT || net->is_stopping);
     if (connection->has_ended &&
-        (net->now_ns >= connection->expires_ns || (is_drained && !is_owed && !is_flushing)))
+        (net->now_ns >= connection->expires_ns || (is_drained && !owes_replies && !is_flushing)))
         connection_close(net, connection, "the other end has closed it");
     else if (!connection->has_ended && !connection->is_reading && is_drained && !is_backed_up &&
              !net->is_closing)
@@ -208,9 +209,9 @@ void connection_serve(struct net *net, struct connection *connection)
         accept_more(net, connection);
     else if (!connection->is_closed)
         is_stalled = exchange(net, connection);
-    connection->is_due = false;
+    connection->is_ready = false;
     if (is_stalled) {
-        net_make_due(net, connection);
+        net_mark_ready(net, connection);
     } else if (connection->is_closed && !connection->is_reading && !connection->is_writing) {
         net->slots[connection->id % MAX_CONNECTIONS] = NULL;
         net->count--;

@@ -49,9 +49,9 @@ struct connection {
     struct job_list waiting; /* For replies. */
     uint64_t expires_ns;     /* For a listener's rest, or a client that has no more to say. */
 
-    bool has_answered, is_reading, is_writing, has_ended, is_closed;
-    bool was_filled, is_due;
-    struct connection *next_due, *next_peer;
+    bool has_replied, is_reading, is_writing, has_ended, is_closed;
+    bool was_filled, is_ready;
+    struct connection *next_ready, *next_peer;
 };
 
 struct net {
@@ -61,22 +61,22 @@ struct net {
     int event;
     uint64_t event_count;
     struct job *_Atomic inbox;
-    struct connection *_Atomic newcomers;
+    struct connection *_Atomic new_connections;
     _Atomic bool is_stopping;
-    sem_t has_let_go;
+    sem_t has_begun_closing;
     bool is_closing;
     uint64_t now_ns, next_expiry_ns;
-    struct connection *due, *peers;
+    struct connection *ready, *peers;
     size_t count, next_slot;
     struct connection *slots[MAX_CONNECTIONS];
 };
 
 /* loop.c */
 struct net *net_of(struct runtime *runtime, manxflow_error *error);
-struct io_uring_sqe *net_entry(struct net *net);
-void net_expect(struct net *net, uint64_t expiry_ns);
+struct io_uring_sqe *net_get_sqe(struct net *net);
+void net_arm_timer(struct net *net, uint64_t expiry_ns);
 /* Has connection_serve called before the thread next sleeps. */
-void net_make_due(struct net *net, struct connection *connection);
+void net_mark_ready(struct net *net, struct connection *connection);
 
 /* connection.c */
 struct connection *connection_new(int socket, enum role role, manxflow_framing framing);

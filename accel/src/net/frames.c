@@ -18,7 +18,8 @@ bool frames_stop_reading(const struct connection *connection)
     return backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES;
 }
 
-static bool spell(struct buffer *out, size_t head_bytes, uint32_t tag, const struct span *content)
+static bool encode_frame(struct buffer *out, size_t head_bytes, uint32_t tag,
+                         const struct span *content)
 {
     size_t size = content ? content->size : 0;
     uint32_t head[] = {htobe32(content ? (uint32_t)size : REFUSAL), htobe32(tag)};
@@ -38,7 +39,7 @@ static bool hold(struct connection *connection, uint32_t tag, const struct span 
         link = &(*link)->next;
     if (frame)
         *frame = (struct held_frame){*link, tag, {.limit = SIZE_MAX}};
-    if (!frame || !spell(&frame->bytes, head_size(connection), tag, content)) {
+    if (!frame || !encode_frame(&frame->bytes, head_size(connection), tag, content)) {
         free(frame);
         return false;
     }
@@ -72,14 +73,14 @@ static void release_held(struct connection *connection)
 bool frames_add(struct connection *connection, uint32_t tag, const struct span *content)
 {
     /* A client that is never answered may never read, and its refusals must not stop it. */
-    if (!content && !connection->has_answered &&
+    if (!content && !connection->has_replied &&
         backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES / 4)
         return true;
-    connection->has_answered |= content != NULL;
+    connection->has_replied |= content != NULL;
     bool is_in_order = connection->role == CLIENT && connection->framing == MANXFLOW_LENGTH;
     if (is_in_order && (int32_t)(tag - connection->frames_out) > 0)
         return hold(connection, tag, content);
-    if (!spell(&connection->filling, head_size(connection), tag, content))
+    if (!encode_frame(&connection->filling, head_size(connection), tag, content))
         return false;
     connection->frames_out += is_in_order && tag == connection->frames_out;
     release_held(connection);

@@ -33,7 +33,7 @@ bool net_send(struct job *job)
     return net || refuse(&job->error, MANXFLOW_DISCONNECTED, "the flow has no connections");
 }
 
-struct io_uring_sqe *net_entry(struct net *net)
+struct io_uring_sqe *net_get_sqe(struct net *net)
 {
     struct io_uring_sqe *entry;
     while (!(entry = io_uring_get_sqe(&net->ring)))
@@ -41,23 +41,23 @@ struct io_uring_sqe *net_entry(struct net *net)
     return entry;
 }
 
-void net_expect(struct net *net, uint64_t expiry_ns)
+void net_arm_timer(struct net *net, uint64_t expiry_ns)
 {
-    net->next_expiry_ns = least(net->next_expiry_ns, expiry_ns);
+    net->next_expiry_ns = min(net->next_expiry_ns, expiry_ns);
 }
 
-void net_make_due(struct net *net, struct connection *connection)
+void net_mark_ready(struct net *net, struct connection *connection)
 {
-    if (connection->is_due)
+    if (connection->is_ready)
         return;
-    connection->is_due = true;
-    connection->next_due = net->due;
-    net->due = connection;
+    connection->is_ready = true;
+    connection->next_ready = net->ready;
+    net->ready = connection;
 }
 
 static void await_wake(struct net *net)
 {
-    struct io_uring_sqe *entry = net_entry(net);
+    struct io_uring_sqe *entry = net_get_sqe(net);
     io_uring_prep_read(entry, net->event, &net->event_count, sizeof(net->event_count), 0);
     io_uring_sqe_set_data64(entry, WAKING);
 }
@@ -76,16 +76,17 @@ static void take_completions(struct net *net)
     }
 }
 
-static void take_newcomers(struct net *net)
+static void take_new_connections(struct net *net)
 {
     struct connection *oldest = NULL, *next;
-    for (struct connection *each = atomic_exchange(&net->newcomers, NULL); each; each = next) {
-        next = each->next_due;
-        each->next_due = oldest;
+    for (struct connection *each = atomic_exchange(&net->new_connections, NULL); each;
+         each = next) {
+        next = each->next_ready;
+        each->next_ready = oldest;
         oldest = each;
     }
     for (; oldest; oldest = next) {
-        next = oldest->next_due;
+        next = oldest->next_ready;
         connection_add(net, oldest);
     }
 }
@@ -99,8 +100,8 @@ static void take_inbox(struct net *net)
         job->next = oldest;
         oldest = job;
     }
-    if (net->newcomers)
-        take_newcomers(net);
+    if (net->new_connections)
+        take_new_connections(net);
     for (; oldest; oldest = next) {
         next = oldest->next;
         sending_begin(net, oldest);
@@ -111,12 +112,12 @@ static void take_inbox(struct net *net)
  * Those that stay due are waiting for their tenants. Each pass reverses their order, and one that
  * has been served must read again, so none starves.
  */
-static void serve_due(struct net *net)
+static void serve_ready(struct net *net)
 {
-    struct connection *next = net->due;
-    net->due = NULL;
+    struct connection *next = net->ready;
+    net->ready = NULL;
     for (struct connection *connection; (connection = next);) {
-        next = connection->next_due;
+        next = connection->next_ready;
         connection_serve(net, connection);
     }
 }
@@ -131,9 +132,9 @@ static void expire(struct net *net)
             continue;
         sending_expire(net, connection);
         if (connection->expires_ns > net->now_ns)
-            net_expect(net, connection->expires_ns);
+            net_arm_timer(net, connection->expires_ns);
         else if (connection->expires_ns)
-            net_make_due(net, connection);
+            net_mark_ready(net, connection);
     }
     if (net->next_expiry_ns < net->now_ns + MS)
         net->next_expiry_ns = net->now_ns + MS;
@@ -141,7 +142,7 @@ static void expire(struct net *net)
 
 static void sleep_until_work(struct net *net)
 {
-    uint64_t left_ns = net->next_expiry_ns - least(net->next_expiry_ns, net->now_ns);
+    uint64_t left_ns = net->next_expiry_ns - min(net->next_expiry_ns, net->now_ns);
     struct __kernel_timespec left = {(int64_t)(left_ns / (1000 * MS)), left_ns % (1000 * MS)};
     struct io_uring_cqe *first;
     if (net->inbox)
@@ -152,13 +153,13 @@ static void sleep_until_work(struct net *net)
     net->now_ns = now_ns();
 }
 
-static void let_go(struct net *net)
+static void begin_closing(struct net *net)
 {
     net->is_closing = true;
     for (size_t slot = 0; slot < MAX_CONNECTIONS; slot++)
         if (net->slots[slot])
             sending_fail_all(net->slots[slot], "the flow is closing");
-    sem_post(&net->has_let_go);
+    sem_post(&net->has_begun_closing);
 }
 
 static void end_connections(struct net *net)
@@ -168,22 +169,22 @@ static void end_connections(struct net *net)
         if (connection) {
             connection->has_ended = true;
             connection->frames_out = connection->frames_in;
-            net_expect(net, connection->expires_ns = net->now_ns + FLUSH_NS);
-            net_make_due(net, connection);
+            net_arm_timer(net, connection->expires_ns = net->now_ns + FLUSH_NS);
+            net_mark_ready(net, connection);
         }
     }
 }
 
-static void *serve(void *argument)
+static void *network_thread(void *argument)
 {
     struct net *net = own_net = argument;
     await_wake(net);
     for (bool is_ending = false; !is_ending || net->count;) {
         sleep_until_work(net);
-        results_hold_wakes();
+        results_defer_wakes();
         take_completions(net);
         if (net->runtime->is_closing && !net->is_closing)
-            let_go(net);
+            begin_closing(net);
         bool is_stopping = net->is_stopping;
         take_inbox(net);
         if (is_stopping && !is_ending)
@@ -191,8 +192,8 @@ static void *serve(void *argument)
         is_ending = is_stopping;
         if (net->now_ns >= net->next_expiry_ns)
             expire(net);
-        serve_due(net);
-        results_wake();
+        serve_ready(net);
+        results_flush_wakes();
     }
     return NULL;
 }
@@ -201,10 +202,10 @@ static int open_ring(struct io_uring *ring)
 {
     struct io_uring_params wanted = {.flags = IORING_SETUP_CQSIZE,
                                      .cq_entries = 4 * MAX_CONNECTIONS};
-    struct io_uring_params quiet = wanted;
+    struct io_uring_params cooperative = wanted;
     /* Completions then wait for the thread, and do not interrupt it. Linux 5.19 added this. */
-    quiet.flags |= IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
-    int code = io_uring_queue_init_params(RING_ENTRIES, ring, &quiet);
+    cooperative.flags |= IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
+    int code = io_uring_queue_init_params(RING_ENTRIES, ring, &cooperative);
     return code == -EINVAL ? io_uring_queue_init_params(RING_ENTRIES, ring, &wanted) : code;
 }
 
@@ -219,9 +220,9 @@ static struct net *net_new(struct runtime *runtime, manxflow_error *error)
     }
     net->runtime = runtime;
     net->next_expiry_ns = UINT64_MAX;
-    sem_init(&net->has_let_go, 0, 0);
+    sem_init(&net->has_begun_closing, 0, 0);
     if ((net->event = eventfd(0, EFD_CLOEXEC)) >= 0 &&
-        thread_start(&net->thread, "flow-network", serve, net))
+        thread_start(&net->thread, "flow-network", network_thread, net))
         return net;
     refuse(error, MANXFLOW_SYSTEM, "cannot start the network's thread: %m");
     close(net->event);
@@ -244,7 +245,7 @@ void net_begin_closing(struct net *net)
     if (!net)
         return;
     net_wake(net);
-    while (sem_wait(&net->has_let_go))
+    while (sem_wait(&net->has_begun_closing))
         continue;
 }
 

@@ -8,8 +8,8 @@
 static void park(struct net *net, struct job_list *list, struct job *job)
 {
     uint64_t timeout_ms = job->error.status ? REFUSAL_TIMEOUT_MS : job->step->options.timeout_ms;
-    net_expect(net, job->expires_ns = net->now_ns + timeout_ms * MS);
-    job_unweigh(job);
+    net_arm_timer(net, job->expires_ns = net->now_ns + timeout_ms * MS);
+    job_uncount_bytes(job);
     job->next = NULL;
     *(list->first ? &list->last->next : &list->first) = job;
     list->last = job;
@@ -24,15 +24,15 @@ static struct job *take_after(struct job_list *list, struct job *before)
 }
 
 /* A job that was only sending its refusal keeps the error that it has. */
-static void give_up(struct job *job, const manxflow_error *cause)
+static void fail_job(struct job *job, const manxflow_error *cause)
 {
     if (job->error.status) {
-        job->owes_answer = false;
+        job->owes_reply = false;
     } else {
         job->error = *cause;
-        job_blame_step(job);
+        job_prefix_error(job);
     }
-    job_resume(job, ELSEWHERE);
+    job_resume(job, NO_ENGINE);
 }
 
 static void write_job(struct net *net, struct connection *connection, struct job *job)
@@ -43,25 +43,25 @@ static void write_job(struct net *net, struct connection *connection, struct job
     manxflow_error cause;
     if (receive && net->is_closing) {
         refuse(&cause, MANXFLOW_DISCONNECTED, "the flow is closing");
-        give_up(job, &cause);
+        fail_job(job, &cause);
         return;
     }
     if (!frames_add(connection, job->tag, job->error.status ? NULL : &job->data)) {
         no_memory(&cause);
-        give_up(job, &cause);
+        fail_job(job, &cause);
         return;
     }
-    net_make_due(net, connection);
+    net_mark_ready(net, connection);
     /* Without tags, replies are matched by counting, so only what has a pair counts. */
     connection->frames_out += connection->framing == MANXFLOW_TAGGED || receive;
-    job->owes_answer &= !is_reply;
+    job->owes_reply &= !is_reply;
     if (receive) {
         job->step = receive;
         park(net, &connection->waiting, job);
         return;
     }
     job->step += !job->error.status;
-    job_resume(job, ELSEWHERE);
+    job_resume(job, NO_ENGINE);
 }
 
 static struct connection *connection_for(struct net *net, const struct job *job,
@@ -88,11 +88,11 @@ void sending_begin(struct net *net, struct job *job)
     manxflow_error cause;
     struct connection *connection = connection_for(net, job, &cause);
     if (!connection)
-        give_up(job, &cause);
+        fail_job(job, &cause);
     else if (!frames_are_backed_up(connection) && !connection->blocked.first)
         write_job(net, connection, job);
     else if (net->is_closing)
-        give_up(job, &(manxflow_error){MANXFLOW_DISCONNECTED, "the flow is closing"});
+        fail_job(job, &(manxflow_error){MANXFLOW_DISCONNECTED, "the flow is closing"});
     else
         park(net, &connection->blocked, job);
 }
@@ -116,14 +116,14 @@ static void expire(struct net *net, struct job_list *list, const char *what)
 {
     for (struct job *before = NULL, *job; (job = before ? before->next : list->first);) {
         if (job->expires_ns > net->now_ns) {
-            net_expect(net, job->expires_ns);
+            net_arm_timer(net, job->expires_ns);
             before = job;
             continue;
         }
         manxflow_error cause;
         refuse(&cause, MANXFLOW_TIMED_OUT, "%s in %" PRIu64 " ms", what,
                job->step->options.timeout_ms);
-        give_up(take_after(list, before), &cause);
+        fail_job(take_after(list, before), &cause);
     }
 }
 
@@ -139,7 +139,7 @@ void sending_fail_all(struct connection *connection, const char *reason)
     refuse(&cause, MANXFLOW_DISCONNECTED, "the connection to %s is lost: %s",
            connection->role == PEER ? connection->name : "the client", reason);
     while (connection->blocked.first)
-        give_up(take_after(&connection->blocked, NULL), &cause);
+        fail_job(take_after(&connection->blocked, NULL), &cause);
     while (connection->waiting.first)
-        give_up(take_after(&connection->waiting, NULL), &cause);
+        fail_job(take_after(&connection->waiting, NULL), &cause);
 }

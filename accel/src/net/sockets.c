@@ -28,10 +28,10 @@ static manxflow_status hand_over(struct runtime *runtime, int socket, struct con
         free(connection);
         return error->status;
     }
-    struct connection *before = net->newcomers;
+    struct connection *before = net->new_connections;
     do
-        connection->next_due = before;
-    while (!atomic_compare_exchange_weak(&net->newcomers, &before, connection));
+        connection->next_ready = before;
+    while (!atomic_compare_exchange_weak(&net->new_connections, &before, connection));
     net_wake(net);
     return MANXFLOW_OK;
 }
@@ -39,10 +39,10 @@ static manxflow_status hand_over(struct runtime *runtime, int socket, struct con
 manxflow_status manxflow_serve(manxflow *flow, int socket, manxflow_framing framing,
                                const manxflow_trace *trace, uint32_t number, manxflow_error *error)
 {
-    manxflow_error unwanted;
-    error = error ?: &unwanted;
+    manxflow_error ignored;
+    error = error ?: &ignored;
     struct runtime *runtime = runtime_of(flow, error);
-    struct tenant *tenant = runtime ? tenant_for_arrivals(runtime, trace, number, error) : NULL;
+    struct tenant *tenant = runtime ? tenant_for_inbound(runtime, trace, number, error) : NULL;
     struct connection *connection = tenant ? adopt(socket, CLIENT, framing, error) : NULL;
     if (connection) {
         connection->trace = trace;
@@ -54,8 +54,8 @@ manxflow_status manxflow_serve(manxflow *flow, int socket, manxflow_framing fram
 manxflow_status manxflow_connect(manxflow *flow, const char *name, int socket,
                                  manxflow_framing framing, manxflow_error *error)
 {
-    manxflow_error unwanted;
-    error = error ?: &unwanted;
+    manxflow_error ignored;
+    error = error ?: &ignored;
     struct runtime *runtime = runtime_of(flow, error);
     struct connection *connection = NULL;
     if (!*name || strlen(name) > MAX_NAME)

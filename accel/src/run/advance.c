@@ -3,9 +3,9 @@
 #include "../net/net.h"
 #include "run.h"
 
-void job_blame_step(struct job *job)
+void job_prefix_error(struct job *job)
 {
-    locate(&job->error, "%s", job->step->place);
+    prefix_error(&job->error, "%s", job->step->location);
 }
 
 /* Points the stage at the field where the splice has stopped. */
@@ -72,7 +72,7 @@ static bool keep_output(struct job *job)
         job->data = work->in;
         return true;
     }
-    if (!buffer_is_whole(work->out, &job->error))
+    if (!buffer_check(work->out, &job->error))
         return false;
     if (work->out == &job->destination) {
         job->data = buffer_span(work->out);
@@ -93,7 +93,7 @@ static void leave_stage(struct job *job)
     if (keep_output(job))
         job->step++;
     else
-        job_blame_step(job);
+        job_prefix_error(job);
 }
 
 /* The job stays at its step while a wildcard has more fields for it. */
@@ -102,34 +102,34 @@ void job_end_stage(struct job *job)
     bool is_on_field = job->step->options.field;
     job->is_prepared = job->was_refused = false;
     if (is_on_field && !end_field(job))
-        job_blame_step(job);
+        job_prefix_error(job);
     else if (!(job->has_next_field = is_on_field && job->splice.is_at_field))
         leave_stage(job);
 }
 
-static bool is_handed_off(struct job *job, enum engine here)
+static bool is_handed_off(struct job *job, enum engine current)
 {
     struct runtime *runtime = job->runtime;
     enum engine engine = job->step->stage->engine;
     size_t threshold = runtime->flow->inline_bytes[engine];
-    if (job->is_awaited || job->was_refused || engine == here ||
+    if (job->is_awaited || job->was_refused || engine == current ||
         job->work.in.size + job->backlog < threshold)
         return false;
     /* With nothing else to do, this thread would only wake another and sleep. */
-    if (here != ELSEWHERE && threshold &&
-        !atomic_load_explicit(&runtime->engines[here].size, memory_order_relaxed))
+    if (current != NO_ENGINE && threshold &&
+        !atomic_load_explicit(&runtime->engines[current].size, memory_order_relaxed))
         return false;
     job->backlog = 0;
-    return engine_offer(&runtime->engines[engine], job, here != ELSEWHERE);
+    return engine_try_enqueue(&runtime->engines[engine], job, current != NO_ENGINE);
 }
 
 /* False if the job has been passed on. */
-static bool do_stage(struct job *job, enum engine here)
+static bool do_stage(struct job *job, enum engine current)
 {
     const struct stage *stage = job->step->stage;
     if (!job->is_prepared) {
         if (!begin_stage(job)) {
-            job_blame_step(job);
+            job_prefix_error(job);
             return true;
         }
         if (job->step->options.field && !job->splice.is_at_field) {
@@ -137,20 +137,20 @@ static bool do_stage(struct job *job, enum engine here)
             return true;
         }
         job->is_prepared = true;
-        if (job->runtime->offloaded_kinds & 1u << stage->kind && devices_offer(job))
+        if (job->runtime->offloaded_kinds & 1u << stage->kind && devices_try_offload(job))
             return false;
     }
-    if (is_handed_off(job, here))
+    if (is_handed_off(job, current))
         return false;
-    job->work.scratch = scratch_for(job->tenant->serial);
+    job->work.scratch = scratch_for(job->tenant->unique_id);
     if (stage->run(&job->work))
         job_end_stage(job);
     else
-        job_blame_step(job);
+        job_prefix_error(job);
     return true;
 }
 
-static void start_fork(struct job *job, enum engine here)
+static void start_fork(struct job *job, enum engine current)
 {
     struct job *fork = job_new(job->runtime, job->tenant, job->step + 1);
     if (!fork) {
@@ -168,7 +168,7 @@ static void start_fork(struct job *job, enum engine here)
         job_count(fork);
     else
         (fork->parent = job->parent ?: job)->forks++;
-    job_resume(fork, here);
+    job_resume(fork, current);
 }
 
 static bool is_route_for(const struct route *route, manxflow_value value)
@@ -191,7 +191,7 @@ static void dispatch(struct job *job)
     const char *method = job->rpc.method;
     manxflow_value value = {MANXFLOW_TEXT, .size = strlen(method), .data = method};
     if (step->options.by && !message_find(job->data.data, step->options.by, &value, &job->error)) {
-        job_blame_step(job);
+        job_prefix_error(job);
         return;
     }
     const struct route *chosen = NULL;
@@ -204,7 +204,7 @@ static void dispatch(struct job *job)
     }
     refuse(&job->error, MANXFLOW_FAILED, "it has no trace for this %s%s",
            step->options.by ?: "method: ", step->options.by ? "" : method);
-    job_blame_step(job);
+    job_prefix_error(job);
 }
 
 static void fail(struct job *job)
@@ -215,15 +215,15 @@ static void fail(struct job *job)
     if (options->field &&
         field_bytes(message_get(job->data.data, options->field), "", &given, NULL) && given.size)
         reason = given;
-    refuse(&job->error, MANXFLOW_FAILED, "%.*s", (int)least(reason.size, 300), reason.data);
-    job_blame_step(job);
+    refuse(&job->error, MANXFLOW_FAILED, "%.*s", (int)min(reason.size, 300), reason.data);
+    job_prefix_error(job);
 }
 
 static void branch(struct job *job)
 {
     bool holds = condition_holds(job->step, job->data, job->rpc.method, &job->error);
     if (job->error.status)
-        job_blame_step(job);
+        job_prefix_error(job);
     else
         job->step += holds ? 1 : job->step->skip;
 }
@@ -233,27 +233,27 @@ static void balance(struct job *job)
     const char *by = job->step->options.by;
     manxflow_value value;
     if (by && !message_find(job->data.data, by, &value, &job->error)) {
-        job_blame_step(job);
+        job_prefix_error(job);
         return;
     }
     job->queue = results_choose(job->runtime, by ? &value : NULL);
     job->step++;
 }
 
-bool job_advance(struct job *job, enum engine here)
+bool job_advance(struct job *job, enum engine current)
 {
     while (!job->error.status) {
         const struct step *step = job->step;
         switch (step->op) {
         case STAGE:
-            if (!do_stage(job, here))
+            if (!do_stage(job, current))
                 return false;
             break;
         case IF:
             branch(job);
             break;
         case FORK:
-            start_fork(job, here);
+            start_fork(job, current);
             job->step += step->skip;
             break;
         case JUMP:
@@ -271,7 +271,7 @@ bool job_advance(struct job *job, enum engine here)
         case SEND:
             if (net_send(job))
                 return false;
-            job_blame_step(job);
+            job_prefix_error(job);
             break;
         case BALANCE:
             balance(job);
@@ -287,10 +287,10 @@ bool job_advance(struct job *job, enum engine here)
     return true;
 }
 
-void job_resume(struct job *job, enum engine here)
+void job_resume(struct job *job, enum engine current)
 {
     if (job->is_awaited)
         sem_post(&job->woken);
-    else if (job_advance(job, here))
-        job_conclude(job);
+    else if (job_advance(job, current))
+        job_finish(job);
 }

@@ -7,17 +7,17 @@
 #define SHORTEST_NS 2000
 #define LONGEST_NS 50000
 
-struct rally {
-    sem_t there, back;
+struct ping_pong {
+    sem_t ping, pong;
 };
 
-static void *answer(void *argument)
+static void *echo(void *argument)
 {
-    struct rally *rally = argument;
+    struct ping_pong *ping_pong = argument;
     for (int round = 0; round < ROUNDS; round++) {
-        while (sem_wait(&rally->there))
+        while (sem_wait(&ping_pong->ping))
             continue;
-        sem_post(&rally->back);
+        sem_post(&ping_pong->pong);
     }
     return NULL;
 }
@@ -30,23 +30,23 @@ static int ascending(const void *one, const void *other)
 
 static uint64_t measure_hand_off(void)
 {
-    struct rally rally;
-    sem_init(&rally.there, 0, 0);
-    sem_init(&rally.back, 0, 0);
+    struct ping_pong ping_pong;
+    sem_init(&ping_pong.ping, 0, 0);
+    sem_init(&ping_pong.pong, 0, 0);
     pthread_t thread;
-    if (!thread_start(&thread, "flow-measure", answer, &rally))
+    if (!thread_start(&thread, "flow-measure", echo, &ping_pong))
         return LONGEST_NS;
     uint64_t times[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
         uint64_t start = now_ns();
-        sem_post(&rally.there);
-        while (sem_wait(&rally.back))
+        sem_post(&ping_pong.ping);
+        while (sem_wait(&ping_pong.pong))
             continue;
         times[round] = now_ns() - start;
     }
     pthread_join(thread, NULL);
     qsort(times, ROUNDS, sizeof(*times), ascending);
-    return times[ROUNDS / 2] < SHORTEST_NS ? SHORTEST_NS : least(times[ROUNDS / 2], LONGEST_NS);
+    return times[ROUNDS / 2] < SHORTEST_NS ? SHORTEST_NS : min(times[ROUNDS / 2], LONGEST_NS);
 }
 
 void calibrate(manxflow *flow)

@@ -17,32 +17,35 @@ static _Thread_local struct runtime *outboxes_runtime;
 
 static void push(struct engine_queue *engine, struct job *job)
 {
-    ranking_add(&engine->ranking, (struct ranked_job){job->deadline_ns, engine->queued++, job,
-                                                      (uint32_t)job->work.in.size, job->priority});
+    priority_queue_push(&engine->jobs,
+                        (struct queue_entry){job->deadline_ns, engine->queued++, job,
+                                             (uint32_t)job->work.in.size, job->priority});
     atomic_store_explicit(&engine->size, engine->size + 1, memory_order_relaxed);
 }
 
 static void pop_batch(struct engine_queue *engine, struct batch *batch)
 {
-    size_t bytes = batch->count = 0, most = least(engine->size, BATCH_JOBS);
+    size_t bytes = batch->count = 0, most = min(engine->size, BATCH_JOBS);
     while (batch->count < most &&
-           ((bytes += ranking_first(&engine->ranking)->bytes) <= BATCH_BYTES || !batch->count))
-        batch->jobs[batch->count++] = ranking_take(&engine->ranking);
+           ((bytes += priority_queue_peek(&engine->jobs)->bytes) <= BATCH_BYTES || !batch->count))
+        batch->jobs[batch->count++] = priority_queue_pop(&engine->jobs);
     atomic_store_explicit(&engine->size, engine->size - batch->count, memory_order_relaxed);
 }
 
-static void *serve(void *argument);
+static void *engine_thread(void *argument);
 
 static void add_thread(struct engine_queue *engine)
 {
     static const char *const names[] = {ENGINE_NAMES};
     char name[16];
     snprintf(name, sizeof(name), "flow-%s", names[engine - engine->runtime->engines]);
-    engine->threads += thread_start(&engine->thread_ids[engine->threads], name, serve, engine);
+    engine->threads +=
+        thread_start(&engine->thread_ids[engine->threads], name, engine_thread, engine);
 }
 
 /* Work that is under way may overflow. New work may not, so its submitter is slowed instead. */
-static size_t take(struct engine_queue *engine, struct job **jobs, size_t count, bool may_overflow)
+static size_t enqueue_jobs(struct engine_queue *engine, struct job **jobs, size_t count,
+                           bool may_overflow)
 {
     const struct settings *settings = &engine->runtime->flow->settings;
     pthread_mutex_lock(&engine->lock);
@@ -55,25 +58,25 @@ static size_t take(struct engine_queue *engine, struct job **jobs, size_t count,
         push(engine, jobs[taken]);
     }
     engine->refused += count - taken;
-    bool is_wake_due = taken && engine->idle > engine->woken;
-    engine->woken += is_wake_due;
+    bool wakes_one = taken && engine->idle > engine->woken;
+    engine->woken += wakes_one;
     pthread_mutex_unlock(&engine->lock);
-    if (is_wake_due)
+    if (wakes_one)
         pthread_cond_signal(&engine->has_work);
     return taken;
 }
 
-bool engine_offer(struct engine_queue *engine, struct job *job, bool may_overflow)
+bool engine_try_enqueue(struct engine_queue *engine, struct job *job, bool may_overflow)
 {
     struct batch *outbox = outboxes ? &outboxes[engine - engine->runtime->engines] : NULL;
     if (!outbox || outbox->count == BATCH_JOBS || job->runtime != outboxes_runtime)
-        return take(engine, &job, 1, may_overflow);
+        return enqueue_jobs(engine, &job, 1, may_overflow);
     outbox->jobs[outbox->count++] = job;
     return true;
 }
 
 /* Another core wrote these jobs last. The next one's data can be found once it has come itself. */
-__attribute__((target("prfchw"))) static void fetch_ahead(struct job *const *jobs, size_t count)
+__attribute__((target("prfchw"))) static void prefetch(struct job *const *jobs, size_t count)
 {
     for (size_t at = 0; count > 1 && at <= offsetof(struct job, error); at += 64)
         __builtin_prefetch((char *)jobs[1] + at, 1);
@@ -87,31 +90,32 @@ __attribute__((target("prfchw"))) static void fetch_ahead(struct job *const *job
 static void run_batch(struct engine_queue *engine, const struct batch *batch)
 {
     struct engine_queue *engines = engine->runtime->engines;
-    enum engine here = (enum engine)(engine - engines);
+    enum engine current = (enum engine)(engine - engines);
     struct batch onward[ENGINES];
     for (size_t i = 0; i < ENGINES; i++)
         onward[i].count = 0;
     if (batch->count > 1) {
         outboxes = onward;
         outboxes_runtime = engine->runtime;
-        results_hold_wakes();
+        results_defer_wakes();
     }
     for (size_t i = 0; i < batch->count; i++) {
-        fetch_ahead(batch->jobs + i + 1, batch->count - i - 1);
-        job_resume(batch->jobs[i], here);
+        prefetch(batch->jobs + i + 1, batch->count - i - 1);
+        job_resume(batch->jobs[i], current);
     }
     outboxes = NULL;
-    results_wake();
+    results_flush_wakes();
     for (struct batch *each = onward; each < onward + ENGINES; each++)
-        for (size_t i = each->count ? take(&engines[each - onward], each->jobs, each->count, true)
-                                    : 0;
+        for (size_t i = each->count
+                            ? enqueue_jobs(&engines[each - onward], each->jobs, each->count, true)
+                            : 0;
              i < each->count; i++) {
             each->jobs[i]->was_refused = true;
-            job_resume(each->jobs[i], here);
+            job_resume(each->jobs[i], current);
         }
 }
 
-static void *serve(void *argument)
+static void *engine_thread(void *argument)
 {
     struct engine_queue *engine = argument;
     pthread_mutex_lock(&engine->lock);
@@ -125,10 +129,10 @@ static void *serve(void *argument)
         }
         struct batch batch;
         pop_batch(engine, &batch);
-        bool is_help_due = engine->size && engine->idle > engine->woken;
-        engine->woken += is_help_due;
+        bool wakes_another = engine->size && engine->idle > engine->woken;
+        engine->woken += wakes_another;
         pthread_mutex_unlock(&engine->lock);
-        if (is_help_due)
+        if (wakes_another)
             pthread_cond_signal(&engine->has_work);
         run_batch(engine, &batch);
         pthread_mutex_lock(&engine->lock);
@@ -144,7 +148,7 @@ bool engine_init(struct engine_queue *engine, struct runtime *runtime)
     engine->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     pthread_cond_init(&engine->has_work, NULL);
     engine->thread_ids = calloc(settings->threads, sizeof(*engine->thread_ids));
-    return ranking_init(&engine->ranking, settings->queue + settings->overflow) &&
+    return priority_queue_init(&engine->jobs, settings->queue + settings->overflow) &&
            engine->thread_ids;
 }
 
@@ -160,6 +164,6 @@ void engine_stop(struct engine_queue *engine)
 
 void engine_free(struct engine_queue *engine)
 {
-    ranking_free(&engine->ranking);
+    priority_queue_free(&engine->jobs);
     free(engine->thread_ids);
 }

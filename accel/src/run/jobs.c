@@ -4,7 +4,7 @@
 
 #define MAX_POOLED_BYTES (64 << 20)
 /* More than this of a tenant's messages would only push one another out of the caches. */
-#define MAX_ARRIVED_BYTES (1 << 20)
+#define MAX_INBOUND_BYTES (1 << 20)
 
 struct tenant *tenant_numbered(struct runtime *runtime, uint32_t number, manxflow_error *error)
 {
@@ -17,15 +17,15 @@ struct tenant *tenant_numbered(struct runtime *runtime, uint32_t number, manxflo
         return tenant;
     pthread_mutex_lock(&runtime->lock);
     if (!(tenant = runtime->tenants[number]) && (tenant = malloc(sizeof(*tenant)))) {
-        *tenant = (struct tenant){number, process_next_number(), .lock = PTHREAD_MUTEX_INITIALIZER};
+        *tenant = (struct tenant){number, next_unique_id(), .lock = PTHREAD_MUTEX_INITIALIZER};
         runtime->tenants[number] = tenant;
     }
     pthread_mutex_unlock(&runtime->lock);
     return tenant || no_memory(error) ? tenant : NULL;
 }
 
-struct tenant *tenant_for_arrivals(struct runtime *runtime, const manxflow_trace *trace,
-                                   uint32_t number, manxflow_error *error)
+struct tenant *tenant_for_inbound(struct runtime *runtime, const manxflow_trace *trace,
+                                  uint32_t number, manxflow_error *error)
 {
     if (trace && trace->flow == runtime->flow && trace->takes & BYTES)
         return tenant_numbered(runtime, number, error);
@@ -54,10 +54,10 @@ static bool is_below(const struct runtime *runtime, const struct tenant *tenant,
 {
     uint32_t limit = runtime->flow->limits[tenant->number];
     return (uint64_t)tenant->active * 2 * share < limit &&
-           tenant->arrived_bytes < MAX_ARRIVED_BYTES / share;
+           tenant->inbound_bytes < MAX_INBOUND_BYTES / share;
 }
 
-bool tenant_takes_arrival(struct runtime *runtime, struct tenant *tenant)
+bool tenant_admits_inbound(struct runtime *runtime, struct tenant *tenant)
 {
     if (is_below(runtime, tenant, 1))
         return true;
@@ -65,7 +65,7 @@ bool tenant_takes_arrival(struct runtime *runtime, struct tenant *tenant)
     return is_below(runtime, tenant, 1);
 }
 
-static void note_room(struct runtime *runtime, struct tenant *tenant)
+static void unthrottle_if_room(struct runtime *runtime, struct tenant *tenant)
 {
     if (tenant->is_throttled && is_below(runtime, tenant, 2) &&
         atomic_exchange(&tenant->is_throttled, false) && runtime->net)
@@ -107,13 +107,13 @@ struct job *job_new(struct runtime *runtime, struct tenant *tenant, const struct
     return job;
 }
 
-struct job *job_for_arrival(struct runtime *runtime, struct tenant *tenant,
+struct job *job_new_inbound(struct runtime *runtime, struct tenant *tenant,
                             const manxflow_trace *trace, struct span data)
 {
     struct job *job = job_new(runtime, tenant, trace->steps);
     if (job) {
         job_count(job);
-        tenant->arrived_bytes += job->weight = data.size;
+        tenant->inbound_bytes += job->inbound_bytes = data.size;
         job_copy_in(job, data);
     }
     return job;
@@ -125,12 +125,12 @@ void job_count(struct job *job)
     job->is_counted = true;
 }
 
-void job_unweigh(struct job *job)
+void job_uncount_bytes(struct job *job)
 {
-    if (job->weight) {
-        job->tenant->arrived_bytes -= job->weight;
-        job->weight = 0;
-        note_room(job->runtime, job->tenant);
+    if (job->inbound_bytes) {
+        job->tenant->inbound_bytes -= job->inbound_bytes;
+        job->inbound_bytes = 0;
+        unthrottle_if_room(job->runtime, job->tenant);
     }
 }
 
@@ -138,9 +138,9 @@ void job_uncount(struct job *job)
 {
     if (job->is_counted) {
         job->is_counted = false;
-        job_unweigh(job);
+        job_uncount_bytes(job);
         job->tenant->active--;
-        note_room(job->runtime, job->tenant);
+        unthrottle_if_room(job->runtime, job->tenant);
     }
 }
 
@@ -164,7 +164,7 @@ struct buffer *job_spare(struct job *job)
 {
     struct buffer *spare = &job->buffers[job->spare];
     spare->size = 0;
-    spare->trouble = MANXFLOW_OK;
+    spare->status = MANXFLOW_OK;
     return spare;
 }
 
@@ -180,5 +180,5 @@ bool job_copy_in(struct job *job, struct span data)
     struct buffer *spare = job_spare(job);
     buffer_add(spare, data.data, data.size);
     job_swap(job);
-    return buffer_is_whole(spare, &job->error);
+    return buffer_check(spare, &job->error);
 }

@@ -35,7 +35,7 @@ char *manxflow_report(manxflow *flow)
     buffer_print(&out, ",\"failed_forks\":%" PRIu64 ",\"dropped_packets\":%" PRIu64 "}",
                  runtime->failed_forks, runtime->dropped_packets);
     buffer_add_byte(&out, '\0');
-    if (out.trouble)
+    if (out.status)
         buffer_free(&out);
     return (char *)out.data;
 }

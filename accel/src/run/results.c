@@ -8,17 +8,17 @@
 
 /* A callback that submits small work would otherwise recurse without end. */
 #define MAX_NESTED_CALLBACKS 8
-#define MAX_HELD_WAKES 16
-#define MAX_HOLD_NS 200000
+#define MAX_DEFERRED_WAKES 16
+#define MAX_DEFERRAL_NS 200000
 
 static _Thread_local struct {
     unsigned callback_depth;
-    struct job *first_put_off, *last_put_off;
-    bool is_holding;
-    unsigned held_count;
-    uint64_t held_since_ns;
-    struct result_queue *held[MAX_HELD_WAKES];
-} own;
+    struct job *first_deferred, *last_deferred;
+    bool defers_wakes;
+    unsigned to_wake_count;
+    uint64_t deferred_since_ns;
+    struct result_queue *to_wake[MAX_DEFERRED_WAKES];
+} this_thread;
 
 void results_init(struct result_queue *queue)
 {
@@ -32,36 +32,37 @@ void results_free(struct result_queue *queue)
         close(queue->event);
 }
 
-void results_hold_wakes(void)
+void results_defer_wakes(void)
 {
-    own.is_holding = true;
+    this_thread.defers_wakes = true;
 }
 
-static void wake_held(void)
+static void wake_deferred(void)
 {
-    while (own.held_count)
-        pthread_cond_broadcast(&own.held[--own.held_count]->has_result);
+    while (this_thread.to_wake_count)
+        pthread_cond_broadcast(&this_thread.to_wake[--this_thread.to_wake_count]->has_result);
 }
 
-void results_wake(void)
+void results_flush_wakes(void)
 {
-    wake_held();
-    own.is_holding = false;
+    wake_deferred();
+    this_thread.defers_wakes = false;
 }
 
-static bool hold_wake(struct result_queue *queue)
+static bool defer_wake(struct result_queue *queue)
 {
-    if (!own.is_holding)
+    if (!this_thread.defers_wakes)
         return false;
     uint64_t now = now_ns();
-    if (own.held_count == MAX_HELD_WAKES || now - own.held_since_ns > MAX_HOLD_NS)
-        wake_held();
-    if (!own.held_count)
-        own.held_since_ns = now;
-    for (unsigned i = 0; i < own.held_count; i++)
-        if (own.held[i] == queue)
+    if (this_thread.to_wake_count == MAX_DEFERRED_WAKES ||
+        now - this_thread.deferred_since_ns > MAX_DEFERRAL_NS)
+        wake_deferred();
+    if (!this_thread.to_wake_count)
+        this_thread.deferred_since_ns = now;
+    for (unsigned i = 0; i < this_thread.to_wake_count; i++)
+        if (this_thread.to_wake[i] == queue)
             return true;
-    own.held[own.held_count++] = queue;
+    this_thread.to_wake[this_thread.to_wake_count++] = queue;
     return true;
 }
 
@@ -77,24 +78,25 @@ static void enqueue(struct job *job)
     *(queue->first ? &queue->last->next : &queue->first) = job;
     queue->last = job;
     pthread_mutex_unlock(&queue->lock);
-    if (!hold_wake(queue))
+    if (!defer_wake(queue))
         pthread_cond_signal(&queue->has_result);
 }
 
 static void call_back(struct job *job)
 {
     job->next = NULL;
-    *(own.first_put_off ? &own.last_put_off->next : &own.first_put_off) = job;
-    own.last_put_off = job;
-    if (own.callback_depth == MAX_NESTED_CALLBACKS)
+    *(this_thread.first_deferred ? &this_thread.last_deferred->next : &this_thread.first_deferred) =
+        job;
+    this_thread.last_deferred = job;
+    if (this_thread.callback_depth == MAX_NESTED_CALLBACKS)
         return;
-    own.callback_depth++;
-    while ((job = own.first_put_off)) {
-        own.first_put_off = job->next;
+    this_thread.callback_depth++;
+    while ((job = this_thread.first_deferred)) {
+        this_thread.first_deferred = job->next;
         job_uncount(job);
         job->done(&job->result);
     }
-    own.callback_depth--;
+    this_thread.callback_depth--;
 }
 
 bool job_join(struct job *job)
@@ -129,7 +131,7 @@ static void deliver(struct job *job)
         job->runtime->failed_forks += job->error.status != MANXFLOW_OK;
         job_uncount(job);
         job_recycle(job);
-    } else if (job->owes_answer && job->error.status) {
+    } else if (job->owes_reply && job->error.status) {
         /* It comes back here once its refusal is on the way. */
         atomic_init(&job->forks, 1);
         net_post(job->runtime->net, job);
@@ -140,7 +142,7 @@ static void deliver(struct job *job)
     }
 }
 
-void job_conclude(struct job *job)
+void job_finish(struct job *job)
 {
     struct job *root = job->parent ?: job, *none = NULL;
     if (job != root &&
@@ -165,11 +167,12 @@ uint32_t results_choose(struct runtime *runtime, const manxflow_value *by)
         uint64_t hash = crc_of(by->data ? value_span(*by) : bytes, false) * 0x9e3779b1u;
         return (uint32_t)(hash * count >> 32);
     }
-    uint32_t turn = atomic_fetch_add_explicit(&runtime->turn, 1, memory_order_relaxed);
-    uint32_t best = turn % count;
-    for (uint32_t i = 1; i < least(count, MAX_COMPARED) && runtime->results[best].load; i++)
-        if (runtime->results[(turn + i) % count].load < runtime->results[best].load)
-            best = (turn + i) % count;
+    uint32_t round_robin =
+        atomic_fetch_add_explicit(&runtime->round_robin, 1, memory_order_relaxed);
+    uint32_t best = round_robin % count;
+    for (uint32_t i = 1; i < min(count, MAX_COMPARED) && runtime->results[best].load; i++)
+        if (runtime->results[(round_robin + i) % count].load < runtime->results[best].load)
+            best = (round_robin + i) % count;
     return best;
 }
 

@@ -19,7 +19,7 @@ struct runtime *runtime_new(manxflow *flow, manxflow_error *error)
     }
     memset(runtime, 0, sizeof(*runtime));
     runtime->flow = flow;
-    runtime->process = process_serial();
+    runtime->process = process_generation();
     runtime->results = results;
     pthread_mutex_init(&runtime->lock, NULL);
     for (size_t i = 0; i < workers; i++)

@@ -24,9 +24,9 @@ static bool run(struct sample *sample, enum kind kind, struct span in, struct bu
 {
     struct options options = {.key = DEFAULT_KEY, .is_narrow_window = true, .format = JSON};
     struct work work = {.in = in, .out = out, .options = &options, .keys = &sample->keys};
-    work.scratch = scratch_for(sample->keys.edition);
+    work.scratch = scratch_for(sample->keys.generation);
     out->size = 0;
-    bool is_done = stage_named(kinds[kind].name)->run(&work) && !out->trouble;
+    bool is_done = stage_named(kinds[kind].name)->run(&work) && !out->status;
     *result = work.is_narrowed ? work.in : buffer_span(out);
     return is_done;
 }
@@ -35,7 +35,7 @@ static bool run(struct sample *sample, enum kind kind, struct span in, struct bu
 static void add_records(struct buffer *out, size_t size)
 {
     buffer_add_byte(out, '[');
-    for (uint32_t state = 1; out->size + 64 < size && !out->trouble;) {
+    for (uint32_t state = 1; out->size + 64 < size && !out->status;) {
         state = state * 1664525 + 1013904223;
         buffer_print(out, "{\"id\":%u,\"name\":\"user %x\",\"active\":true},", state >> 16, state);
     }
@@ -52,7 +52,7 @@ struct sample *sample_new(enum kind kind, size_t size)
     sample->key = (struct key){32, "only for measuring"};
     add_records(&sample->plain, size);
     struct span plain = buffer_span(&sample->plain), key = {sample->key.bytes, sample->key.size};
-    if (!sample->plain.trouble && keyring_set(&sample->keys, 0, DEFAULT_KEY, key, NULL) &&
+    if (!sample->plain.status && keyring_set(&sample->keys, 0, DEFAULT_KEY, key, NULL) &&
         run(sample, kinds[kind].is_decoder ? kinds[kind].inverse : COPY, plain, &sample->in,
             &plain))
         return sample;
@@ -77,7 +77,7 @@ uint64_t sample_cpu_ns(struct sample *sample)
     for (int round = 0; round < 3; round++) {
         uint64_t start = now_ns();
         run(sample, sample->kind, buffer_span(&sample->in), &sample->out, &(struct span){0});
-        best = least(best, now_ns() - start);
+        best = min(best, now_ns() - start);
     }
     return best;
 }

@@ -1,8 +1,8 @@
 /* The start of a job. */
 #include "run.h"
 
-static bool is_sound(const manxflow *flow, const manxflow_trace *trace,
-                     const manxflow_request *request, size_t limit, manxflow_error *error)
+static bool check_request(const manxflow *flow, const manxflow_trace *trace,
+                          const manxflow_request *request, size_t limit, manxflow_error *error)
 {
     const uint64_t *reserved = request->reserved;
     if (!trace || trace->flow != flow)
@@ -41,14 +41,14 @@ static void fill(struct job *job, const manxflow_request *request)
         strcpy(job->rpc.method, request->method);
     if (request->max_bytes)
         job->buffers[0].limit = job->buffers[1].limit =
-            least(job->buffers[0].limit, request->max_bytes);
+            min(job->buffers[0].limit, request->max_bytes);
 }
 
 static struct job *admit(manxflow *flow, const manxflow_trace *trace,
                          const manxflow_request *request, manxflow_error *error)
 {
     struct runtime *runtime = runtime_of(flow, error);
-    if (!runtime || !is_sound(flow, trace, request, flow->settings.max_bytes, error))
+    if (!runtime || !check_request(flow, trace, request, flow->settings.max_bytes, error))
         return NULL;
     struct tenant *tenant = tenant_numbered(runtime, request->tenant, error);
     if (!tenant)
@@ -78,12 +78,12 @@ static struct job *admit(manxflow *flow, const manxflow_trace *trace,
 manxflow_status manxflow_submit(manxflow *flow, const manxflow_trace *trace,
                                 const manxflow_request *request, manxflow_error *error)
 {
-    manxflow_error unwanted;
-    error = error ?: &unwanted;
+    manxflow_error ignored;
+    error = error ?: &ignored;
     struct job *job = admit(flow, trace, request, error);
     if (!job)
         return error->status;
-    job_resume(job, ELSEWHERE);
+    job_resume(job, NO_ENGINE);
     return MANXFLOW_OK;
 }
 
@@ -100,7 +100,7 @@ manxflow_result *manxflow_run(manxflow *flow, const manxflow_trace *trace,
     if (!job)
         return NULL;
     job->is_awaited = true;
-    while (!job_advance(job, ELSEWHERE))
+    while (!job_advance(job, NO_ENGINE))
         await(job);
     if (!job_join(job))
         await(job);

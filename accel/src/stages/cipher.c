@@ -8,7 +8,7 @@
 /* Setting a key costs more than a small message does, so the last one stays set. */
 struct cipher {
     EVP_CIPHER_CTX *context;
-    uint64_t edition;
+    uint64_t generation;
     char key_name[MAX_NAME + 1];
 };
 
@@ -28,8 +28,9 @@ static bool openssl_failed(struct work *work)
 
 static bool set_key(struct work *work, struct cipher *cipher)
 {
-    uint64_t edition = work->keys->edition;
-    if (edition && cipher->edition == edition && !strcmp(cipher->key_name, work->options->key))
+    uint64_t generation = work->keys->generation;
+    if (generation && cipher->generation == generation &&
+        !strcmp(cipher->key_name, work->options->key))
         return true;
     struct key key;
     if (!keyring_get(work->keys, work->tenant, work->options->key, &key, work->error))
@@ -38,13 +39,13 @@ static bool set_key(struct work *work, struct cipher *cipher)
     bool is_set = (cipher->context || (cipher->context = EVP_CIPHER_CTX_new())) &&
                   EVP_CipherInit_ex(cipher->context, type, NULL, key.bytes, NULL, 1);
     explicit_bzero(&key, sizeof(key));
-    cipher->edition = is_set ? edition : 0;
+    cipher->generation = is_set ? generation : 0;
     strcpy(cipher->key_name, work->options->key);
     return is_set || openssl_failed(work);
 }
 
 /* Does all but the tag. */
-static EVP_CIPHER_CTX *transform(struct work *work, bool is_sealing, const uint8_t *nonce,
+static EVP_CIPHER_CTX *transform(struct work *work, bool is_encrypting, const uint8_t *nonce,
                                  struct span in, uint8_t *out)
 {
     struct cipher **cipher = &work->scratch->cipher;
@@ -56,7 +57,7 @@ static EVP_CIPHER_CTX *transform(struct work *work, bool is_sealing, const uint8
         return NULL;
     EVP_CIPHER_CTX *context = (*cipher)->context;
     int size;
-    if (EVP_CipherInit_ex(context, NULL, NULL, NULL, nonce, is_sealing) &&
+    if (EVP_CipherInit_ex(context, NULL, NULL, NULL, nonce, is_encrypting) &&
         (!in.size || EVP_CipherUpdate(context, out, &size, in.data, (int)in.size)))
         return context;
     openssl_failed(work);
@@ -67,7 +68,7 @@ bool run_encrypt(struct work *work)
 {
     uint8_t *out = buffer_extend(work->out, NONCE_BYTES + work->in.size + TAG_BYTES);
     if (!out)
-        return buffer_is_whole(work->out, work->error);
+        return buffer_check(work->out, work->error);
     process_next_nonce(out);
     uint8_t *tag = out + NONCE_BYTES + work->in.size;
     EVP_CIPHER_CTX *context = transform(work, true, out, work->in, out + NONCE_BYTES);
@@ -85,7 +86,7 @@ bool run_decrypt(struct work *work)
     struct span text = {work->in.data + NONCE_BYTES, work->in.size - NONCE_BYTES - TAG_BYTES};
     uint8_t *out = buffer_extend(work->out, text.size);
     if (!out)
-        return buffer_is_whole(work->out, work->error);
+        return buffer_check(work->out, work->error);
     EVP_CIPHER_CTX *context = transform(work, false, work->in.data, text, out);
     if (!context)
         return false;

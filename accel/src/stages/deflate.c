@@ -167,7 +167,7 @@ bool run_gunzip(struct work *work)
         size_t start = work->out->size;
         if (!gzip_take_head(&rest, work->error))
             return rest.size < work->in.size &&
-                   locate(work->error, "after byte %zu", work->in.size - rest.size);
+                   prefix_error(work->error, "after byte %zu", work->in.size - rest.size);
         if (!take_stream(work, &rest))
             return false;
         if (rest.size < GZIP_TAIL_BYTES)

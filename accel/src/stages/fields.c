@@ -15,12 +15,12 @@ bool field_set(struct span message, const char *path, struct span value, struct 
                manxflow_error *error)
 {
     struct splice splice;
-    bool is_sound = splice_begin(&splice, message, path, out, error);
-    while (is_sound && splice.is_at_field) {
+    bool is_valid = splice_begin(&splice, message, path, out, error);
+    while (is_valid && splice.is_at_field) {
         buffer_add(out, value.data, value.size);
-        is_sound = splice_next(&splice, out, error);
+        is_valid = splice_next(&splice, out, error);
     }
-    return is_sound;
+    return is_valid;
 }
 
 bool prepare_paths(struct options *options, manxflow_error *error)
@@ -39,9 +39,8 @@ static bool add_literal(struct buffer *values, const char *json, manxflow_error 
     struct buffer padded = {.limit = SIZE_MAX};
     buffer_add_text(&padded, json);
     struct json_reader *reader = json_reader_new();
-    bool is_read = reader && !padded.trouble
-                       ? json_read(reader, buffer_span(&padded), values, error)
-                       : no_memory(error);
+    bool is_read = reader && !padded.status ? json_read(reader, buffer_span(&padded), values, error)
+                                            : no_memory(error);
     json_reader_free(reader);
     buffer_free(&padded);
     if (!is_read && error)
@@ -64,7 +63,7 @@ bool prepare_set(struct options *options, manxflow_error *error)
         else if (!add_literal(&options->values, sign + 1, error))
             return false;
     }
-    return prepare_paths(options, error) && buffer_is_whole(&options->values, error);
+    return prepare_paths(options, error) && buffer_check(&options->values, error);
 }
 
 /* One pass a field, between two buffers, such that the last pass writes the output. */
@@ -76,7 +75,7 @@ bool run_set(struct work *work)
     for (size_t i = 0; i < count; i++) {
         struct buffer *out = (count - i) % 2 ? work->out : &work->scratch->between;
         out->size = 0;
-        out->trouble = MANXFLOW_OK;
+        out->status = MANXFLOW_OK;
         out->limit = work->out->limit;
         struct span value = {values, (size_t)(value_end(values) - values)};
         if (!field_set(message, work->options->arguments[i], value, out, work->error))

@@ -32,7 +32,7 @@ bool prepare_convert(struct options *options, manxflow_error *error)
 static struct buffer *emptied(struct buffer *buffer, size_t limit)
 {
     buffer->size = 0;
-    buffer->trouble = MANXFLOW_OK;
+    buffer->status = MANXFLOW_OK;
     buffer->limit = limit;
     return buffer;
 }
@@ -58,7 +58,7 @@ static bool parse_json(struct work *work, struct buffer *out)
         return json_read(scratch->json, work->in, out, work->error);
     struct buffer *copy = emptied(&scratch->padded, SIZE_MAX);
     buffer_add(copy, work->in.data, work->in.size);
-    return trimmed(copy, buffer_is_whole(copy, work->error) &&
+    return trimmed(copy, buffer_check(copy, work->error) &&
                              json_read(scratch->json, buffer_span(copy), out, work->error));
 }
 
@@ -93,7 +93,7 @@ bool run_convert(struct work *work)
     bool is_from_json = work->options->format == JSON;
     struct buffer *between = emptied(&work->scratch->between, work->out->limit);
     if (!(is_from_json ? parse_json(work, between) : parse_protobuf(work, true, between)) ||
-        !buffer_is_whole(between, work->error))
+        !buffer_check(between, work->error))
         return trimmed(between, false);
     manxflow_value message = message_get(between->data, "");
     return trimmed(

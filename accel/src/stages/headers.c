@@ -29,7 +29,7 @@ bool run_rpc_call(struct work *work)
     const char *method = work->options->method ?: work->rpc->method;
     if (!*method)
         return refuse(work->error, MANXFLOW_INVALID, "neither it nor the request names a method");
-    work->rpc->awaited_call = (uint32_t)(process_next_number() % UINT32_MAX) + 1;
+    work->rpc->awaited_call = (uint32_t)(next_unique_id() % UINT32_MAX) + 1;
     return add_rpc(work, RPC_CALL, work->rpc->awaited_call, method);
 }
 
@@ -46,7 +46,7 @@ bool run_rpc_error(struct work *work)
 bool run_rpc_read(struct work *work)
 {
     struct rpc_head head = {0};
-    memcpy(&head, work->in.data, least(work->in.size, sizeof(head)));
+    memcpy(&head, work->in.data, min(work->in.size, sizeof(head)));
     size_t method_size = be16toh(head.method_size);
     if (head.version != RPC_VERSION || head.kind > RPC_ERROR || method_size > MAX_NAME ||
         sizeof(head) + method_size > work->in.size)
@@ -59,7 +59,7 @@ bool run_rpc_read(struct work *work)
         return refuse(work->error, MANXFLOW_CORRUPT, "it is not the reply to this call");
     rpc->awaited_call = 0;
     if (head.kind == RPC_ERROR)
-        return refuse(work->error, MANXFLOW_FAILED, "%.*s", (int)least(work->in.size, 300),
+        return refuse(work->error, MANXFLOW_FAILED, "%.*s", (int)min(work->in.size, 300),
                       work->in.data);
     if (head.kind == RPC_REPLY)
         return true;

@@ -43,17 +43,17 @@ struct scratch *scratch_for(uint64_t owner)
 
 static size_t room_allowed(const struct buffer *out)
 {
-    return out->limit - least(out->size, out->limit);
+    return out->limit - min(out->size, out->limit);
 }
 
 size_t work_room(const struct work *work)
 {
-    return least(work->out->capacity - work->out->size, room_allowed(work->out));
+    return min(work->out->capacity - work->out->size, room_allowed(work->out));
 }
 
 bool work_make_room(struct work *work, size_t wanted)
 {
-    return buffer_reserve(work->out, least(wanted, room_allowed(work->out))) ||
+    return buffer_reserve(work->out, min(wanted, room_allowed(work->out))) ||
            no_memory(work->error);
 }
 
@@ -61,6 +61,6 @@ bool work_grow_room(struct work *work)
 {
     if (work_room(work) < room_allowed(work->out))
         return work_make_room(work, 4 * work_room(work) + 4096);
-    work->out->trouble = MANXFLOW_TOO_LARGE;
-    return buffer_is_whole(work->out, work->error);
+    work->out->status = MANXFLOW_TOO_LARGE;
+    return buffer_check(work->out, work->error);
 }

@@ -54,8 +54,8 @@ bool run_unzstd(struct work *work)
     unsigned long long claimed = ZSTD_getFrameContentSize(work->in.data, work->in.size);
     bool is_known = claimed < ZSTD_CONTENTSIZE_ERROR;
     if (is_known && claimed > work->out->limit) {
-        work->out->trouble = MANXFLOW_TOO_LARGE;
-        return buffer_is_whole(work->out, work->error);
+        work->out->status = MANXFLOW_TOO_LARGE;
+        return buffer_check(work->out, work->error);
     }
     if (!work_make_room(work, is_known ? claimed : 6 * work->in.size))
         return false;

@@ -49,17 +49,17 @@ static size_t follow(const manxflow_trace *trace, enum shape input, manxflow_err
     for (size_t i = 0; i < trace->step_count; i++) {
         const struct step *step = &trace->steps[i];
         enum shape shape = shapes[i];
-        bool is_punctuation = step->op == JUMP || step->op == END;
+        bool is_block_end = step->op == JUMP || step->op == END;
         if (shape ? !fits(step, shape, error)
-                  : !is_punctuation && !refuse(error, MANXFLOW_INVALID, "it can never run")) {
-            locate(error, "%s", step->place);
+                  : !is_block_end && !refuse(error, MANXFLOW_INVALID, "it can never run")) {
+            prefix_error(error, "%s", step->location);
             return i;
         }
         if (step->op == STAGE && !step->options.field && step->stage->gives)
             shape = step->stage->gives;
         if (step->op == IF || step->op == JUMP || step->op == FORK)
             shapes[i + step->skip] |= shape;
-        if (!is_punctuation && step->op != FAIL && !step->routes)
+        if (!is_block_end && step->op != FAIL && !step->routes)
             shapes[i + 1] |= shape;
     }
     return trace->step_count;
@@ -92,13 +92,13 @@ static bool check_waits(const manxflow_trace *trace, manxflow_error *error)
         if (starts_by_receiving(step) && !(step[-1].op == SEND && step[-1].options.to))
             return refuse(error, MANXFLOW_INVALID,
                           "%s: it waits for a reply, so it must come straight after `send to=`",
-                          step->place);
+                          step->location);
     return true;
 }
 
 struct checking {
     struct draft *draft;
-    const struct shelf *shelf;
+    const struct trace_store *store;
     manxflow_error *error;
 };
 
@@ -108,8 +108,8 @@ static bool check_route(struct checking *checking, const struct step *step, stru
                         unsigned depth)
 {
     route->trace = trace_named(checking->draft->first, route->name)
-                       ?: trace_named(checking->shelf->stored, route->name)
-                              ?: trace_named(checking->shelf->built_in, route->name);
+                       ?: trace_named(checking->store->stored, route->name)
+                              ?: trace_named(checking->store->built_in, route->name);
     manxflow_error *error = checking->error;
     if (!route->trace)
         refuse(error, MANXFLOW_INVALID, "there is no trace named %s", route->name);
@@ -119,7 +119,7 @@ static bool check_route(struct checking *checking, const struct step *step, stru
         refuse(error, MANXFLOW_INVALID, "a request follows at most %d links", MAX_LINKS);
     else
         return check(checking, route->trace, depth + 1);
-    return locate(error, "%s", step->place);
+    return prefix_error(error, "%s", step->location);
 }
 
 static bool check(struct checking *checking, manxflow_trace *trace, unsigned depth)
@@ -138,16 +138,16 @@ static bool check(struct checking *checking, manxflow_trace *trace, unsigned dep
         }
         if ((trace->forks += forks) > MAX_FORKS)
             return refuse(checking->error, MANXFLOW_INVALID, "%s: a request has at most %d forks",
-                          step->place, MAX_FORKS);
+                          step->location, MAX_FORKS);
     }
     trace->progress = CHECKED;
     return check_waits(trace, checking->error) && check_shapes(trace, checking->error) &&
            trace_check_fields(trace, checking->error);
 }
 
-bool draft_check(struct draft *draft, const struct shelf *shelf, manxflow_error *error)
+bool draft_check(struct draft *draft, const struct trace_store *store, manxflow_error *error)
 {
-    struct checking checking = {draft, shelf, error};
+    struct checking checking = {draft, store, error};
     for (manxflow_trace *trace = draft->first; trace; trace = trace->next)
         if (!check(&checking, trace, 0))
             return false;

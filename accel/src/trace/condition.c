@@ -5,7 +5,7 @@
 
 enum test { EQUAL, UNEQUAL, BELOW, AT_MOST, ABOVE, AT_LEAST, SHARES_BITS, IS_TRUE };
 
-static bool is_joint(const char *word)
+static bool is_connective(const char *word)
 {
     return !strcmp(word, "and") || !strcmp(word, "or");
 }
@@ -36,19 +36,19 @@ static bool read_clause(struct clause *clause, char ***rest, manxflow_error *err
     if (*clause->path == '@' && strcmp(clause->path, "@size") && strcmp(clause->path, "@method"))
         return refuse(error, MANXFLOW_INVALID, "`%s` is not @size or @method", clause->path);
     clause->test = IS_TRUE;
-    if (*word && !is_joint(*word)) {
+    if (*word && !is_connective(*word)) {
         if (!read_choice("a test", *word++, TEST_NAMES, &clause->test, error))
             return false;
         if (!*word)
             return refuse(error, MANXFLOW_INVALID, "there is nothing to compare with");
         read_literal(clause, *word++);
     }
-    bool is_whole = clause->number.kind == MANXFLOW_INT || clause->number.kind == MANXFLOW_UINT;
-    if (!is_whole && (clause->test == SHARES_BITS ||
-                      (clause->test != IS_TRUE && !strcmp(clause->path, "@size"))))
+    bool is_integer = clause->number.kind == MANXFLOW_INT || clause->number.kind == MANXFLOW_UINT;
+    if (!is_integer && (clause->test == SHARES_BITS ||
+                        (clause->test != IS_TRUE && !strcmp(clause->path, "@size"))))
         return refuse(error, MANXFLOW_INVALID, "`%s` is not a whole number", word[-1]);
     *rest = word;
-    return !*word || is_joint(*word) ||
+    return !*word || is_connective(*word) ||
            refuse(error, MANXFLOW_INVALID, "`%s` is not `and` or `or`", *word);
 }
 
@@ -84,7 +84,7 @@ static bool compare(manxflow_value value, const struct clause *clause, int *orde
         value = number;
     if (value.kind == MANXFLOW_TEXT || value.kind == MANXFLOW_BYTES ||
         (is_missing && !clause->number.kind)) {
-        size_t shared = least(value.size, clause->text.size);
+        size_t shared = min(value.size, clause->text.size);
         *order = shared ? memcmp(value.data, clause->text.data, shared) : 0;
         *order = *order ?: (value.size > shared) - (clause->text.size > shared);
         return true;

@@ -49,7 +49,7 @@ bool draft_end_trace(struct draft *draft, manxflow_error *error)
     if (!trace->step_count)
         return refuse(error, MANXFLOW_INVALID, "trace %s has no steps", trace->name);
     return !draft->depth || refuse(error, MANXFLOW_INVALID, "%s: it has no `end`",
-                                   trace->steps[draft->open[draft->depth - 1]].place);
+                                   trace->steps[draft->open[draft->depth - 1]].location);
 }
 
 static bool takes_at_most(const struct step *step, size_t arguments, manxflow_error *error)
@@ -168,19 +168,19 @@ static bool read_step(struct draft *draft, struct step *step, manxflow_error *er
     return false;
 }
 
-static char *place_of(const struct draft *draft, const char *text, size_t line)
+static char *location_of(const struct draft *draft, const char *text, size_t line)
 {
     enum { SHOWN = 80 };
-    int shown = (int)least(strlen(text), SHOWN);
+    int shown = (int)min(strlen(text), SHOWN);
     while (shown && (text[shown] & 0xc0) == 0x80)
         shown--;
     const char *more = text[shown] ? "..." : "";
-    char *place;
+    char *location;
     int size = draft->file && *draft->file
-                   ? asprintf(&place, "%s:%zu, `%.*s%s`", draft->file, line, shown, text, more)
-                   : asprintf(&place, "trace %s, step %zu, `%.*s%s`", draft->last->name,
+                   ? asprintf(&location, "%s:%zu, `%.*s%s`", draft->file, line, shown, text, more)
+                   : asprintf(&location, "trace %s, step %zu, `%.*s%s`", draft->last->name,
                               draft->last->step_count, shown, text, more);
-    return size < 0 ? NULL : place;
+    return size < 0 ? NULL : location;
 }
 
 bool draft_add_step(struct draft *draft, const char *const *words, size_t line,
@@ -201,10 +201,10 @@ bool draft_add_step(struct draft *draft, const char *const *words, size_t line,
     struct step *step = &steps[trace->step_count++];
     step[0] = step[1] = (struct step){.op = END};
     if (!(step->words = words_copy(words)) || !(step->line = words_join(words)) ||
-        !(step->place = place_of(draft, step->line, line)))
+        !(step->location = location_of(draft, step->line, line)))
         return no_memory(error);
     return (read_step(draft, step, error) && step_check_paths(step, error)) ||
-           locate(error, "%s", step->place);
+           prefix_error(error, "%s", step->location);
 }
 
 void draft_free(struct draft *draft)
@@ -218,7 +218,7 @@ void draft_free(struct draft *draft)
             free(step->clauses);
             free(step->routes);
             free(step->line);
-            free(step->place);
+            free(step->location);
             free(step->words);
         }
         free(trace->steps);

@@ -10,7 +10,7 @@ static struct span take_line(struct span *rest)
         line.size++;
     *rest = span_after(*rest, line.size);
     bool is_crlf = rest->size >= 2 && !memcmp(rest->data, "\r\n", 2);
-    *rest = span_after(*rest, least(rest->size, 1 + is_crlf));
+    *rest = span_after(*rest, min(rest->size, 1 + is_crlf));
     return line;
 }
 
@@ -32,7 +32,7 @@ static bool begin_unnamed(struct draft *draft, manxflow_error *error)
     const char *base = strrchr(draft->file, '/');
     base = base ? base + 1 : draft->file;
     size_t size = strcspn(base + 1, ".") + 1;
-    return draft_begin_trace(draft, strndupa(base, least(size, MAX_NAME)), error);
+    return draft_begin_trace(draft, strndupa(base, min(size, MAX_NAME)), error);
 }
 
 /* Errors from the draft name their own line. */
@@ -57,7 +57,7 @@ static bool read_line(struct draft *draft, struct span line, size_t number, manx
         else if (is_version || draft_begin_trace(draft, words[1], error))
             return true;
     }
-    return locate(error, "%s:%zu", draft->file, number);
+    return prefix_error(error, "%s:%zu", draft->file, number);
 }
 
 bool draft_read_file(struct draft *draft, struct span text, manxflow_error *error)

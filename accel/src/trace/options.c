@@ -69,7 +69,7 @@ static const struct schema *schema_at(struct draft *draft, const char *name, man
     *file = (struct schema_file){path, {.source.limit = MAX_SCHEMA_BYTES}, draft->schemas};
     draft->schemas = file;
     bool is_read = buffer_read_file(&file->schema.source, path, error) &&
-                   (schema_read(&file->schema, error) || locate(error, "%s", path));
+                   (schema_read(&file->schema, error) || prefix_error(error, "%s", path));
     return is_read ? &file->schema : NULL;
 }
 
@@ -107,7 +107,7 @@ bool options_read(struct step *step, const char *allowed, struct draft *draft,
             options->arguments[options->argument_count++] = *word;
             continue;
         }
-        const char *name = strndupa(*word, least(size, 32));
+        const char *name = strndupa(*word, min(size, 32));
         unsigned index;
         if (!*allowed)
             return refuse(error, MANXFLOW_INVALID, "it has no options");

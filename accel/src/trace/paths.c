@@ -74,17 +74,17 @@ static const struct pb_type untyped;
 static const struct pb_field *field_in(const struct pb_type *type, struct name name,
                                        manxflow_error *error)
 {
-    struct span meant = {0};
+    struct span suggestion = {0};
     for (const struct pb_field *field = type->fields; field < type->fields + type->field_count;
          field++) {
         if (name_is(name, field->name))
             return field;
         if (name_is(name, field->json_name))
-            meant = field->name;
+            suggestion = field->name;
     }
     refuse(error, MANXFLOW_INVALID, "%s has no field `%.*s`%s%.*s", type->name, (int)name.text.size,
-           name.text.data, meant.size ? "; its name here is " : "", (int)meant.size,
-           meant.size ? (const char *)meant.data : "");
+           name.text.data, suggestion.size ? "; its name here is " : "", (int)suggestion.size,
+           suggestion.size ? (const char *)suggestion.data : "");
     return NULL;
 }
 
@@ -154,7 +154,7 @@ static const struct pb_type *type_after(const struct step *step, const struct pb
     return options->format == HTTP ? &response : &untyped;
 }
 
-static void arrive(const struct pb_type **known, const struct pb_type *type)
+static void merge_type(const struct pb_type **known, const struct pb_type *type)
 {
     *known = !*known || *known == type ? type : &untyped;
 }
@@ -173,13 +173,13 @@ bool trace_check_fields(const manxflow_trace *trace, manxflow_error *error)
             manxflow_error cause;
             if (!is_in_type(types[i], uses.each[j].path, &cause) &&
                 !is_made_by(trace->steps, step, uses.each[j].path))
-                return refuse(error, MANXFLOW_INVALID, "%s: %s", step->place, cause.text);
+                return refuse(error, MANXFLOW_INVALID, "%s: %s", step->location, cause.text);
         }
         const struct pb_type *type = type_after(step, types[i]);
         if (step->op == IF || step->op == JUMP || step->op == FORK)
-            arrive(&types[i + step->skip], type);
+            merge_type(&types[i + step->skip], type);
         if (step->op != JUMP && step->op != END && step->op != FAIL && !step->routes)
-            arrive(&types[i + 1], type);
+            merge_type(&types[i + 1], type);
     }
     return true;
 }

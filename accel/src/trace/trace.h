@@ -39,7 +39,7 @@ struct step {
     struct clause *clauses;
     struct route *routes;
     char *line;
-    char *place; /* For errors. */
+    char *location; /* For errors. */
     char **words;
 };
 
@@ -69,7 +69,7 @@ struct draft {
     size_t depth, open[MAX_NESTING];
 };
 
-struct shelf {
+struct trace_store {
     const manxflow *flow;
     manxflow_trace *stored, *built_in;
     size_t count;
@@ -90,7 +90,7 @@ bool draft_add_step(struct draft *draft, const char *const *words, size_t line,
                     manxflow_error *error);
 bool draft_end_trace(struct draft *draft, manxflow_error *error);
 /* Finds what its links name, in the draft or else on the shelf, and checks every trace. */
-bool draft_check(struct draft *draft, const struct shelf *shelf, manxflow_error *error);
+bool draft_check(struct draft *draft, const struct trace_store *store, manxflow_error *error);
 void draft_free(struct draft *draft);
 manxflow_trace *trace_named(manxflow_trace *list, const char *name);
 
@@ -109,7 +109,7 @@ bool trace_check_fields(const manxflow_trace *trace, manxflow_error *error);
 /* The step that waits for the reply to this `send`, or NULL. */
 const struct step *receive_after(const struct step *send);
 
-bool shelf_add_built_ins(struct shelf *shelf, manxflow_error *error);
-void shelf_free(struct shelf *shelf);
+bool store_add_built_ins(struct trace_store *store, manxflow_error *error);
+void store_free(struct trace_store *store);
 
 #endif

@@ -56,7 +56,7 @@ char *words_join(const char *const *words)
         buffer_add(&line, "\"", is_quoted);
         buffer_add(&line, " ", words[1] != NULL);
     }
-    char *text = line.trouble ? NULL : strndup((char *)line.data, line.size);
+    char *text = line.status ? NULL : strndup((char *)line.data, line.size);
     buffer_free(&line);
     return text;
 }

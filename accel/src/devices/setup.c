@@ -28,18 +28,18 @@ static char *plugin_path(const struct settings *settings, const char *name)
 
 /* It is never unloaded: DPDK cannot be. */
 static const struct driver *load_plugin(const struct settings *settings, const char *name,
-                                        struct offer *offer)
+                                        struct device_info *info)
 {
     char *path = plugin_path(settings, name);
     bool is_built = path && !access(path, F_OK);
     void *plugin = is_built ? dlopen(path, RTLD_NOW | RTLD_NODELETE) : NULL;
     const struct driver *driver = plugin ? dlsym(plugin, "manxflow_driver") : NULL;
     if (!is_built)
-        EXPLAIN(offer, "this build lacks it: there is no %s", path ?: "plugin");
+        EXPLAIN(info, "this build lacks it: there is no %s", path ?: "plugin");
     else if (!driver)
-        EXPLAIN(offer, "%s", dlerror());
+        EXPLAIN(info, "%s", dlerror());
     else if (driver->version != DRIVER_VERSION)
-        EXPLAIN(offer, "%s is from another release", path);
+        EXPLAIN(info, "%s is from another release", path);
     free(path);
     return driver && driver->version == DRIVER_VERSION ? driver : NULL;
 }
@@ -48,17 +48,17 @@ static void open_device(struct device *device, enum backend backend,
                         const struct settings *settings)
 {
     if (!(settings->devices & 1u << backend))
-        EXPLAIN(&device->offer, "the settings leave it out");
+        EXPLAIN(&device->info, "the settings leave it out");
     else if (backend == ON_DPDK && !settings->dpdk)
-        EXPLAIN(&device->offer, "the setting dpdk= gives it no arguments");
+        EXPLAIN(&device->info, "the setting dpdk= gives it no arguments");
     else if (backend == ON_DSA || backend == ON_KERNEL)
         device->driver = backend == ON_DSA ? &dsa_driver : &kernel_driver;
     else
-        device->driver = load_plugin(settings, names[backend], &device->offer);
-    if (device->driver && (device->handle = device->driver->open(settings, &device->offer)))
-        device_try(device, settings);
+        device->driver = load_plugin(settings, names[backend], &device->info);
+    if (device->driver && (device->handle = device->driver->open(settings, &device->info)))
+        device_self_test(device, settings);
     else
-        device->offer.kinds = 0;
+        device->info.kinds = 0;
 }
 
 bool devices_open(struct runtime *runtime)
@@ -70,7 +70,7 @@ bool devices_open(struct runtime *runtime)
         pthread_mutex_init(&device->lock, NULL);
         pthread_cond_init(&device->has_work, NULL);
         open_device(device, backend, &runtime->flow->settings);
-        unsigned kinds = device->offer.kinds;
+        unsigned kinds = device->info.kinds;
         runtime->offloaded_kinds |=
             kinds | (kinds >> DEFLATE & 1) << GZIP | (kinds >> INFLATE & 1) << GUNZIP;
     }
@@ -80,9 +80,9 @@ bool devices_open(struct runtime *runtime)
 bool devices_have_backend(struct runtime *runtime, enum backend backend, manxflow_error *error)
 {
     const struct device *device = &runtime->devices->each[backend];
-    return backend < ON_DSA || device->offer.kinds ||
+    return backend < ON_DSA || device->info.kinds ||
            refuse(error, MANXFLOW_SYSTEM, "cannot use the back end %s: %s", names[backend],
-                  device->offer.text);
+                  device->info.text);
 }
 
 void devices_close(struct runtime *runtime)
@@ -103,14 +103,14 @@ void devices_close(struct runtime *runtime)
 
 static void add_device(struct buffer *out, struct device *device)
 {
-    const char *tier = device->offer.is_hardware ? "\"hardware\"" : "\"software\"";
+    const char *tier = device->info.is_hardware ? "\"hardware\"" : "\"software\"";
     buffer_print(out,
                  "{\"tier\":%s,\"reason\":", device->handle && !device->has_hung ? tier : "null");
-    json_add_string(out, span_of(device->has_hung ? "it stopped answering" : device->offer.text));
+    json_add_string(out, span_of(device->has_hung ? "it stopped answering" : device->info.text));
     buffer_add_text(out, ",\"from_bytes\":{");
     const char *comma = "";
     for (enum kind kind = COPY; kind < KINDS; kind++) {
-        if (!(device->offer.kinds & 1u << kind))
+        if (!(device->info.kinds & 1u << kind))
             continue;
         enum kind shown = kind == INFLATE && device->misses_truncation ? GUNZIP : kind;
         buffer_print(out, "%s\"%s\":", comma, kind_stage_name(shown));
