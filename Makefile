@@ -100,7 +100,7 @@ lint:
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
-	shellcheck .ci/run tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
+	shellcheck .ci/run accel/*.sh tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
 	for script in faas/*/*.js tests/client/*.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs flow-programs

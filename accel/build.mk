@@ -1,6 +1,6 @@
 # libmanxflow, its plugins, and the programs that test it. The top Makefile runs this.
-FLOW_SOURCES  := $(wildcard accel/src/*.c accel/src/*/*.c accel/src/*/*.cpp)
-FLOW_HEADERS  := $(wildcard accel/include/*.h accel/src/*.h accel/src/*/*.h) kmod/uapi/manx_flow.h \
+FLOW_SOURCES  := $(wildcard accel/src/*/*.c accel/src/*/*.cpp)
+FLOW_HEADERS  := $(wildcard accel/include/*.h accel/src/*/*.h) kmod/uapi/manx_flow.h \
                  accel/traces/built-in.flow
 FLOW_PACKAGES := libcrypto libisal libzstd liburing libaccel-config simdjson
 FLOW_FLAGS    := -D_GNU_SOURCE -Wall -Wextra -Werror -g -fPIC -fvisibility=hidden \
@@ -52,6 +52,7 @@ build/lib/manxflow/iaa.so: accel/plugins/iaa.c $(FLOW_HEADERS)
 
 tests: library $(addprefix build/flow/,differential module fake_dsa.so fuzz \
     differential-address stress-address calls-address differential-thread stress-thread)
+	accel/check-layers.sh build/flow/plain $(FLOW_SOURCES:accel/src/%=%)
 benches: library build/flow/overhead build/flow/pipeline
 
 TEST_FLAGS := $(C_FLAGS) -g -Iaccel/include -Iaccel/src -Ikmod/uapi

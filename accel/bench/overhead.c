@@ -5,7 +5,7 @@
  * stages. Stages alternate between two engines, and their own work, on 8 bytes, is included.
  */
 #include "../tests/support.h"
-#include "base.h"
+#include "base/base.h"
 
 #define FEW 2
 #define MANY 34

@@ -3,7 +3,7 @@
  * FUZZ_TRACES names a file of traces, each of which is a choice; the last three choices are the
  * readers of trace files, of schemas and of HTTP's framing.
  */
-#include "flow.h"
+#include "jobs/state.h"
 #include "support.h"
 
 #define MAX_CHOICES 64

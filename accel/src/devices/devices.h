@@ -2,8 +2,8 @@
 #ifndef FLOW_DEVICES_H
 #define FLOW_DEVICES_H
 
-#include "../run/run.h"
 #include "driver.h"
+#include "jobs/jobs.h"
 
 #define NEVER SIZE_MAX
 #define HANG_TIMEOUT_NS 10000000000
@@ -14,8 +14,12 @@ struct slot {
     uint64_t started_ns;
 };
 
+/* Takes a job back from a device. Without `has_output`, the CPU has to run the stage. */
+typedef void offload_callback(struct job *job, bool has_output);
+
 struct device {
     const struct driver *driver;
+    offload_callback *done; /* Called on the poller's thread. */
     struct device_info info;
     size_t from_bytes[KINDS]; /* The size from which it is chosen. */
     bool misses_truncation;   /* So it inflates only what has a checksum. */
@@ -35,7 +39,7 @@ struct devices {
 };
 
 /* opening.c. A device that cannot be opened is no error; this fails only for lack of memory. */
-bool devices_open(struct runtime *runtime);
+bool devices_open(struct runtime *runtime, offload_callback *done);
 bool devices_have_backend(struct runtime *runtime, enum backend backend, manxflow_error *error);
 void devices_close(struct runtime *runtime);
 void devices_report(struct runtime *runtime, struct buffer *out);
@@ -53,8 +57,5 @@ enum kind task_kind(const struct step *step);
 bool task_fill(struct task *task, struct job *job);
 /* False if the result cannot be trusted. */
 bool task_apply(const struct task *task, struct job *job);
-
-/* ports.c */
-void ports_stop(struct runtime *runtime);
 
 #endif

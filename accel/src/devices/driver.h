@@ -7,9 +7,9 @@
 
 #include <stdio.h>
 
-#include "../keys.h"
-#include "../settings.h"
-#include "../stages/kinds.h"
+#include "base/keys.h"
+#include "base/settings.h"
+#include "stages/kinds.h"
 
 /* Changes with anything that a driver sees. */
 #define DRIVER_VERSION 1

@@ -83,9 +83,8 @@ static void *poll_device(void *argument)
             if (!(device->busy & 1u << index) || !take_finished(device, index, &finished))
                 continue;
             pthread_mutex_unlock(&device->lock);
-            if (finished.outcome == DONE)
-                task_apply(&finished.task, finished.job);
-            job_resume(finished.job, NO_ENGINE);
+            bool has_output = finished.outcome == DONE && task_apply(&finished.task, finished.job);
+            device->done(finished.job, has_output);
             has_progressed = true;
             pthread_mutex_lock(&device->lock);
         }

@@ -2,6 +2,7 @@
 #include <sched.h>
 
 #include "devices.h"
+#include "stages/sample.h"
 
 #define CHECKED_BYTES 16384
 #define ATTEMPTS 3

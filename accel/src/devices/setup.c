@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "devices.h"
+#include "stages/sample.h"
 
 static const char *const names[] = {
     [ON_DSA] = "dsa", [ON_IAA] = "iaa", [ON_DPDK] = "dpdk", [ON_KERNEL] = "kernel"};
@@ -61,12 +62,13 @@ static void open_device(struct device *device, enum backend backend,
         device->info.kinds = 0;
 }
 
-bool devices_open(struct runtime *runtime)
+bool devices_open(struct runtime *runtime, offload_callback *done)
 {
     if (!(runtime->devices = calloc(1, sizeof(*runtime->devices))))
         return false;
     for (enum backend backend = ON_DSA; backend < BACKENDS; backend++) {
         struct device *device = &runtime->devices->each[backend];
+        device->done = done;
         pthread_mutex_init(&device->lock, NULL);
         pthread_cond_init(&device->has_work, NULL);
         open_device(device, backend, &runtime->flow->settings);

@@ -70,6 +70,5 @@ bool task_apply(const struct task *task, struct job *job)
     if (first == GZIP)
         gzip_add_tail(work->out, work->in);
     job->step += task->count - 1;
-    job_end_stage(job);
     return true;
 }

@@ -8,7 +8,7 @@
 #ifndef FLOW_MESSAGE_H
 #define FLOW_MESSAGE_H
 
-#include "../base.h"
+#include "base/base.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -16,10 +16,6 @@ enum role { LISTENER, CLIENT, PEER };
 /* In the low bits of an operation's user data, which is otherwise a connection or 0. */
 enum operation { READING, WRITING, WAKING, CANCELLING, OPERATION_MASK = 3 };
 
-struct job_list {
-    struct job *first, *last;
-};
-
 /* An answer without a tag, until those before it have gone. */
 struct held_frame {
     struct held_frame *next;
@@ -58,9 +54,8 @@ struct net {
     struct runtime *runtime;
     pthread_t thread;
     struct io_uring ring;
-    int event;
-    uint64_t event_count;
-    struct job *_Atomic inbox;
+    struct outbound_queue outbound;
+    uint64_t event_count; /* Where reads of the outbound queue's eventfd land. */
     struct connection *_Atomic new_connections;
     _Atomic bool is_stopping;
     sem_t has_begun_closing;
@@ -71,41 +66,50 @@ struct net {
     struct connection *slots[MAX_CONNECTIONS];
 };
 
-/* loop.c */
-struct net *net_of(struct runtime *runtime, manxflow_error *error);
+/* ring.c */
+/* Submits what is pending if the submission queue is full, so it never returns NULL. */
 struct io_uring_sqe *net_get_sqe(struct net *net);
+/* Makes the thread look for expired waits no later than this. */
 void net_arm_timer(struct net *net, uint64_t expiry_ns);
 /* Has connection_serve called before the thread next sleeps. */
 void net_mark_ready(struct net *net, struct connection *connection);
 
-/* connection.c */
-struct connection *connection_new(int socket, enum role role, manxflow_framing framing);
-void connection_add(struct net *net, struct connection *connection);
-void connection_complete(struct net *net, struct connection *connection, enum operation operation,
-                         int outcome);
-/* Takes the frames that have come, and starts the reading and writing that it can. */
-void connection_serve(struct net *net, struct connection *connection);
-void connection_close(struct net *net, struct connection *connection, const char *reason);
-void connection_free(struct connection *connection);
-
-/* frames.c: frames on their way out. */
+/* frames.c */
+/* Whether so much is unsent that jobs must wait to send more. */
 bool frames_are_backed_up(const struct connection *connection);
-/* Whether a client's requests must wait for its answers to leave. */
+/* Whether a client has so many unsent replies that its requests must wait. */
 bool frames_stop_reading(const struct connection *connection);
-/* `content` is NULL for a refusal. False for lack of memory. */
+/* Queues a frame for sending. `content` is NULL for a refusal. False for lack of memory. */
 bool frames_add(struct connection *connection, uint32_t tag, const struct span *content);
 void frames_free(struct connection *connection);
 
 /* sending.c */
 void sending_begin(struct net *net, struct job *job);
+/* Sends the blocked jobs that there is now room for. */
 void sending_unblock(struct net *net, struct connection *connection);
-/* NULL if nothing waits for this reply. */
+/* The job that waits for the reply with this tag, or NULL. */
 struct job *sending_take_waiter(struct connection *connection, uint32_t tag);
 void sending_expire(struct net *net, struct connection *connection);
 void sending_fail_all(struct connection *connection, const char *reason);
 
-/* receiving.c. False if a whole frame is left, which its tenant has no room for. */
+/* connection.c */
+struct connection *connection_new(int socket, enum role role, manxflow_framing framing);
+void connection_add(struct net *net, struct connection *connection);
+/* Records an operation's completion. `outcome` is its result, or a negative errno. */
+void connection_complete(struct net *net, struct connection *connection, enum operation operation,
+                         int outcome);
+void connection_close(struct net *net, struct connection *connection, const char *reason);
+void connection_free(struct connection *connection);
+
+/* receiving.c. False if a complete frame is left because its tenant or client is at a limit. */
 bool receiving_take_frames(struct net *net, struct connection *connection);
+
+/* io.c. Takes the frames that have come, and starts more I/O. It frees a closed connection. */
+void connection_serve(struct net *net, struct connection *connection);
+
+/* loop.c. Any thread may call this. It starts the network's thread if need be. */
+bool net_add_connection(struct runtime *runtime, struct connection *connection,
+                        manxflow_error *error);
 
 static inline size_t head_size(const struct connection *connection)
 {

@@ -8,57 +8,10 @@
 /* How long closing waits for what has been sent to leave. */
 #define FLUSH_NS (1000 * MS)
 
-static _Thread_local struct net *own_net;
-
-void net_wake(struct net *net)
-{
-    eventfd_write(net->event, 1);
-}
-
-void net_post(struct net *net, struct job *job)
-{
-    struct job *before = atomic_load_explicit(&net->inbox, memory_order_relaxed);
-    do
-        job->next = before;
-    while (!atomic_compare_exchange_weak(&net->inbox, &before, job));
-    if (!before && own_net != net)
-        net_wake(net);
-}
-
-bool net_send(struct job *job)
-{
-    struct net *net = job->runtime->net;
-    if (net)
-        net_post(net, job);
-    return net || refuse(&job->error, MANXFLOW_DISCONNECTED, "the flow has no connections");
-}
-
-struct io_uring_sqe *net_get_sqe(struct net *net)
-{
-    struct io_uring_sqe *entry;
-    while (!(entry = io_uring_get_sqe(&net->ring)))
-        io_uring_submit(&net->ring);
-    return entry;
-}
-
-void net_arm_timer(struct net *net, uint64_t expiry_ns)
-{
-    net->next_expiry_ns = min(net->next_expiry_ns, expiry_ns);
-}
-
-void net_mark_ready(struct net *net, struct connection *connection)
-{
-    if (connection->is_ready)
-        return;
-    connection->is_ready = true;
-    connection->next_ready = net->ready;
-    net->ready = connection;
-}
-
 static void await_wake(struct net *net)
 {
     struct io_uring_sqe *entry = net_get_sqe(net);
-    io_uring_prep_read(entry, net->event, &net->event_count, sizeof(net->event_count), 0);
+    io_uring_prep_read(entry, net->outbound.event, &net->event_count, sizeof(net->event_count), 0);
     io_uring_sqe_set_data64(entry, WAKING);
 }
 
@@ -92,10 +45,10 @@ static void take_new_connections(struct net *net)
 }
 
 /* The inbox is taken first, so that a job finds any peer that was connected before it was sent. */
-static void take_inbox(struct net *net)
+static void take_outbound(struct net *net)
 {
     struct job *oldest = NULL, *next;
-    for (struct job *job = atomic_exchange(&net->inbox, NULL); job; job = next) {
+    for (struct job *job = atomic_exchange(&net->outbound.newest, NULL); job; job = next) {
         next = job->next;
         job->next = oldest;
         oldest = job;
@@ -145,7 +98,7 @@ static void sleep_until_work(struct net *net)
     uint64_t left_ns = net->next_expiry_ns - min(net->next_expiry_ns, net->now_ns);
     struct __kernel_timespec left = {(int64_t)(left_ns / (1000 * MS)), left_ns % (1000 * MS)};
     struct io_uring_cqe *first;
-    if (net->inbox)
+    if (net->outbound.newest)
         io_uring_submit(&net->ring);
     else
         io_uring_submit_and_wait_timeout(&net->ring, &first, 1,
@@ -177,7 +130,8 @@ static void end_connections(struct net *net)
 
 static void *network_thread(void *argument)
 {
-    struct net *net = own_net = argument;
+    struct net *net = argument;
+    outbound_set_consumer(&net->outbound);
     await_wake(net);
     for (bool is_ending = false; !is_ending || net->count;) {
         sleep_until_work(net);
@@ -186,7 +140,7 @@ static void *network_thread(void *argument)
         if (net->runtime->is_closing && !net->is_closing)
             begin_closing(net);
         bool is_stopping = net->is_stopping;
-        take_inbox(net);
+        take_outbound(net);
         if (is_stopping && !is_ending)
             end_connections(net);
         is_ending = is_stopping;
@@ -221,30 +175,47 @@ static struct net *net_new(struct runtime *runtime, manxflow_error *error)
     net->runtime = runtime;
     net->next_expiry_ns = UINT64_MAX;
     sem_init(&net->has_begun_closing, 0, 0);
-    if ((net->event = eventfd(0, EFD_CLOEXEC)) >= 0 &&
+    if ((net->outbound.event = eventfd(0, EFD_CLOEXEC)) >= 0 &&
         thread_start(&net->thread, "flow-network", network_thread, net))
         return net;
     refuse(error, MANXFLOW_SYSTEM, "cannot start the network's thread: %m");
-    close(net->event);
+    close(net->outbound.event);
     io_uring_queue_exit(&net->ring);
     free(net);
     return NULL;
 }
 
-struct net *net_of(struct runtime *runtime, manxflow_error *error)
+static struct net *net_of(struct runtime *runtime, manxflow_error *error)
 {
     pthread_mutex_lock(&runtime->lock);
-    if (!runtime->net)
-        runtime->net = net_new(runtime, error);
+    struct net *net = runtime->net;
+    if (!net && (net = net_new(runtime, error))) {
+        runtime->outbound = &net->outbound;
+        runtime->net = net;
+    }
     pthread_mutex_unlock(&runtime->lock);
-    return runtime->net;
+    return net;
+}
+
+bool net_add_connection(struct runtime *runtime, struct connection *connection,
+                        manxflow_error *error)
+{
+    struct net *net = net_of(runtime, error);
+    if (!net)
+        return false;
+    struct connection *before = net->new_connections;
+    do
+        connection->next_ready = before;
+    while (!atomic_compare_exchange_weak(&net->new_connections, &before, connection));
+    outbound_wake(&net->outbound);
+    return true;
 }
 
 void net_begin_closing(struct net *net)
 {
     if (!net)
         return;
-    net_wake(net);
+    outbound_wake(&net->outbound);
     while (sem_wait(&net->has_begun_closing))
         continue;
 }
@@ -254,9 +225,9 @@ void net_free(struct net *net)
     if (!net)
         return;
     net->is_stopping = true;
-    net_wake(net);
+    outbound_wake(&net->outbound);
     pthread_join(net->thread, NULL);
     io_uring_queue_exit(&net->ring);
-    close(net->event);
+    close(net->outbound.event);
     free(net);
 }

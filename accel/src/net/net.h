@@ -1,16 +1,19 @@
-/* The network: one thread a flow, on io_uring, which starts when it is first needed. */
+/*
+ * Jobs' way in from the network and out to it. All of a flow's sockets share one thread, on
+ * io_uring, which starts with the first socket. Each DPDK port has a thread of its own.
+ */
 #ifndef FLOW_NET_H
 #define FLOW_NET_H
 
-#include "../run/run.h"
+#include "run/run.h"
 
-/* Passes on a job that is at a `send`. False, with the job's error, if there is no network. */
-bool net_send(struct job *job);
-/* As net_send. A job that has failed sends a refusal to where it came from. */
-void net_post(struct net *net, struct job *job);
-void net_wake(struct net *net);
-/* When this returns nothing more arrives, and nothing waits for a reply. `net` may be NULL. */
+/* Once this returns, no frame starts a job and no job waits for a reply. `net` may be NULL. */
 void net_begin_closing(struct net *net);
 void net_free(struct net *net);
+
+bool port_start(struct runtime *runtime, uint16_t number, const manxflow_trace *trace,
+                struct tenant *tenant, manxflow_error *error);
+/* Joins the ports' threads, which end when the runtime is closing. */
+void ports_stop(struct runtime *runtime);
 
 #endif

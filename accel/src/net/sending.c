@@ -10,9 +10,7 @@ static void park(struct net *net, struct job_list *list, struct job *job)
     uint64_t timeout_ms = job->error.status ? REFUSAL_TIMEOUT_MS : job->step->options.timeout_ms;
     net_arm_timer(net, job->expires_ns = net->now_ns + timeout_ms * MS);
     job_uncount_bytes(job);
-    job->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = job;
-    list->last = job;
+    job_list_append(list, job);
 }
 
 static struct job *take_after(struct job_list *list, struct job *before)

@@ -2,7 +2,7 @@
 #include <openssl/err.h>
 #include <openssl/evp.h>
 
-#include "../process.h"
+#include "base/process.h"
 #include "stage.h"
 
 /* Setting a key costs more than a small message does, so the last one stays set. */

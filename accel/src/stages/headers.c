@@ -2,7 +2,7 @@
 #include <netinet/if_ether.h>
 #include <netinet/in.h>
 
-#include "../process.h"
+#include "base/process.h"
 #include "stage.h"
 
 #define RPC_VERSION 1

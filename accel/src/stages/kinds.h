@@ -19,7 +19,5 @@ enum kind {
 };
 
 #define CRC_BYTES 4
-#define NONCE_BYTES 12
-#define TAG_BYTES 16
 
 #endif

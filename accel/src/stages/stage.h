@@ -2,9 +2,9 @@
 #ifndef FLOW_STAGE_H
 #define FLOW_STAGE_H
 
-#include "../keys.h"
-#include "../message/protobuf.h"
+#include "base/keys.h"
 #include "kinds.h"
+#include "message/protobuf.h"
 
 #define DEFAULT_KEY "default"
 #define GZIP_HEAD_BYTES 10

@@ -108,8 +108,7 @@ static bool check_route(struct checking *checking, const struct step *step, stru
                         unsigned depth)
 {
     route->trace = trace_named(checking->draft->first, route->name)
-                       ?: trace_named(checking->store->stored, route->name)
-                              ?: trace_named(checking->store->built_in, route->name);
+                       ?: store_find(checking->store, route->name);
     manxflow_error *error = checking->error;
     if (!route->trace)
         refuse(error, MANXFLOW_INVALID, "there is no trace named %s", route->name);

@@ -1,7 +1,7 @@
 /* A step's NAME=VALUE words. */
 #include <stdio.h>
 
-#include "../settings.h"
+#include "base/settings.h"
 #include "trace.h"
 
 #define DEFAULT_TIMEOUT_MS 5000

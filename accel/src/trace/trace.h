@@ -2,7 +2,7 @@
 #ifndef FLOW_TRACE_H
 #define FLOW_TRACE_H
 
-#include "../stages/stage.h"
+#include "stages/stage.h"
 
 #define MAX_WORDS 64
 #define MAX_LINE_BYTES 4096
@@ -109,7 +109,19 @@ bool trace_check_fields(const manxflow_trace *trace, manxflow_error *error);
 /* The step that waits for the reply to this `send`, or NULL. */
 const struct step *receive_after(const struct step *send);
 
+/*
+ * Checks and stores all of a draft's traces, and returns the first. If they fail the check, or
+ * reading them had failed (`is_read` is false), it frees the draft and returns NULL.
+ */
+manxflow_trace *store_add(struct trace_store *store, struct draft *draft, bool is_read,
+                          manxflow_error *error);
 bool store_add_built_ins(struct trace_store *store, manxflow_error *error);
 void store_free(struct trace_store *store);
+
+/* A stored trace hides a built-in one of the same name. The caller holds definitions_lock. */
+static inline manxflow_trace *store_find(const struct trace_store *store, const char *name)
+{
+    return trace_named(store->stored, name) ?: trace_named(store->built_in, name);
+}
 
 #endif

@@ -1,9 +1,8 @@
 /* manxflow_report. */
 #include <inttypes.h>
 
-#include "../devices/devices.h"
-#include "../net/net.h"
-#include "run.h"
+#include "api.h"
+#include "devices/devices.h"
 
 static void add_engine(struct buffer *out, struct runtime *runtime, enum engine index)
 {

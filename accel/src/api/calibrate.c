@@ -1,5 +1,6 @@
 /* Finds the size below which a stage takes less time than handing it to another thread. */
-#include "run.h"
+#include "api.h"
+#include "stages/sample.h"
 
 #define ROUNDS 9
 #define SAMPLE_BYTES 16384

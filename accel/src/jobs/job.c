@@ -1,37 +1,7 @@
-/* Tenants, their limits, and their jobs' memory. */
-#include "../net/net.h"
-#include "run.h"
+/* Making and reusing jobs, and the two buffers that a job's stages alternate between. */
+#include "jobs.h"
 
 #define MAX_POOLED_BYTES (64 << 20)
-/* More than this of a tenant's messages would only push one another out of the caches. */
-#define MAX_INBOUND_BYTES (1 << 20)
-
-struct tenant *tenant_numbered(struct runtime *runtime, uint32_t number, manxflow_error *error)
-{
-    if (number >= MANXFLOW_TENANTS) {
-        refuse(error, MANXFLOW_INVALID, "tenants are numbered below %d", MANXFLOW_TENANTS);
-        return NULL;
-    }
-    struct tenant *tenant = runtime->tenants[number];
-    if (tenant)
-        return tenant;
-    pthread_mutex_lock(&runtime->lock);
-    if (!(tenant = runtime->tenants[number]) && (tenant = malloc(sizeof(*tenant)))) {
-        *tenant = (struct tenant){number, next_unique_id(), .lock = PTHREAD_MUTEX_INITIALIZER};
-        runtime->tenants[number] = tenant;
-    }
-    pthread_mutex_unlock(&runtime->lock);
-    return tenant || no_memory(error) ? tenant : NULL;
-}
-
-struct tenant *tenant_for_inbound(struct runtime *runtime, const manxflow_trace *trace,
-                                  uint32_t number, manxflow_error *error)
-{
-    if (trace && trace->flow == runtime->flow && trace->takes & BYTES)
-        return tenant_numbered(runtime, number, error);
-    refuse(error, MANXFLOW_INVALID, "the trace must be one of this flow's that takes bytes");
-    return NULL;
-}
 
 static void job_free(struct job *job)
 {
@@ -47,29 +17,6 @@ void tenant_free(struct tenant *tenant)
     for (struct job *job; tenant && (job = tenant->pool); job_free(job))
         tenant->pool = job->next;
     free(tenant);
-}
-
-/* Arrivals get half of the limit, which leaves the rest for the responses to them. */
-static bool is_below(const struct runtime *runtime, const struct tenant *tenant, unsigned share)
-{
-    uint32_t limit = runtime->flow->limits[tenant->number];
-    return (uint64_t)tenant->active * 2 * share < limit &&
-           tenant->inbound_bytes < MAX_INBOUND_BYTES / share;
-}
-
-bool tenant_admits_inbound(struct runtime *runtime, struct tenant *tenant)
-{
-    if (is_below(runtime, tenant, 1))
-        return true;
-    tenant->is_throttled = true;
-    return is_below(runtime, tenant, 1);
-}
-
-static void unthrottle_if_room(struct runtime *runtime, struct tenant *tenant)
-{
-    if (tenant->is_throttled && is_below(runtime, tenant, 2) &&
-        atomic_exchange(&tenant->is_throttled, false) && runtime->net)
-        net_wake(runtime->net);
 }
 
 static size_t pooled_size(const struct job *job)
@@ -119,31 +66,6 @@ struct job *job_new_inbound(struct runtime *runtime, struct tenant *tenant,
     return job;
 }
 
-void job_count(struct job *job)
-{
-    job->tenant->active++;
-    job->is_counted = true;
-}
-
-void job_uncount_bytes(struct job *job)
-{
-    if (job->inbound_bytes) {
-        job->tenant->inbound_bytes -= job->inbound_bytes;
-        job->inbound_bytes = 0;
-        unthrottle_if_room(job->runtime, job->tenant);
-    }
-}
-
-void job_uncount(struct job *job)
-{
-    if (job->is_counted) {
-        job->is_counted = false;
-        job_uncount_bytes(job);
-        job->tenant->active--;
-        unthrottle_if_room(job->runtime, job->tenant);
-    }
-}
-
 void job_recycle(struct job *job)
 {
     struct tenant *tenant = job->tenant;
@@ -181,4 +103,9 @@ bool job_copy_in(struct job *job, struct span data)
     buffer_add(spare, data.data, data.size);
     job_swap(job);
     return buffer_check(spare, &job->error);
+}
+
+void job_prefix_error(struct job *job)
+{
+    prefix_error(&job->error, "%s", job->step->location);
 }

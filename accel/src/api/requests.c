@@ -1,5 +1,7 @@
-/* The start of a job. */
-#include "run.h"
+/* The public calls that submit requests and collect their results. */
+#include <sys/eventfd.h>
+
+#include "api.h"
 
 static bool check_request(const manxflow *flow, const manxflow_trace *trace,
                           const manxflow_request *request, size_t limit, manxflow_error *error)
@@ -109,4 +111,36 @@ manxflow_result *manxflow_run(manxflow *flow, const manxflow_trace *trace,
     if (error && job->error.status)
         *error = job->error;
     return &job->result;
+}
+
+static struct result_queue *queue_numbered(manxflow *flow, uint32_t number)
+{
+    struct runtime *runtime = runtime_of(flow, NULL);
+    return runtime && number < flow->settings.workers ? &runtime->results[number] : NULL;
+}
+
+manxflow_result *manxflow_wait(manxflow *flow, uint32_t number, int timeout_ms)
+{
+    struct result_queue *queue = queue_numbered(flow, number);
+    return queue ? results_take(queue, timeout_ms) : NULL;
+}
+
+int manxflow_queue_fd(manxflow *flow, uint32_t number)
+{
+    struct result_queue *queue = queue_numbered(flow, number);
+    if (!queue)
+        return -1;
+    pthread_mutex_lock(&queue->lock);
+    if (queue->event < 0)
+        queue->event = eventfd(queue->jobs.first != NULL, EFD_CLOEXEC | EFD_NONBLOCK);
+    int event = queue->event;
+    pthread_mutex_unlock(&queue->lock);
+    return event;
+}
+
+void manxflow_release(manxflow_result *result)
+{
+    struct job *job = (struct job *)result;
+    if (job && runtime_is_ours(job->runtime))
+        result_release(job);
 }

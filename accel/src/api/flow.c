@@ -1,5 +1,5 @@
-#include "flow.h"
-
+/* The public calls that open, configure and close a flow. */
+#include "api.h"
 #include "devices/devices.h"
 
 manxflow *manxflow_open(const char *const *settings, manxflow_error *error)
@@ -20,20 +20,6 @@ manxflow *manxflow_open(const char *const *settings, manxflow_error *error)
         return flow;
     manxflow_close(flow);
     return NULL;
-}
-
-/* A parent's runtime is left as it is: its threads are gone, and may have held its locks. */
-struct runtime *runtime_of(manxflow *flow, manxflow_error *error)
-{
-    struct runtime *runtime = flow->runtime;
-    if (runtime_is_ours(runtime))
-        return runtime;
-    pthread_mutex_lock(&rebuild_lock);
-    runtime = flow->runtime;
-    if (!runtime_is_ours(runtime) && (runtime = runtime_new(flow, error)))
-        flow->runtime = runtime;
-    pthread_mutex_unlock(&rebuild_lock);
-    return runtime;
 }
 
 void manxflow_close(manxflow *flow)

@@ -1,7 +1,8 @@
-/* The calls that give a flow its sockets. */
+/* The public calls that give a flow its sockets and ports. */
 #include <unistd.h>
 
-#include "connection.h"
+#include "api.h"
+#include "net/connection.h"
 
 static struct connection *adopt(int socket, enum role role, manxflow_framing framing,
                                 manxflow_error *error)
@@ -19,21 +20,15 @@ static struct connection *adopt(int socket, enum role role, manxflow_framing fra
     return connection;
 }
 
+/* The flow owns the socket even if it refuses it. `connection` is NULL after an error. */
 static manxflow_status hand_over(struct runtime *runtime, int socket, struct connection *connection,
                                  manxflow_error *error)
 {
-    struct net *net = connection ? net_of(runtime, error) : NULL;
-    if (!net) {
-        close(socket);
-        free(connection);
-        return error->status;
-    }
-    struct connection *before = net->new_connections;
-    do
-        connection->next_ready = before;
-    while (!atomic_compare_exchange_weak(&net->new_connections, &before, connection));
-    net_wake(net);
-    return MANXFLOW_OK;
+    if (connection && net_add_connection(runtime, connection, error))
+        return MANXFLOW_OK;
+    close(socket);
+    free(connection);
+    return error->status;
 }
 
 manxflow_status manxflow_serve(manxflow *flow, int socket, manxflow_framing framing,
@@ -63,4 +58,14 @@ manxflow_status manxflow_connect(manxflow *flow, const char *name, int socket,
     else if (runtime && (connection = adopt(socket, PEER, framing, error)))
         strcpy(connection->name, name);
     return hand_over(runtime, socket, connection, error);
+}
+
+manxflow_status manxflow_serve_port(manxflow *flow, uint16_t port, const manxflow_trace *trace,
+                                    uint32_t number, manxflow_error *error)
+{
+    manxflow_error ignored;
+    error = error ?: &ignored;
+    struct runtime *runtime = runtime_of(flow, error);
+    struct tenant *tenant = runtime ? tenant_for_inbound(runtime, trace, number, error) : NULL;
+    return tenant && port_start(runtime, port, trace, tenant, error) ? MANXFLOW_OK : error->status;
 }

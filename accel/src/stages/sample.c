@@ -1,5 +1,4 @@
-/* Made-up work, to time the CPU and to try a device on. */
-#include "run.h"
+#include "sample.h"
 
 static const struct {
     const char *name;

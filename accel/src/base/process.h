@@ -3,9 +3,9 @@
 #define FLOW_PROCESS_H
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include "base.h"
-#include "stages/kinds.h"
 
 /* Call it once before the others. Later calls cost little. */
 bool process_prepare(manxflow_error *error);

@@ -1,9 +1,9 @@
 /* Starts and ends what runs a flow in this process. */
 #include <unistd.h>
 
-#include "../devices/devices.h"
-#include "../net/net.h"
-#include "run.h"
+#include "api.h"
+#include "devices/devices.h"
+#include "net/net.h"
 
 struct runtime *runtime_new(manxflow *flow, manxflow_error *error)
 {
@@ -26,8 +26,8 @@ struct runtime *runtime_new(manxflow *flow, manxflow_error *error)
         results_init(&results[i]);
     bool is_made = true;
     for (size_t i = 0; i < ENGINES; i++)
-        is_made &= engine_init(&runtime->engines[i], runtime);
-    if (is_made && devices_open(runtime))
+        is_made &= engine_init(&runtime->engines[i], runtime, job_resume);
+    if (is_made && devices_open(runtime, job_resume_offloaded))
         return runtime;
     runtime_free(runtime);
     no_memory(error);
@@ -45,12 +45,8 @@ static bool is_busy(const struct runtime *runtime)
 static void drop_results(struct runtime *runtime)
 {
     for (uint32_t queue = 0; queue < runtime->flow->settings.workers; queue++)
-        while (runtime->results[queue].load) {
-            manxflow_result *result = manxflow_wait(runtime->flow, queue, 0);
-            if (!result)
-                break;
-            manxflow_release(result);
-        }
+        for (manxflow_result *result; (result = results_take(&runtime->results[queue], 0));)
+            result_release((struct job *)result);
 }
 
 /* Every thread is joined before anything is freed, as one may still be in a call to another. */
@@ -73,4 +69,18 @@ void runtime_free(struct runtime *runtime)
         results_free(&runtime->results[i]);
     free(runtime->results);
     free(runtime);
+}
+
+/* A parent's runtime is left as it is: its threads are gone, and may have held its locks. */
+struct runtime *runtime_of(manxflow *flow, manxflow_error *error)
+{
+    struct runtime *runtime = flow->runtime;
+    if (runtime_is_ours(runtime))
+        return runtime;
+    pthread_mutex_lock(&rebuild_lock);
+    runtime = flow->runtime;
+    if (!runtime_is_ours(runtime) && (runtime = runtime_new(flow, error)))
+        flow->runtime = runtime;
+    pthread_mutex_unlock(&rebuild_lock);
+    return runtime;
 }

@@ -16,6 +16,9 @@ extern "C" {
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 #define PRINTS(format_at) __attribute__((format(printf, format_at, format_at + 1)))
 #define MAX_NAME 127
+/* AES-GCM's nonce and authentication tag. */
+#define NONCE_BYTES 12
+#define TAG_BYTES 16
 /* Readable bytes after a buffer's capacity, for vector code that looks past the end. */
 #define BUFFER_PADDING 64
 

@@ -1,7 +1,8 @@
 /* Packets from a device's port, each of which starts a job. */
 #include <unistd.h>
 
-#include "devices.h"
+#include "devices/devices.h"
+#include "net.h"
 
 /* A port has no interrupt here. After this many empty polls its thread naps between them. */
 #define BUSY_POLLS 1000
@@ -59,29 +60,23 @@ static bool start(struct port *port, manxflow_error *error)
            refuse(error, MANXFLOW_SYSTEM, "cannot start a thread: %m");
 }
 
-manxflow_status manxflow_serve_port(manxflow *flow, uint16_t number, const manxflow_trace *trace,
-                                    uint32_t tenant_number, manxflow_error *error)
+bool port_start(struct runtime *runtime, uint16_t number, const manxflow_trace *trace,
+                struct tenant *tenant, manxflow_error *error)
 {
-    manxflow_error ignored;
-    error = error ?: &ignored;
-    struct runtime *runtime = runtime_of(flow, error);
-    struct tenant *tenant =
-        runtime ? tenant_for_inbound(runtime, trace, tenant_number, error) : NULL;
-    struct port *port = tenant ? malloc(sizeof(*port)) : NULL;
-    if (port)
-        *port = (struct port){runtime, &runtime->devices->each[ON_DPDK], number, trace, tenant, 0,
-                              NULL};
-    else if (tenant)
-        no_memory(error);
-    if (!port || !start(port, error)) {
+    struct port *port = malloc(sizeof(*port));
+    if (!port)
+        return no_memory(error);
+    *port =
+        (struct port){runtime, &runtime->devices->each[ON_DPDK], number, trace, tenant, 0, NULL};
+    if (!start(port, error)) {
         free(port);
-        return error->status;
+        return false;
     }
     pthread_mutex_lock(&runtime->lock);
     port->next = runtime->ports;
     runtime->ports = port;
     pthread_mutex_unlock(&runtime->lock);
-    return MANXFLOW_OK;
+    return true;
 }
 
 void ports_stop(struct runtime *runtime)

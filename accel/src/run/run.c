@@ -1,12 +1,6 @@
-/* Takes a job through its steps, as far as this thread should. */
-#include "../devices/devices.h"
-#include "../net/net.h"
 #include "run.h"
 
-void job_prefix_error(struct job *job)
-{
-    prefix_error(&job->error, "%s", job->step->location);
-}
+#include "devices/devices.h"
 
 /* Points the stage at the field where the splice has stopped. */
 static bool begin_field(struct job *job)
@@ -97,7 +91,7 @@ static void leave_stage(struct job *job)
 }
 
 /* The job stays at its step while a wildcard has more fields for it. */
-void job_end_stage(struct job *job)
+static void end_stage(struct job *job)
 {
     bool is_on_field = job->step->options.field;
     job->is_prepared = job->was_refused = false;
@@ -144,7 +138,7 @@ static bool do_stage(struct job *job, enum engine current)
         return false;
     job->work.scratch = scratch_for(job->tenant->unique_id);
     if (stage->run(&job->work))
-        job_end_stage(job);
+        end_stage(job);
     else
         job_prefix_error(job);
     return true;
@@ -240,6 +234,19 @@ static void balance(struct job *job)
     job->step++;
 }
 
+/* False if the job has been passed on. */
+static bool start_send(struct job *job)
+{
+    struct outbound_queue *outbound = job->runtime->outbound;
+    if (outbound) {
+        outbound_push(outbound, job);
+        return false;
+    }
+    refuse(&job->error, MANXFLOW_DISCONNECTED, "the flow has no connections");
+    job_prefix_error(job);
+    return true;
+}
+
 bool job_advance(struct job *job, enum engine current)
 {
     while (!job->error.status) {
@@ -269,9 +276,8 @@ bool job_advance(struct job *job, enum engine current)
             fail(job);
             break;
         case SEND:
-            if (net_send(job))
+            if (!start_send(job))
                 return false;
-            job_prefix_error(job);
             break;
         case BALANCE:
             balance(job);
@@ -293,4 +299,11 @@ void job_resume(struct job *job, enum engine current)
         sem_post(&job->woken);
     else if (job_advance(job, current))
         job_finish(job);
+}
+
+void job_resume_offloaded(struct job *job, bool has_output)
+{
+    if (has_output)
+        end_stage(job);
+    job_resume(job, NO_ENGINE);
 }

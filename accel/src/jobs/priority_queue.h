@@ -2,7 +2,7 @@
 #ifndef FLOW_PRIORITY_QUEUE_H
 #define FLOW_PRIORITY_QUEUE_H
 
-#include "../base.h"
+#include "base/base.h"
 
 /* The rank is here, so that ordering does not touch jobs that other cores wrote. */
 struct queue_entry {

@@ -3,8 +3,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "../net/net.h"
-#include "run.h"
+#include "jobs.h"
 
 /* A callback that submits small work would otherwise recurse without end. */
 #define MAX_NESTED_CALLBACKS 8
@@ -13,7 +12,7 @@
 
 static _Thread_local struct {
     unsigned callback_depth;
-    struct job *first_deferred, *last_deferred;
+    struct job_list callbacks; /* Finished jobs whose `done` has yet to be called. */
     bool defers_wakes;
     unsigned to_wake_count;
     uint64_t deferred_since_ns;
@@ -70,13 +69,11 @@ static void enqueue(struct job *job)
 {
     struct result_queue *queue = &job->runtime->results[job->queue];
     job->is_queued = true;
-    job->next = NULL;
     atomic_fetch_add_explicit(&queue->load, 1, memory_order_relaxed);
     pthread_mutex_lock(&queue->lock);
-    if (!queue->first && queue->event >= 0)
+    if (!queue->jobs.first && queue->event >= 0)
         eventfd_write(queue->event, 1);
-    *(queue->first ? &queue->last->next : &queue->first) = job;
-    queue->last = job;
+    job_list_append(&queue->jobs, job);
     pthread_mutex_unlock(&queue->lock);
     if (!defer_wake(queue))
         pthread_cond_signal(&queue->has_result);
@@ -84,15 +81,12 @@ static void enqueue(struct job *job)
 
 static void call_back(struct job *job)
 {
-    job->next = NULL;
-    *(this_thread.first_deferred ? &this_thread.last_deferred->next : &this_thread.first_deferred) =
-        job;
-    this_thread.last_deferred = job;
+    job_list_append(&this_thread.callbacks, job);
     if (this_thread.callback_depth == MAX_NESTED_CALLBACKS)
         return;
     this_thread.callback_depth++;
-    while ((job = this_thread.first_deferred)) {
-        this_thread.first_deferred = job->next;
+    while ((job = this_thread.callbacks.first)) {
+        this_thread.callbacks.first = job->next;
         job_uncount(job);
         job->done(&job->result);
     }
@@ -134,7 +128,7 @@ static void deliver(struct job *job)
     } else if (job->owes_reply && job->error.status) {
         /* It comes back here once its refusal is on the way. */
         atomic_init(&job->forks, 1);
-        net_post(job->runtime->net, job);
+        outbound_push(job->runtime->outbound, job);
     } else if (job->done) {
         call_back(job);
     } else {
@@ -176,32 +170,23 @@ uint32_t results_choose(struct runtime *runtime, const manxflow_value *by)
     return best;
 }
 
-static struct result_queue *queue_numbered(manxflow *flow, uint32_t number)
-{
-    struct runtime *runtime = runtime_of(flow, NULL);
-    return runtime && number < flow->settings.workers ? &runtime->results[number] : NULL;
-}
-
 static void await_result(struct result_queue *queue, int timeout_ms)
 {
     uint64_t end_ns = now_ns() + (uint64_t)timeout_ms * 1000000;
     struct timespec end = {(time_t)(end_ns / 1000000000), (long)(end_ns % 1000000000)};
-    for (int code = 0; !queue->first && code != ETIMEDOUT;)
+    for (int code = 0; !queue->jobs.first && code != ETIMEDOUT;)
         code = timeout_ms < 0 ? pthread_cond_wait(&queue->has_result, &queue->lock)
                               : pthread_cond_clockwait(&queue->has_result, &queue->lock,
                                                        CLOCK_MONOTONIC, &end);
 }
 
-manxflow_result *manxflow_wait(manxflow *flow, uint32_t number, int timeout_ms)
+manxflow_result *results_take(struct result_queue *queue, int timeout_ms)
 {
-    struct result_queue *queue = queue_numbered(flow, number);
-    if (!queue)
-        return NULL;
     pthread_mutex_lock(&queue->lock);
-    if (!queue->first && timeout_ms)
+    if (!queue->jobs.first && timeout_ms)
         await_result(queue, timeout_ms);
-    struct job *job = queue->first;
-    if (job && !(queue->first = job->next) && queue->event >= 0)
+    struct job *job = queue->jobs.first;
+    if (job && !(queue->jobs.first = job->next) && queue->event >= 0)
         eventfd_read(queue->event, &(eventfd_t){0});
     pthread_mutex_unlock(&queue->lock);
     if (!job)
@@ -210,24 +195,8 @@ manxflow_result *manxflow_wait(manxflow *flow, uint32_t number, int timeout_ms)
     return &job->result;
 }
 
-int manxflow_queue_fd(manxflow *flow, uint32_t number)
+void result_release(struct job *job)
 {
-    struct result_queue *queue = queue_numbered(flow, number);
-    if (!queue)
-        return -1;
-    pthread_mutex_lock(&queue->lock);
-    if (queue->event < 0)
-        queue->event = eventfd(queue->first != NULL, EFD_CLOEXEC | EFD_NONBLOCK);
-    int event = queue->event;
-    pthread_mutex_unlock(&queue->lock);
-    return event;
-}
-
-void manxflow_release(manxflow_result *result)
-{
-    struct job *job = (struct job *)result;
-    if (!job || !runtime_is_ours(job->runtime))
-        return;
     if (job->is_queued)
         atomic_fetch_sub_explicit(&job->runtime->results[job->queue].load, 1, memory_order_relaxed);
     job_recycle(job);

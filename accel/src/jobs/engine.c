@@ -1,7 +1,7 @@
 /* An engine: a bounded queue in order of rank, and threads that start as work needs them. */
 #include <stdio.h>
 
-#include "run.h"
+#include "jobs.h"
 
 /* Small jobs are taken together, as one would take less time than the lock and the wake-up. */
 #define BATCH_JOBS 64
@@ -101,7 +101,7 @@ static void run_batch(struct engine_queue *engine, const struct batch *batch)
     }
     for (size_t i = 0; i < batch->count; i++) {
         prefetch(batch->jobs + i + 1, batch->count - i - 1);
-        job_resume(batch->jobs[i], current);
+        engine->run(batch->jobs[i], current);
     }
     outboxes = NULL;
     results_flush_wakes();
@@ -111,7 +111,7 @@ static void run_batch(struct engine_queue *engine, const struct batch *batch)
                             : 0;
              i < each->count; i++) {
             each->jobs[i]->was_refused = true;
-            job_resume(each->jobs[i], current);
+            engine->run(each->jobs[i], current);
         }
 }
 
@@ -141,10 +141,11 @@ static void *engine_thread(void *argument)
     return NULL;
 }
 
-bool engine_init(struct engine_queue *engine, struct runtime *runtime)
+bool engine_init(struct engine_queue *engine, struct runtime *runtime, job_runner *run)
 {
     const struct settings *settings = &runtime->flow->settings;
     engine->runtime = runtime;
+    engine->run = run;
     engine->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     pthread_cond_init(&engine->has_work, NULL);
     engine->thread_ids = calloc(settings->threads, sizeof(*engine->thread_ids));
