@@ -1,6 +1,8 @@
 /* Data in DPDK's own memory. */
 #include "dpdk.h"
 
+struct rte_mempool *segment_pool;
+
 struct rte_mbuf *chain_new(struct span start, size_t size)
 {
     struct rte_mbuf *chain = NULL;

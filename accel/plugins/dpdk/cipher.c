@@ -69,7 +69,7 @@ static void forget_key(struct cipher_slot *cipher_slot)
     explicit_bzero(&cipher_slot->key, sizeof(cipher_slot->key));
 }
 
-static void forget_keys(void)
+void cipher_forget_keys(void)
 {
     for (unsigned slot = 0; slot < SLOTS; slot++)
         forget_key(&cipher_slots[slot]);
@@ -154,4 +154,4 @@ static enum outcome poll_slot(unsigned slot, struct task *task)
 }
 
 const struct dpdk_engine dpdk_cipher = {1u << ENCRYPT | 1u << DECRYPT, open_cipher, start,
-                                        poll_slot, forget_keys};
+                                        poll_slot};

@@ -114,5 +114,4 @@ static enum outcome poll_slot(unsigned slot, struct task *task)
     return end(operation, DONE);
 }
 
-const struct dpdk_engine dpdk_codec = {1u << DEFLATE | 1u << INFLATE, open_codec, start, poll_slot,
-                                       NULL};
+const struct dpdk_engine dpdk_codec = {1u << DEFLATE | 1u << INFLATE, open_codec, start, poll_slot};

@@ -27,12 +27,17 @@ struct dpdk_engine {
     const char *(*open)(bool *is_hardware);
     enum outcome (*start)(unsigned slot, struct task *task);
     enum outcome (*poll)(unsigned slot, struct task *task);
-    void (*forget_keys)(void);
 };
 
 extern const struct dpdk_engine dpdk_mover, dpdk_codec, dpdk_cipher;
 
-bool is_virtual(const char *device_name);
+/* A real device is named by its address on a bus. */
+static inline bool is_virtual(const char *device_name)
+{
+    return !strchr(device_name, ':');
+}
+
+void cipher_forget_keys(void);
 bool port_open(void *device, uint16_t port, struct device_info *info);
 size_t port_receive(void *device, uint16_t port, packet_callback *take, void *argument);
 void ports_close(void);

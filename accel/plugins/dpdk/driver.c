@@ -19,14 +19,6 @@ static struct {
     struct device_info info;
 } dpdk;
 
-struct rte_mempool *segment_pool;
-
-/* A real device is named by its address on a bus. */
-bool is_virtual(const char *device_name)
-{
-    return !strchr(device_name, ':');
-}
-
 static void open_engines(struct device_info *info)
 {
     EXPLAIN(info, "DPDK, with");
@@ -113,7 +105,7 @@ static enum outcome poll_slot(void *device, unsigned slot, struct task *task)
 static void close_dpdk(void *device)
 {
     (void)device;
-    dpdk_cipher.forget_keys();
+    cipher_forget_keys();
     ports_close();
     dpdk.is_in_use = false;
 }

@@ -48,4 +48,4 @@ static enum outcome poll_slot(unsigned slot, struct task *task)
     return outcomes[slot];
 }
 
-const struct dpdk_engine dpdk_mover = {1u << COPY, open_mover, start, poll_slot, NULL};
+const struct dpdk_engine dpdk_mover = {1u << COPY, open_mover, start, poll_slot};

@@ -16,8 +16,7 @@ static void *echo(void *argument)
 {
     struct ping_pong *ping_pong = argument;
     for (int round = 0; round < ROUNDS; round++) {
-        while (sem_wait(&ping_pong->ping))
-            continue;
+        semaphore_wait(&ping_pong->ping);
         sem_post(&ping_pong->pong);
     }
     return NULL;
@@ -41,8 +40,7 @@ static uint64_t measure_hand_off(void)
     for (int round = 0; round < ROUNDS; round++) {
         uint64_t start = now_ns();
         sem_post(&ping_pong.ping);
-        while (sem_wait(&ping_pong.pong))
-            continue;
+        semaphore_wait(&ping_pong.pong);
         times[round] = now_ns() - start;
     }
     pthread_join(thread, NULL);

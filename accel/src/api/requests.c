@@ -89,12 +89,6 @@ manxflow_status manxflow_submit(manxflow *flow, const manxflow_trace *trace,
     return MANXFLOW_OK;
 }
 
-static void await(struct job *job)
-{
-    while (sem_wait(&job->woken))
-        continue;
-}
-
 manxflow_result *manxflow_run(manxflow *flow, const manxflow_trace *trace,
                               const manxflow_request *request, manxflow_error *error)
 {
@@ -103,9 +97,9 @@ manxflow_result *manxflow_run(manxflow *flow, const manxflow_trace *trace,
         return NULL;
     job->is_awaited = true;
     while (!job_advance(job, NO_ENGINE))
-        await(job);
+        semaphore_wait(&job->woken);
     if (!job_join(job))
-        await(job);
+        semaphore_wait(&job->woken);
     job_make_result(job);
     job_uncount(job);
     if (error && job->error.status)

@@ -56,6 +56,15 @@ static inline size_t min(size_t one, size_t other)
     return one < other ? one : other;
 }
 
+/* Empties it for reuse, and keeps its memory. */
+static inline struct buffer *buffer_reset(struct buffer *buffer, size_t limit)
+{
+    buffer->size = 0;
+    buffer->status = MANXFLOW_OK;
+    buffer->limit = limit;
+    return buffer;
+}
+
 /* Returns the new bytes, or NULL. */
 static inline uint8_t *buffer_extend(struct buffer *buffer, size_t more)
 {

@@ -17,6 +17,13 @@ void process_next_nonce(uint8_t nonce[NONCE_BYTES]);
 /* Starts a thread that takes none of the program's signals, but for its own faults. */
 bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
+/* sem_wait, which a signal does not interrupt. */
+static inline void semaphore_wait(sem_t *semaphore)
+{
+    while (sem_wait(semaphore))
+        continue;
+}
+
 /* Guards every flow's traces and keys. A fork waits for it, so a child finds them whole. */
 extern pthread_mutex_t definitions_lock;
 /* Held while a child makes a flow's threads and devices anew. */

@@ -85,9 +85,7 @@ void job_recycle(struct job *job)
 struct buffer *job_spare(struct job *job)
 {
     struct buffer *spare = &job->buffers[job->spare];
-    spare->size = 0;
-    spare->status = MANXFLOW_OK;
-    return spare;
+    return buffer_reset(spare, spare->limit);
 }
 
 void job_swap(struct job *job)

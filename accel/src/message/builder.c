@@ -27,8 +27,8 @@ static bool make_place(manxflow_builder *builder, const char *key)
 {
     struct buffer *out = &builder->out;
     if (builder->is_finished) {
-        out->size = builder->depth = 0;
-        out->status = MANXFLOW_OK;
+        buffer_reset(out, out->limit);
+        builder->depth = 0;
         builder->is_misused = builder->is_finished = false;
     }
     if (builder->is_misused || out->status)

@@ -300,10 +300,8 @@ static bool add_message(struct reader *reader, const struct pb_type *type, const
 bool protobuf_read(const struct pb_type *type, struct span wire, bool is_for_json,
                    struct buffer *work, struct buffer *out, manxflow_error *error)
 {
-    work->size = 0;
-    work->status = MANXFLOW_OK;
     /* A record has two bytes at the least. */
-    work->limit = wire.size / 2 * sizeof(struct entry);
+    buffer_reset(work, wire.size / 2 * sizeof(struct entry));
     struct reader reader = {wire, is_for_json, work, out, error};
     return add_message(&reader, type, NULL, 0);
 }

@@ -216,8 +216,7 @@ void net_begin_closing(struct net *net)
     if (!net)
         return;
     outbound_wake(&net->outbound);
-    while (sem_wait(&net->has_begun_closing))
-        continue;
+    semaphore_wait(&net->has_begun_closing);
 }
 
 void net_free(struct net *net)

@@ -74,9 +74,7 @@ bool run_set(struct work *work)
     size_t count = work->options->argument_count;
     for (size_t i = 0; i < count; i++) {
         struct buffer *out = (count - i) % 2 ? work->out : &work->scratch->between;
-        out->size = 0;
-        out->status = MANXFLOW_OK;
-        out->limit = work->out->limit;
+        buffer_reset(out, work->out->limit);
         struct span value = {values, (size_t)(value_end(values) - values)};
         if (!field_set(message, work->options->arguments[i], value, out, work->error))
             return false;

@@ -29,14 +29,6 @@ bool prepare_convert(struct options *options, manxflow_error *error)
            read_format(options, 1, "json, protobuf", &target, error);
 }
 
-static struct buffer *emptied(struct buffer *buffer, size_t limit)
-{
-    buffer->size = 0;
-    buffer->status = MANXFLOW_OK;
-    buffer->limit = limit;
-    return buffer;
-}
-
 static bool trimmed(struct buffer *buffer, bool is_done)
 {
     if (buffer->capacity > KEPT_BYTES)
@@ -56,7 +48,7 @@ static bool parse_json(struct work *work, struct buffer *out)
         return no_memory(work->error);
     if (work->is_padded)
         return json_read(scratch->json, work->in, out, work->error);
-    struct buffer *copy = emptied(&scratch->padded, SIZE_MAX);
+    struct buffer *copy = buffer_reset(&scratch->padded, SIZE_MAX);
     buffer_add(copy, work->in.data, work->in.size);
     return trimmed(copy, buffer_check(copy, work->error) &&
                              json_read(scratch->json, buffer_span(copy), out, work->error));
@@ -91,7 +83,7 @@ bool run_serialize(struct work *work)
 bool run_convert(struct work *work)
 {
     bool is_from_json = work->options->format == JSON;
-    struct buffer *between = emptied(&work->scratch->between, work->out->limit);
+    struct buffer *between = buffer_reset(&work->scratch->between, work->out->limit);
     if (!(is_from_json ? parse_json(work, between) : parse_protobuf(work, true, between)) ||
         !buffer_check(between, work->error))
         return trimmed(between, false);

@@ -68,15 +68,18 @@ struct work {
     manxflow_error *error;
 };
 
+typedef bool stage_run(struct work *work);
+typedef bool stage_prepare(struct options *options, manxflow_error *error);
+
 struct stage {
     const char *name;
     enum engine engine;
     enum kind kind;
     enum shape takes, gives;
     const char *options; /* Those it accepts. NULL if every word is an argument. */
-    bool (*run)(struct work *work);
+    stage_run *run;
     /* Checks the arguments. Without it there must be none. */
-    bool (*prepare)(struct options *options, manxflow_error *error);
+    stage_prepare *prepare;
 };
 
 const struct stage *stage_named(const char *name);
@@ -110,13 +113,11 @@ bool gzip_tail_matches(const uint8_t *tail, struct span plain);
 /* What a gzip stream says it holds, if that is possible. */
 size_t gzip_likely_size(struct span stream);
 
-typedef bool stage_run(struct work *work);
 stage_run run_encrypt, run_decrypt, run_deflate, run_inflate, run_gzip, run_gunzip, run_zstd;
 stage_run run_unzstd, run_copy, run_crc, run_check_crc, run_base64, run_unbase64, run_rpc_call;
 stage_run run_rpc_reply, run_rpc_error, run_rpc_read, run_udp_read, run_parse, run_serialize;
 stage_run run_convert, run_set, run_drop, run_take, run_wrap;
 
-typedef bool stage_prepare(struct options *options, manxflow_error *error);
 stage_prepare prepare_deflate, prepare_format, prepare_convert, prepare_set, prepare_paths;
 stage_prepare prepare_path;
 
