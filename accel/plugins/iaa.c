@@ -68,7 +68,7 @@ static enum outcome outcome_of(qpl_status status)
     if (status == QPL_STS_INTL_PAGE_FAULT || status == QPL_STS_INTL_W_PAGE_FAULT ||
         status == QPL_STS_INTL_TRANSLATION_PAGE_FAULT)
         return FAULTED;
-    /* Below these are the errors of sizes and of data. */
+    /* QPL's statuses below that base are errors in sizes or in the data. */
     return status < QPL_OPERATION_STATUS_BASE ? DECLINED : BROKEN;
 }
 
@@ -76,7 +76,7 @@ static enum outcome start(void *device, unsigned slot, struct task *task)
 {
     struct iaa *iaa = device;
     bool is_deflate = task->kinds[0] == DEFLATE;
-    /* Its history is 4 KB, and ordinary deflate looks back 32. */
+    /* IAA's window is 4 KB, so it cannot inflate ordinary deflate, whose window is 32 KB. */
     if (!is_deflate && !task->is_narrow_window)
         return DECLINED;
     if (make_job(iaa, slot))

@@ -3,7 +3,7 @@
 
 #include "dpdk.h"
 
-/* It follows the operation, in memory that the device can reach. */
+/* Stored straight after each rte_crypto_op, in memory that the device can reach. */
 struct extras {
     uint8_t nonce[16], tag[TAG_BYTES], additional[16];
 };

@@ -105,7 +105,7 @@ static enum outcome poll_slot(unsigned slot, struct task *task)
         return UNDER_WAY;
     finished &= ~(1u << slot);
     struct rte_comp_op *operation = operations[slot];
-    /* Its one status for an error does not tell bad data from a bad device. */
+    /* DPDK has one error status for bad data and for a bad device, so the CPU has to decide. */
     if (operation->status != RTE_COMP_OP_STATUS_SUCCESS || operation->produced > task->room ||
         operation->consumed > task->in.size)
         return end(operation, DECLINED);

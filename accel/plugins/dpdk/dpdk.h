@@ -14,10 +14,10 @@
 
 extern struct rte_mempool *segment_pool;
 
-/* The rest is zeros, as every segment is wiped when it is freed. */
+/* A chain of `size` bytes: `start` and then zeros, as every segment is wiped when it is freed. */
 struct rte_mbuf *chain_new(struct span start, size_t size);
 void chain_read(const struct rte_mbuf *chain, uint8_t *out, size_t size);
-/* Wipes it first. */
+/* Wipes and frees a chain. */
 void chain_free(struct rte_mbuf *chain);
 
 /* Each uses the first device of its class that can do the work. */

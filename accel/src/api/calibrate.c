@@ -4,7 +4,7 @@
 
 #define ROUNDS 9
 #define SAMPLE_BYTES 16384
-/* A machine that is busy or emulated at the start must not set the thresholds for good. */
+/* Bounds on the measured hand-off, so that a busy moment at start-up cannot skew it for good. */
 #define SHORTEST_NS 2000
 #define LONGEST_NS 50000
 

@@ -1,4 +1,4 @@
-/* manxflow_report. */
+/* The public call that reports a flow's thresholds, counters and devices, as JSON. */
 #include <inttypes.h>
 
 #include "api.h"

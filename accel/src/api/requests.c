@@ -61,7 +61,7 @@ static struct job *admit(manxflow *flow, const manxflow_trace *trace,
         no_memory(error);
         return NULL;
     }
-    /* Counted first, so that closing either sees the job or is seen. */
+    /* The job is counted before is_closing is read, so a close waits for it or refuses it. */
     job->is_counted = true;
     if (tenant->active++ < limit && !runtime->is_closing) {
         fill(job, request);

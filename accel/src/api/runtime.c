@@ -1,4 +1,4 @@
-/* Starts and ends what runs a flow in this process. */
+/* Makes and frees a flow's runtime: its threads, queues and devices in this process. */
 #include <unistd.h>
 
 #include "api.h"
@@ -49,7 +49,7 @@ static void drop_results(struct runtime *runtime)
             result_release((struct job *)result);
 }
 
-/* Every thread is joined before anything is freed, as one may still be in a call to another. */
+/* Every thread is joined before anything is freed, as one may still be using another's queue. */
 void runtime_free(struct runtime *runtime)
 {
     runtime->is_closing = true;
@@ -71,7 +71,7 @@ void runtime_free(struct runtime *runtime)
     free(runtime);
 }
 
-/* A parent's runtime is left as it is: its threads are gone, and may have held its locks. */
+/* A child leaks its parent's runtime, whose threads are gone and may have held its locks. */
 struct runtime *runtime_of(manxflow *flow, manxflow_error *error)
 {
     struct runtime *runtime = flow->runtime;

@@ -46,7 +46,7 @@ bool buffer_reserve(struct buffer *buffer, size_t more)
     size_t capacity = min(2 * buffer->capacity, buffer->limit);
     if (capacity < needed || capacity < SMALLEST_CAPACITY)
         capacity = needed + SMALLEST_CAPACITY;
-    /* Not realloc, which would leave a copy behind. */
+    /* realloc could leave an unwiped copy in freed memory. */
     uint8_t *data = malloc(capacity + BUFFER_PADDING);
     if (!data) {
         buffer->status = MANXFLOW_SYSTEM;
@@ -73,7 +73,7 @@ uint8_t *buffer_extend_slowly(struct buffer *buffer, size_t more)
     return buffer->data + buffer->size - more;
 }
 
-/* Wiping pages that were never touched would make the kernel provide them. */
+/* A large buffer's pages are dropped, as zeroing untouched ones would first fault them in. */
 static void wipe(uint8_t *data, size_t size)
 {
     enum { PAGE = 4096, LARGE = 4 << 20 };
@@ -101,7 +101,7 @@ void buffer_print(struct buffer *buffer, const char *format, ...)
     va_copy(again, arguments);
     size_t size = (size_t)vsnprintf(NULL, 0, format, arguments);
     char *room = (char *)buffer_extend(buffer, size);
-    /* Its NUL may land in the padding. */
+    /* The NUL after the text may land in the buffer's padding. */
     if (room)
         vsnprintf(room, size + 1, format, again);
     va_end(again);

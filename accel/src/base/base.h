@@ -24,7 +24,7 @@ extern "C" {
 
 /* Records an error, and returns false so that a caller can return it. */
 PRINTS(3) bool refuse(manxflow_error *error, manxflow_status status, const char *format, ...);
-/* Puts where it happened in front of an error. Returns false. */
+/* Puts "PREFIX: " in front of an error's text, to say where it happened. Returns false. */
 PRINTS(2) bool prefix_error(manxflow_error *error, const char *format, ...);
 bool no_memory(manxflow_error *error);
 
@@ -33,22 +33,22 @@ struct span {
     size_t size;
 };
 
-/* Its contents are wiped before its memory goes back to the allocator. */
+/* A growing array of bytes. Its contents are wiped before its memory is freed. */
 struct buffer {
     uint8_t *data;
     size_t size, capacity;
     size_t limit;
-    /* Set by the first addition that was refused. Later ones may be lost too. */
+    /* Set when an addition fails, so that a writer can check once at the end. */
     manxflow_status status;
 };
 
-/* Makes room whatever the limit, for a codec that needs its worst case. */
+/* Makes room for `more` bytes, even past the limit, as a codec needs its worst case. */
 bool buffer_reserve(struct buffer *buffer, size_t more);
 uint8_t *buffer_extend_slowly(struct buffer *buffer, size_t more);
 void buffer_free(struct buffer *buffer);
 PRINTS(2) void buffer_print(struct buffer *buffer, const char *format, ...);
 bool buffer_read_file(struct buffer *buffer, const char *path, manxflow_error *error);
-/* False, with the error, if anything was refused or it has passed its limit. */
+/* False, with the error, if an addition has failed or the buffer is over its limit. */
 bool buffer_check(const struct buffer *buffer, manxflow_error *error);
 
 static inline size_t min(size_t one, size_t other)
@@ -65,7 +65,7 @@ static inline struct buffer *buffer_reset(struct buffer *buffer, size_t limit)
     return buffer;
 }
 
-/* Returns the new bytes, or NULL. */
+/* Adds `more` bytes for the caller to fill. Returns them, or NULL and sets the status. */
 static inline uint8_t *buffer_extend(struct buffer *buffer, size_t more)
 {
     if (buffer->size + more >= min(buffer->capacity, buffer->limit))
@@ -143,7 +143,7 @@ const char *value_of(const char *word, const char *name);
 /* Reads a whole number, which may end in K, M or G for powers of 1024. */
 bool read_count(const char *name, const char *text, uint64_t low, uint64_t high, uint64_t *count,
                 manxflow_error *error);
-/* Finds `text` in a list such as "json, protobuf". */
+/* Finds the index of `text` in a list of choices such as "json, protobuf". */
 bool read_choice(const char *name, const char *text, const char *choices, unsigned *index,
                  manxflow_error *error);
 

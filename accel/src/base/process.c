@@ -68,7 +68,7 @@ uint64_t process_generation(void)
     pthread_mutex_lock(&per_process_lock);
     if (!per_process->generation) {
         uint64_t start[2];
-        /* It worked in prepare(). To go on without it would repeat the parent's nonces. */
+        /* getentropy worked in set_up(). Going on without it would repeat the parent's nonces. */
         if (getentropy(start, sizeof(start)))
             abort();
         per_process->nonces = start[0];
@@ -79,7 +79,7 @@ uint64_t process_generation(void)
     return per_process->generation;
 }
 
-/* A count from a random place among 2^96, shared by all keys. */
+/* Nonces count up from a random 96-bit start. All keys share the one counter. */
 void process_next_nonce(uint8_t nonce[NONCE_BYTES])
 {
     process_generation();

@@ -1,4 +1,4 @@
-/* What belongs to one process, and must not pass to its children. */
+/* State that a child of fork() must not inherit, and helpers for threads. */
 #ifndef FLOW_PROCESS_H
 #define FLOW_PROCESS_H
 
@@ -7,14 +7,14 @@
 
 #include "base.h"
 
-/* Call it once before the others. Later calls cost little. */
+/* Must be called before the other functions. Only the first call does any work. */
 bool process_prepare(manxflow_error *error);
-/* Differs from that of every ancestor. */
+/* Identifies this process: it differs from the generation of every ancestor. */
 uint64_t process_generation(void);
-/* Never 0, and never the same twice. */
+/* Never returns 0, and never the same value twice. */
 uint64_t next_unique_id(void);
 void process_next_nonce(uint8_t nonce[NONCE_BYTES]);
-/* Starts a thread that takes none of the program's signals, but for its own faults. */
+/* Starts a thread with signals blocked, except those that its own faults raise. */
 bool thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
 /* sem_wait, which a signal does not interrupt. */
@@ -24,9 +24,9 @@ static inline void semaphore_wait(sem_t *semaphore)
         continue;
 }
 
-/* Guards every flow's traces and keys. A fork waits for it, so a child finds them whole. */
+/* Guards every flow's traces and keys. fork() takes it, so a child never sees half an update. */
 extern pthread_mutex_t definitions_lock;
-/* Held while a child makes a flow's threads and devices anew. */
+/* Held while a child of fork() makes its own runtime for a flow. */
 extern pthread_mutex_t rebuild_lock;
 
 #endif

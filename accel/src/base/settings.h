@@ -1,4 +1,4 @@
-/* What manxflow_open is given. flow.md describes each. */
+/* The settings of manxflow_open. The manual describes each. */
 #ifndef FLOW_SETTINGS_H
 #define FLOW_SETTINGS_H
 

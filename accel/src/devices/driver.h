@@ -11,7 +11,7 @@
 #include "base/settings.h"
 #include "stages/kinds.h"
 
-/* Changes with anything that a driver sees. */
+/* Raise this when any type that a driver sees changes its layout or meaning. */
 #define DRIVER_VERSION 1
 #define SLOTS 32
 #define MAX_FUSED 8
@@ -26,7 +26,7 @@ enum outcome {
     OUTCOMES,
 };
 
-/* Stages in a row, each as the CPU would do it. There are no GZIP or GUNZIP. */
+/* Consecutive stages for a device. Never GZIP or GUNZIP: the library does the gzip framing. */
 struct task {
     unsigned count;
     enum kind kinds[MAX_FUSED];
@@ -41,25 +41,25 @@ struct task {
 };
 
 struct device_info {
-    unsigned kinds; /* A bit for each. */
+    unsigned kinds; /* A bit for each kind of stage that it can run. */
     bool is_hardware;
     char text[256]; /* What it opened, or why it could not. */
 };
 
 typedef void packet_callback(void *argument, struct span packet);
 
-/* Calls for one device come one at a time, but for `idle` and `receive`. */
+/* The library holds the device's lock during every call but `idle` and `receive`. */
 struct driver {
     unsigned version;
     unsigned max_fused;
     void *(*open)(const struct settings *settings, struct device_info *info);
-    /* Not DONE: that is for `poll` to say. */
+    /* Returns UNDER_WAY or a failure. Only `poll` returns DONE. */
     enum outcome (*start)(void *device, unsigned slot, struct task *task);
     enum outcome (*poll)(void *device, unsigned slot, struct task *task);
     /* Optional. Waits until a poll is worth making, for a short time at most. */
     void (*idle)(void *device);
     void (*close)(void *device);
-    /* Optional. Packets from a port. */
+    /* Optional. These two receive packets from a network port. */
     bool (*open_port)(void *device, uint16_t port, struct device_info *info);
     size_t (*receive)(void *device, uint16_t port, packet_callback *take, void *argument);
 };
@@ -67,7 +67,7 @@ struct driver {
 #define EXPLAIN(info, ...) snprintf((info)->text, sizeof((info)->text), __VA_ARGS__)
 
 extern const struct driver dsa_driver, kernel_driver;
-/* What a driver that is built apart defines. */
+/* The symbol that a plugin must define. */
 extern __attribute__((visibility("default"))) const struct driver manxflow_driver;
 
 #endif

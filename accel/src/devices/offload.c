@@ -22,7 +22,7 @@ static bool can_fuse(const struct step *step)
     return step->op == STAGE && !step->options.field && task_kind(step) == step->stage->kind;
 }
 
-/* A device that breaks rests for twice as long each time, so that it does not delay every job. */
+/* After each error in a row the back-off doubles, so a broken device does not delay every job. */
 static void record_outcome(struct device *device, enum outcome outcome)
 {
     device->outcomes[outcome]++;

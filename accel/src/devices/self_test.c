@@ -1,4 +1,4 @@
-/* A device is tried before it is trusted, and timed against the CPU before it is chosen. */
+/* At start-up, checks each device's results, and finds the size from which it beats the CPU. */
 #include <sched.h>
 
 #include "devices.h"
@@ -11,7 +11,7 @@ struct self_test {
     struct device *device;
     struct sample *sample;
     struct buffer out;
-    bool misses_end; /* It does not say where a deflate stream ended, so what follows is lost. */
+    bool misses_end; /* It does not report where a deflate stream ended. */
 };
 
 static enum outcome attempt(struct self_test *self_test, size_t size, uint64_t *best_ns)
@@ -54,7 +54,7 @@ static bool is_right(struct self_test *self_test, uint64_t *best_ns)
     return *best_ns != UINT64_MAX && (!takes_half || kind == INFLATE);
 }
 
-/* Whether it is right at this size, and if `must_be_faster`, faster than the CPU. */
+/* Whether the device is correct at this size and, if that is asked, faster than the CPU. */
 static bool passes(struct device *device, enum kind kind, size_t size, bool must_be_faster)
 {
     struct self_test self_test = {device, sample_new(kind, size), {.limit = SIZE_MAX}, false};
@@ -83,7 +83,7 @@ static size_t break_even_size(struct device *device, enum kind kind)
 
 void device_self_test(struct device *device, const struct settings *settings)
 {
-    /* Software behind a device's interface is only the CPU by a longer way. */
+    /* A software device cannot beat calling the CPU's codec directly, so it is not timed. */
     bool is_measured = device->info.is_hardware && settings->backend == ON_AUTO;
     for (enum kind kind = COPY; kind < GZIP; kind++) {
         if (!(device->info.kinds & 1u << kind))

@@ -12,7 +12,7 @@
 static const char *const names[] = {
     [ON_DSA] = "dsa", [ON_IAA] = "iaa", [ON_DPDK] = "dpdk", [ON_KERNEL] = "kernel"};
 
-/* This is right for the library in a lib folder, and for a program in bin that has it built in. */
+/* Plugins are in PREFIX/lib/manxflow, whether this code is in PREFIX/lib or in PREFIX/bin. */
 static char *plugin_path(const struct settings *settings, const char *name)
 {
     char own[PATH_MAX] = "", *path;
@@ -27,7 +27,7 @@ static char *plugin_path(const struct settings *settings, const char *name)
     return size < 0 ? NULL : path;
 }
 
-/* It is never unloaded: DPDK cannot be. */
+/* A plugin is never unloaded, because DPDK cannot be. */
 static const struct driver *load_plugin(const struct settings *settings, const char *name,
                                         struct device_info *info)
 {

@@ -1,4 +1,4 @@
-/* Between a job's stage and a device's task. Devices do deflate, and gzip's wrapping is here. */
+/* Converts stages to devices' tasks and back. Devices do raw deflate, so gzip's framing is here. */
 #include "devices.h"
 
 enum kind task_kind(const struct step *step)
@@ -9,7 +9,7 @@ enum kind task_kind(const struct step *step)
     return kind == GZIP ? DEFLATE : kind == GUNZIP ? INFLATE : kind;
 }
 
-/* An expansion that does not fit is done again by the CPU, which can grow its buffer. */
+/* Room for a stage's output. If it is too little, the CPU runs the stage and grows the buffer. */
 static size_t likely_size(enum kind kind, size_t size)
 {
     if (kind == INFLATE || kind == UNZSTD)
@@ -56,10 +56,10 @@ bool task_apply(const struct task *task, struct job *job)
     enum kind first = job->step->stage->kind;
     if (task->produced > task->room)
         return false;
-    /* The CPU names what follows the stream. */
+    /* Bytes follow the stream. The CPU runs the stage again, and reports them. */
     if (first == INFLATE && task->consumed && task->consumed != task->in.size)
         return false;
-    /* If it stopped early there are more members, which may even end with the same checksum. */
+    /* If the device stopped early, there are more gzip members, whose checksum may even match. */
     if (first == GUNZIP && (task->consumed != task->in.size ||
                             !gzip_tail_matches(task->in.data + task->in.size,
                                                (struct span){task->out, task->produced})))

@@ -1,9 +1,9 @@
-/* An engine: a bounded queue in order of rank, and threads that start as work needs them. */
+/* An engine runs one class of stages. It is a bounded priority queue with a pool of threads. */
 #include <stdio.h>
 
 #include "jobs.h"
 
-/* Small jobs are taken together, as one would take less time than the lock and the wake-up. */
+/* Threads take small jobs in batches, as one job takes less time than a lock and a wake-up. */
 #define BATCH_JOBS 64
 #define BATCH_BYTES 8192
 
@@ -12,7 +12,7 @@ struct batch {
     struct job *jobs[BATCH_JOBS];
 };
 
-static _Thread_local struct batch *outboxes; /* By engine, while this thread runs a batch. */
+static _Thread_local struct batch *outboxes; /* Jobs for each engine, sent on after a batch. */
 static _Thread_local struct runtime *outboxes_runtime;
 
 static void push(struct engine_queue *engine, struct job *job)
@@ -43,7 +43,10 @@ static void add_thread(struct engine_queue *engine)
         thread_start(&engine->thread_ids[engine->threads], name, engine_thread, engine);
 }
 
-/* Work that is under way may overflow. New work may not, so its submitter is slowed instead. */
+/*
+ * Returns how many jobs fitted. Only jobs from another engine may use the overflow space. A new job
+ * that does not fit is run by its submitter, which slows the submitter down.
+ */
 static size_t enqueue_jobs(struct engine_queue *engine, struct job **jobs, size_t count,
                            bool may_overflow)
 {
@@ -75,7 +78,7 @@ bool engine_try_enqueue(struct engine_queue *engine, struct job *job, bool may_o
     return true;
 }
 
-/* Another core wrote these jobs last. The next one's data can be found once it has come itself. */
+/* Prefetches the next job's buffers, and the job after it, which another core wrote last. */
 __attribute__((target("prfchw"))) static void prefetch(struct job *const *jobs, size_t count)
 {
     for (size_t at = 0; count > 1 && at <= offsetof(struct job, error); at += 64)
@@ -86,7 +89,7 @@ __attribute__((target("prfchw"))) static void prefetch(struct job *const *jobs, 
     }
 }
 
-/* What the batch hands to each engine goes together too. */
+/* Jobs that the batch passes to the same engine are queued together, under one lock. */
 static void run_batch(struct engine_queue *engine, const struct batch *batch)
 {
     struct engine_queue *engines = engine->runtime->engines;

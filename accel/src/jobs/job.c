@@ -45,7 +45,7 @@ struct job *job_new(struct runtime *runtime, struct tenant *tenant, const struct
     job->step = step;
     job->deadline_ns = UINT64_MAX;
     atomic_init(&job->forks, 1);
-    /* The same buffer serves the same step each time, so neither grows to the other's size. */
+    /* Always start with the same buffer, so that each grows only to the size of its own steps. */
     job->spare = 0;
     job->buffers[0].limit = job->buffers[1].limit = runtime->flow->settings.max_bytes;
     job->rpc.answered_call = job->rpc.awaited_call = 0;

@@ -41,7 +41,7 @@ void priority_queue_push(struct priority_queue *queue, struct queue_entry entry)
     heap[at] = entry;
 }
 
-/* All in the heap go before the ring's last, so the ring is never the one to be empty. */
+/* Every job in the heap precedes the ring's last, so the ring is never empty before the heap. */
 const struct queue_entry *priority_queue_peek(const struct priority_queue *queue)
 {
     const struct queue_entry *oldest = &queue->ring[queue->ring_start];

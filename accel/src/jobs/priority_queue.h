@@ -4,7 +4,7 @@
 
 #include "base/base.h"
 
-/* The rank is here, so that ordering does not touch jobs that other cores wrote. */
+/* The sort keys are copied here, so that sorting does not read jobs that other cores wrote. */
 struct queue_entry {
     uint64_t deadline_ns, arrival;
     struct job *job;
@@ -12,7 +12,7 @@ struct queue_entry {
     uint8_t priority;
 };
 
-/* Most jobs come in order, and go to the end of a ring. Only those that overtake go in the heap. */
+/* Most jobs arrive in order, and go to the end of a ring. Only those that overtake use the heap. */
 struct priority_queue {
     struct queue_entry *ring, *heap;
     size_t capacity, ring_start, ring_size, heap_size;
@@ -21,7 +21,7 @@ struct priority_queue {
 bool priority_queue_init(struct priority_queue *queue, size_t capacity);
 void priority_queue_free(struct priority_queue *queue);
 void priority_queue_push(struct priority_queue *queue, struct queue_entry entry);
-/* For these two it must not be empty. */
+/* For peek and pop, the queue must not be empty. */
 const struct queue_entry *priority_queue_peek(const struct priority_queue *queue);
 struct job *priority_queue_pop(struct priority_queue *queue);
 

@@ -126,7 +126,7 @@ static void deliver(struct job *job)
         job_uncount(job);
         job_recycle(job);
     } else if (job->owes_reply && job->error.status) {
-        /* It comes back here once its refusal is on the way. */
+        /* The network's thread sends the client a refusal, and then finishes the job again. */
         atomic_init(&job->forks, 1);
         outbound_push(job->runtime->outbound, job);
     } else if (job->done) {

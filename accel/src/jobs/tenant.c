@@ -1,7 +1,7 @@
 /* Tenants, and the limits on how much work each may have under way. */
 #include "jobs.h"
 
-/* More than this of a tenant's messages would only push one another out of the caches. */
+/* More of one tenant's input than this would only evict itself from the CPU's caches. */
 #define MAX_INBOUND_BYTES (1 << 20)
 
 struct tenant *tenant_numbered(struct runtime *runtime, uint32_t number, manxflow_error *error)
@@ -31,7 +31,10 @@ struct tenant *tenant_for_inbound(struct runtime *runtime, const manxflow_trace 
     return NULL;
 }
 
-/* Arrivals get half of the limit, which leaves the rest for the responses to them. */
+/*
+ * Whether the tenant uses under 1/`share` of its allowance for input from the network. That
+ * allowance is half of its limit of requests, which leaves the other half for the responses.
+ */
 static bool is_below(const struct runtime *runtime, const struct tenant *tenant, unsigned share)
 {
     uint32_t limit = runtime->flow->limits[tenant->number];

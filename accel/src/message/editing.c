@@ -1,7 +1,7 @@
 /* Copying a message with some of its fields left out or replaced. */
 #include "path.h"
 
-/* What is left of one of drop's paths, at some list or map. */
+/* The part of a path to drop that is still to be matched, inside some list or map. */
 struct pattern {
     const char *path;
     bool is_any_kind;
@@ -16,7 +16,7 @@ static bool find_index(struct pattern *pattern, const uint8_t *list, manxflow_er
     return pattern->is_any_kind || name_fits(name, list, error);
 }
 
-/* What is left of its path inside an item, or NULL if it does not name the item. */
+/* The rest of the pattern's path inside an item, or NULL if the pattern does not name the item. */
 static const char *follow(const struct pattern *pattern, const uint8_t *item, size_t index,
                           bool is_in_map)
 {
@@ -29,7 +29,7 @@ static const char *follow(const struct pattern *pattern, const uint8_t *item, si
     return rest;
 }
 
-/* All of the paths go down together, so that dropping one item does not renumber the next. */
+/* All paths are matched in one walk, so that dropping one item does not renumber the next. */
 static bool copy_without(const uint8_t *at, struct pattern *patterns, size_t count,
                          struct buffer *out, manxflow_error *error)
 {
@@ -102,7 +102,7 @@ static bool descend(struct splice *splice, const uint8_t *at, const char *rest, 
                     struct buffer *out, manxflow_error *error)
 {
     for (; *rest; is_any_kind = false) {
-        /* What is absent has no items, as protobuf leaves out an empty list. */
+        /* A wildcard over a missing field matches nothing, as protobuf leaves out an empty list. */
         bool may_be_absent = path_has_wildcard(rest);
         struct name name = path_take(&rest);
         if (!is_any_kind && !name_fits(name, at, error))

@@ -11,7 +11,7 @@ static bool is_named(struct span name, const char *wanted)
     return name.size == strlen(wanted) && !strncasecmp((const char *)name.data, wanted, name.size);
 }
 
-/* `forbidden` is besides control characters, any of which could end the line. */
+/* Adds text, or `fallback` if it is absent. Refuses control characters and those in `forbidden`. */
 static bool add_part(struct buffer *out, const char *what, manxflow_value part,
                      const char *fallback, const char *forbidden, manxflow_error *error)
 {
@@ -39,7 +39,7 @@ static void add_lower_key(struct buffer *out, struct span name)
         out->data[i] = lower(out->data[i]);
 }
 
-/* To a server they would be one header with two values, of which a step saw only one. */
+/* Refuses names that differ only in case: a server would merge them, though a step saw only one. */
 static bool differ_beyond_case(manxflow_value headers, manxflow_error *error)
 {
     if (!headers.size)
@@ -134,7 +134,7 @@ static bool split_header(struct span line, struct span *name, struct span *value
         *value = span_after(*value, 1);
     while (value->size && value->data[value->size - 1] <= ' ')
         value->size--;
-    /* With a blank in it, a name would pass a step that looks for it, and still be understood. */
+    /* A name with a blank would escape a step that tests for it, yet a later reader may trim it. */
     return name->size && is_utf8(*name) && !memchr(name->data, ' ', name->size) &&
            !memchr(name->data, '\t', name->size);
 }

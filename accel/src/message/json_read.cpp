@@ -1,4 +1,4 @@
-// JSON to messages, on simdjson, and the conversions of text that C's library does by locale.
+// JSON to messages, on simdjson, and conversions of numbers that ignore the C library's locale.
 #include <charconv>
 #include <new>
 #include <simdjson.h>
@@ -39,7 +39,7 @@ void json_reader_free(json_reader *reader)
     delete reader;
 }
 
-// A Bloom filter on one map's keys. It clears most maps of repeats without a second pass over them.
+// A Bloom filter on one map's keys. For most maps it shows, in one pass, that no key repeats.
 struct key_filter {
     uint64_t seen[2] = {};
     bool may_repeat = false;
@@ -97,7 +97,7 @@ class tape_copier
     }
 
   private:
-    // Both keep a string as its size and its bytes, and both are padded.
+    // The tape and a message both store a size and then the bytes. Padding allows a fixed copy.
     cursor copy_string(cursor at) const
     {
         const size_t SHORT = 32;
@@ -151,7 +151,7 @@ bool json_read(json_reader *reader, span text, buffer *out, manxflow_error *erro
 {
     if (text.size >= 3 && !memcmp(text.data, "\xef\xbb\xbf", 3))
         text = span_after(text, 3);
-    // Growing frees the old copy.
+    // simdjson frees its old buffers when it grows, so they must be wiped first.
     if (text.size > reader->document.capacity())
         wipe(reader);
     reader->longest = std::max(reader->longest, text.size);

@@ -41,7 +41,7 @@ static bool add_real(struct buffer *out, double real, manxflow_error *error)
         return refuse(error, MANXFLOW_CORRUPT, "JSON has no way to write %g", real);
     char digits[33] = "";
     buffer_add(out, digits, format_real(real, false, digits));
-    /* It would come back as a whole number, or as one too large to read. */
+    /* Without a point it would be read back as an integer, or refused as too large for one. */
     if (!strpbrk(digits, ".e"))
         buffer_add_text(out, ".0");
     return true;

@@ -30,7 +30,7 @@ static inline struct span value_span(manxflow_value value)
     return span;
 }
 
-/* Its 64 bits of mantissa hold every kind of number exactly. */
+/* A long double's 64 bits of mantissa hold every kind of number exactly. */
 static inline long double value_exactly(manxflow_value number)
 {
     if (number.kind == MANXFLOW_REAL)
@@ -45,7 +45,7 @@ static inline const uint8_t *value_end(const uint8_t *at)
     return at + (*at == MANXFLOW_NULL ? 1 : *at == MANXFLOW_BOOL ? 2 : 9);
 }
 
-/* Of a map's item. */
+/* The key of a map's item. */
 static inline struct span item_key(const uint8_t *item)
 {
     struct span key = {item + 4, load32(item)};
@@ -114,7 +114,7 @@ static inline void end_sized(struct buffer *out, size_t mark)
 
 /* As end_sized, for a map whose keys may repeat. Of equal keys it keeps the last. */
 void end_map(struct buffer *out, size_t mark);
-/* The same for items in a buffer's memory. Returns their new end, or NULL for no memory. */
+/* Removes repeated keys from a map's items in place. Returns their end, or NULL for no memory. */
 uint8_t *map_keep_last(uint8_t *items, uint8_t *end);
 
 /* JSON. */

@@ -125,7 +125,7 @@ bool name_fits(struct name name, const uint8_t *parent, manxflow_error *error)
                   name.text.data, size, name.text.data);
 }
 
-/* For a name that a map lacks. Whoever wrote `user.id` may have meant a key with a dot in it. */
+/* Sets an error if a missing `user.id` is in the map as one key with a dot in it. */
 static void refuse_dotted_key(const uint8_t *map, struct name name, manxflow_error *error)
 {
     const char *path = (const char *)name.text.data;

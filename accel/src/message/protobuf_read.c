@@ -74,7 +74,7 @@ static int by_field(const void *one, const void *other)
     return first->start < second->start ? -1 : 1;
 }
 
-/* Lists a message's records. `parts` hold it if it is nested; several parts merge. */
+/* Lists a message's records by field. A nested message is the merger of the records in `parts`. */
 static bool gather(struct reader *reader, const struct pb_type *type, const struct run *parts,
                    struct run *all)
 {
@@ -239,7 +239,7 @@ static bool add_repeated(struct reader *reader, const struct pb_field *field, st
     return true;
 }
 
-/* Each member of a oneof clears the others, so only what follows all of theirs counts. */
+/* Setting a member of a oneof clears the others, so only records after all of theirs count. */
 static void drop_cleared(const struct reader *reader, const struct pb_type *type, struct run all,
                          struct run *run)
 {
@@ -268,7 +268,7 @@ static void add_unknown(struct reader *reader, struct run run)
 static bool add_message(struct reader *reader, const struct pb_type *type, const struct run *parts,
                         unsigned depth)
 {
-    /* One level is left for its lists. */
+    /* One level is kept in reserve, for this message's repeated fields. */
     if (depth >= MAX_DEPTH - 1)
         return refuse(reader->error, MANXFLOW_TOO_LARGE, "it nests over %d deep", MAX_DEPTH - 1);
     struct run all;

@@ -32,7 +32,7 @@ struct reading {
     size_t types;
 };
 
-/* The last field with this number. Its number is 0 if there is none. */
+/* The message's last field with this number, or a record numbered 0 if there is none. */
 static struct record last(struct span message, int32_t number)
 {
     struct record found = {.content = span_of("")};

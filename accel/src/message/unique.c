@@ -1,6 +1,6 @@
 /*
- * Leaves each of a map's keys in it once. If a key stayed twice, a step would test or change one
- * of its values, and the next reader might use the other.
+ * Removes repeated keys from a map. If a key stayed twice, a step could test or change one of its
+ * values while the next reader used the other.
  */
 #include <sys/random.h>
 

@@ -19,7 +19,7 @@ struct connection *connection_new(int socket, enum role role, manxflow_framing f
     connection->role = role;
     connection->framing = framing;
     connection->in.limit = connection->filling.limit = connection->sending.limit = SIZE_MAX;
-    /* Writes are gathered here, so the kernel need not delay them. */
+    /* The library batches its own writes, so Nagle's algorithm would only add delay. */
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     /* Otherwise some kernels' io_uring gives EAGAIN in place of waiting. */
     fcntl(socket, F_SETFL, fcntl(socket, F_GETFL) & ~O_NONBLOCK);
@@ -55,7 +55,7 @@ void connection_add(struct net *net, struct connection *connection)
     net->peers = connection;
 }
 
-/* Not shutdown(), which would also end the socket for a parent or a child that shares it. */
+/* Cancels its I/O. shutdown() would also end the socket for a parent or child that shares it. */
 void connection_close(struct net *net, struct connection *connection, const char *reason)
 {
     if (connection->is_closed)

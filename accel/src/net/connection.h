@@ -16,7 +16,7 @@ enum role { LISTENER, CLIENT, PEER };
 /* In the low bits of an operation's user data, which is otherwise a connection or 0. */
 enum operation { READING, WRITING, WAKING, CANCELLING, OPERATION_MASK = 3 };
 
-/* An answer without a tag, until those before it have gone. */
+/* A reply that is ready early, on a connection whose replies must leave in order. */
 struct held_frame {
     struct held_frame *next;
     uint32_t tag;
@@ -33,17 +33,17 @@ struct connection {
     char name[MAX_NAME + 1];
 
     struct buffer in;
-    size_t taken;      /* Of `in`. */
+    size_t taken;      /* How much of `in` has been consumed. */
     size_t discarding; /* What is still to come of a frame that is too large. */
     struct buffer filling, sending;
     size_t sent;
-    /* Frames so far. They number the frames that have no tag. */
+    /* Counts of frames, which stand in for tags in a framing that has none. */
     uint32_t frames_in, frames_out;
-    struct held_frame *held; /* In order. */
+    struct held_frame *held; /* In the order of their tags. */
     size_t held_bytes;
-    struct job_list blocked; /* Until there is room. */
-    struct job_list waiting; /* For replies. */
-    uint64_t expires_ns;     /* For a listener's rest, or a client that has no more to say. */
+    struct job_list blocked; /* Jobs that wait for room to send. */
+    struct job_list waiting; /* Jobs that wait for a reply. */
+    uint64_t expires_ns;     /* The end of a listener's back-off, or of a half-closed linger. */
 
     bool has_replied, is_reading, is_writing, has_ended, is_closed;
     bool was_filled, is_ready;

@@ -31,7 +31,10 @@ static bool encode_frame(struct buffer *out, size_t head_bytes, uint32_t tag,
     return frame;
 }
 
-/* It is copied, because a worker that waited for its turn might have the earlier request to do. */
+/*
+ * Keeps a copy of an early reply. If its job waited instead, it could block the worker that has the
+ * earlier request to answer.
+ */
 static bool hold(struct connection *connection, uint32_t tag, const struct span *content)
 {
     struct held_frame **link = &connection->held, *frame = malloc(sizeof(*frame));
@@ -72,7 +75,10 @@ static void release_held(struct connection *connection)
 
 bool frames_add(struct connection *connection, uint32_t tag, const struct span *content)
 {
-    /* A client that is never answered may never read, and its refusals must not stop it. */
+    /*
+     * A client that has only sent one-way requests may never read. Its refusals are dropped once
+     * they pile up, or they would stop the reading of its requests.
+     */
     if (!content && !connection->has_replied &&
         backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES / 4)
         return true;

@@ -13,7 +13,7 @@ static void begin(struct connection *connection, struct io_uring_sqe *entry,
     *(operation == READING ? &connection->is_reading : &connection->is_writing) = true;
 }
 
-/* The buffer grows with what really comes, whatever a frame's length says. */
+/* The buffer grows with the bytes that arrive, not with the length that a frame claims. */
 static void read_more(struct net *net, struct connection *connection)
 {
     struct buffer *in = &connection->in;
@@ -64,7 +64,7 @@ static void accept_more(struct net *net, struct connection *listener)
     }
 }
 
-/* True if it has a frame that its tenant has no room for. */
+/* True if the connection is stalled: it has a frame that its tenant has no room for. */
 static bool exchange(struct net *net, struct connection *connection)
 {
     sending_unblock(net, connection);
@@ -86,7 +86,7 @@ static bool exchange(struct net *net, struct connection *connection)
     return false;
 }
 
-/* It still counts as due while this runs, so nothing puts it back in the list. */
+/* is_ready stays set until the end, so that a connection about to be freed is not listed again. */
 void connection_serve(struct net *net, struct connection *connection)
 {
     bool is_stalled = false;

@@ -44,7 +44,7 @@ static void take_new_connections(struct net *net)
     }
 }
 
-/* The inbox is taken first, so that a job finds any peer that was connected before it was sent. */
+/* Jobs are taken before new connections, so each finds any peer connected before it was sent. */
 static void take_outbound(struct net *net)
 {
     struct job *oldest = NULL, *next;
@@ -62,8 +62,8 @@ static void take_outbound(struct net *net)
 }
 
 /*
- * Those that stay due are waiting for their tenants. Each pass reverses their order, and one that
- * has been served must read again, so none starves.
+ * A connection that stays ready is waiting for room in its tenant. None starves, because each pass
+ * reverses the list, and one that has been served must first read again.
  */
 static void serve_ready(struct net *net)
 {
@@ -75,7 +75,7 @@ static void serve_ready(struct net *net)
     }
 }
 
-/* Most waits end in time, so they are not kept in order, and are searched when one may be over. */
+/* Timeouts are rare, so they are not kept sorted. All are scanned when the earliest may be due. */
 static void expire(struct net *net)
 {
     net->next_expiry_ns = UINT64_MAX;

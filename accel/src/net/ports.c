@@ -4,7 +4,7 @@
 #include "devices/devices.h"
 #include "net.h"
 
-/* A port has no interrupt here. After this many empty polls its thread naps between them. */
+/* Ports are polled. After this many empty polls in a row, the thread sleeps between polls. */
 #define BUSY_POLLS 1000
 #define IDLE_SLEEP_US 50
 
@@ -28,8 +28,7 @@ static void take_packet(void *argument, struct span packet)
         port->runtime->dropped_packets++;
 }
 
-/* While the tenant has no room, packets stay in the port's ring, which drops what it cannot hold.
- */
+/* While the tenant has no room, packets stay in the port's ring, which drops any excess. */
 static void *poll_port(void *argument)
 {
     struct port *port = argument;

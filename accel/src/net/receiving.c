@@ -8,7 +8,7 @@ struct frame {
     manxflow_error error;
 };
 
-/* False if more must come. A frame that is too large is whole once its head has come. */
+/* False if more bytes are needed. An oversized frame is reported as soon as its head is here. */
 static bool find_frame(struct net *net, struct connection *connection, struct frame *frame)
 {
     if (connection->taken == connection->in.size)

@@ -21,7 +21,7 @@ static struct job *take_after(struct job_list *list, struct job *before)
     return job;
 }
 
-/* A job that was only sending its refusal keeps the error that it has. */
+/* Resumes the job with an error. One that was sending a refusal keeps its first error. */
 static void fail_job(struct job *job, const manxflow_error *cause)
 {
     if (job->error.status) {
@@ -50,7 +50,7 @@ static void write_job(struct net *net, struct connection *connection, struct job
         return;
     }
     net_mark_ready(net, connection);
-    /* Without tags, replies are matched by counting, so only what has a pair counts. */
+    /* Without tags, replies are matched by counting, so only frames that get one are counted. */
     connection->frames_out += connection->framing == MANXFLOW_TAGGED || receive;
     job->owes_reply &= !is_reply;
     if (receive) {

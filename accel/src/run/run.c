@@ -90,7 +90,7 @@ static void leave_stage(struct job *job)
         job_prefix_error(job);
 }
 
-/* The job stays at its step while a wildcard has more fields for it. */
+/* Accepts a stage's output. The job stays at the step while a wildcard has more fields. */
 static void end_stage(struct job *job)
 {
     bool is_on_field = job->step->options.field;
@@ -109,7 +109,7 @@ static bool is_handed_off(struct job *job, enum engine current)
     if (job->is_awaited || job->was_refused || engine == current ||
         job->work.in.size + job->backlog < threshold)
         return false;
-    /* With nothing else to do, this thread would only wake another and sleep. */
+    /* An engine with an empty queue keeps the job: it would only wake another and go to sleep. */
     if (current != NO_ENGINE && threshold &&
         !atomic_load_explicit(&runtime->engines[current].size, memory_order_relaxed))
         return false;
@@ -283,7 +283,7 @@ bool job_advance(struct job *job, enum engine current)
             balance(job);
             break;
         case RECEIVE:
-            /* Its data is already here. */
+            /* The network's thread has already put the reply in the job. */
             job->step++;
             break;
         case END:

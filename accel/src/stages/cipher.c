@@ -44,7 +44,7 @@ static bool set_key(struct work *work, struct cipher *cipher)
     return is_set || openssl_failed(work);
 }
 
-/* Does all but the tag. */
+/* Encrypts or decrypts, and returns the context for the caller to get or check the tag. */
 static EVP_CIPHER_CTX *transform(struct work *work, bool is_encrypting, const uint8_t *nonce,
                                  struct span in, uint8_t *out)
 {

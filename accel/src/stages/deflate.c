@@ -77,7 +77,7 @@ static bool take_stream(struct work *work, struct span *rest)
         state->next_out = work->out->data + work->out->size;
         state->avail_out = (uint32_t)work_room(work);
         code = isal_inflate_stateless(state);
-        /* A match that reaches back to a literal which had no room is not damage. */
+        /* ISA-L reports a full output as a bad match, if the literal that it refers to was cut. */
         if (code == ISAL_INVALID_LOOKBACK && !state->avail_out)
             code = ISAL_OUT_OVERFLOW;
     } while (code == ISAL_OUT_OVERFLOW && work_grow_room(work));

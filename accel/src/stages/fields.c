@@ -48,7 +48,7 @@ static bool add_literal(struct buffer *values, const char *json, manxflow_error 
     return is_read;
 }
 
-/* Cuts each argument, which is the step's own copy, down to its path. */
+/* Moves each FIELD=VALUE's value to `values`, and cuts the argument in place down to its path. */
 bool prepare_set(struct options *options, manxflow_error *error)
 {
     options->values.limit = SIZE_MAX;
@@ -66,7 +66,7 @@ bool prepare_set(struct options *options, manxflow_error *error)
     return prepare_paths(options, error) && buffer_check(&options->values, error);
 }
 
-/* One pass a field, between two buffers, such that the last pass writes the output. */
+/* Copies the message once for each field, alternating buffers so that the last copy is `out`. */
 bool run_set(struct work *work)
 {
     struct span message = work->in;

@@ -1,4 +1,4 @@
-/* Between bytes and messages. */
+/* The stages that parse, serialize and convert JSON, protobuf and HTTP. */
 #include "stage.h"
 
 /* A thread keeps its scratch, so one large message must not leave it large. */

@@ -75,8 +75,7 @@ static size_t load16_be(const uint8_t *at)
     return (size_t)(at[0] << 8 | at[1]);
 }
 
-/* Where the UDP header starts in an Ethernet frame, or 0. `addresses` gets the source and target.
- */
+/* The offset of a frame's UDP header, or 0. `addresses` gets the IP source and destination. */
 static size_t find_udp(struct span frame, struct span *addresses)
 {
     enum { VLAN_BYTES = 4, IPV4_BYTES = 20, IPV6_BYTES = 40, FRAGMENTED = 0x3fff };

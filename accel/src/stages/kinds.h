@@ -5,8 +5,8 @@
 enum kind {
     CPU_ONLY,
     COPY,
-    CRC,       /* Adds a CRC-32C, least byte first. */
-    CHECK_CRC, /* Takes it off. */
+    CRC,       /* Appends a CRC-32C, little-endian. */
+    CHECK_CRC, /* Checks and removes it. */
     DEFLATE,
     INFLATE,
     ZSTD,

@@ -13,12 +13,12 @@
 enum engine { CIPHER, COMPRESSOR, EXPANDER, FORMATTER, MOVER, ENGINES };
 #define ENGINE_NAMES "cipher", "compressor", "expander", "formatter", "mover"
 
-/* A set of what the data may be. */
+/* What the data may be, as a set of two bits. SAME is for a stage that gives what it took. */
 enum shape { SAME, BYTES, MESSAGE, EITHER };
 
 enum format { JSON, PROTOBUF, HTTP };
 
-/* What a step's words say. */
+/* A step's options and arguments, parsed. */
 struct options {
     const char *field, *by, *flag, *key, *to, *method; /* Or NULL. */
     const struct pb_type *type;
@@ -35,7 +35,7 @@ struct rpc {
     char method[MAX_NAME + 1];
 };
 
-/* What a thread keeps from one stage to the next. Each part is made when it is first wanted. */
+/* Codecs' state and buffers, which a thread reuses. Each part is made on its first use. */
 struct scratch {
     uint64_t owner;
     struct cipher *cipher;
@@ -47,7 +47,7 @@ struct scratch {
     struct buffer padded, records, between;
 };
 
-/* This thread's, wiped first if it last served another owner. */
+/* This thread's scratch. It is wiped first if it was last used for another owner (a tenant). */
 struct scratch *scratch_for(uint64_t owner);
 void scratch_clear_own(void);
 void cipher_clear(struct scratch *scratch);
@@ -76,9 +76,9 @@ struct stage {
     enum engine engine;
     enum kind kind;
     enum shape takes, gives;
-    const char *options; /* Those it accepts. NULL if every word is an argument. */
+    const char *options; /* The names of its options. NULL if every word is an argument. */
     stage_run *run;
-    /* Checks the arguments. Without it there must be none. */
+    /* Checks the arguments when the trace is read. A stage without this takes none. */
     stage_prepare *prepare;
 };
 
@@ -89,7 +89,7 @@ void stage_add_names(struct buffer *out);
 size_t work_room(const struct work *work);
 /* Makes room for `wanted` bytes, or for as many as the limit leaves. */
 bool work_make_room(struct work *work, size_t wanted);
-/* After output that did not fit. False if the limit has been reached. */
+/* Grows the room after output did not fit. False if the limit has been reached. */
 bool work_grow_room(struct work *work);
 
 static inline bool work_narrow(struct work *work, size_t front, size_t back)
@@ -100,7 +100,7 @@ static inline bool work_narrow(struct work *work, size_t front, size_t back)
 
 /* The bytes of a field that holds text or bytes, or is absent. `path` is for the error. */
 bool field_bytes(manxflow_value value, const char *path, struct span *bytes, manxflow_error *error);
-/* `out` must be empty. */
+/* Copies a message to `out`, which must be empty, with `value` at every field of `path`. */
 bool field_set(struct span message, const char *path, struct span value, struct buffer *out,
                manxflow_error *error);
 
@@ -110,7 +110,7 @@ void gzip_add_head(struct buffer *out);
 void gzip_add_tail(struct buffer *out, struct span plain);
 bool gzip_take_head(struct span *rest, manxflow_error *error);
 bool gzip_tail_matches(const uint8_t *tail, struct span plain);
-/* What a gzip stream says it holds, if that is possible. */
+/* The size that a gzip stream's trailer claims, or 0 if deflate could not expand so far. */
 size_t gzip_likely_size(struct span stream);
 
 stage_run run_encrypt, run_decrypt, run_deflate, run_inflate, run_gzip, run_gunzip, run_zstd;

@@ -42,7 +42,10 @@ static bool fits(const struct step *step, enum shape shapes, manxflow_error *err
     return true;
 }
 
-/* Every jump is forwards, so one pass sees all that can reach a step. Returns how far it got. */
+/*
+ * Checks each step's input shape, and returns the index of the first that fails, or else the count
+ * of steps. One pass is enough, because every jump is forwards.
+ */
 static size_t follow(const manxflow_trace *trace, enum shape input, manxflow_error *error)
 {
     uint8_t shapes[MAX_STEPS + 1] = {input};

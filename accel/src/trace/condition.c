@@ -1,4 +1,4 @@
-/* What follows `if`: clauses of [not] PATH [TEST VALUE], joined by `and`, which binds, and `or`. */
+/* The condition of an `if`: clauses of [not] PATH [TEST VALUE]. `and` binds tighter than `or`. */
 #include "trace.h"
 
 #define TEST_NAMES "==, !=, <, <=, >, >=, &"
@@ -73,7 +73,7 @@ bool condition_needs_message(const struct step *step)
     return false;
 }
 
-/* False if they have no order. What is absent or null is zero or empty, as in protobuf. */
+/* False if the two cannot be compared. Absent and null count as zero or empty, as in protobuf. */
 static bool compare(manxflow_value value, const struct clause *clause, int *order)
 {
     bool is_missing = value.kind <= MANXFLOW_NULL;

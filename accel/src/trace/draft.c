@@ -1,4 +1,4 @@
-/* Steps, from their words. */
+/* Builds a draft's traces a step at a time, from each step's words. */
 #include <stdio.h>
 
 #include "trace.h"

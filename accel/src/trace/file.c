@@ -1,4 +1,4 @@
-/* Trace files. */
+/* Reads a trace file into a draft. */
 #include "trace.h"
 
 #define FILE_VERSION "1"
@@ -35,7 +35,7 @@ static bool begin_unnamed(struct draft *draft, manxflow_error *error)
     return draft_begin_trace(draft, strndupa(base, min(size, MAX_NAME)), error);
 }
 
-/* Errors from the draft name their own line. */
+/* This adds the line's number to its own errors. Those of draft_add_step already have it. */
 static bool read_line(struct draft *draft, struct span line, size_t number, manxflow_error *error)
 {
     char copy[MAX_LINE_BYTES + 1];

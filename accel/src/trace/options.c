@@ -49,7 +49,7 @@ static bool read_option(struct reading *reading, const char *word, manxflow_erro
                       &options->timeout_ms, error);
 }
 
-/* A schema's path is from the trace file's folder. */
+/* Loads a schema once for each draft. A relative path starts at the trace file's folder. */
 static const struct schema *schema_at(struct draft *draft, const char *name, manxflow_error *error)
 {
     const char *slash = draft->file && *name != '/' ? strrchr(draft->file, '/') : NULL;

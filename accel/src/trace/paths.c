@@ -1,7 +1,7 @@
 /* Refuses paths that could never name a field, since a step would then do nothing in silence. */
 #include "trace.h"
 
-/* One for each of a line's words at most. */
+/* The paths that one step uses. */
 struct uses {
     size_t count;
     struct use {
@@ -117,7 +117,7 @@ static bool is_in_type(const struct pb_type *type, const char *path, manxflow_er
     return true;
 }
 
-/* Whether one of them may name a field that the other names, or something inside it. */
+/* Whether two paths may name the same field, or one may name something inside the other's. */
 static bool overlap(const char *one, const char *other)
 {
     while (*one && *other) {

@@ -20,7 +20,7 @@ static bool has_room(const struct trace_store *store, const struct draft *draft,
     return true;
 }
 
-/* Takes what the draft has, whether or not it was read to its end. */
+/* As store_add, to either of the store's lists. */
 static manxflow_trace *commit(struct trace_store *store, manxflow_trace **list, struct draft *draft,
                               bool is_read, manxflow_error *error)
 {

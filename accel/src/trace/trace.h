@@ -1,4 +1,4 @@
-/* Traces: read, checked and stored. */
+/* Reading, checking and storing traces. A trace is a named list of steps. */
 #ifndef FLOW_TRACE_H
 #define FLOW_TRACE_H
 
@@ -28,7 +28,7 @@ struct route {
     manxflow_trace *trace;
 };
 
-/* One for each line, and an END after the last. */
+/* A trace has one step for each line, and an END after the last. */
 struct step {
     enum op op;
     uint32_t skip; /* How far a JUMP, a FORK's parent, and an IF that is false, go ahead. */
@@ -39,7 +39,7 @@ struct step {
     struct clause *clauses;
     struct route *routes;
     char *line;
-    char *location; /* For errors. */
+    char *location; /* Its file and line, or trace and number, for errors. */
     char **words;
 };
 
@@ -50,7 +50,7 @@ struct manxflow_trace {
     size_t step_count;
     enum shape takes;
     enum { UNCHECKED, BEING_CHECKED, CHECKED } progress;
-    unsigned forks, links; /* At most, counting those of the traces it leads to. */
+    unsigned forks, links; /* Upper bounds, which include the traces that it leads to. */
     manxflow_trace *next;
 };
 
@@ -60,7 +60,7 @@ struct schema_file {
     struct schema_file *next;
 };
 
-/* Traces that are stored together or not at all. */
+/* Traces that are being read. They are stored all together or not at all. */
 struct draft {
     const char *file; /* NULL for a trace that a program defines. */
     manxflow_trace *first, *last;
@@ -89,12 +89,12 @@ bool draft_begin_trace(struct draft *draft, const char *name, manxflow_error *er
 bool draft_add_step(struct draft *draft, const char *const *words, size_t line,
                     manxflow_error *error);
 bool draft_end_trace(struct draft *draft, manxflow_error *error);
-/* Finds what its links name, in the draft or else on the shelf, and checks every trace. */
+/* Resolves the draft's links, to its own traces or else to stored ones, and checks each trace. */
 bool draft_check(struct draft *draft, const struct trace_store *store, manxflow_error *error);
 void draft_free(struct draft *draft);
 manxflow_trace *trace_named(manxflow_trace *list, const char *name);
 
-/* Reads the words after the step's name. `allowed` is as in a stage. */
+/* Reads the words after the step's name. `allowed` is as a stage's `options`. */
 bool options_read(struct step *step, const char *allowed, struct draft *draft,
                   manxflow_error *error);
 bool condition_read(struct step *step, manxflow_error *error);
@@ -102,9 +102,9 @@ bool condition_needs_message(const struct step *step);
 /* If a path does not fit the message, it sets `error`, and its answer means nothing. */
 bool condition_holds(const struct step *step, struct span data, const char *method,
                      manxflow_error *error);
-/* Checks how its paths are written. */
+/* Checks the syntax of a step's paths. */
 bool step_check_paths(const struct step *step, manxflow_error *error);
-/* Checks its paths against the type of what it has parsed as protobuf or HTTP. */
+/* Checks a trace's paths against the type of what it has parsed as protobuf or HTTP. */
 bool trace_check_fields(const manxflow_trace *trace, manxflow_error *error);
 /* The step that waits for the reply to this `send`, or NULL. */
 const struct step *receive_after(const struct step *send);
