@@ -19,7 +19,7 @@ from .native import FlowError, Origin, Status, call, library, number, text, word
 from .values import pack, unpack
 
 EVERY_TENANT = 0xFFFFFFFF
-# Python sees a signal only between calls.
+# Python handles signals only between calls into C, so a wait is cut into calls this long.
 SIGNAL_SECONDS = 0.2
 
 
@@ -75,7 +75,7 @@ def _request(
     method: str = "",
     origin: Optional[Origin] = None,
 ) -> tuple[native.Request, bytes]:
-    """The request points into the bytes."""
+    """The request points into the returned bytes, which must outlive it."""
     is_message = not isinstance(value, (bytes, bytearray, memoryview))
     data = bytes(value) if isinstance(value, (bytes, bytearray, memoryview)) else pack(value)
     request = native.Request(

@@ -1,4 +1,4 @@
-"""manxflow.h."""
+"""The types and functions of manxflow.h, for ctypes."""
 
 import ctypes
 import enum
@@ -78,7 +78,7 @@ class Value(ctypes.Structure):
 
 
 def _load() -> ctypes.CDLL:
-    """The one that was installed or built with this file, if it is not named."""
+    """Loads $MANXFLOW_LIBRARY, or else the library installed or built with this file."""
     above = Path(__file__).resolve().parents
     beside = [folder / it / NAME for folder in list(above)[3:4] for it in (".", "build/lib")]
     found = next((str(path) for path in beside if path.exists()), NAME)
@@ -123,7 +123,7 @@ library = _load()
 
 
 def call(function: Any, *arguments: object) -> Any:
-    """Adds the last argument, and raises the error that the function puts in it."""
+    """Calls a function whose last argument is a manxflow_error, and raises that if it fails."""
     error = Error()
     returned = function(*arguments, error)
     if returned if function.restype is c_int else not returned:
@@ -142,7 +142,7 @@ def words(texts: list[str]) -> Any:
 
 
 def number(name: str, value: int, bits: int) -> int:
-    """ctypes would wrap it round."""
+    """Checks that an unsigned value fits, since ctypes would truncate it in silence."""
     if not 0 <= value < 1 << bits:
         raise FlowError(Status.INVALID, f"{name} is out of range: {value}".encode())
     return value

@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Message:
-    """Marks a value as a message, which only bytes need."""
+    """Marks a value as a message. Only bytes need it, as other values are messages anyway."""
 
     value: object
 

@@ -1,6 +1,6 @@
 //! Errors, and text on its way to and from C.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char};
 
 use crate::sys;
 
@@ -30,10 +30,17 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(code: c_int, text: &CStr) -> Self {
-        use Status::*;
-        let known = [Invalid, Busy, Corrupt, TooLarge, TimedOut, Disconnected, Failed];
-        let status = (1..).zip(known).find(|(number, _)| *number == code).map_or(System, |it| it.1);
+    pub(crate) fn new(code: sys::manxflow_status, text: &CStr) -> Self {
+        let status = match code {
+            sys::MANXFLOW_INVALID => Status::Invalid,
+            sys::MANXFLOW_BUSY => Status::Busy,
+            sys::MANXFLOW_CORRUPT => Status::Corrupt,
+            sys::MANXFLOW_TOO_LARGE => Status::TooLarge,
+            sys::MANXFLOW_TIMED_OUT => Status::TimedOut,
+            sys::MANXFLOW_DISCONNECTED => Status::Disconnected,
+            sys::MANXFLOW_FAILED => Status::Failed,
+            _ => Status::System,
+        };
         Self { status, text: text.to_string_lossy().into() }
     }
 
@@ -42,23 +49,24 @@ impl Error {
     }
 }
 
-/// Makes a call that says by `has_failed` whether it has filled in the error.
+/// Calls a function of the library, and returns its error if `has_failed` holds for its value.
 pub(crate) fn attempt<T: Copy>(
     has_failed: impl FnOnce(T) -> bool,
-    call: impl FnOnce(*mut sys::Error) -> T,
+    call: impl FnOnce(*mut sys::manxflow_error) -> T,
 ) -> Result<T, Error> {
-    let mut error = sys::Error { status: 0, text: [0; 508] };
-    match call(&raw mut error) {
-        value if has_failed(value) => Err(Error::new(
-            error.status,
-            CStr::from_bytes_until_nul(&error.text).unwrap_or_default(),
-        )),
-        value => Ok(value),
+    let mut error = sys::manxflow_error::default();
+    let value = call(&raw mut error);
+    if has_failed(value) {
+        // SAFETY: the text starts as zeros, and the library always ends it with a NUL.
+        return Err(Error::new(error.status, unsafe { CStr::from_ptr(error.text.as_ptr()) }));
     }
+    Ok(value)
 }
 
-pub(crate) fn check(call: impl FnOnce(*mut sys::Error) -> c_int) -> Result<(), Error> {
-    attempt(|status| status != 0, call).map(drop)
+pub(crate) fn check(
+    call: impl FnOnce(*mut sys::manxflow_error) -> sys::manxflow_status,
+) -> Result<(), Error> {
+    attempt(|status| status != sys::MANXFLOW_OK, call).map(drop)
 }
 
 pub(crate) fn c_text(text: impl AsRef<[u8]>) -> Result<CString, Error> {
@@ -79,7 +87,7 @@ impl Words {
         Ok(Self { _texts: texts, pointers })
     }
 
-    pub(crate) fn as_ptr(&self) -> sys::Words {
+    pub(crate) fn as_ptr(&self) -> *const *const c_char {
         self.pointers.as_ptr()
     }
 }

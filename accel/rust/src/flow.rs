@@ -12,18 +12,19 @@ use crate::{Error, Output, Trace, sys};
 const EVERY_TENANT: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[repr(u32)]
 pub enum Framing {
     /// A length and a tag, 32 bits each. Replies come in any order.
-    Tagged,
+    Tagged = sys::MANXFLOW_TAGGED,
     /// A length of 32 bits. Replies come in order.
-    Length,
+    Length = sys::MANXFLOW_LENGTH,
     /// For a peer: HTTP/1.1, with nothing added.
-    Http,
+    Http = sys::MANXFLOW_HTTP,
 }
 
 /// Dropping it finishes queued work, and fails what awaits the network.
 #[derive(Debug)]
-pub struct Flow(pub(crate) sys::Handle);
+pub struct Flow(pub(crate) *mut sys::manxflow);
 
 // SAFETY: every function of the library may be called from any thread.
 unsafe impl Send for Flow {}
@@ -36,7 +37,7 @@ impl Flow {
         let settings = Words::new(settings)?;
         // SAFETY: the list ends with a null pointer.
         let open = |error| unsafe { sys::manxflow_open(settings.as_ptr(), error) };
-        attempt(sys::Handle::is_null, open).map(Self)
+        attempt(<*mut _>::is_null, open).map(Self)
     }
 
     /// With no tenant, the key is every tenant's.
@@ -44,14 +45,21 @@ impl Flow {
         let (tenant, name) = (tenant.unwrap_or(EVERY_TENANT), c_text(name)?);
         // SAFETY: the library copies the name and the key.
         check(|error| unsafe {
-            sys::manxflow_set_key(self.0, tenant, name.as_ptr(), key.as_ptr(), key.len(), error)
+            sys::manxflow_set_key(
+                self.0,
+                tenant,
+                name.as_ptr(),
+                key.as_ptr().cast(),
+                key.len(),
+                error,
+            )
         })
     }
 
     pub fn set_limit(&self, tenant: Option<u32>, requests: u32) -> Result<(), Error> {
         // SAFETY: the flow is open.
         match unsafe { sys::manxflow_set_limit(self.0, tenant.unwrap_or(EVERY_TENANT), requests) } {
-            0 => Ok(()),
+            sys::MANXFLOW_OK => Ok(()),
             _ => Err(Error::invalid("there is no such tenant")),
         }
     }
@@ -67,8 +75,11 @@ impl Flow {
         }
     }
 
-    fn trace(&self, call: impl FnOnce(*mut sys::Error) -> sys::Handle) -> Result<Trace<'_>, Error> {
-        attempt(sys::Handle::is_null, call).map(|handle| Trace { flow: self, handle })
+    fn trace(
+        &self,
+        call: impl FnOnce(*mut sys::manxflow_error) -> *const sys::manxflow_trace,
+    ) -> Result<Trace<'_>, Error> {
+        attempt(<*const _>::is_null, call).map(|handle| Trace { flow: self, handle })
     }
 
     /// Each step is the words of a line of a trace file.
@@ -96,7 +107,7 @@ impl Flow {
         self.trace(|error| unsafe { sys::manxflow_find(self.0, name.as_ptr(), error) })
     }
 
-    /// Those of stored traces, and then of built-in ones.
+    /// The names of stored traces, and then of built-in ones.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         // SAFETY: a name lives as long as its flow.
         (0..).map_while(|index| unsafe { text_at(sys::manxflow_name_at(self.0, index)) })
@@ -130,7 +141,7 @@ impl Flow {
         let socket = socket.into().into_raw_fd();
         // SAFETY: the library takes over the socket, even if it refuses it.
         check(|error| unsafe {
-            sys::manxflow_connect(self.0, name.as_ptr(), socket, framing as c_int, error)
+            sys::manxflow_connect(self.0, name.as_ptr(), socket, framing as u32, error)
         })
     }
 }

@@ -26,6 +26,5 @@ mod value;
 pub use self::error::{Error, Status};
 pub use self::flow::{Flow, Framing};
 pub use self::output::Output;
-pub use self::sys::Origin;
-pub use self::trace::{Request, Trace};
+pub use self::trace::{Origin, Request, Trace};
 pub use self::value::Value;

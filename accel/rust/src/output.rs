@@ -17,9 +17,9 @@ pub(crate) struct Pending {
     pub(crate) done: Option<Callback>,
 }
 
-/// It holds one of its flow's buffers until it is dropped.
+/// A request's result. It holds one of its flow's buffers until it is dropped.
 #[derive(Debug)]
-pub struct Output<'a>(NonNull<sys::Outcome>, PhantomData<&'a [u8]>);
+pub struct Output<'a>(NonNull<sys::manxflow_result>, PhantomData<&'a [u8]>);
 
 // SAFETY: a result may be released on any thread, and its context is `Send`.
 unsafe impl Send for Output<'_> {}
@@ -27,17 +27,17 @@ unsafe impl Send for Output<'_> {}
 impl Output<'_> {
     /// # Safety
     /// The result is null or has no other owner, and its context is null or a boxed `Pending`.
-    pub(crate) unsafe fn take(outcome: *mut sys::Outcome) -> Option<Self> {
-        NonNull::new(outcome).map(|outcome| Self(outcome, PhantomData))
+    pub(crate) unsafe fn take(raw: *mut sys::manxflow_result) -> Option<Self> {
+        NonNull::new(raw).map(|raw| Self(raw, PhantomData))
     }
 
-    fn outcome(&self) -> &sys::Outcome {
+    fn raw(&self) -> &sys::manxflow_result {
         // SAFETY: it has not been released.
         unsafe { self.0.as_ref() }
     }
 
     fn pending(&self) -> *mut Pending {
-        self.outcome().context.cast()
+        self.raw().context.cast()
     }
 
     pub(crate) fn take_callback(&mut self) -> Option<Callback> {
@@ -46,42 +46,42 @@ impl Output<'_> {
     }
 
     pub fn check(&self) -> Result<(), Error> {
-        match self.outcome().status {
-            0 => Ok(()),
+        match self.raw().status {
+            sys::MANXFLOW_OK => Ok(()),
             // SAFETY: a result's error is always a C string.
-            code => Err(Error::new(code, unsafe { CStr::from_ptr(self.outcome().error) })),
+            code => Err(Error::new(code, unsafe { CStr::from_ptr(self.raw().error) })),
         }
     }
 
     /// Empty if it failed.
     pub fn data(&self) -> &[u8] {
         // SAFETY: the data is never null, and lives until the release.
-        unsafe { slice::from_raw_parts(self.outcome().data, self.outcome().size) }
+        unsafe { slice::from_raw_parts(self.raw().data.cast(), self.raw().size) }
     }
 
     pub fn is_message(&self) -> bool {
-        self.outcome().is_message
+        self.raw().is_message
     }
 
     pub fn is_late(&self) -> bool {
-        self.outcome().is_late
+        self.raw().is_late
     }
 
     pub fn tenant(&self) -> u32 {
-        self.outcome().tenant
+        self.raw().tenant
     }
 
     pub fn origin(&self) -> Origin {
-        self.outcome().origin
+        Origin(self.raw().origin)
     }
 
     /// Empty unless it is an RPC.
     pub fn method(&self) -> &str {
         // SAFETY: it lives until the release.
-        unsafe { text_at(self.outcome().method) }.unwrap_or_default()
+        unsafe { text_at(self.raw().method) }.unwrap_or_default()
     }
 
-    /// None for what came from the network.
+    /// The token given to `Trace::submit`, or None for a request that came from the network.
     pub fn token(&self) -> Option<u64> {
         // SAFETY: the context is this output's own.
         (!self.pending().is_null()).then(|| unsafe { (*self.pending()).token })

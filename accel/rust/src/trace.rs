@@ -1,13 +1,17 @@
 //! Traces, and the ways to run them.
 
-use std::ffi::{CString, c_int};
+use std::ffi::CString;
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::ptr;
 use std::time::Duration;
 
 use crate::error::{attempt, c_text, check, text_at};
 use crate::output::Pending;
-use crate::{Error, Flow, Framing, Origin, Output, sys};
+use crate::{Error, Flow, Framing, Output, sys};
+
+/// Where a request came from. Passing it back makes `send` and `rpc-reply` answer that request.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Origin(pub(crate) sys::manxflow_origin);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request<'a> {
@@ -27,14 +31,16 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// The request points into the string.
-    pub(crate) fn to_c(self, data: &[u8]) -> Result<(sys::Request, Option<CString>), Error> {
+    /// The C request points into the returned method name, which must outlive its use.
+    pub(crate) fn to_c(
+        self,
+        data: &[u8],
+    ) -> Result<(sys::manxflow_request, Option<CString>), Error> {
         let method = self.method.map(c_text).transpose()?;
         let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX).max(1);
-        let request = sys::Request {
-            data: data.as_ptr(),
+        let request = sys::manxflow_request {
+            data: data.as_ptr().cast(),
             size: data.len(),
-            context: ptr::null_mut(),
             is_message: self.is_message,
             priority: self.priority,
             tenant: self.tenant,
@@ -42,11 +48,8 @@ impl Request<'_> {
             deadline_us: self.deadline.map_or(0, micros),
             max_bytes: self.max_bytes.map_or(0, |bytes| bytes.max(1)),
             method: method.as_ref().map_or(ptr::null(), |text| text.as_ptr()),
-            origin: self.origin,
-            destination: ptr::null_mut(),
-            destination_size: 0,
-            done: None,
-            reserved: [0; 4],
+            origin: self.origin.0,
+            ..Default::default()
         };
         Ok((request, method))
     }
@@ -55,7 +58,7 @@ impl Request<'_> {
 #[derive(Clone, Copy, Debug)]
 pub struct Trace<'f> {
     pub(crate) flow: &'f Flow,
-    pub(crate) handle: sys::Handle,
+    pub(crate) handle: *const sys::manxflow_trace,
 }
 
 // SAFETY: a stored trace never changes.
@@ -63,9 +66,9 @@ unsafe impl Send for Trace<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Trace<'_> {}
 
-unsafe extern "C" fn call_back(outcome: *mut sys::Outcome) {
+unsafe extern "C" fn call_back(raw: *mut sys::manxflow_result) {
     // SAFETY: the result is new, and `Trace::start` made its context.
-    if let Some(mut output) = unsafe { Output::take(outcome) } {
+    if let Some(mut output) = unsafe { Output::take(raw) } {
         output.take_callback().into_iter().for_each(|done| done(&output));
     }
 }
@@ -81,7 +84,7 @@ impl<'f> Trace<'f> {
         unsafe { sys::manxflow_trace_takes_message(self.handle) }
     }
 
-    /// Each as a line of a trace file.
+    /// Each step, as a line of a trace file.
     pub fn steps(self) -> impl Iterator<Item = &'f str> {
         // SAFETY: a step lives as long as its flow.
         (0..).map_while(move |index| unsafe {
@@ -89,7 +92,7 @@ impl<'f> Trace<'f> {
         })
     }
 
-    /// Waits, doing the CPU's part on this thread.
+    /// Runs the trace and waits for its result. The CPU's stages run on this thread.
     pub fn run<'a>(self, data: &'a [u8], request: &Request<'_>) -> Result<Output<'a>, Error>
     where
         'f: 'a,
@@ -153,7 +156,7 @@ impl<'f> Trace<'f> {
         let socket = socket.into().into_raw_fd();
         // SAFETY: the library takes over the socket, even if it refuses it.
         check(|error| unsafe {
-            sys::manxflow_serve(self.flow.0, socket, framing as c_int, self.handle, tenant, error)
+            sys::manxflow_serve(self.flow.0, socket, framing as u32, self.handle, tenant, error)
         })
     }
 
