@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "api.h"
-#include "net/connection.h"
+#include "net/sockets.h"
 
 static struct connection *adopt(int socket, enum role role, manxflow_framing framing,
                                 manxflow_error *error)

@@ -4,7 +4,7 @@
 #include <netinet/tcp.h>
 #include <unistd.h>
 
-#include "connection.h"
+#include "sockets.h"
 
 /* How long a client that has finished sending is kept for its answers. */
 #define LINGER_NS (5000 * MS)

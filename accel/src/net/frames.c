@@ -1,5 +1,5 @@
 /* Frames on their way out. */
-#include "connection.h"
+#include "sockets.h"
 
 #define MAX_BACKLOG_BYTES (4 << 20)
 

@@ -1,5 +1,5 @@
 /* Starts each read, write and accept that a connection is ready for. */
-#include "connection.h"
+#include "sockets.h"
 
 #define FIRST_READ_BYTES 4096
 /* A connection that keeps its buffer full gets a larger one, up to this. */

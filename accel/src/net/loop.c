@@ -2,7 +2,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "connection.h"
+#include "sockets.h"
 
 #define RING_ENTRIES 256
 /* How long closing waits for what has been sent to leave. */

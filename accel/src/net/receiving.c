@@ -1,5 +1,5 @@
 /* Frames that have come: each starts a job, or is the reply that one waits for. */
-#include "connection.h"
+#include "sockets.h"
 
 struct frame {
     uint32_t tag;

@@ -1,5 +1,5 @@
 /* What a connection asks of the network's thread: an I/O operation, a timer, or attention. */
-#include "connection.h"
+#include "sockets.h"
 
 struct io_uring_sqe *net_get_sqe(struct net *net)
 {

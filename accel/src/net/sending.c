@@ -1,7 +1,7 @@
 /* Jobs at a `send`: writing their frames, and keeping them while they wait. */
 #include <inttypes.h>
 
-#include "connection.h"
+#include "sockets.h"
 
 #define REFUSAL_TIMEOUT_MS 5000
 

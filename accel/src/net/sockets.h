@@ -1,6 +1,6 @@
-/* What the network's files share. Only its thread touches a connection once it has been added. */
-#ifndef FLOW_CONNECTION_H
-#define FLOW_CONNECTION_H
+/* Connections and the network's thread. Once one is added, only that thread touches it. */
+#ifndef FLOW_SOCKETS_H
+#define FLOW_SOCKETS_H
 
 #include <liburing.h>
 
