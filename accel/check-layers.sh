@@ -2,7 +2,17 @@
 # check-layers.sh OBJECT_FOLDER SOURCE...: fails if libmanxflow's files depend on one another in a
 # cycle, or if a folder depends on a later one in this list.
 set -euo pipefail
-layers=(base message stages trace jobs devices run net api)
+layers=(
+    base    # Errors, buffers, settings, keys, and the state that a fork must renew.
+    message # Structured values, paths into them, and JSON, protobuf and HTTP.
+    stages  # Each stage, as the CPU runs it.
+    trace   # Reading, checking and storing traces.
+    jobs    # A running request, its tenant, and the queues that it waits in.
+    devices # Offloading stages to DSA, IAA, DPDK and the kernel module.
+    run     # The interpreter, which takes a job through its steps.
+    net     # Sockets and ports.
+    api     # The public calls on a flow, and its start and end.
+)
 
 # Each of these prints "USER USED" for every dependency, as paths under accel/src.
 includes() {

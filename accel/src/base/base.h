@@ -9,9 +9,7 @@
 
 #include "manxflow.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+__BEGIN_DECLS
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 #define PRINTS(format_at) __attribute__((format(printf, format_at, format_at + 1)))
@@ -147,8 +145,6 @@ bool read_count(const char *name, const char *text, uint64_t low, uint64_t high,
 bool read_choice(const char *name, const char *text, const char *choices, unsigned *index,
                  manxflow_error *error);
 
-#ifdef __cplusplus
-}
-#endif
+__END_DECLS
 
 #endif

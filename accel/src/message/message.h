@@ -8,11 +8,9 @@
 #ifndef FLOW_MESSAGE_H
 #define FLOW_MESSAGE_H
 
-#include "base/base.h"
+#include "base/text.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+__BEGIN_DECLS
 
 #define MAX_DEPTH 64
 #define SIZED_HEAD 5
@@ -127,11 +125,6 @@ bool json_read(struct json_reader *reader, struct span text, struct buffer *out,
                manxflow_error *error);
 bool json_write(manxflow_value value, struct buffer *out, manxflow_error *error);
 void json_add_string(struct buffer *out, struct span text);
-bool is_utf8(struct span text);
-/* The shortest digits that read back as the same number. `digits` has 32 bytes. */
-size_t format_real(double number, bool is_float, char *digits);
-/* Reads text that is wholly a number. */
-bool number_read(struct span text, manxflow_value *number);
 
 void base64_add(struct buffer *out, struct span data);
 bool base64_read(struct span text, struct buffer *out, manxflow_error *error);
@@ -142,8 +135,6 @@ bool http_read_response(struct span response, struct buffer *out, manxflow_error
 /* The size of the response that `stream` starts with, or 0 if more must come. */
 bool http_measure_response(struct span stream, size_t *size, manxflow_error *error);
 
-#ifdef __cplusplus
-}
-#endif
+__END_DECLS
 
 #endif
