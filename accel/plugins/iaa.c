@@ -114,8 +114,7 @@ static void close_iaa(void *device)
         if (!iaa->jobs[slot])
             continue;
         qpl_fini_job(iaa->jobs[slot]);
-        explicit_bzero(iaa->jobs[slot], iaa->job_size);
-        free(iaa->jobs[slot]);
+        free_wiped(iaa->jobs[slot], iaa->job_size);
     }
     free(iaa);
 }

@@ -16,7 +16,7 @@
 static const struct pair {
     const char *there[3], *back[3];
     bool is_exact;   /* Every back end gives the same bytes. */
-    bool is_guarded; /* Damage cannot pass. */
+    bool is_guarded; /* It has a checksum or a tag, which detects damage. */
 } pairs[] = {
     {{"copy"}, {"copy"}, true, false},
     {{"crc"}, {"check-crc"}, true, true},
@@ -24,7 +24,7 @@ static const struct pair {
     {{"deflate", "window=4K"}, {"inflate", "window=4K"}, false, false},
     {{"gzip"}, {"gunzip"}, false, true},
     {{"gzip", "window=4K"}, {"gunzip", "window=4K"}, false, true},
-    /* A promise of a small window that is not kept. */
+    /* The stream uses a larger window than its decoder is told. */
     {{"gzip"}, {"gunzip", "window=4K"}, false, true},
     {{"zstd"}, {"unzstd"}, false, false},
     {{"encrypt"}, {"decrypt"}, false, true},

@@ -8,7 +8,7 @@
 #include "support.h"
 
 #define MAX_ENTRIES 256
-/* The library tries a device before it trusts it, and a test of faults wants it trusted. */
+/* Faults begin only after the library's self-test, which would otherwise withdraw the device. */
 #define SOUND_DESCRIPTORS 60
 
 static struct queue_settings queue;

@@ -1,6 +1,5 @@
 /* DPDK's engines and ports. They have run only on its virtual devices. */
-#ifndef FLOW_DPDK_H
-#define FLOW_DPDK_H
+#pragma once
 
 #include <rte_mbuf.h>
 
@@ -41,5 +40,3 @@ void cipher_forget_keys(void);
 bool port_open(void *device, uint16_t port, struct device_info *info);
 size_t port_receive(void *device, uint16_t port, packet_callback *take, void *argument);
 void ports_close(void);
-
-#endif

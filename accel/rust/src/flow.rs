@@ -7,9 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::error::{Words, attempt, c_text, check, text_at};
+use crate::sys::MANXFLOW_EVERY_TENANT as EVERY_TENANT;
 use crate::{Error, Output, Trace, sys};
-
-const EVERY_TENANT: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[repr(u32)]

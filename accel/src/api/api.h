@@ -1,6 +1,5 @@
 /* What the public calls share. */
-#ifndef FLOW_API_H
-#define FLOW_API_H
+#pragma once
 
 #include "run/run.h"
 
@@ -16,5 +15,3 @@ static inline bool runtime_is_ours(const struct runtime *runtime)
 
 /* Sets the flow's hand_off_ns and inline_bytes. */
 void calibrate(manxflow *flow);
-
-#endif

@@ -1,6 +1,5 @@
 /* Errors, buffers and small conversions, which every part uses. */
-#ifndef FLOW_BASE_H
-#define FLOW_BASE_H
+#pragma once
 
 #include <endian.h>
 #include <stdlib.h>
@@ -52,6 +51,14 @@ bool buffer_check(const struct buffer *buffer, manxflow_error *error);
 static inline size_t min(size_t one, size_t other)
 {
     return one < other ? one : other;
+}
+
+/* For memory that has held a tenant's data or keys. It may be NULL. */
+static inline void free_wiped(void *memory, size_t size)
+{
+    if (memory)
+        explicit_bzero(memory, size);
+    free(memory);
 }
 
 /* Empties it for reuse, and keeps its memory. */
@@ -146,5 +153,3 @@ bool read_choice(const char *name, const char *text, const char *choices, unsign
                  manxflow_error *error);
 
 __END_DECLS
-
-#endif

@@ -1,6 +1,5 @@
 /* A flow's AES keys, by tenant and name. */
-#ifndef FLOW_KEYS_H
-#define FLOW_KEYS_H
+#pragma once
 
 #include "base.h"
 
@@ -22,5 +21,3 @@ bool keyring_set(struct keyring *ring, uint32_t tenant, const char *name, struct
 bool keyring_get(const struct keyring *ring, uint32_t tenant, const char *name, struct key *key,
                  manxflow_error *error);
 void keyring_free(struct keyring *ring);
-
-#endif

@@ -1,6 +1,5 @@
 /* State that a child of fork() must not inherit, and helpers for threads. */
-#ifndef FLOW_PROCESS_H
-#define FLOW_PROCESS_H
+#pragma once
 
 #include <pthread.h>
 #include <semaphore.h>
@@ -28,5 +27,3 @@ static inline void semaphore_wait(sem_t *semaphore)
 extern pthread_mutex_t definitions_lock;
 /* Held while a child of fork() makes its own runtime for a flow. */
 extern pthread_mutex_t rebuild_lock;
-
-#endif

@@ -1,6 +1,5 @@
 /* The settings of manxflow_open. The manual describes each. */
-#ifndef FLOW_SETTINGS_H
-#define FLOW_SETTINGS_H
+#pragma once
 
 #include "base.h"
 
@@ -20,5 +19,3 @@ struct settings {
 
 bool settings_read(struct settings *settings, const char *const *words, manxflow_error *error);
 void settings_free(struct settings *settings);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checks of UTF-8, and conversions of numbers that ignore the C library's locale. */
-#ifndef FLOW_TEXT_H
-#define FLOW_TEXT_H
+#pragma once
 
 #include "base.h"
 
@@ -11,5 +10,3 @@ size_t format_real(double number, bool is_float, char *digits);
 /* Reads text that is wholly a number. */
 bool number_read(struct span text, manxflow_value *number);
 __END_DECLS
-
-#endif

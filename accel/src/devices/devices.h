@@ -1,6 +1,5 @@
 /* Offloading stages to devices. If a device fails a stage, the CPU runs that stage again. */
-#ifndef FLOW_DEVICES_H
-#define FLOW_DEVICES_H
+#pragma once
 
 #include "driver.h"
 #include "jobs/jobs.h"
@@ -34,10 +33,6 @@ struct device {
     struct slot slots[SLOTS];
 };
 
-struct devices {
-    struct device each[BACKENDS]; /* Those before ON_DSA are unused. */
-};
-
 /* setup.c. A device that cannot be opened is no error; this fails only for lack of memory. */
 bool devices_open(struct runtime *runtime, offload_callback *done);
 bool devices_have_backend(struct runtime *runtime, enum backend backend, manxflow_error *error);
@@ -57,5 +52,3 @@ enum kind task_kind(const struct step *step);
 bool task_fill(struct task *task, struct job *job);
 /* Moves the job to the task's last step, with its output. False if that cannot be trusted. */
 bool task_apply(const struct task *task, struct job *job);
-
-#endif

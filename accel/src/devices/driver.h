@@ -2,8 +2,7 @@
  * What a back end provides. Drivers that need a large library are built apart and loaded if they
  * are there, so a driver uses nothing of libmanxflow that is not in a header.
  */
-#ifndef FLOW_DRIVER_H
-#define FLOW_DRIVER_H
+#pragma once
 
 #include <stdio.h>
 
@@ -69,5 +68,3 @@ struct driver {
 extern const struct driver dsa_driver, kernel_driver;
 /* The symbol that a plugin must define. */
 extern __attribute__((visibility("default"))) const struct driver manxflow_driver;
-
-#endif

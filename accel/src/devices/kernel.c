@@ -135,8 +135,7 @@ static void close_kernel(void *device)
     struct kernel *kernel = device;
     io_uring_queue_exit(&kernel->ring);
     close(kernel->file);
-    explicit_bzero(kernel, sizeof(*kernel));
-    free(kernel);
+    free_wiped(kernel, sizeof(*kernel));
 }
 
 const struct driver kernel_driver = {

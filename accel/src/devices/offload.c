@@ -9,7 +9,7 @@
 static bool is_chosen(const struct runtime *runtime, enum backend backend, const struct step *step,
                       size_t size)
 {
-    const struct device *device = &runtime->devices->each[backend];
+    const struct device *device = &runtime->devices[backend];
     enum backend wanted = step->options.on ?: runtime->flow->settings.backend;
     enum kind kind = task_kind(step);
     return device->info.kinds & 1u << kind &&
@@ -131,7 +131,7 @@ bool devices_try_offload(struct job *job)
     const struct step *step = job->step;
     size_t size = job->work.in.size;
     for (enum backend backend = ON_DSA; backend < BACKENDS; backend++) {
-        struct device *device = &job->runtime->devices->each[backend];
+        struct device *device = &job->runtime->devices[backend];
         if (!is_chosen(job->runtime, backend, step, size))
             continue;
         struct task task;

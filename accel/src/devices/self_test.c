@@ -14,16 +14,16 @@ struct self_test {
     bool misses_end; /* It does not report where a deflate stream ended. */
 };
 
-static enum outcome attempt(struct self_test *self_test, size_t size, uint64_t *best_ns)
+static enum outcome attempt(struct self_test *test, size_t size, uint64_t *best_ns)
 {
-    struct device *device = self_test->device;
-    struct sample *sample = self_test->sample;
+    struct device *device = test->device;
+    struct sample *sample = test->sample;
     struct task *task = &device->slots[0].task;
     *task = (struct task){.count = 1, .kinds = {sample->kind}, .keys = {sample->key}};
     task->is_narrow_window = sample->kind == INFLATE;
     task->in = (struct span){sample->in.data, size};
-    task->out = self_test->out.data;
-    task->room = self_test->out.capacity;
+    task->out = test->out.data;
+    task->room = test->out.capacity;
     process_next_nonce(task->nonce);
     uint64_t start = now_ns();
     enum outcome outcome =
@@ -32,42 +32,41 @@ static enum outcome attempt(struct self_test *self_test, size_t size, uint64_t *
         if ((outcome = device->driver->poll(device->handle, 0, task)) == UNDER_WAY)
             sched_yield();
     device->has_hung |= outcome == UNDER_WAY;
-    self_test->out.size = outcome == DONE ? min(task->produced, task->room) : 0;
+    test->out.size = outcome == DONE ? min(task->produced, task->room) : 0;
     if (outcome == DONE)
         *best_ns = min(*best_ns, now_ns() - start);
     return outcome;
 }
 
-static bool is_right(struct self_test *self_test, uint64_t *best_ns)
+static bool is_right(struct self_test *test, uint64_t *best_ns)
 {
-    size_t size = self_test->sample->in.size;
-    enum kind kind = self_test->sample->kind;
+    size_t size = test->sample->in.size;
+    enum kind kind = test->sample->kind;
     bool must_refuse_half =
         kind == CHECK_CRC || kind == INFLATE || kind == UNZSTD || kind == DECRYPT;
     for (int round = 0; round < ATTEMPTS; round++)
-        if (attempt(self_test, size, best_ns) == DONE &&
-            !sample_is_result(self_test->sample, buffer_span(&self_test->out)))
+        if (attempt(test, size, best_ns) == DONE &&
+            !sample_is_result(test->sample, buffer_span(&test->out)))
             return false;
-    self_test->misses_end = kind == INFLATE && !self_test->device->slots[0].task.consumed;
-    bool takes_half = must_refuse_half && attempt(self_test, size / 2, &(uint64_t){0}) == DONE;
-    self_test->device->misses_truncation |= takes_half && kind == INFLATE;
+    test->misses_end = kind == INFLATE && !test->device->slots[0].task.consumed;
+    bool takes_half = must_refuse_half && attempt(test, size / 2, &(uint64_t){0}) == DONE;
+    test->device->misses_truncation |= takes_half && kind == INFLATE;
     return *best_ns != UINT64_MAX && (!takes_half || kind == INFLATE);
 }
 
 /* Whether the device is correct at this size and, if that is asked, faster than the CPU. */
 static bool passes(struct device *device, enum kind kind, size_t size, bool must_be_faster)
 {
-    struct self_test self_test = {device, sample_new(kind, size), {.limit = SIZE_MAX}, false};
+    struct self_test test = {device, sample_new(kind, size), {.limit = SIZE_MAX}, false};
     uint64_t best_ns = UINT64_MAX;
-    bool has_passed = self_test.sample && buffer_reserve(&self_test.out, size + size / 8 + 1024);
+    bool has_passed = test.sample && buffer_reserve(&test.out, size + size / 8 + 1024);
     if (has_passed)
-        memset(self_test.out.data, 0, self_test.out.capacity);
-    has_passed =
-        has_passed && is_right(&self_test, &best_ns) &&
-        (!must_be_faster || (!self_test.misses_end && best_ns < sample_cpu_ns(self_test.sample)));
+        memset(test.out.data, 0, test.out.capacity);
+    has_passed = has_passed && is_right(&test, &best_ns) &&
+                 (!must_be_faster || (!test.misses_end && best_ns < sample_cpu_ns(test.sample)));
     if (!device->has_hung) {
-        sample_free(self_test.sample);
-        buffer_free(&self_test.out);
+        sample_free(test.sample);
+        buffer_free(&test.out);
     }
     return has_passed;
 }

@@ -64,10 +64,10 @@ static void open_device(struct device *device, enum backend backend,
 
 bool devices_open(struct runtime *runtime, offload_callback *done)
 {
-    if (!(runtime->devices = calloc(1, sizeof(*runtime->devices))))
+    if (!(runtime->devices = calloc(BACKENDS, sizeof(*runtime->devices))))
         return false;
     for (enum backend backend = ON_DSA; backend < BACKENDS; backend++) {
-        struct device *device = &runtime->devices->each[backend];
+        struct device *device = &runtime->devices[backend];
         device->done = done;
         pthread_mutex_init(&device->lock, NULL);
         pthread_cond_init(&device->has_work, NULL);
@@ -81,7 +81,7 @@ bool devices_open(struct runtime *runtime, offload_callback *done)
 
 bool devices_have_backend(struct runtime *runtime, enum backend backend, manxflow_error *error)
 {
-    const struct device *device = &runtime->devices->each[backend];
+    const struct device *device = &runtime->devices[backend];
     return backend < ON_DSA || device->info.kinds ||
            refuse(error, MANXFLOW_SYSTEM, "cannot use the back end %s: %s", names[backend],
                   device->info.text);
@@ -90,7 +90,7 @@ bool devices_have_backend(struct runtime *runtime, enum backend backend, manxflo
 void devices_close(struct runtime *runtime)
 {
     for (enum backend backend = ON_DSA; runtime->devices && backend < BACKENDS; backend++) {
-        struct device *device = &runtime->devices->each[backend];
+        struct device *device = &runtime->devices[backend];
         pthread_mutex_lock(&device->lock);
         device->is_stopping = true;
         pthread_cond_signal(&device->has_work);
@@ -130,7 +130,7 @@ static void add_device(struct buffer *out, struct device *device)
 void devices_report(struct runtime *runtime, struct buffer *out)
 {
     for (enum backend backend = ON_DSA; backend < BACKENDS; backend++) {
-        struct device *device = &runtime->devices->each[backend];
+        struct device *device = &runtime->devices[backend];
         buffer_print(out, "%c\"%s\":", backend == ON_DSA ? '{' : ',', names[backend]);
         pthread_mutex_lock(&device->lock);
         add_device(out, device);

@@ -108,14 +108,15 @@ static void run_batch(struct engine_queue *engine, const struct batch *batch)
     }
     outboxes = NULL;
     results_flush_wakes();
-    for (struct batch *each = onward; each < onward + ENGINES; each++)
-        for (size_t i = each->count
-                            ? enqueue_jobs(&engines[each - onward], each->jobs, each->count, true)
-                            : 0;
-             i < each->count; i++) {
+    for (struct batch *each = onward; each < onward + ENGINES; each++) {
+        if (!each->count)
+            continue;
+        size_t taken = enqueue_jobs(&engines[each - onward], each->jobs, each->count, true);
+        for (size_t i = taken; i < each->count; i++) {
             each->jobs[i]->was_refused = true;
             engine->run(each->jobs[i], current);
         }
+    }
 }
 
 static void *engine_thread(void *argument)

@@ -8,8 +8,7 @@ static void job_free(struct job *job)
     buffer_free(&job->buffers[0]);
     buffer_free(&job->buffers[1]);
     sem_destroy(&job->woken);
-    explicit_bzero(job, sizeof(*job));
-    free(job);
+    free_wiped(job, sizeof(*job));
 }
 
 void tenant_free(struct tenant *tenant)

@@ -1,6 +1,5 @@
 /* Jobs, their tenants and the queues that they wait in. Nothing here runs a step. */
-#ifndef FLOW_JOBS_H
-#define FLOW_JOBS_H
+#pragma once
 
 #include "state.h"
 
@@ -75,5 +74,3 @@ bool engine_init(struct engine_queue *engine, struct runtime *runtime, job_runne
 bool engine_try_enqueue(struct engine_queue *engine, struct job *job, bool may_overflow);
 void engine_stop(struct engine_queue *engine);
 void engine_free(struct engine_queue *engine);
-
-#endif

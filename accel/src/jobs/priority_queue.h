@@ -1,6 +1,5 @@
 /* Jobs in order of priority, then deadline, then arrival. */
-#ifndef FLOW_PRIORITY_QUEUE_H
-#define FLOW_PRIORITY_QUEUE_H
+#pragma once
 
 #include "base/base.h"
 
@@ -24,5 +23,3 @@ void priority_queue_push(struct priority_queue *queue, struct queue_entry entry)
 /* For peek and pop, the queue must not be empty. */
 const struct queue_entry *priority_queue_peek(const struct priority_queue *queue);
 struct job *priority_queue_pop(struct priority_queue *queue);
-
-#endif

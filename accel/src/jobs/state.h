@@ -3,8 +3,7 @@
  * own position in its trace, and whichever thread finishes one step starts the next, so there is no
  * scheduler thread. One thread owns a job at a time, and must not touch it after passing it on.
  */
-#ifndef FLOW_STATE_H
-#define FLOW_STATE_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -108,7 +107,7 @@ struct runtime {
     manxflow *flow;
     uint64_t process; /* The process_generation of the process that made it. */
     struct result_queue *results;
-    struct devices *devices;
+    struct device *devices;   /* By back end. Those before ON_DSA are unused. */
     unsigned offloaded_kinds; /* A bit for each kind of stage that some device can run. */
     _Atomic bool is_closing;
     pthread_mutex_t lock; /* Held while any of the next four is made, on its first use. */
@@ -133,5 +132,3 @@ struct manxflow {
     _Atomic uint32_t limits[MANXFLOW_TENANTS];
     struct keyring keys;
 };
-
-#endif

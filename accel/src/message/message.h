@@ -5,8 +5,7 @@
  * A map's item is a key (a size and its bytes) and a value. Sizes let a search skip what it does
  * not want, and a whole message moves between engines as one buffer. No map has a key twice.
  */
-#ifndef FLOW_MESSAGE_H
-#define FLOW_MESSAGE_H
+#pragma once
 
 #include "base/text.h"
 
@@ -136,5 +135,3 @@ bool http_read_response(struct span response, struct buffer *out, manxflow_error
 bool http_measure_response(struct span stream, size_t *size, manxflow_error *error);
 
 __END_DECLS
-
-#endif

@@ -3,8 +3,7 @@
  * a map's key, a list's index, or the wildcard `*` for every item of either. A backslash makes the
  * next character a plain part of a key.
  */
-#ifndef FLOW_PATH_H
-#define FLOW_PATH_H
+#pragma once
 
 #include "message.h"
 
@@ -77,5 +76,3 @@ struct splice {
 bool splice_begin(struct splice *splice, struct span message, const char *path, struct buffer *out,
                   manxflow_error *error);
 bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *error);
-
-#endif

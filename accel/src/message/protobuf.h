@@ -1,6 +1,5 @@
 /* Protobuf, by descriptors that are read at run time. */
-#ifndef FLOW_PROTOBUF_H
-#define FLOW_PROTOBUF_H
+#pragma once
 
 #include "path.h"
 
@@ -143,5 +142,3 @@ static inline bool take_record(struct span *rest, struct record *record)
     *rest = span_after(*rest, record->bits);
     return true;
 }
-
-#endif

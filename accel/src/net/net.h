@@ -2,8 +2,7 @@
  * Jobs' way in from the network and out to it. All of a flow's sockets share one thread, on
  * io_uring, which starts with the first socket. Each DPDK port has a thread of its own.
  */
-#ifndef FLOW_NET_H
-#define FLOW_NET_H
+#pragma once
 
 #include "run/run.h"
 
@@ -15,5 +14,3 @@ bool port_start(struct runtime *runtime, uint16_t number, const manxflow_trace *
                 struct tenant *tenant, manxflow_error *error);
 /* Joins the ports' threads, which end when the runtime is closing. */
 void ports_stop(struct runtime *runtime);
-
-#endif

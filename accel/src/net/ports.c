@@ -65,8 +65,7 @@ bool port_start(struct runtime *runtime, uint16_t number, const manxflow_trace *
     struct port *port = malloc(sizeof(*port));
     if (!port)
         return no_memory(error);
-    *port =
-        (struct port){runtime, &runtime->devices->each[ON_DPDK], number, trace, tenant, 0, NULL};
+    *port = (struct port){runtime, &runtime->devices[ON_DPDK], number, trace, tenant, 0, NULL};
     if (!start(port, error)) {
         free(port);
         return false;

@@ -1,6 +1,5 @@
 /* Connections and the network's thread. Once one is added, only that thread touches it. */
-#ifndef FLOW_SOCKETS_H
-#define FLOW_SOCKETS_H
+#pragma once
 
 #include <liburing.h>
 
@@ -117,5 +116,3 @@ static inline size_t head_size(const struct connection *connection)
            : connection->framing == MANXFLOW_LENGTH ? 4
                                                     : 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The interpreter of traces: it takes a job through its steps, or hands it to another thread. */
-#ifndef FLOW_RUN_H
-#define FLOW_RUN_H
+#pragma once
 
 #include "jobs/jobs.h"
 
@@ -10,5 +9,3 @@ bool job_advance(struct job *job, enum engine current);
 void job_resume(struct job *job, enum engine current);
 /* As job_resume, for a job that a device has given back. */
 void job_resume_offloaded(struct job *job, bool has_output);
-
-#endif

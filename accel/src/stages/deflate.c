@@ -12,17 +12,10 @@ struct deflater {
     uint8_t tables[ISAL_DEF_LVL3_DEFAULT];
 };
 
-static void discard(void *memory, size_t size)
-{
-    if (memory)
-        explicit_bzero(memory, size);
-    free(memory);
-}
-
 void deflate_clear(struct scratch *scratch)
 {
-    discard(scratch->deflater, sizeof(*scratch->deflater));
-    discard(scratch->inflater, sizeof(*scratch->inflater));
+    free_wiped(scratch->deflater, sizeof(*scratch->deflater));
+    free_wiped(scratch->inflater, sizeof(*scratch->inflater));
 }
 
 bool prepare_deflate(struct options *options, manxflow_error *error)

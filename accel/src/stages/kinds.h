@@ -1,6 +1,5 @@
 /* The stages that something other than the CPU may do. */
-#ifndef FLOW_KINDS_H
-#define FLOW_KINDS_H
+#pragma once
 
 enum kind {
     CPU_ONLY,
@@ -19,5 +18,3 @@ enum kind {
 };
 
 #define CRC_BYTES 4
-
-#endif

@@ -1,6 +1,5 @@
 /* Synthetic input for a stage, used to time the CPU and to check a device's results. */
-#ifndef FLOW_SAMPLE_H
-#define FLOW_SAMPLE_H
+#pragma once
 
 #include "stage.h"
 
@@ -18,5 +17,3 @@ uint64_t sample_cpu_ns(struct sample *sample);
 /* Whether `result` is a correct output of the stage for this sample. */
 bool sample_is_result(struct sample *sample, struct span result);
 const char *kind_stage_name(enum kind kind);
-
-#endif

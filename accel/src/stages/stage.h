@@ -1,6 +1,5 @@
 /* Stages, as the CPU does them. They know nothing of jobs, queues or devices. */
-#ifndef FLOW_STAGE_H
-#define FLOW_STAGE_H
+#pragma once
 
 #include "base/keys.h"
 #include "kinds.h"
@@ -120,5 +119,3 @@ stage_run run_convert, run_set, run_drop, run_take, run_wrap;
 
 stage_prepare prepare_deflate, prepare_format, prepare_convert, prepare_set, prepare_paths;
 stage_prepare prepare_path;
-
-#endif

@@ -15,9 +15,7 @@ static void *allocate(void *unused, size_t size)
 static void discard(void *unused, void *memory)
 {
     (void)unused;
-    if (memory)
-        explicit_bzero(memory, malloc_usable_size(memory));
-    free(memory);
+    free_wiped(memory, malloc_usable_size(memory));
 }
 
 static const ZSTD_customMem wiped_memory = {allocate, discard, NULL};

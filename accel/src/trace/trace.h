@@ -1,6 +1,5 @@
 /* Reading, checking and storing traces. A trace is a named list of steps. */
-#ifndef FLOW_TRACE_H
-#define FLOW_TRACE_H
+#pragma once
 
 #include "stages/stage.h"
 
@@ -123,5 +122,3 @@ static inline manxflow_trace *store_find(const struct trace_store *store, const 
 {
     return trace_named(store->stored, name) ?: trace_named(store->built_in, name);
 }
-
-#endif
