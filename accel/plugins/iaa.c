@@ -32,13 +32,13 @@ static bool has_device(void)
     return is_found;
 }
 
-static void *open_iaa(const struct settings *settings, struct offer *offer)
+static void *open_iaa(const struct settings *settings, struct device_info *info)
 {
     /* QPL opens its queues once, and a queue does not survive a fork. */
     static _Atomic pid_t opener;
-    offer->is_hardware = !settings->is_iaa_emulated;
-    if (offer->is_hardware && (!has_device() || (opener && opener != getpid()))) {
-        EXPLAIN(offer, "%s",
+    info->is_hardware = !settings->is_iaa_emulated;
+    if (info->is_hardware && (!has_device() || (opener && opener != getpid()))) {
+        EXPLAIN(info, "%s",
                 opener ? "QPL cannot open its queues again after a fork"
                        : "there is no work queue in /dev/iax; see `manx flow setup`");
         return NULL;
@@ -46,18 +46,18 @@ static void *open_iaa(const struct settings *settings, struct offer *offer)
     struct iaa *iaa = calloc(1, sizeof(*iaa));
     qpl_status status = QPL_STS_NO_MEM_ERR;
     if (iaa) {
-        iaa->path = offer->is_hardware ? qpl_path_hardware : qpl_path_software;
-        opener = offer->is_hardware ? getpid() : opener;
+        iaa->path = info->is_hardware ? qpl_path_hardware : qpl_path_software;
+        opener = info->is_hardware ? getpid() : opener;
         status = qpl_get_job_size(iaa->path, &iaa->job_size) ?: make_job(iaa, 0);
     }
     if (status) {
-        EXPLAIN(offer, "QPL could not start, with status %d", status);
+        EXPLAIN(info, "QPL could not start, with status %d", status);
         free(iaa);
         return NULL;
     }
-    offer->kinds = 1u << DEFLATE | 1u << INFLATE;
-    EXPLAIN(offer, "QPL %s, on its %s path", qpl_get_library_version(),
-            offer->is_hardware ? "hardware" : "software");
+    info->kinds = 1u << DEFLATE | 1u << INFLATE;
+    EXPLAIN(info, "QPL %s, on its %s path", qpl_get_library_version(),
+            info->is_hardware ? "hardware" : "software");
     return iaa;
 }
 
@@ -68,7 +68,7 @@ static enum outcome outcome_of(qpl_status status)
     if (status == QPL_STS_INTL_PAGE_FAULT || status == QPL_STS_INTL_W_PAGE_FAULT ||
         status == QPL_STS_INTL_TRANSLATION_PAGE_FAULT)
         return FAULTED;
-    /* Below these are the errors of sizes and of data. */
+    /* QPL's statuses below that base are errors in sizes or in the data. */
     return status < QPL_OPERATION_STATUS_BASE ? DECLINED : BROKEN;
 }
 
@@ -76,7 +76,7 @@ static enum outcome start(void *device, unsigned slot, struct task *task)
 {
     struct iaa *iaa = device;
     bool is_deflate = task->kinds[0] == DEFLATE;
-    /* Its history is 4 KB, and ordinary deflate looks back 32. */
+    /* IAA's window is 4 KB, so it cannot inflate ordinary deflate, whose window is 32 KB. */
     if (!is_deflate && !task->is_narrow_window)
         return DECLINED;
     if (make_job(iaa, slot))
@@ -114,8 +114,7 @@ static void close_iaa(void *device)
         if (!iaa->jobs[slot])
             continue;
         qpl_fini_job(iaa->jobs[slot]);
-        explicit_bzero(iaa->jobs[slot], iaa->job_size);
-        free(iaa->jobs[slot]);
+        free_wiped(iaa->jobs[slot], iaa->job_size);
     }
     free(iaa);
 }

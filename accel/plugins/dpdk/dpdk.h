@@ -1,6 +1,5 @@
 /* DPDK's engines and ports. They have run only on its virtual devices. */
-#ifndef FLOW_DPDK_H
-#define FLOW_DPDK_H
+#pragma once
 
 #include <rte_mbuf.h>
 
@@ -14,10 +13,10 @@
 
 extern struct rte_mempool *segment_pool;
 
-/* The rest is zeros, as every segment is wiped when it is freed. */
+/* A chain of `size` bytes: `start` and then zeros, as every segment is wiped when it is freed. */
 struct rte_mbuf *chain_new(struct span start, size_t size);
 void chain_read(const struct rte_mbuf *chain, uint8_t *out, size_t size);
-/* Wipes it first. */
+/* Wipes and frees a chain. */
 void chain_free(struct rte_mbuf *chain);
 
 /* Each uses the first device of its class that can do the work. */
@@ -27,14 +26,17 @@ struct dpdk_engine {
     const char *(*open)(bool *is_hardware);
     enum outcome (*start)(unsigned slot, struct task *task);
     enum outcome (*poll)(unsigned slot, struct task *task);
-    void (*forget_keys)(void);
 };
 
 extern const struct dpdk_engine dpdk_mover, dpdk_codec, dpdk_cipher;
 
-bool is_virtual(const char *device_name);
-bool port_open(void *device, uint16_t port, struct offer *offer);
-size_t port_receive(void *device, uint16_t port, packet_taker *take, void *argument);
-void ports_close(void);
+/* A real device is named by its address on a bus. */
+static inline bool is_virtual(const char *device_name)
+{
+    return !strchr(device_name, ':');
+}
 
-#endif
+void cipher_forget_keys(void);
+bool port_open(void *device, uint16_t port, struct device_info *info);
+size_t port_receive(void *device, uint16_t port, packet_callback *take, void *argument);
+void ports_close(void);

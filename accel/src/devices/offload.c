@@ -3,16 +3,16 @@
 
 #include "devices.h"
 
-#define FIRST_REST_NS 1000000
-#define LONGEST_REST_NS 10000000000
+#define FIRST_BACKOFF_NS 1000000
+#define MAX_BACKOFF_NS 10000000000
 
 static bool is_chosen(const struct runtime *runtime, enum backend backend, const struct step *step,
                       size_t size)
 {
-    const struct device *device = &runtime->devices->each[backend];
+    const struct device *device = &runtime->devices[backend];
     enum backend wanted = step->options.on ?: runtime->flow->settings.backend;
     enum kind kind = task_kind(step);
-    return device->offer.kinds & 1u << kind &&
+    return device->info.kinds & 1u << kind &&
            !(device->misses_truncation && step->stage->kind == INFLATE) &&
            (wanted == ON_AUTO ? size >= device->from_bytes[kind] : wanted == backend);
 }
@@ -22,15 +22,15 @@ static bool can_fuse(const struct step *step)
     return step->op == STAGE && !step->options.field && task_kind(step) == step->stage->kind;
 }
 
-/* A device that breaks rests for twice as long each time, so that it does not delay every job. */
-static void note(struct device *device, enum outcome outcome)
+/* After each error in a row the back-off doubles, so a broken device does not delay every job. */
+static void record_outcome(struct device *device, enum outcome outcome)
 {
     device->outcomes[outcome]++;
     if (outcome == DONE)
-        device->rest_ns = 0;
+        device->backoff_ns = 0;
     if (outcome == BROKEN) {
-        device->rest_ns = least(2 * device->rest_ns + FIRST_REST_NS, LONGEST_REST_NS);
-        device->resting_until_ns = now_ns() + device->rest_ns;
+        device->backoff_ns = min(2 * device->backoff_ns + FIRST_BACKOFF_NS, MAX_BACKOFF_NS);
+        device->retry_at_ns = now_ns() + device->backoff_ns;
     }
 }
 
@@ -54,14 +54,14 @@ static bool take_finished(struct device *device, unsigned index, struct finished
 {
     struct slot *slot = &device->slots[index];
     enum outcome outcome = device->driver->poll(device->handle, index, &slot->task);
-    if (outcome == UNDER_WAY && now_ns() - slot->started_ns < HUNG_NS)
+    if (outcome == UNDER_WAY && now_ns() - slot->started_ns < HANG_TIMEOUT_NS)
         return false;
     if (outcome == UNDER_WAY) {
         device->has_hung = true;
         abandon_output(slot->job);
         outcome = BROKEN;
     }
-    note(device, outcome);
+    record_outcome(device, outcome);
     explicit_bzero(slot->task.keys, sizeof(slot->task.keys));
     *finished = (struct finished){slot->job, slot->task, outcome};
     device->busy &= ~(1u << index);
@@ -83,9 +83,8 @@ static void *poll_device(void *argument)
             if (!(device->busy & 1u << index) || !take_finished(device, index, &finished))
                 continue;
             pthread_mutex_unlock(&device->lock);
-            if (finished.outcome == DONE)
-                task_apply(&finished.task, finished.job);
-            job_resume(finished.job, ELSEWHERE);
+            bool has_output = finished.outcome == DONE && task_apply(&finished.task, finished.job);
+            device->done(finished.job, has_output);
             has_progressed = true;
             pthread_mutex_lock(&device->lock);
         }
@@ -103,13 +102,13 @@ static void *poll_device(void *argument)
 static bool start(struct device *device, struct job *job, const struct task *task)
 {
     uint64_t now = now_ns();
-    if (device->has_hung || now < device->resting_until_ns)
+    if (device->has_hung || now < device->retry_at_ns)
         return false;
     if (!device->has_poller &&
         !(device->has_poller = thread_start(&device->poller, "flow-device", poll_device, device)))
         return false;
     if (device->busy == UINT32_MAX) {
-        note(device, FULL);
+        record_outcome(device, FULL);
         return false;
     }
     unsigned index = (unsigned)__builtin_ctz(~device->busy);
@@ -117,7 +116,7 @@ static bool start(struct device *device, struct job *job, const struct task *tas
     *slot = (struct slot){*task, job, now};
     enum outcome outcome = device->driver->start(device->handle, index, &slot->task);
     if (outcome != UNDER_WAY) {
-        note(device, outcome);
+        record_outcome(device, outcome);
         explicit_bzero(slot->task.keys, sizeof(slot->task.keys));
         return false;
     }
@@ -127,12 +126,12 @@ static bool start(struct device *device, struct job *job, const struct task *tas
     return true;
 }
 
-bool devices_offer(struct job *job)
+bool devices_try_offload(struct job *job)
 {
     const struct step *step = job->step;
     size_t size = job->work.in.size;
     for (enum backend backend = ON_DSA; backend < BACKENDS; backend++) {
-        struct device *device = &job->runtime->devices->each[backend];
+        struct device *device = &job->runtime->devices[backend];
         if (!is_chosen(job->runtime, backend, step, size))
             continue;
         struct task task;

@@ -1,4 +1,4 @@
-/* Between a job's stage and a device's task. Devices do deflate, and gzip's wrapping is here. */
+/* Converts stages to devices' tasks and back. Devices do raw deflate, so gzip's framing is here. */
 #include "devices.h"
 
 enum kind task_kind(const struct step *step)
@@ -9,7 +9,7 @@ enum kind task_kind(const struct step *step)
     return kind == GZIP ? DEFLATE : kind == GUNZIP ? INFLATE : kind;
 }
 
-/* An expansion that does not fit is done again by the CPU, which can grow its buffer. */
+/* Room for a stage's output. If it is too little, the CPU runs the stage and grows the buffer. */
 static size_t likely_size(enum kind kind, size_t size)
 {
     if (kind == INFLATE || kind == UNZSTD)
@@ -28,7 +28,7 @@ bool task_fill(struct task *task, struct job *job)
     size_t size = work->in.size, head = first == GZIP ? GZIP_HEAD_BYTES : 0;
     for (unsigned i = 0; i < task->count; i++) {
         enum kind kind = task->kinds[i] = task_kind(job->step + i);
-        size = least(likely_size(kind, size), work->out->limit);
+        size = min(likely_size(kind, size), work->out->limit);
         if ((kind == ENCRYPT || kind == DECRYPT) &&
             !keyring_get(work->keys, work->tenant, job->step[i].options.key, &task->keys[i], NULL))
             return false;
@@ -42,11 +42,11 @@ bool task_fill(struct task *task, struct job *job)
         size = gzip_likely_size(work->in);
     }
     if (!work_make_room(work, head + size)) {
-        job->error.status = work->out->trouble = MANXFLOW_OK;
+        job->error.status = work->out->status = MANXFLOW_OK;
         return false;
     }
     task->out = work->out->data + work->out->size + head;
-    task->room = least(size, work_room(work) - least(work_room(work), head));
+    task->room = min(size, work_room(work) - min(work_room(work), head));
     return task->in.size && task->room;
 }
 
@@ -56,10 +56,10 @@ bool task_apply(const struct task *task, struct job *job)
     enum kind first = job->step->stage->kind;
     if (task->produced > task->room)
         return false;
-    /* The CPU names what follows the stream. */
+    /* Bytes follow the stream. The CPU runs the stage again, and reports them. */
     if (first == INFLATE && task->consumed && task->consumed != task->in.size)
         return false;
-    /* If it stopped early there are more members, which may even end with the same checksum. */
+    /* If the device stopped early, there are more gzip members, whose checksum may even match. */
     if (first == GUNZIP && (task->consumed != task->in.size ||
                             !gzip_tail_matches(task->in.data + task->in.size,
                                                (struct span){task->out, task->produced})))
@@ -70,6 +70,5 @@ bool task_apply(const struct task *task, struct job *job)
     if (first == GZIP)
         gzip_add_tail(work->out, work->in);
     job->step += task->count - 1;
-    job_end_stage(job);
     return true;
 }

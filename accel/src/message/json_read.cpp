@@ -1,5 +1,4 @@
-// JSON to messages, on simdjson, and the conversions of text that C's library does by locale.
-#include <charconv>
+// JSON to messages, on simdjson.
 #include <new>
 #include <simdjson.h>
 
@@ -39,7 +38,7 @@ void json_reader_free(json_reader *reader)
     delete reader;
 }
 
-// A Bloom filter on one map's keys. It clears most maps of repeats without a second pass over them.
+// A Bloom filter on one map's keys. For most maps it shows, in one pass, that no key repeats.
 struct key_filter {
     uint64_t seen[2] = {};
     bool may_repeat = false;
@@ -97,7 +96,7 @@ class tape_copier
     }
 
   private:
-    // Both keep a string as its size and its bytes, and both are padded.
+    // The tape and a message both store a size and then the bytes. Padding allows a fixed copy.
     cursor copy_string(cursor at) const
     {
         const size_t SHORT = 32;
@@ -151,7 +150,7 @@ bool json_read(json_reader *reader, span text, buffer *out, manxflow_error *erro
 {
     if (text.size >= 3 && !memcmp(text.data, "\xef\xbb\xbf", 3))
         text = span_after(text, 3);
-    // Growing frees the old copy.
+    // simdjson frees its old buffers when it grows, so they must be wiped first.
     if (text.size > reader->document.capacity())
         wipe(reader);
     reader->longest = std::max(reader->longest, text.size);
@@ -169,41 +168,4 @@ bool json_read(json_reader *reader, span text, buffer *out, manxflow_error *erro
         return refuse(error, MANXFLOW_TOO_LARGE, "the JSON nests over %d deep", MAX_DEPTH);
     return !code ||
            refuse(error, MANXFLOW_CORRUPT, "it is not JSON: %s", simdjson::error_message(code));
-}
-
-bool is_utf8(span text)
-{
-    // Most text is short and ASCII, for which the call costs more than the check.
-    if (text.size <= 32) {
-        uint8_t bits = 0;
-        for (size_t i = 0; i < text.size; i++)
-            bits |= text.data[i];
-        if (bits < 0x80)
-            return true;
-    }
-    return simdjson::validate_utf8(reinterpret_cast<const char *>(text.data), text.size);
-}
-
-size_t real_digits(double number, bool is_float, char *digits)
-{
-    auto written = is_float ? std::to_chars(digits, digits + 32, static_cast<float>(number))
-                            : std::to_chars(digits, digits + 32, number);
-    return static_cast<size_t>(written.ptr - digits);
-}
-
-template <typename Number> static bool read_wholly(span text, Number &number)
-{
-    const char *start = reinterpret_cast<const char *>(text.data);
-    auto [end, code] = std::from_chars(start, start + text.size, number);
-    return code == std::errc() && end == start + text.size;
-}
-
-bool number_read(span text, manxflow_value *number)
-{
-    *number = {};
-    number->kind = read_wholly(text, number->integer)   ? MANXFLOW_INT
-                   : read_wholly(text, number->natural) ? MANXFLOW_UINT
-                   : read_wholly(text, number->real)    ? MANXFLOW_REAL
-                                                        : MANXFLOW_ABSENT;
-    return number->kind;
 }

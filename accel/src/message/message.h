@@ -5,14 +5,11 @@
  * A map's item is a key (a size and its bytes) and a value. Sizes let a search skip what it does
  * not want, and a whole message moves between engines as one buffer. No map has a key twice.
  */
-#ifndef FLOW_MESSAGE_H
-#define FLOW_MESSAGE_H
+#pragma once
 
-#include "../base.h"
+#include "base/text.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+__BEGIN_DECLS
 
 #define MAX_DEPTH 64
 #define SIZED_HEAD 5
@@ -30,7 +27,7 @@ static inline struct span value_span(manxflow_value value)
     return span;
 }
 
-/* Its 64 bits of mantissa hold every kind of number exactly. */
+/* A long double's 64 bits of mantissa hold every kind of number exactly. */
 static inline long double value_exactly(manxflow_value number)
 {
     if (number.kind == MANXFLOW_REAL)
@@ -45,7 +42,7 @@ static inline const uint8_t *value_end(const uint8_t *at)
     return at + (*at == MANXFLOW_NULL ? 1 : *at == MANXFLOW_BOOL ? 2 : 9);
 }
 
-/* Of a map's item. */
+/* The key of a map's item. */
 static inline struct span item_key(const uint8_t *item)
 {
     struct span key = {item + 4, load32(item)};
@@ -108,13 +105,13 @@ static inline size_t begin_sized(struct buffer *out, manxflow_kind kind)
 
 static inline void end_sized(struct buffer *out, size_t mark)
 {
-    if (!out->trouble)
+    if (!out->status)
         store32(out->data + mark - 4, (uint32_t)(out->size - mark));
 }
 
 /* As end_sized, for a map whose keys may repeat. Of equal keys it keeps the last. */
 void end_map(struct buffer *out, size_t mark);
-/* The same for items in a buffer's memory. Returns their new end, or NULL for no memory. */
+/* Removes repeated keys from a map's items in place. Returns their end, or NULL for no memory. */
 uint8_t *map_keep_last(uint8_t *items, uint8_t *end);
 
 /* JSON. */
@@ -127,11 +124,6 @@ bool json_read(struct json_reader *reader, struct span text, struct buffer *out,
                manxflow_error *error);
 bool json_write(manxflow_value value, struct buffer *out, manxflow_error *error);
 void json_add_string(struct buffer *out, struct span text);
-bool is_utf8(struct span text);
-/* The shortest digits that read back as the same number. `digits` has 32 bytes. */
-size_t real_digits(double number, bool is_float, char *digits);
-/* Reads text that is wholly a number. */
-bool number_read(struct span text, manxflow_value *number);
 
 void base64_add(struct buffer *out, struct span data);
 bool base64_read(struct span text, struct buffer *out, manxflow_error *error);
@@ -142,8 +134,4 @@ bool http_read_response(struct span response, struct buffer *out, manxflow_error
 /* The size of the response that `stream` starts with, or 0 if more must come. */
 bool http_measure_response(struct span stream, size_t *size, manxflow_error *error);
 
-#ifdef __cplusplus
-}
-#endif
-
-#endif
+__END_DECLS

@@ -1,5 +1,5 @@
 /* Frames on their way out. */
-#include "connection.h"
+#include "sockets.h"
 
 #define MAX_BACKLOG_BYTES (4 << 20)
 
@@ -18,7 +18,8 @@ bool frames_stop_reading(const struct connection *connection)
     return backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES;
 }
 
-static bool spell(struct buffer *out, size_t head_bytes, uint32_t tag, const struct span *content)
+static bool encode_frame(struct buffer *out, size_t head_bytes, uint32_t tag,
+                         const struct span *content)
 {
     size_t size = content ? content->size : 0;
     uint32_t head[] = {htobe32(content ? (uint32_t)size : REFUSAL), htobe32(tag)};
@@ -30,7 +31,10 @@ static bool spell(struct buffer *out, size_t head_bytes, uint32_t tag, const str
     return frame;
 }
 
-/* It is copied, because a worker that waited for its turn might have the earlier request to do. */
+/*
+ * Keeps a copy of an early reply. If its job waited instead, it could block the worker that has the
+ * earlier request to answer.
+ */
 static bool hold(struct connection *connection, uint32_t tag, const struct span *content)
 {
     struct held_frame **link = &connection->held, *frame = malloc(sizeof(*frame));
@@ -38,7 +42,7 @@ static bool hold(struct connection *connection, uint32_t tag, const struct span 
         link = &(*link)->next;
     if (frame)
         *frame = (struct held_frame){*link, tag, {.limit = SIZE_MAX}};
-    if (!frame || !spell(&frame->bytes, head_size(connection), tag, content)) {
+    if (!frame || !encode_frame(&frame->bytes, head_size(connection), tag, content)) {
         free(frame);
         return false;
     }
@@ -71,15 +75,18 @@ static void release_held(struct connection *connection)
 
 bool frames_add(struct connection *connection, uint32_t tag, const struct span *content)
 {
-    /* A client that is never answered may never read, and its refusals must not stop it. */
-    if (!content && !connection->has_answered &&
+    /*
+     * A client that has only sent one-way requests may never read. Its refusals are dropped once
+     * they pile up, or they would stop the reading of its requests.
+     */
+    if (!content && !connection->has_replied &&
         backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES / 4)
         return true;
-    connection->has_answered |= content != NULL;
+    connection->has_replied |= content != NULL;
     bool is_in_order = connection->role == CLIENT && connection->framing == MANXFLOW_LENGTH;
     if (is_in_order && (int32_t)(tag - connection->frames_out) > 0)
         return hold(connection, tag, content);
-    if (!spell(&connection->filling, head_size(connection), tag, content))
+    if (!encode_frame(&connection->filling, head_size(connection), tag, content))
         return false;
     connection->frames_out += is_in_order && tag == connection->frames_out;
     release_held(connection);

@@ -2,63 +2,16 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "connection.h"
+#include "sockets.h"
 
 #define RING_ENTRIES 256
 /* How long closing waits for what has been sent to leave. */
 #define FLUSH_NS (1000 * MS)
 
-static _Thread_local struct net *own_net;
-
-void net_wake(struct net *net)
-{
-    eventfd_write(net->event, 1);
-}
-
-void net_post(struct net *net, struct job *job)
-{
-    struct job *before = atomic_load_explicit(&net->inbox, memory_order_relaxed);
-    do
-        job->next = before;
-    while (!atomic_compare_exchange_weak(&net->inbox, &before, job));
-    if (!before && own_net != net)
-        net_wake(net);
-}
-
-bool net_send(struct job *job)
-{
-    struct net *net = job->runtime->net;
-    if (net)
-        net_post(net, job);
-    return net || refuse(&job->error, MANXFLOW_DISCONNECTED, "the flow has no connections");
-}
-
-struct io_uring_sqe *net_entry(struct net *net)
-{
-    struct io_uring_sqe *entry;
-    while (!(entry = io_uring_get_sqe(&net->ring)))
-        io_uring_submit(&net->ring);
-    return entry;
-}
-
-void net_expect(struct net *net, uint64_t expiry_ns)
-{
-    net->next_expiry_ns = least(net->next_expiry_ns, expiry_ns);
-}
-
-void net_make_due(struct net *net, struct connection *connection)
-{
-    if (connection->is_due)
-        return;
-    connection->is_due = true;
-    connection->next_due = net->due;
-    net->due = connection;
-}
-
 static void await_wake(struct net *net)
 {
-    struct io_uring_sqe *entry = net_entry(net);
-    io_uring_prep_read(entry, net->event, &net->event_count, sizeof(net->event_count), 0);
+    struct io_uring_sqe *entry = net_get_sqe(net);
+    io_uring_prep_read(entry, net->outbound.event, &net->event_count, sizeof(net->event_count), 0);
     io_uring_sqe_set_data64(entry, WAKING);
 }
 
@@ -76,31 +29,32 @@ static void take_completions(struct net *net)
     }
 }
 
-static void take_newcomers(struct net *net)
+static void take_new_connections(struct net *net)
 {
     struct connection *oldest = NULL, *next;
-    for (struct connection *each = atomic_exchange(&net->newcomers, NULL); each; each = next) {
-        next = each->next_due;
-        each->next_due = oldest;
+    for (struct connection *each = atomic_exchange(&net->new_connections, NULL); each;
+         each = next) {
+        next = each->next_ready;
+        each->next_ready = oldest;
         oldest = each;
     }
     for (; oldest; oldest = next) {
-        next = oldest->next_due;
+        next = oldest->next_ready;
         connection_add(net, oldest);
     }
 }
 
-/* The inbox is taken first, so that a job finds any peer that was connected before it was sent. */
-static void take_inbox(struct net *net)
+/* Jobs are taken before new connections, so each finds any peer connected before it was sent. */
+static void take_outbound(struct net *net)
 {
     struct job *oldest = NULL, *next;
-    for (struct job *job = atomic_exchange(&net->inbox, NULL); job; job = next) {
+    for (struct job *job = atomic_exchange(&net->outbound.newest, NULL); job; job = next) {
         next = job->next;
         job->next = oldest;
         oldest = job;
     }
-    if (net->newcomers)
-        take_newcomers(net);
+    if (net->new_connections)
+        take_new_connections(net);
     for (; oldest; oldest = next) {
         next = oldest->next;
         sending_begin(net, oldest);
@@ -108,20 +62,20 @@ static void take_inbox(struct net *net)
 }
 
 /*
- * Those that stay due are waiting for their tenants. Each pass reverses their order, and one that
- * has been served must read again, so none starves.
+ * A connection that stays ready is waiting for room in its tenant. None starves, because each pass
+ * reverses the list, and one that has been served must first read again.
  */
-static void serve_due(struct net *net)
+static void serve_ready(struct net *net)
 {
-    struct connection *next = net->due;
-    net->due = NULL;
+    struct connection *next = net->ready;
+    net->ready = NULL;
     for (struct connection *connection; (connection = next);) {
-        next = connection->next_due;
+        next = connection->next_ready;
         connection_serve(net, connection);
     }
 }
 
-/* Most waits end in time, so they are not kept in order, and are searched when one may be over. */
+/* Timeouts are rare, so they are not kept sorted. All are scanned when the earliest may be due. */
 static void expire(struct net *net)
 {
     net->next_expiry_ns = UINT64_MAX;
@@ -131,9 +85,9 @@ static void expire(struct net *net)
             continue;
         sending_expire(net, connection);
         if (connection->expires_ns > net->now_ns)
-            net_expect(net, connection->expires_ns);
+            net_arm_timer(net, connection->expires_ns);
         else if (connection->expires_ns)
-            net_make_due(net, connection);
+            net_mark_ready(net, connection);
     }
     if (net->next_expiry_ns < net->now_ns + MS)
         net->next_expiry_ns = net->now_ns + MS;
@@ -141,10 +95,10 @@ static void expire(struct net *net)
 
 static void sleep_until_work(struct net *net)
 {
-    uint64_t left_ns = net->next_expiry_ns - least(net->next_expiry_ns, net->now_ns);
+    uint64_t left_ns = net->next_expiry_ns - min(net->next_expiry_ns, net->now_ns);
     struct __kernel_timespec left = {(int64_t)(left_ns / (1000 * MS)), left_ns % (1000 * MS)};
     struct io_uring_cqe *first;
-    if (net->inbox)
+    if (net->outbound.newest)
         io_uring_submit(&net->ring);
     else
         io_uring_submit_and_wait_timeout(&net->ring, &first, 1,
@@ -152,13 +106,13 @@ static void sleep_until_work(struct net *net)
     net->now_ns = now_ns();
 }
 
-static void let_go(struct net *net)
+static void begin_closing(struct net *net)
 {
     net->is_closing = true;
     for (size_t slot = 0; slot < MAX_CONNECTIONS; slot++)
         if (net->slots[slot])
             sending_fail_all(net->slots[slot], "the flow is closing");
-    sem_post(&net->has_let_go);
+    sem_post(&net->has_begun_closing);
 }
 
 static void end_connections(struct net *net)
@@ -168,31 +122,32 @@ static void end_connections(struct net *net)
         if (connection) {
             connection->has_ended = true;
             connection->frames_out = connection->frames_in;
-            net_expect(net, connection->expires_ns = net->now_ns + FLUSH_NS);
-            net_make_due(net, connection);
+            net_arm_timer(net, connection->expires_ns = net->now_ns + FLUSH_NS);
+            net_mark_ready(net, connection);
         }
     }
 }
 
-static void *serve(void *argument)
+static void *network_thread(void *argument)
 {
-    struct net *net = own_net = argument;
+    struct net *net = argument;
+    outbound_set_consumer(&net->outbound);
     await_wake(net);
     for (bool is_ending = false; !is_ending || net->count;) {
         sleep_until_work(net);
-        results_hold_wakes();
+        results_defer_wakes();
         take_completions(net);
         if (net->runtime->is_closing && !net->is_closing)
-            let_go(net);
+            begin_closing(net);
         bool is_stopping = net->is_stopping;
-        take_inbox(net);
+        take_outbound(net);
         if (is_stopping && !is_ending)
             end_connections(net);
         is_ending = is_stopping;
         if (net->now_ns >= net->next_expiry_ns)
             expire(net);
-        serve_due(net);
-        results_wake();
+        serve_ready(net);
+        results_flush_wakes();
     }
     return NULL;
 }
@@ -201,10 +156,10 @@ static int open_ring(struct io_uring *ring)
 {
     struct io_uring_params wanted = {.flags = IORING_SETUP_CQSIZE,
                                      .cq_entries = 4 * MAX_CONNECTIONS};
-    struct io_uring_params quiet = wanted;
+    struct io_uring_params cooperative = wanted;
     /* Completions then wait for the thread, and do not interrupt it. Linux 5.19 added this. */
-    quiet.flags |= IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
-    int code = io_uring_queue_init_params(RING_ENTRIES, ring, &quiet);
+    cooperative.flags |= IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
+    int code = io_uring_queue_init_params(RING_ENTRIES, ring, &cooperative);
     return code == -EINVAL ? io_uring_queue_init_params(RING_ENTRIES, ring, &wanted) : code;
 }
 
@@ -219,33 +174,49 @@ static struct net *net_new(struct runtime *runtime, manxflow_error *error)
     }
     net->runtime = runtime;
     net->next_expiry_ns = UINT64_MAX;
-    sem_init(&net->has_let_go, 0, 0);
-    if ((net->event = eventfd(0, EFD_CLOEXEC)) >= 0 &&
-        thread_start(&net->thread, "flow-network", serve, net))
+    sem_init(&net->has_begun_closing, 0, 0);
+    if ((net->outbound.event = eventfd(0, EFD_CLOEXEC)) >= 0 &&
+        thread_start(&net->thread, "flow-network", network_thread, net))
         return net;
     refuse(error, MANXFLOW_SYSTEM, "cannot start the network's thread: %m");
-    close(net->event);
+    close(net->outbound.event);
     io_uring_queue_exit(&net->ring);
     free(net);
     return NULL;
 }
 
-struct net *net_of(struct runtime *runtime, manxflow_error *error)
+static struct net *net_of(struct runtime *runtime, manxflow_error *error)
 {
     pthread_mutex_lock(&runtime->lock);
-    if (!runtime->net)
-        runtime->net = net_new(runtime, error);
+    struct net *net = runtime->net;
+    if (!net && (net = net_new(runtime, error))) {
+        runtime->outbound = &net->outbound;
+        runtime->net = net;
+    }
     pthread_mutex_unlock(&runtime->lock);
-    return runtime->net;
+    return net;
+}
+
+bool net_add_connection(struct runtime *runtime, struct connection *connection,
+                        manxflow_error *error)
+{
+    struct net *net = net_of(runtime, error);
+    if (!net)
+        return false;
+    struct connection *before = net->new_connections;
+    do
+        connection->next_ready = before;
+    while (!atomic_compare_exchange_weak(&net->new_connections, &before, connection));
+    outbound_wake(&net->outbound);
+    return true;
 }
 
 void net_begin_closing(struct net *net)
 {
     if (!net)
         return;
-    net_wake(net);
-    while (sem_wait(&net->has_let_go))
-        continue;
+    outbound_wake(&net->outbound);
+    semaphore_wait(&net->has_begun_closing);
 }
 
 void net_free(struct net *net)
@@ -253,9 +224,9 @@ void net_free(struct net *net)
     if (!net)
         return;
     net->is_stopping = true;
-    net_wake(net);
+    outbound_wake(&net->outbound);
     pthread_join(net->thread, NULL);
     io_uring_queue_exit(&net->ring);
-    close(net->event);
+    close(net->outbound.event);
     free(net);
 }

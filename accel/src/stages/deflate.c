@@ -12,17 +12,10 @@ struct deflater {
     uint8_t tables[ISAL_DEF_LVL3_DEFAULT];
 };
 
-static void discard(void *memory, size_t size)
-{
-    if (memory)
-        explicit_bzero(memory, size);
-    free(memory);
-}
-
 void deflate_clear(struct scratch *scratch)
 {
-    discard(scratch->deflater, sizeof(*scratch->deflater));
-    discard(scratch->inflater, sizeof(*scratch->inflater));
+    free_wiped(scratch->deflater, sizeof(*scratch->deflater));
+    free_wiped(scratch->inflater, sizeof(*scratch->inflater));
 }
 
 bool prepare_deflate(struct options *options, manxflow_error *error)
@@ -77,7 +70,7 @@ static bool take_stream(struct work *work, struct span *rest)
         state->next_out = work->out->data + work->out->size;
         state->avail_out = (uint32_t)work_room(work);
         code = isal_inflate_stateless(state);
-        /* A match that reaches back to a literal which had no room is not damage. */
+        /* ISA-L reports a full output as a bad match, if the literal that it refers to was cut. */
         if (code == ISAL_INVALID_LOOKBACK && !state->avail_out)
             code = ISAL_OUT_OVERFLOW;
     } while (code == ISAL_OUT_OVERFLOW && work_grow_room(work));
@@ -167,7 +160,7 @@ bool run_gunzip(struct work *work)
         size_t start = work->out->size;
         if (!gzip_take_head(&rest, work->error))
             return rest.size < work->in.size &&
-                   locate(work->error, "after byte %zu", work->in.size - rest.size);
+                   prefix_error(work->error, "after byte %zu", work->in.size - rest.size);
         if (!take_stream(work, &rest))
             return false;
         if (rest.size < GZIP_TAIL_BYTES)

@@ -1,12 +1,11 @@
 /* The stages that something other than the CPU may do. */
-#ifndef FLOW_KINDS_H
-#define FLOW_KINDS_H
+#pragma once
 
 enum kind {
     CPU_ONLY,
     COPY,
-    CRC,       /* Adds a CRC-32C, least byte first. */
-    CHECK_CRC, /* Takes it off. */
+    CRC,       /* Appends a CRC-32C, little-endian. */
+    CHECK_CRC, /* Checks and removes it. */
     DEFLATE,
     INFLATE,
     ZSTD,
@@ -19,7 +18,3 @@ enum kind {
 };
 
 #define CRC_BYTES 4
-#define NONCE_BYTES 12
-#define TAG_BYTES 16
-
-#endif

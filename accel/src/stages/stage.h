@@ -1,10 +1,9 @@
 /* Stages, as the CPU does them. They know nothing of jobs, queues or devices. */
-#ifndef FLOW_STAGE_H
-#define FLOW_STAGE_H
+#pragma once
 
-#include "../keys.h"
-#include "../message/protobuf.h"
+#include "base/keys.h"
 #include "kinds.h"
+#include "message/protobuf.h"
 
 #define DEFAULT_KEY "default"
 #define GZIP_HEAD_BYTES 10
@@ -13,12 +12,12 @@
 enum engine { CIPHER, COMPRESSOR, EXPANDER, FORMATTER, MOVER, ENGINES };
 #define ENGINE_NAMES "cipher", "compressor", "expander", "formatter", "mover"
 
-/* A set of what the data may be. */
+/* What the data may be, as a set of two bits. SAME is for a stage that gives what it took. */
 enum shape { SAME, BYTES, MESSAGE, EITHER };
 
 enum format { JSON, PROTOBUF, HTTP };
 
-/* What a step's words say. */
+/* A step's options and arguments, parsed. */
 struct options {
     const char *field, *by, *flag, *key, *to, *method; /* Or NULL. */
     const struct pb_type *type;
@@ -35,7 +34,7 @@ struct rpc {
     char method[MAX_NAME + 1];
 };
 
-/* What a thread keeps from one stage to the next. Each part is made when it is first wanted. */
+/* Codecs' state and buffers, which a thread reuses. Each part is made on its first use. */
 struct scratch {
     uint64_t owner;
     struct cipher *cipher;
@@ -47,7 +46,7 @@ struct scratch {
     struct buffer padded, records, between;
 };
 
-/* This thread's, wiped first if it last served another owner. */
+/* This thread's scratch. It is wiped first if it was last used for another owner (a tenant). */
 struct scratch *scratch_for(uint64_t owner);
 void scratch_clear_own(void);
 void cipher_clear(struct scratch *scratch);
@@ -68,15 +67,18 @@ struct work {
     manxflow_error *error;
 };
 
+typedef bool stage_run(struct work *work);
+typedef bool stage_prepare(struct options *options, manxflow_error *error);
+
 struct stage {
     const char *name;
     enum engine engine;
     enum kind kind;
     enum shape takes, gives;
-    const char *options; /* Those it accepts. NULL if every word is an argument. */
-    bool (*run)(struct work *work);
-    /* Checks the arguments. Without it there must be none. */
-    bool (*prepare)(struct options *options, manxflow_error *error);
+    const char *options; /* The names of its options. NULL if every word is an argument. */
+    stage_run *run;
+    /* Checks the arguments when the trace is read. A stage without this takes none. */
+    stage_prepare *prepare;
 };
 
 const struct stage *stage_named(const char *name);
@@ -86,7 +88,7 @@ void stage_add_names(struct buffer *out);
 size_t work_room(const struct work *work);
 /* Makes room for `wanted` bytes, or for as many as the limit leaves. */
 bool work_make_room(struct work *work, size_t wanted);
-/* After output that did not fit. False if the limit has been reached. */
+/* Grows the room after output did not fit. False if the limit has been reached. */
 bool work_grow_room(struct work *work);
 
 static inline bool work_narrow(struct work *work, size_t front, size_t back)
@@ -97,7 +99,7 @@ static inline bool work_narrow(struct work *work, size_t front, size_t back)
 
 /* The bytes of a field that holds text or bytes, or is absent. `path` is for the error. */
 bool field_bytes(manxflow_value value, const char *path, struct span *bytes, manxflow_error *error);
-/* `out` must be empty. */
+/* Copies a message to `out`, which must be empty, with `value` at every field of `path`. */
 bool field_set(struct span message, const char *path, struct span value, struct buffer *out,
                manxflow_error *error);
 
@@ -107,17 +109,13 @@ void gzip_add_head(struct buffer *out);
 void gzip_add_tail(struct buffer *out, struct span plain);
 bool gzip_take_head(struct span *rest, manxflow_error *error);
 bool gzip_tail_matches(const uint8_t *tail, struct span plain);
-/* What a gzip stream says it holds, if that is possible. */
+/* The size that a gzip stream's trailer claims, or 0 if deflate could not expand so far. */
 size_t gzip_likely_size(struct span stream);
 
-typedef bool stage_run(struct work *work);
 stage_run run_encrypt, run_decrypt, run_deflate, run_inflate, run_gzip, run_gunzip, run_zstd;
 stage_run run_unzstd, run_copy, run_crc, run_check_crc, run_base64, run_unbase64, run_rpc_call;
 stage_run run_rpc_reply, run_rpc_error, run_rpc_read, run_udp_read, run_parse, run_serialize;
 stage_run run_convert, run_set, run_drop, run_take, run_wrap;
 
-typedef bool stage_prepare(struct options *options, manxflow_error *error);
 stage_prepare prepare_deflate, prepare_format, prepare_convert, prepare_set, prepare_paths;
 stage_prepare prepare_path;
-
-#endif

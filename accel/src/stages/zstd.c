@@ -15,9 +15,7 @@ static void *allocate(void *unused, size_t size)
 static void discard(void *unused, void *memory)
 {
     (void)unused;
-    if (memory)
-        explicit_bzero(memory, malloc_usable_size(memory));
-    free(memory);
+    free_wiped(memory, malloc_usable_size(memory));
 }
 
 static const ZSTD_customMem wiped_memory = {allocate, discard, NULL};
@@ -54,8 +52,8 @@ bool run_unzstd(struct work *work)
     unsigned long long claimed = ZSTD_getFrameContentSize(work->in.data, work->in.size);
     bool is_known = claimed < ZSTD_CONTENTSIZE_ERROR;
     if (is_known && claimed > work->out->limit) {
-        work->out->trouble = MANXFLOW_TOO_LARGE;
-        return buffer_is_whole(work->out, work->error);
+        work->out->status = MANXFLOW_TOO_LARGE;
+        return buffer_check(work->out, work->error);
     }
     if (!work_make_room(work, is_known ? claimed : 6 * work->in.size))
         return false;
