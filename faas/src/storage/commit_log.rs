@@ -35,12 +35,12 @@ pub(crate) struct CommitRecord {
 }
 
 impl CommitLog {
-    pub(super) fn new(storage: Arc<StorageHandle>, database: u32, node_id: &str) -> Self {
+    pub(crate) fn new(storage: Arc<StorageHandle>, database: u32, node_id: &str) -> Self {
         Self { storage, database: database.to_string(), index_key: format!("{KEY}:{node_id}") }
     }
 
     /// What a commit's script runs after the transaction's own writes.
-    pub(super) fn commands(&self, CommitRecord { field, value }: &CommitRecord) -> [Request; 3] {
+    pub(crate) fn commands(&self, CommitRecord { field, value }: &CommitRecord) -> [Request; 3] {
         [
             resp::request(&[b"SELECT", self.database.as_bytes()]),
             resp::request(&[b"HSET", KEY.as_bytes(), field.as_bytes(), value]),

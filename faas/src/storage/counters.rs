@@ -3,23 +3,23 @@
 use prometheus::core::Collector;
 use prometheus::{IntCounter, IntGauge};
 
-use super::combiner::Tally;
+use super::combiner::Stats;
 
 const VALID: &str = "metric names are valid";
 
 #[derive(Clone, Debug)]
-pub(super) struct Counters {
+pub(crate) struct Counters {
     reads: IntCounter,
     reads_combined: IntCounter,
     reads_sent: IntCounter,
     vectors: IntCounter,
-    pub(super) outages: IntCounter,
-    pub(super) cache_hits: IntCounter,
-    pub(super) cache_misses: IntCounter,
-    pub(super) cache_bytes: IntGauge,
-    pub(super) up: IntGauge,
-    pub(super) clients: IntGauge,
-    pub(super) dedicated: IntGauge,
+    pub(crate) outages: IntCounter,
+    pub(crate) cache_hits: IntCounter,
+    pub(crate) cache_misses: IntCounter,
+    pub(crate) cache_bytes: IntGauge,
+    pub(crate) up: IntGauge,
+    pub(crate) clients: IntGauge,
+    pub(crate) dedicated: IntGauge,
 }
 
 impl Default for Counters {
@@ -44,32 +44,26 @@ impl Default for Counters {
 }
 
 impl Counters {
-    pub(super) fn add(&self, tally: &Tally) {
-        self.reads.inc_by(tally.reads);
-        self.reads_combined.inc_by(tally.reads_combined);
-        self.reads_sent.inc_by(tally.reads_sent);
-        self.vectors.inc_by(tally.vectors);
+    pub(crate) fn add(&self, stats: &Stats) {
+        self.reads.inc_by(stats.reads);
+        self.reads_combined.inc_by(stats.reads_combined);
+        self.reads_sent.inc_by(stats.reads_sent);
+        self.vectors.inc_by(stats.vectors);
     }
 
-    pub(super) fn collectors(&self) -> Vec<Box<dyn Collector>> {
-        let Self {
-            reads,
-            reads_combined,
-            reads_sent,
-            vectors,
-            outages,
-            up,
-            clients,
-            dedicated,
-            cache_hits,
-            cache_misses,
-            cache_bytes,
-        } = self.clone();
-        let counters =
-            [reads, reads_combined, reads_sent, vectors, outages, cache_hits, cache_misses];
-        let counters = counters.map(|counter| Box::new(counter) as Box<dyn Collector>);
-        let gauges = [up, clients, dedicated, cache_bytes]
-            .map(|gauge| Box::new(gauge) as Box<dyn Collector>);
+    pub(crate) fn collectors(&self) -> Vec<Box<dyn Collector>> {
+        let counters = [
+            &self.reads,
+            &self.reads_combined,
+            &self.reads_sent,
+            &self.vectors,
+            &self.outages,
+            &self.cache_hits,
+            &self.cache_misses,
+        ];
+        let counters = counters.map(|counter| Box::new(counter.clone()) as Box<dyn Collector>);
+        let gauges = [&self.up, &self.clients, &self.dedicated, &self.cache_bytes]
+            .map(|gauge| Box::new(gauge.clone()) as Box<dyn Collector>);
         counters.into_iter().chain(gauges).collect()
     }
 }

@@ -12,7 +12,7 @@ use super::resp::Request;
 use super::traffic::Windows;
 use crate::speculation::Turn;
 
-pub(super) enum StorageRequest {
+pub(crate) enum StorageRequest {
     Read {
         namespace: Arc<str>,
         request: Request,
@@ -34,15 +34,15 @@ pub(super) enum StorageRequest {
 }
 
 #[derive(Debug)]
-pub(super) struct Commit {
-    pub(super) request: Request,
-    pub(super) written: Vec<Bytes>,
+pub(crate) struct Commit {
+    pub(crate) request: Request,
+    pub(crate) written: Vec<Bytes>,
 }
 
 /// Keeps other writers from a set of keys until it is dropped, or until Redis has answered the
 /// commit that is sent through it.
 #[derive(Debug)]
-pub(crate) struct Reservation(pub(super) oneshot::Sender<(Commit, oneshot::Sender<Answer>)>);
+pub(crate) struct Reservation(pub(crate) oneshot::Sender<(Commit, oneshot::Sender<Answer>)>);
 
 #[derive(Debug)]
 pub(crate) struct StorageHandle {
@@ -51,7 +51,7 @@ pub(crate) struct StorageHandle {
 }
 
 impl StorageHandle {
-    pub(super) fn new(requests: mpsc::UnboundedSender<StorageRequest>) -> Self {
+    pub(crate) fn new(requests: mpsc::UnboundedSender<StorageRequest>) -> Self {
         Self { requests, traffic: Mutex::default() }
     }
 
@@ -63,7 +63,7 @@ impl StorageHandle {
     }
 
     /// `reader` is squashed if the cache learns that the key has been written since.
-    pub(super) async fn read(
+    pub(crate) async fn read(
         &self,
         namespace: &Arc<str>,
         request: Request,
@@ -76,7 +76,7 @@ impl StorageHandle {
         Self::answer(reply).await
     }
 
-    pub(super) async fn commit(
+    pub(crate) async fn commit(
         &self,
         namespace: &Arc<str>,
         commit: Commit,
@@ -93,7 +93,7 @@ impl StorageHandle {
     }
 
     /// Waits until no other writer, on any node, has the keys.
-    pub(super) async fn reserve(
+    pub(crate) async fn reserve(
         &self,
         namespace: &Arc<str>,
         keys: Vec<Bytes>,

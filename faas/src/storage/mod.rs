@@ -1,72 +1,67 @@
 //! The storage service: a Redis server to functions, and a client of the real one.
 //!
 //! ```text
-//!                   ╭─ cache ───────────────╮
-//! client ─ commands ┼─ combiner ─ link ─────┼─ backend: the operator's Redis, or a private one
-//!                   ╰─ dedicated connection ╯
+//!          ╭─ buffer: writes of speculative stages and transactions, until they commit
+//! client ──┼─ cache ────────────────────────╮
+//!          ├─ combiner ─ the tenant's link ─┼─ redis: the operator's, or a private one
+//!          ╰─ dedicated connection ─────────╯
 //! ```
 //!
-//! It has a thread of its own, so that a function's call to it never waits for the dispatcher.
+//! `client/routing.rs` tries those in that order for each command. The service has a thread of its
+//! own, so that a function's call to it never waits for the dispatcher. Other threads reach it
+//! through a [`StorageHandle`].
 
-mod alarm;
-pub(crate) mod anonymous;
-mod backend;
+mod admission;
 pub(crate) mod buffer;
 mod cache;
-mod channels;
 mod client;
 mod combiner;
-mod commands;
 mod commit_log;
-mod conversation;
 mod counters;
-mod durability;
 mod handle;
-mod import;
-mod info;
-mod isolation;
-mod link;
-mod polling;
-mod private;
+pub(crate) mod peers;
+mod redis;
 mod requests;
 mod resp;
-mod scripts;
 mod service;
-mod shape;
 mod tenant;
 mod tokens;
 pub(crate) mod traffic;
-mod upstream;
+mod waker;
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{fs, io};
 
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use sha2::{Digest, Sha256};
-use tokio::net::{TcpListener, TcpSocket};
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
-use self::backend::Backend;
+use self::admission::Admission;
 use self::buffer::Transactions;
 use self::cache::Cache;
 use self::commit_log::CommitLog;
 pub(crate) use self::commit_log::CommitRecord;
 use self::counters::Counters;
-pub use self::durability::Durability;
 pub(crate) use self::handle::StorageHandle;
 use self::handle::StorageRequest;
-pub(crate) use self::import::import;
+use self::peers::ClusterAccess;
+use self::redis::Backend;
+pub(crate) use self::redis::anonymous;
+pub use self::redis::durability::Durability;
+pub(crate) use self::redis::import::import;
+use self::redis::isolation::registry_database;
 use self::service::Service;
 use self::tokens::Tokens;
-use crate::cluster::Fellowship;
 use crate::config::Config;
 use crate::data_dir::{DataDir, REDIS_FOLDER};
 use crate::speculation::StorageConnections;
@@ -74,7 +69,7 @@ use crate::speculation::StorageConnections;
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
 pub const TRANSACTION_ANNOTATION: &str = "transaction";
-const LISTEN_BACKLOG: u32 = 4096;
+const LISTEN_BACKLOG: i32 = 4096;
 
 pub struct Storage {
     pub(crate) handle: Arc<StorageHandle>,
@@ -98,54 +93,68 @@ impl Storage {
     pub(crate) fn start_in(
         config: &Config,
         data_dir: &DataDir,
-        fellowship: Option<Fellowship>,
+        cluster: Option<ClusterAccess>,
     ) -> io::Result<Self> {
-        let is_clustered = fellowship.is_some();
-        if is_clustered && config.storage.redis.is_none() {
-            tracing::warn!("{}", backend::NO_SHARED_REDIS);
+        let settings = config.storage.clone();
+        let is_clustered = cluster.is_some();
+        if is_clustered && settings.redis.is_none() {
+            tracing::warn!("{}", redis::NO_SHARED_REDIS);
         }
-        let (tokens, counters) = (Arc::new(Tokens::default()), Counters::default());
-        let (settings, folder) = (config.storage.clone(), data_dir.file(REDIS_FOLDER));
+        let cluster =
+            cluster.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
+        let has_cache = settings.cache != Some(false) && is_clustered == cluster.is_some();
+        let folder = data_dir.file(REDIS_FOLDER);
         let node_id = node_id(&config.server.node_name, &data_dir.file(""))?;
-        let (their_tokens, their_counters) = (Arc::clone(&tokens), counters.clone());
-        let ((stop, stopped), (report, reported)) = (oneshot::channel(), mpsc::channel());
-        let thread = thread::Builder::new().name("manx-storage".into()).spawn(move || {
-            let (runtime, listener, address) = match listen() {
-                Ok(listening) => listening,
-                Err(error) => return drop(report.send(Err(error))),
-            };
-            let (sender, requests) = tokio::sync::mpsc::unbounded_channel();
-            let first_database = settings.redis.as_ref().map_or(0, |url| url.database);
-            let handle = Arc::new(StorageHandle::new(sender));
-            let registry = isolation::registry_database(first_database);
-            let commit_log = CommitLog::new(Arc::clone(&handle), registry, &node_id);
-            let transactions = Arc::new(Transactions::new(Arc::clone(&handle), commit_log));
-            let shared = (handle, transactions, Arc::new(StorageConnections::new(address)));
-            let _ = report.send(Ok(shared.clone()));
-            let fellowship =
-                fellowship.filter(|_| settings.caches_outside_redis() && settings.redis.is_some());
-            let standing = fellowship.as_ref().map(|it| Arc::clone(&it.standing));
-            let cache = (settings.cache != Some(false) && is_clustered == standing.is_some())
-                .then(|| Cache::new(&settings, their_counters.clone(), standing));
-            let fence = fellowship.as_ref().map(|it| it.id.clone()).zip(cache.clone());
-            let backend = Backend::new(&settings, folder, node_id, is_clustered, fence);
-            let service =
-                Service::new(settings, backend, their_counters, their_tokens, shared, cache);
-            runtime.block_on(run(Rc::new(service), listener, requests, fellowship, stopped));
-            // A name look-up may be stuck.
-            runtime.shutdown_background();
-        })?;
-        let (handle, transactions, connections) = reported.recv().map_err(io::Error::other)??;
-        Ok(Self {
-            handle,
-            transactions,
-            connections,
-            tokens,
-            counters,
+
+        let listener = listen()?;
+        let (sender, requests) = mpsc::unbounded_channel();
+        let handle = Arc::new(StorageHandle::new(sender));
+        let registry = registry_database(settings.redis.as_ref().map_or(0, |url| url.database));
+        let commit_log = CommitLog::new(Arc::clone(&handle), registry, &node_id);
+        let transactions = Arc::new(Transactions::new(Arc::clone(&handle), commit_log));
+        let connections = Arc::new(StorageConnections::new(listener.local_addr()?));
+        let tokens = Arc::new(Tokens::default());
+        let counters = Counters::default();
+        let storage = Self {
+            handle: Arc::clone(&handle),
+            transactions: Arc::clone(&transactions),
+            connections: Arc::clone(&connections),
+            tokens: Arc::clone(&tokens),
+            counters: counters.clone(),
             is_overridden: config.functions.env.contains_key(URL_VARIABLE),
             is_clustered,
-            running: Mutex::new(Some((stop, thread))),
-        })
+            running: Mutex::default(),
+        };
+
+        let (stop, stopped) = oneshot::channel();
+        let (report, started) = std::sync::mpsc::channel();
+        let thread = thread::Builder::new().name("manx-storage".into()).spawn(move || {
+            let (runtime, listener) = match start_runtime(listener) {
+                Ok(started) => started,
+                Err(error) => return drop(report.send(Err(error))),
+            };
+            let _ = report.send(Ok(()));
+            let peers = cluster.as_ref().map(|it| Arc::clone(&it.peers));
+            let cluster_id = peers.as_ref().map(|it| it.cluster_id().to_owned());
+            let cache = has_cache.then(|| Cache::new(&settings, counters.clone(), peers));
+            let fence = cluster_id.zip(cache.as_ref().map(|it| Rc::clone(&it.incarnation)));
+            let service = Service {
+                backend: Backend::new(&settings, folder, node_id, is_clustered, fence).into(),
+                cache,
+                admission: Admission::new(&settings, counters.clients.clone()),
+                counters,
+                handle,
+                transactions,
+                connections,
+                tokens,
+                tenants: Default::default(),
+            };
+            runtime.block_on(run(service.into(), listener, requests, cluster, stopped));
+            // Waiting for the blocking threads could hang on a name look-up.
+            runtime.shutdown_background();
+        })?;
+        *storage.running.lock() = Some((stop, thread));
+        started.recv().map_err(io::Error::other)?.map(|()| storage)
     }
 
     /// Whoever has this URL can use the namespace's data, until the server stops.
@@ -184,37 +193,39 @@ impl Drop for Storage {
     }
 }
 
-fn listen() -> io::Result<(LocalRuntime, TcpListener, std::net::SocketAddr)> {
+fn listen() -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
+    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+    socket.listen(LISTEN_BACKLOG)?;
+    Ok(socket.into())
+}
+
+fn start_runtime(listener: std::net::TcpListener) -> io::Result<(LocalRuntime, TcpListener)> {
     let mut builder = Builder::new_current_thread();
     let runtime =
         builder.enable_all().max_blocking_threads(4).build_local(LocalOptions::default())?;
-    let listener = runtime.block_on(async {
-        let socket = TcpSocket::new_v4()?;
-        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
-        socket.listen(LISTEN_BACKLOG)
-    })?;
-    let address = listener.local_addr()?;
-    Ok((runtime, listener, address))
+    let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
+    Ok((runtime, listener))
 }
 
 async fn run(
     service: Rc<Service>,
     listener: TcpListener,
-    requests: tokio::sync::mpsc::UnboundedReceiver<StorageRequest>,
-    fellowship: Option<Fellowship>,
+    requests: mpsc::UnboundedReceiver<StorageRequest>,
+    cluster: Option<ClusterAccess>,
     stopped: oneshot::Receiver<()>,
 ) {
-    let take_part = async {
-        if let Some((cache, fellowship)) = service.cache.as_ref().zip(fellowship) {
-            cache.take_part(&service, fellowship).await;
+    let follow_cluster = async {
+        if let Some((cache, cluster)) = service.cache.as_ref().zip(cluster) {
+            cache::follow_cluster(cache, &service.backend.url, cluster).await;
         }
         std::future::pending().await
     };
     let serve = async {
         tokio::select! {
-            () = service.accept(listener) => {}
-            () = service.serve_requests(requests) => {}
-            () = take_part => {}
+            () = client::accept(&service, listener) => {}
+            () = requests::serve(&service, requests) => {}
+            () = follow_cluster => {}
             _ = stopped => {}
         }
         service.backend.stop().await;
@@ -222,7 +233,7 @@ async fn run(
     tokio::join!(serve, service.backend.supervise());
 }
 
-/// Containers can share a name and a path, so the folder's inode counts too.
+/// Names this node in Redis. Containers can share a name and a path, so the folder's inode counts too.
 fn node_id(node_name: &str, data_dir: &Path) -> io::Result<String> {
     let digest = Sha256::new()
         .chain_update(node_name)

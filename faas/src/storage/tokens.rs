@@ -7,10 +7,10 @@ use subtle::ConstantTimeEq;
 use uuid::Uuid;
 
 /// It may follow a token, with an action's id after it.
-pub(super) const LABEL: char = '.';
+pub(crate) const LABEL: char = '.';
 
 /// The token, and the action that it names if it does.
-pub(super) fn unlabelled(password: &[u8]) -> (&[u8], Option<u64>) {
+pub(crate) fn unlabelled(password: &[u8]) -> (&[u8], Option<u64>) {
     let parts = std::str::from_utf8(password).ok().and_then(|text| text.split_once(LABEL));
     let parts = parts.and_then(|(token, label)| {
         Some((token.as_bytes(), Some(u64::from_str_radix(label, 16).ok()?)))
@@ -19,13 +19,13 @@ pub(super) fn unlabelled(password: &[u8]) -> (&[u8], Option<u64>) {
 }
 
 /// 122 bits from the operating system's generator, in hexadecimal.
-pub(super) fn secret() -> String {
+pub(crate) fn secret() -> String {
     Uuid::new_v4().simple().to_string()
 }
 
 /// A token is `NUMBER-SECRET`. The number finds the namespace, so no look-up depends on a secret.
 #[derive(Default)]
-pub(super) struct Tokens(Mutex<Table>);
+pub(crate) struct Tokens(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
@@ -35,7 +35,7 @@ struct Table {
 }
 
 impl Tokens {
-    pub(super) fn of(&self, namespace: &str) -> String {
+    pub(crate) fn of(&self, namespace: &str) -> String {
         let Table { numbers, issued } = &mut *self.0.lock();
         let number = *numbers.entry(namespace.to_owned()).or_insert_with(|| {
             issued.push((namespace.to_owned(), format!("{}-{}", issued.len(), secret())));
@@ -44,7 +44,7 @@ impl Tokens {
         issued[number].1.clone()
     }
 
-    pub(super) fn namespace(&self, token: &[u8]) -> Option<String> {
+    pub(crate) fn namespace(&self, token: &[u8]) -> Option<String> {
         let (number, _) = std::str::from_utf8(token).ok()?.split_once('-')?;
         let table = self.0.lock();
         let (namespace, issued) = table.issued.get(number.parse::<usize>().ok()?)?;

@@ -18,7 +18,7 @@ pub(crate) fn window_at(epoch: Duration) -> u64 {
 pub(crate) struct Windows([(u64, HashMap<u64, Traffic>); 2]);
 
 impl Windows {
-    pub(super) fn note(&mut self, window: u64, action: u64, key: u64, is_write: bool) {
+    pub(crate) fn note(&mut self, window: u64, action: u64, key: u64, is_write: bool) {
         let (number, actions) = &mut self.0[usize::from(window % 2 == 1)];
         if std::mem::replace(number, window) != window {
             actions.clear();

@@ -11,14 +11,13 @@ use futures_util::future::{BoxFuture, ready};
 
 use super::Transaction;
 use super::columns::{MAX_BYTES, MAX_COMMANDS, size_of_words};
-use crate::storage::commands::Name;
-use crate::storage::resp::{self, OK, Protocol, Request};
+use crate::storage::resp::{self, Name, OK, Protocol, Request};
 
 const QUEUED: Bytes = Bytes::from_static(b"+QUEUED\r\n");
 const NIL_ARRAY: Bytes = Bytes::from_static(b"*-1\r\n");
 
-pub(in crate::storage) struct Batch {
-    pub(in crate::storage) transaction: Arc<Transaction>,
+pub(crate) struct Batch {
+    pub(crate) transaction: Arc<Transaction>,
     /// Each key, with how often the transaction had written it.
     watched: Vec<(Bytes, usize)>,
     /// Set from MULTI until EXEC or DISCARD.
@@ -27,16 +26,16 @@ pub(in crate::storage) struct Batch {
 }
 
 impl Batch {
-    pub(in crate::storage) fn new(transaction: Arc<Transaction>) -> Self {
+    pub(crate) fn new(transaction: Arc<Transaction>) -> Self {
         Self { transaction, watched: Vec::new(), queued: None, bytes: 0 }
     }
 
-    pub(in crate::storage) fn is_queueing(&self) -> bool {
+    pub(crate) fn is_queueing(&self) -> bool {
         self.queued.is_some()
     }
 
     /// Takes any of the connection's commands.
-    pub(in crate::storage) fn serve(
+    pub(crate) fn serve(
         &mut self,
         request: Request,
         protocol: Protocol,

@@ -5,9 +5,7 @@
 use bytes::Bytes;
 
 use super::effects::{ONE, Query, ZERO};
-use crate::storage::commands::Name;
-use crate::storage::resp::{self, NIL, OK, Request};
-use crate::storage::shape::Shape;
+use crate::storage::resp::{self, NIL, Name, OK, Request, Shape};
 
 const MAX_WORDS: usize = 256;
 /// Far inside what Redis takes, in seconds or in milliseconds.

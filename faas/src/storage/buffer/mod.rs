@@ -26,11 +26,11 @@ use self::commands::Snag;
 use self::effects::Finding;
 pub(crate) use self::stalls::StallTable;
 pub(crate) use self::transaction::{CommitError, Transaction, Transactions};
-use super::handle::{Commit, Reservation, StorageHandle};
-use super::resp::{self, Protocol, Request};
 use crate::clock;
 use crate::entity::source::Instance;
 use crate::speculation::{Fate, Order, Phase, ReadConflict, Turn, Wait, WriteBuffer};
+use crate::storage::handle::{Commit, Reservation, StorageHandle};
+use crate::storage::resp::{self, Protocol, Request};
 
 const COMMIT_SCRIPT: &[u8] = include_bytes!("commit.lua");
 

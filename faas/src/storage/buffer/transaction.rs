@@ -13,10 +13,9 @@ use super::commands::Snag;
 use super::{Buffer, InDoubt};
 use crate::entity::source::Instance;
 use crate::speculation::{Fate, Phase, TransactionHandle, TransactionId, Turn};
-use crate::storage::commands::Name;
 use crate::storage::commit_log::{CommitLog, CommitRecord};
 use crate::storage::handle::{Reservation, StorageHandle};
-use crate::storage::resp::{self, Protocol, Request};
+use crate::storage::resp::{self, Name, Protocol, Request};
 
 const FIRST_BACK_OFF: Duration = Duration::from_micros(500);
 const MAX_DOUBLINGS: u32 = 7;
@@ -31,7 +30,7 @@ pub(crate) type Committed = oneshot::Sender<()>;
 pub(crate) struct Transaction {
     id: TransactionId,
     registry: Arc<Transactions>,
-    pub(in crate::storage) buffer: Arc<Buffer>,
+    pub(crate) buffer: Arc<Buffer>,
     turn: Arc<Turn>,
     pub(crate) attempt: u32,
     /// Those that earlier attempts used.
@@ -67,7 +66,7 @@ pub(crate) struct Transactions {
 }
 
 impl Transactions {
-    pub(in crate::storage) fn new(storage: Arc<StorageHandle>, commit_log: CommitLog) -> Self {
+    pub(crate) fn new(storage: Arc<StorageHandle>, commit_log: CommitLog) -> Self {
         Self { storage, commit_log, open: Mutex::default() }
     }
 
@@ -135,7 +134,7 @@ impl TransactionHandle for Transaction {
 }
 
 impl Transaction {
-    pub(in crate::storage) fn of(handle: Arc<dyn TransactionHandle>) -> Arc<Self> {
+    pub(crate) fn of(handle: Arc<dyn TransactionHandle>) -> Arc<Self> {
         handle.into_any().downcast().expect("only storage makes transactions")
     }
 
@@ -184,7 +183,7 @@ impl Transaction {
     }
 
     /// Makes the commit fail, and returns the error reply for the command that is the cause.
-    pub(in crate::storage) fn refuse_command(&self, reason: String) -> Bytes {
+    pub(crate) fn refuse_command(&self, reason: String) -> Bytes {
         let reply = resp::error(&format!("ERR {reason}"));
         self.refuse(reason);
         reply

@@ -1,17 +1,18 @@
-//! Model-checks [`Agent`] with one item, a Redis, and members that fail and join.
+//! Model-checks [`Controller`] with one item, a Redis, and members that fail and join.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
-use super::protocol::{Agent, Domain, Effect, Letter, Message, Node};
+use super::protocol::{Controller, Domain, Effect, Envelope, Message};
+use crate::storage::peers::Incarnation;
 
 const FRESH: &str = "no node can serve a stale value";
 const LIVE: &str = "every write gets its token";
 
 /// The item is whether it stands for a whole application.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-struct Members(i64, Vec<Node>);
+struct Members(i64, Vec<Incarnation>);
 
 impl Domain for Members {
     type Item = bool;
@@ -20,12 +21,12 @@ impl Domain for Members {
         self.0
     }
 
-    fn members(&self) -> impl Iterator<Item = Node> {
+    fn members(&self) -> impl Iterator<Item = Incarnation> {
         self.1.iter().copied()
     }
 
     /// The youngest, so that a join moves it.
-    fn home(&self, _: &bool) -> Node {
+    fn home(&self, _: &bool) -> Incarnation {
         self.1[self.1.len() - 1]
     }
 
@@ -36,7 +37,7 @@ impl Domain for Members {
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 struct Host {
-    agent: Agent<Members, bool>,
+    controller: Controller<Members, bool>,
     cached: Option<u8>,
     is_waiting: bool,
     /// It has sent a write that Redis has not run.
@@ -47,11 +48,11 @@ struct Host {
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 struct World {
     view: Members,
-    hosts: BTreeMap<Node, Host>,
-    wires: BTreeMap<(Node, Node), VecDeque<Letter<bool>>>,
+    hosts: BTreeMap<Incarnation, Host>,
+    wires: BTreeMap<(Incarnation, Incarnation), VecDeque<Envelope<bool>>>,
     redis: u8,
     /// Failed nodes whose writes are still on their way to Redis.
-    late: BTreeSet<Node>,
+    late: BTreeSet<Incarnation>,
     left: Budget,
 }
 
@@ -66,14 +67,14 @@ struct Budget {
 
 #[derive(Clone, Debug, PartialEq)]
 enum Step {
-    Read(Node),
-    Write(Node),
-    Land(Node),
-    Evict(Node),
-    Deliver(Node, Node),
-    Notice(Node),
-    Fence(Node),
-    Fail(Node),
+    Read(Incarnation),
+    Write(Incarnation),
+    Land(Incarnation),
+    Evict(Incarnation),
+    Deliver(Incarnation, Incarnation),
+    Notice(Incarnation),
+    Fence(Incarnation),
+    Fail(Incarnation),
     Join,
 }
 
@@ -86,34 +87,42 @@ enum Flaw {
 
 #[derive(Clone, Copy)]
 struct Protocol {
-    nodes: Node,
+    nodes: Incarnation,
     item: bool,
     budget: Budget,
     flaw: Flaw,
 }
 
 impl World {
-    fn host(&mut self, node: Node) -> &mut Host {
+    fn host(&mut self, node: Incarnation) -> &mut Host {
         self.hosts.get_mut(&node).unwrap()
     }
 
-    fn start(&mut self, node: Node) {
-        let agent = Agent::new(self.view.clone());
+    fn start(&mut self, node: Incarnation) {
+        let controller = Controller::new(self.view.clone());
         self.hosts.insert(
             node,
-            Host { agent, cached: None, is_waiting: false, is_writing: false, must_fence: false },
+            Host {
+                controller,
+                cached: None,
+                is_waiting: false,
+                is_writing: false,
+                must_fence: false,
+            },
         );
-        self.host(node).agent.announce();
+        self.host(node).controller.announce();
     }
 
     /// As the real driver does, it fills the cache whenever it may.
     fn settle(&mut self, item: bool) {
         for (&node, host) in &mut self.hosts {
-            while let Some(effect) = host.agent.effects.pop_front() {
+            while let Some(effect) = host.controller.effects.pop_front() {
                 match effect {
-                    Effect::Send(to, letter) if to == node => host.agent.receive(node, letter),
-                    Effect::Send(to, letter) => {
-                        self.wires.entry((node, to)).or_default().push_back(letter)
+                    Effect::Send(to, envelope) if to == node => {
+                        host.controller.receive(node, envelope)
+                    }
+                    Effect::Send(to, envelope) => {
+                        self.wires.entry((node, to)).or_default().push_back(envelope)
                     }
                     Effect::Readable(_) => {}
                     Effect::Writable(_) => {
@@ -122,28 +131,31 @@ impl World {
                     Effect::Lost(_) => host.cached = None,
                 }
             }
-            if host.agent.may_cache(&item) && !host.is_writing {
+            if host.controller.may_cache(&item) && !host.is_writing {
                 host.cached.get_or_insert(self.redis);
             }
         }
-        self.wires.retain(|(_, to), letters| !letters.is_empty() && self.hosts.contains_key(to));
+        self.wires
+            .retain(|(_, to), envelopes| !envelopes.is_empty() && self.hosts.contains_key(to));
     }
 
     fn is_quiet(&self) -> bool {
-        let is_done =
-            |host: &Host| !host.is_writing && !host.must_fence && *host.agent.domain() == self.view;
+        let is_done = |host: &Host| {
+            !host.is_writing && !host.must_fence && *host.controller.domain() == self.view
+        };
         self.wires.is_empty() && self.hosts.values().all(is_done)
     }
 }
 
 impl Protocol {
-    fn deliver(&self, world: &mut World, from: Node, to: Node) {
-        let letter = world.wires.get_mut(&(from, to)).unwrap().pop_front().unwrap();
-        if let (Message::Recall(item, None), Flaw::NoInvalidation) = (&letter.message, self.flaw) {
-            let pretence = Letter { epoch: letter.epoch, message: Message::Hold(*item, None) };
+    fn deliver(&self, world: &mut World, from: Incarnation, to: Incarnation) {
+        let envelope = world.wires.get_mut(&(from, to)).unwrap().pop_front().unwrap();
+        if let (Message::Recall(item, None), Flaw::NoInvalidation) = (&envelope.message, self.flaw)
+        {
+            let pretence = Envelope { epoch: envelope.epoch, message: Message::Hold(*item, None) };
             return world.wires.entry((to, from)).or_default().push_back(pretence);
         }
-        world.host(to).agent.receive(from, letter);
+        world.host(to).controller.receive(from, envelope);
     }
 
     fn take(&self, world: &mut World, step: Step) {
@@ -151,12 +163,12 @@ impl Protocol {
         match step {
             Step::Read(node) => {
                 left.reads -= 1;
-                world.host(node).agent.want_to_read(&item);
+                world.host(node).controller.want_to_read(&item);
             }
             Step::Write(node) => {
                 left.writes -= 1;
                 let host = world.host(node);
-                host.is_writing = host.agent.pin(&item);
+                host.is_writing = host.controller.pin(&item);
                 (host.is_waiting, host.cached) =
                     (!host.is_writing, host.cached.filter(|_| !host.is_writing));
             }
@@ -164,27 +176,27 @@ impl Protocol {
                 world.redis += 1;
                 if !world.late.remove(&node) {
                     world.host(node).is_writing = false;
-                    world.host(node).agent.unpin(&item);
+                    world.host(node).controller.unpin(&item);
                 }
             }
             Step::Evict(node) => {
                 left.evictions -= 1;
-                world.host(node).agent.evict(&item);
+                world.host(node).controller.evict(&item);
             }
             Step::Deliver(from, to) => self.deliver(world, from, to),
             Step::Notice(node) => {
                 let host = world.host(node);
                 host.must_fence = view.1[0] == node && self.flaw != Flaw::NoFence;
-                host.agent.adopt(view);
+                host.controller.adopt(view);
                 if !host.must_fence {
-                    host.agent.announce();
+                    host.controller.announce();
                 }
             }
             Step::Fence(node) => {
-                let Members(epoch, known) = world.host(node).agent.domain().clone();
+                let Members(epoch, known) = world.host(node).controller.domain().clone();
                 world.late.retain(|late| known.contains(late) || *late >= self.nodes + epoch);
                 world.host(node).must_fence = false;
-                world.host(node).agent.announce();
+                world.host(node).controller.announce();
             }
             // Its lease has run out, so it serves nothing more.
             Step::Fail(node) => {
@@ -229,7 +241,7 @@ impl Model for Protocol {
                 (Step::Write(node), left.writes > 0 && !host.is_waiting && !host.is_writing),
                 (Step::Land(node), host.is_writing),
                 (Step::Evict(node), left.evictions > 0),
-                (Step::Notice(node), *host.agent.domain() != world.view),
+                (Step::Notice(node), *host.controller.domain() != world.view),
                 (Step::Fence(node), host.must_fence),
                 (Step::Fail(node), left.failures > 0),
             ];
@@ -264,7 +276,7 @@ impl Model for Protocol {
     }
 }
 
-fn protocol(nodes: Node, [reads, writes, evictions, failures, joins]: [u8; 5]) -> Protocol {
+fn protocol(nodes: Incarnation, [reads, writes, evictions, failures, joins]: [u8; 5]) -> Protocol {
     let budget = Budget { reads, writes, evictions, failures, joins };
     Protocol { nodes, item: false, budget, flaw: Flaw::None }
 }

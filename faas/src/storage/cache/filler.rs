@@ -1,5 +1,5 @@
-//! A namespace's connection for filling its cache. Redis tracks what it reads, and its notices of
-//! changes come on the same connection, and so in order with its replies.
+//! A namespace's connection for filling its cache. Redis tracks what it reads, and sends its
+//! invalidation messages on the same connection, and so in order with its replies.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -8,17 +8,18 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::sync::watch;
 use tokio::time::{Interval, MissedTickBehavior, sleep};
 
 use super::contents::{Cause, Fill};
-use super::footprint::Read;
-use super::{Cache, Space};
+use super::write_set::Read;
+use super::{Cache, NamespaceCache};
 use crate::clock;
 use crate::storage::combiner::Answer;
+use crate::storage::redis::Backend;
+use crate::storage::redis::isolation::Grant;
+use crate::storage::redis::upstream::{Fault, Upstream, within};
 use crate::storage::resp::{self, NIL, Protocol};
-use crate::storage::service::Service;
-use crate::storage::tenant::Tenant;
-use crate::storage::upstream::{Fault, Upstream, within};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 /// A cache that has not been read for this long is dropped.
@@ -29,6 +30,9 @@ const REFUSED_RETRY: Duration = Duration::from_secs(60);
 const FOR_EVER: i64 = -1;
 const FIELDS_SCRIPT: Bytes = Bytes::from_static(include_bytes!("fields.lua"));
 
+type Grants = watch::Receiver<Option<Grant>>;
+
+/// What a reply will be. A fill asks for the key's lifetime, perhaps its fields', and its value.
 enum Due {
     Lifetime(Rc<Fill>),
     FieldLifetime,
@@ -38,13 +42,13 @@ enum Due {
 
 struct Filler<'a> {
     cache: &'a Rc<Cache>,
-    space: &'a Space,
+    space: &'a NamespaceCache,
     upstream: Upstream,
     /// A hash's fields can have lifetimes of their own, as from Redis 7.4 and Valkey 9.
     fields_expire: bool,
     /// Each with when it was sent.
     due: VecDeque<(Due, Duration)>,
-    /// Of the key whose value comes next. None if there is no such key.
+    /// The expiry of the key whose value comes next. None if there is no such key.
     expiry: Option<Duration>,
     ticks: Interval,
     heard: Duration,
@@ -57,7 +61,7 @@ fn answer(fill: &Fill, reply: &Bytes) {
         .for_each(|waiter| drop(waiter.send(Answer::Reply(reply.clone()))));
 }
 
-/// A copy, as a slice would keep the connection's buffer alive.
+/// Returns a copy, as a slice would keep the connection's buffer alive.
 fn in_resp2(frame: &Bytes) -> Bytes {
     match frame[0] {
         b'_' => NIL,
@@ -66,7 +70,7 @@ fn in_resp2(frame: &Bytes) -> Bytes {
     }
 }
 
-/// When something ends, by the reply to a question like PTTL that was asked at `sent`.
+/// Turns the milliseconds left, as PTTL gave them when asked at `sent`, into a time of expiry.
 fn expiry(reply: &Bytes, sent: Duration) -> Option<Duration> {
     match resp::integer(reply)? {
         FOR_EVER => Some(Duration::MAX),
@@ -74,13 +78,11 @@ fn expiry(reply: &Bytes, sent: Duration) -> Option<Duration> {
     }
 }
 
-/// Also says whether a hash's fields can expire.
-async fn connect(service: &Service, tenant: &Tenant) -> Result<(Upstream, bool), Fault> {
-    // The read that has missed is opening the link.
-    let mut grants = tenant.grant.subscribe();
-    let grant = grants.wait_for(Option::is_some).await.ok().and_then(|grant| grant.clone());
-    let mut upstream =
-        service.backend.open_dedicated(&grant.ok_or(Fault::Closed)?, Protocol::Resp3, b"").await?;
+/// Also returns whether a hash's fields can expire.
+async fn connect(backend: &Backend, grants: &mut Grants) -> Result<(Upstream, bool), Fault> {
+    // The read that missed is opening the namespace's link, which brings the grant.
+    let grant = Grant::when_given(grants).await?;
+    let mut upstream = backend.open_dedicated(&grant, Protocol::Resp3, b"").await?;
     // With no arguments it is always an error, but which one tells whether Redis knows the command.
     let probe = upstream.ask(&[b"HPTTL"]).await;
     let fields_expire = !probe.is_err_and(|fault| fault.is_refusal("ERR unknown command"));
@@ -88,76 +90,75 @@ async fn connect(service: &Service, tenant: &Tenant) -> Result<(Upstream, bool),
     Ok((upstream, fields_expire))
 }
 
-impl Cache {
-    pub(in crate::storage) async fn keep_filled(
-        self: Rc<Self>,
-        service: Rc<Service>,
-        tenant: Rc<Tenant>,
-        space: Rc<Space>,
-    ) {
-        let mut used = Duration::ZERO;
-        loop {
-            poll_fn(|context| {
-                space.filler_bell.listen(context.waker());
-                if space.used.get() > used { Poll::Ready(()) } else { Poll::Pending }
-            })
-            .await;
-            let began = clock::monotonic();
-            let pause = match within(self.settings.timeout(), connect(&service, &tenant)).await {
-                Ok((upstream, fields_expire)) => {
-                    self.fill(&space, upstream, fields_expire, began).await;
-                    RETRY
-                }
-                Err(fault)
-                    if fault.is_refusal("ERR")
-                        || fault.is_refusal("NO") && !fault.is_refusal("NOAUTH") =>
-                {
-                    tracing::warn!("nothing of {} is cached: {fault}", space.namespace);
-                    REFUSED_RETRY
-                }
-                Err(_) => RETRY,
-            };
-            used = space.used.get();
-            sleep(pause).await;
-        }
-    }
-
-    async fn fill(
-        self: &Rc<Self>,
-        space: &Space,
-        upstream: Upstream,
-        fields_expire: bool,
-        began: Duration,
-    ) {
-        let mut ticks = tokio::time::interval(HEARTBEAT);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut filler = Filler {
-            cache: self,
-            space,
-            upstream,
-            fields_expire,
-            due: VecDeque::new(),
-            expiry: None,
-            ticks,
-            heard: began,
+/// Connects whenever the namespace's cache is being read, and fetches what it misses.
+pub(crate) async fn keep_filled(
+    cache: Rc<Cache>,
+    space: Rc<NamespaceCache>,
+    backend: Rc<Backend>,
+    mut grants: Grants,
+) {
+    let mut used = Duration::ZERO;
+    loop {
+        poll_fn(|context| {
+            space.filler_waker.register(context.waker());
+            if space.used.get() > used { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        let began = clock::monotonic();
+        let pause = match within(cache.settings.timeout(), connect(&backend, &mut grants)).await {
+            Ok((upstream, fields_expire)) => {
+                fill(&cache, &space, upstream, fields_expire, began).await;
+                RETRY
+            }
+            Err(fault)
+                if fault.is_refusal("ERR")
+                    || fault.is_refusal("NO") && !fault.is_refusal("NOAUTH") =>
+            {
+                tracing::warn!("nothing of {} is cached: {fault}", space.namespace);
+                REFUSED_RETRY
+            }
+            Err(_) => RETRY,
         };
-        space.current_at.set(Some(began));
-        let fault = poll_fn(|context| filler.poll(context)).await.err().unwrap_or(Fault::Closed);
-        space.current_at.set(None);
-        let sent = filler
-            .due
-            .into_iter()
-            .filter_map(|(due, _)| if let Due::Value(fill) = due { Some(fill) } else { None });
-        sent.chain(space.unsent.take()).for_each(|fill| answer(&fill, &fault.reply()));
-        self.clear(space);
-        self.count_bytes();
+        used = space.used.get();
+        sleep(pause).await;
     }
 }
 
+async fn fill(
+    cache: &Rc<Cache>,
+    space: &NamespaceCache,
+    upstream: Upstream,
+    fields_expire: bool,
+    began: Duration,
+) {
+    let mut ticks = tokio::time::interval(HEARTBEAT);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut filler = Filler {
+        cache,
+        space,
+        upstream,
+        fields_expire,
+        due: VecDeque::new(),
+        expiry: None,
+        ticks,
+        heard: began,
+    };
+    space.current_at.set(Some(began));
+    let fault = poll_fn(|context| filler.poll(context)).await.err().unwrap_or(Fault::Closed);
+    space.current_at.set(None);
+    let sent = filler
+        .due
+        .into_iter()
+        .filter_map(|(due, _)| if let Due::Value(fill) = due { Some(fill) } else { None });
+    sent.chain(space.unsent.take()).for_each(|fill| answer(&fill, &fault.reply()));
+    cache.clear(space);
+    cache.count_bytes();
+}
+
 impl Filler<'_> {
-    /// Ends well when the cache has gone unused.
+    /// Returns `Ok` when the cache has gone unused.
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Fault>> {
-        self.space.filler_bell.listen(context.waker());
+        self.space.filler_waker.register(context.waker());
         let (now, before) = (clock::monotonic(), self.upstream.replies.inbox.len());
         while let Poll::Ready(frame) = self.upstream.poll_reply(context)? {
             self.heard = now;
@@ -204,10 +205,10 @@ impl Filler<'_> {
 
     fn receive(&mut self, frame: &Bytes) {
         if frame.starts_with(b">") {
-            return self.notice(resp::elements(frame).get(1));
+            return self.invalidate(resp::elements(frame).get(1));
         }
         let Some((due, sent)) = self.due.pop_front() else { return };
-        // A Redis that is busy with a script answers without having sent its notices.
+        // A Redis that is busy with a script answers without having sent its invalidations.
         if !resp::is_error(frame) {
             self.space.current_at.set(Some(sent));
         }
@@ -234,8 +235,8 @@ impl Filler<'_> {
         }
     }
 
-    /// A notice with no list of keys is of a flush.
-    fn notice(&self, keys: Option<&Bytes>) {
+    /// An invalidation message with no list of keys reports a flush.
+    fn invalidate(&self, keys: Option<&Bytes>) {
         let Some(keys) = keys.filter(|keys| keys.starts_with(b"*")) else {
             return self.cache.clear(self.space);
         };
@@ -243,6 +244,6 @@ impl Filler<'_> {
         resp::elements(keys)
             .iter()
             .filter_map(|key| resp::bulk_text(key))
-            .for_each(|key| contents.invalidate(key, Cause::Notice));
+            .for_each(|key| contents.invalidate(key, Cause::Invalidation));
     }
 }

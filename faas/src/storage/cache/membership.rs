@@ -1,118 +1,91 @@
 //! Takes the cache from one view of the cluster to the next.
 
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::protocol::{Agent, Node};
-use super::{Cache, Members, fence};
-use crate::cluster::Fellowship;
-use crate::cluster::view::{Standing, View};
-use crate::cluster::wire::Credentials;
-use crate::storage::service::Service;
-use crate::storage::upstream::within;
+use futures_util::StreamExt;
+use tokio::task::spawn_local;
+
+use super::Cache;
+use super::protocol::Controller;
+use crate::config::redis_url::RedisUrl;
+use crate::storage::peers::{ClusterAccess, Peers, View};
+use crate::storage::redis::fence;
+use crate::storage::redis::upstream::within;
 
 const FENCE_RETRY: Duration = Duration::from_millis(100);
 
-impl Cache {
-    pub(super) fn adopt(self: &Rc<Self>, view: Arc<View>) {
-        let own = view.own_incarnation().unwrap_or(0);
-        if self.incarnation.replace(own) != own {
-            *self.agent.borrow_mut() = Some(Agent::new(Members(view)));
-            self.reborn.notify_waiters();
-        } else {
-            self.act(|agent| agent.adopt(Members(view)));
+struct Membership<'a> {
+    cache: &'a Rc<Cache>,
+    redis: &'a RedisUrl,
+    peers: &'a Arc<dyn Peers>,
+    /// The last attempt to fence failed, and that has been logged.
+    is_unfenced: bool,
+}
+
+/// Runs until it is dropped.
+pub(crate) async fn follow_cluster(cache: &Rc<Cache>, redis: &RedisUrl, cluster: ClusterAccess) {
+    let ClusterAccess { peers, mut incoming } = cluster;
+    let accept = async {
+        while let Some(socket) = incoming.recv().await {
+            spawn_local(receive(Rc::clone(cache), Arc::clone(&peers), socket));
         }
-    }
+    };
+    let membership = Membership { cache, redis, peers: &peers, is_unfenced: false };
+    tokio::join!(accept, membership.follow_views());
+}
 
-    /// Drops every token and every value.
-    fn forget(self: &Rc<Self>) {
-        self.incarnation.set(0);
-        drop((self.agent.take(), self.waiters.take()));
-        self.post.close();
-        for space in self.spaces.borrow().values() {
-            space.has_whole_token.set(false);
-            space.contents.borrow_mut().clear();
-        }
-    }
+async fn receive(
+    cache: Rc<Cache>,
+    peers: Arc<dyn Peers>,
+    socket: std::net::TcpStream,
+) -> io::Result<()> {
+    let stream = peers.admit(socket.try_into()?).await?;
+    let deliver = |from, envelope| _ = cache.act(|controller| controller.receive(from, envelope));
+    cache.transport.receive(stream, &cache.incarnation, deliver).await
+}
 
-    /// A write may still be on its way to Redis. On a lone node, Redis's notice covers that.
-    pub(super) fn doubt(self: &Rc<Self>) {
-        if let Some(standing) = &self.standing {
-            self.doubted.set(self.incarnation.get());
-            self.forget();
-            standing.renewal.notify_one();
-        }
-    }
-
-    pub(in crate::storage) fn incarnation(&self) -> Node {
-        self.incarnation.get()
-    }
-
-    /// Once this node is a member.
-    pub(in crate::storage) async fn awaited_incarnation(&self) -> Node {
-        while self.incarnation.get() == 0 {
-            self.reborn.notified().await;
-        }
-        self.incarnation.get()
-    }
-
-    /// Runs until it is dropped.
-    pub(in crate::storage) async fn take_part(
-        self: &Rc<Self>,
-        service: &Service,
-        fellowship: Fellowship,
-    ) {
-        let Fellowship { id, standing, credentials, callers } = fellowship;
-        tokio::join!(
-            self.take_callers(&credentials, callers),
-            self.follow(service, &id, &standing, &credentials)
-        );
-    }
-
-    async fn follow(
-        self: &Rc<Self>,
-        service: &Service,
-        id: &str,
-        standing: &Standing,
-        credentials: &Arc<Credentials>,
-    ) {
-        let mut views = standing.views.subscribe();
-        loop {
-            let view = Arc::clone(&views.borrow_and_update());
-            let own = view.own_incarnation().filter(|&own| own != self.doubted.get());
-            if own != Some(self.incarnation.get()) {
-                self.forget();
-            }
-            let settle = async {
-                if let Some(own) = own {
-                    self.post.follow(&view, own, credentials);
-                    self.adopt(Arc::clone(&view));
-                    while view.own == Some(0) && !self.fence(service, id, &view).await {
-                        tokio::time::sleep(FENCE_RETRY).await;
-                    }
-                    self.act(Agent::announce);
-                }
-                std::future::pending().await
-            };
-            tokio::select! {
+impl Membership<'_> {
+    async fn follow_views(mut self) {
+        let mut views = self.peers.views();
+        let mut next = views.next().await;
+        while let Some(view) = next {
+            // A newer view interrupts fencing for this one.
+            next = tokio::select! {
                 biased;
-                () = settle => {}
-                changed = views.changed() => if changed.is_err() { return },
-            }
+                () = self.enter(view.into()) => views.next().await,
+                next = views.next() => next,
+            };
         }
     }
 
-    async fn fence(&self, service: &Service, id: &str, view: &View) -> bool {
-        let fenced =
-            within(self.settings.timeout(), fence::raise(&service.backend.url, id, view)).await;
-        let problem = fenced.err().map(|fault| fault.to_string());
-        if let Some(problem) = problem.as_ref().filter(|_| !self.is_unfenced.get()) {
+    async fn enter(&mut self, view: Arc<View>) {
+        let cache = self.cache;
+        let own = view.own_incarnation().filter(|&own| own != cache.abandoned.get());
+        if own != Some(cache.incarnation.get()) {
+            cache.forget();
+        }
+        let Some(own) = own else { return };
+        cache.transport.follow(&view, own, self.peers);
+        cache.adopt(Arc::clone(&view));
+        // The oldest member does the fencing. No token is granted until every member has announced.
+        while view.own == Some(0) && !self.fence(&view).await {
+            tokio::time::sleep(FENCE_RETRY).await;
+        }
+        cache.act(Controller::announce);
+    }
+
+    async fn fence(&mut self, view: &View) -> bool {
+        let raise = fence::raise(self.redis, self.peers.cluster_id(), view);
+        let fenced = within(self.cache.settings.timeout(), raise).await;
+        if let (Err(fault), false) = (&fenced, self.is_unfenced) {
             tracing::warn!(
-                "no node can write to storage until those that left are fenced at Redis: {problem}"
+                "no node can write to storage until those that left are fenced at Redis: {fault}"
             );
         }
-        self.is_unfenced.set(problem.is_some());
-        problem.is_none()
+        self.is_unfenced = fenced.is_err();
+        fenced.is_ok()
     }
 }

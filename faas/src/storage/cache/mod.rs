@@ -1,12 +1,13 @@
 //! A coherent, write-through cache of Redis, after Concord.
 //!
 //! ```text
-//! client ─ reading ─ contents ─ filler ─ Redis, which tracks what it has given
-//!        ╰ writing ─ protocol ─ post ─ other nodes          membership ─ fence ─ Redis
+//! client ─ reading ─ contents ─ filler ─ Redis, which reports changes to the keys that it gave
+//!        ╰ writing ─ protocol ─ transport ─ other nodes
 //! ```
 //!
-//! A value is kept only while this node has tokens for its key and for its whole namespace, and is
-//! not writing it. Everything here lives on the service's thread.
+//! A token is a node's right to cache or write one item: a key, or a whole namespace. A value is
+//! kept only while this node has tokens for its key and for its namespace, and is not writing it.
+//! Everything here lives on the storage thread.
 //!
 //! A lone node that may not see every write keeps no values. Its writers still take tokens, because
 //! that is how a transaction is given priority.
@@ -14,13 +15,12 @@
 #[cfg(test)]
 mod checking;
 mod contents;
-pub(super) mod fence;
 mod filler;
-mod footprint;
 mod membership;
-mod post;
 mod protocol;
 mod reading;
+mod transport;
+mod write_set;
 mod writing;
 
 use std::cell::{Cell, RefCell};
@@ -35,18 +35,20 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
 use self::contents::{Cause, Contents, Fill};
-pub(super) use self::footprint::Footprint;
-use self::post::Post;
-use self::protocol::{Agent, Domain, Effect, Node};
-pub(super) use self::reading::Found;
-pub(super) use self::writing::Permit;
+pub(crate) use self::filler::keep_filled;
+pub(crate) use self::membership::follow_cluster;
+use self::protocol::{Controller, Domain, Effect};
+pub(crate) use self::reading::Found;
+use self::transport::Transport;
+pub(crate) use self::write_set::WriteSet;
+pub(crate) use self::writing::Permit;
 use self::writing::Pin;
-use super::counters::Counters;
-use super::tenant::Bell;
 use crate::clock;
-use crate::cluster::view::{Standing, View};
 use crate::config::storage::Settings;
 use crate::entity::action::MIB;
+use crate::storage::counters::Counters;
+use crate::storage::peers::{Incarnation, OwnIncarnation, Peers, View};
+use crate::storage::waker::TaskWaker;
 
 /// After a write that could have been to any key, a namespace is not cached for this long, so that
 /// one that runs many scripts does not pay for each.
@@ -61,7 +63,7 @@ struct Item {
     namespace: Arc<str>,
 }
 
-/// A view that this node is in.
+/// The coherence domain of a view that this node is in.
 struct Members(Arc<View>);
 
 impl Domain for Members {
@@ -71,11 +73,11 @@ impl Domain for Members {
         self.0.epoch
     }
 
-    fn members(&self) -> impl Iterator<Item = Node> {
+    fn members(&self) -> impl Iterator<Item = Incarnation> {
         self.0.members.iter().map(|member| member.incarnation)
     }
 
-    fn home(&self, item: &Item) -> Node {
+    fn home(&self, item: &Item) -> Incarnation {
         let position =
             hash(hash(0, item.namespace.as_bytes()), item.key.as_deref().unwrap_or_default());
         self.0.members[self.0.ring.owner(position).unwrap_or(0)].incarnation
@@ -86,8 +88,8 @@ impl Domain for Members {
     }
 }
 
-/// One namespace's part.
-pub(super) struct Space {
+/// One namespace's part of the cache.
+pub(crate) struct NamespaceCache {
     namespace: Arc<str>,
     contents: RefCell<Contents>,
     /// How many writes of each key are under way.
@@ -95,73 +97,70 @@ pub(super) struct Space {
     /// Keys that a transaction has been given priority on.
     reserved: RefCell<HashMap<Bytes, Rc<Notify>>>,
     has_whole_token: Cell<bool>,
+    /// Nothing is fetched until then; see [`SCRIPT_PAUSE`].
     paused_until: Cell<Duration>,
+    /// When it was last read.
     used: Cell<Duration>,
-    /// Set while the filler is connected. Every change in Redis before then has been heard of.
+    /// Set while the filler is connected. Redis has reported every change before this time.
     current_at: Cell<Option<Duration>>,
     unsent: RefCell<VecDeque<Rc<Fill>>>,
-    filler_bell: Bell,
+    filler_waker: TaskWaker,
 }
 
-impl Space {
+impl NamespaceCache {
     fn item(&self, key: Option<&Bytes>) -> Item {
         Item { key: key.cloned(), namespace: Arc::clone(&self.namespace) }
     }
 }
 
-pub(super) struct Cache {
+pub(crate) struct Cache {
     /// None while this node is not a member.
-    agent: RefCell<Option<Agent<Members, Item>>>,
-    /// This node's, or 0 with no agent.
-    incarnation: Cell<Node>,
+    controller: RefCell<Option<Controller<Members, Item>>>,
+    pub(crate) incarnation: Rc<OwnIncarnation>,
     /// The last incarnation that this node gave up of its own accord.
-    doubted: Cell<Node>,
-    is_unfenced: Cell<bool>,
-    /// None on a node that stands alone.
-    standing: Option<Arc<Standing>>,
-    post: Post,
-    spaces: RefCell<HashMap<Arc<str>, Rc<Space>>>,
+    abandoned: Cell<Incarnation>,
+    /// None on a node that is in no cluster.
+    peers: Option<Arc<dyn Peers>>,
+    transport: Transport,
+    spaces: RefCell<HashMap<Arc<str>, Rc<NamespaceCache>>>,
+    /// Writers that wait for a token.
     waiters: RefCell<HashMap<Item, Vec<oneshot::Sender<Rc<Pin>>>>>,
-    is_pumping: Cell<bool>,
-    /// The incarnation has changed.
-    reborn: Notify,
+    is_applying_effects: Cell<bool>,
     counters: Counters,
     settings: Settings,
 }
 
 impl Cache {
-    pub(super) fn new(
+    pub(crate) fn new(
         settings: &Settings,
         counters: Counters,
-        standing: Option<Arc<Standing>>,
+        peers: Option<Arc<dyn Peers>>,
     ) -> Rc<Self> {
         let cache = Rc::new(Self {
-            agent: RefCell::default(),
-            incarnation: Cell::new(0),
-            doubted: Cell::new(0),
-            is_unfenced: Cell::new(false),
-            standing,
-            post: Post::default(),
+            controller: RefCell::default(),
+            incarnation: Rc::default(),
+            abandoned: Cell::new(0),
+            peers,
+            transport: Transport::default(),
             spaces: RefCell::default(),
             waiters: RefCell::default(),
-            is_pumping: Cell::new(false),
-            reborn: Notify::new(),
+            is_applying_effects: Cell::new(false),
             counters,
             settings: settings.clone(),
         });
-        if cache.standing.is_none() {
+        if cache.peers.is_none() {
             cache.adopt(View::alone().into());
-            cache.act(Agent::announce);
+            cache.act(Controller::announce);
         }
         cache
     }
 
-    pub(super) fn space(&self, namespace: &str) -> Rc<Space> {
+    pub(crate) fn space(&self, namespace: &str) -> Rc<NamespaceCache> {
         let own = self.settings.cache_applications.iter().filter_map(|(name, &mib)| {
             let prefix = name.strip_prefix(namespace)?.strip_prefix('/')?;
             Some((Bytes::copy_from_slice(prefix.as_bytes()), mib.saturating_mul(MIB)))
         });
-        let space = Rc::new(Space {
+        let space = Rc::new(NamespaceCache {
             namespace: namespace.into(),
             contents: Contents::new(own, FIRST_SPARE_BYTES.min(self.settings.cache_bytes())).into(),
             writing: RefCell::default(),
@@ -171,16 +170,18 @@ impl Cache {
             used: Cell::default(),
             current_at: Cell::new(None),
             unsent: RefCell::default(),
-            filler_bell: Bell::default(),
+            filler_waker: TaskWaker::default(),
         });
         self.spaces.borrow_mut().insert(namespace.into(), Rc::clone(&space));
         space
     }
 
-    /// `unused` is what each namespace's loaded functions leave of their memory limits.
-    pub(super) fn resize(self: &Rc<Self>, unused: &HashMap<String, usize>) {
+    /// Shares `cache_mib` among the namespaces in proportion to `unused`, which is what
+    /// each namespace's loaded functions leave of their memory limits.
+    pub(crate) fn resize(self: &Rc<Self>, unused: &HashMap<String, usize>) {
         let spaces: Vec<_> = self.spaces.borrow().values().cloned().collect();
-        let claim = |space: &Rc<Space>| unused.get(&*space.namespace).copied().unwrap_or(0);
+        let claim =
+            |space: &Rc<NamespaceCache>| unused.get(&*space.namespace).copied().unwrap_or(0);
         let (claimed, most) =
             (spaces.iter().map(claim).sum::<usize>(), self.settings.cache_bytes());
         for space in &spaces {
@@ -191,62 +192,99 @@ impl Cache {
         self.count_bytes();
     }
 
+    fn adopt(self: &Rc<Self>, view: Arc<View>) {
+        let own = view.own_incarnation().unwrap_or(0);
+        if self.incarnation.get() != own {
+            self.incarnation.set(own);
+            *self.controller.borrow_mut() = Some(Controller::new(Members(view)));
+        } else {
+            self.act(|controller| controller.adopt(Members(view)));
+        }
+    }
+
+    /// Drops every token and every value.
+    fn forget(self: &Rc<Self>) {
+        self.incarnation.set(0);
+        drop((self.controller.take(), self.waiters.take()));
+        self.transport.close();
+        for space in self.spaces.borrow().values() {
+            space.has_whole_token.set(false);
+            space.contents.borrow_mut().clear();
+        }
+    }
+
+    /// For when a write may still reach Redis at any time. The node joins the cluster again, so that
+    /// the write's connection is fenced. A lone node relies on Redis's invalidation message instead.
+    fn abandon_incarnation(self: &Rc<Self>) {
+        if let Some(peers) = &self.peers {
+            self.abandoned.set(self.incarnation.get());
+            self.forget();
+            peers.request_new_incarnation();
+        }
+    }
+
     fn count_bytes(&self) {
         let bytes: usize =
             self.spaces.borrow().values().map(|it| it.contents.borrow().bytes()).sum();
         self.counters.cache_bytes.set(bytes.try_into().unwrap_or(i64::MAX));
     }
 
-    /// No other node can have found this one gone.
+    /// Whether this node holds its lease, so that no other can have found it gone.
     fn is_member(&self) -> bool {
-        self.standing.as_ref().is_none_or(|standing| standing.is_valid_as(self.incarnation.get()))
+        self.peers.as_ref().is_none_or(|peers| peers.is_valid_as(self.incarnation.get()))
     }
 
-    fn give_up(self: &Rc<Self>, space: &Space, keys: &[Bytes]) {
+    fn release_tokens(self: &Rc<Self>, space: &NamespaceCache, keys: &[Bytes]) {
         if !keys.is_empty() {
-            self.act(|agent| keys.iter().for_each(|key| agent.evict(&space.item(Some(key)))));
+            self.act(|controller| {
+                keys.iter().for_each(|key| controller.evict(&space.item(Some(key))))
+            });
         }
     }
 
-    fn trim(self: &Rc<Self>, space: &Space) {
+    fn trim(self: &Rc<Self>, space: &NamespaceCache) {
         let gone = space.contents.borrow_mut().trim();
-        self.give_up(space, &gone);
+        self.release_tokens(space, &gone);
     }
 
-    fn clear(self: &Rc<Self>, space: &Space) {
+    fn clear(self: &Rc<Self>, space: &NamespaceCache) {
         let gone = space.contents.borrow_mut().clear();
-        self.give_up(space, &gone);
+        self.release_tokens(space, &gone);
     }
 
-    fn with_agent<T>(&self, read: impl FnOnce(&Agent<Members, Item>) -> T) -> Option<T> {
-        self.agent.borrow().as_ref().map(read)
+    fn with_controller<T>(&self, read: impl FnOnce(&Controller<Members, Item>) -> T) -> Option<T> {
+        self.controller.borrow().as_ref().map(read)
     }
 
-    /// Has the agent do something, and carries out what follows from that.
-    fn act<T>(self: &Rc<Self>, action: impl FnOnce(&mut Agent<Members, Item>) -> T) -> Option<T> {
-        let outcome = self.agent.borrow_mut().as_mut().map(action);
-        if !self.is_pumping.replace(true) {
-            let next = || self.agent.borrow_mut().as_mut()?.effects.pop_front();
-            std::iter::from_fn(next).for_each(|effect| self.carry_out(effect));
-            self.is_pumping.set(false);
+    /// Runs `action` on the controller, and carries out its effects. A nested call leaves its
+    /// effects to the outermost, which keeps them in order.
+    fn act<T>(
+        self: &Rc<Self>,
+        action: impl FnOnce(&mut Controller<Members, Item>) -> T,
+    ) -> Option<T> {
+        let outcome = self.controller.borrow_mut().as_mut().map(action);
+        if !self.is_applying_effects.replace(true) {
+            let next = || self.controller.borrow_mut().as_mut()?.effects.pop_front();
+            std::iter::from_fn(next).for_each(|effect| self.apply(effect));
+            self.is_applying_effects.set(false);
         }
         outcome
     }
 
-    fn carry_out(self: &Rc<Self>, effect: Effect<Item>) {
+    fn apply(self: &Rc<Self>, effect: Effect<Item>) {
         let space_of = |item: &Item| self.spaces.borrow().get(&item.namespace).cloned();
         match effect {
-            Effect::Send(to, letter) if to == self.incarnation.get() => {
-                _ = self.act(|it| it.receive(to, letter))
+            Effect::Send(to, envelope) if to == self.incarnation.get() => {
+                _ = self.act(|it| it.receive(to, envelope))
             }
-            Effect::Send(to, letter) => self.post.send(to, &letter),
+            Effect::Send(to, envelope) => self.transport.send(to, &envelope),
             Effect::Writable(item) => {
                 let waiters = self.waiters.borrow_mut().remove(&item).unwrap_or_default();
                 let pin = Pin::new(self, item);
                 waiters.into_iter().for_each(|waiter| drop(waiter.send(Rc::clone(&pin))));
             }
             Effect::Readable(item) => match (space_of(&item), &item.key) {
-                (Some(space), Some(key)) => self.review(&space, key),
+                (Some(space), Some(key)) => self.fill_or_release(&space, key),
                 (Some(space), None) => space.has_whole_token.set(true),
                 (None, _) => {}
             },

@@ -12,32 +12,32 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-/// An incarnation.
-pub(super) type Node = i64;
+use crate::storage::peers::Incarnation;
 
 /// One epoch's members.
 pub(super) trait Domain {
     type Item: Clone + Ord;
     fn epoch(&self) -> i64;
-    fn members(&self) -> impl Iterator<Item = Node>;
-    fn home(&self, item: &Self::Item) -> Node;
-    /// It stands for all of an application's keys, and so is never exclusive.
+    fn members(&self) -> impl Iterator<Item = Incarnation>;
+    /// The member that keeps the item's directory entry.
+    fn home(&self, item: &Self::Item) -> Incarnation;
+    /// Whether the item stands for all of a namespace's keys. Such an item is never exclusive.
     fn is_whole(item: &Self::Item) -> bool;
 }
 
-/// Without a token, an item is invalid.
+/// What a token allows its holder. A node with no token may neither cache nor write the item.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub(super) enum Mode {
-    /// It may cache.
+    /// The holder may cache.
     Shared,
-    /// It may cache and write.
+    /// The holder may cache and write.
     Exclusive,
-    /// It may write, as others may, and none caches.
+    /// The holder may write, as others may, and no node caches.
     Uncached,
 }
 
 impl Mode {
-    fn goes_with(self, other: Self) -> bool {
+    fn is_compatible_with(self, other: Self) -> bool {
         self == other && self != Self::Exclusive
     }
 }
@@ -50,21 +50,21 @@ pub(super) enum Message<I> {
     Recall(I, Option<Mode>),
     /// What the sender holds now.
     Hold(I, Option<Mode>),
-    /// It has said all that it holds in this epoch.
+    /// The sender has reported every token that it holds in this epoch.
     Ready,
 }
 
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-pub(super) struct Letter<I> {
+pub(super) struct Envelope<I> {
     pub(super) epoch: i64,
     pub(super) message: Message<I>,
 }
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) enum Effect<I> {
-    Send(Node, Letter<I>),
+    Send(Incarnation, Envelope<I>),
     Readable(I),
-    /// For those who wait to write. It has been pinned once.
+    /// The waiting writers may go on. The item has been pinned once for them all.
     Writable(I),
     /// Drop every copy before anything else is done.
     Lost(I),
@@ -77,28 +77,31 @@ struct Token {
     is_wanted_for_writing: bool,
     /// Writes under way. A recall waits for them.
     pins: u32,
+    /// Set during a recall, to the mode that this node may keep.
     recalled_to: Option<Option<Mode>>,
 }
 
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
-struct Listing {
+struct DirectoryEntry {
     /// Each with whether it has been recalled.
-    holders: Vec<(Node, Mode, bool)>,
-    queue: VecDeque<(Node, Mode)>,
+    holders: Vec<(Incarnation, Mode, bool)>,
+    queue: VecDeque<(Incarnation, Mode)>,
 }
 
+/// One node's side of the protocol: its tokens, and the directory of the items whose home it is.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(super) struct Agent<D, I> {
+pub(super) struct Controller<D, I> {
     domain: D,
     tokens: BTreeMap<I, Token>,
-    directory: BTreeMap<I, Listing>,
-    unready: BTreeSet<Node>,
-    /// From an epoch that this node has not come to.
-    early: Vec<(Node, Letter<I>)>,
+    directory: BTreeMap<I, DirectoryEntry>,
+    /// The members whose `Ready` has not come. Nothing is granted until there are none.
+    unready: BTreeSet<Incarnation>,
+    /// Messages from an epoch that this node has not reached.
+    early: Vec<(Incarnation, Envelope<I>)>,
     pub(super) effects: VecDeque<Effect<I>>,
 }
 
-impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
+impl<I: Clone + Ord, D: Domain<Item = I>> Controller<D, I> {
     /// Call [`Self::announce`] after this, and after each [`Self::adopt`].
     pub(super) fn new(domain: D) -> Self {
         let (tokens, directory, early, effects) = Default::default();
@@ -121,12 +124,12 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
                 .into_iter()
                 .for_each(|mode| self.send_home(&item, Message::Ask(item.clone(), mode)));
         }
-        for (from, letter) in std::mem::take(&mut self.early) {
-            self.receive(from, letter);
+        for (from, envelope) in std::mem::take(&mut self.early) {
+            self.receive(from, envelope);
         }
     }
 
-    /// One member must first have fenced those that have left.
+    /// Sends `Ready`. One member must first have fenced those that have left.
     pub(super) fn announce(&mut self) {
         self.domain
             .members()
@@ -185,13 +188,13 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
         }
     }
 
-    pub(super) fn receive(&mut self, from: Node, letter: Letter<I>) {
-        if letter.epoch != self.domain.epoch() {
+    pub(super) fn receive(&mut self, from: Incarnation, envelope: Envelope<I>) {
+        if envelope.epoch != self.domain.epoch() {
             return self
                 .early
-                .extend((letter.epoch > self.domain.epoch()).then_some((from, letter)));
+                .extend((envelope.epoch > self.domain.epoch()).then_some((from, envelope)));
         }
-        match letter.message {
+        match envelope.message {
             Message::Ask(item, mode) => {
                 self.directory.entry(item.clone()).or_default().queue.push_back((from, mode));
                 self.serve(&item);
@@ -209,7 +212,7 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
                     items.iter().for_each(|item| self.serve(item));
                 }
             }
-            Message::Grant(item, mode) => self.take(item, mode),
+            Message::Grant(item, mode) => self.accept_grant(item, mode),
             Message::Recall(item, kept) => {
                 if let Some(token) = self.tokens.get_mut(&item).filter(|it| it.held.is_some()) {
                     token.recalled_to = Some(kept.filter(|_| token.recalled_to != Some(None)));
@@ -223,8 +226,8 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
         if D::is_whole(item) { Mode::Uncached } else { Mode::Exclusive }
     }
 
-    fn send(&mut self, to: Node, message: Message<I>) {
-        self.effects.push_back(Effect::Send(to, Letter { epoch: self.domain.epoch(), message }));
+    fn send(&mut self, to: Incarnation, message: Message<I>) {
+        self.effects.push_back(Effect::Send(to, Envelope { epoch: self.domain.epoch(), message }));
     }
 
     fn send_home(&mut self, item: &I, message: Message<I>) {
@@ -236,7 +239,7 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
         self.send_home(item, Message::Ask(item.clone(), mode));
     }
 
-    fn take(&mut self, item: I, mode: Mode) {
+    fn accept_grant(&mut self, item: I, mode: Mode) {
         let token = self.tokens.entry(item.clone()).or_default();
         (token.held, token.asked) = (Some(mode), None);
         // Pinned at once, so that the write happens however soon the token is recalled.
@@ -271,15 +274,17 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Agent<D, I> {
         }
     }
 
-    /// As the item's home.
+    /// As the item's home, grants the queued requests in order, and recalls tokens in their way.
     fn serve(&mut self, item: &I) {
-        let Some(Listing { holders, queue }) = self.directory.get_mut(item) else { return };
+        let Some(DirectoryEntry { holders, queue }) = self.directory.get_mut(item) else { return };
         let mut messages = Vec::new();
         while let Some(&(asker, mode)) = queue.front().filter(|_| self.unready.is_empty()) {
-            let mut rivals =
-                holders.iter_mut().filter(|it| it.0 != asker && !it.1.goes_with(mode)).peekable();
-            if rivals.peek().is_some() {
-                for (node, held, is_recalled) in rivals.filter(|it| !it.2) {
+            let mut conflicting = holders
+                .iter_mut()
+                .filter(|it| it.0 != asker && !it.1.is_compatible_with(mode))
+                .peekable();
+            if conflicting.peek().is_some() {
+                for (node, held, is_recalled) in conflicting.filter(|it| !it.2) {
                     let kept = (*held == Mode::Exclusive && mode == Mode::Shared).then_some(mode);
                     messages.push((*node, Message::Recall(item.clone(), kept)));
                     *is_recalled = true;

@@ -1,4 +1,4 @@
-//! Hits, and what a miss sets going.
+//! Answers reads from the cache, and starts a fetch for each miss.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,32 +8,31 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::contents::Fill;
-use super::footprint::Read;
-use super::{Cache, Space};
+use super::write_set::Read;
+use super::{Cache, NamespaceCache};
 use crate::clock;
 use crate::speculation::Turn;
 use crate::storage::combiner::Answer;
-use crate::storage::commands::Name;
 use crate::storage::resp;
-use crate::storage::shape::Shape;
+use crate::storage::resp::{Name, Shape};
 
-/// Nothing is served once Redis has been silent for this long, as it may have had notices to give.
+/// Nothing is served once Redis has been silent for this long, as invalidations may have been lost.
 const MAX_SILENCE: Duration = Duration::from_secs(1);
 /// Bounds what a node asks for while a home does not answer.
 const MAX_TOKENS: usize = 1 << 21;
 const MAX_UNSENT_FILLS: usize = 4096;
 
 /// Replies are in RESP2.
-pub(in crate::storage) enum Found {
+pub(crate) enum Found {
     Hit(Bytes, Shape),
-    /// It is on its way from Redis.
+    /// The reply is on its way from Redis.
     Coming(oneshot::Receiver<Answer>, Shape),
     /// The caller must ask Redis itself.
     Nothing,
 }
 
 impl Cache {
-    fn may_serve(&self, space: &Space, now: Duration) -> bool {
+    fn may_serve(&self, space: &NamespaceCache, now: Duration) -> bool {
         space.has_whole_token.get()
             && space.current_at.get().is_some_and(|at| now < at + MAX_SILENCE)
             && self.is_member()
@@ -41,9 +40,9 @@ impl Cache {
 
     /// A miss is fetched for next time, and for this caller too if it `may_wait`. `reader` is a
     /// transaction, which is squashed if the key is then written.
-    pub(in crate::storage) fn read(
+    pub(crate) fn read(
         self: &Rc<Self>,
-        space: &Rc<Space>,
+        space: &Rc<NamespaceCache>,
         request: &[Bytes],
         may_wait: bool,
         reader: Option<&Arc<Turn>>,
@@ -65,8 +64,8 @@ impl Cache {
         replies.map_or(Found::Nothing, |all| Found::Hit(resp::aggregate(b'*', &all), Shape::Values))
     }
 
-    /// For a read that has to go to Redis, behind its client's other commands.
-    pub(in crate::storage) fn prefetch(self: &Rc<Self>, space: &Rc<Space>, request: &[Bytes]) {
+    /// Fetches a value for next time, when the read itself must follow its client's other commands.
+    pub(crate) fn prefetch(self: &Rc<Self>, space: &Rc<NamespaceCache>, request: &[Bytes]) {
         let read = Read::of(request).filter(|_| self.settings.sees_every_write());
         let (Some((key, read)), now) = (read, clock::monotonic()) else { return };
         space.used.set(now);
@@ -79,16 +78,14 @@ impl Cache {
 
     fn read_key(
         self: &Rc<Self>,
-        space: &Rc<Space>,
+        space: &Rc<NamespaceCache>,
         key: &Bytes,
         read: Read,
         may_wait: bool,
         reader: Option<&Arc<Turn>>,
     ) -> Found {
-        let (now, shape) = (
-            clock::monotonic(),
-            if read == Read::Hash { Shape::Aggregate(b'%') } else { Shape::Scalar },
-        );
+        let now = clock::monotonic();
+        let shape = if read == Read::Hash { Shape::Aggregate(b'%') } else { Shape::Scalar };
         space.used.set(now);
         let hit = self
             .may_serve(space, now)
@@ -116,32 +113,34 @@ impl Cache {
         found
     }
 
-    /// Returns the fill, if this node has the tokens for one already.
+    /// Asks for the tokens and the value. Returns the fill, if this node has the tokens already.
     fn fetch(
         self: &Rc<Self>,
-        space: &Rc<Space>,
+        space: &Rc<NamespaceCache>,
         key: &Bytes,
         read: Read,
         now: Duration,
     ) -> Option<Rc<Fill>> {
-        if now < space.paused_until.get() || self.with_agent(|agent| agent.tokens())? >= MAX_TOKENS
+        if now < space.paused_until.get()
+            || self.with_controller(|controller| controller.tokens())? >= MAX_TOKENS
         {
             return None;
         }
-        space.filler_bell.ring();
+        space.filler_waker.wake();
         if !space.has_whole_token.get() {
-            self.act(|agent| agent.want_to_read(&space.item(None)));
+            self.act(|controller| controller.want_to_read(&space.item(None)));
         }
         let key = Bytes::copy_from_slice(key);
         space.contents.borrow_mut().touch(&key)?.want(read.clone());
-        self.act(|agent| agent.want_to_read(&space.item(Some(&key))));
-        self.review(space, &key);
+        self.act(|controller| controller.want_to_read(&space.item(Some(&key))));
+        self.fill_or_release(space, &key);
         self.trim(space);
         space.contents.borrow_mut().find(&key)?.fills.iter().find(|fill| fill.read == read).cloned()
     }
 
-    /// Fetches what is wanted of a key, if it may be cached now. A token that is of no use goes.
-    pub(super) fn review(self: &Rc<Self>, space: &Space, key: &Bytes) {
+    /// Fetches the key's wanted reads, if it may be cached now. Gives back the token of a key that
+    /// has no entry.
+    pub(super) fn fill_or_release(self: &Rc<Self>, space: &NamespaceCache, key: &Bytes) {
         let item = space.item(Some(key));
         if space.writing.borrow().contains_key(key) {
             return;
@@ -149,11 +148,11 @@ impl Cache {
         let may_fill = space.has_whole_token.get()
             && space.current_at.get().is_some()
             && space.unsent.borrow().len() < MAX_UNSENT_FILLS
-            && self.with_agent(|agent| agent.may_cache(&item)) == Some(true);
+            && self.with_controller(|controller| controller.may_cache(&item)) == Some(true);
         let mut contents = space.contents.borrow_mut();
         let Some(entry) = contents.find(key) else {
             drop(contents);
-            self.act(|agent| agent.evict(&item));
+            self.act(|controller| controller.evict(&item));
             return;
         };
         while let Some(read) = may_fill.then(|| entry.wanted.pop()).flatten() {
@@ -166,7 +165,7 @@ impl Cache {
                 });
                 entry.fills.push(Rc::clone(&fill));
                 space.unsent.borrow_mut().push_back(fill);
-                space.filler_bell.ring();
+                space.filler_waker.wake();
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Leave to write: the tokens that a command needs, held until Redis has answered it.
+//! Permits to write: the tokens that a command needs, held until Redis has answered it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -8,22 +8,23 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::contents::Cause;
-use super::protocol::Node;
-use super::{Cache, Footprint, Item, SCRIPT_PAUSE, Space};
+use super::{Cache, Item, NamespaceCache, SCRIPT_PAUSE, WriteSet};
 use crate::clock;
-use crate::storage::upstream::Fault;
+use crate::storage::peers::Incarnation;
+use crate::storage::redis::upstream::Fault;
 
-/// Between looks at a lease that has lapsed.
+/// How often a writer checks whether this node has its lease again.
 const LEASE_POLL: Duration = Duration::from_millis(20);
 
+/// Keeps a token from being recalled while a write is under way.
 pub(super) struct Pin {
     cache: Rc<Cache>,
     item: Item,
-    incarnation: Node,
+    incarnation: Incarnation,
 }
 
 impl Pin {
-    /// For an item that the agent has just pinned.
+    /// For an item that the controller has just pinned.
     pub(super) fn new(cache: &Rc<Cache>, item: Item) -> Rc<Self> {
         Self { cache: Rc::clone(cache), item, incarnation: cache.incarnation.get() }.into()
     }
@@ -36,17 +37,19 @@ impl Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         if self.is_current() {
-            self.cache.act(|agent| agent.unpin(&self.item));
+            self.cache.act(|controller| controller.unpin(&self.item));
         }
     }
 }
 
-/// One that is dropped between [`Self::begin`] and [`Self::settle`] stands for a write that could
-/// still reach Redis at any time. The node then becomes a new incarnation, and the old is fenced.
-pub(in crate::storage) struct Permit {
+/// The right to send one write.
+///
+/// If it is dropped between [`Self::begin`] and [`Self::settle`], the write could still reach Redis
+/// at any time. The node then becomes a new incarnation, and the old one is fenced.
+pub(crate) struct Permit {
     cache: Rc<Cache>,
-    space: Rc<Space>,
-    /// In order. Empty if it could write any.
+    space: Rc<NamespaceCache>,
+    /// Sorted. Empty if the command could write any key.
     keys: Vec<Bytes>,
     pins: Vec<Rc<Pin>>,
     /// The first this many keys are closed to this node's other writers.
@@ -56,13 +59,13 @@ pub(in crate::storage) struct Permit {
 }
 
 impl Permit {
-    pub(in crate::storage) fn incarnation(&self) -> Node {
+    pub(crate) fn incarnation(&self) -> Incarnation {
         self.pins.first().map_or(0, |pin| pin.incarnation)
     }
 
-    pub(in crate::storage) fn covers(&self, footprint: &Footprint) -> bool {
+    pub(crate) fn covers(&self, write_set: &WriteSet) -> bool {
         let has = |key| self.keys.binary_search(key).is_ok();
-        self.is_current() && matches!(footprint, Footprint::Keys(keys) if keys.iter().all(has))
+        self.is_current() && matches!(write_set, WriteSet::Keys(keys) if keys.iter().all(has))
     }
 
     fn is_current(&self) -> bool {
@@ -70,22 +73,22 @@ impl Permit {
     }
 
     /// Call it just before the command is sent.
-    pub(in crate::storage) fn begin(&mut self) {
+    pub(crate) fn begin(&mut self) {
         self.has_begun = true;
         let (mut contents, mut writing) =
             (self.space.contents.borrow_mut(), self.space.writing.borrow_mut());
         for key in &self.keys {
             *writing.entry(key.clone()).or_default() += 1;
             contents.invalidate(key, Cause::OwnWrite);
-            // An entry keeps the token for the next write. A lone node gets one for nothing.
-            if self.cache.standing.is_some() {
+            // An entry keeps the token for the next write. A lone node gets tokens at no cost.
+            if self.cache.peers.is_some() {
                 contents.touch(key);
             }
         }
     }
 
-    /// Redis has answered.
-    pub(in crate::storage) fn settle(mut self) {
+    /// Call it once Redis has answered the command.
+    pub(crate) fn settle(mut self) {
         self.is_settled = true;
     }
 }
@@ -94,7 +97,7 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let (cache, space) = (&self.cache, &self.space);
         if self.has_begun && !self.is_settled && self.pins.iter().all(|pin| pin.is_current()) {
-            cache.doubt();
+            cache.abandon_incarnation();
         }
         for key in &self.keys[..self.reserved] {
             space.reserved.borrow_mut().remove(key).inspect(|freed| freed.notify_waiters());
@@ -109,7 +112,7 @@ impl Drop for Permit {
                 }
             }
             drop(writing);
-            cache.review(space, key);
+            cache.fill_or_release(space, key);
         }
         cache.trim(space);
     }
@@ -119,8 +122,8 @@ impl Cache {
     /// None if the incarnation changes meanwhile.
     async fn pin(self: &Rc<Self>, item: Item) -> Option<Rc<Pin>> {
         let (waiter, granted) = oneshot::channel();
-        let is_pinned = self.act(|agent| {
-            let is_pinned = agent.pin(&item);
+        let is_pinned = self.act(|controller| {
+            let is_pinned = controller.pin(&item);
             if !is_pinned {
                 let mut waiters = self.waiters.borrow_mut();
                 let waiting = waiters.entry(item.clone()).or_default();
@@ -132,12 +135,12 @@ impl Cache {
         if is_pinned { Some(Pin::new(self, item)) } else { granted.await.ok() }
     }
 
-    /// Keys are taken in order, so no two writers wait for each other.
-    async fn gather(self: &Rc<Self>, permit: &mut Permit, reserves: bool) -> Option<()> {
+    /// Takes the permit's tokens in the order of their keys, so that writers cannot deadlock.
+    async fn acquire_tokens(self: &Rc<Self>, permit: &mut Permit, reserves: bool) -> Option<()> {
         let (space, whole) = (Rc::clone(&permit.space), permit.space.item(None));
         if permit.keys.is_empty()
             || !reserves
-                && self.with_agent(|it| it.is_uncached(&whole))?
+                && self.with_controller(|it| it.is_uncached(&whole))?
                 && space.reserved.borrow().is_empty()
         {
             permit.pins.push(self.pin(whole).await?);
@@ -157,14 +160,15 @@ impl Cache {
         Some(())
     }
 
-    /// If it `reserves` the keys, no other writer on any node has them until it is dropped.
-    pub(in crate::storage) async fn permit(
+    /// Waits for the tokens that a write needs. With `reserves`, no other writer on any node gets
+    /// the keys until the permit is dropped.
+    pub(crate) async fn permit(
         self: Rc<Self>,
-        space: Rc<Space>,
-        footprint: Footprint,
+        space: Rc<NamespaceCache>,
+        write_set: WriteSet,
         reserves: bool,
     ) -> Result<Permit, Fault> {
-        let mut keys = if let Footprint::Keys(keys) = footprint { keys } else { Vec::new() };
+        let mut keys = if let WriteSet::Keys(keys) = write_set { keys } else { Vec::new() };
         keys.sort_unstable();
         keys.dedup();
         if keys.is_empty() {
@@ -183,7 +187,7 @@ impl Cache {
                     is_settled: false,
                 };
                 if self.is_member()
-                    && self.gather(&mut permit, reserves).await.is_some()
+                    && self.acquire_tokens(&mut permit, reserves).await.is_some()
                     && permit.is_current()
                 {
                     return permit;

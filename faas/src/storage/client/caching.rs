@@ -1,4 +1,4 @@
-//! Answers a client's reads from the cache, and gets leave for its writes.
+//! Answers a client's reads from the cache, and gets the permits for its writes.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -6,116 +6,132 @@ use std::task::{Context, Poll, ready};
 
 use manx_policy::placement::hash;
 
-use super::routing::Next;
-use super::{Client, Slot};
+use super::commands::{Command, Route};
+use super::conversation::{Conversation, Expect};
+use super::downstream::Downstream;
+use super::login::Login;
+use super::upstreams::Upstreams;
 use crate::clock;
-use crate::storage::cache::{Footprint, Found, Permit};
-use crate::storage::commands::{Name, Route};
-use crate::storage::conversation::Expect;
+use crate::storage::cache::{Found, Permit, WriteSet};
+use crate::storage::redis::upstream::Fault;
+use crate::storage::resp::Name;
 use crate::storage::traffic::window_at;
-use crate::storage::upstream::Fault;
 
-pub(super) type Permitting = Pin<Box<dyn Future<Output = Result<Option<Permit>, Fault>>>>;
+/// True if the cache has answered the command, or will. It answers only a client with no reply
+/// due, because a client's commands must take effect in their order.
+pub(super) fn try_cache(
+    command: &mut Command,
+    login: &Login,
+    upstreams: &mut Upstreams,
+    downstream: &mut Downstream,
+) -> bool {
+    if std::mem::replace(&mut command.has_been_seen, true) {
+        return false;
+    }
+    note_traffic(command, login);
+    let Some((cache, space)) = login.tenant.as_ref().and_then(|tenant| tenant.cache.as_ref())
+    else {
+        return false;
+    };
+    if upstreams.has_state() {
+        return false;
+    } else if !upstreams.is_settled() {
+        cache.prefetch(space, &command.request);
+        return false;
+    }
+    // Waiting for a fill would hold up the rest of a pipeline.
+    let is_alone = downstream.requests.inbox.len() == 0;
+    match cache.read(space, &command.request, is_alone, None) {
+        Found::Nothing => return false,
+        Found::Hit(..) if command.is_muted => {}
+        Found::Hit(reply, shape) => {
+            downstream.outbox.push(&shape.convert(reply, downstream.protocol))
+        }
+        Found::Coming(answer, shape) => {
+            upstreams.shared.await_fill(answer, shape, command.is_muted)
+        }
+    }
+    true
+}
 
-impl Client {
-    /// True if the cache has answered, or will. Only a client that waits for nothing can be answered
-    /// there, as its commands must take effect in their order.
-    pub(super) fn try_cache(&mut self, next: &mut Next) -> bool {
-        if std::mem::replace(&mut next.has_been_seen, true) {
-            return false;
-        }
-        self.note_traffic(next);
-        let Some((cache, space)) = self.tenant.as_ref().and_then(|tenant| tenant.cache.as_ref())
-        else {
-            return false;
-        };
-        if self.conversation().is_some_and(|talk| talk.has_state()) {
-            return false;
-        } else if !self.is_settled() {
-            cache.prefetch(space, &next.request);
-            return false;
-        }
-        // A pipeline's other commands would wait for this one.
-        let is_alone = self.requests.inbox.len() == 0;
-        match cache.read(space, &next.request, is_alone, None) {
-            Found::Nothing => return false,
-            Found::Hit(..) if next.is_muted => {}
-            Found::Hit(reply, shape) => self.outbox.push(&shape.convert(reply, self.protocol)),
-            Found::Coming(answer, shape) => {
-                self.slots.push_back(Slot {
-                    answer,
-                    shape,
-                    is_muted: next.is_muted,
-                    request_bytes: 0,
-                    is_fill: true,
-                });
-            }
-        }
-        true
+fn note_traffic(command: &Command, login: &Login) {
+    let (Some(action), Some(tenant), Some(key)) =
+        (login.action, &login.tenant, command.request.get(1))
+    else {
+        return;
+    };
+    let is_write = match (&command.route, Name::of(command.request.first()).as_str()) {
+        (Route::Set | Route::Shared { keys: 1.., .. }, _) => true,
+        (
+            _,
+            "get" | "mget" | "hget" | "hmget" | "hgetall" | "lrange" | "lpop" | "rpop" | "smembers",
+        ) => false,
+        _ => return,
+    };
+    let key = hash(hash(0, tenant.namespace.as_bytes()), key);
+    login.service.handle.traffic.lock().note(window_at(clock::epoch()), action, key, is_write);
+}
+
+type Acquiring = Pin<Box<dyn Future<Output = Result<Option<Permit>, Fault>>>>;
+
+#[derive(Default)]
+pub(super) struct WritePermits {
+    /// Gets the permit for the command that is waiting.
+    acquiring: Option<Acquiring>,
+    /// Set inside MULTI, to what the queued commands will write.
+    queued: Option<WriteSet>,
+}
+
+impl WritePermits {
+    pub(super) fn is_in_multi(&self) -> bool {
+        self.queued.is_some()
     }
 
-    pub(super) fn awaits_fill(&self) -> bool {
-        self.slots.front().is_some_and(|slot| slot.is_fill)
+    pub(super) fn cancel(&mut self) {
+        self.acquiring = None;
     }
 
-    fn note_traffic(&self, next: &Next) {
-        let (Some(action), Some(tenant), Some(key)) =
-            (self.action, &self.tenant, next.request.get(1))
-        else {
-            return;
-        };
-        let is_write = match (&next.route, Name::of(next.request.first()).as_str()) {
-            (Route::Set | Route::Shared { keys: 1.., .. }, _) => true,
-            (
-                _,
-                "get" | "mget" | "hget" | "hmget" | "hgetall" | "lrange" | "lpop" | "rpop"
-                | "smembers",
-            ) => false,
-            _ => return,
-        };
-        let key = hash(hash(0, tenant.namespace.as_bytes()), key);
-        self.service.storage.traffic.lock().note(window_at(clock::epoch()), action, key, is_write);
-    }
-
-    /// For a request that can be sent now, and must be as soon as this is ready. Inside MULTI, it
-    /// is EXEC that writes.
-    pub(super) fn poll_permit(
+    /// Gets the command's permit, if it needs one. The command must be sent as soon as this is
+    /// ready. Inside MULTI, EXEC gets one permit for all the queued commands.
+    pub(super) fn poll(
         &mut self,
-        next: &Next,
+        command: &Command,
+        login: &Login,
+        upstreams: &Upstreams,
         context: &mut Context<'_>,
     ) -> Poll<Result<Option<Permit>, Fault>> {
-        let Some(tenant) = self.tenant.as_ref().filter(|tenant| tenant.cache.is_some()) else {
+        let Some(tenant) = login.tenant.as_ref().filter(|tenant| tenant.cache.is_some()) else {
             return Poll::Ready(Ok(None));
         };
-        if self.permitting.is_none() {
-            let footprint = match (&next.route, &self.queued) {
+        if self.acquiring.is_none() {
+            let write_set = match (&command.route, &self.queued) {
                 (Route::Dedicated(Expect::EndOfMulti), Some(queued)) => queued.clone(),
-                (Route::Get, _) | (_, Some(_)) => Footprint::Nothing,
-                (_, None) => Footprint::of(&next.request),
+                (Route::Get, _) | (_, Some(_)) => WriteSet::Nothing,
+                (_, None) => WriteSet::of(&command.request),
             };
-            if matches!(footprint, Footprint::Nothing) {
+            if matches!(write_set, WriteSet::Nothing) {
                 return Poll::Ready(Ok(None));
-            } else if self.conversation().is_some_and(|talk| talk.has_blocking_due()) {
-                // Its tokens would be held for as long as that waits.
+            } else if upstreams.conversation().is_some_and(Conversation::has_blocking_due) {
+                // The tokens would be held for as long as the blocking command waits.
                 return Poll::Pending;
             }
             let tenant = Rc::clone(tenant);
-            self.permitting = Some(Box::pin(async move { tenant.permit(footprint, false).await }));
+            self.acquiring = Some(Box::pin(async move { tenant.permit(write_set, false).await }));
         }
-        let Some(permitting) = &mut self.permitting else { return Poll::Ready(Ok(None)) };
-        let permit = ready!(permitting.as_mut().poll(context));
-        self.permitting = None;
+        let Some(acquiring) = &mut self.acquiring else { return Poll::Ready(Ok(None)) };
+        let permit = ready!(acquiring.as_mut().poll(context));
+        self.acquiring = None;
         Poll::Ready(permit)
     }
 
-    /// For a request that is being sent on the client's own connection.
-    pub(super) fn follow_multi(&mut self, next: &Next) {
-        self.queued = match (&next.route, self.queued.take()) {
-            (Route::Dedicated(Expect::Multi), None) if next.request.len() == 1 => {
-                Some(Footprint::Nothing)
+    /// Call it for each command that is sent on the dedicated connection.
+    pub(super) fn follow_multi(&mut self, command: &Command) {
+        self.queued = match (&command.route, self.queued.take()) {
+            (Route::Dedicated(Expect::Multi), None) if command.request.len() == 1 => {
+                Some(WriteSet::Nothing)
             }
             (Route::Dedicated(Expect::EndOfMulti), _) | (_, None) => None,
-            (_, Some(queued)) => Some(queued.and(Footprint::of(&next.request))),
+            (_, Some(queued)) => Some(queued.and(WriteSet::of(&command.request))),
         };
     }
 }

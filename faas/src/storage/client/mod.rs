@@ -1,298 +1,157 @@
 //! One connection from a function.
 //!
-//! A client has commands under way on the shared link or on its dedicated connection, never on
-//! both, which keeps them in order. It is read even while it does not read, as Redis would.
+//! A [`Client`] joins parts that each keep their own state. `routing` offers each command to them
+//! in turn, and `local` answers the commands that concern the connection itself.
 
 mod caching;
+mod commands;
+mod conversation;
 mod dedicated;
-mod greeting;
+mod downstream;
+mod info;
 mod local;
+mod login;
 mod routing;
+mod shared;
 mod speculating;
 mod transacting;
+mod upstreams;
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::net::SocketAddr;
-use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
-use tokio::sync::oneshot;
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::spawn_local;
 
-use self::dedicated::Dedicated;
-use self::routing::Next;
-use super::cache::Footprint;
-use super::combiner::{Answer, Position};
-use super::info;
-use super::resp::{self, NIL, Outbox, Protocol, RequestReader};
-use super::service::Service;
-use super::shape::Shape;
-use super::tenant::{Member, Tenant};
-use crate::speculation::CurrentStage;
+use self::caching::WritePermits;
+use self::conversation::Conversation;
+use self::downstream::{Downstream, Input};
+use self::login::Login;
+use self::speculating::StageState;
+use self::transacting::TransactionState;
+use self::upstreams::Upstreams;
+use crate::storage::redis::upstream::Fault;
+use crate::storage::service::Service;
 
-/// How long a client has to authenticate.
-const GREETING_TIME: Duration = Duration::from_secs(10);
-/// What it may send in one request until then, and leave unread.
-const MAX_STRANGER_BYTES: usize = 4 << 10;
-/// How far a client is read ahead of the commands that Redis has taken.
-const READ_AHEAD_BYTES: usize = 1 << 20;
-/// Closing a socket with unread input would destroy the last replies.
-const LINGER: Duration = Duration::from_secs(1);
-
-/// A command under way on the shared link.
-struct Slot {
-    answer: oneshot::Receiver<Answer>,
-    shape: Shape,
-    is_muted: bool,
-    request_bytes: usize,
-    /// It is on the cache's connection, so nothing may follow it yet.
-    is_fill: bool,
-}
-
-/// What CLIENT REPLY has asked for.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-enum Replies {
-    #[default]
-    On,
-    Off,
-    SkipNext,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Input {
-    Open,
-    /// The client sends no more. What it has sent still runs.
-    Ended,
-    /// Nothing more runs. The connection closes after the replies that are due.
-    Refused,
-}
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 struct Client {
-    service: Rc<Service>,
-    id: u64,
-    member: Rc<Member>,
-    /// Set by AUTH.
-    tenant: Option<Rc<Tenant>>,
-    greeting_end: Option<Pin<Box<Sleep>>>,
-
-    socket: TcpStream,
-    input: Input,
-    requests: RequestReader,
-    /// A request that has to wait.
-    next: Option<Next>,
-    outbox: Outbox,
-
-    protocol: Protocol,
-    name: Bytes,
-    replies: Replies,
-
-    slots: VecDeque<Slot>,
-    slot_bytes: usize,
-    position: Position,
-    dedicated: Option<Dedicated>,
-
-    peer: Option<SocketAddr>,
-    /// Set for a guarded handler's connection.
-    stage: Option<Arc<CurrentStage>>,
-    /// The data buffer has `next`.
-    serving: Option<speculating::Serving>,
-    /// A transaction has `next`.
-    transacting: Option<transacting::Transacting>,
-    membership: transacting::Membership,
-    /// `next` waits for leave to write.
-    permitting: Option<caching::Permitting>,
-    /// What the commands since MULTI will write.
-    queued: Option<Footprint>,
-    /// The id of the action that the password named.
-    action: Option<u64>,
+    login: Login,
+    downstream: Downstream,
+    upstreams: Upstreams,
+    stage: StageState,
+    transaction: TransactionState,
+    permits: WritePermits,
 }
 
-pub(super) async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
-    let _ = socket.set_nodelay(true);
-    let mut client = Client {
-        service,
-        id,
-        member: Rc::default(),
-        tenant: None,
-        greeting_end: None,
-        peer: socket.peer_addr().ok(),
-        stage: None,
-        serving: None,
-        transacting: None,
-        membership: Default::default(),
-        permitting: None,
-        queued: None,
-        action: None,
-        socket,
-        input: Input::Open,
-        requests: RequestReader::default(),
-        next: None,
-        outbox: Outbox::default(),
-        protocol: Protocol::default(),
-        name: Bytes::new(),
-        replies: Replies::default(),
-        slots: VecDeque::new(),
-        slot_bytes: 0,
-        position: Position::default(),
-        dedicated: None,
-    };
-    client.become_stranger();
-    poll_fn(|context| client.poll(context)).await;
-    if client.input == Input::Refused && !client.member.is_evicted.get() {
-        client.dedicated = None;
-        let _ = client.socket.shutdown().await;
-        let _ = timeout(LINGER, tokio::io::copy(&mut client.socket, &mut tokio::io::sink())).await;
+pub(crate) async fn accept(service: &Rc<Service>, listener: TcpListener) {
+    for id in 0.. {
+        match listener.accept().await {
+            Ok((socket, _)) => drop(spawn_local(serve(Rc::clone(service), id, socket))),
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        }
+        // Each client gets to authenticate before a flood of later ones can push it out.
+        tokio::task::yield_now().await;
     }
 }
 
-impl Drop for Client {
-    fn drop(&mut self) {
-        self.service.remove(self.id, self.tenant.as_deref());
+async fn serve(service: Rc<Service>, id: u64, socket: TcpStream) {
+    let mut client = Client {
+        login: Login::new(service, id),
+        stage: StageState::new(socket.peer_addr().ok()),
+        downstream: Downstream::new(socket),
+        upstreams: Upstreams::default(),
+        transaction: TransactionState::default(),
+        permits: WritePermits::default(),
+    };
+    poll_fn(|context| client.poll(context)).await;
+    if client.downstream.input == Input::Refused && !client.login.handle.is_evicted.get() {
+        client.upstreams.dedicated = None;
+        client.downstream.close().await;
     }
 }
 
 impl Client {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        self.member.bell.listen(context.waker());
-        if let Some(error) = self.member.outage.take() {
+        self.login.handle.waker.register(context.waker());
+        if let Some(error) = self.login.handle.outage.take() {
             self.fail(&error);
         }
         loop {
-            self.collect_shared(context);
+            while let Poll::Ready(answer) = self.upstreams.shared.poll_answer(context) {
+                self.upstreams.pass_on(answer, &self.login, &mut self.downstream);
+            }
             self.poll_dedicated(context);
-            let has_started = self.start_requests(context);
-            self.write(context);
-            if self.must_close(context) {
+            let has_started = self.start_commands(context);
+            self.downstream.write(context);
+            let held_bytes = self.downstream.held_bytes() + self.upstreams.held_bytes();
+            if self.login.must_close(held_bytes, self.downstream.outbox.len(), context) {
                 return Poll::Ready(());
             }
-            if !has_started && !self.read(context) {
+            if !has_started && !self.downstream.read(self.upstreams.may_be_blocked(), context) {
                 break;
             }
         }
-        let is_done = self.input != Input::Open && self.next.is_none() && self.is_settled();
-        if is_done && self.outbox.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        let is_done = self.downstream.is_drained() && self.upstreams.is_settled();
+        if is_done { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    fn become_stranger(&mut self) {
-        self.service.remove(self.id, self.tenant.take().as_deref());
-        self.service.add_stranger(self.id, &self.member);
-        self.greeting_end = Some(Box::pin(sleep(GREETING_TIME)));
-        (self.dedicated, self.queued, self.membership) = Default::default();
-        self.position = Position::default();
-    }
-
-    /// Whether no reply is due.
-    fn is_settled(&self) -> bool {
-        self.slots.is_empty() && self.conversation().is_none_or(|talk| talk.replies_due() == 0)
-    }
-
-    /// True if anything came.
-    fn read(&mut self, context: &mut Context<'_>) -> bool {
-        // Only reading shows that a blocked client has gone.
-        let is_far_ahead = self.next.is_some()
-            && self.requests.inbox.len() >= READ_AHEAD_BYTES
-            && !self.conversation().is_some_and(|talk| talk.may_be_blocked());
-        if self.input != Input::Open || is_far_ahead {
-            return false;
-        }
-        match self.requests.inbox.poll_fill(context, &mut self.socket) {
-            Poll::Pending => return false,
-            Poll::Ready(Ok(1..)) => {}
-            Poll::Ready(_) => self.input = Input::Ended,
-        }
-        true
-    }
-
-    fn write(&mut self, context: &mut Context<'_>) {
-        if let Poll::Ready(Err(_)) = self.outbox.poll_flush(context, &mut self.socket) {
-            self.outbox = Outbox::default();
-        }
-    }
-
-    fn must_close(&mut self, context: &mut Context<'_>) -> bool {
-        if let Some(tenant) = &self.tenant {
-            let held = self.requests.held_bytes()
-                + self.next.as_ref().map_or(0, |next| next.bytes)
-                + self.slot_bytes
-                + self.dedicated.as_ref().map_or(0, Dedicated::held_bytes)
-                + self.outbox.len();
-            tenant.account(&self.member, held, self.service.settings.max_buffered_bytes());
-        } else if self.outbox.len() > MAX_STRANGER_BYTES
-            || self.greeting_end.as_mut().is_some_and(|end| end.as_mut().poll(context).is_ready())
-        {
-            self.member.is_evicted.set(true);
-        }
-        self.member.is_evicted.get()
-    }
-
-    fn collect_shared(&mut self, context: &mut Context<'_>) {
-        while let Some(slot) = self.slots.front_mut() {
-            // A waiter is dropped only by an outage, which has its own way of telling the client.
-            let Poll::Ready(Ok(answer)) = Pin::new(&mut slot.answer).poll(context) else { return };
-            self.finish_slot(answer);
-        }
-    }
-
-    fn finish_slot(&mut self, answer: Answer) {
-        let Some(slot) = self.slots.pop_front() else { return };
-        self.slot_bytes -= slot.request_bytes;
-        let mut reply = match answer {
-            Answer::Overtaken(_) if !self.slots.is_empty() => NIL,
-            Answer::Reply(reply) | Answer::Overtaken(reply) => reply,
-        };
-        match (slot.shape, self.conversation()) {
-            (Shape::Hello(protocol), _) if !resp::is_error(&reply) => self.protocol = protocol,
-            (Shape::Info, _) => {
-                reply = info::confine(reply, self.tenant.as_ref().and_then(|it| it.database()));
+    fn poll_dedicated(&mut self, context: &mut Context<'_>) {
+        let Some(dedicated) = &mut self.upstreams.dedicated else { return };
+        let is_idle = |it: &Conversation| it.replies_due() == 0 && !it.has_state();
+        match dedicated.exchange(&mut self.downstream, context) {
+            // Redis then abandons the blocking command, and pops nothing for a client that has gone.
+            Ok(()) if self.downstream.input != Input::Open && dedicated.may_be_blocked() => {
+                dedicated.hang_up(context);
+                self.refuse_input();
             }
-            (Shape::Channels, Some(talk)) => reply = talk.channels.confine_list(&reply),
-            (Shape::Channels, None) if !resp::is_error(&reply) => {
-                reply = resp::error("ERR storage is unavailable: Redis closed the connection");
+            Ok(()) => {}
+            Err(_) if dedicated.conversation().is_some_and(is_idle) => {
+                self.upstreams.dedicated = None;
             }
-            _ => {}
-        }
-        if !slot.is_muted {
-            self.outbox.push(&slot.shape.convert(reply, self.protocol));
+            Err(Fault::Closed) if self.downstream.input == Input::Refused => {
+                self.upstreams.dedicated = None;
+                self.downstream.waiting = None;
+            }
+            Err(fault) => self.fail(&fault.reply()),
         }
     }
 
     /// Gives `error` to every command that the client has sent and Redis has not answered.
     fn fail(&mut self, error: &Bytes) {
-        // It has nothing else under way, and will get an error of its own.
-        if self.transacting.is_some() {
+        // A transaction's command is the only one under way, and will get an error of its own.
+        if self.transaction.is_busy() {
             return;
         }
-        while let Some(slot) = self.slots.front_mut() {
-            let answer = slot.answer.try_recv().unwrap_or_else(|_| Answer::Reply(error.clone()));
-            self.finish_slot(answer);
+        while let Some(answer) = self.upstreams.shared.answer_or(error) {
+            self.upstreams.pass_on(answer, &self.login, &mut self.downstream);
         }
-        let (waiters, mut has_lost_state) =
-            self.conversation().map_or((0, false), |talk| (talk.waiters(), talk.has_state()));
-        (self.dedicated, self.serving, self.permitting, self.queued) = Default::default();
+        let waiters = self.upstreams.conversation().map_or(0, Conversation::waiters);
         // More of a long pipeline may still be in the socket.
-        has_lost_state |= self.next.is_some() && self.requests.inbox.len() >= READ_AHEAD_BYTES;
-        (0..waiters).for_each(|_| self.outbox.push(error));
-        while let Some(next) = self.next_request() {
-            has_lost_state |= next.sets_state() || self.transaction().is_some();
-            if !next.is_muted {
-                self.outbox.push(error);
-            }
+        let mut has_lost_state = self.upstreams.has_state() || self.downstream.is_far_ahead();
+        self.upstreams.dedicated = None;
+        self.stage.cancel();
+        self.permits = WritePermits::default();
+        (0..waiters).for_each(|_| self.downstream.outbox.push(error));
+        while let Some(command) = self.next_command() {
+            has_lost_state |= command.sets_state()
+                || self.transaction.current(&self.login, &self.stage).is_some();
+            self.downstream.reply(error, command.is_muted);
         }
-        // A client that cannot hear the error learns of the loss from the closing.
-        if has_lost_state || self.replies != Replies::On {
+        // A client that has turned replies off learns of the loss only when its connection closes.
+        if has_lost_state || self.downstream.is_muted() {
             self.refuse_input();
         }
     }
 
+    /// Starts no more commands. The connection closes after the replies that are due.
     fn refuse_input(&mut self) {
-        (self.serving, self.permitting, self.transacting) = Default::default();
-        (self.input, self.next, self.requests) = (Input::Refused, None, RequestReader::default());
+        self.stage.cancel();
+        self.permits.cancel();
+        self.transaction.cancel();
+        self.downstream.refuse_input();
     }
 }

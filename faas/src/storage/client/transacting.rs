@@ -7,135 +7,151 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 
-use super::Client;
-use super::routing::Next;
-use super::speculating::is_harmless;
+use super::commands::{Command, Local, Route, Step};
+use super::login::Login;
+use super::speculating::StageState;
+use super::upstreams::Upstreams;
 use crate::speculation::{TransactionHandle, TransactionId};
 use crate::storage::buffer::{Batch, CommitError, Transaction};
-use crate::storage::commands::{Local, Route, Step};
-use crate::storage::resp::{self, OK};
+use crate::storage::resp::{self, OK, Protocol};
 
 /// The reply to a BEGIN with an id, when the connection's function is in a transaction already.
 const NESTED: Bytes = Bytes::from_static(b"+NESTED\r\n");
 
+/// The transaction that the connection began itself, with `MANX.BEGIN`.
 #[derive(Default)]
-pub(super) enum Own {
+enum Own {
     #[default]
     None,
     Open(Arc<Transaction>),
-    /// The next to begin is its next attempt.
+    /// The next `MANX.BEGIN` starts another attempt at this one.
     Conflicted(Arc<Transaction>),
 }
 
 #[derive(Default)]
-pub(super) struct Membership {
+pub(super) struct TransactionState {
     own: Own,
     /// Set by `MANX.JOIN`.
     pub(super) joined: Option<TransactionId>,
     /// The connection's WATCH and MULTI in a transaction, which never reach Redis.
     batch: Option<Batch>,
+    /// The work on the command that is waiting.
+    work: Option<Work>,
 }
 
 /// The reply, and what becomes of the connection's own transaction if that changes.
-pub(super) type Transacting = Pin<Box<dyn Future<Output = (Bytes, Option<Own>)>>>;
+type Work = Pin<Box<dyn Future<Output = (Bytes, Option<Own>)>>>;
 
-fn replying(reply: impl Future<Output = Bytes> + 'static) -> Transacting {
+fn replying(reply: impl Future<Output = Bytes> + 'static) -> Work {
     Box::pin(async { (reply.await, None) })
 }
 
-fn failing(text: &str) -> Transacting {
+fn failing(text: &str) -> Work {
     replying(ready(resp::error(text)))
 }
 
-fn ending(open: Arc<Transaction>, commits: bool) -> Transacting {
+fn ending(open: Arc<Transaction>, commits: bool) -> Work {
     Box::pin(async move {
         match open.end(commits, None).await {
             Ok(()) => (OK, Some(Own::None)),
-            Err(undone @ CommitError::Conflict) => {
-                (resp::error(&undone.to_string()), Some(Own::Conflicted(open)))
+            Err(error @ CommitError::Conflict) => {
+                (resp::error(&error.to_string()), Some(Own::Conflicted(open)))
             }
-            Err(undone) => (resp::error(&undone.to_string()), Some(Own::None)),
+            Err(error) => (resp::error(&error.to_string()), Some(Own::None)),
         }
     })
 }
 
-impl Client {
-    /// Ready with true once it has been answered, and with false if it is not for a transaction.
-    pub(super) fn poll_transaction(
+impl TransactionState {
+    /// Ready with the reply, or with None if the command is not for a transaction.
+    pub(super) fn poll(
         &mut self,
-        next: &Next,
+        command: &Command,
+        login: &Login,
+        stage: &StageState,
+        upstreams: &Upstreams,
+        protocol: Protocol,
         context: &mut Context<'_>,
-    ) -> Poll<bool> {
-        if self.transacting.is_none() {
-            let current = self.transaction();
-            let is_step = matches!(next.route, Route::Transaction(_)) && self.tenant.is_some();
-            if !(is_step || current.is_some()) || self.passes_by(next) {
-                return Poll::Ready(false);
-            } else if !self.is_settled() {
+    ) -> Poll<Option<Bytes>> {
+        if self.work.is_none() {
+            let current = self.current(login, stage);
+            let is_step = matches!(command.route, Route::Transaction(_)) && login.tenant.is_some();
+            if !(is_step || current.is_some()) || self.is_exempt(command) {
+                return Poll::Ready(None);
+            } else if !upstreams.is_settled() {
                 return Poll::Pending;
             }
-            self.transacting = match (&next.route, current) {
-                (Route::Transaction(step), current) => Some(self.take_step(*step, current)),
-                (_, current) => current.map(|current| self.serve_within(current, next)),
+            let namespace = login.namespace().unwrap_or_default();
+            self.work = match (&command.route, current) {
+                (Route::Transaction(step), current) => {
+                    Some(self.take_step(*step, current, login, upstreams))
+                }
+                (_, Some(current))
+                    if !current.buffer.is_for(namespace) || upstreams.has_state() =>
+                {
+                    let reason = "this connection cannot be part of the transaction";
+                    Some(replying(ready(current.refuse_command(reason.into()))))
+                }
+                (_, current) => current.map(|current| self.serve(current, command, protocol)),
             };
         }
-        let Some(work) = &mut self.transacting else { return Poll::Ready(false) };
+        let Some(work) = &mut self.work else { return Poll::Ready(None) };
         let (reply, own) = ready!(work.as_mut().poll(context));
-        self.transacting = None;
-        own.into_iter().for_each(|own| self.membership.own = own);
-        if !next.is_muted {
-            self.outbox.push(&reply);
-        }
-        Poll::Ready(true)
+        self.work = None;
+        own.into_iter().for_each(|own| self.own = own);
+        Poll::Ready(Some(reply))
     }
 
-    /// The one that the connection's commands belong to. It may have ended, and then refuses them.
-    pub(super) fn transaction(&self) -> Option<Arc<Transaction>> {
-        let namespace = &self.tenant.as_ref()?.namespace;
-        match &self.membership {
-            Membership { batch: Some(batch), .. } if batch.is_queueing() => {
+    pub(super) fn is_busy(&self) -> bool {
+        self.work.is_some()
+    }
+
+    pub(super) fn cancel(&mut self) {
+        self.work = None;
+    }
+
+    /// The transaction that the connection's commands belong to. If it has ended, it refuses them.
+    pub(super) fn current(&self, login: &Login, stage: &StageState) -> Option<Arc<Transaction>> {
+        let namespace = login.namespace()?;
+        match self {
+            Self { batch: Some(batch), .. } if batch.is_queueing() => {
                 Some(Arc::clone(&batch.transaction))
             }
-            Membership { own: Own::Open(own), .. } => Some(Arc::clone(own)),
-            Membership { joined: Some(id), .. } => {
-                Some(self.service.transactions.find(namespace, *id))
-            }
-            _ => self.stage.as_ref()?.transaction().map(Transaction::of),
+            Self { own: Own::Open(own), .. } => Some(Arc::clone(own)),
+            Self { joined: Some(id), .. } => Some(login.service.transactions.find(namespace, *id)),
+            _ => stage.current.as_ref()?.transaction().map(Transaction::of),
         }
     }
 
     fn is_queueing(&self) -> bool {
-        self.membership.batch.as_ref().is_some_and(Batch::is_queueing)
+        self.batch.as_ref().is_some_and(Batch::is_queueing)
     }
 
-    /// Whether it is answered as it would be outside a transaction. Clients send INFO to connect.
-    fn passes_by(&self, next: &Next) -> bool {
-        match next.route {
+    /// Whether the command is answered as it would be outside a transaction. Clients send INFO to connect.
+    fn is_exempt(&self, command: &Command) -> bool {
+        match command.route {
             Route::Local(Local::Quit | Local::Reset) => true,
             _ if self.is_queueing() => false,
             Route::Local(Local::Info) => true,
-            _ => is_harmless(next),
+            _ => command.touches_no_data(),
         }
     }
 
-    fn has_state_in_redis(&self) -> bool {
-        self.conversation().is_some_and(|talk| talk.has_state())
-    }
-
-    fn serve_within(&mut self, current: Arc<Transaction>, next: &Next) -> Transacting {
-        let is_own = self.tenant.as_ref().is_some_and(|it| current.buffer.is_for(&it.namespace));
-        if !is_own || self.has_state_in_redis() {
-            let reason = "this connection cannot be part of the transaction";
-            return replying(ready(current.refuse_command(reason.into())));
-        }
-        let batch = &mut self.membership.batch;
+    fn serve(&mut self, current: Arc<Transaction>, command: &Command, protocol: Protocol) -> Work {
+        let batch = &mut self.batch;
         batch.take_if(|batch| !Arc::ptr_eq(&batch.transaction, &current));
         let batch = batch.get_or_insert_with(|| Batch::new(current));
-        replying(batch.serve(next.request.clone(), self.protocol))
+        replying(batch.serve(command.request.clone(), protocol))
     }
 
-    fn take_step(&self, step: Step, current: Option<Arc<Transaction>>) -> Transacting {
-        let Membership { own, joined, .. } = &self.membership;
+    fn take_step(
+        &self,
+        step: Step,
+        current: Option<Arc<Transaction>>,
+        login: &Login,
+        upstreams: &Upstreams,
+    ) -> Work {
+        let Self { own, joined, .. } = self;
         match (step, own, current) {
             (_, _, Some(current)) if self.is_queueing() => {
                 replying(ready(current.refuse_command("a MANX command came inside MULTI".into())))
@@ -145,14 +161,14 @@ impl Client {
             _ if joined.is_some() => {
                 failing("ERR this is not the connection that began the transaction")
             }
-            // It is part of its function's, which alone commits.
+            // A nested transaction is part of its function's, and only that one commits.
             (Step::Abort, _, Some(outer)) => {
                 outer.refuse("a transaction inside it was aborted".into());
                 replying(ready(OK))
             }
             (Step::Begin(Some(_)), _, Some(_)) => replying(ready(NESTED)),
             (_, _, Some(_)) => replying(ready(OK)),
-            (Step::Begin(_), ..) if self.has_state_in_redis() => {
+            (Step::Begin(_), ..) if upstreams.has_state() => {
                 failing("ERR MANX.BEGIN cannot follow MULTI, WATCH or SUBSCRIBE")
             }
             (Step::Begin(id), Own::Conflicted(last), _) => {
@@ -160,8 +176,8 @@ impl Client {
                 Box::pin(async move { (OK, Some(Own::Open(last.again(id).await))) })
             }
             (Step::Begin(id), ..) => {
-                let namespace = self.tenant.as_ref().map_or("", |tenant| &tenant.namespace);
-                let begun = self.service.transactions.begin(namespace, id);
+                let namespace = login.namespace().unwrap_or_default();
+                let begun = login.service.transactions.begin(namespace, id);
                 Box::pin(ready((OK, Some(Own::Open(begun)))))
             }
             _ => failing("ERR no transaction is open"),

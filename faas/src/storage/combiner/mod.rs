@@ -13,7 +13,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use self::pace::Pace;
-use super::resp::{self, NIL, Request};
+use crate::storage::resp::{self, NIL, Request};
 
 const MAX_VECTOR_KEYS: usize = 256;
 const MAX_VECTOR_BYTES: usize = 1 << 20;
@@ -39,7 +39,7 @@ pub enum Answer {
 
 /// What has happened since it was last taken.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct Stats {
     pub reads: u64,
     pub reads_combined: u64,
     pub reads_sent: u64,
@@ -102,7 +102,7 @@ pub struct Combiner<W> {
     sent: VecDeque<(Sent<W>, Duration)>,
     fences: u64,
     pace: Pace,
-    pub tally: Tally,
+    pub stats: Stats,
 }
 
 impl<W> Default for Combiner<W> {
@@ -120,7 +120,7 @@ impl<W> Default for Combiner<W> {
             sent: VecDeque::new(),
             fences: 0,
             pace: Pace::default(),
-            tally: Tally::default(),
+            stats: Stats::default(),
         }
     }
 }
@@ -128,12 +128,12 @@ impl<W> Default for Combiner<W> {
 impl<W> Combiner<W> {
     /// `after` is the position of the client's previous command. Returns this one's.
     pub fn get(&mut self, key: Bytes, after: Position, waiter: W) -> Position {
-        self.tally.reads += 1;
+        self.stats.reads += 1;
         let latest = self.undisturbed.get(&key).and_then(|ids| self.reads.get_mut(ids.last()?));
         let is_fresh = |read: &Read<W>| read.fences.is_none_or(|fences| fences == self.fences);
         if let Some(read) = latest.filter(|read| read.position >= after && is_fresh(read)) {
             read.waiters.push(waiter);
-            self.tally.reads_combined += 1;
+            self.stats.reads_combined += 1;
             return read.position;
         }
         let open = self.open_reads.filter(|&index| self.position(index).group >= after.group);
@@ -209,7 +209,7 @@ impl<W> Combiner<W> {
         for id in std::mem::take(&mut self.checks) {
             if let Some(read) = self.reads.get(&id) {
                 send(&[GET, read.key.clone()]);
-                self.tally.reads_sent += 1;
+                self.stats.reads_sent += 1;
                 self.sent.push_back((Sent::Check(id), now));
             }
         }
@@ -221,7 +221,7 @@ impl<W> Combiner<W> {
                     let is_vector = waiters.len() > 1;
                     pairs.insert(0, Bytes::from_static(if is_vector { b"MSET" } else { b"SET" }));
                     send(&pairs);
-                    self.tally.vectors += u64::from(is_vector);
+                    self.stats.vectors += u64::from(is_vector);
                     self.sent.push_back((Sent::Plain(waiters), now));
                 }
                 Group::Other(request, waiter) => {
@@ -281,7 +281,7 @@ impl<W> Combiner<W> {
     /// Drops every waiter. Positions go on rising, because clients remember theirs.
     pub fn abandon(&mut self) {
         let groups_sent = self.groups_sent + self.gathered.len() as u64;
-        *self = Self { groups_sent, tally: std::mem::take(&mut self.tally), ..Self::default() };
+        *self = Self { groups_sent, stats: std::mem::take(&mut self.stats), ..Self::default() };
     }
 
     fn position(&self, index: usize) -> Position {
@@ -310,8 +310,8 @@ impl<W> Combiner<W> {
                 words.push(read.key.clone());
             }
             send(&words);
-            self.tally.reads_sent += run.len() as u64;
-            self.tally.vectors += u64::from(stage == Stage::InVector);
+            self.stats.reads_sent += run.len() as u64;
+            self.stats.vectors += u64::from(stage == Stage::InVector);
             self.sent.push_back((sent, now));
         }
     }

@@ -3,9 +3,11 @@
 //! `redis-protocol` decodes the scalars. Its decoder for aggregates recurses and starts again after
 //! every short read, so these readers only count an aggregate's items, and keep their place.
 
+mod name;
 mod outbox;
 mod reply;
 mod request;
+mod shape;
 
 use std::io;
 use std::pin::pin;
@@ -14,9 +16,11 @@ use std::task::{Context, Poll};
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+pub use self::name::Name;
 pub use self::outbox::Outbox;
 pub use self::reply::{ReplyReader, bulk_text, elements, integer};
 pub use self::request::{Request, RequestReader, request};
+pub use self::shape::Shape;
 
 pub const OK: Bytes = Bytes::from_static(b"+OK\r\n");
 pub const NIL: Bytes = Bytes::from_static(b"$-1\r\n");

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use bytes::Bytes;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
-use super::commands::Name;
-use super::resp::Request;
+use crate::storage::resp::{Name, Request};
 
 /// Past this they are forgotten, and clients send them again as after Redis's own restart.
 const MAX_SCRIPTS: usize = 65_536;
@@ -14,11 +13,11 @@ const NO_SUCH_SCRIPT: Bytes = Bytes::from_static(&[b'0'; 40]);
 
 /// The SHA-1 digests of the scripts that a namespace has sent.
 #[derive(Default)]
-pub(super) struct Scripts(HashSet<[u8; 20]>);
+pub(crate) struct Scripts(HashSet<[u8; 20]>);
 
 impl Scripts {
     /// Notes a script that the request sends, and replaces any digest that names another's.
-    pub(super) fn confine(&mut self, request: &mut Request) {
+    pub(crate) fn confine(&mut self, request: &mut Request) {
         let (name, subcommand) = (Name::of(request.first()), Name::of(request.get(1)));
         match (name.as_str(), subcommand.as_str(), request.as_mut_slice()) {
             ("eval" | "eval_ro", _, [_, script, _, ..]) | ("script", "load", [_, _, script]) => {

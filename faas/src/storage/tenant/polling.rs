@@ -1,16 +1,17 @@
 //! Decides when the service's thread polls instead of sleeping. It does no I/O.
 //!
-//! Standing between a client and Redis doubles the wakes in a call, and waking a core can cost more
-//! than the rest of the call. So the thread polls briefly for whatever has been coming quickly.
+//! A proxy between a client and Redis doubles the wake-ups in a call, and waking a core can cost
+//! more than the rest of the call. So the thread polls briefly for a reply or a request if the last
+//! one came quickly. It yields between polls, and pauses polling when other work wants the core.
 
 use std::time::Duration;
 
-/// An offer of the core that took this long was taken by work that needs it.
-const TAKEN: Duration = Duration::from_micros(500);
+/// A yield that lasts this long means that other work needs the core.
+const CONTENDED_YIELD: Duration = Duration::from_micros(500);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A core that is wanted again this soon after a pause gets a longer one.
-const RELAPSE: Duration = Duration::from_millis(20);
+/// If the core is contended again this soon after a pause, the next pause is twice as long.
+const BACK_OFF_WINDOW: Duration = Duration::from_millis(20);
 
 /// What a link waits for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -52,18 +53,19 @@ impl Polling {
             && (self.paused_until..self.since + self.limit()).contains(&now)
     }
 
-    /// In a stream of requests every wait is repaid. After a pause, Redis's own wake takes longest.
+    /// Polls for longer during a stream of requests, where each poll saves a wake-up. A lone reply
+    /// gets less, as Redis itself must first wake up.
     fn limit(&self) -> Duration {
         let is_lone = self.awaited == Awaited::Reply && !self.was_quick[Awaited::Request as usize];
         if is_lone { self.limit } else { self.limit * 3 }
     }
 
-    /// Notes how long other threads kept the core when it was offered to them.
-    pub(super) fn offered(&mut self, before: Duration, after: Duration) {
-        if after >= before + TAKEN {
-            let has_relapsed = before < self.paused_until + RELAPSE;
+    /// Notes how long other threads kept the core during a yield.
+    pub(super) fn note_yield(&mut self, before: Duration, after: Duration) {
+        if after >= before + CONTENDED_YIELD {
+            let is_repeated = before < self.paused_until + BACK_OFF_WINDOW;
             self.pause =
-                if has_relapsed { LONGEST_PAUSE.min(self.pause * 2) } else { SHORTEST_PAUSE };
+                if is_repeated { LONGEST_PAUSE.min(self.pause * 2) } else { SHORTEST_PAUSE };
             self.paused_until = after + self.pause;
         }
     }
@@ -88,7 +90,7 @@ mod tests {
         assert!(polling.should_poll(Reply, at(5100)));
         assert!(polling.should_poll(Request, at(5140)));
         assert!(!polling.should_poll(Request, at(5440)));
-        polling.offered(at(5440), at(7000));
+        polling.note_yield(at(5440), at(7000));
         assert!(!polling.should_poll(Reply, at(7000)));
     }
 }

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::channels::Channels;
-use super::resp::{self, OK, Protocol};
+use crate::storage::redis::channels::Channels;
+use crate::storage::resp::{self, OK, Protocol};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Topic {
@@ -16,6 +16,7 @@ pub(super) enum Topic {
     Shard,
 }
 
+/// What a command's reply will mean for the connection.
 #[derive(Debug, Eq, PartialEq)]
 pub(super) enum Expect {
     Plain,
@@ -56,8 +57,9 @@ pub(super) struct Conversation {
     blocking_due: usize,
     is_in_multi: bool,
     is_watching: bool,
+    /// A command that has a lasting effect has succeeded.
     is_changed: bool,
-    /// By topic.
+    /// How many there are, by topic.
     subscriptions: [i64; 3],
 }
 
@@ -108,7 +110,7 @@ impl Conversation {
         self.subscriptions != [0; 3]
     }
 
-    /// Whether another connection would not do as well.
+    /// Whether Redis holds state for this connection, or is about to, so that no other would do.
     pub(super) fn has_state(&self) -> bool {
         self.is_in_multi
             || self.is_watching

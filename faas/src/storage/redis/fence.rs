@@ -1,20 +1,20 @@
 //! Keeps the writes of nodes that have left from ever reaching Redis.
 //!
-//! Every connection bears its node's incarnation, in its name or its user's. A link takes its name
-//! and then looks at the fence, while the fence is raised and then connections are closed. So each
-//! link of an old incarnation is either refused or closed.
+//! The fence is a record in Redis of the current members. Every connection carries its node's
+//! incarnation, in its own name or its user's. A new link first takes its name and then checks the
+//! fence. The oldest member first updates the fence and then closes connections by name. However
+//! the two interleave, each link of an old incarnation is either refused or closed.
 
-use super::protocol::Node;
-use crate::cluster::view::View;
+use super::isolation::registry_database;
+use super::upstream::{Fault, Upstream};
 use crate::config::redis_url::RedisUrl;
-use crate::storage::isolation::registry_database;
+use crate::storage::peers::{Incarnation, View};
 use crate::storage::resp;
-use crate::storage::upstream::{Fault, Upstream};
 
 const SCRIPT: &[u8] = include_bytes!("fence.lua");
 
 /// What follows `manx-` in the names of an incarnation's connections and users.
-pub(in crate::storage) fn label(cluster: &str, incarnation: Node) -> String {
+pub(super) fn label(cluster: &str, incarnation: Incarnation) -> String {
     format!("{cluster}-{incarnation}")
 }
 
@@ -30,11 +30,12 @@ async fn run(
     Ok(resp::integer(&upstream.ask(&words).await?) == Some(1))
 }
 
-pub(in crate::storage) async fn pass(
+/// Names a new link after its incarnation, and fails if that incarnation has been fenced.
+pub(super) async fn pass(
     link: &mut Upstream,
     url: &RedisUrl,
     cluster: &str,
-    incarnation: Node,
+    incarnation: Incarnation,
 ) -> Result<(), Fault> {
     link.ask(&[
         b"CLIENT",
@@ -48,13 +49,14 @@ pub(in crate::storage) async fn pass(
         .ok_or_else(|| Fault::Namespace("this node has lost its lease, and is fenced".into()))
 }
 
-pub(super) async fn raise(url: &RedisUrl, cluster: &str, view: &View) -> Result<(), Fault> {
+/// Records `view`'s members in Redis, and closes the connections of all earlier incarnations.
+pub(crate) async fn raise(url: &RedisUrl, cluster: &str, view: &View) -> Result<(), Fault> {
     let members: Vec<_> = view.members.iter().map(|member| member.incarnation).collect();
     let is_fenced = |name: &str| {
         let number = name
             .strip_prefix(&format!("manx-{cluster}-"))
             .and_then(|rest| rest.split('-').next()?.parse().ok());
-        number.is_some_and(|incarnation: Node| {
+        number.is_some_and(|incarnation: Incarnation| {
             incarnation <= view.epoch && !members.contains(&incarnation)
         })
     };

@@ -11,13 +11,13 @@ use tokio::io::unix::AsyncFd;
 
 use crate::readiness;
 
-pub(super) struct Alarm {
+pub(super) struct Timer {
     timer: TimerFd,
     expiry: AsyncFd<OwnedFd>,
     set_for: Duration,
 }
 
-impl Alarm {
+impl Timer {
     pub(super) fn new() -> io::Result<Self> {
         let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;

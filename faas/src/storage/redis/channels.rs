@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::resp::{self, Request};
+use crate::storage::resp::{self, Request};
 
 /// Starts every channel of every namespace but the first.
 const MARK: char = '\x01';
@@ -14,7 +14,7 @@ const ANY_UNMARKED: &[u8] = b"[^\x01-\x01]*";
 
 /// PUBLISH counts every subscription that matches. So the first namespace's `*`, the only one that
 /// reaches Redis without a prefix, would be counted in the other namespaces.
-pub(super) fn narrow_pattern(pattern: &mut Bytes) {
+pub(crate) fn narrow_pattern(pattern: &mut Bytes) {
     if pattern == "*" {
         *pattern = ANY_UNMARKED.into();
     }
@@ -34,7 +34,7 @@ fn rules_excluding(prefixes: &[&str]) -> String {
 
 /// Translates between the names that a namespace uses and those that Redis does.
 #[derive(Clone, Debug)]
-pub(super) struct Channels {
+pub(crate) struct Channels {
     is_first: bool,
     prefix: String,
     /// How notifications about database 0 start, and how those about the namespace's own do.
@@ -42,14 +42,14 @@ pub(super) struct Channels {
 }
 
 impl Channels {
-    pub(super) fn new(database: u32, is_first: bool) -> Self {
+    pub(crate) fn new(database: u32, is_first: bool) -> Self {
         let notifications =
             NOTIFICATIONS.map(|kind| (format!("{kind}0__:"), format!("{kind}{database}__:")));
         Self { is_first, prefix: format!("{MARK}{database}:"), notifications }
     }
 
     /// The ACL rules for where the namespace may publish.
-    pub(super) fn rules(&self) -> String {
+    pub(crate) fn rules(&self) -> String {
         if !self.is_first {
             return format!("&{}*", self.prefix);
         }
@@ -59,7 +59,7 @@ impl Channels {
     }
 
     /// Redis's name for a channel or a pattern.
-    pub(super) fn outward(&self, name: &Bytes) -> Bytes {
+    pub(crate) fn outward(&self, name: &Bytes) -> Bytes {
         if self.is_first {
             return name.clone();
         }
@@ -70,7 +70,7 @@ impl Channels {
     }
 
     /// The namespace's name for a channel or a pattern in a reply.
-    pub(super) fn inward(&self, frame: &Bytes) -> Bytes {
+    pub(crate) fn inward(&self, frame: &Bytes) -> Bytes {
         let name = match resp::bulk_text(frame) {
             Some(ANY_UNMARKED) => return resp::bulk(b"*"),
             Some(name) if !self.is_first => name,
@@ -86,7 +86,7 @@ impl Channels {
     }
 
     /// Whether the channel in a reply is the namespace's to see.
-    pub(super) fn owns(&self, frame: &[u8]) -> bool {
+    pub(crate) fn owns(&self, frame: &[u8]) -> bool {
         self.owns_name(resp::bulk_text(frame).unwrap_or_default())
     }
 
@@ -102,14 +102,14 @@ impl Channels {
     }
 
     /// Renames `count` words from the one at `start` on.
-    pub(super) fn rename(&self, request: &mut Request, start: usize, count: usize) {
+    pub(crate) fn rename(&self, request: &mut Request, start: usize, count: usize) {
         for name in request.iter_mut().skip(start).take(count) {
             *name = self.outward(name);
         }
     }
 
     /// Confines the reply to PUBSUB, which lists channels, perhaps each with a count.
-    pub(super) fn confine_list(&self, reply: &Bytes) -> Bytes {
+    pub(crate) fn confine_list(&self, reply: &Bytes) -> Bytes {
         let items = resp::elements(reply);
         if items.is_empty() {
             return reply.clone();

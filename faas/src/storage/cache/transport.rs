@@ -1,4 +1,4 @@
-//! Carries the protocol's letters between two incarnations once and in order, over however many
+//! Carries the protocol's messages between two incarnations once and in order, over however many
 //! connections that takes.
 
 use std::cell::{Cell, RefCell};
@@ -9,36 +9,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local};
 
-use super::protocol::{Letter, Node};
-use super::{Cache, Item};
-use crate::cluster::view::View;
-use crate::cluster::wire::{self, Credentials, Lane};
+use super::Item;
+use super::protocol::Envelope;
+use crate::framing::{self, Stream};
+use crate::storage::peers::{Incarnation, OwnIncarnation, Peers, View};
 
 const RETRY: Duration = Duration::from_millis(20);
-/// A receiver says how many it has had after this many.
-const RECEIPT_EVERY: u64 = 256;
+/// A receiver acknowledges messages in batches of this many.
+const ACKNOWLEDGE_EVERY: u64 = 256;
 const MAX_WRITE_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 struct Outbox {
-    /// Each that has had no receipt, as a frame with its number.
+    /// The messages that have not been acknowledged, each framed with its sequence number.
     frames: RefCell<VecDeque<Vec<u8>>>,
+    /// The sequence number of the first of them.
     first: Cell<u64>,
     added: Notify,
 }
 
 #[derive(Default)]
-pub(super) struct Post {
-    outboxes: RefCell<HashMap<Node, (Rc<Outbox>, AbortHandle)>>,
-    /// How many have come from each node.
-    received: RefCell<HashMap<Node, u64>>,
+pub(super) struct Transport {
+    outboxes: RefCell<HashMap<Incarnation, (Rc<Outbox>, AbortHandle)>>,
+    /// How many messages have come from each node.
+    received: RefCell<HashMap<Incarnation, u64>>,
 }
 
 impl Outbox {
-    /// As much as one write takes, from the frame numbered `next`, which it moves on.
+    /// Returns the bytes for one write, from the frame numbered `next` on, and advances `next`.
     fn take(&self, next: &mut u64) -> Vec<u8> {
         *next = self.first.get().max(*next);
         let (frames, mut bytes) = (self.frames.borrow(), Vec::new());
@@ -54,14 +55,13 @@ impl Outbox {
 
     async fn deliver(
         &self,
-        credentials: &Credentials,
+        peers: &dyn Peers,
         address: &str,
-        route: (Node, Node),
+        route: (Incarnation, Incarnation),
     ) -> io::Result<()> {
-        let (mut reader, mut writer) =
-            tokio::io::split(credentials.dial(address, Lane::Cache).await?);
+        let (mut reader, mut writer) = tokio::io::split(peers.dial(address).await?);
         let write = async {
-            let (mut next, mut bytes) = (0, wire::frame(&route));
+            let (mut next, mut bytes) = (0, framing::frame(&route));
             loop {
                 if bytes.is_empty() {
                     writer.flush().await?;
@@ -86,12 +86,12 @@ impl Outbox {
     }
 }
 
-impl Post {
-    pub(super) fn send(&self, to: Node, letter: &Letter<Item>) {
+impl Transport {
+    pub(super) fn send(&self, to: Incarnation, envelope: &Envelope<Item>) {
         if let Some((outbox, _)) = self.outboxes.borrow().get(&to) {
             let mut frames = outbox.frames.borrow_mut();
             let number = outbox.first.get() + frames.len() as u64;
-            frames.push_back(wire::frame(&(number, letter)));
+            frames.push_back(framing::frame(&(number, envelope)));
             outbox.added.notify_one();
         }
     }
@@ -101,10 +101,12 @@ impl Post {
         self.received.take();
     }
 
-    pub(super) fn follow(&self, view: &View, own: Node, credentials: &Arc<Credentials>) {
-        // A node that has joined since this view may be writing already.
-        let is_here =
-            |node: Node| node > view.epoch || view.members.iter().any(|it| it.incarnation == node);
+    /// Keeps an outbox, with a task that empties it, for each other member of `view`.
+    pub(super) fn follow(&self, view: &View, own: Incarnation, peers: &Arc<dyn Peers>) {
+        // A node that has joined since this view may be sending already.
+        let is_here = |node: Incarnation| {
+            node > view.epoch || view.members.iter().any(|it| it.incarnation == node)
+        };
         self.received.borrow_mut().retain(|&node, _| is_here(node));
         let mut outboxes = self.outboxes.borrow_mut();
         outboxes
@@ -112,14 +114,14 @@ impl Post {
             .filter(|&(&node, _)| !is_here(node))
             .for_each(|(_, (_, task))| task.abort());
         outboxes.retain(|&node, _| is_here(node));
-        for member in view.others() {
-            let (to, address, credentials) =
-                (member.incarnation, member.card.address.clone(), Arc::clone(credentials));
+        for member in view.members.iter().filter(|member| member.incarnation != own) {
+            let (to, address, peers) =
+                (member.incarnation, member.address.clone(), Arc::clone(peers));
             outboxes.entry(to).or_insert_with(|| {
                 let outbox = Rc::<Outbox>::default();
                 let sent = Rc::clone(&outbox);
                 let task = spawn_local(async move {
-                    while sent.deliver(&credentials, &address, (own, to)).await.is_err() {
+                    while sent.deliver(&*peers, &address, (own, to)).await.is_err() {
                         tokio::time::sleep(RETRY).await;
                     }
                 });
@@ -127,35 +129,26 @@ impl Post {
             });
         }
     }
-}
 
-impl Cache {
-    pub(super) async fn take_callers(
-        self: &Rc<Self>,
-        credentials: &Arc<Credentials>,
-        mut callers: mpsc::Receiver<std::net::TcpStream>,
-    ) {
-        while let Some(socket) = callers.recv().await {
-            spawn_local(Rc::clone(self).hear(Arc::clone(credentials), socket));
-        }
-    }
-
-    async fn hear(
-        self: Rc<Self>,
-        credentials: Arc<Credentials>,
-        socket: std::net::TcpStream,
+    /// Reads another node's messages, and gives `deliver` each that has not come before.
+    pub(super) async fn receive(
+        &self,
+        stream: Box<dyn Stream>,
+        own: &OwnIncarnation,
+        deliver: impl Fn(Incarnation, Envelope<Item>),
     ) -> io::Result<()> {
-        let mut stream = BufReader::new(credentials.admit(socket.try_into()?).await?);
-        let (from, to): (Node, Node) = wire::read_frame(&mut stream).await?;
-        // The sender tries again, in case this node has only not seen itself join yet.
-        while to == self.incarnation.get() {
-            let (number, letter): (u64, Letter<Item>) = wire::read_frame(&mut stream).await?;
-            let expected = self.post.received.borrow().get(&from).copied().unwrap_or(0);
-            if number == expected && to == self.incarnation.get() {
-                self.post.received.borrow_mut().insert(from, number + 1);
-                self.act(|agent| agent.receive(from, letter));
+        let mut stream = BufReader::new(stream);
+        let (from, to): (Incarnation, Incarnation) = framing::read_frame(&mut stream).await?;
+        // This node may only be late to see that it has joined. The sender then connects again.
+        while to == own.get() {
+            let (number, envelope): (u64, Envelope<Item>) =
+                framing::read_frame(&mut stream).await?;
+            let expected = self.received.borrow().get(&from).copied().unwrap_or(0);
+            if number == expected && to == own.get() {
+                self.received.borrow_mut().insert(from, number + 1);
+                deliver(from, envelope);
             }
-            if (number + 1) % RECEIPT_EVERY == 0 && number <= expected {
+            if (number + 1) % ACKNOWLEDGE_EVERY == 0 && number <= expected {
                 stream.write_u64_le(number + 1).await?;
                 stream.flush().await?;
             }

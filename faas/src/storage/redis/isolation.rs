@@ -3,15 +3,17 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
+use tokio::sync::watch;
+
 use super::channels::Channels;
 use super::upstream::{Fault, Upstream};
-use super::{resp, tokens};
 use crate::entity::namespace::FIRST_NAMESPACE;
+use crate::storage::{resp, tokens};
 
 const CLAIM: &str = include_str!("claim.lua");
 const NO_DATABASE_LEFT: i64 = -1;
 const MAY_EVICT: i64 = -3;
-/// The last of Redis's default sixteen.
+/// Holds the registry, which says whose each database is. It is the last of Redis's default 16.
 const REGISTRY_DATABASE: u32 = 15;
 
 /// Redis holds scripts to these rules too. RESET, AUTH and HELLO cannot be denied, but no script
@@ -25,18 +27,28 @@ const FIRST_NAMESPACE_ONLY: &str = "-function -fcall -fcall_ro -script|flush";
 /// sees every subscription, and confines it.
 const SUBSCRIBING: &str = "(+subscribe +psubscribe +ssubscribe allchannels)";
 
-/// What a namespace's connections use, until its shared link is lost.
+/// A namespace's database, user and channels. It is valid until the namespace's shared link is lost.
 #[derive(Clone)]
-pub(super) struct Grant {
-    pub(super) database: u32,
+pub(crate) struct Grant {
+    pub(crate) database: u32,
     /// A name and a password.
-    pub(super) user: Option<(String, String)>,
-    pub(super) channels: Channels,
+    pub(crate) user: Option<(String, String)>,
+    pub(crate) channels: Channels,
 }
 
-pub(super) struct Isolation {
+impl Grant {
+    /// Waits until the namespace's shared link is up.
+    pub(crate) async fn when_given(
+        grants: &mut watch::Receiver<Option<Self>>,
+    ) -> Result<Self, Fault> {
+        let grant = grants.wait_for(Option::is_some).await;
+        grant.ok().and_then(|grant| grant.clone()).ok_or(Fault::Closed)
+    }
+}
+
+pub(crate) struct Isolation {
     /// Tells this node's users from others', and is the same after a crash unless it is fenced.
-    pub(super) node_id: RefCell<String>,
+    pub(crate) node_id: RefCell<String>,
     first_database: u32,
     password: String,
     databases: RefCell<BTreeMap<String, u32>>,
@@ -44,7 +56,7 @@ pub(super) struct Isolation {
 }
 
 impl Isolation {
-    pub(super) fn new(node_id: String, first_database: u32) -> Self {
+    pub(crate) fn new(node_id: String, first_database: u32) -> Self {
         Self {
             node_id: node_id.into(),
             first_database,
@@ -54,13 +66,14 @@ impl Isolation {
         }
     }
 
-    /// Redis may have restarted with nothing, so every new link does all of this again.
-    pub(super) async fn grant(&self, link: &mut Upstream, namespace: &str) -> Result<Grant, Fault> {
+    /// Claims the namespace's database, creates its user, and selects the database on `link`.
+    /// Redis may have restarted empty, so every new link does all of this again.
+    pub(crate) async fn grant(&self, link: &mut Upstream, namespace: &str) -> Result<Grant, Fault> {
         let is_first = namespace == FIRST_NAMESPACE;
         let database = if is_first {
             self.first_database
         } else {
-            // Nothing is claimed on a server that could not guard it.
+            // Nothing is claimed on a server that could not keep others out of it.
             let first = Channels::new(self.first_database, true);
             self.create_user(link, self.first_database, &first)
                 .await?
@@ -78,7 +91,7 @@ impl Isolation {
         Ok(Grant { database, user, channels })
     }
 
-    pub(super) async fn delete_users(&self, upstream: &mut Upstream) -> Result<(), Fault> {
+    pub(crate) async fn delete_users(&self, upstream: &mut Upstream) -> Result<(), Fault> {
         let mut databases: Vec<u32> = self.databases.borrow().values().copied().collect();
         databases.push(self.first_database);
         let names: Vec<String> = databases.iter().map(|&number| self.user(number)).collect();
@@ -91,7 +104,7 @@ impl Isolation {
         format!("manx-{}-{database}", self.node_id.borrow())
     }
 
-    /// `None` if this server, or the operator's user, does not allow it.
+    /// Returns the name and password, or `None` if Redis does not let the operator create users.
     async fn create_user(
         &self,
         link: &mut Upstream,
@@ -154,7 +167,7 @@ impl Isolation {
     }
 }
 
-pub(super) fn registry_database(first: u32) -> u32 {
+pub(crate) fn registry_database(first: u32) -> u32 {
     REGISTRY_DATABASE - u32::from(first == REGISTRY_DATABASE)
 }
 

@@ -1,41 +1,51 @@
-//! The Redis behind the service, whoever runs it.
+//! The Redis behind the service: the operator's, or a private one that the node runs.
+
+pub(crate) mod anonymous;
+pub(crate) mod channels;
+pub(crate) mod durability;
+pub(crate) mod fence;
+pub(crate) mod import;
+pub(crate) mod isolation;
+mod private;
+pub(crate) mod upstream;
 
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::cache::{Cache, fence};
-use super::isolation::{Grant, Isolation};
-use super::private::PrivateRedis;
-use super::resp::Protocol;
-use super::upstream::{Fault, Upstream, within};
+use self::isolation::{Grant, Isolation};
+use self::private::PrivateRedis;
+use self::upstream::{Fault, Upstream, within};
 use crate::config::redis_url::RedisUrl;
 use crate::config::storage::Settings;
+use crate::storage::peers::OwnIncarnation;
+use crate::storage::resp::Protocol;
 
-pub(super) const NO_SHARED_REDIS: &str =
+pub(crate) const NO_SHARED_REDIS: &str =
     "functions have no storage in a cluster unless every node is given the same --redis";
 const LOADING_RETRY: Duration = Duration::from_millis(20);
-const FAREWELL: Duration = Duration::from_secs(1);
+/// How long a stopping node tries to delete its users.
+const CLEAN_UP_TIME: Duration = Duration::from_secs(1);
 
-pub(super) struct Backend {
-    pub(super) url: RedisUrl,
+pub(crate) struct Backend {
+    pub(crate) url: RedisUrl,
     private: Option<PrivateRedis>,
     isolation: Isolation,
-    timeout: Duration,
-    pub(super) is_clustered: bool,
-    /// The cluster's id, if its nodes cache.
-    fence: Option<(String, Rc<Cache>)>,
+    pub(crate) settings: Settings,
+    pub(crate) is_clustered: bool,
+    /// The cluster's id and this node's incarnation, if the cluster's nodes cache.
+    fence: Option<(String, Rc<OwnIncarnation>)>,
     has_been_reached: Cell<bool>,
 }
 
 impl Backend {
-    pub(super) fn new(
+    pub(crate) fn new(
         settings: &Settings,
         folder: PathBuf,
         node_id: String,
         is_clustered: bool,
-        fence: Option<(String, Rc<Cache>)>,
+        fence: Option<(String, Rc<OwnIncarnation>)>,
     ) -> Self {
         let (url, private) = match &settings.redis {
             Some(url) => (url.clone(), None),
@@ -50,14 +60,14 @@ impl Backend {
             private,
             is_clustered,
             fence,
-            timeout: settings.timeout(),
+            settings: settings.clone(),
             has_been_reached: Cell::new(false),
         }
     }
 
-    /// A namespace's shared link. It stays the operator's, and carries only commands that the
-    /// service knows to keep to their database.
-    pub(super) async fn open_link(&self, namespace: &str) -> Result<(Upstream, Grant), Fault> {
+    /// Opens a namespace's shared link. It stays logged in as the operator's user, so it may carry
+    /// only commands that the service knows to stay within their database.
+    pub(crate) async fn open_link(&self, namespace: &str) -> Result<(Upstream, Grant), Fault> {
         let mut loading = None;
         let open = async {
             let mut link = match &self.private {
@@ -75,8 +85,8 @@ impl Backend {
             }
             loading = None;
             self.has_been_reached.set(true);
-            if let Some((cluster, cache)) = &self.fence {
-                let incarnation = cache.awaited_incarnation().await;
+            if let Some((cluster, own)) = &self.fence {
+                let incarnation = own.when_member().await;
                 fence::pass(&mut link, &self.url, cluster, incarnation).await?;
                 self.isolation.node_id.replace(fence::label(cluster, incarnation));
             }
@@ -88,11 +98,11 @@ impl Backend {
             }
             Ok((link, grant))
         };
-        within(self.timeout, open).await.map_err(|fault| loading.unwrap_or(fault))
+        within(self.settings.timeout(), open).await.map_err(|fault| loading.unwrap_or(fault))
     }
 
-    /// A connection for one client, as its namespace's user.
-    pub(super) async fn open_dedicated(
+    /// Opens a connection for one client, logged in as its namespace's user.
+    pub(crate) async fn open_dedicated(
         &self,
         grant: &Grant,
         protocol: Protocol,
@@ -117,17 +127,17 @@ impl Backend {
             upstream.ask_all(&commands).await?;
             Ok(upstream)
         };
-        within(self.timeout, open).await
+        within(self.settings.timeout(), open).await
     }
 
-    /// Returns after [`Self::stop`], once no process is left.
-    pub(super) async fn supervise(&self) {
+    /// Keeps a private Redis running. Returns after [`Self::stop`], once its process has ended.
+    pub(crate) async fn supervise(&self) {
         if let Some(private) = &self.private {
             private.supervise().await;
         }
     }
 
-    pub(super) async fn stop(&self) {
+    pub(crate) async fn stop(&self) {
         if let Some(private) = &self.private {
             private.stop();
         } else if self.has_been_reached.get() {
@@ -135,7 +145,7 @@ impl Backend {
                 self.isolation.delete_users(&mut Upstream::log_in(&self.url).await?).await
             };
             // Users left behind have a password that nobody knows, and the next start reuses them.
-            let _ = within(FAREWELL, delete).await;
+            let _ = within(CLEAN_UP_TIME, delete).await;
         }
     }
 }

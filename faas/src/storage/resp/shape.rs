@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 
-use super::resp::{self, NIL, Protocol};
+use crate::storage::resp::{self, NIL, Protocol};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Shape {
+pub enum Shape {
     /// A status, a number, a string or nil.
     Scalar,
     /// An array of those.
@@ -21,7 +21,7 @@ pub(super) enum Shape {
 }
 
 impl Shape {
-    pub(super) fn convert(self, reply: Bytes, protocol: Protocol) -> Bytes {
+    pub fn convert(self, reply: Bytes, protocol: Protocol) -> Bytes {
         if protocol == Protocol::Resp2 || resp::is_error(&reply) {
             return reply;
         }

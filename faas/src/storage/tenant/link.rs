@@ -1,5 +1,5 @@
-//! A namespace's shared connection. It carries out the combiner's decisions, and judges for all of
-//! the namespace's connections whether Redis is there.
+//! A namespace's shared connection. It carries out the combiner's decisions, and detects a lost
+//! Redis for all of the namespace's connections.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::alarm::Alarm;
 use super::polling::{Awaited, Polling};
-use super::service::Service;
-use super::tenant::{Tenant, Waiter};
-use super::upstream::{Fault, Upstream};
+use super::timer::Timer;
+use super::{Tenant, Waiter};
 use crate::clock;
+use crate::config::storage::Settings;
+use crate::storage::counters::Counters;
+use crate::storage::redis::Backend;
+use crate::storage::redis::upstream::{Fault, Upstream};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Keeps a Redis with an idle `timeout` from closing the link.
@@ -25,24 +27,24 @@ const LINGER: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// Opens the link whenever it is needed and down.
-pub(super) async fn maintain(service: Rc<Service>, tenant: Rc<Tenant>) {
+pub(crate) async fn maintain(tenant: Rc<Tenant>, backend: Rc<Backend>, counters: Counters) {
     let mut reported = None;
     loop {
         poll_fn(|context| {
-            tenant.link_bell.listen(context.waker());
+            tenant.link_waker.register(context.waker());
             if tenant.needs_link() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
-        let Err(fault) = serve(&service, &tenant, &mut reported).await else {
+        let Err(fault) = serve(&tenant, &backend, &counters, &mut reported).await else {
             tenant.grant.send_replace(None);
             continue;
         };
         tenant.fail(&fault.reply());
-        service.counters.outages.inc();
-        service.counters.up.set(matches!(fault, Fault::Namespace(_)).into());
+        counters.outages.inc();
+        counters.up.set(matches!(fault, Fault::Namespace(_)).into());
         let text = fault.to_string();
         if reported.as_ref() != Some(&text) {
-            let (namespace, url) = (&tenant.namespace, &service.backend.url);
+            let (namespace, url) = (&tenant.namespace, &backend.url);
             tracing::warn!("storage for {namespace} at {url} is unavailable: {text}");
             reported = Some(text);
         }
@@ -51,30 +53,35 @@ pub(super) async fn maintain(service: Rc<Service>, tenant: Rc<Tenant>) {
 }
 
 async fn serve(
-    service: &Service,
     tenant: &Tenant,
+    backend: &Backend,
+    counters: &Counters,
     reported: &mut Option<String>,
 ) -> Result<(), Fault> {
-    let (upstream, grant) = service.backend.open_link(&tenant.namespace).await?;
+    let (upstream, grant) = backend.open_link(&tenant.namespace).await?;
     if reported.take().is_some() {
         tracing::info!("storage for {} is available again", tenant.namespace);
     }
-    service.counters.up.set(1);
+    counters.up.set(1);
     tenant.is_grant_stale.set(false);
     tenant.grant.send_replace(Some(grant));
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (alarm, now) = (Alarm::new()?, clock::monotonic());
-    let polling = Polling::new(Duration::from_micros(service.settings.spin_us.into()));
-    let mut link = Link { service, tenant, upstream, alarm, ticks, polling, heard: now, used: now };
+    let timer = Timer::new()?;
+    let now = clock::monotonic();
+    let settings = &backend.settings;
+    let polling = Polling::new(Duration::from_micros(settings.spin_us.into()));
+    let mut link =
+        Link { settings, counters, tenant, upstream, timer, ticks, polling, heard: now, used: now };
     poll_fn(|context| link.poll(context)).await
 }
 
 struct Link<'a> {
-    service: &'a Service,
+    settings: &'a Settings,
+    counters: &'a Counters,
     tenant: &'a Tenant,
     upstream: Upstream,
-    alarm: Alarm,
+    timer: Timer,
     ticks: Interval,
     polling: Polling,
     /// When bytes last came from Redis.
@@ -84,9 +91,9 @@ struct Link<'a> {
 }
 
 impl Link<'_> {
-    /// Ends well when the link has gone unused.
+    /// Returns `Ok` when the link has gone unused.
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Fault>> {
-        self.tenant.link_bell.listen(context.waker());
+        self.tenant.link_waker.register(context.waker());
         if self.tenant.is_grant_stale.get() {
             let problem = "the namespace's user has been removed from Redis";
             return Poll::Ready(Err(Fault::Namespace(problem.into())));
@@ -106,7 +113,7 @@ impl Link<'_> {
         }
         let mut combiner = self.tenant.combiner.borrow_mut();
         match combiner.due() {
-            Some(due) if due > now => self.alarm.wake_at(due, context)?,
+            Some(due) if due > now => self.timer.wake_at(due, context)?,
             Some(_) => {
                 combiner.flush(now, |words| self.upstream.outbox.push_request(words));
                 self.tenant.unsent_as.set(None);
@@ -114,7 +121,7 @@ impl Link<'_> {
             None => {}
         }
         self.upstream.send(context)?;
-        self.service.counters.add(&std::mem::take(&mut combiner.tally));
+        self.counters.add(&std::mem::take(&mut combiner.stats));
         let awaited = combiner.waiting_since().map_or(Awaited::Request, |_| Awaited::Reply);
         if self.polling.should_poll(awaited, now) {
             self.poll_again(now, context);
@@ -129,7 +136,7 @@ impl Link<'_> {
         if self.heard != now {
             let before = clock::monotonic();
             std::thread::yield_now();
-            self.polling.offered(before, clock::monotonic());
+            self.polling.note_yield(before, clock::monotonic());
         }
         let _ = pin!(tokio::task::yield_now()).poll(context);
     }
@@ -139,7 +146,7 @@ impl Link<'_> {
         let mut combiner = self.tenant.combiner.borrow_mut();
         while let Poll::Ready(reply) = self.upstream.poll_reply(context)? {
             self.heard = now;
-            if !combiner.receive(reply, now, Waiter::tell) {
+            if !combiner.receive(reply, now, Waiter::answer) {
                 return Err(Fault::Namespace("Redis sent a reply that nothing asked for".into()));
             }
         }
@@ -147,7 +154,7 @@ impl Link<'_> {
         if partial > before {
             self.heard = now;
         }
-        if partial > self.service.settings.max_buffered_bytes() {
+        if partial > self.settings.max_buffered_bytes() {
             return Err(Fault::Namespace("a reply is larger than max_buffered_mib".into()));
         }
         Ok(())
@@ -155,11 +162,11 @@ impl Link<'_> {
 
     fn check(&mut self, now: Duration) -> Result<(), Fault> {
         let mut combiner = self.tenant.combiner.borrow_mut();
-        let (limit, since) = (self.service.settings.timeout(), combiner.waiting_since());
+        let (limit, since) = (self.settings.timeout(), combiner.waiting_since());
         if since.is_some_and(|since| now.saturating_sub(since.max(self.heard)) >= limit) {
             return Err(Fault::Silent(limit));
         }
-        if self.tenant.clients() > 0 || since.is_some() {
+        if self.tenant.client_count() > 0 || since.is_some() {
             self.used = now;
         }
         let quiet = if self.tenant.dedicated.get() > 0 { TICK / 2 } else { IDLE_HEARTBEAT };

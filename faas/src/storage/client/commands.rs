@@ -3,22 +3,21 @@
 use bytes::Bytes;
 
 use super::conversation::{Expect, Topic};
-use super::resp::{self, Request};
-use super::shape::Shape;
 use crate::speculation::TransactionId;
+use crate::storage::resp::{self, Name, Request, Shape};
 
 const COPY_SCRIPT: &str = include_str!("copy.lua");
-/// No name that matters here is longer.
-const MAX_NAME_BYTES: usize = 24;
 const ALL: usize = usize::MAX;
 const NO_SUCH_DATABASE: Route = Route::Local(Local::Fail("ERR DB index is out of range"));
 const SYNTAX_ERROR: Route = Route::Local(Local::Fail("ERR syntax error"));
 
 #[derive(Debug)]
 pub(super) enum Route {
+    /// A plain GET or SET, which the combiner can merge with other clients'.
     Get,
     Set,
-    /// Keeps no state, never blocks, and may write its first `keys` arguments.
+    /// Goes on the shared link. It keeps no state, never blocks, and may write the keys among its
+    /// first `keys` arguments.
     Shared {
         keys: usize,
         shape: Shape,
@@ -26,9 +25,10 @@ pub(super) enum Route {
     Dedicated(Expect),
     Publish,
     Transaction(Step),
-    /// It has no reply, so that it can be slipped in between a client library's commands.
+    /// `MANX.JOIN`. It has no reply, so that it can be slipped in between a client library's commands.
     Join(Option<TransactionId>),
-    /// Waits for the client's earlier commands, because what it does depends on their outcome.
+    /// The service handles it, after the client's earlier commands,
+    /// because what it does depends on their outcome.
     Local(Local),
 }
 
@@ -56,26 +56,48 @@ pub(super) enum Local {
     },
     ListChannels,
     Info,
-    /// An error that makes a transaction fail as a whole.
+    /// An error that makes a MULTI fail as a whole.
     Refuse(Bytes),
     /// An error that Redis would find only when the command ran.
     Fail(&'static str),
 }
 
-/// A word in lower case, for matching.
-pub(super) struct Name([u8; MAX_NAME_BYTES], usize);
+/// A request, with what has been decided about it.
+pub(super) struct Command {
+    pub(super) request: Request,
+    pub(super) route: Route,
+    /// CLIENT REPLY has turned its reply off.
+    pub(super) is_muted: bool,
+    pub(super) bytes: usize,
+    /// It has been counted and offered to the cache, which must not happen again if it waits.
+    pub(super) has_been_seen: bool,
+}
 
-impl Name {
-    pub(super) fn of(word: Option<&Bytes>) -> Self {
-        let word = word.filter(|word| word.len() <= MAX_NAME_BYTES).map_or(&[][..], |word| word);
-        let mut name = Self([0; MAX_NAME_BYTES], word.len());
-        name.0[..word.len()].copy_from_slice(word);
-        name.0.make_ascii_lowercase();
-        name
+impl Command {
+    /// Whether it concerns only its own connection, and so needs no buffering.
+    pub(super) fn touches_no_data(&self) -> bool {
+        match &self.route {
+            Route::Local(local) => !matches!(
+                local,
+                Local::Wait | Local::Info | Local::Subscription { .. } | Local::ListChannels
+            ),
+            Route::Shared { .. } => {
+                matches!(Name::of(self.request.first()).as_str(), "ping" | "echo" | "client")
+            }
+            _ => false,
+        }
     }
 
-    pub(super) fn as_str(&self) -> &str {
-        std::str::from_utf8(&self.0[..self.1]).unwrap_or_default()
+    /// Whether later commands would mean something else without this one.
+    pub(super) fn sets_state(&self) -> bool {
+        match &self.route {
+            Route::Dedicated(expect) => expect.sets_state(),
+            Route::Transaction(_) => true,
+            Route::Local(local) => {
+                !matches!(local, Local::Refuse(_) | Local::Fail(_) | Local::Wait | Local::Info)
+            }
+            _ => false,
+        }
     }
 }
 
@@ -194,7 +216,7 @@ fn subcommand(command: &str, request: &Request, is_first_namespace: bool) -> Rou
         ("client", "maint_notifications", _) => {
             refuse("ERR unknown subcommand 'MAINT_NOTIFICATIONS'. Try CLIENT HELP.")
         }
-        // These would name every namespace's keys, or write to a stranger's connection.
+        // These would name every namespace's keys, or write to another client's connection.
         ("client", "tracking", _)
             if has_option("bcast") || has_option("redirect") || has_nul(request) =>
         {

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 
-use super::resp;
+use crate::storage::resp;
 
-/// The server's version, settings and state. Every count of keys, clients, commands or bytes is of
-/// all namespaces together.
+/// The server's version, settings and state. Counts of keys, clients, commands and bytes are left
+/// out, as they cover all namespaces together.
 #[rustfmt::skip]
 const SHOWN: [&str; 26] = [
     "redis_version", "valkey_version", "server_name", "redis_mode", "server_mode", "os",

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::resp;
 use super::upstream::{Fault, Upstream, within};
 use crate::config::redis_url::RedisUrl;
+use crate::storage::resp;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const FIX: &str = "set appendonly yes and appendfsync always in Redis's configuration";

@@ -12,11 +12,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::AsyncWrite;
 use tokio::net::{TcpStream, UnixStream};
 
-use super::resp::{self, Malformed, Outbox, ReplyReader};
 use crate::config::redis_url::{Endpoint, RedisUrl};
+use crate::framing::Stream;
+use crate::storage::resp::{self, Malformed, Outbox, ReplyReader};
 
 /// Finds a connection that a firewall has dropped while the others live.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -26,7 +27,7 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
 
 /// Why a namespace cannot be served now. Its clients are told this.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
+pub(crate) enum Fault {
     #[error("{0}")]
     Io(#[from] io::Error),
     #[error("Redis closed the connection")]
@@ -45,34 +46,30 @@ pub(super) enum Fault {
 }
 
 impl Fault {
-    pub(super) fn reply(&self) -> Bytes {
+    pub(crate) fn reply(&self) -> Bytes {
         resp::error(&format!("ERR storage is unavailable: {self}"))
     }
 
-    pub(super) fn is_refusal(&self, code: &str) -> bool {
+    pub(crate) fn is_refusal(&self, code: &str) -> bool {
         matches!(self, Self::Refused { reply, .. } if reply.starts_with(code))
     }
 }
 
-pub(super) async fn within<T>(
+pub(crate) async fn within<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
     tokio::time::timeout(limit, work).await.unwrap_or(Err(Fault::Silent(limit)))
 }
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
-
-pub(super) struct Upstream {
+pub(crate) struct Upstream {
     stream: Box<dyn Stream>,
-    pub(super) outbox: Outbox,
-    pub(super) replies: ReplyReader,
+    pub(crate) outbox: Outbox,
+    pub(crate) replies: ReplyReader,
 }
 
 impl Upstream {
-    pub(super) async fn connect(endpoint: &Endpoint) -> io::Result<Self> {
+    pub(crate) async fn connect(endpoint: &Endpoint) -> io::Result<Self> {
         let stream: Box<dyn Stream> = match endpoint {
             Endpoint::Tcp { host, port } => {
                 let stream = TcpStream::connect((host.as_str(), *port)).await?;
@@ -86,7 +83,7 @@ impl Upstream {
     }
 
     /// Connects as the operator's user.
-    pub(super) async fn log_in(url: &RedisUrl) -> Result<Self, Fault> {
+    pub(crate) async fn log_in(url: &RedisUrl) -> Result<Self, Fault> {
         let mut upstream = Self::connect(&url.endpoint).await?;
         match (&url.user, &url.password) {
             (None, None) => {}
@@ -99,13 +96,13 @@ impl Upstream {
     }
 
     /// An error reply is a fault.
-    pub(super) async fn ask(&mut self, words: &[&[u8]]) -> Result<Bytes, Fault> {
+    pub(crate) async fn ask(&mut self, words: &[&[u8]]) -> Result<Bytes, Fault> {
         self.outbox.push_request(&resp::request(words));
         self.reply_to(words[0]).await
     }
 
     /// Sends the commands together. The first error reply is a fault.
-    pub(super) async fn ask_all(&mut self, commands: &[Vec<&[u8]>]) -> Result<(), Fault> {
+    pub(crate) async fn ask_all(&mut self, commands: &[Vec<&[u8]>]) -> Result<(), Fault> {
         commands.iter().for_each(|words| self.outbox.push_request(&resp::request(words)));
         for words in commands {
             self.reply_to(words[0]).await?;
@@ -113,7 +110,7 @@ impl Upstream {
         Ok(())
     }
 
-    pub(super) async fn reply_to(&mut self, command: &[u8]) -> Result<Bytes, Fault> {
+    pub(crate) async fn reply_to(&mut self, command: &[u8]) -> Result<Bytes, Fault> {
         let reply = poll_fn(|context| {
             self.send(context)?;
             self.poll_reply(context)
@@ -127,14 +124,14 @@ impl Upstream {
     }
 
     /// Writes what the socket will take. The task is woken when it will take more.
-    pub(super) fn send(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+    pub(crate) fn send(&mut self, context: &mut Context<'_>) -> io::Result<()> {
         match self.outbox.poll_flush(context, &mut self.stream) {
             Poll::Ready(flushed) => flushed,
             Poll::Pending => Ok(()),
         }
     }
 
-    pub(super) fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Fault>> {
+    pub(crate) fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<Bytes, Fault>> {
         loop {
             if let Some(reply) = self.replies.next()? {
                 return Poll::Ready(Ok(reply));
@@ -146,7 +143,7 @@ impl Upstream {
     }
 
     /// Tells Redis that no more commands will come. A socket does this without waiting.
-    pub(super) fn hang_up(&mut self, context: &mut Context<'_>) {
+    pub(crate) fn hang_up(&mut self, context: &mut Context<'_>) {
         let _ = Pin::new(&mut self.stream).poll_shutdown(context);
     }
 }

@@ -18,10 +18,10 @@ use tokio::process::{Child, Command};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::tokens;
 use super::upstream::{Fault, Upstream, within};
 use crate::config::redis_url::{Endpoint, RedisUrl};
 use crate::config::storage::{Fsync, Settings};
+use crate::storage::tokens;
 
 const PROGRAMS: [&str; 2] = ["redis-server", "valkey-server"];
 const SOCKET_FILE: &str = "redis.sock";

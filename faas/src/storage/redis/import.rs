@@ -10,10 +10,10 @@ use bytes::Bytes;
 
 use super::isolation::{Isolation, registry_database};
 use super::private::PrivateRedis;
-use super::resp::{self, Request};
 use super::upstream::{Fault, Upstream, within};
 use crate::config::storage::Settings;
 use crate::entity::namespace::FIRST_NAMESPACE;
+use crate::storage::resp::{self, Request};
 
 /// Namespaces claim their databases afresh in the cluster's Redis, so this is not copied.
 const CLAIMS: &[u8] = b"manx:databases";

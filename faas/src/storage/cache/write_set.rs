@@ -1,17 +1,17 @@
-//! What a command can do to the cache.
+//! Which cached keys a command can write, and which reads the cache can answer.
 //!
 //! Only strings and hashes that exist are cached. So a command for lists, sets, sorted sets or
 //! streams cannot change a cached key, unless it replaces one: on any other type it fails.
 
 use bytes::Bytes;
 
-use crate::storage::commands::Name;
+use crate::storage::resp::Name;
 
 /// A command with more keys is treated as one that could write any.
 const MAX_KEYS: usize = 1024;
 
 #[derive(Clone, Debug, Default)]
-pub(in crate::storage) enum Footprint {
+pub(crate) enum WriteSet {
     #[default]
     Nothing,
     Keys(Vec<Bytes>),
@@ -19,14 +19,14 @@ pub(in crate::storage) enum Footprint {
     Anything,
 }
 
-impl Footprint {
-    pub(in crate::storage) fn of_keys<'a>(keys: impl IntoIterator<Item = &'a Bytes>) -> Self {
+impl WriteSet {
+    pub(crate) fn of_keys<'a>(keys: impl IntoIterator<Item = &'a Bytes>) -> Self {
         // Copies, as a slice would keep a connection's buffer alive.
         let copies = keys.into_iter().take(MAX_KEYS + 1).map(|key| Bytes::copy_from_slice(key));
         Self::Nothing.and(Self::Keys(copies.collect()))
     }
 
-    pub(in crate::storage) fn and(self, other: Self) -> Self {
+    pub(crate) fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Anything, _) | (_, Self::Anything) => Self::Anything,
             (Self::Keys(mut keys), Self::Keys(more)) => {
@@ -39,7 +39,7 @@ impl Footprint {
         }
     }
 
-    pub(in crate::storage) fn of(request: &[Bytes]) -> Self {
+    pub(crate) fn of(request: &[Bytes]) -> Self {
         let (name, rest) = (Name::of(request.first()), request.get(1..).unwrap_or_default());
         let first = |count| Self::of_keys(rest.iter().take(count));
         let has = |word: &[u8]| rest.iter().any(|it| it.eq_ignore_ascii_case(word));
@@ -60,14 +60,14 @@ impl Footprint {
             "sort" | "georadius" | "georadiusbymember" if has(b"store") || has(b"storedist") => {
                 Self::Anything
             }
-            name if is_harmless(name) => Self::Nothing,
+            name if writes_no_cached_key(name) => Self::Nothing,
             _ => Self::Anything,
         }
     }
 }
 
 #[rustfmt::skip]
-fn is_harmless(name: &str) -> bool {
+fn writes_no_cached_key(name: &str) -> bool {
     matches!(name,
         "get" | "mget" | "getrange" | "substr" | "strlen" | "lcs" | "getbit" | "bitcount" | "bitpos"
         | "bitfield_ro" | "hget" | "hmget" | "hgetall" | "hkeys" | "hvals" | "hlen" | "hexists"
