@@ -4,17 +4,21 @@
 //! Functions share the host's network, and no filter could list all the addresses of an etcd or a
 //! Redis. So each has to ask for credentials, and the node finds out by asking it without any.
 
+mod etcd;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join;
+use manx_etcd::EtcdSettings;
+use manx_protocol::config::rack;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::cluster;
-use crate::cluster::anonymous::has_no_credentials;
+use self::etcd::has_no_credentials;
 use crate::config::Config;
+use crate::dispatch::LaunchCheck;
 use crate::entity::deployed::Deployed;
 use crate::entity::namespace::FIRST_NAMESPACE;
 use crate::storage::anonymous;
@@ -95,14 +99,13 @@ pub struct Finding {
 
 async fn probe_etcd(config: &Config) -> Option<Access> {
     let rack = rack_access(config);
-    let (own, racks) =
-        join(cluster::anonymous::probe(&config.cluster), cluster::anonymous::probe(&rack)).await;
+    let (own, racks) = join(etcd::probe(&config.cluster.for_etcd()), etcd::probe(&rack)).await;
     own.max(racks)
 }
 
 /// It names no etcd if there is no rack.
-fn rack_access(config: &Config) -> cluster::Settings {
-    config.rack.as_ref().map(crate::rack::Settings::access).unwrap_or_default()
+fn rack_access(config: &Config) -> EtcdSettings {
+    config.rack.as_ref().map(rack::Settings::for_etcd).unwrap_or_default()
 }
 
 async fn probe_redis(config: &Config) -> Option<Access> {
@@ -145,8 +148,7 @@ pub fn examine(config: &Config) -> std::io::Result<Vec<Finding>> {
     Ok(runtime.block_on(probe(config)).into_iter().map(describe).collect())
 }
 
-/// The default has no gap, and no service to ask.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Exposure {
     config: Config,
     /// A bit for each [`Gap`].
@@ -160,9 +162,9 @@ impl Exposure {
         exposure.set(Gap::Sandbox, !is_sandboxed);
         let (etcd, is_redis_open) = join(probe_etcd(config), is_redis_open(config)).await;
         let is_etcd_open = match etcd {
-            Some(Access::Unknown) => {
-                [&config.cluster, &rack_access(config)].into_iter().any(has_no_credentials)
-            }
+            Some(Access::Unknown) => [&config.cluster.for_etcd(), &rack_access(config)]
+                .into_iter()
+                .any(has_no_credentials),
             access => access == Some(Access::Open),
         };
         exposure.set(Gap::Etcd, is_etcd_open);
@@ -201,6 +203,10 @@ impl Exposure {
     pub(crate) fn gap(&self) -> Option<Gap> {
         let gaps = self.gaps.load(Ordering::Relaxed);
         [Gap::Etcd, Gap::Redis, Gap::Sandbox].into_iter().find(|&gap| gaps & gap as u8 != 0)
+    }
+
+    pub(crate) fn launch_check(self: Arc<Self>) -> LaunchCheck {
+        Box::new(move |action| self.check(action).map_err(|gap| gap.to_string()))
     }
 
     /// A shared action is its owner's code, whoever runs it.

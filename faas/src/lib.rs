@@ -10,7 +10,7 @@
 pub mod allocator;
 mod api;
 pub mod backup;
-mod check;
+pub mod check;
 mod clock;
 pub mod cluster;
 mod codec;
@@ -28,10 +28,9 @@ mod metrics;
 pub mod node;
 pub mod power;
 pub mod proxy;
-pub mod rack;
 mod readiness;
 mod reload;
-mod sandbox;
+pub mod sandbox;
 pub mod script;
 mod signals;
 pub mod speculation;
@@ -40,5 +39,3 @@ mod store;
 pub mod trials;
 pub mod warming;
 pub mod workflow;
-
-pub use self::sandbox::SDK_FILES;

@@ -2,6 +2,7 @@
 //! activation records, which always stay on their node.
 
 pub mod catalog;
+pub mod cluster_copy;
 mod database;
 pub mod progress;
 pub mod record_query;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use manx_etcd::EtcdError;
 use tokio::sync::mpsc;
 
 use crate::entity::action::{CodeDigest, Revision};
@@ -86,4 +88,13 @@ pub trait CodeStore: Send + Sync {
     async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError>;
 
     async fn code(&self, digest: &CodeDigest) -> Result<Bytes, StoreError>;
+}
+
+impl From<EtcdError> for StoreError {
+    fn from(error: EtcdError) -> Self {
+        match error {
+            EtcdError::Conflict => Self::Conflict,
+            EtcdError::Unavailable(problem) => Self::Unavailable(problem),
+        }
+    }
 }

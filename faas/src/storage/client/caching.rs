@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use manx_policy::placement::hash;
+use manx_policy::placement::{hash, window_at};
 
 use super::commands::{Command, Route};
 use super::conversation::{Conversation, Expect};
@@ -15,7 +15,6 @@ use crate::clock;
 use crate::storage::cache::{Found, Permit, WriteSet};
 use crate::storage::redis::upstream::Fault;
 use crate::storage::resp::Name;
-use crate::storage::traffic::window_at;
 
 /// True if the cache has answered the command, or will. It answers only a client with no reply
 /// due, because a client's commands must take effect in their order.
