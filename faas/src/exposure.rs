@@ -109,14 +109,22 @@ fn rack_access(config: &Config) -> EtcdSettings {
 }
 
 async fn probe_redis(config: &Config) -> Option<Access> {
-    Some(in_time(anonymous::probe(config.storage.redis.as_ref()?, &config.sandbox)).await)
+    let url = config.storage.redis.as_ref()?;
+    let probe = async {
+        match anonymous::is_open(url, &config.sandbox).await {
+            Some(true) => Access::Open,
+            Some(false) => Access::Guarded,
+            None => Access::Unknown,
+        }
+    };
+    Some(in_time(probe).await)
 }
 
 /// One that cannot be asked is judged by whether its URL has a password.
 pub(crate) async fn is_redis_open(config: &Config) -> bool {
     match probe_redis(config).await {
         Some(Access::Unknown) => {
-            config.storage.redis.as_ref().is_some_and(anonymous::has_no_password)
+            config.storage.redis.as_ref().is_some_and(|url| url.password.is_none())
         }
         access => access == Some(Access::Open),
     }

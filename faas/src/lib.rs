@@ -20,6 +20,7 @@ pub mod dispatch;
 pub mod entity;
 mod environment;
 pub mod exposure;
+mod framing;
 mod history;
 pub mod http;
 mod invoke;

@@ -50,20 +50,6 @@ impl View {
         Self { epoch, own: members.iter().position(|it| it.lease == own_lease), members, ring }
     }
 
-    /// For a node that is in no cluster.
-    pub(crate) fn alone() -> Self {
-        Self::new(
-            1,
-            vec![Member {
-                name: String::new(),
-                info: MemberInfo::default(),
-                lease: 0,
-                incarnation: 1,
-            }],
-            0,
-        )
-    }
-
     pub(crate) fn own_incarnation(&self) -> Option<i64> {
         self.own.map(|own| self.members[own].incarnation)
     }

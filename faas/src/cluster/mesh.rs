@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::membership::{Member, Membership, View};
 use super::message::{Reply, Request};
 use super::wire::{self, Credentials, Lane};
+use crate::framing;
 use crate::http::server::ACCEPT_BACKOFF;
 use crate::store::StoreError;
 
@@ -56,7 +57,8 @@ impl Connection {
         let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
         let task = tokio::spawn(async move {
             let receive = async {
-                while let Ok((tag, reply)) = wire::read_frame::<(u64, Reply)>(&mut reader).await {
+                while let Ok((tag, reply)) = framing::read_frame::<(u64, Reply)>(&mut reader).await
+                {
                     let waiter = waiting.lock().as_mut().and_then(|(_, all)| all.remove(&tag));
                     let _ = waiter.map(|waiter| waiter.send(reply));
                 }
@@ -160,7 +162,7 @@ impl Mesh {
             all.extend(waiter.map(|waiter| (tag, waiter)));
             tag
         };
-        let _ = connection.outbox.send(wire::frame(&(tag, request)));
+        let _ = connection.outbox.send(framing::frame(&(tag, request)));
         Ok(())
     }
 
@@ -221,11 +223,11 @@ async fn serve_connection(stream: Box<dyn Stream>, handler: RequestHandler) {
     let (outbox, frames) = mpsc::unbounded_channel();
     let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
     let receive = async {
-        while let Ok((tag, request)) = wire::read_frame::<(u64, Request)>(&mut reader).await {
+        while let Ok((tag, request)) = framing::read_frame::<(u64, Request)>(&mut reader).await {
             let (answering, outbox) = (handler(request), outbox.clone());
             tokio::spawn(async move {
                 let reply = answering.await;
-                let _ = (tag != NO_REPLY).then(|| outbox.send(wire::frame(&(tag, reply))));
+                let _ = (tag != NO_REPLY).then(|| outbox.send(framing::frame(&(tag, reply))));
             });
         }
     };

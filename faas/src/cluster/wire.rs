@@ -17,9 +17,7 @@ use std::time::Duration;
 use manx_etcd::tls::{Stream, Tls};
 use manx_etcd::tune_socket;
 use ring::hmac;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -29,7 +27,6 @@ use super::shared_key;
 /// Nodes of another version cannot join. It covers every frame, and the hashes that place things.
 pub(super) const VERSION: u8 = 2;
 const MAGIC: &[u8] = b"manx";
-const MAX_FRAME_BYTES: u32 = 256 << 20;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a connection is for. The storage cache's messages have connections of their own, on the
@@ -108,23 +105,4 @@ impl Credentials {
         };
         timeout(HANDSHAKE_TIMEOUT, handshake).await?
     }
-}
-
-pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
-    let mut frame = postcard::to_extend(value, vec![0; 4]).expect("messages have known lengths");
-    let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
-    frame[..4].copy_from_slice(&length.to_le_bytes());
-    frame
-}
-
-pub(crate) async fn read_frame<T: DeserializeOwned>(
-    reader: &mut (impl AsyncRead + Unpin),
-) -> io::Result<T> {
-    let length = reader.read_u32_le().await?;
-    if length > MAX_FRAME_BYTES {
-        return Err(io::Error::other("a frame is too large"));
-    }
-    let mut body = vec![0; length as usize];
-    reader.read_exact(&mut body).await?;
-    postcard::from_bytes(&body).map_err(io::Error::other)
 }

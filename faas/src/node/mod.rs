@@ -1,6 +1,7 @@
 //! Puts a server together, runs it, and drains it.
 
 mod boost_reports;
+mod cache_peers;
 mod member;
 
 use std::io;
@@ -217,7 +218,7 @@ async fn assemble(
             let opened = Cluster::open(config, urls, data_dir, import_storage).await;
             let (cluster, listener, cluster_handle) =
                 opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
-            (Some((cluster, listener)), Some(cluster_handle))
+            (Some((cluster, listener)), Some(cache_peers::access(cluster_handle)))
         }
         None if cluster_copy::is_member(&data_dir.file("")) => {
             return Err(NodeError::MemberAlone(config.server.data_dir.clone()));

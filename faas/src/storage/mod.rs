@@ -24,6 +24,7 @@ mod redis;
 mod requests;
 mod resp;
 mod service;
+pub(crate) mod stream;
 mod tenant;
 mod tokens;
 pub(crate) mod traffic;

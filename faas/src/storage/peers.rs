@@ -10,7 +10,7 @@ use manx_policy::placement::Ring;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, mpsc};
 
-use crate::framing::Stream;
+use super::stream::Stream;
 
 /// Names one spell of a node's membership. A node that joins again gets a higher one, and the
 /// cache takes it for a new node. It is never 0.

@@ -14,8 +14,9 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use super::Item;
 use super::protocol::Envelope;
-use crate::framing::{self, Stream};
+use crate::framing;
 use crate::storage::peers::{Incarnation, OwnIncarnation, Peers, View};
+use crate::storage::stream::Stream;
 
 const RETRY: Duration = Duration::from_millis(20);
 /// A receiver acknowledges messages in batches of this many.

@@ -1,43 +1,39 @@
-//! Asks Redis what a function could: with no password.
+//! Connects to Redis with no password, as a function could, to see whether it is let in.
 
 use std::path::{Path, PathBuf};
 
 use super::upstream::{Fault, Upstream};
 use crate::config::Sandbox;
 use crate::config::redis_url::{Endpoint, RedisUrl};
-use crate::exposure::Access;
 
-/// Redis says these only to a client that needs no password. One that may not run `INFO` may still
-/// be allowed to read keys.
+/// Redis gives these errors only to a client that needs no password. One that may not run `INFO`
+/// may still be allowed to read keys.
 const AFTER_LOGIN: [&str; 3] = ["NOPERM", "BUSY", "DENIED"];
-/// Those that every cell has, and that could hold a socket.
+/// The folders that every function's sandbox shows, and that could hold a socket.
 const SYSTEM_FOLDERS: [&str; 3] = ["/etc", "/opt", "/usr"];
 
-pub(crate) fn has_no_password(url: &RedisUrl) -> bool {
-    url.password.is_none()
-}
-
-pub(crate) async fn probe(url: &RedisUrl, sandbox: &Sandbox) -> Access {
-    let Ok(mut stranger) = Upstream::connect(&url.endpoint).await else { return Access::Unknown };
-    let about = match stranger.ask(&[b"INFO", b"server"]).await {
-        Err(fault) if fault.is_refusal("NOAUTH") => return Access::Guarded,
-        Err(fault) if AFTER_LOGIN.iter().any(|code| fault.is_refusal(code)) => return Access::Open,
+/// Whether a function could use this Redis without a password. None if Redis cannot be asked.
+pub(crate) async fn is_open(url: &RedisUrl, sandbox: &Sandbox) -> Option<bool> {
+    let mut anonymous = Upstream::connect(&url.endpoint).await.ok()?;
+    let about = match anonymous.ask(&[b"INFO", b"server"]).await {
+        Err(fault) if fault.is_refusal("NOAUTH") => return Some(false),
+        Err(fault) if AFTER_LOGIN.iter().any(|code| fault.is_refusal(code)) => return Some(true),
         // The operator may have taken the command away.
         Err(Fault::Refused { .. }) => {
-            return match stranger.ask(&[b"PING"]).await {
-                Ok(_) => Access::Open,
-                Err(fault) if fault.is_refusal("NOAUTH") => Access::Guarded,
-                Err(_) => Access::Unknown,
+            return match anonymous.ask(&[b"PING"]).await {
+                Ok(_) => Some(true),
+                Err(fault) if fault.is_refusal("NOAUTH") => Some(false),
+                Err(_) => None,
             };
         }
-        Err(_) => return Access::Unknown,
+        Err(_) => return None,
         Ok(about) => about,
     };
     // With no plain port, this field has the TLS one.
     let has_no_port = String::from_utf8_lossy(&about).lines().any(|line| line == "tcp_port:0");
     match &url.endpoint {
-        Endpoint::Unix(socket) if has_no_port && !is_shown(socket, sandbox) => Access::Guarded,
-        _ => Access::Open,
+        Endpoint::Unix(socket) if has_no_port && !is_shown(socket, sandbox) => Some(false),
+        _ => Some(true),
     }
 }
 

@@ -16,8 +16,8 @@ use tokio::io::AsyncWrite;
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::config::redis_url::{Endpoint, RedisUrl};
-use crate::framing::Stream;
 use crate::storage::resp::{self, Malformed, Outbox, ReplyReader};
+use crate::storage::stream::Stream;
 
 /// Finds a connection that a firewall has dropped while the others live.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
