@@ -88,7 +88,7 @@ impl DataDir {
     }
 }
 
-/// Replaces a file in one step, by way of a temporary file in `scratch`. Only its owner can read it.
+/// Replaces a file in one step, through a temporary file in `scratch`. Only its owner can read it.
 pub(crate) fn publish(path: &Path, scratch: &Path, text: &str) -> Result<(), DataDirError> {
     AtomicFile::create_in(scratch, path, 0o600)
         .and_then(|file| file.commit(text.as_bytes()))

@@ -63,7 +63,7 @@ impl Actions {
         }
     }
 
-    /// For a path that ends in a slash. It lists the package of that name, unless an action has the name.
+    /// A path that ends in a slash lists the package of that name, unless an action has the name.
     pub(super) async fn route_folder(
         &self,
         request: ApiRequest<'_>,

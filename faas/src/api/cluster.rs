@@ -54,22 +54,17 @@ pub(super) async fn route(
 ) -> Result<Response, ApiError> {
     request.must_be_operator()?;
     let missing = |what: &str| ApiError::new(StatusCode::NOT_FOUND, what);
-    let cluster = invoker
-        .parts
-        .cluster
-        .as_ref()
-        .ok_or_else(|| missing("This node is in no cluster; start it with --etcd."))?;
+    let Some(cluster) = &invoker.parts.cluster else {
+        return Err(missing("This node is in no cluster; start it with --etcd."));
+    };
     match (request.method, path) {
         (&Method::GET, []) => {}
         (&Method::PUT | &Method::DELETE, ["nodes", name, "draining"]) => {
             let (view, name) = (cluster.membership.view(), entity_name(name)?);
             let member =
                 view.find(&name).ok_or_else(|| missing(&format!("No node is named {name}.")))?;
-            let asked = timeout(
-                REPLY_TIMEOUT,
-                cluster.mesh.ask_any(member, Request::Drain(request.method == Method::PUT)),
-            )
-            .await;
+            let drain = Request::Drain(request.method == Method::PUT);
+            let asked = timeout(REPLY_TIMEOUT, cluster.mesh.ask_any(member, drain)).await;
             let silent = || ApiError::unavailable(format_args!("The node {name} does not answer."));
             asked.ok().and_then(Result::ok).ok_or_else(silent)?;
         }

@@ -185,8 +185,8 @@ impl From<ApiError> for Reply {
 async fn read_request(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Request> {
     let (tag, handler) = (reader.read_u32_le().await?, HandlerNumber(reader.read_u32_le().await?));
     let payload_bytes = reader.read_u32_le().await? as usize;
-    let (name_bytes, flags) =
-        (usize::from(reader.read_u16_le().await?), reader.read_u16_le().await?);
+    let name_bytes = usize::from(reader.read_u16_le().await?);
+    let flags = reader.read_u16_le().await?;
     if payload_bytes > MAX_PAYLOAD_BYTES {
         return Err(io::ErrorKind::InvalidData.into());
     }

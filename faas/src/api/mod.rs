@@ -2,7 +2,8 @@
 //!
 //! This file maps each path to the module that serves it. [`Api::route`] has `auth.rs` check the
 //! request's key before any route under `/api/v1/` or `/manx/v1/`. Web actions (`web/`) and
-//! `/metrics` call `auth.rs` themselves, when they need a key.
+//! `/metrics` call `auth.rs` themselves, when they need a key. Functions that call through the SDK
+//! use `local.rs`, which has keys of its own.
 
 pub(crate) mod action_document;
 mod actions;
@@ -148,9 +149,7 @@ impl Api {
         }
         let segments = &segments[..count];
         match (&head.method, segments) {
-            (&Method::GET | &Method::HEAD, ["healthz"]) => {
-                return Ok(response::healthy());
-            }
+            (&Method::GET | &Method::HEAD, ["healthz"]) => return Ok(response::healthy()),
             (_, ["metrics"]) => return Box::pin(self.metrics.get(head, peer)).await,
             (&Method::GET, [""] | ["api", "v1"]) => return Ok(self.description.api()),
             (&Method::GET, ["dashboard"]) => return Ok(dashboard::page()),

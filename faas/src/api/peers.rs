@@ -84,13 +84,10 @@ impl PeerService {
             Request::Count(filter) => {
                 Reply::Count(invoker.parts.records.reader().await.count(filter).await?)
             }
-            Request::Runs { namespace, id, name, limit } => Reply::Documents(workflows::own_runs(
-                invoker,
-                &namespace,
-                id,
-                name.as_deref(),
-                limit,
-            )),
+            Request::Runs { namespace, id, name, limit } => {
+                let runs = workflows::own_runs(invoker, &namespace, id, name.as_deref(), limit);
+                Reply::Documents(runs)
+            }
             _ => Reply::Declined,
         })
     }

@@ -137,8 +137,8 @@ impl Lease {
         must_register: &mut bool,
     ) -> Result<(), StoreError> {
         self.keyspace.catch_up(catalog, self.duration / RENEWALS_PER_LEASE).await?;
-        let (lease, is_listed) =
-            (self.membership.lease.load(Ordering::SeqCst), self.membership.view().own.is_some());
+        let lease = self.membership.lease.load(Ordering::SeqCst);
+        let is_listed = self.membership.view().own.is_some();
         if is_listed && self.renew(lease).await? {
             if *must_register {
                 self.register(catalog, lease).await?;

@@ -16,7 +16,7 @@ use crate::workflow::position::Position;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
-    /// Asks for the node's load and, given a window's number, for its storage traffic in that window.
+    /// Asks for the node's load and, given a window's number, for that window's storage traffic.
     Report(Option<u64>),
     /// Answer once the catalog has reached this revision.
     AwaitRevision(i64),

@@ -74,8 +74,8 @@ impl Replica {
         self.wanted.lock().len()
     }
 
-    /// Makes the copy equal to `listed`, which is every entity in etcd. Each of those must have been
-    /// passed to [`Self::note`].
+    /// Makes the copy equal to `listed`, which is every entity in etcd. Each of those must have
+    /// been passed to [`Self::note`].
     pub(super) async fn start_from(&self, listed: &[Change]) -> Result<(), StoreError> {
         let listed: HashSet<_> = listed.iter().map(|change| &change.key).collect();
         for Change { key, value, .. } in self.store.watch().await?.snapshot {

@@ -64,7 +64,7 @@ async fn send(stream: &mut impl Stream, bytes: &[u8]) -> io::Result<()> {
 impl Credentials {
     pub(super) fn new(secret: &[u8], tls: Option<Arc<Tls>>) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
-        // Without the operator's certificates, nodes use a key that comes from the cluster's secret.
+        // Without the operator's certificates, nodes use a key derived from the cluster's secret.
         let tls = tls.filter(|tls| tls.can_accept()).unwrap_or_else(|| {
             let (client, server) =
                 shared_key::configurations(&key).expect("ring has Ed25519 and TLS 1.3");

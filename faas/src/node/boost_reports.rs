@@ -19,8 +19,8 @@ use crate::invoke::Invoker;
 pub const TENANT_NAME: &str = "functions";
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The value of the metric that a boost request follows. If the request names no action, that is the
-/// length of all queues together, or the worst action's latency.
+/// The value of the metric that a boost request follows. If the request names no action, that is
+/// the length of all queues together, or the worst action's latency.
 fn measure(invoker: &Invoker, ask: &BoostRequest, snapshot: &Snapshot) -> Option<ActionReading> {
     let named = ask.action.as_deref().map(|name| FullName::resolve(name, FIRST_NAMESPACE));
     let (named, history) = (named.transpose().ok()?, &invoker.parts.metrics.history);
@@ -39,14 +39,17 @@ fn measure(invoker: &Invoker, ask: &BoostRequest, snapshot: &Snapshot) -> Option
 
 /// Reports those metrics, and whether deadlines are at risk. Runs until it is dropped.
 pub(super) async fn run(invoker: Arc<Invoker>, machine: Arc<MachineInfo>) {
-    let (parts, mut asks, mut risks) = (&invoker.parts, Vec::new(), None);
+    let parts = &invoker.parts;
+    let mut asks = Vec::new();
+    let mut last_count = None;
     loop {
         tokio::time::sleep(REPORT_INTERVAL).await;
         let mut status = None;
         if parts.profiles.has_boost() {
             let snapshot = parts.dispatcher.snapshot().await;
+            // Calls that needed the top frequency, and calls that missed their targets.
             let count = snapshot.boosts.top + parts.metrics.history.missed();
-            let is_at_risk = risks.replace(count).is_some_and(|before| count > before);
+            let is_at_risk = last_count.replace(count).is_some_and(|before| count > before);
             let readings =
                 asks.iter().filter_map(|ask| measure(&invoker, ask, &snapshot)).collect();
             let machine = Arc::clone(&machine);
@@ -56,8 +59,8 @@ pub(super) async fn run(invoker: Arc<Invoker>, machine: Arc<MachineInfo>) {
         let (requests, signals) = status.map(|it| (it.requests, it.signals)).unwrap_or_default();
         asks = requests.into_iter().map(|it| it.ask).filter(|it| it.matches(TENANT_NAME)).collect();
         if let Some(cluster) = &parts.cluster {
-            let is_short = signals.iter().any(|signal| signal.workload == TENANT_NAME);
-            cluster.should_scale_out.store(is_short, Ordering::Relaxed);
+            let has_signal = signals.iter().any(|signal| signal.workload == TENANT_NAME);
+            cluster.should_scale_out.store(has_signal, Ordering::Relaxed);
         }
     }
 }

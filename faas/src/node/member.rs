@@ -33,10 +33,10 @@ impl ClusterMember {
             listener,
             Arc::new(move |request| Box::pin(Arc::clone(&service).answer(request))),
         );
-        let catalog = &invoker.parts.catalog;
-        cluster.lease.join(catalog).await.map_err(NodeError::Cluster)?;
-        let (own, catalog, auth_file) =
-            (Arc::clone(&cluster), Arc::clone(catalog), Arc::clone(auth_file));
+        let catalog = Arc::clone(&invoker.parts.catalog);
+        cluster.lease.join(&catalog).await.map_err(NodeError::Cluster)?;
+        let own = Arc::clone(&cluster);
+        let auth_file = Arc::clone(auth_file);
         let renewing =
             async move { own.lease.keep_alive(&catalog, || auth_file.update_or_warn()).await };
         let (name, count) = (&cluster.settings.name, cluster.membership.view().members.len());
@@ -48,7 +48,7 @@ impl ClusterMember {
         self.cluster.is_draining.store(true, Ordering::Relaxed);
     }
 
-    /// Call it once storage has stopped, as the other nodes then take over this node's cache tokens.
+    /// Call it only after storage has stopped, as the others then take this node's cache tokens.
     pub(super) async fn leave(self) {
         self.renewals.abort();
         self.cluster.lease.leave().await;

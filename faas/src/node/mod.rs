@@ -89,7 +89,7 @@ pub enum NodeError {
 }
 
 /// What a server takes from the program that runs it.
-pub struct Host<'a> {
+pub struct Dependencies<'a> {
     pub allocator: Arc<dyn CoreAllocator>,
     pub machine: MachineInfo,
     /// Called on SIGHUP.
@@ -97,8 +97,12 @@ pub struct Host<'a> {
 }
 
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub fn serve(mut config: Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
-    prepare(&mut config, &*host.allocator)?.block_on(run(&config, data_dir, host))
+pub fn serve(
+    mut config: Config,
+    data_dir: &DataDir,
+    dependencies: Dependencies<'_>,
+) -> Result<(), NodeError> {
+    prepare(&mut config, &*dependencies.allocator)?.block_on(run(&config, data_dir, dependencies))
 }
 
 /// Fits the configuration to the machine, and makes the threads that serve.
@@ -131,7 +135,11 @@ fn raise_file_limit() -> io::Result<NonZeroUsize> {
     Ok(NonZeroUsize::new(handlers).unwrap_or(NonZeroUsize::MIN))
 }
 
-async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
+async fn run(
+    config: &Config,
+    data_dir: &DataDir,
+    Dependencies { allocator, machine, reread }: Dependencies<'_>,
+) -> Result<(), NodeError> {
     let (mut signals, mut hangups) = (StopSignals::listen()?, signal(SignalKind::hangup())?);
     let tls = Tls::load(&config.server)?.map(Arc::new);
     let public = bind(config.server.listen)?;
@@ -143,10 +151,9 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let scheme = if tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", local_address(public.local_addr()?));
 
-    let machine = Arc::new(host.machine);
+    let machine = Arc::new(machine);
     let Node { api, ref invoker, launcher, storage, archive, member } =
-        assemble(config, data_dir, host.allocator, Arc::clone(&machine), api_address, tls_port)
-            .await?;
+        assemble(config, data_dir, allocator, Arc::clone(&machine), api_address, tls_port).await?;
     let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
     tokio::spawn(Arc::clone(&archive).keep_saving());
     let mut server = Server::new(Arc::new(api), &config.server);
@@ -163,7 +170,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let keeper = tokio::spawn(keeper::run(Arc::clone(invoker), config.clone()));
     tokio::spawn(feed_watchdog(Arc::clone(invoker)));
 
-    let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };
+    let reloader = Reloader { started_with: config, reread, invoker, tls };
     loop {
         tokio::select! {
             () = signals.next() => break,

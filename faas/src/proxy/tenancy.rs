@@ -19,7 +19,7 @@ impl Tenancy {
         Self { storage, first, config: config.clone() }
     }
 
-    /// The name that storage knows a namespace by. A function with no namespace is in the first one.
+    /// A namespace's name in storage. A function with no namespace is in the first one.
     fn stored_as(&self, namespace: Option<&str>) -> String {
         match namespace {
             None => FIRST_NAMESPACE.into(),

@@ -10,7 +10,7 @@ use manx_agent::recovery;
 use manx_etcd::{BadEtcdUrl, EtcdUrls};
 use manx_faas::config::Config;
 use manx_faas::data_dir::DataDir;
-use manx_faas::node::{self, Host, MachineInfo, NodeError, TENANT_NAME};
+use manx_faas::node::{self, Dependencies, MachineInfo, NodeError, TENANT_NAME};
 use manx_protocol::client::{Client, SOCKET_FILE, system_socket};
 use manx_protocol::cores::AgentAllocator;
 
@@ -136,7 +136,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let served = AgentAllocator::start(sockets, TENANT_NAME.into(), config.dispatch.cores)
         .map_err(NodeError::from)
         .and_then(|tenant| {
-            node::serve(config, &data_dir, Host { allocator: Arc::new(tenant), machine, reread })
+            let allocator = Arc::new(tenant);
+            node::serve(config, &data_dir, Dependencies { allocator, machine, reread })
         });
     let stopped = agent.map_or(Ok(()), Agent::stop);
     served?;

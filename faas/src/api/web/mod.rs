@@ -110,7 +110,7 @@ fn find_target<'a>(catalog: &Catalog, path: &'a str) -> Result<Target<'a>, ApiEr
     }
 }
 
-/// Applies the annotation `require-whisk-auth`. Returns the caller's namespace if that asks for a key.
+/// Applies `require-whisk-auth`. Returns the caller's namespace if that annotation asks for a key.
 fn authorize(
     catalog: &Catalog,
     action: &Deployed,
