@@ -53,7 +53,7 @@ impl Reloader<'_> {
             (None, None) => {}
             _ => waiting.push("whether TLS is on".into()),
         }
-        self.invoker.set_limits(config.limits);
+        self.invoker.admission.set_limits(config.limits);
         Ok(waiting)
     }
 }

@@ -101,7 +101,7 @@ impl Actions {
         check_put(&self.invoker, &request, (NOUN, name), || catalog.action_count())?;
         let was_pure = old.as_ref().is_some_and(|old| old.is_pure);
         let expected = old.as_ref().map(|old| old.revision);
-        let max_memory_mib = self.invoker.limits().max_action_memory_mib.get();
+        let max_memory_mib = self.invoker.admission.limits().max_action_memory_mib.get();
         let apply =
             move || apply_put(body, full_name, old.as_ref().map(|old| &old.action), max_memory_mib);
         let (action, code) = offload(apply).await??;
@@ -114,7 +114,7 @@ impl Actions {
         }
         catalog.put_action(&action, expected).await?;
         if was_pure {
-            self.invoker.memo.drop_outdated();
+            self.invoker.executor.functions.memo.drop_outdated();
         }
         let code = if code.is_some() { code } else { self.code_of(&action).await? };
         show(action, code).await
@@ -140,7 +140,7 @@ impl Actions {
         let name = deployed.action.full_name();
         self.catalog().delete(&name, deployed.revision).await?;
         if deployed.is_pure {
-            self.invoker.memo.drop_outdated();
+            self.invoker.executor.functions.memo.drop_outdated();
         }
         self.invoker.parts.metrics.forget(&name);
         Ok(())

@@ -43,7 +43,7 @@ impl Description {
                 "image": "",
             }));
         }
-        let limits = self.invoker.limits();
+        let limits = self.invoker.admission.limits();
         response::ok(&json!({
             "description": "Manx",
             "api_paths": ["/api/v1"],
@@ -63,7 +63,7 @@ impl Description {
 
     pub(super) fn limits(&self, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
         request.must_be(&Method::GET)?;
-        let limits = self.invoker.limits();
+        let limits = self.invoker.admission.limits();
         let concurrent = limits.concurrent_invocations.unwrap_or(limits.max_in_flight);
         Ok(response::ok(&json!({
             "invocationsPerMinute": per_minute(limits.invocations_per_minute),

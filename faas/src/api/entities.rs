@@ -117,7 +117,7 @@ pub(super) fn check_put(
     check_noun(catalog, &request.caller.name, name, noun)?;
     match catalog.noun_of(&request.caller.name, name) {
         Some(_) if !overwrite => Err(ApiError::conflict("resource already exists")),
-        None if existing() >= invoker.limits().max_actions.get() => Err(ApiError::new(
+        None if existing() >= invoker.admission.limits().max_actions.get() => Err(ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             format_args!("The node is at its max_actions, and can hold no further {noun}."),
         )),

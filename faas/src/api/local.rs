@@ -73,8 +73,13 @@ pub fn start(invoker: Arc<Invoker>, keys: Arc<CallKeys>) -> io::Result<()> {
     let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
     let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
-    let unread =
-        invoker.limits().max_in_flight_mib.get().saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
+    let unread = invoker
+        .admission
+        .limits()
+        .max_in_flight_mib
+        .get()
+        .saturating_mul(MIB)
+        .min(Semaphore::MAX_PERMITS);
     let server = LocalServer { invoker, keys, unread: Semaphore::new(unread) };
     tokio::spawn(accept(UnixListener::from_std(listener)?, server.into()));
     Ok(())

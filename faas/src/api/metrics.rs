@@ -43,8 +43,8 @@ impl MetricsEndpoint {
         invoker.parts.records.flush().await;
         let snapshot = invoker.parts.dispatcher.snapshot().await;
         let totals = Totals {
-            in_flight: invoker.in_flight(),
-            memo_bytes: invoker.memo.bytes(),
+            in_flight: invoker.admission.in_flight(),
+            memo_bytes: invoker.executor.functions.memo.bytes(),
             shared_imports: self.launcher.shared_imports(),
             sandbox: self.launcher.protection().parts().into(),
         };

@@ -36,10 +36,10 @@ impl PeerService {
                     None => invoker.take_forwarded(invocation).await,
                 };
             }
-            Request::Hand(baton) => invoker.carry(cluster, baton).await,
-            Request::Tell(leg) => invoker.relays.deliver(*leg),
-            Request::Recall(baton) => invoker.relays.recall(baton),
-            Request::Holds(baton) if invoker.relays.holds(baton) => {}
+            Request::Hand(baton) => invoker.executor.relays.carry(cluster, baton).await,
+            Request::Tell(leg) => invoker.executor.relays.deliver(*leg),
+            Request::Recall(baton) => invoker.executor.relays.recall(baton),
+            Request::Holds(baton) if invoker.executor.relays.holds(baton) => {}
             Request::Holds(_) => return Reply::Declined,
             Request::Drain(is_draining) => {
                 cluster.is_draining.store(is_draining, Ordering::Relaxed)

@@ -29,14 +29,14 @@ struct Imported {
 
 fn describe(invoker: &Invoker, action: &Arc<Deployed>, tally: Tally) -> ActionPower {
     let (profiles, ms) = (&invoker.parts.profiles, |span: Duration| span.as_micros() as f64 / 1e3);
-    let best = action.target.and_then(|_| invoker.best_latency(action));
+    let best = action.target.and_then(|_| invoker.executor.targets.best_latency(action));
     let history = profiles.find(action).zip(profiles.frequencies());
     let history =
         history.and_then(|(profile, frequencies)| profile.lock().on(&frequencies.machine).cloned());
     let history = history.unwrap_or_default();
     let predictor = if history.follows_input() { Predictor::Input } else { Predictor::Average };
     let is_missing = tally.missed as f64 > ALLOWED_MISSES * (tally.met + tally.missed) as f64;
-    let solved_in = invoker.split_of(action).and_then(|split| split.solved_in);
+    let solved_in = invoker.executor.targets.split_of(action).and_then(|split| split.solved_in);
     ActionPower {
         name: action.action.name.clone(),
         joules_per_invocation: (tally.calls > 0).then(|| tally.joules / tally.calls as f64),

@@ -27,7 +27,7 @@ fn check_plan(
     invoker: &Invoker,
     Plan { allotments, inputs, parallel, rounds }: &Plan,
 ) -> Result<(), ApiError> {
-    let memory = MIN_MEMORY_MIB..=invoker.limits().max_action_memory_mib.get();
+    let memory = MIN_MEMORY_MIB..=invoker.admission.limits().max_action_memory_mib.get();
     let mut sizes = inputs.iter().map(|input| input.get().len());
     sizes.try_for_each(|size| ApiError::check_size("input", size, MAX_PAYLOAD_BYTES))?;
     let problem = if inputs.is_empty() {
@@ -92,6 +92,6 @@ pub(super) async fn run(
     }
     let cores = invoker.parts.dispatcher.snapshot().await.cores;
     let (stages, namespace) = (trial.take_usage(), request.caller.name.clone());
-    let max_memory_mib = invoker.limits().max_action_memory_mib.get();
+    let max_memory_mib = invoker.admission.limits().max_action_memory_mib.get();
     Ok(response::ok(&Results { latencies_ms, error, stages, namespace, cores, max_memory_mib }))
 }

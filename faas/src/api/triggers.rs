@@ -18,7 +18,7 @@ use crate::entity::name::FullName;
 use crate::entity::pairs::Pairs;
 use crate::entity::trigger::{RuleStatus, Trigger};
 use crate::http::response::{self, Response};
-use crate::invoke::{InvokeError, Invoker, Refusal};
+use crate::invoke::{InvokeError, Invoker, Refusal, firing};
 use crate::json;
 use crate::store::catalog::Catalog;
 
@@ -104,6 +104,6 @@ async fn fire(
     if lineage_in_transaction(invoker, request.handler, &request.caller).await.is_some() {
         return Err(InvokeError::from(Refusal::Irrevocable).into());
     }
-    let fired = invoker.fire(Arc::clone(&request.caller), trigger, payload).await?;
+    let fired = firing::fire(invoker, Arc::clone(&request.caller), trigger, payload).await?;
     Ok(fired.map_or_else(|| response::empty(StatusCode::NO_CONTENT), accepted))
 }

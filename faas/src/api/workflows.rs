@@ -22,7 +22,7 @@ pub(super) fn own_runs(
     name: Option<&str>,
     limit: usize,
 ) -> Documents {
-    let runs = invoker.timelines.of(namespace).into_iter();
+    let runs = invoker.parts.timelines.of(namespace).into_iter();
     let chosen = runs
         .filter(|run| id.is_none_or(|id| run.id == id) && name.is_none_or(|it| run.of.name == it));
     let document = |run: RunReport| {
@@ -71,10 +71,11 @@ pub(super) async fn route(
         }
         ["tables", names @ ..] if matches!(names.len(), 1 | 2) => {
             let action = find_action(&invoker.parts.catalog, request, &entity_path(names)?)?;
-            let workflow = invoker.workflows.of(&action);
-            let by_default = workflow.is_ok() && invoker.workflows.settings.speculate;
+            let workflow = invoker.parts.workflows.of(&action);
+            let by_default = workflow.is_ok() && invoker.parts.workflows.settings.speculate;
             Ok(response::ok(&TableReport {
-                speculates: action.speculates.unwrap_or(by_default) && invoker.can_speculate(),
+                speculates: action.speculates.unwrap_or(by_default)
+                    && invoker.parts.can_speculate(),
                 resumes: action.resumes && workflow.is_ok(),
                 rows: workflow.as_ref().map(|workflow| workflow.rows()).unwrap_or_default(),
                 not_native: workflow.err().map(|reason| reason.to_string()),

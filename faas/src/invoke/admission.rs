@@ -9,12 +9,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Request;
+use super::parts::Parts;
+use super::request::Request;
+use crate::clock;
 use crate::config::Limits;
+use crate::dispatch::{Cancellation, Context};
 use crate::entity::action::MIB;
 use crate::entity::namespace::Namespace;
 use crate::entity::source::Instance;
 use crate::exposure::Gap;
+use crate::storage::buffer::Transaction;
 
 const RATE_WINDOW: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -46,7 +50,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub(super) fn label(self) -> &'static str {
+    fn label(self) -> &'static str {
         match self {
             Self::Rate { .. } => "invocations_per_minute",
             Self::Firings { .. } => "fires_per_minute",
@@ -86,8 +90,10 @@ struct Ledger {
     is_closed: bool,
 }
 
-#[derive(Debug)]
-pub(super) struct Admission {
+pub struct Admission {
+    parts: Arc<Parts>,
+    /// Cancels every admitted invocation, at the end of a drain.
+    pub(super) stopping: Cancellation,
     ledger: Arc<Mutex<Ledger>>,
 }
 
@@ -101,15 +107,16 @@ pub(super) struct Permit {
 }
 
 impl Admission {
-    pub(super) fn new(limits: Limits) -> Self {
-        Self { ledger: Arc::new(Mutex::new(Ledger { limits, ..Ledger::default() })) }
+    pub(super) fn new(parts: Arc<Parts>, limits: Limits) -> Self {
+        let ledger = Arc::new(Mutex::new(Ledger { limits, ..Ledger::default() }));
+        Self { parts, stopping: Cancellation::default(), ledger }
     }
 
-    pub(super) fn limits(&self) -> Limits {
+    pub fn limits(&self) -> Limits {
         self.ledger.lock().limits.clone()
     }
 
-    pub(super) fn set_limits(&self, limits: Limits) {
+    pub fn set_limits(&self, limits: Limits) {
         self.ledger.lock().limits = limits;
     }
 
@@ -117,13 +124,29 @@ impl Admission {
         Duration::from_secs(self.ledger.lock().limits.max_queue_seconds.get().into())
     }
 
-    pub(super) fn count_firing(&self, namespace: &Namespace, now: Duration) -> Result<(), Refusal> {
+    pub(super) fn count_firing(&self, namespace: &Namespace) -> Result<(), Refusal> {
         let Ledger { limits, by_namespace, .. } = &mut *self.ledger.lock();
         let firings = &mut by_namespace.entry(namespace.name.clone()).or_default().firings;
-        firings.count(limits.fires_per_minute, now).map_err(|allowed| Refusal::Firings { allowed })
+        firings
+            .count(limits.fires_per_minute, clock::monotonic())
+            .map_err(|allowed| Refusal::Firings { allowed })
+            .inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))
     }
 
-    pub(super) fn admit(&self, request: &Request, now: Duration) -> Result<Permit, Refusal> {
+    pub(super) fn admit(&self, request: &Request) -> Result<Permit, Refusal> {
+        let admitted = if self.parts.records.is_backlogged() {
+            Err(Refusal::RecordsBacklogged)
+        } else if self.parts.cluster.as_ref().is_some_and(|it| !it.standing.is_valid()) {
+            Err(Refusal::NoLease)
+        } else if let Err(gap) = self.parts.exposure.check(&request.action) {
+            Err(Refusal::Exposed(gap))
+        } else {
+            self.check_limits(request, clock::monotonic())
+        };
+        admitted.inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))
+    }
+
+    fn check_limits(&self, request: &Request, now: Duration) -> Result<Permit, Refusal> {
         let ledger = &mut *self.ledger.lock();
         let limits = &ledger.limits;
         let of_action = ledger.by_action.get(&request.action.instance()).copied().unwrap_or(0);
@@ -155,15 +178,48 @@ impl Admission {
         self.enter(&mut self.ledger.lock(), request, false)
     }
 
-    pub(super) fn in_flight(&self) -> usize {
+    pub fn in_flight(&self) -> usize {
         self.ledger.lock().in_flight
     }
 
-    pub(super) fn close(&self) {
-        self.ledger.lock().is_closed = true;
+    pub(super) fn context_for(&self, request: &Request) -> Context {
+        Context {
+            namespace: Arc::clone(&request.namespace),
+            parent: None,
+            depth: request.lineage.map_or(0, |lineage| lineage.depth),
+            deadline: request
+                .lineage
+                .and_then(|lineage| lineage.deadline)
+                .unwrap_or_else(|| clock::monotonic() + self.max_queue_time()),
+            due: None,
+            cancellation: self.stopping.clone(),
+            start_mark: None,
+            turn: None,
+            transaction: self.transaction_of(request).map(|it| it as _),
+            trial: request.trial.clone(),
+        }
     }
 
-    pub(super) async fn emptied(&self) {
+    /// A call that a function makes is part of that function's.
+    pub(super) fn transaction_of(&self, request: &Request) -> Option<Arc<Transaction>> {
+        let id = request.lineage?.transaction?;
+        Some(self.parts.transactions.find(&request.namespace.name, id))
+    }
+
+    /// Starts no more invocations, lets those that have started finish for up to `patience`, and
+    /// then cancels them.
+    pub async fn drain(&self, patience: impl Future<Output = ()>) {
+        self.parts.dispatcher.stop_starting();
+        tokio::select! {
+            () = self.emptied() => {}
+            () = patience => {}
+        }
+        self.ledger.lock().is_closed = true;
+        self.parts.dispatcher.cancel(&self.stopping);
+        self.emptied().await;
+    }
+
+    async fn emptied(&self) {
         while self.in_flight() > 0 {
             tokio::time::sleep(DRAIN_POLL).await;
         }

@@ -14,8 +14,8 @@ use serde_json::value::RawValue;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::Invoker;
 use super::journal::Changed;
+use super::parts::Parts;
 use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
@@ -68,8 +68,8 @@ impl CommitKey {
     }
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Commits {
+pub(super) struct CommitRecords {
+    parts: Arc<Parts>,
     /// The invocations that the last server left unfinished, in hexadecimal.
     resumed: OnceLock<HashSet<String>>,
     /// The fields that this server's invocations may have in Redis.
@@ -79,7 +79,12 @@ pub(super) struct Commits {
     on_release: Arc<Notify>,
 }
 
-impl Commits {
+impl CommitRecords {
+    pub(super) fn new(parts: Arc<Parts>) -> Arc<Self> {
+        let (resumed, held, released, on_release) = Default::default();
+        Arc::new(Self { parts, resumed, held, released, on_release })
+    }
+
     /// What to commit with a transaction's writes. `stages` is empty for a function.
     pub(super) fn record(key: &CommitKey, outcome: &Outcome, stages: Vec<String>) -> CommitRecord {
         let stored = Stored {
@@ -112,13 +117,11 @@ impl Commits {
         let invocation = field.split('/').next().unwrap_or_default();
         !self.is_resumed(invocation) && !self.held.lock().contains(field)
     }
-}
 
-impl Invoker {
     /// Call it once, before any invocation runs.
-    pub(super) fn start_commit_log(self: &Arc<Self>, resumed: HashSet<String>) {
-        self.commits.resumed.get_or_init(|| resumed);
-        tokio::spawn(keep_deleting(Arc::downgrade(self), Arc::clone(&self.commits.on_release)));
+    pub(super) fn start(self: &Arc<Self>, resumed: HashSet<String>) {
+        self.resumed.get_or_init(|| resumed);
+        tokio::spawn(keep_deleting(Arc::downgrade(self), Arc::clone(&self.on_release)));
     }
 
     /// Some if the transaction must not run: it committed before the restart, or may have.
@@ -126,9 +129,10 @@ impl Invoker {
         &self,
         key: Option<&CommitKey>,
         context: &Context,
+        max_wait: Duration,
     ) -> Option<Outcome> {
-        let key = key.filter(|key| self.commits.is_resumed(&key.invocation.to_string()))?;
-        let give_up_at = clock::monotonic() + self.admission.max_queue_time();
+        let key = key.filter(|key| self.is_resumed(&key.invocation.to_string()))?;
+        let give_up_at = clock::monotonic() + max_wait;
         loop {
             match self.parts.transactions.commit_log.find(&key.field()).await {
                 Ok(value) => return value.map(|value| key.outcome_from(&value)),
@@ -150,29 +154,29 @@ impl Invoker {
 
     /// With `sweeps`, it also deletes what earlier servers left. None if it must be tried again.
     async fn delete_released(&self, sweeps: bool) -> Option<()> {
-        let (commits, log) = (&self.commits, &self.parts.transactions.commit_log);
-        let mut fields = commits.released.lock().clone();
+        let log = &self.parts.transactions.commit_log;
+        let mut fields = self.released.lock().clone();
         let released = fields.len();
         self.parts.records.sync().await.ok()?;
         if sweeps {
             let all = log.list().await.ok()?;
-            fields.extend(all.into_iter().filter(|field| commits.is_left_over(field)));
+            fields.extend(all.into_iter().filter(|field| self.is_left_over(field)));
         }
         log.delete(&fields).await.ok()?;
-        commits.released.lock().drain(..released);
-        let mut held = commits.held.lock();
+        self.released.lock().drain(..released);
+        let mut held = self.held.lock();
         fields.iter().for_each(|field| _ = held.remove(field));
         Some(())
     }
 }
 
-async fn keep_deleting(invoker: Weak<Invoker>, on_release: Arc<Notify>) {
+async fn keep_deleting(records: Weak<CommitRecords>, on_release: Arc<Notify>) {
     let mut has_swept = false;
     loop {
         on_release.notified().await;
         sleep(PAUSE).await;
-        let Some(invoker) = invoker.upgrade() else { return };
-        match invoker.delete_released(!has_swept).await {
+        let Some(records) = records.upgrade() else { return };
+        match records.delete_released(!has_swept).await {
             Some(()) => has_swept = true,
             None => on_release.notify_one(),
         }

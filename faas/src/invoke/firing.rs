@@ -6,15 +6,15 @@ use bytes::Bytes;
 use serde::Serialize;
 use tokio::task::JoinSet;
 
-use super::{InvokeError, Invoker, Request};
-use crate::clock;
+use super::invoker::{InvokeError, Invoker};
+use super::request::Request;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
 use crate::entity::namespace::Namespace;
 use crate::entity::source::Source;
 use crate::entity::trigger::{Rule, RuleStatus, Trigger};
 use crate::json;
 use crate::store::StoreError;
-use crate::store::catalog::Stored;
+use crate::store::catalog::{Catalog, Stored};
 
 /// Why a rule's action was not invoked.
 #[derive(Debug, thiserror::Error)]
@@ -56,81 +56,80 @@ fn line(rule: &Rule, outcome: &Result<ActivationId, Miss>) -> String {
     serde_json::to_string(&line).expect("a line is JSON")
 }
 
-impl Invoker {
-    /// Returns once the invocations and the record are stored. `None` means that no rule is active.
-    /// Unless the node can take all of the invocations, it refuses the firing and starts none.
-    pub async fn fire(
-        self: &Arc<Self>,
-        namespace: Arc<Namespace>,
-        trigger: Arc<Stored<Trigger>>,
-        payload: Bytes,
-    ) -> Result<Option<ActivationId>, InvokeError> {
-        let counted = self.admission.count_firing(&namespace, clock::monotonic());
-        counted.inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))?;
-        // In a task, so that a client that hangs up cannot leave some rules out.
-        let firing = tokio::spawn(Arc::clone(self).apply_rules(namespace, trigger, payload));
-        firing.await.map_err(|error| StoreError::Failed(error.to_string()))?
-    }
+/// Returns once the invocations and the record are stored. `None` means that no rule is active.
+/// Unless the node can take all of the invocations, it refuses the firing and starts none.
+pub async fn fire(
+    invoker: &Arc<Invoker>,
+    namespace: Arc<Namespace>,
+    trigger: Arc<Stored<Trigger>>,
+    payload: Bytes,
+) -> Result<Option<ActivationId>, InvokeError> {
+    invoker.admission.count_firing(&namespace)?;
+    // In a task, so that a client that hangs up cannot leave some rules out.
+    let firing = tokio::spawn(apply_rules(Arc::clone(invoker), namespace, trigger, payload));
+    firing.await.map_err(|error| StoreError::Failed(error.to_string()))?
+}
 
-    async fn apply_rules(
-        self: Arc<Self>,
-        namespace: Arc<Namespace>,
-        trigger: Arc<Stored<Trigger>>,
-        payload: Bytes,
-    ) -> Result<Option<ActivationId>, InvokeError> {
-        let name = trigger.header.full_name();
-        let rules = self.parts.catalog.rules_of(&name);
-        if rules.iter().all(|rule| rule.status == RuleStatus::Inactive) {
-            return Ok(None);
-        }
-        let (id, mut outcome) = (self.parts.ids.next(), Outcome::new(Status::Success, payload));
-        let input = json::merge(&trigger.parameters.to_payload(), outcome.result.clone());
-        let mut admitted = Vec::new();
-        for rule in rules {
-            let call = match self.request_for(&rule, Arc::clone(&namespace), input.clone()) {
-                Ok(request) => Ok((self.admit(&request)?, request)),
+async fn apply_rules(
+    invoker: Arc<Invoker>,
+    namespace: Arc<Namespace>,
+    trigger: Arc<Stored<Trigger>>,
+    payload: Bytes,
+) -> Result<Option<ActivationId>, InvokeError> {
+    let name = trigger.header.full_name();
+    let rules = invoker.parts.catalog.rules_of(&name);
+    if rules.iter().all(|rule| rule.status == RuleStatus::Inactive) {
+        return Ok(None);
+    }
+    let (id, mut outcome) = (invoker.parts.ids.next(), Outcome::new(Status::Success, payload));
+    let input = json::merge(&trigger.parameters.to_payload(), outcome.result.clone());
+    let mut admitted = Vec::new();
+    for rule in rules {
+        let call =
+            match request_for(&invoker.parts.catalog, &rule, Arc::clone(&namespace), input.clone())
+            {
+                Ok(request) => Ok((invoker.admission.admit(&request)?, request)),
                 Err(problem) => Err(Miss::Unfit(problem)),
             };
-            admitted.push((call, rule));
-            // Each rule reads the payload, and there can be a thousand.
-            tokio::task::yield_now().await;
-        }
-        let mut applying = JoinSet::new();
-        for (call, rule) in admitted {
-            let invoker = Arc::clone(&self);
-            let invocation = async move {
-                let (permit, request) = call?;
-                invoker.invoke_admitted(request, permit).await.map_err(Miss::Failed)
-            };
-            applying.spawn(async move { (invocation.await, rule) });
-        }
-        let mut applied = applying.join_all().await;
-        applied.sort_by(|(_, one), (_, other)| one.header.name.cmp(&other.header.name));
-        outcome.logs = applied.iter().map(|(outcome, rule)| line(rule, outcome)).collect();
-        let source = Source::new(&name.namespace, &name.name, &trigger.header.version, &name, &[]);
-        let of = source.with_instance(trigger.instance).into();
-        self.parts.records.add(Activation { id, of, cause: None, outcome }, None);
-        self.parts.records.flush().await;
-        for (outcome, _) in applied {
-            if let Err(Miss::Failed(error)) = outcome {
-                return Err(error);
-            }
-        }
-        Ok(Some(id))
+        admitted.push((call, rule));
+        // Each rule reads the payload, and there can be a thousand.
+        tokio::task::yield_now().await;
     }
+    let mut applying = JoinSet::new();
+    for (call, rule) in admitted {
+        let invoker = Arc::clone(&invoker);
+        let invocation = async move {
+            let (permit, request) = call?;
+            invoker.invoke_admitted(request, permit).await.map_err(Miss::Failed)
+        };
+        applying.spawn(async move { (invocation.await, rule) });
+    }
+    let mut applied = applying.join_all().await;
+    applied.sort_by(|(_, one), (_, other)| one.header.name.cmp(&other.header.name));
+    outcome.logs = applied.iter().map(|(outcome, rule)| line(rule, outcome)).collect();
+    let source = Source::new(&name.namespace, &name.name, &trigger.header.version, &name, &[]);
+    let of = source.with_instance(trigger.instance).into();
+    invoker.parts.records.add(Activation { id, of, cause: None, outcome }, None);
+    invoker.parts.records.flush().await;
+    for (outcome, _) in applied {
+        if let Err(Miss::Failed(error)) = outcome {
+            return Err(error);
+        }
+    }
+    Ok(Some(id))
+}
 
-    fn request_for(
-        &self,
-        rule: &Rule,
-        namespace: Arc<Namespace>,
-        payload: Bytes,
-    ) -> Result<Request, String> {
-        if rule.status == RuleStatus::Inactive {
-            let (rule, action) = (rule.header.full_name().path(), rule.action.path());
-            return Err(format!("Rule '{rule}' is inactive, action '{action}' was not activated."));
-        }
-        let action = self.parts.catalog.resolve(&namespace.name, &rule.action);
-        let action = action.map_err(|error| error.to_string())?;
-        Request::checked(namespace, action, payload).map_err(|error| error.to_string())
+fn request_for(
+    catalog: &Catalog,
+    rule: &Rule,
+    namespace: Arc<Namespace>,
+    payload: Bytes,
+) -> Result<Request, String> {
+    if rule.status == RuleStatus::Inactive {
+        let (rule, action) = (rule.header.full_name().path(), rule.action.path());
+        return Err(format!("Rule '{rule}' is inactive, action '{action}' was not activated."));
     }
+    let action = catalog.resolve(&namespace.name, &rule.action);
+    let action = action.map_err(|error| error.to_string())?;
+    Request::checked(namespace, action, payload).map_err(|error| error.to_string())
 }

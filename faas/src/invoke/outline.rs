@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use manx_policy::pacing::split::Flow;
 
-use super::Invoker;
+use super::parts::Parts;
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;
 use crate::entity::deployed::Deployed;
 use crate::workflow::compiled::Workflow;
@@ -17,7 +17,7 @@ use crate::workflow::table::Shape;
 pub(super) type Visit = (usize, usize);
 
 pub(super) struct Outline<'a> {
-    invoker: &'a Invoker,
+    parts: &'a Parts,
     /// How many more actions it may take in.
     allowance: usize,
     steps: usize,
@@ -38,9 +38,9 @@ fn rounds(workflow: &Workflow, shape: &Shape) -> usize {
 }
 
 impl<'a> Outline<'a> {
-    pub(super) fn new(invoker: &'a Invoker) -> Self {
+    pub(super) fn new(parts: &'a Parts) -> Self {
         Self {
-            invoker,
+            parts,
             allowance: 3 * MAX_SEQUENCE_ACTIONS,
             steps: 0,
             depth: 0,
@@ -50,7 +50,7 @@ impl<'a> Outline<'a> {
 
     /// None if it is too long to plan, or could not run to its end.
     pub(super) fn of_action(&mut self, action: &Arc<Deployed>) -> Option<Flow<Arc<Deployed>>> {
-        let Ok(workflow) = self.invoker.workflows.of(action) else {
+        let Ok(workflow) = self.parts.workflows.of(action) else {
             self.steps += 1;
             return Some(Flow::Step(Arc::clone(action)));
         };
@@ -67,7 +67,7 @@ impl<'a> Outline<'a> {
     fn of_site(&mut self, workflow: &Workflow, site: usize) -> Option<Flow<Arc<Deployed>>> {
         self.allowance =
             self.allowance.checked_sub(1).filter(|_| self.depth <= MAX_SEQUENCE_ACTIONS)?;
-        let (catalog, namespace) = (&self.invoker.parts.catalog, &workflow.of.source.namespace);
+        let (catalog, namespace) = (&self.parts.catalog, &workflow.of.source.namespace);
         let action = workflow.table.sites[site]
             .action()
             .and_then(|name| catalog.resolve(namespace, name).ok());

@@ -45,14 +45,12 @@ impl Request {
         })?;
         match overridden {
             Some(key) => Err(PayloadError::Final(key)),
-            None => Ok(Self {
-                namespace,
-                action,
-                payload,
-                lineage: None,
-                is_placed: false,
-                trial: None,
-            }),
+            None => Ok(Self { is_placed: false, ..Self::placed(namespace, action, payload) }),
         }
+    }
+
+    /// For an invocation that must run on this node, and whose payload was checked earlier.
+    pub(super) fn placed(namespace: Arc<Namespace>, action: Arc<Deployed>, payload: Bytes) -> Self {
+        Self { namespace, action, payload, lineage: None, is_placed: true, trial: None }
     }
 }

@@ -9,8 +9,9 @@ use manx_policy::pacing::history::Forecast;
 use manx_policy::pacing::split::{self, Flow};
 use parking_lot::Mutex;
 
-use super::Invoker;
 use super::outline::{Outline, Visit};
+use super::parts::Parts;
+use super::prewarming::Prewarmer;
 use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::deployed::Deployed;
@@ -29,8 +30,12 @@ pub struct Split {
     expires: Duration,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Splits(Mutex<HashMap<Instance, Split>>);
+pub struct TargetSplitter {
+    parts: Arc<Parts>,
+    prewarmer: Arc<Prewarmer>,
+    /// The latest for each workflow.
+    splits: Mutex<HashMap<Instance, Split>>,
+}
 
 /// One run of a workflow.
 #[derive(Clone)]
@@ -47,9 +52,9 @@ impl Timetable {
     }
 }
 
-impl Invoker {
-    fn whole_flow(&self, of: &Arc<Deployed>) -> Option<Flow<Arc<Deployed>>> {
-        Outline::new(self).of_action(of)
+impl TargetSplitter {
+    pub(super) fn new(parts: Arc<Parts>, prewarmer: Arc<Prewarmer>) -> Self {
+        Self { parts, prewarmer, splits: Mutex::default() }
     }
 
     /// What a conductor will run is not known beforehand.
@@ -67,8 +72,10 @@ impl Invoker {
 
     /// The least that its p99 could be, at full speed and with a core for every step.
     pub fn best_latency(&self, of: &Arc<Deployed>) -> Option<Duration> {
-        let flow =
-            self.forecasts(&self.whole_flow(of)?, &self.parts.profiles.frequencies()?.machine)?;
+        let flow = self.forecasts(
+            &Outline::new(&self.parts).of_action(of)?,
+            &self.parts.profiles.frequencies()?.machine,
+        )?;
         let usual = |step: &Forecast| step.running.mean + step.blocked.mean;
         // Steps seldom run long together.
         let spread = flow.length(&|step| (step.best() - usual(step)).powi(2)).sqrt();
@@ -76,7 +83,7 @@ impl Invoker {
     }
 
     pub fn split_of(&self, sequence: &Deployed) -> Option<Split> {
-        self.splits.0.lock().get(&sequence.instance()).cloned()
+        self.splits.lock().get(&sequence.instance()).cloned()
     }
 
     pub(super) fn timetable(&self, workflow: &Workflow, context: &Context) -> Option<Timetable> {
@@ -87,7 +94,7 @@ impl Invoker {
             .filter(|split| start < split.expires)
             .unwrap_or_else(|| {
                 let split = self.split(workflow, allowed);
-                let splits = &mut *self.splits.0.lock();
+                let splits = &mut *self.splits.lock();
                 if splits.len() == splits.capacity() {
                     splits.retain(|_, split| start < split.expires);
                 }
@@ -99,12 +106,12 @@ impl Invoker {
 
     /// Also has later steps imported while the first runs.
     fn split(&self, workflow: &Workflow, allowed: Duration) -> Split {
-        let (began, mut outline) = (clock::monotonic(), Outline::new(self));
+        let (began, mut outline) = (clock::monotonic(), Outline::new(&self.parts));
         let flow = outline.of_workflow(workflow);
         let unknown =
             |lifetime| Split { shares: Arc::default(), solved_in: None, expires: began + lifetime };
         let Some(flow) = &flow else { return unknown(RETRY) };
-        self.warm_for_target(workflow, flow);
+        self.prewarmer.warm_for_target(workflow, flow);
         let Some(frequencies) = self.parts.profiles.frequencies() else { return unknown(LIFETIME) };
         let forecasts = self.forecasts(flow, &frequencies.machine).filter(|_| !allowed.is_zero());
         let Some(forecasts) = forecasts else { return unknown(RETRY) };

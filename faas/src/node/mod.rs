@@ -34,7 +34,7 @@ use crate::environment;
 use crate::exposure::Exposure;
 use crate::http::server::{ListenError, Server, bind};
 use crate::http::tls::{Tls, TlsError};
-use crate::invoke::{Invoker, Parts, WithEvaluator};
+use crate::invoke::{Invoker, Parts, WithEvaluator, alarms};
 use crate::metrics::Metrics;
 use crate::power::Profiles;
 use crate::power::archive::{self, Archive};
@@ -47,7 +47,8 @@ use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
 use crate::store::start_marks::StartMarks;
 use crate::store::{CodeStore, EntityStore, StoreError, cluster_copy};
-use crate::warming::keeper;
+use crate::workflow::compiled::Workflows;
+use crate::workflow::timeline::Timelines;
 
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
@@ -145,7 +146,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let Node { api, ref invoker, launcher, storage, archive, member } =
         assemble(config, data_dir, host.allocator, Arc::clone(&machine), api_address, tls_port)
             .await?;
-    let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
+    let alarms = tokio::spawn(alarms::run(Arc::clone(invoker)));
     tokio::spawn(Arc::clone(&archive).keep_saving());
     let mut server = Server::new(Arc::new(api), &config.server);
     server.listen(public, tls.clone());
@@ -158,7 +159,7 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     }
     systemd::say_ready();
     tokio::spawn(boost_reports::run(Arc::clone(invoker), machine));
-    let keeper = tokio::spawn(keeper::run(Arc::clone(invoker), config.clone()));
+    let pool_warmer = tokio::spawn(invoker.warm_pools(config.clone()));
     tokio::spawn(feed_watchdog(Arc::clone(invoker)));
 
     let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };
@@ -169,13 +170,16 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
         }
     }
     systemd::say_stopping();
-    tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
+    tracing::info!("stopping; {} invocations are in flight", invoker.admission.in_flight());
     alarms.abort();
-    keeper.abort();
+    pool_warmer.abort();
     member.iter().for_each(ClusterMember::refuse_work);
     server.close();
     let drain_limit = Duration::from_secs(config.server.drain_seconds.into());
-    invoker.drain(async { drop(tokio::time::timeout(drain_limit, signals.next()).await) }).await;
+    invoker
+        .admission
+        .drain(async { drop(tokio::time::timeout(drain_limit, signals.next()).await) })
+        .await;
     server.closed(Duration::ZERO).await;
     launcher.stop().await;
     invoker.parts.records.close();
@@ -277,6 +281,8 @@ async fn assemble(
         storage: Arc::clone(&storage.handle),
         transactions: Arc::clone(&storage.transactions),
         exposure,
+        workflows: Workflows::new(config.workflows.clone()),
+        timelines: Timelines::default(),
         cluster,
     };
     let invoker = Invoker::new(config, parts);

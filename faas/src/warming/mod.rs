@@ -4,7 +4,6 @@
 
 mod chance;
 mod histogram;
-pub(crate) mod keeper;
 pub mod network;
 pub mod planner;
 mod predictors;

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Baton, Leg};
+use super::{Baton, Leg, Relays};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::cluster::message::Request as Message;
 use crate::dispatch::{Call, Lineage};
 use crate::entity::activation::{Activation, ActivationId, Outcome};
-use crate::invoke::{Invoker, Request};
+use crate::invoke::request::Request;
 use crate::workflow::answer::Answer;
-use crate::workflow::machine::{Machine, Need, World};
+use crate::workflow::machine::{Machine, Need};
 use crate::workflow::task::Task;
 
 /// True if it was sent.
@@ -30,15 +30,15 @@ pub(super) fn can_travel(task: &Task) -> bool {
         && !task.action.is_transaction
 }
 
-impl Invoker {
+impl Relays {
     pub(crate) async fn carry(&self, cluster: &Cluster, mut baton: Box<Baton>) {
         let id = baton.id;
-        self.relays.held.lock().entry(id).or_default().0 += 1;
+        self.held.lock().entry(id).or_default().0 += 1;
         loop {
             let (supervisor, number, site) = (baton.supervisor.clone(), baton.number, baton.site);
             let (done, next) = self.run_leg(cluster, &mut baton).await.unzip();
             let is_recalled =
-                self.relays.held.lock().get(&id).is_some_and(|&(_, is_recalled)| is_recalled);
+                self.held.lock().get(&id).is_some_and(|&(_, is_recalled)| is_recalled);
             let mut next = next.flatten().filter(|node| **node != *supervisor && !is_recalled);
             let mut kept = None;
             match &next {
@@ -56,7 +56,7 @@ impl Invoker {
             baton = kept;
         }
         // It can come back to this node before it is known here to have gone.
-        let mut held = self.relays.held.lock();
+        let mut held = self.held.lock();
         if held.get_mut(&id).is_some_and(|(count, _)| std::mem::replace(count, *count - 1) == 1) {
             held.remove(&id);
         }
@@ -71,24 +71,32 @@ impl Invoker {
     ) -> Option<((ActivationId, Outcome), Option<Arc<str>>)> {
         let takes_work =
             cluster.standing.is_valid() && !cluster.is_draining.load(Ordering::Relaxed);
-        let of =
-            self.action_named(&baton.namespace, &baton.manifest.workflow).filter(|_| takes_work)?;
-        let workflow =
-            self.workflows.of(&of).ok().filter(|_| of.revision.0 == baton.manifest.revision)?;
-        let action =
-            self.action_named(&baton.namespace, &baton.action).filter(|it| it.is_function())?;
+        let of = self
+            .parts
+            .action_named(&baton.namespace, &baton.manifest.workflow)
+            .filter(|_| takes_work)?;
+        let workflow = self
+            .parts
+            .workflows
+            .of(&of)
+            .ok()
+            .filter(|_| of.revision.0 == baton.manifest.revision)?;
+        let action = self
+            .parts
+            .action_named(&baton.namespace, &baton.action)
+            .filter(|it| it.is_function())?;
         let lineage = Some(Lineage { depth: baton.call_depth, ..Lineage::UNKNOWN });
         let (namespace, payload) =
             (self.parts.catalog.namespace(&baton.namespace)?, baton.input.clone());
-        let request = Request { namespace, action, payload, lineage, is_placed: true, trial: None };
+        let request = Request { lineage, ..Request::placed(namespace, action, payload) };
         let _permit = self.admission.readmit(&request);
 
-        let (id, mut context) = (self.parts.ids.next(), self.context_for(&request));
+        let (id, mut context) = (self.parts.ids.next(), self.admission.context_for(&request));
         let due = request.action.target.map(|target| clock::monotonic() + target);
         (context.parent, context.due) = (baton.cause, due);
         let source = Arc::clone(&request.action.source);
         let mut outcome =
-            self.run_program(Call::new(id, request.action, request.payload, context)).await;
+            self.functions.run(Call::new(id, request.action, request.payload, context)).await;
         outcome.met_target = due.map(|due| clock::monotonic() <= due);
         let logs = std::mem::take(&mut outcome.logs);
         let record = Activation {
@@ -101,12 +109,7 @@ impl Invoker {
 
         let mut machine = Machine::at(workflow, std::mem::take(&mut baton.position));
         machine.take_answer(Answer { status: outcome.status, result: outcome.result.clone() });
-        let world = World {
-            catalog: &*self.parts.catalog,
-            workflows: &self.workflows,
-            namespace: &baton.namespace,
-        };
-        let next = match machine.advance(world) {
+        let next = match machine.advance(self.parts.world(&baton.namespace)) {
             Need::Run(task) if can_travel(&task) && baton.number < baton.max_number => {
                 (baton.number, baton.position, baton.site) =
                     (baton.number + 1, machine.position(), task.site);

@@ -16,6 +16,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 pub(super) use self::supervising::{Course, Supervisor};
+use super::admission::Admission;
+use super::functions::FunctionRunner;
+use super::parts::Parts;
 use crate::entity::activation::{ActivationId, Outcome};
 use crate::workflow::position::Position;
 
@@ -60,8 +63,10 @@ pub(crate) struct Leg {
     next: Option<Arc<str>>,
 }
 
-#[derive(Debug, Default)]
 pub(crate) struct Relays {
+    parts: Arc<Parts>,
+    admission: Arc<Admission>,
+    functions: Arc<FunctionRunner>,
     /// For the batons that this node supervises.
     mailboxes: Mutex<HashMap<ActivationId, mpsc::UnboundedSender<Leg>>>,
     /// For those that it has: how many times over, and whether it has been recalled.
@@ -69,6 +74,14 @@ pub(crate) struct Relays {
 }
 
 impl Relays {
+    pub(super) fn new(
+        parts: Arc<Parts>,
+        admission: Arc<Admission>,
+        functions: Arc<FunctionRunner>,
+    ) -> Self {
+        Self { parts, admission, functions, mailboxes: Mutex::default(), held: Mutex::default() }
+    }
+
     pub(crate) fn deliver(&self, leg: Leg) {
         let _ = self.mailboxes.lock().get(&leg.baton).map(|mailbox| mailbox.send(leg).is_ok());
     }

@@ -8,14 +8,13 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::carrying::{can_travel, tell};
-use super::{Baton, Leg, Manifest};
+use super::{Baton, Leg, Manifest, Relays};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::cluster::message::{Reply, Request as Message};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::source::Instance;
-use crate::invoke::Invoker;
 use crate::workflow::machine::Machine;
 use crate::workflow::site::Site;
 use crate::workflow::task::Task;
@@ -33,7 +32,7 @@ pub(in crate::invoke) struct Course {
 }
 
 struct Relay<'a> {
-    invoker: &'a Invoker,
+    relays: &'a Relays,
     id: ActivationId,
     number: usize,
     holder: Arc<str>,
@@ -44,7 +43,7 @@ struct Relay<'a> {
 
 impl Drop for Relay<'_> {
     fn drop(&mut self) {
-        self.invoker.relays.mailboxes.lock().remove(&self.id);
+        self.relays.mailboxes.lock().remove(&self.id);
     }
 }
 
@@ -87,12 +86,11 @@ pub(in crate::invoke) struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    fn manifest(&mut self, invoker: &Invoker, cluster: &Cluster, task: &Task) -> &Manifest {
+    fn manifest(&mut self, relays: &Relays, cluster: &Cluster, task: &Task) -> &Manifest {
         let of = &task.workflow.of;
         self.manifest.take_if(|(instance, _)| *instance != of.instance());
         let place = |site: &Site| {
-            let action =
-                invoker.parts.catalog.resolve(&of.source.namespace, site.action()?).ok()?;
+            let action = relays.parts.catalog.resolve(&of.source.namespace, site.action()?).ok()?;
             cluster.place_stage(&action, &task.input).map(Arc::from)
         };
         let make = || {
@@ -107,18 +105,18 @@ impl<'a> Supervisor<'a> {
 
     async fn send(
         &mut self,
-        invoker: &'a Invoker,
+        relays: &'a Relays,
         cluster: &Cluster,
         (machine, task): (&Machine, &Task),
         context: &Context,
         course: Course,
     ) -> Option<Relay<'a>> {
-        let manifest = self.manifest(invoker, cluster, task);
+        let manifest = self.manifest(relays, cluster, task);
         let holder = manifest.nodes[task.site]
             .clone()
             .filter(|node| **node != *cluster.name && can_travel(task))?;
         context.start_mark.as_ref().is_none_or(|mark| mark.set()).then_some(())?;
-        let (id, (sender, mailbox)) = (invoker.parts.ids.next(), mpsc::unbounded_channel());
+        let (id, (sender, mailbox)) = (relays.parts.ids.next(), mpsc::unbounded_channel());
         let baton = Baton {
             id,
             supervisor: cluster.name.clone(),
@@ -133,8 +131,8 @@ impl<'a> Supervisor<'a> {
             action: task.action.source.name.clone(),
             input: task.input.clone(),
         };
-        invoker.relays.mailboxes.lock().insert(id, sender);
-        let relay = Relay { invoker, id, number: 0, holder, mailbox, legs: BTreeMap::new() };
+        relays.mailboxes.lock().insert(id, sender);
+        let relay = Relay { relays, id, number: 0, holder, mailbox, legs: BTreeMap::new() };
         tell(cluster, &relay.holder, &Message::Hand(baton.into())).await.then_some(relay)
     }
 
@@ -142,7 +140,7 @@ impl<'a> Supervisor<'a> {
     /// the stage is to run here.
     pub(in crate::invoke) async fn follow(
         &mut self,
-        invoker: &'a Invoker,
+        relays: &'a Relays,
         cluster: &Cluster,
         (machine, task): (&Machine, &Task),
         context: &Context,
@@ -150,7 +148,7 @@ impl<'a> Supervisor<'a> {
     ) -> Option<(Option<ActivationId>, Outcome)> {
         let mut relay = match self.relay.take() {
             Some(relay) => relay,
-            None => self.send(invoker, cluster, (machine, task), context, course).await?,
+            None => self.send(relays, cluster, (machine, task), context, course).await?,
         };
         let least = Duration::from_millis(cluster.settings.straggler_ms.into());
         let longest =
@@ -158,7 +156,7 @@ impl<'a> Supervisor<'a> {
         let leg = relay.next_leg(cluster, longest.map(|longest| least.max(2 * longest))).await;
         let Some(Leg { done, next, .. }) = leg.filter(|leg| leg.site == task.site) else {
             tell(cluster, &relay.holder, &Message::Recall(relay.id)).await;
-            invoker.parts.metrics.stepped_in.inc();
+            relays.parts.metrics.stepped_in.inc();
             self.manifest = None;
             let problem = format!(
                 "The node {} was lost with the stage at {}, which may have run.",
@@ -169,7 +167,7 @@ impl<'a> Supervisor<'a> {
                 .then(|| (None, Outcome::error(Status::InternalError, &problem)));
         };
         let Some((id, outcome)) = done else {
-            invoker.parts.metrics.stepped_in.inc();
+            relays.parts.metrics.stepped_in.inc();
             return None;
         };
         task.workflow.predictor.lock().note_length(task.site, outcome.duration);

@@ -1,5 +1,8 @@
 //! One run of a function in a filtered handler, with the calls that it is expected to make.
 
+pub(super) mod pipeline;
+mod recollections;
+
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -10,11 +13,13 @@ use prometheus::IntCounterVec;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::recollections::Recollections;
-use super::{Invoker, Parts, Request, memo};
+use self::recollections::Recollections;
+use super::functions::FunctionRunner;
+use super::memo;
+use super::parts::Parts;
+use super::request::Request;
 use crate::clock;
 use crate::config::Config;
-use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{self, Call, Context};
 use crate::entity::action::MIB;
 use crate::entity::activation::{ActivationId, Outcome, Status};
@@ -22,7 +27,6 @@ use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::json::is_same;
 use crate::speculation::{Fate, Order, Phase, ReadConflict, Turn};
-use crate::storage::StorageHandle;
 use crate::storage::buffer::{Buffer, StallTable};
 use crate::workflow::predictor::{self, Callee, MAX_CALLEES};
 use crate::workflow::timeline::{Span, Timeline};
@@ -30,48 +34,20 @@ use crate::workflow::timeline::{Span, Timeline};
 type Families = Arc<Mutex<FxHashMap<i64, Weak<Family>>>>;
 
 /// What all speculation on the node shares.
-#[derive(Debug)]
-pub(super) struct Speculation {
-    filters: Arc<FilterContext>,
-    storage: Arc<StorageHandle>,
+pub(crate) struct Speculator {
+    parts: Arc<Parts>,
+    functions: Arc<FunctionRunner>,
     stalls: Arc<StallTable>,
-    pub(super) recollections: Recollections,
+    recollections: Recollections,
     /// Stages that wait for their turn keep their handlers, and must leave some for the others.
     places: Arc<Semaphore>,
     /// By the serial number of the function's activation.
     families: Families,
-    fates: IntCounterVec,
-}
-
-impl Speculation {
-    pub(super) fn new(config: &Config, parts: &Parts, fates: IntCounterVec) -> Self {
-        let functions = &config.functions;
-        let places =
-            (functions.max_handlers.get() / 4).min(functions.max_handlers_per_action.get() / 2);
-        Self {
-            filters: Arc::clone(&parts.filters),
-            storage: Arc::clone(&parts.storage),
-            stalls: Arc::default(),
-            recollections: Recollections::new(config.workflows.memo_mib.saturating_mul(MIB)),
-            places: Semaphore::new(places.min(Semaphore::MAX_PERMITS)).into(),
-            families: Families::default(),
-            fates,
-        }
-    }
-
-    pub(super) fn is_possible(&self) -> bool {
-        !self.filters.is_impossible.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn track(&self, context: &Context, timeline: &Arc<Timeline>) -> Track {
-        let buffer = Buffer::new(&self.storage, &context.namespace.name, &self.stalls);
-        Track { buffer, timeline: Arc::clone(timeline) }
-    }
 }
 
 /// What stages that follow one another share.
 #[derive(Clone, Debug)]
-pub(super) struct Track {
+pub(crate) struct Track {
     pub(super) buffer: Arc<Buffer>,
     timeline: Arc<Timeline>,
 }
@@ -159,18 +135,30 @@ pub(super) struct Head {
     pub(super) conflict: Option<ReadConflict>,
 }
 
-impl Invoker {
+impl Speculator {
+    pub(super) fn new(parts: Arc<Parts>, functions: Arc<FunctionRunner>, config: &Config) -> Self {
+        let settings = &config.functions;
+        let places =
+            (settings.max_handlers.get() / 4).min(settings.max_handlers_per_action.get() / 2);
+        Self {
+            parts,
+            functions,
+
+            stalls: Arc::default(),
+            recollections: Recollections::new(config.workflows.memo_mib.saturating_mul(MIB)),
+            places: Semaphore::new(places.min(Semaphore::MAX_PERMITS)).into(),
+            families: Families::default(),
+        }
+    }
+
+    pub(super) fn track(&self, context: &Context, timeline: &Arc<Timeline>) -> Track {
+        let buffer = Buffer::new(&self.parts.storage, &context.namespace.name, &self.stalls);
+        Track { buffer, timeline: Arc::clone(timeline) }
+    }
+
     /// How many stages of one run may be ahead now.
     pub(super) fn depth_allowed(&self) -> usize {
-        predictor::depth_at(self.parts.dispatcher.load(), self.workflows.settings.max_ahead)
-    }
-
-    pub(super) fn may_run_ahead(&self, action: &Deployed) -> bool {
-        action.may_run_ahead() && self.parts.filters.reaches(action)
-    }
-
-    pub(super) fn known_result(&self, action: &Deployed, input: &[u8]) -> Option<Bytes> {
-        action.is_pure.then(|| self.memo.get(memo::Key::of(action, input)))?
+        predictor::depth_at(self.parts.dispatcher.load(), self.parts.workflows.settings.max_ahead)
     }
 
     fn launch(
@@ -181,8 +169,8 @@ impl Invoker {
         place: Option<OwnedSemaphorePermit>,
         allowance: &mut usize,
     ) -> Stage {
-        let (shared, dispatcher, was_ahead) =
-            (&self.speculation, &self.parts.dispatcher, place.is_some());
+        let dispatcher = &self.parts.dispatcher;
+        let was_ahead = place.is_some();
         let Part { action, input, track, order, .. } = &part;
         let turn = track.buffer.open(
             order.clone(),
@@ -194,12 +182,16 @@ impl Invoker {
         context.due = context.due.map(|due| if was_ahead { Duration::ZERO } else { due });
         let own = Context { turn: Some(Arc::clone(&turn)), ..context.clone() };
         let started = clock::monotonic();
-        let receiver =
-            dispatcher.submit(Call::new(id, self.workflows.filtered(action), input.clone(), own));
+        let receiver = dispatcher.submit(Call::new(
+            id,
+            self.parts.workflows.filtered(action),
+            input.clone(),
+            own,
+        ));
 
         context.depth = context.depth.saturating_add(1);
         let callees =
-            if *allowance > 0 { shared.recollections.callees(action, input) } else { Vec::new() };
+            if *allowance > 0 { self.recollections.callees(action, input) } else { Vec::new() };
         let expected = (1..).zip(callees).filter_map(|(index, (name, payload))| {
             let action = self.parts.catalog.resolve(&context.namespace.name, &name).ok()?;
             let (input, order) = (action.with_defaults(payload), [&order[..], &[index]].concat());
@@ -212,8 +204,8 @@ impl Invoker {
         let (expected, made) = (Vec::from_iter(expected).into(), Mutex::default());
         let family =
             Arc::new(Family { track: track.clone(), order: order.clone(), expected, made });
-        shared.families.lock().insert(id.serial, Arc::downgrade(&family));
-        let (families, fates) = (Arc::clone(&shared.families), shared.fates.clone());
+        self.families.lock().insert(id.serial, Arc::downgrade(&family));
+        let (families, fates) = (Arc::clone(&self.families), self.parts.metrics.speculated.clone());
         Stage {
             id,
             part,
@@ -237,26 +229,28 @@ impl Invoker {
         allowance: &mut usize,
     ) -> Option<Stage> {
         let action = &part.action;
-        if !self.may_run_ahead(action) || self.known_result(action, &part.input).is_some() {
+        if !self.parts.may_run_ahead(action)
+            || self.functions.known_result(action, &part.input).is_some()
+        {
             return None;
         }
         // A function key is made only for a call that is sure to run.
         let namespace = self.parts.catalog.namespace(&context.namespace.name);
         let namespace = namespace.filter(|it| !action.needs_key || it.function_key().is_some())?;
-        let place = Arc::clone(&self.speculation.places).try_acquire_owned().ok()?;
+        let place = Arc::clone(&self.places).try_acquire_owned().ok()?;
         *allowance = allowance.checked_sub(1)?;
         let context = Context { namespace, ..context.clone() };
         Some(self.launch(self.parts.ids.next(), part, context, Some(place), allowance))
     }
 
-    /// Commits what was begun early, or else runs the function now.
+    /// CommitRecords what was begun early, or else runs the function now.
     pub(super) async fn run_head(&self, head: Head, mut context: Context) -> Outcome {
         let Head { id, part, stage, mut conflict } = head;
         let (action, input) = (Arc::clone(&part.action), part.input.clone());
         let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
         if self.parts.dispatcher.keeps_files(&action, early).await {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
-            return self.run_program(Call::new(id, action, input, context)).await;
+            return self.functions.run(Call::new(id, action, input, context)).await;
         }
         let was_tried = stage.is_some() || conflict.is_some();
         let mut kept = None;
@@ -270,7 +264,7 @@ impl Invoker {
         }
         let mut stage = match kept {
             Some(stage) => stage,
-            None if self.known_result(&action, &input).is_some() => {
+            None if self.functions.known_result(&action, &input).is_some() => {
                 let (start, of, place) =
                     (clock::monotonic(), Arc::clone(&action.source), part.place);
                 part.track.timeline.add(Span {
@@ -281,10 +275,10 @@ impl Invoker {
                     turn: None,
                     fate: Fate::Skipped,
                 });
-                return self.run_program(Call::new(id, action, input, context)).await;
+                return self.functions.run(Call::new(id, action, input, context)).await;
             }
             None => {
-                if let Err(failure) = self.provide_key(&action, &mut context).await {
+                if let Err(failure) = self.functions.provide_key(&action, &mut context).await {
                     return failure;
                 }
                 self.launch(id, part, context.clone(), None, &mut self.depth_allowed())
@@ -292,19 +286,19 @@ impl Invoker {
         };
         stage.place = None;
         let outcome = stage.outcome().await;
-        if !(self.speculation.is_possible() || stage.turn.has_started.load(Ordering::Relaxed)) {
-            return self.run_program(Call::new(id, action, input, context)).await;
+        if !(self.parts.can_speculate() || stage.turn.has_started.load(Ordering::Relaxed)) {
+            return self.functions.run(Call::new(id, action, input, context)).await;
         }
         if was_tried {
-            self.speculation.stalls.learn(action.instance(), conflict);
+            self.stalls.learn(action.instance(), conflict);
         }
-        self.speculation.recollections.note_calls(
+        self.recollections.note_calls(
             &action,
             &input,
             std::mem::take(&mut stage.family.made.lock()),
         );
         if action.is_pure && outcome.status == Status::Success {
-            self.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
+            self.functions.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
         }
         outcome
     }
@@ -316,12 +310,12 @@ impl Invoker {
         let part = Part {
             action,
             input,
-            track: self.speculation.track(&context, &timeline),
+            track: self.track(&context, &timeline),
             order: vec![0],
             place: None,
         };
         let outcome = self.run_head(Head { id, part, stage: None, conflict: None }, context).await;
-        self.timelines.keep(timeline);
+        self.parts.timelines.keep(timeline);
         outcome
     }
 
@@ -329,8 +323,8 @@ impl Invoker {
     pub(super) fn adopt(&self, request: &Request) -> Option<Box<Head>> {
         let lineage = request.lineage.filter(|lineage| lineage.transaction.is_none())?;
         let (caller, action) = (lineage.caller?, &request.action);
-        let family = self.speculation.families.lock().get(&caller.serial)?.upgrade();
-        let family = family.filter(|_| self.may_run_ahead(action))?;
+        let family = self.families.lock().get(&caller.serial)?.upgrade();
+        let family = family.filter(|_| self.parts.may_run_ahead(action))?;
         let source = &action.source;
         let name = FullName::resolve(&source.name, &source.namespace).ok()?;
         let mut made = family.made.lock();

@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use tokio::time::timeout;
 
-use super::stage::{Head, Part, Stage, Track};
-use super::{Invoker, memo};
+use super::{Head, Part, Speculator, Stage, Track};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::invoke::memo;
 use crate::json::is_same;
 use crate::speculation::ReadConflict;
 use crate::workflow::answer::Answer;
@@ -67,15 +67,15 @@ impl Slot {
 }
 
 #[derive(Debug)]
-pub(super) struct Pipeline {
+pub(crate) struct Pipeline {
     track: Track,
     slots: VecDeque<Slot>,
     last_number: u32,
 }
 
-fn next_task(machine: &mut Machine, invoker: &Invoker, context: &Context) -> Option<Task> {
+fn next_task(machine: &mut Machine, speculator: &Speculator, context: &Context) -> Option<Task> {
     for _ in 0..MAX_IDLE_NEEDS {
-        match machine.advance(invoker.world(context)) {
+        match machine.advance(speculator.parts.world(&context.namespace.name)) {
             Need::Run(task) => return task.speculates.then_some(task),
             Need::Enter(..) | Need::Leave(_) => {}
             _ => break,
@@ -85,23 +85,23 @@ fn next_task(machine: &mut Machine, invoker: &Invoker, context: &Context) -> Opt
 }
 
 impl Pipeline {
-    pub(super) fn new(track: Track) -> Self {
+    pub(crate) fn new(track: Track) -> Self {
         Self { track, slots: VecDeque::new(), last_number: 0 }
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.slots.clear();
     }
 
-    fn slot(&mut self, invoker: &Invoker, task: Task) -> Slot {
+    fn slot(&mut self, speculator: &Speculator, task: Task) -> Slot {
         let key = memo::Key::of(&task.action, &task.input);
-        let known = invoker.known_result(&task.action, &task.input);
+        let known = speculator.functions.known_result(&task.action, &task.input);
         let known = known.map(|result| Guess {
             answer: Answer { status: Status::Success, result },
             chance: 1.0,
         });
         let guess = known.or_else(|| {
-            let recalled = invoker.speculation.recollections.answer(key);
+            let recalled = speculator.recollections.answer(key);
             task.guess(recalled.as_ref())
         });
         self.last_number += 1;
@@ -109,14 +109,20 @@ impl Pipeline {
     }
 
     /// `machine` waits for the head's answer.
-    fn look_ahead(&mut self, invoker: &Invoker, machine: &Machine, head: &Slot, context: &Context) {
+    fn look_ahead(
+        &mut self,
+        speculator: &Speculator,
+        machine: &Machine,
+        head: &Slot,
+        context: &Context,
+    ) {
         let Some(mut guess) = head.guess.clone() else { return };
         let (mut machine, mut task, mut chance) = (machine.clone(), head.task.clone(), 1.0);
-        let depth = invoker.depth_allowed();
+        let depth = speculator.depth_allowed();
         for index in 0.. {
             chance *= guess.chance;
             machine.feed(&task, guess.answer);
-            let Some(next) = next_task(&mut machine, invoker, context) else {
+            let Some(next) = next_task(&mut machine, speculator, context) else {
                 return self.slots.truncate(index);
             };
             task = next;
@@ -124,7 +130,7 @@ impl Pipeline {
                 Some(slot) => slot.task = task.clone(),
                 None if index < depth && chance >= WORTHWHILE_CHANCE => {
                     self.slots.truncate(index);
-                    let slot = self.slot(invoker, task.clone());
+                    let slot = self.slot(speculator, task.clone());
                     self.slots.push_back(slot);
                 }
                 None => return self.slots.truncate(index),
@@ -132,7 +138,7 @@ impl Pipeline {
             let slot = &mut self.slots[index];
             slot.review();
             if slot.stage.is_none() && slot.runs < MAX_EARLY_RUNS {
-                slot.stage = invoker.launch_ahead(
+                slot.stage = speculator.launch_ahead(
                     slot.part(&self.track),
                     context,
                     &mut depth.saturating_sub(index),
@@ -146,9 +152,9 @@ impl Pipeline {
 
     /// Runs the task that `machine` waits for, and meanwhile what may follow it. `ordinarily` runs
     /// it if it is not a function that could have run early.
-    pub(super) async fn run<F: Future<Output = Outcome>>(
+    pub(crate) async fn run<F: Future<Output = Outcome>>(
         &mut self,
-        invoker: &Invoker,
+        speculator: &Speculator,
         machine: &Machine,
         task: &Task,
         context: &Context,
@@ -157,11 +163,11 @@ impl Pipeline {
         let mut head =
             self.slots.pop_front().filter(|slot| slot.is_for(task)).unwrap_or_else(|| {
                 self.slots.clear();
-                self.slot(invoker, task.clone())
+                self.slot(speculator, task.clone())
             });
         head.task = task.clone();
         head.review();
-        let id = head.stage.as_ref().map_or_else(|| invoker.parts.ids.next(), |stage| stage.id);
+        let id = head.stage.as_ref().map_or_else(|| speculator.parts.ids.next(), |stage| stage.id);
         let own = Head {
             id,
             part: head.part(&self.track),
@@ -172,8 +178,8 @@ impl Pipeline {
             && self.slots.is_empty()
             && task.workflow.predictor.lock().is_brief(task.site);
         let mut running = pin!(async {
-            if own.stage.is_some() || invoker.may_run_ahead(&task.action) && !is_brief {
-                invoker.run_head(own, context.clone()).await
+            if own.stage.is_some() || speculator.parts.may_run_ahead(&task.action) && !is_brief {
+                speculator.run_head(own, context.clone()).await
             } else {
                 ordinarily(id).await
             }
@@ -189,12 +195,12 @@ impl Pipeline {
             tokio::select! {
                 biased;
                 outcome = &mut running => ended = Some(outcome),
-                _ = changes.changed() => self.look_ahead(invoker, machine, &head, context),
+                _ = changes.changed() => self.look_ahead(speculator, machine, &head, context),
             }
         };
         if outcome.status != Status::InternalError {
             let answer = Answer { status: outcome.status, result: outcome.result.clone() };
-            let recalled = invoker.speculation.recollections.note_answer(head.key, answer.clone());
+            let recalled = speculator.recollections.note_answer(head.key, answer.clone());
             task.learn(recalled.as_ref(), &answer, outcome.times.running + outcome.times.blocked);
         }
         (id, outcome)

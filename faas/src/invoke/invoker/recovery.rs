@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::journal::Journal;
-use super::{Extra, Invoker, Request};
+use super::Invoker;
+use crate::invoke::executor::Extra;
+use crate::invoke::journal::Journal;
+use crate::invoke::request::Request;
 use crate::store::StoreError;
 use crate::store::records::Unfinished;
 
@@ -17,7 +19,7 @@ impl Invoker {
     /// Call it once, before any new invocation.
     pub async fn recover(self: &Arc<Self>, unfinished: Vec<Unfinished>) -> Result<(), StoreError> {
         let resuming = unfinished.iter().filter(|it| it.resumes.is_some());
-        self.start_commit_log(resuming.map(|it| it.id.to_string()).collect());
+        self.executor.commits.start(resuming.map(|it| it.id.to_string()).collect());
         let (mut restarts, mut abandoned) = (Vec::new(), Vec::new());
         for Unfinished { id, namespace, name, restart, resumes } in unfinished {
             let restart = restart.and_then(|(slot, payload)| {
@@ -33,23 +35,13 @@ impl Invoker {
             match (restart.or(resumed), catalog.namespace(&namespace).zip(action)) {
                 (None, _) => abandoned.push((id, INTERRUPTED)),
                 (_, None) => abandoned.push((id, REMOVED)),
-                (Some((None, ..)), Some((_, action))) if self.workflows.of(&action).is_err() => {
+                (Some((None, ..)), Some((_, action)))
+                    if self.parts.workflows.of(&action).is_err() =>
+                {
                     abandoned.push((id, INTERRUPTED));
                 }
                 (Some((mark, payload, extra)), Some((namespace, action))) => {
-                    restarts.push((
-                        id,
-                        Request {
-                            namespace,
-                            action,
-                            payload,
-                            lineage: None,
-                            is_placed: true,
-                            trial: None,
-                        },
-                        mark,
-                        extra,
-                    ));
+                    restarts.push((id, Request::placed(namespace, action, payload), mark, extra));
                 }
             }
         }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::Invoker;
-use super::admission::Permit;
-use super::commits::CommitKey;
 use crate::entity::activation::{Activation, ActivationId, Status};
 use crate::entity::source::Source;
+use crate::invoke::admission::Permit;
+use crate::invoke::commits::CommitKey;
 use crate::store::StoreError;
 use crate::store::records::{Accepted, Receipt};
 use crate::store::start_marks::StartMark;
@@ -87,7 +87,7 @@ impl Running {
     fn is_left_for_later(&self, activation: &Activation) -> bool {
         let was_cut_short = || {
             activation.outcome.status == Status::InternalError
-                && self.invoker.stopping.is_cancelled()
+                && self.invoker.admission.stopping.is_cancelled()
         };
         self.mark.is_withdrawn() || self.resumes && was_cut_short()
     }
@@ -97,7 +97,7 @@ impl Running {
             let receipt = || Receipt { _mark: Arc::clone(&self.mark) };
             self.invoker.parts.records.add(activation, self.is_stored.then(receipt));
             if self.resumes {
-                self.invoker.commits.release(&CommitKey::whole(self.id));
+                self.invoker.executor.commits.release(&CommitKey::whole(self.id));
             }
         }
         drop(permit);

@@ -1,20 +1,67 @@
 //! Runs an admitted action in whichever way it needs: as a function, a workflow or a conductor.
 
+mod conductor;
+mod run;
+mod transacting;
+mod workflow;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::commits::CommitKey;
-use super::conductor::Nesting;
+pub(super) use self::conductor::Nesting;
+use super::admission::Admission;
+use super::commits::{CommitKey, CommitRecords};
+use super::functions::FunctionRunner;
 use super::journal::Journal;
-use super::{Extra, Invoker, memo};
+use super::parts::Parts;
+use super::prewarming::Prewarmer;
+use super::relay::Relays;
+use super::speculator::{Head, Speculator};
+use super::targets::TargetSplitter;
 use crate::clock;
+use crate::config::Config;
 use crate::dispatch::{Call, Context};
-use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
+use crate::entity::activation::{Activation, ActivationId, Outcome};
 use crate::entity::deployed::Deployed;
 
-impl Invoker {
+/// What an invocation may bring besides its request.
+pub(super) enum Extra {
+    None,
+    Resumes(Box<Journal>),
+    /// A stage waits for it, and may have had it started early.
+    Called(Box<Head>),
+}
+
+pub struct Executor {
+    parts: Arc<Parts>,
+    admission: Arc<Admission>,
+    pub functions: Arc<FunctionRunner>,
+    pub(super) speculator: Speculator,
+    pub(super) commits: Arc<CommitRecords>,
+    pub(crate) relays: Relays,
+    pub targets: TargetSplitter,
+    prewarmer: Arc<Prewarmer>,
+}
+
+impl Executor {
+    pub(super) fn new(config: &Config, parts: Arc<Parts>, admission: Arc<Admission>) -> Self {
+        let functions = Arc::new(FunctionRunner::new(Arc::clone(&parts), &config.functions));
+        let prewarmer =
+            Arc::new(Prewarmer { parts: Arc::clone(&parts), settings: config.warming.clone() });
+        Self {
+            speculator: Speculator::new(Arc::clone(&parts), Arc::clone(&functions), config),
+            commits: CommitRecords::new(Arc::clone(&parts)),
+            relays: Relays::new(Arc::clone(&parts), Arc::clone(&admission), Arc::clone(&functions)),
+            targets: TargetSplitter::new(Arc::clone(&parts), Arc::clone(&prewarmer)),
+            parts,
+            admission,
+            functions,
+            prewarmer,
+        }
+    }
+
     /// `nesting` counts the actions that the outermost conductor has run.
     pub(super) async fn run(
         &self,
@@ -34,14 +81,14 @@ impl Invoker {
             Extra::Resumes(journal) => {
                 Box::pin(self.execute(id, of, payload, context, nesting, Some(&journal))).await
             }
-            Extra::Called(head) => Box::pin(self.run_head(*head, context)).await,
+            Extra::Called(head) => Box::pin(self.speculator.run_head(*head, context)).await,
         };
         outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
         Activation { id, of: source, cause, outcome }
     }
 
     /// `payload` has the action's default parameters.
-    pub(super) async fn execute(
+    async fn execute(
         &self,
         id: ActivationId,
         of: Arc<Deployed>,
@@ -58,7 +105,7 @@ impl Invoker {
     }
 
     /// As [`Self::execute`], without regard to the annotation `transaction`.
-    pub(super) async fn execute_body(
+    async fn execute_body(
         &self,
         id: ActivationId,
         of: Arc<Deployed>,
@@ -67,7 +114,7 @@ impl Invoker {
         nesting: &mut Nesting,
         journal: Option<&Journal>,
     ) -> Outcome {
-        if let Some(workflow) = self.workflows.for_payload(&of, &payload) {
+        if let Some(workflow) = self.parts.workflows.for_payload(&of, &payload) {
             return Box::pin(self.run_workflow(
                 id,
                 workflow,
@@ -81,52 +128,18 @@ impl Invoker {
         let Some(own_runs) = &of.conducting else {
             let speculates = of.speculates == Some(true)
                 && context.transaction.is_none()
-                && self.can_speculate()
+                && self.parts.can_speculate()
                 && self.parts.filters.reaches(&of);
             let call = Call::new(id, of, payload, context);
             return if speculates {
-                Box::pin(self.run_alone(call)).await
+                Box::pin(self.speculator.run_alone(call)).await
             } else {
-                self.run_program(call).await
+                self.functions.run(call).await
             };
         };
         // What it will run is not known, so no slack can be given out.
         let context =
             Context { parent: Some(id), due: context.due.map(|_| Duration::ZERO), ..context };
         Box::pin(self.conduct(&of, own_runs, payload, context, nesting)).await
-    }
-
-    pub(super) async fn provide_key(
-        &self,
-        action: &Deployed,
-        context: &mut Context,
-    ) -> Result<(), Outcome> {
-        if action.needs_key {
-            let namespace =
-                Box::pin(self.parts.catalog.with_function_key(&context.namespace.name)).await;
-            context.namespace = namespace
-                .map_err(|error| Outcome::error(Status::InternalError, &error.to_string()))?;
-        }
-        Ok(())
-    }
-
-    pub(super) async fn run_program(&self, mut call: Call) -> Outcome {
-        if let Err(failure) = self.provide_key(&call.action, &mut call.context).await {
-            return failure;
-        }
-        let key = (call.action.is_pure && call.context.trial.is_none())
-            .then(|| (memo::Key::of(&call.action, &call.payload), Arc::clone(&call.action)));
-        if let Some(result) = key.as_ref().and_then(|(key, _)| self.memo.get(*key)) {
-            call.context.start_mark.iter().for_each(|mark| _ = mark.set());
-            return Outcome { is_memoised: true, ..Outcome::new(Status::Success, result) };
-        }
-        let outcome = match call.context.transaction.clone() {
-            Some(transaction) => Box::pin(self.run_within(transaction, call)).await,
-            None => self.parts.dispatcher.run(call).await,
-        };
-        if let Some((key, action)) = key.filter(|_| outcome.status == Status::Success) {
-            self.memo.insert(key, &action, &outcome.result);
-        }
-        outcome
     }
 }

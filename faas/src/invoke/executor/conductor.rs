@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 
 use super::run::absorb;
-use super::{Extra, Invoker};
+use super::{Executor, Extra};
 use crate::dispatch::{Call, Context};
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;
 use crate::entity::activation::{Activation, Outcome, Status};
@@ -21,7 +21,7 @@ const MAX_CONDUCTOR_RUNS: usize = 2 * MAX_SEQUENCE_ACTIONS + 1;
 /// How deeply a call is nested in conductors and workflows, and how much of its limits the
 /// outermost conductor has used. The conductors that it names share those limits.
 #[derive(Debug, Default)]
-pub(super) struct Nesting {
+pub(crate) struct Nesting {
     pub(super) depth: usize,
     components: usize,
     conductor_runs: usize,
@@ -54,7 +54,7 @@ impl Continuation {
     }
 }
 
-impl Invoker {
+impl Executor {
     /// `own_runs` is the source of the conductor's own records.
     pub(super) async fn conduct(
         &self,
@@ -69,7 +69,7 @@ impl Invoker {
             nesting.conductor_runs += 1;
             let (id, action) = (self.parts.ids.next(), Arc::clone(conductor));
             let call = Call::new(id, action, payload, context.clone());
-            let outcome = self.run_program(call).await;
+            let outcome = self.functions.run(call).await;
             if context.is_withdrawn() {
                 return outcome;
             }

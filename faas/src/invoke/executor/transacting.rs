@@ -4,19 +4,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::commits::{CommitKey, Commits};
-use super::conductor::Nesting;
-use super::{InvokeError, Invoker, Refusal, Request};
-use crate::dispatch::{Call, Context};
+use super::{Executor, Nesting};
+use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::deployed::Deployed;
+use crate::invoke::commits::{CommitKey, CommitRecords};
 use crate::speculation::TransactionHandle;
-use crate::storage::URL_VARIABLE;
-use crate::storage::buffer::{Buffer, CommitError, Transaction};
+use crate::storage::buffer::CommitError;
 
 const MAX_ATTEMPTS: u32 = 32;
 
-impl Invoker {
+impl Executor {
     /// `key` is set in an invocation that resumes, where it must not commit a second time.
     pub(super) async fn transact(
         &self,
@@ -42,8 +40,10 @@ impl Invoker {
         }
         key.into_iter().for_each(|key| self.commits.hold(key));
         let mut transaction = self.parts.transactions.begin(&context.namespace.name, None);
+        let earlier_commit =
+            || self.commits.earlier_commit(key, &context, self.admission.max_queue_time());
         loop {
-            if let Some(earlier) = self.earlier_commit(key, &context).await {
+            if let Some(earlier) = earlier_commit().await {
                 return earlier;
             }
             if key.is_some() {
@@ -53,13 +53,13 @@ impl Invoker {
             let outcome = run(transaction.clone()).await;
             // The last server's commit may have been on its way until now. If it lands later still,
             // one of the two finds that what it read has changed.
-            if let Some(earlier) = self.earlier_commit(key, &context).await {
+            if let Some(earlier) = earlier_commit().await {
                 return earlier;
             }
             let commits = outcome.status == Status::Success;
             let record = key.filter(|_| commits).map(|key| {
                 let stages = if of.is_function() { Vec::new() } else { outcome.logs.clone() };
-                Commits::record(key, &outcome, stages)
+                CommitRecords::record(key, &outcome, stages)
             });
             let (status, problem) = match transaction.end(commits, record.as_ref()).await {
                 Ok(()) => return outcome,
@@ -85,59 +85,5 @@ impl Invoker {
             };
             return Outcome { status, result: crate::json::error_object(&problem), ..outcome };
         }
-    }
-
-    /// A filtered handler's connections to storage are known as its own. Nothing of it is held back.
-    pub(super) async fn run_within(
-        &self,
-        transaction: Arc<dyn TransactionHandle>,
-        mut call: Call,
-    ) -> Outcome {
-        if !self.parts.filters.reaches(&call.action) {
-            let problem = "A `fresh` action can be part of a transaction only if the server is \
-                           root. Use `manx.transaction` inside it, or `isolation: reuse`.";
-            return Outcome::error(Status::DeveloperError, problem);
-        }
-        if self.has_own_redis_url
-            || call.action.action.parameters.iter().any(|it| it.init && it.key == URL_VARIABLE)
-        {
-            let problem = "An action whose REDIS_URL is replaced, by an `init` parameter or by \
-                           [functions.env], cannot be part of a transaction.";
-            return Outcome::error(Status::DeveloperError, problem);
-        }
-        let buffer =
-            Buffer::new(&self.parts.storage, &call.context.namespace.name, &Arc::default());
-        let turn = buffer.open(Vec::new(), call.action.instance(), false, None);
-        buffer.close(&turn);
-        turn.transaction.get_or_init(|| transaction);
-        (call.action, call.context.turn) = (self.workflows.filtered(&call.action), Some(turn));
-        self.parts.dispatcher.run(call).await
-    }
-
-    /// A call that a function makes is part of that function's.
-    pub(super) fn transaction_of(&self, request: &Request) -> Option<Arc<Transaction>> {
-        let id = request.lineage?.transaction?;
-        Some(self.parts.transactions.find(&request.namespace.name, id))
-    }
-
-    /// A call that a transaction does not wait for is admitted now, and stored when that commits.
-    pub(super) fn invoke_after(
-        self: &Arc<Self>,
-        transaction: &Transaction,
-        request: Request,
-    ) -> Result<ActivationId, InvokeError> {
-        let committed = transaction.follow().ok_or(Refusal::Irrevocable)?;
-        let request = Request { lineage: None, ..request };
-        let (permit, id, invoker) =
-            (self.admit(&request)?, self.parts.ids.next(), Arc::clone(self));
-        tokio::spawn(async move {
-            let Ok(_awaited) = committed.await else { return };
-            if let Err(error) = invoker.accept(id, request, permit).await {
-                tracing::error!(
-                    "cannot start {id}, which a committed transaction asked for: {error}"
-                );
-            }
-        });
-        Ok(id)
     }
 }

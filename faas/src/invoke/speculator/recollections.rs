@@ -5,8 +5,8 @@ use bytes::Bytes;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
-use super::memo::Key;
 use crate::entity::deployed::Deployed;
+use crate::invoke::memo::Key;
 use crate::json::is_same;
 use crate::workflow::answer::Answer;
 use crate::workflow::predictor::{Callee, Callees};

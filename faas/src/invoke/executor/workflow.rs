@@ -7,22 +7,21 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, StreamExt};
 
-use super::Invoker;
-use super::commits::CommitKey;
-use super::conductor::Nesting;
-use super::journal::{self, Journal};
-use super::pipeline::Pipeline;
-use super::relay::Supervisor;
 use super::run::{Abort, Run, Scope, absorb};
+use super::{Executor, Nesting};
 use crate::clock;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status, Times};
 use crate::entity::deployed::Deployed;
+use crate::invoke::commits::CommitKey;
+use crate::invoke::journal::{self, Journal};
+use crate::invoke::relay::Supervisor;
+use crate::invoke::speculator::pipeline::Pipeline;
 use crate::speculation::Fate;
 use crate::store::progress::Progress;
 use crate::workflow::answer::Answer;
 use crate::workflow::compiled::Workflow;
-use crate::workflow::machine::{MAX_PARAMS_BYTES, Machine, Need, World};
+use crate::workflow::machine::{MAX_PARAMS_BYTES, Machine, Need};
 use crate::workflow::task::Task;
 use crate::workflow::timeline::{Span, Timeline};
 
@@ -60,7 +59,7 @@ impl<'a> Lane<'a> {
             stored.map_err(|error| Answer::error(Status::InternalError, &error.to_string()))?;
         let is_stored = stored.is_some();
         let (id, status, result) =
-            (self.run.invoker.parts.ids.next(), Status::Success, Bytes::new());
+            (self.run.executor.parts.ids.next(), Status::Success, Bytes::new());
         let blank = || Progress {
             position,
             fingerprint,
@@ -74,17 +73,17 @@ impl<'a> Lane<'a> {
     }
 
     fn enter(&mut self, site: usize, workflow: Arc<Workflow>) -> Result<(), Abort> {
-        let Run { invoker, context, .. } = self.run;
+        let Run { executor, context, .. } = self.run;
         self.run.count(true, 1, &self.scope().workflow.table.sites[site].place)?;
         let entry = self.entry(&workflow.of, b"")?;
-        let id = entry.as_ref().map_or_else(|| invoker.parts.ids.next(), |(entry, _)| entry.id);
+        let id = entry.as_ref().map_or_else(|| executor.parts.ids.next(), |(entry, _)| entry.id);
         self.run.keep(None, entry.filter(|(_, is_stored)| !is_stored).map(|(entry, _)| entry));
         let own_due = workflow.of.target.map(|target| clock::monotonic() + target);
         let context = Context {
             due: self.scope().visit(site).into_iter().chain(own_due).min(),
             ..context.clone()
         };
-        self.scopes.push(Scope { own_due, ..Scope::new(invoker, id, workflow, &context) });
+        self.scopes.push(Scope { own_due, ..Scope::new(executor, id, workflow, &context) });
         Ok(())
     }
 
@@ -120,14 +119,14 @@ impl<'a> Lane<'a> {
         context: Context,
         key: Option<&CommitKey>,
     ) -> (ActivationId, Outcome) {
-        let (Run { invoker, timeline, .. }, context) = (self.run, &context);
+        let (Run { executor, timeline, .. }, context) = (self.run, &context);
         let ordinarily = |id| async move {
             let (start, action) = (clock::monotonic(), Arc::clone(&task.action));
             let (input, context, depth) = (task.input.clone(), context.clone(), task.depth);
             let outcome = if key.is_some() {
-                Box::pin(invoker.transact(id, action, input, context, depth, key)).await
+                Box::pin(executor.transact(id, action, input, context, depth, key)).await
             } else {
-                invoker.execute(id, action, input, context, &mut Nesting::at(depth), None).await
+                executor.execute(id, action, input, context, &mut Nesting::at(depth), None).await
             };
             let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
             let (of, place) =
@@ -135,14 +134,21 @@ impl<'a> Lane<'a> {
             timeline.add(Span { of, place, start, end: clock::monotonic(), turn: None, fate });
             outcome
         };
-        if task.speculates && context.transaction.is_none() && invoker.speculation.is_possible() {
+        if task.speculates && context.transaction.is_none() && executor.parts.can_speculate() {
             let pipeline = self
                 .pipeline
-                .get_or_insert_with(|| Pipeline::new(invoker.speculation.track(context, timeline)));
-            return Box::pin(pipeline.run(invoker, machine, task, context, ordinarily)).await;
+                .get_or_insert_with(|| Pipeline::new(executor.speculator.track(context, timeline)));
+            return Box::pin(pipeline.run(
+                &executor.speculator,
+                machine,
+                task,
+                context,
+                ordinarily,
+            ))
+            .await;
         }
         self.pipeline = None;
-        let id = invoker.parts.ids.next();
+        let id = executor.parts.ids.next();
         (id, ordinarily(id).await)
     }
 
@@ -153,11 +159,16 @@ impl<'a> Lane<'a> {
         task: &Task,
         context: &Context,
     ) -> Option<(Option<ActivationId>, Outcome)> {
-        let (Run { invoker, timeline, .. }, start) = (self.run, clock::monotonic());
+        let (Run { executor, timeline, .. }, start) = (self.run, clock::monotonic());
         let may_move = context.transaction.is_none() && context.trial.is_none();
-        let cluster = invoker.parts.cluster.as_ref().filter(|_| may_move)?;
-        let following =
-            self.supervisor.follow(invoker, cluster, (machine, task), context, self.run.course());
+        let cluster = executor.parts.cluster.as_ref().filter(|_| may_move)?;
+        let following = self.supervisor.follow(
+            &executor.relays,
+            cluster,
+            (machine, task),
+            context,
+            self.run.course(),
+        );
         let ended = Box::pin(following).await?;
         let (of, place) = (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
         timeline.add(Span {
@@ -180,7 +191,7 @@ impl<'a> Lane<'a> {
     ) -> Result<Option<CommitKey>, Abort> {
         let found = self.run.journal.zip(entry).filter(|_| task.action.is_transaction);
         let Some((journal, entry)) = found else { return Ok(None) };
-        let stored = self.run.invoker.parts.records.sync().await;
+        let stored = self.run.executor.parts.records.sync().await;
         stored.map_err(|error| Answer::error(Status::InternalError, &error.to_string()))?;
         let (position, fingerprint) = (entry.position.clone(), entry.fingerprint);
         Ok(Some(CommitKey { invocation: journal.id, position, fingerprint }))
@@ -203,7 +214,7 @@ impl<'a> Lane<'a> {
         let context = Context { parent: cause, due, ..self.run.context.clone() };
         let ((id, mut outcome), is_recorded) = match self.relay(machine, task, &context).await {
             Some((id, outcome)) => {
-                ((id.unwrap_or_else(|| self.run.invoker.parts.ids.next()), outcome), id.is_some())
+                ((id.unwrap_or_else(|| self.run.executor.parts.ids.next()), outcome), id.is_some())
             }
             None => (self.perform(machine, task, context, key.as_ref()).await, false),
         };
@@ -230,7 +241,7 @@ impl<'a> Lane<'a> {
             ..it
         });
         self.run.keep(record, progress);
-        key.iter().for_each(|key| self.run.invoker.commits.release(key));
+        key.iter().for_each(|key| self.run.executor.commits.release(key));
         Ok(Answer { status, result })
     }
 
@@ -287,7 +298,7 @@ impl<'a> Lane<'a> {
 
     async fn drive(&mut self, machine: &mut Machine) -> Result<Answer, Abort> {
         loop {
-            match machine.advance(self.run.invoker.world(&self.run.context)) {
+            match machine.advance(self.run.executor.parts.world(&self.run.context.namespace.name)) {
                 Need::Run(task) => {
                     let answer = self.step(machine, &task).await?;
                     machine.feed(&task, answer);
@@ -327,15 +338,7 @@ fn fit(times: &mut Times, elapsed: Duration) {
     }
 }
 
-impl Invoker {
-    pub(super) fn world<'a>(&'a self, context: &'a Context) -> World<'a> {
-        World {
-            catalog: &*self.parts.catalog,
-            workflows: &self.workflows,
-            namespace: &context.namespace.name,
-        }
-    }
-
+impl Executor {
     /// Every step keeps the workflow's deadline, and so its place in line.
     pub(super) async fn run_workflow(
         &self,
@@ -346,13 +349,17 @@ impl Invoker {
         depth: usize,
         journal: Option<&Journal>,
     ) -> Outcome {
-        let machine =
-            Machine::new(Arc::clone(&workflow), payload, self.workflows.settings.speculate, depth);
-        let _warming = self.warm_stages(&workflow, &context);
+        let machine = Machine::new(
+            Arc::clone(&workflow),
+            payload,
+            self.parts.workflows.settings.speculate,
+            depth,
+        );
+        let _warming = self.prewarmer.warm_stages(&workflow, &context);
         let timeline = Timeline::new(id, &workflow.of.source);
         let scopes = vec![Scope::new(self, id, workflow, &context)];
         let run = Run {
-            invoker: self,
+            executor: self,
             context,
             journal,
             timeline,
@@ -370,7 +377,7 @@ impl Invoker {
         let start = clock::monotonic();
         let (mut outcome, _) = lane.follow(machine).await;
         fit(&mut outcome.times, clock::monotonic() - start);
-        self.timelines.keep(Arc::clone(&run.timeline));
+        self.parts.timelines.keep(Arc::clone(&run.timeline));
         outcome
     }
 }

@@ -2,15 +2,16 @@
 //!
 //! Orders lapse. If this task stalls or ends, pools go back to their keep-alive.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use manx_policy::pacing::split::Flow;
+use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::network::Network;
-use super::planner::{FunctionId, Outlook, Planner, Sighting, Verdict};
-use super::{Predictor, Trigger};
+use super::outline::Outline;
+use super::parts::Parts;
 use crate::clock;
 use crate::config::Config;
 use crate::config::warming::{Policy, Settings, Stages};
@@ -19,7 +20,9 @@ use crate::entity::action::MIB;
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::entity::trigger::{self, Rule, RuleStatus};
-use crate::invoke::Invoker;
+use crate::warming::network::Network;
+use crate::warming::planner::{FunctionId, Outlook, Planner, Sighting, Verdict};
+use crate::warming::{Predictor, Trigger};
 
 /// A window begins this part of its length before the clock's minute, so that what it loads is
 /// ready for a timer. The network has half of that time to answer.
@@ -80,8 +83,9 @@ struct Known {
     mib: (f64, f64),
 }
 
-struct Keeper {
-    invoker: Arc<Invoker>,
+struct PoolWarmer {
+    parts: Arc<Parts>,
+    report: Arc<Mutex<Report>>,
     window: Duration,
     planner: Planner,
     network: Option<Network>,
@@ -90,15 +94,16 @@ struct Keeper {
     last_id: u64,
 }
 
-pub(crate) async fn run(invoker: Arc<Invoker>, config: Config) {
+pub(super) async fn run(parts: Arc<Parts>, report: Arc<Mutex<Report>>, config: Config) {
     let (settings, functions) = (&config.warming, &config.functions);
     if settings.policy == Policy::KeepAlive {
         return;
     }
     let budget_mib = (functions.memory_budget_bytes() / MIB) as f64;
-    let (window, dispatcher) = (settings.window(), &invoker.parts.dispatcher);
-    let mut keeper = Keeper {
-        invoker: Arc::clone(&invoker),
+    let (window, dispatcher) = (settings.window(), &parts.dispatcher);
+    let mut warmer = PoolWarmer {
+        parts: Arc::clone(&parts),
+        report,
         window,
         planner: Planner::new(settings, functions.keep_alive_seconds, budget_mib),
         network: None,
@@ -107,24 +112,24 @@ pub(crate) async fn run(invoker: Arc<Invoker>, config: Config) {
         last_id: 0,
     };
     if let Some(python) = settings.python.as_ref().filter(|_| settings.policy == Policy::Forecast) {
-        keeper.network = Network::start(python).inspect_err(|it| keeper.report_failure(it)).ok();
+        warmer.network = Network::start(python).inspect_err(|it| warmer.report_failure(it)).ok();
     }
     loop {
         let past = (clock::epoch() + window / LEAD_PARTS).as_secs_f64() % window.as_secs_f64();
         tokio::time::sleep(window.saturating_sub(Duration::from_secs_f64(past))).await;
         let demands = dispatcher.survey().await;
-        let planning = tokio::task::spawn_blocking(move || (keeper.step(demands), keeper));
+        let planning = tokio::task::spawn_blocking(move || (warmer.step(demands), warmer));
         let Ok((orders, stepped)) = planning.await else { return };
-        keeper = stepped;
+        warmer = stepped;
         dispatcher.order(orders, window * LEASE_WINDOWS);
     }
 }
 
-impl Keeper {
+impl PoolWarmer {
     fn report_failure(&self, error: &impl ToString) {
         let error = error.to_string();
         tracing::warn!("the forecast goes on without its neural predictor: {error}");
-        self.invoker.warming.lock().network_error = Some(error);
+        self.report.lock().network_error = Some(error);
     }
 
     fn step(&mut self, demands: Vec<Demand>) -> Vec<Order> {
@@ -140,9 +145,9 @@ impl Keeper {
             None
         });
         let verdicts = self.planner.plan(&outlooks.unwrap_or_default());
-        self.invoker.warming.lock().functions = verdicts.iter().map(|it| self.row(it)).collect();
+        self.report.lock().functions = verdicts.iter().map(|it| self.row(it)).collect();
         let order = |Verdict { id, handlers, .. }: &Verdict| {
-            let call = self.invoker.warming_call(&self.known[id].action)?;
+            let call = self.parts.warming_call(&self.known[id].action)?;
             Some(Order { call, handlers: *handlers as usize })
         };
         verdicts.iter().filter_map(order).collect()
@@ -157,7 +162,7 @@ impl Keeper {
 
     /// The actions that rules invoke.
     fn triggered(&self) -> HashMap<FullName, Trigger> {
-        let catalog = &self.invoker.parts.catalog;
+        let catalog = &self.parts.catalog;
         let rules = catalog.select(|rule: &Rule| rule.status == RuleStatus::Active);
         let kind = |rule: &Rule| {
             let found = catalog.get::<trigger::Trigger>(&rule.header.namespace, &rule.trigger);
@@ -171,7 +176,7 @@ impl Keeper {
         let triggered = self.triggered();
         let namespaces = BTreeSet::from_iter(demands.iter().map(|it| &it.action.source.namespace));
         let mut before = HashMap::<Name, Vec<Name>>::new();
-        for (stage, earlier) in namespaces.iter().flat_map(|it| self.invoker.stage_order(it)) {
+        for (stage, earlier) in namespaces.iter().flat_map(|it| stage_order(&self.parts, it)) {
             before
                 .entry(Name::of(&stage))
                 .or_default()
@@ -203,7 +208,7 @@ impl Keeper {
     fn follow_updates(&mut self) {
         self.known.retain(|&id, known| {
             if known.action.is_superseded() {
-                match self.invoker.latest(&known.action) {
+                match latest(&self.parts, &known.action) {
                     Some(action) => known.action = action,
                     None => self.planner.forget(id),
                 }
@@ -211,5 +216,47 @@ impl Keeper {
             self.planner.knows(id)
         });
         self.ids.retain(|_, id| self.known.contains_key(id));
+    }
+}
+
+/// What a function has been updated to.
+fn latest(parts: &Parts, old: &Deployed) -> Option<Arc<Deployed>> {
+    let (namespace, name) = (&old.source.namespace, &old.source.name);
+    let name = match name.starts_with('/') {
+        true => FullName::resolve(name, namespace).ok()?,
+        false => FullName::new(namespace, name),
+    };
+    let new = parts.catalog.resolve(namespace, &name).ok().filter(|it| it.is_function())?;
+    Some(if old.is_filtered { parts.workflows.filtered(&new) } else { new })
+}
+
+/// Each stage of a namespace's workflows, with the stages just before it.
+fn stage_order(parts: &Parts, namespace: &str) -> Vec<(Arc<Deployed>, Steps)> {
+    let (actions, mut order) = (parts.catalog.actions(namespace), Vec::new());
+    for workflow in actions.iter().filter_map(|action| parts.workflows.of(action).ok()) {
+        if let Some(flow) = Outline::new(parts).of_workflow(&workflow) {
+            link(&flow, Vec::new(), &mut order);
+        }
+    }
+    order
+}
+
+type Steps = Vec<Arc<Deployed>>;
+
+/// Gives each step with the steps just before it, and returns the flow's last ones.
+fn link(flow: &Flow<Arc<Deployed>>, before: Steps, out: &mut Vec<(Arc<Deployed>, Steps)>) -> Steps {
+    match flow {
+        Flow::Step(step) => {
+            out.push((Arc::clone(step), before));
+            vec![Arc::clone(step)]
+        }
+        Flow::Series(parts) => parts.iter().fold(before, |before, part| link(part, before, out)),
+        Flow::Parallel(parts) => {
+            let mut last =
+                Vec::from_iter(parts.iter().flat_map(|it| link(it, before.clone(), out)));
+            let mut seen = HashSet::new();
+            last.retain(|step| seen.insert(step.instance()));
+            last
+        }
     }
 }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::Invoker;
-use super::journal::Journal;
-use super::relay::Course;
-use super::targets::Timetable;
+use super::Executor;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
+use crate::invoke::journal::Journal;
+use crate::invoke::relay::Course;
+use crate::invoke::targets::Timetable;
 use crate::store::progress::Progress;
 use crate::workflow::answer::Answer;
 use crate::workflow::compiled::Workflow;
@@ -26,7 +26,7 @@ pub(super) type Abort = Answer;
 
 /// What all the branches of one invocation share.
 pub(super) struct Run<'a> {
-    pub(super) invoker: &'a Invoker,
+    pub(super) executor: &'a Executor,
     pub(super) context: Context,
     pub(super) journal: Option<&'a Journal>,
     pub(super) timeline: Arc<Timeline>,
@@ -46,13 +46,15 @@ pub(super) struct Scope {
 
 impl Scope {
     pub(super) fn new(
-        invoker: &Invoker,
+        executor: &Executor,
         id: ActivationId,
         workflow: Arc<Workflow>,
         context: &Context,
     ) -> Self {
-        let (timetable, whole) =
-            (invoker.timetable(&workflow, context), Outcome::new(Status::Success, Bytes::new()));
+        let (timetable, whole) = (
+            executor.targets.timetable(&workflow, context),
+            Outcome::new(Status::Success, Bytes::new()),
+        );
         Self { id, workflow, whole, own_due: None, timetable, visits: FxHashMap::default() }
     }
 
@@ -68,7 +70,7 @@ impl Scope {
 
 impl Run<'_> {
     pub(super) fn count(&self, is_small: bool, count: usize, place: &str) -> Result<(), Abort> {
-        let most = self.invoker.workflows.settings.max_steps.get();
+        let most = self.executor.parts.workflows.settings.max_steps.get();
         let (used, most, what) = match is_small {
             true => (
                 &self.small_steps,
@@ -87,13 +89,15 @@ impl Run<'_> {
     }
 
     pub(super) fn course(&self) -> Course {
-        let (most, used) =
-            (self.invoker.workflows.settings.max_steps.get(), self.steps.load(Ordering::Relaxed));
+        let (most, used) = (
+            self.executor.parts.workflows.settings.max_steps.get(),
+            self.steps.load(Ordering::Relaxed),
+        );
         Course { may_repeat: self.journal.is_some(), steps_left: most.saturating_sub(used) }
     }
 
     pub(super) fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
-        self.invoker
+        self.executor
             .parts
             .records
             .add_step(record, self.journal.map(|it| it.id.serial).zip(progress));

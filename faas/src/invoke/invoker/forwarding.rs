@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Answer, InvokeError, Invoker, Request};
+use super::{Answer, InvokeError, Invoker};
 use crate::cluster::message::{self, Invocation, Reply};
 use crate::cluster::{Cluster, Lost, Place};
 use crate::entity::activation::Activation;
-use crate::entity::deployed::Deployed;
-use crate::entity::name::FullName;
+use crate::invoke::request::Request;
 use crate::store::StoreError;
 
 impl Invoker {
@@ -63,12 +62,7 @@ impl Invoker {
 
     /// Invocations that are running here, and not only waiting for another node.
     pub(crate) fn in_flight_here(&self) -> usize {
-        self.in_flight().saturating_sub(Arc::strong_count(&self.forwarded) - 1)
-    }
-
-    /// `name` is as the namespace invokes it.
-    pub(super) fn action_named(&self, namespace: &str, name: &str) -> Option<Arc<Deployed>> {
-        self.parts.catalog.resolve(namespace, &FullName::resolve(name, namespace).ok()?).ok()
+        self.admission.in_flight().saturating_sub(Arc::strong_count(&self.forwarded) - 1)
     }
 
     /// The node that sent it has checked it.
@@ -76,11 +70,13 @@ impl Invoker {
         self: &Arc<Self>,
         Invocation { namespace, action, payload, patience, .. }: Invocation,
     ) -> Reply {
-        let found =
-            self.parts.catalog.namespace(&namespace).zip(self.action_named(&namespace, &action));
+        let found = self
+            .parts
+            .catalog
+            .namespace(&namespace)
+            .zip(self.parts.action_named(&namespace, &action));
         let Some((namespace, action)) = found else { return Reply::Declined };
-        let request =
-            Request { namespace, action, payload, lineage: None, is_placed: true, trial: None };
+        let request = Request::placed(namespace, action, payload);
         let show = |it: &Activation| Reply::Finished(it.id, it.outcome.clone().into());
         let answer = match patience {
             Some(patience) => self.invoke(request, patience, show).await,

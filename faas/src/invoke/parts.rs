@@ -1,0 +1,70 @@
+//! The services of the node that every part of the invoker uses.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::cluster::Cluster;
+use crate::dispatch::effect_filter::FilterContext;
+use crate::dispatch::{Call, Context, Dispatcher};
+use crate::entity::activation::IdSource;
+use crate::entity::deployed::Deployed;
+use crate::entity::name::FullName;
+use crate::exposure::Exposure;
+use crate::metrics::Metrics;
+use crate::power::Profiles;
+use crate::storage::StorageHandle;
+use crate::storage::buffer::Transactions;
+use crate::store::catalog::Catalog;
+use crate::store::records::Records;
+use crate::store::start_marks::StartMarks;
+use crate::workflow::compiled::Workflows;
+use crate::workflow::machine::World;
+use crate::workflow::timeline::Timelines;
+
+pub struct Parts {
+    pub catalog: Arc<Catalog>,
+    pub dispatcher: Dispatcher,
+    pub records: Records,
+    pub marks: Arc<StartMarks>,
+    pub ids: IdSource,
+    pub metrics: Arc<Metrics>,
+    pub profiles: Arc<Profiles>,
+    pub filters: Arc<FilterContext>,
+    pub(crate) storage: Arc<StorageHandle>,
+    pub(crate) transactions: Arc<Transactions>,
+    pub exposure: Arc<Exposure>,
+    pub(crate) workflows: Workflows,
+    pub(crate) timelines: Timelines,
+    pub(crate) cluster: Option<Arc<Cluster>>,
+}
+
+impl Parts {
+    /// `name` is as the namespace invokes it.
+    pub(super) fn action_named(&self, namespace: &str, name: &str) -> Option<Arc<Deployed>> {
+        self.catalog.resolve(namespace, &FullName::resolve(name, namespace).ok()?).ok()
+    }
+
+    pub(super) fn world<'a>(&'a self, namespace: &'a str) -> World<'a> {
+        World { catalog: &*self.catalog, workflows: &self.workflows, namespace }
+    }
+
+    /// A call that loads its action and is never run. A function key is made only for one that is.
+    pub(super) fn warming_call(&self, action: &Arc<Deployed>) -> Option<Call> {
+        let namespace = self.catalog.namespace(&action.source.namespace);
+        let namespace = namespace.filter(|it| !action.needs_key || it.function_key().is_some())?;
+        let context = Context::new(namespace, Duration::ZERO);
+        Some(Call::new(self.ids.next(), Arc::clone(action), Bytes::new(), context))
+    }
+
+    /// False once the machine has refused to install an effect filter.
+    pub(crate) fn can_speculate(&self) -> bool {
+        !self.filters.is_impossible.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn may_run_ahead(&self, action: &Deployed) -> bool {
+        action.may_run_ahead() && self.filters.reaches(action)
+    }
+}
