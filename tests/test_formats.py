@@ -40,7 +40,7 @@ def test_a_released_format_opens_whole(tmp_path, dumps):
         assert node.result("chain") == chain["response"]["result"] == {"hello": "Ada"}
 
 
-@pytest.mark.parametrize("dumps", FORMATS[1:], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
 def test_packages_triggers_and_rules_open_whole(tmp_path, dumps):
     load(dumps, tmp_path / "data")
     with TestNode(tmp_path) as node:
@@ -51,7 +51,7 @@ def test_packages_triggers_and_rules_open_whole(tmp_path, dumps):
         assert invoked["response"]["result"] == {"a": 1, "b": 2, "c": 3}
 
 
-@pytest.mark.parametrize("dumps", FORMATS[2:], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
 def test_compressed_code_opens_whole(tmp_path, dumps):
     load(dumps, tmp_path / "data")
     with TestNode(tmp_path) as node:
@@ -59,15 +59,18 @@ def test_compressed_code_opens_whole(tmp_path, dumps):
         assert node.get("actions/packed").json["exec"]["code"].endswith("# a comment\n" * 100)
 
 
-def test_migrating_format_1_leaves_only_the_first_secret_readable(tmp_path):
+@pytest.mark.parametrize(("name", "version"), [("entities", 2), ("activations", 1)])
+def test_a_format_from_before_the_first_release_is_refused(tmp_path, name, version):
     load(FORMATS[0], tmp_path / "data")
-    with TestNode(tmp_path) as node:
-        stored = b"".join(file.read_bytes() for file in node.data_dir.glob("entities.db*"))
-    assert (b'"clear":"sample"' in stored, b'"secret":"sample"' in stored) == (True, False)
+    with contextlib.closing(sqlite3.connect(tmp_path / "data" / f"{name}.db")) as database:
+        database.execute(f"PRAGMA user_version = {version}")
+    refused = manx("serve", "--listen", "127.0.0.1:0", "--data-dir", tmp_path / "data", check=False)
+    assert refused.returncode != 0
+    assert f"{name}.db has format {version}, from before the first release" in refused.stderr
 
 
 def test_a_backup_of_format_1_is_restored(tmp_path):
-    load(FORMATS[1], tmp_path / "old")
+    load(FORMATS[0], tmp_path / "old")
     files = {file.name: file.read_bytes() for file in (tmp_path / "old").iterdir()}
     manifest = {"version": 1, "release": "0.1.0", "created_epoch_ms": 1, "files": list(files)}
     (tmp_path / "a.zip").write_bytes(zip_bytes(files | {"manx-backup.json": json.dumps(manifest)}))
@@ -76,7 +79,7 @@ def test_a_backup_of_format_1_is_restored(tmp_path):
         assert node.result("alias/echo") == {"a": 1, "b": 2}
 
 
-@pytest.mark.parametrize("dumps", FORMATS[3:], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
 def test_a_stored_workflow_resumes(tmp_path, dumps):
     load(dumps, tmp_path / "data")
     with TestNode(tmp_path, KEEP_OLD_RECORDS) as node:

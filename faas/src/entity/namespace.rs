@@ -21,7 +21,6 @@ pub struct Namespace {
 pub struct Key {
     pub id: String,
     secret: Secret,
-    /// Unknown for a key from format 1.
     pub created_epoch_ms: Option<u64>,
     pub expires_epoch_ms: Option<u64>,
 }

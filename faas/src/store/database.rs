@@ -8,14 +8,18 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
-use rusqlite::functions::{Context, FunctionFlags};
-use sha2::{Digest, Sha256};
 
 use super::StoreError;
 
-/// `migrations[n]` takes format `n` to `n + 1`; an empty file has format 0. Released entries never
-/// change.
-pub(super) fn open(path: &Path, migrations: &[&str]) -> Result<Connection, StoreError> {
+/// Every format of one database that this release can open. Released entries never change.
+pub(super) struct Schema {
+    /// The number of the oldest format. Those before it were never released.
+    pub(super) first_format: usize,
+    /// The first makes the oldest format in an empty file, and each later one makes the next.
+    pub(super) migrations: &'static [&'static str],
+}
+
+pub(super) fn open(path: &Path, schema: &Schema) -> Result<Connection, StoreError> {
     let failed =
         |cause: &dyn ToString| StoreError::Open { path: path.to_owned(), cause: cause.to_string() };
     // SQLite gives its side files this file's mode. Closing a descriptor drops the process's locks
@@ -28,10 +32,20 @@ pub(super) fn open(path: &Path, migrations: &[&str]) -> Result<Connection, Store
     let found = connection
         .pragma_query_value(None, "user_version", |row| row.get(0))
         .map_err(|error| failed(&error))?;
-    let Some(steps) = migrations.get(found..) else {
-        return Err(StoreError::TooNew { path: path.to_owned(), found, known: migrations.len() });
+    let Schema { first_format, migrations } = *schema;
+    let latest = first_format + migrations.len() - 1;
+    let steps = match found {
+        // An empty file.
+        0 => migrations,
+        _ if found < first_format => {
+            return Err(StoreError::TooOld { path: path.to_owned(), found, oldest: first_format });
+        }
+        _ if found > latest => {
+            return Err(StoreError::TooNew { path: path.to_owned(), found, known: latest });
+        }
+        _ => &migrations[found - first_format + 1..],
     };
-    prepare(&mut connection, steps, migrations.len()).map_err(|error| failed(&error))?;
+    prepare(&mut connection, steps, latest).map_err(|error| failed(&error))?;
     Ok(connection)
 }
 
@@ -45,19 +59,10 @@ fn prepare(connection: &mut Connection, steps: &[&str], format: usize) -> rusqli
     if steps.is_empty() {
         return Ok(());
     }
-    let sha256 = |call: &Context<'_>| Ok(hex::encode(Sha256::digest(call.get::<String>(0)?)));
-    connection.create_scalar_function("sha256", 1, FunctionFlags::SQLITE_UTF8, sha256)?;
     let transaction = connection.transaction()?;
     steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
     transaction.pragma_update(None, "user_version", format)?;
-    transaction.commit()?;
-    if steps.len() < format {
-        // What a migration removed, such as a secret, must not linger in free pages.
-        if let Err(error) = connection.execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);") {
-            tracing::warn!("cannot compact a migrated database: {error}");
-        }
-    }
-    Ok(())
+    transaction.commit()
 }
 
 /// Runs `work` on a thread that may block. It finishes even if the caller stops waiting.
@@ -75,14 +80,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_older_format_is_migrated_and_a_newer_one_refused() {
+    fn a_known_format_is_migrated_and_any_other_is_refused() {
+        const STEPS: &[&str] =
+            &["CREATE TABLE t (a); INSERT INTO t VALUES (1)", "ALTER TABLE t ADD b DEFAULT 2"];
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("test.db");
-        let steps =
-            ["CREATE TABLE t (a); INSERT INTO t VALUES (1)", "ALTER TABLE t ADD b DEFAULT 2"];
-        drop(open(&path, &steps[..1]).unwrap());
-        let migrated = open(&path, &steps).unwrap();
+        let open = |first_format, migrations| {
+            open(&folder.path().join("test.db"), &Schema { first_format, migrations })
+        };
+        drop(open(3, &STEPS[..1]).unwrap());
+        assert!(matches!(open(4, STEPS), Err(StoreError::TooOld { found: 3, .. })));
+        let migrated = open(3, STEPS).unwrap();
         assert_eq!(migrated.query_row("SELECT a + b FROM t", [], |row| row.get(0)), Ok(3));
-        assert!(matches!(open(&path, &steps[..1]), Err(StoreError::TooNew { found: 2, .. })));
+        assert!(matches!(open(3, &STEPS[..1]), Err(StoreError::TooNew { found: 4, .. })));
     }
 }

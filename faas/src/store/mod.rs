@@ -26,6 +26,10 @@ pub enum StoreError {
     Conflict,
     #[error("{path} has format {found} and this release reads up to {known}; use a newer release")]
     TooNew { path: PathBuf, found: usize, known: usize },
+    #[error(
+        "{path} has format {found}, from before the first release, and this release reads {oldest} and later; start with a new data folder"
+    )]
+    TooOld { path: PathBuf, found: usize, oldest: usize },
     #[error("cannot open {path}: {cause}")]
     Open { path: PathBuf, cause: String },
     #[error("cannot read the stored {key}: {cause}")]

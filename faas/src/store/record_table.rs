@@ -7,16 +7,18 @@ use bytes::Bytes;
 use rusqlite::{Connection, Transaction, params};
 use rustc_hash::FxHashMap;
 
+use super::StoreError;
+use super::database::{self, Schema};
 use super::progress::{self, Progress};
 use super::start_marks::StartMark;
-use super::{StoreError, database};
 use crate::config::Records as Retention;
-use crate::entity::activation::{Activation, ActivationId};
+use crate::entity::activation::{Activation, ActivationId, Status};
 use crate::entity::source::{Instance, Source};
 use crate::{clock, json};
 
 /// What all records of one version of an action share is stored once, as their source.
 /// Records leave in the order that they were written, so a slow call's stays as long as any other.
+/// `accepted.resumes` is the payload of a workflow that goes on after a crash.
 const TABLES: &str = "
     CREATE TABLE sources (
         id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, name TEXT NOT NULL,
@@ -34,11 +36,17 @@ const TABLES: &str = "
     CREATE TABLE accepted (
         serial INTEGER PRIMARY KEY, node INTEGER NOT NULL, salt INTEGER NOT NULL,
         source INTEGER NOT NULL, accepted_epoch_ms INTEGER NOT NULL,
-        mark_slot INTEGER, payload BLOB
+        mark_slot INTEGER, payload BLOB, resumes BLOB
+    );
+    CREATE TABLE progress (
+        serial INTEGER NOT NULL, position TEXT NOT NULL, fingerprint INTEGER NOT NULL,
+        id TEXT NOT NULL, status INTEGER NOT NULL, result BLOB NOT NULL,
+        duration_ms INTEGER NOT NULL, is_listed INTEGER NOT NULL,
+        PRIMARY KEY (serial, position)
     );
 ";
 
-pub(super) const MIGRATIONS: [&str; 2] = [TABLES, progress::TABLE];
+pub(super) const SCHEMA: Schema = Schema { first_format: 2, migrations: &[TABLES] };
 
 const INSERT_RECORD: &str =
     "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -100,7 +108,7 @@ pub(super) struct RecordTable {
 
 impl RecordTable {
     pub(super) fn open(path: &Path, retention: Retention) -> Result<Self, StoreError> {
-        let connection = database::open(path, &MIGRATIONS)?;
+        let connection = database::open(path, &SCHEMA)?;
         let count = connection.query_row("SELECT count(*) FROM records", [], |row| row.get(0))?;
         Ok(Self { connection, retention, sources: FxHashMap::default(), count })
     }
@@ -264,7 +272,7 @@ fn abandon(
     id: ActivationId,
     reason: &str,
 ) -> rusqlite::Result<usize> {
-    let status = crate::entity::activation::Status::InternalError as u8;
+    let status = Status::InternalError as u8;
     let added = transaction
         .prepare_cached(
             "INSERT OR IGNORE INTO records

@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params};
 use tokio::sync::mpsc;
 
-use super::database::{self, blocking};
+use super::database::{self, Schema, blocking};
 use super::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
 use crate::codec::{self, Coding};
 use crate::entity::action::{CodeDigest, Revision};
 
-const MIGRATIONS: [&str; 3] = [TABLES, HASHED_KEYS, COMPRESSED_CODE];
+const SCHEMA: Schema = Schema { first_format: 3, migrations: &[TABLES] };
 
+/// In `code`, the content is compressed unless `coding` is null. The digest is of the plain code.
 const TABLES: &str = "
     CREATE TABLE revision (latest INTEGER NOT NULL);
     INSERT INTO revision VALUES (0);
@@ -23,27 +24,9 @@ const TABLES: &str = "
         key TEXT PRIMARY KEY, revision INTEGER NOT NULL, code TEXT, value BLOB NOT NULL
     );
     CREATE INDEX entities_by_code ON entities (code);
-    CREATE TABLE code (digest TEXT PRIMARY KEY, content BLOB NOT NULL);
+    CREATE TABLE code (digest TEXT PRIMARY KEY, content BLOB NOT NULL, coding TEXT);
     CREATE TABLE unused_code (digest TEXT PRIMARY KEY, since_epoch_s INTEGER NOT NULL);
 ";
-
-/// A namespace gets a list of keys, and only the first namespace's secret stays readable. This
-/// format also has packages, triggers and rules.
-const HASHED_KEYS: &str = "
-    UPDATE entities
-    SET key = 'v2' || substr(key, 3), value = CAST(json_object(
-        'name', old ->> 'name',
-        'keys', json_array(json_object('id', old ->> 'uuid', 'secret', json(iif(
-            old ->> 'name' = 'guest',
-            json_object('clear', old ->> 'secret'),
-            json_object('sha256', sha256(old ->> 'secret'))))))
-    ) AS BLOB)
-    FROM (SELECT key AS old_key, CAST(value AS TEXT) AS old FROM entities)
-    WHERE key = old_key AND key GLOB 'v1/namespaces/*';
-";
-
-/// The content is plain where the coding is null. The digest is always of the plain code.
-const COMPRESSED_CODE: &str = "ALTER TABLE code ADD COLUMN coding TEXT";
 
 /// Calls that were accepted just before an update may still need the old code.
 const UNUSED_CODE_GRACE_S: i64 = 600;
@@ -60,7 +43,7 @@ struct Inner {
 
 impl SqliteStore {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
-        let connection = database::open(path, &MIGRATIONS)?;
+        let connection = database::open(path, &SCHEMA)?;
         Ok(Self(Arc::new(Mutex::new(Inner { connection, watchers: Vec::new() }))))
     }
 
