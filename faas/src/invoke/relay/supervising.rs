@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use super::Relays;
 use super::carrying::{can_travel, tell};
-use super::{Baton, Leg, Manifest, Relays};
 use crate::clock;
 use crate::cluster::Cluster;
-use crate::cluster::message::{Reply, Request as Message};
+use crate::cluster::message::{Baton, Leg, Manifest, Reply, Request as Message};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::source::Instance;
@@ -60,7 +60,7 @@ impl Relay<'_> {
                 self.legs.extend(leg.map(|leg| (leg.number, leg)));
                 continue;
             }
-            let (view, question) = (cluster.standing.view(), Message::Holds(self.id));
+            let (view, question) = (cluster.membership.view(), Message::Holds(self.id));
             let answer =
                 timeout(CHECK_INTERVAL, cluster.mesh.ask(view.find(&self.holder)?, &question))
                     .await;
@@ -91,7 +91,7 @@ impl<'a> Supervisor<'a> {
         self.manifest.take_if(|(instance, _)| *instance != of.instance());
         let place = |site: &Site| {
             let action = relays.parts.catalog.resolve(&of.source.namespace, site.action()?).ok()?;
-            cluster.place_stage(&action, &task.input).map(Arc::from)
+            cluster.placement.place_stage(&action, &task.input).map(Arc::from)
         };
         let make = || {
             let nodes = task.workflow.table.sites.iter().map(place).collect();
