@@ -8,6 +8,7 @@ mod carrying;
 mod supervising;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
