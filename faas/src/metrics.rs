@@ -293,15 +293,15 @@ fn gauges(dispatch: &Snapshot, totals: &Totals) -> Registry {
     let waiting =
         gauge("manx_waiting_invocations", "Invocations that no handler has yet.", &ACTION);
     let owned = gauge("manx_owned_cores", "Cores that an action owns.", &ACTION);
-    for (deployed, census) in &dispatch.pools {
+    for (deployed, counts) in &dispatch.pools {
         let labels = [deployed.action.namespace.as_str(), deployed.action.name.as_str()];
-        waiting.with_label_values(&labels).add(number(census.waiting));
-        owned.with_label_values(&labels).add(number(census.owned_cores));
+        waiting.with_label_values(&labels).add(number(counts.waiting));
+        owned.with_label_values(&labels).add(number(counts.owned_cores));
         let states = [
-            ("running", census.running),
-            ("blocked", census.blocked),
-            ("held", census.held),
-            ("idle", census.idle),
+            ("running", counts.running),
+            ("blocked", counts.blocked),
+            ("held", counts.held),
+            ("idle", counts.idle),
         ];
         for (state, count) in states {
             handlers.with_label_values(&[labels[0], labels[1], state]).add(number(count));

@@ -17,8 +17,8 @@ const MAX_BACKLOG: usize = 256;
 pub enum ScriptError {
     #[error("cannot run {python}: {cause}")]
     Start { python: PathBuf, cause: io::Error },
-    #[error("{python}: {last_words}")]
-    Failed { python: PathBuf, last_words: String },
+    #[error("{python}: {last_error_line}")]
+    Failed { python: PathBuf, last_error_line: String },
 }
 
 /// Dropping it ends the process.
@@ -69,9 +69,9 @@ impl Script {
     /// None if nothing comes in time.
     pub fn receive<T: DeserializeOwned>(
         &mut self,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Result<Option<T>, ScriptError> {
-        match self.incoming.recv_timeout(patience) {
+        match self.incoming.recv_timeout(max_wait) {
             Ok(line) => serde_json::from_str(&line)
                 .map_err(|error| self.failure(&format!("its answer is not valid: {error}"))),
             Err(RecvTimeoutError::Timeout) => Ok(None),
@@ -88,9 +88,9 @@ impl Script {
         }
         let mut errors = Vec::new();
         let _ = self.errors.rewind().and_then(|()| self.errors.read_to_end(&mut errors));
-        let last_words =
+        let last_error_line =
             String::from_utf8_lossy(&errors).lines().last().unwrap_or(otherwise).into();
-        ScriptError::Failed { python: self.python.clone(), last_words }
+        ScriptError::Failed { python: self.python.clone(), last_error_line }
     }
 }
 

@@ -97,7 +97,7 @@ pub(super) fn apply_put(
         exec,
     };
     if sends_exec {
-        workflow::give_way_to_code(&mut action, code.as_deref(), old, sends_definition);
+        workflow::drop_stale_workflow(&mut action, code.as_deref(), old, sends_definition);
     }
     check_pairs(&action)?;
     Ok((action, code))

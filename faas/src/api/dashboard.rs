@@ -105,8 +105,8 @@ impl Dashboard {
         let (node, namespace) = (self.node_name.clone(), request.caller.name.clone());
         offload(move || {
             let mut handlers = FxHashMap::default();
-            for (deployed, census) in pools {
-                *handlers.entry(deployed.revision).or_default() += census.handlers();
+            for (deployed, counts) in pools {
+                *handlers.entry(deployed.revision).or_default() += counts.handlers();
             }
             let (history, now) = (&invoker.parts.metrics.history, clock::epoch_ms());
             let mut actions = invoker.parts.catalog.actions(&namespace);

@@ -36,10 +36,12 @@ impl PeerService {
                     None => invoker.take_forwarded(invocation).await,
                 };
             }
-            Request::Hand(baton) => invoker.executor.relays.carry(cluster, baton).await,
-            Request::Tell(leg) => invoker.executor.relays.deliver(*leg),
-            Request::Recall(baton) => invoker.executor.relays.recall(baton),
-            Request::Holds(baton) if invoker.executor.relays.holds(baton) => {}
+            Request::HandOver(handoff) => {
+                invoker.executor.relays.run_handoff(cluster, handoff).await
+            }
+            Request::Tell(report) => invoker.executor.relays.deliver(*report),
+            Request::Recall(handoff) => invoker.executor.relays.recall(handoff),
+            Request::Holds(handoff) if invoker.executor.relays.holds(handoff) => {}
             Request::Holds(_) => return Reply::Declined,
             Request::Drain(is_draining) => {
                 cluster.is_draining.store(is_draining, Ordering::Relaxed)

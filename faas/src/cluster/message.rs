@@ -38,10 +38,10 @@ pub(crate) enum Request {
         limit: usize,
     },
     /// These three have no reply.
-    Hand(Box<Baton>),
-    Tell(Box<Leg>),
+    HandOver(Box<Handoff>),
+    Tell(Box<StageReport>),
     Recall(ActivationId),
-    /// Whether it has this baton.
+    /// Whether it has this handoff.
     Holds(ActivationId),
     Tail(Tail),
 }
@@ -53,7 +53,7 @@ pub(crate) struct Invocation {
     pub(crate) action: String,
     pub(crate) payload: Bytes,
     /// How long the caller waits. `None` for a non-blocking call.
-    pub(crate) patience: Option<Duration>,
+    pub(crate) max_wait: Option<Duration>,
     /// The node must take it, however busy it is.
     pub(crate) must_accept: bool,
 }
@@ -62,14 +62,14 @@ pub(crate) struct Invocation {
 pub(crate) struct Manifest {
     /// As its namespace invokes it.
     pub(crate) workflow: String,
-    /// A node that has another revision of the workflow gives the baton back.
+    /// A node that has another revision of the workflow gives the handoff back.
     pub(crate) revision: i64,
     /// By site. A stage with none runs where the one before it did.
     pub(crate) nodes: Vec<Option<Arc<str>>>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Baton {
+pub(crate) struct Handoff {
     pub(crate) id: ActivationId,
     pub(crate) supervisor: String,
     pub(crate) namespace: String,
@@ -89,13 +89,13 @@ pub(crate) struct Baton {
 
 /// What became of one stage.
 #[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Leg {
-    pub(crate) baton: ActivationId,
+pub(crate) struct StageReport {
+    pub(crate) handoff: ActivationId,
     pub(crate) number: usize,
     pub(crate) site: usize,
-    /// Without its log. None if the baton was given back before the stage began.
+    /// Without its log. None if the handoff was given back before the stage began.
     pub(crate) done: Option<(ActivationId, Outcome)>,
-    /// Who has the baton now, unless it is the supervisor.
+    /// Who has the handoff now, unless it is the supervisor.
     pub(crate) next: Option<Arc<str>>,
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::call::{Call, Cancellation, Lineage};
 use super::callers::HandlerNumber;
 use super::engine::pools::Snapshot;
-use super::engine::warming::{Demand, Order, Timings};
+use super::engine::warming::{Demand, PoolOrder, Timings};
 use super::engine::{Engine, Message};
 use super::job::{CANCELLED, Job};
 use super::ring;
@@ -130,7 +130,7 @@ impl Dispatcher {
         demands.await.unwrap_or_default()
     }
 
-    pub(crate) fn order(&self, orders: Vec<Order>, lease: Duration) {
+    pub(crate) fn order(&self, orders: Vec<PoolOrder>, lease: Duration) {
         let _ = self.engine.send(Message::Orders(orders, lease));
     }
 

@@ -22,7 +22,7 @@ pub(super) struct Job {
     pub(super) key: CallId,
     pub(super) dead_handlers: u8,
     /// Its times go into its function's history.
-    pub(super) teaches: bool,
+    pub(super) is_sampled: bool,
     pub(super) features: Option<Box<Features>>,
     answer: oneshot::Sender<Outcome>,
 }
@@ -35,7 +35,7 @@ impl Job {
             caller: task::try_id(),
             key: CallId(0),
             dead_handlers: 0,
-            teaches: false,
+            is_sampled: false,
             features: None,
             answer,
         }

@@ -17,5 +17,5 @@ pub use self::call::{Call, Cancellation, Context, Lineage, MAX_VARIABLES_BYTES};
 pub use self::dispatcher::Dispatcher;
 pub(crate) use self::dispatcher::answered;
 pub use self::engine::pools::Snapshot;
-pub(crate) use self::engine::warming::{Demand, Order};
+pub(crate) use self::engine::warming::{Demand, PoolOrder};
 pub use self::services::{Environment, LaunchCheck, Services};

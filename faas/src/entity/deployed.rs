@@ -28,7 +28,7 @@ pub struct Deployed {
     pub revision: Revision,
     pub source: Arc<Source>,
     /// Set for a conductor: the source of its own runs, between the actions that it names.
-    pub conducting: Option<Arc<Source>>,
+    pub conductor_source: Option<Arc<Source>>,
     pub sharing: Sharing,
     pub isolation: Isolation,
     /// Its results depend on its parameters alone, and it has no other effect.
@@ -84,7 +84,7 @@ impl Deployed {
             Source::new(route.namespace, route.name, &action.version, &path, &pairs)
         };
         let plain = source(action.exec.kind(), false);
-        let (whole, conducting) = match action.exec {
+        let (whole, conductor_source) = match action.exec {
             Exec::Program(_)
                 if annotations.is_set("conductor") || annotations.is_set(DEFINITION_ANNOTATION) =>
             {
@@ -98,7 +98,7 @@ impl Deployed {
         Self {
             revision,
             source: whole.counted_as(path.clone()).into(),
-            conducting,
+            conductor_source,
             sharing: annotations.get(SHARING_ANNOTATION).unwrap_or_default(),
             isolation: annotations.get(ISOLATION_ANNOTATION).unwrap_or_default(),
             is_pure: annotations.is_true(PURE_ANNOTATION),
@@ -126,7 +126,7 @@ impl Deployed {
 
     /// Neither a sequence nor a conductor.
     pub(crate) fn is_function(&self) -> bool {
-        matches!(self.action.exec, Exec::Program(_)) && self.conducting.is_none()
+        matches!(self.action.exec, Exec::Program(_)) && self.conductor_source.is_none()
     }
 
     pub(crate) fn may_run_ahead(&self) -> bool {
@@ -164,14 +164,14 @@ impl Deployed {
     }
 
     /// A function with a conductor's name, limits and variables, and other code.
-    pub(crate) fn running(&self, program: Program) -> Self {
+    pub(crate) fn with_program(&self, program: Program) -> Self {
         let source =
-            self.conducting.as_ref().unwrap_or(&self.source).following(&self.source).into();
+            self.conductor_source.as_ref().unwrap_or(&self.source).following(&self.source).into();
         let action = Action { exec: Exec::Program(program), ..self.action.clone() };
         Self {
             action,
             source,
-            conducting: None,
+            conductor_source: None,
             is_pure: false,
             is_native: false,
             is_transaction: false,

@@ -80,7 +80,7 @@ struct Tenant {
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct InFlight {
     limits: Limits,
     in_flight: usize,
     bytes: usize,
@@ -94,13 +94,13 @@ pub struct Admission {
     parts: Arc<Parts>,
     /// Cancels every admitted invocation, at the end of a drain.
     pub(super) stopping: Cancellation,
-    ledger: Arc<Mutex<Ledger>>,
+    counts: Arc<Mutex<InFlight>>,
 }
 
 /// An invocation's share of the limits, given back when it is dropped.
 #[derive(Debug)]
 pub(super) struct Permit {
-    ledger: Arc<Mutex<Ledger>>,
+    counts: Arc<Mutex<InFlight>>,
     bytes: usize,
     action: Instance,
     namespace: Option<Arc<Namespace>>,
@@ -108,24 +108,24 @@ pub(super) struct Permit {
 
 impl Admission {
     pub(super) fn new(parts: Arc<Parts>, limits: Limits) -> Self {
-        let ledger = Arc::new(Mutex::new(Ledger { limits, ..Ledger::default() }));
-        Self { parts, stopping: Cancellation::default(), ledger }
+        let counts = Arc::new(Mutex::new(InFlight { limits, ..InFlight::default() }));
+        Self { parts, stopping: Cancellation::default(), counts }
     }
 
     pub fn limits(&self) -> Limits {
-        self.ledger.lock().limits.clone()
+        self.counts.lock().limits.clone()
     }
 
     pub fn set_limits(&self, limits: Limits) {
-        self.ledger.lock().limits = limits;
+        self.counts.lock().limits = limits;
     }
 
     pub(super) fn max_queue_time(&self) -> Duration {
-        Duration::from_secs(self.ledger.lock().limits.max_queue_seconds.get().into())
+        Duration::from_secs(self.counts.lock().limits.max_queue_seconds.get().into())
     }
 
     pub(super) fn count_firing(&self, namespace: &Namespace) -> Result<(), Refusal> {
-        let Ledger { limits, by_namespace, .. } = &mut *self.ledger.lock();
+        let InFlight { limits, by_namespace, .. } = &mut *self.counts.lock();
         let firings = &mut by_namespace.entry(namespace.name.clone()).or_default().firings;
         firings
             .count(limits.fires_per_minute, clock::monotonic())
@@ -147,39 +147,39 @@ impl Admission {
     }
 
     fn check_limits(&self, request: &Request, now: Duration) -> Result<Permit, Refusal> {
-        let ledger = &mut *self.ledger.lock();
-        let limits = &ledger.limits;
-        let of_action = ledger.by_action.get(&request.action.instance()).copied().unwrap_or(0);
-        if ledger.is_closed {
+        let counts = &mut *self.counts.lock();
+        let limits = &counts.limits;
+        let of_action = counts.by_action.get(&request.action.instance()).copied().unwrap_or(0);
+        if counts.is_closed {
             return Err(Refusal::Stopping);
         } else if request.lineage.is_some_and(|lineage| lineage.depth > limits.max_call_depth) {
             return Err(Refusal::Depth { allowed: limits.max_call_depth });
-        } else if ledger.in_flight >= limits.max_in_flight.get() {
+        } else if counts.in_flight >= limits.max_in_flight.get() {
             return Err(Refusal::Overloaded("max_in_flight"));
         } else if of_action >= limits.max_in_flight_per_action.get() {
             return Err(Refusal::Overloaded("max_in_flight_per_action"));
-        } else if ledger.bytes / MIB >= limits.max_in_flight_mib.get() {
+        } else if counts.bytes / MIB >= limits.max_in_flight_mib.get() {
             return Err(Refusal::Overloaded("max_in_flight_mib"));
         }
         let is_limited =
             limits.invocations_per_minute.is_some() || limits.concurrent_invocations.is_some();
         if is_limited {
-            ledger
+            counts
                 .by_namespace
                 .entry(request.namespace.name.clone())
                 .or_default()
                 .admit(limits, now)?;
         }
-        Ok(self.enter(ledger, request, is_limited))
+        Ok(self.enter(counts, request, is_limited))
     }
 
     /// For an invocation that an earlier server accepted, and that therefore cannot be refused.
     pub(super) fn readmit(&self, request: &Request) -> Permit {
-        self.enter(&mut self.ledger.lock(), request, false)
+        self.enter(&mut self.counts.lock(), request, false)
     }
 
     pub fn in_flight(&self) -> usize {
-        self.ledger.lock().in_flight
+        self.counts.lock().in_flight
     }
 
     pub(super) fn context_for(&self, request: &Request) -> Context {
@@ -206,15 +206,15 @@ impl Admission {
         Some(self.parts.transactions.find(&request.namespace.name, id))
     }
 
-    /// Starts no more invocations, lets those that have started finish for up to `patience`, and
+    /// Starts no more invocations, lets those that have started finish for up to `max_wait`, and
     /// then cancels them.
-    pub async fn drain(&self, patience: impl Future<Output = ()>) {
+    pub async fn drain(&self, max_wait: impl Future<Output = ()>) {
         self.parts.dispatcher.stop_starting();
         tokio::select! {
             () = self.emptied() => {}
-            () = patience => {}
+            () = max_wait => {}
         }
-        self.ledger.lock().is_closed = true;
+        self.counts.lock().is_closed = true;
         self.parts.dispatcher.cancel(&self.stopping);
         self.emptied().await;
     }
@@ -225,14 +225,14 @@ impl Admission {
         }
     }
 
-    fn enter(&self, ledger: &mut Ledger, request: &Request, is_limited: bool) -> Permit {
+    fn enter(&self, counts: &mut InFlight, request: &Request, is_limited: bool) -> Permit {
         let bytes = request.payload.len() + request.action.defaults_bytes();
         let action = request.action.instance();
-        ledger.in_flight += 1;
-        ledger.bytes += bytes;
-        *ledger.by_action.entry(action).or_default() += 1;
+        counts.in_flight += 1;
+        counts.bytes += bytes;
+        *counts.by_action.entry(action).or_default() += 1;
         let namespace = is_limited.then(|| Arc::clone(&request.namespace));
-        Permit { ledger: Arc::clone(&self.ledger), bytes, action, namespace }
+        Permit { counts: Arc::clone(&self.counts), bytes, action, namespace }
     }
 }
 
@@ -265,10 +265,10 @@ impl Tenant {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut ledger = self.ledger.lock();
-        ledger.in_flight -= 1;
-        ledger.bytes -= self.bytes;
-        if let Entry::Occupied(mut count) = ledger.by_action.entry(self.action) {
+        let mut counts = self.counts.lock();
+        counts.in_flight -= 1;
+        counts.bytes -= self.bytes;
+        if let Entry::Occupied(mut count) = counts.by_action.entry(self.action) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();
@@ -277,7 +277,7 @@ impl Drop for Permit {
         if let Some(tenant) = self
             .namespace
             .as_ref()
-            .and_then(|namespace| ledger.by_namespace.get_mut(&namespace.name))
+            .and_then(|namespace| counts.by_namespace.get_mut(&namespace.name))
         {
             tenant.in_flight -= 1;
         }

@@ -18,9 +18,9 @@ use crate::store::catalog::{Catalog, Stored};
 
 /// Why a rule's action was not invoked.
 #[derive(Debug, thiserror::Error)]
-enum Miss {
+enum RuleFailure {
     #[error("{0}")]
-    Unfit(String),
+    Invalid(String),
     #[error(transparent)]
     Failed(InvokeError),
 }
@@ -39,11 +39,11 @@ struct Line {
     error: Option<String>,
 }
 
-fn line(rule: &Rule, outcome: &Result<ActivationId, Miss>) -> String {
+fn line(rule: &Rule, outcome: &Result<ActivationId, RuleFailure>) -> String {
     let status = match outcome {
         Ok(_) => Status::Success,
-        Err(Miss::Failed(_)) => Status::InternalError,
-        Err(Miss::Unfit(_)) => Status::ApplicationError,
+        Err(RuleFailure::Failed(_)) => Status::InternalError,
+        Err(RuleFailure::Invalid(_)) => Status::ApplicationError,
     };
     let line = Line {
         rule: rule.header.full_name().path(),
@@ -89,7 +89,7 @@ async fn apply_rules(
             match request_for(&invoker.parts.catalog, &rule, Arc::clone(&namespace), input.clone())
             {
                 Ok(request) => Ok((invoker.admission.admit(&request)?, request)),
-                Err(problem) => Err(Miss::Unfit(problem)),
+                Err(problem) => Err(RuleFailure::Invalid(problem)),
             };
         admitted.push((call, rule));
         // Each rule reads the payload, and there can be a thousand.
@@ -100,7 +100,7 @@ async fn apply_rules(
         let invoker = Arc::clone(&invoker);
         let invocation = async move {
             let (permit, request) = call?;
-            invoker.invoke_admitted(request, permit).await.map_err(Miss::Failed)
+            invoker.invoke_admitted(request, permit).await.map_err(RuleFailure::Failed)
         };
         applying.spawn(async move { (invocation.await, rule) });
     }
@@ -112,7 +112,7 @@ async fn apply_rules(
     invoker.parts.records.add(Activation { id, of, cause: None, outcome }, None);
     invoker.parts.records.flush().await;
     for (outcome, _) in applied {
-        if let Err(Miss::Failed(error)) = outcome {
+        if let Err(RuleFailure::Failed(error)) = outcome {
             return Err(error);
         }
     }

@@ -21,7 +21,7 @@ use crate::store::catalog::Catalog;
 use crate::store::records::Records;
 use crate::store::start_marks::StartMarks;
 use crate::workflow::compiled::Workflows;
-use crate::workflow::machine::World;
+use crate::workflow::machine::Lookup;
 use crate::workflow::timeline::Timelines;
 
 pub struct Parts {
@@ -47,8 +47,8 @@ impl Parts {
         self.catalog.resolve(namespace, &FullName::resolve(name, namespace).ok()?).ok()
     }
 
-    pub(super) fn world<'a>(&'a self, namespace: &'a str) -> World<'a> {
-        World { catalog: &*self.catalog, workflows: &self.workflows, namespace }
+    pub(super) fn lookup<'a>(&'a self, namespace: &'a str) -> Lookup<'a> {
+        Lookup { catalog: &*self.catalog, workflows: &self.workflows, namespace }
     }
 
     /// A call that loads its action and is never run. A function key is made only for one that is.

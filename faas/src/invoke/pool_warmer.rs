@@ -15,13 +15,13 @@ use super::parts::Parts;
 use crate::clock;
 use crate::config::Config;
 use crate::config::warming::{Policy, Settings, Stages};
-use crate::dispatch::{Demand, Order};
+use crate::dispatch::{Demand, PoolOrder};
 use crate::entity::action::MIB;
 use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::entity::trigger::{self, Rule, RuleStatus};
 use crate::warming::network::Network;
-use crate::warming::planner::{FunctionId, Outlook, Planner, Sighting, Verdict};
+use crate::warming::planner::{Allocation, Forecast, FunctionId, Planner, WindowUsage};
 use crate::warming::{Predictor, Trigger};
 
 /// A window begins this part of its length before the clock's minute, so that what it loads is
@@ -51,7 +51,7 @@ pub(crate) struct Row {
     handlers: u32,
     mib: f64,
     predictor: Option<Predictor>,
-    outlook: Option<Outlook>,
+    outlook: Option<Forecast>,
 }
 
 impl Report {
@@ -132,8 +132,8 @@ impl PoolWarmer {
         self.report.lock().network_error = Some(error);
     }
 
-    fn step(&mut self, demands: Vec<Demand>) -> Vec<Order> {
-        let sightings = self.sight(demands);
+    fn step(&mut self, demands: Vec<Demand>) -> Vec<PoolOrder> {
+        let sightings = self.observe(demands);
         self.planner.end_window(&sightings);
         self.follow_updates();
         let lead = self.window / LEAD_PARTS;
@@ -144,16 +144,16 @@ impl PoolWarmer {
             self.network = None;
             None
         });
-        let verdicts = self.planner.plan(&outlooks.unwrap_or_default());
-        self.report.lock().functions = verdicts.iter().map(|it| self.row(it)).collect();
-        let order = |Verdict { id, handlers, .. }: &Verdict| {
+        let allocations = self.planner.plan(&outlooks.unwrap_or_default());
+        self.report.lock().functions = allocations.iter().map(|it| self.row(it)).collect();
+        let order = |Allocation { id, handlers, .. }: &Allocation| {
             let call = self.parts.warming_call(&self.known[id].action)?;
-            Some(Order { call, handlers: *handlers as usize })
+            Some(PoolOrder { call, handlers: *handlers as usize })
         };
-        verdicts.iter().filter_map(order).collect()
+        allocations.iter().filter_map(order).collect()
     }
 
-    fn row(&self, &Verdict { id, handlers, mib, forecast }: &Verdict) -> Row {
+    fn row(&self, &Allocation { id, handlers, mib, forecast }: &Allocation) -> Row {
         let Known { action, trigger, .. } = &self.known[&id];
         let Name { namespace, name, .. } = Name::of(action);
         let (predictor, outlook) = forecast.unzip();
@@ -172,7 +172,7 @@ impl PoolWarmer {
         rules.iter().map(|rule| (rule.action.clone(), kind(rule))).collect()
     }
 
-    fn sight(&mut self, demands: Vec<Demand>) -> Vec<Sighting> {
+    fn observe(&mut self, demands: Vec<Demand>) -> Vec<WindowUsage> {
         let triggered = self.triggered();
         let namespaces = BTreeSet::from_iter(demands.iter().map(|it| &it.action.source.namespace));
         let mut before = HashMap::<Name, Vec<Name>>::new();
@@ -188,7 +188,7 @@ impl PoolWarmer {
                 FunctionId(self.last_id)
             });
         }
-        let sighting = |demand: Demand| {
+        let usage = |demand: Demand| {
             let name = Name::of(&demand.action);
             let (id, earlier) = (self.ids[&name], before.get(&Name { is_filtered: false, ..name }));
             let trigger = triggered.get(&demand.action.action.full_name()).copied();
@@ -199,9 +199,9 @@ impl PoolWarmer {
             let upstream = earlier.into_iter().flatten().filter_map(|it| self.ids.get(it).copied());
             let (upstream, Demand { action, calls, peak, .. }) = (upstream.collect(), demand);
             self.known.insert(id, Known { action, trigger, mib: (mib, spare_mib) });
-            Sighting { id, calls, peak, trigger, upstream, mib, spare_mib }
+            WindowUsage { id, calls, peak, trigger, upstream, mib, spare_mib }
         };
-        demands.into_iter().map(sighting).collect()
+        demands.into_iter().map(usage).collect()
     }
 
     /// Takes up each function's latest revision, and drops those that are gone.

@@ -39,13 +39,13 @@ pub struct TargetSplitter {
 
 /// One run of a workflow.
 #[derive(Clone)]
-pub(super) struct Timetable {
+pub(super) struct Deadlines {
     start: Duration,
     allowed: Duration,
     shares: Arc<HashMap<Visit, f64>>,
 }
 
-impl Timetable {
+impl Deadlines {
     /// Without a share, a step is due at once, and so runs at full speed.
     pub(super) fn due(&self, site: usize, visit: usize) -> Duration {
         self.start + self.allowed.mul_f64(self.shares.get(&(site, visit)).copied().unwrap_or(0.0))
@@ -62,7 +62,7 @@ impl TargetSplitter {
         let mut is_known = true;
         let forecasts = flow.map(&mut |step| {
             let profile =
-                step.conducting.is_none().then(|| self.parts.profiles.open(step, machine));
+                step.conductor_source.is_none().then(|| self.parts.profiles.open(step, machine));
             let forecast = profile.and_then(|it| it.lock().on(machine)?.forecast(None));
             is_known &= forecast.is_some();
             forecast.unwrap_or_default()
@@ -86,7 +86,7 @@ impl TargetSplitter {
         self.splits.lock().get(&sequence.instance()).cloned()
     }
 
-    pub(super) fn timetable(&self, workflow: &Workflow, context: &Context) -> Option<Timetable> {
+    pub(super) fn deadlines(&self, workflow: &Workflow, context: &Context) -> Option<Deadlines> {
         let (due, start) = (context.due?, clock::monotonic());
         let allowed = due.saturating_sub(start);
         let split = self
@@ -101,7 +101,7 @@ impl TargetSplitter {
                 splits.insert(workflow.of.instance(), split.clone());
                 split
             });
-        Some(Timetable { start, allowed, shares: split.shares })
+        Some(Deadlines { start, allowed, shares: split.shares })
     }
 
     /// Also has later steps imported while the first runs.

@@ -30,7 +30,7 @@ fn measure(invoker: &Invoker, ask: &BoostRequest, snapshot: &Snapshot) -> Option
             let pools = snapshot.pools.iter().filter(|(deployed, _)| {
                 named.as_ref().is_none_or(|name| *name == deployed.action.full_name())
             });
-            pools.map(|(_, census)| census.waiting + census.held).sum::<usize>() as f64
+            pools.map(|(_, counts)| counts.waiting + counts.held).sum::<usize>() as f64
         }
         Metric::Utilisation => return None,
     };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::planner::{FunctionId, Outlook, Outlooks, Sighting};
+use super::planner::{Forecast, Forecasts, FunctionId, WindowUsage};
 use crate::script::{Script, ScriptError};
 
 const SOURCE: &str = include_str!("../../forecaster/network.py");
@@ -15,13 +15,13 @@ struct Window<'a> {
     number: u64,
     /// The start of the window to come, in seconds from a midnight.
     next_seconds: u64,
-    sightings: &'a [Sighting],
+    sightings: &'a [WindowUsage],
 }
 
 #[derive(Deserialize)]
 struct Answer {
     number: u64,
-    outlooks: Vec<(FunctionId, Outlook)>,
+    outlooks: Vec<(FunctionId, Forecast)>,
 }
 
 #[derive(Debug)]
@@ -36,20 +36,20 @@ impl Network {
     }
 
     /// Tells it of a window that has ended. There are no outlooks until it has been trained, or
-    /// if they come later than `patience`.
+    /// if they come later than `max_wait`.
     pub fn ask(
         &mut self,
-        sightings: &[Sighting],
+        sightings: &[WindowUsage],
         next_seconds: u64,
-        patience: Duration,
-    ) -> Result<Outlooks, ScriptError> {
+        max_wait: Duration,
+    ) -> Result<Forecasts, ScriptError> {
         self.asked += 1;
         self.script.send(&Window { number: self.asked, next_seconds, sightings })?;
-        while let Some(Answer { number, outlooks }) = self.script.receive(patience)? {
+        while let Some(Answer { number, outlooks }) = self.script.receive(max_wait)? {
             if number == self.asked {
                 return Ok(outlooks.into_iter().collect());
             }
         }
-        Ok(Outlooks::default())
+        Ok(Forecasts::default())
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::chance::{Estimate, Moving};
 use super::histogram::Histogram;
-use super::predictors::{PERIODS, Past, Population, Predictor, Trigger};
+use super::predictors::{CallHistory, PERIODS, Population, Predictor, Trigger};
 use super::price::{Bid, Price, Spending};
 use crate::config::warming::{Policy, Settings};
 
@@ -25,7 +25,7 @@ pub struct FunctionId(pub u64);
 
 /// A function that was called in a window.
 #[derive(Clone, Debug, Serialize)]
-pub struct Sighting {
+pub struct WindowUsage {
     pub id: FunctionId,
     pub calls: u32,
     /// The most that were in progress at once.
@@ -40,30 +40,30 @@ pub struct Sighting {
 
 /// What is expected of a function in the next window.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Outlook {
+pub struct Forecast {
     pub chance: Estimate,
     /// Calls at once, if there are any.
     pub peak: Estimate,
 }
 
-pub type Outlooks = FxHashMap<FunctionId, Outlook>;
+pub type Forecasts = FxHashMap<FunctionId, Forecast>;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Verdict {
+pub struct Allocation {
     pub id: FunctionId,
     /// With none it is unloaded.
     pub handlers: u32,
     pub mib: f64,
-    pub forecast: Option<(Predictor, Outlook)>,
+    pub forecast: Option<(Predictor, Forecast)>,
 }
 
 #[derive(Debug)]
 struct Function {
-    latest: Sighting,
+    latest: WindowUsage,
     /// In the window under way.
     age: u32,
     histogram: Histogram,
-    past: Past,
+    history: CallHistory,
     peak: Moving,
     bid: Bid,
     is_loaded: bool,
@@ -102,45 +102,45 @@ impl Planner {
     }
 
     /// Learns from a window that has ended. Call [`Self::plan`] next.
-    pub fn end_window(&mut self, sightings: &[Sighting]) {
+    pub fn end_window(&mut self, sightings: &[WindowUsage]) {
         let mut seen: FxHashMap<_, _> = sightings.iter().map(|it| (it.id, it)).collect();
         self.price.fade();
         for (id, function) in &mut self.functions {
-            let (sighting, age) = (seen.remove(id), function.age);
-            let (was_called, mib) = (sighting.is_some(), function.mib());
+            let (usage, age) = (seen.remove(id), function.age);
+            let (was_called, mib) = (usage.is_some(), function.mib());
             if self.policy == Policy::Forecast {
                 let is_kept_alive = was_called || age <= self.keep_alive_windows;
                 let allowed_mib = self.memory_share * mib * f64::from(is_kept_alive);
                 let (bid, was_loaded) = (function.bid, function.is_loaded);
                 self.price.add(Spending { mib, allowed_mib, bid, was_called, was_loaded });
-                function.past.learn(
+                function.history.learn(
                     (function.latest.trigger, age),
                     was_called,
                     &mut self.population,
                 );
             }
             function.age = if was_called { 1 } else { age + 1 };
-            let Some(sighting) = sighting else { continue };
+            let Some(usage) = usage else { continue };
             if self.policy == Policy::Histogram {
                 function.histogram.add(age);
             }
-            function.peak.add(sighting.peak.into());
-            function.latest.clone_from(sighting);
+            function.peak.add(usage.peak.into());
+            function.latest.clone_from(usage);
         }
         let oldest = FORGOTTEN_AT.max(self.keep_alive_windows);
         self.functions.retain(|_, function| function.age <= oldest);
-        for sighting in sightings.iter().filter(|it| seen.contains_key(&it.id)) {
-            let function = Function::new(sighting);
+        for usage in sightings.iter().filter(|it| seen.contains_key(&it.id)) {
+            let function = Function::new(usage);
             let (mib, bid) = (function.mib(), Bid::NONE);
             let allowed_mib = self.memory_share * mib;
             self.price.add(Spending { mib, allowed_mib, bid, was_called: true, was_loaded: false });
-            self.functions.insert(sighting.id, function);
+            self.functions.insert(usage.id, function);
         }
     }
 
     /// A verdict for every function that is known. `network` is the neural predictor's word.
-    pub fn plan(&mut self, network: &Outlooks) -> Vec<Verdict> {
-        let (price, mut verdicts) = (self.price.current(), Vec::new());
+    pub fn plan(&mut self, network: &Forecasts) -> Vec<Allocation> {
+        let (price, mut allocations) = (self.price.current(), Vec::new());
         for (&id, function) in &mut self.functions {
             let is_kept_alive = function.age <= self.keep_alive_windows;
             let forecast = (self.policy == Policy::Forecast)
@@ -153,44 +153,46 @@ impl Planner {
             #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
             let handlers = forecast.map_or(1, |(_, it)| it.peak.upper().round().max(1.0) as u32);
             let handlers = handlers * u32::from(is_wanted);
-            verdicts.push((Verdict { id, handlers, mib: 0.0, forecast }, function));
+            allocations.push((Allocation { id, handlers, mib: 0.0, forecast }, function));
         }
         // The likeliest for their size go first into the budget, and then the latest called.
         let (mut wanted, mut left) = (Vec::new(), self.budget_mib);
-        wanted.extend(verdicts.iter_mut().filter(|(verdict, _)| verdict.handlers > 0));
+        wanted.extend(allocations.iter_mut().filter(|(allocation, _)| allocation.handlers > 0));
         wanted.sort_by_key(|(_, function)| (std::cmp::Reverse(function.bid), function.age));
-        for (verdict, function) in wanted.iter_mut().map(|it| (&mut it.0, &it.1)) {
+        for (allocation, function) in wanted.iter_mut().map(|it| (&mut it.0, &it.1)) {
             if function.mib() <= left {
-                verdict.mib = function.mib();
-                left -= verdict.mib;
+                allocation.mib = function.mib();
+                left -= allocation.mib;
             } else {
-                verdict.handlers = 0;
+                allocation.handlers = 0;
             }
         }
         // A spare handler saves only a fork, so spares get what is left.
-        for (verdict, function) in wanted.into_iter().filter(|(verdict, _)| verdict.handlers > 1) {
+        for (allocation, function) in
+            wanted.into_iter().filter(|(allocation, _)| allocation.handlers > 1)
+        {
             let each = function.latest.spare_mib;
             let fits = |spares: &u32| f64::from(*spares) * each <= left;
-            let spares = (1..verdict.handlers).rev().find(fits).unwrap_or(0);
-            verdict.handlers = 1 + spares;
-            verdict.mib += f64::from(spares) * each;
+            let spares = (1..allocation.handlers).rev().find(fits).unwrap_or(0);
+            allocation.handlers = 1 + spares;
+            allocation.mib += f64::from(spares) * each;
             left -= f64::from(spares) * each;
         }
-        let settle = |(verdict, function): (Verdict, &mut Function)| {
-            function.is_loaded = verdict.handlers > 0;
-            verdict
+        let settle = |(allocation, function): (Allocation, &mut Function)| {
+            function.is_loaded = allocation.handlers > 0;
+            allocation
         };
-        verdicts.into_iter().map(settle).collect()
+        allocations.into_iter().map(settle).collect()
     }
 }
 
 impl Function {
-    fn new(first: &Sighting) -> Self {
+    fn new(first: &WindowUsage) -> Self {
         Self {
             latest: first.clone(),
             age: 1,
             histogram: Histogram::default(),
-            past: Past::new(),
+            history: CallHistory::new(),
             peak: Moving::new(first.peak.into()),
             bid: Bid::NONE,
             is_loaded: false,
@@ -204,19 +206,19 @@ impl Function {
     fn forecast(
         &mut self,
         all: &Population,
-        network: Option<&Outlook>,
+        network: Option<&Forecast>,
         is_kept_alive: bool,
-    ) -> (Predictor, Outlook) {
+    ) -> (Predictor, Forecast) {
         let now = (self.latest.trigger, self.age);
-        let (predictor, chance) = self.past.predict(now, all, network.map(|it| it.chance));
+        let (predictor, chance) = self.history.predict(now, all, network.map(|it| it.chance));
         self.bid = match chance.mean {
             // There is nothing of its own to go by yet.
-            _ if is_kept_alive && !self.past.has_recurred() => Bid::SURE,
+            _ if is_kept_alive && !self.history.has_recurred() => Bid::SURE,
             SURE_CHANCE.. => Bid::SURE,
             NO_CHANCE.. => Bid::new(chance.upper(), self.mib()),
             _ => Bid::NONE,
         };
-        let own = Outlook { chance, peak: self.peak.estimate() };
+        let own = Forecast { chance, peak: self.peak.estimate() };
         (predictor, network.copied().filter(|_| predictor == Predictor::Network).unwrap_or(own))
     }
 }

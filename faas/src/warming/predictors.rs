@@ -62,7 +62,7 @@ pub(super) struct Population(FxHashMap<(Trigger, u32), Tally>);
 
 /// Whether a function was called one period before a window.
 #[derive(Clone, Copy, Debug)]
-enum Echo {
+enum PeriodAgo {
     Silent,
     /// In a neighbouring window.
     Near,
@@ -70,17 +70,17 @@ enum Echo {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Past {
+pub(super) struct CallHistory {
     /// The latest first.
     called: VecDeque<bool>,
     /// Each with its weight.
     gaps: Vec<(u32, f64)>,
     /// By [`band`].
     rates: Vec<Tally>,
-    echoes: [[Tally; 3]; PERIODS.len()],
+    periodic: [[Tally; 3]; PERIODS.len()],
     /// Each predictor's loss, less the blend's over the same windows.
     regrets: [f64; Predictor::ALL.len()],
-    said: [Option<Estimate>; Predictor::ALL.len()],
+    predictions: [Option<Estimate>; Predictor::ALL.len()],
 }
 
 /// Ages 1, 2, 3 to 4, 5 to 8, and so on.
@@ -88,7 +88,7 @@ fn band(age: u32) -> usize {
     age.next_power_of_two().ilog2() as usize
 }
 
-impl Past {
+impl CallHistory {
     /// For a function that has just had its first call.
     pub(super) fn new() -> Self {
         Self { called: [true].into(), ..Self::default() }
@@ -106,14 +106,14 @@ impl Past {
     }
 
     /// For the next window.
-    fn echo(&self, period: u32, age: u32) -> Option<Echo> {
+    fn period_ago(&self, period: u32, age: u32) -> Option<PeriodAgo> {
         let ago = |windows: u32| self.called.get(windows as usize - 1).copied();
         let is_near = ago(period - 1)? || ago(period + 1) == Some(true);
         Some(match ago(period) {
-            Some(true) => Echo::Called,
+            Some(true) => PeriodAgo::Called,
             // A call that has just come was that one.
-            _ if is_near && age > 1 => Echo::Near,
-            _ => Echo::Silent,
+            _ if is_near && age > 1 => PeriodAgo::Near,
+            _ => PeriodAgo::Silent,
         })
     }
 
@@ -141,9 +141,9 @@ impl Past {
         was_called: bool,
         population: &mut Population,
     ) {
-        let said = std::mem::take(&mut self.said);
-        let blend = said[Predictor::Blend as usize].map(|it| it.loss(was_called));
-        for (regret, chance) in self.regrets.iter_mut().zip(said) {
+        let predictions = std::mem::take(&mut self.predictions);
+        let blend = predictions[Predictor::Blend as usize].map(|it| it.loss(was_called));
+        for (regret, chance) in self.regrets.iter_mut().zip(predictions) {
             let excess = chance.zip(blend).map(|(it, blend)| it.loss(was_called) - blend);
             *regret = *regret * LOSS_KEPT + excess.unwrap_or(0.0);
         }
@@ -153,8 +153,8 @@ impl Past {
         self.rates.resize(self.rates.len().max(band(age) + 1), Tally::default());
         self.rates[band(age)].add(was_called);
         for (index, period) in PERIODS.into_iter().enumerate() {
-            if let Some(echo) = self.echo(period, age) {
-                let tally = &mut self.echoes[index][echo as usize];
+            if let Some(period_ago) = self.period_ago(period, age) {
+                let tally = &mut self.periodic[index][period_ago as usize];
                 tally.fade(LOSS_KEPT);
                 tally.add(was_called);
             }
@@ -180,21 +180,21 @@ impl Past {
         let rate = self.rates.get(band(age)).copied().unwrap_or_default().chance(unknown, 2.0);
         let usual = Estimate::average(&[gaps, rate]).mean;
         let [hourly, daily] = [0, 1].map(|index| {
-            let echo = self.echo(PERIODS[index], age)? as usize;
-            let prior = [usual / 2.0, usual.max(JITTER), usual.max(0.5)][echo];
-            Some(self.echoes[index][echo].chance(prior, 2.0))
+            let period_ago = self.period_ago(PERIODS[index], age)? as usize;
+            let prior = [usual / 2.0, usual.max(JITTER), usual.max(0.5)][period_ago];
+            Some(self.periodic[index][period_ago].chance(prior, 2.0))
         });
         let hourly = hourly.unwrap_or(gaps);
         let parts = [gaps, rate, hourly, daily.unwrap_or_default()];
         let blend = Estimate::average(&parts[..3 + usize::from(daily.is_some())]);
-        self.said = [Some(blend), Some(gaps), Some(rate), Some(hourly), daily, network];
+        self.predictions = [Some(blend), Some(gaps), Some(rate), Some(hourly), daily, network];
         let regret = |predictor: Predictor| match predictor {
             Predictor::Blend => -EVIDENCE_NATS,
             _ => self.regrets[predictor as usize],
         };
-        let spoken =
-            Predictor::ALL.into_iter().filter_map(|it| Some((it, self.said[it as usize]?)));
-        let best = spoken.min_by(|one, other| regret(one.0).total_cmp(&regret(other.0)));
+        let available =
+            Predictor::ALL.into_iter().filter_map(|it| Some((it, self.predictions[it as usize]?)));
+        let best = available.min_by(|one, other| regret(one.0).total_cmp(&regret(other.0)));
         best.expect("the blend always speaks")
     }
 }

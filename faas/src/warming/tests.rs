@@ -1,7 +1,7 @@
 use manx_policy::pacing::split::Flow;
 use proptest::prelude::*;
 
-use super::planner::{FunctionId, Outlook, Outlooks, Planner, Sighting, Verdict};
+use super::planner::{Allocation, Forecast, Forecasts, FunctionId, Planner, WindowUsage};
 use super::stages::{self, Goal, Stage};
 use super::{Estimate, Predictor, Trigger};
 use crate::config::warming::{Policy, Settings};
@@ -12,16 +12,20 @@ fn planner(policy: Policy, budget_mib: f64) -> Planner {
     Planner::new(&Settings { policy, ..Settings::default() }, 600, budget_mib)
 }
 
-fn sighting(id: u64, peak: u32) -> Sighting {
+fn usage(id: u64, peak: u32) -> WindowUsage {
     let (id, trigger, upstream) = (FunctionId(id), Trigger::Http, Vec::new());
-    Sighting { id, calls: peak, peak, trigger, upstream, mib: 100.0, spare_mib: 10.0 }
+    WindowUsage { id, calls: peak, peak, trigger, upstream, mib: 100.0, spare_mib: 10.0 }
 }
 
 /// One function's verdict for each window from the second.
-fn follow(policy: Policy, called: &[bool], network: impl Fn(usize) -> Outlooks) -> Vec<Verdict> {
+fn follow(
+    policy: Policy,
+    called: &[bool],
+    network: impl Fn(usize) -> Forecasts,
+) -> Vec<Allocation> {
     let mut planner = planner(policy, 1e6);
     let step = |(window, &is_called): (usize, &bool)| {
-        planner.end_window(&Vec::from_iter(is_called.then(|| sighting(0, 1))));
+        planner.end_window(&Vec::from_iter(is_called.then(|| usage(0, 1))));
         planner.plan(&network(window + 1))[0]
     };
     called.iter().enumerate().map(step).collect()
@@ -33,8 +37,8 @@ fn a_timer_is_loaded_for_its_calls_and_little_else() {
     for (policy, is_warm, most) in
         [(Policy::KeepAlive, false, 10), (Policy::Histogram, true, 3), (Policy::Forecast, true, 4)]
     {
-        let verdicts = follow(policy, &called, |_| Outlooks::default());
-        let last_period = &verdicts[580..];
+        let allocations = follow(policy, &called, |_| Forecasts::default());
+        let last_period = &allocations[580..];
         assert_eq!(last_period[19].handlers > 0, is_warm, "{policy:?}");
         assert!(last_period.iter().filter(|it| it.handlers > 0).count() <= most, "{policy:?}");
     }
@@ -48,10 +52,10 @@ fn the_network_is_followed_only_where_it_has_done_better() {
         let network = |window: usize| {
             let mean = if (called.get(window) == Some(&true)) == is_right { 0.99 } else { 0.01 };
             let [chance, peak] = [mean, 1.0].map(|mean| Estimate { mean, spread: 0.0 });
-            Outlooks::from_iter([(FunctionId(0), Outlook { chance, peak })])
+            Forecasts::from_iter([(FunctionId(0), Forecast { chance, peak })])
         };
-        let verdicts = follow(Policy::Forecast, &called, network);
-        assert_eq!(verdicts[299].forecast.unwrap().0 == Predictor::Network, is_right);
+        let allocations = follow(Policy::Forecast, &called, network);
+        assert_eq!(allocations[299].forecast.unwrap().0 == Predictor::Network, is_right);
     }
 }
 
@@ -59,8 +63,8 @@ fn the_network_is_followed_only_where_it_has_done_better() {
 fn a_daily_call_is_found() {
     let hours = [0, 200, 530, 540, 1111];
     let called = Vec::from_iter((0..4 * 1440).map(|window| hours.contains(&(window % 1440))));
-    let verdicts = follow(Policy::Forecast, &called, |_| Outlooks::default());
-    assert!(hours.iter().all(|hour| verdicts[3 * 1440 + hour - 1].handlers > 0));
+    let allocations = follow(Policy::Forecast, &called, |_| Forecasts::default());
+    assert!(hours.iter().all(|hour| allocations[3 * 1440 + hour - 1].handlers > 0));
 }
 
 proptest! {
@@ -75,9 +79,9 @@ proptest! {
         let mut planner = planner(policy, budget_mib);
         for peaks in windows {
             let called = (0..).zip(peaks).filter(|&(_, peak)| peak > 0);
-            planner.end_window(&Vec::from_iter(called.map(|(id, peak)| sighting(id, peak))));
-            let mib = |it: &Verdict| if it.handlers == 0 { 0 } else { 90 + 10 * it.handlers };
-            let planned: u32 = planner.plan(&Outlooks::default()).iter().map(mib).sum();
+            planner.end_window(&Vec::from_iter(called.map(|(id, peak)| usage(id, peak))));
+            let mib = |it: &Allocation| if it.handlers == 0 { 0 } else { 90 + 10 * it.handlers };
+            let planned: u32 = planner.plan(&Forecasts::default()).iter().map(mib).sum();
             prop_assert!(f64::from(planned) <= budget_mib);
         }
     }

@@ -11,7 +11,7 @@ const CODE: &[u8] = include_bytes!("../../node/evaluator.js");
 static DIGEST: LazyLock<CodeDigest> = LazyLock::new(|| CodeDigest::of(CODE));
 
 pub(super) fn for_composition(composition: &Deployed) -> Deployed {
-    composition.running(Program {
+    composition.with_program(Program {
         kind: NODE_KIND.into(),
         code: DIGEST.clone(),
         binary: false,

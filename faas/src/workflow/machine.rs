@@ -39,7 +39,7 @@ const VARIABLES_PER_WORK: usize = 16;
 
 /// Where names lead, for one namespace.
 #[derive(Clone, Copy)]
-pub(crate) struct World<'a> {
+pub(crate) struct Lookup<'a> {
     pub(crate) catalog: &'a dyn Resolver,
     pub(crate) workflows: &'a Workflows,
     pub(crate) namespace: &'a str,
@@ -201,14 +201,14 @@ impl Machine {
         self.params = [b"{\"value\":[", &results.join(&b","[..])[..], b"]}"].concat().into();
     }
 
-    fn resolve(&mut self, site: &Site, world: World<'_>) -> Result<Arc<Deployed>, String> {
+    fn resolve(&mut self, site: &Site, lookup: Lookup<'_>) -> Result<Arc<Deployed>, String> {
         let place = &site.place;
         let name = match &site.work {
             Work::Action(name) => name.clone(),
             _ => {
                 let text = |key| serde_json::from_slice::<String>(member(&self.params, key)?).ok();
                 let name = text("name").filter(|_| text("type").as_deref() == Some("action"));
-                let name = name.and_then(|name| FullName::resolve(&name, world.namespace).ok());
+                let name = name.and_then(|name| FullName::resolve(&name, lookup.namespace).ok());
                 let params = member(&self.params, "params").filter(|it| b"{[".contains(&it[0]));
                 let wrong =
                     || format!("Incorrect use of the dynamic combinator at AST node {place}");
@@ -217,7 +217,7 @@ impl Machine {
                 name
             }
         };
-        let found = world.catalog.resolve(world.namespace, &name);
+        let found = lookup.catalog.resolve(lookup.namespace, &name);
         let is_too_deep = self.outer_depth + self.levels.len() > MAX_SEQUENCE_ACTIONS;
         let sequences = self.levels.iter_mut().rev();
         let Some(outermost) = sequences.take_while(|it| it.workflow.form == Form::Sequence).last()
@@ -238,7 +238,7 @@ impl Machine {
         Ok(action)
     }
 
-    fn run(&mut self, workflow: &Arc<Workflow>, index: usize, world: World<'_>) -> Option<Need> {
+    fn run(&mut self, workflow: &Arc<Workflow>, index: usize, lookup: Lookup<'_>) -> Option<Need> {
         let (site, path) = (&workflow.table.sites[index], self.path);
         self.path = FxBuildHasher.hash_one((path, index));
         let speculates = self.level().speculates;
@@ -255,7 +255,7 @@ impl Machine {
                 value::object(parts.map(|(key, it)| (key, Some(it)))),
             )
         } else {
-            let found = self.resolve(site, world);
+            let found = self.resolve(site, lookup);
             let found = found.and_then(|it| it.check_step_input(&self.params).map(|()| it));
             let action = found
                 .map_err(|problem| {
@@ -264,7 +264,7 @@ impl Machine {
                 .ok()?;
             let input = action.with_defaults(self.params.clone());
             // A transaction is run as a whole, as it may have to be run again.
-            let nested = world.workflows.for_payload(&action, &input);
+            let nested = lookup.workflows.for_payload(&action, &input);
             if let Some(nested) = nested.filter(|_| !action.is_transaction) {
                 self.params = input;
                 self.enter(Arc::clone(&nested), speculates);
@@ -298,7 +298,7 @@ impl Machine {
         Need::Fork(branches.into_iter().map(branch).collect(), Arc::clone(place))
     }
 
-    fn map(&mut self, join: usize, place: &Arc<str>, world: World<'_>) -> Option<Need> {
+    fn map(&mut self, join: usize, place: &Arc<str>, lookup: Lookup<'_>) -> Option<Need> {
         let (params, start) = (self.params.clone(), self.level().next);
         let list = member(&params, "value").filter(|&list| is_truthy(Some(list)));
         let Some(items) = value::items(list.unwrap_or(b"[]")) else {
@@ -307,7 +307,7 @@ impl Machine {
             )));
             return None;
         };
-        let most = world.workflows.settings.max_fan_out;
+        let most = lookup.workflows.settings.max_fan_out;
         if items.len() > most {
             let count = items.len();
             return Some(stop(format!(
@@ -357,7 +357,7 @@ impl Machine {
         }
     }
 
-    pub(crate) fn advance(&mut self, world: World<'_>) -> Need {
+    pub(crate) fn advance(&mut self, lookup: Lookup<'_>) -> Need {
         let (workflow, mut work) = (Arc::clone(&self.level().workflow), 0);
         loop {
             let next = self.level().next;
@@ -375,7 +375,7 @@ impl Machine {
             }
             let mut need = None;
             match op {
-                Op::Run(site) => need = self.run(&workflow, *site, world),
+                Op::Run(site) => need = self.run(&workflow, *site, lookup),
                 Op::Apply(builtin) => {
                     let params =
                         builtin.apply(self.params.clone(), &mut self.level().frames, workflow.form);
@@ -408,7 +408,7 @@ impl Machine {
                         starts.iter().map(|&start| (start, self.params.clone())).collect();
                     return self.fork(branches, *join, place);
                 }
-                Op::Map { join, place } => need = self.map(*join, place, world),
+                Op::Map { join, place } => need = self.map(*join, place, lookup),
                 Op::Stop => self.level().next = ENDED,
             }
             if let Some(need) = need {

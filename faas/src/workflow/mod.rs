@@ -25,4 +25,4 @@ mod updating;
 mod value;
 
 pub use self::updating::PLACEHOLDER;
-pub(crate) use self::updating::{check, give_way_to_code};
+pub(crate) use self::updating::{check, drop_stale_workflow};

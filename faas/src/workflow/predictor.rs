@@ -81,7 +81,7 @@ impl Query<'_> {
 }
 
 #[derive(Clone, Debug)]
-struct Habits {
+struct SiteStats {
     /// That it answers as it did the last time that it had the same input.
     repeats: Odds,
     /// That it answers as it did last time, whatever the input.
@@ -100,11 +100,11 @@ struct Habits {
 
 /// By site.
 #[derive(Debug)]
-pub(crate) struct Predictor(Vec<Habits>);
+pub(crate) struct Predictor(Vec<SiteStats>);
 
 impl Predictor {
     pub(super) fn new(sites: usize) -> Self {
-        let habits = Habits {
+        let stats = SiteStats {
             repeats: Odds::from(0.9),
             is_constant: Odds::from(0.25),
             last: None,
@@ -114,25 +114,25 @@ impl Predictor {
             long_runs: 0,
             longest: None,
         };
-        Self(vec![habits; sites])
+        Self(vec![stats; sites])
     }
 
     /// `recalled` is what it last answered to this input.
     pub(super) fn guess(&self, stage: &Query<'_>, recalled: Option<&Answer>) -> Option<Guess> {
-        let habits = &self.0[stage.site];
+        let stats = &self.0[stage.site];
         let guess = |answer: Option<&Answer>, odds: Odds| {
             Some(Guess { answer: answer?.clone(), chance: odds.chance })
         };
-        let branch = habits.branches.get(&stage.path).map(|odds| Guess {
+        let branch = stats.branches.get(&stage.path).map(|odds| Guess {
             answer: stage.deciding(odds.chance > 0.5),
             chance: odds.chance.max(1.0 - odds.chance),
         });
         let same = Answer { status: Status::Success, result: stage.input.clone() };
         let all = [
             branch,
-            guess(habits.last.as_ref().map(|(_, last)| last), habits.is_constant),
-            guess(Some(&same), habits.passes_input),
-            guess(recalled, habits.repeats),
+            guess(stats.last.as_ref().map(|(_, last)| last), stats.is_constant),
+            guess(Some(&same), stats.passes_input),
+            guess(recalled, stats.repeats),
         ];
         all.into_iter()
             .flatten()
@@ -141,25 +141,25 @@ impl Predictor {
     }
 
     pub(super) fn learn(&mut self, stage: &Query<'_>, recalled: Option<&Answer>, answer: &Answer) {
-        let habits = &mut self.0[stage.site];
+        let stats = &mut self.0[stage.site];
         let decision = stage.decision(answer).filter(|_| stage.is_test);
         let agrees = |earlier: &Answer| {
             earlier == answer || decision.is_some() && stage.decision(earlier) == decision
         };
-        recalled.into_iter().for_each(|earlier| habits.repeats.learn(agrees(earlier)));
+        recalled.into_iter().for_each(|earlier| stats.repeats.learn(agrees(earlier)));
         if let Some(truth) = decision {
-            if habits.branches.len() == MAX_PATHS && !habits.branches.contains_key(&stage.path) {
-                habits.branches.clear();
+            if stats.branches.len() == MAX_PATHS && !stats.branches.contains_key(&stage.path) {
+                stats.branches.clear();
             }
-            return habits.branches.entry(stage.path).or_insert(Odds::from(0.5)).learn(truth);
+            return stats.branches.entry(stage.path).or_insert(Odds::from(0.5)).learn(truth);
         }
         // The same answer to the same input says nothing of other inputs.
         let input = FxBuildHasher.hash_one(stage.input);
-        if let Some((_, last)) = habits.last.as_ref().filter(|(earlier, _)| *earlier != input) {
-            habits.is_constant.learn(last == answer);
+        if let Some((_, last)) = stats.last.as_ref().filter(|(earlier, _)| *earlier != input) {
+            stats.is_constant.learn(last == answer);
         }
-        habits.passes_input.learn(is_same(&answer.result, stage.input));
-        habits.last = (answer.result.len() <= MAX_USUAL_BYTES).then(|| (input, answer.clone()));
+        stats.passes_input.learn(is_same(&answer.result, stage.input));
+        stats.last = (answer.result.len() <= MAX_USUAL_BYTES).then(|| (input, answer.clone()));
     }
 
     pub(super) fn note_time(&mut self, site: usize, time: Duration) {

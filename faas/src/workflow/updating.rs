@@ -39,7 +39,7 @@ fn is_unchanged(annotation: &str, action: &Action, old: &Action) -> bool {
 /// An update keeps annotations, and a workflow in one of them would run in place of the update's
 /// code or sequence. This takes such a workflow away. `sends_definition` says whether the request
 /// itself has a definition.
-pub(crate) fn give_way_to_code(
+pub(crate) fn drop_stale_workflow(
     action: &mut Action,
     code: Option<&[u8]>,
     old: Option<&Action>,

@@ -1,7 +1,7 @@
 //! `manx warming`
 
 use anyhow::Result;
-use manx_faas::warming::planner::Outlook;
+use manx_faas::warming::planner::Forecast;
 use serde::Deserialize;
 
 use super::tables::{self, NOTHING};
@@ -32,7 +32,7 @@ struct Function {
     handlers: u32,
     mib: f64,
     predictor: Option<String>,
-    outlook: Option<Outlook>,
+    outlook: Option<Forecast>,
 }
 
 fn row(Function { name, trigger, handlers, mib, predictor, outlook }: Function) -> Vec<String> {

@@ -3,19 +3,19 @@
 use manx_host::scheduling;
 
 use super::Engine;
-use super::observing::Member;
+use super::observing::HandlerEntry;
 use super::pools::AFTERWARDS;
 use crate::dispatch::policy::{CallId, Decision, HandlerId};
 
-const THRONG_PER_CORE: usize = 4;
+const OVERSUBSCRIBED_PER_CORE: usize = 4;
 /// The pacer and the policy each answer the other, and are made to stop after this many rounds.
 const MAX_PACING_ROUNDS: usize = 4;
 const LIVE: &str = "decisions name only live handlers";
 
-impl Member {
-    fn set_patient(&mut self, is_patient: bool) {
-        if std::mem::replace(&mut self.is_patient, is_patient) != is_patient {
-            scheduling::set_sched_batch(self.handler.pid(), is_patient);
+impl HandlerEntry {
+    fn set_sched_batch(&mut self, is_sched_batch: bool) {
+        if std::mem::replace(&mut self.is_sched_batch, is_sched_batch) != is_sched_batch {
+            scheduling::set_sched_batch(self.handler.pid(), is_sched_batch);
         }
     }
 }
@@ -52,7 +52,7 @@ impl Engine {
         let begins = !std::mem::replace(&mut self.is_watching, should_watch) && should_watch;
         if begins {
             for id in self.busy.iter().copied().collect::<Vec<_>>() {
-                self.members[&id].handler.set_watched(true);
+                self.handlers[&id].handler.set_watched(true);
                 self.collect(id);
             }
         }
@@ -71,36 +71,38 @@ impl Engine {
         // In a throng of brief calls, each wake would preempt the server halfway through its turn.
         // The gap between the two thresholds keeps handlers from changing class at every call.
         let is_crowded = self.busy.len() > self.cores.len() && !self.policy.has_long_work();
-        let is_thronged = is_crowded && self.busy.len() > THRONG_PER_CORE * self.cores.len();
+        let is_oversubscribed =
+            is_crowded && self.busy.len() > OVERSUBSCRIBED_PER_CORE * self.cores.len();
         for (index, &decision) in decisions.iter().enumerate() {
             match decision {
                 Decision::Post { handler, call } => self.post(handler, call),
-                Decision::Run { handler, core, is_firm } => {
+                Decision::Run { handler, core, must_steer } => {
                     let first_call = match decisions.get(index + 1) {
                         Some(&Decision::Post { handler: to, call }) if to == handler => Some(call),
                         _ => None,
                     };
                     let core = self.paced_core(handler, first_call, core);
-                    if is_firm {
-                        self.urgency.raise(now);
+                    if must_steer {
+                        self.short_slices.raise(now);
                         self.pacing.steered(handler, now);
                     }
                     let is_steering = is_contended || self.policy.needs_steering(handler);
                     let is_queued = self.policy.is_queued(handler);
-                    let member = self.member(handler);
+                    let entry = self.entry(handler);
                     if is_pinning {
-                        member.handler.pin(core);
-                    } else if is_firm && is_steering {
-                        member.handler.steer(core);
+                        entry.handler.pin(core);
+                    } else if must_steer && is_steering {
+                        entry.handler.steer(core);
                     }
-                    member.set_patient(
+                    entry.set_sched_batch(
                         is_queued
-                            || (!is_firm && (is_thronged || (member.is_patient && is_crowded))),
+                            || (!must_steer
+                                && (is_oversubscribed || (entry.is_sched_batch && is_crowded))),
                     );
-                    member.changed_at = now;
-                    member.handler.release(now);
+                    entry.changed_at = now;
+                    entry.handler.release(now);
                 }
-                Decision::Hold { handler } => self.member(handler).handler.hold(now),
+                Decision::Hold { handler } => self.entry(handler).handler.hold(now),
                 Decision::Recall { .. } => {}
                 Decision::Spawn { pool } => self.spawn(pool),
                 Decision::Retire { handler } => self.retire(handler),
@@ -111,16 +113,16 @@ impl Engine {
         let mut has_recalled = false;
         for &decision in decisions {
             match decision {
-                Decision::Post { handler, .. } => self.member(handler).handler.wake(),
+                Decision::Post { handler, .. } => self.entry(handler).handler.wake(),
                 Decision::Recall { handler } => has_recalled |= self.recall(handler, 1),
                 _ => {}
             }
         }
         for &decision in decisions.iter().filter(|_| !is_pinning) {
-            if let Decision::Run { handler, is_firm: true, .. } = decision {
-                let member = self.members.get_mut(&handler).expect(LIVE);
-                if member.handler.is_pinned() {
-                    member.handler.unpin(&self.cores);
+            if let Decision::Run { handler, must_steer: true, .. } = decision {
+                let entry = self.handlers.get_mut(&handler).expect(LIVE);
+                if entry.handler.is_pinned() {
+                    entry.handler.unpin(&self.cores);
                 }
             }
         }
@@ -128,28 +130,27 @@ impl Engine {
     }
 
     fn retire(&mut self, id: HandlerId) {
-        if let Some(member) = self.members.remove(&id).filter(|member| member.handler.is_single_use)
-        {
+        if let Some(entry) = self.handlers.remove(&id).filter(|entry| entry.handler.is_single_use) {
             tokio::spawn(async move {
                 tokio::time::sleep(AFTERWARDS).await;
-                drop(member);
+                drop(entry);
             });
         }
     }
 
-    fn member(&mut self, id: HandlerId) -> &mut Member {
-        self.members.get_mut(&id).expect(LIVE)
+    fn entry(&mut self, id: HandlerId) -> &mut HandlerEntry {
+        self.handlers.get_mut(&id).expect(LIVE)
     }
 
     fn post(&mut self, id: HandlerId, call: CallId) {
         let job = self.waiting.remove(&call).expect("the policy posts only waiting calls");
-        let member = self.members.get_mut(&id).expect(LIVE);
+        let entry = self.handlers.get_mut(&id).expect(LIVE);
         if let Some(mark) = &job.call.context.start_mark {
             mark.set();
         }
-        if member.handler.front().is_none() {
-            member.handler.set_watched(self.is_watching);
-            member.changed_at = self.now;
+        if entry.handler.front().is_none() {
+            entry.handler.set_watched(self.is_watching);
+            entry.changed_at = self.now;
             self.busy.insert(id);
         }
         if let Some(turn) = &job.call.context.turn {
@@ -157,17 +158,17 @@ impl Engine {
             self.early.extend((!turn.is_due()).then_some(id));
         }
         if let Some(transaction) = &job.call.context.transaction {
-            self.recent_transactions.note(member.handler.number, transaction.id());
+            self.recent_transactions.note(entry.handler.number, transaction.id());
         }
         self.pacing.posted(call, id);
-        member.handler.post(job, self.now, self.policy.brief_stretches(member.pool));
+        entry.handler.post(job, self.now, self.policy.brief_stretches(entry.pool));
     }
 
     /// Requeues the calls that a handler has not begun, beyond its first `keep`. True if any.
     pub(super) fn recall(&mut self, id: HandlerId, keep: usize) -> bool {
         let before = self.waiting.len();
         while let Some(job) =
-            self.members.get_mut(&id).and_then(|member| member.handler.recall(keep))
+            self.handlers.get_mut(&id).and_then(|entry| entry.handler.recall(keep))
         {
             self.policy.returned(id);
             self.pacing.returned(job.key);

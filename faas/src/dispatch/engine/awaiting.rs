@@ -9,7 +9,7 @@ use crate::clock;
 use crate::dispatch::policy::HandlerId;
 
 /// The server does nothing else meanwhile.
-const PATIENCE: Duration = Duration::from_micros(25);
+const MAX_SPIN: Duration = Duration::from_micros(25);
 
 const LONE_CALLS: u8 = 8;
 
@@ -41,7 +41,7 @@ pub(super) struct LastCall {
 impl LastCall {
     /// On the server's own core, the handler could not run until the wait was over.
     fn is_worth_awaiting(self, server_core: Option<CoreId>) -> bool {
-        self.took < PATIENCE * 2 / 3 && server_core.is_some_and(|core| core != self.core)
+        self.took < MAX_SPIN * 2 / 3 && server_core.is_some_and(|core| core != self.core)
     }
 }
 
@@ -52,13 +52,13 @@ impl Engine {
             return None;
         }
         let &id = self.busy.iter().next()?;
-        let member = self.members.get_mut(&id)?;
-        let last_call = member.last_call.take()?;
+        let entry = self.handlers.get_mut(&id)?;
+        let last_call = entry.last_call.take()?;
         let server_core = || nix::sched::sched_getcpu().ok().map(CoreId);
-        if !(member.handler.took_lone_call_awake() && last_call.is_worth_awaiting(server_core())) {
+        if !(entry.handler.took_lone_call_awake() && last_call.is_worth_awaiting(server_core())) {
             return None;
         }
-        member.handler.spin_for_reply(clock::monotonic() + PATIENCE);
+        entry.handler.spin_for_reply(clock::monotonic() + MAX_SPIN);
         Some(id)
     }
 }

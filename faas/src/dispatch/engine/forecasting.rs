@@ -18,7 +18,7 @@ use crate::power::{SharedProfile, features};
 const BRIEF_SAMPLING: u64 = 32;
 
 /// What a pool keeps of its function's history.
-pub(super) struct Acquaintance {
+pub(super) struct PoolHistory {
     profile: SharedProfile,
     /// Placing its calls would cost more than they do.
     is_brief: bool,
@@ -37,12 +37,12 @@ impl Engine {
         else {
             return false;
         };
-        (pacing.last_wanted, job.teaches) = (self.now, true);
+        (pacing.last_wanted, job.is_sampled) = (self.now, true);
         let start =
             || Pacer::new(Arc::clone(frequencies), self.cores.iter().copied().collect(), self.now);
         let pacer = pacing.pacer.get_or_insert_with(start);
         let pool = self.pools.by_id.get_mut(&id).expect("it was just asked for");
-        let known = pool.acquaintance.get_or_insert_with(|| Acquaintance {
+        let known = pool.history.get_or_insert_with(|| PoolHistory {
             profile: pacing.profiles.open(&pool.deployed, &frequencies.machine),
             is_brief: false,
         });
@@ -58,7 +58,7 @@ impl Engine {
         // An import is part of no forecast.
         let is_taken = forecast
             .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())
-            .filter(|_| self.policy.census(id).handlers() > 0)
+            .filter(|_| self.policy.counts(id).handlers() > 0)
             .is_some_and(|forecast| pacer.submit(JobId(job.key.0), due, forecast));
         if is_taken {
             pacing.gate(job.key);
@@ -93,9 +93,9 @@ impl Pacing {
             self.power_info.busy_watts.map(|watts| watts * power * running.as_secs_f64());
 
         // A pool's first call pays for lazy imports.
-        let teaches = job.teaches && outcome.status == Status::Success && pool.calls > 0;
+        let is_sampled = job.is_sampled && outcome.status == Status::Success && pool.calls > 0;
         // A boosted core is faster than any of the gears.
-        let known = pool.acquaintance.as_mut().filter(|_| teaches && !self.power_info.is_boosted);
+        let known = pool.history.as_mut().filter(|_| is_sampled && !self.power_info.is_boosted);
         let Some((known, frequencies)) = known.zip(self.power_info.frequencies.as_ref()) else {
             return;
         };

@@ -61,27 +61,27 @@ impl Engine {
             .then_some(interval)
     }
 
-    pub(super) fn keep_house(&mut self) {
+    pub(super) fn do_housekeeping(&mut self) {
         self.housekeeping.last = self.now;
         self.measure_load();
         let have_changed = self.renew_cores();
         self.renew_pacing(have_changed);
         if !self.policy.has_long_work() {
-            self.urgency.relax(self.now);
+            self.short_slices.relax(self.now);
         }
         self.policy.set_shares();
         self.policy.shrink(false);
         self.expire_waiting();
         self.unload_unwanted();
         self.renew_tiles();
-        let house = &mut self.housekeeping;
-        if house.is_stale
-            && !house.is_measuring
-            && self.now >= house.last_measured + MEMORY_INTERVAL
+        let housekeeping = &mut self.housekeeping;
+        if housekeeping.is_stale
+            && !housekeeping.is_measuring
+            && self.now >= housekeeping.last_measured + MEMORY_INTERVAL
         {
             // A call that has not ended may use more afterwards.
-            house.is_stale = !(self.busy.is_empty() && self.waiting.is_empty());
-            house.is_measuring = true;
+            housekeeping.is_stale = !(self.busy.is_empty() && self.waiting.is_empty());
+            housekeeping.is_measuring = true;
             self.measure_memory();
         }
     }
@@ -96,7 +96,7 @@ impl Engine {
             self.policy.set_cores(&cores);
             self.services.launcher.set_cores(cores.clone());
             self.cores = cores;
-            self.move_fences();
+            self.renew_core_caps();
         }
         have_changed
     }
@@ -133,8 +133,8 @@ impl Engine {
         let is_crowded = self.pools.by_id.len() > functions.max_handlers.get();
         let pools = self.pools.by_id.iter().filter(|&(&id, pool)| {
             pool.deployed.is_superseded()
-                || pool.tenure.is_over(pool.last_called + keep_alive, self.now)
-                || (is_crowded && self.policy.census(id).handlers() == 0)
+                || pool.retention.is_over(pool.last_called + keep_alive, self.now)
+                || (is_crowded && self.policy.counts(id).handlers() == 0)
         });
         for id in pools.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.unload(id);
@@ -148,7 +148,7 @@ impl Engine {
             .iter()
             .filter_map(|(&id, pool)| Some((id, None, pool.template.pid()?)));
         let handlers =
-            self.members.iter().map(|(&id, member)| (member.pool, Some(id), member.handler.pid()));
+            self.handlers.iter().map(|(&id, entry)| (entry.pool, Some(id), entry.handler.pid()));
         let processes: Vec<_> = templates.chain(handlers).collect();
         let (outbox, budget_bytes) = (self.outbox.clone(), self.housekeeping.budget_bytes);
         tokio::task::spawn_blocking(move || {
@@ -159,10 +159,10 @@ impl Engine {
     /// A loaded action leaves what its largest handler does not use of its limit.
     fn offer_unused_memory(&self, reading: &MemoryReading) {
         let mut used: FxHashMap<PoolId, usize> = FxHashMap::default();
-        for (member, vitals) in
-            reading.handlers.iter().filter_map(|(id, it, _)| Some((self.members.get(id)?, it)))
+        for (entry, vitals) in
+            reading.handlers.iter().filter_map(|(id, it, _)| Some((self.handlers.get(id)?, it)))
         {
-            let largest = used.entry(member.pool).or_default();
+            let largest = used.entry(entry.pool).or_default();
             *largest = vitals.memory_bytes.max(*largest);
         }
         let mut unused = HashMap::new();

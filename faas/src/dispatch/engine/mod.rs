@@ -2,17 +2,17 @@
 
 mod acting;
 mod awaiting;
-mod fences;
+mod core_caps;
 mod forecasting;
 mod housekeeping;
+mod monitor;
 mod observing;
 mod pacing;
-mod patrol;
 pub(super) mod pools;
+mod short_slices;
 mod speculating;
 mod stateful;
 mod tiling;
-mod urgency;
 pub(super) mod warming;
 
 use std::cmp::Reverse;
@@ -31,14 +31,14 @@ use tokio::time::Instant;
 
 use self::awaiting::Streak;
 use self::housekeeping::{Housekeeping, MemoryReading};
-use self::observing::Member;
+use self::monitor::Monitor;
+use self::observing::HandlerEntry;
 use self::pacing::Pacing;
-use self::patrol::Patrol;
 use self::pools::{Pools, Snapshot};
+use self::short_slices::ShortSlices;
 use self::speculating::Load;
-use self::tiling::Module;
-use self::urgency::Urgency;
-use self::warming::{Demand, Order, Timings};
+use self::tiling::TileModule;
+use self::warming::{Demand, PoolOrder, Timings};
 use super::call::{Call, Lineage};
 use super::callers::{HandlerNumber, RecentTransactions};
 use super::handler::Handler;
@@ -59,7 +59,7 @@ use crate::sandbox::LaunchError;
 use crate::speculation::Turn;
 
 /// How often plans are made while time alone can change them.
-const EXPECTANT_TICK: Duration = Duration::from_millis(1);
+const REPLAN_INTERVAL: Duration = Duration::from_millis(1);
 const MESSAGES_PER_TURN: usize = 256;
 
 #[derive(Debug)]
@@ -69,12 +69,12 @@ pub(super) enum Message {
     WarmLater(Box<Call>, Weak<()>),
     Survey(oneshot::Sender<Vec<Demand>>),
     /// With how long they hold.
-    Orders(Vec<Order>, Duration),
+    Orders(Vec<PoolOrder>, Duration),
     Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
     CheckFiles(Arc<Deployed>, Option<Arc<Turn>>, oneshot::Sender<()>),
     Rang(HandlerId),
     /// A handler printed or died.
-    Stirred(HandlerId),
+    ProcessEvent(HandlerId),
     /// Its effect filter has stopped it, or let it go on.
     Filtered(HandlerId),
     Spawned(PoolId, Box<Result<Handler, LaunchError>>),
@@ -91,7 +91,7 @@ pub(super) struct Engine {
     policy: Policy,
     cores: Vec<CoreId>,
     pools: Pools,
-    members: FxHashMap<HandlerId, Member>,
+    handlers: FxHashMap<HandlerId, HandlerEntry>,
     /// Handlers that have a call.
     busy: FxHashSet<HandlerId>,
     /// Calls that no handler has.
@@ -105,16 +105,16 @@ pub(super) struct Engine {
     unsurveyed: FxHashMap<Instance, Demand>,
     now: Duration,
     streak: Streak<Option<task::Id>>,
-    urgency: Urgency,
-    patrol: Patrol,
-    module: Module,
+    short_slices: ShortSlices,
+    monitor: Monitor,
+    module: TileModule,
     pacing: Pacing,
     housekeeping: Housekeeping,
     /// Whether handlers report blocking and waking as they happen. While every call can have a
     /// core those change nothing, and so they cost a call no system call.
     is_watching: bool,
     is_stopping: bool,
-    last_key: u64,
+    last_id: u64,
     last_number: HandlerNumber,
     recent_transactions: RecentTransactions,
     decisions: Vec<Decision>,
@@ -140,7 +140,7 @@ impl Engine {
         }
         Self {
             policy,
-            module: Module::default(),
+            module: TileModule::default(),
             pacing: Pacing::new(profiles),
             housekeeping: Housekeeping::new(config),
             cores: services.launcher.cores(),
@@ -148,7 +148,7 @@ impl Engine {
             services,
             outbox,
             pools: Pools::default(),
-            members: FxHashMap::default(),
+            handlers: FxHashMap::default(),
             busy: FxHashSet::default(),
             waiting: FxHashMap::default(),
             early: Vec::new(),
@@ -158,11 +158,11 @@ impl Engine {
             unsurveyed: FxHashMap::default(),
             now: Duration::ZERO,
             streak: Streak::default(),
-            urgency: Urgency::default(),
-            patrol: Patrol::default(),
+            short_slices: ShortSlices::default(),
+            monitor: Monitor::default(),
             is_watching: false,
             is_stopping: false,
-            last_key: 0,
+            last_id: 0,
             last_number: HandlerNumber(0),
             recent_transactions: RecentTransactions::default(),
             decisions: Vec::new(),
@@ -194,12 +194,12 @@ impl Engine {
     }
 
     fn tick_interval(&self) -> Option<Duration> {
-        let usual = if self.is_watching && self.policy.is_expectant() {
-            Some(EXPECTANT_TICK)
+        let usual = if self.is_watching && self.policy.needs_ticks() {
+            Some(REPLAN_INTERVAL)
         } else if self.busy.is_empty() {
             self.housekeeping_interval()
         } else {
-            Some(patrol::INTERVAL)
+            Some(monitor::INTERVAL)
         };
         let review = self.pacing.next_review().map(|at| at.saturating_sub(self.now));
         usual.into_iter().chain(review).min()
@@ -219,7 +219,7 @@ impl Engine {
                 Message::Warm(job) => self.warm(*job),
                 Message::WarmLater(call, workflow) => self.warm_for(&call, workflow),
                 Message::Survey(answer) => drop(answer.send(self.survey())),
-                Message::Orders(orders, lease) => self.obey(orders, lease),
+                Message::Orders(orders, lease) => self.apply_orders(orders, lease),
                 Message::Calling(caller, namespace, answer) => {
                     _ = answer.send(self.lineage(caller, &namespace));
                 }
@@ -228,13 +228,13 @@ impl Engine {
                     _ = done.send(());
                 }
                 Message::Rang(id) => self.answer_bell(id),
-                Message::Stirred(id) => self.observe(id),
+                Message::ProcessEvent(id) => self.observe(id),
                 Message::Spawned(pool, started) => match *started {
                     Ok(mut handler) => {
                         self.pools.report_warm(pool, &mut handler);
                         self.note_loaded(pool, handler.pid());
-                        self.fence(pool, &mut handler);
-                        self.enlist(pool, handler);
+                        self.apply_core_cap(pool, &mut handler);
+                        self.add_handler(pool, handler);
                     }
                     Err(error) => self.spawn_failed(pool, &error),
                 },
@@ -252,11 +252,11 @@ impl Engine {
             self.expire_waiting();
             self.review_turns();
         }
-        if self.now >= self.patrol.last + patrol::INTERVAL {
-            self.patrol();
+        if self.now >= self.monitor.last + monitor::INTERVAL {
+            self.monitor();
         }
         if self.now >= self.housekeeping.last + housekeeping::INTERVAL {
-            self.keep_house();
+            self.do_housekeeping();
         }
         self.read_module();
         self.settle();
@@ -264,7 +264,7 @@ impl Engine {
     }
 
     fn lineage(&self, caller: HandlerNumber, namespace: &Namespace) -> Lineage {
-        let mut handlers = self.busy.iter().map(|id| &self.members[id].handler);
+        let mut handlers = self.busy.iter().map(|id| &self.handlers[id].handler);
         let job = handlers.find(|handler| handler.number == caller).and_then(Handler::in_progress);
         let call =
             job.map(|job| &job.call).filter(|it| it.context.namespace.name == namespace.name);
@@ -310,12 +310,12 @@ impl Engine {
         if job.call.context.is_cancelled() {
             return job.refuse(Outcome::error(Status::InternalError, CANCELLED), self.now);
         }
-        self.last_key += 1;
-        job.key = CallId(self.last_key);
+        self.last_id += 1;
+        job.key = CallId(self.last_id);
         self.housekeeping.note_activity();
         let pool = self.pool_for(&job.call);
         if job.call.context.trial.is_none() {
-            self.pool(pool).tenure.note_call();
+            self.pool(pool).retention.note_call();
         }
         if self.offer_to_pacer(pool, &mut job) {
             self.waiting.insert(job.key, job);

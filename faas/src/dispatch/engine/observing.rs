@@ -17,19 +17,19 @@ use crate::sandbox::{Exit, Template, procfs};
 const MAX_DEAD_HANDLERS: u8 = 3;
 
 /// Turns a descriptor's readiness into a message, which spares each handler a task.
-struct Alarm {
+struct MessageWaker {
     message: fn(HandlerId) -> Message,
     handler: HandlerId,
     outbox: mpsc::UnboundedSender<Message>,
 }
 
-impl Wake for Alarm {
+impl Wake for MessageWaker {
     fn wake(self: Arc<Self>) {
         let _ = self.outbox.send((self.message)(self.handler));
     }
 }
 
-pub(super) struct Member {
+pub(super) struct HandlerEntry {
     pub(super) handler: Handler,
     pub(super) pool: PoolId,
     on_bell: Waker,
@@ -37,7 +37,7 @@ pub(super) struct Member {
     /// What the policy was last told.
     pub(super) is_blocked: bool,
     /// Its wakes do not preempt.
-    pub(super) is_patient: bool,
+    pub(super) is_sched_batch: bool,
     /// When it was last seen to start a call, block or wake.
     pub(super) changed_at: Duration,
     /// Set from the end of a speculative stage until its turn.
@@ -48,23 +48,24 @@ pub(super) struct Member {
 }
 
 impl Engine {
-    pub(super) fn enlist(&mut self, pool: PoolId, mut handler: Handler) {
-        self.last_key += 1;
-        let id = HandlerId(self.last_key);
-        let alarm =
-            |message| Arc::new(Alarm { message, handler: id, outbox: self.outbox.clone() }).into();
-        let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::Stirred));
+    pub(super) fn add_handler(&mut self, pool: PoolId, mut handler: Handler) {
+        self.last_id += 1;
+        let id = HandlerId(self.last_id);
+        let alarm = |message| {
+            Arc::new(MessageWaker { message, handler: id, outbox: self.outbox.clone() }).into()
+        };
+        let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::ProcessEvent));
         let outbox = self.outbox.clone();
         handler.start_filter(move || drop(outbox.send(Message::Filtered(id))));
-        self.members.insert(
+        self.handlers.insert(
             id,
-            Member {
+            HandlerEntry {
                 handler,
                 pool,
                 on_bell,
                 on_process,
                 is_blocked: false,
-                is_patient: false,
+                is_sched_batch: false,
                 changed_at: self.now,
                 parked: None,
                 last_call: None,
@@ -77,50 +78,50 @@ impl Engine {
     }
 
     pub(super) fn answer_bell(&mut self, id: HandlerId) {
-        let Some(member) = self.members.get(&id) else { return };
-        member.handler.poll_bell(&mut task::Context::from_waker(&member.on_bell));
+        let Some(entry) = self.handlers.get(&id) else { return };
+        entry.handler.poll_bell(&mut task::Context::from_waker(&entry.on_bell));
         self.collect(id);
     }
 
     pub(super) fn observe(&mut self, id: HandlerId) {
-        let Some(member) = self.members.get_mut(&id) else { return };
-        let exit = member.handler.poll_process(&mut task::Context::from_waker(&member.on_process));
+        let Some(entry) = self.handlers.get_mut(&id) else { return };
+        let exit = entry.handler.poll_process(&mut task::Context::from_waker(&entry.on_process));
         self.collect(id);
         if let Some(exit) = exit {
-            self.bury(id, exit);
+            self.handle_exit(id, exit);
         }
     }
 
     /// Answers a handler's finished calls, and tells the policy what state it is in.
     pub(super) fn collect(&mut self, id: HandlerId) {
-        let Some(member) = self.members.get_mut(&id).filter(|it| it.parked.is_none()) else {
+        let Some(entry) = self.handlers.get_mut(&id).filter(|it| it.parked.is_none()) else {
             return;
         };
-        let finished_on = member.handler.take_finished_core();
+        let finished_on = entry.handler.take_finished_core();
         if let Some(core) = finished_on {
             self.policy.seen_on(id, core);
         }
         let mut has_finished = false;
         let mut moves_to = None;
-        while let Some((job, mut outcome, sample)) = member.handler.take_finished(self.now) {
-            member.last_call = finished_on.map(|core| LastCall { took: outcome.duration, core });
+        while let Some((job, mut outcome, sample)) = entry.handler.take_finished(self.now) {
+            entry.last_call = finished_on.map(|core| LastCall { took: outcome.duration, core });
             let turn = job.call.context.turn.clone();
             let is_early = turn.as_ref().is_some_and(|turn| !turn.is_due());
-            let is_spent = member.handler.is_spent(outcome.status);
+            let is_spent = entry.handler.is_spent(outcome.status);
             if !(is_early || is_spent) {
                 self.policy.finished(id, sample);
             }
             self.load.running += job.counted(sample.running, self.now);
-            if let Some(pool) = self.pools.by_id.get_mut(&member.pool) {
+            if let Some(pool) = self.pools.by_id.get_mut(&entry.pool) {
                 self.pacing.conclude(pool, &job, &mut outcome, self.now);
-                pool.tenure.note_outcome(&outcome);
+                pool.retention.note_outcome(&outcome);
                 (pool.calls, pool.running) = (pool.calls + 1, pool.running + sample.running);
             }
             if let Some(trial) = &job.call.context.trial {
-                trial.note_memory(&job.call.action, procfs::peak_bytes(member.handler.pid()));
+                trial.note_memory(&job.call.action, procfs::peak_bytes(entry.handler.pid()));
             }
             let is_stage = turn.as_ref().is_some_and(|turn| turn.transaction.get().is_none());
-            if is_stage && !is_early && member.handler.has_changed_files() {
+            if is_stage && !is_early && entry.handler.has_changed_files() {
                 moves_to = stateful::as_ordinary(&job.call);
             }
             turn.iter().for_each(|turn| turn.finish());
@@ -133,19 +134,19 @@ impl Engine {
             }
             has_finished = true;
         }
-        let has_asked = member.handler.take_request(self.now);
-        let (is_idle, is_blocked) = (member.handler.front().is_none(), member.handler.is_blocked());
-        if has_finished || member.is_blocked != is_blocked {
-            member.changed_at = self.now;
+        let has_asked = entry.handler.take_request(self.now);
+        let (is_idle, is_blocked) = (entry.handler.front().is_none(), entry.handler.is_blocked());
+        if has_finished || entry.is_blocked != is_blocked {
+            entry.changed_at = self.now;
         }
-        let paced = member.handler.front().and_then(|job| self.pacing.of(job.key));
-        match (std::mem::replace(&mut member.is_blocked, is_blocked), is_blocked) {
+        let paced = entry.handler.front().and_then(|job| self.pacing.of(job.key));
+        match (std::mem::replace(&mut entry.is_blocked, is_blocked), is_blocked) {
             (_, false) if has_asked => match paced {
                 Some((pacer, job)) => {
                     pacer.woke(job, true);
                     self.policy.blocked(id);
                 }
-                None => self.policy.asked(id, member.handler.blocks()),
+                None => self.policy.asked(id, entry.handler.blocks()),
             },
             (false, true) => {
                 paced.into_iter().for_each(|(pacer, job)| pacer.blocked(job));
@@ -153,15 +154,15 @@ impl Engine {
             }
             (true, false) => {
                 paced.into_iter().for_each(|(pacer, job)| pacer.woke(job, false));
-                self.policy.woke(id, member.handler.blocks());
+                self.policy.woke(id, entry.handler.blocks());
             }
             _ => {}
         }
-        let core = member.handler.take_core();
-        let is_spoiled = has_finished && member.handler.is_spoiled(self.now);
+        let core = entry.handler.take_core();
+        let is_contaminated = has_finished && entry.handler.is_contaminated(self.now);
         if is_idle || is_blocked {
             // A hold can cross the handler's own report. Left stopped, it would never wake.
-            member.handler.release(self.now);
+            entry.handler.release(self.now);
         }
         if is_idle && has_finished {
             self.busy.remove(&id);
@@ -169,15 +170,15 @@ impl Engine {
         if let Some(core) = core {
             self.seen_on(id, core);
         }
-        if is_spoiled {
+        if is_contaminated {
             self.policy.replace(id);
         } else if let Some(call) = moves_to {
             self.move_to_pool_of(id, &call);
         }
     }
 
-    fn bury(&mut self, id: HandlerId, exit: Exit) {
-        let handler = &mut self.members.get_mut(&id).expect("it was just observed").handler;
+    fn handle_exit(&mut self, id: HandlerId, exit: Exit) {
+        let handler = &mut self.handlers.get_mut(&id).expect("it was just observed").handler;
         let may_retry = handler.front().is_some_and(|job| job.dead_handlers < MAX_DEAD_HANDLERS);
         let (front, memory_kill) = (handler.front().map(|job| job.key), handler.memory_kill(exit));
         self.recall(id, usize::from(!may_retry));
@@ -192,8 +193,8 @@ impl Engine {
 
     /// Ends a handler, and fails whatever calls it still has.
     pub(super) fn kill(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
-        let Some(mut member) = self.members.remove(&id) else { return };
-        while let Some((job, outcome)) = member.handler.abort(status, message, self.now) {
+        let Some(mut entry) = self.handlers.remove(&id) else { return };
+        while let Some((job, outcome)) = entry.handler.abort(status, message, self.now) {
             self.pacing.end(job.key);
             job.answer(Outcome { timed_out, ..outcome });
         }

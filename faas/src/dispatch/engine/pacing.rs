@@ -115,7 +115,7 @@ impl Pacing {
 impl Engine {
     pub(super) fn seen_on(&mut self, id: HandlerId, core: CoreId) {
         self.policy.seen_on(id, core);
-        let front = || self.members.get(&id)?.handler.front();
+        let front = || self.handlers.get(&id)?.handler.front();
         let call = self.pacing.has_calls().then(front).flatten().map(|job| job.key);
         if let Some((pacer, job)) = call.and_then(|call| self.pacing.of(call)) {
             pacer.seen_on(job, core);
@@ -124,11 +124,11 @@ impl Engine {
 
     /// Handlers are not pinned, so a frequency has to follow its call.
     pub(super) fn locate(&mut self, id: HandlerId) {
-        let member = self
-            .members
+        let entry = self
+            .handlers
             .get(&id)
             .filter(|it| self.pacing.pacer.is_some() && it.handler.is_unexplained());
-        if let Some(core) = member.and_then(|member| procfs::core(member.handler.pid())) {
+        if let Some(core) = entry.and_then(|entry| procfs::core(entry.handler.pid())) {
             self.seen_on(id, core);
         }
     }
@@ -137,7 +137,7 @@ impl Engine {
     pub(super) fn report_ordinary_calls(&mut self) -> bool {
         let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
         let is_ordinary = |(id, _): &(HandlerId, CoreId)| {
-            let front = self.members.get(id).and_then(|member| member.handler.front());
+            let front = self.handlers.get(id).and_then(|entry| entry.handler.front());
             front.is_some_and(|job| !calls.contains_key(&job.key))
         };
         let taken: CoreSet =
@@ -168,7 +168,7 @@ impl Engine {
     /// A call that follows another in a handler is not the one that would be stopped or moved.
     fn handler_running(&self, call: CallId) -> Option<HandlerId> {
         let &Stage::Posted(id) = self.pacing.calls.get(&call)? else { return None };
-        (self.members.get(&id)?.handler.front()?.key == call).then_some(id)
+        (self.handlers.get(&id)?.handler.front()?.key == call).then_some(id)
     }
 
     fn release(&mut self, call: CallId) {
@@ -183,7 +183,7 @@ impl Engine {
             return self.release(call);
         }
         let Some(id) = self.handler_running(call) else { return };
-        let handler = &mut self.members.get_mut(&id).expect("it was just found").handler;
+        let handler = &mut self.handlers.get_mut(&id).expect("it was just found").handler;
         if handler.is_held() {
             return self.policy.asked(id, handler.blocks());
         }
@@ -196,7 +196,7 @@ impl Engine {
 
     fn hold_paced(&mut self, call: CallId) {
         if let Some(id) = self.handler_running(call) {
-            self.members.get_mut(&id).expect("it was just found").handler.hold(self.now);
+            self.handlers.get_mut(&id).expect("it was just found").handler.hold(self.now);
             self.policy.blocked(id);
         } else if self.pacing.calls.get(&call) == Some(&Stage::Released) {
             self.pacing.calls.insert(call, Stage::Gated);
@@ -212,9 +212,9 @@ impl Engine {
         if stage == Some(Stage::Gated) {
             self.release(call);
         } else if let Some(id) = handler {
-            let handler = &mut self.members.get_mut(&id).expect("it was just found").handler;
+            let handler = &mut self.handlers.get_mut(&id).expect("it was just found").handler;
             // It has run at more than one speed, in unknown parts.
-            handler.front_mut().into_iter().for_each(|job| job.teaches = false);
+            handler.front_mut().into_iter().for_each(|job| job.is_sampled = false);
             if handler.is_held() {
                 self.policy.asked(id, handler.blocks());
             }
@@ -240,7 +240,7 @@ impl Engine {
     /// A call that has started may hold a lock, so its slack is no reason to hold it for long.
     pub(super) fn dismiss_overheld(&mut self) {
         self.dismiss_where(|engine, call, _| {
-            let handler = engine.handler_running(call).map(|id| &engine.members[&id].handler);
+            let handler = engine.handler_running(call).map(|id| &engine.handlers[&id].handler);
             handler.is_some_and(|it| it.is_held() && it.time_held(engine.now) >= MAX_DELAY)
         });
     }
@@ -250,7 +250,7 @@ impl Engine {
     pub(super) fn dismiss_stuck(&mut self) -> bool {
         let is_starting = |engine: &Self, call| {
             let pool = engine.pools.of(&engine.waiting[&call].call.action);
-            pool.is_some_and(|pool| engine.policy.census(pool).starting > 0)
+            pool.is_some_and(|pool| engine.policy.counts(pool).starting > 0)
         };
         self.pacing.has_calls()
             && !self.waiting.is_empty()
@@ -269,13 +269,13 @@ impl Engine {
         if !self.pacing.has_calls() {
             return core;
         }
-        let call = call.or_else(|| Some(self.members.get(&id)?.handler.front()?.key));
+        let call = call.or_else(|| Some(self.handlers.get(&id)?.handler.front()?.key));
         let paced = call.and_then(|call| self.pacing.of(call));
-        let seat = paced.and_then(|(pacer, job)| pacer.prefer(job, core)).unwrap_or(core);
-        if seat != core {
-            self.policy.seen_on(id, seat);
+        let placement = paced.and_then(|(pacer, job)| pacer.prefer(job, core)).unwrap_or(core);
+        if placement != core {
+            self.policy.seen_on(id, placement);
         }
-        seat
+        placement
     }
 
     /// For when the policy has run all that it can. True if the pacer must plan again.

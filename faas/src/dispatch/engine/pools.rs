@@ -8,14 +8,14 @@ use manx_policy::pacing::Boosts;
 use manx_types::CoreId;
 use rustc_hash::FxHashMap;
 
-use super::forecasting::Acquaintance;
-use super::warming::Tenure;
+use super::forecasting::PoolHistory;
+use super::warming::Retention;
 use super::{Engine, Message};
 use crate::clock;
 use crate::dispatch::call::Call;
 use crate::dispatch::handler::Handler;
 use crate::dispatch::job::Job;
-use crate::dispatch::policy::{Census, PoolId};
+use crate::dispatch::policy::{PoolCounts, PoolId};
 use crate::dispatch::services::Services;
 use crate::dispatch::setup::Setup;
 use crate::entity::action::Isolation;
@@ -33,7 +33,7 @@ pub(super) const AFTERWARDS: Duration = Duration::from_millis(1);
 #[derive(Debug, Default)]
 pub struct Snapshot {
     pub cores: usize,
-    pub pools: Vec<(Arc<Deployed>, Census)>,
+    pub pools: Vec<(Arc<Deployed>, PoolCounts)>,
     pub boosts: Boosts,
 }
 
@@ -45,10 +45,10 @@ pub(super) struct Pool {
     pub(super) calls: u64,
     pub(super) running: Duration,
     /// Set once a call of it has had a deadline.
-    pub(super) acquaintance: Option<Acquaintance>,
-    pub(super) tenure: Tenure,
+    pub(super) history: Option<PoolHistory>,
+    pub(super) retention: Retention,
     /// The only cores that its handlers may use, if it is capped.
-    pub(super) fence: Vec<CoreId>,
+    pub(super) allowed_cores: Vec<CoreId>,
     /// Who waits for its first handler, with no call to run.
     warming: Vec<Job>,
 }
@@ -76,9 +76,9 @@ impl Pools {
                 last_called: now,
                 calls: 0,
                 running: Duration::ZERO,
-                acquaintance: None,
-                tenure: Tenure::new(now),
-                fence: Vec::new(),
+                history: None,
+                retention: Retention::new(now),
+                allowed_cores: Vec::new(),
                 warming: Vec::new(),
             }
         });
@@ -124,7 +124,7 @@ impl Engine {
             let refused = Err(LaunchError::Refused(reason));
             return drop(outbox.send(Message::Spawned(id, Box::new(refused))));
         }
-        let can_wait = self.policy.census(id).idle > 0;
+        let can_wait = self.policy.counts(id).idle > 0;
         tokio::spawn(async move {
             if can_wait && setup.is_single_use {
                 tokio::time::sleep(AFTERWARDS).await;
@@ -138,8 +138,8 @@ impl Engine {
     /// the next call starts afresh.
     pub(super) fn spawn_failed(&mut self, id: PoolId, error: &LaunchError) {
         self.policy.spawn_failed(id);
-        let census = self.policy.census(id);
-        let has_others = census.handlers() + census.starting > 0;
+        let counts = self.policy.counts(id);
+        let has_others = counts.handlers() + counts.starting > 0;
         if has_others || !matches!(error, LaunchError::Import { .. }) {
             let name = self.pools.by_id[&id].deployed.action.full_name();
             tracing::warn!(
@@ -189,7 +189,7 @@ impl Engine {
             cores: self.cores.len(),
             boosts: self.pacing.boosts,
             pools: pools
-                .map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.census(id)))
+                .map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.counts(id)))
                 .collect(),
         }
     }

@@ -25,16 +25,16 @@ pub(super) struct Load {
 
 impl Engine {
     pub(super) fn park(&mut self, id: HandlerId, sample: Sample) {
-        let Some(member) = self.members.get_mut(&id) else { return };
-        (member.parked, member.is_blocked) = (Some(sample), false);
-        member.handler.release(self.now);
+        let Some(entry) = self.handlers.get_mut(&id) else { return };
+        (entry.parked, entry.is_blocked) = (Some(sample), false);
+        entry.handler.release(self.now);
         self.policy.blocked(id);
         self.busy.remove(&id);
     }
 
     /// Kills a handler, and starts another in its place.
     pub(super) fn replace(&mut self, id: HandlerId) {
-        let Some(pool) = self.members.get(&id).map(|member| member.pool) else { return };
+        let Some(pool) = self.handlers.get(&id).map(|entry| entry.pool) else { return };
         self.kill(id, Status::InternalError, CANCELLED, false);
         self.policy.warm(pool);
     }
@@ -42,12 +42,12 @@ impl Engine {
     /// Acts on the stages whose turns have come, and on those that have been squashed.
     pub(super) fn review_turns(&mut self) {
         for id in std::mem::take(&mut self.early) {
-            let Some(member) = self.members.get_mut(&id) else { continue };
-            match member.handler.turn().map(|turn| turn.phase()) {
+            let Some(entry) = self.handlers.get_mut(&id) else { continue };
+            match entry.handler.turn().map(|turn| turn.phase()) {
                 Some(Phase::Ahead | Phase::Committing) => self.early.push(id),
                 Some(Phase::Squashed(_)) => self.replace(id),
                 Some(Phase::Due(_)) | None => {
-                    member.parked.take().into_iter().for_each(|it| self.policy.finished(id, it))
+                    entry.parked.take().into_iter().for_each(|it| self.policy.finished(id, it))
                 }
             }
         }
@@ -57,7 +57,7 @@ impl Engine {
     pub(super) fn measure_load(&mut self) {
         let elapsed = self.now - std::mem::replace(&mut self.load.measured_at, self.now);
         let capacity = elapsed.as_secs_f32() * self.cores.len() as f32;
-        let pools = self.pools.by_id.keys().map(|&pool| self.policy.census(pool).running);
+        let pools = self.pools.by_id.keys().map(|&pool| self.policy.counts(pool).running);
         // Long calls show only in the second, and brief ones mostly in the first.
         let ended = std::mem::take(&mut self.load.running).as_secs_f32() / capacity;
         let is_saturated = self.policy.has_long_work()

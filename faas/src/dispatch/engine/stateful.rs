@@ -17,9 +17,9 @@ use crate::speculation::Turn;
 impl Engine {
     /// For a stage whose turn has come. `early` is what has been run of it so far.
     pub(super) fn check_files(&self, action: &Deployed, early: Option<&Arc<Turn>>) {
-        let handler = |id| &self.members[&id].handler;
+        let handler = |id| &self.handlers[&id].handler;
         let ordinary = self.pools.of(action).and_then(|pool| self.policy.next_handler(pool));
-        let mut ahead = self.early.iter().filter_map(|id| Some(&self.members.get(id)?.handler));
+        let mut ahead = self.early.iter().filter_map(|id| Some(&self.handlers.get(id)?.handler));
         let ahead = early
             .and_then(|turn| ahead.find(|it| it.turn().is_some_and(|it| Arc::ptr_eq(&it, turn))));
         // The effect filter sees a file being opened, but not being read.
@@ -42,11 +42,11 @@ impl Engine {
         if !self.policy.transfer(id, pool) {
             return;
         }
-        let Some(mut member) = self.members.remove(&id) else { return };
-        let old = std::mem::replace(&mut member.pool, pool);
-        member.foreign_template = self.pools.by_id.get(&old).map(|it| Arc::clone(&it.template));
-        self.fence(pool, &mut member.handler);
-        self.members.insert(id, member);
+        let Some(mut entry) = self.handlers.remove(&id) else { return };
+        let old = std::mem::replace(&mut entry.pool, pool);
+        entry.foreign_template = self.pools.by_id.get(&old).map(|it| Arc::clone(&it.template));
+        self.apply_core_cap(pool, &mut entry.handler);
+        self.handlers.insert(id, entry);
     }
 }
 

@@ -23,7 +23,7 @@ const REVISION_DIGITS: usize = 16;
 const MAX_REPORTED: usize = 2048;
 
 #[derive(Debug, Default)]
-pub(super) struct Module {
+pub(super) struct TileModule {
     device: Weak<TileDevice>,
     /// Its thread ids are ours only if the agent is in our pid namespace.
     knows_our_pids: bool,
@@ -57,11 +57,11 @@ fn report(id: PoolId, pool: &Pool, handlers: &[i32]) -> Option<FunctionReport> {
 
 impl Engine {
     fn reports(&self) -> Vec<FunctionReport> {
-        let mut members = Vec::from_iter(&self.members);
-        members.sort_unstable_by_key(|&(&id, _)| id);
+        let mut entries = Vec::from_iter(&self.handlers);
+        entries.sort_unstable_by_key(|&(&id, _)| id);
         let mut handlers = FxHashMap::<PoolId, Vec<i32>>::default();
-        for (_, member) in members {
-            handlers.entry(member.pool).or_default().push(member.handler.pid().as_raw());
+        for (_, entry) in entries {
+            handlers.entry(entry.pool).or_default().push(entry.handler.pid().as_raw());
         }
         let mut pools = Vec::from_iter(&self.pools.by_id);
         pools.sort_unstable_by_key(|(_, pool)| std::cmp::Reverse(pool.last_called));
@@ -78,7 +78,8 @@ impl Engine {
         self.policy.set_tiles(&tiles.tiling.l2_ways, first_function);
         if !self.module.device.ptr_eq(&tiles.module) {
             let knows_our_pids = tiles.tiling.server() == std::process::id();
-            self.module = Module { device: tiles.module, knows_our_pids, ..Module::default() };
+            self.module =
+                TileModule { device: tiles.module, knows_our_pids, ..TileModule::default() };
         }
     }
 
@@ -107,14 +108,14 @@ impl Engine {
     /// `events` are in order of thread and then of time.
     fn follow_events(&mut self, events: &[Event]) {
         let has_news = |id: &_| {
-            let member = &self.members[id];
-            let pid = member.handler.pid().as_raw();
+            let entry = &self.handlers[id];
+            let pid = entry.handler.pid().as_raw();
             let latest = events[..events.partition_point(|event| event.tid <= pid)].last();
             latest.is_some_and(|event| {
                 event.tid == pid
-                    && Duration::from_nanos(event.time_ns) > member.changed_at
-                    && event.is_block() != member.is_blocked
-                    && member.handler.is_unexplained()
+                    && Duration::from_nanos(event.time_ns) > entry.changed_at
+                    && event.is_block() != entry.is_blocked
+                    && entry.handler.is_unexplained()
             })
         };
         // A thread may block while its process works on, so this is a reason to look and no more.

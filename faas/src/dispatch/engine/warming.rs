@@ -30,7 +30,7 @@ pub(crate) struct Demand {
 }
 
 #[derive(Debug)]
-pub(crate) struct Order {
+pub(crate) struct PoolOrder {
     /// It is never run.
     pub(crate) call: Call,
     pub(crate) handlers: usize,
@@ -38,7 +38,7 @@ pub(crate) struct Order {
 
 /// What keeps a pool loaded, or lets it go, besides its keep-alive.
 #[derive(Debug)]
-pub(super) struct Tenure {
+pub(super) struct Retention {
     /// Since the last survey.
     calls: u32,
     leased_until: Duration,
@@ -80,7 +80,7 @@ impl Demand {
     }
 }
 
-impl Tenure {
+impl Retention {
     pub(super) fn new(now: Duration) -> Self {
         Self {
             calls: 0,
@@ -111,7 +111,7 @@ impl Tenure {
     }
 }
 
-impl Drop for Tenure {
+impl Drop for Retention {
     fn drop(&mut self) {
         self.timing.iter().for_each(|stage| stage.lock().is_loaded = false);
     }
@@ -122,15 +122,15 @@ impl Engine {
     pub(super) fn note_loaded(&mut self, id: PoolId, handler: Pid) {
         let Some(pool) = self.pools.by_id.get_mut(&id) else { return };
         let is_timed = self.config.warming.stages == Stages::JustInTime;
-        let Some(since) = pool.tenure.loading_since.take().filter(|_| is_timed) else { return };
-        let stage = &mut *pool.tenure.timing.insert(self.timings.open(&pool.deployed)).lock();
+        let Some(since) = pool.retention.loading_since.take().filter(|_| is_timed) else { return };
+        let stage = &mut *pool.retention.timing.insert(self.timings.open(&pool.deployed)).lock();
         stage.loads.add((self.now - since).as_secs_f64());
         (stage.is_loaded, stage.mib) = (true, procfs::own_bytes(handler) as f64 / MIB as f64);
     }
 
     /// A pool that goes between surveys has still been called.
     pub(super) fn note_unloaded(&mut self, mut pool: Pool) {
-        if self.config.warming.policy != Policy::KeepAlive && pool.tenure.calls > 0 {
+        if self.config.warming.policy != Policy::KeepAlive && pool.retention.calls > 0 {
             let entry = self.unsurveyed.entry(pool.deployed.instance());
             let demand = pool.take_demand(1, None);
             entry
@@ -143,32 +143,32 @@ impl Engine {
         let mut demands = std::mem::take(&mut self.unsurveyed);
         for (&id, pool) in &mut self.pools.by_id {
             let peak = self.policy.take_peak(id).try_into().unwrap_or(u32::MAX);
-            if pool.tenure.calls > 0 {
+            if pool.retention.calls > 0 {
                 let mut demand = pool.take_demand(peak, pool.template.pid());
                 let earlier = demands.get(&pool.deployed.instance()).map_or(0, |it| it.calls);
                 demand.calls = demand.calls.saturating_add(earlier);
                 demands.insert(pool.deployed.instance(), demand);
             }
         }
-        for member in self.members.values() {
-            let pool = self.pools.by_id.get(&member.pool);
+        for entry in self.handlers.values() {
+            let pool = self.pools.by_id.get(&entry.pool);
             if let Some(demand) = pool.and_then(|it| demands.get_mut(&it.deployed.instance())) {
-                demand.handlers.push(member.handler.pid());
+                demand.handlers.push(entry.handler.pid());
             }
         }
         demands.into_values().collect()
     }
 
-    pub(super) fn obey(&mut self, orders: Vec<Order>, lease: Duration) {
-        for Order { call, handlers } in orders {
+    pub(super) fn apply_orders(&mut self, orders: Vec<PoolOrder>, lease: Duration) {
+        for PoolOrder { call, handlers } in orders {
             let found = self.pools.of(&call.action);
             let id = found.or_else(|| (handlers > 0).then(|| self.pool_for(&call)));
             let Some(id) = id else { continue };
-            let tenure = &mut self.pool(id).tenure;
+            let retention = &mut self.pool(id).retention;
             // A call since the survey is news that the order does not allow for.
-            tenure.is_dismissed = handlers == 0 && tenure.calls == 0;
+            retention.is_dismissed = handlers == 0 && retention.calls == 0;
             let until = self.now + lease;
-            self.pool(id).tenure.leased_until = until;
+            self.pool(id).retention.leased_until = until;
             self.policy.keep(id, handlers, until);
             if handlers > 0 {
                 self.policy.warm(id);
@@ -180,8 +180,8 @@ impl Engine {
     /// The pool stays until it is called, or until `workflow` is gone.
     pub(super) fn warm_for(&mut self, call: &Call, workflow: Weak<()>) {
         let id = self.pool_for(call);
-        let tenure = &mut self.pool(id).tenure;
-        (tenure.is_dismissed, tenure.awaited_by) = (false, workflow);
+        let retention = &mut self.pool(id).retention;
+        (retention.is_dismissed, retention.awaited_by) = (false, workflow);
         self.policy.warm(id);
         self.housekeeping.note_activity();
     }
@@ -193,7 +193,8 @@ impl Engine {
 
 impl Pool {
     fn take_demand(&mut self, peak: u32, template: Option<Pid>) -> Demand {
-        let (action, calls) = (Arc::clone(&self.deployed), std::mem::take(&mut self.tenure.calls));
+        let (action, calls) =
+            (Arc::clone(&self.deployed), std::mem::take(&mut self.retention.calls));
         Demand { action, calls, peak: peak.max(1), template, handlers: Vec::new() }
     }
 }

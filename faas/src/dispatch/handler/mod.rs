@@ -1,9 +1,9 @@
 //! One handler process: its calls, and where its time goes.
 
 pub(super) mod leftovers;
+mod output_splitter;
 mod reply;
 mod stopwatch;
-mod transcript;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -21,8 +21,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use self::leftovers::Leftovers;
+use self::output_splitter::OutputSplitter;
 use self::stopwatch::Stopwatch;
-use self::transcript::Transcript;
 use super::callers::HandlerNumber;
 use super::effect_filter::{EffectFilter, FilterContext};
 use super::job::Job;
@@ -42,7 +42,7 @@ pub(super) struct Handler {
     ring: Ring,
     /// Every write makes a new edge, so the counter is never read.
     bell: AsyncFd<OwnedFd>,
-    transcript: Transcript,
+    output_splitter: OutputSplitter,
     pub(super) limits: Limits,
     pub(super) number: HandlerNumber,
     pub(super) is_single_use: bool,
@@ -61,7 +61,7 @@ pub(super) struct Handler {
     found_asleep: Stopwatch,
     pinned_to: Option<CoreId>,
     /// Unless it is empty, the handler never leaves these cores.
-    pub(super) fence: Vec<CoreId>,
+    pub(super) allowed_cores: Vec<CoreId>,
     /// Where it went to sleep when it asked for a place.
     waiting_on: Option<CoreId>,
     filter: Option<EffectFilter>,
@@ -98,7 +98,7 @@ impl Handler {
             ring,
             bell,
             filter,
-            transcript: Transcript::new(output, Log::new(limits.log_bytes())),
+            output_splitter: OutputSplitter::new(output, Log::new(limits.log_bytes())),
             limits,
             import,
             number,
@@ -112,7 +112,7 @@ impl Handler {
             was_asleep: true,
             found_asleep: Stopwatch::default(),
             pinned_to: None,
-            fence: Vec::new(),
+            allowed_cores: Vec::new(),
             waiting_on: None,
         })
     }
@@ -154,7 +154,7 @@ impl Handler {
     }
 
     /// Whether what its calls left behind could explain its latest failures.
-    pub(super) fn is_spoiled(&mut self, now: Duration) -> bool {
+    pub(super) fn is_contaminated(&mut self, now: Duration) -> bool {
         self.leftovers.as_mut().is_some_and(|it| it.are_suspect(self.process.pid(), now))
     }
 
@@ -294,8 +294,9 @@ impl Handler {
     }
 
     fn confine(&self, cores: &[CoreId]) {
-        let is_inside = self.fence.is_empty() || cores.iter().all(|it| self.fence.contains(it));
-        let cores = if is_inside { cores } else { &self.fence };
+        let is_inside =
+            self.allowed_cores.is_empty() || cores.iter().all(|it| self.allowed_cores.contains(it));
+        let cores = if is_inside { cores } else { &self.allowed_cores };
         // It fails for a process that has just died, which is about to be reported.
         let _ = scheduling::confine(self.pid(), cores);
     }
@@ -316,7 +317,7 @@ impl Handler {
 
     /// Registers for output and for the process's end, and reads a chunk of output if there is any.
     pub(super) fn poll_process(&mut self, context: &mut Context<'_>) -> Option<Exit> {
-        self.transcript.poll(&mut self.ring, context);
+        self.output_splitter.poll(&mut self.ring, context);
         match self.process.poll_exit(context) {
             Poll::Ready(exit) => Some(exit),
             Poll::Pending => None,
@@ -326,7 +327,7 @@ impl Handler {
     pub(super) fn take_finished(&mut self, now: Duration) -> Option<(Box<Job>, Outcome, Sample)> {
         let Some(reply) = self.ring.take_reply() else {
             // No reply has appeared since these bytes were read, so they are the current call's.
-            self.assign_output(self.transcript.read_so_far());
+            self.assign_output(self.output_splitter.read_so_far());
             return None;
         };
         self.assign_output(reply.log_end);
@@ -376,7 +377,7 @@ impl Handler {
         let queued = started.saturating_sub(job.submitted) + held;
         outcome.times = Times { queued, running: elapsed - held - blocked, blocked };
         outcome.duration = elapsed;
-        outcome.logs = self.transcript.log.finish();
+        outcome.logs = self.output_splitter.log.finish();
         if let Some(import) = self.import.take() {
             outcome.logs.splice(..0, import.logs);
             // A handler that was ready beforehand kept nobody waiting.
@@ -392,6 +393,6 @@ impl Handler {
     }
 
     fn assign_output(&mut self, ends: [u64; STREAMS]) {
-        self.transcript.assign(&mut self.ring, ends, !self.jobs.is_empty());
+        self.output_splitter.assign(&mut self.ring, ends, !self.jobs.is_empty());
     }
 }

@@ -112,7 +112,7 @@ impl Policy {
             let rank = |&other: &HandlerId| {
                 (Reverse(self.delay(other).max(MAX_DELAY - SLICE)), self.ticket(other))
             };
-            let running = self.staying(&self.pools[&id].running);
+            let running = self.long_running(&self.pools[&id].running);
             let Some(yielding) = running.filter(can_yield).max_by_key(rank) else { return };
             self.hold(yielding);
             self.run(late);

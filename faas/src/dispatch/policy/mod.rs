@@ -30,7 +30,7 @@ use self::fairness::Delay;
 pub use self::fairness::MAX_DELAY;
 use self::pool::Pool;
 pub use self::profile::{BRIEF_STRETCH, Sample, Stretches};
-use self::warmth::{Seat, Warmth};
+use self::warmth::{Placement, Warmth};
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct PoolId(pub u64);
@@ -57,7 +57,7 @@ pub enum Decision {
     Post { handler: HandlerId, call: CallId },
     /// Let the handler run, on this core. Unless the choice is firm, the calls are so brief that
     /// any core will do.
-    Run { handler: HandlerId, core: CoreId, is_firm: bool },
+    Run { handler: HandlerId, core: CoreId, must_steer: bool },
     /// Stop the handler until the next `Run`, or until it is seen to be blocked or idle.
     Hold { handler: HandlerId },
     /// Take back the calls that the handler has not begun, and report each as `returned`.
@@ -111,7 +111,7 @@ struct Handler {
     /// When the state or the call in progress last changed.
     since: Duration,
     last_core: Option<CoreId>,
-    seat: Seat,
+    placement: Placement,
     /// How often the call in progress has blocked.
     blocks: u32,
     delay: Delay,
@@ -121,7 +121,7 @@ struct Handler {
 
 /// A pool as an operator sees it.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Census {
+pub struct PoolCounts {
     pub waiting: usize,
     pub running: usize,
     pub blocked: usize,
@@ -131,7 +131,7 @@ pub struct Census {
     pub owned_cores: usize,
 }
 
-impl Census {
+impl PoolCounts {
     pub fn handlers(&self) -> usize {
         self.running + self.blocked + self.held + self.idle
     }
@@ -148,7 +148,7 @@ pub struct Policy {
     /// Every running handler, of every pool.
     running: Vec<HandlerId>,
     /// Pools that may have calls waiting or held.
-    wanting: Vec<PoolId>,
+    backlogged: Vec<PoolId>,
     starting: usize,
     shares_set_at: Duration,
     decisions: Vec<Decision>,
@@ -164,7 +164,7 @@ impl Policy {
             pools: FxHashMap::default(),
             handlers: FxHashMap::default(),
             running: Vec::new(),
-            wanting: Vec::new(),
+            backlogged: Vec::new(),
             starting: 0,
             shares_set_at: Duration::ZERO,
             decisions: Vec::new(),
@@ -263,7 +263,7 @@ impl Policy {
     /// The kernel, which picks the core of a handler that wakes, has put it on this one.
     pub fn seen_on(&mut self, id: HandlerId, core: CoreId) {
         let Some(state) = self.handlers.get(&id).map(|handler| handler.state) else { return };
-        if !self.is_firm(id) || !self.cores.contains(core) {
+        if !self.must_steer(id) || !self.cores.contains(core) {
             return;
         }
         let has_moved = matches!(state, State::Running(assumed) if assumed != core);
@@ -313,16 +313,16 @@ impl Policy {
     }
 
     /// True while the plan counts on something happening soon, and must be remade if it does not.
-    pub fn is_expectant(&self) -> bool {
-        self.staying(&self.running).count() < self.running.len()
+    pub fn needs_ticks(&self) -> bool {
+        self.long_running(&self.running).count() < self.running.len()
             || self.has_followers()
             || self.has_queued()
-            || self.wanting.iter().any(|id| self.pools[id].stalled_since.is_some())
+            || self.backlogged.iter().any(|id| self.pools[id].stalled_since.is_some())
     }
 
     /// True while a block or a wake can change the plan, and so should be reported at once.
     pub fn is_contended(&self) -> bool {
-        !self.wanting.is_empty()
+        !self.backlogged.is_empty()
             || self.running.len() > self.cores.len()
             || self.has_followers()
             || self.has_queued()
@@ -330,20 +330,20 @@ impl Policy {
 
     /// True while a call is running that is not brief.
     pub fn has_long_work(&self) -> bool {
-        self.staying(&self.running).next().is_some()
+        self.long_running(&self.running).next().is_some()
     }
 
     /// Those calls' handlers, each with its core.
     pub fn occupants(&self) -> impl Iterator<Item = (HandlerId, CoreId)> {
-        self.staying(&self.running).filter_map(|id| Some((id, self.handlers[&id].last_core?)))
+        self.long_running(&self.running).filter_map(|id| Some((id, self.handlers[&id].last_core?)))
     }
 
     fn has_followers(&self) -> bool {
         self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
     }
 
-    pub fn census(&self, pool: PoolId) -> Census {
-        self.pools.get(&pool).map(Pool::census).unwrap_or_default()
+    pub fn counts(&self, pool: PoolId) -> PoolCounts {
+        self.pools.get(&pool).map(Pool::counts).unwrap_or_default()
     }
 
     fn pool_mut(&mut self, pool: PoolId) -> &mut Pool {
@@ -359,12 +359,12 @@ impl Policy {
     }
 
     fn want(&mut self, pool: PoolId) {
-        if !std::mem::replace(&mut self.pool_mut(pool).is_listed, true) {
-            self.wanting.push(pool);
+        if !std::mem::replace(&mut self.pool_mut(pool).is_backlogged, true) {
+            self.backlogged.push(pool);
         }
     }
 
-    fn is_firm(&self, id: HandlerId) -> bool {
+    fn must_steer(&self, id: HandlerId) -> bool {
         self.pools[&self.handlers[&id].pool].profile.computes()
     }
 }

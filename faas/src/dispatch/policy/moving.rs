@@ -7,12 +7,12 @@ use super::{Decision, HandlerId, Policy, State};
 impl Policy {
     pub(super) fn run(&mut self, id: HandlerId) {
         let core = self.occupy(id);
-        self.decisions.push(Decision::Run { handler: id, core, is_firm: self.is_firm(id) });
+        self.decisions.push(Decision::Run { handler: id, core, must_steer: self.must_steer(id) });
     }
 
     pub(super) fn occupy(&mut self, id: HandlerId) -> CoreId {
-        let (core, seat) = self.choose_seat(id);
-        self.handler_mut(id).seat = seat;
+        let (core, placement) = self.choose_placement(id);
+        self.handler_mut(id).placement = placement;
         self.set_state(id, State::Running(core));
         core
     }
@@ -55,7 +55,7 @@ impl Policy {
                 pool.running.push(id);
                 self.running.push(id);
                 self.cores.enter(core, id);
-                self.note_company(core);
+                self.forget_shared_warmth(core);
             }
         }
     }

@@ -12,8 +12,8 @@ impl Policy {
     pub(super) fn place(&mut self) {
         self.recall_from_overdue();
         self.spread();
-        self.seat_newcomers();
-        let mut contenders = std::mem::take(&mut self.wanting);
+        self.grow_empty_pools();
+        let mut contenders = std::mem::take(&mut self.backlogged);
         for &pool in &contenders {
             self.draw_on_reserve(pool);
             self.fill_entitlement(pool);
@@ -22,17 +22,17 @@ impl Policy {
         for &pool in &contenders {
             self.start_waiters(pool);
         }
-        self.wanting.append(&mut contenders);
+        self.backlogged.append(&mut contenders);
         self.take_back_loans();
-        for index in 0..self.wanting.len() {
-            let (pool, now) = (self.wanting[index], self.now);
+        for index in 0..self.backlogged.len() {
+            let (pool, now) = (self.backlogged[index], self.now);
             self.pool_mut(pool).accrue(now);
             self.run_late_calls(pool);
             self.prefer_oldest(pool);
         }
         self.spread();
-        let is_saturated = !self.wanting.is_empty() && self.is_saturated();
-        self.wanting.retain(|id| {
+        let is_saturated = !self.backlogged.is_empty() && self.is_saturated();
+        self.backlogged.retain(|id| {
             let Some(pool) = self.pools.get_mut(id) else { return false };
             // Calls that only just started can fill the cores; held ones show real surplus.
             if pool.waiting.is_empty() || !pool.held.is_empty() {
@@ -40,8 +40,8 @@ impl Policy {
             } else if is_saturated {
                 pool.stalled_since = None;
             }
-            pool.is_listed = !(pool.waiting.is_empty() && pool.held.is_empty());
-            pool.is_listed
+            pool.is_backlogged = !(pool.waiting.is_empty() && pool.held.is_empty());
+            pool.is_backlogged
         });
     }
 
@@ -53,10 +53,12 @@ impl Policy {
     /// waits while another is held: the empty core would be lent and taken back at every plan.
     fn spread(&mut self) {
         while self.cores.empty() > 0 {
-            let is_any_held = || self.wanting.iter().any(|id| self.census(*id).held > 0);
+            let is_any_held = || self.backlogged.iter().any(|id| self.counts(*id).held > 0);
             let moves = |&id: &HandlerId| !self.is_queued(id) || is_any_held();
-            let crowded =
-                self.cores.shared().find_map(|running| self.staying(running).skip(1).find(moves));
+            let crowded = self
+                .cores
+                .shared()
+                .find_map(|running| self.long_running(running).skip(1).find(moves));
             let Some(id) = crowded else { return };
             self.run(id);
         }
@@ -64,13 +66,13 @@ impl Policy {
 
     /// Cores with nothing on them, unless brief calls, which may be on any core, could fill them.
     fn unused_cores(&self) -> usize {
-        let brief = self.running.iter().filter(|&&id| !self.is_firm(id)).count();
+        let brief = self.running.iter().filter(|&&id| !self.must_steer(id)).count();
         self.cores.empty().min(self.cores.len().saturating_sub(brief))
     }
 
     /// There is a call that is not brief for every core.
     fn is_saturated(&self) -> bool {
-        self.staying(&self.running).count() >= self.cores.len()
+        self.long_running(&self.running).count() >= self.cores.len()
     }
 
     fn recall_from_overdue(&mut self) {
@@ -110,16 +112,16 @@ impl Policy {
 
     /// Idle cores go to the oldest ready calls, whichever pool they belong to.
     fn lend_idle_cores(&mut self, contenders: &mut [PoolId]) {
-        let mut hopeful = contenders.len();
+        let mut eligible = contenders.len();
         while self.unused_cores() > 0 {
-            let candidates = contenders[..hopeful].iter().enumerate();
+            let candidates = contenders[..eligible].iter().enumerate();
             let oldest = candidates.filter_map(|(index, &id)| Some((self.next_ticket(id)?, index)));
             let Some((_, index)) = oldest.min() else { return };
             if self.pools[&contenders[index]].headroom() > 0 && self.advance(contenders[index]) {
                 self.post_followers(contenders[index]);
             } else {
-                hopeful -= 1;
-                contenders.swap(index, hopeful);
+                eligible -= 1;
+                contenders.swap(index, eligible);
             }
         }
     }
@@ -142,13 +144,13 @@ impl Policy {
 
     fn take_back_loans(&mut self) {
         while self.running.len() > self.cores.len()
-            && self.staying(&self.running).count() > self.cores.len()
+            && self.long_running(&self.running).count() > self.cores.len()
         {
             let borrows = |id: &HandlerId| {
                 let pool = &self.pools[&self.handlers[id].pool];
-                self.staying(&pool.running).count() > pool.entitled()
+                self.long_running(&pool.running).count() > pool.entitled()
             };
-            let borrowers = self.staying(&self.running).filter(borrows);
+            let borrowers = self.long_running(&self.running).filter(borrows);
             let Some(youngest) = borrowers.max_by_key(|&id| self.ticket(id)) else { return };
             self.hold(youngest);
         }
@@ -156,7 +158,7 @@ impl Policy {
 
     fn prefer_oldest(&mut self, id: PoolId) {
         while let Some((oldest_held, handler)) = self.oldest_held(id) {
-            let running = self.staying(&self.pools[&id].running);
+            let running = self.long_running(&self.pools[&id].running);
             let youngest =
                 running.filter(|&id| !self.is_catching_up(id)).max_by_key(|&id| self.ticket(id));
             let Some(youngest) = youngest.filter(|&other| self.ticket(other) > oldest_held) else {
@@ -169,7 +171,7 @@ impl Policy {
 
     /// Leaves out handlers that should block or finish sooner than they could be stopped. Those
     /// are not held, and nothing is held for them.
-    pub(super) fn staying<'a>(
+    pub(super) fn long_running<'a>(
         &'a self,
         running: &'a [HandlerId],
     ) -> impl Iterator<Item = HandlerId> + 'a {

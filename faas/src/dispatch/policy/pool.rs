@@ -7,7 +7,7 @@ use manx_policy::tiles::placing::RunTimes;
 
 use super::fairness::Delays;
 use super::profile::Profile;
-use super::{Census, HandlerId, Ticket};
+use super::{HandlerId, PoolCounts, Ticket};
 
 /// Call-time spent in each state since shares were last set.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,8 +40,8 @@ pub(super) struct Pool {
     pub(super) peak: usize,
     /// How many handlers it was given beyond the limits.
     pub(super) overdraft: usize,
-    /// Whether the pool is in `Policy::wanting`.
-    pub(super) is_listed: bool,
+    /// Whether the pool is in `Policy::backlogged`.
+    pub(super) is_backlogged: bool,
     pub(super) was_overloaded: bool,
     pub(super) no_spawn_until: Duration,
     pub(super) profile: Profile,
@@ -110,8 +110,8 @@ impl Pool {
         self.delays.accrue(elapsed, self.running.len());
     }
 
-    pub(super) fn census(&self) -> Census {
-        Census {
+    pub(super) fn counts(&self) -> PoolCounts {
+        PoolCounts {
             waiting: self.waiting.len(),
             running: self.running.len(),
             blocked: self.blocked,

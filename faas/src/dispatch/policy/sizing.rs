@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::fairness::Delay;
 use super::pool::Pool;
-use super::warmth::Seat;
+use super::warmth::Placement;
 use super::{Decision, Handler, HandlerId, Policy, PoolId, State};
 
 /// The longest that the admission bound may leave a core without work.
-const PATIENCE: Duration = Duration::from_millis(1);
+const MAX_STALL: Duration = Duration::from_millis(1);
 const SPAWN_BACKOFF: Duration = Duration::from_secs(1);
 /// Handlers that a single-use pool keeps ready. The second covers the time that a fork takes.
 const FORKED_AHEAD: usize = 2;
@@ -25,7 +25,7 @@ impl Policy {
             calls: VecDeque::new(),
             since: self.now,
             last_core: None,
-            seat: Seat::default(),
+            placement: Placement::default(),
             blocks: 0,
             delay: Delay::default(),
             is_spent: self.pools[&pool].is_single_use,
@@ -112,7 +112,7 @@ impl Policy {
             self.retire(handler);
         }
         while self.cores.transfer(Some(id), None) {}
-        self.wanting.retain(|&other| other != id);
+        self.backlogged.retain(|&other| other != id);
         self.pools.remove(&id);
         true
     }
@@ -140,7 +140,7 @@ impl Policy {
         let pool = self.pool_mut(id);
         if !is_bound {
             pool.stalled_since = None;
-        } else if now >= *pool.stalled_since.get_or_insert(now) + PATIENCE {
+        } else if now >= *pool.stalled_since.get_or_insert(now) + MAX_STALL {
             (pool.stalled_since, pool.bound_doublings) =
                 (Some(now), pool.bound_doublings.saturating_add(1));
         }
@@ -237,9 +237,9 @@ impl Policy {
     }
 
     /// At the node's limit, pools with no handler ask for one before others can reuse theirs.
-    pub(super) fn seat_newcomers(&mut self) {
+    pub(super) fn grow_empty_pools(&mut self) {
         if self.is_full() {
-            let mut newcomers = self.wanting.clone();
+            let mut newcomers = self.backlogged.clone();
             newcomers.retain(|id| self.pools[id].size() == 0);
             newcomers.sort_by_key(|&id| self.next_ticket(id));
             newcomers.into_iter().for_each(|id| self.grow(id));

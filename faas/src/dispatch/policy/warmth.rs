@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{HandlerId, Policy, PoolId, Sample, State};
 
 /// Queueing behind another process and being moved away again cost about this much.
-const LEAST_PATIENCE: Duration = Duration::from_micros(250);
+const MIN_QUEUE_TIME: Duration = Duration::from_micros(250);
 
 #[derive(Debug)]
 pub(super) struct Warmth {
@@ -25,7 +25,7 @@ pub(super) struct Warmth {
 
 /// A place for a call, and what it will find there.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Seat {
+pub(super) struct Placement {
     /// `None` if it is not known, or if the core is shared, so that the time teaches nothing.
     pub(super) warmth: Option<f64>,
     /// Set if it waits for a busy core: when an idle one may take it.
@@ -98,18 +98,22 @@ impl Policy {
 
     /// The handler's last `Run` is to a core that the kernel would not have chosen.
     pub fn needs_steering(&self, id: HandlerId) -> bool {
-        self.handlers.get(&id).is_some_and(|handler| handler.seat.needs_steering)
+        self.handlers.get(&id).is_some_and(|handler| handler.placement.needs_steering)
     }
 
     /// It is to wait for the call that has its core, and not to preempt it.
     pub fn is_queued(&self, id: HandlerId) -> bool {
-        self.handlers.get(&id).and_then(|it| it.seat.steal_at).is_some_and(|at| self.now < at)
+        self.handlers.get(&id).and_then(|it| it.placement.steal_at).is_some_and(|at| self.now < at)
     }
 
     pub(super) fn has_queued(&self) -> bool {
         self.warmth.is_some()
             && self.cores.empty() > 0
-            && self.cores.shared().flatten().any(|id| self.handlers[id].seat.steal_at.is_some())
+            && self
+                .cores
+                .shared()
+                .flatten()
+                .any(|id| self.handlers[id].placement.steal_at.is_some())
     }
 
     /// Until these calls should have blocked or ended. One that is late is expected to take as
@@ -118,7 +122,7 @@ impl Policy {
         let left = |id: &HandlerId| {
             let handler = &self.handlers[id];
             let times = &self.pools[&handler.pool].run_times;
-            let expected = times.expected(handler.seat.warmth.unwrap_or(1.0));
+            let expected = times.expected(handler.placement.warmth.unwrap_or(1.0));
             expected.abs_diff(self.now.saturating_sub(handler.since))
         };
         (!running.is_empty()).then(|| running.iter().map(left).sum())
@@ -126,35 +130,35 @@ impl Policy {
 
     /// The kernel shares a crowded core out in slices, so the number of calls on one says more
     /// than their lengths do. State decides among equals, and is waited for only behind one call.
-    pub(super) fn choose_seat(&self, id: HandlerId) -> (CoreId, Seat) {
+    pub(super) fn choose_placement(&self, id: HandlerId) -> (CoreId, Placement) {
         let handler = &self.handlers[&id];
         let (pool, last) = (&self.pools[&handler.pool], handler.last_core);
         let Some(warmth) = self.warmth.as_ref().filter(|_| pool.profile.computes()) else {
             return (
                 self.cores.choose(handler.pool, last, |_, there| there.len()),
-                Seat::default(),
+                Placement::default(),
             );
         };
         let may_queue = matches!(handler.state, State::Idle | State::Held(_));
         let view = |core, there: &[HandlerId]| {
             let estimate = warmth.estimate(core, handler.pool, pool.l2_ways);
-            let patience = Some(pool.run_times.max_wait(estimate.warmth))
-                .filter(|&patience| may_queue && there.len() == 1 && patience >= LEAST_PATIENCE);
+            let max_wait = Some(pool.run_times.max_wait(estimate.warmth))
+                .filter(|&max_wait| may_queue && there.len() == 1 && max_wait >= MIN_QUEUE_TIME);
             let wait = self.wait_for(there);
-            (CoreCandidate { wait, estimate }, patience.filter(|_| wait < patience))
+            (CoreCandidate { wait, estimate }, max_wait.filter(|_| wait < max_wait))
         };
         let core = self.cores.choose(handler.pool, last, |core, there| {
-            let (candidate, patience) = view(core, there);
-            (if patience.is_some() { 0 } else { there.len() }, pool.run_times.rank(candidate))
+            let (candidate, max_wait) = view(core, there);
+            (if max_wait.is_some() { 0 } else { there.len() }, pool.run_times.rank(candidate))
         });
-        let (candidate, patience) = view(core, self.cores.running_on(core));
-        let patience = patience.filter(|_| self.cores.empty() > 0);
-        let seat = Seat {
+        let (candidate, max_wait) = view(core, self.cores.running_on(core));
+        let max_wait = max_wait.filter(|_| self.cores.empty() > 0);
+        let placement = Placement {
             warmth: Some(candidate.estimate.warmth),
-            steal_at: patience.map(|patience| self.now + patience),
-            needs_steering: patience.is_some() || last.is_some_and(|last| last != core),
+            steal_at: max_wait.map(|max_wait| self.now + max_wait),
+            needs_steering: max_wait.is_some() || last.is_some_and(|last| last != core),
         };
-        (core, seat)
+        (core, placement)
     }
 
     /// The handler has begun a stretch on this core.
@@ -166,23 +170,23 @@ impl Policy {
         let is_own = warmth.first_function.is_none();
         let found = is_own.then(|| warmth.activate(core, handler.pool, tile));
         if has_moved {
-            handler.seat = Seat { warmth: found, ..Seat::default() };
+            handler.placement = Placement { warmth: found, ..Placement::default() };
         }
     }
 
-    pub(super) fn note_company(&mut self, core: CoreId) {
+    pub(super) fn forget_shared_warmth(&mut self, core: CoreId) {
         let there = self.cores.running_on(core);
         for id in there.iter().filter(|_| there.len() > 1 && self.warmth.is_some()) {
-            self.handlers.entry(*id).and_modify(|handler| handler.seat.warmth = None);
+            self.handlers.entry(*id).and_modify(|handler| handler.placement.warmth = None);
         }
     }
 
     pub(super) fn learn_warmth(&mut self, id: HandlerId, sample: Sample) {
         let handler = self.handler_mut(id);
-        let (pool, seat) = (handler.pool, std::mem::take(&mut handler.seat));
+        let (pool, placement) = (handler.pool, std::mem::take(&mut handler.placement));
         let pool = self.pool_mut(pool);
         // A first call imports modules.
-        if let Some(warmth) = seat.warmth.filter(|_| pool.profile.has_run) {
+        if let Some(warmth) = placement.warmth.filter(|_| pool.profile.has_run) {
             let stretch = sample.running / sample.stretches.blocks.saturating_add(1);
             pool.run_times.observe(warmth, stretch);
         }
@@ -282,7 +286,7 @@ mod tests {
             finish(&mut policy, pool, 0, MS);
         }
         assert_eq!([2, 1].map(|pool| start(&mut policy, pool)), [0, 0]);
-        assert!(policy.is_queued(HandlerId(1)) && policy.is_expectant());
+        assert!(policy.is_queued(HandlerId(1)) && policy.needs_ticks());
         policy.set_time(2 * MS);
         assert!(cores_in(&mut policy).is_empty());
         policy.set_time(4 * MS);

@@ -122,8 +122,8 @@ impl World {
         }
     }
 
-    pub(super) fn census(&self, pool: u64) -> Census {
-        self.policy.census(PoolId(pool))
+    pub(super) fn counts(&self, pool: u64) -> PoolCounts {
+        self.policy.counts(PoolId(pool))
     }
 
     /// Kills one of the handlers, failing its call in progress.
@@ -185,7 +185,7 @@ impl World {
                 return;
             }
             for decision in &decisions {
-                self.obey(*decision);
+                self.apply_orders(*decision);
             }
             for decision in decisions {
                 if let Decision::Recall { handler } = decision {
@@ -196,7 +196,7 @@ impl World {
         panic!("the plan never settles: {:#?}", self.policy);
     }
 
-    fn obey(&mut self, decision: Decision) {
+    fn apply_orders(&mut self, decision: Decision) {
         match decision {
             Decision::Post { handler, call } => {
                 let calls = &mut self.processes.get_mut(&handler).unwrap().calls;
@@ -273,10 +273,12 @@ impl World {
             policy.handlers.len() + policy.starting <= policy.settings.max_handlers + overdrafts
         );
         assert!(policy.pools.values().map(|pool| pool.owned).sum::<usize>() <= cores);
-        let is_oversubscribed = policy.staying(&policy.running).count() > cores;
+        let is_oversubscribed = policy.long_running(&policy.running).count() > cores;
         for pool in policy.pools.values() {
             assert!(pool.size() <= policy.settings.max_handlers_per_pool + self.deepest);
-            assert!(!is_oversubscribed || policy.staying(&pool.running).count() <= pool.entitled());
+            assert!(
+                !is_oversubscribed || policy.long_running(&pool.running).count() <= pool.entitled()
+            );
             let could_start = !pool.waiting.is_empty() && !pool.idle.is_empty();
 
             if !pool.held.is_empty() || could_start {
@@ -285,7 +287,7 @@ impl World {
             }
             let oldest_held = pool.held.iter().map(|(_, id)| policy.handlers[id].calls[0]).min();
             let latest_held = pool.held.iter().map(|&(_, id)| policy.delay(id)).max();
-            for id in policy.staying(&pool.running) {
+            for id in policy.long_running(&pool.running) {
                 let allowed = MAX_DELAY.max(policy.delay(id) + SLICE);
                 assert!(latest_held.is_none_or(|delay| delay < allowed), "a late call is held");
                 let is_older = oldest_held.is_none_or(|held| policy.handlers[&id].calls[0] < held);

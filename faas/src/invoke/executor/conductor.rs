@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 
 use super::run::absorb;
-use super::{Executor, Extra};
+use super::{Executor, Origin};
 use crate::dispatch::{Call, Context};
 use crate::entity::action::MAX_SEQUENCE_ACTIONS;
 use crate::entity::activation::{Activation, Outcome, Status};
@@ -86,11 +86,11 @@ impl Executor {
             let output = match self.find_component(&name, &input, &context, nesting) {
                 Ok(component) => {
                     let id = self.parts.ids.next();
-                    let is_conductor = component.conducting.is_some();
+                    let is_conductor = component.conductor_source.is_some();
                     let own =
                         if is_conductor { &mut *nesting } else { &mut Nesting::at(nesting.depth) };
                     let step =
-                        self.run(id, component, input, context.clone(), own, Extra::None).await;
+                        self.run(id, component, input, context.clone(), own, Origin::Plain).await;
                     nesting.depth -= 1;
                     self.add_step(&mut whole, step);
                     if whole.status == Status::InternalError {
@@ -140,7 +140,7 @@ impl Executor {
             return Err(TOO_LONG.into());
         }
         nesting.depth += 1;
-        nesting.components += usize::from(component.conducting.is_none());
+        nesting.components += usize::from(component.conductor_source.is_none());
         Ok(component)
     }
 }

@@ -18,7 +18,7 @@ use super::journal::Journal;
 use super::parts::Parts;
 use super::prewarming::Prewarmer;
 use super::relay::Relays;
-use super::speculator::{Head, Speculator};
+use super::speculator::{HeadStage, Speculator};
 use super::targets::TargetSplitter;
 use crate::clock;
 use crate::config::Config;
@@ -27,11 +27,11 @@ use crate::entity::activation::{Activation, ActivationId, Outcome};
 use crate::entity::deployed::Deployed;
 
 /// What an invocation may bring besides its request.
-pub(super) enum Extra {
-    None,
-    Resumes(Box<Journal>),
+pub(super) enum Origin {
+    Plain,
+    Resumable(Box<Journal>),
     /// A stage waits for it, and may have had it started early.
-    Called(Box<Head>),
+    Stage(Box<HeadStage>),
 }
 
 pub struct Executor {
@@ -70,18 +70,18 @@ impl Executor {
         payload: Bytes,
         mut context: Context,
         nesting: &mut Nesting,
-        extra: Extra,
+        origin: Origin,
     ) -> Activation {
         let own_due = of.target.map(|target| clock::monotonic() + target);
         context.due = context.due.into_iter().chain(own_due).min();
         let (cause, source) = (context.parent, Arc::clone(&of.source));
         let payload = of.with_defaults(payload);
-        let mut outcome = match extra {
-            Extra::None => self.execute(id, of, payload, context, nesting, None).await,
-            Extra::Resumes(journal) => {
+        let mut outcome = match origin {
+            Origin::Plain => self.execute(id, of, payload, context, nesting, None).await,
+            Origin::Resumable(journal) => {
                 Box::pin(self.execute(id, of, payload, context, nesting, Some(&journal))).await
             }
-            Extra::Called(head) => Box::pin(self.speculator.run_head(*head, context)).await,
+            Origin::Stage(head) => Box::pin(self.speculator.run_head(*head, context)).await,
         };
         outcome.met_target = own_due.map(|due| clock::monotonic() <= due);
         Activation { id, of: source, cause, outcome }
@@ -125,7 +125,7 @@ impl Executor {
             ))
             .await;
         }
-        let Some(own_runs) = &of.conducting else {
+        let Some(own_runs) = &of.conductor_source else {
             let speculates = of.speculates == Some(true)
                 && context.transaction.is_none()
                 && self.parts.can_speculate()

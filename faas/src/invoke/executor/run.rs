@@ -11,8 +11,8 @@ use super::Executor;
 use crate::dispatch::Context;
 use crate::entity::activation::{Activation, ActivationId, Outcome, Status};
 use crate::invoke::journal::Journal;
-use crate::invoke::relay::Course;
-use crate::invoke::targets::Timetable;
+use crate::invoke::relay::RelayLimits;
+use crate::invoke::targets::Deadlines;
 use crate::store::progress::Progress;
 use crate::workflow::answer::Answer;
 use crate::workflow::compiled::Workflow;
@@ -40,7 +40,7 @@ pub(super) struct Scope {
     pub(super) workflow: Arc<Workflow>,
     pub(super) whole: Outcome,
     pub(super) own_due: Option<Duration>,
-    pub(super) timetable: Option<Timetable>,
+    pub(super) deadlines: Option<Deadlines>,
     pub(super) visits: FxHashMap<usize, usize>,
 }
 
@@ -51,20 +51,20 @@ impl Scope {
         workflow: Arc<Workflow>,
         context: &Context,
     ) -> Self {
-        let (timetable, whole) = (
-            executor.targets.timetable(&workflow, context),
+        let (deadlines, whole) = (
+            executor.targets.deadlines(&workflow, context),
             Outcome::new(Status::Success, Bytes::new()),
         );
-        Self { id, workflow, whole, own_due: None, timetable, visits: FxHashMap::default() }
+        Self { id, workflow, whole, own_due: None, deadlines, visits: FxHashMap::default() }
     }
 
     /// When this visit to a site should end.
     pub(super) fn visit(&mut self, site: usize) -> Option<Duration> {
-        let timetable = self.timetable.as_ref()?;
+        let deadlines = self.deadlines.as_ref()?;
         let visits = self.visits.entry(site).or_default();
         *visits += 1;
         self.workflow.predictor.lock().note_visits(site, *visits);
-        Some(timetable.due(site, *visits))
+        Some(deadlines.due(site, *visits))
     }
 }
 
@@ -88,12 +88,12 @@ impl Run<'_> {
         Err(Answer::error(Status::ApplicationError, &message))
     }
 
-    pub(super) fn course(&self) -> Course {
+    pub(super) fn relay_limits(&self) -> RelayLimits {
         let (most, used) = (
             self.executor.parts.workflows.settings.max_steps.get(),
             self.steps.load(Ordering::Relaxed),
         );
-        Course { may_repeat: self.journal.is_some(), steps_left: most.saturating_sub(used) }
+        RelayLimits { may_repeat: self.journal.is_some(), steps_left: most.saturating_sub(used) }
     }
 
     pub(super) fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {

@@ -28,7 +28,7 @@ use crate::workflow::timeline::{Span, Timeline};
 const BRANCHES_AT_ONCE: usize = 64;
 
 /// The invocation, or one of its branches.
-struct Lane<'a> {
+struct Branch<'a> {
     run: &'a Run<'a>,
     /// The innermost last.
     scopes: Vec<Scope>,
@@ -39,7 +39,7 @@ struct Lane<'a> {
     count: usize,
 }
 
-impl<'a> Lane<'a> {
+impl<'a> Branch<'a> {
     fn scope(&mut self) -> &mut Scope {
         self.scopes.last_mut().expect("the outermost stays")
     }
@@ -137,7 +137,7 @@ impl<'a> Lane<'a> {
         if task.speculates && context.transaction.is_none() && executor.parts.can_speculate() {
             let pipeline = self
                 .pipeline
-                .get_or_insert_with(|| Pipeline::new(executor.speculator.track(context, timeline)));
+                .get_or_insert_with(|| Pipeline::new(executor.speculator.chain(context, timeline)));
             return Box::pin(pipeline.run(
                 &executor.speculator,
                 machine,
@@ -167,7 +167,7 @@ impl<'a> Lane<'a> {
             cluster,
             (machine, task),
             context,
-            self.run.course(),
+            self.run.relay_limits(),
         );
         let ended = Box::pin(following).await?;
         let (of, place) = (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
@@ -252,12 +252,12 @@ impl<'a> Lane<'a> {
         let (run, prefix, mut ends) =
             (self.run, format!("{}{}.", self.name, self.count), Vec::new());
         let outer = &*self.scope();
-        let lane = |(index, machine)| -> BoxFuture<'a, _> {
+        let branch = |(index, machine)| -> BoxFuture<'a, _> {
             let (workflow, whole) =
                 (Arc::clone(&outer.workflow), Outcome::new(Status::Success, Bytes::new()));
-            let (timetable, visits) = (outer.timetable.clone(), outer.visits.clone());
-            let scopes = vec![Scope { workflow, whole, timetable, visits, ..*outer }];
-            let lane = Lane {
+            let (deadlines, visits) = (outer.deadlines.clone(), outer.visits.clone());
+            let scopes = vec![Scope { workflow, whole, deadlines, visits, ..*outer }];
+            let branch = Branch {
                 run,
                 scopes,
                 pipeline: None,
@@ -265,11 +265,11 @@ impl<'a> Lane<'a> {
                 name: format!("{prefix}{index}/"),
                 count: 0,
             };
-            Box::pin(async move { (index, lane.follow(machine).await) })
+            Box::pin(async move { (index, branch.follow(machine).await) })
         };
-        let lanes: Vec<_> = branches.into_iter().enumerate().map(lane).collect();
+        let futures: Vec<_> = branches.into_iter().enumerate().map(branch).collect();
         let (mut running, mut bytes, mut abort) =
-            (stream::iter(lanes).buffer_unordered(BRANCHES_AT_ONCE), 0, None);
+            (stream::iter(futures).buffer_unordered(BRANCHES_AT_ONCE), 0, None);
         while let Some((index, (mut outcome, is_aborted))) = running.next().await {
             bytes += outcome.result.len();
             // Only a failure of the node or of an inline function's handler leaves a branch.
@@ -298,7 +298,8 @@ impl<'a> Lane<'a> {
 
     async fn drive(&mut self, machine: &mut Machine) -> Result<Answer, Abort> {
         loop {
-            match machine.advance(self.run.executor.parts.world(&self.run.context.namespace.name)) {
+            match machine.advance(self.run.executor.parts.lookup(&self.run.context.namespace.name))
+            {
                 Need::Run(task) => {
                     let answer = self.step(machine, &task).await?;
                     machine.feed(&task, answer);
@@ -366,7 +367,7 @@ impl Executor {
             steps: 0.into(),
             small_steps: 0.into(),
         };
-        let lane = Lane {
+        let branch = Branch {
             run: &run,
             scopes,
             pipeline: None,
@@ -375,7 +376,7 @@ impl Executor {
             count: 0,
         };
         let start = clock::monotonic();
-        let (mut outcome, _) = lane.follow(machine).await;
+        let (mut outcome, _) = branch.follow(machine).await;
         fit(&mut outcome.times, clock::monotonic() - start);
         self.parts.timelines.keep(Arc::clone(&run.timeline));
         outcome

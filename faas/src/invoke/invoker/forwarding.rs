@@ -16,7 +16,7 @@ impl Invoker {
         &self,
         cluster: &Cluster,
         request: &Request,
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
     ) -> Result<Option<Answer<Activation>>, InvokeError> {
         let (of, _counted) = (Arc::clone(&request.action.source), Arc::clone(&self.forwarded));
         let mut refusals = 0;
@@ -32,7 +32,7 @@ impl Invoker {
                 namespace,
                 action,
                 payload,
-                patience,
+                max_wait,
                 must_accept,
             });
             match cluster.mesh.ask(&view.members[node], &invocation).await {
@@ -68,7 +68,7 @@ impl Invoker {
     /// The node that sent it has checked it.
     pub(crate) async fn take_forwarded(
         self: &Arc<Self>,
-        Invocation { namespace, action, payload, patience, .. }: Invocation,
+        Invocation { namespace, action, payload, max_wait, .. }: Invocation,
     ) -> Reply {
         let found = self
             .parts
@@ -78,8 +78,8 @@ impl Invoker {
         let Some((namespace, action)) = found else { return Reply::Declined };
         let request = Request::placed(namespace, action, payload);
         let show = |it: &Activation| Reply::Finished(it.id, it.outcome.clone().into());
-        let answer = match patience {
-            Some(patience) => self.invoke(request, patience, show).await,
+        let answer = match max_wait {
+            Some(max_wait) => self.invoke(request, max_wait, show).await,
             None => self.invoke_later(request).await.map(Answer::Accepted),
         };
         match answer {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use self::running::Running;
 use super::admission::{Admission, Permit, Refusal};
-use super::executor::{Executor, Extra, Nesting};
+use super::executor::{Executor, Nesting, Origin};
 use super::journal::Journal;
 use super::parts::Parts;
 use super::pool_warmer;
@@ -69,16 +69,16 @@ impl Invoker {
         pool_warmer::run(Arc::clone(&self.parts), Arc::clone(&self.warming), config)
     }
 
-    /// Waits up to `patience` for the invocation, and hands its record to `show`.
+    /// Waits up to `max_wait` for the invocation, and hands its record to `show`.
     pub async fn invoke<T>(
         self: &Arc<Self>,
         request: Request,
-        patience: Duration,
+        max_wait: Duration,
         show: impl FnOnce(&Activation) -> T,
     ) -> Result<Answer<T>, InvokeError> {
         let permit = self.admission.admit(&request)?;
         if let Some(cluster) = self.placing(&request) {
-            match Box::pin(self.forward(cluster, &request, Some(patience))).await? {
+            match Box::pin(self.forward(cluster, &request, Some(max_wait))).await? {
                 Some(Answer::Finished(activation)) => {
                     return Ok(Answer::Finished(show(&activation)));
                 }
@@ -90,8 +90,8 @@ impl Invoker {
         let id = called.as_ref().map_or_else(|| self.parts.ids.next(), |head| head.id);
         let of = Arc::clone(&request.action.source);
         // What a function waits for is run again with that function, or not at all.
-        let extra = match self.resumed_payload(&request).filter(|_| request.lineage.is_none()) {
-            None => called.map_or(Extra::None, Extra::Called),
+        let origin = match self.resumed_payload(&request).filter(|_| request.lineage.is_none()) {
+            None => called.map_or(Origin::Plain, Origin::Stage),
             resumes => {
                 self.parts.records.begin(Accepted {
                     id,
@@ -99,14 +99,14 @@ impl Invoker {
                     restart: None,
                     resumes,
                 });
-                Extra::Resumes(Journal::new(id, Vec::new()).into())
+                Origin::Resumable(Journal::new(id, Vec::new()).into())
             }
         };
         // What a function or a trial waits for is no use after a restart.
         let may_restart = request.lineage.is_none() && request.trial.is_none();
         let payload = may_restart.then(|| request.payload.clone());
-        let mut running = self.start(id, request, permit, StartMark::default(), extra);
-        if let Some(shown) = running.finish(patience, show).await {
+        let mut running = self.start(id, request, permit, StartMark::default(), origin);
+        if let Some(shown) = running.finish(max_wait, show).await {
             return Ok(Answer::Finished(shown));
         }
         running.store(of, payload).await?;
@@ -172,16 +172,16 @@ impl Invoker {
     ) -> Result<ActivationId, InvokeError> {
         let resumes = self.resumed_payload(&request);
         let mark = StartMark::default();
-        let (restart, extra) = match resumes {
+        let (restart, origin) = match resumes {
             None => {
                 let slot = self.parts.marks.claim(&mark, id.serial);
-                (slot.map(|slot| (slot, request.payload.clone())), Extra::None)
+                (slot.map(|slot| (slot, request.payload.clone())), Origin::Plain)
             }
-            Some(_) => (None, Extra::Resumes(Journal::new(id, Vec::new()).into())),
+            Some(_) => (None, Origin::Resumable(Journal::new(id, Vec::new()).into())),
         };
         let of = Arc::clone(&request.action.source);
         self.parts.records.accept(Accepted { id, of, restart, resumes }).await?;
-        drop(self.start(id, request, permit, mark, extra).stored());
+        drop(self.start(id, request, permit, mark, origin).stored());
         Ok(id)
     }
 
@@ -202,9 +202,9 @@ impl Invoker {
         request: Request,
         permit: Permit,
         mark: StartMark,
-        extra: Extra,
+        origin: Origin,
     ) -> Running {
-        let (mark, resumes) = (Arc::new(mark), matches!(extra, Extra::Resumes(_)));
+        let (mark, resumes) = (Arc::new(mark), matches!(origin, Origin::Resumable(_)));
         // What a function waits for is part of an invocation that has started.
         let start_mark = request.lineage.is_none().then(|| Arc::clone(&mark));
         let context = Context { start_mark, ..self.admission.context_for(&request) };
@@ -214,7 +214,7 @@ impl Invoker {
             (
                 invoker
                     .executor
-                    .run(id, request.action, request.payload, context, &mut nesting, extra)
+                    .run(id, request.action, request.payload, context, &mut nesting, origin)
                     .await,
                 permit,
             )

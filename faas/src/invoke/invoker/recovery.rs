@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Invoker;
-use crate::invoke::executor::Extra;
+use crate::invoke::executor::Origin;
 use crate::invoke::journal::Journal;
 use crate::invoke::request::Request;
 use crate::store::StoreError;
@@ -23,10 +23,10 @@ impl Invoker {
         let (mut restarts, mut abandoned) = (Vec::new(), Vec::new());
         for Unfinished { id, namespace, name, restart, resumes } in unfinished {
             let restart = restart.and_then(|(slot, payload)| {
-                Some((Some(self.parts.marks.reclaim(slot, id.serial)?), payload, Extra::None))
+                Some((Some(self.parts.marks.reclaim(slot, id.serial)?), payload, Origin::Plain))
             });
             let resumed = resumes.map(|(payload, done)| {
-                (None, payload, Extra::Resumes(Journal::new(id, done).into()))
+                (None, payload, Origin::Resumable(Journal::new(id, done).into()))
             });
             let catalog = &self.parts.catalog;
             let foreign = name.strip_prefix('/').and_then(|path| path.split_once('/'));
@@ -40,8 +40,8 @@ impl Invoker {
                 {
                     abandoned.push((id, INTERRUPTED));
                 }
-                (Some((mark, payload, extra)), Some((namespace, action))) => {
-                    restarts.push((id, Request::placed(namespace, action, payload), mark, extra));
+                (Some((mark, payload, origin)), Some((namespace, action))) => {
+                    restarts.push((id, Request::placed(namespace, action, payload), mark, origin));
                 }
             }
         }
@@ -53,9 +53,9 @@ impl Invoker {
         }
         self.parts.records.abandon(abandoned).await?;
         self.parts.marks.begin().map_err(|error| StoreError::Failed(error.to_string()))?;
-        for (id, request, mark, extra) in restarts {
+        for (id, request, mark, origin) in restarts {
             let permit = self.admission.readmit(&request);
-            drop(self.start(id, request, permit, mark.unwrap_or_default(), extra).stored());
+            drop(self.start(id, request, permit, mark.unwrap_or_default(), origin).stored());
         }
         Ok(())
     }

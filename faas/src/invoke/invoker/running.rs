@@ -49,11 +49,11 @@ impl Running {
     /// None if it does not end in time, or if the node's stop leaves it for later.
     pub(super) async fn finish<T>(
         &mut self,
-        patience: Duration,
+        max_wait: Duration,
         show: impl FnOnce(&Activation) -> T,
     ) -> Option<T> {
         let (activation, permit) =
-            tokio::time::timeout(patience, self.work.as_mut()?).await.ok()?;
+            tokio::time::timeout(max_wait, self.work.as_mut()?).await.ok()?;
         if self.is_left_for_later(&activation) {
             self.work = Some(Box::pin(std::future::ready((activation, permit))));
             return None;

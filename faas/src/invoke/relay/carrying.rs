@@ -1,4 +1,4 @@
-//! Runs a baton's stages for as long as they belong on this node, and hands it on.
+//! Runs a handoff's stages for as long as they belong on this node, and hands it on.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use super::Relays;
 use crate::clock;
 use crate::cluster::Cluster;
-use crate::cluster::message::{Baton, Leg, Request as Message};
+use crate::cluster::message::{Handoff, Request as Message, StageReport};
 use crate::dispatch::{Call, Lineage};
 use crate::entity::activation::{Activation, ActivationId, Outcome};
 use crate::invoke::request::Request;
@@ -32,29 +32,30 @@ pub(super) fn can_travel(task: &Task) -> bool {
 }
 
 impl Relays {
-    pub(crate) async fn carry(&self, cluster: &Cluster, mut baton: Box<Baton>) {
-        let id = baton.id;
+    pub(crate) async fn run_handoff(&self, cluster: &Cluster, mut handoff: Box<Handoff>) {
+        let id = handoff.id;
         self.held.lock().entry(id).or_default().0 += 1;
         loop {
-            let (supervisor, number, site) = (baton.supervisor.clone(), baton.number, baton.site);
-            let (done, next) = self.run_leg(cluster, &mut baton).await.unzip();
+            let (supervisor, number, site) =
+                (handoff.supervisor.clone(), handoff.number, handoff.site);
+            let (done, next) = self.run_stage(cluster, &mut handoff).await.unzip();
             let is_recalled =
                 self.held.lock().get(&id).is_some_and(|&(_, is_recalled)| is_recalled);
             let mut next = next.flatten().filter(|node| **node != *supervisor && !is_recalled);
             let mut kept = None;
             match &next {
-                Some(node) if **node == *cluster.name => kept = Some(baton),
-                Some(node) if tell(cluster, node, &Message::Hand(baton)).await => {}
+                Some(node) if **node == *cluster.name => kept = Some(handoff),
+                Some(node) if tell(cluster, node, &Message::HandOver(handoff)).await => {}
                 _ => next = None,
             }
             tell(
                 cluster,
                 &supervisor,
-                &Message::Tell(Leg { baton: id, number, site, done, next }.into()),
+                &Message::Tell(StageReport { handoff: id, number, site, done, next }.into()),
             )
             .await;
             let Some(kept) = kept else { break };
-            baton = kept;
+            handoff = kept;
         }
         // It can come back to this node before it is known here to have gone.
         let mut held = self.held.lock();
@@ -63,38 +64,38 @@ impl Relays {
         }
     }
 
-    /// Moves the baton on to its next stage, and says where that belongs if it can travel. None if
+    /// Moves the handoff on to its next stage, and says where that belongs if it can travel. None if
     /// this stage has not begun.
-    async fn run_leg(
+    async fn run_stage(
         &self,
         cluster: &Cluster,
-        baton: &mut Baton,
+        handoff: &mut Handoff,
     ) -> Option<((ActivationId, Outcome), Option<Arc<str>>)> {
         let takes_work =
             cluster.membership.is_valid() && !cluster.is_draining.load(Ordering::Relaxed);
         let of = self
             .parts
-            .action_named(&baton.namespace, &baton.manifest.workflow)
+            .action_named(&handoff.namespace, &handoff.manifest.workflow)
             .filter(|_| takes_work)?;
         let workflow = self
             .parts
             .workflows
             .of(&of)
             .ok()
-            .filter(|_| of.revision.0 == baton.manifest.revision)?;
+            .filter(|_| of.revision.0 == handoff.manifest.revision)?;
         let action = self
             .parts
-            .action_named(&baton.namespace, &baton.action)
+            .action_named(&handoff.namespace, &handoff.action)
             .filter(|it| it.is_function())?;
-        let lineage = Some(Lineage { depth: baton.call_depth, ..Lineage::UNKNOWN });
+        let lineage = Some(Lineage { depth: handoff.call_depth, ..Lineage::UNKNOWN });
         let (namespace, payload) =
-            (self.parts.catalog.namespace(&baton.namespace)?, baton.input.clone());
+            (self.parts.catalog.namespace(&handoff.namespace)?, handoff.input.clone());
         let request = Request { lineage, ..Request::placed(namespace, action, payload) };
         let _permit = self.admission.readmit(&request);
 
         let (id, mut context) = (self.parts.ids.next(), self.admission.context_for(&request));
         let due = request.action.target.map(|target| clock::monotonic() + target);
-        (context.parent, context.due) = (baton.cause, due);
+        (context.parent, context.due) = (handoff.cause, due);
         let source = Arc::clone(&request.action.source);
         let mut outcome =
             self.functions.run(Call::new(id, request.action, request.payload, context)).await;
@@ -103,19 +104,19 @@ impl Relays {
         let record = Activation {
             id,
             of: source,
-            cause: baton.cause,
+            cause: handoff.cause,
             outcome: Outcome { logs, ..outcome.clone() },
         };
         self.parts.records.add(record, None);
 
-        let mut machine = Machine::at(workflow, std::mem::take(&mut baton.position));
+        let mut machine = Machine::at(workflow, std::mem::take(&mut handoff.position));
         machine.take_answer(Answer { status: outcome.status, result: outcome.result.clone() });
-        let next = match machine.advance(self.parts.world(&baton.namespace)) {
-            Need::Run(task) if can_travel(&task) && baton.number < baton.max_number => {
-                (baton.number, baton.position, baton.site) =
-                    (baton.number + 1, machine.position(), task.site);
-                (baton.action, baton.input) = (task.action.source.name.clone(), task.input);
-                baton
+        let next = match machine.advance(self.parts.lookup(&handoff.namespace)) {
+            Need::Run(task) if can_travel(&task) && handoff.number < handoff.max_number => {
+                (handoff.number, handoff.position, handoff.site) =
+                    (handoff.number + 1, machine.position(), task.site);
+                (handoff.action, handoff.input) = (task.action.source.name.clone(), task.input);
+                handoff
                     .manifest
                     .nodes
                     .get(task.site)

@@ -1,4 +1,4 @@
-//! Follows a baton, and steps in when it is given back, lost or late.
+//! Follows a handoff, and steps in when it is given back, lost or late.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::Relays;
 use super::carrying::{can_travel, tell};
 use crate::clock;
 use crate::cluster::Cluster;
-use crate::cluster::message::{Baton, Leg, Manifest, Reply, Request as Message};
+use crate::cluster::message::{Handoff, Manifest, Reply, Request as Message, StageReport};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::entity::source::Instance;
@@ -20,12 +20,12 @@ use crate::workflow::site::Site;
 use crate::workflow::task::Task;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a baton, or word of it, can be on its way.
+/// How long a handoff, or word of it, can be on its way.
 const TRANSIT: Duration = Duration::from_secs(1);
 
 /// What a run allows.
 #[derive(Clone, Copy)]
-pub(in crate::invoke) struct Course {
+pub(in crate::invoke) struct RelayLimits {
     /// Its stages may run twice.
     pub(in crate::invoke) may_repeat: bool,
     pub(in crate::invoke) steps_left: usize,
@@ -36,9 +36,9 @@ struct Relay<'a> {
     id: ActivationId,
     number: usize,
     holder: Arc<str>,
-    mailbox: mpsc::UnboundedReceiver<Leg>,
+    mailbox: mpsc::UnboundedReceiver<StageReport>,
     /// Nodes' words can overtake one another.
-    legs: BTreeMap<usize, Leg>,
+    reports: BTreeMap<usize, StageReport>,
 }
 
 impl Drop for Relay<'_> {
@@ -48,16 +48,20 @@ impl Drop for Relay<'_> {
 }
 
 impl Relay<'_> {
-    /// None if the baton is lost, or `patience` has run out.
-    async fn next_leg(&mut self, cluster: &Cluster, patience: Option<Duration>) -> Option<Leg> {
+    /// None if the handoff is lost, or `max_wait` has run out.
+    async fn next_report(
+        &mut self,
+        cluster: &Cluster,
+        max_wait: Option<Duration>,
+    ) -> Option<StageReport> {
         let began = clock::monotonic();
         let mut seen = began;
         loop {
-            if let Some(leg) = self.legs.remove(&self.number) {
-                return Some(leg);
+            if let Some(report) = self.reports.remove(&self.number) {
+                return Some(report);
             }
-            if let Ok(leg) = timeout(CHECK_INTERVAL, self.mailbox.recv()).await {
-                self.legs.extend(leg.map(|leg| (leg.number, leg)));
+            if let Ok(report) = timeout(CHECK_INTERVAL, self.mailbox.recv()).await {
+                self.reports.extend(report.map(|report| (report.number, report)));
                 continue;
             }
             let (view, question) = (cluster.membership.view(), Message::Holds(self.id));
@@ -69,7 +73,7 @@ impl Relay<'_> {
             let limit =
                 if matches!(answer, Ok(Ok(_))) { TRANSIT } else { cluster.settings.lease() };
             if self.mailbox.is_empty()
-                && (now > seen + limit || patience.is_some_and(|it| now > began + it))
+                && (now > seen + limit || max_wait.is_some_and(|it| now > began + it))
             {
                 return None;
             }
@@ -77,7 +81,7 @@ impl Relay<'_> {
     }
 }
 
-/// For one lane of a run.
+/// For one branch of a run.
 #[derive(Default)]
 pub(in crate::invoke) struct Supervisor<'a> {
     /// For the workflow that it was last in.
@@ -109,7 +113,7 @@ impl<'a> Supervisor<'a> {
         cluster: &Cluster,
         (machine, task): (&Machine, &Task),
         context: &Context,
-        course: Course,
+        relay_limits: RelayLimits,
     ) -> Option<Relay<'a>> {
         let manifest = self.manifest(relays, cluster, task);
         let holder = manifest.nodes[task.site]
@@ -117,7 +121,7 @@ impl<'a> Supervisor<'a> {
             .filter(|node| **node != *cluster.name && can_travel(task))?;
         context.start_mark.as_ref().is_none_or(|mark| mark.set()).then_some(())?;
         let (id, (sender, mailbox)) = (relays.parts.ids.next(), mpsc::unbounded_channel());
-        let baton = Baton {
+        let handoff = Handoff {
             id,
             supervisor: cluster.name.clone(),
             namespace: context.namespace.name.clone(),
@@ -125,15 +129,15 @@ impl<'a> Supervisor<'a> {
             cause: context.parent,
             call_depth: context.depth,
             number: 0,
-            max_number: course.steps_left,
+            max_number: relay_limits.steps_left,
             position: machine.position(),
             site: task.site,
             action: task.action.source.name.clone(),
             input: task.input.clone(),
         };
         relays.mailboxes.lock().insert(id, sender);
-        let relay = Relay { relays, id, number: 0, holder, mailbox, legs: BTreeMap::new() };
-        tell(cluster, &relay.holder, &Message::Hand(baton.into())).await.then_some(relay)
+        let relay = Relay { relays, id, number: 0, holder, mailbox, reports: BTreeMap::new() };
+        tell(cluster, &relay.holder, &Message::HandOver(handoff.into())).await.then_some(relay)
     }
 
     /// The stage's outcome, with the id of its record on another node unless it was lost. None if
@@ -144,17 +148,19 @@ impl<'a> Supervisor<'a> {
         cluster: &Cluster,
         (machine, task): (&Machine, &Task),
         context: &Context,
-        course: Course,
+        relay_limits: RelayLimits,
     ) -> Option<(Option<ActivationId>, Outcome)> {
         let mut relay = match self.relay.take() {
             Some(relay) => relay,
-            None => self.send(relays, cluster, (machine, task), context, course).await?,
+            None => self.send(relays, cluster, (machine, task), context, relay_limits).await?,
         };
         let least = Duration::from_millis(cluster.settings.straggler_ms.into());
         let longest =
-            task.workflow.predictor.lock().longest(task.site).filter(|_| course.may_repeat);
-        let leg = relay.next_leg(cluster, longest.map(|longest| least.max(2 * longest))).await;
-        let Some(Leg { done, next, .. }) = leg.filter(|leg| leg.site == task.site) else {
+            task.workflow.predictor.lock().longest(task.site).filter(|_| relay_limits.may_repeat);
+        let report =
+            relay.next_report(cluster, longest.map(|longest| least.max(2 * longest))).await;
+        let Some(StageReport { done, next, .. }) = report.filter(|report| report.site == task.site)
+        else {
             tell(cluster, &relay.holder, &Message::Recall(relay.id)).await;
             relays.parts.metrics.stepped_in.inc();
             self.manifest = None;
@@ -163,7 +169,7 @@ impl<'a> Supervisor<'a> {
                 relay.holder,
                 task.site().place
             );
-            return (!course.may_repeat)
+            return (!relay_limits.may_repeat)
                 .then(|| (None, Outcome::error(Status::InternalError, &problem)));
         };
         let Some((id, outcome)) = done else {

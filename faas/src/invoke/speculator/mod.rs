@@ -1,7 +1,7 @@
 //! One run of a function in a filtered handler, with the calls that it is expected to make.
 
 pub(super) mod pipeline;
-mod recollections;
+mod recent_calls;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -13,7 +13,7 @@ use prometheus::IntCounterVec;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use self::recollections::Recollections;
+use self::recent_calls::RecentCalls;
 use super::functions::FunctionRunner;
 use super::memo;
 use super::parts::Parts;
@@ -31,42 +31,42 @@ use crate::storage::buffer::{Buffer, StallTable};
 use crate::workflow::predictor::{self, Callee, MAX_CALLEES};
 use crate::workflow::timeline::{Span, Timeline};
 
-type Families = Arc<Mutex<FxHashMap<i64, Weak<Family>>>>;
+type CallsByStage = Arc<Mutex<FxHashMap<i64, Weak<StageCalls>>>>;
 
 /// What all speculation on the node shares.
 pub(crate) struct Speculator {
     parts: Arc<Parts>,
     functions: Arc<FunctionRunner>,
     stalls: Arc<StallTable>,
-    recollections: Recollections,
+    recent_calls: RecentCalls,
     /// Stages that wait for their turn keep their handlers, and must leave some for the others.
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     /// By the serial number of the function's activation.
-    families: Families,
+    calls_by_stage: CallsByStage,
 }
 
 /// What stages that follow one another share.
 #[derive(Clone, Debug)]
-pub(crate) struct Track {
+pub(crate) struct StageChain {
     pub(super) buffer: Arc<Buffer>,
     timeline: Arc<Timeline>,
 }
 
 /// What a stage is to run, and where it stands.
 #[derive(Clone, Debug)]
-pub(super) struct Part {
+pub(super) struct StageSpec {
     pub(super) action: Arc<Deployed>,
     /// With the action's default parameters.
     pub(super) input: Bytes,
-    pub(super) track: Track,
+    pub(super) chain: StageChain,
     pub(super) order: Order,
     pub(super) place: Option<Arc<str>>,
 }
 
 /// A stage's calls: those that it is expected to make, already running, and those that it has made.
 #[derive(Debug)]
-struct Family {
-    track: Track,
+struct StageCalls {
+    chain: StageChain,
     order: Order,
     expected: Mutex<Vec<Stage>>,
     made: Mutex<Vec<Callee>>,
@@ -76,15 +76,15 @@ struct Family {
 #[derive(Debug)]
 pub(super) struct Stage {
     pub(super) id: ActivationId,
-    part: Part,
+    spec: StageSpec,
     pub(super) turn: Arc<Turn>,
     receiver: oneshot::Receiver<Outcome>,
     outcome: Option<Outcome>,
-    family: Arc<Family>,
+    stage_calls: Arc<StageCalls>,
     started: Duration,
     was_ahead: bool,
-    place: Option<OwnedSemaphorePermit>,
-    families: Families,
+    slot: Option<OwnedSemaphorePermit>,
+    calls_by_stage: CallsByStage,
     fates: IntCounterVec,
 }
 
@@ -109,9 +109,9 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         self.turn.squash(Fate::Mispredicted);
-        self.part.track.buffer.close(&self.turn);
-        self.families.lock().remove(&self.id.serial);
-        self.family.expected.lock().clear();
+        self.spec.chain.buffer.close(&self.turn);
+        self.calls_by_stage.lock().remove(&self.id.serial);
+        self.stage_calls.expected.lock().clear();
         let (fate, turn) = match self.turn.phase() {
             Phase::Squashed(fate) => (fate, None),
             Phase::Due(since) => (Fate::Committed, self.was_ahead.then_some(since)),
@@ -120,17 +120,17 @@ impl Drop for Stage {
         if self.was_ahead {
             self.fates.with_label_values(&[fate.name()]).inc();
         }
-        let (of, place) = (Arc::clone(&self.part.action.source), self.part.place.clone());
+        let (of, place) = (Arc::clone(&self.spec.action.source), self.spec.place.clone());
         let end = self.turn.finished_at.get().copied().unwrap_or_else(clock::monotonic);
-        self.part.track.timeline.add(Span { of, place, start: self.started, end, turn, fate });
+        self.spec.chain.timeline.add(Span { of, place, start: self.started, end, turn, fate });
     }
 }
 
 /// A stage whose turn has come: what was begun early, if anything was, and why it was squashed.
 #[derive(Debug)]
-pub(super) struct Head {
+pub(super) struct HeadStage {
     pub(super) id: ActivationId,
-    pub(super) part: Part,
+    pub(super) spec: StageSpec,
     pub(super) stage: Option<Stage>,
     pub(super) conflict: Option<ReadConflict>,
 }
@@ -138,22 +138,22 @@ pub(super) struct Head {
 impl Speculator {
     pub(super) fn new(parts: Arc<Parts>, functions: Arc<FunctionRunner>, config: &Config) -> Self {
         let settings = &config.functions;
-        let places =
+        let slots =
             (settings.max_handlers.get() / 4).min(settings.max_handlers_per_action.get() / 2);
         Self {
             parts,
             functions,
 
             stalls: Arc::default(),
-            recollections: Recollections::new(config.workflows.memo_mib.saturating_mul(MIB)),
-            places: Semaphore::new(places.min(Semaphore::MAX_PERMITS)).into(),
-            families: Families::default(),
+            recent_calls: RecentCalls::new(config.workflows.memo_mib.saturating_mul(MIB)),
+            slots: Semaphore::new(slots.min(Semaphore::MAX_PERMITS)).into(),
+            calls_by_stage: CallsByStage::default(),
         }
     }
 
-    pub(super) fn track(&self, context: &Context, timeline: &Arc<Timeline>) -> Track {
+    pub(super) fn chain(&self, context: &Context, timeline: &Arc<Timeline>) -> StageChain {
         let buffer = Buffer::new(&self.parts.storage, &context.namespace.name, &self.stalls);
-        Track { buffer, timeline: Arc::clone(timeline) }
+        StageChain { buffer, timeline: Arc::clone(timeline) }
     }
 
     /// How many stages of one run may be ahead now.
@@ -164,15 +164,15 @@ impl Speculator {
     fn launch(
         &self,
         id: ActivationId,
-        part: Part,
+        spec: StageSpec,
         mut context: Context,
-        place: Option<OwnedSemaphorePermit>,
+        slot: Option<OwnedSemaphorePermit>,
         allowance: &mut usize,
     ) -> Stage {
         let dispatcher = &self.parts.dispatcher;
-        let was_ahead = place.is_some();
-        let Part { action, input, track, order, .. } = &part;
-        let turn = track.buffer.open(
+        let was_ahead = slot.is_some();
+        let StageSpec { action, input, chain, order, .. } = &spec;
+        let turn = chain.buffer.open(
             order.clone(),
             action.instance(),
             was_ahead,
@@ -191,32 +191,33 @@ impl Speculator {
 
         context.depth = context.depth.saturating_add(1);
         let callees =
-            if *allowance > 0 { self.recollections.callees(action, input) } else { Vec::new() };
+            if *allowance > 0 { self.recent_calls.callees(action, input) } else { Vec::new() };
         let expected = (1..).zip(callees).filter_map(|(index, (name, payload))| {
             let action = self.parts.catalog.resolve(&context.namespace.name, &name).ok()?;
             let (input, order) = (action.with_defaults(payload), [&order[..], &[index]].concat());
             self.launch_ahead(
-                Part { action, input, track: track.clone(), order, place: None },
+                StageSpec { action, input, chain: chain.clone(), order, place: None },
                 &context,
                 allowance,
             )
         });
         let (expected, made) = (Vec::from_iter(expected).into(), Mutex::default());
-        let family =
-            Arc::new(Family { track: track.clone(), order: order.clone(), expected, made });
-        self.families.lock().insert(id.serial, Arc::downgrade(&family));
-        let (families, fates) = (Arc::clone(&self.families), self.parts.metrics.speculated.clone());
+        let stage_calls =
+            Arc::new(StageCalls { chain: chain.clone(), order: order.clone(), expected, made });
+        self.calls_by_stage.lock().insert(id.serial, Arc::downgrade(&stage_calls));
+        let (calls_by_stage, fates) =
+            (Arc::clone(&self.calls_by_stage), self.parts.metrics.speculated.clone());
         Stage {
             id,
-            part,
+            spec,
             turn,
             receiver,
             outcome: None,
-            family,
+            stage_calls,
             started,
             was_ahead,
-            place,
-            families,
+            slot,
+            calls_by_stage,
             fates,
         }
     }
@@ -224,29 +225,29 @@ impl Speculator {
     /// `allowance` counts down the stages that may start, its expected calls among them.
     pub(super) fn launch_ahead(
         &self,
-        part: Part,
+        spec: StageSpec,
         context: &Context,
         allowance: &mut usize,
     ) -> Option<Stage> {
-        let action = &part.action;
+        let action = &spec.action;
         if !self.parts.may_run_ahead(action)
-            || self.functions.known_result(action, &part.input).is_some()
+            || self.functions.known_result(action, &spec.input).is_some()
         {
             return None;
         }
         // A function key is made only for a call that is sure to run.
         let namespace = self.parts.catalog.namespace(&context.namespace.name);
         let namespace = namespace.filter(|it| !action.needs_key || it.function_key().is_some())?;
-        let place = Arc::clone(&self.places).try_acquire_owned().ok()?;
+        let slot = Arc::clone(&self.slots).try_acquire_owned().ok()?;
         *allowance = allowance.checked_sub(1)?;
         let context = Context { namespace, ..context.clone() };
-        Some(self.launch(self.parts.ids.next(), part, context, Some(place), allowance))
+        Some(self.launch(self.parts.ids.next(), spec, context, Some(slot), allowance))
     }
 
     /// CommitRecords what was begun early, or else runs the function now.
-    pub(super) async fn run_head(&self, head: Head, mut context: Context) -> Outcome {
-        let Head { id, part, stage, mut conflict } = head;
-        let (action, input) = (Arc::clone(&part.action), part.input.clone());
+    pub(super) async fn run_head(&self, head: HeadStage, mut context: Context) -> Outcome {
+        let HeadStage { id, spec, stage, mut conflict } = head;
+        let (action, input) = (Arc::clone(&spec.action), spec.input.clone());
         let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
         if self.parts.dispatcher.keeps_files(&action, early).await {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
@@ -256,7 +257,7 @@ impl Speculator {
         let mut kept = None;
         if let Some(mut stage) = stage {
             stage.early_outcome();
-            match part.track.buffer.commit(&stage.turn).await {
+            match spec.chain.buffer.commit(&stage.turn).await {
                 Ok(true) => kept = Some(stage),
                 Ok(false) => conflict = stage.turn.conflict.get().copied().or(conflict),
                 Err(doubt) => return Outcome::error(Status::InternalError, &doubt.to_string()),
@@ -266,8 +267,8 @@ impl Speculator {
             Some(stage) => stage,
             None if self.functions.known_result(&action, &input).is_some() => {
                 let (start, of, place) =
-                    (clock::monotonic(), Arc::clone(&action.source), part.place);
-                part.track.timeline.add(Span {
+                    (clock::monotonic(), Arc::clone(&action.source), spec.place);
+                spec.chain.timeline.add(Span {
                     of,
                     place,
                     start,
@@ -281,10 +282,10 @@ impl Speculator {
                 if let Err(failure) = self.functions.provide_key(&action, &mut context).await {
                     return failure;
                 }
-                self.launch(id, part, context.clone(), None, &mut self.depth_allowed())
+                self.launch(id, spec, context.clone(), None, &mut self.depth_allowed())
             }
         };
-        stage.place = None;
+        stage.slot = None;
         let outcome = stage.outcome().await;
         if !(self.parts.can_speculate() || stage.turn.has_started.load(Ordering::Relaxed)) {
             return self.functions.run(Call::new(id, action, input, context)).await;
@@ -292,10 +293,10 @@ impl Speculator {
         if was_tried {
             self.stalls.learn(action.instance(), conflict);
         }
-        self.recollections.note_calls(
+        self.recent_calls.note_calls(
             &action,
             &input,
-            std::mem::take(&mut stage.family.made.lock()),
+            std::mem::take(&mut stage.stage_calls.made.lock()),
         );
         if action.is_pure && outcome.status == Status::Success {
             self.functions.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
@@ -307,40 +308,43 @@ impl Speculator {
     pub(super) async fn run_alone(&self, call: Call) -> Outcome {
         let Call { id, action, payload: input, context, .. } = call;
         let timeline = Timeline::new(id, &action.source);
-        let part = Part {
+        let spec = StageSpec {
             action,
             input,
-            track: self.track(&context, &timeline),
+            chain: self.chain(&context, &timeline),
             order: vec![0],
             place: None,
         };
-        let outcome = self.run_head(Head { id, part, stage: None, conflict: None }, context).await;
+        let outcome =
+            self.run_head(HeadStage { id, spec, stage: None, conflict: None }, context).await;
         self.parts.timelines.keep(timeline);
         outcome
     }
 
     /// For a call that a stage makes and waits for. A stage can make one only in its turn.
-    pub(super) fn adopt(&self, request: &Request) -> Option<Box<Head>> {
+    pub(super) fn adopt(&self, request: &Request) -> Option<Box<HeadStage>> {
         let lineage = request.lineage.filter(|lineage| lineage.transaction.is_none())?;
         let (caller, action) = (lineage.caller?, &request.action);
-        let family = self.families.lock().get(&caller.serial)?.upgrade();
-        let family = family.filter(|_| self.parts.may_run_ahead(action))?;
+        let stage_calls = self.calls_by_stage.lock().get(&caller.serial)?.upgrade();
+        let stage_calls = stage_calls.filter(|_| self.parts.may_run_ahead(action))?;
         let source = &action.source;
         let name = FullName::resolve(&source.name, &source.namespace).ok()?;
-        let mut made = family.made.lock();
+        let mut made = stage_calls.made.lock();
         let index = u32::try_from(made.len()).ok().filter(|_| made.len() < 2 * MAX_CALLEES)?;
         made.push((name, request.payload.clone()));
         let input = action.with_defaults(request.payload.clone());
-        let mut expected = family.expected.lock();
+        let mut expected = stage_calls.expected.lock();
         let is_it = |it: &Stage| {
-            it.part.action.instance() == action.instance() && is_same(&it.part.input, &input)
+            it.spec.action.instance() == action.instance() && is_same(&it.spec.input, &input)
         };
         let stage = expected.iter().position(is_it).map(|position| expected.remove(position));
         // A call that was not expected goes between its caller and those that were.
-        let (track, order) = (family.track.clone(), [&family.order[..], &[0, index]].concat());
-        let unexpected = || Part { action: Arc::clone(action), input, track, order, place: None };
-        let part = stage.as_ref().map_or_else(unexpected, |stage| stage.part.clone());
+        let (chain, order) =
+            (stage_calls.chain.clone(), [&stage_calls.order[..], &[0, index]].concat());
+        let unexpected =
+            || StageSpec { action: Arc::clone(action), input, chain, order, place: None };
+        let spec = stage.as_ref().map_or_else(unexpected, |stage| stage.spec.clone());
         let id = stage.as_ref().map_or_else(|| self.parts.ids.next(), |stage| stage.id);
-        Some(Head { id, part, stage, conflict: None }.into())
+        Some(HeadStage { id, spec, stage, conflict: None }.into())
     }
 }

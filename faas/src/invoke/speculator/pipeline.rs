@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tokio::time::timeout;
 
-use super::{Head, Part, Speculator, Stage, Track};
+use super::{HeadStage, Speculator, Stage, StageChain, StageSpec};
 use crate::dispatch::Context;
 use crate::entity::activation::{ActivationId, Outcome, Status};
 use crate::invoke::memo;
@@ -46,10 +46,10 @@ impl Slot {
             && is_same(&self.task.input, &task.input)
     }
 
-    fn part(&self, track: &Track) -> Part {
+    fn spec(&self, chain: &StageChain) -> StageSpec {
         let (action, input) = (Arc::clone(&self.task.action), self.task.input.clone());
         let place = Some(Arc::clone(&self.task.site().place));
-        Part { action, input, track: track.clone(), order: vec![self.number], place }
+        StageSpec { action, input, chain: chain.clone(), order: vec![self.number], place }
     }
 
     /// Takes in what has become of its stage.
@@ -68,14 +68,14 @@ impl Slot {
 
 #[derive(Debug)]
 pub(crate) struct Pipeline {
-    track: Track,
+    chain: StageChain,
     slots: VecDeque<Slot>,
     last_number: u32,
 }
 
 fn next_task(machine: &mut Machine, speculator: &Speculator, context: &Context) -> Option<Task> {
     for _ in 0..MAX_IDLE_NEEDS {
-        match machine.advance(speculator.parts.world(&context.namespace.name)) {
+        match machine.advance(speculator.parts.lookup(&context.namespace.name)) {
             Need::Run(task) => return task.speculates.then_some(task),
             Need::Enter(..) | Need::Leave(_) => {}
             _ => break,
@@ -85,8 +85,8 @@ fn next_task(machine: &mut Machine, speculator: &Speculator, context: &Context) 
 }
 
 impl Pipeline {
-    pub(crate) fn new(track: Track) -> Self {
-        Self { track, slots: VecDeque::new(), last_number: 0 }
+    pub(crate) fn new(chain: StageChain) -> Self {
+        Self { chain, slots: VecDeque::new(), last_number: 0 }
     }
 
     pub(crate) fn clear(&mut self) {
@@ -101,7 +101,7 @@ impl Pipeline {
             chance: 1.0,
         });
         let guess = known.or_else(|| {
-            let recalled = speculator.recollections.answer(key);
+            let recalled = speculator.recent_calls.answer(key);
             task.guess(recalled.as_ref())
         });
         self.last_number += 1;
@@ -139,7 +139,7 @@ impl Pipeline {
             slot.review();
             if slot.stage.is_none() && slot.runs < MAX_EARLY_RUNS {
                 slot.stage = speculator.launch_ahead(
-                    slot.part(&self.track),
+                    slot.spec(&self.chain),
                     context,
                     &mut depth.saturating_sub(index),
                 );
@@ -168,9 +168,9 @@ impl Pipeline {
         head.task = task.clone();
         head.review();
         let id = head.stage.as_ref().map_or_else(|| speculator.parts.ids.next(), |stage| stage.id);
-        let own = Head {
+        let own = HeadStage {
             id,
-            part: head.part(&self.track),
+            spec: head.spec(&self.chain),
             stage: head.stage.take(),
             conflict: head.conflict,
         };
@@ -186,7 +186,7 @@ impl Pipeline {
         });
         // Nothing starts beside a brief stage, unless it takes longer this time.
         let mut ended = if is_brief { timeout(BRIEF, &mut running).await.ok() } else { None };
-        let mut changes = self.track.buffer.changes();
+        let mut changes = self.chain.buffer.changes();
         changes.mark_changed();
         let outcome = loop {
             if let Some(outcome) = ended {
@@ -200,7 +200,7 @@ impl Pipeline {
         };
         if outcome.status != Status::InternalError {
             let answer = Answer { status: outcome.status, result: outcome.result.clone() };
-            let recalled = speculator.recollections.note_answer(head.key, answer.clone());
+            let recalled = speculator.recent_calls.note_answer(head.key, answer.clone());
             task.learn(recalled.as_ref(), &answer, outcome.times.running + outcome.times.blocked);
         }
         (id, outcome)

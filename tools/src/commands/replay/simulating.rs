@@ -8,7 +8,7 @@ use indicatif::ProgressBar;
 use manx_faas::config::Config;
 use manx_faas::config::warming::{Policy, Settings};
 use manx_faas::warming::network::Network;
-use manx_faas::warming::planner::{FunctionId, Planner, Sighting};
+use manx_faas::warming::planner::{FunctionId, Planner, WindowUsage};
 use manx_faas::warming::{Predictor, Trigger};
 use manx_model::arrivals::{Function, Trace};
 use manx_model::report::{Page, number};
@@ -39,13 +39,13 @@ struct Outcome {
 }
 
 /// As each function would be seen in a window with one call.
-fn sightings(trace: &Trace) -> Vec<Sighting> {
+fn sightings(trace: &Trace) -> Vec<WindowUsage> {
     let mut apps = HashMap::<&str, Vec<FunctionId>>::new();
     let numbered = || (0..).map(FunctionId).zip(&trace.functions);
     for (id, function) in numbered().filter(|(_, it)| !it.app.is_empty()) {
         apps.entry(&function.app).or_default().push(id);
     }
-    let sighting = |(id, function): (FunctionId, &Function)| {
+    let usage = |(id, function): (FunctionId, &Function)| {
         let others = apps.get(function.app.as_str()).into_iter().flatten().filter(|&&it| it != id);
         let trigger = match function.trigger.as_str() {
             "" | "http" => Trigger::Http,
@@ -55,9 +55,9 @@ fn sightings(trace: &Trace) -> Vec<Sighting> {
         };
         let (upstream, mib) =
             (others.take(MAX_UPSTREAM).copied().collect(), function.mib.unwrap_or(UNKNOWN_MIB));
-        Sighting { id, calls: 1, peak: 1, trigger, upstream, mib, spare_mib: 0.0 }
+        WindowUsage { id, calls: 1, peak: 1, trigger, upstream, mib, spare_mib: 0.0 }
     };
-    numbered().map(sighting).collect()
+    numbered().map(usage).collect()
 }
 
 fn simulate(
@@ -80,7 +80,7 @@ fn simulate(
             let called = calls.next_if(|&(at, _)| at == window);
             cold_starts += u32::from(called.is_some() && !*is_loaded);
             mib += usual.mib * f64::from(std::mem::take(is_loaded) || called.is_some());
-            seen.extend(called.map(|(_, calls)| Sighting { calls, ..usual.clone() }));
+            seen.extend(called.map(|(_, calls)| WindowUsage { calls, ..usual.clone() }));
         }
         outcome.cold_starts += u64::from(cold_starts);
         outcome.memory_mib_seconds += mib * f64::from(seconds);
@@ -89,9 +89,9 @@ fn simulate(
         let next_seconds = trace.start_seconds + u64::from(window + 1) * u64::from(seconds);
         let asked = network.as_mut().map(|it| it.ask(&seen, next_seconds, NETWORK_PATIENCE));
         let outlooks = asked.transpose().context("the neural predictor failed")?;
-        for verdict in planner.plan(&outlooks.unwrap_or_default()) {
-            is_loaded[usize::try_from(verdict.id.0)?] = verdict.handlers > 0;
-            if let Some((predictor, _)) = verdict.forecast {
+        for allocation in planner.plan(&outlooks.unwrap_or_default()) {
+            is_loaded[usize::try_from(allocation.id.0)?] = allocation.handlers > 0;
+            if let Some((predictor, _)) = allocation.forecast {
                 *outcome.predictors.entry(predictor).or_default() += 1;
             }
         }
@@ -119,8 +119,8 @@ fn remarks(trace: &Trace, outcomes: &Outcomes) -> Vec<String> {
     let (count, minutes) = (trace.functions.len(), (trace.seconds / 60.0).ceil());
     let predictors = &outcomes[&Policy::Forecast].predictors;
     let all = predictors.values().sum::<u64>() as f64;
-    let share = |(predictor, &verdicts): (&Predictor, &u64)| {
-        format!("{} {:.0}%", predictor.name(), 100.0 * verdicts as f64 / all)
+    let share = |(predictor, &allocations): (&Predictor, &u64)| {
+        format!("{} {:.0}%", predictor.name(), 100.0 * allocations as f64 / all)
     };
     let mut remarks = vec![
         format!(

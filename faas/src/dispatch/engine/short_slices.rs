@@ -12,26 +12,26 @@ use manx_host::scheduling;
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
-pub(super) struct Urgency {
+pub(super) struct ShortSlices {
     /// The dispatcher can move between the server's threads.
-    urgent_threads: Vec<ThreadId>,
+    threads: Vec<ThreadId>,
     last_needed: Duration,
 }
 
-impl Urgency {
+impl ShortSlices {
     pub(super) fn raise(&mut self, now: Duration) {
         self.last_needed = now;
         let thread = thread::current().id();
-        if !self.urgent_threads.contains(&thread) {
-            self.urgent_threads.push(thread);
+        if !self.threads.contains(&thread) {
+            self.threads.push(thread);
             scheduling::prefer_short_slices();
         }
     }
 
     pub(super) fn relax(&mut self, now: Duration) {
         let thread = thread::current().id();
-        if now >= self.last_needed + LINGER && self.urgent_threads.contains(&thread) {
-            self.urgent_threads.retain(|&other| other != thread);
+        if now >= self.last_needed + LINGER && self.threads.contains(&thread) {
+            self.threads.retain(|&other| other != thread);
             scheduling::restore_slices();
         }
     }

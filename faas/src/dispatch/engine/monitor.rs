@@ -12,66 +12,66 @@ use crate::sandbox::{memory_message, procfs, timeout_message};
 pub(super) const INTERVAL: Duration = Duration::from_millis(10);
 /// Reading /proc takes tens of microseconds. A handler that has run for a whole interval is read
 /// every time; the others can be many, so they take turns, and only once their call is this old.
-const ROTA_AGE: Duration = Duration::from_millis(100);
+const ROUND_ROBIN_AGE: Duration = Duration::from_millis(100);
 const TURNS_PER_ROUND: usize = 4;
 
 #[derive(Debug, Default)]
-pub(super) struct Patrol {
+pub(super) struct Monitor {
     pub(super) last: Duration,
     /// Handlers that are still to have their turn.
-    rota: Vec<HandlerId>,
+    round_robin: Vec<HandlerId>,
 }
 
 impl Engine {
-    pub(super) fn patrol(&mut self) {
-        self.patrol.last = self.now;
+    pub(super) fn monitor(&mut self) {
+        self.monitor.last = self.now;
         self.review_turns();
         self.dismiss_overheld();
         // A held call uses neither time nor memory.
         let needs_look = |id: &HandlerId| {
-            let handler = &self.members[id].handler;
+            let handler = &self.handlers[id].handler;
             let is_cancelled =
                 || handler.front().is_some_and(|job| job.call.context.is_cancelled());
             if handler.is_held() { is_cancelled() } else { handler.age(self.now) >= INTERVAL }
         };
         let due: Vec<_> = self.busy.iter().copied().filter(needs_look).collect();
-        let refills_rota = self.patrol.rota.is_empty();
+        let refills_round_robin = self.monitor.round_robin.is_empty();
         for id in due {
             self.collect(id);
-            let Some(member) = self.members.get(&id) else { continue };
-            let (handler, limits) = (&member.handler, member.handler.limits);
+            let Some(entry) = self.handlers.get(&id) else { continue };
+            let (handler, limits) = (&entry.handler, entry.handler.limits);
             let Some(job) = handler.front() else { continue };
             if job.call.context.is_cancelled() {
                 self.stop_call(id, Status::InternalError, CANCELLED, false);
             } else if job.counted(handler.age(self.now), self.now) >= limits.timeout() {
                 let message = format!("{}.", timeout_message(&limits));
                 self.stop_call(id, Status::DeveloperError, &message, true);
-            } else if !member.is_blocked
+            } else if !entry.is_blocked
                 && !handler.is_held()
-                && self.now >= member.changed_at + INTERVAL
+                && self.now >= entry.changed_at + INTERVAL
             {
                 self.examine(id);
-            } else if refills_rota && handler.age(self.now) >= ROTA_AGE {
-                self.patrol.rota.push(id);
+            } else if refills_round_robin && handler.age(self.now) >= ROUND_ROBIN_AGE {
+                self.monitor.round_robin.push(id);
             }
         }
-        let rest = self.patrol.rota.len().saturating_sub(TURNS_PER_ROUND);
-        for id in self.patrol.rota.split_off(rest) {
+        let rest = self.monitor.round_robin.len().saturating_sub(TURNS_PER_ROUND);
+        for id in self.monitor.round_robin.split_off(rest) {
             self.examine(id);
         }
     }
 
     pub(super) fn examine(&mut self, id: HandlerId) {
-        let Some(member) = self.members.get_mut(&id) else { return };
-        let vitals = procfs::vitals(member.handler.pid());
-        member.handler.set_asleep(vitals.is_asleep, self.now);
+        let Some(entry) = self.handlers.get_mut(&id) else { return };
+        let vitals = procfs::vitals(entry.handler.pid());
+        entry.handler.set_asleep(vitals.is_asleep, self.now);
         self.enforce_memory_limit(id, vitals.memory_bytes);
         self.collect(id);
         self.locate(id);
     }
 
     pub(super) fn enforce_memory_limit(&mut self, id: HandlerId, used_bytes: usize) {
-        let limit = self.members.get(&id).map(|member| member.handler.limits.memory_bytes());
+        let limit = self.handlers.get(&id).map(|entry| entry.handler.limits.memory_bytes());
         if let Some(limit) = limit.filter(|&limit| used_bytes > limit) {
             self.stop_call(id, Status::DeveloperError, &memory_message(limit), false);
         }
@@ -80,7 +80,7 @@ impl Engine {
     /// Kills a handler over its call in progress. Its followers run elsewhere, and if it has moved
     /// on to one of them meanwhile, it is spared.
     fn stop_call(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
-        let front = |engine: &Self| engine.members[&id].handler.front().map(|job| job.call.id);
+        let front = |engine: &Self| engine.handlers[&id].handler.front().map(|job| job.call.id);
         let culprit = front(self);
         self.recall(id, 1);
         self.collect(id);

@@ -26,14 +26,14 @@ impl Unassigned {
 }
 
 #[derive(Debug)]
-pub(super) struct Transcript {
+pub(super) struct OutputSplitter {
     output: Output,
     unassigned: [Unassigned; STREAMS],
     /// Of the call in progress.
     pub(super) log: Log,
 }
 
-impl Transcript {
+impl OutputSplitter {
     pub(super) fn new(output: Output, log: Log) -> Self {
         Self { output, unassigned: Default::default(), log }
     }

@@ -33,13 +33,13 @@ impl Entry {
 }
 
 #[derive(Debug)]
-pub(super) struct Recollections {
+pub(super) struct RecentCalls {
     max_bytes: usize,
     /// The least recently changed first, and their size.
     table: Mutex<(LinkedHashMap<Key, Entry>, usize)>,
 }
 
-impl Recollections {
+impl RecentCalls {
     pub(super) fn new(max_bytes: usize) -> Self {
         Self { max_bytes, table: Mutex::default() }
     }
