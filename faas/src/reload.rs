@@ -55,7 +55,7 @@ impl Reloader<'_> {
             (None, None) => {}
             _ => need_restart.push("whether TLS is on".into()),
         }
-        self.invoker.set_limits(config.limits);
+        self.invoker.admission.set_limits(config.limits);
         Ok(need_restart)
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::journal::Journal;
-use super::{Extra, Invoker, Request};
+use super::Invoker;
+use crate::invoke::executor::Origin;
+use crate::invoke::journal::Journal;
+use crate::invoke::request::Request;
 use crate::store::StoreError;
 use crate::store::records::Unfinished;
 
@@ -17,14 +19,14 @@ impl Invoker {
     /// Call it once, before any new invocation.
     pub async fn recover(self: &Arc<Self>, unfinished: Vec<Unfinished>) -> Result<(), StoreError> {
         let resuming = unfinished.iter().filter(|it| it.resumes.is_some());
-        self.start_commit_log(resuming.map(|it| it.id.to_string()).collect());
+        self.executor.commits.start(resuming.map(|it| it.id.to_string()).collect());
         let (mut restarts, mut abandoned) = (Vec::new(), Vec::new());
         for Unfinished { id, namespace, name, restart, resumes } in unfinished {
             let restart = restart.and_then(|(slot, payload)| {
-                Some((Some(self.parts.marks.reclaim(slot, id.serial)?), payload, Extra::None))
+                Some((Some(self.parts.marks.reclaim(slot, id.serial)?), payload, Origin::Plain))
             });
             let resumed = resumes.map(|(payload, done)| {
-                (None, payload, Extra::Resumes(Journal::new(id, done).into()))
+                (None, payload, Origin::Resumable(Journal::new(id, done).into()))
             });
             let catalog = &self.parts.catalog;
             let foreign = name.strip_prefix('/').and_then(|path| path.split_once('/'));
@@ -33,23 +35,13 @@ impl Invoker {
             match (restart.or(resumed), catalog.namespace(&namespace).zip(action)) {
                 (None, _) => abandoned.push((id, INTERRUPTED)),
                 (_, None) => abandoned.push((id, REMOVED)),
-                (Some((None, ..)), Some((_, action))) if self.workflows.of(&action).is_err() => {
+                (Some((None, ..)), Some((_, action)))
+                    if self.parts.workflows.of(&action).is_err() =>
+                {
                     abandoned.push((id, INTERRUPTED));
                 }
-                (Some((mark, payload, extra)), Some((namespace, action))) => {
-                    restarts.push((
-                        id,
-                        Request {
-                            namespace,
-                            action,
-                            payload,
-                            lineage: None,
-                            is_placed: true,
-                            trial: None,
-                        },
-                        mark,
-                        extra,
-                    ));
+                (Some((mark, payload, origin)), Some((namespace, action))) => {
+                    restarts.push((id, Request::placed(namespace, action, payload), mark, origin));
                 }
             }
         }
@@ -61,9 +53,9 @@ impl Invoker {
         }
         self.parts.records.abandon(abandoned).await?;
         self.parts.marks.begin().map_err(|error| StoreError::Failed(error.to_string()))?;
-        for (id, request, mark, extra) in restarts {
+        for (id, request, mark, origin) in restarts {
             let permit = self.admission.readmit(&request);
-            drop(self.start(id, request, permit, mark.unwrap_or_default(), extra).stored());
+            drop(self.start(id, request, permit, mark.unwrap_or_default(), origin).stored());
         }
         Ok(())
     }

@@ -1,5 +1,8 @@
 //! One run of a function in a filtered handler, with the calls that it is expected to make.
 
+pub(super) mod pipeline;
+mod recent_calls;
+
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -10,11 +13,13 @@ use prometheus::IntCounterVec;
 use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::recollections::Recollections;
-use super::{Invoker, Parts, Request, memo};
+use self::recent_calls::RecentCalls;
+use super::functions::FunctionRunner;
+use super::memo;
+use super::parts::Parts;
+use super::request::Request;
 use crate::clock;
 use crate::config::Config;
-use crate::dispatch::effect_filter::FilterContext;
 use crate::dispatch::{self, Call, Context};
 use crate::entity::action::MIB;
 use crate::entity::activation::{ActivationId, Outcome, Status};
@@ -22,75 +27,46 @@ use crate::entity::deployed::Deployed;
 use crate::entity::name::FullName;
 use crate::json::is_same;
 use crate::speculation::{Fate, Order, Phase, ReadConflict, Turn};
-use crate::storage::StorageHandle;
 use crate::storage::buffer::{Buffer, StallTable};
 use crate::workflow::predictor::{self, Callee, MAX_CALLEES};
 use crate::workflow::timeline::{Span, Timeline};
 
-type Families = Arc<Mutex<FxHashMap<i64, Weak<Family>>>>;
+type CallsByStage = Arc<Mutex<FxHashMap<i64, Weak<StageCalls>>>>;
 
 /// What all speculation on the node shares.
-#[derive(Debug)]
-pub(super) struct Speculation {
-    filters: Arc<FilterContext>,
-    storage: Arc<StorageHandle>,
+pub(crate) struct Speculator {
+    parts: Arc<Parts>,
+    functions: Arc<FunctionRunner>,
     stalls: Arc<StallTable>,
-    pub(super) recollections: Recollections,
+    recent_calls: RecentCalls,
     /// Stages that wait for their turn keep their handlers, and must leave some for the others.
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     /// By the serial number of the function's activation.
-    families: Families,
-    fates: IntCounterVec,
-}
-
-impl Speculation {
-    pub(super) fn new(config: &Config, parts: &Parts, fates: IntCounterVec) -> Self {
-        let functions = &config.functions;
-        let places =
-            (functions.max_handlers.get() / 4).min(functions.max_handlers_per_action.get() / 2);
-        Self {
-            filters: Arc::clone(&parts.filters),
-            storage: Arc::clone(&parts.storage),
-            stalls: Arc::default(),
-            recollections: Recollections::new(config.workflows.memo_mib.saturating_mul(MIB)),
-            places: Semaphore::new(places.min(Semaphore::MAX_PERMITS)).into(),
-            families: Families::default(),
-            fates,
-        }
-    }
-
-    pub(super) fn is_possible(&self) -> bool {
-        !self.filters.is_impossible.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn track(&self, context: &Context, timeline: &Arc<Timeline>) -> Track {
-        let buffer = Buffer::new(&self.storage, &context.namespace.name, &self.stalls);
-        Track { buffer, timeline: Arc::clone(timeline) }
-    }
+    calls_by_stage: CallsByStage,
 }
 
 /// What stages that follow one another share.
 #[derive(Clone, Debug)]
-pub(super) struct Track {
+pub(crate) struct StageChain {
     pub(super) buffer: Arc<Buffer>,
     timeline: Arc<Timeline>,
 }
 
 /// What a stage is to run, and where it stands.
 #[derive(Clone, Debug)]
-pub(super) struct Part {
+pub(super) struct StageSpec {
     pub(super) action: Arc<Deployed>,
     /// With the action's default parameters.
     pub(super) input: Bytes,
-    pub(super) track: Track,
+    pub(super) chain: StageChain,
     pub(super) order: Order,
     pub(super) place: Option<Arc<str>>,
 }
 
 /// A stage's calls: those that it is expected to make, already running, and those that it has made.
 #[derive(Debug)]
-struct Family {
-    track: Track,
+struct StageCalls {
+    chain: StageChain,
     order: Order,
     expected: Mutex<Vec<Stage>>,
     made: Mutex<Vec<Callee>>,
@@ -100,15 +76,15 @@ struct Family {
 #[derive(Debug)]
 pub(super) struct Stage {
     pub(super) id: ActivationId,
-    part: Part,
+    spec: StageSpec,
     pub(super) turn: Arc<Turn>,
     receiver: oneshot::Receiver<Outcome>,
     outcome: Option<Outcome>,
-    family: Arc<Family>,
+    stage_calls: Arc<StageCalls>,
     started: Duration,
     was_ahead: bool,
-    place: Option<OwnedSemaphorePermit>,
-    families: Families,
+    slot: Option<OwnedSemaphorePermit>,
+    calls_by_stage: CallsByStage,
     fates: IntCounterVec,
 }
 
@@ -133,9 +109,9 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         self.turn.squash(Fate::Mispredicted);
-        self.part.track.buffer.close(&self.turn);
-        self.families.lock().remove(&self.id.serial);
-        self.family.expected.lock().clear();
+        self.spec.chain.buffer.close(&self.turn);
+        self.calls_by_stage.lock().remove(&self.id.serial);
+        self.stage_calls.expected.lock().clear();
         let (fate, turn) = match self.turn.phase() {
             Phase::Squashed(fate) => (fate, None),
             Phase::Due(since) => (Fate::Committed, self.was_ahead.then_some(since)),
@@ -144,47 +120,59 @@ impl Drop for Stage {
         if self.was_ahead {
             self.fates.with_label_values(&[fate.name()]).inc();
         }
-        let (of, place) = (Arc::clone(&self.part.action.source), self.part.place.clone());
+        let (of, place) = (Arc::clone(&self.spec.action.source), self.spec.place.clone());
         let end = self.turn.finished_at.get().copied().unwrap_or_else(clock::monotonic);
-        self.part.track.timeline.add(Span { of, place, start: self.started, end, turn, fate });
+        self.spec.chain.timeline.add(Span { of, place, start: self.started, end, turn, fate });
     }
 }
 
 /// A stage whose turn has come: what was begun early, if anything was, and why it was squashed.
 #[derive(Debug)]
-pub(super) struct Head {
+pub(super) struct HeadStage {
     pub(super) id: ActivationId,
-    pub(super) part: Part,
+    pub(super) spec: StageSpec,
     pub(super) stage: Option<Stage>,
     pub(super) conflict: Option<ReadConflict>,
 }
 
-impl Invoker {
+impl Speculator {
+    pub(super) fn new(parts: Arc<Parts>, functions: Arc<FunctionRunner>, config: &Config) -> Self {
+        let settings = &config.functions;
+        let slots =
+            (settings.max_handlers.get() / 4).min(settings.max_handlers_per_action.get() / 2);
+        Self {
+            parts,
+            functions,
+
+            stalls: Arc::default(),
+            recent_calls: RecentCalls::new(config.workflows.memo_mib.saturating_mul(MIB)),
+            slots: Semaphore::new(slots.min(Semaphore::MAX_PERMITS)).into(),
+            calls_by_stage: CallsByStage::default(),
+        }
+    }
+
+    pub(super) fn chain(&self, context: &Context, timeline: &Arc<Timeline>) -> StageChain {
+        let buffer = Buffer::new(&self.parts.storage, &context.namespace.name, &self.stalls);
+        StageChain { buffer, timeline: Arc::clone(timeline) }
+    }
+
     /// How many stages of one run may be ahead now.
     pub(super) fn depth_allowed(&self) -> usize {
-        predictor::depth_at(self.parts.dispatcher.load(), self.workflows.settings.max_ahead)
-    }
-
-    pub(super) fn may_run_ahead(&self, action: &Deployed) -> bool {
-        action.may_run_ahead() && self.parts.filters.reaches(action)
-    }
-
-    pub(super) fn known_result(&self, action: &Deployed, input: &[u8]) -> Option<Bytes> {
-        action.is_pure.then(|| self.memo.get(memo::Key::of(action, input)))?
+        predictor::depth_at(self.parts.dispatcher.load(), self.parts.workflows.settings.max_ahead)
     }
 
     fn launch(
         &self,
         id: ActivationId,
-        part: Part,
+        spec: StageSpec,
         mut context: Context,
-        place: Option<OwnedSemaphorePermit>,
+        slot: Option<OwnedSemaphorePermit>,
         allowance: &mut usize,
     ) -> Stage {
-        let (shared, dispatcher, was_ahead) =
-            (&self.speculation, &self.parts.dispatcher, place.is_some());
-        let Part { action, input, track, order, .. } = &part;
-        let turn = track.buffer.open(
+        let dispatcher = &self.parts.dispatcher;
+        let was_ahead = slot.is_some();
+        let StageSpec { action, input, chain, order, .. } = &spec;
+        let turn = chain.buffer.open(
             order.clone(),
             action.instance(),
             was_ahead,
@@ -194,37 +182,42 @@ impl Invoker {
         context.due = context.due.map(|due| if was_ahead { Duration::ZERO } else { due });
         let own = Context { turn: Some(Arc::clone(&turn)), ..context.clone() };
         let started = clock::monotonic();
-        let receiver =
-            dispatcher.submit(Call::new(id, self.workflows.filtered(action), input.clone(), own));
+        let receiver = dispatcher.submit(Call::new(
+            id,
+            self.parts.workflows.filtered(action),
+            input.clone(),
+            own,
+        ));
 
         context.depth = context.depth.saturating_add(1);
         let callees =
-            if *allowance > 0 { shared.recollections.callees(action, input) } else { Vec::new() };
+            if *allowance > 0 { self.recent_calls.callees(action, input) } else { Vec::new() };
         let expected = (1..).zip(callees).filter_map(|(index, (name, payload))| {
             let action = self.parts.catalog.resolve(&context.namespace.name, &name).ok()?;
             let (input, order) = (action.with_defaults(payload), [&order[..], &[index]].concat());
             self.launch_ahead(
-                Part { action, input, track: track.clone(), order, place: None },
+                StageSpec { action, input, chain: chain.clone(), order, place: None },
                 &context,
                 allowance,
             )
         });
         let (expected, made) = (Vec::from_iter(expected).into(), Mutex::default());
-        let family =
-            Arc::new(Family { track: track.clone(), order: order.clone(), expected, made });
-        shared.families.lock().insert(id.serial, Arc::downgrade(&family));
-        let (families, fates) = (Arc::clone(&shared.families), shared.fates.clone());
+        let stage_calls =
+            Arc::new(StageCalls { chain: chain.clone(), order: order.clone(), expected, made });
+        self.calls_by_stage.lock().insert(id.serial, Arc::downgrade(&stage_calls));
+        let (calls_by_stage, fates) =
+            (Arc::clone(&self.calls_by_stage), self.parts.metrics.speculated.clone());
         Stage {
             id,
-            part,
+            spec,
             turn,
             receiver,
             outcome: None,
-            family,
+            stage_calls,
             started,
             was_ahead,
-            place,
-            families,
+            slot,
+            calls_by_stage,
             fates,
         }
     }
@@ -232,37 +225,39 @@ impl Invoker {
     /// `allowance` counts down the stages that may start, its expected calls among them.
     pub(super) fn launch_ahead(
         &self,
-        part: Part,
+        spec: StageSpec,
         context: &Context,
         allowance: &mut usize,
     ) -> Option<Stage> {
-        let action = &part.action;
-        if !self.may_run_ahead(action) || self.known_result(action, &part.input).is_some() {
+        let action = &spec.action;
+        if !self.parts.may_run_ahead(action)
+            || self.functions.known_result(action, &spec.input).is_some()
+        {
             return None;
         }
         // A function key is made only for a call that is sure to run.
         let namespace = self.parts.catalog.namespace(&context.namespace.name);
         let namespace = namespace.filter(|it| !action.needs_key || it.function_key().is_some())?;
-        let place = Arc::clone(&self.speculation.places).try_acquire_owned().ok()?;
+        let slot = Arc::clone(&self.slots).try_acquire_owned().ok()?;
         *allowance = allowance.checked_sub(1)?;
         let context = Context { namespace, ..context.clone() };
-        Some(self.launch(self.parts.ids.next(), part, context, Some(place), allowance))
+        Some(self.launch(self.parts.ids.next(), spec, context, Some(slot), allowance))
     }
 
-    /// Commits what was begun early, or else runs the function now.
-    pub(super) async fn run_head(&self, head: Head, mut context: Context) -> Outcome {
-        let Head { id, part, stage, mut conflict } = head;
-        let (action, input) = (Arc::clone(&part.action), part.input.clone());
+    /// CommitRecords what was begun early, or else runs the function now.
+    pub(super) async fn run_head(&self, head: HeadStage, mut context: Context) -> Outcome {
+        let HeadStage { id, spec, stage, mut conflict } = head;
+        let (action, input) = (Arc::clone(&spec.action), spec.input.clone());
         let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
         if self.parts.dispatcher.keeps_files(&action, early).await {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
-            return self.run_program(Call::new(id, action, input, context)).await;
+            return self.functions.run(Call::new(id, action, input, context)).await;
         }
         let was_tried = stage.is_some() || conflict.is_some();
         let mut kept = None;
         if let Some(mut stage) = stage {
             stage.early_outcome();
-            match part.track.buffer.commit(&stage.turn).await {
+            match spec.chain.buffer.commit(&stage.turn).await {
                 Ok(true) => kept = Some(stage),
                 Ok(false) => conflict = stage.turn.conflict.get().copied().or(conflict),
                 Err(doubt) => return Outcome::error(Status::InternalError, &doubt.to_string()),
@@ -270,10 +265,10 @@ impl Invoker {
         }
         let mut stage = match kept {
             Some(stage) => stage,
-            None if self.known_result(&action, &input).is_some() => {
+            None if self.functions.known_result(&action, &input).is_some() => {
                 let (start, of, place) =
-                    (clock::monotonic(), Arc::clone(&action.source), part.place);
-                part.track.timeline.add(Span {
+                    (clock::monotonic(), Arc::clone(&action.source), spec.place);
+                spec.chain.timeline.add(Span {
                     of,
                     place,
                     start,
@@ -281,30 +276,30 @@ impl Invoker {
                     turn: None,
                     fate: Fate::Skipped,
                 });
-                return self.run_program(Call::new(id, action, input, context)).await;
+                return self.functions.run(Call::new(id, action, input, context)).await;
             }
             None => {
-                if let Err(failure) = self.provide_key(&action, &mut context).await {
+                if let Err(failure) = self.functions.provide_key(&action, &mut context).await {
                     return failure;
                 }
-                self.launch(id, part, context.clone(), None, &mut self.depth_allowed())
+                self.launch(id, spec, context.clone(), None, &mut self.depth_allowed())
             }
         };
-        stage.place = None;
+        stage.slot = None;
         let outcome = stage.outcome().await;
-        if !(self.speculation.is_possible() || stage.turn.has_started.load(Ordering::Relaxed)) {
-            return self.run_program(Call::new(id, action, input, context)).await;
+        if !(self.parts.can_speculate() || stage.turn.has_started.load(Ordering::Relaxed)) {
+            return self.functions.run(Call::new(id, action, input, context)).await;
         }
         if was_tried {
-            self.speculation.stalls.learn(action.instance(), conflict);
+            self.stalls.learn(action.instance(), conflict);
         }
-        self.speculation.recollections.note_calls(
+        self.recent_calls.note_calls(
             &action,
             &input,
-            std::mem::take(&mut stage.family.made.lock()),
+            std::mem::take(&mut stage.stage_calls.made.lock()),
         );
         if action.is_pure && outcome.status == Status::Success {
-            self.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
+            self.functions.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
         }
         outcome
     }
@@ -313,40 +308,43 @@ impl Invoker {
     pub(super) async fn run_alone(&self, call: Call) -> Outcome {
         let Call { id, action, payload: input, context, .. } = call;
         let timeline = Timeline::new(id, &action.source);
-        let part = Part {
+        let spec = StageSpec {
             action,
             input,
-            track: self.speculation.track(&context, &timeline),
+            chain: self.chain(&context, &timeline),
             order: vec![0],
             place: None,
         };
-        let outcome = self.run_head(Head { id, part, stage: None, conflict: None }, context).await;
-        self.timelines.keep(timeline);
+        let outcome =
+            self.run_head(HeadStage { id, spec, stage: None, conflict: None }, context).await;
+        self.parts.timelines.keep(timeline);
         outcome
     }
 
     /// For a call that a stage makes and waits for. A stage can make one only in its turn.
-    pub(super) fn adopt(&self, request: &Request) -> Option<Box<Head>> {
+    pub(super) fn adopt(&self, request: &Request) -> Option<Box<HeadStage>> {
         let lineage = request.lineage.filter(|lineage| lineage.transaction.is_none())?;
         let (caller, action) = (lineage.caller?, &request.action);
-        let family = self.speculation.families.lock().get(&caller.serial)?.upgrade();
-        let family = family.filter(|_| self.may_run_ahead(action))?;
+        let stage_calls = self.calls_by_stage.lock().get(&caller.serial)?.upgrade();
+        let stage_calls = stage_calls.filter(|_| self.parts.may_run_ahead(action))?;
         let source = &action.source;
         let name = FullName::resolve(&source.name, &source.namespace).ok()?;
-        let mut made = family.made.lock();
+        let mut made = stage_calls.made.lock();
         let index = u32::try_from(made.len()).ok().filter(|_| made.len() < 2 * MAX_CALLEES)?;
         made.push((name, request.payload.clone()));
         let input = action.with_defaults(request.payload.clone());
-        let mut expected = family.expected.lock();
+        let mut expected = stage_calls.expected.lock();
         let is_it = |it: &Stage| {
-            it.part.action.instance() == action.instance() && is_same(&it.part.input, &input)
+            it.spec.action.instance() == action.instance() && is_same(&it.spec.input, &input)
         };
         let stage = expected.iter().position(is_it).map(|position| expected.remove(position));
         // A call that was not expected goes between its caller and those that were.
-        let (track, order) = (family.track.clone(), [&family.order[..], &[0, index]].concat());
-        let unexpected = || Part { action: Arc::clone(action), input, track, order, place: None };
-        let part = stage.as_ref().map_or_else(unexpected, |stage| stage.part.clone());
+        let (chain, order) =
+            (stage_calls.chain.clone(), [&stage_calls.order[..], &[0, index]].concat());
+        let unexpected =
+            || StageSpec { action: Arc::clone(action), input, chain, order, place: None };
+        let spec = stage.as_ref().map_or_else(unexpected, |stage| stage.spec.clone());
         let id = stage.as_ref().map_or_else(|| self.parts.ids.next(), |stage| stage.id);
-        Some(Head { id, part, stage, conflict: None }.into())
+        Some(HeadStage { id, spec, stage, conflict: None }.into())
     }
 }

@@ -5,8 +5,8 @@ use bytes::Bytes;
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
-use super::memo::Key;
 use crate::entity::deployed::Deployed;
+use crate::invoke::memo::Key;
 use crate::json::is_same;
 use crate::workflow::answer::Answer;
 use crate::workflow::predictor::{Callee, Callees};
@@ -33,13 +33,13 @@ impl Entry {
 }
 
 #[derive(Debug)]
-pub(super) struct Recollections {
+pub(super) struct RecentCalls {
     max_bytes: usize,
     /// The least recently changed first, and their size.
     table: Mutex<(LinkedHashMap<Key, Entry>, usize)>,
 }
 
-impl Recollections {
+impl RecentCalls {
     pub(super) fn new(max_bytes: usize) -> Self {
         Self { max_bytes, table: Mutex::default() }
     }
