@@ -73,8 +73,13 @@ pub fn start(invoker: Arc<Invoker>, keys: Arc<CallKeys>) -> io::Result<()> {
     let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
     let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
-    let unread =
-        invoker.limits().max_in_flight_mib.get().saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
+    let unread = invoker
+        .admission
+        .limits()
+        .max_in_flight_mib
+        .get()
+        .saturating_mul(MIB)
+        .min(Semaphore::MAX_PERMITS);
     let server = LocalServer { invoker, keys, unread: Semaphore::new(unread) };
     tokio::spawn(accept(UnixListener::from_std(listener)?, server.into()));
     Ok(())
@@ -185,8 +190,8 @@ impl From<ApiError> for Reply {
 async fn read_request(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Request> {
     let (tag, handler) = (reader.read_u32_le().await?, HandlerNumber(reader.read_u32_le().await?));
     let payload_bytes = reader.read_u32_le().await? as usize;
-    let (name_bytes, flags) =
-        (usize::from(reader.read_u16_le().await?), reader.read_u16_le().await?);
+    let name_bytes = usize::from(reader.read_u16_le().await?);
+    let flags = reader.read_u16_le().await?;
     if payload_bytes > MAX_PAYLOAD_BYTES {
         return Err(io::ErrorKind::InvalidData.into());
     }

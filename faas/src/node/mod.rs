@@ -1,6 +1,7 @@
 //! Puts a server together, runs it, and drains it.
 
 mod boost_reports;
+mod cache_peers;
 mod member;
 
 use std::io;
@@ -36,7 +37,7 @@ use crate::environment;
 use crate::exposure::Exposure;
 use crate::http::server::{ListenError, Server, bind};
 use crate::http::tls::{Tls, TlsError};
-use crate::invoke::{Invoker, Parts, WithEvaluator};
+use crate::invoke::{Invoker, Parts, WithEvaluator, alarms};
 use crate::metrics::Metrics;
 use crate::power::Profiles;
 use crate::power::archive::{self, Archive};
@@ -49,7 +50,8 @@ use crate::store::records::Records;
 use crate::store::sqlite::SqliteStore;
 use crate::store::start_marks::StartMarks;
 use crate::store::{CodeStore, EntityStore, StoreError, cluster_copy};
-use crate::warming::keeper;
+use crate::workflow::compiled::Workflows;
+use crate::workflow::timeline::Timelines;
 
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
@@ -89,7 +91,7 @@ pub enum NodeError {
 }
 
 /// What a server takes from the program that runs it.
-pub struct Host<'a> {
+pub struct Dependencies<'a> {
     pub allocator: Arc<dyn CoreAllocator>,
     pub machine: MachineInfo,
     /// Called on SIGHUP.
@@ -97,8 +99,12 @@ pub struct Host<'a> {
 }
 
 /// Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub fn serve(mut config: Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
-    prepare(&mut config, &*host.allocator)?.block_on(run(&config, data_dir, host))
+pub fn serve(
+    mut config: Config,
+    data_dir: &DataDir,
+    dependencies: Dependencies<'_>,
+) -> Result<(), NodeError> {
+    prepare(&mut config, &*dependencies.allocator)?.block_on(run(&config, data_dir, dependencies))
 }
 
 /// Fits the configuration to the machine, and makes the threads that serve.
@@ -131,7 +137,11 @@ fn raise_file_limit() -> io::Result<NonZeroUsize> {
     Ok(NonZeroUsize::new(handlers).unwrap_or(NonZeroUsize::MIN))
 }
 
-async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), NodeError> {
+async fn run(
+    config: &Config,
+    data_dir: &DataDir,
+    Dependencies { allocator, machine, reread }: Dependencies<'_>,
+) -> Result<(), NodeError> {
     let (mut signals, mut hangups) = (StopSignals::listen()?, signal(SignalKind::hangup())?);
     let tls = Tls::load(&config.server)?.map(Arc::new);
     let public = bind(config.server.listen)?;
@@ -143,11 +153,10 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     let scheme = if tls.is_some() { "https" } else { "http" };
     let url = format!("{scheme}://{}", local_address(public.local_addr()?));
 
-    let machine = Arc::new(host.machine);
+    let machine = Arc::new(machine);
     let Node { api, ref invoker, launcher, storage, archive, member } =
-        assemble(config, data_dir, host.allocator, Arc::clone(&machine), api_address, tls_port)
-            .await?;
-    let alarms = tokio::spawn(Arc::clone(invoker).ring_alarms());
+        assemble(config, data_dir, allocator, Arc::clone(&machine), api_address, tls_port).await?;
+    let alarms = tokio::spawn(alarms::run(Arc::clone(invoker)));
     tokio::spawn(Arc::clone(&archive).keep_saving());
     let mut server = Server::new(Arc::new(api), &config.server);
     server.listen(public, tls.clone());
@@ -160,10 +169,10 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
     }
     systemd::say_ready();
     tokio::spawn(boost_reports::run(Arc::clone(invoker), machine));
-    let keeper = tokio::spawn(keeper::run(Arc::clone(invoker), config.clone()));
+    let pool_warmer = tokio::spawn(invoker.warm_pools(config.clone()));
     tokio::spawn(feed_watchdog(Arc::clone(invoker)));
 
-    let reloader = Reloader { started_with: config, reread: host.reread, invoker, tls };
+    let reloader = Reloader { started_with: config, reread, invoker, tls };
     loop {
         tokio::select! {
             () = signals.next() => break,
@@ -171,13 +180,16 @@ async fn run(config: &Config, data_dir: &DataDir, host: Host<'_>) -> Result<(), 
         }
     }
     systemd::say_stopping();
-    tracing::info!("stopping; {} invocations are in flight", invoker.in_flight());
+    tracing::info!("stopping; {} invocations are in flight", invoker.admission.in_flight());
     alarms.abort();
-    keeper.abort();
+    pool_warmer.abort();
     member.iter().for_each(ClusterMember::refuse_work);
     server.close();
     let drain_limit = Duration::from_secs(config.server.drain_seconds.into());
-    invoker.drain(async { drop(tokio::time::timeout(drain_limit, signals.next()).await) }).await;
+    invoker
+        .admission
+        .drain(async { drop(tokio::time::timeout(drain_limit, signals.next()).await) })
+        .await;
     server.closed(Duration::ZERO).await;
     launcher.stop().await;
     invoker.parts.records.close();
@@ -217,7 +229,7 @@ async fn assemble(
             let opened = Cluster::open(config, urls, data_dir, import_storage).await;
             let (cluster, listener, cluster_handle) =
                 opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
-            (Some((cluster, listener)), Some(cluster_handle))
+            (Some((cluster, listener)), Some(cache_peers::access(cluster_handle)))
         }
         None if cluster_copy::is_member(&data_dir.file("")) => {
             return Err(NodeError::MemberAlone(config.server.data_dir.clone()));
@@ -280,6 +292,8 @@ async fn assemble(
         storage: Arc::clone(&storage.handle),
         transactions: Arc::clone(&storage.transactions),
         exposure,
+        workflows: Workflows::new(config.workflows.clone()),
+        timelines: Timelines::default(),
         cluster,
     };
     let invoker = Invoker::new(config, parts);

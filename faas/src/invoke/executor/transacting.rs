@@ -1,0 +1,89 @@
+//! Actions annotated `transaction`, whose storage commands take effect together or not at all.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Executor, Nesting};
+use crate::dispatch::Context;
+use crate::entity::activation::{ActivationId, Outcome, Status};
+use crate::entity::deployed::Deployed;
+use crate::invoke::commits::{CommitKey, CommitRecords};
+use crate::speculation::TransactionHandle;
+use crate::storage::buffer::CommitError;
+
+const MAX_ATTEMPTS: u32 = 32;
+
+impl Executor {
+    /// `key` is set in an invocation that resumes, where it must not commit a second time.
+    pub(super) async fn transact(
+        &self,
+        id: ActivationId,
+        of: Arc<Deployed>,
+        payload: Bytes,
+        context: Context,
+        depth: usize,
+        key: Option<&CommitKey>,
+    ) -> Outcome {
+        let run = async |transaction: Arc<dyn TransactionHandle>| {
+            let context = Context { transaction: Some(transaction), ..context.clone() };
+            let (of, nesting) = (Arc::clone(&of), &mut Nesting::at(depth));
+            // Stored steps would be no use after a crash, as their writes would be gone.
+            Box::pin(self.execute_body(id, of, payload.clone(), context, nesting, None)).await
+        };
+        if let Some(outer) = &context.transaction {
+            let outcome = run(Arc::clone(outer)).await;
+            if outcome.status != Status::Success {
+                outer.refuse(format!("the transaction {} inside it failed", of.source.name));
+            }
+            return outcome;
+        }
+        key.into_iter().for_each(|key| self.commits.hold(key));
+        let mut transaction = self.parts.transactions.begin(&context.namespace.name, None);
+        let earlier_commit =
+            || self.commits.earlier_commit(key, &context, self.admission.max_queue_time());
+        loop {
+            if let Some(earlier) = earlier_commit().await {
+                return earlier;
+            }
+            if key.is_some() {
+                // A crash just after the commit would lose them.
+                transaction.take_no_followers();
+            }
+            let outcome = run(transaction.clone()).await;
+            // The last server's commit may have been on its way until now. If it lands later still,
+            // one of the two finds that what it read has changed.
+            if let Some(earlier) = earlier_commit().await {
+                return earlier;
+            }
+            let commits = outcome.status == Status::Success;
+            let record = key.filter(|_| commits).map(|key| {
+                let stages = if of.is_function() { Vec::new() } else { outcome.logs.clone() };
+                CommitRecords::record(key, &outcome, stages)
+            });
+            let (status, problem) = match transaction.end(commits, record.as_ref()).await {
+                Ok(()) => return outcome,
+                Err(CommitError::Conflict) if outcome.status == Status::InternalError => {
+                    return outcome;
+                }
+                Err(CommitError::Conflict) if transaction.attempt + 1 < MAX_ATTEMPTS => {
+                    self.parts.metrics.conflicts.inc();
+                    transaction = transaction.again(None).await;
+                    continue;
+                }
+                Err(CommitError::Conflict) => (
+                    Status::ApplicationError,
+                    format!(
+                        "The transaction met a conflict {MAX_ATTEMPTS} times, and wrote nothing."
+                    ),
+                ),
+                Err(CommitError::Refused(reason)) => (
+                    Status::ApplicationError,
+                    format!("The transaction wrote nothing, as {reason}."),
+                ),
+                Err(CommitError::InDoubt(doubt)) => (Status::InternalError, doubt.to_string()),
+            };
+            return Outcome { status, result: crate::json::error_object(&problem), ..outcome };
+        }
+    }
+}
