@@ -110,7 +110,8 @@ pub fn comparison(rows: &[Row]) -> Vec<String> {
     let headings = ["system", "improvement", "paper", "simulated", ""].map(String::from).into();
     let close = rows.iter().filter(|row| row.same_direction && row.within_2x).count();
     let total = format!(
-        "{close} of {} rows gain, and are within a factor of two. tools/model/docs/results.md explains the rest.",
+        "{close} of {} rows gain, and are within a factor of two. \
+         tools/model/docs/results.md explains the rest.",
         rows.len()
     );
     let table = aligned(&Vec::from_iter([headings].into_iter().chain(rows.iter().map(cells))), 2);
