@@ -11,6 +11,7 @@ use super::error::ApiError;
 use super::request::{ApiRequest, entity_name};
 use crate::cluster::membership::Member;
 use crate::cluster::message::{Reply, Request};
+use crate::cluster::status::Status;
 use crate::http::response::{self, Response};
 use crate::invoke::Invoker;
 
@@ -71,5 +72,5 @@ pub(super) async fn route(
         (_, [] | ["nodes", _, "draining"]) => return Err(ApiError::wrong_method()),
         _ => return Err(ApiError::not_found()),
     }
-    Ok(response::ok(&cluster.status().await))
+    Ok(response::ok(&Status::gather(&cluster.settings.name, &cluster.mesh).await))
 }

@@ -64,7 +64,7 @@ impl View {
     }
 }
 
-/// The current view, and the state of this node's lease. Other threads read it without waiting.
+/// The current view, and the state of this node's lease. The storage thread shares it.
 #[derive(Debug, Default)]
 pub(crate) struct Membership {
     pub(crate) views: watch::Sender<Arc<View>>,
@@ -77,7 +77,7 @@ pub(crate) struct Membership {
     valid_until_ms: AtomicU64,
 }
 
-/// This clock runs on while the machine is suspended, as etcd's does.
+/// This clock runs on while the machine is suspended, because the lease expires meanwhile too.
 pub(super) fn lease_clock() -> Duration {
     nix::time::ClockId::CLOCK_BOOTTIME.now().expect("Linux has this clock").into()
 }

@@ -99,7 +99,7 @@ pub(crate) struct Mesh {
     pub(crate) credentials: Arc<Credentials>,
     pub(super) membership: Arc<Membership>,
     /// This node's name.
-    name: String,
+    pub(super) name: String,
     handler: OnceLock<RequestHandler>,
     /// By the other node's lease.
     slots: Mutex<HashMap<i64, Slot>>,

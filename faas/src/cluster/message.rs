@@ -37,11 +37,13 @@ pub(crate) enum Request {
         name: Option<String>,
         limit: usize,
     },
-    /// These three have no reply.
+    /// Passes a workflow on to the node of its next stage. This and the next two have no reply.
     HandOver(Box<Handoff>),
+    /// Tells a workflow's supervisor what became of a stage.
     Tell(Box<StageReport>),
+    /// The supervisor takes a handoff back, so it is not to be passed on again.
     Recall(ActivationId),
-    /// Whether it has this handoff.
+    /// Asks whether the node has this handoff.
     Holds(ActivationId),
     Tail(Tail),
 }
@@ -58,9 +60,10 @@ pub(crate) struct Invocation {
     pub(crate) must_accept: bool,
 }
 
+/// Where each stage of a workflow is to run.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Manifest {
-    /// As its namespace invokes it.
+    /// Its name, as its namespace invokes it.
     pub(crate) workflow: String,
     /// A node that has another revision of the workflow gives the handoff back.
     pub(crate) revision: i64,
@@ -68,19 +71,21 @@ pub(crate) struct Manifest {
     pub(crate) nodes: Vec<Option<Arc<str>>>,
 }
 
+/// A running workflow, as it is passed from node to node.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Handoff {
     pub(crate) id: ActivationId,
+    /// The node that the workflow began on.
     pub(crate) supervisor: String,
     pub(crate) namespace: String,
     pub(crate) manifest: Manifest,
-    /// Of the stages' records.
+    /// The `cause` for the stages' records.
     pub(crate) cause: Option<ActivationId>,
     pub(crate) call_depth: u16,
     /// Counts its stages, which may go up to `max_number`.
     pub(crate) number: usize,
     pub(crate) max_number: usize,
-    /// The machine, as it waits for the next stage's answer.
+    /// The workflow's state, as it waits for the next stage's answer.
     pub(crate) position: Position,
     pub(crate) site: usize,
     pub(crate) action: String,

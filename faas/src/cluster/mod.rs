@@ -67,7 +67,8 @@ pub(crate) struct ClusterHandle {
     pub(crate) id: String,
     pub(crate) membership: Arc<Membership>,
     pub(crate) credentials: Arc<Credentials>,
-    pub(crate) callers: mpsc::Receiver<std::net::TcpStream>,
+    /// The connections that other nodes' caches make to this one.
+    pub(crate) incoming: mpsc::Receiver<std::net::TcpStream>,
 }
 
 impl Cluster {
@@ -115,12 +116,12 @@ impl Cluster {
             .await?;
         leaving::note_joining(data_dir)?;
 
-        let (cache, callers) = mpsc::channel(WAITING_CONNECTIONS);
+        let (cache, incoming) = mpsc::channel(WAITING_CONNECTIONS);
         let handle = ClusterHandle {
             id: CodeDigest::of(&secret).as_str()[..8].to_owned(),
             membership: Arc::clone(&membership),
             credentials: Arc::clone(&mesh.credentials),
-            callers,
+            incoming,
         };
         let lease = Lease {
             keyspace,

@@ -6,7 +6,8 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::Cluster;
+use super::membership::MemberInfo;
+use super::mesh::Mesh;
 pub use super::message::Report;
 use super::message::{Reply, Request};
 
@@ -30,28 +31,19 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
-impl Cluster {
-    pub(crate) async fn status(&self) -> Status {
-        let view = self.membership.view();
-        let mut nodes =
-            join_all(view.members.iter().map(|member| async {
-                let report =
-                    match timeout(REPLY_TIMEOUT, self.mesh.ask_any(member, Request::Report(None)))
-                        .await
-                    {
-                        Ok(Ok(Reply::Report(report, _))) => Some(report),
-                        _ => None,
-                    };
-                let (address, release) = (member.info.address.clone(), member.info.release.clone());
-                NodeStatus { name: member.name.clone(), address, release, report }
-            }))
-            .await;
+impl Status {
+    /// Asks every member for a report.
+    pub(crate) async fn gather(cluster_name: &str, mesh: &Mesh) -> Self {
+        let view = mesh.membership.view();
+        let asking = view.members.iter().map(|member| async {
+            let reply = timeout(REPLY_TIMEOUT, mesh.ask_any(member, Request::Report(None))).await;
+            let report =
+                if let Ok(Ok(Reply::Report(report, _))) = reply { Some(report) } else { None };
+            let MemberInfo { address, release, .. } = member.info.clone();
+            NodeStatus { name: member.name.clone(), address, release, report }
+        });
+        let mut nodes = join_all(asking).await;
         nodes.sort_by(|one, other| one.name.cmp(&other.name));
-        Status {
-            name: self.settings.name.clone(),
-            epoch: view.epoch,
-            seen_from: self.name.clone(),
-            nodes,
-        }
+        Self { name: cluster_name.into(), epoch: view.epoch, seen_from: mesh.name.clone(), nodes }
     }
 }

@@ -21,8 +21,8 @@ struct CachePeers {
 }
 
 pub(super) fn access(cluster: ClusterHandle) -> ClusterAccess {
-    let ClusterHandle { id, membership, credentials, callers } = cluster;
-    ClusterAccess { peers: Arc::new(CachePeers { id, membership, credentials }), incoming: callers }
+    let ClusterHandle { id, membership, credentials, incoming } = cluster;
+    ClusterAccess { peers: Arc::new(CachePeers { id, membership, credentials }), incoming }
 }
 
 fn for_storage(view: &membership::View) -> View {

@@ -9,7 +9,6 @@ use crate::api::auth_file::AuthFile;
 use crate::api::peers::PeerService;
 use crate::cluster::{Cluster, PeerListener};
 use crate::invoke::Invoker;
-use crate::node::NodeError;
 
 pub(super) struct ClusterMember {
     cluster: Arc<Cluster>,
@@ -23,7 +22,7 @@ impl ClusterMember {
         listener: PeerListener,
         invoker: &Arc<Invoker>,
         auth_file: &Arc<AuthFile>,
-    ) -> Result<Self, NodeError> {
+    ) -> Result<Self, String> {
         let service = Arc::new(PeerService {
             invoker: Arc::clone(invoker),
             cluster: Arc::clone(&cluster),
@@ -34,7 +33,7 @@ impl ClusterMember {
             Arc::new(move |request| Box::pin(Arc::clone(&service).answer(request))),
         );
         let catalog = Arc::clone(&invoker.parts.catalog);
-        cluster.lease.join(&catalog).await.map_err(NodeError::Cluster)?;
+        cluster.lease.join(&catalog).await?;
         let own = Arc::clone(&cluster);
         let auth_file = Arc::clone(auth_file);
         let renewing =

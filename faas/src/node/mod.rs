@@ -186,10 +186,8 @@ async fn run(
     member.iter().for_each(ClusterMember::refuse_work);
     server.close();
     let drain_limit = Duration::from_secs(config.server.drain_seconds.into());
-    invoker
-        .admission
-        .drain(async { drop(tokio::time::timeout(drain_limit, signals.next()).await) })
-        .await;
+    let give_up = async { drop(tokio::time::timeout(drain_limit, signals.next()).await) };
+    invoker.admission.drain(give_up).await;
     server.closed(Duration::ZERO).await;
     launcher.stop().await;
     invoker.parts.records.close();
@@ -299,7 +297,8 @@ async fn assemble(
     let invoker = Invoker::new(config, parts);
     let member = match joining {
         Some((cluster, listener)) => {
-            Some(ClusterMember::join(cluster, listener, &invoker, &auth_file).await?)
+            let joined = ClusterMember::join(cluster, listener, &invoker, &auth_file).await;
+            Some(joined.map_err(NodeError::Cluster)?)
         }
         None => None,
     };
