@@ -1,7 +1,7 @@
 /*
- * Stands in front of the C library's waiting calls (through LD_PRELOAD) and tells the server when a
+ * Wraps the C library's blocking functions (through LD_PRELOAD) and tells the server when a
  * call blocks and wakes. Each wrapper passes its arguments on unchanged. Waits that bypass these
- * functions are found, later, by the server's look at /proc.
+ * functions are found, later, when the server samples /proc.
  */
 #undef _FORTIFY_SOURCE
 #include "ring.h"

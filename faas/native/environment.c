@@ -17,7 +17,7 @@ void environment_define(void)
     }
 }
 
-/* The environment points into one copy until the next call's have replaced all of its entries. */
+/* Two buffers alternate, as the environment points into the last until all is replaced. */
 static void assign_own_variables(const struct call *call)
 {
     static char copies[2][MAX_VARIABLES_BYTES];

@@ -26,8 +26,7 @@ static size_t room;
 static atomic_size_t used;
 static const char *action_folder;
 
-/* Stops if `buffer` is null. Returns the bytes that the last notes needed, which may be too many.
- */
+/* A null `buffer` stops noting. Returns the size of the last notes, which may not have fitted. */
 EXPORTED size_t manx_note_lookups(char *buffer, size_t size, const char *folder)
 {
     notes = NULL;

@@ -45,7 +45,7 @@ extern char __libc_single_threaded __attribute__((weak));
 static PyObject *zero, *empty_text, *stream_keys[RING_STREAMS], *variable_keys[VARIABLES];
 /* Borrowed from the caller of attach, which keeps them for the life of the process. */
 static PyObject *environ_data, *sys_names, *streams[RING_STREAMS];
-static bool needs_care;
+static bool needs_slow_path;
 
 /* attach(memory, bell, stdout, stderr, environ_data, sys_names, (stdout, stderr)) -> errno */
 static PyObject *attach(PyObject *self, PyObject *arguments)
@@ -131,7 +131,7 @@ static bool streams_are_unchanged(void)
 static bool answer_plainly(PyObject *encode, PyObject *result,
                            void (*send)(uint32_t, const char *, size_t))
 {
-    if (needs_care || !streams_are_unchanged())
+    if (needs_slow_path || !streams_are_unchanged())
         return false;
     PyObject *chunks = PyObject_CallFunctionObjArgs(encode, result, zero, NULL);
     PyObject *text = chunks == NULL ? NULL : PyUnicode_Join(empty_text, chunks);
@@ -152,9 +152,9 @@ static bool answer_plainly(PyObject *encode, PyObject *result,
 /*
  * run_calls(main, scan, rescan, encode) -> result
  *
- * Answers calls until one raises or needs care, and leaves that one for Python to answer. When many
- * actions share the cores every call starts with cold caches, and each line of Python run around
- * the function would cost several misses.
+ * Answers calls until one raises or needs the slow path, and leaves that one for Python to answer.
+ * When many actions share the cores every call starts with cold caches, and each line of Python run
+ * around the function would cost several misses.
  */
 static PyObject *run_calls(PyObject *self, PyObject *arguments)
 {
@@ -197,12 +197,12 @@ static PyObject *rehearse(PyObject *self, PyObject *arguments)
     return Py_BuildValue("");
 }
 
-/* ask_for_care() makes run_calls return the current call's result. */
-static PyObject *ask_for_care(PyObject *self, PyObject *arguments)
+/* request_slow_path() makes run_calls return the current call's result. */
+static PyObject *request_slow_path(PyObject *self, PyObject *arguments)
 {
     (void)self;
     (void)arguments;
-    needs_care = true;
+    needs_slow_path = true;
     return Py_BuildValue("");
 }
 
@@ -219,7 +219,7 @@ static PyObject *reply(PyObject *self, PyObject *arguments)
     ssize_t size;
     if (bytes == NULL || PyBytes_AsStringAndSize(bytes, &data, &size) != 0)
         return NULL;
-    needs_care = false;
+    needs_slow_path = false;
     ring_reply(status, data, (size_t)size);
     Py_DecRef(bytes);
     return Py_BuildValue("");
@@ -230,7 +230,7 @@ EXPORTED PyObject *manx_python_functions(void)
     static PyMethodDef methods[] = {
         {"attach", attach, METH_VARARGS, NULL},
         {"run_calls", run_calls, METH_VARARGS, NULL},
-        {"ask_for_care", ask_for_care, METH_NOARGS, NULL},
+        {"request_slow_path", request_slow_path, METH_NOARGS, NULL},
         {"reply", reply, METH_VARARGS, NULL},
         {"rehearse", rehearse, METH_VARARGS, NULL},
     };

@@ -18,9 +18,9 @@
 #include <unistd.h>
 
 enum {
-    OFFER_INTERVAL_NS = 10 * 1000,
-    LOST_CORE_NS = 500 * 1000,
-    RELAPSE_NS = 20 * 1000 * 1000,
+    YIELD_INTERVAL_NS = 10 * 1000,
+    CONTENDED_YIELD_NS = 500 * 1000,
+    BACK_OFF_WINDOW_NS = 20 * 1000 * 1000,
     SHORTEST_PAUSE_NS = 2 * 1000 * 1000,
     LONGEST_PAUSE_NS = 2000 * 1000 * 1000,
 };
@@ -94,7 +94,7 @@ int ring_attach(int memory, int bell, const int logs[RING_STREAMS])
     return pthread_atfork(NULL, NULL, detach_child);
 }
 
-/* The server arms the bell before it looks, so one ring covers everything until its next look. */
+/* The server arms the bell before it scans the slots, so one write per scan is enough. */
 static void ring_bell(void)
 {
     static const uint64_t one = 1;
@@ -110,19 +110,19 @@ static bool try_take(struct slot *slot)
 }
 
 /*
- * The server or a client may be waiting for this very core, so a poll offers it up. Busy work that
- * accepts keeps it for a whole time slice, which a sleeper's wake would have cut short. So each
- * time that happens again soon, polling stops for twice as long.
+ * The server or a client may be waiting for this very core, so polling yields it. But busy work
+ * then keeps the core for a whole time slice, whereas a handler woken from sleep would preempt it.
+ * So a long yield pauses polling, for twice as long each time that it soon happens again.
  */
-static void offer_core(void)
+static void yield_core(void)
 {
     static uint64_t pause_ns;
     uint64_t before = now_ns();
     sched_yield();
     uint64_t after = now_ns();
-    if (after - before < LOST_CORE_NS)
+    if (after - before < CONTENDED_YIELD_NS)
         return;
-    if (before > no_polling_until_ns + RELAPSE_NS)
+    if (before > no_polling_until_ns + BACK_OFF_WINDOW_NS)
         pause_ns = SHORTEST_PAUSE_NS;
     else if (pause_ns < LONGEST_PAUSE_NS)
         pause_ns *= 2;
@@ -132,11 +132,11 @@ static void offer_core(void)
 /* True if it took a call before `end_ns`. */
 static bool poll_for_call(struct slot *slot, uint64_t end_ns)
 {
-    uint64_t next_offer_ns = 0;
+    uint64_t next_yield_ns = 0;
     for (uint64_t now = now_ns(); now < end_ns && now >= no_polling_until_ns; now = now_ns()) {
-        if (now >= next_offer_ns) {
-            offer_core();
-            next_offer_ns = now + OFFER_INTERVAL_NS;
+        if (now >= next_yield_ns) {
+            yield_core();
+            next_yield_ns = now + YIELD_INTERVAL_NS;
         }
         if (try_take(slot))
             return true;
@@ -284,8 +284,8 @@ void ring_block(void)
 }
 
 /*
- * While calls outnumber cores, a call that has real work ahead waits for its place. Otherwise it
- * goes straight on, so a lone call never waits for the server.
+ * While calls outnumber cores, a call that has real work ahead asks the server for a core.
+ * Otherwise it goes straight on, so a lone call never waits for the server.
  */
 void ring_wake(void)
 {

@@ -1,4 +1,6 @@
-/* The handler's side of the memory it shares with the server. dispatch/ring.rs is the other side.
+/*
+ * The handler's side of the memory that it shares with the server. The dispatcher's ring.rs is the
+ * other side. The bell is an eventfd that the handler writes to wake the server.
  */
 #ifndef MANX_RING_H
 #define MANX_RING_H
@@ -90,7 +92,7 @@ int ring_attach(int memory, int bell, const int logs[RING_STREAMS]);
 /* Waits for the next call. */
 struct call ring_take(void);
 void ring_reply(uint32_t status, const char *reply, size_t length);
-/* Touches what ring_reply does, and sends nothing. */
+/* Touches the pages that ring_reply does, to take their faults early. It sends nothing. */
 void ring_rehearse(uint32_t status, const char *reply, size_t length);
 /* Has a connection to the node's API come from the address that names this handler. */
 void ring_mark_connection(int fd, const struct sockaddr *peer, socklen_t peer_size);

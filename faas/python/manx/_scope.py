@@ -58,7 +58,7 @@ os.register_at_fork(after_in_child=_open.clear)
 
 
 def current() -> Scope | None:
-    """A thread that outlives its transaction is free if that committed, and otherwise refused."""
+    """The thread's transaction. One that failed still counts, so its late writes are refused."""
     scope: Scope | None = getattr(_thread, "scope", None)
     return None if scope is None or scope.is_committed else scope
 
@@ -120,7 +120,7 @@ def _api_address() -> object:
 
 
 def _await_others() -> None:
-    """If the thread works for one of them, that waits for it in turn, and so does not end."""
+    """Waits for other threads' transactions. One that waits for this thread would never end."""
     if not all(scope.ended.wait(PATIENCE_SECONDS) for scope in _open.copy()):
         raise TransactionError(
             "this thread is outside a transaction that may be waiting for it; give it the "
@@ -146,8 +146,8 @@ def _audit(event: str, _: object) -> None:
         _refuse_process()
 
 
-def _carrying(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, to be run by another thread in this one's transaction, or in none."""
+def _in_current_scope(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the function so that another thread runs it in this thread's transaction, if any."""
     scope = current()
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -162,10 +162,10 @@ def _carrying(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _before_start(thread: Any) -> None:
     if current() is not None:
-        thread.run = _carrying(thread.run)
+        thread.run = _in_current_scope(thread.run)
 
 
-def _after(check: Callable[[Any], None]) -> Callable[[Any], Any]:
+def _preceded_by(check: Callable[[Any], None]) -> Callable[[Any], Any]:
     """A decorator that first gives `check` the first argument."""
 
     def decorate(original: Any) -> Any:
@@ -178,28 +178,28 @@ def _after(check: Callable[[Any], None]) -> Callable[[Any], Any]:
     return decorate
 
 
-def _carry_tasks(submit: Any) -> Any:
-    def carried(executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return submit(executor, _carrying(function), *args, **kwargs)
+def _propagate_scope(submit: Any) -> Any:
+    def submit_in_scope(executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(executor, _in_current_scope(function), *args, **kwargs)
 
-    return carried
+    return submit_in_scope
 
 
 # By module, then class if there is one, and name. Each is removed from here as it is installed.
 _hooks = {
-    ("socket", "socket", "send"): _after(_before_send),
-    ("socket", "socket", "sendall"): _after(_before_send),
-    ("socket", "socket", "sendmsg"): _after(_before_send),
-    ("threading", "Thread", "start"): _after(_before_start),
-    ("concurrent.futures.thread", "ThreadPoolExecutor", "submit"): _carry_tasks,
-    ("concurrent.futures.process", "ProcessPoolExecutor", "submit"): _after(_refuse_process),
-    ("multiprocessing.process", "BaseProcess", "start"): _after(_refuse_process),
-    ("multiprocessing.pool", "Pool", "_check_running"): _after(_refuse_pool),
-    ("multiprocessing.queues", "Queue", "put"): _after(_refuse_process),
-    ("multiprocessing.queues", "JoinableQueue", "put"): _after(_refuse_process),
-    ("multiprocessing.connection", "Connection", "_send_bytes"): _after(_refuse_process),
+    ("socket", "socket", "send"): _preceded_by(_before_send),
+    ("socket", "socket", "sendall"): _preceded_by(_before_send),
+    ("socket", "socket", "sendmsg"): _preceded_by(_before_send),
+    ("threading", "Thread", "start"): _preceded_by(_before_start),
+    ("concurrent.futures.thread", "ThreadPoolExecutor", "submit"): _propagate_scope,
+    ("concurrent.futures.process", "ProcessPoolExecutor", "submit"): _preceded_by(_refuse_process),
+    ("multiprocessing.process", "BaseProcess", "start"): _preceded_by(_refuse_process),
+    ("multiprocessing.pool", "Pool", "_check_running"): _preceded_by(_refuse_pool),
+    ("multiprocessing.queues", "Queue", "put"): _preceded_by(_refuse_process),
+    ("multiprocessing.queues", "JoinableQueue", "put"): _preceded_by(_refuse_process),
+    ("multiprocessing.connection", "Connection", "_send_bytes"): _preceded_by(_refuse_process),
     # It starts multiprocessing's new interpreters, and raises no audit event.
-    ("_posixsubprocess", "", "fork_exec"): _after(_refuse_process),
+    ("_posixsubprocess", "", "fork_exec"): _preceded_by(_refuse_process),
 }
 
 

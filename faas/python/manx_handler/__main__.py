@@ -1,4 +1,4 @@
-"""The life of every function process: obey the server's orders until told to serve calls.
+"""The life of every function process: follow the server's orders until told to serve calls.
 
 sandbox/mod.rs shows who forks whom, and sandbox/protocol.rs defines the orders.
 """
@@ -12,9 +12,9 @@ from typing import Any
 
 from . import (
     cell,
+    children,
     confinement,
     enclosure,
-    family,
     generators,
     landlock,
     loader,
@@ -27,16 +27,16 @@ from .control import Channel, Report
 class Process:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.children = family.Children()
+        self.children = children.Children()
         self.cell: cell.Cell | None = None
         self.action: loader.Action | None = None
-        # Those of the shared import that this process holds.
+        # The random generators of the shared import that this process holds.
         self.generators: generators.Generators | None = None
 
-    def obey(self) -> None:
+    def follow_orders(self) -> None:
         self.channel.send(Report(report="hello"))
         while True:
-            self.children.tend_until_readable(self.channel)
+            self.children.reap_until_readable(self.channel)
             received = self.channel.receive()
             if received is None:
                 self.children.kill_all()
@@ -96,7 +96,7 @@ class Process:
     def on_view(self, _: Any, fds: list[int]) -> None:
         handler = Channel(fds[0])
         if self.cell is not None:
-            self.cell.offer_view(handler)
+            self.cell.send_view(handler)
         handler.close()
 
     def on_confine(self, order: Any, _: list[int]) -> Report:
@@ -142,10 +142,10 @@ def main() -> None:
         os.dup2(nothing.fileno(), 0)
     serving.prepare_interpreter()
     generators.note_seeds()
-    family.adopt_orphans()
+    children.adopt_orphans()
     gc.collect()
     gc.freeze()
-    Process(channel).obey()
+    Process(channel).follow_orders()
     # Threads that an action started must not keep the process alive.
     os._exit(0)
 

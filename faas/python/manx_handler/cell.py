@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
     from .control import Channel
 
-# What an action can write to, by the name of its folder in the cell's memory.
+# The folders that an action can write to, by their names in the cell's tmpfs.
 WRITABLE = {"action": ACTION, "tmp": "/tmp", "shm": "/dev/shm"}
 
 
-class Furnishing(TypedDict):
+class MountPlan(TypedDict):
     # A name in the folder of all actions' code.
     code: str
     size_bytes: int
@@ -35,32 +35,33 @@ class Furnishing(TypedDict):
     private: list[str]
 
 
-def join_cgroups(entrances: list[int]) -> None:
-    for entrance in entrances:
-        os.write(entrance, b"0")
-        os.close(entrance)
+def join_cgroups(procs_files: list[int]) -> None:
+    for procs_file in procs_files:
+        os.write(procs_file, b"0")
+        os.close(procs_file)
 
 
 class Cell:
     """Every process that imports the action gets writable folders that no other has used."""
 
-    _plan: Furnishing
+    _plan: MountPlan
 
     def __init__(self) -> None:
         """Does what can be done before the action is known."""
-        self._unfurnished = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        self._bare_namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
         self._are_files_claimed = False
         linux.call("unshare", linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
         enclosure.mount_proc("/proc")
 
     def close(self) -> None:
-        """For the keeper's children."""
-        os.close(self._unfurnished)
+        """A child of the keeper calls it, to drop what only the keeper may hold."""
+        os.close(self._bare_namespace)
 
-    def furnish(self, plan: Furnishing) -> None:
+    def furnish(self, plan: MountPlan) -> None:
+        """Mounts the action's code and its writable folders."""
         self._plan = plan
         with _opened(f"{CODE}/{plan['code']}") as code, self._showing_host_paths():
-            self._mount_memory()
+            self._mount_tmpfs()
             if plan["uses_overlay"]:
                 self._overlay(code, "action")
             else:
@@ -68,25 +69,25 @@ class Cell:
             for name in ("tmp", "shm"):
                 linux.bind(f"{CODE}/{name}", WRITABLE[name])
         if plan["user"] is not None:
-            self._introduce_user()
+            self._name_user()
             for path in plan["private"]:
-                self._lend(path)
+                self._map_owner(path)
 
     def claim_files(self) -> None:
-        """The keeper's next child will have its writable folders."""
+        """Sets the writable folders aside for the keeper's next child."""
         self.release_files()
         self._are_files_claimed = True
 
     def release_files(self) -> None:
         """Leaves claimed folders to their process, so that they end with it, and makes new ones."""
         if self._are_files_claimed:
-            linux.call("setns", self._unfurnished, linux.CLONE_NEWNS)
+            linux.call("setns", self._bare_namespace, linux.CLONE_NEWNS)
             linux.call("unshare", linux.CLONE_NEWNS)
             enclosure.mount_proc("/proc")
             self.furnish(self._plan)
             self._are_files_claimed = False
 
-    def offer_view(self, handler: Channel) -> None:
+    def send_view(self, handler: Channel) -> None:
         """Sends a mount namespace, and its root, in which every write is the handler's alone.
 
         It starts from the files that the template's import left.
@@ -96,7 +97,7 @@ class Cell:
         try:
             linux.call("unshare", linux.CLONE_NEWNS)
             with self._showing_host_paths():
-                self._mount_memory()
+                self._mount_tmpfs()
                 for name, folder in WRITABLE.items():
                     if os.listdir(folder):
                         self._overlay(folder, name)
@@ -111,8 +112,8 @@ class Cell:
             for fd in (home, *fds):
                 os.close(fd)
 
-    def _mount_memory(self) -> None:
-        """It goes on top of the other actions' code, which it hides."""
+    def _mount_tmpfs(self) -> None:
+        """Mounts the cell's tmpfs over the folder of all actions' code, which hides the others'."""
         size = self._plan["size_bytes"]
         linux.mount("tmpfs", CODE, f"mode=700,size={size},nr_inodes={size // 4096}")
         for name in WRITABLE:
@@ -140,7 +141,7 @@ class Cell:
                 enclosure.attach(source, path)
             enclosure.link(self._plan["links"])
 
-    def _introduce_user(self) -> None:
+    def _name_user(self) -> None:
         """Programs fail in odd ways when their user has no name."""
         user, group = self._plan["user"], self._plan["group"]
         files = {
@@ -153,7 +154,7 @@ class Cell:
                 os.chmod(f"{CODE}/{name}", 0o444)
                 linux.bind(f"{CODE}/{name}", f"/etc/{name}")
 
-    def _lend(self, path: str) -> None:
+    def _map_owner(self, path: str) -> None:
         """Lets the action's user read a folder as its owner does."""
         owner = os.stat(path)
         (has_unshared, unshared), (released, release) = os.pipe(), os.pipe()

@@ -29,7 +29,7 @@ def _parse_float(text: str) -> float:
     value = float(text)
     if (len(text) > EXACT_CHARS or not SMALLEST < abs(value) < LARGEST) and repr(value) != text:
         _spellings[id(value)] = (value, text)
-        native.ask_for_care()
+        native.request_slow_path()
     return value
 
 

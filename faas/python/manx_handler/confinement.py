@@ -18,43 +18,43 @@ class Paths(TypedDict):
     writable: list[str]
 
 
-class Terms(TypedDict):
+class Restrictions(TypedDict):
     user: int | None
     group: int | None
     has_namespaces: bool
-    # Its handlers will each enter a view.
+    # Its handlers will each enter a mount namespace of their own (a view), which needs chroot.
     keeps_chroot: bool
-    # Set where no cgroup limits them.
+    # Set where no cgroup limits the number of processes.
     max_processes: int | None
     landlock: Paths | None
     # A BPF program, in hexadecimal.
     filter: str | None
 
 
-def confine(terms: Terms) -> None:
-    user, group = terms["user"], terms["group"]
+def confine(restrictions: Restrictions) -> None:
+    user, group = restrictions["user"], restrictions["group"]
     if user is not None and group is not None:
         linux.prctl(linux.PR_SET_KEEPCAPS, 1)
         os.setgroups([])
         os.setresgid(group, group, group)
         os.setresuid(user, user, user)
-    if terms["has_namespaces"]:
+    if restrictions["has_namespaces"]:
         # A machine may allow root its other namespaces and forbid this kind.
         with contextlib.suppress(OSError):
             linux.enter_user_namespace()
-            if terms["max_processes"] is not None:
+            if restrictions["max_processes"] is not None:
                 # From Linux 5.14 this counts only the namespace's processes.
-                linux.limit_processes(terms["max_processes"])
+                linux.limit_processes(restrictions["max_processes"])
     with contextlib.suppress(OSError):
         for capability in range(MAX_CAPABILITY + 1):
-            if not (terms["keeps_chroot"] and capability == linux.CAP_SYS_CHROOT):
+            if not (restrictions["keeps_chroot"] and capability == linux.CAP_SYS_CHROOT):
                 linux.prctl(linux.PR_CAPBSET_DROP, capability)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    if terms["landlock"] is not None:
-        landlock.restrict(**terms["landlock"])
-    if terms["filter"] is not None:
-        linux.filter_system_calls(bytes.fromhex(terms["filter"]))
-    linux.set_capabilities(terms["keeps_chroot"] << linux.CAP_SYS_CHROOT)
+    if restrictions["landlock"] is not None:
+        landlock.restrict(**restrictions["landlock"])
+    if restrictions["filter"] is not None:
+        linux.filter_system_calls(bytes.fromhex(restrictions["filter"]))
+    linux.set_capabilities(restrictions["keeps_chroot"] << linux.CAP_SYS_CHROOT)
     # A change of user resets both.
     linux.prctl(linux.PR_SET_DUMPABLE, 1)
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -80,7 +80,7 @@ def enter_view(keeper: Channel) -> None:
     # The import may have removed it.
     with contextlib.suppress(FileNotFoundError):
         os.chdir(working_folder)
-    # The template is now out of the handler's reach, because it has a capability that this lacks.
+    # The handler can then not trace its template, which still has a capability.
     linux.set_capabilities(0)
 
 

@@ -47,7 +47,7 @@ def enclose(request: Request, channel: Channel) -> None:
     inner = os.fork()
     if inner != 0:
         channel.close()
-        _outlive(inner, request["cgroup_prefixes"])
+        _wait_and_clean_up(inner, request["cgroup_prefixes"])
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
     linux.call("unshare", linux.CLONE_NEWNS, about="a mount namespace")
     linux.call("mount", None, "/", None, linux.MS_REC | linux.MS_SLAVE, None, about="/")
@@ -81,8 +81,8 @@ def link(links: dict[str, str], root: str = "") -> None:
             os.symlink(target, root + path)
 
 
-def _outlive(inner: int, cgroup_prefixes: list[str]) -> NoReturn:
-    """A server that was killed has left its cgroups."""
+def _wait_and_clean_up(inner: int, cgroup_prefixes: list[str]) -> NoReturn:
+    """Removes the cgroups that a killed server has left behind."""
     os.waitpid(inner, 0)
     for folder, prefix in map(os.path.split, cgroup_prefixes):
         for name in os.listdir(folder):

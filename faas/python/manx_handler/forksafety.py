@@ -13,7 +13,7 @@ import io
 import os
 import stat
 
-from . import family
+from . import children
 from .cell import WRITABLE
 from .generators import Generators
 
@@ -33,9 +33,9 @@ class Inherited:
         self._log_copies: dict[int, int] = {}
         self.generators = Generators()
         self.obstacle = (
-            self._sort_descriptors(own_fds)
+            self._classify_descriptors(own_fds)
             or _find_shared_memory()
-            or _find_company()
+            or _find_children_or_threads()
             or self.generators.obstacle
         )
 
@@ -47,7 +47,7 @@ class Inherited:
         for fd, stream in self._log_copies.items():
             os.dup2(stream, fd, inheritable=os.get_inheritable(fd))
 
-    def _sort_descriptors(self, own_fds: set[int]) -> str | None:
+    def _classify_descriptors(self, own_fds: set[int]) -> str | None:
         obstacle = None
         left_open = open_descriptors() - own_fds
         if left_open:
@@ -55,10 +55,10 @@ class Inherited:
         for fd in sorted(left_open):
             # A thread of the action may close a descriptor at any moment.
             with contextlib.suppress(OSError):
-                obstacle = self._sort_descriptor(fd) or obstacle
+                obstacle = self._classify_descriptor(fd) or obstacle
         return obstacle
 
-    def _sort_descriptor(self, fd: int) -> str | None:
+    def _classify_descriptor(self, fd: int) -> str | None:
         found = os.fstat(fd)
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
         target = os.readlink(f"/proc/self/fd/{fd}")
@@ -118,8 +118,8 @@ def _find_shared_memory() -> str | None:
     return "its import leaves writable shared memory" if is_shared else None
 
 
-def _find_company() -> str | None:
-    if family.child_pids():
+def _find_children_or_threads() -> str | None:
+    if children.child_pids():
         return "its import leaves a child process"
     if _thread_count() > 1:
         # Pools that are safe to fork, such as OpenBLAS's, stop their threads when a fork begins.

@@ -32,7 +32,7 @@ class Request(TypedDict):
     env: dict[str, str]
     is_native: bool
     sdk: str
-    # Its handlers will each enter a view.
+    # Its handlers will each enter a mount namespace of their own.
     has_views: bool
 
 
@@ -50,7 +50,7 @@ class Action:
         if self._has_views:
             # It kept a capability in case it became a template.
             linux.set_capabilities(0)
-        # Compiled modules would go with the handler, and meanwhile count as its changes to files.
+        # A .pyc file would be lost with the handler, and until then count as a file that it kept.
         sys.dont_write_bytecode = True
         if not is_single_use:
             native.start_allocator()

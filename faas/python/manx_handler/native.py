@@ -17,10 +17,10 @@ note_lookups.restype = ctypes.c_size_t
 
 attach: Callable[[int, int, int, int, object, object, object], int]
 run_calls: Callable[[object, object, object, object], object]
-ask_for_care: Callable[[], None]
+request_slow_path: Callable[[], None]
 reply: Callable[[int, str], None]
 rehearse: Callable[[object, object], None]
-attach, run_calls, ask_for_care, reply, rehearse = _process.manx_python_functions()
+attach, run_calls, request_slow_path, reply, rehearse = _process.manx_python_functions()
 
 
 def serve_library(function: ctypes.c_void_p, fds: list[int]) -> int:

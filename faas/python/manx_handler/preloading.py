@@ -27,7 +27,7 @@ def preload(request: Request) -> tuple[Generators | None, Report]:
     with contextlib.suppress(OSError):
         os.chdir(ACTION)
     own_fds, before = forksafety.open_descriptors(), set(sys.modules)
-    # A base needs its privileges later, but a package has no business with them.
+    # A base needs its privileges later, but a package must not be imported with them.
     if request["user"] is not None:
         os.seteuid(request["user"])
     try:

@@ -54,7 +54,7 @@ def serve(main: Callable[[object], object], fds: list[int], is_single_use: bool)
     if is_single_use:
         native.rehearse(codec.scan, codec.chunks)
     while True:
-        status, text = _run_until_care_is_needed(main)
+        status, text = _run_until_slow_path(main)
         codec.forget_payload()
         streams.flush()
         native.reply(status, text)
@@ -64,9 +64,9 @@ def _not_attached(errno: int) -> Exception:
     return RuntimeError(f"cannot attach the call ring: {os.strerror(errno)}")
 
 
-def _run_until_care_is_needed(main: Callable[[object], object]) -> tuple[int, str]:
+def _run_until_slow_path(main: Callable[[object], object]) -> tuple[int, str]:
     try:
-        result = _settle(native.run_calls(main, codec.scan, codec.scan_any_digits, codec.chunks))
+        result = _resolve(native.run_calls(main, codec.scan, codec.scan_any_digits, codec.chunks))
     except BaseException as error:
         return _failure(error)
     try:
@@ -75,7 +75,7 @@ def _run_until_care_is_needed(main: Callable[[object], object]) -> tuple[int, st
         return INVALID_RESULT, f"{type(error).__name__}: {error}"
 
 
-def _settle(result: object) -> object:
+def _resolve(result: object) -> object:
     if isinstance(result, types.CoroutineType):
         result = _event_loop().run_until_complete(result)
     return {} if result is None else result

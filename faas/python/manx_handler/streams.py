@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class _Descriptor(io.BufferedWriter):
-    """Keeps nothing back. Unlike a raw file, it finishes a write that a signal cuts short."""
+    """Buffers nothing. Unlike a raw file, it finishes a write that a signal cuts short."""
 
     def write(self, data: ReadableBuffer) -> int:
         written = super().write(data)
@@ -33,7 +33,7 @@ class _Stream(io.TextIOWrapper):
     def write(self, text: str) -> int:
         if text[-1:] != "\n":
             # The rest of the line may never come, and must not land in the next call's log.
-            native.ask_for_care()
+            native.request_slow_path()
         return super().write(text)
 
 

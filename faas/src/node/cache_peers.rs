@@ -1,4 +1,5 @@
-//! Gives the storage cache its way to other nodes. Neither storage nor the cluster imports the other.
+//! Gives the storage cache its way to other nodes. Neither storage nor the cluster imports the
+//! other.
 
 use std::io;
 use std::sync::Arc;

@@ -28,8 +28,8 @@ macro_rules! embed {
 /// Each folder, with the names and texts of its files.
 const SOURCES: [(&str, &[(&str, &str)]); 3] = [
     embed!("python/manx_handler" => "manx_handler";
-        "__init__.py", "__main__.py", "cell.py", "codec.py", "confinement.py", "control.py",
-        "enclosure.py", "family.py", "forksafety.py", "generators.py", "landlock.py",
+        "__init__.py", "__main__.py", "cell.py", "children.py", "codec.py", "confinement.py", "control.py",
+        "enclosure.py", "forksafety.py", "generators.py", "landlock.py",
         "library.py", "linux.py", "loader.py", "lookups.py", "native.py", "preloading.py",
         "serving.py", "streams.py"),
     embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_scope.py", "_transactions.py", "workflow.py"),

@@ -103,20 +103,20 @@ impl Turn {
     }
 
     /// Changes the phase only if it is `from`, and returns whether it did.
-    pub(crate) fn shift(&self, from: Phase, to: Phase) -> bool {
-        let has_shifted = self
+    pub(crate) fn change_phase(&self, from: Phase, to: Phase) -> bool {
+        let has_changed = self
             .phase
             .send_if_modified(|phase| *phase == from && std::mem::replace(phase, to) == from);
-        if has_shifted && to != Phase::Committing {
+        if has_changed && to != Phase::Committing {
             self.engine.iter().for_each(Waker::wake_by_ref);
             self.buffer.notify_change();
         }
-        has_shifted
+        has_changed
     }
 
     /// Does nothing once the stage's turn has come.
     pub(crate) fn squash(&self, fate: Fate) {
-        self.shift(Phase::Ahead, Phase::Squashed(fate));
+        self.change_phase(Phase::Ahead, Phase::Squashed(fate));
     }
 
     /// Waits for the stage's turn. Returns false if the stage is squashed instead.

@@ -12,7 +12,8 @@ use super::resp::{self, Request};
 use crate::entity::namespace::FIRST_NAMESPACE;
 
 const KEY: &str = "manx:commits";
-/// A Redis with too few databases serves one namespace, and keeps the records in that one's.
+/// If Redis has too few databases the SELECT fails. It then serves only one namespace, and the
+/// records stay in that namespace's database.
 const IN_REGISTRY: &str = "redis.pcall('SELECT', ARGV[1]) return redis.call(unpack(ARGV, 2))";
 /// Lua can unpack only some thousands of arguments.
 const FIELDS_PER_COMMAND: usize = 1000;

@@ -55,14 +55,14 @@ impl StorageHandle {
         Self { requests, traffic: Mutex::default() }
     }
 
-    /// None if Redis is lost.
+    /// None if the link to Redis is lost.
     async fn answer(answer: oneshot::Receiver<Answer>) -> Option<Bytes> {
         let (Answer::Reply(reply) | Answer::Overtaken(reply)) = answer.await.ok()?;
         // A copy, as a slice would keep the link's buffer alive.
         Some(Bytes::copy_from_slice(&reply))
     }
 
-    /// `reader` is squashed if the cache learns that the key has been written since.
+    /// Reads through the cache. `reader` is squashed if the cache learns that the key has changed.
     pub(crate) async fn read(
         &self,
         namespace: &Arc<str>,

@@ -233,7 +233,8 @@ async fn run(
     tokio::join!(serve, service.backend.supervise());
 }
 
-/// Names this node in Redis. Containers can share a name and a path, so the folder's inode counts too.
+/// Names this node in Redis. Containers can share a name and a path, so the folder's inode counts
+/// too.
 fn node_id(node_name: &str, data_dir: &Path) -> io::Result<String> {
     let digest = Sha256::new()
         .chain_update(node_name)

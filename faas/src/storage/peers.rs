@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::stream::Stream;
 
-/// Names one spell of a node's membership. A node that joins again gets a higher one, and the
+/// Names one period of a node's membership. A node that joins again gets a higher one, and the
 /// cache takes it for a new node. It is never 0.
 pub(crate) type Incarnation = i64;
 
@@ -58,7 +58,7 @@ pub(crate) trait Peers: Send + Sync {
     /// Whether this node holds its lease as `incarnation`, so that no other can have found it gone.
     fn is_valid_as(&self, incarnation: Incarnation) -> bool;
 
-    /// Has this node leave the cluster and join it again.
+    /// Makes this node leave the cluster and join it again.
     fn request_new_incarnation(&self);
 
     /// Opens an authenticated connection to another node's cache.

@@ -6,10 +6,10 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use uuid::Uuid;
 
-/// It may follow a token, with an action's id after it.
+/// Separates a token from an action's id, in a password that has both.
 pub(crate) const LABEL: char = '.';
 
-/// The token, and the action that it names if it does.
+/// Splits a password into its token and any action's id.
 pub(crate) fn unlabelled(password: &[u8]) -> (&[u8], Option<u64>) {
     let parts = std::str::from_utf8(password).ok().and_then(|text| text.split_once(LABEL));
     let parts = parts.and_then(|(token, label)| {

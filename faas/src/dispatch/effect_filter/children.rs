@@ -76,8 +76,8 @@ fn bind(socket: &File, ip: Ipv4Addr) -> Option<SocketAddr> {
 }
 
 impl Classifier {
-    /// Ties the connections of child processes to the handler's transaction. Must be called for each
-    /// system call before that goes on.
+    /// Ties the connections of child processes to the handler's transaction. Must be called for
+    /// each system call before that goes on.
     pub(super) fn follow_children(&mut self, call: &libc::seccomp_notif) -> Option<()> {
         self.stage.transaction()?;
         let (number, [fd, address, length, ..]) = (c_long::from(call.data.nr), call.data.args);

@@ -40,7 +40,8 @@ impl Supervisor {
     fn next_call(&self) -> Option<libc::seccomp_notif> {
         let fd = self.listener.as_raw_fd();
         let mut ready = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        // SAFETY: each pointer is to one live value of its type, and zeros are a valid notification.
+        // SAFETY: each pointer is to one live value of its type, and zeros are a valid
+        // notification.
         unsafe {
             while libc::poll(&raw mut ready, 1, 0) == 1 && ready.revents & libc::POLLIN != 0 {
                 let mut call = std::mem::zeroed();

@@ -34,7 +34,7 @@ impl Batch {
         self.queued.is_some()
     }
 
-    /// Takes any of the connection's commands.
+    /// Serves any command that the connection sends during the transaction.
     pub(crate) fn serve(
         &mut self,
         request: Request,
@@ -54,7 +54,7 @@ impl Batch {
             ("exec" | "discard", false) => {
                 resp::error(&format!("ERR {} without MULTI", name.as_str().to_uppercase()))
             }
-            ("watch", false) | (_, true) => self.keep(request),
+            ("watch", false) | (_, true) => self.queue_or_watch(request),
             _ => return transaction.serve(request, protocol).boxed(),
         };
         ready(reply).boxed()
@@ -65,7 +65,7 @@ impl Batch {
     }
 
     /// Queues a command, or before MULTI notes the keys of a WATCH.
-    fn keep(&mut self, request: Request) -> Bytes {
+    fn queue_or_watch(&mut self, request: Request) -> Bytes {
         self.bytes += size_of_words(&request);
         let count =
             self.queued.as_ref().map_or(self.watched.len() + request.len(), |queued| queued.len());

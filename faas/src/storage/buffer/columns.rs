@@ -6,41 +6,43 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::commands::{self, Done, Snag, View};
-use super::effects::{Effects, Finding, Query};
+use super::commands::{self, Blocked, Executed, View};
+use super::effects::{Effects, Lookup, Query};
 use super::stalls::{Stall, StallTable};
 use crate::entity::source::Instance;
 use crate::speculation::{Order, Phase, Turn};
 use crate::storage::resp::{self, Request};
 
-/// What one stage may have buffered. Past either, it waits for its turn.
+/// The limits on one stage's column. Past either, its next command waits for its turn.
 pub(super) const MAX_COMMANDS: usize = 512;
 pub(super) const MAX_BYTES: usize = 512 << 10;
-/// Keys whose writers are remembered, which only makes stalls more exact.
+/// How many keys have their writers remembered. Forgetting one only makes stalls less exact.
 const MAX_WRITTEN_KEYS: usize = 1024;
 
-pub(super) type Fact = (Query, Bytes);
+/// A read and the reply that it got, which the commit checks again.
+pub(super) type RecordedRead = (Query, Bytes);
 
 #[derive(Debug)]
 pub(super) struct Column {
     pub(super) turn: Arc<Turn>,
-    /// What it has read that it had not written itself.
-    pub(super) facts: Vec<Fact>,
+    /// The stage's reads, except of values that it had written itself.
+    pub(super) reads: Vec<RecordedRead>,
+    /// The buffered commands, which the commit sends to Redis as they are.
     pub(super) writes: Vec<Request>,
     effects: FxHashMap<Bytes, Effects>,
-    /// Whether in the buffer, or directly once its turn had come.
+    /// The keys that the stage has written, in the buffer or directly once its turn had come.
     written: FxHashSet<Bytes>,
     bytes: usize,
 }
 
 impl Column {
-    /// Giving a key a lifetime has no effect that a read would see, so the writes are looked at too.
+    /// EXPIRE leaves nothing in `effects`, so the keys of the buffered commands are added.
     pub(super) fn written_keys(&self) -> Vec<Bytes> {
         self.effects.keys().chain(self.writes.iter().map(|write| &write[1])).cloned().collect()
     }
 
     pub(super) fn keys(&self) -> Vec<Bytes> {
-        self.facts.iter().map(|(query, _)| query.key().clone()).chain(self.written_keys()).collect()
+        self.reads.iter().map(|(query, _)| query.key().clone()).chain(self.written_keys()).collect()
     }
 }
 
@@ -50,13 +52,13 @@ pub(super) struct Columns {
     last_writers: FxHashMap<Bytes, Instance>,
 }
 
-/// One command's reads and writes, which count only if it gets to its end.
+/// One command's reads and writes. They join the column only if the whole command can run.
 struct Draft<'a> {
     columns: &'a Columns,
     own: &'a Column,
     stalls: &'a StallTable,
-    fetched: &'a [Fact],
-    facts: Vec<Fact>,
+    fetched: &'a [RecordedRead],
+    reads: Vec<RecordedRead>,
     effects: FxHashMap<Bytes, Effects>,
 }
 
@@ -74,7 +76,7 @@ impl Draft<'_> {
                 && other.finished_at.get().is_none()
                 && !column.written.contains(key)
         };
-        match self.stalls.of(turn.action, self.own.facts.len() + self.facts.len()) {
+        match self.stalls.of(turn.action, self.own.reads.len() + self.reads.len()) {
             Some(Stall::UntilWrittenBy(writer)) => {
                 self.columns.before(&turn.order).any(|it| is_writing(it, writer))
             }
@@ -83,35 +85,35 @@ impl Draft<'_> {
     }
 }
 
-fn reply_to(query: &Query, facts: &[Fact]) -> Option<Bytes> {
-    facts.iter().find(|(asked, _)| asked == query).map(|(_, reply)| reply.clone())
+fn reply_to(query: &Query, reads: &[RecordedRead]) -> Option<Bytes> {
+    reads.iter().find(|(asked, _)| asked == query).map(|(_, reply)| reply.clone())
 }
 
 impl View for Draft<'_> {
-    fn read(&mut self, query: Query) -> Result<Bytes, Snag> {
+    fn read(&mut self, query: Query) -> Result<Bytes, Blocked> {
         let own = self.effects.get(query.key()).or_else(|| self.own.effects.get(query.key()));
-        match own.map_or(Finding::Unchanged, |effects| effects.find(&query)) {
-            Finding::Known(reply) => return Ok(reply),
-            Finding::Unknown => return Err(Snag::Wait),
-            Finding::Unchanged => {}
+        match own.map_or(Lookup::Unchanged, |effects| effects.find(&query)) {
+            Lookup::Known(reply) => return Ok(reply),
+            Lookup::Unknown => return Err(Blocked::Wait),
+            Lookup::Unchanged => {}
         }
         if let Some(reply) =
-            reply_to(&query, &self.own.facts).or_else(|| reply_to(&query, &self.facts))
+            reply_to(&query, &self.own.reads).or_else(|| reply_to(&query, &self.reads))
         {
             return Ok(reply);
         }
         let reply = match self.columns.find(&self.own.turn.order, &query) {
-            _ if self.must_stall(query.key()) => return Err(Snag::Wait),
-            Finding::Known(reply) => reply,
-            Finding::Unknown => return Err(Snag::Wait),
-            Finding::Unchanged => {
-                reply_to(&query, self.fetched).ok_or_else(|| Snag::Fetch(query.clone()))?
+            _ if self.must_stall(query.key()) => return Err(Blocked::Wait),
+            Lookup::Known(reply) => reply,
+            Lookup::Unknown => return Err(Blocked::Wait),
+            Lookup::Unchanged => {
+                reply_to(&query, self.fetched).ok_or_else(|| Blocked::Fetch(query.clone()))?
             }
         };
         if resp::is_error(&reply) {
-            return Err(Snag::Wait);
+            return Err(Blocked::Wait);
         }
-        self.facts.push((query, reply.clone()));
+        self.reads.push((query, reply.clone()));
         Ok(reply)
     }
 
@@ -129,7 +131,7 @@ pub(super) fn size_of_words(words: &[Bytes]) -> usize {
 }
 
 impl Columns {
-    /// The nearest first.
+    /// The columns of earlier stages that have not been squashed, the nearest first.
     fn before<'a>(&'a self, order: &Order) -> impl Iterator<Item = &'a Column> + use<'a> {
         self.all
             .range::<Order, _>(..order)
@@ -138,22 +140,22 @@ impl Columns {
             .filter(|it| !it.turn.is_squashed())
     }
 
-    /// What the stages before this one have made of it.
-    pub(super) fn find(&self, order: &Order, query: &Query) -> Finding {
-        let findings = self.before(order).filter_map(|it| it.effects.get(query.key()));
-        let mut findings = findings.map(|effects| effects.find(query));
-        findings.find(|it| !matches!(it, Finding::Unchanged)).unwrap_or(Finding::Unchanged)
+    /// Answers a query from the buffered writes of the stages before `order`.
+    pub(super) fn find(&self, order: &Order, query: &Query) -> Lookup {
+        let lookups = self.before(order).filter_map(|it| it.effects.get(query.key()));
+        let mut lookups = lookups.map(|effects| effects.find(query));
+        lookups.find(|it| !matches!(it, Lookup::Unchanged)).unwrap_or(Lookup::Unchanged)
     }
 
     pub(super) fn open(&mut self, turn: &Arc<Turn>) {
-        let (facts, writes, effects, written) = Default::default();
+        let (reads, writes, effects, written) = Default::default();
         self.all.insert(
             turn.order.clone(),
-            Column { turn: Arc::clone(turn), facts, writes, effects, written, bytes: 0 },
+            Column { turn: Arc::clone(turn), reads, writes, effects, written, bytes: 0 },
         );
     }
 
-    /// None once another run has taken its place.
+    /// None once another run of the stage has replaced this one.
     pub(super) fn of(&self, turn: &Turn) -> Option<&Column> {
         self.all.get(&turn.order).filter(|column| std::ptr::eq(&*column.turn, turn))
     }
@@ -169,9 +171,9 @@ impl Columns {
     }
 
     /// For a stage whose writes Redis now has.
-    pub(super) fn empty(&mut self, turn: &Turn) {
+    pub(super) fn clear(&mut self, turn: &Turn) {
         if let Some(column) = self.of_mut(turn) {
-            (column.facts, column.writes, column.effects) = Default::default();
+            (column.reads, column.writes, column.effects) = Default::default();
         }
     }
 
@@ -185,12 +187,12 @@ impl Columns {
         self.last_writers.get(key).copied()
     }
 
-    /// Returns the later stages' reads of these keys, each with its place among that stage's reads.
+    /// Returns later stages' reads of these keys, each with its index among that stage's reads.
     pub(super) fn note_writes(
         &mut self,
         turn: &Turn,
         keys: &[Bytes],
-    ) -> Vec<(Arc<Turn>, usize, Fact)> {
+    ) -> Vec<(Arc<Turn>, usize, RecordedRead)> {
         for key in keys {
             if self.last_writers.len() < MAX_WRITTEN_KEYS || self.last_writers.contains_key(key) {
                 let key = Bytes::copy_from_slice(key);
@@ -202,38 +204,40 @@ impl Columns {
         let readers =
             later.filter(|it| it.turn.order != turn.order && it.turn.phase() == Phase::Ahead);
         let reads = readers
-            .flat_map(|column| column.facts.iter().enumerate().map(move |read| (column, read)));
+            .flat_map(|column| column.reads.iter().enumerate().map(move |read| (column, read)));
         let suspects = reads.filter(|(_, (_, (query, _)))| keys.contains(query.key()));
         suspects
-            .map(|(column, (read, fact))| (Arc::clone(&column.turn), read, fact.clone()))
+            .map(|(column, (read, recorded))| (Arc::clone(&column.turn), read, recorded.clone()))
             .collect()
     }
 
-    /// Also returns the keys that it changed.
+    /// Runs a command in the stage's column, and returns its reply and the keys that it changed.
+    /// `fetched` has Redis's replies to the queries that earlier tries asked for.
     pub(super) fn run(
         &mut self,
         turn: &Turn,
         request: &Request,
-        fetched: &[Fact],
+        fetched: &[RecordedRead],
         stalls: &StallTable,
-    ) -> Result<(Done, Vec<Bytes>), Snag> {
-        let own = self.of(turn).ok_or(Snag::Wait)?;
-        let (facts, effects) = Default::default();
-        let mut draft = Draft { columns: self, own, stalls, fetched, facts, effects };
-        let done = commands::run(&mut draft, request)?;
-        let Draft { facts, effects, .. } = draft;
+    ) -> Result<(Executed, Vec<Bytes>), Blocked> {
+        let own = self.of(turn).ok_or(Blocked::Wait)?;
+        let (reads, effects) = Default::default();
+        let mut draft = Draft { columns: self, own, stalls, fetched, reads, effects };
+        let executed = commands::run(&mut draft, request)?;
+        let Draft { reads, effects, .. } = draft;
         let read_bytes: usize =
-            facts.iter().map(|(query, reply)| size_of_words(&query.0) + reply.len()).sum();
-        let bytes = own.bytes + read_bytes + usize::from(done.is_write) * size_of_words(request);
-        if bytes > MAX_BYTES || own.facts.len() + facts.len() + own.writes.len() >= MAX_COMMANDS {
-            return Err(Snag::Wait);
+            reads.iter().map(|(query, reply)| size_of_words(&query.0) + reply.len()).sum();
+        let bytes =
+            own.bytes + read_bytes + usize::from(executed.is_write) * size_of_words(request);
+        if bytes > MAX_BYTES || own.reads.len() + reads.len() + own.writes.len() >= MAX_COMMANDS {
+            return Err(Blocked::Wait);
         }
         let (column, keys) =
-            (self.of_mut(turn).ok_or(Snag::Wait)?, effects.keys().cloned().collect());
+            (self.of_mut(turn).ok_or(Blocked::Wait)?, effects.keys().cloned().collect());
         column.bytes = bytes;
-        column.facts.extend(facts);
+        column.reads.extend(reads);
         column.effects.extend(effects);
-        column.writes.extend(done.is_write.then(|| Query::whole(request).0));
-        Ok((done, keys))
+        column.writes.extend(executed.is_write.then(|| Query::whole(request).0));
+        Ok((executed, keys))
     }
 }

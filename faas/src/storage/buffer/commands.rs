@@ -1,4 +1,4 @@
-//! The commands that a speculative stage can run early, as reads of single values and their effects.
+//! The commands that can be buffered, each expressed as reads and writes of single values.
 //!
 //! Whatever Redis would answer with an error is left to Redis, so a buffered write cannot fail.
 
@@ -8,45 +8,46 @@ use super::effects::{ONE, Query, ZERO};
 use crate::storage::resp::{self, NIL, Name, OK, Request, Shape};
 
 const MAX_WORDS: usize = 256;
-/// Far inside what Redis takes, in seconds or in milliseconds.
+/// Far below the longest lifetime that Redis accepts, in seconds or in milliseconds.
 const MAX_LIFETIME: i64 = 1 << 40;
 
-pub(super) enum Snag {
-    /// Redis must be asked this first.
+/// Why a command cannot run in the buffer yet.
+pub(super) enum Blocked {
+    /// Redis must first answer this query.
     Fetch(Query),
-    /// It may be possible once the buffer has changed, and is once the stage's turn has come.
+    /// It must wait for the buffer to change, or for the stage's turn.
     Wait,
 }
 
 /// The data as one stage sees it.
 pub(super) trait View {
-    fn read(&mut self, query: Query) -> Result<Bytes, Snag>;
+    fn read(&mut self, query: Query) -> Result<Bytes, Blocked>;
     fn write(&mut self, query: Query, reply: Bytes);
     fn delete(&mut self, key: &Bytes);
 }
 
 /// The reply is in RESP2.
-pub(super) struct Done {
+pub(super) struct Executed {
     pub(super) reply: Bytes,
     pub(super) shape: Shape,
     pub(super) is_write: bool,
 }
 
-/// Redis takes only the one way of writing each number.
-fn number(text: &[u8]) -> Result<i64, Snag> {
+/// Redis accepts only the canonical form of a number, with no `+` or leading zero.
+fn number(text: &[u8]) -> Result<i64, Blocked> {
     let number = std::str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok());
-    number.filter(|number| number.to_string().as_bytes() == text).ok_or(Snag::Wait)
+    number.filter(|number| number.to_string().as_bytes() == text).ok_or(Blocked::Wait)
 }
 
-fn lifetime(text: &[u8]) -> Result<(), Snag> {
-    (1..MAX_LIFETIME).contains(&number(text)?).then_some(()).ok_or(Snag::Wait)
+fn lifetime(text: &[u8]) -> Result<(), Blocked> {
+    (1..MAX_LIFETIME).contains(&number(text)?).then_some(()).ok_or(Blocked::Wait)
 }
 
 fn integer(number: impl ToString) -> Bytes {
     format!(":{}\r\n", number.to_string()).into()
 }
 
-fn exists(view: &mut impl View, key: &Bytes) -> Result<bool, Snag> {
+fn exists(view: &mut impl View, key: &Bytes) -> Result<bool, Blocked> {
     Ok(view.read(Query::new("EXISTS", key, None))? == ONE)
 }
 
@@ -56,34 +57,39 @@ fn replace(view: &mut impl View, key: &Bytes, value: &[u8]) -> Bytes {
     OK
 }
 
-fn set(view: &mut impl View, key: &Bytes, value: &Bytes, options: &[Bytes]) -> Result<Bytes, Snag> {
+fn set(
+    view: &mut impl View,
+    key: &Bytes,
+    value: &Bytes,
+    options: &[Bytes],
+) -> Result<Bytes, Blocked> {
     let (mut options, mut must_exist, mut has_lifetime) = (options.iter(), None, false);
     while let Some(option) = options.next() {
         match Name::of(Some(option)).as_str() {
             word @ ("nx" | "xx") if must_exist.is_none() => must_exist = Some(word == "xx"),
             "ex" | "px" if !std::mem::replace(&mut has_lifetime, true) => {
-                lifetime(options.next().ok_or(Snag::Wait)?)?
+                lifetime(options.next().ok_or(Blocked::Wait)?)?
             }
-            _ => return Err(Snag::Wait),
+            _ => return Err(Blocked::Wait),
         }
     }
     let is_refused = must_exist.is_some() && must_exist != Some(exists(view, key)?);
     Ok(if is_refused { NIL } else { replace(view, key, value) })
 }
 
-fn add(view: &mut impl View, query: Query, amount: Option<i64>) -> Result<Bytes, Snag> {
+fn add(view: &mut impl View, query: Query, amount: Option<i64>) -> Result<Bytes, Blocked> {
     let old = view.read(query.clone())?;
-    let old = if old == NIL { 0 } else { number(resp::bulk_text(&old).ok_or(Snag::Wait)?)? };
-    let new = amount.and_then(|amount| old.checked_add(amount)).ok_or(Snag::Wait)?;
+    let old = if old == NIL { 0 } else { number(resp::bulk_text(&old).ok_or(Blocked::Wait)?)? };
+    let new = amount.and_then(|amount| old.checked_add(amount)).ok_or(Blocked::Wait)?;
     view.write(query, resp::bulk(new.to_string().as_bytes()));
     Ok(integer(new))
 }
 
-/// How many of the items the test holds for.
+/// An integer reply that counts the items for which `test` is true.
 fn count<T>(
     items: impl IntoIterator<Item = T>,
-    mut test: impl FnMut(T) -> Result<bool, Snag>,
-) -> Result<Bytes, Snag> {
+    mut test: impl FnMut(T) -> Result<bool, Blocked>,
+) -> Result<Bytes, Blocked> {
     items.into_iter().map(|item| test(item).map(usize::from)).sum::<Result<usize, _>>().map(integer)
 }
 
@@ -93,7 +99,7 @@ fn write(
     key: &Bytes,
     rest: &[Bytes],
     all: &[Bytes],
-) -> Result<Bytes, Snag> {
+) -> Result<Bytes, Blocked> {
     let get = || Query::new("GET", key, None);
     match (name, rest) {
         ("set", [value, options @ ..]) => set(view, key, value, options),
@@ -134,19 +140,19 @@ fn write(
         }),
         ("lpush" | "rpush", [_, ..]) => {
             let query = Query::new("LLEN", key, None);
-            let old = resp::integer(&view.read(query.clone())?).ok_or(Snag::Wait)?;
+            let old = resp::integer(&view.read(query.clone())?).ok_or(Blocked::Wait)?;
             let length = integer(old.unsigned_abs() + rest.len() as u64);
             view.write(query, length.clone());
             Ok(length)
         }
-        _ => Err(Snag::Wait),
+        _ => Err(Blocked::Wait),
     }
 }
 
-pub(super) fn run(view: &mut impl View, request: &Request) -> Result<Done, Snag> {
+pub(super) fn run(view: &mut impl View, request: &Request) -> Result<Executed, Blocked> {
     let (name, all) = (Name::of(request.first()), &request[1..]);
     let Some((key, rest)) = all.split_first().filter(|_| request.len() <= MAX_WORDS) else {
-        return Err(Snag::Wait);
+        return Err(Blocked::Wait);
     };
     let list = |replies: Result<Vec<_>, _>| replies.map(|replies| resp::aggregate(b'*', &replies));
     let has_scores = || rest.iter().any(|word| word.eq_ignore_ascii_case(b"withscores"));
@@ -180,8 +186,8 @@ pub(super) fn run(view: &mut impl View, request: &Request) -> Result<Done, Snag>
         ("smembers", []) => (view.read(Query::whole(request)), Shape::Aggregate(b'~')),
         (name, _) => {
             let reply = write(view, name, key, rest, all)?;
-            return Ok(Done { reply, shape: Shape::Scalar, is_write: true });
+            return Ok(Executed { reply, shape: Shape::Scalar, is_write: true });
         }
     };
-    Ok(Done { reply: reply?, shape, is_write: false })
+    Ok(Executed { reply: reply?, shape, is_write: false })
 }

@@ -1,5 +1,5 @@
--- Applies a speculative stage's writes, if all that it read is still so. Returns 0, or the number of
--- the first read that is not.
+-- Applies a speculative stage's writes, if every value that it read is unchanged. Returns 0, or the
+-- number of the first read that has changed.
 --
 -- ARGV: how many reads; each read and its reply, in RESP2; each write; perhaps 0, and the commands
 -- that record the commit. A command is its count of words, and then the words.

@@ -1,4 +1,4 @@
-//! What one stage's buffered writes have done to one key.
+//! What one stage's buffered writes have executed to one key.
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -36,8 +36,9 @@ impl Query {
         &self.0[1]
     }
 
-    /// For the reads that writes keep up to date: the type they suit, and their reply for no key.
-    fn traits(&self) -> Option<(Option<Kind>, Bytes)> {
+    /// For a query whose reply buffered writes keep up to date: the type of key that it needs, and
+    /// its reply for a missing key.
+    fn kind_and_absent_reply(&self) -> Option<(Option<Kind>, Bytes)> {
         Some(match &self.0[0][..] {
             b"EXISTS" => (None, ZERO),
             b"GET" => (Some(Kind::String), NIL),
@@ -49,9 +50,10 @@ impl Query {
     }
 }
 
-pub(super) enum Finding {
+/// What buffered writes say about the reply to a query.
+pub(super) enum Lookup {
     Known(Bytes),
-    /// These writes have not changed it.
+    /// These writes have not changed the reply.
     Unchanged,
     /// Only Redis could say, once it has had these writes.
     Unknown,
@@ -71,19 +73,22 @@ impl Effects {
     }
 
     pub(super) fn write(&mut self, query: Query, reply: Bytes) {
-        self.kind = query.traits().and_then(|(kind, _)| kind);
+        self.kind = query.kind_and_absent_reply().and_then(|(kind, _)| kind);
         self.replies.insert(Query::new("EXISTS", query.key(), None), ONE);
         self.replies.insert(query, reply);
     }
 
-    pub(super) fn find(&self, query: &Query) -> Finding {
+    pub(super) fn find(&self, query: &Query) -> Lookup {
         if let Some(reply) = self.replies.get(query) {
-            return Finding::Known(reply.clone());
+            return Lookup::Known(reply.clone());
         }
-        match query.traits().filter(|(kind, _)| self.kind.is_none() || self.kind == *kind) {
-            Some((_, absent)) if self.is_replaced => Finding::Known(absent),
-            Some(_) => Finding::Unchanged,
-            None => Finding::Unknown,
+        match query
+            .kind_and_absent_reply()
+            .filter(|(kind, _)| self.kind.is_none() || self.kind == *kind)
+        {
+            Some((_, absent)) if self.is_replaced => Lookup::Known(absent),
+            Some(_) => Lookup::Unchanged,
+            None => Lookup::Unknown,
         }
     }
 }

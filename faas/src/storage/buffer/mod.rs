@@ -1,9 +1,10 @@
-//! SpecFaaS's data buffer, for one run of a workflow.
+//! Buffers the writes of speculative stages and of transactions, after SpecFaaS's data buffer.
 //!
-//! A speculative stage's writes stay here, and it reads those of the stages before it. When its
-//! turn comes, one script checks that all it read is still so, and applies its writes. That alone
-//! makes it correct, whoever else uses Redis. Watching for out-of-order writes only finds a
-//! conflict sooner.
+//! One run of a workflow has one [`Buffer`], with a column for each stage. [`Buffer::serve`] puts a
+//! speculative stage's writes in its column, and lets it read those of the stages before it. When
+//! its turn comes, one script checks in Redis that every value it read is unchanged, and applies
+//! its writes. That check alone makes the result correct, whoever else uses Redis. Watching for
+//! out-of-order writes only finds a conflict sooner.
 
 mod batch;
 mod columns;
@@ -21,9 +22,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub(super) use self::batch::Batch;
-use self::columns::{Columns, Fact};
-use self::commands::Snag;
-use self::effects::Finding;
+use self::columns::{Columns, RecordedRead};
+use self::commands::Blocked;
+use self::effects::Lookup;
 pub(crate) use self::stalls::StallTable;
 pub(crate) use self::transaction::{CommitError, Transaction, Transactions};
 use crate::clock;
@@ -45,8 +46,9 @@ pub(crate) struct Buffer {
 
 pub(super) enum Served {
     Reply(Bytes),
-    /// The stage's turn has come, so the command goes to Redis as any other.
+    /// The stage is not speculative, so the command goes to Redis like any other.
     Direct,
+    /// The stage has been squashed.
     Never,
 }
 
@@ -71,10 +73,13 @@ impl Buffer {
         namespace: &str,
         stalls: &Arc<StallTable>,
     ) -> Arc<Self> {
-        let (storage, stalls, changes) =
-            (Arc::clone(storage), Arc::clone(stalls), watch::Sender::new(()));
-        Self { storage, namespace: namespace.into(), stalls, columns: Mutex::default(), changes }
-            .into()
+        Arc::new(Self {
+            storage: Arc::clone(storage),
+            namespace: namespace.into(),
+            stalls: Arc::clone(stalls),
+            columns: Mutex::default(),
+            changes: watch::Sender::new(()),
+        })
     }
 
     pub(super) fn is_for(&self, namespace: &str) -> bool {
@@ -104,10 +109,13 @@ impl Buffer {
         self.notify_change();
     }
 
+    /// Signals whenever a stage writes, finishes, gets its turn or is squashed.
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
 
+    /// Runs a speculative stage's command in the buffer. If that is impossible, or `may_buffer` is
+    /// false, the command waits for the stage's turn.
     pub(super) async fn serve(
         turn: Arc<Turn>,
         request: Request,
@@ -125,15 +133,15 @@ impl Buffer {
                 is_open.then(|| columns.run(&turn, &request, &fetched, &buffer.stalls))
             };
             match ran {
-                Some(Ok((done, keys))) => {
+                Some(Ok((executed, keys))) => {
                     Self::note_writes(&turn, &keys);
-                    break Served::Reply(done.shape.convert(done.reply, protocol));
+                    break Served::Reply(executed.shape.convert(executed.reply, protocol));
                 }
-                Some(Err(Snag::Fetch(query))) => {
+                Some(Err(Blocked::Fetch(query))) => {
                     let reply = buffer.storage.read(&buffer.namespace, query.0.clone(), None).await;
                     fetched.push((query, reply.unwrap_or_else(|| resp::error("ERR unavailable"))));
                 }
-                Some(Err(Snag::Wait)) => {
+                Some(Err(Blocked::Wait)) => {
                     let _ = changes.changed().await;
                     fetched.retain(|(_, reply)| resp::is_error(reply));
                 }
@@ -145,29 +153,28 @@ impl Buffer {
         served
     }
 
-    /// Call it once a direct write is on its way to Redis, so that these reads come after it.
+    /// Checks again what later stages have read of these keys. For a write that is not buffered,
+    /// call it once that is on its way to Redis, so that the new reads come after it.
     pub(super) fn note_writes(turn: &Arc<Turn>, keys: &[Bytes]) {
         if keys.is_empty() {
             return;
         }
         let suspects = Self::of(turn).columns.lock().note_writes(turn, keys);
         turn.buffer.notify_change();
-        for (reader, read, fact) in suspects {
-            tokio::spawn(Self::recheck(
-                reader,
-                fact,
-                ReadConflict { read, writer: Some(turn.action) },
-            ));
+        for (reader, read, recorded) in suspects {
+            let conflict = ReadConflict { read, writer: Some(turn.action) };
+            tokio::spawn(Self::recheck(reader, recorded, conflict));
         }
     }
 
-    async fn recheck(reader: Arc<Turn>, (query, reply): Fact, conflict: ReadConflict) {
+    /// Squashes `reader` if the read would now give another reply.
+    async fn recheck(reader: Arc<Turn>, (query, reply): RecordedRead, conflict: ReadConflict) {
         let buffer = Self::of(&reader);
-        let finding = buffer.columns.lock().find(&reader.order, &query);
-        let now = match finding {
-            Finding::Known(now) => Some(now),
-            Finding::Unchanged => buffer.storage.read(&buffer.namespace, query.0, None).await,
-            Finding::Unknown => None,
+        let lookup = buffer.columns.lock().find(&reader.order, &query);
+        let now = match lookup {
+            Lookup::Known(now) => Some(now),
+            Lookup::Unchanged => buffer.storage.read(&buffer.namespace, query.0, None).await,
+            Lookup::Unknown => None,
         };
         if now != Some(reply) && reader.phase() == Phase::Ahead {
             let _ = reader.conflict.set(conflict);
@@ -175,7 +182,8 @@ impl Buffer {
         }
     }
 
-    /// With the keys that it checks. What writes nothing needs no record.
+    /// Builds the call of commit.lua, and also returns the key of each read that it checks. None if
+    /// the stage has not used storage. `record` is left out if the stage wrote nothing.
     fn commit_request(
         &self,
         turn: &Turn,
@@ -183,15 +191,15 @@ impl Buffer {
     ) -> Option<(Commit, Vec<Bytes>)> {
         let columns = self.columns.lock();
         let column =
-            columns.of(turn).filter(|it| !(it.facts.is_empty() && it.writes.is_empty()))?;
+            columns.of(turn).filter(|it| !(it.reads.is_empty() && it.writes.is_empty()))?;
         let count = |count: usize| Bytes::from(count.to_string());
         let mut request = vec![
             Bytes::from_static(b"EVAL"),
             COMMIT_SCRIPT.into(),
             count(0),
-            count(column.facts.len()),
+            count(column.reads.len()),
         ];
-        let reads = column.facts.iter().map(|(query, reply)| (&query.0, Some(reply)));
+        let reads = column.reads.iter().map(|(query, reply)| (&query.0, Some(reply)));
         for (words, reply) in reads.chain(column.writes.iter().map(|words| (words, None))) {
             request.push(count(words.len()));
             request.extend(words.iter().chain(reply).cloned());
@@ -203,11 +211,12 @@ impl Buffer {
                 request.extend(words);
             }
         }
-        let keys = column.facts.iter().map(|(query, _)| query.key().clone()).collect();
+        let keys = column.reads.iter().map(|(query, _)| query.key().clone()).collect();
         Some((Commit { request, written: column.written_keys() }, keys))
     }
 
-    /// Gives a speculative stage its turn. False if it has been squashed, or must be.
+    /// Gives a speculative stage its turn, and applies its writes. False if the stage has been
+    /// squashed, or is now because a value that it read has changed.
     pub(crate) async fn commit(&self, turn: &Turn) -> Result<bool, InDoubt> {
         self.commit_with(turn, None, None).await
     }
@@ -218,18 +227,16 @@ impl Buffer {
         reservation: Option<Reservation>,
         record: Option<[Request; 3]>,
     ) -> Result<bool, InDoubt> {
-        if !turn.shift(Phase::Ahead, Phase::Committing) {
+        if !turn.change_phase(Phase::Ahead, Phase::Committing) {
             return Ok(false);
         }
-        let squash = |fate| turn.shift(Phase::Committing, Phase::Squashed(fate));
+        let squash = |fate| turn.change_phase(Phase::Committing, Phase::Squashed(fate));
         if let Some((commit, keys)) = self.commit_request(turn, record) {
             let has_writes = !commit.written.is_empty();
             let reply = self.storage.commit(&self.namespace, commit, reservation).await;
-            match reply
-                .as_ref()
-                .map(|reply| resp::integer(reply).and_then(|it| usize::try_from(it).ok()))
-            {
-                Some(Some(0)) => self.columns.lock().empty(turn),
+            // The script returns 0, or the number from 1 of the first read that has changed.
+            match reply.map(|reply| usize::try_from(resp::integer(&reply)?).ok()) {
+                Some(Some(0)) => self.columns.lock().clear(turn),
                 Some(Some(number)) => {
                     let writer =
                         keys.get(number - 1).and_then(|key| self.columns.lock().last_writer(key));
@@ -240,10 +247,10 @@ impl Buffer {
                     squash(Fate::Failed);
                     return Err(InDoubt);
                 }
-                // A script that Redis refuses, as for lack of memory, is refused before it writes.
+                // If Redis refuses the script, as for lack of memory, it does so before any write.
                 _ => return Ok(!squash(Fate::Failed)),
             }
         }
-        Ok(turn.shift(Phase::Committing, Phase::Due(clock::monotonic())))
+        Ok(turn.change_phase(Phase::Committing, Phase::Due(clock::monotonic())))
     }
 }

@@ -1,4 +1,4 @@
-//! Learns which reads keep being squashed, so that they wait for the write in place of racing it.
+//! Learns which reads keep being squashed, so that they wait for the write instead of racing it.
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -6,13 +6,13 @@ use rustc_hash::FxHashMap;
 use crate::entity::source::Instance;
 use crate::speculation::ReadConflict;
 
-/// As in SpecFaaS.
-const STRIKES_TO_STALL: u8 = 3;
-/// Waiting for the writer has not been enough.
-const STRIKES_TO_WAIT_FOR_TURN: u8 = 5;
+/// A read is stalled after this many squashes in a row, as in SpecFaaS.
+const SQUASHES_TO_STALL: u8 = 3;
+/// After this many, waiting for the writer has not been enough, so it waits for its stage's turn.
+const SQUASHES_TO_WAIT_FOR_TURN: u8 = 5;
 /// After this many stalls a read is tried early again, in case the workflow has changed.
 const STALLS_BETWEEN_TRIALS: u8 = 64;
-const MAX_READS: usize = 65_536;
+const MAX_READERS: usize = 65_536;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Stall {
@@ -22,7 +22,7 @@ pub(super) enum Stall {
 
 #[derive(Debug, Default)]
 struct Record {
-    strikes: u8,
+    squashes: u8,
     stalls: u8,
     writer: Option<Instance>,
 }
@@ -34,31 +34,32 @@ impl StallTable {
     pub(super) fn of(&self, reader: Instance, read: usize) -> Option<Stall> {
         let records = self.0.lock();
         let record =
-            records.get(&reader)?.get(&read).filter(|it| it.strikes >= STRIKES_TO_STALL)?;
-        let writer = record.writer.filter(|_| record.strikes < STRIKES_TO_WAIT_FOR_TURN);
+            records.get(&reader)?.get(&read).filter(|it| it.squashes >= SQUASHES_TO_STALL)?;
+        let writer = record.writer.filter(|_| record.squashes < SQUASHES_TO_WAIT_FOR_TURN);
         Some(writer.map_or(Stall::UntilTurn, Stall::UntilWrittenBy))
     }
 
-    /// For a stage that was begun early and has now committed, with why it had to be run again.
+    /// Call it when a stage that was begun early has run in its turn. `conflict` is the read that
+    /// made it run again, if one did.
     pub(crate) fn learn(&self, reader: Instance, conflict: Option<ReadConflict>) {
         let mut readers = self.0.lock();
-        if readers.len() >= MAX_READS {
+        if readers.len() >= MAX_READERS {
             readers.clear();
         }
         let mut records = readers.remove(&reader).unwrap_or_default();
-        let struck = conflict.map(|it| it.read);
+        let conflicted_read = conflict.map(|it| it.read);
         records.retain(|&read, record| {
-            record.strikes >= STRIKES_TO_STALL || struck.is_some_and(|it| it <= read)
+            record.squashes >= SQUASHES_TO_STALL || conflicted_read.is_some_and(|it| it <= read)
         });
-        for record in records.values_mut().filter(|it| it.strikes >= STRIKES_TO_STALL) {
+        for record in records.values_mut().filter(|it| it.squashes >= SQUASHES_TO_STALL) {
             record.stalls += 1;
             if record.stalls == STALLS_BETWEEN_TRIALS {
-                (record.strikes, record.stalls) = (STRIKES_TO_STALL - 1, 0);
+                (record.squashes, record.stalls) = (SQUASHES_TO_STALL - 1, 0);
             }
         }
         if let Some(ReadConflict { read, writer }) = conflict {
             let record = records.entry(read).or_default();
-            (record.strikes, record.writer) = (record.strikes.saturating_add(1), writer);
+            (record.squashes, record.writer) = (record.squashes.saturating_add(1), writer);
         }
         if !records.is_empty() {
             readers.insert(reader, records);

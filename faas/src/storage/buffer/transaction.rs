@@ -1,4 +1,4 @@
-//! A transaction: one column of the data buffer, which is committed or thrown away whole.
+//! A transaction: a buffer with one column, which is committed or thrown away whole.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -9,7 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, oneshot};
 
-use super::commands::Snag;
+use super::commands::Blocked;
 use super::{Buffer, InDoubt};
 use crate::entity::source::Instance;
 use crate::speculation::{Fate, Phase, TransactionHandle, TransactionId, Turn};
@@ -19,11 +19,12 @@ use crate::storage::resp::{self, Name, Protocol, Request};
 
 const FIRST_BACK_OFF: Duration = Duration::from_micros(500);
 const MAX_DOUBLINGS: u32 = 7;
-/// From this attempt on, its keys are closed to other writers before it starts.
+/// From this attempt on, a transaction reserves its keys before it starts, so that it cannot
+/// starve.
 const ATTEMPTS_BEFORE_PRIORITY: u32 = 2;
 const CONFLICT: &str = "CONFLICT the transaction read a key that has since been written";
 
-/// It is sent to each follower at the commit, which then waits until it is dropped.
+/// Sent to each follower at the commit. The commit returns once all have dropped theirs.
 pub(crate) type Committed = oneshot::Sender<()>;
 
 #[derive(Debug)]
@@ -33,14 +34,14 @@ pub(crate) struct Transaction {
     pub(crate) buffer: Arc<Buffer>,
     turn: Arc<Turn>,
     pub(crate) attempt: u32,
-    /// Those that earlier attempts used.
+    /// The keys that earlier attempts used.
     keys: Vec<Bytes>,
     reservation: Mutex<Option<Reservation>>,
     /// Why it cannot commit.
     refusal: Mutex<Option<String>>,
-    /// Single commands share it. An EXEC has it alone, and so does the end.
+    /// Single commands take it to read. An EXEC takes it to write, and so does [`Self::end`].
     pub(super) commands: RwLock<()>,
-    /// Work that is to start only if it commits. None if it takes no more.
+    /// Work that starts only if the transaction commits. None once no more may be added.
     followers: Mutex<Option<Vec<oneshot::Sender<Committed>>>>,
 }
 
@@ -164,7 +165,7 @@ impl Transaction {
         self.registry.begin_attempt(namespace, id, attempt, keys, reservation)
     }
 
-    /// None if it has ended, or takes no followers.
+    /// Adds a follower. None if the transaction has ended, or takes no followers.
     pub(crate) fn follow(&self) -> Option<oneshot::Receiver<Committed>> {
         let (follower, committed) = oneshot::channel();
         self.followers.lock().as_mut()?.push(follower);
@@ -194,7 +195,8 @@ impl Transaction {
         self.run(&request, protocol).await
     }
 
-    /// One with priority is not told of conflicts early, as some of those would not have been real.
+    /// The cache squashes an attempt as soon as a key that it read is invalidated. That can be a
+    /// false alarm, so an attempt with reserved keys relies on the commit's check alone.
     pub(super) async fn run(&self, request: &Request, protocol: Protocol) -> Bytes {
         let (turn, buffer, mut fetched) = (&self.turn, &self.buffer, Vec::new());
         let reader = (self.attempt < ATTEMPTS_BEFORE_PRIORITY).then_some(turn);
@@ -205,8 +207,8 @@ impl Transaction {
                     .then(|| columns.run(turn, request, &fetched, &buffer.stalls))
             };
             match ran {
-                Some(Ok((done, _))) => return done.shape.convert(done.reply, protocol),
-                Some(Err(Snag::Fetch(query))) => {
+                Some(Ok((executed, _))) => return executed.shape.convert(executed.reply, protocol),
+                Some(Err(Blocked::Fetch(query))) => {
                     let reply =
                         buffer.storage.read(&buffer.namespace, query.0.clone(), reader).await;
                     fetched.push((
@@ -214,7 +216,7 @@ impl Transaction {
                         reply.unwrap_or_else(|| resp::error("ERR storage is unavailable")),
                     ));
                 }
-                Some(Err(Snag::Wait)) => {
+                Some(Err(Blocked::Wait)) => {
                     let name = Name::of(request.first()).as_str().to_uppercase();
                     let error = fetched.iter().find(|(_, reply)| resp::is_error(reply));
                     return self.refuse_command(error.map_or_else(
@@ -230,8 +232,8 @@ impl Transaction {
         }
     }
 
-    /// Unless it `commits`, this only checks that what it read is still so, and so that its failure
-    /// was not for having seen half of another's work.
+    /// Commits, or without `commits` aborts. An abort still checks the reads, because the function
+    /// may have failed only for seeing half of another transaction's writes, and should run again.
     pub(crate) async fn end(
         &self,
         commits: bool,
@@ -268,7 +270,7 @@ async fn release(follower: oneshot::Sender<Committed>) {
     let _ = dropped.await;
 }
 
-/// The column and the turn refer to each other.
+/// Closing the column breaks the cycle of references between the buffer and the turn.
 impl Drop for Transaction {
     fn drop(&mut self) {
         self.registry.open.lock().remove(&self.key());

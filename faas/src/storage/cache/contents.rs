@@ -117,7 +117,8 @@ impl Contents {
         self.partition(key).0.entries.get_mut(key)
     }
 
-    /// Finds or adds the key's entry, as the most recently used. None if its partition is too small.
+    /// Finds or adds the key's entry, as the most recently used. None if its partition is too
+    /// small.
     pub(super) fn touch(&mut self, key: &[u8]) -> Option<&mut Entry> {
         let (partition, budget) = self.partition(key);
         if !partition.entries.contains_key(key) && ENTRY_BYTES + key.len() <= budget / LARGEST_SHARE

@@ -213,8 +213,9 @@ impl Cache {
         }
     }
 
-    /// For when a write may still reach Redis at any time. The node joins the cluster again, so that
-    /// the write's connection is fenced. A lone node relies on Redis's invalidation message instead.
+    /// For when a write may still reach Redis at any time. The node joins the cluster again, so
+    /// that the write's connection is fenced. A lone node relies on Redis's invalidation message
+    /// instead.
     fn abandon_incarnation(self: &Rc<Self>) {
         if let Some(peers) = &self.peers {
             self.abandoned.set(self.incarnation.get());

@@ -25,7 +25,8 @@ pub(super) enum Route {
     Dedicated(Expect),
     Publish,
     Transaction(Step),
-    /// `MANX.JOIN`. It has no reply, so that it can be slipped in between a client library's commands.
+    /// `MANX.JOIN`. It has no reply, so that it can be slipped in between a client library's
+    /// commands.
     Join(Option<TransactionId>),
     /// The service handles it, after the client's earlier commands,
     /// because what it does depends on their outcome.

@@ -122,8 +122,8 @@ impl Client {
     }
 
     /// WAIT covers only what came before this connection's last write, but the client's writes may
-    /// have gone by the link. So this first publishes a message, which counts as a write and changes
-    /// no key.
+    /// have gone by the link. So this first publishes a message, which counts as a write and
+    /// changes no key.
     fn wait(&mut self, request: &Request, is_muted: bool) {
         let mut marker = resp::request(&[b"PUBLISH", b"manx:wait", b""]);
         self.upstreams.rename_channels(&mut marker, 1, 1);

@@ -103,7 +103,8 @@ impl Client {
         let Some(dedicated) = &mut self.upstreams.dedicated else { return };
         let is_idle = |it: &Conversation| it.replies_due() == 0 && !it.has_state();
         match dedicated.exchange(&mut self.downstream, context) {
-            // Redis then abandons the blocking command, and pops nothing for a client that has gone.
+            // Redis then abandons the blocking command, and pops nothing for a client that has
+            // gone.
             Ok(()) if self.downstream.input != Input::Open && dedicated.may_be_blocked() => {
                 dedicated.hang_up(context);
                 self.refuse_input();

@@ -127,7 +127,8 @@ impl TransactionState {
         self.batch.as_ref().is_some_and(Batch::is_queueing)
     }
 
-    /// Whether the command is answered as it would be outside a transaction. Clients send INFO to connect.
+    /// Whether the command is answered as it would be outside a transaction. Clients send INFO to
+    /// connect.
     fn is_exempt(&self, command: &Command) -> bool {
         match command.route {
             Route::Local(Local::Quit | Local::Reset) => true,

@@ -37,7 +37,7 @@ pub enum Answer {
     Overtaken(Bytes),
 }
 
-/// What has happened since it was last taken.
+/// Counts for the metrics, since they were last taken.
 #[derive(Debug, Default)]
 pub struct Stats {
     pub reads: u64,
@@ -90,7 +90,8 @@ pub struct Combiner<W> {
     reads: FxHashMap<ReadId, Read<W>>,
     last_read: ReadId,
     /// The unanswered reads of each key that no write has followed, oldest first.
-    undisturbed: HashMap<Bytes, Vec<ReadId>>,
+    joinable: HashMap<Bytes, Vec<ReadId>>,
+    /// Reads in an MGET that still need a GET of their own; see [`Stage`].
     checks: Vec<ReadId>,
     gathered: Vec<Group<W>>,
     groups_sent: u64,
@@ -110,7 +111,7 @@ impl<W> Default for Combiner<W> {
         Self {
             reads: FxHashMap::default(),
             last_read: 0,
-            undisturbed: HashMap::new(),
+            joinable: HashMap::new(),
             checks: Vec::new(),
             gathered: Vec::new(),
             groups_sent: 0,
@@ -129,7 +130,7 @@ impl<W> Combiner<W> {
     /// `after` is the position of the client's previous command. Returns this one's.
     pub fn get(&mut self, key: Bytes, after: Position, waiter: W) -> Position {
         self.stats.reads += 1;
-        let latest = self.undisturbed.get(&key).and_then(|ids| self.reads.get_mut(ids.last()?));
+        let latest = self.joinable.get(&key).and_then(|ids| self.reads.get_mut(ids.last()?));
         let is_fresh = |read: &Read<W>| read.fences.is_none_or(|fences| fences == self.fences);
         if let Some(read) = latest.filter(|read| read.position >= after && is_fresh(read)) {
             read.waiters.push(waiter);
@@ -148,7 +149,7 @@ impl<W> Combiner<W> {
             ids.push(self.last_read);
             self.open_reads = (ids.len() < MAX_VECTOR_KEYS).then_some(index);
         }
-        self.undisturbed.entry(key.clone()).or_default().push(self.last_read);
+        self.joinable.entry(key.clone()).or_default().push(self.last_read);
         let read =
             Read { key, position, waiters: vec![waiter], stage: Stage::Gathering, fences: None };
         self.reads.insert(self.last_read, read);
@@ -156,7 +157,7 @@ impl<W> Combiner<W> {
     }
 
     pub fn set(&mut self, key: Bytes, value: Bytes, after: Position, waiter: W) -> Position {
-        let after = after.max(self.disturb(&key));
+        let after = after.max(self.before_write(&key));
         let open = self.open_writes.filter(|&index| self.position(index).group >= after.group);
         let index = open.unwrap_or_else(|| {
             self.gather(Group::Writes { pairs: Vec::new(), bytes: 0, waiters: Vec::new() })
@@ -177,15 +178,15 @@ impl<W> Combiner<W> {
     /// Any other command. It may write the keys among its first `keys` arguments.
     pub fn other(&mut self, request: Request, keys: usize, waiter: W) -> Position {
         for key in request.iter().skip(1).take(keys) {
-            self.disturb(key);
+            self.before_write(key);
         }
         (self.open_reads, self.open_writes) = (None, None);
         let index = self.gather(Group::Other(request, waiter));
         self.position(index)
     }
 
-    /// A client has heard from Redis by another way, perhaps of something newer than the reads in
-    /// flight will return. No read joins those from now on.
+    /// Keeps later reads from joining those in flight. Call it when a client has heard from Redis
+    /// on another connection, as it may then know of a newer value than those reads will return.
     pub fn fence(&mut self) {
         self.fences += 1;
     }
@@ -234,7 +235,7 @@ impl<W> Combiner<W> {
         self.pace.sent(now);
     }
 
-    /// Asks for a sign of life, unless one is on its way.
+    /// Sends a PING, unless a reply is due anyway.
     pub fn heartbeat(&mut self, now: Duration, send: impl FnOnce(&[Bytes])) {
         if self.sent.is_empty() {
             send(&[Bytes::from_static(b"PING")]);
@@ -267,8 +268,8 @@ impl<W> Combiner<W> {
                     let value = values.next().unwrap_or_else(|| reply.clone());
                     self.pace.found(value != NIL);
                     if value == NIL {
-                        self.unlist(id);
-                        self.protect(id);
+                        self.stop_joining(id);
+                        self.require_get(id);
                     } else {
                         tell(self.finish(id), Answer::Reply(value));
                     }
@@ -317,14 +318,14 @@ impl<W> Combiner<W> {
     }
 
     /// Prepares for a write of `key`. Returns the position of the last read that it must follow.
-    fn disturb(&mut self, key: &Bytes) -> Position {
-        let ids = self.undisturbed.remove(key).unwrap_or_default();
-        ids.iter().for_each(|&id| self.protect(id));
+    fn before_write(&mut self, key: &Bytes) -> Position {
+        let ids = self.joinable.remove(key).unwrap_or_default();
+        ids.iter().for_each(|&id| self.require_get(id));
         ids.last().and_then(|id| self.reads.get(id)).map(|read| read.position).unwrap_or_default()
     }
 
     /// Makes sure that a GET decides the read's answer before anything now gathered changes it.
-    fn protect(&mut self, id: ReadId) {
+    fn require_get(&mut self, id: ReadId) {
         let Some(read) = self.reads.get_mut(&id) else { return };
         match read.stage {
             Stage::Gathering => read.stage = Stage::Single,
@@ -336,18 +337,18 @@ impl<W> Combiner<W> {
         }
     }
 
-    fn unlist(&mut self, id: ReadId) {
+    fn stop_joining(&mut self, id: ReadId) {
         let Some(read) = self.reads.get(&id) else { return };
-        if let Some(ids) = self.undisturbed.get_mut(&read.key) {
+        if let Some(ids) = self.joinable.get_mut(&read.key) {
             ids.retain(|&other| other != id);
             if ids.is_empty() {
-                self.undisturbed.remove(&read.key);
+                self.joinable.remove(&read.key);
             }
         }
     }
 
     fn finish(&mut self, id: ReadId) -> Vec<W> {
-        self.unlist(id);
+        self.stop_joining(id);
         self.reads.remove(&id).map(|read| read.waiters).unwrap_or_default()
     }
 }

@@ -1,4 +1,5 @@
-//! What the combiner learns from replies: how long to gather, and whether MGET pays.
+//! What the combiner learns from replies: how long to gather, and whether to merge reads into
+//! MGETs.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ const MAX_MISS_SHARE: f32 = 0.125;
 
 #[derive(Debug, Default)]
 pub(super) struct Pace {
-    /// Falls at once and rises slowly, so that a slow command does not count as distance.
+    /// Falls at once and rises slowly, so that a slow command is not taken for network delay.
     round_trip: Option<Duration>,
     last_sent: Duration,
     miss_share: f32,

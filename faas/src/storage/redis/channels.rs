@@ -20,8 +20,8 @@ pub(crate) fn narrow_pattern(pattern: &mut Bytes) {
     }
 }
 
-/// ACL rules for every channel that starts with none of `prefixes`. A pattern cannot say that, so
-/// there is one for each place at which a name can part from them.
+/// ACL rules for every channel that starts with none of `prefixes`. One pattern cannot say that, so
+/// there is one for each position at which a name can first differ from them.
 fn rules_excluding(prefixes: &[&str]) -> String {
     let mut continuations: BTreeMap<&str, String> = BTreeMap::new();
     for prefix in prefixes {

@@ -8,7 +8,7 @@ use super::upstream::{Fault, Upstream, within};
 use crate::config::redis_url::RedisUrl;
 use crate::storage::resp;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const FIX: &str = "set appendonly yes and appendfsync always in Redis's configuration";
 
 #[derive(Debug, Serialize)]
@@ -32,9 +32,8 @@ async fn settings(url: &RedisUrl) -> Result<Vec<String>, Fault> {
 impl Durability {
     pub fn of(url: &RedisUrl) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let found = runtime
-            .map_err(Fault::from)
-            .and_then(|it| it.block_on(within(PATIENCE, settings(url))));
+        let found =
+            runtime.map_err(Fault::from).and_then(|it| it.block_on(within(TIMEOUT, settings(url))));
         let values = match found {
             Ok(values) => values,
             Err(fault) => {

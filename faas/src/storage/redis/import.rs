@@ -19,7 +19,7 @@ use crate::storage::resp::{self, Request};
 const CLAIMS: &[u8] = b"manx:databases";
 const PAGE_KEYS: &[u8] = b"100";
 /// For one reply, which may be a value of hundreds of megabytes.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const LOADING_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
@@ -85,7 +85,7 @@ fn shown(name: &[u8]) -> String {
     format!("\"{}\"", name.escape_ascii())
 }
 
-/// One of the private Redis's.
+/// A database of the private Redis.
 struct Database {
     number: Bytes,
     /// `None` for the registry's, where the node keeps records of its own beside the claims.
@@ -98,7 +98,7 @@ impl Database {
     }
 }
 
-/// Those that have keys to copy.
+/// The databases that have keys to copy.
 async fn databases(source: &mut Upstream) -> Result<Vec<Database>, Fault> {
     let registry = Bytes::from(registry_database(0).to_string());
     source.ask(&[b"SELECT", &registry]).await?;
@@ -122,7 +122,7 @@ async fn databases(source: &mut Upstream) -> Result<Vec<Database>, Fault> {
     Ok(used)
 }
 
-/// The name and the code of each that `FUNCTION LOAD` has stored.
+/// The name and the code of each library that `FUNCTION LOAD` has stored.
 async fn libraries(redis: &mut Upstream) -> Result<Vec<(Bytes, Bytes)>, Fault> {
     let listed = resp::elements(&redis.ask(&[b"FUNCTION", b"LIST", b"WITHCODE"]).await?);
     let describe = |library: &Bytes| {
@@ -138,7 +138,7 @@ async fn pipeline(redis: &mut Upstream, commands: &[Request]) -> Result<Vec<Byte
     commands.iter().for_each(|command| redis.outbox.push_request(command));
     let mut replies = Vec::new();
     for command in commands {
-        replies.push(within(PATIENCE, redis.reply_to(&command[0])).await?);
+        replies.push(within(REPLY_TIMEOUT, redis.reply_to(&command[0])).await?);
     }
     Ok(replies)
 }
@@ -153,7 +153,7 @@ async fn for_each_key(
 
 /// A key's type and value, in a form that is the same on any server. `DUMP`'s is not.
 async fn content(redis: &mut Upstream, key: &[u8]) -> Result<(String, Vec<Vec<Bytes>>), Fault> {
-    let kind = resp::line_text(&within(PATIENCE, redis.ask(&[b"TYPE", key])).await?);
+    let kind = resp::line_text(&within(REPLY_TIMEOUT, redis.ask(&[b"TYPE", key])).await?);
     let (command, unordered_by): (&[&[u8]], _) = match kind.as_str() {
         "set" => (&[b"SMEMBERS", key], Some(1)),
         "hash" => (&[b"HGETALL", key], Some(2)),
@@ -163,7 +163,7 @@ async fn content(redis: &mut Upstream, key: &[u8]) -> Result<(String, Vec<Vec<By
         "string" => (&[b"GET", key], None),
         _ => (&[b"DUMP", key], None),
     };
-    let reply = within(PATIENCE, redis.ask(command)).await?;
+    let reply = within(REPLY_TIMEOUT, redis.ask(command)).await?;
     let mut items = match unordered_by {
         Some(width) => resp::elements(&reply).chunks(width).map(Vec::from).collect(),
         None => vec![vec![reply]],
@@ -188,7 +188,7 @@ impl Transfer {
         mut new_libraries: Vec<(Bytes, Bytes)>,
     ) -> Result<(), ImportError> {
         if !new_libraries.is_empty() {
-            let present = within(PATIENCE, libraries(&mut self.target)).await?;
+            let present = within(REPLY_TIMEOUT, libraries(&mut self.target)).await?;
             new_libraries.retain(|library| !present.contains(library));
             let is_taken = |name: &&Bytes| present.iter().any(|(other, _)| other == *name);
             if let Some(name) = new_libraries.iter().map(|(name, _)| name).find(is_taken) {
@@ -212,12 +212,12 @@ impl Transfer {
             }
         }
         for (_, code) in &new_libraries {
-            within(PATIENCE, self.target.ask(&[b"FUNCTION", b"LOAD", code])).await?;
+            within(REPLY_TIMEOUT, self.target.ask(&[b"FUNCTION", b"LOAD", code])).await?;
         }
         Ok(())
     }
 
-    /// Selects it and its counterpart, and returns the cursor for its first page.
+    /// Selects the database and its counterpart, and returns the cursor for its first page.
     async fn enter(&mut self, database: &Database) -> Result<Option<Bytes>, Fault> {
         self.source.ask(&[b"SELECT", &database.number]).await?;
         let enter = async {
@@ -229,7 +229,7 @@ impl Transfer {
             self.target.ask(&[b"SELECT", b"0"]).await?;
             self.isolation.grant(&mut self.target, namespace).await.map(drop)
         };
-        within(PATIENCE, enter).await.map(|()| Some("0".into()))
+        within(REPLY_TIMEOUT, enter).await.map(|()| Some("0".into()))
     }
 
     async fn next_page(
@@ -246,7 +246,7 @@ impl Transfer {
             .map(|keys| resp::elements(keys).iter().map(text).filter(is_copied).collect()))
     }
 
-    /// Those that the target has, and those that it lacks.
+    /// The keys that the target has, and those that it lacks.
     async fn by_presence(&mut self, keys: &[Bytes]) -> Result<(Vec<Bytes>, Vec<Bytes>), Fault> {
         let mut counts = for_each_key(&mut self.target, b"EXISTS", keys).await?.into_iter();
         let is_present = |_: &Bytes| counts.next().and_then(|it| resp::integer(&it)) == Some(1);

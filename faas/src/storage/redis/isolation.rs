@@ -27,7 +27,8 @@ const FIRST_NAMESPACE_ONLY: &str = "-function -fcall -fcall_ro -script|flush";
 /// sees every subscription, and confines it.
 const SUBSCRIBING: &str = "(+subscribe +psubscribe +ssubscribe allchannels)";
 
-/// A namespace's database, user and channels. It is valid until the namespace's shared link is lost.
+/// A namespace's database, user and channels. It is valid until the namespace's shared link is
+/// lost.
 #[derive(Clone)]
 pub(crate) struct Grant {
     pub(crate) database: u32,

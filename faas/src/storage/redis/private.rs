@@ -64,7 +64,7 @@ impl PrivateRedis {
         RedisUrl { endpoint, user: None, password: Some(self.password.clone().into()), database: 0 }
     }
 
-    /// Has the server started if it is not, and waits until it listens.
+    /// Starts the server if it is not running, and waits until it listens.
     pub(super) async fn log_in(&self) -> Result<Upstream, Fault> {
         self.wanted.notify_one();
         loop {

@@ -40,7 +40,7 @@ pub(crate) enum Fault {
     Refused { command: String, reply: String },
     #[error("{0}")]
     Private(String),
-    /// Redis is well, and the trouble is one namespace's.
+    /// Redis is healthy, and the problem concerns one namespace.
     #[error("{0}")]
     Namespace(String),
 }
@@ -95,7 +95,7 @@ impl Upstream {
         Ok(upstream)
     }
 
-    /// An error reply is a fault.
+    /// Sends one command and waits for its reply. An error reply becomes a [`Fault`].
     pub(crate) async fn ask(&mut self, words: &[&[u8]]) -> Result<Bytes, Fault> {
         self.outbox.push_request(&resp::request(words));
         self.reply_to(words[0]).await

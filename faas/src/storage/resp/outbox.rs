@@ -39,7 +39,7 @@ impl Outbox {
         }
     }
 
-    /// Requests are always encoded afresh, so Redis sees the words that the service judged.
+    /// Requests are always encoded afresh, so Redis sees the words that the service checked.
     pub fn push_request(&mut self, words: &[Bytes]) {
         self.push_header(b"*", words.len());
         for word in words {

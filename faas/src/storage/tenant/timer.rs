@@ -1,4 +1,4 @@
-//! A timer for waits of less than the millisecond that Tokio's can tell apart.
+//! A timer for waits of less than a millisecond, which is the resolution of Tokio's timers.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -45,7 +45,7 @@ class Children:
     def __init__(self) -> None:
         self._channels: dict[int, Channel] = {}
         # Children that the action's import started.
-        self._own: set[int] = set()
+        self._from_import: set[int] = set()
         self._signal_pipe: tuple[int, int] | None = None
         # What the import set for SIGCHLD, which children get back.
         self._earlier_handler: Any = None
@@ -72,7 +72,7 @@ class Children:
         os.close(stderr)
         return channel if pid == 0 else None
 
-    def tend_until_readable(self, channel: Channel) -> None:
+    def reap_until_readable(self, channel: Channel) -> None:
         if self._signal_pipe is None:
             return
         signals = self._signal_pipe[0]
@@ -92,7 +92,7 @@ class Children:
 
     def _watch_for_exits(self) -> None:
         if self._signal_pipe is None:
-            self._own = child_pids()
+            self._from_import = child_pids()
             self._signal_pipe = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             signal.set_wakeup_fd(self._signal_pipe[1], warn_on_full_buffer=False)
             self._earlier_handler = signal.signal(signal.SIGCHLD, lambda _signal, _frame: None)
@@ -120,5 +120,5 @@ class Children:
                 if channel is not None:
                     channel.send(Report(report="exited", status=ended[1]))
                     channel.close()
-        for stray in child_pids() - self._channels.keys() - self._own:
+        for stray in child_pids() - self._channels.keys() - self._from_import:
             os.kill(stray, signal.SIGKILL)
