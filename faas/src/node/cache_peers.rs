@@ -1,4 +1,5 @@
-//! Gives the storage cache its way to other nodes. Neither storage nor the cluster imports the other.
+//! Gives the storage cache its way to other nodes. Neither storage nor the cluster imports the
+//! other.
 
 use std::io;
 use std::sync::Arc;
@@ -21,8 +22,8 @@ struct CachePeers {
 }
 
 pub(super) fn access(cluster: ClusterHandle) -> ClusterAccess {
-    let ClusterHandle { id, membership, credentials, callers } = cluster;
-    ClusterAccess { peers: Arc::new(CachePeers { id, membership, credentials }), incoming: callers }
+    let ClusterHandle { id, membership, credentials, incoming } = cluster;
+    ClusterAccess { peers: Arc::new(CachePeers { id, membership, credentials }), incoming }
 }
 
 fn for_storage(view: &membership::View) -> View {
