@@ -6,7 +6,7 @@ const { isNativeError } = require("node:util").types;
 const { decode, encode, forgetInput } = require("./codec.js");
 const { load } = require("./loader.js");
 
-// How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
+// How a call ended; dispatch/handler/reply.rs reads these. All but RETURNED carry plain text.
 const [RETURNED, RAISED, INVALID_RESULT] = [0, 1, 2];
 const MAX_ERROR_CHARS = 4000;
 // After a wait this long, timers and closed connections are attended to before the call starts.

@@ -40,7 +40,7 @@ pub struct Profile {
 /// What an action's calls have cost, and how they have kept to its target.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
-    /// Those whose energy was estimated.
+    /// The calls whose energy was estimated.
     pub calls: u64,
     pub joules: f64,
     pub met: u64,
@@ -66,7 +66,7 @@ struct Series {
 struct Table {
     by_action: HashMap<FullName, Series>,
     swept_slot: u64,
-    /// Targets, of all actions.
+    /// Missed targets, of all actions.
     missed: u64,
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Lines that it has not read yet.
+/// The most lines that can be queued in each direction.
 const MAX_BACKLOG: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
@@ -80,7 +80,7 @@ impl Script {
     }
 
     fn failure(&mut self, otherwise: &str) -> ScriptError {
-        // One that is ending by itself may not have said why yet.
+        // Wait briefly for a process that is exiting, which may not have printed its error yet.
         for _ in 0..100 {
             if self.child.try_wait().is_ok_and(|status| status.is_none()) {
                 std::thread::sleep(Duration::from_millis(5));

@@ -14,7 +14,7 @@ pub const MAX_INVOCATIONS: usize = 10_000;
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
-    /// Other functions run with their own.
+    /// Settings to try, by function. Functions that are not named run with their own.
     #[serde(default)]
     pub allotments: Allotments,
     /// They are used in turn.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from .library import Library
 
-# How a call ended; dispatch/reply.rs reads these. All but RETURNED carry plain text.
+# How a call ended; dispatch/handler/reply.rs reads these. All but RETURNED carry plain text.
 RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
 
 

@@ -31,11 +31,11 @@ impl Cancellation {
 pub struct Context {
     pub namespace: Arc<Namespace>,
     pub parent: Option<ActivationId>,
-    /// How many functions are waiting above it.
+    /// How many functions are waiting for this call, directly or through others.
     pub depth: u16,
     /// On the monotonic clock. Calls run in order of it, and one not started by then fails.
     pub deadline: Duration,
-    /// When it should end, if it has a target or is part of something that has.
+    /// When the call should end, if it has a latency target or is part of something that has.
     pub due: Option<Duration>,
     pub cancellation: Cancellation,
     /// Set just before user code can run.
@@ -78,11 +78,11 @@ impl Context {
 #[derive(Clone, Copy, Debug)]
 pub struct Lineage {
     pub depth: u16,
-    /// Unless the caller is an import, or a thread that outlived its call.
+    /// `None` if the caller is an import, or a thread that outlived its call.
     pub deadline: Option<Duration>,
     /// Set if the caller is a stage that speculates.
     pub caller: Option<ActivationId>,
-    /// The caller's, which the call is part of.
+    /// The caller's transaction, which the call joins.
     pub transaction: Option<TransactionId>,
 }
 

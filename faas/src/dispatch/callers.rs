@@ -1,4 +1,4 @@
-//! How a function's own calls name the handler that makes them.
+//! Identifies the handler that a nested call comes from.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
@@ -16,7 +16,7 @@ const MAX_RECENT_TRANSACTIONS: usize = 4096;
 const NETWORK: u32 = Ipv4Addr::new(127, 128, 0, 0).to_bits();
 const NUMBER_MASK: u32 = (1 << 23) - 1;
 
-/// Never zero. A caller can claim any number, so one counts only within the caller's namespace.
+/// Never zero. A caller can claim any number, so it is trusted only in the caller's namespace.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct HandlerNumber(pub u32);
 

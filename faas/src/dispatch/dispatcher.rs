@@ -31,7 +31,7 @@ impl std::task::Wake for EngineWaker {
     }
 }
 
-/// Has actions loaded, with nobody waiting. That raises no core's frequency.
+/// Asks the engine to load actions, without waiting. Such a load raises no core's frequency.
 #[derive(Debug)]
 pub(crate) struct Loader(mpsc::UnboundedSender<Message>);
 
@@ -60,7 +60,8 @@ impl Dispatcher {
     }
 
     pub(crate) fn start_with(config: &Config, services: Services, profiles: Arc<Profiles>) -> Self {
-        // Callers bound the calls in flight, and a handler has one message a descriptor at most.
+        // Admission bounds the calls in flight, and each handler's descriptor queues one message at
+        // most.
         let (sender, inbox) = mpsc::unbounded_channel();
         let engine = Engine::new(config, services, profiles, sender.clone());
         let (load, timings) = (Arc::clone(&engine.shown_load), Arc::clone(&engine.timings));

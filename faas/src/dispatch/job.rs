@@ -16,12 +16,12 @@ use crate::speculation::Phase;
 pub(super) struct Job {
     pub(super) call: Call,
     pub(super) submitted: Duration,
-    /// The task that asked, which for a blocking call is its connection's.
+    /// The task that submitted the call. For a blocking call, that is its connection's task.
     pub(super) caller: Option<task::Id>,
     /// Assigned when the engine receives the job.
     pub(super) key: CallId,
     pub(super) dead_handlers: u8,
-    /// Its times go into its function's history.
+    /// The call's times will be added to its function's history.
     pub(super) is_sampled: bool,
     pub(super) features: Option<Box<Features>>,
     answer: oneshot::Sender<Outcome>,
@@ -52,13 +52,13 @@ impl Job {
         self.call.context.start_mark.iter().for_each(|mark| mark.withdraw());
     }
 
-    /// For a call that never reached a handler.
+    /// Answers a call that never reached a handler.
     pub(super) fn refuse(self, mut outcome: Outcome, now: Duration) {
         outcome.times.queued = now.saturating_sub(self.submitted).saturating_sub(outcome.duration);
         self.answer(outcome);
     }
 
-    /// How much of its age counts towards its time limit. None does before its turn.
+    /// How much of `age` counts towards the time limit. Time before a stage's turn does not.
     pub(super) fn counted(&self, age: Duration, now: Duration) -> Duration {
         match self.call.context.turn.as_ref().map(|turn| turn.phase()) {
             None => age,

@@ -83,7 +83,7 @@ const _: () = assert!(size_of::<Slot>() == 128 && std::mem::offset_of!(Shared, s
 #[derive(Debug)]
 pub(super) struct Reply {
     pub(super) status: u32,
-    /// Or its length, if that is more than a result may have.
+    /// The reply's bytes, or only their length if that is more than a result may have.
     pub(super) body: Result<Vec<u8>, usize>,
     pub(super) started: Duration,
     pub(super) finished: Duration,

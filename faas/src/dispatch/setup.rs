@@ -1,4 +1,4 @@
-//! What a handler and its guard are told when the handler starts.
+//! What a handler and its effect filter are told when the handler starts.
 
 use std::net::SocketAddr;
 

@@ -21,7 +21,7 @@ pub type Allotments = BTreeMap<String, Allotment>;
 #[derive(Debug)]
 pub struct Trial {
     allotments: Allotments,
-    /// By the instance that each stands in for.
+    /// The trial's copy of each action, by the instance of the original.
     copies: Mutex<FxHashMap<Instance, Arc<Deployed>>>,
     stages: Mutex<BTreeMap<String, Stage>>,
 }
@@ -35,7 +35,7 @@ struct Stage {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Usage {
-    /// What it ran with.
+    /// The settings that the function ran with.
     pub allotment: Allotment,
     /// The time for which it had a call in progress.
     pub busy_ms: f64,
@@ -77,7 +77,7 @@ impl Trial {
         self.update(action, |it| it.usage.peak_mib = it.usage.peak_mib.max(bytes.div_ceil(MIB)));
     }
 
-    /// Time is counted from the last call of this.
+    /// Each function's usage, with its busy time since this was last called.
     pub(crate) fn take_usage(&self) -> BTreeMap<String, Usage> {
         let usage = |(name, Stage { usage, spans }): (&String, &mut Stage)| {
             spans.sort_unstable();
@@ -93,7 +93,7 @@ impl Trial {
 }
 
 impl Drop for Trial {
-    /// This has its pools unloaded.
+    /// Superseding the copies makes the engine unload their pools.
     fn drop(&mut self) {
         self.copies.get_mut().values().for_each(|copy| copy.source.supersede());
     }

@@ -66,7 +66,7 @@ impl Runtime {
         }
     }
 
-    /// A zip must have one of these. Code that is not a zip becomes the first.
+    /// A zip must have one of these files. Code that is not a zip is written to the first.
     pub fn entry_points(self) -> &'static [&'static str] {
         match self {
             Self::Python => &["__main__.py"],
@@ -143,7 +143,7 @@ impl Limits {
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Sharing {
-    /// Unless the import leaves something that cannot be shared, such as a connection.
+    /// Share the import, unless it leaves something that a fork cannot use, such as a connection.
     #[default]
     Auto,
     /// The action's libraries deal with forks themselves.

@@ -56,7 +56,7 @@ impl FromStr for ActivationId {
     }
 }
 
-/// What stands for a node in its activations' ids.
+/// The hash of a node's name that goes into its activation ids.
 pub(crate) fn node_number(name: &str) -> u32 {
     let digest = <sha2::Sha256 as sha2::Digest>::digest(name);
     u32::from_be_bytes(digest[..4].try_into().expect("4 bytes"))
@@ -132,7 +132,7 @@ pub struct Outcome {
     pub timed_out: bool,
     /// The action did not run, because it is pure and this result was known.
     pub is_memoised: bool,
-    /// An estimate, if an agent has given the means for one.
+    /// An estimate of the energy used, if the agent has supplied a power model.
     pub joules: Option<f64>,
     /// Set if the action has a target.
     pub met_target: Option<bool>,

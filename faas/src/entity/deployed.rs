@@ -38,7 +38,7 @@ pub struct Deployed {
     pub target: Option<Duration>,
     pub(crate) caps: Caps,
     pub(crate) allocator: Allocator,
-    /// None leaves it to the workflow around it, or to the configuration.
+    /// `None` leaves the choice to the enclosing workflow, or to the configuration.
     pub(crate) speculates: Option<bool>,
     pub(crate) resumes: bool,
     pub(crate) is_transaction: bool,
@@ -46,7 +46,7 @@ pub struct Deployed {
     pub(crate) node: Option<String>,
     /// Its handlers' side effects can be held back.
     pub(crate) is_filtered: bool,
-    /// What a filtered one is a copy of.
+    /// For a filtered copy, the action that it was made from.
     pub(crate) unfiltered: Option<Arc<Deployed>>,
     waits_for_turn: bool,
     /// Set once a call has been seen to leave files for later ones. Its copies share this.
@@ -163,7 +163,7 @@ impl Deployed {
         copy
     }
 
-    /// A function with a conductor's name, limits and variables, and other code.
+    /// A function with this conductor's name, limits and variables, which runs other code.
     pub(crate) fn with_program(&self, program: Program) -> Self {
         let source =
             self.conductor_source.as_ref().unwrap_or(&self.source).following(&self.source).into();

@@ -17,7 +17,7 @@ pub struct Package {
 }
 
 impl Package {
-    /// A binding is its owner's alone, published or not.
+    /// Only its owner may use a binding, even one that is published.
     pub fn is_open_to(&self, namespace: &str) -> bool {
         self.header.namespace == namespace || (self.header.publish && self.binding.is_none())
     }

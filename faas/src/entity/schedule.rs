@@ -35,7 +35,7 @@ pub enum Times {
     Interval {
         minutes: u32,
     },
-    /// At the start.
+    /// One firing, at the start time.
     Once,
 }
 
@@ -137,7 +137,7 @@ impl Cron {
         if self.is_fixed { self.fixed_minute_after(epoch_ms) } else { self.shown_after(epoch_ms) }
     }
 
-    /// The next time that the clock shows a minute that matches, even if it has shown it before.
+    /// The next time that the local clock shows a matching minute, even for a second time.
     fn shown_after(&self, mut epoch_ms: i64) -> Option<i64> {
         let mut offset = self.zone.to_offset(at(epoch_ms)?);
         let mut changes = self.zone.following(at(epoch_ms)?);

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use super::name::FullName;
 use super::pairs::Pair;
 
-/// Tells things apart within one run of the server. Unlike a revision, it also differs between an
-/// action's bindings.
+/// Identifies one loaded form of an entity within one run of the server. Unlike a revision, it also
+/// differs between an action's bindings.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Instance(u64);
 

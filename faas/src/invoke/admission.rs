@@ -173,7 +173,7 @@ impl Admission {
         Ok(self.enter(counts, request, is_limited))
     }
 
-    /// For an invocation that an earlier server accepted, and that therefore cannot be refused.
+    /// Admits an invocation without checking limits, because a server has already accepted it.
     pub(super) fn readmit(&self, request: &Request) -> Permit {
         self.enter(&mut self.counts.lock(), request, false)
     }
@@ -200,7 +200,7 @@ impl Admission {
         }
     }
 
-    /// A call that a function makes is part of that function's.
+    /// The transaction of the function that makes this call, if that function is in one.
     pub(super) fn transaction_of(&self, request: &Request) -> Option<Arc<Transaction>> {
         let id = request.lineage?.transaction?;
         Some(self.parts.transactions.find(&request.namespace.name, id))

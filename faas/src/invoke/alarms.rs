@@ -16,7 +16,7 @@ use crate::entity::trigger::Trigger;
 use crate::store::StoreError;
 use crate::store::catalog::{Catalog, Stored};
 
-/// The wall clock can be set while this sleeps.
+/// The wall clock can be changed during a sleep, so no sleep is longer than this.
 const LONGEST_SLEEP_MS: i64 = 5000;
 const RETRY: Duration = Duration::from_millis(1);
 /// The wait after a firing is refused doubles from the first of these to the second.
@@ -35,7 +35,7 @@ pub async fn run(invoker: Arc<Invoker>) {
     let mut changes = invoker.parts.catalog.trigger_changes();
     changes.mark_changed();
     let mut agenda = Agenda::new();
-    // Everything due up to then has fired. It never goes back, so nothing fires twice.
+    // Every firing due up to this time has happened. It never goes back, so nothing fires twice.
     let mut done_until = clock::epoch_ms_signed();
     loop {
         let wait_ms =
@@ -85,7 +85,7 @@ async fn fire_due(invoker: Arc<Invoker>, trigger: Arc<Stored<Trigger>>, due: i64
     {
         let Some(schedule) = &trigger.schedule else { return };
         match fire_on(&invoker, schedule, &trigger).await {
-            // It has just been changed, and its new form decides.
+            // The trigger has just been changed, so read it again and check that it is still due.
             Err(InvokeError::Store(StoreError::Conflict)) => tokio::time::sleep(RETRY).await,
             Err(error) => {
                 let trigger = name.to_string();
@@ -103,7 +103,7 @@ async fn fire_on(
 ) -> Result<(), InvokeError> {
     let (catalog, name) = (&invoker.parts.catalog, trigger.header.full_name());
     let Some(namespace) = catalog.namespace(&name.namespace) else { return Ok(()) };
-    // Counted first, so that a crash cannot add a firing.
+    // The count is stored before the firing, so that a crash cannot cause an extra one.
     if let Some(remaining) = schedule.remaining {
         let schedule = Some(Schedule { remaining: Some(remaining - 1), ..schedule.clone() });
         let counted = Trigger { schedule, ..Trigger::clone(trigger) };
@@ -124,7 +124,7 @@ async fn fire_on(
     }
 }
 
-/// No client would send a refused firing again, so this does, until the next one is due.
+/// Retries a refused firing until the next one is due, since there is no client to retry it.
 async fn fire_when_there_is_room(
     invoker: &Arc<Invoker>,
     namespace: Arc<Namespace>,

@@ -29,7 +29,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 #[derive(Clone, Debug)]
 pub(super) struct CommitKey {
     pub(super) invocation: ActivationId,
-    /// As in the journal. Empty if the whole invocation is the transaction.
+    /// The step's position in the journal. Empty if the whole invocation is the transaction.
     pub(super) position: String,
     pub(super) fingerprint: i64,
 }
@@ -72,9 +72,9 @@ pub(super) struct CommitRecords {
     parts: Arc<Parts>,
     /// The invocations that the last server left unfinished, in hexadecimal.
     resumed: OnceLock<HashSet<String>>,
-    /// The fields that this server's invocations may have in Redis.
+    /// The fields of Redis's commit hash that this server's invocations may have written.
     held: Mutex<HashSet<String>>,
-    /// Those whose results have been given to the node's own store.
+    /// The fields that can be deleted, because the node's own store has been given their results.
     released: Mutex<Vec<String>>,
     on_release: Arc<Notify>,
 }
@@ -101,7 +101,7 @@ impl CommitRecords {
         self.held.lock().insert(key.field());
     }
 
-    /// Call it after giving the transaction's result to the record store.
+    /// Allows the record's deletion. Call this after giving the result to the record store.
     pub(super) fn release(&self, key: &CommitKey) {
         if self.held.lock().contains(&key.field()) {
             self.released.lock().push(key.field());
@@ -118,13 +118,13 @@ impl CommitRecords {
         !self.is_resumed(invocation) && !self.held.lock().contains(field)
     }
 
-    /// Call it once, before any invocation runs.
+    /// Starts deleting released records. Call this once, before any invocation runs.
     pub(super) fn start(self: &Arc<Self>, resumed: HashSet<String>) {
         self.resumed.get_or_init(|| resumed);
         tokio::spawn(keep_deleting(Arc::downgrade(self), Arc::clone(&self.on_release)));
     }
 
-    /// Some if the transaction must not run: it committed before the restart, or may have.
+    /// The outcome to give in place of running the transaction, if it may have committed already.
     pub(super) async fn earlier_commit(
         &self,
         key: Option<&CommitKey>,
@@ -152,7 +152,7 @@ impl CommitRecords {
         }
     }
 
-    /// With `sweeps`, it also deletes what earlier servers left. None if it must be tried again.
+    /// With `sweeps`, this also deletes what earlier servers left. `None` asks for another try.
     async fn delete_released(&self, sweeps: bool) -> Option<()> {
         let log = &self.parts.transactions.commit_log;
         let mut fields = self.released.lock().clone();

@@ -92,7 +92,7 @@ async fn apply_rules(
                 Err(problem) => Err(RuleFailure::Invalid(problem)),
             };
         admitted.push((call, rule));
-        // Each rule reads the payload, and there can be a thousand.
+        // Checking the payload for up to a thousand rules is slow, so let other tasks run.
         tokio::task::yield_now().await;
     }
     let mut applying = JoinSet::new();

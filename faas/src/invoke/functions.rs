@@ -69,7 +69,8 @@ impl FunctionRunner {
         outcome
     }
 
-    /// A filtered handler's connections to storage are known as its own. Nothing of it is held back.
+    /// Runs a call inside a transaction. It needs a filtered handler so that storage can tell which
+    /// connections are the call's; none of its effects is delayed.
     async fn run_within(&self, transaction: Arc<dyn TransactionHandle>, mut call: Call) -> Outcome {
         if !self.parts.filters.reaches(&call.action) {
             let problem = "A `fresh` action can be part of a transaction only if the server is \

@@ -20,7 +20,7 @@ pub(super) struct Journal {
     earlier: Mutex<HashMap<String, Progress>>,
 }
 
-/// Tells whether a step is still the one that was stored.
+/// A hash that shows whether a step has the same action and input as the one that was stored.
 pub(super) fn fingerprint(action: &Deployed, input: &[u8]) -> i64 {
     let digest = Sha256::new()
         .chain_update(&action.source.name)

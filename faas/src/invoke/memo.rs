@@ -13,7 +13,7 @@ use crate::entity::source::Instance;
 /// What an entry takes besides its result.
 const ENTRY_BYTES: usize = 192;
 
-/// With the instance in it, a changed action finds none of its old results.
+/// The instance is part of the key, so a changed action finds none of its old results.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(super) struct Key(Instance, [u8; 32]);
 

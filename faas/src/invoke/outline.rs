@@ -1,4 +1,4 @@
-//! A workflow's functions as they stand, in series and side by side, for dividing its target.
+//! Flattens a workflow into its functions, in series and in parallel, for planning its run.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,11 +18,11 @@ pub(super) type Visit = (usize, usize);
 
 pub(super) struct Outline<'a> {
     parts: &'a Parts,
-    /// How many more actions it may take in.
+    /// How many more actions the outline may include.
     allowance: usize,
     steps: usize,
     depth: usize,
-    /// The steps that each visit in the outermost workflow comes to.
+    /// The range of steps that each visit in the outermost workflow expands to.
     pub(super) visits: HashMap<Visit, Range<usize>>,
 }
 
@@ -48,7 +48,7 @@ impl<'a> Outline<'a> {
         }
     }
 
-    /// None if it is too long to plan, or could not run to its end.
+    /// `None` if the action is too long to plan, or could not run to its end.
     pub(super) fn of_action(&mut self, action: &Arc<Deployed>) -> Option<Flow<Arc<Deployed>>> {
         let Ok(workflow) = self.parts.workflows.of(action) else {
             self.steps += 1;

@@ -51,7 +51,7 @@ impl Parts {
         Lookup { catalog: &*self.catalog, workflows: &self.workflows, namespace }
     }
 
-    /// A call that loads its action and is never run. A function key is made only for one that is.
+    /// A call that only loads its action. `None` if that needs a function key not yet made.
     pub(super) fn warming_call(&self, action: &Arc<Deployed>) -> Option<Call> {
         let namespace = self.catalog.namespace(&action.source.namespace);
         let namespace = namespace.filter(|it| !action.needs_key || it.function_key().is_some())?;

@@ -24,11 +24,11 @@ use crate::warming::network::Network;
 use crate::warming::planner::{Allocation, Forecast, FunctionId, Planner, WindowUsage};
 use crate::warming::{Predictor, Trigger};
 
-/// A window begins this part of its length before the clock's minute, so that what it loads is
-/// ready for a timer. The network has half of that time to answer.
+/// A window begins one twelfth of its length before the clock's minute, so that what it loads is
+/// ready for a timer. The neural predictor has half of that time to answer.
 const LEAD_PARTS: u32 = 12;
 const LEASE_WINDOWS: u32 = 2;
-/// For a function that was unloaded before it could be measured.
+/// The size assumed of a function that was unloaded before it could be measured.
 const UNKNOWN_MIB: f64 = 16.0;
 
 /// The plan for the window under way, as `manx warming` shows it.
@@ -62,7 +62,8 @@ impl Report {
     }
 }
 
-/// A history outlives its function's updates. A speculating copy has pools of its own.
+/// Identifies a function across its updates. Its filtered copy has other pools, and so counts
+/// apart.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 struct Name {
     namespace: String,
@@ -219,7 +220,7 @@ impl PoolWarmer {
     }
 }
 
-/// What a function has been updated to.
+/// The current revision of a function that has been updated.
 fn latest(parts: &Parts, old: &Deployed) -> Option<Arc<Deployed>> {
     let (namespace, name) = (&old.source.namespace, &old.source.name);
     let name = match name.starts_with('/') {
@@ -243,7 +244,7 @@ fn stage_order(parts: &Parts, namespace: &str) -> Vec<(Arc<Deployed>, Steps)> {
 
 type Steps = Vec<Arc<Deployed>>;
 
-/// Gives each step with the steps just before it, and returns the flow's last ones.
+/// Adds each step to `out` with the steps just before it, and returns the flow's last steps.
 fn link(flow: &Flow<Arc<Deployed>>, before: Steps, out: &mut Vec<(Arc<Deployed>, Steps)>) -> Steps {
     match flow {
         Flow::Step(step) => {

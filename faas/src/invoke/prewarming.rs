@@ -16,7 +16,7 @@ use crate::entity::deployed::Deployed;
 use crate::warming::stages::{self, Goal};
 use crate::workflow::compiled::Workflow;
 
-/// Runs that begin closer together than this share one warming.
+/// Runs that begin closer together than this share one round of loading.
 const REST: Duration = Duration::from_millis(250);
 
 pub(super) struct Prewarmer {
@@ -30,7 +30,7 @@ impl Prewarmer {
             && self.parts.can_speculate()
     }
 
-    /// One for each step, apart from the first.
+    /// A call that loads each step, in order. The first step gets `None`, as it is about to run.
     fn later_calls(&self, workflow: &Workflow, flow: &Flow<Arc<Deployed>>) -> Vec<Option<Call>> {
         let (speculates, mut calls) = (self.speculates(workflow), Vec::new());
         flow.map(&mut |step| {
@@ -44,7 +44,7 @@ impl Prewarmer {
         calls
     }
 
-    /// For a workflow whose target is being divided.
+    /// Loads all later stages at once, for a workflow that has a latency target.
     pub(super) fn warm_for_target(&self, workflow: &Workflow, flow: &Flow<Arc<Deployed>>) {
         if self.settings.stages == Stages::Targeted {
             let loader = self.parts.dispatcher.loader();
@@ -53,7 +53,7 @@ impl Prewarmer {
         }
     }
 
-    /// For a run that is beginning. Dropping the result calls off the loads that are still to come.
+    /// Schedules the loads for a new run. Dropping the result cancels those still to come.
     pub(super) fn warm_stages(&self, workflow: &Workflow, context: &Context) -> Option<Arc<()>> {
         if self.settings.stages == Stages::Targeted || context.trial.is_some() {
             return None;
@@ -62,7 +62,7 @@ impl Prewarmer {
         *workflow.next_warming.try_lock().filter(|next| now >= **next)? = now + REST;
         let flow = Outline::new(&self.parts).of_workflow(workflow)?;
         let (calls, loader) = (self.later_calls(workflow, &flow), self.parts.dispatcher.loader());
-        // A stage that speculates may be wanted at any moment.
+        // A speculative stage may start at any moment, so its load is not delayed.
         let is_timed = self.settings.stages == Stages::JustInTime && !self.speculates(workflow);
         let (mut seen, mut is_all_loaded) = (HashSet::new(), true);
         let timed = flow.map(&mut |step| {

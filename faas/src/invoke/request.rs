@@ -24,9 +24,9 @@ pub struct Request {
     pub action: Arc<Deployed>,
     /// A checked JSON object with no white space around it.
     pub payload: Bytes,
-    /// Set when a function waits for this.
+    /// Set when a function has made this call and waits for it.
     pub lineage: Option<Lineage>,
-    /// Another node has chosen this one for it.
+    /// The invocation must run on this node, and is not to be forwarded.
     pub is_placed: bool,
     pub trial: Option<Arc<Trial>>,
 }

@@ -18,7 +18,7 @@ use crate::entity::deployed::Deployed;
 use crate::entity::source::Instance;
 use crate::workflow::compiled::Workflow;
 
-/// How long a split is used for, as in EcoFaaS, and how soon a missing one is tried again.
+/// How long a split is used, as in EcoFaaS. One that could not be made is retried sooner.
 const LIFETIME: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(250);
 
@@ -33,11 +33,11 @@ pub struct Split {
 pub struct TargetSplitter {
     parts: Arc<Parts>,
     prewarmer: Arc<Prewarmer>,
-    /// The latest for each workflow.
+    /// The latest split of each workflow.
     splits: Mutex<HashMap<Instance, Split>>,
 }
 
-/// One run of a workflow.
+/// When each step of one run is due.
 #[derive(Clone)]
 pub(super) struct Deadlines {
     start: Duration,
@@ -57,7 +57,7 @@ impl TargetSplitter {
         Self { parts, prewarmer, splits: Mutex::default() }
     }
 
-    /// What a conductor will run is not known beforehand.
+    /// `None` if any step has no history, or is a conductor, whose steps are not known in advance.
     fn forecasts(&self, flow: &Flow<Arc<Deployed>>, machine: &str) -> Option<Flow<Forecast>> {
         let mut is_known = true;
         let forecasts = flow.map(&mut |step| {
@@ -70,14 +70,14 @@ impl TargetSplitter {
         is_known.then_some(forecasts)
     }
 
-    /// The least that its p99 could be, at full speed and with a core for every step.
+    /// The least that an action's p99 could be, at full speed and with a core for every step.
     pub fn best_latency(&self, of: &Arc<Deployed>) -> Option<Duration> {
         let flow = self.forecasts(
             &Outline::new(&self.parts).of_action(of)?,
             &self.parts.profiles.frequencies()?.machine,
         )?;
         let usual = |step: &Forecast| step.running.mean + step.blocked.mean;
-        // Steps seldom run long together.
+        // Steps seldom run long together, so their excesses add in quadrature.
         let spread = flow.length(&|step| (step.best() - usual(step)).powi(2)).sqrt();
         Duration::try_from_secs_f64(flow.length(&usual) + spread).ok()
     }
@@ -104,7 +104,7 @@ impl TargetSplitter {
         Some(Deadlines { start, allowed, shares: split.shares })
     }
 
-    /// Also has later steps imported while the first runs.
+    /// Divides `allowed` among the steps, and has the later ones loaded while the first runs.
     fn split(&self, workflow: &Workflow, allowed: Duration) -> Split {
         let (began, mut outline) = (clock::monotonic(), Outline::new(&self.parts));
         let flow = outline.of_workflow(workflow);

@@ -66,7 +66,7 @@ impl Profiles {
 /// Keeps the data folder's file current.
 pub struct Archive {
     profiles: Arc<Profiles>,
-    /// `None` if the file there is not this release's to replace.
+    /// `None` if the existing file must not be replaced, such as one from a newer release.
     path: Option<PathBuf>,
 }
 

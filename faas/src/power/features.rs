@@ -6,7 +6,7 @@ use manx_policy::pacing::history::{FEATURES, Features};
 
 use crate::json;
 
-/// After the payload's size come these many sizes and amounts, and then choices.
+/// The features are the payload's size, then this many buckets of amounts, and then of choices.
 const AMOUNTS: usize = 7;
 const CHOICES: usize = FEATURES - 1 - AMOUNTS;
 /// A longer string is data, and not the name of a choice.

@@ -25,7 +25,7 @@ const MAX_MACHINES: usize = 8;
 /// One function's histories, by kind of machine.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Profile {
-    /// Other code starts afresh.
+    /// The code's digest and entry point. A history starts afresh when they change.
     code: String,
     used_epoch_ms: u64,
     machines: BTreeMap<String, History>,
@@ -67,7 +67,7 @@ fn make_room(functions: &mut HashMap<String, SharedProfile>) {
     }
 }
 
-/// From the functions that have really run on both.
+/// How times carry over between two kinds of machine, judged by functions that ran on both.
 fn transfer(functions: &HashMap<String, SharedProfile>, [from, to]: [&str; 2]) -> Option<Transfer> {
     let shared = functions.values().filter_map(|profile| {
         let profile = profile.lock();
@@ -131,7 +131,7 @@ impl Profiles {
         self.is_unsaved.store(true, Ordering::Relaxed);
     }
 
-    /// Takes in whatever this server does not know better. Returns how many functions that was.
+    /// Adds the histories that this server lacks. Returns how many functions gained one.
     fn absorb(&self, others: BTreeMap<String, Profile>) -> usize {
         let (functions, mut count) = (&mut *self.functions.lock(), 0);
         for (name, Profile { code, used_epoch_ms, machines }) in others {

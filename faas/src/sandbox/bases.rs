@@ -31,7 +31,7 @@ pub(super) struct Base {
     /// The top-level modules that its packages brought in, and the files that they looked for in
     /// the working directory, each up to its first dot.
     modules: BTreeSet<String>,
-    /// It dies with this.
+    /// The base that this one was forked from, and would die with.
     parent: Option<Arc<Base>>,
     pub(super) spare: Mutex<Option<EmptyCell>>,
 }
@@ -110,7 +110,7 @@ impl Base {
         output.drain(&mut log);
         let obstacle = match report {
             Some((Report::Loaded { obstacle: Some(obstacle), .. }, _)) => obstacle,
-            // That belongs in the log of each action that imports them.
+            // Printed output belongs in the log of each action that imports the packages.
             Some(_) if !log.finish().is_empty() => "their import prints".into(),
             Some((Report::Loaded { modules, .. }, _)) => {
                 let parent = Some(Arc::clone(self));

@@ -71,7 +71,7 @@ pub(super) struct Spec {
     pub(super) is_fresh: bool,
 }
 
-/// A view that a keeper is making.
+/// A copy-on-write view of a process's files, which the cell's keeper is making.
 #[derive(Debug)]
 pub(super) struct View {
     socket: OwnedFd,

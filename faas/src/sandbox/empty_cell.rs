@@ -9,7 +9,7 @@ use super::process::Process;
 use super::protocol::Order;
 use super::setup::SandboxSetup;
 
-/// Joining a cgroup can take milliseconds, so one is kept ready.
+/// One is kept ready for each base, because joining a cgroup can take milliseconds.
 #[derive(Debug)]
 pub(super) struct EmptyCell {
     pub(super) keeper: Process,

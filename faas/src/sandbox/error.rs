@@ -30,7 +30,7 @@ pub enum LaunchError {
     NoAllocator(#[from] allocator::Missing),
     #[error("bad configuration: {0}")]
     Settings(String),
-    /// By the machine, which does not allow some part of the sandbox.
+    /// The machine does not allow some part of the sandbox.
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]
@@ -48,7 +48,7 @@ pub enum LaunchError {
     Import { message: String, import: Import, timed_out: bool },
 }
 
-/// Without its full stop.
+/// The message has no full stop, so that callers can extend it.
 pub fn timeout_message(limits: &Limits) -> String {
     format!("The action exceeded its time limits of {} milliseconds", limits.timeout_ms)
 }

@@ -60,7 +60,7 @@ impl Files {
 }
 
 impl Usage {
-    /// Nothing, for a process whose files are not kept in memory.
+    /// All zeros for a process whose files are not kept in memory.
     pub fn of(pid: Pid) -> Self {
         let Ok(found) = statvfs(&memory_of(pid)) else { return Self::default() };
         let share = |free: u64, all: u64| 1.0 - free as f32 / all.max(1) as f32;

@@ -48,7 +48,7 @@ impl Scan {
         Some(scan)
     }
 
-    /// False once it has met a preparation.
+    /// Returns false once it meets one of the [`PREPARATIONS`].
     fn follow(&mut self, folder: &Path, file: &Path, seen: &mut BTreeSet<String>) -> bool {
         let mut source = Vec::new();
         let _ = File::open(file).map(|file| file.take(MAX_SOURCE_BYTES).read_to_end(&mut source));

@@ -86,7 +86,7 @@ impl Layout {
         file.canonicalize().is_ok_and(|file| self.hidden.contains(&file))
     }
 
-    /// What a cell's own temporary folders would cover.
+    /// The shown paths and links that a cell's own /tmp and /dev/shm would cover.
     pub(super) fn beneath_temporary(&self) -> (Vec<PathBuf>, BTreeMap<PathBuf, PathBuf>) {
         let is_covered = |path: &Path| TEMPORARY.iter().any(|folder| path.starts_with(folder));
         let shown = outermost(&(&self.readable | &self.writable));
@@ -95,7 +95,8 @@ impl Layout {
         (shown.into_iter().filter(|path| is_covered(path)).collect(), links)
     }
 
-    /// The same, for Landlock. It cannot hide a file, so it is given everything around each secret.
+    /// The layout as Landlock rules. Landlock cannot hide a file, so they allow all that is around
+    /// it.
     pub(super) fn for_landlock(&self, own: &[&Path], runtime: &Path) -> Paths {
         let around = |paths: &BTreeSet<PathBuf>, extra: &[&str]| {
             let mut found = Vec::new();

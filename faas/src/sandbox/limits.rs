@@ -14,7 +14,7 @@ use crate::config;
 
 /// Each handler has its memory limit once for its memory, and once more for its files.
 const SHARES_PER_PROCESS: usize = 2;
-/// Killed processes have given their memory back by then.
+/// Limits shrink this long after a process goes, by when it has given its memory back.
 const SHRINK_DELAY: Duration = Duration::from_secs(1);
 const REMOVAL_INTERVAL: Duration = Duration::from_millis(50);
 const REMOVAL_TRIES: usize = 200;
@@ -73,7 +73,7 @@ impl CellLimits {
         let capacity = (state.slots + added).max(1);
         if capacity != state.capacity {
             let bytes = state.share_bytes * SHARES_PER_PROCESS * capacity;
-            // The template is the one more.
+            // The extra process is the template.
             self.group.limit(bytes, self.settings.tasks_for(capacity + 1))?;
             state.capacity = capacity;
         }
@@ -82,7 +82,7 @@ impl CellLimits {
 }
 
 impl ProcessSlot {
-    /// The limit, once for each process of the cell that the kernel has killed over memory.
+    /// Returns the memory limit if there is an out-of-memory kill that no process has yet claimed.
     pub(super) fn take_memory_kill(&self) -> Option<usize> {
         let mut state = self.0.state.lock();
         let is_unexplained = self.0.group.memory_kills() > state.explained_kills;

@@ -18,7 +18,7 @@ const DYING_TIME: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 pub struct Process {
     pid: Pid,
-    /// Signals go through this, so none can reach a stranger that was given the same id.
+    /// Signals go through this, so that none reaches another process that reuses the pid.
     pidfd: OwnedFd,
     pub(super) control: Control,
 }

@@ -46,7 +46,7 @@ pub(super) enum Order<'a> {
     Probe,
     /// Become a base.
     Preload(Preloading<'a>),
-    /// Become a keeper. With the entrances of its cgroup.
+    /// Become a keeper. The descriptors are the `cgroup.procs` files that it is to join.
     Prepare {
         has_namespaces: bool,
     },

@@ -103,7 +103,7 @@ pub(super) struct Runtimes {
     pub(super) folder: PathBuf,
     env: BTreeMap<String, String>,
     python: Python,
-    /// Or why there is none.
+    /// The path of Node.js, or why there is none.
     node: Result<PathBuf, String>,
 }
 

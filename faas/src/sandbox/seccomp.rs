@@ -35,7 +35,7 @@ const REFUSED: &[c_long] = &[
     SYS_vhangup,
 ];
 
-/// What these make outlives the process, and a view does not cover it.
+/// These calls make objects that outlive the process, and that a view of files does not isolate.
 const LASTING: [c_long; 4] = [SYS_shmget, SYS_semget, SYS_msgget, SYS_mq_open];
 
 const NAMESPACES: [c_int; 7] = [

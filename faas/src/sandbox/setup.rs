@@ -32,7 +32,7 @@ pub(super) struct SandboxSetup {
     pub(super) code: PathBuf,
     mount_point: PathBuf,
     pub(super) needs_user_namespace: bool,
-    /// The ordinary one, and a fresh action's.
+    /// The seccomp programs for an ordinary action and for a `fresh` one.
     filters: [String; 2],
 }
 
@@ -122,7 +122,7 @@ impl SandboxSetup {
         if self.has_namespaces() { Path::new(ENCLOSED_RUNTIME) } else { &self.runtimes.folder }
     }
 
-    /// It follows from the name, so that an action's files in a shared folder stay its own.
+    /// The user follows from the action's name, so that its files in a shared folder stay its own.
     pub(super) fn user_of(&self, action: &str) -> User {
         let hash = u32::from_be_bytes(Sha256::digest(action)[..4].try_into().expect("4 bytes"));
         let first = self.protection.users.is_ok().then_some(self.settings.first_user.get());

@@ -61,7 +61,7 @@ struct Loaded {
 }
 
 impl Loaded {
-    /// It will serve calls itself.
+    /// Prepares the process to serve calls itself, and not to be forked.
     async fn into_handler(self) -> Result<(CellProcess, Output, Option<Import>), LaunchError> {
         self.process.cell.release_files().await?;
         Ok((self.process, self.output, Some(self.import)))
@@ -74,7 +74,7 @@ pub struct Template {
     deployed: Arc<Deployed>,
     env: BTreeMap<String, String>,
     unpacked: OnceCell<(Arc<Code>, Option<Arc<WantedPackages>>)>,
-    /// The one that its handlers share, if they can.
+    /// The cell that the action's handlers share, if they can share one.
     cell: Mutex<Option<Arc<Cell>>>,
     state: Mutex<State>,
 }
@@ -119,7 +119,8 @@ impl Template {
                     return loaded.into_handler().await;
                 }
                 let Loaded { mut process, output, import, .. } = loaded;
-                // Each handler's share covers what it inherits.
+                // The template needs no share of the limits: each handler's covers what it
+                // inherits.
                 process.slot = None;
                 let discard = async move { output.follow(&mut Log::new(0)).await };
                 let parent =
@@ -154,7 +155,7 @@ impl Template {
         self.launcher.setup.protection.has_views()
     }
 
-    /// What forks have in common would carry one fresh call's changes to the next.
+    /// `share-import: always` is ignored for a `fresh` action, whose calls must share no state.
     fn must_share(&self) -> bool {
         self.deployed.sharing == Sharing::Always && !self.is_fresh()
     }
@@ -197,7 +198,7 @@ impl Template {
         self.deployed.sharing == Sharing::Never || self.program().runtime() == Runtime::Node
     }
 
-    /// The root interpreter has glibc's, so any other needs a new one.
+    /// Whether the action wants another allocator than glibc's, and so needs a new interpreter.
     fn has_allocator(&self) -> bool {
         self.deployed.allocator != Allocator::Glibc
     }

@@ -8,8 +8,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
 
-/// It does not write, since the time of the last write tells which database is the newer.
-/// Runs a query that gives one number.
+/// Runs a counting query read-only, since the time of the last write shows which database is newer.
 pub(crate) fn count(folder: &Path, query: &str) -> rusqlite::Result<u64> {
     let flags = OpenFlags::SQLITE_OPEN_READ_ONLY;
     Connection::open_with_flags(folder.join(CLUSTER_FILE), flags)?

@@ -11,14 +11,14 @@ use crate::entity::activation::{ActivationId, Status};
 
 #[derive(Debug)]
 pub struct Progress {
-    /// Its number, after those of the branches that it is in.
+    /// The step's number, prefixed with those of the branches that it is in.
     pub position: String,
     pub fingerprint: i64,
     pub id: ActivationId,
     pub status: Status,
     pub result: Bytes,
     pub duration: Duration,
-    /// It has a record.
+    /// The step has an activation record, which the workflow's log lists.
     pub is_listed: bool,
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::StoreError;
 use super::database::{self, blocking};
-use super::record_table::SCHEMA;
+use super::record_table::MIGRATIONS;
 use crate::entity::activation::{ActivationId, Record, Status};
 
 const SUMMARY: &str = "serial, node, salt, namespace, name, version, annotations, cause, status,
@@ -49,7 +49,7 @@ pub struct RecordReader(Arc<Mutex<Connection>>);
 
 impl RecordReader {
     pub(crate) fn open(path: &Path) -> Result<Self, StoreError> {
-        Ok(Self(Arc::new(Mutex::new(database::open(path, &SCHEMA)?))))
+        Ok(Self(Arc::new(Mutex::new(database::open(path, &MIGRATIONS)?))))
     }
 
     pub async fn get<T: Send + 'static>(

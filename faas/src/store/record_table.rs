@@ -46,7 +46,7 @@ const TABLES: &str = "
     );
 ";
 
-pub(super) const SCHEMA: Schema = Schema { first_format: 2, migrations: &[TABLES] };
+pub(super) const MIGRATIONS: Schema = Schema { first_format: 2, migrations: &[TABLES] };
 
 const INSERT_RECORD: &str =
     "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -66,7 +66,7 @@ pub struct Accepted {
 /// Shows that an invocation is stored as accepted, so that its record must replace that entry.
 #[derive(Debug)]
 pub struct Receipt {
-    /// Its slot is free for another once the record is stored.
+    /// Keeps the start mark's slot from being reused until the record is stored.
     pub _mark: Arc<StartMark>,
 }
 
@@ -108,7 +108,7 @@ pub(super) struct RecordTable {
 
 impl RecordTable {
     pub(super) fn open(path: &Path, retention: Retention) -> Result<Self, StoreError> {
-        let connection = database::open(path, &SCHEMA)?;
+        let connection = database::open(path, &MIGRATIONS)?;
         let count = connection.query_row("SELECT count(*) FROM records", [], |row| row.get(0))?;
         Ok(Self { connection, retention, sources: FxHashMap::default(), count })
     }

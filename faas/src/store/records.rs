@@ -96,7 +96,7 @@ impl Records {
         );
     }
 
-    /// For a workflow that resumes, whose caller waits and so has been promised nothing yet.
+    /// Stores a resumable workflow without waiting: its caller is still connected, and has no 202.
     pub fn begin(&self, accepted: Accepted) {
         self.store_soon(
             size_of::<Accepted>() + accepted.resumes.as_ref().map_or(0, Bytes::len),
@@ -232,8 +232,8 @@ impl Writer {
         queue
     }
 
-    /// After a failure the writes stay in `batch` for the next try, but for those that were
-    /// awaited, whose callers are told instead.
+    /// After a failure, writes stay in `batch` for the next try, except those whose callers are
+    /// waiting and get the error.
     fn write(&mut self, batch: &mut Vec<Write>) -> Result<(), StoreError> {
         if batch.is_empty() {
             return Ok(());

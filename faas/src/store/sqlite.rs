@@ -14,7 +14,7 @@ use super::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
 use crate::codec::{self, Coding};
 use crate::entity::action::{CodeDigest, Revision};
 
-const SCHEMA: Schema = Schema { first_format: 3, migrations: &[TABLES] };
+const MIGRATIONS: Schema = Schema { first_format: 3, migrations: &[TABLES] };
 
 /// In `code`, the content is compressed unless `coding` is null. The digest is of the plain code.
 const TABLES: &str = "
@@ -43,7 +43,7 @@ struct Inner {
 
 impl SqliteStore {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
-        let connection = database::open(path, &SCHEMA)?;
+        let connection = database::open(path, &MIGRATIONS)?;
         Ok(Self(Arc::new(Mutex::new(Inner { connection, watchers: Vec::new() }))))
     }
 

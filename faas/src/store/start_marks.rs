@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 /// Slots of 8 bytes follow the header. Each holds the serial number of a started invocation.
 const HEADER_BYTES: usize = 64;
 const FORMAT: &str = "manx start marks 1";
-/// In the header, in place of the boot's id, it says that the marks count in any boot.
+/// Replaces the boot's id in the header after a clean stop, so that marks count in any boot.
 const STOPPED: &str = "stopped";
 
 type Header = [u8; HEADER_BYTES];

@@ -20,9 +20,9 @@ impl Estimate {
         Self { mean: mean_of(|it| it.mean), spread: mean_of(|it| it.spread) }
     }
 
-    /// How surprised this chance is by what happened, in nats.
+    /// The log loss of this chance, given what happened, in nats.
     pub(super) fn loss(self, happened: bool) -> f64 {
-        /// No one surprise may cost a predictor more than this does.
+        /// A floor on the chance, which bounds what one surprise can cost a predictor.
         const LEAST: f64 = 1e-4;
         -(if happened { self.mean } else { 1.0 - self.mean }).max(LEAST).ln()
     }

@@ -1,4 +1,4 @@
-//! The histogram policy: a function is loaded between the head and the tail of its gaps.
+//! The histogram policy: a function is loaded from the 5th to the 99th percentile of its idle gaps.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -33,7 +33,7 @@ impl Histogram {
             };
             self.counts.iter().find(|&(_, &count)| reaches(count)).map_or(gap, |(&at, _)| at)
         };
-        // A tenth is allowed at each end.
+        // The range is widened by a tenth at each end.
         let (head, tail) = (percentile(HEAD_PERCENT), percentile(TAIL_PERCENT));
         self.loaded = (total >= LEAST_GAPS).then(|| head * 9 / 10..=(tail * 11).div_ceil(10));
         if total >= MOST_GAPS {

@@ -35,8 +35,8 @@ impl Network {
         Ok(Self { script: Script::start(python, SOURCE)?, asked: 0 })
     }
 
-    /// Tells it of a window that has ended. There are no outlooks until it has been trained, or
-    /// if they come later than `max_wait`.
+    /// Reports a window that has ended, and returns forecasts. There are none until the network has
+    /// been trained, or if they come later than `max_wait`.
     pub fn ask(
         &mut self,
         sightings: &[WindowUsage],

@@ -13,7 +13,7 @@ use super::predictors::{CallHistory, PERIODS, Population, Predictor, Trigger};
 use super::price::{Bid, Price, Spending};
 use crate::config::warming::{Policy, Settings};
 
-/// Whatever the price, a function stays loaded from the first chance up, and goes under the second.
+/// Whatever the price, a function is loaded at `SURE_CHANCE` or more, and never under `NO_CHANCE`.
 const SURE_CHANCE: f64 = 0.2;
 const NO_CHANCE: f64 = 0.001;
 /// A function that has been silent for this many windows is forgotten.
@@ -31,9 +31,9 @@ pub struct WindowUsage {
     /// The most that were in progress at once.
     pub peak: u32,
     pub trigger: Trigger,
-    /// Functions that come before it.
+    /// The functions that come just before it in a workflow.
     pub upstream: Vec<FunctionId>,
-    /// With one handler, and for each further one.
+    /// Its memory with one handler. `spare_mib` is that of each further one.
     pub mib: f64,
     pub spare_mib: f64,
 }
@@ -51,7 +51,7 @@ pub type Forecasts = FxHashMap<FunctionId, Forecast>;
 #[derive(Clone, Copy, Debug)]
 pub struct Allocation {
     pub id: FunctionId,
-    /// With none it is unloaded.
+    /// Zero unloads the function.
     pub handlers: u32,
     pub mib: f64,
     pub forecast: Option<(Predictor, Forecast)>,
@@ -60,7 +60,7 @@ pub struct Allocation {
 #[derive(Debug)]
 struct Function {
     latest: WindowUsage,
-    /// In the window under way.
+    /// Windows since the last in which it was called.
     age: u32,
     histogram: Histogram,
     history: CallHistory,
@@ -138,7 +138,7 @@ impl Planner {
         }
     }
 
-    /// A verdict for every function that is known. `network` is the neural predictor's word.
+    /// An allocation for every known function. `network` has the neural predictor's forecasts.
     pub fn plan(&mut self, network: &Forecasts) -> Vec<Allocation> {
         let (price, mut allocations) = (self.price.current(), Vec::new());
         for (&id, function) in &mut self.functions {
@@ -155,7 +155,8 @@ impl Planner {
             let handlers = handlers * u32::from(is_wanted);
             allocations.push((Allocation { id, handlers, mib: 0.0, forecast }, function));
         }
-        // The likeliest for their size go first into the budget, and then the latest called.
+        // The budget goes first to the likeliest for their size, and then to the most recently
+        // called.
         let (mut wanted, mut left) = (Vec::new(), self.budget_mib);
         wanted.extend(allocations.iter_mut().filter(|(allocation, _)| allocation.handlers > 0));
         wanted.sort_by_key(|(_, function)| (std::cmp::Reverse(function.bid), function.age));
@@ -212,7 +213,7 @@ impl Function {
         let now = (self.latest.trigger, self.age);
         let (predictor, chance) = self.history.predict(now, all, network.map(|it| it.chance));
         self.bid = match chance.mean {
-            // There is nothing of its own to go by yet.
+            // A function with no history yet is kept for its keep-alive.
             _ if is_kept_alive && !self.history.has_recurred() => Bid::SURE,
             SURE_CHANCE.. => Bid::SURE,
             NO_CHANCE.. => Bid::new(chance.upper(), self.mib()),

@@ -17,7 +17,7 @@ const JITTER: f64 = 0.15;
 const GAPS_KEPT: f64 = 0.98;
 const LOSS_KEPT: f64 = 0.998;
 const MAX_GAPS: usize = 64;
-/// The blend gives way only to a predictor that has made the past 20 times likelier.
+/// Another predictor replaces the blend only if it explains the past 20 times better.
 const EVIDENCE_NATS: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize)]
@@ -55,8 +55,8 @@ impl Predictor {
     }
 }
 
-/// What became of functions that were older than any of their gaps. It is all there is to go on
-/// for a new one.
+/// How often functions were called after a longer silence than any in their own history. It is the
+/// only evidence for a new function.
 #[derive(Debug, Default)]
 pub(super) struct Population(FxHashMap<(Trigger, u32), Tally>);
 
@@ -71,9 +71,9 @@ enum PeriodAgo {
 
 #[derive(Debug, Default)]
 pub(super) struct CallHistory {
-    /// The latest first.
+    /// Whether it was called in each past window, the latest first.
     called: VecDeque<bool>,
-    /// Each with its weight.
+    /// The gaps between its calls, in windows, each with its weight.
     gaps: Vec<(u32, f64)>,
     /// By [`band`].
     rates: Vec<Tally>,
@@ -105,13 +105,13 @@ impl CallHistory {
         Tally { hits: weight(u32::eq), tries: weight(u32::ge) }
     }
 
-    /// For the next window.
+    /// What happened one period before the next window.
     fn period_ago(&self, period: u32, age: u32) -> Option<PeriodAgo> {
         let ago = |windows: u32| self.called.get(windows as usize - 1).copied();
         let is_near = ago(period - 1)? || ago(period + 1) == Some(true);
         Some(match ago(period) {
             Some(true) => PeriodAgo::Called,
-            // A call that has just come was that one.
+            // At age 1, the periodic call has probably just come early, so no other is expected.
             _ if is_near && age > 1 => PeriodAgo::Near,
             _ => PeriodAgo::Silent,
         })
@@ -134,7 +134,7 @@ impl CallHistory {
         }
     }
 
-    /// For a window that has ended, in which it had that age.
+    /// Learns from a window that has ended, in which the function had this age.
     pub(super) fn learn(
         &mut self,
         (trigger, age): (Trigger, u32),

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-/// In windows. What has been over- or underspent is also made up over this long.
+/// The price looks back this many windows, and makes up over- or underspending over as many.
 const HORIZON: f64 = 60.0;
 const KEPT: f64 = 1.0 - 1.0 / HORIZON;
 const STEPS_PER_DOUBLING: f64 = 8.0;
@@ -14,7 +14,7 @@ const STEPS_PER_DOUBLING: f64 = 8.0;
 pub(super) struct Bid(i32);
 
 impl Bid {
-    /// Loaded at any price, and at none.
+    /// A `SURE` function is loaded at any price, and a `NONE` function at no price.
     pub(super) const SURE: Self = Self(i32::MAX);
     pub(super) const NONE: Self = Self(i32::MIN);
 
@@ -47,7 +47,7 @@ impl Price {
     pub(super) fn fade(&mut self) {
         self.idle.values_mut().for_each(|amount| *amount *= KEPT);
         (self.allowed, self.called) = (self.allowed * KEPT, self.called * KEPT);
-        // Neither a quiet week nor a busy one is to decide the next.
+        // The clamp keeps a quiet or a busy week from deciding the price in the next.
         self.saved = self.saved.clamp(-self.allowed, self.allowed);
     }
 

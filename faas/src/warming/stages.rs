@@ -7,8 +7,7 @@ use manx_policy::pacing::split::Flow;
 /// Older samples are dropped, which follows drift.
 const SAMPLES: usize = 32;
 const RUNS: usize = 400;
-/// The quantiles that are tried, from the earliest. A stage is loaded in time for all but that
-/// share of runs.
+/// The risks that are tried, least first. A risk is the share of runs whose stage loads too late.
 const RISKS: [f64; 11] = [0.0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 0.95];
 
 /// The latest times that something took, in seconds.

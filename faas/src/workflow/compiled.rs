@@ -26,7 +26,7 @@ pub(crate) struct Workflow {
     pub(crate) form: Form,
     pub(crate) table: Table,
     pub(crate) predictor: Mutex<Predictor>,
-    /// When its stages may next be loaded ahead of a run.
+    /// When the workflow's stages may next be loaded ahead of a run.
     pub(crate) next_warming: Mutex<Duration>,
     evaluator: OnceLock<Arc<Deployed>>,
 }
@@ -66,7 +66,7 @@ fn compile(action: &Action) -> Result<(Form, Table), NotNative> {
     Ok((Form::Composer, Table::of(syntax::composition(tree, &owner)?)))
 }
 
-/// Values by the revision that they were made for, which go once it is superseded.
+/// A cache of one value for each revision. Superseded revisions are dropped as it grows.
 #[derive(Debug)]
 struct ByRevision<T>(Mutex<FxHashMap<Instance, (Arc<Deployed>, T)>>);
 
@@ -128,7 +128,7 @@ impl Workflows {
         (workflow.form != Form::Composer || !value::is_continuation(payload)).then_some(workflow)
     }
 
-    /// The same function in handlers of their own, whose side effects can be held back.
+    /// A copy of the function that runs in filtered handlers, whose side effects can be held back.
     pub(crate) fn filtered(&self, action: &Arc<Deployed>) -> Arc<Deployed> {
         self.filtered.get_or_make(action, || action.filtered().into())
     }

@@ -46,7 +46,7 @@ impl Frames {
         }
     }
 
-    /// Hidden ones too.
+    /// Counts masked variables too.
     pub(super) fn variable_count(&self) -> usize {
         let count = |frame: &Frame| if let Frame::Let(all) = frame { all.len() } else { 0 };
         self.0.iter().map(count).sum()

@@ -37,7 +37,7 @@ const MAX_WORK: usize = 10 * MAX_LOOP_WORK;
 const BYTES_PER_WORK: usize = 256;
 const VARIABLES_PER_WORK: usize = 16;
 
-/// Where names lead, for one namespace.
+/// What a machine needs to find the actions that a workflow names.
 #[derive(Clone, Copy)]
 pub(crate) struct Lookup<'a> {
     pub(crate) catalog: &'a dyn Resolver,
@@ -51,7 +51,7 @@ pub(crate) enum Need {
     Run(Task),
     /// A nested workflow has begun at a site of the one around it.
     Enter(usize, Arc<Workflow>),
-    /// It has ended.
+    /// The nested workflow has ended.
     Leave(Answer),
     /// Answer with [`Machine::join`].
     Fork(Vec<Machine>, Arc<str>),
@@ -67,7 +67,7 @@ struct Level {
     next: usize,
     frames: Frames,
     speculates: bool,
-    /// For the outermost of some nested sequences, the programs that they have run.
+    /// Counts the functions run by a nest of sequences. Only the outermost's count is used.
     programs: usize,
 }
 
@@ -75,7 +75,7 @@ struct Level {
 pub(crate) struct Machine {
     levels: Vec<Level>,
     params: Bytes,
-    /// A sequence's, which is its last step's.
+    /// The status of a sequence, which is that of its last step.
     status: Status,
     failure: Option<Answer>,
     path: u64,
@@ -113,7 +113,7 @@ impl Machine {
         Position { next, frames, programs, outer_depth: self.outer_depth + self.levels.len() - 1 }
     }
 
-    /// One that waits for an action's answer, and ends where that workflow does.
+    /// Rebuilds a machine that waits for an action's answer. It ends when this workflow does.
     pub(crate) fn at(workflow: Arc<Workflow>, position: Position) -> Self {
         let Position { next, frames, programs, outer_depth } = position;
         let levels = vec![Level { workflow, next, frames, speculates: false, programs }];
@@ -160,7 +160,8 @@ impl Machine {
         self.inspect(params);
     }
 
-    /// Makes these the parameters. An error among them goes alone to the nearest handler.
+    /// Sets the parameters. If they have an `error`, only that is kept, and the nearest `try` gets
+    /// it.
     fn inspect(&mut self, params: Bytes) {
         self.params = value::boxed(params);
         if let Some(error) = member(&self.params, "error") {

@@ -18,7 +18,7 @@ use crate::json::is_same;
 const LIKELY: f32 = 0.6;
 /// Odds are a mean of about this many outcomes.
 const MEMORY: u8 = 32;
-/// Running beside a stage that takes less than this saves less than a guard and a squash cost.
+/// For a stage shorter than this, speculation saves less than a filter and a squash cost.
 pub(crate) const BRIEF: Duration = Duration::from_millis(1);
 /// A stage is taken to be brief until it has been long this many times in a row.
 const LONG_RUNS: u8 = 3;
@@ -82,23 +82,23 @@ impl Query<'_> {
 
 #[derive(Clone, Debug)]
 struct SiteStats {
-    /// That it answers as it did the last time that it had the same input.
+    /// The chance that the stage answers as it last did to the same input.
     repeats: Odds,
-    /// That it answers as it did last time, whatever the input.
+    /// The chance that it answers as it did last time, whatever the input.
     is_constant: Odds,
-    /// With a hash of its input.
+    /// Its last answer, with a hash of the input.
     last: Option<(u64, Answer)>,
     passes_input: Odds,
-    /// That its test holds, by the path that led to it.
+    /// The chance that its test holds, for each path that has led to it.
     branches: FxHashMap<u64, Odds>,
     most_visits: usize,
-    /// Since its last brief one.
+    /// How many long runs it has had since its last brief one.
     long_runs: u8,
-    /// On another node. It shrinks with each run that is shorter.
+    /// Its longest recent run on another node. Each shorter run shrinks this.
     longest: Option<Duration>,
 }
 
-/// By site.
+/// The statistics of each site of one workflow.
 #[derive(Debug)]
 pub(crate) struct Predictor(Vec<SiteStats>);
 

@@ -37,7 +37,7 @@ pub struct Row {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct TableReport {
-    /// Why it has no table.
+    /// Why the action is not compiled to a table.
     pub not_native: Option<String>,
     pub speculates: bool,
     pub resumes: bool,

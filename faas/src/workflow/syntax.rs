@@ -76,7 +76,7 @@ fn saving(node: Node) -> Node {
     declare(PARAMS, "null", after(store(), node))
 }
 
-/// A test whose result is thrown away once it has decided, so that a guess at that is enough.
+/// Marks a test whose result is discarded after it decides, so that only its truth needs a guess.
 fn deciding(mut test: Node) -> Node {
     let mut last = Some(&mut test);
     while let Some(node) = last {

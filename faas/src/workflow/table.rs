@@ -6,7 +6,7 @@ use super::builtin::{Builtin, Variables};
 use super::site::Site;
 use super::syntax::Node;
 
-/// Numbers are places in the table, except a `Run`'s, which is a site.
+/// Numbers are indexes of operations, except that of `Run`, which is the index of a site.
 #[derive(Debug)]
 pub(crate) enum Op {
     Run(usize),
@@ -41,7 +41,7 @@ pub(crate) enum Op {
 pub(crate) enum Shape {
     Site(usize),
     Series(Vec<Shape>),
-    /// Side by side, or else only one of them. Either way the slowest counts.
+    /// Parts that run in parallel, or of which only one runs. Either way the slowest counts.
     Beside(Vec<Shape>),
     Loop(Box<Shape>),
 }
@@ -69,7 +69,7 @@ impl Table {
         })
     }
 
-    /// Holds a place for an operation that needs to know what follows it.
+    /// Reserves an operation whose jump target is not known yet.
     fn reserve(&mut self) -> usize {
         self.ops.push(Op::Stop);
         self.ops.len() - 1

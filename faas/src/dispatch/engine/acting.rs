@@ -8,7 +8,7 @@ use super::pools::AFTERWARDS;
 use crate::dispatch::policy::{CallId, Decision, HandlerId};
 
 const OVERSUBSCRIBED_PER_CORE: usize = 4;
-/// The pacer and the policy each answer the other, and are made to stop after this many rounds.
+/// A decision of the pacer can change the policy's, and the reverse. This bounds that loop.
 const MAX_PACING_ROUNDS: usize = 4;
 const LIVE: &str = "decisions name only live handlers";
 
@@ -21,7 +21,7 @@ impl HandlerEntry {
 }
 
 impl Engine {
-    /// Plans and acts until acting gives the policy no news.
+    /// Plans and acts until acting changes nothing that the policy knows.
     pub(super) fn settle(&mut self) {
         let mut decisions = std::mem::take(&mut self.decisions);
         for round in 1.. {
@@ -46,7 +46,7 @@ impl Engine {
             || self.pacing.pacer.is_some() && self.policy.has_long_work()
     }
 
-    /// True if watching has just begun, and the handlers' states have been caught up with.
+    /// Turns handlers' reports of blocking on or off. True if they have just been turned on.
     fn update_watch(&mut self) -> bool {
         let should_watch = self.should_watch();
         let begins = !std::mem::replace(&mut self.is_watching, should_watch) && should_watch;
@@ -68,8 +68,9 @@ impl Engine {
         let now = self.now;
         let is_pinning = self.config.dispatch.pin_handlers;
         let is_contended = self.should_watch();
-        // In a throng of brief calls, each wake would preempt the server halfway through its turn.
-        // The gap between the two thresholds keeps handlers from changing class at every call.
+        // With many brief calls, each wake would preempt the server, so handlers become
+        // SCHED_BATCH. The gap between the two thresholds keeps them from changing class at every
+        // call.
         let is_crowded = self.busy.len() > self.cores.len() && !self.policy.has_long_work();
         let is_oversubscribed =
             is_crowded && self.busy.len() > OVERSUBSCRIBED_PER_CORE * self.cores.len();

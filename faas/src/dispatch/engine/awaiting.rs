@@ -1,4 +1,4 @@
-//! Waits on the spot for a lone, quick call. Sleeping and being woken would take longer than it does.
+//! Spins for the reply to a lone, quick call, which ends sooner than a sleep and a wake would.
 
 use std::time::Duration;
 
@@ -8,12 +8,12 @@ use super::Engine;
 use crate::clock;
 use crate::dispatch::policy::HandlerId;
 
-/// The server does nothing else meanwhile.
+/// The longest spin. The server's thread does nothing else during it.
 const MAX_SPIN: Duration = Duration::from_micros(25);
 
 const LONE_CALLS: u8 = 8;
 
-/// Calls in a row from one caller. Another caller's request would lie unread during a wait.
+/// Counts one caller's consecutive calls. A spin would leave another caller's request unread.
 #[derive(Debug, Default)]
 pub(super) struct Streak<Caller> {
     caller: Caller,
@@ -39,14 +39,14 @@ pub(super) struct LastCall {
 }
 
 impl LastCall {
-    /// On the server's own core, the handler could not run until the wait was over.
+    /// A handler on the server's own core could not run until the spin was over.
     fn is_worth_awaiting(self, server_core: Option<CoreId>) -> bool {
         self.took < MAX_SPIN * 2 / 3 && server_core.is_some_and(|core| core != self.core)
     }
 }
 
 impl Engine {
-    /// The handler that was waited for. Its bell is off until it is answered.
+    /// Returns the handler that it spun for. That handler's bell stays off until it is answered.
     pub(super) fn await_lone_call(&mut self) -> Option<HandlerId> {
         if self.busy.len() != 1 || !self.streak.is_alone() {
             return None;

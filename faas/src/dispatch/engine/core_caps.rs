@@ -24,7 +24,7 @@ fn confine(handler: &mut Handler, allowed_cores: Vec<CoreId>) {
 }
 
 impl Engine {
-    /// A pool that has none yet takes the cores that are in the fewest other fences.
+    /// A capped pool that has no cores yet takes those that the fewest other capped pools have.
     fn allowed_cores(&mut self, id: PoolId) -> Vec<CoreId> {
         let pool = self.pools.by_id.get(&id);
         let Some((pool, cap)) = pool.zip(pool.and_then(|it| it.deployed.caps.cores)) else {
@@ -45,7 +45,7 @@ impl Engine {
         confine(handler, self.allowed_cores(pool));
     }
 
-    /// For when the node's cores have changed.
+    /// Chooses every capped pool's cores again, after the node's cores have changed.
     pub(super) fn renew_core_caps(&mut self) {
         self.pools.by_id.values_mut().for_each(|pool| pool.allowed_cores.clear());
         let mut entries = std::mem::take(&mut self.handlers);

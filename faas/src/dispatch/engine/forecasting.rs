@@ -20,7 +20,7 @@ const BRIEF_SAMPLING: u64 = 32;
 /// What a pool keeps of its function's history.
 pub(super) struct PoolHistory {
     profile: SharedProfile,
-    /// Placing its calls would cost more than they do.
+    /// The function's calls are so brief that pacing them would cost more than running them.
     is_brief: bool,
 }
 
@@ -28,7 +28,7 @@ impl Engine {
     /// True if the pacer has taken the call.
     pub(super) fn offer_to_pacer(&mut self, id: PoolId, job: &mut Job) -> bool {
         let pacing = &mut self.pacing;
-        // An idle server keeps no house, and so may not have heard what the agent offers.
+        // An idle server does no housekeeping, so it may not know what the agent now offers.
         if job.call.context.due.is_some() && pacing.pacer.is_none() {
             pacing.power_info = self.services.allocator.power_info();
         }
@@ -55,7 +55,7 @@ impl Engine {
             .lock()
             .on(&frequencies.machine)
             .and_then(|it| it.forecast(Some(features)));
-        // An import is part of no forecast.
+        // Forecasts leave out the import, so a pool with no handler is not paced.
         let is_taken = forecast
             .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())
             .filter(|_| self.policy.counts(id).handlers() > 0)
@@ -68,7 +68,7 @@ impl Engine {
 }
 
 impl Pacing {
-    /// For a call that its handler has finished. Gives the outcome its energy.
+    /// Estimates a finished call's energy, and adds its times to its function's history.
     pub(super) fn conclude(
         &mut self,
         pool: &mut Pool,
@@ -84,7 +84,7 @@ impl Pacing {
             power = pacer.usual_pace().power;
             match job.call.context.due {
                 None => self.brief_running += running,
-                // It has used over half of its time.
+                // The call used over half of its time, so speed the cores up for the next ones.
                 Some(due) if now + now > due + job.submitted => _ = pacer.force_top(BRIEF_HURRY),
                 Some(_) => {}
             }
@@ -92,9 +92,9 @@ impl Pacing {
         outcome.joules =
             self.power_info.busy_watts.map(|watts| watts * power * running.as_secs_f64());
 
-        // A pool's first call pays for lazy imports.
+        // A pool's first call pays for lazy imports, so it is not typical.
         let is_sampled = job.is_sampled && outcome.status == Status::Success && pool.calls > 0;
-        // A boosted core is faster than any of the gears.
+        // A boosted core is faster than any frequency in the table, so its times would mislead.
         let known = pool.history.as_mut().filter(|_| is_sampled && !self.power_info.is_boosted);
         let Some((known, frequencies)) = known.zip(self.power_info.frequencies.as_ref()) else {
             return;

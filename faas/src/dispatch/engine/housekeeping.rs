@@ -16,7 +16,7 @@ use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::files::Usage;
 use crate::sandbox::procfs::{self, Vitals};
 
-/// The paper's period for moving cores.
+/// How often cores are moved between pools.
 pub(super) const INTERVAL: Duration = Duration::from_millis(200);
 const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -54,7 +54,7 @@ impl Housekeeping {
 }
 
 impl Engine {
-    /// With no call in progress. A node with nothing loaded does not wake at all.
+    /// The timer's period when no call is in progress. A node with nothing loaded does not wake.
     pub(super) fn housekeeping_interval(&self) -> Option<Duration> {
         let interval = if self.housekeeping.is_stale { INTERVAL } else { MEMORY_INTERVAL };
         (!self.pools.by_id.is_empty() || self.services.launcher.shared_imports() > 0)
@@ -86,7 +86,7 @@ impl Engine {
         }
     }
 
-    /// True if they have changed.
+    /// Asks the agent for the current grant of cores. True if it has changed.
     fn renew_cores(&mut self) -> bool {
         let request = CoreRequest { at_most: self.config.dispatch.cores.map(usize::from) };
         // Without an answer, the last grant stands.
@@ -156,7 +156,8 @@ impl Engine {
         });
     }
 
-    /// A loaded action leaves what its largest handler does not use of its limit.
+    /// Reports, by namespace, the part of each action's limit that its largest handler leaves
+    /// unused.
     fn offer_unused_memory(&self, reading: &MemoryReading) {
         let mut used: FxHashMap<PoolId, usize> = FxHashMap::default();
         for (entry, vitals) in

@@ -1,4 +1,4 @@
-//! The task that owns every handler. Each turn it takes in events, and then settles a plan.
+//! The task that owns every handler. In each turn it takes in events, plans, and acts on the plan.
 
 mod acting;
 mod awaiting;
@@ -58,7 +58,7 @@ use crate::power::Profiles;
 use crate::sandbox::LaunchError;
 use crate::speculation::Turn;
 
-/// How often plans are made while time alone can change them.
+/// How often the engine plans again while the passing of time can change the plan.
 const REPLAN_INTERVAL: Duration = Duration::from_millis(1);
 const MESSAGES_PER_TURN: usize = 256;
 
@@ -68,12 +68,12 @@ pub(super) enum Message {
     Warm(Box<Job>),
     WarmLater(Box<Call>, Weak<()>),
     Survey(oneshot::Sender<Vec<Demand>>),
-    /// With how long they hold.
+    /// Pool sizes from the pool warmer, and how long they stay in force.
     Orders(Vec<PoolOrder>, Duration),
     Calling(HandlerNumber, Arc<Namespace>, oneshot::Sender<Lineage>),
     CheckFiles(Arc<Deployed>, Option<Arc<Turn>>, oneshot::Sender<()>),
     Rang(HandlerId),
-    /// A handler printed or died.
+    /// A handler has printed something, or has died.
     ProcessEvent(HandlerId),
     /// Its effect filter has stopped it, or let it go on.
     Filtered(HandlerId),
@@ -101,7 +101,7 @@ pub(super) struct Engine {
     load: Load,
     pub(super) shown_load: Arc<AtomicU32>,
     pub(super) timings: Arc<Timings>,
-    /// Of pools that have been unloaded since the last survey.
+    /// The demand of pools that have been unloaded since the last survey.
     unsurveyed: FxHashMap<Instance, Demand>,
     now: Duration,
     streak: Streak<Option<task::Id>>,
@@ -111,7 +111,7 @@ pub(super) struct Engine {
     pacing: Pacing,
     housekeeping: Housekeeping,
     /// Whether handlers report blocking and waking as they happen. While every call can have a
-    /// core those change nothing, and so they cost a call no system call.
+    /// core, reports would change nothing, so they are turned off to save system calls.
     is_watching: bool,
     is_stopping: bool,
     last_id: u64,

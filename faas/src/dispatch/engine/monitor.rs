@@ -1,4 +1,4 @@
-//! Looks in on calls in progress: their time, their memory, and waits that they did not announce.
+//! Checks calls in progress: their time, their memory, and waits that they did not announce.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::dispatch::policy::HandlerId;
 use crate::entity::activation::Status;
 use crate::sandbox::{memory_message, procfs, timeout_message};
 
-/// Also how late a time limit can be enforced.
+/// How often calls are checked, and so how late a time limit can be enforced.
 pub(super) const INTERVAL: Duration = Duration::from_millis(10);
 /// Reading /proc takes tens of microseconds. A handler that has run for a whole interval is read
 /// every time; the others can be many, so they take turns, and only once their call is this old.
@@ -77,8 +77,8 @@ impl Engine {
         }
     }
 
-    /// Kills a handler over its call in progress. Its followers run elsewhere, and if it has moved
-    /// on to one of them meanwhile, it is spared.
+    /// Kills a handler because of its call in progress, after taking back the calls queued behind
+    /// it. A handler that has meanwhile moved on to the next call is spared.
     fn stop_call(&mut self, id: HandlerId, status: Status, message: &str, timed_out: bool) {
         let front = |engine: &Self| engine.handlers[&id].handler.front().map(|job| job.call.id);
         let culprit = front(self);

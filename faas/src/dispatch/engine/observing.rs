@@ -1,4 +1,4 @@
-//! What handlers do, as the engine learns of it and tells the policy.
+//! Observes what handlers do, and reports it to the policy.
 
 use std::sync::Arc;
 use std::task::{self, Wake, Waker};
@@ -13,10 +13,10 @@ use crate::dispatch::policy::{HandlerId, PoolId, Sample};
 use crate::entity::activation::{Outcome, Status};
 use crate::sandbox::{Exit, Template, procfs};
 
-/// A call is given to another handler when one dies without beginning it, but not for ever.
+/// A call whose handler dies before beginning it is given to another, up to this many times.
 const MAX_DEAD_HANDLERS: u8 = 3;
 
-/// Turns a descriptor's readiness into a message, which spares each handler a task.
+/// Turns a descriptor's readiness into a message, so that no handler needs a task of its own.
 struct MessageWaker {
     message: fn(HandlerId) -> Message,
     handler: HandlerId,
@@ -34,16 +34,16 @@ pub(super) struct HandlerEntry {
     pub(super) pool: PoolId,
     on_bell: Waker,
     on_process: Waker,
-    /// What the policy was last told.
+    /// Whether the policy was last told that the handler is blocked.
     pub(super) is_blocked: bool,
-    /// Its wakes do not preempt.
+    /// The process is in SCHED_BATCH, so its wakes preempt nothing.
     pub(super) is_sched_batch: bool,
     /// When it was last seen to start a call, block or wake.
     pub(super) changed_at: Duration,
     /// Set from the end of a speculative stage until its turn.
     pub(super) parked: Option<Sample>,
     pub(super) last_call: Option<LastCall>,
-    /// Set if it came from another pool. It would die with that pool's template.
+    /// Keeps alive the template of the pool that the handler came from, which it would die with.
     pub(super) foreign_template: Option<Arc<Template>>,
 }
 
@@ -161,7 +161,7 @@ impl Engine {
         let core = entry.handler.take_core();
         let is_contaminated = has_finished && entry.handler.is_contaminated(self.now);
         if is_idle || is_blocked {
-            // A hold can cross the handler's own report. Left stopped, it would never wake.
+            // A handler can block or finish just as it is held. Left stopped, it would never wake.
             entry.handler.release(self.now);
         }
         if is_idle && has_finished {

@@ -19,19 +19,19 @@ use crate::sandbox::procfs;
 
 /// The cores go back to their governors when no call has had a deadline for this long.
 const DISUSE: Duration = Duration::from_secs(60);
-/// While an ordinary call waits, for an import or a core, every core is hurried this far ahead.
+/// While an unpaced call waits for an import or a core, all cores run at full speed for this long.
 const WAITING_HURRY: Duration = Duration::from_millis(10);
-/// Brief calls run on any core. When those with no deadline fill this share of one, all are hurried.
+/// When brief calls with no deadline use this share of one core, all cores run at full speed.
 const BRIEF_LOAD: f64 = 0.01;
-/// The kernel may take a handler from the core that it was steered to, most often at once.
+/// The kernel may move a handler just after it is steered, so its core is checked this much later.
 const SECOND_LOOK: Duration = Duration::from_millis(1);
 pub(super) const BRIEF_HURRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
-    /// The policy knows nothing of it.
+    /// The pacer holds the call, and the policy does not know of it.
     Gated,
-    /// It is in the policy's queue.
+    /// The call is in the policy's queue.
     Released,
     Posted(HandlerId),
 }
@@ -42,12 +42,12 @@ pub(super) struct Pacing {
     /// Set while this server is deciding its cores' frequencies.
     pub(super) pacer: Option<Pacer>,
     pub(super) last_wanted: Duration,
-    /// Of brief calls with no deadline, since the last renewal.
+    /// The running time of brief calls with no deadline, since the last renewal.
     pub(super) brief_running: Duration,
     pub(super) boosts: Boosts,
     renewed_at: Duration,
     calls: FxHashMap<CallId, Stage>,
-    /// Handlers that are due a second look, and when, soonest first.
+    /// When to check each steered handler's core, soonest first.
     looks: VecDeque<(Duration, HandlerId)>,
     steps: Vec<Step>,
 }
@@ -68,7 +68,7 @@ impl Pacing {
         }
     }
 
-    /// When time alone could change anything.
+    /// When the passing of time could next change the pacer's plan.
     pub(super) fn next_review(&self) -> Option<Duration> {
         let review = self.pacer.as_ref()?.next_review();
         Some(self.looks.front().map_or(review, |&(at, _)| at.min(review)))
@@ -103,7 +103,7 @@ impl Pacing {
         self.calls.entry(call).and_modify(|stage| *stage = Stage::Released);
     }
 
-    /// For a call that has been answered. Returns how it ran, if it was paced.
+    /// Forgets a call that has been answered. Returns its pace, if it was paced.
     pub(super) fn end(&mut self, call: CallId) -> Option<Pace> {
         let (pacer, job) = self.of(call)?;
         let pace = pacer.finished(job);
@@ -122,7 +122,7 @@ impl Engine {
         }
     }
 
-    /// Handlers are not pinned, so a frequency has to follow its call.
+    /// Finds a handler's core. Handlers are not pinned, so the frequency has to follow the call.
     pub(super) fn locate(&mut self, id: HandlerId) {
         let entry = self
             .handlers
@@ -133,7 +133,7 @@ impl Engine {
         }
     }
 
-    /// Tells the pacer which cores ordinary calls have. True if that is news.
+    /// Tells the pacer which cores have unpaced calls. True if that has changed.
     pub(super) fn report_ordinary_calls(&mut self) -> bool {
         let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
         let is_ordinary = |(id, _): &(HandlerId, CoreId)| {
@@ -165,7 +165,7 @@ impl Engine {
         self.pacing.steps = steps;
     }
 
-    /// A call that follows another in a handler is not the one that would be stopped or moved.
+    /// The handler that is running this call. A call that is queued behind another has none.
     fn handler_running(&self, call: CallId) -> Option<HandlerId> {
         let &Stage::Posted(id) = self.pacing.calls.get(&call)? else { return None };
         (self.handlers.get(&id)?.handler.front()?.key == call).then_some(id)
@@ -205,7 +205,7 @@ impl Engine {
         }
     }
 
-    /// Makes a call an ordinary one.
+    /// Takes a call from the pacer, so that it runs at full speed like any other.
     fn dismiss(&mut self, call: CallId) {
         let (handler, stage) = (self.handler_running(call), self.pacing.calls.get(&call).copied());
         self.pacing.end(call);
@@ -213,7 +213,8 @@ impl Engine {
             self.release(call);
         } else if let Some(id) = handler {
             let handler = &mut self.handlers.get_mut(&id).expect("it was just found").handler;
-            // It has run at more than one speed, in unknown parts.
+            // The call has run at several speeds for unknown times, so nothing can be learnt from
+            // it.
             handler.front_mut().into_iter().for_each(|job| job.is_sampled = false);
             if handler.is_held() {
                 self.policy.asked(id, handler.blocks());
@@ -229,7 +230,7 @@ impl Engine {
         !due.is_empty()
     }
 
-    /// So that the policy's queue, where they will be looked for, has them.
+    /// Passes expired and cancelled calls to the policy's queue, where the engine refuses them.
     pub(super) fn dismiss_expired(&mut self) {
         self.dismiss_where(|engine, call, stage| {
             let context = || &engine.waiting[&call].call.context;
@@ -237,7 +238,7 @@ impl Engine {
         });
     }
 
-    /// A call that has started may hold a lock, so its slack is no reason to hold it for long.
+    /// Ends long holds. A started call may own a lock, however much slack it has.
     pub(super) fn dismiss_overheld(&mut self) {
         self.dismiss_where(|engine, call, _| {
             let handler = engine.handler_running(call).map(|id| &engine.handlers[&id].handler);
@@ -245,8 +246,8 @@ impl Engine {
         });
     }
 
-    /// A call that has a core and can get no handler may be waiting for the one that it displaced.
-    /// True if there was any.
+    /// Dismisses calls that have a core but no handler: the call that they displaced may have it.
+    /// True if there were any.
     pub(super) fn dismiss_stuck(&mut self) -> bool {
         let is_starting = |engine: &Self, call| {
             let pool = engine.pools.of(&engine.waiting[&call].call.action);
@@ -259,7 +260,7 @@ impl Engine {
             })
     }
 
-    /// Where a handler that the policy would run on `core` is to run.
+    /// The core for a handler that the policy would run on `core`. The pacer may choose another.
     pub(super) fn paced_core(
         &mut self,
         id: HandlerId,
@@ -278,7 +279,7 @@ impl Engine {
         placement
     }
 
-    /// For when the policy has run all that it can. True if the pacer must plan again.
+    /// Speeds the cores up if unpaced calls still wait after a plan. True if the pacer must replan.
     pub(super) fn hurry_for_waiting(&mut self) -> bool {
         let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
         let is_unposted = |stage: &&Stage| !matches!(stage, Stage::Posted(_));
@@ -296,7 +297,7 @@ impl Engine {
         }
     }
 
-    /// `have_changed` says that the cores have.
+    /// Takes the agent's latest offer. `have_changed` says whether the node's cores have changed.
     pub(super) fn renew_pacing(&mut self, have_changed: bool) {
         let (power_info, pacing) = (self.services.allocator.power_info(), &mut self.pacing);
         let [old, new] =

@@ -41,15 +41,15 @@ pub(super) struct Pool {
     pub(super) deployed: Arc<Deployed>,
     pub(super) template: Arc<Template>,
     pub(super) last_called: Duration,
-    /// This and the next are totals.
+    /// The pool's finished calls, and their total running time.
     pub(super) calls: u64,
     pub(super) running: Duration,
-    /// Set once a call of it has had a deadline.
+    /// Set once one of the pool's calls has had a deadline.
     pub(super) history: Option<PoolHistory>,
     pub(super) retention: Retention,
     /// The only cores that its handlers may use, if it is capped.
     pub(super) allowed_cores: Vec<CoreId>,
-    /// Who waits for its first handler, with no call to run.
+    /// Requests to load the action, which wait for its first handler and run nothing.
     warming: Vec<Job>,
 }
 
@@ -119,7 +119,7 @@ impl Engine {
         };
         let filters = self.services.filters.clone().filter(|_| pool.deployed.is_filtered);
         let (template, outbox) = (Arc::clone(&pool.template), self.outbox.clone());
-        // Admission does not see recovered calls, warming, or the stages of a workflow.
+        // Checked here too, because recovered calls, warming and workflow stages bypass admission.
         if let Err(reason) = (self.services.launch_check)(&pool.deployed) {
             let refused = Err(LaunchError::Refused(reason));
             return drop(outbox.send(Message::Spawned(id, Box::new(refused))));

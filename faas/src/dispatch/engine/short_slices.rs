@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use manx_host::scheduling;
 
-/// How long after the last long call the thread stays urgent.
+/// How long after the last long call the thread keeps its short time slices.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(super) struct ShortSlices {
-    /// The dispatcher can move between the server's threads.
+    /// The threads that have short slices. The engine's task can move between the server's threads.
     threads: Vec<ThreadId>,
     last_needed: Duration,
 }

@@ -17,8 +17,8 @@ const LOAD_MEMORY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub(super) struct Load {
-    /// By calls that have ended since it was last measured. Early stages do not count, or
-    /// speculation would take itself for load.
+    /// The running time of calls that have ended since the last measurement. Early stages do not
+    /// count, or speculation would throttle itself.
     pub(super) running: Duration,
     measured_at: Duration,
 }
@@ -53,12 +53,12 @@ impl Engine {
         }
     }
 
-    /// The share of the cores' time that calls have had.
+    /// Updates the moving average of the share of the cores' time that calls use.
     pub(super) fn measure_load(&mut self) {
         let elapsed = self.now - std::mem::replace(&mut self.load.measured_at, self.now);
         let capacity = elapsed.as_secs_f32() * self.cores.len() as f32;
         let pools = self.pools.by_id.keys().map(|&pool| self.policy.counts(pool).running);
-        // Long calls show only in the second, and brief ones mostly in the first.
+        // Brief calls show as time that has ended, and long ones only as cores that are full now.
         let ended = std::mem::take(&mut self.load.running).as_secs_f32() / capacity;
         let is_saturated = self.policy.has_long_work()
             && pools.sum::<usize>() >= self.cores.len()

@@ -15,7 +15,7 @@ use crate::sandbox::procfs;
 use crate::speculation::Turn;
 
 impl Engine {
-    /// For a stage whose turn has come. `early` is what has been run of it so far.
+    /// Checks whether a stage whose turn has come shares files. `early` is its early run, if any.
     pub(super) fn check_files(&self, action: &Deployed, early: Option<&Arc<Turn>>) {
         let handler = |id| &self.handlers[&id].handler;
         let ordinary = self.pools.of(action).and_then(|pool| self.policy.next_handler(pool));
@@ -50,8 +50,8 @@ impl Engine {
     }
 }
 
-/// For a call that has left files. If it was a stage, this notes that of its action, and returns
-/// the call as it would have been made without speculation.
+/// Notes that a stage's action leaves files, and returns the call as it would have been made
+/// without speculation.
 pub(super) fn as_ordinary(call: &Call) -> Option<Call> {
     call.action.note_kept_files();
     // A trial has pools of its own.

@@ -1,5 +1,4 @@
-//! Tells the agent of the functions that are loaded, and takes in their tiles and what manx_tile
-//! has seen.
+//! Reports loaded functions to the agent, and reads their cache tiles and manx_tile's events.
 
 use std::sync::Weak;
 use std::time::Duration;
@@ -16,7 +15,7 @@ use super::pools::Pool;
 use crate::dispatch::policy::{Policy, PoolId};
 use crate::entity::action::Exec;
 
-/// The agent finds further handlers as their template's descendants.
+/// How many handlers a report names. The agent finds the rest as their template's descendants.
 const NAMED_HANDLERS: usize = 4;
 const REVISION_DIGITS: usize = 16;
 /// The most recently called are reported, which keeps a request within the agent's limit.
@@ -25,7 +24,7 @@ const MAX_REPORTED: usize = 2048;
 #[derive(Debug, Default)]
 pub(super) struct TileModule {
     device: Weak<TileDevice>,
-    /// Its thread ids are ours only if the agent is in our pid namespace.
+    /// The module's thread ids match ours only if the agent is in our pid namespace.
     knows_our_pids: bool,
     /// For each core, the version of its table and the number of its next event.
     seen: FxHashMap<CoreId, (u32, u64)>,
@@ -118,7 +117,7 @@ impl Engine {
                     && entry.handler.is_unexplained()
             })
         };
-        // A thread may block while its process works on, so this is a reason to look and no more.
+        // One thread may block while its process works on, so an event only prompts a check.
         for id in Vec::from_iter(self.busy.iter().copied().filter(has_news)) {
             self.examine(id);
         }

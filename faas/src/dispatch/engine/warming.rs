@@ -1,4 +1,4 @@
-//! The engine's part in [`crate::warming`]: it counts, times, and loads and unloads as it is told.
+//! The engine's part in [`crate::warming`]: it counts and times calls, and resizes pools on order.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -31,19 +31,19 @@ pub(crate) struct Demand {
 
 #[derive(Debug)]
 pub(crate) struct PoolOrder {
-    /// It is never run.
+    /// Names the action to load. It is never run.
     pub(crate) call: Call,
     pub(crate) handlers: usize,
 }
 
-/// What keeps a pool loaded, or lets it go, besides its keep-alive.
+/// What keeps a pool loaded, or unloads it early, besides its keep-alive.
 #[derive(Debug)]
 pub(super) struct Retention {
-    /// Since the last survey.
+    /// Calls since the last survey.
     calls: u32,
     leased_until: Duration,
     is_dismissed: bool,
-    /// A workflow that has yet to reach it.
+    /// A running workflow that has yet to reach this pool's action.
     awaited_by: Weak<()>,
     /// Set until its first handler is up.
     loading_since: Option<Duration>,
@@ -52,7 +52,7 @@ pub(super) struct Retention {
 
 type SharedStage = Arc<Mutex<Stage>>;
 
-/// The times of each revision that has been loaded.
+/// The measured load and run times of each revision that has been loaded.
 #[derive(Debug, Default)]
 pub(crate) struct Timings(Mutex<FxHashMap<Instance, (Arc<Deployed>, SharedStage)>>);
 
@@ -72,7 +72,7 @@ impl Timings {
 }
 
 impl Demand {
-    /// With one handler, and for each further one. It reads page tables, and so is slow.
+    /// The pool's memory with one handler, and that of each further one. This reads page tables.
     pub(crate) fn measure_mib(&self) -> Option<(f64, f64)> {
         let mib = |&pid: &Pid| procfs::proportional_bytes(pid) as f64 / MIB as f64;
         let each = self.handlers.iter().map(mib).sum::<f64>() / self.handlers.len() as f64;
@@ -118,7 +118,7 @@ impl Drop for Retention {
 }
 
 impl Engine {
-    /// For each handler that comes up.
+    /// Records the time and memory of a pool's load, when its first handler is up.
     pub(super) fn note_loaded(&mut self, id: PoolId, handler: Pid) {
         let Some(pool) = self.pools.by_id.get_mut(&id) else { return };
         let is_timed = self.config.warming.stages == Stages::JustInTime;
@@ -128,7 +128,7 @@ impl Engine {
         (stage.is_loaded, stage.mib) = (true, procfs::own_bytes(handler) as f64 / MIB as f64);
     }
 
-    /// A pool that goes between surveys has still been called.
+    /// Keeps the demand of a pool that is unloaded between two surveys.
     pub(super) fn note_unloaded(&mut self, mut pool: Pool) {
         if self.config.warming.policy != Policy::KeepAlive && pool.retention.calls > 0 {
             let entry = self.unsurveyed.entry(pool.deployed.instance());
@@ -165,7 +165,7 @@ impl Engine {
             let id = found.or_else(|| (handlers > 0).then(|| self.pool_for(&call)));
             let Some(id) = id else { continue };
             let retention = &mut self.pool(id).retention;
-            // A call since the survey is news that the order does not allow for.
+            // The order did not know of calls since the survey, so they keep the pool loaded.
             retention.is_dismissed = handlers == 0 && retention.calls == 0;
             let until = self.now + lease;
             self.pool(id).retention.leased_until = until;

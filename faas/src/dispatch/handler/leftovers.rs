@@ -23,14 +23,14 @@ const MAX_HANDLES: usize = 256;
 /// A handler adopts its function's orphans, but cannot wait for them without taking exit statuses
 /// that the function may want.
 const MAX_ZOMBIES: usize = 128;
-/// A look takes tens of microseconds, which a function that fails all the time must not pay always.
+/// The least time between checks. One takes tens of microseconds, too much for every failure.
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How a call ended.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Ending {
     Succeeded,
-    /// Many functions answer bad input so. These count only while they follow each other.
+    /// Many functions answer bad input this way, so only consecutive ones count.
     ReturnedError,
     Raised,
 }
@@ -38,7 +38,7 @@ pub(super) enum Ending {
 #[derive(Debug)]
 pub(super) struct Leftovers {
     files: Files,
-    /// Of the files as the import left them.
+    /// The fingerprint of the files as the import left them.
     at_start: Option<Fingerprint>,
     raised: u32,
     errors_in_a_row: u32,
@@ -58,7 +58,7 @@ impl Leftovers {
         }
     }
 
-    /// True too if that cannot be told.
+    /// Also true if the files cannot be compared.
     pub(super) fn have_files_changed(&self) -> bool {
         self.at_start.is_none() || self.files.fingerprint() != self.at_start
     }
@@ -72,7 +72,7 @@ impl Leftovers {
         self.has_new_failure = true;
     }
 
-    /// Whether they could explain the latest failures.
+    /// Whether what calls left behind could explain the latest failures.
     pub(super) fn are_suspect(&mut self, pid: Pid, now: Duration) -> bool {
         let failures = self.raised.saturating_add(self.errors_in_a_row);
         if !self.has_new_failure || (failures > MAX_FAILURES && now < self.next_look) {

@@ -40,7 +40,7 @@ use crate::speculation::Turn;
 pub(super) struct Handler {
     process: CellProcess,
     ring: Ring,
-    /// Every write makes a new edge, so the counter is never read.
+    /// The eventfd that the handler writes to. It is edge-triggered, so its counter is never read.
     bell: AsyncFd<OwnedFd>,
     output_splitter: OutputSplitter,
     pub(super) limits: Limits,
@@ -48,24 +48,24 @@ pub(super) struct Handler {
     pub(super) is_single_use: bool,
     import: Option<Import>,
     ready_at: Duration,
-    /// The call in progress, then its followers.
+    /// The call in progress, then those queued behind it.
     jobs: VecDeque<Box<Job>>,
-    /// When the first of them came to the front.
+    /// When the call in progress reached the front of the queue.
     front_since: Duration,
     held: Stopwatch,
     is_stopped: bool,
     has_asked: bool,
-    /// When its newest call was posted.
+    /// Whether the handler was asleep when its newest call was posted.
     was_asleep: bool,
-    /// Waits that the handler did not announce.
+    /// Time in waits that the handler did not announce.
     found_asleep: Stopwatch,
     pinned_to: Option<CoreId>,
     /// Unless it is empty, the handler never leaves these cores.
     pub(super) allowed_cores: Vec<CoreId>,
-    /// Where it went to sleep when it asked for a place.
+    /// The core on which the handler went to sleep when it asked to run.
     waiting_on: Option<CoreId>,
     filter: Option<EffectFilter>,
-    /// Unless it is single-use.
+    /// `None` for a single-use handler.
     leftovers: Option<Leftovers>,
 }
 
@@ -148,7 +148,7 @@ impl Handler {
         self.jobs.front_mut().map(Box::as_mut)
     }
 
-    /// Unlike the front, this is right even if the handler's bell has not been heard yet.
+    /// Unlike [`Self::front`], this skips calls that have finished and are not yet collected.
     pub(super) fn in_progress(&self) -> Option<&Job> {
         self.jobs.get(self.ring.finished()).map(Box::as_ref)
     }
@@ -212,7 +212,7 @@ impl Handler {
         self.process.signal(Signal::SIGSTOP);
     }
 
-    /// True once each time that the call wakes and holds itself.
+    /// True once for each time that the call wakes and stops itself to ask for a core.
     pub(super) fn take_request(&mut self, now: Duration) -> bool {
         let is_new = !self.has_asked && !self.jobs.is_empty() && self.ring.is_asking();
         if is_new {
@@ -261,19 +261,19 @@ impl Handler {
         (self.ring.finished() > 0).then(|| self.ring.take_core())?
     }
 
-    /// Confines the handler for its wake, unless that would leave it on `core` anyway.
+    /// Pins the handler to `core` for its wake, unless it would wake there anyway.
     pub(super) fn steer(&mut self, core: CoreId) {
         if self.waiting_on.take() != Some(core) {
             self.pin(core);
         }
     }
 
-    /// Notes what the kernel says of the process. That matters only if the handler said nothing.
+    /// Notes whether /proc shows the process asleep. That counts only for an unannounced wait.
     pub(super) fn set_asleep(&mut self, is_asleep: bool, now: Duration) {
         self.found_asleep.set(is_asleep && self.is_unexplained(), now);
     }
 
-    /// If it is asleep, nothing that the server knows of is the reason.
+    /// True if the handler has a call and the server knows of no reason for it to be asleep.
     pub(super) fn is_unexplained(&self) -> bool {
         !(self.jobs.is_empty() || self.is_held() || self.ring.is_blocked())
     }
@@ -380,7 +380,7 @@ impl Handler {
         outcome.logs = self.output_splitter.log.finish();
         if let Some(import) = self.import.take() {
             outcome.logs.splice(..0, import.logs);
-            // A handler that was ready beforehand kept nobody waiting.
+            // Only a call that arrived before the handler was ready has waited for the import.
             if job.submitted < self.ready_at {
                 outcome.init = Some(import.duration);
                 outcome.duration += import.duration;

@@ -29,7 +29,7 @@ impl Unassigned {
 pub(super) struct OutputSplitter {
     output: Output,
     unassigned: [Unassigned; STREAMS],
-    /// Of the call in progress.
+    /// The log of the call in progress.
     pub(super) log: Log,
 }
 
@@ -52,7 +52,7 @@ impl OutputSplitter {
         self.unassigned.each_ref().map(|it| it.end)
     }
 
-    /// Gives each stream up to its offset to the call in progress, or to nobody if there is none.
+    /// Moves each stream's bytes up to `ends` into the current call's log, or drops them if idle.
     pub(super) fn assign(&mut self, ring: &mut Ring, ends: [u64; STREAMS], has_call: bool) {
         for (stream, (unassigned, end)) in self.unassigned.iter_mut().zip(ends).enumerate() {
             while unassigned.end < end

@@ -16,11 +16,11 @@ pub const MAX_DELAY: Duration = Duration::from_millis(300);
 /// A late call keeps its place until it has made up this much, so that places change seldom.
 pub(super) const SLICE: Duration = Duration::from_millis(20);
 
-/// A call's delay, as a reading of whichever clock moves it. Nothing is updated as time passes.
+/// A call's delay, stored as an offset from a clock, so that nothing is updated as time passes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Delay(Duration);
 
-/// A pool's part of the reckoning.
+/// The delays of one pool's calls.
 #[derive(Debug, Default)]
 pub(super) struct Delays {
     /// What a call would have gained by running ever since the pool was made.
@@ -79,13 +79,13 @@ impl Delays {
 }
 
 impl Policy {
-    /// Right once the handler's pool has accrued up to now.
+    /// The delay of the handler's call. Its pool must have accrued up to now.
     pub(super) fn delay(&self, id: HandlerId) -> Duration {
         let handler = &self.handlers[&id];
         self.pools[&handler.pool].delays.read(handler.delay, handler.state, self.now)
     }
 
-    /// For a handler that goes on to its next call.
+    /// Resets the delay of a handler that goes on to its next call.
     pub(super) fn forget_delay(&mut self, id: HandlerId) {
         let handler = self.handlers.get_mut(&id).expect("lists hold only live handlers");
         let delays = &mut self.pools.get_mut(&handler.pool).expect("it has a handler").delays;

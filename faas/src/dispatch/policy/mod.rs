@@ -44,9 +44,9 @@ pub struct CallId(pub u64);
 /// A call's place in line. The least ticket is served first.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Ticket {
-    /// How many functions wait above it. Each holds a handler until it ends, so deeper goes first.
+    /// How many functions wait for the call. Each holds a handler meanwhile, so deeper goes first.
     pub depth: Reverse<u16>,
-    /// With one allowance for every call, earliest deadline first is oldest first.
+    /// Every call may wait equally long, so earliest deadline first is also oldest first.
     pub deadline: Duration,
     pub call: CallId,
 }
@@ -55,8 +55,8 @@ pub struct Ticket {
 pub enum Decision {
     /// Hand the call to the handler, behind any that it has.
     Post { handler: HandlerId, call: CallId },
-    /// Let the handler run, on this core. Unless the choice is firm, the calls are so brief that
-    /// any core will do.
+    /// Let the handler run on this core. Without `must_steer`, its calls are so brief that any core
+    /// will do.
     Run { handler: HandlerId, core: CoreId, must_steer: bool },
     /// Stop the handler until the next `Run`, or until it is seen to be blocked or idle.
     Hold { handler: HandlerId },
@@ -106,7 +106,7 @@ enum State {
 struct Handler {
     pool: PoolId,
     state: State,
-    /// The call in progress, then its followers.
+    /// The call in progress, then those queued behind it (its followers).
     calls: VecDeque<Ticket>,
     /// When the state or the call in progress last changed.
     since: Duration,
@@ -267,7 +267,7 @@ impl Policy {
             return;
         }
         let has_moved = matches!(state, State::Running(assumed) if assumed != core);
-        // One that only woke to ask for a place has not touched its state yet.
+        // A handler that woke only to ask for a core has not yet touched its cached state.
         if !matches!(state, State::Held(_)) {
             self.note_run(id, core, has_moved);
         }
@@ -312,7 +312,7 @@ impl Policy {
         self.pools[&pool].profile.brief_stretches()
     }
 
-    /// True while the plan counts on something happening soon, and must be remade if it does not.
+    /// True while the plan expects something to happen soon, and must be remade if it does not.
     pub fn needs_ticks(&self) -> bool {
         self.long_running(&self.running).count() < self.running.len()
             || self.has_followers()
@@ -333,7 +333,7 @@ impl Policy {
         self.long_running(&self.running).next().is_some()
     }
 
-    /// Those calls' handlers, each with its core.
+    /// The handlers of the running calls that are not brief, each with its core.
     pub fn occupants(&self) -> impl Iterator<Item = (HandlerId, CoreId)> {
         self.long_running(&self.running).filter_map(|id| Some((id, self.handlers[&id].last_core?)))
     }

@@ -1,4 +1,4 @@
-//! Gives ready calls their places on cores.
+//! Chooses which ready calls run, and on which cores.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ impl Policy {
         let is_saturated = !self.backlogged.is_empty() && self.is_saturated();
         self.backlogged.retain(|id| {
             let Some(pool) = self.pools.get_mut(id) else { return false };
-            // Calls that only just started can fill the cores; held ones show real surplus.
+            // Calls that have only just started can fill the cores, but held calls prove a surplus.
             if pool.waiting.is_empty() || !pool.held.is_empty() {
                 (pool.stalled_since, pool.bound_doublings) = (None, 0);
             } else if is_saturated {
@@ -49,8 +49,9 @@ impl Policy {
         self.now.saturating_sub(self.handlers[&id].since) > OVERDUE
     }
 
-    /// Moves handlers that share a core to empty ones, unless they wait for its state. None
-    /// waits while another is held: the empty core would be lent and taken back at every plan.
+    /// Moves handlers that share a core to empty ones, except those that wait for a warm cache.
+    /// None may wait while a call is held, or every plan would lend the empty core and take it
+    /// back.
     fn spread(&mut self) {
         while self.cores.empty() > 0 {
             let is_any_held = || self.backlogged.iter().any(|id| self.counts(*id).held > 0);
@@ -64,13 +65,13 @@ impl Policy {
         }
     }
 
-    /// Cores with nothing on them, unless brief calls, which may be on any core, could fill them.
+    /// The number of empty cores, less those that brief calls, which run anywhere, may be using.
     fn unused_cores(&self) -> usize {
         let brief = self.running.iter().filter(|&&id| !self.must_steer(id)).count();
         self.cores.empty().min(self.cores.len().saturating_sub(brief))
     }
 
-    /// There is a call that is not brief for every core.
+    /// Whether there are at least as many long-running calls as cores.
     fn is_saturated(&self) -> bool {
         self.long_running(&self.running).count() >= self.cores.len()
     }
@@ -83,7 +84,7 @@ impl Policy {
         }
     }
 
-    /// Unowned cores go at once to a pool that was calm and now has calls waiting too long.
+    /// Gives unowned cores at once to a pool that was not overloaded and now has calls waiting.
     fn draw_on_reserve(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
         let is_spike = !pool.was_overloaded
@@ -169,8 +170,8 @@ impl Policy {
         }
     }
 
-    /// Leaves out handlers that should block or finish sooner than they could be stopped. Those
-    /// are not held, and nothing is held for them.
+    /// Leaves out handlers that should block or finish sooner than they could be stopped. The
+    /// policy never holds those, and holds no other call to make room for them.
     pub(super) fn long_running<'a>(
         &'a self,
         running: &'a [HandlerId],
@@ -246,7 +247,8 @@ impl Policy {
         if depth == 1 || pool.is_exclusive || pool.waiting.is_empty() || !pool.held.is_empty() {
             return;
         }
-        // A borrowed core that its owner wants is left to run dry.
+        // When cores are short, handlers on borrowed cores get no more calls, so the owners get
+        // them back.
         let is_crowded = self.running.len() > self.cores.len();
         let feedable = if is_crowded { pool.entitled() } else { usize::MAX };
         for index in 0..pool.running.len().min(feedable) {

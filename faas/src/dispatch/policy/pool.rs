@@ -49,7 +49,7 @@ pub(super) struct Pool {
     pub(super) l2_ways: Option<u32>,
     /// Since when the admission bound has been leaving a core without real work.
     pub(super) stalled_since: Option<Duration>,
-    /// How often that has doubled the bound since the pool last had calls held.
+    /// How often a stall has doubled the bound since the pool last had calls held.
     pub(super) bound_doublings: u32,
     pub(super) usage: Usage,
     accrued_at: Duration,
@@ -83,7 +83,7 @@ impl Pool {
         self.admitted() + self.idle.len() + self.starting
     }
 
-    /// Waiting calls that functions have made.
+    /// How many waiting calls were made by other functions.
     pub(super) fn nested(&self) -> usize {
         self.waiting.partition_point(|ticket| ticket.depth.0 > 0)
     }

@@ -7,9 +7,9 @@ pub(super) const HIGH_READY: f64 = 0.4;
 /// The share below which it can spare some.
 pub(super) const LOW_READY: f64 = 0.1;
 
-/// Waking a handler costs about this much, so for a shorter call it does not pay.
+/// Waking a handler costs about this much, so shorter calls are queued behind running ones.
 const BRIEF: Duration = Duration::from_micros(150);
-/// Holding a call and resuming it leaves a core without work for nearly half of this.
+/// Shorter work is never held: holding and resuming a call idles a core for nearly half of this.
 pub const BRIEF_STRETCH: Duration = Duration::from_micros(500);
 /// One slow call among brief ones counts as no longer than this.
 const OUTLIER: Duration = Duration::from_millis(2);
@@ -91,7 +91,7 @@ impl Profile {
         self.brief_stretches
     }
 
-    /// Calls set off their first wait almost at once, and have longer work to do after it.
+    /// Whether calls begin their first wait almost at once, and do their longer work after it.
     pub(super) fn blocks_first(&self) -> bool {
         self.is_brief_after(0)
             && self.estimate.is_some_and(|mean| mean.blocked > mean.running / 2.0)

@@ -3,7 +3,7 @@
 use super::profile::{HIGH_READY, LOW_READY, whole};
 use super::{Policy, PoolId};
 
-/// Less of a core than this is served by borrowing alone.
+/// A pool that uses less of a core than this owns none, and only borrows.
 const NEGLIGIBLE_LOAD: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug)]

@@ -42,7 +42,7 @@ impl Policy {
         self.pools.get(&pool)?.idle.last().copied()
     }
 
-    /// Makes a handler the next of another pool. False unless it is idle.
+    /// Moves a handler to another pool, whose next call it will get. False unless it is idle.
     pub fn transfer(&mut self, id: HandlerId, to: PoolId) -> bool {
         let Some(handler) = self.handlers.get_mut(&id).filter(|it| it.state == State::Idle) else {
             return false;
@@ -65,7 +65,7 @@ impl Policy {
         self.top_up(id);
     }
 
-    /// The most calls that it has had in progress at once, since the last call of this.
+    /// The most calls that the pool has had in progress at once, since this was last called.
     pub fn take_peak(&mut self, id: PoolId) -> usize {
         let take = |pool: &mut Pool| {
             let admitted = pool.admitted();
@@ -74,7 +74,8 @@ impl Policy {
         self.pools.get_mut(&id).map_or(0, take)
     }
 
-    /// One at a time, and only once the import is known to work.
+    /// Grows a pool towards its kept size, one handler at a time and only after an import has
+    /// worked.
     fn top_up(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
         let is_short = (1..pool.kept_at(self.now)).contains(&pool.size()) && pool.starting == 0;
@@ -134,7 +135,7 @@ impl Policy {
     }
 
     /// The admission bound assumes that blocked calls wake at an even pace. When they do not, it
-    /// would leave cores idle, so each spell of that doubles it.
+    /// leaves cores idle, so each such stall doubles it.
     fn widen_if_stalled(&mut self, id: PoolId) {
         let (now, is_bound) = (self.now, self.admission_room(id) == 0);
         let pool = self.pool_mut(id);
@@ -196,7 +197,7 @@ impl Policy {
         }
     }
 
-    /// For a handler that has just become idle.
+    /// Retires a handler that has just become idle, if it is spent or was given beyond the limits.
     pub(super) fn retire_if_spent(&mut self, handler: HandlerId) {
         let Handler { pool: id, is_spent, .. } = self.handlers[&handler];
         if is_spent || self.pools[&id].overdraft > 0 && !self.is_next_the_deepest(id) {
@@ -254,7 +255,7 @@ impl Policy {
     /// gives one up only to a pool with none, and its last one only to an older call. One that
     /// has a nested call waiting gives up none.
     fn make_room(&mut self, newcomer: PoolId) -> bool {
-        // An overdrawn node needs more than one to go.
+        // If handlers were given beyond the limit, more than one has to go.
         while self.is_full() {
             let Some(handler) = self.handler_to_give_way(newcomer) else { return false };
             self.retire(handler);

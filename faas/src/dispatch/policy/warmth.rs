@@ -1,4 +1,4 @@
-//! Places calls by what each L2 still holds of their function.
+//! Places calls by warmth: how much of their function each core's L2 cache still holds.
 
 use std::time::Duration;
 
@@ -16,26 +16,27 @@ const MIN_QUEUE_TIME: Duration = Duration::from_micros(250);
 pub(super) struct Warmth {
     /// For each core, by number, the first core of its L2. Any other core has an L2 to itself.
     leaders: Vec<CoreId>,
-    /// By leader.
+    /// What each L2 holds, by its first core.
     tables: FxHashMap<CoreId, StatesTable>,
     all_ways: u32,
-    /// Set while the tables are manx_tile's, to the number that its functions count from.
+    /// Set while the tables come from manx_tile: the id that it gives this server's function zero.
     first_function: Option<u64>,
 }
 
-/// A place for a call, and what it will find there.
+/// How a call was placed on its core.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Placement {
-    /// `None` if it is not known, or if the core is shared, so that the time teaches nothing.
+    /// The warmth that it finds. `None` if unknown, or if the core is shared and its time would
+    /// mislead.
     pub(super) warmth: Option<f64>,
-    /// Set if it waits for a busy core: when an idle one may take it.
+    /// Set if the call waits for a busy core: the time from which an idle core may take it.
     pub(super) steal_at: Option<Duration>,
     /// The kernel would wake it somewhere else.
     needs_steering: bool,
 }
 
 impl PoolId {
-    /// What the agent knows the pool by.
+    /// The id by which the agent knows the pool.
     #[expect(clippy::cast_possible_truncation, reason = "live pools are never 2^32 apart")]
     pub fn function(self) -> u32 {
         self.0 as u32
@@ -60,7 +61,7 @@ impl Warmth {
         table.map(|table| table.estimate(self.function(pool), self.ways(tile))).unwrap_or_default()
     }
 
-    /// Returns the warmth that it found.
+    /// Records that the pool runs on this core, and returns the warmth that it found there.
     fn activate(&mut self, core: CoreId, pool: PoolId, tile: Option<u32>) -> f64 {
         let (function, ways, all) = (self.function(pool), self.ways(tile), self.all_ways);
         let leader = self.leader(core);
@@ -72,7 +73,7 @@ impl Warmth {
 }
 
 impl Policy {
-    /// Turns placement by state on. `leaders` has the first core of each core's L2.
+    /// Turns on placement by warmth. `leaders` has the first core of each core's L2.
     pub fn follow_warmth(&mut self, leaders: Vec<CoreId>, all_ways: u32) {
         let tables = FxHashMap::default();
         self.warmth = Some(Warmth { leaders, tables, all_ways, first_function: None });
@@ -101,7 +102,7 @@ impl Policy {
         self.handlers.get(&id).is_some_and(|handler| handler.placement.needs_steering)
     }
 
-    /// It is to wait for the call that has its core, and not to preempt it.
+    /// Whether the handler is to wait for the call that has its core, and not preempt it.
     pub fn is_queued(&self, id: HandlerId) -> bool {
         self.handlers.get(&id).and_then(|it| it.placement.steal_at).is_some_and(|at| self.now < at)
     }
@@ -116,8 +117,7 @@ impl Policy {
                 .any(|id| self.handlers[id].placement.steal_at.is_some())
     }
 
-    /// Until these calls should have blocked or ended. One that is late is expected to take as
-    /// long again.
+    /// The expected time until these calls block or end. An overdue one is given its overrun again.
     fn wait_for(&self, running: &[HandlerId]) -> Option<Duration> {
         let left = |id: &HandlerId| {
             let handler = &self.handlers[id];
@@ -128,8 +128,8 @@ impl Policy {
         (!running.is_empty()).then(|| running.iter().map(left).sum())
     }
 
-    /// The kernel shares a crowded core out in slices, so the number of calls on one says more
-    /// than their lengths do. State decides among equals, and is waited for only behind one call.
+    /// The kernel shares a crowded core out in slices, so the number of calls on it matters most.
+    /// Warmth decides among equals, and a call waits for a warm core only behind a single other.
     pub(super) fn choose_placement(&self, id: HandlerId) -> (CoreId, Placement) {
         let handler = &self.handlers[&id];
         let (pool, last) = (&self.pools[&handler.pool], handler.last_core);
@@ -185,7 +185,7 @@ impl Policy {
         let handler = self.handler_mut(id);
         let (pool, placement) = (handler.pool, std::mem::take(&mut handler.placement));
         let pool = self.pool_mut(pool);
-        // A first call imports modules.
+        // A pool's first call imports modules, so it is not typical.
         if let Some(warmth) = placement.warmth.filter(|_| pool.profile.has_run) {
             let stretch = sample.running / sample.stretches.blocks.saturating_add(1);
             pool.run_times.observe(warmth, stretch);

@@ -28,7 +28,7 @@ pub(crate) struct Nesting {
 }
 
 impl Nesting {
-    /// A workflow in a conductor, and a conductor in a workflow, count their own length.
+    /// Starts a new count of actions: a workflow and a conductor do not share their limits.
     pub(super) fn at(depth: usize) -> Self {
         Self { depth, ..Self::default() }
     }

@@ -26,11 +26,11 @@ use crate::dispatch::{Call, Context};
 use crate::entity::activation::{Activation, ActivationId, Outcome};
 use crate::entity::deployed::Deployed;
 
-/// What an invocation may bring besides its request.
+/// Whether an invocation can be resumed, or was made by a stage of a workflow.
 pub(super) enum Origin {
     Plain,
     Resumable(Box<Journal>),
-    /// A stage waits for it, and may have had it started early.
+    /// A stage has called this action and waits for it. The call may already have started early.
     Stage(Box<HeadStage>),
 }
 
@@ -137,7 +137,8 @@ impl Executor {
                 self.functions.run(call).await
             };
         };
-        // What it will run is not known, so no slack can be given out.
+        // A conductor's steps are not known in advance, so each is due at once and runs at full
+        // speed.
         let context =
             Context { parent: Some(id), due: context.due.map(|_| Duration::ZERO), ..context };
         Box::pin(self.conduct(&of, own_runs, payload, context, nesting)).await

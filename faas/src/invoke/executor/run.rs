@@ -21,7 +21,7 @@ use crate::workflow::timeline::Timeline;
 /// Inline functions and branches are cheaper than actions, so a run may have more of them.
 const SMALL_STEPS_PER_STEP: usize = 10;
 
-/// It ends the invocation, whatever handlers are around it.
+/// An answer that ends the whole invocation. No `try` in the workflow catches it.
 pub(super) type Abort = Answer;
 
 /// What all the branches of one invocation share.
@@ -58,7 +58,7 @@ impl Scope {
         Self { id, workflow, whole, own_due: None, deadlines, visits: FxHashMap::default() }
     }
 
-    /// When this visit to a site should end.
+    /// Counts a visit to a site, and returns when that visit should end.
     pub(super) fn visit(&mut self, site: usize) -> Option<Duration> {
         let deadlines = self.deadlines.as_ref()?;
         let visits = self.visits.entry(site).or_default();

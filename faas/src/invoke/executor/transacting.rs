@@ -28,7 +28,8 @@ impl Executor {
         let run = async |transaction: Arc<dyn TransactionHandle>| {
             let context = Context { transaction: Some(transaction), ..context.clone() };
             let (of, nesting) = (Arc::clone(&of), &mut Nesting::at(depth));
-            // Stored steps would be no use after a crash, as their writes would be gone.
+            // No journal is passed: after a crash, the stored steps' uncommitted writes would be
+            // gone.
             Box::pin(self.execute_body(id, of, payload.clone(), context, nesting, None)).await
         };
         if let Some(outer) = &context.transaction {
@@ -47,12 +48,12 @@ impl Executor {
                 return earlier;
             }
             if key.is_some() {
-                // A crash just after the commit would lose them.
+                // Calls that are put off until the commit would be lost in a crash just after it.
                 transaction.take_no_followers();
             }
             let outcome = run(transaction.clone()).await;
-            // The last server's commit may have been on its way until now. If it lands later still,
-            // one of the two finds that what it read has changed.
+            // The last server's commit may have reached Redis during this run. If it arrives later
+            // still, one of the two commits finds that what it read has changed.
             if let Some(earlier) = earlier_commit().await {
                 return earlier;
             }

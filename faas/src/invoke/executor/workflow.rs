@@ -1,4 +1,4 @@
-//! Runs a workflow's machine: each stage's result goes straight to the next, and records follow.
+//! Runs a workflow: each stage's result goes straight to the next, and records are written behind.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,10 +27,10 @@ use crate::workflow::timeline::{Span, Timeline};
 
 const BRANCHES_AT_ONCE: usize = 64;
 
-/// The invocation, or one of its branches.
+/// The main line of a workflow's run, or one of its parallel branches.
 struct Branch<'a> {
     run: &'a Run<'a>,
-    /// The innermost last.
+    /// The nested workflows that the branch is inside, the innermost last.
     scopes: Vec<Scope>,
     pipeline: Option<Pipeline>,
     supervisor: Supervisor<'a>,
@@ -44,7 +44,8 @@ impl<'a> Branch<'a> {
         self.scopes.last_mut().expect("the outermost stays")
     }
 
-    /// In a workflow that resumes: what was stored for the next step, or else its blank entry.
+    /// In a workflow that resumes: the next step's journal entry, and whether it was already
+    /// stored.
     fn entry(
         &mut self,
         action: &Deployed,
@@ -87,7 +88,7 @@ impl<'a> Branch<'a> {
         Ok(())
     }
 
-    /// A workflow that will go on or start after the node's stop gets no record yet.
+    /// Whether the node's stop ended this step. A workflow that will continue gets no record yet.
     fn is_interrupted(&self, status: Status) -> bool {
         let Run { context, journal, .. } = self.run;
         status == Status::InternalError
@@ -152,7 +153,8 @@ impl<'a> Branch<'a> {
         (id, ordinarily(id).await)
     }
 
-    /// As [`Supervisor::follow`]. A transaction's buffer is on this node, and so are its stages.
+    /// Runs the stage on another node, if it belongs there. A transaction's stages never leave,
+    /// since their write buffer is on this node.
     async fn relay(
         &mut self,
         machine: &Machine,
@@ -272,7 +274,7 @@ impl<'a> Branch<'a> {
             (stream::iter(futures).buffer_unordered(BRANCHES_AT_ONCE), 0, None);
         while let Some((index, (mut outcome, is_aborted))) = running.next().await {
             bytes += outcome.result.len();
-            // Only a failure of the node or of an inline function's handler leaves a branch.
+            // A branch's error fails the whole fork only if the node or an inline function failed.
             if is_aborted
                 || matches!(outcome.status, Status::DeveloperError | Status::InternalError)
             {
@@ -310,7 +312,7 @@ impl<'a> Branch<'a> {
                 Need::End(answer) => return Ok(answer),
                 Need::Abort(answer) => return Err(answer),
             }
-            // Nesting that are remembered or resumed never wait.
+            // Memoised and resumed steps never wait, so give other tasks a chance to run.
             tokio::task::coop::consume_budget().await;
         }
     }
@@ -330,7 +332,7 @@ impl<'a> Branch<'a> {
     }
 }
 
-/// Stages that overlap add up to more than the time that the workflow took.
+/// Scales the times down to `elapsed`, because stages that overlap add up to more than that.
 fn fit(times: &mut Times, elapsed: Duration) {
     let Times { queued, running, blocked } = times;
     let share = elapsed.div_duration_f64(*queued + *running + *blocked);
@@ -340,7 +342,7 @@ fn fit(times: &mut Times, elapsed: Duration) {
 }
 
 impl Executor {
-    /// Every step keeps the workflow's deadline, and so its place in line.
+    /// Every step inherits the workflow's deadline, and therefore its priority in the queues.
     pub(super) async fn run_workflow(
         &self,
         id: ActivationId,

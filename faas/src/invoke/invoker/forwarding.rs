@@ -11,7 +11,7 @@ use crate::invoke::request::Request;
 use crate::store::StoreError;
 
 impl Invoker {
-    /// None if it is to run here: it belongs here, or the other node is known not to have begun it.
+    /// `None` means run it here: it belongs here, or the other node is known not to have begun it.
     pub(super) async fn forward(
         &self,
         cluster: &Cluster,
@@ -65,7 +65,7 @@ impl Invoker {
         self.admission.in_flight().saturating_sub(Arc::strong_count(&self.forwarded) - 1)
     }
 
-    /// The node that sent it has checked it.
+    /// Runs an invocation that another node has checked and forwarded.
     pub(crate) async fn take_forwarded(
         self: &Arc<Self>,
         Invocation { namespace, action, payload, max_wait, .. }: Invocation,

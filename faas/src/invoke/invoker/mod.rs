@@ -37,7 +37,7 @@ pub enum InvokeError {
 #[derive(Debug)]
 pub enum Answer<T> {
     Finished(T),
-    /// It is stored, and will end with a record under this id.
+    /// The invocation is stored, and will end with a record under this id.
     Accepted(ActivationId),
 }
 
@@ -47,7 +47,7 @@ pub struct Invoker {
     pub executor: Executor,
     /// The pool warmer's latest plan.
     pub(crate) warming: Arc<Mutex<pool_warmer::Report>>,
-    /// Each invocation that waits for another node holds a reference, so its count is theirs.
+    /// Each invocation that waits for another node holds a clone, so the strong count counts them.
     forwarded: Arc<()>,
 }
 
@@ -89,7 +89,7 @@ impl Invoker {
         let called = self.executor.speculator.adopt(&request);
         let id = called.as_ref().map_or_else(|| self.parts.ids.next(), |head| head.id);
         let of = Arc::clone(&request.action.source);
-        // What a function waits for is run again with that function, or not at all.
+        // A nested call is not resumed by itself: it runs again only if its caller does.
         let origin = match self.resumed_payload(&request).filter(|_| request.lineage.is_none()) {
             None => called.map_or(Origin::Plain, Origin::Stage),
             resumes => {
@@ -102,7 +102,7 @@ impl Invoker {
                 Origin::Resumable(Journal::new(id, Vec::new()).into())
             }
         };
-        // What a function or a trial waits for is no use after a restart.
+        // After a restart nobody would be waiting for a nested call or for a trial's.
         let may_restart = request.lineage.is_none() && request.trial.is_none();
         let payload = may_restart.then(|| request.payload.clone());
         let mut running = self.start(id, request, permit, StartMark::default(), origin);
@@ -185,13 +185,13 @@ impl Invoker {
         Ok(id)
     }
 
-    /// Its payload, if it is a workflow that goes on after a crash.
+    /// The request's payload, if its action is a workflow that resumes after a crash.
     fn resumed_payload(&self, Request { action, payload, .. }: &Request) -> Option<Bytes> {
         (action.resumes && self.parts.workflows.for_payload(action, payload).is_some())
             .then(|| payload.clone())
     }
 
-    /// A call that a function waits for stays beside it.
+    /// The cluster, if the request may go to another node. A nested call stays with its caller.
     fn placing(&self, request: &Request) -> Option<&Cluster> {
         self.parts.cluster.as_deref().filter(|_| !request.is_placed && request.lineage.is_none())
     }
@@ -205,7 +205,7 @@ impl Invoker {
         origin: Origin,
     ) -> Running {
         let (mark, resumes) = (Arc::new(mark), matches!(origin, Origin::Resumable(_)));
-        // What a function waits for is part of an invocation that has started.
+        // A nested call needs no mark, since its caller's invocation has already started.
         let start_mark = request.lineage.is_none().then(|| Arc::clone(&mark));
         let context = Context { start_mark, ..self.admission.context_for(&request) };
         let invoker = Arc::clone(self);

@@ -17,19 +17,19 @@ use crate::store::start_marks::StartMark;
 
 type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
 
-/// It runs on even if it is dropped, as it is when a client hangs up.
+/// The invocation continues in a task if this is dropped, as happens when a client hangs up.
 pub(super) struct Running {
     invoker: Arc<Invoker>,
     id: ActivationId,
     work: Option<Work>,
     mark: Arc<StartMark>,
     resumes: bool,
-    /// Whether the record store has it as accepted.
+    /// Whether the record store holds the invocation as accepted.
     is_stored: bool,
 }
 
 impl Running {
-    /// One that resumes is stored from its beginning.
+    /// An invocation that resumes has been stored before it starts.
     pub(super) fn new(
         invoker: Arc<Invoker>,
         id: ActivationId,
@@ -40,13 +40,13 @@ impl Running {
         Self { invoker, id, work: Some(work), mark, resumes, is_stored: resumes }
     }
 
-    /// For one that was stored before it started.
+    /// Notes that the invocation was stored before it started.
     pub(super) fn stored(mut self) -> Self {
         self.is_stored = true;
         self
     }
 
-    /// None if it does not end in time, or if the node's stop leaves it for later.
+    /// `None` if the invocation does not end in time, or is left for the next server.
     pub(super) async fn finish<T>(
         &mut self,
         max_wait: Duration,
@@ -62,13 +62,14 @@ impl Running {
         let shown = show(&activation);
         self.close(activation, permit);
         if self.resumes {
-            // Otherwise a crash would run stages again whose caller has had its answer.
+            // Otherwise a crash could rerun the stages of a workflow whose caller has had its
+            // answer.
             self.invoker.parts.records.flush().await;
         }
         Some(shown)
     }
 
-    /// Stores it as accepted. With its payload, it can start after a restart if it has not yet.
+    /// Stores the invocation as accepted. With `payload`, the next server can start it.
     pub(super) async fn store(
         mut self,
         of: Arc<Source>,
@@ -82,8 +83,7 @@ impl Running {
         parts.records.accept(Accepted { id, of, restart, resumes: None }).await
     }
 
-    /// One that the node stopped before starting runs after the restart, and a workflow that
-    /// resumes goes on.
+    /// Whether the next server will run the invocation: it never started, or it resumes.
     fn is_left_for_later(&self, activation: &Activation) -> bool {
         let was_cut_short = || {
             activation.outcome.status == Status::InternalError

@@ -1,4 +1,4 @@
-//! Runs a handoff's stages for as long as they belong on this node, and hands it on.
+//! Runs a handoff's stages for as long as they belong on this node, and then passes it on.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -57,15 +57,15 @@ impl Relays {
             let Some(kept) = kept else { break };
             handoff = kept;
         }
-        // It can come back to this node before it is known here to have gone.
+        // The handoff can return to this node before this task has finished sending it away.
         let mut held = self.held.lock();
         if held.get_mut(&id).is_some_and(|(count, _)| std::mem::replace(count, *count - 1) == 1) {
             held.remove(&id);
         }
     }
 
-    /// Moves the handoff on to its next stage, and says where that belongs if it can travel. None if
-    /// this stage has not begun.
+    /// Runs the handoff's stage and advances the handoff. Returns the outcome and the node for the
+    /// next stage, if that can travel. `None` means that this node declined the stage.
     async fn run_stage(
         &self,
         cluster: &Cluster,

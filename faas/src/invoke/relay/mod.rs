@@ -24,9 +24,9 @@ pub(crate) struct Relays {
     parts: Arc<Parts>,
     admission: Arc<Admission>,
     functions: Arc<FunctionRunner>,
-    /// For the handoffs that this node supervises.
+    /// Where reports go, for each handoff that this node supervises.
     mailboxes: Mutex<HashMap<ActivationId, mpsc::UnboundedSender<StageReport>>>,
-    /// For those that it has: how many times over, and whether it has been recalled.
+    /// For each handoff that is here: how many tasks have it, and whether it has been recalled.
     held: Mutex<HashMap<ActivationId, (usize, bool)>>,
 }
 

@@ -20,13 +20,13 @@ use crate::workflow::site::Site;
 use crate::workflow::task::Task;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a handoff, or word of it, can be on its way.
+/// How long a handoff, or a report about it, can be in transit.
 const TRANSIT: Duration = Duration::from_secs(1);
 
-/// What a run allows.
+/// What a workflow's run allows the other nodes to do.
 #[derive(Clone, Copy)]
 pub(in crate::invoke) struct RelayLimits {
-    /// Its stages may run twice.
+    /// The run's stages may be run twice.
     pub(in crate::invoke) may_repeat: bool,
     pub(in crate::invoke) steps_left: usize,
 }
@@ -37,7 +37,7 @@ struct Relay<'a> {
     number: usize,
     holder: Arc<str>,
     mailbox: mpsc::UnboundedReceiver<StageReport>,
-    /// Nodes' words can overtake one another.
+    /// Reports from different nodes can arrive out of order, so they wait here by number.
     reports: BTreeMap<usize, StageReport>,
 }
 
@@ -81,10 +81,10 @@ impl Relay<'_> {
     }
 }
 
-/// For one branch of a run.
+/// Sends one branch's stages to other nodes, and collects their outcomes.
 #[derive(Default)]
 pub(in crate::invoke) struct Supervisor<'a> {
-    /// For the workflow that it was last in.
+    /// Cached for the workflow that the branch was last in.
     manifest: Option<(Instance, Manifest)>,
     relay: Option<Relay<'a>>,
 }

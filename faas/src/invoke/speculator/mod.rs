@@ -1,4 +1,4 @@
-//! One run of a function in a filtered handler, with the calls that it is expected to make.
+//! Runs functions before their turn in filtered handlers, and then commits or squashes them.
 
 pub(super) mod pipeline;
 mod recent_calls;
@@ -39,20 +39,21 @@ pub(crate) struct Speculator {
     functions: Arc<FunctionRunner>,
     stalls: Arc<StallTable>,
     recent_calls: RecentCalls,
-    /// Stages that wait for their turn keep their handlers, and must leave some for the others.
+    /// Limits early stages, which keep their handlers while they wait and must leave some for
+    /// others.
     slots: Arc<Semaphore>,
-    /// By the serial number of the function's activation.
+    /// Each running stage's calls, by the serial number of the stage's activation.
     calls_by_stage: CallsByStage,
 }
 
-/// What stages that follow one another share.
+/// The write buffer and timeline that consecutive stages share.
 #[derive(Clone, Debug)]
 pub(crate) struct StageChain {
     pub(super) buffer: Arc<Buffer>,
     timeline: Arc<Timeline>,
 }
 
-/// What a stage is to run, and where it stands.
+/// What a stage is to run, and its position in program order.
 #[derive(Clone, Debug)]
 pub(super) struct StageSpec {
     pub(super) action: Arc<Deployed>,
@@ -72,7 +73,7 @@ struct StageCalls {
     made: Mutex<Vec<Callee>>,
 }
 
-/// Dropping one that has not had its turn squashes it.
+/// One run of a function. Dropping a stage that has not had its turn squashes it.
 #[derive(Debug)]
 pub(super) struct Stage {
     pub(super) id: ActivationId,
@@ -89,7 +90,8 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    /// One that the node or a limit ended might have gone otherwise in its turn, so it is squashed.
+    /// The outcome, if the stage has ended. A crash or a limit might not recur in its turn, so
+    /// those squash it.
     pub(super) fn early_outcome(&mut self) -> Option<&Outcome> {
         self.outcome = self.outcome.take().or_else(|| self.receiver.try_recv().ok());
         if matches!(self.outcome.as_ref()?.status, Status::DeveloperError | Status::InternalError) {
@@ -126,7 +128,7 @@ impl Drop for Stage {
     }
 }
 
-/// A stage whose turn has come: what was begun early, if anything was, and why it was squashed.
+/// The stage whose turn has come, with its early run or the conflict that squashed that run.
 #[derive(Debug)]
 pub(super) struct HeadStage {
     pub(super) id: ActivationId,
@@ -222,7 +224,7 @@ impl Speculator {
         }
     }
 
-    /// `allowance` counts down the stages that may start, its expected calls among them.
+    /// Starts a stage early. It and each of its expected calls take one from `allowance`.
     pub(super) fn launch_ahead(
         &self,
         spec: StageSpec,
@@ -244,7 +246,7 @@ impl Speculator {
         Some(self.launch(self.parts.ids.next(), spec, context, Some(slot), allowance))
     }
 
-    /// CommitRecords what was begun early, or else runs the function now.
+    /// Commits the stage's early run, or else runs the function now.
     pub(super) async fn run_head(&self, head: HeadStage, mut context: Context) -> Outcome {
         let HeadStage { id, spec, stage, mut conflict } = head;
         let (action, input) = (Arc::clone(&spec.action), spec.input.clone());
@@ -304,7 +306,7 @@ impl Speculator {
         outcome
     }
 
-    /// For a function that speculates on its calls, and is in no workflow.
+    /// Runs a function that is in no workflow, and speculates on the calls that it will make.
     pub(super) async fn run_alone(&self, call: Call) -> Outcome {
         let Call { id, action, payload: input, context, .. } = call;
         let timeline = Timeline::new(id, &action.source);
@@ -321,7 +323,7 @@ impl Speculator {
         outcome
     }
 
-    /// For a call that a stage makes and waits for. A stage can make one only in its turn.
+    /// Matches a stage's call with one that was started early for it. The stage has had its turn.
     pub(super) fn adopt(&self, request: &Request) -> Option<Box<HeadStage>> {
         let lineage = request.lineage.filter(|lineage| lineage.transaction.is_none())?;
         let (caller, action) = (lineage.caller?, &request.action);
@@ -338,7 +340,8 @@ impl Speculator {
             it.spec.action.instance() == action.instance() && is_same(&it.spec.input, &input)
         };
         let stage = expected.iter().position(is_it).map(|position| expected.remove(position));
-        // A call that was not expected goes between its caller and those that were.
+        // In program order, an unexpected call comes after its caller and before the expected
+        // calls.
         let (chain, order) =
             (stage_calls.chain.clone(), [&stage_calls.order[..], &[0, index]].concat());
         let unexpected =

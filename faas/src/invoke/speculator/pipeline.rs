@@ -23,7 +23,7 @@ use crate::workflow::task::Task;
 
 /// A stage that is less likely than this to be wanted is not started.
 const WORTHWHILE_CHANCE: f32 = 0.3;
-/// After this many runs a stage waits for its turn.
+/// After this many early runs, a stage waits for its turn.
 const MAX_EARLY_RUNS: u8 = 2;
 /// Bounds a look ahead through nested workflows that run nothing.
 const MAX_IDLE_NEEDS: usize = 128;
@@ -33,7 +33,7 @@ struct Slot {
     task: Task,
     number: u32,
     key: memo::Key,
-    /// Its own answer, once it has one.
+    /// The predicted answer, replaced by the real one when the early run ends.
     guess: Option<Guess>,
     stage: Option<Stage>,
     runs: u8,
@@ -52,7 +52,7 @@ impl Slot {
         StageSpec { action, input, chain: chain.clone(), order: vec![self.number], place }
     }
 
-    /// Takes in what has become of its stage.
+    /// Takes the early run's answer, or notes that the run was squashed.
     fn review(&mut self) {
         if let Some(outcome) = self.stage.as_mut().and_then(Stage::early_outcome) {
             let answer = Answer { status: outcome.status, result: outcome.result.clone() };
@@ -108,7 +108,7 @@ impl Pipeline {
         Slot { task, number: self.last_number, key, guess, stage: None, runs: 0, conflict: None }
     }
 
-    /// `machine` waits for the head's answer.
+    /// Predicts the stages after `head`, whose answer `machine` waits for, and starts them.
     fn look_ahead(
         &mut self,
         speculator: &Speculator,

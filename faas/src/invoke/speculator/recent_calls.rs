@@ -12,10 +12,10 @@ use crate::workflow::answer::Answer;
 use crate::workflow::predictor::{Callee, Callees};
 
 const ENTRY_BYTES: usize = 192;
-/// The same input probably makes the same calls. Another may or may not.
+/// The prior that a call recurs: likely with the same input, and less so with another.
 const SAME_INPUT_CHANCE: f32 = 0.75;
 const ANY_INPUT_CHANCE: f32 = 0.35;
-/// No payload is empty, so that can stand for "any input", and for "the caller's own".
+/// No real payload is empty. As a key this means any input, and as a payload the caller's own.
 const ANY: &[u8] = b"";
 
 #[derive(Debug, Default)]
@@ -35,7 +35,7 @@ impl Entry {
 #[derive(Debug)]
 pub(super) struct RecentCalls {
     max_bytes: usize,
-    /// The least recently changed first, and their size.
+    /// The entries, least recently changed first, and their total size in bytes.
     table: Mutex<(LinkedHashMap<Key, Entry>, usize)>,
 }
 
@@ -60,7 +60,7 @@ impl RecentCalls {
         self.table.lock().0.get(&key)?.answer.clone()
     }
 
-    /// Returns the one before.
+    /// Returns the answer that this one replaces.
     pub(super) fn note_answer(&self, key: Key, answer: Answer) -> Option<Answer> {
         let mut earlier = None;
         self.change(key, |entry| earlier = entry.answer.replace(answer));

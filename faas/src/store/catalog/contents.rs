@@ -165,7 +165,7 @@ impl Contents {
         }
     }
 
-    /// Their processes have the old key in their environment.
+    /// Supersedes the actions whose processes have the namespace's old key in their environment.
     fn renew_key_holders(&mut self, namespace: &str) {
         self.views.drop_where(|view| view.needs_key && view.source.namespace == namespace);
         let actions = self.spaces.get_mut(namespace).map(|space| space.actions.values_mut());

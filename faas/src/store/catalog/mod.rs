@@ -46,12 +46,12 @@ impl Catalog {
         Ok(Self { store, contents, applied, trigger_changes })
     }
 
-    /// As it is stored. To run one, use [`Self::resolve`].
+    /// The action as it is stored. To run one, use [`Self::resolve`].
     pub fn action(&self, namespace: &str, name: &str) -> Option<Arc<Deployed>> {
         self.contents.read().spaces.get(namespace)?.actions.get(name).cloned()
     }
 
-    /// Those in packages too.
+    /// All of a namespace's actions, including those in packages.
     pub fn actions(&self, namespace: &str) -> Vec<Arc<Deployed>> {
         let contents = self.contents.read();
         let space = contents.spaces.get(namespace);
@@ -78,7 +78,7 @@ impl Catalog {
         space.into_iter().flat_map(|space| T::table(space).values()).cloned().collect()
     }
 
-    /// In every namespace.
+    /// The matching entities of every namespace.
     pub fn select<T: Kind>(&self, wanted: impl Fn(&T) -> bool) -> Vec<Arc<Stored<T>>> {
         let contents = self.contents.read();
         let all = contents.spaces.values().flat_map(|space| T::table(space).values());

@@ -21,7 +21,7 @@ const MAX_VIEWS: usize = 4096;
 #[derive(Debug)]
 pub struct Opened {
     pub named: Arc<Stored<Package>>,
-    /// The one that has the actions. Without a binding it is the same.
+    /// The package that holds the actions. Without a binding, it is the same as `named`.
     pub provider: Arc<Stored<Package>>,
 }
 
@@ -41,7 +41,7 @@ struct View {
 #[derive(Debug, Default)]
 struct Table {
     by_action: HashMap<Revision, Vec<View>>,
-    /// Since unused ones were last dropped.
+    /// Views added since unused ones were last dropped.
     added: usize,
 }
 
