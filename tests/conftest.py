@@ -6,9 +6,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import TestNode, manx
+from support import SUPPORT, TestNode, manx
 from support.boost import IDLE, ON, Booster, primary, with_meter
-from support.machines import with_caches
+from support.machines import NO_DATA, with_caches
 from support.resctrl_mount import own_mounts, serving
 
 from manx_tools.agent import Agent
@@ -24,6 +24,13 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [it for it in terminalreporter.stats.get("skipped", ()) if NO_DATA in it.longrepr[2]]
+    if skipped:
+        terminalreporter.section(f"{len(skipped)} tests on real data did not run", yellow=True)
+        terminalreporter.line(NO_DATA)
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +69,31 @@ def start_node(tmp_path, sharing):
     yield start
     for started in nodes:
         started.stop()
+
+
+@pytest.fixture
+def preload(tmp_path_factory, monkeypatch):
+    """Preloads one of the C files in support/ into every program that the test then starts."""
+
+    def preload(name):
+        library = tmp_path_factory.getbasetemp() / f"{name}.so"
+        if not library.exists():
+            flags = ("-D_GNU_SOURCE", "-shared", "-fPIC")
+            subprocess.run(["cc", *flags, "-o", library, SUPPORT / f"{name}.c"], check=True)
+        monkeypatch.setenv("LD_PRELOAD", str(library), prepend=":")
+
+    return preload
+
+
+@pytest.fixture
+def strict_cpufreq(preload, tmp_path_factory, monkeypatch):
+    """Makes a sysroot's cpufreq files refuse bad writes, and fails the test if there was one."""
+    refusals = tmp_path_factory.mktemp("cpufreq") / "refusals"
+    refusals.touch()
+    monkeypatch.setenv("FAKE_CPUFREQ_REFUSALS", str(refusals))
+    preload("fake_cpufreq")
+    yield refusals
+    assert refusals.read_text() == ""
 
 
 @pytest.fixture

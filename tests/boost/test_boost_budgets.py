@@ -3,32 +3,20 @@
 import json
 import os
 import shutil
-import sys
 import threading
 import time
 
 import pytest
 from support import STORED, eventually, manx
-from support.boost import BOOSTED, METER, draw, webhook, with_meter
+from support.boost import BOOSTED, METER, draw, speed_select, webhook, with_meter
 from support.power import AS_FOUND, count, limits, zone
 
 from manx_tools.clocks import with_clocks, write_tree
 
+pytestmark = pytest.mark.usefixtures("strict_cpufreq")
+
 WEEK = 7 * 86_400
 LIMIT = "sys/class/powercap/intel-rapl:0/constraint_0_power_limit_uw"
-# It keeps each core's class in a file, and reports as the real one does.
-SPEED_SELECT = """
-import json, pathlib, sys
-file = pathlib.Path(sys.argv[0]).with_name("classes")
-classes = json.loads(file.read_text())
-if sys.argv[-1] == "info":
-    print(" package-0\\n  core-power\\n   clos-enable-status:enabled", file=sys.stderr)
-elif sys.argv[-1] == "get-assoc":
-    cpu = sys.argv[2]
-    print(f"  cpu-{cpu}\\n   get-assoc\\n    clos:{classes.get(cpu, 3)}", file=sys.stderr)
-else:
-    file.write_text(json.dumps(classes | {sys.argv[2]: int(sys.argv[-1])}))
-"""
 
 
 def lasting(seconds):
@@ -198,16 +186,9 @@ def test_a_ledger_that_cannot_be_read_is_kept_and_nothing_is_boosted(start_boost
 
 
 def test_speed_select_favours_boosted_cores_and_is_put_back(tmp_path, start_booster, monkeypatch):
-    tool = {"intel-speed-select": f"#!{sys.executable} -S\n{SPEED_SELECT}", "classes": "{}"}
-    tools = write_tree(tmp_path / "bin", tool)
-    (tools / "intel-speed-select").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tools))
+    classes = speed_select(tmp_path / "bin", monkeypatch)
     root = write_tree(with_meter(tmp_path / "sysroot"), {"dev/isst_interface": ""})
     booster = start_booster(root=root)
-
-    def classes():
-        return list(json.loads((tools / "classes").read_text()).values())
-
     for command, expected in [("ask", [0]), ("release", [3]), ("ask", [0])]:
         booster.run(command, "db")
         assert classes() == expected

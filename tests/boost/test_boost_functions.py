@@ -9,6 +9,8 @@ from support.boost import BOOSTED, ON, RESTING, draw, with_meter
 from support.cluster import Cluster, ran_on
 from support.power import deploy_worker, limits, power, teach
 
+pytestmark = pytest.mark.usefixtures("strict_cpufreq")
+
 ROUTE = "/manx/v1/boost"
 NAP = "import time\ndef main(args):\n    time.sleep(0.05)\n    return {}"
 SPIN = "import time\ndef main(args):\n    while time.time() < args['until']: pass\n    return {}"

@@ -11,6 +11,8 @@ from support import eventually, manx
 from support.boost import BOOSTED, IDLE, ON, RESTING, draw, primary, with_meter
 from support.power import AS_FOUND, limits, policies
 
+pytestmark = pytest.mark.usefixtures("strict_cpufreq")
+
 BY_QUEUE = "metric = 'queue'\nstart = 10\nstop = 2\nhold_seconds = 1\n"
 
 

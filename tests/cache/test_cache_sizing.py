@@ -3,12 +3,11 @@
 import json
 import shutil
 import struct
-import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
-from support import STORED, SUPPORT, eventually, manx
+from support import STORED, eventually, manx
 from support.cache import NAMED, group_of, notes_with, tiles, xeon
 from support.machines import with_caches
 
@@ -39,14 +38,14 @@ def sized(agent, node, name, payload, seconds=90):
     return eventually(attempt, seconds)
 
 
-def test_counters_find_the_smallest_tile_in_ten_profiles(server, tiled_node, tmp_path, monkeypatch):
-    shim, counters = tmp_path / "counters.so", tmp_path / "counters"
-    build = ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", shim, SUPPORT / "fake_counters.c"]
-    subprocess.run(build, check=True)
+def test_counters_find_the_smallest_tile_in_ten_profiles(
+    server, tiled_node, preload, tmp_path, monkeypatch
+):
+    counters = tmp_path / "counters"
     counters.touch()
     machine, tried = server(xeon()), set()
     monkeypatch.setenv("FAKE_COUNTERS", str(counters))
-    monkeypatch.setenv("LD_PRELOAD", str(shim))
+    preload("fake_counters")
     agent, node = tiled_node(machine)
     node.deploy("needy", NAMED)
 
@@ -59,7 +58,7 @@ def test_counters_find_the_smallest_tile_in_ten_profiles(server, tiled_node, tmp
         misses = [max(0, 4 - l2) * 10_000, max(0, 2 - l3) * 5000]
         cycles = 10**6 + 15 * misses[0] + 200 * misses[1]
         with counters.open("r+b") as file:
-            file.write(struct.pack("5Q", 4, cycles, 10**6, *misses))
+            file.write(struct.pack("4Q", cycles, 10**6, *misses))
         return {"name": "needy"}
 
     found = sized(agent, node, "needy", count)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,31 @@ from manx_tools.node import MANX
 pytestmark = pytest.mark.alone
 
 BUSY = "import time\nwhile time.process_time() < 0.3: pass"
+# The events behind each figure that comes from perf.
+EVENTS = {
+    "cpu_seconds": ["task-clock"],
+    "instructions": ["instructions"],
+    "ipc": ["instructions", "cycles"],
+    "l2_mpki": ["instructions", "cache-references"],
+    "l3_mpki": ["instructions", "cache-misses"],
+    "branch_mpki": ["instructions", "branch-misses"],
+}
+# Reports only the events that it is asked for, and refuses one that it does not know.
+FAKE_PERF = """#!/bin/sh
+for word; do
+    case $flag in -e) events=$word ;; -o) file=$word ;; esac; flag=$word
+done
+IFS=,
+for event in $events; do
+    case $event in
+    task-clock) count=1500 ;; cycles) count=8000 ;; instructions) count=4000 ;;
+    cache-references) count=40 ;; cache-misses) count='{cache_misses}' ;; branch-misses) count=20 ;;
+    *) echo "event syntax error: $event" >&2; exit 129 ;;
+    esac
+    echo "$count;;$event" >>"$file"
+done
+echo ack; exec /bin/sleep 60
+"""
 # Slow unless its own group has four ways of the L3.
 SENSITIVE = """
     masks=$(grep -lx $$ "$0"/*/tasks | sed 's/tasks$/schemata/' | xargs -r grep L3)
@@ -27,24 +53,43 @@ SENSITIVE = """
 """
 
 
+def fake_perf(folder, cache_misses):
+    (folder / "perf").write_text(FAKE_PERF.format(cache_misses=cache_misses))
+    return folder / "perf"
+
+
 def measure(*arguments, **options):
     return json.loads(manx("measure", "--json", *arguments, **options).stdout)
 
 
-def test_each_figure_is_a_number_or_has_a_reason():
+def can_count(event):
+    """Asks perf itself."""
+    command = ["perf", "stat", "-x", ";", "-e", event, "true"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode == 0 and re.search(r"^[\d.,]+;", done.stderr, re.M) is not None
+
+
+def test_each_figure_that_perf_can_count_is_a_number_and_the_others_have_a_reason():
+    if not can_count("task-clock"):
+        pytest.skip("the kernel lets perf count nothing")
     report = measure("--", sys.executable, "-c", BUSY)
     missing = {key for key, value in report.items() if value is None} - {"sweep"}
     assert missing == set(report["unavailable"])
-    if "cpu_seconds" not in missing:
-        assert 0.25 < report["cpu_seconds"] <= report["seconds"] + 0.05
+    assert all(report["unavailable"].values())
+    countable = {figure for figure, events in EVENTS.items() if all(map(can_count, events))}
+    assert countable == set(EVENTS) - missing
+    assert 0.25 < report["cpu_seconds"] <= report["seconds"] + 0.05
     assert 0 not in [report[key] for key in ("ipc", "instructions", "l3_occupancy_kib")]
 
 
+def test_every_figure_comes_from_its_own_events(tmp_path):
+    fake_perf(tmp_path, cache_misses=8).chmod(0o755)
+    report = measure("--", "/bin/true", env={"PATH": str(tmp_path)})
+    assert [report[figure] for figure in EVENTS] == [1.5, 4000, 0.5, 10, 2, 5]
+
+
 def test_counts_become_ratios_and_a_missing_tool_is_named(tmp_path):
-    counts = "8000;;cycles\n4000;;instructions\n40;;cache-references\n<not supported>;;cache-misses"
-    (tmp_path / "perf").write_text(
-        f"#!/bin/sh\nfor file; do :; done\necho '{counts}' >$file; echo ack; exec /bin/sleep 60\n"
-    )
+    fake_perf(tmp_path, cache_misses="<not supported>")
     nothing = measure("--", "/bin/true", env={"PATH": str(tmp_path / "absent")})
     assert "install linux-perf" in nothing["unavailable"]["ipc"]
     (tmp_path / "perf").chmod(0o755)

@@ -20,6 +20,7 @@ from manx_tools.processes import descendants
 
 pytestmark = [
     pytest.mark.alone,
+    pytest.mark.usefixtures("strict_cpufreq"),
     pytest.mark.skipif(len(CPUS) < 2 or os.geteuid() != 0, reason="needs root and two cores"),
 ]
 

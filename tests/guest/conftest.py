@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 from support import eventually
@@ -7,6 +8,7 @@ from support.guest_rig import Rig
 
 from manx_tools.guest import kernels
 from manx_tools.guest.machine import Guest
+from manx_tools.node import ROOT
 
 # What the tests cause on purpose, and what a kernel says of an emulator's uneven time.
 EXPECTED = re.compile(
@@ -69,9 +71,13 @@ def host(rig):
 @pytest.fixture
 def on_host_root(host):
     """A prefix that runs one of the host's programs in the guest."""
+    checkout = shlex.quote(str(ROOT))
+    # The guest's own /tmp and /dev cover the host's. A checkout under either stays visible only
+    # because it is first mounted at the same path in the guest.
     host.run(
         "mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host\n"
+        f"mkdir -p {checkout}; mount --bind /host{checkout} {checkout}\n"
         "for shared in proc sys dev tmp; do mount --rbind /$shared /host/$shared; done"
     )
     yield "chroot /host /usr/bin/env PATH=/usr/sbin:/usr/bin:/sbin:/bin"
-    host.run("mount --make-rslave /host; umount -l /host")
+    host.run(f"mount --make-rslave /host; umount -l /host {checkout}")

@@ -10,6 +10,8 @@ from support.power import RANGE_UJ, count, power, zone
 
 from manx_tools.clocks import with_clocks
 
+pytestmark = pytest.mark.usefixtures("strict_cpufreq")
+
 TOTAL = "manx_energy_joules_total"
 LIMIT = {"enabled": 0, "constraint_1_name": "long_term", "constraint_1_power_limit_uw": 205_000_000}
 

@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -11,6 +13,8 @@ from support.machines import captured
 from support.power import AS_FOUND, ON, SLOWEST, deploy_worker, limits, policies, power, teach
 
 from manx_tools.clocks import CPUS, HIGHEST_KHZ, LOWEST_KHZ, with_clocks, write_tree
+
+pytestmark = pytest.mark.usefixtures("strict_cpufreq")
 
 
 @pytest.fixture
@@ -22,6 +26,25 @@ def slowed(node, root):
     deploy_worker(node, root, "work", slo_ms=5000)
     teach(node, "work")
     eventually(lambda: limits(root) == SLOWEST)
+
+
+def test_the_fake_refuses_bad_writes_and_keeps_its_value(root, strict_cpufreq):
+    def accepts(name, value):
+        write = f"open({str(policies(root)[0] / name)!r}, 'wb', 0).write(b'{value}')"
+        return subprocess.run([sys.executable, "-Sc", write], capture_output=True).returncode == 0
+
+    assert accepts("scaling_max_freq", 2_000_000)
+    bad = [
+        ("scaling_max_freq", "fast"),
+        ("scaling_max_freq", HIGHEST_KHZ + 1),
+        ("scaling_min_freq", 2_000_001),
+        ("scaling_setspeed", LOWEST_KHZ),
+        ("cpuinfo_max_freq", 2_000_000),
+    ]
+    assert [write for write in [*bad, ("absent", 1)] if accepts(*write)] == []
+    assert (LOWEST_KHZ, 2_000_000) in limits(root)
+    assert len(strict_cpufreq.read_text().splitlines()) == len(bad)
+    strict_cpufreq.write_text("")
 
 
 def test_nothing_is_set_until_it_is_enabled_and_a_call_has_a_target(start_node, root):

@@ -11,7 +11,7 @@ from support.power import ON, SLOWEST, action, deploy_worker, limits, power, tea
 
 from manx_tools.clocks import HIGHEST_KHZ, LOWEST_KHZ, with_clocks, write_tree
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("strict_cpufreq")]
 
 
 @pytest.fixture

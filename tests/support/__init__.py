@@ -20,6 +20,9 @@ SUPPORT = ROOT / "tests/support"
 # Files that a released Manx wrote. They never change.
 STORED = ROOT / "tests/data"
 
+# What `manx` takes from the test's environment. All but the first are for the preloaded fakes.
+INHERITED = ("PATH", "LD_PRELOAD", "FAKE_CPUFREQ_REFUSALS")
+
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 ECHO = "def main(args):\n    return args\n"
@@ -108,7 +111,7 @@ class TestNode(Node):
 
 def manx(*arguments, check=True, env=None, timeout=120, **options):
     command = [MANX, *map(str, arguments)]
-    env = {"PATH": os.environ["PATH"], **(env or {})}
+    env = {name: os.environ[name] for name in INHERITED if name in os.environ} | (env or {})
     done = subprocess.run(
         command, capture_output=True, text=True, env=env, timeout=timeout, **options
     )

@@ -1,6 +1,7 @@
 import contextlib
 import http.server
 import json
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -13,6 +14,19 @@ SUSTAINED_KHZ = 2_000_000
 RESTING, BOOSTED = (LOWEST_KHZ, SUSTAINED_KHZ), (HIGHEST_KHZ, HIGHEST_KHZ)
 ON = "boost.sustained_mhz = 2000\nboost.share_watts = 500\n"
 IDLE = "import sys; sys.stdin.read()"
+# A fake intel-speed-select. It keeps each core's class in a file, and reports as the real one.
+SPEED_SELECT = """
+import json, pathlib, sys
+file = pathlib.Path(sys.argv[0]).with_name("classes")
+classes = json.loads(file.read_text())
+if sys.argv[-1] == "info":
+    print(" package-0\\n  core-power\\n   clos-enable-status:enabled", file=sys.stderr)
+elif sys.argv[-1] == "get-assoc":
+    cpu = sys.argv[2]
+    print(f"  cpu-{cpu}\\n   get-assoc\\n    clos:{classes.get(cpu, 3)}", file=sys.stderr)
+else:
+    file.write_text(json.dumps(classes | {sys.argv[2]: int(sys.argv[-1])}))
+"""
 
 
 def with_meter(root, watts=300, **policy):
@@ -25,6 +39,14 @@ def draw(root, watts):
     write_tree(root, {f"{METER}/next": watts * 1_000_000})
     (root / METER / "next").replace(root / METER / "power1_average")
     return root
+
+
+def speed_select(folder, monkeypatch):
+    """Puts the fake tool on the PATH, and returns a function that lists the cores' classes."""
+    tool = {"intel-speed-select": f"#!{sys.executable} -S\n{SPEED_SELECT}", "classes": "{}"}
+    (write_tree(folder, tool) / "intel-speed-select").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder))
+    return lambda: list(json.loads((folder / "classes").read_text()).values())
 
 
 def primary(name, process, cores=1):

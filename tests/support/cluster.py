@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import hashlib
 import json
@@ -47,6 +48,11 @@ class Cluster(contextlib.ExitStack):
 
     def __iter__(self):
         return iter(self.nodes.values())
+
+
+def encoded(text):
+    """As etcd's JSON gateway takes keys and values."""
+    return base64.b64encode(text.encode()).decode()
 
 
 def refusal(cluster, name, *flags, **options):

@@ -1,4 +1,12 @@
-"""Sysroots: fake ones, and the captures under ../shared/data."""
+"""Sysroots: fake ones, and captures of real machines.
+
+The captures and traces are other projects' data, so they are not in this repository. Their folder
+holds:
+
+- sysfs/: the test archives of containers/nri-plugins, at 0705acc8
+- resctrl/: test/data of intel/goresctrl, at 365b69e
+- azure-functions-2019/: scripts/invitro_traces/samples/100 of eth-easl/dirigent, at 143f50a349db
+"""
 
 import os
 import subprocess
@@ -8,21 +16,27 @@ import pytest
 from manx_tools.clocks import write_tree
 from manx_tools.node import ROOT
 
-DATA = ROOT.parent / "shared/data"
+DATA = ROOT / os.environ.get("MANX_TEST_DATA", "../shared/data")
+NO_DATA = (
+    "Captured machines and traces are missing. Put them in ../shared/data, or name their folder "
+    "in MANX_TEST_DATA. tests/support/machines.py lists them."
+)
 
 
 def shared(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"../shared/data/{name} is absent")
+    """Skips only if no data was provided. Data that is named or partly there must be whole."""
+    if not DATA.exists() and "MANX_TEST_DATA" not in os.environ:
+        pytest.skip(NO_DATA)
+    assert (DATA / name).exists(), f"{DATA} lacks {name}"
     return DATA / name
 
 
 def captured(folder, archive, machine):
     """Leaves out memory blocks and idle states, which are half of the files and never read."""
     unread = ("--exclude=*/system/memory/*", "--exclude=*/cpuidle/*")
-    subprocess.run(
-        ["tar", "-xf", shared(f"sysfs/{archive}"), *unread, machine], cwd=folder, check=True
-    )
+    command = ["tar", "-xf", shared(f"sysfs/{archive}"), *unread, machine]
+    # A preloaded fake cpufreq would refuse tar's writes.
+    subprocess.run(command, cwd=folder, env=os.environ | {"LD_PRELOAD": ""}, check=True)
     return folder / machine
 
 

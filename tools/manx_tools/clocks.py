@@ -22,6 +22,8 @@ def with_clocks(root: Path, **changes: object) -> Path:
     for cpu in cpus:
         policy = {
             "affected_cpus": cpu,
+            "cpuinfo_min_freq": LOWEST_KHZ,
+            "cpuinfo_max_freq": HIGHEST_KHZ,
             "scaling_driver": "intel_pstate",
             "scaling_governor": "powersave",
             "scaling_min_freq": LOWEST_KHZ,
