@@ -1,14 +1,18 @@
 """Agents that share a rack's power through a real etcd."""
 
 import contextlib
+import json
 import signal
 
 import pytest
-from support import eventually
+from support import STORED, eventually
 from support.boost import IDLE, Booster, primary, with_meter
+from support.cluster import encoded
 
 from manx_tools.agent import Agent
 from manx_tools.cluster import EtcdServer
+
+pytestmark = pytest.mark.usefixtures("strict_cpufreq")
 
 CONFIG = """
 lending = {{ module = false, adopt_batch_jobs = false }}
@@ -102,3 +106,17 @@ def test_a_deployment_spans_the_rack_and_the_stricter_limit_holds(rack):
         server.run("ask", "db", "--metric", "queue", "--start", 15, "--stop", 5, "--deployment")
         server.run("report", "db", "queue", value)
     eventually(servers[0].granted)
+
+
+def test_etcds_keys_of_version_1_are_understood(rack):
+    stored = json.loads((STORED / "rack-1/etcd.json").read_text())
+    offers, card = "/manx-racks/r1/coordinator", "/manx-racks/r1/servers/y"
+    for key in (offers, card):
+        value, lease = stored[key]["value"], stored[key]["lease"]
+        rack.etcd.call("lease/grant", ID=lease, TTL=600)
+        rack.etcd.call("kv/put", key=encoded(key), value=encoded(value), lease=lease)
+    server = rack.add("z", 400, "core_watts = 50")
+    eventually(lambda: (server.status().rack or {}).get("coordinator") == "x")
+    rack.etcd.call("kv/deleterange", key=encoded(offers))
+    eventually(lambda: "coordinates 2 servers in rack r1" in server.run().stdout)
+    assert server.status().rack["coordinator"] == "z"
