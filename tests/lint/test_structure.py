@@ -1,0 +1,64 @@
+"""The check of the code's structure in `make lint` finds each kind of fault."""
+
+import pytest
+
+from manx_tools.clocks import write_tree
+from manx_tools.structure import faults
+
+CRATE = {
+    "lib.rs": "mod high;\nmod low;\npub use high::Top;",
+    "high.rs": "use crate::low::inner::Part;\npub struct Top;",
+    "low/mod.rs": "pub mod inner;",
+    "low/inner.rs": "pub struct Part;",
+}
+LIBRARY = {
+    "api.h": "int high(void);\nint low(void);",
+    "high.c": '#include "api.h"\nint high(void)\n{\n    return low();\n}',
+}
+
+
+def crate_faults(root, files, crate="crate"):
+    write_tree(root / crate / "src", files | {"../Cargo.toml": ""})
+    return list(faults(root))
+
+
+@pytest.mark.parametrize(
+    ("code", "is_cycle"),
+    [
+        ("use crate::high::Top;", True),
+        ("use crate::{\n    low::{self, inner},\n    high,\n};", True),
+        ("use crate::Top;", True),
+        ("fn make() {\n    super::super::high::Top;\n}", True),
+        ("mod deep {\n    use super::super::super::high;\n}", True),
+        ("#[cfg(test)]\nmod tests;\nuse crate::high;", True),
+        ("use super::high;\nuse crate::low::{high, other::Top};", False),
+        ('/// [`crate::high`]\nconst NAME: &str = "crate::high";', False),
+        ("#[cfg(test)]\nmod tests {\n    use crate::high;\n}", False),
+    ],
+)
+def test_a_cycle_of_modules_is_found_however_it_is_written(tmp_path, code, is_cycle):
+    found = crate_faults(tmp_path, CRATE | {"low/inner.rs": code})
+    assert ["low/inner.rs uses high" in fault for fault in found] == [True] * is_cycle
+
+
+@pytest.mark.parametrize(
+    ("crate", "name", "count", "is_fault"),
+    [
+        ("crate", "Wide", 4, False),
+        ("crate", "Wide", 5, True),
+        ("crate", "Engine", 5, True),
+        ("dispatch", "Engine", 5, False),
+    ],
+)
+def test_a_type_may_have_methods_in_four_files(tmp_path, crate, name, count, is_fault):
+    files = {f"part{at}.rs": f"impl<T: Into<u8>> crate::{name}<T> {{}}" for at in range(count)}
+    modules = "".join(f"mod part{at};\n" for at in range(count))
+    found = crate_faults(tmp_path, files | {"lib.rs": f"{modules}struct {name}<T>(T);"}, crate)
+    assert [fault.split(":")[0] for fault in found] == [f"{name} has methods in 5 files"] * is_fault
+
+
+@pytest.mark.parametrize(("result", "is_cycle"), [("high()", True), ("limits->high", False)])
+def test_c_files_that_call_each_other_through_one_header_are_a_cycle(tmp_path, result, is_cycle):
+    low = f'#include "api.h"\nint low(void)\n{{\n    return {result};\n}}'
+    write_tree(tmp_path / "accel/src", LIBRARY | {"low.c": low})
+    assert ["low.c uses" in fault for fault in faults(tmp_path)] == [True] * is_cycle
