@@ -118,5 +118,5 @@ def test_etcds_keys_of_version_1_are_understood(rack):
     server = rack.add("z", 400, "core_watts = 50")
     eventually(lambda: (server.status().rack or {}).get("coordinator") == "x")
     rack.etcd.call("kv/deleterange", key=encoded(offers))
-    eventually(lambda: "coordinates 2 servers in rack r1" in server.run().stdout)
-    assert server.status().rack["coordinator"] == "z"
+    eventually(lambda: server.status().rack["coordinator"] == "z")
+    assert "coordinates 2 servers in rack r1" in server.run().stdout
