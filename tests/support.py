@@ -90,9 +90,10 @@ class TestNode(Node):
         return manx(*arguments, check=check, env={"MANX_DATA_DIR": str(self.data_dir)})
 
     def processes(self, program=None):
-        """Its descendants that are in a cell, apart from the keepers, by the host's ids."""
+        """Its descendants that are in a cell, and have been confined, by the host's ids."""
         found = [pid for pid in descendants(self.process.pid) if is_alive(pid)]
-        inside = [pid for pid in found if len(ids := nested_ids(pid)) > 2 and ids[-1] != 1]
+        confined = [pid for pid in found if "NoNewPrivs:\t1" in read_proc(pid, "status")]
+        inside = [pid for pid in confined if len(ids := nested_ids(pid)) > 2 and ids[-1] != 1]
         return [pid for pid in inside if program is None or read_proc(pid, "comm") == program]
 
     def crash(self):

@@ -4,8 +4,12 @@
  */
 #include "environment.h"
 
+#include <errno.h>
+#include <linux/capability.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 typedef struct PyObject PyObject;
 
@@ -225,6 +229,16 @@ static PyObject *reply(PyObject *self, PyObject *arguments)
     return Py_BuildValue("");
 }
 
+/* Returns 0 or an errno. Through ctypes, this would cost each handler dozens of copied pages. */
+static PyObject *drop_capabilities(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    (void)arguments;
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
+    return PyLong_FromLong(syscall(SYS_capset, &header, none) == 0 ? 0 : errno);
+}
+
 EXPORTED PyObject *manx_python_functions(void)
 {
     static PyMethodDef methods[] = {
@@ -233,6 +247,7 @@ EXPORTED PyObject *manx_python_functions(void)
         {"ask_for_care", ask_for_care, METH_NOARGS, NULL},
         {"reply", reply, METH_VARARGS, NULL},
         {"rehearse", rehearse, METH_VARARGS, NULL},
+        {"drop_capabilities", drop_capabilities, METH_NOARGS, NULL},
     };
     zero = PyLong_FromLong(0);
     empty_text = PyUnicode_InternFromString("");
@@ -241,7 +256,8 @@ EXPORTED PyObject *manx_python_functions(void)
     for (int i = 0; i < VARIABLES; i++)
         variable_keys[i] = PyBytes_FromString(variable_names[i]);
     return Py_BuildValue(
-        "(NNNNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
+        "(NNNNNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
         PyCFunction_NewEx(&methods[1], NULL, NULL), PyCFunction_NewEx(&methods[2], NULL, NULL),
-        PyCFunction_NewEx(&methods[3], NULL, NULL), PyCFunction_NewEx(&methods[4], NULL, NULL));
+        PyCFunction_NewEx(&methods[3], NULL, NULL), PyCFunction_NewEx(&methods[4], NULL, NULL),
+        PyCFunction_NewEx(&methods[5], NULL, NULL));
 }

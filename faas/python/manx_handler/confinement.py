@@ -7,7 +7,7 @@ import os
 import signal
 from typing import TypedDict
 
-from . import landlock, linux
+from . import landlock, linux, native
 from .control import Channel
 
 MAX_CAPABILITY = 63
@@ -81,7 +81,7 @@ def enter_view(keeper: Channel) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.chdir(working_folder)
     # The template is now out of the handler's reach, because it has a capability that this lacks.
-    linux.set_capabilities(0)
+    native.drop_capabilities()
 
 
 def shut_out_other_handlers() -> None:

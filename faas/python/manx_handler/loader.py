@@ -12,7 +12,7 @@ import time
 import types
 from typing import TYPE_CHECKING, NoReturn, TypedDict
 
-from . import forksafety, generators, linux, native, serving, streams
+from . import forksafety, generators, native, serving, streams
 from .control import Report
 from .library import Library
 
@@ -49,7 +49,7 @@ class Action:
             self._state.renew()
         if self._has_views:
             # It kept a capability in case it became a template.
-            linux.set_capabilities(0)
+            native.drop_capabilities()
         # Compiled modules would go with the handler, and meanwhile count as its changes to files.
         sys.dont_write_bytecode = True
         if not is_single_use:

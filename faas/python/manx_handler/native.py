@@ -20,7 +20,15 @@ run_calls: Callable[[object, object, object, object], object]
 ask_for_care: Callable[[], None]
 reply: Callable[[int, str], None]
 rehearse: Callable[[object, object], None]
-attach, run_calls, ask_for_care, reply, rehearse = _process.manx_python_functions()
+_drop_capabilities: Callable[[], int]
+attach, run_calls, ask_for_care, reply, rehearse, _drop_capabilities = (
+    _process.manx_python_functions()
+)
+
+
+def drop_capabilities() -> None:
+    if (errno := _drop_capabilities()) != 0:
+        raise OSError(errno, "cannot drop capabilities")
 
 
 def serve_library(function: ctypes.c_void_p, fds: list[int]) -> int:

@@ -10,9 +10,10 @@ use std::{fs, io};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::allowance::Allowance;
+use super::allowance::{Allowance, Seat};
 use super::bases::Base;
 use super::files::Files;
 use super::output::Output;
@@ -61,10 +62,13 @@ impl Drop for Code {
     }
 }
 
-/// A cell that has no action yet. Joining a cgroup can take milliseconds, so one is kept ready.
+/// A cell that has no action yet. Joining a cgroup and forking can take milliseconds, so one is
+/// kept ready.
 #[derive(Debug)]
 pub(super) struct Blank {
     keeper: Process,
+    /// The keeper's first child, until it is needed. It sees what the keeper mounts meanwhile.
+    first: Mutex<Option<(Process, Output)>>,
     allowance: Option<Arc<Allowance>>,
     /// The keeper dies with the interpreter that it was forked from.
     pub(super) base: Option<Arc<Base>>,
@@ -80,12 +84,20 @@ impl Blank {
         let has_namespaces = site.has_namespaces();
         let (keeper, _output) = parent.fork(has_namespaces).await?;
         keeper.ask(Order::Prepare { has_namespaces }, &fds).await?;
-        Ok(Self { keeper, allowance, base: None })
+        let first = Mutex::new(Some(fork_expendable(&keeper).await?));
+        Ok(Self { keeper, first, allowance, base: None })
     }
 
     pub(super) fn is_alive(&self) -> bool {
         self.keeper.is_alive()
     }
+}
+
+/// When memory runs out, the kernel kills this fork before anything that is not a function.
+async fn fork_expendable(parent: &Process) -> io::Result<(Process, Output)> {
+    let (process, output) = parent.fork(false).await?;
+    fs::write(format!("/proc/{}/oom_score_adj", process.pid()), "1000")?;
+    Ok((process, output))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -153,7 +165,11 @@ impl Cell {
         self: &Arc<Self>,
         has_views: bool,
     ) -> Result<(Process, Output), LaunchError> {
-        let (process, output) = self.fork(&self.blank.keeper).await?;
+        let first = self.blank.first.lock().take().filter(|(process, _)| process.is_alive());
+        let (process, output) = match first {
+            Some((process, output)) => (self.adopt(process, self.seat()?), output),
+            None => self.fork(&self.blank.keeper).await?,
+        };
         let (site, protection) = (&self.site, &self.site.protection);
         if protection.is_enabled {
             let own: Vec<_> =
@@ -179,12 +195,18 @@ impl Cell {
         self: &Arc<Self>,
         parent: &Process,
     ) -> Result<(Process, Output), LaunchError> {
-        let seat = self.blank.allowance.as_ref().map(Allowance::seat).transpose()?;
-        let (mut process, output) = parent.fork(false).await?;
+        let seat = self.seat()?;
+        let (process, output) = fork_expendable(parent).await?;
+        Ok((self.adopt(process, seat), output))
+    }
+
+    fn seat(&self) -> Result<Option<Seat>, LaunchError> {
+        Ok(self.blank.allowance.as_ref().map(Allowance::seat).transpose()?)
+    }
+
+    fn adopt(self: &Arc<Self>, mut process: Process, seat: Option<Seat>) -> Process {
         (process.cell, process.seat) = (Some(Arc::clone(self)), seat);
-        // When memory runs out, the kernel kills function processes before anything else.
-        fs::write(format!("/proc/{}/oom_score_adj", process.pid()), "1000")?;
-        Ok((process, output))
+        process
     }
 
     /// Has the keeper make a copy-on-write view of the files of the process that it last spawned.
