@@ -50,6 +50,20 @@ def test_a_promise_is_refused_where_nothing_would_keep_it(node, tmp_path):
         assert (done.returncode, words in done.stderr) == (1, True)
 
 
+def test_a_sequence_cannot_promise_fresh_handlers(node):
+    node.deploy("step", ECHO)
+    body = {"exec": {"kind": "sequence", "components": ["step"]}}
+    reply = node.put("chain", body | {"annotations": pairs(isolation="fresh")})
+    assert "set it on each action" in reply.expect(400).json["error"]
+
+
+@pytest.mark.parametrize(("value", "has_key"), [("True", True), ("False", False), ("false", False)])
+def test_a_quoted_false_gives_a_function_no_key(node, value, has_key):
+    code = "import os\ndef main(args):\n    return ['__OW_API_KEY' in os.environ]"
+    node.deploy("keyed", code, annotations=pairs(provide_api_key=value))
+    assert node.result("keyed") == [has_key]
+
+
 def test_a_stored_value_still_opens_and_the_next_update_must_mend_it(start_node):
     node = start_node()
     node.deploy("old", ECHO, annotations=pairs(placeholder="yes"))

@@ -30,8 +30,12 @@ def test_no_two_handlers_draw_the_same_random_numbers(node):
 import random, numpy as np
 own, modern, legacy = random.Random(), np.random.default_rng(), np.random.RandomState()
 np.random.normal(), legacy.normal()
+seeds = np.random.SeedSequence()
 """
-    draws = "[random.random(), own.random(), np.random.normal(), modern.random(), legacy.normal()]"
+    draws = (
+        "[random.random(), own.random(), np.random.normal(), modern.random(), legacy.normal(), "
+        "np.random.default_rng(seeds.spawn(1)[0]).random()]"
+    )
     for column in zip(*across_handlers(node, "random", setup, draws), strict=True):
         assert len(set(column)) == HANDLERS
 
@@ -40,7 +44,7 @@ def test_a_generator_that_the_import_seeded_keeps_its_stream_in_every_handler(no
     setup = """
 import random, numpy as np
 own, modern, legacy = random.Random(42), np.random.default_rng(42), np.random.RandomState(42)
-random.seed(7), np.random.seed(7), legacy.normal()
+random.seed(20_240_101), np.random.seed(7), modern.random()
 """
     draws = (
         "[own.randrange(1000), random.random(), np.random.normal(), modern.random(), "
@@ -60,6 +64,7 @@ random.seed(7), np.random.seed(7), legacy.normal()
     [
         "time.time_ns()",
         "time.time()",
+        "time.time_ns() % 999_983",
         "os.urandom(16)",
         "int.from_bytes(os.urandom(3), 'big')",
         "os.getpid()",

@@ -159,7 +159,9 @@ def test_a_stage_reads_the_file_that_a_direct_call_wrote(node):
     asking = {"path": "/tmp/id", "second": True}
     trained(node, ["test", "relay"], asking)
     node.result("relay", {"path": "/tmp/id", "id": "direct"})
-    assert node.result("flow", asking | {"test": NAP}) == {"read": "direct"}
+    record, stages = traced(node, "flow", asking | {"test": NAP})
+    assert record["response"]["result"] == {"read": "direct"}
+    assert fates(stages, "relay") == ["conflicted", "committed"]
 
 
 def test_a_stage_that_removes_its_temporary_files_still_starts_early(node):

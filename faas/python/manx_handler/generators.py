@@ -1,34 +1,32 @@
 """Gives each forked process the random numbers that an import of its own would have given it.
 
 A generator that was seeded from the system's entropy gets a new seed. One that was seeded with a
-constant keeps its stream. Any other seed, such as the time, may or may not differ between
-imports, and only importing again can tell. That goes for every small seed too, once the import
-has drawn a random number that it could have been made from.
+number that is written in the action's code keeps its stream. Any other seed, such as the time,
+may or may not differ between imports, and only importing again can tell.
 """
 
 from __future__ import annotations
 
 import _random
+import contextlib
 import gc
 import os
 import sys
 from typing import Any
 
-# Smaller seeds are taken for constants. Times, hashes and random words are larger.
-MAX_CONSTANT_SEED = 10**8
+# Libraries seed generators of their own with these.
+CUSTOMARY_SEEDS = (0, 1, 42)
+# Bundled packages have every small number in them somewhere, so only a few files are searched.
+MAX_SEARCHED_FILES = 16
 # PyTorch does not say who chose its seed. Its own have 64 bits.
 MAX_CHOSEN_TORCH_SEED = 2**32
 MAX_ENTROPY_BYTES, MAX_REMEMBERED_DRAWS = 64, 4096
-# Longer draws of entropy are keys and identifiers, and not numbers.
-MAX_NUMBER_BYTES = 8
-OBSTACLE = "its import seeds a random generator with what may not be a constant"
 # Stands for a seed that is not known.
 UNKNOWN = object()
 
 _urandom = os.urandom
 # What os.urandom has lately given, as the integers that seeds are made of.
 _entropy: set[int] = set()
-_short_draws: set[int] = set()
 # The collector does not list the objects of a shared import, which are frozen.
 _frozen: list[Any] = []
 
@@ -49,8 +47,6 @@ class _SeedNotingRandom(_random.Random):
 
 def _noting_urandom(size: int, /) -> bytes:
     drawn = _urandom(size)
-    if size <= MAX_NUMBER_BYTES:
-        _short_draws.add(size)
     if 4 <= size <= MAX_ENTROPY_BYTES and len(_entropy) < MAX_REMEMBERED_DRAWS:
         _entropy.update((int.from_bytes(drawn, "big"), int.from_bytes(drawn, "little")))
     return drawn
@@ -75,7 +71,6 @@ class Generators:
 
     def __init__(self) -> None:
         self.obstacle: str | None = None
-        self._has_constant_seed = False
         self._all = _frozen + _find()
         self._unseeded = [each for each in self._all if self._needs_new_seed(_seed_of(each))]
         # The `random` module seeds its own generator anew in every fork.
@@ -87,12 +82,9 @@ class Generators:
         self._reseeds_torch = torch_seed is not None and (
             torch_seed >= MAX_CHOSEN_TORCH_SEED or self._needs_new_seed(torch_seed)
         )
-        if self._has_constant_seed and (_short_draws or any(map(_has_drawn, self._unseeded))):
-            self.obstacle = OBSTACLE
 
     def remember_as_frozen(self) -> None:
         _frozen[:] = self._all
-        _short_draws.clear()
 
     def renew(self) -> None:
         """Runs in each forked process."""
@@ -109,10 +101,8 @@ class Generators:
         is_integer = hasattr(seed, "__index__") and getattr(seed, "ndim", 0) == 0
         if seed is None or (is_integer and int(seed) in _entropy):
             return True
-        if is_integer and abs(seed) < MAX_CONSTANT_SEED and seed != os.getpid():
-            self._has_constant_seed = True
-        else:
-            self.obstacle = OBSTACLE
+        if not (is_integer and _is_constant(abs(int(seed)))):
+            self.obstacle = "its import seeds a random generator with what may not be a constant"
         return False
 
 
@@ -120,7 +110,7 @@ def _find() -> list[Any]:
     kinds: list[type] = [_SeedNotingRandom]
     numpy = sys.modules.get("numpy.random")
     if numpy is not None:
-        kinds += [numpy.BitGenerator, numpy.RandomState]
+        kinds += [numpy.BitGenerator, numpy.RandomState, numpy.SeedSequence]
     elif not _SeedNotingRandom.__subclasses__():
         return []
     wanted = tuple(kinds)
@@ -132,22 +122,37 @@ def _seed_of(generator: Any) -> Any:
     """None if the generator seeded itself."""
     if generator is None or isinstance(generator, _SeedNotingRandom):
         return getattr(generator, "_manx_seed", None)
+    if hasattr(generator, "entropy"):
+        return generator.entropy
     bits = getattr(generator, "_bit_generator", generator)
     if bits._seed_seq is not None:
         return getattr(bits._seed_seq, "entropy", UNKNOWN)
     # NumPy's legacy seeding leaves the seed in the first word of the state, until the first draw.
     state = bits.state["state"]
-    return state["key"][0] if "pos" in state and state["pos"] == len(state["key"]) else 0
+    return state["key"][0] if "pos" in state and state["pos"] == len(state["key"]) else UNKNOWN
 
 
-def _has_drawn(generator: Any) -> bool:
-    if isinstance(generator, _SeedNotingRandom):
-        *words, position = _SeedNotingRandom.getstate(generator)
-        # A SystemRandom is never seeded, and its draws go through os.urandom.
-        return hasattr(generator, "_manx_seed") and position != len(words)
-    # A RandomState's bit generator is looked at on its own.
-    seeds = getattr(generator, "_seed_seq", None)
-    return seeds is not None and repr(type(generator)(seeds).state) != repr(generator.state)
+def _is_constant(seed: int) -> bool:
+    if seed in CUSTOMARY_SEEDS:
+        return True
+    # A process id is small in a cell, and so is likely to be written somewhere too.
+    if seed == os.getpid():
+        return False
+    import re
+
+    # A module of another type may load itself when it is looked at.
+    modules = [module for module in sys.modules.values() if type(module) is type(sys)]
+    paths = (vars(module).get("__file__") for module in modules)
+    own = [path for path in paths if isinstance(path, str) and _is_the_actions(path)]
+    for path in own[:MAX_SEARCHED_FILES]:
+        with contextlib.suppress(OSError), open(path, "rb") as source:
+            if re.search(rb"(?<![\w.])%d(?![\w.])" % seed, source.read().replace(b"_", b"")):
+                return True
+    return False
+
+
+def _is_the_actions(path: str) -> bool:
+    return path.endswith(".py") and path.startswith(os.path.join(sys.path[0], ""))
 
 
 def _reseed(generator: Any) -> None:
@@ -155,8 +160,8 @@ def _reseed(generator: Any) -> None:
         # A subclass's own `seed` may need arguments.
         _SeedNotingRandom.seed(generator)
         vars(generator)["gauss_next"] = None
-    elif hasattr(generator, "random_raw"):
-        # This replaces its seed sequence too, from which it spawns others.
+    elif hasattr(generator, "random_raw") or hasattr(generator, "entropy"):
+        # For a bit generator this replaces its seed sequence too, from which it spawns others.
         generator.__init__()
     else:
         # A RandomState's bit generator is renewed on its own; this drops its spare normal value.

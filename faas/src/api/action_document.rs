@@ -105,6 +105,9 @@ pub(super) fn apply_put(
 pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
     check_parameters(&action.parameters)?;
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
+    if matches!(action.exec, Exec::Sequence(_)) {
+        annotations::check_for_sequence(&action.annotations).map_err(ApiError::bad_request)?;
+    }
     annotations::check(&action.annotations).map_err(ApiError::bad_request)
 }
 

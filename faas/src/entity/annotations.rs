@@ -110,6 +110,14 @@ pub(crate) fn check_beside_actions(annotations: &Pairs) -> Result<(), Annotation
     found.map_or(Ok(()), |key| Err(AnnotationError::NeedsAction(key)))
 }
 
+/// A sequence has no handlers, and its steps keep their own isolation.
+pub(crate) fn check_for_sequence(annotations: &Pairs) -> Result<(), AnnotationError> {
+    match annotations.get(ISOLATION_ANNOTATION) {
+        Some(Isolation::Fresh) => Err(AnnotationError::NeedsAction(ISOLATION_ANNOTATION)),
+        _ => Ok(()),
+    }
+}
+
 /// Also refuses those that would change a call's effects, since the proxy does not apply them.
 pub fn check_for_proxy(annotations: &Pairs) -> Result<(), AnnotationError> {
     check(annotations)?;

@@ -55,9 +55,11 @@ impl Pairs {
         serde_json::from_str(self.raw(key)?.get()).ok()
     }
 
-    /// OpenWhisk reads a flag as set unless it is false, null, zero or empty.
+    /// OpenWhisk reads a flag as set unless it is false, null, zero or empty. Whoever writes "false"
+    /// means that too.
     pub fn is_set(&self, key: &str) -> bool {
-        self.raw(key).is_some_and(|value| !matches!(value.get(), "false" | "null" | "0" | "\"\""))
+        self.flag(key) != Some(false)
+            && self.raw(key).is_some_and(|value| !matches!(value.get(), "null" | "0" | "\"\""))
     }
 
     /// One of Manx's own flags. Manifests often quote them, and Python capitalises them.

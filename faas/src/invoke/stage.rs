@@ -255,7 +255,7 @@ impl Invoker {
         let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
         if self.parts.dispatcher.keeps_files(&action, early).await {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
-            return self.run_program(Call::new(id, action, input, context)).await;
+            return self.run_in_order(id, part, context).await;
         }
         let was_tried = stage.is_some() || lesson.is_some();
         let mut kept = None;
@@ -270,17 +270,7 @@ impl Invoker {
         let mut stage = match kept {
             Some(stage) => stage,
             None if self.known_result(&action, &input).is_some() => {
-                let (start, of, place) =
-                    (clock::monotonic(), Arc::clone(&action.source), part.place);
-                part.track.timeline.add(Span {
-                    of,
-                    place,
-                    start,
-                    end: start,
-                    turn: None,
-                    fate: Fate::Skipped,
-                });
-                return self.run_program(Call::new(id, action, input, context)).await;
+                return self.run_in_order(id, part, context).await;
             }
             None => {
                 if let Err(failure) = self.provide_key(&action, &mut context).await {
@@ -305,6 +295,16 @@ impl Invoker {
         if action.is_pure && outcome.status == Status::Success {
             self.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
         }
+        outcome
+    }
+
+    /// Runs a stage as an ordinary call, and adds it to its timeline.
+    async fn run_in_order(&self, id: ActivationId, part: Part, context: Context) -> Outcome {
+        let Part { action, input, track, place, .. } = part;
+        let (start, of) = (clock::monotonic(), Arc::clone(&action.source));
+        let outcome = self.run_program(Call::new(id, action, input, context)).await;
+        let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
+        track.timeline.add(Span { of, place, start, end: clock::monotonic(), turn: None, fate });
         outcome
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use manx_runtime::cores::CoreId;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::LaunchError;
 use super::bases::{Base, Bases, Wish};
@@ -16,8 +17,10 @@ use super::root::Root;
 use super::site::Site;
 use crate::config::Config;
 
-/// The next spare cell is made once the cold start that took the last is likely to be over.
+/// The next spare cell is made when the cold start that took the last is over, or after this long.
 const SPARE_DELAY: Duration = Duration::from_millis(20);
+/// A brief first call has had its reply by this long after its handler started.
+const FIRST_CALL: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub struct Launcher {
@@ -26,6 +29,7 @@ pub struct Launcher {
     root: tokio::sync::Mutex<Option<(Root, Arc<Base>)>>,
     bases: Mutex<Bases>,
     cores: Mutex<Vec<CoreId>>,
+    pub(super) handler_started: Arc<Notify>,
 }
 
 impl Launcher {
@@ -36,9 +40,11 @@ impl Launcher {
     ) -> Result<Self, LaunchError> {
         let (site, root) = Site::survey(config, scratch).await?;
         let base = Base::root(Arc::clone(&root.process));
-        prepare_spare(&site, &base);
+        let handler_started = Arc::default();
+        prepare_spare(&site, &base, &handler_started);
         Ok(Self {
             site,
+            handler_started,
             root: Some((root, base)).into(),
             bases: Mutex::default(),
             cores: cores.into(),
@@ -85,7 +91,7 @@ impl Launcher {
 
     pub(super) async fn blank(&self, base: Arc<Base>) -> Result<Blank, LaunchError> {
         let spare = base.spare.lock().take().filter(Blank::is_alive);
-        prepare_spare(&self.site, &base);
+        prepare_spare(&self.site, &base, &self.handler_started);
         let mut blank = match spare {
             Some(spare) => spare,
             None => Blank::prepare(&self.site, &base.process).await?,
@@ -108,10 +114,12 @@ impl Launcher {
     }
 }
 
-fn prepare_spare(site: &Arc<Site>, base: &Arc<Base>) {
+fn prepare_spare(site: &Arc<Site>, base: &Arc<Base>, handler_started: &Arc<Notify>) {
     let (site, base) = (Arc::clone(site), Arc::downgrade(base));
+    let handler_started = Arc::clone(handler_started);
     tokio::spawn(async move {
-        tokio::time::sleep(SPARE_DELAY).await;
+        let _ = tokio::time::timeout(SPARE_DELAY, handler_started.notified()).await;
+        tokio::time::sleep(FIRST_CALL).await;
         let Some(base) = base.upgrade().filter(|base| base.spare.lock().is_none()) else { return };
         // A cold start that finds no spare meets the same error, and reports it.
         if let Ok(blank) = Blank::prepare(&site, &base.process).await {

@@ -136,7 +136,10 @@ impl Template {
         };
         drop(state);
         match self.fork(&parent.process).await {
-            Ok((process, output)) => Ok((process, output, import)),
+            Ok((process, output)) => {
+                self.launcher.handler_started.notify_waiters();
+                Ok((process, output, import))
+            }
             // An earlier import may have died just now. A new one gets one try.
             Err(_) if import.is_none() && parent.process.is_dying().await => {
                 Box::pin(self.instantiate()).await

@@ -21,6 +21,8 @@ const FIRST_BACK_OFF: Duration = Duration::from_micros(500);
 const MAX_DOUBLINGS: u32 = 7;
 /// From this attempt on, its keys are closed to other writers before it starts.
 const ATTEMPTS_BEFORE_PRIORITY: u32 = 2;
+const CAUSES: &str = "it would fail, is not a command that can be buffered, reads all of a key that \
+                      the transaction has written, or passes 512 commands or 512 KiB";
 const CONFLICT: &str = "CONFLICT the transaction read a key that has since been written";
 
 /// Names one attempt. A client may choose it, so that it need not wait to be told.
@@ -191,7 +193,7 @@ impl Transaction {
                     let name = Name::of(request.first()).as_str().to_uppercase();
                     let error = fetched.iter().find(|(_, reply)| resp::is_error(reply));
                     return self.refuse(error.map_or_else(
-                        || format!("this {name} cannot be part of a transaction"),
+                        || format!("this {name} cannot be part of a transaction: {CAUSES}"),
                         |(_, reply)| format!("{name} met {}", resp::line_text(reply)),
                     ));
                 }
