@@ -68,6 +68,10 @@ FORMS = {
     "Go's": ("time", lambda at: in_a_zone(at).strftime("%F %T.%f %z XST")),
     "two columns": ("Date,Time", stamped("%F,%T")),
     "two columns apart": ("Date,size,Time", stamped("%F,7,%T")),
+    "a start date": ("Start Date,Time", stamped("%F,%T")),
+    "a day": ("day,Time", stamped("%F,%T")),
+    "a date by another name": ("Time,Datum", stamped("%T,%d.%m.%Y")),
+    "a needless date": ("date,time", lambda at: f"{at:%F},{at.timestamp()}"),
     "after a number": ("size,timestamp", lambda at: f"{at.minute},{elapsed(at)}"),
 }
 
@@ -99,6 +103,25 @@ def test_a_time_reads_the_same_however_it_is_written(tmp_path, plain, form):
     heading, written = FORMS[form]
     text = table(heading, map(written, MOMENTS))
     assert (replayed(tmp_path, text), modelled_rate(tmp_path, text)) == plain
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["20240530,120000", "20240531,130000"],
+        ["45443,0.5", "45443,0.75", "45444,0.25"],
+        ["2024-05-30,0.5", "2024-05-30,0.75"],
+    ],
+)
+def test_a_date_beside_an_unclear_time_is_not_ignored(tmp_path, rows):
+    file = write(tmp_path, table("date,time", rows), "times.csv")
+    scenario = write(tmp_path, "load = { arrivals = 'recorded', file = 'times.csv' }\n" + SERVICE)
+    for command in (("replay", file, "--simulate"), ("model", "run", scenario)):
+        assert "for the date in column 1" in manx(*command, check=False).stderr
+
+
+def test_one_minute_is_singular(tmp_path):
+    assert "for 1 minute." in manx("replay", write(tmp_path, "0\n9", "t.csv"), "--simulate").stdout
 
 
 def test_a_heading_says_whether_the_day_or_the_month_is_first(tmp_path):

@@ -209,7 +209,7 @@ fn bare_row(row: Result<Row<'_>, ModelError>) -> Result<Row<'_>, ModelError> {
 fn timed(sheet: &Sheet) -> Result<Trace, ModelError> {
     let headings = sheet.headings(&[&TIMES[..], &NAMES].concat());
     let columns = headings.as_ref().map(Columns::under).transpose()?.unwrap_or_default();
-    let dates = headings.as_ref().and_then(|it| it.column(&["date"]));
+    let dates = headings.as_ref().and_then(|it| Times::date_column(it, columns.time));
     let mut times = Times::new(headings.as_ref(), columns.time, dates);
     let rows: Box<dyn Iterator<Item = _>> = match &headings {
         Some(headings) => Box::new(headings.below()),

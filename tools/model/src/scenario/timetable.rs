@@ -34,11 +34,13 @@ fn columns_of(headings: Option<&Row<'_>>, first: &Row<'_>) -> (usize, Option<usi
         let is_time_first =
             TIMES.iter().chain(&SURE).any(|&name| headings.column(&[name]) == Some(0));
         let names: &[&str] = match (Times::is_time(cell), is_time_first) {
-            (true, true) if !Times::is_date(cell) => return None,
+            (true, true) if !Times::is_date(cell) && headings.column(&["date"]) != Some(0) => {
+                return Some((0, Times::date_column(headings, 0)));
+            }
             (true, _) => &SURE,
             (false, _) => &TIMES,
         };
-        Some((headings.column(names)?, headings.column(&["date"])))
+        headings.column(names).map(|column| (column, Times::date_column(headings, column)))
     };
     let is_split = Times::is_date(cell) && Times::is_time_of_day(first.text(1));
     headings.and_then(named).unwrap_or(if is_split { (1, Some(0)) } else { (0, None) })

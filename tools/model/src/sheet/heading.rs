@@ -69,6 +69,10 @@ pub(super) fn is_named(cell: &str, name: &str) -> bool {
     words.concat() == name || bare == name || is_only_form
 }
 
+pub(super) fn has_word(cell: &str, word: &str) -> bool {
+    words(cell).iter().any(|it| it == word)
+}
+
 pub(super) fn unit_in(cell: &str) -> Option<Unit> {
     words(cell).iter().find_map(|word| Unit::named(word))
 }

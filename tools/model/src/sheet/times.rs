@@ -31,6 +31,8 @@ pub(crate) struct Times<'a> {
     column: usize,
     /// The column that has the dates, if this one may have only times of day.
     date_column: Option<usize>,
+    /// That column differs between rows.
+    has_several_dates: bool,
     unit: Option<Unit>,
     order: Option<Order>,
     /// The first row, which an error about the whole column names, and its form.
@@ -78,6 +80,7 @@ impl<'a> Times<'a> {
         Self {
             column,
             date_column,
+            has_several_dates: false,
             unit: headings.and_then(|it| it.unit(column)),
             order: date_column.and_then(order).or(order(column)),
             first: None,
@@ -86,6 +89,25 @@ impl<'a> Times<'a> {
             last_digit: i32::MAX,
             dates: ORDERS.map(|_| Some(Vec::new())),
         }
+    }
+
+    /// The column that has the dates for the times in `column`, by its heading or its first cell.
+    pub(crate) fn date_column(headings: &Row<'a>, column: usize) -> Option<usize> {
+        let others = || (0..headings.width()).filter(|&it| it != column);
+        let named = |name| others().find(|&it| heading::is_named(headings.text(it), name));
+        let worded = || others().find(|&it| heading::has_word(headings.text(it), "date"));
+        let shown = || {
+            let first = headings.below().next()?.ok()?;
+            others().find(|&it| {
+                Self::is_time_of_day(first.text(column)) && Self::is_date(first.text(it))
+            })
+        };
+        ["date", "start date"]
+            .into_iter()
+            .find_map(named)
+            .or_else(worded)
+            .or_else(shown)
+            .or_else(|| named("day"))
     }
 
     /// Whether a cell is a time in any form, and so is not a heading.
@@ -121,6 +143,7 @@ impl<'a> Times<'a> {
             return Err(row.refuse(self.column, WANTED));
         };
         let (first, usual) = self.first.get_or_insert_with(|| (row.clone(), form));
+        self.has_several_dates |= self.date_column.is_some_and(|it| row.text(it) != first.text(it));
         match (*usual, form) {
             (Form::Number | Form::Compact, Form::Number) => *usual = Form::Number,
             (Form::Number, Form::Compact) => {}
@@ -185,8 +208,24 @@ impl<'a> Times<'a> {
         let Some((first, form)) = self.first.take() else {
             return Ok(Timeline::of_dates(&[]));
         };
+        // Beside a date, 120000 or 0.5 could be noon, or count from midnight or from the start.
+        let has_unit = self.unit.is_some() || form == Form::Duration;
+        let dates = self
+            .date_column
+            .filter(|&it| self.has_several_dates || !(has_unit || first.text(it).is_empty()));
         let timeline = if form == Form::Number { self.of_numbers() } else { self.of_dates(form) };
-        timeline.map_err(|reason| first.explain(column, reason))
+        let timeline = timeline.map_err(|reason| first.explain(column, reason))?;
+        let is_dated =
+            matches!(form, Form::Date | Form::Compact) || EPOCH_SECONDS.contains(&timeline.origin);
+        if let Some(dates) = dates.filter(|_| !is_dated) {
+            let reason = format!(
+                ", which is not clearly a time of day for the date in column {}; write it as in \
+                 12:00:00, or remove that column if the times count from the start",
+                dates + 1
+            );
+            return Err(first.explain(column, reason));
+        }
+        Ok(timeline)
     }
 
     fn of_dates(self, form: Form) -> Result<Timeline, &'static str> {

@@ -123,8 +123,9 @@ fn remarks(trace: &Trace, outcomes: &Outcomes) -> Vec<String> {
     };
     let mut remarks = vec![
         format!(
-            "Simulated: {count} function{} for {minutes} minutes. Each one's first call is cold under any policy.",
-            if count == 1 { "" } else { "s" }
+            "Simulated: {count} function{} for {minutes} minute{}. Each one's first call is cold under any policy.",
+            if count == 1 { "" } else { "s" },
+            if minutes == 1.0 { "" } else { "s" }
         ),
         format!(
             "The forecast's predictors: {}.",
