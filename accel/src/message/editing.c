@@ -29,6 +29,20 @@ static const char *follow(const struct pattern *pattern, const uint8_t *item, si
     return rest;
 }
 
+/* As `follow`, where a wildcard stands for only the first part of a key with dots. */
+static const char *follow_dotted(const struct pattern *pattern, struct span key)
+{
+    bool applies = *pattern->path == '*' && memchr(key.data, '.', key.size);
+    return applies ? path_after_key(pattern->path, key) : NULL;
+}
+
+static bool has_path(const struct pattern *patterns, size_t count, const char *path)
+{
+    while (count && patterns[count - 1].path != path)
+        count--;
+    return count;
+}
+
 /* All of the paths go down together, so that dropping one item does not renumber the next. */
 static bool copy_without(const uint8_t *at, struct pattern *patterns, size_t count,
                          struct buffer *out, manxflow_error *error)
@@ -37,19 +51,29 @@ static bool copy_without(const uint8_t *at, struct pattern *patterns, size_t cou
     for (size_t i = 0; i < count && !is_map; i++)
         if (!find_index(&patterns[i], at, error))
             return false;
-    struct pattern below[count];
+    struct pattern below[2 * count];
     size_t mark = begin_sized(out, *at);
     /* Items that stay as they are, from `kept` on, are copied together. */
     const uint8_t *end = value_end(at), *item = at + SIZED_HEAD, *kept = item;
     for (size_t index = 0; item < end; index++) {
         size_t count_below = 0;
         bool is_dropped = false;
+        const char *after_wildcard = NULL; /* Of a path that would name this item but for `*`. */
         for (const struct pattern *each = patterns; each < patterns + count; each++) {
             const char *rest = follow(each, item, index, is_map);
             if (rest && *rest)
                 below[count_below++] = (struct pattern){rest, is_map && *each->path == '*', 0};
             is_dropped |= rest && !*rest;
+            const char *other = is_map ? follow_dotted(each, item_key(item)) : NULL;
+            if (other && *other && !has_path(below, count_below, other))
+                below[count_below++] = (struct pattern){other, true, 0};
+            is_dropped |= other && !*other;
+            if (is_map && *each->path == '*' &&
+                name_is(path_take(&(const char *){rest}), item_key(item)))
+                after_wildcard = rest;
         }
+        if (after_wildcard && !is_dropped && !wildcard_fits(at, after_wildcard, error))
+            return false;
         const uint8_t *value = item_value(item, is_map), *next = value_end(value);
         if (is_dropped || (count_below && *value >= MANXFLOW_LIST)) {
             buffer_add(out, kept, (size_t)((is_dropped ? item : value) - kept));
@@ -101,16 +125,18 @@ static void enter(struct splice *splice, const uint8_t *at, struct name name, co
 static bool descend(struct splice *splice, const uint8_t *at, const char *rest, bool is_any_kind,
                     struct buffer *out, manxflow_error *error)
 {
+    /* Only a wildcard's items are entered with a level already open. */
+    bool is_optional = splice->depth && !splice->is_setting;
     for (; *rest; is_any_kind = false) {
         /* What is absent has no items, as protobuf leaves out an empty list. */
-        bool may_be_absent = path_has_wildcard(rest);
+        bool may_be_absent = is_optional || path_has_wildcard(rest);
         struct name name = path_take(&rest);
         if (!is_any_kind && !name_fits(name, at, error))
             return false;
         if (*at >= MANXFLOW_LIST)
             enter(splice, at, name, rest, out);
         if (name.is_wildcard)
-            return true;
+            return wildcard_fits(at, rest, error);
         const uint8_t *parent = at;
         if ((at = message_child(parent, name, error)))
             continue;
@@ -132,6 +158,19 @@ static bool descend(struct splice *splice, const uint8_t *at, const char *rest, 
     return splice->is_at_field = true;
 }
 
+/* Refuses a key such as `user.card`, which a wildcard and then `rest` would pass over. */
+static bool key_fits(struct span key, const char *rest, manxflow_error *error)
+{
+    const uint8_t *dot = memchr(key.data, '.', key.size);
+    if (!dot)
+        return true;
+    rest = path_after_key(rest, (struct span){dot + 1, key.size - (size_t)(dot + 1 - key.data)});
+    return !rest || *rest ||
+           refuse(error, MANXFLOW_CORRUPT,
+                  "`%.*s` is one key here; write `\\.` for each of its dots",
+                  (int)least(key.size, MAX_NAME), key.data);
+}
+
 bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *error)
 {
     splice->is_at_field = false;
@@ -144,6 +183,9 @@ bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *erro
             continue;
         }
         const uint8_t *value = item_value(level->next_item, level->is_map);
+        if (level->is_map && *level->rest && *value < MANXFLOW_LIST &&
+            !key_fits(item_key(level->next_item), level->rest, error))
+            return false;
         level->next_item = value_end(value);
         if (!descend(splice, value, level->rest, level->is_map, out, error))
             return false;
@@ -153,10 +195,11 @@ bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *erro
     return buffer_is_whole(out, error);
 }
 
-bool splice_begin(struct splice *splice, struct span message, const char *path, struct buffer *out,
-                  manxflow_error *error)
+bool splice_begin(struct splice *splice, struct span message, const char *path, bool is_setting,
+                  struct buffer *out, manxflow_error *error)
 {
     splice->path = path;
+    splice->is_setting = is_setting;
     splice->is_at_field = false;
     splice->copied = message.data;
     splice->end = message.data + message.size;

@@ -36,6 +36,7 @@ static bool check_name(struct name name, const char *path, manxflow_error *error
         const char *advice = text[i] == '*'          ? "the wildcard is a whole name, as in `a.*.b`"
                              : strchr("[]", text[i]) ? "items are written `a.0` or `a.*`"
                              : text[i] == ','        ? "a space goes between two paths"
+                             : text[i] == ';'        ? "each step has a line of its own"
                              : text[i] == '='        ? "this step has no such option"
                                                      : NULL;
         if (advice)
@@ -160,6 +161,23 @@ const uint8_t *message_child(const uint8_t *parent, struct name name, manxflow_e
     return NULL;
 }
 
+bool wildcard_fits(const uint8_t *parent, const char *rest, manxflow_error *error)
+{
+    struct name name = path_take(&rest);
+    if (*parent != MANXFLOW_MAP || !name.text.size || name.is_wildcard ||
+        !message_child(parent, name, NULL))
+        return true;
+    for (const uint8_t *item = parent + SIZED_HEAD; item < value_end(parent);) {
+        const uint8_t *value = item_value(item, true);
+        if (message_child(value, name, NULL))
+            return true;
+        item = value_end(value);
+    }
+    return refuse(error, MANXFLOW_CORRUPT,
+                  "`%.*s` is in the map itself, and in none of its items; leave out the `*`",
+                  (int)least(name.text.size, MAX_NAME), name.text.data);
+}
+
 bool message_find(const uint8_t *at, const char *path, manxflow_value *value, manxflow_error *error)
 {
     *value = (manxflow_value){0};
@@ -203,7 +221,7 @@ static bool any_below(const struct search *search, const uint8_t *at, const char
     if (!name.is_wildcard)
         return (is_any_kind || name_fits(name, at, search->error)) &&
                any_below(search, message_child(at, name, search->error), path, false);
-    if (*at < MANXFLOW_LIST)
+    if (*at < MANXFLOW_LIST || !wildcard_fits(at, path, search->error))
         return false;
     for (const uint8_t *item = at + SIZED_HEAD; item < value_end(at) && !search->error->status;) {
         const uint8_t *value = item_value(item, *at == MANXFLOW_MAP);

@@ -36,6 +36,8 @@ void name_add(struct buffer *out, struct name name);
  * Callers skip this for what a wildcard finds in a map (`is_any_kind`), as a map's values differ.
  */
 bool name_fits(struct name name, const uint8_t *parent, manxflow_error *error);
+/* Refuses the opposite mistake: `items.*.card`, where `items` is one item. `rest` follows `*`. */
+bool wildcard_fits(const uint8_t *parent, const char *rest, manxflow_error *error);
 
 /*
  * Where the value of that name starts in the list or map at `parent`, or NULL. If it is missing and
@@ -59,6 +61,7 @@ bool message_drop(struct span message, const char *const *paths, size_t count, s
 /* Copies a message, and stops at each field that a path names so that it can get a new value. */
 struct splice {
     const char *path;
+    bool is_setting;  /* Under a wildcard, only this adds the field to an item that lacks it. */
     bool is_at_field; /* False once the copy is whole. */
     struct span old;  /* The field's value. It has no data if the field is new. */
 
@@ -74,8 +77,8 @@ struct splice {
 };
 
 /* `out` must be empty. While `is_at_field`, add exactly one value to it and call splice_next. */
-bool splice_begin(struct splice *splice, struct span message, const char *path, struct buffer *out,
-                  manxflow_error *error);
+bool splice_begin(struct splice *splice, struct span message, const char *path, bool is_setting,
+                  struct buffer *out, manxflow_error *error);
 bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *error);
 
 #endif

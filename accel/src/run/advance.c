@@ -44,7 +44,8 @@ static bool begin_stage(struct job *job)
                       job->data.size, job->destination.capacity);
     if (!step->options.field)
         return true;
-    if (!splice_begin(&job->splice, job->data, step->options.field, job->work.out, &job->error))
+    if (!splice_begin(&job->splice, job->data, step->options.field, false, job->work.out,
+                      &job->error))
         return false;
     return !job->splice.is_at_field || begin_field(job);
 }

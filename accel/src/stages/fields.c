@@ -15,7 +15,7 @@ bool field_set(struct span message, const char *path, struct span value, struct 
                manxflow_error *error)
 {
     struct splice splice;
-    bool is_sound = splice_begin(&splice, message, path, out, error);
+    bool is_sound = splice_begin(&splice, message, path, true, out, error);
     while (is_sound && splice.is_at_field) {
         buffer_add(out, value.data, value.size);
         is_sound = splice_next(&splice, out, error);
