@@ -46,6 +46,21 @@ def test_secrets_and_history_stay_behind(node, tmp_path):
     assert node.result("packed", {"a": 1}) == {"a": 1}
 
 
+def test_a_link_or_a_copy_does_not_bring_back_what_is_left_out(node, tmp_path):
+    gone = [".env", ".env copy", ".ENV", "#.env#", ".git/config", "lib/own", "lib/key", "out/a"]
+    files = {"__main__.py": ECHO, **dict.fromkeys([*gone, "lib/code", "../shared/a"], "")}
+    files |= {".manxignore": "/lib/key\nout/\n!wanted", "lib/.manxignore": "own", "../.netrc": ""}
+    folder = folder_of(tmp_path / "app", files)
+    links = {"settings": ".env", "history": ".git", "config": ".git/config", "mine": "lib/own"}
+    links |= {"alias": "lib", "wanted": "out", "login": "../.netrc", "common": "../shared"}
+    links |= {".env.local": "../shared/a", "chained": ".env.local"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    names, said = deployed(node, folder)
+    assert names == {"lib/code", "alias/code", "wanted/a", "common/a"}
+    assert all(f" {name}," in said for name in ("settings", "history/"))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_ignore_file_is_read_as_git_reads_one(node, tmp_path, encoding):
     rules = "*.log \r\n# remark\r\n\r\n/top\r\ncache/\r\n!keep.log\r\n!.env.public\r\ndocs/**/*.md"
@@ -99,6 +114,15 @@ def test_new_code_keeps_the_main_and_the_kind_that_suit_it(node, tmp_path):
     updated("a.js", "--kind", "nodejs:18", "--main", "main")
     assert updated("bundle") == updated("both") == ("nodejs:18", "main")
     assert updated("a.py") == ("python:3", None)
+
+
+@pytest.mark.parametrize("code", ["__main__.py", "."])
+def test_main_changes_without_new_code(node, tmp_path, code):
+    folder = folder_of(tmp_path / "app", {"__main__.py": TWO_MAINS})
+    node.cli("action", "update", "mains", folder / code, "--main", "handle")
+    node.cli("action", "update", "mains", "--main", "main")
+    assert node.result("mains", {}) == {"ran": "main"}
+    assert "needs CODE" in node.cli("action", "update", "none", "--main", "a", check=False).stderr
 
 
 def test_an_update_keeps_a_parameter_in_the_environment_and_names_those_that_go(node):

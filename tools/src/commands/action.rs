@@ -71,7 +71,7 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
     match command {
         Command::Create { name, definition } => actions.put(&name, &definition.body(None)?, false),
         Command::Update { name, definition } => {
-            let old = actions.find(&name)?;
+            let old = actions.fetch(&name, definition.needs_old_code())?;
             actions.put(&name, &definition.body(old.as_ref())?, true)
         }
         Command::Invoke(invocation) => invoke(&actions, &invocation),

@@ -61,7 +61,7 @@ pub struct Definition {
     #[arg(long, requires = "code")]
     kind: Option<String>,
     /// The function to call [default: the action's own, or main, or manx_main in a library]
-    #[arg(long, requires = "code")]
+    #[arg(long)]
     main: Option<String>,
     #[command(flatten)]
     parameters: Parameters,
@@ -138,6 +138,11 @@ fn pairs(values: Values) -> Vec<Pair> {
 }
 
 impl Definition {
+    /// The API takes a new `main` only with the code, so the stored code has to be sent back.
+    pub(super) fn needs_old_code(&self) -> bool {
+        self.code.is_none() && self.main.is_some()
+    }
+
     /// `old` is the action that this updates.
     pub(super) fn body<'a>(&'a self, old: Option<&'a entity::Listed>) -> Result<impl Serialize> {
         let program = old.map(|old| &old.exec).filter(|exec| exec.kind != SEQUENCE_KIND);
@@ -147,8 +152,16 @@ impl Definition {
             let mut before = old.iter().flat_map(|old| &old.parameters);
             pair.init = before.any(|it| it.init && it.key == pair.key);
         }
+        let exec = match (&self.code, self.main.as_deref()) {
+            (Some(code), _) => Some(self.exec(code, program)?),
+            (None, None) => None,
+            (None, main) => {
+                let old = program.context("--main needs CODE, or an action that has code")?;
+                Some(Exec { kind: &old.kind, code: old.code.clone(), main, components: None })
+            }
+        };
         Ok(Put {
-            exec: self.code.as_deref().map(|code| self.exec(code, program)).transpose()?,
+            exec,
             parameters,
             annotations: [self.web_annotations(), self.annotations.pairs()?].concat(),
             del_annotations: &self.del_annotations,

@@ -131,8 +131,12 @@ impl Collection {
 
     /// `None` only if there is no such entity.
     pub fn find(&self, name: &str) -> Result<Option<Listed>> {
+        self.fetch(name, false)
+    }
+
+    pub fn fetch(&self, name: &str, with_code: bool) -> Result<Option<Listed>> {
         let reply =
-            self.client.send(Method::GET, &format!("{}?code=false", self.path(name)), "")?;
+            self.client.send(Method::GET, &format!("{}?code={with_code}", self.path(name)), "")?;
         let found = (reply.status != 404).then(|| reply.checked()?.parse()).transpose();
         found.with_context(|| format!("cannot update {} {name}", self.noun))
     }
