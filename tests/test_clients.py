@@ -131,6 +131,14 @@ def test_the_server_is_found_by_flags_or_by_wsks_file(node, tmp_path):
     assert "cannot read a key" in manx("action", "list", "--data-dir", tmp_path, check=False).stderr
 
 
+def test_a_stopped_servers_key_goes_to_no_other(tmp_path):
+    (tmp_path / "auth").write_text("a:b")
+    # The code is missing, so nothing is sent even if the command does pick an address.
+    command = ("action", "create", "a", tmp_path / "absent.py")
+    done = manx(*command, env={"MANX_DATA_DIR": str(tmp_path)}, check=False)
+    assert f"the server of {tmp_path} is not running" in done.stderr
+
+
 def test_the_examples_do_their_work(node):
     examples.deploy(node)
     resized = node.result("thumbnail", {"image": examples.picture(640, 480), "size": 100})

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use manx_faas::config::{DEFAULT_ADDRESS, find_data_dir};
 use manx_faas::data_dir::{AUTH_FILE, URL_FILE};
 
@@ -61,6 +61,7 @@ impl Target {
         // The two sources are never mixed, so that one server's key is not sent to another.
         let prefers_wsk = env::var_os("WSK_CONFIG_FILE").is_some() || local.host.is_none();
         let wsk = (self.data_dir.is_none() && prefers_wsk).then(from_wsk_properties).flatten();
+        let is_for_folder = self.data_dir.is_some() || (wsk.is_none() && self.auth.is_none());
         let found = wsk.unwrap_or(local);
         let key = self.auth.clone().or(found.key).with_context(|| {
             let path = data_dir.join(AUTH_FILE);
@@ -69,8 +70,14 @@ impl Target {
                 path.display()
             )
         })?;
-        let host =
-            self.apihost.clone().or(found.host).unwrap_or_else(|| DEFAULT_ADDRESS.to_owned());
+        let host = self.apihost.clone().or(found.host);
+        // Another server may have the default address, and must not get this folder's key.
+        ensure!(
+            host.is_some() || !is_for_folder,
+            "the server of {0} is not running. Start it with `manx serve --data-dir {0}`",
+            data_dir.display()
+        );
+        let host = host.unwrap_or_else(|| DEFAULT_ADDRESS.to_owned());
         let tls = host.starts_with("https://").then(|| self.trust.config()).transpose()?;
         let scheme = if host.contains("://") { "" } else { "http://" };
         Ok(Client::new(format!("{scheme}{}", host.trim_end_matches('/')), key.trim(), tls))
