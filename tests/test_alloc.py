@@ -203,7 +203,7 @@ def test_handlers_fork_from_a_template_that_has_no_thread_and_no_hugepages(node,
     node.deploy("on", ACTION, annotations=pairs(allocator="tcmalloc", isolation=isolation))
     result = node.result("on")
     assert (len(result["template"]["threads"]), result["template"]["huge"]) == (1, 0)
-    assert (result["pid"] != result["template"]["pid"]) == (isolation == "reuse")
+    assert result["pid"] != result["template"]["pid"]
     assert "libtcmalloc.so" in result["maps"]
     assert ("tcmalloc" in result["threads"]) == (isolation == "reuse")
     assert result["sizes"] == sum(range(1000, 6000))

@@ -259,18 +259,13 @@ impl Dispatcher {
         answered(outcome.await)
     }
 
-    /// Whether the action must run in order, as [`stateful`] finds.
-    pub(crate) async fn keeps_files(
-        &self,
-        action: &Arc<Deployed>,
-        early: Option<Arc<Turn>>,
-    ) -> bool {
+    /// Brings [`Deployed::keeps_files`] up to date, as [`stateful`] finds it.
+    pub(crate) async fn check_files(&self, action: &Arc<Deployed>, early: Option<Arc<Turn>>) {
         if !action.keeps_files() {
             let (done, checked) = oneshot::channel();
             let _ = self.engine.send(Message::CheckFiles(Arc::clone(action), early, done));
             let _ = checked.await;
         }
-        action.keeps_files()
     }
 
     pub(crate) fn loader(&self) -> Loader {

@@ -170,9 +170,14 @@ impl Pipeline {
         let is_brief = own.stage.is_none()
             && self.slots.is_empty()
             && task.workflow.predictor.lock().is_brief(task.site);
+        let is_guarded = own.stage.is_some() || invoker.may_run_ahead(&task.action) && !is_brief;
+        // This comes first, so that the stage is submitted before those that follow it.
+        if is_guarded {
+            invoker.check_files(&own).await;
+        }
         let mut running = pin!(async {
-            if own.stage.is_some() || invoker.may_run_ahead(&task.action) && !is_brief {
-                invoker.run_head(own, context.clone()).await
+            if is_guarded {
+                invoker.run_checked_head(own, context.clone()).await
             } else {
                 ordinarily(id).await
             }

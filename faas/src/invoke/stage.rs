@@ -248,12 +248,21 @@ impl Invoker {
         Some(self.launch(self.parts.ids.next(), part, context, Some(place), allowance))
     }
 
+    pub(super) async fn run_head(&self, head: Head, context: Context) -> Outcome {
+        self.check_files(&head).await;
+        self.run_checked_head(head, context).await
+    }
+
+    pub(super) async fn check_files(&self, head: &Head) {
+        let early = head.stage.as_ref().map(|stage| Arc::clone(&stage.turn));
+        self.parts.dispatcher.check_files(&head.part.action, early).await;
+    }
+
     /// Commits what was begun early, or else runs the function now.
-    pub(super) async fn run_head(&self, head: Head, mut context: Context) -> Outcome {
+    pub(super) async fn run_checked_head(&self, head: Head, mut context: Context) -> Outcome {
         let Head { id, part, stage, mut lesson } = head;
         let (action, input) = (Arc::clone(&part.action), part.input.clone());
-        let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
-        if self.parts.dispatcher.keeps_files(&action, early).await {
+        if action.keeps_files() {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
             return self.run_in_order(id, part, context).await;
         }
