@@ -12,7 +12,7 @@ import time
 import types
 from typing import TYPE_CHECKING, NoReturn, TypedDict
 
-from . import forksafety, generators, linux, native, serving, streams
+from . import forksafety, generators, native, serving, streams
 from .control import Report
 from .library import Library
 
@@ -49,7 +49,7 @@ class Action:
             self._state.renew()
         if self._has_views:
             # It kept a capability in case it became a template.
-            linux.set_capabilities(0)
+            native.drop_capabilities()
         # A .pyc file would be lost with the handler, and until then count as a file that it kept.
         sys.dont_write_bytecode = True
         if not is_single_use:

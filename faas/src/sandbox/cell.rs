@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use super::bases::Base;
-use super::empty_cell::EmptyCell;
+use super::empty_cell::{EmptyCell, fork_expendable};
 use super::error::{LaunchError, memory_message};
 use super::files::Files;
 use super::limits::{CellLimits, ProcessSlot};
@@ -132,7 +132,7 @@ impl Cell {
         self: &Arc<Self>,
         has_views: bool,
     ) -> Result<(CellProcess, Output), LaunchError> {
-        let (process, output) = self.fork(&self.empty.keeper).await?;
+        let (process, output) = self.adopt(self.empty.child()).await?;
         let (setup, protection) = (&self.setup, &self.setup.protection);
         if protection.is_enabled {
             let own: Vec<_> =
@@ -158,12 +158,17 @@ impl Cell {
         self: &Arc<Self>,
         parent: &Process,
     ) -> Result<(CellProcess, Output), LaunchError> {
+        self.adopt(fork_expendable(parent)).await
+    }
+
+    /// Raises the cell's limits by one process, and then waits for that process.
+    async fn adopt(
+        self: &Arc<Self>,
+        forked: impl Future<Output = io::Result<(Process, Output)>>,
+    ) -> Result<(CellProcess, Output), LaunchError> {
         let slot = self.empty.limits.as_ref().map(CellLimits::slot).transpose()?;
-        let (process, output) = parent.fork(false).await?;
-        let process = CellProcess { process, slot, cell: Arc::clone(self) };
-        // When memory runs out, the kernel kills function processes before anything else.
-        fs::write(format!("/proc/{}/oom_score_adj", process.pid()), "1000")?;
-        Ok((process, output))
+        let (process, output) = forked.await?;
+        Ok((CellProcess { process, slot, cell: Arc::clone(self) }, output))
     }
 
     /// Has the keeper make a copy-on-write view of the files of the process that it last spawned.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use manx_types::CoreId;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::bases::{Base, Bases, WantedPackages};
 use super::empty_cell::EmptyCell;
@@ -17,8 +18,10 @@ use super::root::Root;
 use super::setup::SandboxSetup;
 use crate::config::Config;
 
-/// The next spare cell is made once the cold start that took the last is likely to be over.
+/// The next spare cell is made when the cold start that took the last is over, or after this long.
 const SPARE_DELAY: Duration = Duration::from_millis(20);
+/// A brief first call has had its reply by this long after its handler started.
+const FIRST_CALL: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub struct Launcher {
@@ -27,6 +30,7 @@ pub struct Launcher {
     root: tokio::sync::Mutex<Option<(Root, Arc<Base>)>>,
     bases: Mutex<Bases>,
     cores: Mutex<Vec<CoreId>>,
+    pub(super) handler_started: Arc<Notify>,
 }
 
 impl Launcher {
@@ -37,9 +41,11 @@ impl Launcher {
     ) -> Result<Self, LaunchError> {
         let (setup, root) = probe(config, scratch).await?;
         let base = Base::root(Arc::clone(&root.process));
-        prepare_spare(&setup, &base);
+        let handler_started = Arc::default();
+        prepare_spare(&setup, &base, &handler_started);
         Ok(Self {
             setup,
+            handler_started,
             root: Some((root, base)).into(),
             bases: Mutex::default(),
             cores: cores.into(),
@@ -89,7 +95,7 @@ impl Launcher {
 
     pub(super) async fn empty_cell(&self, base: &Arc<Base>) -> Result<EmptyCell, LaunchError> {
         let spare = base.spare.lock().take().filter(EmptyCell::is_alive);
-        prepare_spare(&self.setup, base);
+        prepare_spare(&self.setup, base, &self.handler_started);
         match spare {
             Some(spare) => Ok(spare),
             None => EmptyCell::prepare(&self.setup, &base.process).await,
@@ -110,10 +116,12 @@ impl Launcher {
     }
 }
 
-fn prepare_spare(setup: &Arc<SandboxSetup>, base: &Arc<Base>) {
+fn prepare_spare(setup: &Arc<SandboxSetup>, base: &Arc<Base>, handler_started: &Arc<Notify>) {
     let (setup, base) = (Arc::clone(setup), Arc::downgrade(base));
+    let handler_started = Arc::clone(handler_started);
     tokio::spawn(async move {
-        tokio::time::sleep(SPARE_DELAY).await;
+        let _ = tokio::time::timeout(SPARE_DELAY, handler_started.notified()).await;
+        tokio::time::sleep(FIRST_CALL).await;
         let Some(base) = base.upgrade().filter(|base| base.spare.lock().is_none()) else { return };
         // A cold start that finds no spare meets the same error, and reports it.
         if let Ok(empty) = EmptyCell::prepare(&setup, &base.process).await {

@@ -246,14 +246,23 @@ impl Speculator {
         Some(self.launch(self.parts.ids.next(), spec, context, Some(slot), allowance))
     }
 
+    pub(super) async fn run_head(&self, head: HeadStage, context: Context) -> Outcome {
+        self.check_files(&head).await;
+        self.run_checked_head(head, context).await
+    }
+
+    async fn check_files(&self, head: &HeadStage) {
+        let early = head.stage.as_ref().map(|stage| Arc::clone(&stage.turn));
+        self.parts.dispatcher.check_files(&head.spec.action, early).await;
+    }
+
     /// Commits the stage's early run, or else runs the function now.
-    pub(super) async fn run_head(&self, head: HeadStage, mut context: Context) -> Outcome {
+    async fn run_checked_head(&self, head: HeadStage, mut context: Context) -> Outcome {
         let HeadStage { id, spec, stage, mut conflict } = head;
         let (action, input) = (Arc::clone(&spec.action), spec.input.clone());
-        let early = stage.as_ref().map(|stage| Arc::clone(&stage.turn));
-        if self.parts.dispatcher.keeps_files(&action, early).await {
+        if action.keeps_files() {
             stage.into_iter().for_each(|stage| stage.turn.squash(Fate::Conflicted));
-            return self.functions.run(Call::new(id, action, input, context)).await;
+            return self.run_in_order(id, spec, context).await;
         }
         let was_tried = stage.is_some() || conflict.is_some();
         let mut kept = None;
@@ -268,17 +277,7 @@ impl Speculator {
         let mut stage = match kept {
             Some(stage) => stage,
             None if self.functions.known_result(&action, &input).is_some() => {
-                let (start, of, place) =
-                    (clock::monotonic(), Arc::clone(&action.source), spec.place);
-                spec.chain.timeline.add(Span {
-                    of,
-                    place,
-                    start,
-                    end: start,
-                    turn: None,
-                    fate: Fate::Skipped,
-                });
-                return self.functions.run(Call::new(id, action, input, context)).await;
+                return self.run_in_order(id, spec, context).await;
             }
             None => {
                 if let Err(failure) = self.functions.provide_key(&action, &mut context).await {
@@ -303,6 +302,16 @@ impl Speculator {
         if action.is_pure && outcome.status == Status::Success {
             self.functions.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
         }
+        outcome
+    }
+
+    /// Runs a stage as an ordinary call, and adds it to its timeline.
+    async fn run_in_order(&self, id: ActivationId, spec: StageSpec, context: Context) -> Outcome {
+        let StageSpec { action, input, chain, place, .. } = spec;
+        let (start, of) = (clock::monotonic(), Arc::clone(&action.source));
+        let outcome = self.functions.run(Call::new(id, action, input, context)).await;
+        let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
+        chain.timeline.add(Span { of, place, start, end: clock::monotonic(), turn: None, fate });
         outcome
     }
 

@@ -177,9 +177,14 @@ impl Pipeline {
         let is_brief = own.stage.is_none()
             && self.slots.is_empty()
             && task.workflow.predictor.lock().is_brief(task.site);
+        let is_filtered = own.stage.is_some() || speculator.parts.may_run_ahead(&task.action) && !is_brief;
+        // This comes first, so that the stage is submitted before those that follow it.
+        if is_filtered {
+            speculator.check_files(&own).await;
+        }
         let mut running = pin!(async {
-            if own.stage.is_some() || speculator.parts.may_run_ahead(&task.action) && !is_brief {
-                speculator.run_head(own, context.clone()).await
+            if is_filtered {
+                speculator.run_checked_head(own, context.clone()).await
             } else {
                 ordinarily(id).await
             }

@@ -22,6 +22,8 @@ const MAX_DOUBLINGS: u32 = 7;
 /// From this attempt on, a transaction reserves its keys before it starts, so that it cannot
 /// starve.
 const ATTEMPTS_BEFORE_PRIORITY: u32 = 2;
+const CAUSES: &str = "it would fail, is not a command that can be buffered, reads all of a key that \
+                      the transaction has written, or passes 512 commands or 512 KiB";
 const CONFLICT: &str = "CONFLICT the transaction read a key that has since been written";
 
 /// Sent to each follower at the commit. The commit returns once all have dropped theirs.
@@ -220,7 +222,7 @@ impl Transaction {
                     let name = Name::of(request.first()).as_str().to_uppercase();
                     let error = fetched.iter().find(|(_, reply)| resp::is_error(reply));
                     return self.refuse_command(error.map_or_else(
-                        || format!("this {name} cannot be part of a transaction"),
+                        || format!("this {name} cannot be part of a transaction: {CAUSES}"),
                         |(_, reply)| format!("{name} met {}", resp::line_text(reply)),
                     ));
                 }
