@@ -1,6 +1,6 @@
 VENV   := build/venv
 PYTHON := PYTHONPATH=tools $(VENV)/bin/python
-NATIVE := $(wildcard faas/native/*.c)
+NATIVE := $(wildcard faas/languages/native/*.c)
 BENCH  := $(wildcard tools/manx_tools/bench/*.c)
 RIG    := $(wildcard kmod/tests/*.c tests/support/*.c)
 KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch] kmod/tests/*/*.[ch])
@@ -8,7 +8,7 @@ GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2
 # Each kernel has a guest of its own.
 KERNELS := --dist loadgroup
 C_FLAGS := -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror
-SOURCE := faas/python faas/forecaster accel/python/manxflow tools/manx_tools examples
+SOURCE := faas/python faas/languages/python faas/dispatch/src/warming accel/python/manxflow tools/manx_tools examples
 ACCEL  := $(shell find accel examples -name '*.[ch]' -o -name '*.cpp')
 # A make of its own looks for DPDK after setup.sh has run, and compiles side by side.
 FLOW    = $(MAKE) --no-print-directory -s -j$$(nproc) -f accel/build.mk VERSION=$(VERSION) C_FLAGS='$(C_FLAGS)'
@@ -100,12 +100,12 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG) -Iaccel/include examples/rpc/*.c
-	clang-format --dry-run -Werror $(NATIVE) faas/*/*.h $(BENCH) $(KMOD) $(ACCEL) tests/support/*.c runtime/alloc/*.cpp runtime/alloc/*.h
+	clang-format --dry-run -Werror $(NATIVE) faas/include/*.h faas/languages/native/*.h $(BENCH) $(KMOD) $(ACCEL) tests/support/*.c runtime/alloc/*.cpp runtime/alloc/*.h
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
 	shellcheck .ci/run accel/*.sh tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
-	for script in faas/*/*.js tests/support/clients/*.js; do node --check $$script || exit; done
+	for script in faas/dashboard/*.js faas/languages/node/*.js tests/support/clients/*.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs flow-programs
 flow-programs:

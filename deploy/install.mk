@@ -22,7 +22,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 .PHONY: install install-alloc install-dkms uninstall deb
 
 # Unlike `all`, this needs no toolchain while the program is current, as under sudo.
-$(MANX_PROGRAM): Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas kmod/uapi runtime tools/src Cargo.toml tools/Cargo.toml -type f) \
+$(MANX_PROGRAM): Cargo.lock $(shell find accel/include accel/rust accel/src accel/traces faas kmod/uapi runtime tools/cli tools/model tools/report Cargo.toml -type f) \
     tools/manx_tools/forest.py tools/manx_tools/tuner.py
 	$(MAKE) all
 

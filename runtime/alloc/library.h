@@ -20,7 +20,7 @@ extern pthread_mutex_t background_lock;
 void restart_in_child();
 void guard_forks();
 
-/* True if the environment asks for reports; see tools/src/commands/alloc/reading.rs. */
+/* True if the environment asks for reports; see tools/cli/src/commands/alloc/reading.rs. */
 bool begin_reports();
 void report(unsigned long background_rounds, bool is_last);
 } // namespace manx

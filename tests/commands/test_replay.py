@@ -103,7 +103,7 @@ def test_the_network_learns_a_rhythm_from_its_first_windows():
             {"number": number, "next_seconds": 0, "sightings": [called] * (number % 2)}
         )
 
-    command = [sys.executable, ROOT / "faas/forecaster/network.py"]
+    command = [sys.executable, ROOT / "faas/dispatch/src/warming/network.py"]
     said = subprocess.check_output(command, input="\n".join(map(window, range(1, 35))), text=True)
     *_, after_a_call, after_none = (json.loads(line)["outlooks"] for line in said.splitlines())
     assert after_a_call[0][1]["chance"]["mean"] < 0.1 < 0.9 < after_none[0][1]["chance"]["mean"]

@@ -168,7 +168,7 @@ static bool key_fits(struct span key, const char *rest, manxflow_error *error)
     return !rest || *rest ||
            refuse(error, MANXFLOW_CORRUPT,
                   "`%.*s` is one key here; write `\\.` for each of its dots",
-                  (int)least(key.size, MAX_NAME), key.data);
+                  (int)min(key.size, MAX_NAME), key.data);
 }
 
 bool splice_next(struct splice *splice, struct buffer *out, manxflow_error *error)

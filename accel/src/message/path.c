@@ -175,7 +175,7 @@ bool wildcard_fits(const uint8_t *parent, const char *rest, manxflow_error *erro
     }
     return refuse(error, MANXFLOW_CORRUPT,
                   "`%.*s` is in the map itself, and in none of its items; leave out the `*`",
-                  (int)least(name.text.size, MAX_NAME), name.text.data);
+                  (int)min(name.text.size, MAX_NAME), name.text.data);
 }
 
 bool message_find(const uint8_t *at, const char *path, manxflow_value *value, manxflow_error *error)

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::figures::{Estimate, Results};
+use crate::figures::Results;
 use crate::numbers::{small, whole};
 use crate::scenario::settings::Arrivals;
 use crate::scenario::{Case, Scenario};
 use crate::server::simulate;
+use manx_report::Estimate;
 
 /// A service meets its target if its p99 is within this many times its mean when the server is idle.
 const TARGET_FACTOR: f64 = 5.0;

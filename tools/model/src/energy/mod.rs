@@ -14,9 +14,9 @@ use serde::Serialize;
 use self::cores::Cores;
 pub use self::settings::{PRESET, Settings};
 use self::traffic::Traffic;
-use crate::report::{aligned, number};
 use crate::study::Workers;
 use crate::{ModelError, azure};
+use manx_report::{aligned, number};
 
 /// The name of a trace's load.
 pub const TRACED: &str = "Azure trace";

@@ -10,8 +10,8 @@ use serde::Serialize;
 use self::granting::{Granter, Steps};
 use self::load::{Load, VMS, regular_watts};
 use crate::ModelError;
-use crate::report::aligned;
 use crate::study::Workers;
+use manx_report::aligned;
 
 const SERVERS: usize = 28;
 const TICK_SECONDS: u32 = 30;

@@ -1,10 +1,10 @@
 //! A study as text, or as one HTML page.
 
 mod page;
-mod plots;
 
-pub use self::page::{Page, page};
-use crate::figures::Estimate;
+use manx_report::{Estimate, aligned, number};
+
+pub use self::page::page;
 use crate::reproduce::Row;
 use crate::study::{Outcome, Study};
 
@@ -21,13 +21,6 @@ const COLUMNS: [(&str, Pick); 8] = [
     ("batch GIPS", |case| case.results.server.get("batch_gips").copied()),
     ("watts", |case| case.results.server.get("watts").copied()),
 ];
-
-/// With three significant digits, or all of the whole part.
-pub fn number(value: f64) -> String {
-    let decimals =
-        [100.0, 10.0, 1.0].iter().filter(|&&limit| value.abs() < limit && value != 0.0).count();
-    format!("{value:.decimals$}")
-}
 
 fn estimate(Estimate { mean, ci95 }: Estimate) -> String {
     match ci95.filter(|_| mean > 0.0) {
@@ -69,20 +62,6 @@ fn remarks(study: &Study) -> Vec<String> {
         ))
     });
     spread.into_iter().chain(unstable).collect()
-}
-
-/// The first `text_columns` are set to the left.
-pub fn aligned(rows: &[Vec<String>], text_columns: usize) -> Vec<String> {
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
-    };
-    let cell = |(column, text): (usize, &String)| match width(column).unwrap_or(0) {
-        width if column < text_columns => format!("{text:<width$}  "),
-        width => format!("{text:>width$}  "),
-    };
-    rows.iter()
-        .map(|row| String::from_iter(row.iter().enumerate().map(cell)).trim_end().to_owned())
-        .collect()
 }
 
 pub fn table(study: &Study) -> Vec<String> {

@@ -1,0 +1,37 @@
+//! An invocation from admission to its record. Each part uses only those to its right.
+//!
+//! ```text
+//! alarms → firing → invoker → executor ─┬─ speculator ─┬─ functions → dispatch
+//!                                       ├─ relay ──────╯
+//!                                       ├─ commits
+//!                                       ╰─ targets → prewarming
+//! ```
+
+mod admission;
+pub mod alarms;
+mod commits;
+mod evaluator_code;
+mod executor;
+pub mod exposure;
+pub mod firing;
+mod functions;
+pub mod history;
+mod invoker;
+mod journal;
+mod memo;
+pub mod metrics;
+mod outline;
+mod parts;
+mod pool_warmer;
+mod prewarming;
+pub(crate) mod relay;
+mod request;
+mod speculator;
+mod targets;
+pub mod trials;
+
+pub use self::admission::Refusal;
+pub use self::evaluator_code::WithEvaluator;
+pub use self::invoker::{Answer, InvokeError, Invoker};
+pub use self::parts::Parts;
+pub use self::request::{PayloadError, Request};

@@ -1,0 +1,111 @@
+//! Invoking an action: the warm path's first and last steps.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use faas_dispatch::Lineage;
+use faas_dispatch::callers::HandlerNumber;
+use faas_http::response::{self, Response};
+use faas_invoke::{Answer, Invoker, Request};
+use faas_types::action::MAX_PAYLOAD_BYTES;
+use faas_types::activation::{Activation, ActivationId, Status};
+use faas_types::deployed::Deployed;
+use faas_types::json;
+use faas_types::namespace::Namespace;
+use hyper::StatusCode;
+use hyper::header::{HeaderName, HeaderValue};
+
+use super::entities::find_action;
+use super::error::ApiError;
+use super::record_document;
+use super::request::ApiRequest;
+
+const MAX_WAIT_MS: u64 = 60_000;
+static ACTIVATION_ID: HeaderName = HeaderName::from_static("x-openwhisk-activation-id");
+
+pub(super) async fn invoke(
+    invoker: &Arc<Invoker>,
+    request: ApiRequest<'_>,
+    name: &str,
+) -> Result<Response, ApiError> {
+    let is_blocking = request.query.flag("blocking", false)?;
+    let result_only = request.query.flag("result", false)?;
+    let wait_ms = request.query.number("timeout")?.unwrap_or(MAX_WAIT_MS);
+    if !(1..=MAX_WAIT_MS).contains(&wait_ms) {
+        return Err(ApiError::bad_request(format!(
+            "Timeout must be number of milliseconds up to {MAX_WAIT_MS}."
+        )));
+    }
+    let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
+    let action = find_action(&invoker.parts.catalog, &request, name)?;
+    let handler = request.handler.filter(|_| is_blocking);
+    let mut invocation = prepare(invoker, request.caller, action, body, handler).await?;
+    if !is_blocking {
+        invocation.lineage =
+            lineage_in_transaction(invoker, request.handler, &invocation.namespace).await;
+        return Ok(accepted(invoker.invoke_later(invocation).await?));
+    }
+    let show = |activation: &Activation| finished(activation, result_only);
+    match invoker.invoke(invocation, Duration::from_millis(wait_ms), show).await? {
+        Answer::Finished(response) => Ok(response),
+        Answer::Accepted(id) => Ok(accepted(id)),
+    }
+}
+
+/// Checks the payload, and notes which call is waiting for this one.
+pub(super) async fn prepare(
+    invoker: &Invoker,
+    namespace: Arc<Namespace>,
+    action: Arc<Deployed>,
+    body: Bytes,
+    waiter: Option<HandlerNumber>,
+) -> Result<Request, ApiError> {
+    let invocation = Request::checked(namespace, action, body)?;
+    Ok(Request { lineage: lineage(invoker, waiter, &invocation.namespace).await, ..invocation })
+}
+
+/// `waiter` is the handler that will wait for the result, if a function is calling.
+pub(super) async fn lineage(
+    invoker: &Invoker,
+    waiter: Option<HandlerNumber>,
+    namespace: &Arc<Namespace>,
+) -> Option<Lineage> {
+    Some(invoker.parts.dispatcher.lineage(waiter?, namespace).await)
+}
+
+/// For a non-blocking call, which inherits its caller's lineage only inside a transaction.
+pub(super) async fn lineage_in_transaction(
+    invoker: &Invoker,
+    caller: Option<HandlerNumber>,
+    namespace: &Arc<Namespace>,
+) -> Option<Lineage> {
+    let caller = caller.filter(|_| !invoker.parts.transactions.is_empty());
+    lineage(invoker, caller, namespace).await.filter(|lineage| lineage.transaction.is_some())
+}
+
+/// The response to a blocking invocation that has ended.
+pub(super) fn finished(activation: &Activation, result_only: bool) -> Response {
+    let status = match activation.outcome.status {
+        Status::Success => StatusCode::OK,
+        Status::ApplicationError | Status::DeveloperError => StatusCode::BAD_GATEWAY,
+        Status::InternalError => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    if result_only {
+        return with_id(response::json(status, activation.outcome.result.clone()), activation.id);
+    }
+    let logs = json::string_array(&activation.outcome.logs);
+    let mut body = Vec::with_capacity(768 + activation.outcome.result.len() + logs.len());
+    record_document::write(&mut body, &activation.record(&logs), true);
+    with_id(response::json(status, body), activation.id)
+}
+
+pub(super) fn accepted(id: ActivationId) -> Response {
+    with_id(response::json(StatusCode::ACCEPTED, format!(r#"{{"activationId":"{id}"}}"#)), id)
+}
+
+pub(super) fn with_id(mut response: Response, id: ActivationId) -> Response {
+    let value = HeaderValue::from_bytes(&id.to_hex()).expect("digits are a valid header value");
+    response.headers_mut().insert(ACTIVATION_ID.clone(), value);
+    response
+}

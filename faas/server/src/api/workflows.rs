@@ -1,0 +1,86 @@
+//! Workflows' tables, and the timelines of their latest runs.
+
+use faas_cluster::message::Request;
+use faas_http::response::{self, Response};
+use faas_invoke::Invoker;
+use faas_types::activation::ActivationId;
+use faas_workflow::report::{RunReport, TableReport};
+use hyper::{Method, StatusCode};
+
+use super::activations::{Documents, array, merged};
+use super::cluster::ask_others;
+use super::entities::find_action;
+use super::error::ApiError;
+use super::request::{ApiRequest, entity_path};
+
+const LISTED_RUNS: usize = 20;
+
+pub(super) fn own_runs(
+    invoker: &Invoker,
+    namespace: &str,
+    id: Option<ActivationId>,
+    name: Option<&str>,
+    limit: usize,
+) -> Documents {
+    let runs = invoker.parts.timelines.of(namespace).into_iter();
+    let chosen = runs
+        .filter(|run| id.is_none_or(|id| run.id == id) && name.is_none_or(|it| run.of.name == it));
+    let document = |run: RunReport| {
+        (run.start_epoch_ms, serde_json::to_vec(&run).expect("a report is JSON").into())
+    };
+    chosen.take(limit).map(|run| document(run.report())).collect()
+}
+
+async fn runs(
+    invoker: &Invoker,
+    request: &ApiRequest<'_>,
+    id: Option<ActivationId>,
+    name: Option<String>,
+    limit: usize,
+) -> Documents {
+    let namespace = request.caller.name.clone();
+    let own = own_runs(invoker, &namespace, id, name.as_deref(), limit);
+    merged(own, ask_others(invoker, &Request::Runs { namespace, id, name, limit }, |_| true).await)
+}
+
+pub(super) async fn route(
+    invoker: &Invoker,
+    request: &ApiRequest<'_>,
+    path: &[&str],
+) -> Result<Response, ApiError> {
+    request.must_be(&Method::GET)?;
+    match path {
+        ["runs"] => {
+            let limit = request.query.number("limit")?.unwrap_or(LISTED_RUNS);
+            let runs =
+                runs(invoker, request, None, request.query.text("name").map(Into::into), limit)
+                    .await;
+            Ok(array(runs.into_iter().take(limit)))
+        }
+        ["runs", id] => {
+            let mut runs =
+                runs(invoker, request, Some(id.parse().map_err(ApiError::bad_request)?), None, 1)
+                    .await;
+            let gone = || {
+                ApiError::new(
+                    StatusCode::NOT_FOUND,
+                    "It is not one of the latest runs of a workflow.",
+                )
+            };
+            runs.pop().map(|(_, run)| response::json(StatusCode::OK, run)).ok_or_else(gone)
+        }
+        ["tables", names @ ..] if matches!(names.len(), 1 | 2) => {
+            let action = find_action(&invoker.parts.catalog, request, &entity_path(names)?)?;
+            let workflow = invoker.parts.workflows.of(&action);
+            let by_default = workflow.is_ok() && invoker.parts.workflows.settings.speculate;
+            Ok(response::ok(&TableReport {
+                speculates: action.speculates.unwrap_or(by_default)
+                    && invoker.parts.can_speculate(),
+                resumes: action.resumes && workflow.is_ok(),
+                rows: workflow.as_ref().map(|workflow| workflow.rows()).unwrap_or_default(),
+                not_native: workflow.err().map(|reason| reason.to_string()),
+            }))
+        }
+        _ => Err(ApiError::not_found()),
+    }
+}

@@ -1,0 +1,20 @@
+//! What the node stores and shows, and what it derives from that to run.
+
+pub mod action;
+pub mod activation;
+pub mod allocator;
+pub mod allotment;
+pub mod annotation_keys;
+pub mod annotations;
+pub mod clock;
+pub mod deployed;
+pub mod header;
+pub mod json;
+pub mod name;
+pub mod namespace;
+pub mod package;
+pub mod pairs;
+pub mod resolver;
+pub mod schedule;
+pub mod source;
+pub mod trigger;
