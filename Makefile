@@ -98,6 +98,7 @@ test-install: all
 lint:
 	@tools/setup.sh test
 	cargo fmt --all --check
+	$(PYTHON) -m manx_tools.structure
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(CC) $(C_FLAGS) -fsyntax-only $(NATIVE) $(BENCH) $(RIG) -Iaccel/include examples/rpc/*.c
 	clang-format --dry-run -Werror $(NATIVE) faas/include/*.h faas/languages/native/*.h $(BENCH) $(KMOD) $(ACCEL) tests/support/*.c runtime/alloc/*.cpp runtime/alloc/*.h

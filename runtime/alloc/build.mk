@@ -35,7 +35,7 @@ OBJECTS := $(LISTS:%=build/alloc/%.o) build/alloc/rseq.o \
 build/lib/libmanx_tcmalloc.so: $(OBJECTS) runtime/alloc/exports.map
 	@mkdir -p $(@D)
 	$(CXX) -shared -s -o $@.new $(OBJECTS) -pthread -ldl -static-libstdc++ -static-libgcc \
-	    -Wl,--version-script=alloc/exports.map,--gc-sections,--wrap=mprotect,-z,defs,-z,now
+	    -Wl,--version-script=runtime/alloc/exports.map,--gc-sections,--wrap=mprotect,-z,defs,-z,now
 	mv $@.new $@
 
 $(VENDOR)/fetched: runtime/alloc/Cargo.lock

@@ -5,7 +5,9 @@ import random
 import time
 
 import pytest
-from support import at_once, eventually, texts
+from support import at_once, eventually, nested_ids, texts
+
+from manx_tools.processes import descendants
 
 MIXED = """
     import os, time
@@ -34,6 +36,8 @@ def test_mixed_load_with_faults(start_node, threads, seconds):
 
     for name in SLOWNESS:
         node.deploy(name, MIXED)
+    # The node makes a spare cell soon after it starts, and the cell's two processes take files.
+    eventually(lambda: sum(len(nested_ids(it)) > 2 for it in descendants(node.process.pid)) == 2)
     files_before, end = open_files(), time.monotonic() + seconds
 
     def client(seed):

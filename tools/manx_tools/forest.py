@@ -1,6 +1,7 @@
 """Fits the forest of `manx tiles train`, which embeds this file.
 
-It reads samples on standard input, and writes the trees as runtime/policy/src/tiles/forest.rs has them.
+It reads samples on standard input, and writes the trees in the form that
+runtime/policy/src/tiles/forest.rs reads.
 """
 
 import json
