@@ -32,10 +32,15 @@ def load(dumps, folder):
             database.executescript(dump.read_text())
 
 
-@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
-def test_a_released_format_opens_whole(tmp_path, dumps):
-    load(dumps, tmp_path / "data")
-    with TestNode(tmp_path, KEEP_OLD_RECORDS) as node:
+@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
+def released(request, tmp_path):
+    """A node's folder, with data of each released format."""
+    load(request.param, tmp_path / "data")
+    return tmp_path
+
+
+def test_a_released_format_opens_whole(released):
+    with TestNode(released, KEEP_OLD_RECORDS) as node:
         assert node.key == "guest-id:sample"
         assert node.request("GET", "/api/v1/namespaces", key="team-id:sample").json == ["team"]
         greet = node.get("actions/greet").json
@@ -49,10 +54,8 @@ def test_a_released_format_opens_whole(tmp_path, dumps):
         assert node.result("chain") == chain["response"]["result"] == {"hello": "Ada"}
 
 
-@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
-def test_packages_triggers_and_rules_open_whole(tmp_path, dumps):
-    load(dumps, tmp_path / "data")
-    with TestNode(tmp_path) as node:
+def test_packages_triggers_and_rules_open_whole(released):
+    with TestNode(released) as node:
         schedule = json.loads(node.cli("trigger", "schedule", "yearly").stdout)
         assert schedule["status"]["nextFiring"].endswith("-01-01T08:00:00Z")
         fired = node.record(node.request("POST", f"{OWN}/triggers/yearly").json["activationId"])
@@ -60,10 +63,8 @@ def test_packages_triggers_and_rules_open_whole(tmp_path, dumps):
         assert invoked["response"]["result"] == {"a": 1, "b": 2, "c": 3}
 
 
-@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
-def test_compressed_code_opens_whole(tmp_path, dumps):
-    load(dumps, tmp_path / "data")
-    with TestNode(tmp_path) as node:
+def test_compressed_code_opens_whole(released):
+    with TestNode(released) as node:
         assert node.result("packed") == {"packed": True}
         assert node.get("actions/packed").json["exec"]["code"].endswith("# a comment\n" * 100)
 
@@ -88,10 +89,8 @@ def test_a_backup_of_format_1_is_restored(tmp_path):
         assert node.result("alias/echo") == {"a": 1, "b": 2}
 
 
-@pytest.mark.parametrize("dumps", FORMATS, ids=lambda folder: folder.name)
-def test_a_stored_workflow_resumes(tmp_path, dumps):
-    load(dumps, tmp_path / "data")
-    with TestNode(tmp_path, KEEP_OLD_RECORDS) as node:
+def test_a_stored_workflow_resumes(released):
+    with TestNode(released, KEEP_OLD_RECORDS) as node:
         node.key = "team-id:sample"
         [record] = eventually(lambda: node.get("activations?name=flow&docs=true").json)
         first = node.record(record["logs"][0])["response"]["result"]

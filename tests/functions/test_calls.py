@@ -31,14 +31,14 @@ TREE = """
             return [1]
         below = {**args, "widths": args["widths"][1:]}
         calls = [(f"tree{n % 2}", below) for n in range(args["widths"][0])]
-        if args["road"] == "sdk":
+        if args["route"] == "sdk":
             return [sum(result[0] for result in manx.invoke_all(calls))]
         with ThreadPoolExecutor(len(calls)) as pool:
             return [sum(result[0] for result in pool.map(over_http, calls))]
 """
 
 
-def plant(node, **annotations):
+def deploy_tree(node, **annotations):
     for name in ("tree0", "tree1"):
         node.deploy(name, TREE, annotations=pairs(provide_api_key=True, **annotations))
 
@@ -52,14 +52,12 @@ def actions(node):
 def test_a_call_gives_the_result_and_leaves_a_record(node):
     node.deploy("greeted", ECHO, parameters=pairs(greeting="hello"))
     node.sequence("twice", "greeted", "echo")
-    calls = (
-        "[manx.invoke(name, {'é': 2**70}) for name in ('greeted', '/guest/twice', '/_/greeted')]"
-    )
+    names = ("greeted", "/guest/twice", "/_/greeted")
+    calls = f"[manx.invoke(name, {{'é': 2**70}}) for name in {names}]"
     assert node.evaluate("try", calls) == [{"greeting": "hello", "é": 2**70}] * 3
     assert node.get("activations?name=greeted&count=true").json == {"activations": 3}
-    assert (
-        node.evaluate("try", "len(manx.invoke('echo', {'a': 'x' * 1_000_000})['a'])") == 1_000_000
-    )
+    large = "len(manx.invoke('echo', {'a': 'x' * 1_000_000})['a'])"
+    assert node.evaluate("try", large) == 1_000_000
 
 
 def test_text_and_numbers_pass_through_a_call_unchanged(node):
@@ -131,32 +129,32 @@ def test_a_wide_fan_out_keeps_its_order(node):
     assert node.evaluate("try", wide) == list(range(3000))
 
 
-@pytest.mark.parametrize("road", ["sdk", "http"])
+@pytest.mark.parametrize("route", ["sdk", "http"])
 @pytest.mark.parametrize("limit", ["max_handlers = 3", "max_handlers_per_action = 1"])
-def test_deep_and_wide_trees_finish_on_one_core_and_few_handlers(start_node, road, limit):
+def test_deep_and_wide_trees_finish_on_one_core_and_few_handlers(start_node, route, limit):
     node = start_node(f"dispatch.cores = 1\nfunctions.{limit}")
-    plant(node)
+    deploy_tree(node)
     shapes = {(1,) * 20: 1, (3, 3, 3): 27, (30,): 30}
 
     def leaves(widths):
-        return node.result("tree0", {"road": road, "widths": widths})[0]
+        return node.result("tree0", {"route": route, "widths": widths})[0]
 
     assert at_once(leaves, [*shapes, *shapes]) == [*shapes.values()] * 2
     assert node.metric("manx_handlers") <= 3
 
 
 def test_fresh_functions_call_each_other(one_core):
-    plant(one_core, isolation="fresh")
-    assert one_core.result("tree0", {"road": "sdk", "widths": [2, 2, 2]}) == [8]
+    deploy_tree(one_core, isolation="fresh")
+    assert one_core.result("tree0", {"route": "sdk", "widths": [2, 2, 2]}) == [8]
 
 
-@pytest.mark.parametrize("road", ["sdk", "http"])
-def test_runaway_recursion_stops_at_the_stated_depth(start_node, road):
+@pytest.mark.parametrize("route", ["sdk", "http"])
+def test_runaway_recursion_stops_at_the_stated_depth(start_node, route):
     node = start_node("limits.max_call_depth = 5")
-    plant(node)
-    assert node.result("tree0", {"road": road, "widths": [1] * 5}) == [1]
-    error = node.invoke("tree0", {"road": road, "widths": [1] * 6}).expect(502).json
-    assert ("at most 5 deep" if road == "sdk" else "HTTP Error 502") in str(error)
+    deploy_tree(node)
+    assert node.result("tree0", {"route": route, "widths": [1] * 5}) == [1]
+    error = node.invoke("tree0", {"route": route, "widths": [1] * 6}).expect(502).json
+    assert ("at most 5 deep" if route == "sdk" else "HTTP Error 502") in str(error)
     assert node.metric("manx_refused_total", reason="max_call_depth") == 1
 
 
@@ -164,9 +162,8 @@ def test_a_function_can_call_during_a_drain(start_node, tmp_path):
     node = start_node()
     node.deploy("gated", GATED)
     node.deploy("echo", ECHO)
-    node.deploy(
-        "caller", "import manx\ndef main(a): return manx.invoke('echo', manx.invoke('gated', a))"
-    )
+    code = "import manx\ndef main(a): return manx.invoke('echo', manx.invoke('gated', a))"
+    node.deploy("caller", code)
     gate = {"started": str(tmp_path / "started"), "gate": str(tmp_path / "gate")}
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(node.result, "caller", gate)
@@ -231,9 +228,8 @@ def test_a_pure_action_runs_once_for_each_input_until_it_changes(node):
 @pytest.mark.parametrize(("value", "payload"), [(True, {"error": "x"}), (False, {}), ("false", {})])
 def test_failures_and_other_actions_are_not_memoised(node, value, payload):
     node.deploy("impure", COUNTED, annotations=pairs(pure_function=value))
-    assert (
-        len({node.invoke("impure", payload).json["response"]["result"]["run"] for _ in "ab"}) == 2
-    )
+    runs = {node.invoke("impure", payload).json["response"]["result"]["run"] for _ in "ab"}
+    assert len(runs) == 2
 
 
 def test_the_least_recently_used_results_go_at_the_bound(start_node):

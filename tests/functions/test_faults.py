@@ -19,6 +19,8 @@ OBEDIENT = """
         exec(args.get("do", ""), scope)
         return scope["result"]
 """
+GROWS = "kept = []\nwhile len(kept) < 2000: kept.append(b'x' * 2**20)"
+CHILD_GROWS = "os.wait() if os.fork() else [b'x' * 2**28, time.sleep(9)]"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,16 +43,8 @@ def obedient(node):
         ("os._exit(0)", DEVELOPER, "exited with status 0"),
         ("ctypes.string_at(0)", DEVELOPER, "SIGSEGV"),
         ("bytearray(2**60)", DEVELOPER, "exhausted its memory"),
-        (
-            "kept = []\nwhile len(kept) < 2000: kept.append(b'x' * 2**20)",
-            DEVELOPER,
-            "limit is 128 MB",
-        ),
-        (
-            "os.wait() if os.fork() else [b'x' * 2**28, time.sleep(9)]",
-            DEVELOPER,
-            "limit is 128 MB",
-        ),
+        (GROWS, DEVELOPER, "limit is 128 MB"),
+        (CHILD_GROWS, DEVELOPER, "limit is 128 MB"),
     ],
 )
 def test_a_failure_is_explained_and_its_neighbour_is_unharmed(node, statement, status, words):
@@ -85,10 +79,8 @@ def test_a_hang_ends_on_time_with_everything_it_started(node, hang):
     node.deploy("hangs", OBEDIENT, limits={"timeout": 400})
     start = "subprocess.Popen(['sleep', '60'], start_new_session=True)"
     record = node.invoke("hangs", {"do": f"{start}\n{hang}"}).expect(502).json
-    assert error_of(record) == (
-        DEVELOPER,
-        "The action exceeded its time limits of 400 milliseconds.",
-    )
+    message = "The action exceeded its time limits of 400 milliseconds."
+    assert error_of(record) == (DEVELOPER, message)
     assert annotation(record, "timeout") is True
     assert 400 <= record["duration"] < 2000
     eventually(lambda: not node.processes("sleep"))
@@ -136,10 +128,9 @@ def test_a_failed_import_is_tried_again_by_the_next_call(node, tmp_path):
 
 
 def test_a_handler_that_dies_at_every_fork_does_not_loop_for_ever(node):
-    node.deploy(
-        "stillborn", f"import os\nos.register_at_fork(after_in_child=lambda: os._exit(5))\n{ECHO}"
-    )
-    assert "status 5" in error_of(node.invoke("stillborn").json)[1]
+    code = f"import os\nos.register_at_fork(after_in_child=lambda: os._exit(5))\n{ECHO}"
+    node.deploy("dies", code)
+    assert "status 5" in error_of(node.invoke("dies").json)[1]
 
 
 def test_a_flood_of_output_is_cut_at_the_limit(node):

@@ -15,12 +15,11 @@ HANDLERS = 6
 
 
 def across_handlers(node, name, setup, expression, **fields):
-    """Evaluates the expression once in each of several handlers."""
+    """Evaluates the expression once in each of several handlers. It may use IMPORTER, a pid."""
     main = f"def main(args):\n value = {expression}\n time.sleep(1.5)\n return [os.getpid(), value]"
-    node.deploy(name, f"import os, time\n{setup}\n{main}", **fields)
-    pids, values = zip(
-        *at_once(lambda n: node.result(name, {"n": n}), range(HANDLERS)), strict=True
-    )
+    node.deploy(name, f"import os, time\nIMPORTER = os.getpid()\n{setup}\n{main}", **fields)
+    results = at_once(lambda n: node.result(name, {"n": n}), range(HANDLERS))
+    pids, values = zip(*results, strict=True)
     assert len(set(pids)) == HANDLERS
     return list(values)
 
@@ -53,9 +52,7 @@ random.seed(20_240_101), np.random.seed(7), modern.random()
     program = f"import json\n{setup}\nprint(json.dumps({draws}))"
     expected = json.loads(subprocess.check_output([sys.executable, "-c", program]))
     assert expected[0] == 654
-    values = across_handlers(
-        node, "seeded", f"{setup}IMPORTER = os.getpid()", f"[{draws}, IMPORTER]"
-    )
+    values = across_handlers(node, "seeded", setup, f"[{draws}, IMPORTER]")
     assert values == [[expected, values[0][1]]] * HANDLERS
 
 
@@ -86,7 +83,7 @@ def test_what_an_import_left_unflushed_is_written_once(node, tmp_path):
 @pytest.mark.parametrize("threads", ["1", "2"])
 def test_a_native_thread_pool_used_at_import_works_in_every_handler(start_node, threads):
     node = start_node(f'[functions.env]\nOPENBLAS_NUM_THREADS = "{threads}"')
-    setup = "import numpy as np\nones = np.ones((400, 400))\nones @ ones\nIMPORTER = os.getpid()"
+    setup = "import numpy as np\nones = np.ones((400, 400))\nones @ ones"
     values = across_handlers(node, "blas", setup, "[(ones @ ones)[0, 0], IMPORTER]")
     assert values == [[400, values[0][1]]] * HANDLERS
 
@@ -99,10 +96,8 @@ pool.submit(int).result()
 """
     values = across_handlers(node, "threads", setup, "pool.submit(abs, args['n']).result(5)")
     assert values == list(range(HANDLERS))
-    assert (
-        "/guest/threads will import it anew, because its import leaves threads"
-        in node.log.read_text()
-    )
+    reason = "/guest/threads will import it anew, because its import leaves threads"
+    assert reason in node.log.read_text()
 
 
 @pytest.fixture
@@ -135,17 +130,13 @@ link.send(b"login\\n")
 
 
 def test_a_database_opened_at_import_is_never_shared(node, tmp_path):
-    setup = (
-        f"import sqlite3\ndb = sqlite3.connect({str(tmp_path / 'db')!r})\nIMPORTER = os.getpid()"
-    )
+    setup = f"import sqlite3\ndb = sqlite3.connect({str(tmp_path / 'db')!r})"
     assert all(across_handlers(node, "database", setup, "IMPORTER == os.getpid()"))
 
 
 def test_each_handler_has_its_own_position_in_a_file_opened_at_import(node, tmp_path):
     (tmp_path / "file").write_text("abcdefghij")
-    setup = (
-        f"file = open({str(tmp_path / 'file')!r}, 'rb', 0)\nfile.read(1)\nIMPORTER = os.getpid()"
-    )
+    setup = f"file = open({str(tmp_path / 'file')!r}, 'rb', 0)\nfile.read(1)"
     values = across_handlers(node, "reader", setup, "[file.read(1).decode(), IMPORTER]")
     assert values == [["b", values[0][1]]] * HANDLERS
 
@@ -154,10 +145,9 @@ def test_each_handler_has_its_own_position_in_a_file_opened_at_import(node, tmp_
     ("choice", "opens", "imports"), [("always", "os.pipe()", 1), ("never", "", HANDLERS)]
 )
 def test_an_annotation_overrides_the_choice_to_fork(node, choice, opens, imports):
-    setup = f"{opens}\nIMPORTER = [os.getpid(), hash('text')]"
-    values = across_handlers(
-        node, choice, setup, "IMPORTER", annotations=pairs(share_import=choice)
-    )
+    setup = f"{opens}\nHASH = hash('text')"
+    annotations = pairs(share_import=choice)
+    values = across_handlers(node, choice, setup, "[IMPORTER, HASH]", annotations=annotations)
     # Forks keep their interpreter's hash seed, so distinct hashes mean distinct interpreters.
     assert [len(set(column)) for column in zip(*values, strict=True)] == [imports, imports]
 
@@ -226,21 +216,15 @@ def test_multiprocessing_works_inside_a_function(node, method):
     assert [node.result("pool", {"method": method}) for _ in range(2)] == [[0, 1, 4, 9]] * 2
 
 
-def other_interpreters():
-    candidates = [
-        "/usr/bin/python3",
-        *glob.glob(os.path.expanduser("~/.pyenv/versions/3*/bin/python")),
-    ]
-    usable = "import sys, _ctypes; assert sys.version_info >= (3, 8)"
-    found = filter(os.path.exists, sorted(candidates))
-    return [
-        path
-        for path in found
-        if not subprocess.run([path, "-c", usable], capture_output=True).returncode
-    ]
+def is_usable(python):
+    check = [python, "-c", "import sys, _ctypes; assert sys.version_info >= (3, 8)"]
+    return os.path.exists(python) and subprocess.run(check, capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("python", other_interpreters())
+PYENV = glob.glob(os.path.expanduser("~/.pyenv/versions/3*/bin/python"))
+
+
+@pytest.mark.parametrize("python", sorted(filter(is_usable, ["/usr/bin/python3", *PYENV])))
 def test_any_interpreter_serves_with_its_standard_library_alone(start_node, python):
     node = start_node(python=python)
     code = """

@@ -32,22 +32,17 @@ def run_in_order(node, name, payloads):
 
 
 def test_globals_stay_warm_between_calls(node):
-    node.deploy(
-        "counter", "calls = []\ndef main(args):\n calls.append(1)\n return {'n': len(calls)}"
-    )
+    code = "calls = []\ndef main(args):\n calls.append(1)\n return {'n': len(calls)}"
+    node.deploy("counter", code)
     assert [node.result("counter")["n"] for _ in range(20)] == list(range(1, 21))
 
 
 def test_handlers_grow_from_one_import_and_shrink_after_the_burst(start_node, tmp_path):
     node = start_node("[functions]\nspare_handler_seconds = 1")
     imports = tmp_path / "imports"
-    node.deploy(
-        "sleeper", f"\n    with open({str(imports)!r}, 'a') as file: file.write('x'){WORKER}"
-    )
-    pids = {
-        result["pid"]
-        for result in at_once(lambda _: node.result("sleeper", {"sleep": 1}), range(40))
-    }
+    code = f"\n    with open({str(imports)!r}, 'a') as file: file.write('x'){WORKER}"
+    node.deploy("sleeper", code)
+    pids = set(at_once(lambda _: node.result("sleeper", {"sleep": 1})["pid"], range(40)))
     assert len(pids) == 40
     assert imports.read_text() == "x"
     eventually(lambda: len(node.processes()) == 2)
@@ -162,9 +157,7 @@ def test_more_actions_than_cores_all_make_progress(one_core):
     names = [f"worker{number}" for number in range(6)]
     for name in names:
         one_core.deploy(name, WORKER)
-    spans = [
-        result["ms"] for result in at_once(lambda name: one_core.result(name, {"spin": 0.2}), names)
-    ]
+    spans = at_once(lambda name: one_core.result(name, {"spin": 0.2})["ms"], names)
     assert max(span[0] for span in spans) < min(span[-1] for span in spans)
 
 

@@ -13,6 +13,14 @@ from support import annotation, at_once, error_of, pairs, texts, zipped
 from manx_tools.node import ROOT
 
 APPLICATION, DEVELOPER = "application error", "action developer error"
+WITH_LIBRARY = {
+    "index.js": "exports.main = require('lib')",
+    "node_modules/lib/index.js": "module.exports = (a) => a",
+}
+PACKAGE = {
+    "app/package.json": '{"main": "src/app", "type": "module"}',
+    "app/src/app.js": "await 1; export const main = (a) => a",
+}
 
 
 def deploy(node, name, kind, code, main=None, **fields):
@@ -34,24 +42,8 @@ def script(node, name, code, main=None, **fields):
         ("module.exports = { api: { same: (a) => a, get(a) { return this.same(a) } } }", "api.get"),
         ("import os from 'os'; export function other(args) { return args }", "other"),
         ("async function main(args) { await import('os'); return args }", None),
-        (
-            zipped(
-                {
-                    "index.js": "exports.main = require('lib')",
-                    "node_modules/lib/index.js": "module.exports = (a) => a",
-                }
-            ),
-            None,
-        ),
-        (
-            zipped(
-                {
-                    "app/package.json": '{"main": "src/app", "type": "module"}',
-                    "app/src/app.js": "await 1; export const main = (a) => a",
-                }
-            ),
-            None,
-        ),
+        (zipped(WITH_LIBRARY), None),
+        (zipped(PACKAGE), None),
     ],
     ids=["script", "windows", "exports", "global", "dotted", "module", "import", "zip", "package"],
 )
@@ -251,9 +243,8 @@ def library(tmp_path_factory):
 
 
 def native(node, name, library, main=None, **fields):
-    deploy(
-        node, name, "native", base64.b64encode(library.read_bytes()).decode(), main, **fields
-    ).expect(200)
+    code = base64.b64encode(library.read_bytes()).decode()
+    deploy(node, name, "native", code, main, **fields).expect(200)
 
 
 def test_a_library_is_loaded_once_and_its_waits_overlap_on_one_core(one_core, library):
@@ -263,11 +254,8 @@ def test_a_library_is_loaded_once_and_its_waits_overlap_on_one_core(one_core, li
     assert record["response"]["result"]["id"] == record["activationId"]
     assert annotation(record, "kind") == "native:1"
     results = at_once(lambda _: one_core.result("c", {"sleep": 1}), range(5))
-    assert [len({result[key] for result in results}) for key in ("importer", "pid", "draw")] == [
-        1,
-        5,
-        5,
-    ]
+    distinct = [len({result[key] for result in results}) for key in ("importer", "pid", "draw")]
+    assert distinct == [1, 5, 5]
     assert one_core.metric("manx_invocation_blocked_seconds_sum") >= 3.5
 
 
@@ -288,10 +276,8 @@ def test_a_librarys_results_and_failures(node, library):
     node.put("native", {"annotations": pairs(isolation="fresh")})
     assert [node.result("native")["calls"] for _ in "ab"] == [1, 1]
     native(node, "native", library, "echo")
-    assert [node.result("native", {"a": "x" * size}) for size in (9000, 1)] == [
-        {"a": "x" * 9000},
-        {"a": "x"},
-    ]
+    for payload in ({"a": "x" * 9000}, {"a": "x"}):
+        assert node.result("native", payload) == payload
 
 
 def test_a_library_that_cannot_run_says_why(node, library, tmp_path):
@@ -305,11 +291,8 @@ def test_a_library_that_cannot_run_says_why(node, library, tmp_path):
     (tmp_path / "cut.so").write_bytes(library.read_bytes()[:40])
     native(node, "bad", tmp_path / "cut.so")
     assert "too short" in failure()
-    assert "shared library" in deploy(node, "bad", "native", C).expect(400).json["error"]
-    assert (
-        "no action.so"
-        in deploy(node, "bad", "native", zipped({"a.so": ""})).expect(400).json["error"]
-    )
+    for code, words in [(C, "shared library"), (zipped({"a.so": ""}), "no action.so")]:
+        assert words in deploy(node, "bad", "native", code).expect(400).json["error"]
 
 
 def test_the_command_tells_the_kind_from_the_code(node, library, tmp_path):

@@ -27,38 +27,33 @@ PACKAGES = {
 
 
 @pytest.fixture
-def start(tmp_path):
-    """Starts a node on an interpreter that has those packages."""
+def python(tmp_path):
+    """An interpreter that has those packages."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     for name, text in PACKAGES.items():
         (packages / name).parent.mkdir(exist_ok=True)
         (packages / name).write_text(text)
-    nodes = []
+    return str(tmp_path / "env/bin/python")
 
-    def start(config=""):
-        nodes.append(TestNode(tmp_path / "node", config, str(tmp_path / "env/bin/python")))
-        nodes[-1].packages = packages
-        return nodes[-1]
 
-    yield start
-    for node in nodes:
-        node.stop()
+@pytest.fixture
+def node(tmp_path, python):
+    with TestNode(tmp_path / "node", python=python) as started:
+        yield started
 
 
 def value(node, imports, expression, files=None, key=None, **fields):
     """Deploys a new action, and evaluates the expression in it."""
     name = f"action{len(node.request('GET', f'{OWN}/actions', key=key).json)}"
-    code = zipped(
-        {"__main__.py": f"{imports}\ndef main(args): return [{expression}]", **(files or {})}
-    )
+    source = f"{imports}\ndef main(args): return [{expression}]"
+    code = zipped({"__main__.py": source, **(files or {})})
     body = {"exec": {"kind": "python:3", "code": code}, **fields}
     node.request("PUT", f"{OWN}/actions/{name}", body, key).expect(200)
     return node.request("POST", result_path(name), {}, key).expect(200).json[0]
 
 
-def test_namespaces_share_no_import_and_so_none_of_its_secrets(start):
-    node = start()
+def test_namespaces_share_no_import_and_so_none_of_its_secrets(node):
     keys = [None, *(node.new_namespace(name) for name in ("second", "third"))]
     secret = "keyed.multiprocessing.current_process().authkey.hex()"
     secrets = [{value(node, "import keyed", secret, key=key) for _ in "ab"} for key in keys]
@@ -66,56 +61,45 @@ def test_namespaces_share_no_import_and_so_none_of_its_secrets(start):
     assert len(set.union(*secrets)) == 3
 
 
-def test_a_namespaces_actions_share_one_import_and_none_of_their_changes(start):
-    node = start()
-    stamps = value(
-        node, "from heavy import part\nimport heavy\nheavy.mark = 1", "[heavy.STAMP, part.STAMP]"
-    )
+def test_a_namespaces_actions_share_one_import_and_none_of_their_changes(node):
+    marking = "from heavy import part\nimport heavy\nheavy.mark = 1"
+    stamps = value(node, marking, "[heavy.STAMP, part.STAMP]")
     look = "[heavy.STAMP, heavy.part.STAMP, hasattr(heavy, 'mark')]"
     assert value(node, "import heavy.part", look) == [*stamps, False]
     assert value(node, "import heavy, light", "heavy.STAMP") == stamps[0]
-    assert (
-        value(node, "from app import heavy", "heavy.STAMP", {"app.py": "import heavy"}) == stamps[0]
-    )
-    assert (
-        value(node, "import heavy", "heavy.STAMP", annotations=pairs(isolation="fresh"))
-        == stamps[0]
-    )
+    app = {"app.py": "import heavy"}
+    assert value(node, "from app import heavy", "heavy.STAMP", app) == stamps[0]
+    fresh = pairs(isolation="fresh")
+    assert value(node, "import heavy", "heavy.STAMP", annotations=fresh) == stamps[0]
     assert node.metric("manx_shared_imports") == 2
 
 
-def test_an_actions_own_modules_win_and_reach_no_other_action(start):
-    node = start()
+def test_an_actions_own_modules_win_and_reach_no_other_action(node):
     assert value(node, "import heavy", "heavy.STAMP", {"heavy.py": "STAMP = 'own'"}) == "own"
-    assert (
-        value(node, "import heavy", "heavy.helper.WHOSE", {"helper.py": "WHOSE = 'own'"}) == "own"
-    )
+    helper = {"helper.py": "WHOSE = 'own'"}
+    assert value(node, "import heavy", "heavy.helper.WHOSE", helper) == "own"
     assert value(node, "import heavy", "heavy.helper.WHOSE") == "node"
     bundled = {"virtualenv/lib/python3/site-packages/heavy.py": "STAMP = 'own'"}
     assert value(node, "import heavy", "heavy.STAMP", bundled) == "own"
 
 
-def test_a_package_finds_the_actions_file_that_its_import_looks_for(start):
-    node = start()
+def test_a_package_finds_the_actions_file_that_its_import_looks_for(node):
     look = "[configured.TEXT, configured.STAMP]"
     without = value(node, "import configured", look)
     assert value(node, "import configured", look, {"app.ini": "mine"})[0] == "mine"
     assert value(node, "import configured", look, {"other.ini": "mine"}) == without
 
 
-def test_what_could_change_an_import_turns_sharing_off(start):
-    node = start()
+def test_what_could_change_an_import_turns_sharing_off(node, tmp_path):
     stamp = value(node, "import light", "light.STAMP")
-    assert (
-        value(node, "import os\nos.environ['SETTING'] = 'code'\nimport light", "light.SETTING")
-        == "code"
-    )
+    setting = "import os\nos.environ['SETTING'] = 'code'\nimport light"
+    assert value(node, setting, "light.SETTING") == "code"
     init = [{"key": "SETTING", "value": "init", "init": True}]
     assert value(node, "import light", "light.SETTING", parameters=init) == "init"
-    assert (
-        value(node, "import light", "light.STAMP", annotations=pairs(share_import="never")) != stamp
-    )
-    (node.packages / "light-2.dist-info").mkdir()
+    never = pairs(share_import="never")
+    assert value(node, "import light", "light.STAMP", annotations=never) != stamp
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "light-2.dist-info").mkdir()
     assert value(node, "import light", "light.STAMP") != stamp
 
 
@@ -130,8 +114,7 @@ def test_what_could_change_an_import_turns_sharing_off(start):
         ("greedy", "whole environment"),
     ],
 )
-def test_a_package_that_cannot_be_shared_is_imported_by_each_action(start, package, why):
-    node = start()
+def test_a_package_that_cannot_be_shared_is_imported_by_each_action(node, package, why):
     assert len({value(node, f"import {package} as package", "package.STAMP") for _ in "ab"}) == 2
     assert node.log.read_text().count(f"will import {package} for itself") == 1
     assert why in node.log.read_text()
@@ -140,18 +123,19 @@ def test_a_package_that_cannot_be_shared_is_imported_by_each_action(start, packa
         assert texts(record) == ["stdout: hello"]
 
 
-def test_their_number_is_bounded_and_unused_ones_end(start):
-    node = start("functions.max_shared_imports = 1\nfunctions.keep_alive_seconds = 2")
-    value(node, "import heavy", "1")
-    assert len({value(node, "import light", "light.STAMP") for _ in "ab"}) == 2
-    eventually(lambda: node.metric("manx_shared_imports") == 0)
-    assert len({value(node, "import light", "light.STAMP") for _ in "ab"}) == 1
+def test_their_number_is_bounded_and_unused_ones_end(tmp_path, python):
+    config = "functions.max_shared_imports = 1\nfunctions.keep_alive_seconds = 2"
+    with TestNode(tmp_path / "node", config, python) as node:
+        value(node, "import heavy", "1")
+        assert len({value(node, "import light", "light.STAMP") for _ in "ab"}) == 2
+        eventually(lambda: node.metric("manx_shared_imports") == 0)
+        assert len({value(node, "import light", "light.STAMP") for _ in "ab"}) == 1
 
 
-def test_numpy_draws_different_numbers_in_each_action_and_handler(node):
+def test_numpy_draws_different_numbers_in_each_action_and_handler(start_node):
+    node = start_node()
     imports = "import numpy.random, random\nAT_IMPORT = numpy.random.random()"
-    draws = [
-        value(node, imports, "[AT_IMPORT, numpy.random.random(), random.random()]") for _ in "abc"
-    ]
+    look = "[AT_IMPORT, numpy.random.random(), random.random()]"
+    draws = [value(node, imports, look) for _ in "abc"]
     assert len({draw for each in draws for draw in each}) == 9
     assert node.metric("manx_shared_imports") == 1

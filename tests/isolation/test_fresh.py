@@ -82,9 +82,8 @@ def test_the_import_runs_once_and_handlers_are_forked_before_their_calls(node):
 def test_brief_calls_under_load_never_share_a_process(node):
     code = "calls = []\ndef main(args):\n calls.append(args)\n return calls"
     node.deploy("brief", code, annotations=pairs(**FRESH))
-    assert at_once(lambda n: node.result("brief", {"n": n}), range(200), 16) == [
-        [{"n": n}] for n in range(200)
-    ]
+    results = at_once(lambda n: node.result("brief", {"n": n}), range(200), 16)
+    assert results == [[{"n": n}] for n in range(200)]
     eventually(lambda: node.metric("manx_handlers", action="brief") <= 2)
 
 
@@ -97,11 +96,8 @@ def test_a_call_cannot_reach_the_next_by_other_roads(node):
     paths = f"[p + name for p in {others} for name in ('/mem', '/root/tmp', '/cwd')]"
     reachable = f"[path for path in {paths} if libc.open(path.encode(), 0) > 0]"
     assert node.evaluate("try", reachable) == []
-    assert node.evaluate("try", "os.chroot('/tmp')") == "PermissionError"
-    assert (
-        node.evaluate("try", "resource.prlimit(2, resource.RLIMIT_NOFILE, (9, 9))")
-        == "PermissionError"
-    )
+    for refused in ("os.chroot('/tmp')", "resource.prlimit(2, resource.RLIMIT_NOFILE, (9, 9))"):
+        assert node.evaluate("try", refused) == "PermissionError"
     assert node.evaluate("try", "libc.shmget(1, 4096, 0o1600)") == -1
 
 

@@ -67,9 +67,8 @@ def test_a_file_that_the_import_left_open_is_each_handlers_own(node):
             return [open("/tmp/log").read()]
     """
     node.deploy("logs", code)
-    assert at_once(lambda n: node.result("logs", {"n": n}), range(3)) == [
-        [f"header {n}"] for n in range(3)
-    ]
+    seen = at_once(lambda n: node.result("logs", {"n": n}), range(3))
+    assert seen == [[f"header {n}"] for n in range(3)]
 
 
 def test_a_function_that_leaks_files_goes_on_working(node):
@@ -129,7 +128,6 @@ def test_failures_alone_do_not_cost_a_handler_its_globals_or_its_cache(node):
 def test_files_count_towards_the_memory_budget(start_node):
     node = start_node("functions.memory_budget_mib = 100")
     node.deploy("hoards", EVALUATE)
-    node.evaluate(
-        "hoards", "[f.write(bytes(2**20)) for f in [open('/tmp/f', 'wb')] for _ in range(150)]"
-    )
+    fill = "[f.write(bytes(2**20)) for f in [open('/tmp/f', 'wb')] for _ in range(150)]"
+    node.evaluate("hoards", fill)
     eventually(lambda: not node.processes())

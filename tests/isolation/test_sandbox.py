@@ -1,7 +1,6 @@
 """What a function can and cannot reach, with every privilege and with none."""
 
 import ctypes
-import json
 import os
 import shutil
 import subprocess
@@ -57,21 +56,17 @@ def open_folder():
         yield Path(name)
 
 
-def unprivileged(folder, tier, name):
-    (folder / name).mkdir()
-    os.chown(folder / name, NOBODY, NOBODY)
+def unprivileged(folder, tier):
+    (folder / tier).mkdir()
+    os.chown(folder / tier, NOBODY, NOBODY)
     wrapper = AS_NOBODY + (WITHOUT_NAMESPACES if tier == "landlock" else ())
-    return TestNode(folder / name, python="/usr/bin/python3", command=(*wrapper, folder / "manx"))
+    return TestNode(folder / tier, python="/usr/bin/python3", command=(*wrapper, folder / "manx"))
 
 
 @pytest.fixture(scope="module")
 def boxed(tier, open_folder, tmp_path_factory):
     is_root = tier == "root"
-    node = (
-        TestNode(tmp_path_factory.mktemp("node"))
-        if is_root
-        else unprivileged(open_folder, tier, tier)
-    )
+    node = TestNode(tmp_path_factory.mktemp("node")) if is_root else unprivileged(open_folder, tier)
     with node:
         node.deploy("try", EVALUATE)
         node.deploy("other", f"SECRET = 'rosebud'\n{ECHO}")
@@ -80,11 +75,8 @@ def boxed(tier, open_folder, tmp_path_factory):
 
 
 def test_the_log_and_the_metrics_say_what_is_missing(boxed, tier):
-    in_force = {
-        part
-        for part in ("namespaces", "users", "seccomp", "views", "landlock")
-        if boxed.metric("manx_sandbox", part=part)
-    }
+    parts = ("namespaces", "users", "seccomp", "views", "landlock")
+    in_force = {part for part in parts if boxed.metric("manx_sandbox", part=part)}
     expected, words = {
         "root": ({"namespaces", "users", "seccomp", "views"}, None),
         "user namespace": ({"namespaces", "seccomp", "views"}, "no user for each action (the"),
@@ -95,22 +87,10 @@ def test_the_log_and_the_metrics_say_what_is_missing(boxed, tier):
 
 
 def test_the_data_folder_the_configuration_and_other_code_cannot_be_read(boxed):
-    (other,) = (
-        path for path in boxed.data_dir.rglob("__main__.py") if "rosebud" in path.read_text()
-    )
-    server = f"/proc/{boxed.process.pid}"
-    secrets = [
-        boxed.data_dir / "auth",
-        boxed.data_dir / "entities.db",
-        boxed.log.with_name("manx.toml"),
-    ]
-    for path in [
-        *secrets,
-        other,
-        f"{server}/environ",
-        f"{server}/root{secrets[0]}",
-        f"/proc/1/root{secrets[0]}",
-    ]:
+    (other,) = (it for it in boxed.data_dir.rglob("__main__.py") if "rosebud" in it.read_text())
+    auth, server = boxed.data_dir / "auth", f"/proc/{boxed.process.pid}"
+    files = [auth, boxed.data_dir / "entities.db", boxed.log.with_name("manx.toml"), other]
+    for path in [*files, f"{server}/environ", f"{server}/root{auth}", f"/proc/1/root{auth}"]:
         assert boxed.evaluate("try", f"open({str(path)!r}, 'rb').read(1) and 1") in REFUSALS, path
     search = "grep -rls rose[b]ud /manx /action /proc/[0-9]/cwd/ /proc/*/root/action"
     assert boxed.evaluate("try", f"subprocess.getoutput({search!r})") == ""
@@ -140,9 +120,8 @@ def test_no_other_process_can_be_signalled_or_traced(boxed):
     ids=["ptrace", "unshare", "clone", "keyctl", "AF_ALG", "io_uring", "clone3", "x32"],
 )
 def test_risky_system_calls_are_refused(boxed, call, error):
-    assert boxed.evaluate(
-        "try", f"[libc.syscall({call}), errno.errorcode[ctypes.get_errno()]]"
-    ) == [-1, error]
+    attempt = f"[libc.syscall({call}), errno.errorcode[ctypes.get_errno()]]"
+    assert boxed.evaluate("try", attempt) == [-1, error]
 
 
 def test_the_hosts_files_cannot_be_changed_and_no_privilege_is_left(boxed):
@@ -266,9 +245,8 @@ def test_a_fork_bomb_stops_at_the_limit(boxed, tier):
 
 @needs_root
 def test_each_action_has_its_own_user_namespaces_and_temporary_files(node):
-    look = (
-        "[os.getuid(), *(os.readlink('/proc/self/ns/' + n) for n in ('user', 'mnt', 'pid', 'ipc'))]"
-    )
+    kinds = ("user", "mnt", "pid", "ipc")
+    look = f"[os.getuid(), *(os.readlink('/proc/self/ns/' + kind) for kind in {kinds})]"
     for name in ("one", "two"):
         node.deploy(name, EVALUATE)
     host = eval(look)
@@ -308,13 +286,11 @@ def test_a_function_cannot_make_the_servers_reads_block(node):
 def test_an_interpreter_under_a_private_home_serves(tmp_path_factory, umask):
     home = tmp_path_factory.mktemp("home")
     (home / "diary").write_text("private")
-    subprocess.run(
-        [sys.executable, "-m", "venv", "--without-pip", home / "env"], check=True, umask=umask
-    )
+    venv = [sys.executable, "-m", "venv", "--without-pip", home / "env"]
+    subprocess.run(venv, check=True, umask=umask)
     (packages,) = home.glob("env/lib/*/site-packages")
-    subprocess.run(
-        ["sh", "-c", "echo 'VALUE = 7' >installed.py"], cwd=packages, umask=umask, check=True
-    )
+    install = ["sh", "-c", "echo 'VALUE = 7' >installed.py"]
+    subprocess.run(install, cwd=packages, umask=umask, check=True)
     with TestNode(home / "node", python=str(home / "env/bin/python")) as node:
         assert "WARN" not in node.log.read_text()
         for annotations in ({}, {"share_import": "never"}, {"isolation": "fresh"}):
@@ -327,14 +303,14 @@ def test_the_operator_can_show_and_hide_the_hosts_folders(tmp_path):
     for name in ("models/public", "models/secret", "spool/old"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("text")
-    (tmp_path / "spool").chmod(0o777)
-    paths = {"readable": "models", "hidden": "models/secret", "writable": "spool"}
-    config = "".join(
-        f"sandbox.{key} = {json.dumps([str(tmp_path / name)])}\n" for key, name in paths.items()
-    )
     (tmp_path / "spool/fixed").mkdir()
-    (tmp_path / "spool/fixed").chmod(0o777)
-    config = config.replace("readable = [", f'readable = ["{tmp_path}/spool/fixed", ')
+    for name in ("spool", "spool/fixed"):
+        (tmp_path / name).chmod(0o777)
+    config = f"""
+        sandbox.readable = ["{tmp_path}/spool/fixed", "{tmp_path}/models"]
+        sandbox.hidden = ["{tmp_path}/models/secret"]
+        sandbox.writable = ["{tmp_path}/spool"]
+    """
     with TestNode(tmp_path / "node", config) as node:
         node.deploy("try", zipped({"__main__.py": f"BASE = {str(tmp_path)!r}\n{EVALUATE}"}))
         reads = "[open(f'{BASE}/models/{name}').read() for name in ('public', 'secret')]"
@@ -384,9 +360,8 @@ def test_an_unsandboxed_server_stays_on_loopback_unless_told(tmp_path):
     def first_words(*flags):
         # In a network namespace of its own, where nothing can reach it.
         command = ["unshare", "--net", MANX, "serve", "--listen", "0.0.0.0:0", *flags]
-        with subprocess.Popen(
-            [*command, "--data-dir", tmp_path / "data"], stderr=subprocess.PIPE, text=True
-        ) as server:
+        command += ["--data-dir", tmp_path / "data"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             line = next(line for line in server.stderr if "serving at" in line or "error" in line)
             server.terminate()
         return line
