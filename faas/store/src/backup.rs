@@ -84,11 +84,8 @@ pub fn create(
     let mut files = Vec::new();
     for name in [ENTITIES_FILE].into_iter().chain(with_records.then_some(RECORDS_FILE)) {
         progress(name);
-        let copy = snapshot(
-            &data_dir.join(if name == ENTITIES_FILE { entities } else { name }),
-            staging.path(),
-        )?;
-        files.push((name.to_owned(), copy));
+        let database = data_dir.join(if name == ENTITIES_FILE { entities } else { name });
+        files.push((name.to_owned(), snapshot(&database, staging.path())?));
     }
     // A member's private Redis has functions' data as it was before the node joined.
     if !is_member {
@@ -170,8 +167,8 @@ pub fn restore(
     drop(RecordReader::open(&staging.join(RECORDS_FILE))?);
     let aside = data_dir.set_aside("before-restore", &STATE)?;
     give_to_owner(&staging, folder)?;
-    for name in names_in(&staging)? {
-        fs::rename(staging.join(&name), data_dir.file(&name))?;
+    for entry in fs::read_dir(&staging)?.collect::<io::Result<Vec<_>>>()? {
+        fs::rename(entry.path(), data_dir.file(&entry.file_name().to_string_lossy()))?;
     }
     File::open(folder)?.sync_all()?;
     Ok((manifest, aside))
@@ -179,10 +176,6 @@ pub fn restore(
 
 fn damaged(cause: impl ToString) -> BackupError {
     BackupError::Damaged(cause.to_string())
-}
-
-fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }
 
 fn read_manifest(zip: &mut ZipArchive<File>) -> Result<Manifest, BackupError> {

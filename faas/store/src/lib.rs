@@ -1,5 +1,5 @@
-//! What the node keeps: entities behind an interface that a cluster store can also implement, and
-//! activation records, which always stay on their node.
+//! What the node stores: entities and code, behind traits that a cluster's store implements too;
+//! activation records, which always stay on their node; and backups of both.
 
 pub mod backup;
 pub mod catalog;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use faas_types::activation::{ActivationId, Status};
 use faas_types::clock;
-use rusqlite::{Connection, params};
+use rusqlite::Connection;
 
 #[derive(Debug)]
 pub struct Progress {
@@ -27,20 +27,10 @@ pub(super) fn insert(
     step: &Progress,
 ) -> rusqlite::Result<()> {
     let Progress { position, fingerprint, id, status, result, duration, is_listed } = step;
-    let (id, duration_ms) = (id.to_string(), clock::millis(*duration));
-    connection
-        .prepare_cached("INSERT OR IGNORE INTO progress VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
-        .execute(params![
-            serial,
-            position,
-            fingerprint,
-            id,
-            *status as u8,
-            &result[..],
-            duration_ms,
-            is_listed
-        ])
-        .map(drop)
+    let (id, status, duration_ms) = (id.to_string(), *status as u8, clock::millis(*duration));
+    let row = (serial, position, fingerprint, id, status, &result[..], duration_ms, is_listed);
+    let sql = "INSERT OR IGNORE INTO progress VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+    connection.prepare_cached(sql)?.execute(row).map(drop)
 }
 
 pub(super) fn of(connection: &Connection, serial: i64) -> rusqlite::Result<Vec<Progress>> {
@@ -49,8 +39,8 @@ pub(super) fn of(connection: &Connection, serial: i64) -> rusqlite::Result<Vec<P
          FROM progress WHERE serial = ?",
     )?;
     let rows = query.query_map([serial], |row| {
-        let (id, status) =
-            (row.get::<_, String>(2)?.parse().ok(), Status::ALL.get(row.get::<_, usize>(3)?));
+        let id = row.get::<_, String>(2)?.parse().ok();
+        let status = Status::ALL.get(row.get::<_, usize>(3)?);
         let (id, &status) = id.zip(status).ok_or(rusqlite::Error::InvalidQuery)?;
         Ok(Progress {
             position: row.get(0)?,

@@ -8,7 +8,7 @@ use faas_config::Records as Retention;
 use faas_types::activation::{Activation, ActivationId, Status};
 use faas_types::source::{Instance, Source};
 use faas_types::{clock, json};
-use rusqlite::{Connection, Transaction, params};
+use rusqlite::{Connection, params};
 use rustc_hash::FxHashMap;
 
 use super::StoreError;
@@ -196,7 +196,7 @@ impl RecordTable {
 }
 
 fn source_id(
-    transaction: &Transaction<'_>,
+    transaction: &Connection,
     known: &mut FxHashMap<Instance, i64>,
     of: &Source,
 ) -> rusqlite::Result<i64> {
@@ -238,40 +238,25 @@ fn insert_record(
 }
 
 fn insert_accepted(
-    transaction: &Transaction<'_>,
+    transaction: &Connection,
     accepted: &Accepted,
     source: i64,
 ) -> rusqlite::Result<()> {
     let Accepted { id, restart, resumes, .. } = accepted;
     let (slot, payload) = restart.as_ref().map(|(slot, payload)| (slot, &payload[..])).unzip();
-    transaction
-        .prepare_cached("INSERT OR IGNORE INTO accepted VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?
-        .execute(params![
-            id.serial,
-            id.node,
-            id.salt,
-            source,
-            clock::epoch_ms(),
-            slot,
-            payload,
-            resumes.as_deref()
-        ])
-        .map(drop)
+    let resumes = resumes.as_deref();
+    let row = (id.serial, id.node, id.salt, source, clock::epoch_ms(), slot, payload, resumes);
+    let sql = "INSERT OR IGNORE INTO accepted VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+    transaction.prepare_cached(sql)?.execute(row).map(drop)
 }
 
-fn forget_accepted(transaction: &Transaction<'_>, id: ActivationId) -> rusqlite::Result<()> {
+fn forget_accepted(transaction: &Connection, id: ActivationId) -> rusqlite::Result<()> {
     progress::forget(transaction, id.serial)?;
-    transaction
-        .prepare_cached("DELETE FROM accepted WHERE serial = ?")?
-        .execute([id.serial])
-        .map(drop)
+    let sql = "DELETE FROM accepted WHERE serial = ?";
+    transaction.prepare_cached(sql)?.execute([id.serial]).map(drop)
 }
 
-fn abandon(
-    transaction: &Transaction<'_>,
-    id: ActivationId,
-    reason: &str,
-) -> rusqlite::Result<usize> {
+fn abandon(transaction: &Connection, id: ActivationId, reason: &str) -> rusqlite::Result<usize> {
     let status = Status::InternalError as u8;
     let added = transaction
         .prepare_cached(
@@ -286,7 +271,7 @@ fn abandon(
 
 /// Removes the oldest records until the rest are within bounds. Returns how many went.
 fn trim_to_size(
-    transaction: &Transaction<'_>,
+    transaction: &Connection,
     retention: &Retention,
     count: u64,
 ) -> rusqlite::Result<u64> {

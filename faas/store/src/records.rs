@@ -6,7 +6,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use parking_lot::{Condvar, Mutex};
+use faas_types::action::MIB;
+use faas_types::activation::{Activation, ActivationId};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use super::StoreError;
@@ -14,8 +16,6 @@ use super::progress::Progress;
 use super::record_query::RecordReader;
 pub use super::record_table::{Accepted, Receipt, Unfinished};
 use super::record_table::{RecordTable, Write};
-use faas_types::action::MIB;
-use faas_types::activation::{Activation, ActivationId};
 
 /// A batch this large is written without waiting for its window to close.
 const EAGER_BYTES: usize = 4 * MIB;
@@ -89,18 +89,14 @@ impl Records {
             progress.as_ref().map_or(0, |(_, step)| size_of::<Progress>() + step.result.len());
         let size = record.as_ref().map_or(0, Activation::size_bytes) + step_bytes;
         let record = record.map(|activation| Write::Record { activation, closes: None });
-        self.store_soon(
-            size,
-            record.into_iter().chain(progress.map(|(it, step)| Write::Progress(it, step))),
-        );
+        let progress = progress.map(|(serial, step)| Write::Progress(serial, step));
+        self.store_soon(size, record.into_iter().chain(progress));
     }
 
     /// Stores a resumable workflow without waiting: its caller is still connected, and has no 202.
     pub fn begin(&self, accepted: Accepted) {
-        self.store_soon(
-            size_of::<Accepted>() + accepted.resumes.as_ref().map_or(0, Bytes::len),
-            [Write::Begin(accepted)],
-        );
+        let size = size_of::<Accepted>() + accepted.resumes.as_ref().map_or(0, Bytes::len);
+        self.store_soon(size, [Write::Begin(accepted)]);
     }
 
     fn store_soon(&self, size: usize, writes: impl IntoIterator<Item = Write>) {
@@ -214,11 +210,7 @@ impl Writer {
         }
     }
 
-    fn await_batch<'a>(
-        &self,
-        shared: &'a Shared,
-        until: Instant,
-    ) -> parking_lot::MutexGuard<'a, Queue> {
+    fn await_batch<'a>(&self, shared: &'a Shared, until: Instant) -> MutexGuard<'a, Queue> {
         let is_urgent = |queue: &Queue| {
             let is_large = queue.bytes >= EAGER_BYTES && !self.is_failing;
             queue.is_closing || !queue.waiters.is_empty() || is_large

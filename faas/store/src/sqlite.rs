@@ -157,8 +157,8 @@ impl CodeStore for SqliteStore {
     async fn put_code(&self, code: Bytes) -> Result<CodeDigest, StoreError> {
         let packed = codec::compress(Coding::Zstd, code.clone()).await;
         blocking(&self.0, move |inner| {
-            let (digest, coding) =
-                (CodeDigest::of(&code), packed.is_some().then_some(Coding::Zstd.name()));
+            let digest = CodeDigest::of(&code);
+            let coding = packed.is_some().then_some(Coding::Zstd.name());
             let transaction = inner.connection.transaction()?;
             transaction
                 .prepare_cached("INSERT OR IGNORE INTO code VALUES (?, ?, ?)")?
@@ -209,10 +209,8 @@ mod tests {
         let first = store.swap(swap("k", None, Some("1"))).await.unwrap();
         assert!(matches!(store.swap(swap("k", None, Some("2"))).await, Err(StoreError::Conflict)));
         let second = store.swap(swap("k", Some(first), Some("2"))).await.unwrap();
-        assert!(matches!(
-            store.swap(swap("k", Some(first), None)).await,
-            Err(StoreError::Conflict)
-        ));
+        let stale = store.swap(swap("k", Some(first), None)).await;
+        assert!(matches!(stale, Err(StoreError::Conflict)));
         let deleted = store.swap(swap("k", Some(second), None)).await.unwrap();
         assert!(store.swap(swap("k", None, Some("3"))).await.unwrap() > deleted);
     }

@@ -194,11 +194,8 @@ mod tests {
         assert_ne!(claim(&restarted, 9).1, waiting_slot);
 
         let this_boot = header("another boot").unwrap();
-        let rebooted = Arc::new(StartMarks {
-            file: file.reopen().unwrap(),
-            this_boot,
-            slots: Mutex::default(),
-        });
+        let file = file.reopen().unwrap();
+        let rebooted = Arc::new(StartMarks { file, this_boot, slots: Mutex::default() });
         assert!(rebooted.reclaim(waiting_slot, 8).is_none());
         marks.seal().unwrap();
         assert!(rebooted.reclaim(waiting_slot, 8).is_some());

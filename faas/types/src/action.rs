@@ -23,7 +23,7 @@ pub const NODE_KIND: &str = "nodejs:20";
 pub const NATIVE_KIND: &str = "native:1";
 pub const SEQUENCE_KIND: &str = "sequence";
 
-pub const MAX_TARGET_MS: f64 = 86_400_000.0;
+const MAX_TARGET_MS: f64 = 86_400_000.0;
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
 
 /// The SHA-256 of a piece of code, in hexadecimal: its address in the store.
@@ -187,6 +187,11 @@ impl Action {
 
     pub fn full_name(&self) -> FullName {
         FullName::new(&self.namespace, &self.name)
+    }
+
+    /// `None` for a sequence.
+    pub fn code(&self) -> Option<&CodeDigest> {
+        if let Exec::Program(program) = &self.exec { Some(&program.code) } else { None }
     }
 
     pub fn package(&self) -> Option<&str> {

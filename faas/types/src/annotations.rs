@@ -1,13 +1,12 @@
 //! Every annotation that Manx adds to OpenWhisk's, and the values that it may have.
 
+use std::num::NonZeroU16;
+
+use manx_policy::tiles::Tile;
+
 use super::action::{Isolation, Sharing, target_of};
 use super::allocator::Allocator;
-use super::annotation_keys::{
-    ALLOCATOR_ANNOTATION, CORES_ANNOTATION, DEFINITION_ANNOTATION, HANDLERS_ANNOTATION,
-    ISOLATION_ANNOTATION, NATIVE_ANNOTATION, NODE_ANNOTATION, NON_SPECULATIVE_ANNOTATION,
-    PURE_ANNOTATION, RESUME_ANNOTATION, SHARING_ANNOTATION, SPECULATE_ANNOTATION,
-    TARGET_ANNOTATION, TILE_ANNOTATION, TRANSACTION_ANNOTATION,
-};
+use super::annotation_keys::*;
 use super::pairs::Pairs;
 
 /// The values of one kind of annotation.
@@ -21,7 +20,7 @@ const FLAG: Values =
     Values { description: "true or false", is_understood: |all, key| all.flag(key).is_some() };
 const CAP: Values = Values {
     description: "a whole number from 1 to 65535",
-    is_understood: |all, key| all.number::<std::num::NonZeroU16>(key).is_some(),
+    is_understood: |all, key| all.number::<NonZeroU16>(key).is_some(),
 };
 const SHARING: Values = Values {
     description: r#""auto", "always" or "never""#,
@@ -41,15 +40,13 @@ const TARGET: Values = Values {
 };
 const TILE: Values = Values {
     description: r#"like {"l2": 4, "l3": 2}, with up to 32 ways each, and optionally "l2-code" and "l3-code", which must be fewer"#,
-    is_understood: |all, key| {
-        is_object(all, key) && all.get(key).is_some_and(manx_policy::tiles::Tile::is_valid)
-    },
+    is_understood: |all, key| is_object(all, key) && all.get(key).is_some_and(Tile::is_valid),
 };
 const NODE: Values = Values {
     description: r#"a string: a node's name, or "*""#,
     is_understood: |all, key| all.get::<String>(key).is_some_and(|name| !name.is_empty()),
 };
-/// `workflow::check` reads the tree.
+/// `faas_workflow::check` reads the tree.
 const DEFINITION: Values =
     Values { description: r#"like {"version": 2, "body": TREE}"#, is_understood: is_object };
 

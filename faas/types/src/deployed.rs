@@ -12,11 +12,7 @@ use serde_json::value::RawValue;
 use super::action::{Action, Exec, Isolation, Program, Revision, Runtime, SEQUENCE_KIND, Sharing};
 use super::allocator::Allocator;
 use super::allotment::{Allotment, Caps};
-use super::annotation_keys::{
-    ALLOCATOR_ANNOTATION, DEFINITION_ANNOTATION, ISOLATION_ANNOTATION, NODE_ANNOTATION,
-    NON_SPECULATIVE_ANNOTATION, PURE_ANNOTATION, RESUME_ANNOTATION, SHARING_ANNOTATION,
-    SPECULATE_ANNOTATION, TILE_ANNOTATION, TRANSACTION_ANNOTATION,
-};
+use super::annotation_keys::*;
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
@@ -105,7 +101,10 @@ impl Deployed {
             needs_key: annotations.is_set("provide-api-key"),
             tile: annotations.get(TILE_ANNOTATION).filter(|tile: &Tile| tile.is_valid()),
             target: action.target(),
-            caps: action.caps(),
+            caps: Caps {
+                cores: annotations.number(CORES_ANNOTATION),
+                handlers: annotations.number(HANDLERS_ANNOTATION),
+            },
             allocator: annotations.get(ALLOCATOR_ANNOTATION).unwrap_or_default(),
             speculates: annotations
                 .raw(SPECULATE_ANNOTATION)

@@ -1,4 +1,4 @@
-//! What the node stores and shows, and what it derives from that to run.
+//! The values that the server's crates share: entities, activations, annotations and JSON.
 
 pub mod action;
 pub mod activation;

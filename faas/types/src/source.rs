@@ -55,11 +55,8 @@ impl Source {
 
     /// Another instance, which is superseded when `origin` is.
     pub(crate) fn following(&self, origin: &Self) -> Self {
-        Self {
-            instance: Instance::next(),
-            superseded: Arc::clone(&origin.superseded),
-            ..self.clone()
-        }
+        let superseded = Arc::clone(&origin.superseded);
+        Self { instance: Instance::next(), superseded, ..self.clone() }
     }
 
     /// Another instance, which is superseded on its own.

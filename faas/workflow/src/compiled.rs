@@ -48,12 +48,12 @@ pub enum NotNative {
 }
 
 fn compile(action: &Action) -> Result<(Form, Table), NotNative> {
-    let (annotations, owner) = (&action.annotations, action.full_name().namespace);
+    let (annotations, owner) = (&action.annotations, &action.namespace);
     if let Exec::Sequence(components) = &action.exec {
         return Ok((Form::Sequence, Table::of(syntax::sequence(components))));
     }
     if let Some(definition) = annotations.raw(DEFINITION_ANNOTATION) {
-        let (form, tree) = syntax::definition(definition, &owner)?;
+        let (form, tree) = syntax::definition(definition, owner)?;
         return Ok((form, Table::of(tree)));
     }
     let tree = annotations.raw("conductor").filter(|_| annotations.is_set(COMPOSER_ANNOTATION));
@@ -61,7 +61,7 @@ fn compile(action: &Action) -> Result<(Form, Table), NotNative> {
     if annotations.raw(NATIVE_ANNOTATION).is_some() && !annotations.is_true(NATIVE_ANNOTATION) {
         return Err(NotNative::Declined);
     }
-    Ok((Form::Composer, Table::of(syntax::composition(tree, &owner)?)))
+    Ok((Form::Composer, Table::of(syntax::composition(tree, owner)?)))
 }
 
 /// A cache of one value for each revision. Superseded revisions are dropped as it grows.
@@ -103,16 +103,10 @@ impl Workflows {
         }
         self.compiled.get_or_make(action, || {
             let (form, table) = compile(&action.action)?;
-            let (of, predictor) = (Arc::clone(action), Predictor::new(table.sites.len()).into());
-            Ok(Workflow {
-                of,
-                form,
-                table,
-                predictor,
-                next_warming: Mutex::default(),
-                evaluator: OnceLock::new(),
-            }
-            .into())
+            let predictor = Predictor::new(table.sites.len()).into();
+            let (next_warming, evaluator) = Default::default();
+            let of = Arc::clone(action);
+            Ok(Workflow { of, form, table, predictor, next_warming, evaluator }.into())
         })
     }
 

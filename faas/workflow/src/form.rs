@@ -8,7 +8,7 @@ pub enum Form {
     /// Deployed by Composer. Its default parameters join every action's result, as in a conductor.
     Composer,
     /// A definition of version 1, whose tests use JavaScript's truthiness, as Composer's do.
-    Built,
+    JavaScript,
     /// A definition of version 2, as the builder writes it. Its tests mean what they do in Python.
     Python,
 }

@@ -1,4 +1,4 @@
-//! Sequences and compositions, compiled to tables. Nothing here does I/O; `invoke` runs them.
+//! Sequences and compositions, compiled to tables. Nothing here does I/O: faas-invoke runs them.
 //!
 //! ```text
 //! annotation → syntax → table → machine ⇄ predictor
@@ -24,5 +24,4 @@ pub mod timeline;
 mod updating;
 mod value;
 
-pub use self::updating::PLACEHOLDER;
-pub use self::updating::{check, drop_stale_workflow};
+pub use self::updating::{PLACEHOLDER, check, drop_stale_workflow};

@@ -89,29 +89,12 @@ const ENDED: usize = usize::MAX;
 impl Machine {
     /// `payload` has the workflow's defaults. `depth` counts the conductors and workflows around it.
     pub fn new(workflow: Arc<Workflow>, payload: Bytes, speculates: bool, depth: usize) -> Self {
-        let (levels, status) = (Vec::new(), Status::Success);
-        let mut machine = Self {
-            levels,
-            params: payload,
-            status,
-            failure: None,
-            path: 0,
-            outer_depth: depth,
-            idle_work: Arc::default(),
-        };
+        let mut machine = Self { params: payload, ..Self::of_levels(Vec::new(), depth) };
         machine.enter(workflow, speculates);
         machine
     }
 
-    pub fn position(&self) -> Position {
-        let Level { next, frames, programs, .. } = self.levels[self.levels.len() - 1].clone();
-        Position { next, frames, programs, outer_depth: self.outer_depth + self.levels.len() - 1 }
-    }
-
-    /// Rebuilds a machine that waits for an action's answer. It ends when this workflow does.
-    pub fn at(workflow: Arc<Workflow>, position: Position) -> Self {
-        let Position { next, frames, programs, outer_depth } = position;
-        let levels = vec![Level { workflow, next, frames, speculates: false, programs }];
+    fn of_levels(levels: Vec<Level>, outer_depth: usize) -> Self {
         Self {
             levels,
             params: json::EMPTY,
@@ -123,20 +106,27 @@ impl Machine {
         }
     }
 
+    pub fn position(&self) -> Position {
+        let Level { next, frames, programs, .. } = self.levels[self.levels.len() - 1].clone();
+        Position { next, frames, programs, outer_depth: self.outer_depth + self.levels.len() - 1 }
+    }
+
+    /// Rebuilds a machine that waits for an action's answer. It ends when this workflow does.
+    pub fn at(workflow: Arc<Workflow>, position: Position) -> Self {
+        let Position { next, frames, programs, outer_depth } = position;
+        let level = Level { workflow, next, frames, speculates: false, programs };
+        Self::of_levels(vec![level], outer_depth)
+    }
+
     fn level(&mut self) -> &mut Level {
         self.levels.last_mut().expect("the outermost level stays")
     }
 
     fn enter(&mut self, workflow: Arc<Workflow>, outer_speculates: bool) {
-        let (form, speculates) =
-            (workflow.form, workflow.of.speculates.unwrap_or(outer_speculates));
-        self.levels.push(Level {
-            workflow,
-            next: 0,
-            frames: Frames::default(),
-            speculates,
-            programs: 0,
-        });
+        let form = workflow.form;
+        let speculates = workflow.of.speculates.unwrap_or(outer_speculates);
+        let frames = Frames::default();
+        self.levels.push(Level { workflow, next: 0, frames, speculates, programs: 0 });
         self.status = Status::Success;
         if form != Form::Sequence {
             self.take_in(self.params.clone());
@@ -147,10 +137,8 @@ impl Machine {
     fn take_in(&mut self, value: Bytes) {
         let (workflow, mut params) = (&self.level().workflow, value::boxed(value));
         if workflow.form == Form::Composer {
-            params = value::without_settings(value::assign(
-                &workflow.of.with_defaults(json::EMPTY),
-                params,
-            ));
+            let defaults = workflow.of.with_defaults(json::EMPTY);
+            params = value::without_settings(value::assign(&defaults, params));
         }
         self.inspect(params);
     }
@@ -240,24 +228,18 @@ impl Machine {
         let speculates = self.level().speculates;
         let (action, input) = if let Work::Function(code) = &site.work {
             let (place, variables) = (json::quote(&site.place), self.level().frames.variables());
-            let parts = [
-                ("code", &**code),
-                ("place", place.as_bytes()),
-                ("variables", &variables),
-                ("params", &self.params),
-            ];
-            (
-                Arc::clone(workflow.evaluator()),
-                value::object(parts.map(|(key, it)| (key, Some(it)))),
-            )
+            let input = value::object([
+                ("code", Some(&**code)),
+                ("place", Some(place.as_bytes())),
+                ("variables", Some(&variables)),
+                ("params", Some(&self.params)),
+            ]);
+            (Arc::clone(workflow.evaluator()), input)
         } else {
             let found = self.resolve(site, lookup);
             let found = found.and_then(|it| it.check_step_input(&self.params).map(|()| it));
-            let action = found
-                .map_err(|problem| {
-                    self.take_answer(Answer::error(Status::ApplicationError, &problem))
-                })
-                .ok()?;
+            let failure = |problem: String| Answer::error(Status::ApplicationError, &problem);
+            let action = found.map_err(|problem| self.take_answer(failure(problem))).ok()?;
             let input = action.with_defaults(self.params.clone());
             // A transaction is run as a whole, as it may have to be run again.
             let nested = lookup.workflows.for_payload(&action, &input);
@@ -298,9 +280,8 @@ impl Machine {
         let (params, start) = (self.params.clone(), self.level().next);
         let list = member(&params, "value").filter(|&list| is_truthy(Some(list)));
         let Some(items) = value::items(list.unwrap_or(b"[]")) else {
-            self.inspect(json::error_object(&format!(
-                "The map at {place} needs a list as `value`."
-            )));
+            let problem = format!("The map at {place} needs a list as `value`.");
+            self.inspect(json::error_object(&problem));
             return None;
         };
         let most = lookup.workflows.settings.max_fan_out;

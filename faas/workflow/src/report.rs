@@ -47,46 +47,42 @@ pub struct TableReport {
 impl Workflow {
     pub fn rows(&self) -> Vec<Row> {
         let predictor = self.predictor.lock();
-        let row = |operation: String, place: Option<&str>| Row {
-            operation,
-            place: place.map(String::from),
-            chances: Vec::new(),
-        };
-        let describe = |op: &Op| match op {
-            Op::Run(index) => {
-                let site = &self.table.sites[*index];
-                let operation = match &site.work {
-                    Work::Action(name) => format!("run {name}"),
-                    Work::Function(code) => {
-                        format!("evaluate {:.60}", String::from_utf8_lossy(code))
-                    }
-                    Work::Dynamic => "run the action that the parameters name".into(),
-                };
-                Row {
-                    chances: predictor.branch_chances(*index),
-                    ..row(operation, Some(&site.place))
+        let row = |op: &Op| {
+            let (place, chances) = match op {
+                Op::Run(site) => {
+                    (Some(&self.table.sites[*site].place), predictor.branch_chances(*site))
                 }
-            }
-            Op::Apply(builtin) => row(builtin.to_string(), None),
-            Op::Inspect => row("raise any error".into(), None),
-            Op::Jump(target) => row(format!("go to {target}"), None),
-            Op::Repeat(target, place) => row(format!("go back to {target}"), Some(place)),
-            Op::JumpUnless(target) => row(format!("unless `value`, go to {target}"), None),
-            Op::Try { catch } => row(format!("on an error, go to {catch}"), None),
-            Op::Let(None) => row("hide variables".into(), None),
-            Op::Let(Some(variables)) => row(
-                format!("let {}", Vec::from_iter(variables.iter().map(|it| &*it.0)).join(", ")),
-                None,
-            ),
-            Op::Exit => row("end".into(), None),
-            Op::Parallel { starts, join, place } => {
-                row(format!("fork to {starts:?}, and join at {join}"), Some(place))
-            }
-            Op::Map { join, place } => {
-                row(format!("fork for each item, and join at {join}"), Some(place))
-            }
-            Op::Stop => row("end the branch".into(), None),
+                Op::Repeat(_, place) | Op::Parallel { place, .. } | Op::Map { place, .. } => {
+                    (Some(place), Vec::new())
+                }
+                _ => (None, Vec::new()),
+            };
+            Row { operation: self.describe(op), place: place.map(|it| it.to_string()), chances }
         };
-        self.table.ops.iter().map(describe).collect()
+        self.table.ops.iter().map(row).collect()
+    }
+
+    fn describe(&self, op: &Op) -> String {
+        match op {
+            Op::Run(site) => match &self.table.sites[*site].work {
+                Work::Action(name) => format!("run {name}"),
+                Work::Function(code) => format!("evaluate {:.60}", String::from_utf8_lossy(code)),
+                Work::Dynamic => "run the action that the parameters name".into(),
+            },
+            Op::Apply(builtin) => builtin.to_string(),
+            Op::Inspect => "raise any error".into(),
+            Op::Jump(target) => format!("go to {target}"),
+            Op::Repeat(target, _) => format!("go back to {target}"),
+            Op::JumpUnless(target) => format!("unless `value`, go to {target}"),
+            Op::Try { catch } => format!("on an error, go to {catch}"),
+            Op::Let(None) => "hide variables".into(),
+            Op::Let(Some(variables)) => {
+                format!("let {}", Vec::from_iter(variables.iter().map(|it| &*it.0)).join(", "))
+            }
+            Op::Exit => "end".into(),
+            Op::Parallel { starts, join, .. } => format!("fork to {starts:?}, and join at {join}"),
+            Op::Map { join, .. } => format!("fork for each item, and join at {join}"),
+            Op::Stop => "end the branch".into(),
+        }
     }
 }

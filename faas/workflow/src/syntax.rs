@@ -14,7 +14,7 @@ use super::form::Form;
 use super::site::{Site, Work};
 use super::value::{self, Members};
 
-pub(super) const MAX_NESTING: usize = 32;
+const MAX_NESTING: usize = 32;
 const MAX_NODES: usize = 10_000;
 const ROOT: &str = "root";
 
@@ -120,15 +120,17 @@ struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
+    fn error(&self, problem: impl Display) -> SyntaxError {
+        SyntaxError::at(&self.place, problem)
+    }
+
     fn raw(&self, key: &str) -> Result<&'a RawValue, SyntaxError> {
-        let found = self.members.get(key).copied();
-        found.ok_or_else(|| SyntaxError::at(&self.place, format_args!("it has no `{key}`")))
+        self.members.get(key).copied().ok_or_else(|| self.error(format!("it has no `{key}`")))
     }
 
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T, SyntaxError> {
-        serde_json::from_str(self.raw(key)?.get()).map_err(|_| {
-            SyntaxError::at(&self.place, format_args!("its `{key}` has the wrong type"))
-        })
+        serde_json::from_str(self.raw(key)?.get())
+            .map_err(|_| self.error(format!("its `{key}` has the wrong type")))
     }
 
     fn stage(&self, work: Work) -> Node {
@@ -151,13 +153,10 @@ impl Reader<'_> {
 
     fn components(&mut self, parent: &Fields<'_>) -> Result<Vec<Node>, SyntaxError> {
         let items = value::items(parent.raw("components")?.get().as_bytes());
-        let items = items
-            .ok_or_else(|| SyntaxError::at(&parent.place, "its `components` is not a list"))?;
-        let each = items.into_iter().enumerate();
-        each.map(|(index, item)| {
-            self.node(item, format!("{}[{index}]", parent.place), parent.depth + 1)
-        })
-        .collect()
+        let items = items.ok_or_else(|| parent.error("its `components` is not a list"))?;
+        let place = |index| format!("{}[{index}]", parent.place);
+        let numbered = items.into_iter().enumerate();
+        numbered.map(|(index, item)| self.node(item, place(index), parent.depth + 1)).collect()
     }
 
     fn body(&mut self, parent: &Fields<'_>) -> Result<Node, SyntaxError> {
@@ -175,45 +174,36 @@ impl Reader<'_> {
         let members = members.ok_or_else(|| SyntaxError::at(&place, "it is not an object"))?;
         let fields = Fields { members, place: place.into(), depth };
         let kind: String = fields.get("type")?;
-        self.leaf(&kind, &fields)?.map_or_else(|| self.combinator(&kind, &fields), Ok)
+        self.combinator(&kind, &fields)
     }
 
-    fn leaf(&self, kind: &str, fields: &Fields<'_>) -> Result<Option<Node>, SyntaxError> {
+    fn combinator(&mut self, kind: &str, fields: &Fields<'_>) -> Result<Node, SyntaxError> {
+        let place = Arc::clone(&fields.place);
         let name = || fields.get::<String>("name");
-        Ok(Some(match kind {
+        Ok(match kind {
             "empty" => series([]),
             "action" => {
                 let name = FullName::resolve(&name()?, self.owner);
-                fields.stage(Work::Action(
-                    name.map_err(|error| SyntaxError::at(&fields.place, error))?,
-                ))
+                fields.stage(Work::Action(name.map_err(|error| fields.error(error))?))
             }
             "function" => {
                 let function = fields.raw("function")?.get().as_bytes();
                 let code = value::member(function, "exec").and_then(|it| value::member(it, "code"));
                 let code = code.filter(|code| code.starts_with(b"\""));
-                let code = code.ok_or_else(|| SyntaxError::at(&fields.place, "it has no code"))?;
+                let code = code.ok_or_else(|| fields.error("it has no code"))?;
                 fields.stage(Work::Function(Bytes::copy_from_slice(code)))
             }
             "dynamic" => fields.stage(Work::Dynamic),
-            "literal" | "value" => declare(
-                VALUE,
-                fields.raw(VALUE)?.get().to_owned(),
-                Node::Apply(Builtin::Load(VALUE.into())),
-            ),
+            "literal" | "value" => {
+                let value = fields.raw(VALUE)?.get().to_owned();
+                declare(VALUE, value, Node::Apply(Builtin::Load(VALUE.into())))
+            }
             "manx.store" => Node::Apply(Builtin::Store(name()?.into())),
             "manx.recall" => Node::Apply(Builtin::Recall(name()?.into())),
             "manx.field" => {
                 let wanted = fields.members.contains_key("equals").then(|| fields.get("equals"));
                 Node::Apply(Builtin::Field(fields.get("path")?, wanted.transpose()?))
             }
-            _ => return Ok(None),
-        }))
-    }
-
-    fn combinator(&mut self, kind: &str, fields: &Fields<'_>) -> Result<Node, SyntaxError> {
-        let place = Arc::clone(&fields.place);
-        Ok(match kind {
             "sequence" | "seq" => self.body(fields)?,
             "if" | "if_nosave" => {
                 let [test, consequent] = self.pair(fields, ["test", "consequent"])?;
@@ -254,9 +244,8 @@ impl Reader<'_> {
             "finally" => Node::Finally(self.pair(fields, ["body", "finalizer"])?.into()),
             "let" => {
                 let declared = value::members(fields.raw("declarations")?.get().as_bytes());
-                let declared = declared.ok_or_else(|| {
-                    SyntaxError::at(&place, "its `declarations` is not an object")
-                })?;
+                let declared =
+                    declared.ok_or_else(|| fields.error("its `declarations` is not an object"))?;
                 let variables = declared
                     .into_iter()
                     .map(|(name, it)| (name.into(), it.get().to_owned().into()));
@@ -268,12 +257,7 @@ impl Reader<'_> {
             "merge" => series([retain(self.body(fields)?), Node::Apply(Builtin::Merge)]),
             "parallel" | "par" => Node::Parallel(self.components(fields)?, place),
             "map" => Node::Map(self.body(fields)?.into(), place),
-            _ => {
-                return Err(SyntaxError::at(
-                    &place,
-                    format_args!("Manx has no combinator `{kind:.60}`"),
-                ));
-            }
+            _ => return Err(fields.error(format!("Manx has no combinator `{kind:.60}`"))),
         })
     }
 }
@@ -295,11 +279,11 @@ pub(super) fn definition(definition: &RawValue, owner: &str) -> Result<(Form, No
     let members = value::members(definition.get().as_bytes()).unwrap_or_default();
     let fields = Fields { members, place: "its definition".into(), depth: 0 };
     let form = match fields.get::<u32>("version")? {
-        1 => Form::Built,
+        1 => Form::JavaScript,
         2 => Form::Python,
         other => {
             let problem = format_args!("this release reads versions 1 and 2, not {other}");
-            return Err(SyntaxError::at(&fields.place, problem));
+            return Err(fields.error(problem));
         }
     };
     Ok((form, composition(fields.raw("body")?, owner)?))

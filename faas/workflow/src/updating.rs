@@ -1,6 +1,6 @@
 //! What storing an action does to the workflow that it is, or was.
 
-use faas_types::action::{Action, CodeDigest, Exec};
+use faas_types::action::{Action, CodeDigest};
 use faas_types::annotation_keys::{COMPOSER_ANNOTATION, DEFINITION_ANNOTATION, NATIVE_ANNOTATION};
 use faas_types::json::is_same;
 use faas_types::pairs::Pair;
@@ -18,15 +18,8 @@ pub const PLACEHOLDER: &str = "def main(args):
     return {'error': 'This action is a workflow, but has lost its definition.'}
 ";
 
-fn code_of(action: &Action) -> Option<&CodeDigest> {
-    match &action.exec {
-        Exec::Program(program) => Some(&program.code),
-        Exec::Sequence(_) => None,
-    }
-}
-
 fn has_placeholder(action: &Action) -> bool {
-    code_of(action) == Some(&CodeDigest::of(PLACEHOLDER.as_bytes()))
+    action.code() == Some(&CodeDigest::of(PLACEHOLDER.as_bytes()))
 }
 
 fn is_unchanged(annotation: &str, action: &Action, old: &Action) -> bool {
@@ -51,7 +44,7 @@ pub fn drop_stale_workflow(
 
     let is_foreign = code.is_some_and(|code| memchr::memmem::find(code, COMPOSER_MARK).is_none());
     let has_old_tree =
-        |old: &Action| code_of(old) != code_of(action) && is_unchanged("conductor", action, old);
+        |old: &Action| old.code() != action.code() && is_unchanged("conductor", action, old);
     let leaves_composition = action.annotations.is_set(COMPOSER_ANNOTATION)
         && (is_foreign || old.is_some_and(has_old_tree));
 

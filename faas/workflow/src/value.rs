@@ -44,9 +44,9 @@ pub(super) fn object<'a>(members: impl IntoIterator<Item = (&'a str, Option<&'a 
     let mut text = vec![b'{'];
     for (key, value) in members.into_iter().filter_map(|(key, value)| Some((key, value?))) {
         let comma: &[u8] = if text.len() > 1 { b"," } else { b"" };
-        [comma, json::quote(key).as_bytes(), b":", value]
-            .iter()
-            .for_each(|part| text.extend_from_slice(part));
+        for part in [comma, json::quote(key).as_bytes(), b":", value] {
+            text.extend_from_slice(part);
+        }
     }
     text.push(b'}');
     text.into()

@@ -5,6 +5,11 @@ mod resolving;
 
 use std::sync::Arc;
 
+use faas_types::action::{Action, CodeDigest, Revision};
+use faas_types::deployed::Deployed;
+use faas_types::name::FullName;
+use faas_types::namespace::{FIRST_NAMESPACE, Key, Namespace};
+use faas_types::trigger::Rule;
 use parking_lot::RwLock;
 use serde::Serialize;
 use tokio::sync::watch;
@@ -12,11 +17,6 @@ use tokio::sync::watch;
 use self::contents::{Contents, ENTITY_PREFIX, Entity, NAMESPACE_PREFIX};
 pub use self::contents::{Kind, Stored};
 use super::{EntityStore, StoreError, Swap};
-use faas_types::action::{Action, CodeDigest, Exec, Revision};
-use faas_types::deployed::Deployed;
-use faas_types::name::FullName;
-use faas_types::namespace::{FIRST_NAMESPACE, Key, Namespace};
-use faas_types::trigger::Rule;
 
 pub struct Catalog {
     store: Arc<dyn EntityStore>,
@@ -122,10 +122,7 @@ impl Catalog {
         action: &Action,
         expected: Option<Revision>,
     ) -> Result<(), StoreError> {
-        let code = match &action.exec {
-            Exec::Program(program) => Some(program.code.clone()),
-            Exec::Sequence(_) => None,
-        };
+        let code = action.code().cloned();
         let entity = Entity::Action(action.clone());
         self.write(entity_key(&action.full_name()), expected, Some(&entity), code).await
     }
@@ -208,7 +205,7 @@ impl Catalog {
 /// The code that a stored value refers to.
 pub fn code_of(value: &[u8]) -> Option<CodeDigest> {
     match serde_json::from_slice(value).ok()? {
-        Entity::Action(Action { exec: Exec::Program(program), .. }) => Some(program.code),
+        Entity::Action(action) => action.code().cloned(),
         _ => None,
     }
 }

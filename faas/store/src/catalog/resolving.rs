@@ -53,9 +53,9 @@ impl Table {
     fn drop_where(&mut self, is_outdated: impl Fn(&View) -> bool) {
         self.by_action.retain(|_, views| {
             views.retain(|view| {
-                let goes = is_outdated(view);
-                goes.then(|| view.deployed.source.supersede());
-                !goes
+                let is_dropped = is_outdated(view);
+                is_dropped.then(|| view.deployed.source.supersede());
+                !is_dropped
             });
             !views.is_empty()
         });

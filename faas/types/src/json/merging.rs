@@ -50,7 +50,7 @@ impl<'de, F: FnMut(Member<'de>)> Visitor<'de> for EachMember<F> {
 }
 
 /// An object's members, indexed once so that they can be added to many payloads.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug)]
 pub struct Defaults {
     /// Each is `"key":value`.
     members: Vec<Bytes>,

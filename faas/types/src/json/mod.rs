@@ -13,13 +13,13 @@ use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 pub use self::merging::{Defaults, for_each_member, join_disjoint, merge, unquote};
-pub use self::repeats::without_repeats;
+pub(crate) use self::repeats::without_repeats;
 
 /// Well inside what Python's parser, which recurses, can take.
 pub const MAX_DEPTH: usize = 256;
 /// Reading an integer takes time in proportion to the square of its length. Python's own limit is
 /// set to match, in manx_handler/codec.py.
-pub const MAX_DIGITS: usize = 10_000;
+const MAX_DIGITS: usize = 10_000;
 pub const EMPTY: Bytes = Bytes::from_static(b"{}");
 
 #[derive(Debug, thiserror::Error)]
