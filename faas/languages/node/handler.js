@@ -6,7 +6,7 @@ const { isNativeError } = require("node:util").types;
 const { decode, encode, forgetInput } = require("./codec.js");
 const { load } = require("./loader.js");
 
-// How a call ended; dispatch/handler/reply.rs reads these. All but RETURNED carry plain text.
+// How a call ended; the dispatcher's reply.rs reads these. All but RETURNED carry plain text.
 const [RETURNED, RAISED, INVALID_RESULT] = [0, 1, 2];
 const MAX_ERROR_CHARS = 4000;
 // After a wait this long, timers and closed connections are attended to before the call starts.
@@ -80,7 +80,7 @@ function watchForStrayErrors() {
   process.on("uncaughtException", (error) => (abandon ?? describe)(error));
 }
 
-async function obey() {
+async function followOrders() {
   // The library is loaded by now, and programs that functions start must not load it.
   delete process.env.LD_PRELOAD;
   // Otherwise, what does not fit in the pipe would land in a later call's log.
@@ -105,4 +105,4 @@ async function obey() {
   nextTurn(serve, main);
 }
 
-obey();
+followOrders();

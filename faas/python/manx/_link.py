@@ -1,4 +1,4 @@
-"""The connection to the node. api/local.rs defines the frames."""
+"""The connection to the node. faas/server/src/api/local.rs defines the frames."""
 
 from __future__ import annotations
 

@@ -14,11 +14,9 @@ import socket
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable
+from collections.abc import Iterator
+from typing import Any, Callable
 from urllib.parse import urlsplit
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 # How long a thread that is in no transaction waits for those of other threads.
 PATIENCE_SECONDS = 5

@@ -58,8 +58,8 @@ pub fn variables(
     let name = spaced.map_or(library, |(_, name)| name);
     let mut variables = vec![joined("LD_PRELOAD", Some(name), None)];
     variables.extend(spaced.map(|(folder, _)| joined("LD_LIBRARY_PATH", None, Some(folder))));
-    variables.extend(
-        (allocator == Allocator::Tcmalloc).then(|| joined("GLIBC_TUNABLES", None, Some(NO_RSEQ))),
-    );
+    if allocator == Allocator::Tcmalloc {
+        variables.push(joined("GLIBC_TUNABLES", None, Some(NO_RSEQ)));
+    }
     variables
 }

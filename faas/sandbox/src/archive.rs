@@ -159,10 +159,8 @@ fn list(zip: &mut Zip<'_>, runtime: Runtime) -> Result<Vec<Entry>, ArchiveError>
             read.map_err(|error| bad_entry(&path, format!("is damaged: {error}")))?;
             Kind::Link(target.into())
         } else {
-            Kind::File {
-                size: file.size(),
-                is_executable: file.unix_mode().unwrap_or(0) & 0o100 != 0,
-            }
+            let is_executable = file.unix_mode().unwrap_or(0) & 0o100 != 0;
+            Kind::File { size: file.size(), is_executable }
         };
         if !path.starts_with("__MACOSX") && path != Path::new("") {
             entries.push(Entry { index, path, kind });
@@ -180,10 +178,8 @@ fn relative_path(name: &str) -> Result<PathBuf, ArchiveError> {
     // Some Windows tools separate with backslashes.
     let written = PathBuf::from(name.replace('\\', "/"));
     if name.len() > MAX_PATH_BYTES || name.contains('\0') {
-        return Err(bad_entry(
-            Path::new(&name.chars().take(80).collect::<String>()),
-            "has an impossible name",
-        ));
+        let beginning: String = name.chars().take(80).collect();
+        return Err(bad_entry(Path::new(&beginning), "has an impossible name"));
     }
     let parts = written.components().filter(|part| *part != Component::CurDir);
     parts
@@ -200,25 +196,19 @@ fn rooted_at_entry_point(
     mut entries: Vec<Entry>,
     runtime: Runtime,
 ) -> Result<Vec<Entry>, ArchiveError> {
-    let has_entry_point = |entries: &[Entry]| {
-        entries
-            .iter()
-            .any(|entry| runtime.entry_points().iter().any(|name| entry.path == Path::new(name)))
-    };
-    if has_entry_point(&entries) {
+    let names = runtime.entry_points();
+    let is_entry_point = |entry: &Entry| names.iter().any(|name| entry.path == Path::new(name));
+    if entries.iter().any(is_entry_point) {
         return Ok(entries);
     }
-    let top = entries.first().and_then(|entry| entry.path.iter().next()).map(PathBuf::from);
-    let top = top.ok_or(ArchiveError::NoEntryPoint(runtime))?;
+    let missing = || ArchiveError::NoEntryPoint(runtime);
+    let top = entries.first().and_then(|entry| entry.path.iter().next());
+    let top = PathBuf::from(top.ok_or_else(missing)?);
     for entry in &mut entries {
-        entry.path = entry
-            .path
-            .strip_prefix(&top)
-            .map_err(|_| ArchiveError::NoEntryPoint(runtime))?
-            .to_owned();
+        entry.path = entry.path.strip_prefix(&top).map_err(|_| missing())?.to_owned();
     }
     entries.retain(|entry| entry.path != Path::new(""));
-    if has_entry_point(&entries) { Ok(entries) } else { Err(ArchiveError::NoEntryPoint(runtime)) }
+    if entries.iter().any(is_entry_point) { Ok(entries) } else { Err(missing()) }
 }
 
 /// Each folder once, whether it has an entry or is only part of a path, with an entry that needs it.

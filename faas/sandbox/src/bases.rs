@@ -36,12 +36,14 @@ pub(super) struct Base {
     pub(super) spare: Mutex<Option<EmptyCell>>,
 }
 
+/// Set once the import has been tried. It then holds `None` if the packages cannot be shared.
+type LazyBase = Arc<OnceCell<Option<Arc<Base>>>>;
+
 #[derive(Debug)]
 struct Entry {
     namespace: String,
     packages: BTreeSet<String>,
-    /// `None` if they cannot be shared.
-    base: Arc<OnceCell<Option<Arc<Base>>>>,
+    base: LazyBase,
     last_used: Instant,
 }
 
@@ -113,13 +115,8 @@ impl Base {
             // Printed output belongs in the log of each action that imports the packages.
             Some(_) if !log.finish().is_empty() => "their import prints".into(),
             Some((Report::Loaded { modules, .. }, _)) => {
-                let parent = Some(Arc::clone(self));
-                return Ok(Arc::new(Self {
-                    process: process.into(),
-                    modules,
-                    parent,
-                    spare: Mutex::default(),
-                }));
+                let (process, parent) = (process.into(), Some(Arc::clone(self)));
+                return Ok(Arc::new(Self { process, modules, parent, spare: Mutex::default() }));
             }
             _ => "their import does not finish".into(),
         };
@@ -156,70 +153,57 @@ impl Bases {
         root: Arc<Base>,
         wanted: &WantedPackages,
     ) -> Arc<Base> {
-        let (nearest, exact) = bases.lock().look_up(wanted, setup.functions.max_shared_imports);
-        let nearest = nearest.unwrap_or(root);
+        let (nearest, exact) = {
+            let mut bases = bases.lock();
+            bases.drop_outdated(wanted);
+            let nearest = bases.nearest(wanted).unwrap_or(root);
+            (nearest, bases.exact(wanted, setup.functions.max_shared_imports))
+        };
         let Some(exact) = exact else { return nearest };
         let make = || async {
             let made = nearest.extend(setup, &wanted.scan.imports).await;
-            let names = || Vec::from_iter(wanted.packages.iter().map(String::as_str)).join(", ");
-            made.inspect_err(|why| {
-                tracing::info!(
-                    "each action will import {} for itself: {}",
-                    names(),
-                    why.to_string().escape_debug()
-                )
-            })
-            .ok()
+            if let Err(error) = &made {
+                let names = Vec::from_iter(wanted.packages.iter().map(String::as_str)).join(", ");
+                let why = error.to_string().escape_debug().to_string();
+                tracing::info!("each action will import {names} for itself: {why}");
+            }
+            made.ok()
         };
         exact.get_or_init(make).await.clone().filter(|base| base.suits(wanted)).unwrap_or(nearest)
     }
 
-    #[expect(clippy::type_complexity, reason = "it is the type of a field")]
-    fn look_up(
-        &mut self,
-        wanted: &WantedPackages,
-        most: usize,
-    ) -> (Option<Arc<Base>>, Option<Arc<OnceCell<Option<Arc<Base>>>>>) {
+    fn drop_outdated(&mut self, wanted: &WantedPackages) {
         if self.versions != wanted.versions {
             *self = Self { entries: Vec::new(), versions: wanted.versions.clone() };
         }
         self.entries.retain(|entry| entry.ready().is_none_or(|base| base.process.is_alive()));
-        let subsets = self.entries.iter().filter(|entry| entry.is_within(wanted));
-        let usable = subsets.filter_map(|entry| {
-            Some((entry.packages.len(), entry.ready().filter(|base| base.suits(wanted))?))
-        });
-        let nearest = usable.max_by_key(|(count, _)| *count).map(|(_, base)| Arc::clone(base));
+    }
 
-        let known = self
-            .entries
-            .iter()
-            .position(|entry| entry.is_within(wanted) && entry.packages == wanted.packages);
-        let index = known.or_else(|| {
-            self.make_room(most).then(|| {
-                self.entries.push(Entry {
-                    namespace: wanted.namespace.clone(),
-                    packages: wanted.packages.clone(),
-                    base: Arc::default(),
-                    last_used: Instant::now(),
-                });
-                self.entries.len() - 1
-            })
-        });
-        let exact = index.map(|index| {
-            self.entries[index].last_used = Instant::now();
-            Arc::clone(&self.entries[index].base)
-        });
-        (nearest, exact)
+    fn nearest(&self, wanted: &WantedPackages) -> Option<Arc<Base>> {
+        let subsets = self.entries.iter().filter(|entry| entry.is_within(wanted));
+        let usable = subsets.filter(|entry| entry.ready().is_some_and(|base| base.suits(wanted)));
+        usable.max_by_key(|entry| entry.packages.len())?.ready().cloned()
+    }
+
+    /// The base for exactly these packages. `None` if it is new and there is no room for it.
+    fn exact(&mut self, wanted: &WantedPackages, most: usize) -> Option<LazyBase> {
+        let last_used = Instant::now();
+        let is_exact = |entry: &Entry| entry.is_within(wanted) && entry.packages == wanted.packages;
+        if let Some(entry) = self.entries.iter_mut().find(|entry| is_exact(entry)) {
+            entry.last_used = last_used;
+            return Some(Arc::clone(&entry.base));
+        }
+        let base = self.make_room(most).then(LazyBase::default)?;
+        let (namespace, packages) = (wanted.namespace.clone(), wanted.packages.clone());
+        self.entries.push(Entry { namespace, packages, base: Arc::clone(&base), last_used });
+        Some(base)
     }
 
     fn make_room(&mut self, most: usize) -> bool {
         let is_full = self.count() >= most;
         if is_full || self.entries.len() >= MAX_ENTRIES {
-            let candidates = self
-                .entries
-                .iter()
-                .enumerate()
-                .filter(|(_, entry)| entry.is_unused() && entry.holds_memory() == is_full);
+            let may_go = |entry: &Entry| entry.is_unused() && entry.holds_memory() == is_full;
+            let candidates = self.entries.iter().enumerate().filter(|(_, entry)| may_go(entry));
             let Some((oldest, _)) = candidates.min_by_key(|(_, entry)| entry.last_used) else {
                 return false;
             };
@@ -235,10 +219,9 @@ impl Bases {
     /// Ends the bases that nothing has descended from for this long.
     pub(super) fn expire(&mut self, keep_alive: Duration) {
         let now = Instant::now();
-        self.entries
-            .iter_mut()
-            .filter(|entry| !entry.is_unused())
-            .for_each(|entry| entry.last_used = now);
+        for entry in self.entries.iter_mut().filter(|entry| !entry.is_unused()) {
+            entry.last_used = now;
+        }
         self.entries.retain(|entry| !entry.is_unused() || now < entry.last_used + keep_alive);
     }
 }

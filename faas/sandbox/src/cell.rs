@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
@@ -20,17 +20,17 @@ use super::files::Files;
 use super::limits::{CellLimits, ProcessSlot};
 use super::output::Output;
 use super::process::Process;
-use super::protocol::{CellFiles, Confinement, Exit, Order, User};
+use super::protocol::{CellFiles, Confinement, Exit, Order, User, socket_pair};
 use super::setup::SandboxSetup;
 
 /// Where a cell has the action's files. cell.py puts them there.
 const ENCLOSED_ACTION: &str = "/action";
 
-/// A folder of the data folder's scratch space.
+/// A folder in the data folder's scratch space, for an action's code or its temporary files.
 #[derive(Debug)]
-pub(super) struct Code(Option<TempDir>);
+pub(super) struct ScratchFolder(Option<TempDir>);
 
-impl Code {
+impl ScratchFolder {
     /// This may take long, so it belongs on a thread that may block.
     pub(super) fn create(
         setup: &SandboxSetup,
@@ -41,11 +41,7 @@ impl Code {
         fill(folder.path())?;
         if owner.user.is_some() {
             for entry in walkdir::WalkDir::new(folder.path()) {
-                std::os::unix::fs::lchown(
-                    entry.map_err(io::Error::from)?.path(),
-                    owner.user,
-                    owner.group,
-                )?;
+                lchown(entry.map_err(io::Error::from)?.path(), owner.user, owner.group)?;
             }
         }
         Ok(Self(Some(folder)))
@@ -56,7 +52,7 @@ impl Code {
     }
 }
 
-impl Drop for Code {
+impl Drop for ScratchFolder {
     fn drop(&mut self) {
         // A virtualenv has thousands of files, and this runs on the dispatcher's thread.
         let folder = self.0.take();
@@ -92,9 +88,9 @@ pub(super) struct Cell {
     /// The keeper dies with the interpreter that it was forked from, so this keeps that alive.
     _base: Option<Arc<Base>>,
     setup: Arc<SandboxSetup>,
-    code: Arc<Code>,
+    code: Arc<ScratchFolder>,
     /// Stands for /tmp where there are no namespaces.
-    temporary: Option<Code>,
+    temporary: Option<ScratchFolder>,
     spec: Spec,
 }
 
@@ -103,7 +99,7 @@ impl Cell {
         setup: &Arc<SandboxSetup>,
         empty: EmptyCell,
         base: Option<Arc<Base>>,
-        code: Arc<Code>,
+        code: Arc<ScratchFolder>,
         spec: Spec,
     ) -> Result<Arc<Self>, LaunchError> {
         empty.limits.iter().for_each(|limits| limits.set_share(spec.memory_bytes));
@@ -119,9 +115,9 @@ impl Cell {
                 links,
                 private: &setup.layout.private,
             };
-            empty.keeper.ask(Order::Furnish(cell_files), &[]).await?;
+            empty.keeper.ask(Order::Mount(cell_files), &[]).await?;
         } else if setup.protection.is_enabled || spec.is_fresh {
-            temporary = Some(Code::create(setup, spec.user, |_| Ok(()))?);
+            temporary = Some(ScratchFolder::create(setup, spec.user, |_| Ok(()))?);
         }
         Ok(Arc::new(Self { empty, _base: base, setup: Arc::clone(setup), code, temporary, spec }))
     }
@@ -136,7 +132,7 @@ impl Cell {
         let (setup, protection) = (&self.setup, &self.setup.protection);
         if protection.is_enabled {
             let own: Vec<_> =
-                [&*self.code].into_iter().chain(&self.temporary).map(Code::path).collect();
+                [&*self.code].into_iter().chain(&self.temporary).map(ScratchFolder::path).collect();
             let most_tasks =
                 || setup.settings.tasks_for(setup.functions.max_handlers_per_action.get());
             let confinement = Confinement {
@@ -174,8 +170,7 @@ impl Cell {
     /// Has the keeper make a copy-on-write view of the files of the process that it last spawned.
     /// Another process can be forked meanwhile.
     pub(super) async fn order_view(&self) -> io::Result<View> {
-        let (giver, taker) =
-            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        let (giver, taker) = socket_pair()?;
         self.empty.keeper.control.send(Order::View, &[giver.as_fd()]).await?;
         Ok(View { socket: taker, is_fresh: self.spec.is_fresh })
     }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use faas_store::StoreError;
 use faas_types::action::Limits;
 
-use super::archive;
-use crate::allocator;
+use super::{allocator, archive};
 
 /// What importing an action printed and took. It goes into the record of the call that waited.
 #[derive(Clone, Debug, Default)]
@@ -55,8 +54,6 @@ pub fn timeout_message(limits: &Limits) -> String {
 }
 
 pub fn memory_message(limit_bytes: usize) -> String {
-    format!(
-        "The action exhausted its memory and was aborted. Its limit is {} MB.",
-        limit_bytes >> 20
-    )
+    let limit = limit_bytes >> 20;
+    format!("The action exhausted its memory and was aborted. Its limit is {limit} MB.")
 }

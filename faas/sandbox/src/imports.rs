@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
 const MAX_OWN_MODULES: usize = 32;
@@ -56,15 +56,13 @@ impl Scan {
         let statements =
             source.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('#').next());
         for line in statements {
-            let is_indented = line.starts_with([' ', '\t']);
             if PREPARATIONS.iter().any(|word| line.contains(word)) {
                 return false;
             }
-            for (module, names) in line
-                .split(';')
-                .filter(|_| !is_indented && line.len() <= MAX_LINE_BYTES)
-                .flat_map(parse)
-            {
+            if line.starts_with([' ', '\t']) || line.len() > MAX_LINE_BYTES {
+                continue;
+            }
+            for (module, names) in line.split(';').flat_map(parse) {
                 if !self.own.contains(top_level(&module)) {
                     self.imports
                         .extend((self.imports.len() < MAX_IMPORTS).then_some((module, names)));
@@ -108,15 +106,12 @@ fn parse(statement: &str) -> Imports {
 }
 
 /// The imports that are of packages in these folders, by top-level name.
-pub(super) fn installed(imports: &Imports, folders: &[impl AsRef<Path>]) -> BTreeSet<String> {
+pub(super) fn installed(imports: &Imports, folders: &[PathBuf]) -> BTreeSet<String> {
     let is_in = |folder: &Path, name: &str| {
         folder.join(name).join("__init__.py").exists() || folder.join(format!("{name}.py")).exists()
     };
-    let names = imports.iter().map(|(module, _)| top_level(module));
-    names
-        .filter(|name| folders.iter().any(|folder| is_in(folder.as_ref(), name)))
-        .map(str::to_owned)
-        .collect()
+    let names = imports.iter().map(|(module, _)| top_level(module).to_owned());
+    names.filter(|name| folders.iter().any(|folder| is_in(folder, name))).collect()
 }
 
 #[cfg(test)]
@@ -140,14 +135,10 @@ mod tests {
 
     #[test]
     fn nothing_is_taken_after_a_preparation_or_beside_bundled_packages() {
-        assert_eq!(
-            scan(&[("main.py", "import a\nos.environ['N'] = '1'\nimport b")]).unwrap(),
-            ["a"]
-        );
-        assert_eq!(
-            scan(&[("main.py", "import own\nimport b"), ("own.py", "patch_all()")]).unwrap(),
-            [""; 0]
-        );
+        let sets_variable = [("main.py", "import a\nos.environ['N'] = '1'\nimport b")];
+        assert_eq!(scan(&sets_variable).unwrap(), ["a"]);
+        let patches = [("main.py", "import own\nimport b"), ("own.py", "patch_all()")];
+        assert_eq!(scan(&patches).unwrap(), [""; 0]);
         assert_eq!(scan(&[("main.py", "import a"), ("a-1.dist-info", "")]), None);
     }
 

@@ -55,10 +55,8 @@ impl Layout {
     ) -> Self {
         let mut layout = Self::default();
         let mut resolve = |paths: &[PathBuf]| -> BTreeSet<_> {
-            let found = paths
-                .iter()
-                .filter(|path| path.exists())
-                .filter_map(|path| follow(Path::new("/"), path, &mut layout.links));
+            let existing = paths.iter().filter(|path| path.exists());
+            let found = existing.filter_map(|path| follow(Path::new("/"), path, &mut layout.links));
             found.filter(|path| path.parent().is_some()).collect()
         };
         let (interpreters, writable) = (resolve(interpreters), outermost(&resolve(writable)));
@@ -117,10 +115,9 @@ impl Layout {
             found.push(path.to_owned());
         } else if !self.secrets.contains(path) {
             let entries = fs::read_dir(path).into_iter().flatten().flatten();
-            for entry in entries
-                .filter(|entry| !entry.path().is_symlink() && entry.path().to_str().is_some())
-            {
-                self.add_all_but_secrets(&entry.path(), found);
+            let paths = entries.map(|entry| entry.path());
+            for inner in paths.filter(|path| !path.is_symlink() && path.to_str().is_some()) {
+                self.add_all_but_secrets(&inner, found);
             }
         }
     }
@@ -191,15 +188,10 @@ mod tests {
             .iter()
             .for_each(|name| fs::create_dir_all(at(name)).unwrap());
         std::os::unix::fs::symlink("real", at("alias")).unwrap();
-        let layout = Layout::new(
-            &[at("alias/lib"), at("absent")],
-            &[],
-            &[at("shared")],
-            &[at("shared/data")],
-        );
-        assert!(
-            layout.readable.contains(&at("real/lib")) && !layout.readable.contains(&at("absent"))
-        );
+        let interpreters = [at("alias/lib"), at("absent")];
+        let layout = Layout::new(&interpreters, &[], &[at("shared")], &[at("shared/data")]);
+        assert!(layout.readable.contains(&at("real/lib")));
+        assert!(!layout.readable.contains(&at("absent")));
         assert_eq!(layout.links[&at("alias")], Path::new("real"));
         assert_eq!(layout.hidden, [at("shared/data")].into());
         let mut writable = layout.for_landlock(&[], Path::new("/runtime")).writable;

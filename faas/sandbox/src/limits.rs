@@ -43,11 +43,8 @@ impl CellLimits {
         tree: &LimitTree,
         settings: &faas_config::Sandbox,
     ) -> Result<Arc<Self>, CgroupError> {
-        Ok(Arc::new(Self {
-            group: tree.create()?.into(),
-            settings: settings.clone(),
-            state: Mutex::default(),
-        }))
+        let group = tree.create()?.into();
+        Ok(Arc::new(Self { group, settings: settings.clone(), state: Mutex::default() }))
     }
 
     pub(super) fn group(&self) -> &LimitGroup {

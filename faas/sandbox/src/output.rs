@@ -185,10 +185,8 @@ mod tests {
         log.push(0, b"caf\xc3");
         log.push(1, b"oops\r\n");
         log.push(0, b"\xa9\n\nlast \xff");
-        assert_eq!(
-            texts(&mut log),
-            ["stderr: oops", "stdout: café", "stdout: ", "stdout: last \u{fffd}"]
-        );
+        let expected = ["stderr: oops", "stdout: café", "stdout: ", "stdout: last \u{fffd}"];
+        assert_eq!(texts(&mut log), expected);
         assert!(log.finish().is_empty());
     }
 

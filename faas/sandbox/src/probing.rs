@@ -7,7 +7,7 @@ use std::sync::Arc;
 use faas_config::Config;
 use faas_types::action::Limits;
 
-use super::cell::{Cell, Code, Spec};
+use super::cell::{Cell, ScratchFolder, Spec};
 use super::empty_cell::EmptyCell;
 use super::error::LaunchError;
 use super::protection::Protection;
@@ -25,19 +25,19 @@ pub(super) async fn probe(
         match Root::start(&setup).await {
             Ok(root) => break root,
             Err(LaunchError::Refused(_)) if !setup.needs_user_namespace => {
-                let setup = amend(&mut setup);
+                let setup = setup_mut(&mut setup);
                 setup.needs_user_namespace = true;
                 setup.protection.users = Err("this root may not make namespaces".into());
             }
             Err(LaunchError::Refused(reason)) => {
-                amend(&mut setup).protection.lose_namespaces(reason)
+                setup_mut(&mut setup).protection.lose_namespaces(reason)
             }
             Err(error) => return Err(error),
         }
     };
     if setup.protection.is_enabled && setup.protection.namespaces.is_err() {
         if let Report::Probed { landlock_version } = root.process.ask(Order::Probe, &[]).await? {
-            amend(&mut setup).protection.landlock_version = landlock_version;
+            setup_mut(&mut setup).protection.landlock_version = landlock_version;
         }
     }
     if try_cell(&setup, &root).await.is_err() {
@@ -50,7 +50,7 @@ pub(super) async fn probe(
     Ok((setup, root))
 }
 
-fn amend(setup: &mut Arc<SandboxSetup>) -> &mut SandboxSetup {
+fn setup_mut(setup: &mut Arc<SandboxSetup>) -> &mut SandboxSetup {
     Arc::get_mut(setup).expect("a trial's cell is gone when the trial ends")
 }
 
@@ -64,28 +64,25 @@ async fn find_what_works(setup: &mut Arc<SandboxSetup>, root: &Root) -> Result<(
         |all| &mut all.overlays,
         |all| &mut all.views,
     ];
-    let protection = &mut amend(setup).protection;
+    let protection = &mut setup_mut(setup).protection;
     let assumptions = parts.map(|part| std::mem::replace(part(protection), Err(String::new())));
     try_cell(setup, root).await?;
     for (part, assumption) in parts.into_iter().zip(assumptions) {
-        *part(&mut amend(setup).protection) = assumption;
+        *part(&mut setup_mut(setup).protection) = assumption;
         if let Err(error) = try_cell(setup, root).await {
-            *part(&mut amend(setup).protection) = Err(error.to_string());
+            *part(&mut setup_mut(setup).protection) = Err(error.to_string());
         }
     }
     Ok(())
 }
 
 async fn try_cell(setup: &Arc<SandboxSetup>, root: &Root) -> Result<(), LaunchError> {
-    let code = Code::create(setup, User { user: None, group: None }, |folder| {
+    let code = ScratchFolder::create(setup, User { user: None, group: None }, |folder| {
         Ok(fs::write(folder.join("file"), "")?)
     })?;
     let empty = EmptyCell::prepare(setup, &root.process).await?;
-    let spec = Spec {
-        user: setup.user_of(""),
-        memory_bytes: Limits::default().memory_bytes(),
-        is_fresh: true,
-    };
+    let memory_bytes = Limits::default().memory_bytes();
+    let spec = Spec { user: setup.user_of(""), memory_bytes, is_fresh: true };
     let cell = Cell::create(setup, empty, None, code.into(), spec).await?;
     let (process, _output) = cell.spawn(setup.protection.has_views()).await?;
     if setup.protection.has_views() {

@@ -34,12 +34,8 @@ impl Process {
     pub(super) async fn fork(&self, in_new_namespace: bool) -> io::Result<(Self, Output)> {
         let (control, socket) = Control::pair()?;
         let (output, [stdout, stderr]) = Output::pipes()?;
-        self.control
-            .send(
-                Order::Fork { in_new_namespace },
-                &[socket.as_fd(), stdout.as_fd(), stderr.as_fd()],
-            )
-            .await?;
+        let fds = [socket.as_fd(), stdout.as_fd(), stderr.as_fd()];
+        self.control.send(Order::Fork { in_new_namespace }, &fds).await?;
         drop((socket, stdout, stderr));
         Ok((Self::greet(control).await?, output))
     }
@@ -58,7 +54,7 @@ impl Process {
         self.control.send(Order::Serve { number, is_single_use }, &fds).await
     }
 
-    /// Gives an order that takes no time to speak of, and waits for its report.
+    /// Sends an order that the process carries out at once, and waits for its report.
     pub(super) async fn ask(&self, order: Order<'_>, fds: &[BorrowedFd<'_>]) -> io::Result<Report> {
         self.control.send(order, fds).await?;
         Ok(next_report(&self.control).await?.0)
@@ -99,16 +95,9 @@ impl Process {
     /// Does nothing once the process is dead.
     pub fn signal(&self, signal: Signal) {
         let no_info = std::ptr::null::<libc::siginfo_t>();
+        let pidfd = self.pidfd.as_raw_fd();
         // SAFETY: the descriptor is open, and a null siginfo is allowed.
-        unsafe {
-            libc::syscall(
-                libc::SYS_pidfd_send_signal,
-                self.pidfd.as_raw_fd(),
-                signal as i32,
-                no_info,
-                0,
-            )
-        };
+        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd, signal as i32, no_info, 0) };
     }
 }
 
@@ -121,10 +110,8 @@ impl Drop for Process {
 /// # Safety
 /// `returned` is what a system call has just returned: a new descriptor, or a failure.
 unsafe fn own(returned: libc::c_long) -> io::Result<OwnedFd> {
-    let fd = RawFd::try_from(returned)
-        .ok()
-        .filter(|&fd| fd >= 0)
-        .ok_or_else(io::Error::last_os_error)?;
+    let fd = RawFd::try_from(returned).ok().filter(|&fd| fd >= 0);
+    let fd = fd.ok_or_else(io::Error::last_os_error)?;
     // SAFETY: the caller's promise.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

@@ -43,13 +43,8 @@ pub fn vitals(pid: Pid) -> Vitals {
 pub fn core(pid: Pid) -> Option<CoreId> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    std::str::from_utf8(after_name)
-        .ok()?
-        .split_whitespace()
-        .nth(CORE_FIELD)?
-        .parse()
-        .ok()
-        .map(CoreId)
+    let mut fields = std::str::from_utf8(after_name).ok()?.split_whitespace();
+    fields.nth(CORE_FIELD)?.parse().ok().map(CoreId)
 }
 
 /// Memory that no file backs, counting shared pages in full and descendants not at all.

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::task::{Context, Poll, ready};
 
@@ -36,7 +36,7 @@ pub(super) struct CommandLine {
 
 #[derive(Debug, Serialize)]
 #[serde(tag = "order", rename_all = "lowercase")]
-pub enum Order<'a> {
+pub(super) enum Order<'a> {
     /// With the child's control socket, standard output and standard error.
     Fork {
         in_new_namespace: bool,
@@ -50,7 +50,8 @@ pub enum Order<'a> {
     Prepare {
         has_namespaces: bool,
     },
-    Furnish(CellFiles<'a>),
+    /// For a keeper: mount the action's code and its writable folders.
+    Mount(CellFiles<'a>),
     /// For a keeper: make a view, and send it down this socket. It sends no report.
     View,
     /// For a keeper: its last child will have no views, so let go of that child's files. It sends
@@ -179,24 +180,21 @@ impl fmt::Display for Exit {
     }
 }
 
+pub(super) fn socket_pair() -> nix::Result<(OwnedFd, OwnedFd)> {
+    socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)
+}
+
 #[derive(Debug)]
 pub(super) struct Control(AsyncFd<OwnedFd>);
 
 impl Control {
     /// Returns the server's end and the process's.
     pub(super) fn pair() -> io::Result<(Self, OwnedFd)> {
-        let (ours, theirs) = socket::socketpair(
-            AddressFamily::Unix,
-            SockType::SeqPacket,
-            None,
-            SockFlag::SOCK_CLOEXEC,
-        )?;
+        let (ours, theirs) = socket_pair()?;
         fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         socket::setsockopt(&ours, sockopt::PassCred, &true)?;
-        Ok((
-            Self(faas_io::readiness::watch(ours, Interest::READABLE | Interest::WRITABLE)?),
-            theirs,
-        ))
+        let ours = faas_io::readiness::watch(ours, Interest::READABLE | Interest::WRITABLE)?;
+        Ok((Self(ours), theirs))
     }
 
     pub(super) async fn send(&self, order: Order<'_>, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -204,13 +202,8 @@ impl Control {
         let fds: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
         let send = |socket: &OwnedFd| {
             let (data, rights) = ([IoSlice::new(&packet)], [ControlMessage::ScmRights(&fds)]);
-            Ok(socket::sendmsg::<()>(
-                socket.as_raw_fd(),
-                &data,
-                &rights,
-                MsgFlags::MSG_NOSIGNAL,
-                None,
-            )?)
+            let flags = MsgFlags::MSG_NOSIGNAL;
+            Ok(socket::sendmsg::<()>(socket.as_raw_fd(), &data, &rights, flags, None)?)
         };
         self.0.async_io(Interest::WRITABLE, send).await.map(drop)
     }
@@ -227,7 +220,7 @@ impl Control {
             let Ok(mut guard) = ready!(self.0.poll_read_ready(context)) else {
                 return Poll::Ready(None);
             };
-            if let Ok(received) = guard.try_io(|socket| receive(socket.get_ref())) {
+            if let Ok(received) = guard.try_io(|socket| receive(socket.as_raw_fd())) {
                 return Poll::Ready(received.ok());
             }
         }
@@ -238,17 +231,13 @@ impl Control {
     }
 }
 
-fn receive(socket: &OwnedFd) -> io::Result<(Report, Pid)> {
+fn receive(socket: RawFd) -> io::Result<(Report, Pid)> {
     let mut packet = [0; MAX_PACKET_BYTES];
     // With room for credentials alone, the kernel discards any descriptors that were attached.
     let mut attached = nix::cmsg_space!(UnixCredentials);
     let mut parts = [IoSliceMut::new(&mut packet)];
-    let message = socket::recvmsg::<()>(
-        socket.as_raw_fd(),
-        &mut parts,
-        Some(&mut attached),
-        MsgFlags::empty(),
-    )?;
+    let message =
+        socket::recvmsg::<()>(socket, &mut parts, Some(&mut attached), MsgFlags::empty())?;
     let Some(ControlMessageOwned::ScmCredentials(sender)) = message.cmsgs()?.next() else {
         return Err(io::ErrorKind::UnexpectedEof.into());
     };

@@ -36,9 +36,8 @@ impl Root {
         if let Some(enclosure) = setup.enclosure() {
             super::process::hello(&control).await.map_err(unusable)?;
             control.send(Order::Enclose(enclosure), &[]).await?;
-            let process = Process::greet(control)
-                .await
-                .map_err(|error| LaunchError::Refused(error.to_string()))?;
+            let refused = |error: io::Error| LaunchError::Refused(error.to_string());
+            let process = Process::greet(control).await.map_err(refused)?;
             return Ok(Self { process: process.into(), child });
         }
         Ok(Self { process: Process::greet(control).await.map_err(unusable)?.into(), child })

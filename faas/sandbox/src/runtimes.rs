@@ -11,9 +11,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::process::Command;
 
+use super::allocator;
 use super::error::LaunchError;
 use super::protocol::CommandLine;
-use crate::allocator;
 
 const LIBRARY_NAME: &str = "libmanx_handler.so";
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmanx_handler.so"));
@@ -118,19 +118,14 @@ impl Runtimes {
             let executable: PathBuf =
                 ask("Python", Command::new(&settings.python).args(["-c", FIND_PYTHON])).await?;
             let mut command = Command::new(executable);
-            ask(
-                "Python",
-                command.args(["-c", DESCRIBE_PYTHON]).env_clear().envs(&env).current_dir(folder),
-            )
-            .await
+            command.args(["-c", DESCRIBE_PYTHON]).env_clear().envs(&env).current_dir(folder);
+            ask("Python", &mut command).await
         };
         let mut find_node = Command::new(&settings.node);
         let (python, node) =
             tokio::join!(python, ask("Node.js", find_node.args(["-e", FIND_NODE])));
-        let python = python.map_err(|problem| LaunchError::Interpreter {
-            path: settings.python.clone(),
-            problem,
-        })?;
+        let path = settings.python.clone();
+        let python = python.map_err(|problem| LaunchError::Interpreter { path, problem })?;
         let node = node.map_err(|problem| format!("{}: {problem}", settings.node.display()));
         open_to_all(folder)?;
         Ok(Self { folder: folder.to_owned(), env, python, node })
@@ -231,10 +226,10 @@ fn write_files(root: &Path) -> io::Result<()> {
 
 /// Whatever the server's umask is, every action's user must be able to read these.
 fn open_to_all(folder: &Path) -> io::Result<()> {
-    let open = |entry: walkdir::Result<walkdir::DirEntry>| {
-        fs::set_permissions(entry?.path(), fs::Permissions::from_mode(0o755))
-    };
-    walkdir::WalkDir::new(folder).into_iter().try_for_each(open)
+    for entry in walkdir::WalkDir::new(folder) {
+        fs::set_permissions(entry?.path(), fs::Permissions::from_mode(0o755))?;
+    }
+    Ok(())
 }
 
 /// Reads the last line that a program prints.

@@ -61,30 +61,21 @@ pub(super) fn program(is_fresh: bool) -> String {
 
 fn refusals(is_fresh: bool) -> Result<BpfProgram, BackendError> {
     let test = |argument, operation, value: c_int| {
-        SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            operation,
-            value.unsigned_abs().into(),
-        )
+        let value = value.unsigned_abs().into();
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operation, value)
     };
     let has_flag = |flag: c_int| {
         SeccompRule::new(vec![test(0, SeccompCmpOp::MaskedEq(flag.unsigned_abs().into()), flag)?])
     };
     let other_family = FAMILIES.into_iter().map(|family| test(0, SeccompCmpOp::Ne, family));
+    let other_family = SeccompRule::new(other_family.collect::<Result<_, _>>()?)?;
     // The C library asks netlink for the machine's addresses when it resolves a name.
     let other_netlink =
         vec![test(0, SeccompCmpOp::Eq, AF_NETLINK)?, test(2, SeccompCmpOp::Ne, NETLINK_ROUTE)?];
 
     let mut rules: BTreeMap<_, _> = REFUSED.iter().map(|&call| (call, Vec::new())).collect();
     rules.insert(SYS_clone, NAMESPACES.into_iter().map(has_flag).collect::<Result<_, _>>()?);
-    rules.insert(
-        SYS_socket,
-        vec![
-            SeccompRule::new(other_family.collect::<Result<_, _>>()?)?,
-            SeccompRule::new(other_netlink)?,
-        ],
-    );
+    rules.insert(SYS_socket, vec![other_family, SeccompRule::new(other_netlink)?]);
     // Typing into the server's terminal.
     let terminal_input =
         SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, TIOCSTI)?;

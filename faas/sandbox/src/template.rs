@@ -19,16 +19,18 @@ use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
 use super::bases::WantedPackages;
-use super::cell::{Cell, CellProcess, Code, Spec};
+use super::cell::{Cell, CellProcess, ScratchFolder, Spec};
 use super::error::{Import, LaunchError, memory_message, timeout_message};
 use super::launcher::Launcher;
 use super::output::{Log, Output};
 use super::protocol::{Exit, LoadRequest, Order, Report};
 use super::runtimes::SDK_FOLDER;
-use super::{archive, process, procfs};
-use crate::allocator;
+use super::{allocator, archive, process, procfs};
 
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+
+/// An action's files, and the node's packages that it could take from a base.
+type Unpacked = (Arc<ScratchFolder>, Option<Arc<WantedPackages>>);
 
 #[derive(Debug, Default)]
 enum State {
@@ -73,7 +75,7 @@ pub struct Template {
     store: Arc<dyn CodeStore>,
     deployed: Arc<Deployed>,
     env: BTreeMap<String, String>,
-    unpacked: OnceCell<(Arc<Code>, Option<Arc<WantedPackages>>)>,
+    unpacked: OnceCell<Unpacked>,
     /// The cell that the action's handlers share, if they can share one.
     cell: Mutex<Option<Arc<Cell>>>,
     state: Mutex<State>,
@@ -178,10 +180,8 @@ impl Template {
     fn may_share(&self, obstacle: Option<&str>) -> bool {
         let Some(obstacle) = obstacle.filter(|_| !self.must_share()) else { return true };
         let name = self.deployed.action.full_name();
-        tracing::info!(
-            "each handler of {name} will import it anew, because {}",
-            obstacle.escape_debug()
-        );
+        let why = obstacle.escape_debug();
+        tracing::info!("each handler of {name} will import it anew, because {why}");
         false
     }
 
@@ -212,7 +212,7 @@ impl Template {
         Spec { user, memory_bytes: action.limits.memory_bytes(), is_fresh: self.is_fresh() }
     }
 
-    async fn unpack(&self) -> Result<(Arc<Code>, Option<Arc<WantedPackages>>), LaunchError> {
+    async fn unpack(&self) -> Result<Unpacked, LaunchError> {
         let (program, setup) = (self.program(), Arc::clone(&self.launcher.setup));
         let bytes = self.store.code(&program.code).await?;
         let (runtime, owner, is_zip) =
@@ -225,17 +225,13 @@ impl Template {
         let namespace = self.deployed.source.namespace.to_string();
         let unpack = move || {
             let entry_point = runtime.entry_points()[0];
-            let code = Code::create(&setup, owner, |folder| match is_zip {
+            let code = ScratchFolder::create(&setup, owner, |folder| match is_zip {
                 true => Ok(archive::unpack(&bytes, runtime, folder)?),
                 false => Ok(fs::write(folder.join(entry_point), &bytes)?),
             })?;
             let wanted = may_use_base.then(|| {
-                WantedPackages::of(
-                    namespace,
-                    code.path(),
-                    entry_point,
-                    &setup.runtimes.package_folders(),
-                )
+                let folders = setup.runtimes.package_folders();
+                WantedPackages::of(namespace, code.path(), entry_point, &folders)
             });
             Ok((code.into(), wanted.flatten().map(Arc::new)))
         };
@@ -273,8 +269,8 @@ impl Template {
         cell: &Arc<Cell>,
         has_views: bool,
     ) -> Result<(CellProcess, Output), LaunchError> {
-        let (runtimes, folder) =
-            (&self.launcher.setup.runtimes, self.launcher.setup.runtime_folder());
+        let runtimes = &self.launcher.setup.runtimes;
+        let folder = self.launcher.setup.runtime_folder();
         let mut command = match self.program().runtime() {
             Runtime::Node => Some(runtimes.node(folder, self.deployed.action.limits.memory_mib)?),
             _ => (self.is_executed() || self.has_allocator()).then(|| runtimes.python(folder)),

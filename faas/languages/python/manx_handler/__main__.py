@@ -1,6 +1,6 @@
 """The life of every function process: follow the server's orders until told to serve calls.
 
-sandbox/mod.rs shows who forks whom, and sandbox/protocol.rs defines the orders.
+In faas/sandbox/src, lib.rs shows who forks whom, and protocol.rs defines the orders.
 """
 
 from __future__ import annotations
@@ -84,9 +84,9 @@ class Process:
             self.cell = cell.Cell()
         return Report(report="done")
 
-    def on_furnish(self, order: Any, _: list[int]) -> Report:
+    def on_mount(self, order: Any, _: list[int]) -> Report:
         assert self.cell is not None
-        self.cell.furnish(order)
+        self.cell.mount_files(order)
         return Report(report="done")
 
     def on_release(self, _order: Any, _: list[int]) -> None:

@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, TypedDict
+from collections.abc import Iterator
+from typing import TypedDict
 
 from . import enclosure, linux
+from .control import Channel
 from .enclosure import ACTION, CODE
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from .control import Channel
 
 # The folders that an action can write to, by their names in the cell's tmpfs.
 WRITABLE = {"action": ACTION, "tmp": "/tmp", "shm": "/dev/shm"}
@@ -57,7 +54,7 @@ class Cell:
         """A child of the keeper calls it, to drop what only the keeper may hold."""
         os.close(self._bare_namespace)
 
-    def furnish(self, plan: MountPlan) -> None:
+    def mount_files(self, plan: MountPlan) -> None:
         """Mounts the action's code and its writable folders."""
         self._plan = plan
         with _opened(f"{CODE}/{plan['code']}") as code, self._showing_host_paths():
@@ -84,7 +81,7 @@ class Cell:
             linux.call("setns", self._bare_namespace, linux.CLONE_NEWNS)
             linux.call("unshare", linux.CLONE_NEWNS)
             enclosure.mount_proc("/proc")
-            self.furnish(self._plan)
+            self.mount_files(self._plan)
             self._are_files_claimed = False
 
     def send_view(self, handler: Channel) -> None:

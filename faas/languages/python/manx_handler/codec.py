@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from . import native
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-# As in json/mod.rs. Python takes seconds to convert an integer of a million digits, so it keeps a
-# limit, which also guards a function that calls `int` on a visitor's text.
+# As in faas_types::json. Python takes seconds to convert an integer of a million digits, so it
+# keeps a limit, which also guards a function that calls `int` on a visitor's text.
 MAX_DIGITS = 10_000
 
 # A double holds any decimal of 15 digits within these magnitudes.

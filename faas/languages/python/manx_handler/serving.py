@@ -8,16 +8,13 @@ import sys
 import traceback
 import types
 import warnings
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from . import codec, native, streams
+from .library import Library
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from .library import Library
-
-# How a call ended; dispatch/handler/reply.rs reads these. All but RETURNED carry plain text.
+# How a call ended; the dispatcher's reply.rs reads these. All but RETURNED carry plain text.
 RETURNED, RAISED, INVALID_RESULT, OUT_OF_MEMORY = range(4)
 
 
