@@ -41,13 +41,10 @@ impl DataDir {
         DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
         let path = path.canonicalize().map_err(failed)?;
         let folder = File::open(&path).map_err(failed)?;
-        let lock = Flock::lock(folder, FlockArg::LockExclusiveNonblock).map_err(|(_, errno)| {
-            if errno == Errno::EAGAIN {
-                DataDirError::InUse(path.clone())
-            } else {
-                failed(errno.into())
-            }
-        })?;
+        let lock = match Flock::lock(folder, FlockArg::LockExclusiveNonblock) {
+            Err((_, Errno::EAGAIN)) => return Err(DataDirError::InUse(path)),
+            locked => locked.map_err(|(_, errno)| failed(errno.into()))?,
+        };
         let data_dir = Self { path, _lock: lock };
         // A function may have left files that cannot be removed; new ones never reuse a name.
         let _ = fs::remove_dir_all(data_dir.scratch());
@@ -77,8 +74,8 @@ impl DataDir {
 
     /// Moves those of `names` that exist to a new folder, `LABEL-TIME`, which it returns.
     pub fn set_aside(&self, label: &str, names: &[&str]) -> io::Result<Option<PathBuf>> {
-        let (aside, present) =
-            (self.file(&format!("{label}-{}", clock::epoch_ms())), self.present(names));
+        let aside = self.file(&format!("{label}-{}", clock::epoch_ms()));
+        let present = self.present(names);
         for name in &present {
             fs::create_dir_all(&aside)?;
             fs::rename(self.file(name), aside.join(name))?;

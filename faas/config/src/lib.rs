@@ -1,4 +1,4 @@
-//! The configuration file. docs/reference/configuration.md describes every key.
+//! The configuration file and the data folder. docs/reference/configuration.md describes every key.
 
 pub mod cluster;
 pub mod data_dir;
@@ -28,8 +28,6 @@ const SYSTEM_DATA_DIR: &str = "/var/lib/manx-server";
 const TASKS_PER_HANDLER: usize = 16;
 /// The most that pids.max takes.
 const MAX_TASKS: usize = 1 << 22;
-/// Folders that the sandbox makes itself, and so cannot take from the host.
-const RESERVED: [&str; 3] = ["/proc", "/manx", "/action"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -75,7 +73,7 @@ pub struct Config {
     /// See [frequency pools and energy](power.md).
     pub power: runtime::Power,
     /// See [boosts](boost.md).
-    pub boost: manx_protocol::config::boost::Settings,
+    pub boost: runtime::boost::Settings,
     /// See [a rack](boost.md#a-rack). Give every server of a rack the same values.
     pub rack: Option<runtime::rack::Settings>,
     /// Where the agent sends [signals to scale out](boost.md#scaling-out).
@@ -252,7 +250,7 @@ pub struct Records {
 }
 
 /// `$XDG_DATA_HOME/manx`, which is usually `~/.local/share/manx`.
-pub fn default_data_dir() -> PathBuf {
+fn default_data_dir() -> PathBuf {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let home = || variable("HOME").map(|home| home.join(".local/share"));
     variable("XDG_DATA_HOME").or_else(home).unwrap_or_else(|| "/var/lib".into()).join("manx")
@@ -343,19 +341,13 @@ impl Sandbox {
                 "`sandbox.first_user` and `sandbox.users` add up to more than a user id".into()
             );
         }
-        for (key, paths) in
-            [("readable", &self.readable), ("writable", &self.writable), ("hidden", &self.hidden)]
-        {
+        let lists =
+            [("readable", &self.readable), ("writable", &self.writable), ("hidden", &self.hidden)];
+        for (key, paths) in lists {
             for path in paths {
                 let problem = match path.canonicalize() {
                     _ if path.is_relative() => "is not an absolute path".into(),
-                    Ok(real)
-                        if real.parent().is_none()
-                            || RESERVED.iter().any(|own| real.starts_with(own))
-                            || real == Path::new("/dev") =>
-                    {
-                        "the sandbox makes for itself".into()
-                    }
+                    Ok(real) if is_reserved(&real) => "the sandbox makes for itself".into(),
                     Ok(_) => continue,
                     Err(error) => format!("cannot be found: {error}"),
                 };
@@ -364,6 +356,12 @@ impl Sandbox {
         }
         Ok(())
     }
+}
+
+/// Whether the sandbox makes this folder itself, and so cannot take it from the host.
+fn is_reserved(path: &Path) -> bool {
+    ["/", "/dev"].map(Path::new).contains(&path)
+        || ["/proc", "/manx", "/action"].iter().any(|own| path.starts_with(own))
 }
 
 impl Default for Dispatch {

@@ -36,30 +36,6 @@ pub enum BodyError {
     Overloaded,
 }
 
-fn check_size(what: &'static str, bytes: usize, limit_bytes: usize) -> Result<(), BodyError> {
-    if bytes <= limit_bytes {
-        Ok(())
-    } else {
-        Err(BodyError::TooLarge { what, bytes, limit_bytes })
-    }
-}
-
-async fn expand(
-    coding: Coding,
-    body: Bytes,
-    what: &'static str,
-    limit_bytes: usize,
-) -> Result<Bytes, BodyError> {
-    codec::expand(coding, body, limit_bytes).await.map_err(|error| match error.status {
-        Status::TooLarge => BodyError::ExpandsTooFar { what, limit_bytes },
-        Status::Corrupt => {
-            let cause = error.text.split_once("`: ").map_or(&*error.text, |(_, cause)| cause);
-            BodyError::Malformed(format!("its body is not sound {}: {cause}", coding.name()))
-        }
-        _ => BodyError::Overloaded,
-    })
-}
-
 #[derive(Debug)]
 pub struct Body {
     incoming: Incoming,
@@ -87,7 +63,10 @@ impl Body {
         limit_bytes: usize,
     ) -> Result<Bytes, BodyError> {
         let declared = usize::try_from(self.incoming.size_hint().lower()).unwrap_or(usize::MAX);
-        check_size(what, declared, limit_bytes)?;
+        let too_large = |bytes| Err(BodyError::TooLarge { what, bytes, limit_bytes });
+        if declared > limit_bytes {
+            return too_large(declared);
+        }
         self.is_withheld = false;
         // Always a copy: a slice would keep the connection's whole buffer alive while it is queued.
         let mut whole = Vec::with_capacity(declared.min(1 << 20));
@@ -105,15 +84,23 @@ impl Body {
                 BodyError::Malformed(format!("its body is incomplete: {error}"))
             })?;
             whole.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
-            check_size(what, whole.len(), limit_bytes)?;
+            if whole.len() > limit_bytes {
+                return too_large(whole.len());
+            }
         }
         // JSON that is only labelled as compressed is taken as it is.
         let is_plain =
             || whole.trim_ascii_start().first().is_none_or(|first| b"{[\xef".contains(first));
-        match self.coding.filter(|_| !is_plain()) {
-            Some(coding) => Box::pin(expand(coding, whole.into(), what, limit_bytes)).await,
-            None => Ok(whole.into()),
-        }
+        let Some(coding) = self.coding.filter(|_| !is_plain()) else { return Ok(whole.into()) };
+        let expanded = Box::pin(codec::expand(coding, whole.into(), limit_bytes)).await;
+        expanded.map_err(|error| match error.status {
+            Status::TooLarge => BodyError::ExpandsTooFar { what, limit_bytes },
+            Status::Corrupt => {
+                let cause = error.text.split_once("`: ").map_or(&*error.text, |(_, cause)| cause);
+                BodyError::Malformed(format!("its body is not sound {}: {cause}", coding.name()))
+            }
+            _ => BodyError::Overloaded,
+        })
     }
 
     /// Closing a connection with data unread resets it, and a client that is still sending would

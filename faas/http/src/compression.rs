@@ -73,9 +73,8 @@ pub(super) async fn compress(request: &HeaderMap, response: &mut Response) {
     headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding.name()));
     headers.remove(header::CONTENT_LENGTH);
     let strong = headers.get(header::ETAG).filter(|tag| tag.as_bytes().starts_with(b"\""));
-    if let Some(Ok(weak)) =
-        strong.map(|tag| HeaderValue::from_bytes(&[b"W/", tag.as_bytes()].concat()))
-    {
+    let weak = strong.map(|tag| HeaderValue::from_bytes(&[b"W/", tag.as_bytes()].concat()));
+    if let Some(Ok(weak)) = weak {
         headers.insert(header::ETAG, weak);
     }
 }

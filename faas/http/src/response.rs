@@ -30,13 +30,11 @@ pub fn empty(status: StatusCode) -> Response {
 pub fn allow_any_origin(response: &mut Response, asked: Option<&HeaderValue>) {
     let usual = "Authorization, Origin, X-Requested-With, Content-Type, Accept, User-Agent";
     let methods = "OPTIONS, GET, DELETE, POST, PUT, HEAD, PATCH";
+    let headers = asked.cloned().unwrap_or(HeaderValue::from_static(usual));
     for (name, value) in [
         (header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*")),
         (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static(methods)),
-        (
-            header::ACCESS_CONTROL_ALLOW_HEADERS,
-            asked.cloned().unwrap_or(HeaderValue::from_static(usual)),
-        ),
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, headers),
     ] {
         response.headers_mut().entry(name).or_insert(value);
     }

@@ -95,13 +95,14 @@ struct Shared<S> {
 
 impl<S: HttpService> Server<S> {
     pub fn new(service: Arc<S>, settings: &faas_config::Server) -> Self {
-        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+        let stall = Duration::from_secs(settings.stall_seconds.get().into());
+        let idle = Duration::from_secs(settings.idle_seconds.get().into());
         let shared = Shared {
             service,
-            timeouts: settings.into(),
+            timeouts: Timeouts { stall, idle },
             compress_bytes: settings.compress_bytes,
             closing: watch::Sender::new(false),
-            slots,
+            slots: Semaphore::new(MAX_CONNECTIONS as usize).into(),
         };
         Self { shared: shared.into(), acceptors: JoinSet::new() }
     }

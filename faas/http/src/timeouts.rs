@@ -27,15 +27,6 @@ pub(crate) struct Timeouts {
     pub(crate) idle: Duration,
 }
 
-impl From<&faas_config::Server> for Timeouts {
-    fn from(server: &faas_config::Server) -> Self {
-        Self {
-            stall: Duration::from_secs(server.stall_seconds.get().into()),
-            idle: Duration::from_secs(server.idle_seconds.get().into()),
-        }
-    }
-}
-
 /// What a connection is doing. Only its own task uses this, so relaxed ordering is enough.
 #[derive(Debug, Default)]
 pub(super) struct Activity {

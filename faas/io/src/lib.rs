@@ -1,4 +1,4 @@
-//! What the server's parts share to move bytes: compression, framing, descriptors and helper scripts.
+//! I/O that several of the server's crates need: compression, framing, descriptors and scripts.
 
 pub mod codec;
 pub mod framing;

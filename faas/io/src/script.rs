@@ -51,16 +51,12 @@ impl Script {
         let (outgoing, unsent) = mpsc::sync_channel::<String>(MAX_BACKLOG);
         let (received, incoming) = mpsc::sync_channel(MAX_BACKLOG);
         std::thread::spawn(move || unsent.iter().try_for_each(|line| writeln!(input, "{line}")));
-        std::thread::spawn(move || {
-            BufReader::new(output)
-                .lines()
-                .map_while(Result::ok)
-                .try_for_each(|it| received.send(it))
-        });
+        let mut lines = BufReader::new(output).lines().map_while(Result::ok);
+        std::thread::spawn(move || lines.try_for_each(|line| received.send(line)));
         Ok(Self { python: python.into(), child, errors, outgoing, incoming })
     }
 
-    /// It never waits.
+    /// Queues a message without waiting. It fails if the queue is full.
     pub fn send(&mut self, message: &impl Serialize) -> Result<(), ScriptError> {
         let line = serde_json::to_string(message).expect("messages are JSON");
         self.outgoing.try_send(line).map_err(|_| self.failure("it has stopped reading"))

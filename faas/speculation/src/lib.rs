@@ -15,5 +15,4 @@ pub use self::connections::StorageConnections;
 pub use self::current_stage::CurrentStage;
 pub use self::fate::Fate;
 pub use self::transaction::{TransactionHandle, TransactionId};
-pub use self::turn::Turn;
-pub use self::turn::{Order, Phase, ReadConflict, Wait, WriteBuffer};
+pub use self::turn::{Order, Phase, ReadConflict, Turn, Wait, WriteBuffer};
