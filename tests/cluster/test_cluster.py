@@ -66,6 +66,14 @@ def test_an_action_has_one_home_wherever_it_is_invoked(cluster):
     assert len(set.union(*homes.values())) > 1
 
 
+def test_a_package_named_like_its_namespace_is_found_on_another_node(cluster):
+    node = cluster["a"]
+    node.write("packages/guest").expect(200)
+    for name in ("twin", "guest/twin"):
+        node.deploy(name, f"def main(args):\n    return ['{name}']\n", annotations=pairs(node="b"))
+    assert (node.result("guest/twin"), ran_on(node, "guest/twin")) == (["guest/twin"], "b")
+
+
 def test_records_are_read_from_any_node(cluster):
     cluster["a"].deploy("listed", "def main(args):\n    print('hi')\n", annotations=pairs(node="*"))
     ids = []

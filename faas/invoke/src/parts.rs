@@ -16,7 +16,6 @@ use faas_store::records::Records;
 use faas_store::start_marks::StartMarks;
 use faas_types::activation::IdSource;
 use faas_types::deployed::Deployed;
-use faas_types::name::FullName;
 use faas_workflow::compiled::Workflows;
 use faas_workflow::machine::Lookup;
 use faas_workflow::timeline::Timelines;
@@ -42,9 +41,12 @@ pub struct Parts {
 }
 
 impl Parts {
-    /// `name` is as the namespace invokes it.
+    /// `name` is an action's `source.name`: `/owner/path` if it is another namespace's, and
+    /// otherwise a path in this one, even if its package is named like the namespace.
     pub(super) fn action_named(&self, namespace: &str, name: &str) -> Option<Arc<Deployed>> {
-        self.catalog.resolve(namespace, &FullName::resolve(name, namespace).ok()?).ok()
+        let foreign = name.strip_prefix('/').and_then(|path| path.split_once('/'));
+        let (owner, name) = foreign.unwrap_or((namespace, name));
+        self.catalog.resolve_in(namespace, owner, name).ok()
     }
 
     pub(super) fn lookup<'a>(&'a self, namespace: &'a str) -> Lookup<'a> {

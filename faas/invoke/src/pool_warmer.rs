@@ -134,12 +134,12 @@ impl PoolWarmer {
     }
 
     fn step(&mut self, demands: Vec<Demand>) -> Vec<PoolOrder> {
-        let sightings = self.observe(demands);
-        self.planner.end_window(&sightings);
+        let usages = self.observe(demands);
+        self.planner.end_window(&usages);
         self.follow_updates();
         let lead = self.window / LEAD_PARTS;
         let next_seconds = (clock::epoch() + lead).as_secs();
-        let asked = self.network.as_mut().map(|it| it.ask(&sightings, next_seconds, lead / 2));
+        let asked = self.network.as_mut().map(|it| it.ask(&usages, next_seconds, lead / 2));
         let outlooks = asked.transpose().unwrap_or_else(|error| {
             self.report_failure(&error);
             self.network = None;
@@ -178,10 +178,8 @@ impl PoolWarmer {
         let namespaces = BTreeSet::from_iter(demands.iter().map(|it| &it.action.source.namespace));
         let mut before = HashMap::<Name, Vec<Name>>::new();
         for (stage, earlier) in namespaces.iter().flat_map(|it| stage_order(&self.parts, it)) {
-            before
-                .entry(Name::of(&stage))
-                .or_default()
-                .extend(earlier.iter().map(|it| Name::of(it)));
+            let earlier = earlier.iter().map(|it| Name::of(it));
+            before.entry(Name::of(&stage)).or_default().extend(earlier);
         }
         for demand in &demands {
             self.ids.entry(Name::of(&demand.action)).or_insert_with(|| {
@@ -222,12 +220,8 @@ impl PoolWarmer {
 
 /// The current revision of a function that has been updated.
 fn latest(parts: &Parts, old: &Deployed) -> Option<Arc<Deployed>> {
-    let (namespace, name) = (&old.source.namespace, &old.source.name);
-    let name = match name.starts_with('/') {
-        true => FullName::resolve(name, namespace).ok()?,
-        false => FullName::new(namespace, name),
-    };
-    let new = parts.catalog.resolve(namespace, &name).ok().filter(|it| it.is_function())?;
+    let new = parts.action_named(&old.source.namespace, &old.source.name);
+    let new = new.filter(|it| it.is_function())?;
     Some(if old.is_filtered { parts.workflows.filtered(&new) } else { new })
 }
 

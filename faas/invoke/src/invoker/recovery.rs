@@ -16,8 +16,7 @@ const REMOVED: &str = "Action could not be found or may have been deleted.";
 
 impl Invoker {
     /// Runs those that are known not to have started and those that resume, and gives the rest an
-    /// error record.
-    /// Call it once, before any new invocation.
+    /// error record. Call it once, before any new invocation.
     pub async fn recover(self: &Arc<Self>, unfinished: Vec<Unfinished>) -> Result<(), StoreError> {
         let resuming = unfinished.iter().filter(|it| it.resumes.is_some());
         self.executor.commits.start(resuming.map(|it| it.id.to_string()).collect());
@@ -29,11 +28,8 @@ impl Invoker {
             let resumed = resumes.map(|(payload, done)| {
                 (None, payload, Origin::Resumable(Journal::new(id, done).into()))
             });
-            let catalog = &self.parts.catalog;
-            let foreign = name.strip_prefix('/').and_then(|path| path.split_once('/'));
-            let (owner, name) = foreign.unwrap_or((&namespace, &name));
-            let action = catalog.resolve_in(&namespace, owner, name).ok();
-            match (restart.or(resumed), catalog.namespace(&namespace).zip(action)) {
+            let action = self.parts.action_named(&namespace, &name);
+            match (restart.or(resumed), self.parts.catalog.namespace(&namespace).zip(action)) {
                 (None, _) => abandoned.push((id, INTERRUPTED)),
                 (_, None) => abandoned.push((id, REMOVED)),
                 (Some((None, ..)), Some((_, action)))
