@@ -164,11 +164,8 @@ impl Admission {
         let is_limited =
             limits.invocations_per_minute.is_some() || limits.concurrent_invocations.is_some();
         if is_limited {
-            counts
-                .by_namespace
-                .entry(request.namespace.name.clone())
-                .or_default()
-                .admit(limits, now)?;
+            let tenant = counts.by_namespace.entry(request.namespace.name.clone()).or_default();
+            tenant.admit(limits, now)?;
         }
         Ok(self.enter(counts, request, is_limited))
     }
@@ -274,11 +271,8 @@ impl Drop for Permit {
                 count.remove();
             }
         }
-        if let Some(tenant) = self
-            .namespace
-            .as_ref()
-            .and_then(|namespace| counts.by_namespace.get_mut(&namespace.name))
-        {
+        let namespace = self.namespace.as_ref();
+        if let Some(tenant) = namespace.and_then(|it| counts.by_namespace.get_mut(&it.name)) {
             tenant.in_flight -= 1;
         }
     }

@@ -141,12 +141,8 @@ impl History {
     }
 
     pub fn profiles(&self) -> Vec<(FullName, Profile)> {
-        self.0
-            .lock()
-            .by_action
-            .iter()
-            .map(|(name, series)| (name.clone(), series.profile))
-            .collect()
+        let by_action = &self.0.lock().by_action;
+        by_action.iter().map(|(name, series)| (name.clone(), series.profile)).collect()
     }
 
     pub fn tallies(&self) -> Vec<(FullName, Tally)> {

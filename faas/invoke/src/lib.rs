@@ -1,4 +1,5 @@
-//! An invocation from admission to its record. Each part uses only those to its right.
+//! An invocation from admission to its record. [`Invoker`] is the way in, and [`Parts`] has the
+//! node's services that it needs. Each module below uses only those to its right.
 //!
 //! ```text
 //! alarms → firing → invoker → executor ─┬─ speculator ─┬─ functions → dispatch
@@ -24,7 +25,7 @@ mod outline;
 mod parts;
 mod pool_warmer;
 mod prewarming;
-pub(crate) mod relay;
+mod relay;
 mod request;
 mod speculator;
 mod targets;

@@ -31,7 +31,7 @@ pub struct Metrics {
     refusals: IntCounterVec,
     pub(crate) speculated: IntCounterVec,
     pub(crate) conflicts: IntCounter,
-    pub(crate) stepped_in: IntCounter,
+    pub(crate) relays_taken_back: IntCounter,
     /// In total, then queued, running and blocked.
     latencies: [HistogramVec; 4],
 }
@@ -69,6 +69,7 @@ impl Default for Metrics {
         let counter = |name, help, labels: &[&str]| {
             register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
+        let total = |name, help| register(&registry, IntCounter::new(name, help));
         let histogram = |(name, help)| {
             let options = HistogramOpts::new(name, help).buckets(BUCKETS_SECONDS.into());
             register(&registry, HistogramVec::new(options, &ACTION))
@@ -99,19 +100,13 @@ impl Default for Metrics {
                 "Stages that began before their turn, by what became of them.",
                 &["fate"],
             ),
-            conflicts: register(
-                &registry,
-                IntCounter::new(
-                    "manx_transaction_retries_total",
-                    "Times that an action that is a transaction was run again.",
-                ),
+            conflicts: total(
+                "manx_transaction_retries_total",
+                "Times that an action that is a transaction was run again.",
             ),
-            stepped_in: register(
-                &registry,
-                IntCounter::new(
-                    "manx_relays_taken_back_total",
-                    "Stages that another node gave back, lost or was late with.",
-                ),
+            relays_taken_back: total(
+                "manx_relays_taken_back_total",
+                "Stages that another node gave back, lost or was late with.",
             ),
             latencies: [
                 ("manx_invocation_seconds", "From admission to the result."),
@@ -164,7 +159,7 @@ impl Metrics {
         }
     }
 
-    pub fn count_refusal(&self, reason: &str) {
+    pub(crate) fn count_refusal(&self, reason: &str) {
         self.refusals.with_label_values(&[reason]).inc();
     }
 

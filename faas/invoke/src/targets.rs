@@ -89,18 +89,16 @@ impl TargetSplitter {
     pub(super) fn deadlines(&self, workflow: &Workflow, context: &Context) -> Option<Deadlines> {
         let (due, start) = (context.due?, clock::monotonic());
         let allowed = due.saturating_sub(start);
-        let split = self
-            .split_of(&workflow.of)
-            .filter(|split| start < split.expires)
-            .unwrap_or_else(|| {
-                let split = self.split(workflow, allowed);
-                let splits = &mut *self.splits.lock();
-                if splits.len() == splits.capacity() {
-                    splits.retain(|_, split| start < split.expires);
-                }
-                splits.insert(workflow.of.instance(), split.clone());
-                split
-            });
+        let current = self.split_of(&workflow.of).filter(|split| start < split.expires);
+        let split = current.unwrap_or_else(|| {
+            let split = self.split(workflow, allowed);
+            let splits = &mut *self.splits.lock();
+            if splits.len() == splits.capacity() {
+                splits.retain(|_, split| start < split.expires);
+            }
+            splits.insert(workflow.of.instance(), split.clone());
+            split
+        });
         Some(Deadlines { start, allowed, shares: split.shares })
     }
 
@@ -119,12 +117,7 @@ impl TargetSplitter {
         let deadlines = split::deadlines(&forecasts, &frequencies, allowed.as_secs_f64());
         let solved_in = Some(clock::monotonic() - solving);
         let last = |steps: Range<usize>| deadlines[steps].iter().copied().fold(0.0, f64::max);
-        Split {
-            shares: Arc::new(
-                outline.visits.into_iter().map(|(visit, steps)| (visit, last(steps))).collect(),
-            ),
-            solved_in,
-            expires: began + LIFETIME,
-        }
+        let shares = outline.visits.into_iter().map(|(visit, steps)| (visit, last(steps)));
+        Split { shares: Arc::new(shares.collect()), solved_in, expires: began + LIFETIME }
     }
 }

@@ -9,6 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use faas_config::Config;
+use faas_dispatch::{Call, Context};
+use faas_types::activation::{Activation, ActivationId, Outcome};
+use faas_types::clock;
+use faas_types::deployed::Deployed;
 
 pub(super) use self::conductor::Nesting;
 use super::admission::Admission;
@@ -20,11 +25,6 @@ use super::prewarming::Prewarmer;
 use super::relay::Relays;
 use super::speculator::{HeadStage, Speculator};
 use super::targets::TargetSplitter;
-use faas_config::Config;
-use faas_dispatch::{Call, Context};
-use faas_types::activation::{Activation, ActivationId, Outcome};
-use faas_types::clock;
-use faas_types::deployed::Deployed;
 
 /// Whether an invocation can be resumed, or was made by a stage of a workflow.
 pub(super) enum Origin {

@@ -51,10 +51,8 @@ impl Scope {
         workflow: Arc<Workflow>,
         context: &Context,
     ) -> Self {
-        let (deadlines, whole) = (
-            executor.targets.deadlines(&workflow, context),
-            Outcome::new(Status::Success, Bytes::new()),
-        );
+        let deadlines = executor.targets.deadlines(&workflow, context);
+        let whole = Outcome::new(Status::Success, Bytes::new());
         Self { id, workflow, whole, own_due: None, deadlines, visits: FxHashMap::default() }
     }
 
@@ -89,18 +87,14 @@ impl Run<'_> {
     }
 
     pub(super) fn relay_limits(&self) -> RelayLimits {
-        let (most, used) = (
-            self.executor.parts.workflows.settings.max_steps.get(),
-            self.steps.load(Ordering::Relaxed),
-        );
-        RelayLimits { may_repeat: self.journal.is_some(), steps_left: most.saturating_sub(used) }
+        let most = self.executor.parts.workflows.settings.max_steps.get();
+        let steps_left = most.saturating_sub(self.steps.load(Ordering::Relaxed));
+        RelayLimits { may_repeat: self.journal.is_some(), steps_left }
     }
 
     pub(super) fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
-        self.executor
-            .parts
-            .records
-            .add_step(record, self.journal.map(|it| it.id.serial).zip(progress));
+        let progress = self.journal.map(|it| it.id.serial).zip(progress);
+        self.executor.parts.records.add_step(record, progress);
     }
 }
 

@@ -40,6 +40,11 @@ struct Branch<'a> {
 }
 
 impl<'a> Branch<'a> {
+    fn new(run: &'a Run<'a>, scope: Scope, name: String) -> Self {
+        let supervisor = Supervisor::default();
+        Self { run, scopes: vec![scope], pipeline: None, supervisor, name, count: 0 }
+    }
+
     fn scope(&mut self) -> &mut Scope {
         self.scopes.last_mut().expect("the outermost stays")
     }
@@ -97,19 +102,11 @@ impl<'a> Branch<'a> {
 
     fn leave(&mut self, Answer { status, result }: Answer) {
         let Scope { id, workflow, whole, own_due, .. } = self.scopes.pop().expect("it was entered");
-        let outcome = Outcome {
-            status,
-            result,
-            met_target: own_due.map(|due| clock::monotonic() <= due),
-            ..whole
-        };
+        let met_target = own_due.map(|due| clock::monotonic() <= due);
+        let outcome = Outcome { status, result, met_target, ..whole };
         absorb(&mut self.scope().whole, Some(id), &outcome);
-        let record = Activation {
-            id,
-            of: Arc::clone(&workflow.of.source),
-            cause: Some(self.scope().id),
-            outcome,
-        };
+        let of = Arc::clone(&workflow.of.source);
+        let record = Activation { id, of, cause: Some(self.scope().id), outcome };
         self.run.keep(Some(record).filter(|_| !self.is_interrupted(status)), None);
     }
 
@@ -130,23 +127,14 @@ impl<'a> Branch<'a> {
                 executor.execute(id, action, input, context, &mut Nesting::at(depth), None).await
             };
             let fate = if outcome.is_memoised { Fate::Skipped } else { Fate::Committed };
-            let (of, place) =
-                (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
-            timeline.add(Span { of, place, start, end: clock::monotonic(), turn: None, fate });
+            timeline.add(span_until_now(task, start, fate));
             outcome
         };
         if task.speculates && context.transaction.is_none() && executor.parts.can_speculate() {
-            let pipeline = self
-                .pipeline
-                .get_or_insert_with(|| Pipeline::new(executor.speculator.chain(context, timeline)));
-            return Box::pin(pipeline.run(
-                &executor.speculator,
-                machine,
-                task,
-                context,
-                ordinarily,
-            ))
-            .await;
+            let speculator = &executor.speculator;
+            let start = || Pipeline::new(speculator.chain(context, timeline));
+            let pipeline = self.pipeline.get_or_insert_with(start);
+            return Box::pin(pipeline.run(speculator, machine, task, context, ordinarily)).await;
         }
         self.pipeline = None;
         let id = executor.parts.ids.next();
@@ -164,23 +152,10 @@ impl<'a> Branch<'a> {
         let (Run { executor, timeline, .. }, start) = (self.run, clock::monotonic());
         let may_move = context.transaction.is_none() && context.trial.is_none();
         let cluster = executor.parts.cluster.as_ref().filter(|_| may_move)?;
-        let following = self.supervisor.follow(
-            &executor.relays,
-            cluster,
-            (machine, task),
-            context,
-            self.run.relay_limits(),
-        );
+        let (relays, limits) = (&executor.relays, self.run.relay_limits());
+        let following = self.supervisor.follow(relays, cluster, (machine, task), context, limits);
         let ended = Box::pin(following).await?;
-        let (of, place) = (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
-        timeline.add(Span {
-            of,
-            place,
-            start,
-            end: clock::monotonic(),
-            turn: None,
-            fate: Fate::Committed,
-        });
+        timeline.add(span_until_now(task, start, Fate::Committed));
         Some(ended)
     }
 
@@ -258,15 +233,8 @@ impl<'a> Branch<'a> {
             let (workflow, whole) =
                 (Arc::clone(&outer.workflow), Outcome::new(Status::Success, Bytes::new()));
             let (deadlines, visits) = (outer.deadlines.clone(), outer.visits.clone());
-            let scopes = vec![Scope { workflow, whole, deadlines, visits, ..*outer }];
-            let branch = Branch {
-                run,
-                scopes,
-                pipeline: None,
-                supervisor: Supervisor::default(),
-                name: format!("{prefix}{index}/"),
-                count: 0,
-            };
+            let scope = Scope { workflow, whole, deadlines, visits, ..*outer };
+            let branch = Branch::new(run, scope, format!("{prefix}{index}/"));
             Box::pin(async move { (index, branch.follow(machine).await) })
         };
         let futures: Vec<_> = branches.into_iter().enumerate().map(branch).collect();
@@ -332,6 +300,12 @@ impl<'a> Branch<'a> {
     }
 }
 
+/// The span of a stage that did not start early, and has just ended.
+fn span_until_now(task: &Task, start: Duration, fate: Fate) -> Span {
+    let (of, place) = (Arc::clone(&task.action.source), Some(Arc::clone(&task.site().place)));
+    Span { of, place, start, end: clock::monotonic(), turn: None, fate }
+}
+
 /// Scales the times down to `elapsed`, because stages that overlap add up to more than that.
 fn fit(times: &mut Times, elapsed: Duration) {
     let Times { queued, running, blocked } = times;
@@ -352,31 +326,14 @@ impl Executor {
         depth: usize,
         journal: Option<&Journal>,
     ) -> Outcome {
-        let machine = Machine::new(
-            Arc::clone(&workflow),
-            payload,
-            self.parts.workflows.settings.speculate,
-            depth,
-        );
+        let speculates = self.parts.workflows.settings.speculate;
+        let machine = Machine::new(Arc::clone(&workflow), payload, speculates, depth);
         let _warming = self.prewarmer.warm_stages(&workflow, &context);
         let timeline = Timeline::new(id, &workflow.of.source);
-        let scopes = vec![Scope::new(self, id, workflow, &context)];
-        let run = Run {
-            executor: self,
-            context,
-            journal,
-            timeline,
-            steps: 0.into(),
-            small_steps: 0.into(),
-        };
-        let branch = Branch {
-            run: &run,
-            scopes,
-            pipeline: None,
-            supervisor: Supervisor::default(),
-            name: String::new(),
-            count: 0,
-        };
+        let scope = Scope::new(self, id, workflow, &context);
+        let (steps, small_steps) = Default::default();
+        let run = Run { executor: self, context, journal, timeline, steps, small_steps };
+        let branch = Branch::new(&run, scope, String::new());
         let start = clock::monotonic();
         let (mut outcome, _) = branch.follow(machine).await;
         fit(&mut outcome.times, clock::monotonic() - start);

@@ -27,12 +27,10 @@ async fn probe_member(settings: &EtcdSettings, url: &EtcdUrl) -> Access {
     match anonymous.load_tls("cluster") {
         Ok(tls) if tls.is_some() || !url.is_secure => {
             let urls = EtcdUrls(vec![url.clone()]);
-            let is_open =
-                Etcd::new(&urls, tls).is_open_to_anyone(&key_prefix(&settings.name)).await;
-            is_open.map_or(
-                Access::Unknown,
-                |is_open| if is_open { Access::Open } else { Access::Guarded },
-            )
+            Etcd::new(&urls, tls)
+                .is_open_to_anyone(&key_prefix(&settings.name))
+                .await
+                .map_or(Access::Unknown, Access::of)
         }
         _ => Access::Unknown,
     }

@@ -79,6 +79,10 @@ pub enum Access {
 }
 
 impl Access {
+    fn of(is_open: bool) -> Self {
+        if is_open { Self::Open } else { Self::Guarded }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Guarded => "guarded",
@@ -111,11 +115,7 @@ fn rack_access(config: &Config) -> EtcdSettings {
 async fn probe_redis(config: &Config) -> Option<Access> {
     let url = config.storage.redis.as_ref()?;
     let probe = async {
-        match anonymous::is_open(url, &config.sandbox).await {
-            Some(true) => Access::Open,
-            Some(false) => Access::Guarded,
-            None => Access::Unknown,
-        }
+        anonymous::is_open(url, &config.sandbox).await.map_or(Access::Unknown, Access::of)
     };
     Some(in_time(probe).await)
 }
@@ -130,7 +130,7 @@ pub async fn is_redis_open(config: &Config) -> bool {
     }
 }
 
-pub(crate) async fn in_time(probe: impl Future<Output = Access>) -> Access {
+async fn in_time(probe: impl Future<Output = Access>) -> Access {
     timeout(PROBE_TIME, probe).await.unwrap_or(Access::Unknown)
 }
 

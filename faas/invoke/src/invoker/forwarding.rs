@@ -29,14 +29,9 @@ impl Invoker {
             };
             let (namespace, action, payload) =
                 (of.namespace.clone(), of.name.clone(), request.payload.clone());
-            let invocation = message::Request::Invoke(Invocation {
-                namespace,
-                action,
-                payload,
-                max_wait,
-                must_accept,
-            });
-            match cluster.mesh.ask(&view.members[node], &invocation).await {
+            let invocation = Invocation { namespace, action, payload, max_wait, must_accept };
+            match cluster.mesh.ask(&view.members[node], &message::Request::Invoke(invocation)).await
+            {
                 Ok(Reply::Busy(load)) => cluster.placement.note_load(&view.members[node], load),
                 reply => break reply,
             }
@@ -44,12 +39,8 @@ impl Invoker {
         };
         let problem = match reply {
             Ok(Reply::Finished(id, outcome)) => {
-                return Ok(Some(Answer::Finished(Activation {
-                    id,
-                    of,
-                    cause: None,
-                    outcome: *outcome,
-                })));
+                let activation = Activation { id, of, cause: None, outcome: *outcome };
+                return Ok(Some(Answer::Finished(activation)));
             }
             Ok(Reply::Accepted(id)) => return Ok(Some(Answer::Accepted(id))),
             Ok(Reply::Failed(problem)) => problem,
@@ -71,11 +62,8 @@ impl Invoker {
         self: &Arc<Self>,
         Invocation { namespace, action, payload, max_wait, .. }: Invocation,
     ) -> Reply {
-        let found = self
-            .parts
-            .catalog
-            .namespace(&namespace)
-            .zip(self.parts.action_named(&namespace, &action));
+        let action = self.parts.action_named(&namespace, &action);
+        let found = self.parts.catalog.namespace(&namespace).zip(action);
         let Some((namespace, action)) = found else { return Reply::Declined };
         let request = Request::placed(namespace, action, payload);
         let show = |it: &Activation| Reply::Finished(it.id, it.outcome.clone().into());

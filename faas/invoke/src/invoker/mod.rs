@@ -93,12 +93,8 @@ impl Invoker {
         let origin = match self.resumed_payload(&request).filter(|_| request.lineage.is_none()) {
             None => called.map_or(Origin::Plain, Origin::Stage),
             resumes => {
-                self.parts.records.begin(Accepted {
-                    id,
-                    of: Arc::clone(&of),
-                    restart: None,
-                    resumes,
-                });
+                let of = Arc::clone(&of);
+                self.parts.records.begin(Accepted { id, of, restart: None, resumes });
                 Origin::Resumable(Journal::new(id, Vec::new()).into())
             }
         };

@@ -49,12 +49,8 @@ impl Relays {
                 Some(node) if tell(cluster, node, &Message::HandOver(handoff)).await => {}
                 _ => next = None,
             }
-            tell(
-                cluster,
-                &supervisor,
-                &Message::Tell(StageReport { handoff: id, number, site, done, next }.into()),
-            )
-            .await;
+            let report = StageReport { handoff: id, number, site, done, next };
+            tell(cluster, &supervisor, &Message::Tell(report.into())).await;
             let Some(kept) = kept else { break };
             handoff = kept;
         }
@@ -72,29 +68,21 @@ impl Relays {
         cluster: &Cluster,
         handoff: &mut Handoff,
     ) -> Option<((ActivationId, Outcome), Option<Arc<str>>)> {
+        let (parts, namespace) = (&self.parts, &handoff.namespace);
         let takes_work =
             cluster.membership.is_valid() && !cluster.is_draining.load(Ordering::Relaxed);
-        let of = self
-            .parts
-            .action_named(&handoff.namespace, &handoff.manifest.workflow)
-            .filter(|_| takes_work)?;
-        let workflow = self
-            .parts
-            .workflows
-            .of(&of)
-            .ok()
-            .filter(|_| of.revision.0 == handoff.manifest.revision)?;
-        let action = self
-            .parts
-            .action_named(&handoff.namespace, &handoff.action)
-            .filter(|it| it.is_function())?;
+        let of =
+            parts.action_named(namespace, &handoff.manifest.workflow).filter(|_| takes_work)?;
+        let workflow =
+            parts.workflows.of(&of).ok().filter(|_| of.revision.0 == handoff.manifest.revision)?;
+        let action =
+            parts.action_named(namespace, &handoff.action).filter(|it| it.is_function())?;
         let lineage = Some(Lineage { depth: handoff.call_depth, ..Lineage::UNKNOWN });
-        let (namespace, payload) =
-            (self.parts.catalog.namespace(&handoff.namespace)?, handoff.input.clone());
+        let (namespace, payload) = (parts.catalog.namespace(namespace)?, handoff.input.clone());
         let request = Request { lineage, ..Request::placed(namespace, action, payload) };
         let _permit = self.admission.readmit(&request);
 
-        let (id, mut context) = (self.parts.ids.next(), self.admission.context_for(&request));
+        let (id, mut context) = (parts.ids.next(), self.admission.context_for(&request));
         let due = request.action.target.map(|target| clock::monotonic() + target);
         (context.parent, context.due) = (handoff.cause, due);
         let source = Arc::clone(&request.action.source);
@@ -102,28 +90,20 @@ impl Relays {
             self.functions.run(Call::new(id, request.action, request.payload, context)).await;
         outcome.met_target = due.map(|due| clock::monotonic() <= due);
         let logs = std::mem::take(&mut outcome.logs);
-        let record = Activation {
-            id,
-            of: source,
-            cause: handoff.cause,
-            outcome: Outcome { logs, ..outcome.clone() },
-        };
-        self.parts.records.add(record, None);
+        let logged = Outcome { logs, ..outcome.clone() };
+        parts
+            .records
+            .add(Activation { id, of: source, cause: handoff.cause, outcome: logged }, None);
 
         let mut machine = Machine::at(workflow, std::mem::take(&mut handoff.position));
         machine.take_answer(Answer { status: outcome.status, result: outcome.result.clone() });
-        let next = match machine.advance(self.parts.lookup(&handoff.namespace)) {
+        let next = match machine.advance(parts.lookup(&handoff.namespace)) {
             Need::Run(task) if can_travel(&task) && handoff.number < handoff.max_number => {
                 (handoff.number, handoff.position, handoff.site) =
                     (handoff.number + 1, machine.position(), task.site);
                 (handoff.action, handoff.input) = (task.action.source.name.clone(), task.input);
-                handoff
-                    .manifest
-                    .nodes
-                    .get(task.site)
-                    .cloned()
-                    .flatten()
-                    .or_else(|| Some(cluster.name.as_str().into()))
+                let named = handoff.manifest.nodes.get(task.site).cloned().flatten();
+                named.or_else(|| Some(cluster.name.as_str().into()))
             }
             _ => None,
         };

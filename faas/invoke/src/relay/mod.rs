@@ -10,6 +10,8 @@ mod supervising;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use faas_cluster::message::StageReport;
+use faas_types::activation::ActivationId;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -17,8 +19,6 @@ pub(super) use self::supervising::{RelayLimits, Supervisor};
 use super::admission::Admission;
 use super::functions::FunctionRunner;
 use super::parts::Parts;
-use faas_cluster::message::StageReport;
-use faas_types::activation::ActivationId;
 
 pub struct Relays {
     parts: Arc<Parts>,

@@ -162,7 +162,7 @@ impl<'a> Supervisor<'a> {
         let Some(StageReport { done, next, .. }) = report.filter(|report| report.site == task.site)
         else {
             tell(cluster, &relay.holder, &Message::Recall(relay.id)).await;
-            relays.parts.metrics.stepped_in.inc();
+            relays.parts.metrics.relays_taken_back.inc();
             self.manifest = None;
             let problem = format!(
                 "The node {} was lost with the stage at {}, which may have run.",
@@ -173,7 +173,7 @@ impl<'a> Supervisor<'a> {
                 .then(|| (None, Outcome::error(Status::InternalError, &problem)));
         };
         let Some((id, outcome)) = done else {
-            relays.parts.metrics.stepped_in.inc();
+            relays.parts.metrics.relays_taken_back.inc();
             return None;
         };
         task.workflow.predictor.lock().note_length(task.site, outcome.duration);

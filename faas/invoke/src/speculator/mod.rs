@@ -145,7 +145,6 @@ impl Speculator {
         Self {
             parts,
             functions,
-
             stalls: Arc::default(),
             recent_calls: RecentCalls::new(config.workflows.memo_mib.saturating_mul(MIB)),
             slots: Semaphore::new(slots.min(Semaphore::MAX_PERMITS)).into(),
@@ -174,22 +173,14 @@ impl Speculator {
         let dispatcher = &self.parts.dispatcher;
         let was_ahead = slot.is_some();
         let StageSpec { action, input, chain, order, .. } = &spec;
-        let turn = chain.buffer.open(
-            order.clone(),
-            action.instance(),
-            was_ahead,
-            Some(dispatcher.waker()),
-        );
+        let waker = Some(dispatcher.waker());
+        let turn = chain.buffer.open(order.clone(), action.instance(), was_ahead, waker);
         // A stage that runs early runs at full speed.
         context.due = context.due.map(|due| if was_ahead { Duration::ZERO } else { due });
         let own = Context { turn: Some(Arc::clone(&turn)), ..context.clone() };
         let started = clock::monotonic();
-        let receiver = dispatcher.submit(Call::new(
-            id,
-            self.parts.workflows.filtered(action),
-            input.clone(),
-            own,
-        ));
+        let filtered = self.parts.workflows.filtered(action);
+        let receiver = dispatcher.submit(Call::new(id, filtered, input.clone(), own));
 
         context.depth = context.depth.saturating_add(1);
         let callees =
@@ -197,11 +188,8 @@ impl Speculator {
         let expected = (1..).zip(callees).filter_map(|(index, (name, payload))| {
             let action = self.parts.catalog.resolve(&context.namespace.name, &name).ok()?;
             let (input, order) = (action.with_defaults(payload), [&order[..], &[index]].concat());
-            self.launch_ahead(
-                StageSpec { action, input, chain: chain.clone(), order, place: None },
-                &context,
-                allowance,
-            )
+            let spec = StageSpec { action, input, chain: chain.clone(), order, place: None };
+            self.launch_ahead(spec, &context, allowance)
         });
         let (expected, made) = (Vec::from_iter(expected).into(), Mutex::default());
         let stage_calls =
@@ -294,11 +282,8 @@ impl Speculator {
         if was_tried {
             self.stalls.learn(action.instance(), conflict);
         }
-        self.recent_calls.note_calls(
-            &action,
-            &input,
-            std::mem::take(&mut stage.stage_calls.made.lock()),
-        );
+        let made = std::mem::take(&mut *stage.stage_calls.made.lock());
+        self.recent_calls.note_calls(&action, &input, made);
         if action.is_pure && outcome.status == Status::Success {
             self.functions.memo.insert(memo::Key::of(&action, &input), &action, &outcome.result);
         }
@@ -319,13 +304,8 @@ impl Speculator {
     pub(super) async fn run_alone(&self, call: Call) -> Outcome {
         let Call { id, action, payload: input, context, .. } = call;
         let timeline = Timeline::new(id, &action.source);
-        let spec = StageSpec {
-            action,
-            input,
-            chain: self.chain(&context, &timeline),
-            order: vec![0],
-            place: None,
-        };
+        let chain = self.chain(&context, &timeline);
+        let spec = StageSpec { action, input, chain, order: vec![0], place: None };
         let outcome =
             self.run_head(HeadStage { id, spec, stage: None, conflict: None }, context).await;
         self.parts.timelines.keep(timeline);

@@ -138,11 +138,8 @@ impl Pipeline {
             let slot = &mut self.slots[index];
             slot.review();
             if slot.stage.is_none() && slot.runs < MAX_EARLY_RUNS {
-                slot.stage = speculator.launch_ahead(
-                    slot.spec(&self.chain),
-                    context,
-                    &mut depth.saturating_sub(index),
-                );
+                let allowance = &mut depth.saturating_sub(index);
+                slot.stage = speculator.launch_ahead(slot.spec(&self.chain), context, allowance);
                 slot.runs += u8::from(slot.stage.is_some());
             }
             let Some(next) = slot.guess.clone() else { return };
@@ -168,12 +165,8 @@ impl Pipeline {
         head.task = task.clone();
         head.review();
         let id = head.stage.as_ref().map_or_else(|| speculator.parts.ids.next(), |stage| stage.id);
-        let own = HeadStage {
-            id,
-            spec: head.spec(&self.chain),
-            stage: head.stage.take(),
-            conflict: head.conflict,
-        };
+        let spec = head.spec(&self.chain);
+        let own = HeadStage { id, spec, stage: head.stage.take(), conflict: head.conflict };
         let is_brief = own.stage.is_none()
             && self.slots.is_empty()
             && task.workflow.predictor.lock().is_brief(task.site);
