@@ -24,6 +24,10 @@ from manx_tools.processes import descendants
 from manx_tools.redis_server import connect
 
 
+def versioned(number):
+    return f"def main(args):\n    return [{number}]\n"
+
+
 def test_a_killed_nodes_work_ends_or_moves_and_it_can_come_back(tmp_path):
     with Cluster(tmp_path) as cluster:
         node, slow = cluster["a"], {"on-b": "store.incr(args['key']) > 1 or time.sleep(30)"}
@@ -54,10 +58,10 @@ def test_a_killed_nodes_work_ends_or_moves_and_it_can_come_back(tmp_path):
 def test_a_paused_node_serves_nothing_old_when_it_wakes(tmp_path):
     with Cluster(tmp_path, "ab") as cluster:
         first, paused = cluster
-        first.deploy("latest", "def main(args):\n    return [1]\n", annotations=pairs(node="*"))
+        first.deploy("latest", versioned(1), annotations=pairs(node="*"))
         assert paused.result("latest") == [1]
         paused.process.send_signal(signal.SIGSTOP)
-        first.deploy("latest", "def main(args):\n    return [2]\n")
+        first.deploy("latest", versioned(2))
         paused.process.send_signal(signal.SIGCONT)
         reply = eventually(lambda: (it := paused.invoke("latest")).status != 503 and it)
         assert reply.json["response"]["result"] == [2]
@@ -187,10 +191,6 @@ def test_etcd_can_ask_for_a_password(tmp_path):
         assert "p%40ss" not in node.log.read_text()
         cluster.etcd.url = cluster.etcd.bare_url
         assert "cannot join" in refusal(cluster, "a")
-
-
-def versioned(number):
-    return f"def main(args):\n    return [{number}]\n"
 
 
 def add_behind(relay, cluster, name):

@@ -9,7 +9,7 @@ use faas_store::catalog::Catalog;
 use tokio::time::{Instant, sleep};
 
 use super::keyspace::{Keyspace, MEMBERS};
-use super::membership::{MemberInfo, Membership, lease_clock};
+use super::membership::{Member, MemberInfo, Membership, lease_clock};
 
 const RETRY: Duration = Duration::from_millis(200);
 const RENEWALS_PER_LEASE: u32 = 4;
@@ -34,10 +34,8 @@ impl Lease {
         let info = serde_json::to_vec(&self.info).expect("it is JSON");
         let known = self.membership.view().epoch;
         let found = self.keyspace.etcd.get(&key).await?.filter(|entry| entry.lease == lease);
-        let revision = self
-            .keyspace
-            .change(&key, found.map_or(0, |it| it.mod_revision), Some(&info), lease)
-            .await?;
+        let expected = found.map_or(0, |it| it.mod_revision);
+        let revision = self.keyspace.change(&key, expected, Some(&info), lease).await?;
         if revision <= known {
             return Err(StoreError::Unavailable(
                 "etcd has lost data; stop the nodes, and see the manual".into(),
@@ -51,11 +49,8 @@ impl Lease {
         let asked = lease_clock();
         let is_alive =
             self.keyspace.etcd.renew_lease(lease, self.duration / RENEWALS_PER_LEASE).await?;
-        self.membership.set_valid_until(if is_alive {
-            asked + self.duration.mul_f32(TRUSTED_SHARE)
-        } else {
-            Duration::ZERO
-        });
+        let trusted_until = asked + self.duration.mul_f32(TRUSTED_SHARE);
+        self.membership.set_valid_until(if is_alive { trusted_until } else { Duration::ZERO });
         Ok(is_alive)
     }
 
@@ -101,13 +96,8 @@ impl Lease {
     /// the younger is therefore refused.
     fn check_compatibility(&self) -> Result<(), String> {
         let (view, own) = (self.membership.view(), &self.info);
-        for older in view
-            .members
-            .iter()
-            .take(view.own.unwrap_or(usize::MAX))
-            .filter(|it| it.name != self.name)
-        {
-            let (name, info) = (&older.name, &older.info);
+        let older = view.members.iter().take(view.own.unwrap_or(usize::MAX));
+        for Member { name, info, .. } in older.filter(|it| it.name != self.name) {
             if info.version != own.version {
                 return Err(format!(
                     "{name} runs release {}, which this one cannot talk to; stop every node, and \

@@ -9,7 +9,7 @@ mod import;
 mod keyspace;
 mod lease;
 pub mod leaving;
-pub mod membership;
+mod membership;
 mod mesh;
 pub mod message;
 mod placement;
@@ -18,31 +18,31 @@ mod shared_key;
 pub mod status;
 mod store;
 mod watcher;
-pub mod wire;
+mod wire;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use faas_config::Config;
+use faas_config::cluster::{Settings, key_prefix};
+use faas_config::data_dir::{CLUSTER_FILE, DataDir};
+use faas_http::server::bind;
+use faas_types::action::CodeDigest;
 use manx_etcd::{Etcd, EtcdUrls};
 use tokio::sync::{Notify, mpsc};
 
 use self::keyspace::Keyspace;
 use self::lease::Lease;
+pub use self::membership::{Member, View};
 use self::membership::{MemberInfo, Membership};
 use self::mesh::{Mesh, RequestHandler};
 pub use self::mesh::{MeshError, PeerListener};
 use self::placement::Placement;
 pub use self::placement::{Place, action_id};
 use self::replica::Replica;
-use self::store::EtcdStore;
 use self::wire::Credentials;
-use faas_config::Config;
-use faas_config::cluster::{Settings, key_prefix};
-use faas_config::data_dir::{CLUSTER_FILE, DataDir};
-use faas_http::server::bind;
-use faas_store::EntityStore;
-use faas_types::action::CodeDigest;
+pub use self::wire::Lane;
 
 const WAITING_CONNECTIONS: usize = 256;
 
@@ -50,6 +50,8 @@ const WAITING_CONNECTIONS: usize = 256;
 pub struct Cluster {
     /// This node's name.
     pub name: String,
+    /// Tells this cluster's connections to Redis from any others.
+    pub id: String,
     pub settings: Settings,
     pub membership: Arc<Membership>,
     pub lease: Lease,
@@ -61,15 +63,8 @@ pub struct Cluster {
     pub should_scale_out: AtomicBool,
 }
 
-/// What the storage service needs to keep its cache coherent with other nodes'.
-pub struct ClusterHandle {
-    /// Tells this cluster's connections to Redis from any others.
-    pub id: String,
-    pub membership: Arc<Membership>,
-    pub credentials: Arc<Credentials>,
-    /// The connections that other nodes' caches make to this one.
-    pub incoming: mpsc::Receiver<std::net::TcpStream>,
-}
+/// The connections that other nodes' storage caches make to this one.
+type CacheConnections = mpsc::Receiver<std::net::TcpStream>;
 
 impl Cluster {
     /// Connects to etcd, but does not join. `import_storage` is awaited only for `--import`.
@@ -78,7 +73,7 @@ impl Cluster {
         urls: &EtcdUrls,
         data_dir: &DataDir,
         import_storage: impl Future<Output = Result<(), String>>,
-    ) -> Result<(Arc<Self>, PeerListener, ClusterHandle), Box<dyn std::error::Error>> {
+    ) -> Result<(Arc<Self>, PeerListener, CacheConnections), Box<dyn std::error::Error>> {
         let settings = config.cluster.clone();
         let name = config.server.node_name.clone();
         settings.for_etcd().check("cluster")?;
@@ -117,12 +112,6 @@ impl Cluster {
         leaving::note_joining(data_dir)?;
 
         let (cache, incoming) = mpsc::channel(WAITING_CONNECTIONS);
-        let handle = ClusterHandle {
-            id: CodeDigest::of(&secret).as_str()[..8].to_owned(),
-            membership: Arc::clone(&membership),
-            credentials: Arc::clone(&mesh.credentials),
-            incoming,
-        };
         let lease = Lease {
             keyspace,
             membership: Arc::clone(&membership),
@@ -132,6 +121,7 @@ impl Cluster {
         };
         let cluster = Self {
             name,
+            id: CodeDigest::of(&secret).as_str()[..8].to_owned(),
             settings,
             membership,
             lease,
@@ -141,16 +131,7 @@ impl Cluster {
             is_draining: false.into(),
             should_scale_out: false.into(),
         };
-        Ok((cluster.into(), PeerListener { listener, cache }, handle))
-    }
-
-    pub fn entity_store(&self) -> Arc<dyn EntityStore> {
-        Arc::new(EtcdStore {
-            keyspace: Arc::clone(&self.lease.keyspace),
-            mesh: Arc::clone(&self.mesh),
-            replica: Arc::clone(&self.replica),
-            spread_timeout: 2 * self.settings.lease(),
-        })
+        Ok((cluster.into(), PeerListener { listener, cache }, incoming))
     }
 
     /// Starts to answer other nodes, and to ask for their loads.

@@ -13,7 +13,8 @@ use futures_util::future::BoxFuture;
 use manx_etcd::tls::Stream;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OnceCell, Semaphore, mpsc, oneshot};
 use tokio::task::AbortHandle;
@@ -50,23 +51,15 @@ struct Connection {
 
 impl Connection {
     fn new(stream: Box<dyn Stream>) -> Self {
-        let (reader, writer) = tokio::io::split(stream);
         let (outbox, frames) = mpsc::unbounded_channel();
         let pending = Pending::new(Mutex::new(Some(Default::default())));
         let waiting = Arc::clone(&pending);
-        let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
         let task = tokio::spawn(async move {
-            let receive = async {
-                while let Ok((tag, reply)) = framing::read_frame::<(u64, Reply)>(&mut reader).await
-                {
-                    let waiter = waiting.lock().as_mut().and_then(|(_, all)| all.remove(&tag));
-                    let _ = waiter.map(|waiter| waiter.send(reply));
-                }
+            let deliver = |tag, reply| {
+                let waiter = waiting.lock().as_mut().and_then(|(_, all)| all.remove(&tag));
+                let _ = waiter.map(|waiter| waiter.send(reply));
             };
-            tokio::select! {
-                () = receive => {}
-                _ = write_frames(writer, frames) => {}
-            }
+            exchange_frames(stream, frames, deliver).await;
             *waiting.lock() = None;
         });
         Self { outbox, pending, task: task.abort_handle() }
@@ -78,25 +71,40 @@ impl Connection {
     }
 }
 
-async fn write_frames(
-    writer: impl AsyncWrite + Unpin,
+/// Writes `frames`, and passes each frame that arrives to `receive`, until the connection ends.
+async fn exchange_frames<T: DeserializeOwned>(
+    stream: Box<dyn Stream>,
     mut frames: mpsc::UnboundedReceiver<Vec<u8>>,
-) -> io::Result<()> {
+    receive: impl Fn(u64, T),
+) {
+    let (reader, writer) = tokio::io::split(stream);
+    let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
     let mut writer = BufWriter::with_capacity(BUFFER_BYTES, writer);
-    while let Some(frame) = frames.recv().await {
-        writer.write_all(&frame).await?;
-        if frames.is_empty() {
-            writer.flush().await?;
+    let reading = async {
+        while let Ok((tag, message)) = framing::read_frame(&mut reader).await {
+            receive(tag, message);
         }
+    };
+    let writing = async {
+        while let Some(frame) = frames.recv().await {
+            writer.write_all(&frame).await?;
+            if frames.is_empty() {
+                writer.flush().await?;
+            }
+        }
+        io::Result::Ok(())
+    };
+    tokio::select! {
+        () = reading => {}
+        _ = writing => {}
     }
-    Ok(())
 }
 
 /// Requests that need a connection at the same time share one attempt to make it.
 type Slot = Arc<OnceCell<Result<Connection, String>>>;
 
 pub struct Mesh {
-    pub(crate) credentials: Arc<Credentials>,
+    pub credentials: Arc<Credentials>,
     pub(super) membership: Arc<Membership>,
     /// This node's name.
     pub(super) name: String,
@@ -194,17 +202,15 @@ impl Mesh {
             }
         };
         let mut views = self.membership.views.subscribe();
-        let leaves = async {
-            drop(views.wait_for(|it| it.members.iter().all(|it| it.lease != member.lease)).await)
-        };
+        let leaves = views.wait_for(|view| view.members.iter().all(|it| it.lease != member.lease));
         let either = async {
             tokio::select! {
                 () = ask => {}
-                () = leaves => {}
+                _ = leaves => {}
             }
         };
         let silent =
-            |_| StoreError::Unavailable(format!("the node {} does not handler", member.name));
+            |_| StoreError::Unavailable(format!("the node {} does not answer", member.name));
         timeout(limit, either).await.map_err(silent)
     }
 
@@ -215,22 +221,15 @@ impl Mesh {
 }
 
 async fn serve_connection(stream: Box<dyn Stream>, handler: RequestHandler) {
-    let (reader, writer) = tokio::io::split(stream);
     let (outbox, frames) = mpsc::unbounded_channel();
-    let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
-    let receive = async {
-        while let Ok((tag, request)) = framing::read_frame::<(u64, Request)>(&mut reader).await {
-            let (answering, outbox) = (handler(request), outbox.clone());
-            tokio::spawn(async move {
-                let reply = answering.await;
-                let _ = (tag != NO_REPLY).then(|| outbox.send(framing::frame(&(tag, reply))));
-            });
-        }
+    let answer = |tag, request| {
+        let (answering, outbox) = (handler(request), outbox.clone());
+        tokio::spawn(async move {
+            let reply = answering.await;
+            let _ = (tag != NO_REPLY).then(|| outbox.send(framing::frame(&(tag, reply))));
+        });
     };
-    tokio::select! {
-        () = receive => {}
-        _ = write_frames(writer, frames) => {}
-    }
+    exchange_frames(stream, frames, answer).await;
 }
 
 /// Other nodes' connections wait in this socket's backlog until [`Mesh::serve`].

@@ -91,6 +91,10 @@ impl State {
         }
     }
 
+    fn choose(&mut self, action: &Deployed, payload: &[u8]) -> Option<usize> {
+        self.placer.choose(action_id(&action.source), || hash(0, payload), clock::monotonic())
+    }
+
     fn overload(&self) -> Option<f32> {
         self.placer.load(self.view.own?).filter(|&load| load >= OVERLOADED)
     }
@@ -146,12 +150,8 @@ impl Placement {
     }
 
     async fn ask_for_report(self: Arc<Self>, member: Member, window: Option<u64>) {
-        let (report, traffic) = match timeout(
-            REPORT_TIMEOUT,
-            self.mesh.ask_any(&member, Request::Report(window)),
-        )
-        .await
-        {
+        let asking = self.mesh.ask_any(&member, Request::Report(window));
+        let (report, traffic) = match timeout(REPORT_TIMEOUT, asking).await {
             Ok(Ok(Reply::Report(report, traffic))) => (Some(report), traffic),
             _ => Default::default(),
         };
@@ -166,13 +166,9 @@ impl Placement {
     pub fn place(&self, action: &Deployed, payload: &[u8], refusals: u32) -> Place {
         let state = &mut *self.state.lock();
         let own = state.view.own.filter(|&own| state.placer.load(own).is_some());
-        let named = action
-            .node
-            .as_deref()
-            .and_then(|it| if it == ANY_NODE { own } else { state.named(it) });
-        let input = || hash(0, payload);
-        let node = named
-            .or_else(|| state.placer.choose(action_id(&action.source), input, clock::monotonic()));
+        let find = |name| if name == ANY_NODE { own } else { state.named(name) };
+        let named = action.node.as_deref().and_then(find);
+        let node = named.or_else(|| state.choose(action, payload));
         let Some(node) = node.filter(|&node| Some(node) != state.view.own) else {
             return Place::Here;
         };
@@ -197,11 +193,7 @@ impl Placement {
         let state = &mut *self.state.lock();
         let node = match action.node.as_deref() {
             Some(name) => state.named(name),
-            None if state.overload().is_some() => state.placer.choose(
-                action_id(&action.source),
-                || hash(0, payload),
-                clock::monotonic(),
-            ),
+            None if state.overload().is_some() => state.choose(action, payload),
             None => None,
         };
         node.map(|node| state.view.members[node].name.clone())

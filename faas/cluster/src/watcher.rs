@@ -59,28 +59,19 @@ impl Watcher {
     /// the catalog's revision.
     fn apply(&mut self, Event { deletion, kv: entry }: Event) -> Change {
         let key = self.name_in(ENTITIES, &entry).unwrap_or_default();
-        let is_put = deletion.is_none();
+        let (is_put, revision) = (deletion.is_none(), entry.mod_revision);
         if let Some(name) = self.name_in(MEMBERS, &entry) {
             let info = serde_json::from_slice(&entry.value).unwrap_or_default();
-            let member = Member {
-                name: name.clone(),
-                info,
-                lease: entry.lease,
-                incarnation: entry.mod_revision,
-            };
+            let member =
+                Member { name: name.clone(), info, lease: entry.lease, incarnation: revision };
             _ = if is_put { self.members.insert(name, member) } else { self.members.remove(&name) };
+        } else if !is_put {
+            self.known.remove(&key);
         } else if !key.is_empty() {
-            _ = if is_put {
-                self.known.insert(key.clone(), entry.mod_revision)
-            } else {
-                self.known.remove(&key)
-            };
+            self.known.insert(key.clone(), revision);
         }
-        let change = Change {
-            key,
-            value: is_put.then_some(entry.value),
-            revision: Revision(entry.mod_revision),
-        };
+        let change =
+            Change { key, value: is_put.then_some(entry.value), revision: Revision(revision) };
         self.replica.note(&change);
         change
     }

@@ -1,6 +1,7 @@
 //! An action as the API writes it: what a PUT may say, and what a GET answers.
 
 use std::borrow::Cow;
+use std::iter::once;
 use std::ops::RangeInclusive;
 
 use base64::Engine;
@@ -19,7 +20,7 @@ use faas_types::{clock, json};
 use serde::{Deserialize, Serialize};
 
 use super::entities::{check_parameters, next_version, parse};
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 
 pub(super) const TIMEOUT_MS: RangeInclusive<u32> = 100..=300_000;
 pub(super) const LOGS_MIB: RangeInclusive<u32> = 0..=10;
@@ -62,7 +63,7 @@ pub(super) fn apply_put(
     name: FullName,
     old: Option<&Action>,
     max_memory_mib: u32,
-) -> Result<(Action, Option<Bytes>), ApiError> {
+) -> ApiResult<(Action, Option<Bytes>)> {
     let put: Put = parse(&json::object(body, |_| ()).map_err(ApiError::malformed)?)?;
     let written = put.annotations.unwrap_or_default();
     let sends_definition = written.raw(DEFINITION_ANNOTATION).is_some();
@@ -103,7 +104,7 @@ pub(super) fn apply_put(
     Ok((action, code))
 }
 
-pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
+pub(crate) fn check_pairs(action: &Action) -> ApiResult<()> {
     check_parameters(&action.parameters)?;
     ApiError::check_size("annotations", action.annotations.size_bytes(), MAX_PAYLOAD_BYTES)?;
     if matches!(action.exec, Exec::Sequence(_)) {
@@ -113,7 +114,7 @@ pub(crate) fn check_pairs(action: &Action) -> Result<(), ApiError> {
 }
 
 impl LimitsPut {
-    fn apply(self, old: Limits, max_memory_mib: u32) -> Result<Limits, ApiError> {
+    fn apply(self, old: Limits, max_memory_mib: u32) -> ApiResult<Limits> {
         let choose = |name, unit, new: Option<u32>, old, allowed: RangeInclusive<u32>| match new {
             Some(value) if !allowed.contains(&value) => {
                 let (least, most) = allowed.into_inner();
@@ -123,38 +124,26 @@ impl LimitsPut {
             }
             _ => Ok(new.unwrap_or(old)),
         };
+        let memory_range = MIN_MEMORY_MIB..=max_memory_mib;
+        let Self { timeout, memory, logs, concurrency } = self;
         Ok(Limits {
-            timeout_ms: choose(
-                "timeout",
-                " milliseconds",
-                self.timeout,
-                old.timeout_ms,
-                TIMEOUT_MS,
-            )?,
-            memory_mib: choose(
-                "memory",
-                " MB",
-                self.memory,
-                old.memory_mib,
-                MIN_MEMORY_MIB..=max_memory_mib,
-            )?,
-            logs_mib: choose("logs", " MB", self.logs, old.logs_mib, LOGS_MIB)?,
-            concurrency: choose("concurrency", "", self.concurrency, old.concurrency, CONCURRENCY)?,
+            timeout_ms: choose("timeout", " milliseconds", timeout, old.timeout_ms, TIMEOUT_MS)?,
+            memory_mib: choose("memory", " MB", memory, old.memory_mib, memory_range)?,
+            logs_mib: choose("logs", " MB", logs, old.logs_mib, LOGS_MIB)?,
+            concurrency: choose("concurrency", "", concurrency, old.concurrency, CONCURRENCY)?,
         })
     }
 }
 
 impl ExecPut {
-    fn resolve(self, namespace: &str) -> Result<(Exec, Option<Bytes>), ApiError> {
+    fn resolve(self, namespace: &str) -> ApiResult<(Exec, Option<Bytes>)> {
         if self.kind == SEQUENCE_KIND {
             let resolve = |text: &String| FullName::resolve(text, namespace);
-            let components = self
-                .components
-                .unwrap_or_default()
-                .iter()
-                .map(resolve)
-                .collect::<Result<_, _>>()?;
-            return Ok((Exec::Sequence(components), None));
+            let names = self.components.unwrap_or_default();
+            return Ok((
+                Exec::Sequence(names.iter().map(resolve).collect::<Result<_, _>>()?),
+                None,
+            ));
         }
         let kind = resolve_kind(self.kind)?;
         let text =
@@ -181,16 +170,11 @@ impl ExecPut {
 pub(super) fn listed_kinds() -> Vec<String> {
     let pythons = (8..=14).map(|minor| format!("{PYTHON_KIND}.{minor}"));
     let nodes = (10..=24).step_by(2).map(|major| format!("nodejs:{major}"));
-    [PYTHON_KIND.into()]
-        .into_iter()
-        .chain(pythons)
-        .chain(nodes)
-        .chain([NATIVE_KIND.into()])
-        .collect()
+    once(PYTHON_KIND.into()).chain(pythons).chain(nodes).chain([NATIVE_KIND.into()]).collect()
 }
 
 /// Every kind of a language runs on the node's one interpreter for it.
-pub(crate) fn resolve_kind(kind: String) -> Result<String, ApiError> {
+pub(crate) fn resolve_kind(kind: String) -> ApiResult<String> {
     // Every record repeats the kind.
     ApiError::check_size("kind", kind.len(), MAX_NAME_BYTES)?;
     let is_numbered = |family| {

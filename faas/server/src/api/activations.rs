@@ -1,6 +1,7 @@
 //! Reading and listing activation records, which stay on the node that made them.
 
 use bytes::Bytes;
+use faas_cluster::Member;
 use faas_cluster::message::{Reply, Request};
 use faas_http::response::{self, Response};
 use faas_invoke::Invoker;
@@ -11,7 +12,7 @@ use faas_types::name::FullName;
 use hyper::{Method, StatusCode};
 
 use super::cluster::ask_others;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::record_document;
 use super::request::{ApiRequest, count};
 
@@ -57,7 +58,7 @@ fn add_document(in_full: bool) -> impl Fn(&mut (Documents, usize), Record<'_>) -
 }
 
 /// Records name the caller's own actions without their namespace, and others with it.
-fn wanted_name(request: &ApiRequest<'_>) -> Result<Option<String>, ApiError> {
+fn wanted_name(request: &ApiRequest<'_>) -> ApiResult<Option<String>> {
     let caller = &request.caller.name;
     Ok(match request.query.text("name") {
         Some(name) if name.starts_with('/') || name.matches('/').count() > 1 => {
@@ -73,7 +74,7 @@ pub(super) async fn own_record(
     namespace: String,
     id: ActivationId,
     part: &str,
-) -> Result<Option<Vec<u8>>, ApiError> {
+) -> ApiResult<Option<Vec<u8>>> {
     let write: fn(&mut Vec<u8>, &Record<'_>) = match part {
         "logs" => record_document::write_logs,
         "result" => record_document::write_response,
@@ -87,21 +88,18 @@ pub(super) async fn own_record(
     Ok(invoker.parts.records.reader().await.get(namespace, id, show).await?)
 }
 
-pub(super) async fn own_records(invoker: &Invoker, filter: Filter) -> Result<Documents, ApiError> {
+pub(super) async fn own_records(invoker: &Invoker, filter: Filter) -> ApiResult<Documents> {
     let add = add_document(filter.in_full);
     Ok(invoker.parts.records.reader().await.list(filter, Default::default(), add).await?.0)
 }
 
-pub(super) async fn own_tail(invoker: &Invoker, tail: Tail) -> Result<Documents, ApiError> {
+pub(super) async fn own_tail(invoker: &Invoker, tail: Tail) -> ApiResult<Documents> {
     let add = add_document(true);
     Ok(invoker.parts.records.reader().await.tail(tail, Default::default(), add).await?.0)
 }
 
 /// Each node's records keep their order, so a client can continue from the last of each node.
-pub(super) async fn tail(
-    invoker: &Invoker,
-    request: &ApiRequest<'_>,
-) -> Result<Response, ApiError> {
+pub(super) async fn tail(request: &ApiRequest<'_>) -> ApiResult {
     request.must_be(&Method::GET)?;
     let after = request.query.text("after").unwrap_or_default();
     let ids = after.split_terminator(',');
@@ -112,20 +110,16 @@ pub(super) async fn tail(
         after: (!request.query.flag("latest", false)?).then_some(ids),
         limit: request.query.page()?.limit,
     };
-    let others = ask_others(invoker, &Request::Tail(tail.clone()), |_| true).await;
+    let others = ask_others(request.invoker, &Request::Tail(tail.clone()), |_| true).await;
     let others = others.into_iter().flat_map(|reply| match reply {
         Reply::Documents(documents) => documents,
         _ => Vec::new(),
     });
-    Ok(array(own_tail(invoker, tail).await?.into_iter().chain(others)))
+    Ok(array(own_tail(request.invoker, tail).await?.into_iter().chain(others)))
 }
 
-pub(super) async fn get(
-    invoker: &Invoker,
-    request: &ApiRequest<'_>,
-    id: &str,
-    part: &[&str],
-) -> Result<Response, ApiError> {
+pub(super) async fn get(request: &ApiRequest<'_>, id: &str, part: &[&str]) -> ApiResult {
+    let invoker = request.invoker;
     request.must_be(&Method::GET)?;
     let ([] | ["logs" | "result"]) = part else { return Err(ApiError::not_found()) };
     let (id, namespace, part) =
@@ -135,31 +129,24 @@ pub(super) async fn get(
     }
     // An id holds a hash of its node's name. If no member has that hash, the node may have been
     // renamed, so all are asked.
-    let is_its_node = |name: &str| node_number(name) == id.node;
-    let is_known = invoker
-        .parts
-        .cluster
-        .as_ref()
-        .is_some_and(|it| it.membership.view().members.iter().any(|it| is_its_node(&it.name)));
-    let replies = ask_others(invoker, &Request::Record { namespace, id, part }, |it| {
-        !is_known || is_its_node(&it.name)
-    })
-    .await;
+    let is_its_node = |member: &Member| node_number(&member.name) == id.node;
+    let view = invoker.parts.cluster.as_ref().map(|cluster| cluster.membership.view());
+    let is_known = view.is_some_and(|view| view.members.iter().any(is_its_node));
+    let question = Request::Record { namespace, id, part };
+    let replies = ask_others(invoker, &question, |it| !is_known || is_its_node(it)).await;
     let found = replies
         .into_iter()
         .find_map(|reply| if let Reply::Bytes(body) = reply { Some(body) } else { None });
     Ok(response::json(StatusCode::OK, found.ok_or_else(ApiError::not_found)?))
 }
 
-pub(super) async fn list(
-    invoker: &Invoker,
-    request: &ApiRequest<'_>,
-) -> Result<Response, ApiError> {
+pub(super) async fn list(request: &ApiRequest<'_>) -> ApiResult {
+    let invoker = request.invoker;
     request.must_be(&Method::GET)?;
     let (query, page) = (request.query, request.query.page()?);
     let in_full = query.flag("docs", false)?;
     // Which records to skip is known only once all nodes' are together.
-    let skipped_later = if invoker.parts.cluster.as_ref().is_some() { page.skip } else { 0 };
+    let skipped_later = if invoker.parts.cluster.is_some() { page.skip } else { 0 };
     let filter = Filter {
         namespace: request.caller.name.clone(),
         name: wanted_name(request)?,

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use faas_http::response::Response;
-use faas_invoke::Invoker;
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::activation::{Activation, Outcome, Status};
 use faas_types::name::FullName;
@@ -18,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::entities::{find, parse};
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::invoke;
 use super::request::ApiRequest;
 
@@ -118,7 +116,7 @@ impl Setting {
     }
 
     /// A time with no offset is in UTC.
-    fn epoch_ms(&self, key: &str) -> Result<i64, ApiError> {
+    fn epoch_ms(&self, key: &str) -> ApiResult<i64> {
         let text = self.text();
         let in_utc = |_| TimeZone::UTC.to_timestamp(text.parse()?);
         let as_rfc2822 = |_| Ok::<_, jiff::Error>(jiff::fmt::rfc2822::parse(&text)?.timestamp());
@@ -134,14 +132,14 @@ impl Setting {
         time.map(Timestamp::as_millisecond).map_err(|_| invalid(key, advice))
     }
 
-    fn count(&self, key: &str) -> Result<u32, ApiError> {
+    fn count(&self, key: &str) -> ApiResult<u32> {
         let count = self.text().parse().ok().filter(|&count| count > 0);
         count.ok_or_else(|| invalid(key, "it must be a whole number above 0"))
     }
 }
 
 impl FeedRequest {
-    fn times(&self, feed: &str, old: Option<&Times>) -> Result<Times, ApiError> {
+    fn times(&self, feed: &str, old: Option<&Times>) -> ApiResult<Times> {
         let missing = |key| invalid(key, "it is missing");
         match (feed, old) {
             ("once", _) if self.date.is_none() && old.is_none() => Err(missing("date")),
@@ -174,7 +172,7 @@ impl FeedRequest {
     }
 
     /// Settings that the request leaves out keep their values from `old`.
-    fn schedule(&self, feed: &str, old: Option<&Schedule>, now: i64) -> Result<Schedule, ApiError> {
+    fn schedule(&self, feed: &str, old: Option<&Schedule>, now: i64) -> ApiResult<Schedule> {
         let payload = self.payload.as_ref().or(old.map(|old| &old.payload));
         let is_once = feed == "once";
         // A single firing's date and count mean nothing to a periodic one, nor the reverse.
@@ -242,12 +240,9 @@ fn report(trigger: &Trigger, now: i64) -> Report<'_> {
 }
 
 /// The feeds are built in, but a call to one is answered and recorded as an action's would be.
-pub(super) async fn call_feed(
-    invoker: &Invoker,
-    request: ApiRequest<'_>,
-    feed: &str,
-) -> Result<Response, ApiError> {
-    let catalog = &invoker.parts.catalog;
+pub(super) async fn call_feed(request: ApiRequest<'_>, feed: &str) -> ApiResult {
+    let invoker = request.invoker;
+    let catalog = request.catalog();
     let is_blocking = request.query.flag("blocking", false)?;
     let result_only = request.query.flag("result", false)?;
     let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
@@ -258,7 +253,7 @@ pub(super) async fn call_feed(
     if name.namespace != *caller {
         return Err(ApiError::forbidden(&name.to_string()));
     }
-    let stored = find::<Trigger>(catalog, &request, &name.name)?;
+    let stored = find::<Trigger>(&request, &name.name)?;
     let (old, now) = (stored.schedule.as_ref(), clock::epoch_ms_signed());
     let schedule = match feed_request.lifecycle_event {
         Event::Create => Some(feed_request.schedule(feed, None, now)?),

@@ -9,15 +9,12 @@ use faas_types::namespace::{FIRST_NAMESPACE, Namespace};
 use hyper::header::AUTHORIZATION;
 use hyper::{HeaderMap, StatusCode};
 
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 
 const MAX_KEY_BYTES: usize = 256;
 
 /// The namespace whose key the request carries, or a 401.
-pub(super) fn authenticate(
-    catalog: &Catalog,
-    headers: &HeaderMap,
-) -> Result<Arc<Namespace>, ApiError> {
+pub(super) fn authenticate(catalog: &Catalog, headers: &HeaderMap) -> ApiResult<Arc<Namespace>> {
     let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
     let header = headers.get(AUTHORIZATION).ok_or_else(|| {
         refuse("The resource requires authentication, which was not supplied with the request.")
@@ -43,6 +40,6 @@ fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {
 }
 
 /// The first namespace's key, which is in the data folder, is the operator's.
-pub(super) fn must_be_operator(caller: &Namespace) -> Result<(), ApiError> {
+pub(super) fn must_be_operator(caller: &Namespace) -> ApiResult<()> {
     if caller.name == FIRST_NAMESPACE { Ok(()) } else { Err(ApiError::forbidden("the node")) }
 }

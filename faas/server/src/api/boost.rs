@@ -2,21 +2,18 @@
 
 use std::sync::Arc;
 
-use faas_http::response::{self, Response};
+use faas_http::response;
 use faas_types::json;
 use hyper::Method;
 use manx_protocol::messages::boost::Command;
 
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::machine::MachineInfo;
 use super::request::{ApiRequest, offload};
 
 const MAX_COMMAND_BYTES: usize = 16 << 10;
 
-pub(super) async fn route(
-    machine: &Arc<MachineInfo>,
-    request: ApiRequest<'_>,
-) -> Result<Response, ApiError> {
+pub(super) async fn route(machine: &Arc<MachineInfo>, request: ApiRequest<'_>) -> ApiResult {
     request.must_be_operator()?;
     let mut command = Command::Status {};
     if request.method != Method::GET {

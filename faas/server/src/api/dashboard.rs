@@ -6,9 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use faas_dispatch::power::report::ActionPower;
 use faas_http::response::{self, Response};
-use faas_invoke::Invoker;
 use faas_invoke::history::{self, Point};
-use faas_sandbox::Launcher;
 use faas_types::clock;
 use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue};
 use hyper::{Method, StatusCode};
@@ -18,10 +16,9 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::error::ApiError;
-use super::machine::MachineInfo;
-use super::power;
+use super::error::ApiResult;
 use super::request::{ApiRequest, offload};
+use super::{Api, power};
 
 const MARKUP: &str = include_str!("../../../dashboard/page.html");
 const STYLE: &str = include_str!("../../../dashboard/style.css");
@@ -87,56 +84,47 @@ pub(super) fn page() -> Response {
     response
 }
 
-pub(super) struct Dashboard {
-    pub(super) invoker: Arc<Invoker>,
-    pub(super) launcher: Arc<Launcher>,
-    pub(super) machine: Arc<MachineInfo>,
-    pub(super) node_name: String,
-}
-
-impl Dashboard {
-    /// The most recently called actions come first, and then the most recently changed.
-    pub(super) async fn overview(&self, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
-        request.must_be(&Method::GET)?;
-        let (invoker, machine) = (Arc::clone(&self.invoker), Arc::clone(&self.machine));
-        invoker.parts.records.flush().await;
-        let pools = invoker.parts.dispatcher.snapshot().await.pools;
-        let sandbox = request.must_be_operator().ok().map(|()| self.launcher.protection().parts());
-        let (node, namespace) = (self.node_name.clone(), request.caller.name.clone());
-        offload(move || {
-            let mut handlers = FxHashMap::default();
-            for (deployed, counts) in pools {
-                *handlers.entry(deployed.revision).or_default() += counts.handlers();
-            }
-            let (history, now) = (&invoker.parts.metrics.history, clock::epoch_ms());
-            let mut actions = invoker.parts.catalog.actions(&namespace);
-            actions.sort_by_cached_key(|deployed| {
-                let called = history.last_slot(&deployed.action.full_name());
-                std::cmp::Reverse((called, deployed.revision))
-            });
-            let rows = actions.iter().take(MAX_ACTIONS).map(|deployed| ActionRow {
-                name: deployed.action.name.clone(),
-                kind: deployed.action.exec.kind().to_owned(),
-                handlers: handlers.get(&deployed.revision).copied().unwrap_or(0),
-                history: history.points(&deployed.action.full_name(), now),
-            });
-            response::ok(&Overview {
-                power: power::actions(&invoker, &namespace),
-                node,
-                release: env!("CARGO_PKG_VERSION"),
-                namespace,
-                now,
-                slot_ms: history::SLOT_MS,
-                span_ms: history::SPAN_MS,
-                action_count: actions.len(),
-                actions: rows.collect(),
-                machine: sandbox.map(|parts| MachineReport {
-                    agent: machine.agent_status(),
-                    mechanisms: machine.diagnosis(),
-                    sandbox: parts.into(),
-                }),
-            })
+/// The most recently called actions come first, and then the most recently changed.
+pub(super) async fn overview(api: &Api, request: &ApiRequest<'_>) -> ApiResult {
+    request.must_be(&Method::GET)?;
+    let (invoker, machine) = (Arc::clone(&api.invoker), Arc::clone(&api.machine));
+    invoker.parts.records.flush().await;
+    let pools = invoker.parts.dispatcher.snapshot().await.pools;
+    let sandbox = request.must_be_operator().ok().map(|()| api.launcher.protection().parts());
+    let (node, namespace) = (api.node_name.clone(), request.caller.name.clone());
+    offload(move || {
+        let mut handlers = FxHashMap::default();
+        for (deployed, counts) in pools {
+            *handlers.entry(deployed.revision).or_default() += counts.handlers();
+        }
+        let (history, now) = (&invoker.parts.metrics.history, clock::epoch_ms());
+        let mut actions = invoker.parts.catalog.actions(&namespace);
+        actions.sort_by_cached_key(|deployed| {
+            let called = history.last_slot(&deployed.action.full_name());
+            std::cmp::Reverse((called, deployed.revision))
+        });
+        let rows = actions.iter().take(MAX_ACTIONS).map(|deployed| ActionRow {
+            name: deployed.action.name.clone(),
+            kind: deployed.action.exec.kind().to_owned(),
+            handlers: handlers.get(&deployed.revision).copied().unwrap_or(0),
+            history: history.points(&deployed.action.full_name(), now),
+        });
+        response::ok(&Overview {
+            power: power::actions(&invoker, &namespace),
+            node,
+            release: env!("CARGO_PKG_VERSION"),
+            namespace,
+            now,
+            slot_ms: history::SLOT_MS,
+            span_ms: history::SPAN_MS,
+            action_count: actions.len(),
+            actions: rows.collect(),
+            machine: sandbox.map(|parts| MachineReport {
+                agent: machine.agent_status(),
+                mechanisms: machine.diagnosis(),
+                sandbox: parts.into(),
+            }),
         })
-        .await
-    }
+    })
+    .await
 }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use faas_invoke::Invoker;
-use faas_store::catalog::{Catalog, Kind, Stored};
+use faas_store::catalog::{Kind, Stored};
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::annotations;
 use faas_types::deployed::Deployed;
@@ -15,7 +14,7 @@ use hyper::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::ApiRequest;
 
 /// Parameters and annotations, with room for their keys.
@@ -38,11 +37,11 @@ pub(super) struct Put<T, Own> {
     pub(super) own: Own,
 }
 
-pub(super) fn parse<T: DeserializeOwned>(object: &[u8]) -> Result<T, ApiError> {
+pub(super) fn parse<T: DeserializeOwned>(object: &[u8]) -> ApiResult<T> {
     serde_json::from_slice(object).map_err(ApiError::malformed)
 }
 
-pub(super) fn next_version(wanted: Option<String>, old: Option<&str>) -> Result<String, ApiError> {
+pub(super) fn next_version(wanted: Option<String>, old: Option<&str>) -> ApiResult<String> {
     let wanted = wanted.filter(|version| !version.is_empty());
     let text = wanted.as_deref().or(old).unwrap_or("0.0.0");
     let parts: Option<Vec<u32>> = text.split('.').map(|part| part.parse().ok()).collect();
@@ -54,7 +53,7 @@ pub(super) fn next_version(wanted: Option<String>, old: Option<&str>) -> Result<
     Ok(format!("{}.{}.{patch}", parts[0], parts[1]))
 }
 
-pub(super) fn check_parameters(parameters: &Pairs) -> Result<(), ApiError> {
+pub(super) fn check_parameters(parameters: &Pairs) -> ApiResult<()> {
     ApiError::check_size("parameters", parameters.size_bytes(), MAX_PAYLOAD_BYTES)?;
     let is_unfit = |(name, value): &(String, String)| {
         name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
@@ -67,21 +66,13 @@ pub(super) fn check_parameters(parameters: &Pairs) -> Result<(), ApiError> {
     }
 }
 
-pub(super) fn find<T: Kind>(
-    catalog: &Catalog,
-    request: &ApiRequest<'_>,
-    name: &str,
-) -> Result<Arc<Stored<T>>, ApiError> {
-    catalog.get(&request.caller.name, name).ok_or_else(ApiError::not_found)
+pub(super) fn find<T: Kind>(request: &ApiRequest<'_>, name: &str) -> ApiResult<Arc<Stored<T>>> {
+    request.catalog().get(&request.caller.name, name).ok_or_else(ApiError::not_found)
 }
 
 /// The action as the caller reaches it, with the parameters that it inherits from its package.
-pub(super) fn find_action(
-    catalog: &Catalog,
-    request: &ApiRequest<'_>,
-    name: &str,
-) -> Result<Arc<Deployed>, ApiError> {
-    let found = catalog.resolve_in(&request.caller.name, request.namespace(), name);
+pub(super) fn find_action(request: &ApiRequest<'_>, name: &str) -> ApiResult<Arc<Deployed>> {
+    let found = request.catalog().resolve_in(&request.caller.name, request.namespace(), name);
     found.map_err(|error| match error {
         Unresolved::NoAction(_) => ApiError::not_found(),
         _ => error.into(),
@@ -89,13 +80,8 @@ pub(super) fn find_action(
 }
 
 /// Refuses a name that an entity of another kind has, since all kinds share one space of names.
-pub(super) fn check_noun(
-    catalog: &Catalog,
-    namespace: &str,
-    name: &str,
-    noun: &str,
-) -> Result<(), ApiError> {
-    match catalog.noun_of(namespace, name).filter(|&other| other != noun) {
+pub(super) fn check_noun(request: &ApiRequest<'_>, name: &str, noun: &str) -> ApiResult<()> {
+    match request.catalog().noun_of(&request.caller.name, name).filter(|&other| other != noun) {
         Some(other) => Err(ApiError::conflict(format_args!(
             "Resource by this name exists but is not in this collection: {name:?} is the name \
              of some {other}."
@@ -107,33 +93,31 @@ pub(super) fn check_noun(
 /// Checks that a PUT may create or replace this name. `existing` counts the node's entities of this
 /// kind.
 pub(super) fn check_put(
-    invoker: &Invoker,
     request: &ApiRequest<'_>,
     (noun, name): (&str, &str),
     existing: impl FnOnce() -> usize,
-) -> Result<(), ApiError> {
-    let catalog = &invoker.parts.catalog;
+) -> ApiResult<()> {
     let overwrite = request.query.flag("overwrite", false)?;
-    check_noun(catalog, &request.caller.name, name, noun)?;
-    match catalog.noun_of(&request.caller.name, name) {
+    check_noun(request, name, noun)?;
+    match request.catalog().noun_of(&request.caller.name, name) {
         Some(_) if !overwrite => Err(ApiError::conflict("resource already exists")),
-        None if existing() >= invoker.admission.limits().max_actions.get() => Err(ApiError::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            format_args!("The node is at its max_actions, and can hold no further {noun}."),
-        )),
+        None if existing() >= request.invoker.admission.limits().max_actions.get() => {
+            let message =
+                format!("The node is at its max_actions, and can hold no further {noun}.");
+            Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message))
+        }
         _ => Ok(()),
     }
 }
 
 pub(super) async fn read_put<T: Kind, Own: DeserializeOwned>(
-    invoker: &Invoker,
     request: &mut ApiRequest<'_>,
     name: &str,
-) -> Result<Put<T, Own>, ApiError> {
-    let catalog = &invoker.parts.catalog;
+) -> ApiResult<Put<T, Own>> {
+    let catalog = request.catalog();
     let body = request.body.read("request", MAX_PUT_BYTES).await?;
-    let old = find::<T>(catalog, request, name).ok();
-    check_put(invoker, request, (T::NOUN, name), || catalog.count::<T>())?;
+    let old = find::<T>(request, name).ok();
+    check_put(request, (T::NOUN, name), || catalog.count::<T>())?;
     let body = json::object(body, |_| ()).map_err(ApiError::malformed)?;
     let (put, before) = (parse::<CommonPut>(&body)?, old.as_deref().map(|old| old.header()));
     let mut written = put.annotations.iter();

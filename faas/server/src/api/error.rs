@@ -17,6 +17,8 @@ use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 /// Parsers quote what they could not read, and that may be megabytes.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
+pub(crate) type ApiResult<T = Response> = Result<T, ApiError>;
+
 #[derive(Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
@@ -37,7 +39,11 @@ impl ApiError {
     }
 
     pub(crate) fn not_found() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "The requested resource does not exist.")
+        Self::missing("The requested resource does not exist.")
+    }
+
+    pub(crate) fn missing(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
     }
 
     pub(crate) fn forbidden(resource: &str) -> Self {
@@ -161,7 +167,7 @@ impl From<Unresolved> for ApiError {
     fn from(error: Unresolved) -> Self {
         match error {
             Unresolved::Forbidden(_) => Self::new(StatusCode::FORBIDDEN, error),
-            _ => Self::new(StatusCode::NOT_FOUND, error),
+            _ => Self::missing(error),
         }
     }
 }

@@ -17,18 +17,15 @@ use hyper::StatusCode;
 use hyper::header::{HeaderName, HeaderValue};
 
 use super::entities::find_action;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::record_document;
 use super::request::ApiRequest;
 
 const MAX_WAIT_MS: u64 = 60_000;
 static ACTIVATION_ID: HeaderName = HeaderName::from_static("x-openwhisk-activation-id");
 
-pub(super) async fn invoke(
-    invoker: &Arc<Invoker>,
-    request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
+pub(super) async fn invoke(request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let invoker = request.invoker;
     let is_blocking = request.query.flag("blocking", false)?;
     let result_only = request.query.flag("result", false)?;
     let wait_ms = request.query.number("timeout")?.unwrap_or(MAX_WAIT_MS);
@@ -38,7 +35,7 @@ pub(super) async fn invoke(
         )));
     }
     let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
-    let action = find_action(&invoker.parts.catalog, &request, name)?;
+    let action = find_action(&request, name)?;
     let handler = request.handler.filter(|_| is_blocking);
     let mut invocation = prepare(invoker, request.caller, action, body, handler).await?;
     if !is_blocking {
@@ -60,7 +57,7 @@ pub(super) async fn prepare(
     action: Arc<Deployed>,
     body: Bytes,
     waiter: Option<HandlerNumber>,
-) -> Result<Request, ApiError> {
+) -> ApiResult<Request> {
     let invocation = Request::checked(namespace, action, body)?;
     Ok(Request { lineage: lineage(invoker, waiter, &invocation.namespace).await, ..invocation })
 }

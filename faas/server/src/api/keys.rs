@@ -1,14 +1,13 @@
 //! Listing, creating, rotating and revoking a namespace's keys.
 
-use faas_http::response::{self, Response};
-use faas_store::catalog::Catalog;
+use faas_http::response;
 use faas_types::clock;
 use faas_types::namespace::{FIRST_NAMESPACE, Key};
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 
 use super::auth_file::AuthFile;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::ApiRequest;
 
 const MAX_KEYS: usize = 100;
@@ -27,12 +26,12 @@ struct Created {
     key: String,
 }
 
-fn position(keys: &[Key], id: &str) -> Result<usize, ApiError> {
-    let missing = || ApiError::new(StatusCode::NOT_FOUND, "The namespace has no key with that id.");
+fn position(keys: &[Key], id: &str) -> ApiResult<usize> {
+    let missing = || ApiError::missing("The namespace has no key with that id.");
     keys.iter().position(|key| key.id == id).ok_or_else(missing)
 }
 
-fn add(keys: &mut Vec<Key>, is_for_functions: bool) -> Result<Created, ApiError> {
+fn add(keys: &mut Vec<Key>, is_for_functions: bool) -> ApiResult<Created> {
     keys.retain(|key| !key.has_expired());
     if keys.len() >= MAX_KEYS {
         let message = format!("A namespace may have at most {MAX_KEYS} keys. Revoke one first.");
@@ -44,7 +43,7 @@ fn add(keys: &mut Vec<Key>, is_for_functions: bool) -> Result<Created, ApiError>
     Ok(Created { id, key })
 }
 
-fn rotate(keys: &mut Vec<Key>, id: &str, grace_seconds: u32) -> Result<Created, ApiError> {
+fn rotate(keys: &mut Vec<Key>, id: &str, grace_seconds: u32) -> ApiResult<Created> {
     let index = position(keys, id)?;
     let old = &mut keys[index];
     let expiry = clock::epoch_ms() + u64::from(grace_seconds) * 1000;
@@ -54,7 +53,7 @@ fn rotate(keys: &mut Vec<Key>, id: &str, grace_seconds: u32) -> Result<Created, 
     add(keys, is_for_functions)
 }
 
-fn revoke(keys: &mut Vec<Key>, id: &str, is_first_namespace: bool) -> Result<(), ApiError> {
+fn revoke(keys: &mut Vec<Key>, id: &str, is_first_namespace: bool) -> ApiResult<()> {
     let revoked = keys.remove(position(keys, id)?);
     let lasts = |key: &Key| key.expires_epoch_ms.is_none() && !key.is_for_functions();
     let is_needed = match is_first_namespace {
@@ -68,15 +67,14 @@ fn revoke(keys: &mut Vec<Key>, id: &str, is_first_namespace: bool) -> Result<(),
 }
 
 pub(super) async fn route(
-    catalog: &Catalog,
     auth_file: &AuthFile,
     request: &ApiRequest<'_>,
     path: &[&str],
-) -> Result<Response, ApiError> {
+) -> ApiResult {
     if !request.is_own() {
         request.must_be_operator()?;
     }
-    let name = request.namespace();
+    let (catalog, name) = (request.catalog(), request.namespace());
     let namespace = catalog.namespace(name).ok_or_else(ApiError::not_found)?;
     let (verb, id, response) = match (request.method, path) {
         (&Method::GET, []) => {

@@ -33,7 +33,7 @@ use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::invoke::{lineage_in_transaction, prepare};
 
 const VERSION: u32 = 1;
@@ -73,13 +73,8 @@ pub fn start(invoker: Arc<Invoker>, keys: Arc<CallKeys>) -> io::Result<()> {
     let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
     let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
-    let unread = invoker
-        .admission
-        .limits()
-        .max_in_flight_mib
-        .get()
-        .saturating_mul(MIB)
-        .min(Semaphore::MAX_PERMITS);
+    let unread_mib = invoker.admission.limits().max_in_flight_mib.get();
+    let unread = unread_mib.saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
     let server = LocalServer { invoker, keys, unread: Semaphore::new(unread) };
     tokio::spawn(accept(UnixListener::from_std(listener)?, server.into()));
     Ok(())
@@ -123,7 +118,7 @@ impl LocalServer {
         Ok(())
     }
 
-    async fn invoke(&self, caller: Arc<Namespace>, request: Request) -> Result<Reply, ApiError> {
+    async fn invoke(&self, caller: Arc<Namespace>, request: Request) -> ApiResult<Reply> {
         let name = FullName::resolve(&request.name, &caller.name)?;
         let invoker = &self.invoker;
         let action = invoker.parts.catalog.resolve(&caller.name, &name)?;
@@ -204,12 +199,6 @@ async fn read_request(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Re
     let mut rest = vec![0; name_bytes + payload_bytes];
     reader.read_exact(&mut rest).await?;
     let name = String::from_utf8_lossy(&rest[..name_bytes]).into_owned();
-    Ok(Request {
-        tag,
-        handler,
-        waits,
-        transaction,
-        name,
-        payload: Bytes::from(rest).slice(name_bytes..),
-    })
+    let payload = Bytes::from(rest).slice(name_bytes..);
+    Ok(Request { tag, handler, waits, transaction, name, payload })
 }

@@ -39,20 +39,6 @@ mod workflows;
 
 use std::sync::Arc;
 
-use hyper::header::ORIGIN;
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
-
-use self::actions::Actions;
-use self::auth_file::AuthFile;
-use self::dashboard::Dashboard;
-use self::description::Description;
-use self::error::ApiError;
-use self::host_clients::HostClients;
-pub use self::machine::MachineInfo;
-use self::metrics::MetricsEndpoint;
-use self::query::Query;
-use self::request::{ApiRequest, entity_name};
 use faas_config::Config;
 use faas_dispatch::callers::HandlerNumber;
 use faas_http::body::Body;
@@ -61,6 +47,17 @@ use faas_http::server::{HttpService, Peer};
 use faas_invoke::Invoker;
 use faas_sandbox::Launcher;
 use faas_store::CodeStore;
+use hyper::header::ORIGIN;
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+
+use self::actions::Actions;
+use self::auth_file::AuthFile;
+use self::error::{ApiError, ApiResult};
+use self::host_clients::HostClients;
+pub use self::machine::MachineInfo;
+use self::query::Query;
+use self::request::{ApiRequest, entity_name};
 
 const MAX_SEGMENTS: usize = 7;
 
@@ -69,9 +66,11 @@ pub(crate) struct Api {
     auth_file: Arc<AuthFile>,
     machine: Arc<MachineInfo>,
     actions: Actions,
-    dashboard: Dashboard,
-    description: Description,
-    metrics: MetricsEndpoint,
+    launcher: Arc<Launcher>,
+    host_clients: Arc<HostClients>,
+    node_name: String,
+    tls_port: Option<u16>,
+    max_handlers_per_action: usize,
 }
 
 impl HttpService for Api {
@@ -106,36 +105,19 @@ impl Api {
         tls_port: Option<u16>,
     ) -> Self {
         Self {
-            actions: Actions { invoker: Arc::clone(invoker), code, package_members: ().into() },
-            dashboard: Dashboard {
-                invoker: Arc::clone(invoker),
-                launcher: Arc::clone(launcher),
-                machine: Arc::clone(&machine),
-                node_name: config.server.node_name.clone(),
-            },
-            description: Description {
-                invoker: Arc::clone(invoker),
-                tls_port,
-                max_handlers_per_action: config.functions.max_handlers_per_action.get(),
-            },
-            metrics: MetricsEndpoint {
-                invoker: Arc::clone(invoker),
-                launcher: Arc::clone(launcher),
-                machine: Arc::clone(&machine),
-                host_clients: HostClients::new(&config.sandbox, launcher),
-            },
             invoker: Arc::clone(invoker),
             auth_file,
             machine,
+            actions: Actions { code, package_members: ().into() },
+            launcher: Arc::clone(launcher),
+            host_clients: HostClients::new(&config.sandbox, launcher),
+            node_name: config.server.node_name.clone(),
+            tls_port,
+            max_handlers_per_action: config.functions.max_handlers_per_action.get(),
         }
     }
 
-    async fn route(
-        &self,
-        head: &Parts,
-        body: &mut Body,
-        peer: &Peer,
-    ) -> Result<Response, ApiError> {
+    async fn route(&self, head: &Parts, body: &mut Body, peer: &Peer) -> ApiResult {
         let mut segments = [""; MAX_SEGMENTS];
         let mut count = 0_usize;
         for part in head.uri.path().trim_matches('/').split('/') {
@@ -150,8 +132,8 @@ impl Api {
         let segments = &segments[..count];
         match (&head.method, segments) {
             (&Method::GET | &Method::HEAD, ["healthz"]) => return Ok(response::healthy()),
-            (_, ["metrics"]) => return Box::pin(self.metrics.get(head, peer)).await,
-            (&Method::GET, [""] | ["api", "v1"]) => return Ok(self.description.api()),
+            (_, ["metrics"]) => return Box::pin(metrics::get(self, head, peer)).await,
+            (&Method::GET, [""] | ["api", "v1"]) => return Ok(description::overview(self)),
             (&Method::GET, ["dashboard"]) => return Ok(dashboard::page()),
             (&Method::OPTIONS, ["api" | "manx", "v1", ..]) => {
                 return Ok(response::empty(StatusCode::OK));
@@ -159,10 +141,9 @@ impl Api {
             (_, ["api" | "manx", "v1", ..]) => {}
             _ => return Err(ApiError::not_found()),
         }
-        let invoker = &self.invoker;
-        let catalog = &invoker.parts.catalog;
         let mut request = ApiRequest {
-            caller: auth::authenticate(catalog, &head.headers)?,
+            invoker: &self.invoker,
+            caller: auth::authenticate(&self.invoker.parts.catalog, &head.headers)?,
             other: None,
             handler: HandlerNumber::of_peer(peer.ip),
             method: &head.method,
@@ -180,42 +161,34 @@ impl Api {
                 }
             }
             ["api", "v1", "namespaces"] => namespaces::list_own(&request),
-            ["manx", "v1", "namespaces"] => namespaces::list_all(catalog, &request),
+            ["manx", "v1", "namespaces"] => namespaces::list_all(&request),
             ["manx", "v1", "namespaces", name] => {
-                Box::pin(namespaces::create(invoker, &request, &entity_name(name)?)).await
+                Box::pin(namespaces::create(&request, &entity_name(name)?)).await
             }
             ["manx", "v1", "namespaces", namespace, "keys", rest @ ..] => {
                 request.select_namespace(namespace)?;
-                Box::pin(keys::route(catalog, &self.auth_file, &request, rest)).await
+                Box::pin(keys::route(&self.auth_file, &request, rest)).await
             }
             ["manx", "v1", "workflows", rest @ ..] => {
-                Box::pin(workflows::route(invoker, &request, rest)).await
+                Box::pin(workflows::route(&request, rest)).await
             }
-            ["manx", "v1", "cluster", rest @ ..] => {
-                Box::pin(cluster::route(invoker, &request, rest)).await
-            }
+            ["manx", "v1", "cluster", rest @ ..] => Box::pin(cluster::route(&request, rest)).await,
             ["manx", "v1", "trials", names @ ..] if matches!(names.len(), 1 | 2) => {
-                Box::pin(trials::run(invoker, request, names)).await
+                Box::pin(trials::run(request, names)).await
             }
-            ["manx", "v1", "activations"] => Box::pin(activations::tail(invoker, &request)).await,
-            ["manx", "v1", "warming"] => reports::warming(invoker, &request),
-            ["manx", "v1", "overview"] => Box::pin(self.dashboard.overview(&request)).await,
-            ["manx", "v1", "profiles"] => Box::pin(reports::profiles(invoker, &request)).await,
+            ["manx", "v1", "activations"] => Box::pin(activations::tail(&request)).await,
+            ["manx", "v1", "warming"] => reports::warming(&request),
+            ["manx", "v1", "overview"] => Box::pin(dashboard::overview(self, &request)).await,
+            ["manx", "v1", "profiles"] => Box::pin(reports::profiles(&request)).await,
             ["manx", "v1", "boost"] => Box::pin(boost::route(&self.machine, request)).await,
-            ["manx", "v1", "power"] => {
-                Box::pin(power::report(invoker, &self.machine, &request)).await
-            }
-            ["manx", "v1", "power", "history"] => Box::pin(power::history(invoker, request)).await,
+            ["manx", "v1", "power"] => Box::pin(power::report(&self.machine, &request)).await,
+            ["manx", "v1", "power", "history"] => Box::pin(power::history(request)).await,
             _ => Err(ApiError::not_found()),
         }
     }
 
     /// The rarer routes are boxed, which keeps the future of an invocation small.
-    async fn route_in_namespace(
-        &self,
-        request: ApiRequest<'_>,
-        path: &[&str],
-    ) -> Result<Response, ApiError> {
+    async fn route_in_namespace(&self, request: ApiRequest<'_>, path: &[&str]) -> ApiResult {
         let may_be_shared = matches!(
             (request.method, path),
             (&Method::GET | &Method::POST, ["actions", _, _]) | (&Method::GET, ["packages", ..])
@@ -223,36 +196,30 @@ impl Api {
         if !may_be_shared {
             request.must_own()?;
         }
-        let invoker = &self.invoker;
-        let catalog = &invoker.parts.catalog;
         match path {
             ["actions", name] => self.actions.route(request, &entity_name(name)?).await,
             ["actions", alarms::PACKAGE, feed @ ("alarm" | "interval" | "once")]
                 if request.method == Method::POST
                     && request.other.as_deref() == Some(alarms::SYSTEM_NAMESPACE) =>
             {
-                Box::pin(alarms::call_feed(invoker, request, feed)).await
+                Box::pin(alarms::call_feed(request, feed)).await
             }
             ["actions", package, name] => {
                 let name = format!("{}/{}", entity_name(package)?, entity_name(name)?);
                 self.actions.route(request, &name).await
             }
-            ["actions"] => actions::list(&request, catalog.actions(&request.caller.name)),
-            ["activations"] => Box::pin(activations::list(invoker, &request)).await,
-            ["activations", id, part @ ..] => {
-                Box::pin(activations::get(invoker, &request, id, part)).await
-            }
-            ["limits"] => self.description.limits(&request),
-            ["packages"] => packages::list(catalog, &request),
+            ["actions"] => actions::list(&request, request.catalog().actions(&request.caller.name)),
+            ["activations"] => Box::pin(activations::list(&request)).await,
+            ["activations", id, part @ ..] => Box::pin(activations::get(&request, id, part)).await,
+            ["limits"] => description::limits(self, &request),
+            ["packages"] => packages::list(&request),
             ["packages", name] => {
                 Box::pin(packages::route(&self.actions, request, &entity_name(name)?)).await
             }
-            ["triggers"] => triggers::list(catalog, &request),
-            ["triggers", name] => {
-                Box::pin(triggers::route(invoker, request, &entity_name(name)?)).await
-            }
-            ["rules"] => rules::list(catalog, &request),
-            ["rules", name] => Box::pin(rules::route(invoker, request, &entity_name(name)?)).await,
+            ["triggers"] => triggers::list(&request),
+            ["triggers", name] => Box::pin(triggers::route(request, &entity_name(name)?)).await,
+            ["rules"] => rules::list(&request),
+            ["rules", name] => Box::pin(rules::route(request, &entity_name(name)?)).await,
             _ => Err(ApiError::not_found()),
         }
     }

@@ -1,16 +1,14 @@
 //! Listing and creating namespaces.
 
-use faas_http::response::{self, Response};
-use faas_invoke::Invoker;
+use faas_http::response;
 use faas_store::StoreError;
-use faas_store::catalog::Catalog;
 use faas_types::name::OWN_NAMESPACE;
 use faas_types::namespace::{Key, Namespace};
 use hyper::Method;
 use serde::Serialize;
 
 use super::alarms::SYSTEM_NAMESPACE;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::ApiRequest;
 
 const MAX_NAMESPACES: usize = 10_000;
@@ -21,27 +19,23 @@ struct NewNamespace<'a> {
     key: String,
 }
 
-pub(super) fn list_own(request: &ApiRequest<'_>) -> Result<Response, ApiError> {
+pub(super) fn list_own(request: &ApiRequest<'_>) -> ApiResult {
     request.must_be(&Method::GET)?;
     Ok(response::ok(&[&request.caller.name]))
 }
 
-pub(super) fn list_all(catalog: &Catalog, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
+pub(super) fn list_all(request: &ApiRequest<'_>) -> ApiResult {
     request.must_be(&Method::GET)?;
     request.must_be_operator()?;
-    let mut names = catalog.namespace_names();
+    let mut names = request.catalog().namespace_names();
     names.sort_unstable();
     Ok(response::ok(&names))
 }
 
-pub(super) async fn create(
-    invoker: &Invoker,
-    request: &ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
+pub(super) async fn create(request: &ApiRequest<'_>, name: &str) -> ApiResult {
     request.must_be(&Method::PUT)?;
     request.must_be_operator()?;
-    let catalog = &invoker.parts.catalog;
+    let catalog = request.catalog();
     if name == OWN_NAMESPACE {
         return Err(ApiError::bad_request(
             "The name '_' is reserved: it means the caller's namespace.",
@@ -55,7 +49,7 @@ pub(super) async fn create(
             "The node is at its limit of {MAX_NAMESPACES} namespaces."
         )));
     }
-    let exposure = &invoker.parts.exposure;
+    let exposure = &request.invoker.parts.exposure;
     exposure.probe().await;
     if let Some(gap) = exposure.gap() {
         return Err(ApiError::unavailable(gap));

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use faas_http::response::{self, Response};
-use faas_invoke::Invoker;
-use faas_store::catalog::{Catalog, Kind, Stored};
+use faas_http::response;
+use faas_store::catalog::{Kind, Stored};
 use faas_types::header::Header;
 use faas_types::name::{self, FullName, OWN_NAMESPACE};
 use faas_types::package::{NO_PACKAGE, Package};
@@ -13,9 +12,9 @@ use faas_types::resolver::Unresolved;
 use hyper::Method;
 use serde::{Deserialize, Serialize};
 
-use super::actions::Actions;
+use super::actions::{Actions, remove};
 use super::entities::{Put, check_noun, find, read_put};
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::ApiRequest;
 
 const BINDING_ANNOTATION: &str = "binding";
@@ -83,26 +82,22 @@ impl Document {
     }
 }
 
-pub(super) async fn route(
-    actions: &Actions,
-    request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
+pub(super) async fn route(actions: &Actions, request: ApiRequest<'_>, name: &str) -> ApiResult {
     match *request.method {
-        Method::GET => get(actions.catalog(), &request, name),
-        Method::PUT => put(&actions.invoker, request, name).await,
+        Method::GET => get(&request, name),
+        Method::PUT => put(request, name).await,
         Method::DELETE => delete(actions, &request, name).await,
         _ => Err(ApiError::wrong_method()),
     }
 }
 
 /// For another namespace it lists only the published packages, and answers 403 if there are none.
-pub(super) fn list(catalog: &Catalog, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
+pub(super) fn list(request: &ApiRequest<'_>) -> ApiResult {
     let is_visible = |package: &Package| package.is_open_to(&request.caller.name);
     let packages = if request.query.flag("public", false)? && request.is_own() {
-        catalog.select(is_visible)
+        request.catalog().select(is_visible)
     } else {
-        let mut all = catalog.list::<Package>(request.namespace());
+        let mut all = request.catalog().list::<Package>(request.namespace());
         all.retain(|package| is_visible(package));
         all
     };
@@ -112,9 +107,10 @@ pub(super) fn list(catalog: &Catalog, request: &ApiRequest<'_>) -> Result<Respon
     request.list("packages", packages, |package| package.revision, Document::brief)
 }
 
-fn get(catalog: &Catalog, request: &ApiRequest<'_>, name: &str) -> Result<Response, ApiError> {
+fn get(request: &ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     if request.is_own() {
-        check_noun(catalog, request.namespace(), name, Package::NOUN)?;
+        check_noun(request, name, Package::NOUN)?;
     }
     let name = FullName::new(request.namespace(), name);
     let opened = catalog.open_package(&request.caller.name, name)?;
@@ -133,24 +129,20 @@ fn get(catalog: &Catalog, request: &ApiRequest<'_>, name: &str) -> Result<Respon
     }))
 }
 
-async fn put(
-    invoker: &Invoker,
-    mut request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
-    let catalog = &invoker.parts.catalog;
+async fn put(mut request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     if name == NO_PACKAGE {
         return Err(ApiError::bad_request(format!("Package name '{name}' is reserved.")));
     }
     let Put { old, mut header, parameters, own } =
-        read_put::<Package, OwnPut>(invoker, &mut request, name).await?;
+        read_put::<Package, OwnPut>(&mut request, name).await?;
     let binding = match own.binding.filter(|binding| !binding.name.is_empty()) {
         Some(_) if old.as_ref().is_some_and(|old| old.binding.is_none()) => {
             return Err(ApiError::conflict(
                 "Resource is a package and cannot be converted into a binding.",
             ));
         }
-        Some(binding) => Some(checked_binding(catalog, &request.caller.name, &binding)?),
+        Some(binding) => Some(checked_binding(&request, &binding)?),
         None => old.as_ref().and_then(|old| old.binding.clone()),
     };
     let note = binding.iter().map(|binding| Pair::new(BINDING_ANNOTATION, binding));
@@ -162,18 +154,15 @@ async fn put(
     Ok(response::ok(&Document::new(&package)))
 }
 
-fn checked_binding(
-    catalog: &Catalog,
-    caller: &str,
-    put: &BindingPut,
-) -> Result<FullName, ApiError> {
+fn checked_binding(request: &ApiRequest<'_>, put: &BindingPut) -> ApiResult<FullName> {
+    let caller = request.caller.name.as_str();
     let is_own = put.namespace.is_empty() || put.namespace == OWN_NAMESPACE;
     let target = FullName::new(if is_own { caller } else { &put.namespace }, &put.name);
     name::check(&target.namespace).and(name::check(&target.name))?;
     if target.namespace == caller {
-        check_noun(catalog, caller, &target.name, Package::NOUN)?;
+        check_noun(request, &target.name, Package::NOUN)?;
     }
-    match catalog.open_package(caller, target.clone()) {
+    match request.catalog().open_package(caller, target.clone()) {
         Ok(opened) if opened.named.binding.is_none() => Ok(target),
         Ok(_) => Err(ApiError::bad_request("Cannot bind to another package binding.")),
         Err(error @ Unresolved::Forbidden(_)) => Err(error.into()),
@@ -183,15 +172,11 @@ fn checked_binding(
     }
 }
 
-async fn delete(
-    actions: &Actions,
-    request: &ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
-    let catalog = actions.catalog();
+async fn delete(actions: &Actions, request: &ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     let _alone = actions.package_members.write().await;
-    check_noun(catalog, &request.caller.name, name, Package::NOUN)?;
-    let package = find::<Package>(catalog, request, name)?;
+    check_noun(request, name, Package::NOUN)?;
+    let package = find::<Package>(request, name)?;
     let members = catalog.actions_in(&package.header.full_name());
     if !request.query.flag("force", false)? && !members.is_empty() {
         let noun = if members.len() == 1 { "entity" } else { "entities" };
@@ -201,7 +186,7 @@ async fn delete(
         )));
     }
     for deployed in members {
-        actions.remove(&deployed).await?;
+        remove(request.invoker, &deployed).await?;
     }
     catalog.delete(&package.header.full_name(), package.revision).await?;
     Ok(response::ok(&Document::new(&package)))

@@ -10,7 +10,7 @@ use faas_store::CodeStore;
 use faas_types::action::Revision;
 
 use super::auth_file::AuthFile;
-use super::error::ApiError;
+use super::error::ApiResult;
 use super::{activations, workflows};
 
 /// A node whose agent has run out of boosts multiplies its load by this, so that it counts as
@@ -27,6 +27,7 @@ impl PeerService {
     /// The rarer requests are boxed, which keeps the future of a forwarded invocation small.
     pub(crate) async fn answer(self: Arc<Self>, request: Request) -> Reply {
         let Self { invoker, cluster, .. } = &*self;
+        let relays = &invoker.executor.relays;
         match request {
             Request::Invoke(_) if cluster.is_draining.load(Ordering::Relaxed) => {
                 return Reply::Declined;
@@ -37,26 +38,21 @@ impl PeerService {
                     None => invoker.take_forwarded(invocation).await,
                 };
             }
-            Request::HandOver(handoff) => {
-                invoker.executor.relays.run_handoff(cluster, handoff).await
-            }
-            Request::Tell(report) => invoker.executor.relays.deliver(*report),
-            Request::Recall(handoff) => invoker.executor.relays.recall(handoff),
-            Request::Holds(handoff) if invoker.executor.relays.holds(handoff) => {}
+            Request::HandOver(handoff) => relays.run_handoff(cluster, handoff).await,
+            Request::Tell(report) => relays.deliver(*report),
+            Request::Recall(handoff) => relays.recall(handoff),
+            Request::Holds(handoff) if relays.holds(handoff) => {}
             Request::Holds(_) => return Reply::Declined,
-            Request::Drain(is_draining) => {
-                cluster.is_draining.store(is_draining, Ordering::Relaxed)
-            }
+            Request::Drain(drains) => cluster.is_draining.store(drains, Ordering::Relaxed),
             rarer => {
-                return Box::pin(self.answer_rarer(rarer))
-                    .await
-                    .unwrap_or_else(|it| Reply::Failed(it.message));
+                let answered = Box::pin(self.answer_rarer(rarer)).await;
+                return answered.unwrap_or_else(|error| Reply::Failed(error.message));
             }
         }
         Reply::Done
     }
 
-    async fn answer_rarer(&self, request: Request) -> Result<Reply, ApiError> {
+    async fn answer_rarer(&self, request: Request) -> ApiResult<Reply> {
         let Self { invoker, cluster, auth_file } = self;
         Ok(match request {
             Request::Report(window) => {

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use faas_dispatch::power::archive;
 use faas_dispatch::power::report::{ActionPower, PowerReport, Predictor};
-use faas_http::response::{self, Response};
+use faas_http::response;
 use faas_invoke::Invoker;
 use faas_invoke::history::Tally;
 use faas_types::deployed::Deployed;
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::machine::MachineInfo;
 use super::request::{ApiRequest, offload};
 
@@ -66,13 +66,9 @@ pub(super) fn actions(invoker: &Invoker, namespace: &str) -> Vec<ActionPower> {
     all.iter().take(MAX_ACTIONS).map(|(action, tally)| describe(invoker, action, *tally)).collect()
 }
 
-pub(super) async fn report(
-    invoker: &Arc<Invoker>,
-    machine: &Arc<MachineInfo>,
-    request: &ApiRequest<'_>,
-) -> Result<Response, ApiError> {
+pub(super) async fn report(machine: &Arc<MachineInfo>, request: &ApiRequest<'_>) -> ApiResult {
     request.must_be(&Method::GET)?;
-    let (invoker, namespace) = (Arc::clone(invoker), request.caller.name.clone());
+    let (invoker, namespace) = (Arc::clone(request.invoker), request.caller.name.clone());
     invoker.parts.records.flush().await;
     let machine = request.must_be_operator().ok().map(|()| Arc::clone(machine));
     let boosts = invoker.parts.dispatcher.snapshot().await.boosts;
@@ -86,12 +82,9 @@ pub(super) async fn report(
     .await
 }
 
-pub(super) async fn history(
-    invoker: &Invoker,
-    request: ApiRequest<'_>,
-) -> Result<Response, ApiError> {
+pub(super) async fn history(request: ApiRequest<'_>) -> ApiResult {
     request.must_be_operator()?;
-    let profiles = Arc::clone(&invoker.parts.profiles);
+    let profiles = Arc::clone(&request.invoker.parts.profiles);
     if request.method == Method::GET {
         return offload(move || response::json(StatusCode::OK, profiles.export())).await;
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::str::FromStr;
 
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 
 const DEFAULT_PAGE: u32 = 30;
 const MAX_PAGE: u32 = 200;
@@ -30,7 +30,7 @@ impl<'a> Query<'a> {
         pairs.find_map(decode).map(|(_, value)| value).filter(|value| !value.is_empty())
     }
 
-    pub(crate) fn flag(self, name: &str, default: bool) -> Result<bool, ApiError> {
+    pub(crate) fn flag(self, name: &str, default: bool) -> ApiResult<bool> {
         let Some(value) = self.text(name) else { return Ok(default) };
         let is_among = |words: [&str; 4]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
         if is_among(["true", "yes", "on", "1"]) {
@@ -42,7 +42,7 @@ impl<'a> Query<'a> {
         }
     }
 
-    pub(crate) fn number<T: FromStr>(self, name: &str) -> Result<Option<T>, ApiError> {
+    pub(crate) fn number<T: FromStr>(self, name: &str) -> ApiResult<Option<T>> {
         let parse = |value: Cow<'_, str>| {
             value.parse().map_err(|_| malformed(name, &value, "a whole number, 0 or more"))
         };
@@ -50,18 +50,13 @@ impl<'a> Query<'a> {
     }
 
     /// A limit of 0 means the most.
-    pub(crate) fn page(self) -> Result<Page, ApiError> {
-        let limit = match self.number("limit")?.unwrap_or(DEFAULT_PAGE) {
-            0 => MAX_PAGE,
-            limit @ ..=MAX_PAGE => limit,
-            limit => {
-                return Err(malformed(
-                    "limit",
-                    &limit.to_string(),
-                    &format!("in the range of 0 to {MAX_PAGE}"),
-                ));
-            }
-        };
+    pub(crate) fn page(self) -> ApiResult<Page> {
+        let limit = self.number("limit")?.unwrap_or(DEFAULT_PAGE);
+        if limit > MAX_PAGE {
+            let expected = format!("in the range of 0 to {MAX_PAGE}");
+            return Err(malformed("limit", &limit.to_string(), &expected));
+        }
+        let limit = if limit == 0 { MAX_PAGE } else { limit };
         Ok(Page { skip: self.number("skip")?.unwrap_or(0), limit })
     }
 }

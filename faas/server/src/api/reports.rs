@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use faas_http::response::{self, Response};
-use faas_invoke::Invoker;
+use faas_http::response;
 use faas_invoke::history::Profile;
 use faas_types::name::FullName;
 use hyper::Method;
 use serde::Serialize;
 
-use super::error::ApiError;
+use super::error::ApiResult;
 use super::request::ApiRequest;
 
 #[derive(Serialize)]
@@ -18,21 +17,18 @@ struct Profiles {
     actions: BTreeMap<String, Profile>,
 }
 
-pub(super) fn warming(invoker: &Invoker, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
+pub(super) fn warming(request: &ApiRequest<'_>) -> ApiResult {
     request.must_be(&Method::GET)?;
-    let mut report = invoker.warming.lock().clone();
+    let mut report = request.invoker.warming.lock().clone();
     report.functions.retain(|row| row.namespace == request.caller.name);
     Ok(response::ok(&report))
 }
 
 /// Sequences and conductors are left out, because their time is their components'.
-pub(super) async fn profiles(
-    invoker: &Invoker,
-    request: &ApiRequest<'_>,
-) -> Result<Response, ApiError> {
+pub(super) async fn profiles(request: &ApiRequest<'_>) -> ApiResult {
     request.must_be(&Method::GET)?;
     request.must_be_operator()?;
-    let parts = &invoker.parts;
+    let parts = &request.invoker.parts;
     parts.records.flush().await;
     let is_plain = |(name, _): &(FullName, Profile)| {
         let found = parts.catalog.action(&name.namespace, &name.name);

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use faas_dispatch::callers::HandlerNumber;
 use faas_http::body::Body;
 use faas_http::response::{self, Response};
+use faas_invoke::Invoker;
+use faas_store::catalog::Catalog;
 use faas_types::name::{self, OWN_NAMESPACE};
 use faas_types::namespace::Namespace;
 use hyper::{Method, StatusCode};
@@ -15,10 +17,11 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::auth;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::query::Query;
 
 pub(super) struct ApiRequest<'a> {
+    pub(super) invoker: &'a Arc<Invoker>,
     /// The namespace whose key was sent.
     pub(super) caller: Arc<Namespace>,
     /// The namespace that the path names, unless that is the caller's.
@@ -31,8 +34,12 @@ pub(super) struct ApiRequest<'a> {
 }
 
 impl<'a> ApiRequest<'a> {
+    pub(super) fn catalog(&self) -> &'a Catalog {
+        &self.invoker.parts.catalog
+    }
+
     /// Takes the namespace from a segment of the path.
-    pub(super) fn select_namespace(&mut self, segment: &'a str) -> Result<(), ApiError> {
+    pub(super) fn select_namespace(&mut self, segment: &'a str) -> ApiResult<()> {
         let namespace = decode(segment);
         if namespace != OWN_NAMESPACE && namespace != self.caller.name {
             name::check(&namespace)?;
@@ -49,15 +56,15 @@ impl<'a> ApiRequest<'a> {
         self.other.is_none()
     }
 
-    pub(super) fn must_be(&self, method: &Method) -> Result<(), ApiError> {
+    pub(super) fn must_be(&self, method: &Method) -> ApiResult<()> {
         if self.method == method { Ok(()) } else { Err(ApiError::wrong_method()) }
     }
 
-    pub(super) fn must_own(&self) -> Result<(), ApiError> {
+    pub(super) fn must_own(&self) -> ApiResult<()> {
         self.other.as_deref().map_or(Ok(()), |other| Err(ApiError::forbidden(other)))
     }
 
-    pub(super) fn must_be_operator(&self) -> Result<(), ApiError> {
+    pub(super) fn must_be_operator(&self) -> ApiResult<()> {
         auth::must_be_operator(&self.caller)
     }
 
@@ -68,7 +75,7 @@ impl<'a> ApiRequest<'a> {
         mut items: Vec<T>,
         order: impl Fn(&T) -> K,
         describe: impl Fn(T) -> D,
-    ) -> Result<Response, ApiError> {
+    ) -> ApiResult {
         self.must_be(&Method::GET)?;
         let page = self.query.page()?;
         if self.query.flag("count", false)? {
@@ -90,14 +97,14 @@ fn decode(segment: &str) -> Cow<'_, str> {
 }
 
 /// Decodes and checks one segment of a path.
-pub(super) fn entity_name(segment: &str) -> Result<Cow<'_, str>, ApiError> {
+pub(super) fn entity_name(segment: &str) -> ApiResult<Cow<'_, str>> {
     let decoded = decode(segment);
     name::check(&decoded)?;
     Ok(decoded)
 }
 
 /// The same for several segments, such as a package and an action.
-pub(super) fn entity_path(segments: &[&str]) -> Result<String, ApiError> {
+pub(super) fn entity_path(segments: &[&str]) -> ApiResult<String> {
     let names: Result<Vec<_>, _> = segments.iter().map(|segment| entity_name(segment)).collect();
     Ok(names?.join("/"))
 }
@@ -105,7 +112,7 @@ pub(super) fn entity_path(segments: &[&str]) -> Result<String, ApiError> {
 /// Runs slow or blocking work away from the I/O threads.
 pub(super) async fn offload<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ApiError> {
+) -> ApiResult<T> {
     let done = tokio::task::spawn_blocking(work).await;
     done.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))
 }

@@ -1,18 +1,17 @@
 //! Rules.
 
-use faas_http::response::{self, Response};
-use faas_invoke::Invoker;
+use faas_http::response;
 use faas_store::catalog::Catalog;
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::header::Header;
 use faas_types::json;
 use faas_types::name::FullName;
 use faas_types::trigger::{Rule, RuleStatus, Trigger};
-use hyper::{Method, StatusCode};
+use hyper::Method;
 use serde::{Deserialize, Serialize};
 
 use super::entities::{Put, find, parse, read_put};
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::ApiRequest;
 
 /// One firing invokes at most this many actions.
@@ -59,7 +58,7 @@ struct Document {
 }
 
 /// An empty name counts as none.
-fn resolve(reference: Option<Reference>, caller: &str) -> Result<Option<FullName>, ApiError> {
+fn resolve(reference: Option<Reference>, caller: &str) -> ApiResult<Option<FullName>> {
     let text = reference.map(|reference| match reference {
         Reference::Text(text) => text,
         Reference::Parts(PathName { path, name }) => format!("/{path}/{name}"),
@@ -68,20 +67,14 @@ fn resolve(reference: Option<Reference>, caller: &str) -> Result<Option<FullName
     Ok(text.map(|text| FullName::resolve(&text, caller)).transpose()?)
 }
 
-pub(super) async fn route(
-    invoker: &Invoker,
-    request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
-    let catalog = &invoker.parts.catalog;
+pub(super) async fn route(request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     match *request.method {
-        Method::GET => {
-            Ok(response::ok(&describe(catalog, &*find::<Rule>(catalog, &request, name)?)))
-        }
-        Method::PUT => put(invoker, request, name).await,
-        Method::POST => set_status(catalog, request, name).await,
+        Method::GET => Ok(response::ok(&describe(catalog, &*find::<Rule>(&request, name)?))),
+        Method::PUT => put(request, name).await,
+        Method::POST => set_status(request, name).await,
         Method::DELETE => {
-            let rule = find::<Rule>(catalog, &request, name)?;
+            let rule = find::<Rule>(&request, name)?;
             catalog.delete(&rule.header.full_name(), rule.revision).await?;
             let status = RuleStatus::Inactive;
             Ok(response::ok(&Document { status, ..describe(catalog, &rule) }))
@@ -90,9 +83,9 @@ pub(super) async fn route(
     }
 }
 
-pub(super) fn list(catalog: &Catalog, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
-    let rules = catalog.list::<Rule>(&request.caller.name);
-    request.list("rules", rules, |rule| rule.revision, |rule| describe(catalog, &rule))
+pub(super) fn list(request: &ApiRequest<'_>) -> ApiResult {
+    let rules = request.catalog().list::<Rule>(&request.caller.name);
+    request.list("rules", rules, |rule| rule.revision, |rule| describe(request.catalog(), &rule))
 }
 
 fn has_trigger(catalog: &Catalog, rule: &Rule) -> bool {
@@ -108,14 +101,9 @@ fn describe(catalog: &Catalog, rule: &Rule) -> Document {
     }
 }
 
-async fn put(
-    invoker: &Invoker,
-    mut request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
-    let catalog = &invoker.parts.catalog;
-    let Put { old, header, own, .. } =
-        read_put::<Rule, OwnPut>(invoker, &mut request, name).await?;
+async fn put(mut request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
+    let Put { old, header, own, .. } = read_put::<Rule, OwnPut>(&mut request, name).await?;
     let (caller, before) = (request.caller.name.as_str(), old.as_deref());
     let trigger = resolve(own.trigger, caller)?;
     let trigger = trigger.or_else(|| before.map(|old| FullName::new(caller, &old.trigger)));
@@ -127,8 +115,7 @@ async fn put(
         return Err(ApiError::forbidden(&trigger.to_string()));
     }
     if catalog.get::<Trigger>(caller, &trigger.name).is_none() {
-        let message = format!("The trigger {trigger} does not exist.");
-        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
+        return Err(ApiError::missing(format!("The trigger {trigger} does not exist.")));
     }
     catalog.resolve(caller, &action)?;
     let siblings = catalog.rules_of(&trigger);
@@ -142,17 +129,13 @@ async fn put(
     Ok(response::ok(&describe(catalog, &rule)))
 }
 
-async fn set_status(
-    catalog: &Catalog,
-    request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
+async fn set_status(request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
     let StatusPost { status } = parse(json::trim(&body))?;
-    let old = find::<Rule>(catalog, &request, name)?;
+    let old = find::<Rule>(&request, name)?;
     if status == RuleStatus::Active && !has_trigger(catalog, &old) {
-        let message = "Only rules with existing triggers can be activated.";
-        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
+        return Err(ApiError::missing("Only rules with existing triggers can be activated."));
     }
     let rule = Rule { status, ..Rule::clone(&old) };
     if status != old.status {

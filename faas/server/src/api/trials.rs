@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use faas_dispatch::trial::Trial;
-use faas_http::response::{self, Response};
+use faas_http::response;
 use faas_invoke::trials::{MAX_BYTES, MAX_INVOCATIONS, MAX_PARALLEL, Plan, Results};
 use faas_invoke::{Answer, Invoker, Request};
 use faas_types::action::{MAX_PAYLOAD_BYTES, MIN_MEMORY_MIB};
@@ -15,7 +15,7 @@ use futures_util::future::try_join_all;
 use hyper::Method;
 
 use super::entities::find_action;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::{ApiRequest, entity_path};
 
 const MAX_WAIT: Duration = Duration::from_secs(3600);
@@ -26,7 +26,7 @@ type Timed = Result<f64, String>;
 fn check_plan(
     invoker: &Invoker,
     Plan { allotments, inputs, parallel, rounds }: &Plan,
-) -> Result<(), ApiError> {
+) -> ApiResult<()> {
     let memory = MIN_MEMORY_MIB..=invoker.admission.limits().max_action_memory_mib.get();
     let mut sizes = inputs.iter().map(|input| input.get().len());
     sizes.try_for_each(|size| ApiError::check_size("input", size, MAX_PAYLOAD_BYTES))?;
@@ -44,7 +44,7 @@ fn check_plan(
     Err(ApiError::bad_request(problem))
 }
 
-async fn time(invoker: &Arc<Invoker>, invocation: Request) -> Result<Timed, ApiError> {
+async fn time(invoker: &Arc<Invoker>, invocation: Request) -> ApiResult<Timed> {
     let began = clock::monotonic();
     let show = |Activation { outcome, .. }: &Activation| match outcome.status {
         Status::Success => Ok((clock::monotonic() - began).as_secs_f64() * 1e3),
@@ -57,19 +57,16 @@ async fn time(invoker: &Arc<Invoker>, invocation: Request) -> Result<Timed, ApiE
 }
 
 /// One round loads the stages, and is not measured. A round with a failure is the last.
-pub(super) async fn run(
-    invoker: &Arc<Invoker>,
-    request: ApiRequest<'_>,
-    names: &[&str],
-) -> Result<Response, ApiError> {
+pub(super) async fn run(request: ApiRequest<'_>, names: &[&str]) -> ApiResult {
+    let invoker = request.invoker;
     request.must_be(&Method::POST)?;
-    let action = find_action(&invoker.parts.catalog, &request, &entity_path(names)?)?;
+    let action = find_action(&request, &entity_path(names)?)?;
     let body = request.body.read("trial", MAX_BYTES).await?;
     let plan: Plan = serde_json::from_slice(&body)
         .map_err(|error| ApiError::bad_request(format!("The trial is malformed: {error}.")))?;
     check_plan(invoker, &plan)?;
     let trial = Arc::new(Trial::new(plan.allotments));
-    let invocation = |index: usize| -> Result<Request, ApiError> {
+    let invocation = |index: usize| -> ApiResult<Request> {
         let input = Bytes::copy_from_slice(plan.inputs[index % plan.inputs.len()].get().as_bytes());
         let checked = Request::checked(Arc::clone(&request.caller), Arc::clone(&action), input)?;
         Ok(Request { is_placed: true, trial: Some(Arc::clone(&trial)), ..checked })

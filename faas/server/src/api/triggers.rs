@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use faas_http::response::{self, Response};
-use faas_invoke::{InvokeError, Invoker, Refusal, firing};
+use faas_invoke::{InvokeError, Refusal, firing};
 use faas_store::catalog::Catalog;
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::header::Header;
@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 
 use super::entities::{Put, find, read_put};
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::invoke::{accepted, lineage_in_transaction};
 use super::request::ApiRequest;
 use super::rules::PathName;
@@ -41,18 +41,14 @@ struct Link {
     status: RuleStatus,
 }
 
-pub(super) async fn route(
-    invoker: &Arc<Invoker>,
-    request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
-    let catalog = &invoker.parts.catalog;
+pub(super) async fn route(request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     match *request.method {
-        Method::GET => Ok(show(catalog, &*find::<Trigger>(catalog, &request, name)?)),
-        Method::PUT => put(invoker, request, name).await,
-        Method::POST => fire(invoker, request, name).await,
+        Method::GET => Ok(show(catalog, &*find::<Trigger>(&request, name)?)),
+        Method::PUT => put(request, name).await,
+        Method::POST => fire(request, name).await,
         Method::DELETE => {
-            let trigger = find::<Trigger>(catalog, &request, name)?;
+            let trigger = find::<Trigger>(&request, name)?;
             catalog.delete(&trigger.header.full_name(), trigger.revision).await?;
             Ok(show(catalog, &trigger))
         }
@@ -60,8 +56,8 @@ pub(super) async fn route(
     }
 }
 
-pub(super) fn list(catalog: &Catalog, request: &ApiRequest<'_>) -> Result<Response, ApiError> {
-    let triggers = catalog.list::<Trigger>(&request.caller.name);
+pub(super) fn list(request: &ApiRequest<'_>) -> ApiResult {
+    let triggers = request.catalog().list::<Trigger>(&request.caller.name);
     request.list("triggers", triggers, |it| it.revision, |it| it.header.clone())
 }
 
@@ -74,14 +70,10 @@ fn show(catalog: &Catalog, Trigger { header, parameters, .. }: &Trigger) -> Resp
     response::ok(&Document { header, parameters, limits: NoLimits {}, rules: links.collect() })
 }
 
-async fn put(
-    invoker: &Invoker,
-    mut request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
-    let catalog = &invoker.parts.catalog;
+async fn put(mut request: ApiRequest<'_>, name: &str) -> ApiResult {
+    let catalog = request.catalog();
     let Put { old, header, parameters, .. } =
-        read_put::<Trigger, IgnoredAny>(invoker, &mut request, name).await?;
+        read_put::<Trigger, IgnoredAny>(&mut request, name).await?;
     let feed = header.annotations.get::<String>("feed").unwrap_or_default();
     if header.annotations.raw("feed").is_some() && FullName::resolve(&feed, name).is_err() {
         return Err(ApiError::bad_request("Feed name is not valid."));
@@ -93,17 +85,14 @@ async fn put(
     Ok(show(catalog, &trigger))
 }
 
-async fn fire(
-    invoker: &Arc<Invoker>,
-    request: ApiRequest<'_>,
-    name: &str,
-) -> Result<Response, ApiError> {
+async fn fire(request: ApiRequest<'_>, name: &str) -> ApiResult {
     let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
-    let trigger = find::<Trigger>(&invoker.parts.catalog, &request, name)?;
+    let trigger = find::<Trigger>(&request, name)?;
     let payload = json::object(body, |_| ()).map_err(ApiError::malformed)?;
-    if lineage_in_transaction(invoker, request.handler, &request.caller).await.is_some() {
+    if lineage_in_transaction(request.invoker, request.handler, &request.caller).await.is_some() {
         return Err(InvokeError::from(Refusal::Irrevocable).into());
     }
-    let fired = firing::fire(invoker, Arc::clone(&request.caller), trigger, payload).await?;
+    let fired =
+        firing::fire(request.invoker, Arc::clone(&request.caller), trigger, payload).await?;
     Ok(fired.map_or_else(|| response::empty(StatusCode::NO_CONTENT), accepted))
 }

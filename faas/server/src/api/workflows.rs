@@ -1,7 +1,7 @@
 //! Workflows' tables, and the timelines of their latest runs.
 
 use faas_cluster::message::Request;
-use faas_http::response::{self, Response};
+use faas_http::response;
 use faas_invoke::Invoker;
 use faas_types::activation::ActivationId;
 use faas_workflow::report::{RunReport, TableReport};
@@ -10,7 +10,7 @@ use hyper::{Method, StatusCode};
 use super::activations::{Documents, array, merged};
 use super::cluster::ask_others;
 use super::entities::find_action;
-use super::error::ApiError;
+use super::error::{ApiError, ApiResult};
 use super::request::{ApiRequest, entity_path};
 
 const LISTED_RUNS: usize = 20;
@@ -32,45 +32,36 @@ pub(super) fn own_runs(
 }
 
 async fn runs(
-    invoker: &Invoker,
     request: &ApiRequest<'_>,
     id: Option<ActivationId>,
     name: Option<String>,
     limit: usize,
 ) -> Documents {
     let namespace = request.caller.name.clone();
-    let own = own_runs(invoker, &namespace, id, name.as_deref(), limit);
-    merged(own, ask_others(invoker, &Request::Runs { namespace, id, name, limit }, |_| true).await)
+    let own = own_runs(request.invoker, &namespace, id, name.as_deref(), limit);
+    merged(
+        own,
+        ask_others(request.invoker, &Request::Runs { namespace, id, name, limit }, |_| true).await,
+    )
 }
 
-pub(super) async fn route(
-    invoker: &Invoker,
-    request: &ApiRequest<'_>,
-    path: &[&str],
-) -> Result<Response, ApiError> {
+pub(super) async fn route(request: &ApiRequest<'_>, path: &[&str]) -> ApiResult {
+    let invoker = request.invoker;
     request.must_be(&Method::GET)?;
     match path {
         ["runs"] => {
             let limit = request.query.number("limit")?.unwrap_or(LISTED_RUNS);
-            let runs =
-                runs(invoker, request, None, request.query.text("name").map(Into::into), limit)
-                    .await;
-            Ok(array(runs.into_iter().take(limit)))
+            let name = request.query.text("name").map(Into::into);
+            Ok(array(runs(request, None, name, limit).await.into_iter().take(limit)))
         }
         ["runs", id] => {
-            let mut runs =
-                runs(invoker, request, Some(id.parse().map_err(ApiError::bad_request)?), None, 1)
-                    .await;
-            let gone = || {
-                ApiError::new(
-                    StatusCode::NOT_FOUND,
-                    "It is not one of the latest runs of a workflow.",
-                )
-            };
-            runs.pop().map(|(_, run)| response::json(StatusCode::OK, run)).ok_or_else(gone)
+            let id = id.parse().map_err(ApiError::bad_request)?;
+            let gone = || ApiError::missing("It is not one of the latest runs of a workflow.");
+            let (_, run) = runs(request, Some(id), None, 1).await.pop().ok_or_else(gone)?;
+            Ok(response::json(StatusCode::OK, run))
         }
         ["tables", names @ ..] if matches!(names.len(), 1 | 2) => {
-            let action = find_action(&invoker.parts.catalog, request, &entity_path(names)?)?;
+            let action = find_action(request, &entity_path(names)?)?;
             let workflow = invoker.parts.workflows.of(&action);
             let by_default = workflow.is_ok() && invoker.parts.workflows.settings.speculate;
             Ok(response::ok(&TableReport {

@@ -5,47 +5,35 @@ use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use faas_cluster::ClusterHandle;
-use faas_cluster::membership::{self, Membership};
-use faas_cluster::wire::{Credentials, Lane};
-use faas_storage::peers::{ClusterAccess, Incarnation, Member, Peers, View};
+use faas_cluster::{Cluster, Lane};
+use faas_storage::peers::{Incarnation, Member, Peers, View};
 use faas_storage::stream::Stream;
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, unfold};
 use tokio::net::TcpStream;
 
-struct CachePeers {
-    id: String,
-    membership: Arc<Membership>,
-    credentials: Arc<Credentials>,
-}
+pub(super) struct CachePeers(pub(super) Arc<Cluster>);
 
-pub(super) fn access(cluster: ClusterHandle) -> ClusterAccess {
-    let ClusterHandle { id, membership, credentials, incoming } = cluster;
-    ClusterAccess { peers: Arc::new(CachePeers { id, membership, credentials }), incoming }
-}
-
-fn for_storage(view: &membership::View) -> View {
+fn for_storage(view: &faas_cluster::View) -> View {
     let members = view
         .members
         .iter()
-        .map(|it| Member { incarnation: it.incarnation, address: it.info.address.clone() });
-    View {
-        epoch: view.epoch,
-        members: members.collect(),
-        own: view.own,
-        ring: Arc::clone(&view.ring),
-    }
+        .map(|member| Member {
+            incarnation: member.incarnation,
+            address: member.info.address.clone(),
+        })
+        .collect();
+    View { epoch: view.epoch, members, own: view.own, ring: Arc::clone(&view.ring) }
 }
 
 #[async_trait]
 impl Peers for CachePeers {
     fn cluster_id(&self) -> &str {
-        &self.id
+        &self.0.id
     }
 
     fn views(&self) -> BoxStream<'static, View> {
-        let mut views = self.membership.views.subscribe();
+        let mut views = self.0.membership.views.subscribe();
         views.mark_changed();
         unfold(views, |mut views| async move {
             views.changed().await.ok()?;
@@ -56,18 +44,18 @@ impl Peers for CachePeers {
     }
 
     fn is_valid_as(&self, incarnation: Incarnation) -> bool {
-        self.membership.is_valid_as(incarnation)
+        self.0.membership.is_valid_as(incarnation)
     }
 
     fn request_new_incarnation(&self) {
-        self.membership.reincarnate.notify_one();
+        self.0.membership.reincarnate.notify_one();
     }
 
     async fn dial(&self, address: &str) -> io::Result<Box<dyn Stream>> {
-        Ok(Box::new(self.credentials.dial(address, Lane::Cache).await?))
+        Ok(Box::new(self.0.mesh.credentials.dial(address, Lane::Cache).await?))
     }
 
     async fn admit(&self, socket: TcpStream) -> io::Result<Box<dyn Stream>> {
-        Ok(Box::new(self.credentials.admit(socket).await?))
+        Ok(Box::new(self.0.mesh.credentials.admit(socket).await?))
     }
 }

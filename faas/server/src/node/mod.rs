@@ -5,27 +5,12 @@ mod cache_peers;
 mod member;
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use manx_host::scheduling::CoreError;
-use manx_host::systemd;
-use manx_protocol::cores::{CoreAllocator, CoreRequest};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::runtime::Runtime;
-use tokio::signal::unix::{SignalKind, signal};
-
-pub use self::boost_reports::TENANT_NAME;
-use self::member::ClusterMember;
-pub use crate::api::MachineInfo;
-use crate::api::auth_file::AuthFile;
-use crate::api::{Api, local};
-use crate::environment;
-use crate::reload::{Reloader, Reread};
-use crate::signals::StopSignals;
 use faas_cluster::Cluster;
 use faas_config::Config;
 use faas_config::data_dir::{
@@ -43,6 +28,7 @@ use faas_invoke::metrics::Metrics;
 use faas_invoke::{Invoker, Parts, WithEvaluator, alarms};
 use faas_sandbox::{LaunchError, Launcher};
 use faas_storage::Storage;
+use faas_storage::peers::ClusterAccess;
 use faas_store::catalog::Catalog;
 use faas_store::records::Records;
 use faas_store::sqlite::SqliteStore;
@@ -52,6 +38,22 @@ use faas_types::activation::IdSource;
 use faas_types::namespace::{FIRST_NAMESPACE, Key, Namespace};
 use faas_workflow::compiled::Workflows;
 use faas_workflow::timeline::Timelines;
+use manx_host::scheduling::CoreError;
+use manx_host::systemd;
+use manx_protocol::cores::{CoreAllocator, CoreRequest};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::boost_reports::TENANT_NAME;
+use self::cache_peers::CachePeers;
+use self::member::ClusterMember;
+pub use crate::api::MachineInfo;
+use crate::api::auth_file::AuthFile;
+use crate::api::{Api, local};
+use crate::environment;
+use crate::reload::{Reloader, Reread};
+use crate::signals::StopSignals;
 
 /// One I/O thread keeps about this many cores of no-op handlers busy.
 const CORES_PER_THREAD: usize = 4;
@@ -221,13 +223,14 @@ async fn assemble(
     api_address: SocketAddr,
     tls_port: Option<u16>,
 ) -> Result<Node, NodeError> {
-    let (joining, cluster_handle) = match &config.cluster.etcd {
+    let (joining, cluster_access) = match &config.cluster.etcd {
         Some(urls) => {
             let import_storage = faas_storage::import(&config.storage, data_dir.file(REDIS_FOLDER));
             let opened = Cluster::open(config, urls, data_dir, import_storage).await;
-            let (cluster, listener, cluster_handle) =
+            let (cluster, listener, incoming) =
                 opened.map_err(|error| NodeError::Cluster(error.to_string()))?;
-            (Some((cluster, listener)), Some(cache_peers::access(cluster_handle)))
+            let peers = Arc::new(CachePeers(Arc::clone(&cluster)));
+            (Some((cluster, listener)), Some(ClusterAccess { peers, incoming }))
         }
         None if cluster_copy::is_member(&data_dir.file("")) => {
             return Err(NodeError::MemberAlone(config.server.data_dir.clone()));
@@ -250,7 +253,7 @@ async fn assemble(
     let exposure = Exposure::find(config, launcher.protection().breach().is_none()).await;
     tokio::spawn(Arc::clone(&exposure).keep_probing(Arc::clone(&catalog)));
     let call_keys = Arc::new(CallKeys::default());
-    let storage = Arc::new(Storage::start_in(config, data_dir, cluster_handle)?);
+    let storage = Arc::new(Storage::start_in(config, data_dir, cluster_access)?);
     metrics.include(storage.collectors());
     let profiles = Arc::new(Profiles::new(Arc::clone(&allocator)));
     let archive = Archive::open(Arc::clone(&profiles), data_dir.file(archive::FILE));
@@ -314,7 +317,7 @@ type Stores = (Arc<dyn EntityStore>, Arc<dyn CodeStore>);
 
 fn open_stores(data_dir: &DataDir, cluster: Option<Arc<Cluster>>) -> Result<Stores, StoreError> {
     if let Some(cluster) = cluster {
-        return Ok((cluster.entity_store(), cluster.replica.clone()));
+        return Ok((cluster.clone(), cluster.replica.clone()));
     }
     let store = Arc::new(SqliteStore::open(&data_dir.file(ENTITIES_FILE))?);
     Ok((store.clone(), store))
@@ -353,12 +356,10 @@ async fn check_sandbox(config: &Config, launcher: &Launcher) -> Result<(), NodeE
 }
 
 fn local_address(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
     }
     address
 }

@@ -11,7 +11,7 @@ use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::{HeaderMap, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, ApiResult};
 use crate::api::web::media::Media;
 use crate::api::web::strings::{quoted, text, unquoted};
 
@@ -21,7 +21,7 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 const MAX_ATTRIBUTES: usize = 200;
 
 /// `None` if the request is not an event.
-pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> Result<Option<Bytes>, ApiError> {
+pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> ApiResult<Option<Bytes>> {
     let media = Media::of(headers);
     let event = match &media {
         Some(media) if media.is("application/cloudevents+json") => {
@@ -43,7 +43,7 @@ pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> Result<Option<Bytes>, A
     }
 }
 
-fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> Result<Bytes, ApiError> {
+fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> ApiResult<Bytes> {
     let mut event = BTreeMap::new();
     for (name, value) in headers {
         if let Some(attribute) = name.as_str().strip_prefix(PREFIX) {
@@ -68,7 +68,7 @@ fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> Resul
 }
 
 /// In binary mode. `None` unless the result has a `specversion`. A missing `id` is made up.
-pub(super) fn write(result: &[u8]) -> Result<Option<Response>, ApiError> {
+pub(super) fn write(result: &[u8]) -> ApiResult<Option<Response>> {
     let mut event = json::members(result).unwrap_or_default();
     event.retain(|_, value| value.get() != "null");
     if !event.contains_key("specversion") {

@@ -28,7 +28,7 @@ use tokio::sync::Semaphore;
 use super::context::NAMESPACE_VARIABLE;
 use super::tenancy::Tenancy;
 use crate::api::action_document::resolve_kind;
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, ApiResult};
 
 /// The platform around the proxy sets the real limit.
 const LONGEST_CALL_MS: u32 = 3_600_000;
@@ -128,10 +128,7 @@ impl Runner {
     }
 
     /// Imports the function. If that fails, the outcome says why.
-    pub(super) async fn load(
-        &self,
-        definition: Definition,
-    ) -> Result<(Arc<Deployed>, Outcome), ApiError> {
+    pub(super) async fn load(&self, definition: Definition) -> ApiResult<(Arc<Deployed>, Outcome)> {
         let Definition { name, kind, code, is_binary, main, mut env, annotations } = definition;
         if let Some(namespace) = self.container_env.get(NAMESPACE_VARIABLE) {
             env.entry(NAMESPACE_VARIABLE.into()).or_insert(namespace.clone());
@@ -172,7 +169,7 @@ impl Runner {
         payload: Bytes,
         variables: Bytes,
         deadline_epoch_ms: Option<u64>,
-    ) -> Result<Outcome, ApiError> {
+    ) -> ApiResult<Outcome> {
         let full = |_| InvokeError::Refused(Refusal::Overloaded("max_in_flight_per_action"));
         let _permit = self.in_flight.try_acquire().map_err(full)?;
         let call = Call { variables, ..self.call(function, payload) };

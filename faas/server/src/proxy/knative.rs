@@ -15,8 +15,8 @@ use hyper::{Method, StatusCode};
 
 use super::events;
 use super::function::{Definition, Runner, print_log};
-use crate::api::error::ApiError;
-use crate::api::web::input;
+use crate::api::error::{ApiError, ApiResult};
+use crate::api::web::input::{self, WebCaller};
 use crate::api::web::output::{self, Extension};
 
 const HTTP_FIELDS: [&str; 3] = ["statusCode", "headers", "body"];
@@ -48,23 +48,16 @@ impl Service {
         }
     }
 
-    async fn call(&self, head: &Parts, body: &mut Body) -> Result<Response, ApiError> {
+    async fn call(&self, head: &Parts, body: &mut Body) -> ApiResult {
         if head.method == Method::GET && head.uri.path() == "/healthz" {
             return Ok(response::healthy());
         }
         let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
         let event = events::read(&head.headers, &body)?;
         let is_event = event.is_some();
-        let payload = match event {
-            Some(event) => event,
-            None => input::payload(
-                &self.function,
-                head,
-                head.uri.path(),
-                &input::WebCaller::default(),
-                body,
-            )?,
-        };
+        let from_http =
+            || input::payload(&self.function, head, head.uri.path(), &WebCaller::default(), body);
+        let payload = event.map_or_else(from_http, Ok)?;
         let outcome = self.runner.run(&self.function, payload, Bytes::new(), None).await?;
         if !outcome.logs.is_empty() {
             print_log(&outcome.logs, "");
@@ -72,15 +65,12 @@ impl Service {
         respond(&outcome, is_event).map_err(|error| {
             tracing::warn!("a call failed: {}", error.message.escape_debug());
             // Only a 5xx makes a broker deliver an event again.
-            ApiError::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "There was an error processing your request.",
-            )
+            output::failure(StatusCode::INTERNAL_SERVER_ERROR)
         })
     }
 }
 
-fn respond(outcome: &Outcome, is_event: bool) -> Result<Response, ApiError> {
+fn respond(outcome: &Outcome, is_event: bool) -> ApiResult {
     let result = &outcome.result;
     let error = || json::members(result)?.remove("error").map(|error| error.get().as_bytes());
     // A broker counts a body that is no event as a failure.

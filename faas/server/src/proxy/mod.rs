@@ -11,6 +11,12 @@ mod tenancy;
 use std::sync::Arc;
 use std::time::Duration;
 
+use faas_config::Config;
+use faas_config::data_dir::DataDir;
+use faas_http::server::{HttpService, Server, bind};
+use faas_sandbox::Launcher;
+use faas_storage::Storage;
+use faas_types::pairs::Pairs;
 use manx_protocol::cores::{CoreAllocator, CoreRequest};
 
 pub use self::function::Definition;
@@ -18,12 +24,6 @@ use self::function::Runner;
 use self::tenancy::Tenancy;
 use crate::node::{self, NodeError};
 use crate::signals::StopSignals;
-use faas_config::Config;
-use faas_config::data_dir::DataDir;
-use faas_http::server::{HttpService, Server, bind};
-use faas_sandbox::Launcher;
-use faas_storage::Storage;
-use faas_types::pairs::Pairs;
 
 /// What the proxy serves.
 #[derive(Debug)]

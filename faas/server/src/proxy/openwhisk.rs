@@ -22,7 +22,7 @@ use tokio::sync::{Mutex, OnceCell};
 use super::context::{Fields, NAMESPACE_VARIABLE, Variables, given, text};
 use super::function::{Definition, Runner, namespace_in, print_log};
 use crate::api::action_document::{MAX_PUT_BYTES, decode_base64};
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, ApiResult};
 
 /// OpenWhisk's invoker divides a container's output into activations at this line.
 const END_OF_LOG: &str = "XXX_THE_END_OF_A_WHISK_ACTIVATION_XXX\n";
@@ -90,7 +90,7 @@ impl Container {
         Self { runner, kind, annotations, loading: Mutex::default(), loaded: OnceLock::new() }
     }
 
-    async fn init(&self, body: &mut Body) -> Result<Response, ApiError> {
+    async fn init(&self, body: &mut Body) -> ApiResult {
         let body = body.read("request", MAX_PUT_BYTES).await?;
         let _alone = self.loading.lock().await;
         if self.loaded.get().is_some() {
@@ -117,7 +117,7 @@ impl Container {
         Ok(response::json(StatusCode::OK, r#"{"ok":true}"#))
     }
 
-    fn definition(&self, body: &[u8]) -> Result<Definition, ApiError> {
+    fn definition(&self, body: &[u8]) -> ApiResult<Definition> {
         let Init { value } =
             serde_json::from_slice(json::trim(body)).map_err(ApiError::malformed)?;
         let missing = || ApiError::new(StatusCode::FORBIDDEN, "Missing main/no code to execute.");
@@ -141,7 +141,7 @@ impl Container {
         &self,
         loaded: &'a Loaded,
         call: &Fields<'_>,
-    ) -> Result<&'a Arc<Deployed>, ApiError> {
+    ) -> ApiResult<&'a Arc<Deployed>> {
         let named = given(call, "namespace").filter(|_| self.runner.has_storage()).map(text);
         let Some(namespace) = named.filter(|name| !name.is_empty()) else {
             return Ok(loaded.named_later.get().map_or(&loaded.function, |(_, function)| function));
@@ -164,7 +164,7 @@ impl Container {
         (own == namespace).then_some(function).ok_or_else(refuse)
     }
 
-    async fn run(&self, body: &mut Body) -> Result<Response, ApiError> {
+    async fn run(&self, body: &mut Body) -> ApiResult {
         let body = body.read("request", MAX_RUN_BYTES).await?;
         let unready = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "No action defined yet.");
         let loaded = self.loaded.get().ok_or_else(unready)?;

@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 
 use super::media::Media;
 use super::strings::quoted;
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, ApiResult};
 
 const RESERVED: [&str; 6] =
     ["__ow_method", "__ow_headers", "__ow_path", "__ow_user", "__ow_query", "__ow_body"];
@@ -55,7 +55,7 @@ fn unreadable(part: &str) -> ApiError {
 
 /// The body as a JSON string: text as it is, and the rest in base64. As in OpenWhisk, JSON counts
 /// as binary here.
-fn opaque(media: Option<&Media>, body: &[u8]) -> Result<Box<RawValue>, ApiError> {
+fn opaque(media: Option<&Media>, body: &[u8]) -> ApiResult<Box<RawValue>> {
     Ok(match media.filter(|media| media.is_text() && !media.is("application/json")) {
         Some(media) => quoted(&media.decode(body).ok_or_else(|| unreadable("body"))?),
         None => quoted(&BASE64_STANDARD.encode(body)),
@@ -92,7 +92,7 @@ pub(crate) fn payload(
     path: &str,
     caller: &WebCaller,
     body: Bytes,
-) -> Result<Bytes, ApiError> {
+) -> ApiResult<Bytes> {
     let query = head.uri.query().unwrap_or_default();
     // A compressed body is binary, whatever it would expand to.
     let coding = head.headers.get(CONTENT_ENCODING).and_then(|name| name.to_str().ok());
@@ -132,7 +132,7 @@ pub(crate) fn payload(
 }
 
 /// Checks that no parameter has a reserved name, or overrides one that the action makes final.
-fn allowed(action: &Deployed, parameters: Bytes) -> Result<Bytes, ApiError> {
+fn allowed(action: &Deployed, parameters: Bytes) -> ApiResult<Bytes> {
     let mut refused = None;
     let see_key = |key: &str| {
         if RESERVED.contains(&key) || action.is_final(key) {

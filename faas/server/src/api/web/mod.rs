@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use faas_dispatch::callers::HandlerNumber;
 use faas_http::body::Body;
-use faas_http::response::{self, Response};
+use faas_http::response;
 use faas_http::server::Peer;
 use faas_invoke::{Answer, Invoker, Request};
 use faas_store::catalog::Catalog;
@@ -28,7 +28,7 @@ use self::input::WebCaller;
 use self::output::Extension;
 use super::request::entity_name;
 use super::{auth, invoke};
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, ApiResult};
 
 const MAX_WAIT: Duration = Duration::from_secs(60);
 const METHODS: [Method; 7] = [
@@ -63,7 +63,7 @@ pub(super) async fn serve(
     head: &Parts,
     body: &mut Body,
     peer: &Peer,
-) -> Result<Response, ApiError> {
+) -> ApiResult {
     let catalog = &invoker.parts.catalog;
     if !METHODS.contains(&head.method) {
         return Err(ApiError::wrong_method());
@@ -89,7 +89,7 @@ pub(super) async fn serve(
 }
 
 /// The answer does not show whether a namespace exists, or an action that is not exported.
-fn find_target<'a>(catalog: &Catalog, path: &'a str) -> Result<Target<'a>, ApiError> {
+fn find_target<'a>(catalog: &Catalog, path: &'a str) -> ApiResult<Target<'a>> {
     let end = path.match_indices('/').nth(2).map_or(path.len(), |(index, _)| index);
     let (named, rest) = path.split_at(end);
     let names: Vec<_> = named.split('/').map_while(|part| entity_name(part).ok()).collect();
@@ -111,11 +111,7 @@ fn find_target<'a>(catalog: &Catalog, path: &'a str) -> Result<Target<'a>, ApiEr
 }
 
 /// Applies `require-whisk-auth`. Returns the caller's namespace if that annotation asks for a key.
-fn authorize(
-    catalog: &Catalog,
-    action: &Deployed,
-    head: &Parts,
-) -> Result<Option<String>, ApiError> {
+fn authorize(catalog: &Catalog, action: &Deployed, head: &Parts) -> ApiResult<Option<String>> {
     let annotations = &action.action.annotations;
     let is_admitted = match annotations.raw("require-whisk-auth").map(|value| value.get()) {
         None | Some("false") => true,
@@ -137,7 +133,7 @@ async fn run(
     head: &Parts,
     body: &mut Body,
     peer: &Peer,
-) -> Result<Response, ApiError> {
+) -> ApiResult {
     let catalog = &invoker.parts.catalog;
     let user = authorize(catalog, &action, head)?;
     let has_foreign_key =

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use super::media::Media;
 use super::strings::{text, unquoted};
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, ApiResult};
 
 const HTML: &str = "text/html; charset=UTF-8";
 /// These are the server's. They describe the connection or the message's framing, except that
@@ -58,25 +58,28 @@ fn not_http(problem: impl std::fmt::Display) -> ApiError {
     invalid("message/http", problem)
 }
 
+pub(crate) fn failure(status: StatusCode) -> ApiError {
+    ApiError::new(status, "There was an error processing your request.")
+}
+
 /// An application error's `error` is treated as a result is. Other failures' details stay in the
 /// record, because anyone may call a web action.
-pub(crate) fn response(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
+pub(crate) fn response(outcome: &Outcome, extension: Extension) -> ApiResult {
     let mut response = render(outcome, extension)?;
     response.extensions_mut().insert(FromAction);
     Ok(response)
 }
 
-fn render(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError> {
-    let failed = |status| ApiError::new(status, "There was an error processing your request.");
+fn render(outcome: &Outcome, extension: Extension) -> ApiResult {
     let value = match outcome.status {
         Status::Success => serde_json::from_slice(&outcome.result).ok(),
         Status::ApplicationError => {
             json::members(&outcome.result).and_then(|mut it| it.remove("error"))
         }
         Status::DeveloperError => None,
-        Status::InternalError => return Err(failed(StatusCode::INTERNAL_SERVER_ERROR)),
+        Status::InternalError => return Err(failure(StatusCode::INTERNAL_SERVER_ERROR)),
     };
-    let value: &RawValue = value.ok_or_else(|| failed(StatusCode::BAD_REQUEST))?;
+    let value: &RawValue = value.ok_or_else(|| failure(StatusCode::BAD_REQUEST))?;
     let content = |key| match json::members(value.get().as_bytes()) {
         Some(members) => members.get("body").or(members.get(key)).copied(),
         None => Some(value),
@@ -95,15 +98,14 @@ fn render(outcome: &Outcome, extension: Extension) -> Result<Response, ApiError>
         Extension::Svg => markup("svg", "image/svg+xml")?,
         Extension::Text => {
             let message = "Response does not include requested property.";
-            let found =
-                content("text").ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message));
+            let found = content("text").ok_or_else(|| ApiError::missing(message));
             ("text/plain; charset=UTF-8", text(found?))
         }
     };
     Ok(response::typed(StatusCode::OK, HeaderValue::from_static(media), body))
 }
 
-fn http(result: &RawValue) -> Result<Response, ApiError> {
+fn http(result: &RawValue) -> ApiResult {
     let members = json::members(result.get().as_bytes());
     let members = members.ok_or_else(|| not_http("it is not an object"))?;
     let field = |key: &str| members.get(key).copied().filter(|value| value.get() != "null");
@@ -122,7 +124,7 @@ fn http(result: &RawValue) -> Result<Response, ApiError> {
     Ok(response)
 }
 
-fn headers(object: &RawValue) -> Result<HeaderMap, ApiError> {
+fn headers(object: &RawValue) -> ApiResult<HeaderMap> {
     let members = json::members(object.get().as_bytes());
     let mut headers = HeaderMap::new();
     for (key, values) in members.ok_or_else(|| not_http("its headers are not an object"))? {
@@ -142,7 +144,7 @@ fn headers(object: &RawValue) -> Result<HeaderMap, ApiError> {
 }
 
 /// Also sets the content type, if the action did not.
-fn encode(body: &RawValue, headers: &mut HeaderMap) -> Result<Bytes, ApiError> {
+fn encode(body: &RawValue, headers: &mut HeaderMap) -> ApiResult<Bytes> {
     let string = unquoted(body);
     let default = if string.is_some() { HTML } else { "application/json" };
     let declared = headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(default));
