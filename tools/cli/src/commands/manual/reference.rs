@@ -1,6 +1,6 @@
 //! The reference pages that are generated from the code, so that they cannot fall behind it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{fs, io};
 
@@ -15,8 +15,12 @@ const NOTICE: &str = "<!-- `make docs` generates this page from doc comments. Ed
 const COMMANDS: &str = "# Commands
 
 Every command also has `--help` and a man page. [Another page](client.md) has the rules that
-several commands share.
+several commands share. A flag that follows the words \"Shared flags\" is described once, in
+[the table at the end](#shared-flags).
 ";
+
+/// A flag that has one meaning in this many commands is described once.
+const LEAST_SHARED_USES: usize = 3;
 
 const CONFIGURATION: &str = "# Configuration
 
@@ -80,49 +84,106 @@ fn sections(parent: &Setting, prefix: &str) -> String {
     text
 }
 
-fn commands(mut manx: Command) -> String {
-    manx.build();
-    let mut page = format!("{NOTICE}\n\n{COMMANDS}");
-    // Flags under a heading, such as "Connection", are common to many commands. They appear once.
-    let mut groups = BTreeMap::new();
-    for command in subcommands(&manx) {
-        page += &format!("\n## manx {}\n\n{}.", command.get_name(), about(command));
-        let mut own_groups = BTreeMap::<_, String>::new();
-        for argument in arguments(command) {
+/// A command at any depth, with the arguments that it does not inherit.
+struct Entry<'a> {
+    /// The words that follow the top-level command's name, each with a space after it.
+    words: String,
+    command: &'a Command,
+    arguments: Vec<&'a Arg>,
+}
+
+/// The row of each shared flag, by its long name.
+type SharedFlags<'a> = BTreeMap<&'a str, String>;
+
+impl Entry<'_> {
+    /// A sentence about the command, and the rows that describe the arguments of its own.
+    fn describe(&self, shared: &SharedFlags<'_>) -> (String, String) {
+        let (mut groups, mut names, mut rows) = (BTreeSet::new(), Vec::new(), String::new());
+        for argument in &self.arguments {
+            let (name, row) = (argument.get_long().unwrap_or_default(), argument_row(argument));
+            // A subcommand's usage already names its operands.
+            let is_in_usage = argument.is_positional() && !self.words.is_empty();
             if let Some(heading) = argument.get_help_heading() {
-                *own_groups.entry(heading.to_lowercase()).or_default() += &argument_row(argument);
+                groups.insert(heading.to_lowercase());
+            } else if shared.get(name) == Some(&row) {
+                names.push(format!("`--{name}`"));
+            } else if !is_in_usage || argument.get_help().is_some() {
+                rows += &row;
             }
         }
-        for group in own_groups.keys() {
-            page += &format!(" It takes [the {group} flags](#flags-for-{group}).");
+        let mut summary = format!("{}.", self.command.get_about().cloned().unwrap_or_default());
+        for group in groups {
+            summary += &format!(" It takes [the {group} flags](#flags-for-{group}).");
         }
-        groups.append(&mut own_groups);
-        page += &format!("\n\n| Usage | Meaning |\n|---|---|\n{}", command_rows(command, ""));
+        if !names.is_empty() {
+            summary += &format!(" Shared flags: {}.", names.join(", "));
+        }
+        (summary, rows)
     }
-    for (group, rows) in groups {
-        page += &format!("\n## Flags for {group}\n\n| Flag | Meaning |\n|---|---|\n{rows}");
+}
+
+fn commands(mut manx: Command) -> String {
+    manx.build();
+    let sections = Vec::from_iter(subcommands(&manx).map(|it| entries(it, &manx, String::new())));
+    let all_arguments = || sections.iter().flatten().flat_map(|it| it.arguments.iter().copied());
+    let shared = shared_flags(all_arguments());
+    let mut page = format!("{NOTICE}\n\n{COMMANDS}");
+    page.extend(sections.iter().map(|entries| section(entries, &shared)));
+    // Flags under a heading, such as "Connection", always come together.
+    let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+    for argument in all_arguments() {
+        if let Some(heading) = argument.get_help_heading() {
+            let title = format!("Flags for {}", heading.to_lowercase());
+            groups.entry(title).or_default().insert(argument_row(argument));
+        }
+    }
+    let groups = groups.into_iter().map(|(title, rows)| (title, String::from_iter(rows)));
+    for (title, rows) in groups.chain([("Shared flags".into(), shared.into_values().collect())]) {
+        page += &format!("\n## {title}\n\n| Flag | Meaning |\n|---|---|\n{rows}");
     }
     page
 }
 
-/// The command's own arguments, and then each subcommand followed by its arguments.
-fn command_rows(command: &Command, parents: &str) -> String {
-    let is_listed_elsewhere = |argument: &Arg| {
-        // A subcommand inherits the global flags, and its own row names its operands.
-        let is_bare_operand = argument.is_positional() && argument.get_help().is_none();
-        let is_in_parent = !parents.is_empty() && (argument.is_global_set() || is_bare_operand);
-        is_in_parent || argument.get_help_heading().is_some()
-    };
-    let own = arguments(command).filter(|argument| !is_listed_elsewhere(argument));
-    let mut rows: String = own.map(argument_row).collect();
+/// The command, and then its subcommands.
+fn entries<'a>(command: &'a Command, parent: &Command, words: String) -> Vec<Entry<'a>> {
+    let is_inherited = |own: &Arg| own.is_global_set() && arguments(parent).any(|it| it == own);
+    let arguments = arguments(command).filter(|it| !is_inherited(it)).collect();
+    let mut all = vec![Entry { words: words.clone(), command, arguments }];
     for subcommand in subcommands(command) {
-        let name = format!("{parents}{} ", subcommand.get_name());
-        let operands: Vec<_> = subcommand.get_positionals().map(Arg::to_string).collect();
-        let usage = format!("{name}{}", operands.join(" "));
-        rows += &row(&[&format!("**`{}`**", usage.trim_end()), &about(subcommand)]);
-        rows += &command_rows(subcommand, &name);
+        all.extend(entries(subcommand, command, format!("{words}{} ", subcommand.get_name())));
     }
-    rows
+    all
+}
+
+/// If a name has several meanings, only the commonest is shared.
+fn shared_flags<'a>(arguments: impl Iterator<Item = &'a Arg>) -> SharedFlags<'a> {
+    let mut uses = BTreeMap::<_, usize>::new();
+    for argument in arguments.filter(|it| it.get_help_heading().is_none()) {
+        if let Some(name) = argument.get_long() {
+            *uses.entry((name, argument_row(argument))).or_default() += 1;
+        }
+    }
+    let mut common = Vec::from_iter(uses.into_iter().filter(|it| it.1 >= LEAST_SHARED_USES));
+    common.sort_by_key(|&(_, count)| count);
+    common.into_iter().map(|(flag, _)| flag).collect()
+}
+
+fn section(entries: &[Entry<'_>], shared: &SharedFlags<'_>) -> String {
+    let (summary, mut table) = entries[0].describe(shared);
+    let mut rows_above = String::new();
+    for entry in &entries[1..] {
+        let operands = Vec::from_iter(entry.command.get_positionals().map(Arg::to_string));
+        let usage = format!("**`{}`**", (entry.words.clone() + &operands.join(" ")).trim_end());
+        let (summary, rows) = entry.describe(shared);
+        if !rows.is_empty() && rows == rows_above {
+            table += &row(&[&usage, &format!("{summary} It also takes the arguments just above.")]);
+        } else {
+            table += &(row(&[&usage, &summary]) + &rows);
+        }
+        rows_above = rows;
+    }
+    let header = if table.is_empty() { "" } else { "\n| Usage | Meaning |\n|---|---|\n" };
+    format!("\n## manx {}\n\n{summary}\n{header}{table}", entries[0].command.get_name())
 }
 
 fn argument_row(argument: &Arg) -> String {
@@ -134,15 +195,14 @@ fn argument_row(argument: &Arg) -> String {
         }
     };
     if argument.get_action().takes_values() {
-        let choices = argument.get_possible_values();
+        let mut choices = argument.get_possible_values();
+        choices.retain(|_| !argument.is_hide_possible_values_set());
         note("one of", choices.iter().map(|it| it.get_name().to_owned()).collect());
         let defaults = argument.get_default_values();
         note("default", defaults.iter().map(|it| it.to_string_lossy().into()).collect());
     }
-    note(
-        "env",
-        argument.get_env().iter().map(|it| format!("`{}`", it.to_string_lossy())).collect(),
-    );
+    let variable = argument.get_env().map(|it| format!("`{}`", it.to_string_lossy()));
+    note("env", Vec::from_iter(variable));
     row(&[&format!("`{short}{argument}`"), meaning.trim_start()])
 }
 
@@ -152,10 +212,6 @@ fn subcommands(command: &Command) -> impl Iterator<Item = &Command> {
 
 fn arguments(command: &Command) -> impl Iterator<Item = &Arg> {
     command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help")
-}
-
-fn about(command: &Command) -> String {
-    command.get_about().map(ToString::to_string).unwrap_or_default()
 }
 
 fn row(cells: &[&str]) -> String {
