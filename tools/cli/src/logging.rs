@@ -25,7 +25,7 @@ fn choice<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
 }
 
 /// Reports the error that ends the program.
-pub fn last_words(error: &anyhow::Error) {
+pub fn report_fatal(error: &anyhow::Error) {
     if IS_JSON.load(Relaxed) {
         tracing::error!("{error:#}");
     } else {

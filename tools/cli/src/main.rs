@@ -160,11 +160,8 @@ fn main() -> ExitCode {
     };
     let Err(error) = ended else { return ExitCode::SUCCESS };
     // A reader such as `head` closing the pipe is not worth a message.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
-    {
-        logging::last_words(&error);
+    if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+        logging::report_fatal(&error);
     }
     ExitCode::FAILURE
 }

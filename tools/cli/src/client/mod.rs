@@ -74,7 +74,7 @@ impl Client {
     }
 
     /// Waits for any answer, however long it takes.
-    pub fn patient(self) -> Self {
+    pub fn without_timeout(self) -> Self {
         Self { timeout: None, ..self }
     }
 

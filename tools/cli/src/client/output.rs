@@ -10,6 +10,14 @@ pub fn json(text: &str) -> anyhow::Result<()> {
     line(indent(text))
 }
 
+/// An entity or a record, after a line that names it unless only JSON is wanted.
+pub fn fetched(noun: &str, name: &str, body: &str, only_json: bool) -> anyhow::Result<()> {
+    if !only_json {
+        line(format_args!("ok: got {noun} {name}"))?;
+    }
+    json(body)
+}
+
 /// A report, as JSON or as lines of text.
 pub fn either(
     as_json: bool,

@@ -17,14 +17,8 @@ pub struct Target {
     #[arg(long, global = true, env = "MANX_APIHOST", value_name = "URL")]
     apihost: Option<String>,
     /// A namespace's key
-    #[arg(
-        long,
-        short = 'u',
-        global = true,
-        env = "MANX_AUTH",
-        hide_env_values = true,
-        value_name = "KEY"
-    )]
+    #[arg(long, short = 'u', global = true, value_name = "KEY")]
+    #[arg(env = "MANX_AUTH", hide_env_values = true)]
     auth: Option<String>,
     /// Take the address and the key from this server's data folder
     #[arg(long, global = true, env = "MANX_DATA_DIR", value_name = "DIR")]

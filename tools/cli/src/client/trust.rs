@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
+use faas_types::json;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, TlsProvider, parse_pem};
 
 #[derive(Debug, Default, clap::Args)]
@@ -31,16 +32,12 @@ impl Trust {
         };
         let text =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let roots =
-            Vec::from_iter(parse_pem(faas_types::json::trim(&text)).filter_map(
-                |item| match item {
-                    Ok(PemItem::Certificate(certificate)) => Some(certificate),
-                    _ => None,
-                },
-            ));
-        if roots.is_empty() {
-            bail!("{} holds no certificate in PEM", path.display());
-        }
+        let certificate = |item| match item {
+            Ok(PemItem::Certificate(certificate)) => Some(certificate),
+            _ => None,
+        };
+        let roots = Vec::from_iter(parse_pem(json::trim(&text)).filter_map(certificate));
+        ensure!(!roots.is_empty(), "{} holds no certificate in PEM", path.display());
         Ok(roots)
     }
 }

@@ -1,6 +1,6 @@
 //! `manx action`
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use faas_types::name::OWN_NAMESPACE;
 use faas_types::package::NO_PACKAGE;
 use ureq::http::Method;
@@ -85,10 +85,7 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
             if url {
                 return output::line(web_url(&actions.client, &name)?);
             }
-            if !json {
-                output::line(format_args!("ok: got action {name}"))?;
-            }
-            output::json(&reply.body)
+            output::fetched("action", &name, &reply.body, json)
         }
         Command::Delete { name } => actions.delete(&name, ""),
         Command::List { package, paging } => {
@@ -135,8 +132,6 @@ fn invoke(actions: &Collection, invocation: &Invocation) -> Result<()> {
     if waits || *json {
         output::json(&reply.body)?;
     }
-    if has_failed {
-        bail!("{name} failed; see `manx activation logs {id}`");
-    }
+    ensure!(!has_failed, "{name} failed; see `manx activation logs {id}`");
     Ok(())
 }

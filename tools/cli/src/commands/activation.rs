@@ -116,12 +116,8 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
     match command {
         Command::List { action, paging, since, upto, full } => {
             let bound = |time: Option<u64>| time.map(|time| time.to_string()).unwrap_or_default();
-            let query = format!(
-                "{}&docs={full}&since={}&upto={}",
-                paging.query(),
-                bound(since),
-                bound(upto)
-            );
+            let (since, upto) = (bound(since), bound(upto));
+            let query = format!("{}&docs={full}&since={since}&upto={upto}", paging.query());
             let reply = list(&client, action.as_deref(), &query)?;
             if paging.json || full {
                 output::json(&reply.body)
@@ -131,11 +127,7 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
         }
         Command::Get { which, json } => {
             let id = which.resolve(&client)?;
-            let reply = fetch(&client, &id, "")?;
-            if !json {
-                output::line(format_args!("ok: got activation {id}"))?;
-            }
-            output::json(&reply.body)
+            output::fetched("activation", &id, &fetch(&client, &id, "")?.body, json)
         }
         Command::Logs { which, strip, json } => {
             let reply = fetch(&client, &which.resolve(&client)?, "/logs")?;

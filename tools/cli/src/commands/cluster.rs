@@ -58,14 +58,10 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
         }
         Command::Drain { node, undo, timeout } => {
             let client = target.connect()?;
-            let (method, path) = (
-                if undo { Method::DELETE } else { Method::PUT },
-                format!("{ROOT}/nodes/{}/draining", escape(&node)),
-            );
-            client
-                .send(method, &path, "")?
-                .checked()
-                .with_context(|| format!("cannot reach {node}"))?;
+            let method = if undo { Method::DELETE } else { Method::PUT };
+            let path = format!("{ROOT}/nodes/{}/draining", escape(&node));
+            let reply = client.send(method, &path, "")?;
+            reply.checked().with_context(|| format!("cannot reach {node}"))?;
             if undo {
                 return output::line(format_args!("ok: {node} takes work again"));
             }
@@ -136,17 +132,13 @@ fn row(node: &NodeStatus) -> Vec<String> {
             it.loaded_actions.to_string(),
         ]
     });
-    [node.name.clone(), state.into(), node.address.clone(), node.release.clone()]
-        .into_iter()
-        .chain(figures)
-        .collect()
+    let identity = [node.name.clone(), state.into(), node.address.clone(), node.release.clone()];
+    [identity, figures].concat()
 }
 
 fn lines(status: &Status) -> Vec<String> {
-    let headline = format!(
-        "The cluster {} at epoch {}, as {} sees it.",
-        status.name, status.epoch, status.seen_from
-    );
+    let Status { name, epoch, seen_from, .. } = status;
+    let headline = format!("The cluster {name} at epoch {epoch}, as {seen_from} sees it.");
     let header = ["NODE", "STATE", "ADDRESS", "RELEASE", "CORES", "LOAD", "IN FLIGHT", "ACTIONS"];
     [vec![headline, String::new()], align(&header, status.nodes.iter().map(row))].concat()
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use faas_config::Config;
 use faas_server::check;
 use manx_agent::daemon;
@@ -28,7 +28,7 @@ pub enum Command {
     },
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Verdict {
     problems: Vec<String>,
     notes: Vec<String>,
@@ -58,8 +58,6 @@ pub fn run(Command::Check { file, config, json, sysroot }: Command) -> Result<()
         let fine = verdict.problems.is_empty().then(|| format!("ok: {}", file.display()));
         notes.chain(fine).collect()
     })?;
-    if !verdict.problems.is_empty() {
-        bail!("{}", verdict.problems.join("\nerror: "));
-    }
+    ensure!(verdict.problems.is_empty(), "{}", verdict.problems.join("\nerror: "));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `manx doctor`
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use faas_config::Config;
@@ -7,7 +8,7 @@ use faas_invoke::exposure::{self, Finding};
 use faas_storage::Durability;
 use manx_host::doctor::Diagnosis;
 
-use super::serve::etcd_urls;
+use super::secret_url;
 use crate::client::output;
 
 #[derive(Debug, clap::Args)]
@@ -39,41 +40,37 @@ struct Report<'a> {
     services: &'a [Finding],
 }
 
+/// A subject's state and the reason for it, and then the fix if there is one.
+fn verdict(subject: &str, state: impl Display, reason: &str, fix: &str) -> Vec<String> {
+    let mut lines = vec![format!("{subject:<11}{state:<10}{reason}")];
+    lines.extend((!fix.is_empty()).then(|| detail("fix", fix)));
+    lines
+}
+
+fn detail(label: &str, text: &str) -> String {
+    format!("{:11}{label:<10}{text}", "")
+}
+
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let diagnosis = Diagnosis::of(&options.sysroot);
     let mut config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    config.storage.redis = super::redis_url(options.redis.as_deref())?.or(config.storage.redis);
-    config.cluster.etcd = etcd_urls(options.etcd.as_deref())?.or(config.cluster.etcd);
+    config.storage.redis = secret_url(options.redis.as_deref())?.or(config.storage.redis);
+    config.cluster.etcd = secret_url(options.etcd.as_deref())?.or(config.cluster.etcd);
     let storage = config.storage.redis.as_ref().map(Durability::of);
     let services = exposure::examine(&config)?;
     let report = Report { machine: &diagnosis, storage: storage.as_ref(), services: &services };
     output::either(options.json, &report, || {
         let mut lines = Vec::new();
         for (name, finding) in diagnosis.findings() {
-            lines.push(format!("{name:<11}{:<10}{}", finding.tier, finding.reason));
-            lines.extend(
-                (!finding.fix.is_empty()).then(|| format!("{:11}{:<10}{}", "", "fix", finding.fix)),
-            );
-            lines.extend(
-                finding
-                    .warnings
-                    .iter()
-                    .map(|warning| format!("{:11}{:<10}{warning}", "", "warning")),
-            );
-            lines.extend(
-                finding
-                    .scenario
-                    .iter()
-                    .map(|command| format!("{:11}{:<10}{command}", "", "simulate")),
-            );
+            lines.extend(verdict(name, finding.tier, &finding.reason, &finding.fix));
+            lines.extend(finding.warnings.iter().map(|warning| detail("warning", warning)));
+            lines.extend(finding.scenario.iter().map(|command| detail("simulate", command)));
         }
         if let Some(Durability { persistence, reason, fix }) = &storage {
-            lines.push(format!("{:<11}{persistence:<10}{reason}", "storage"));
-            lines.extend((!fix.is_empty()).then(|| format!("{:11}{:<10}{fix}", "", "fix")));
+            lines.extend(verdict("storage", persistence, reason, fix));
         }
         for Finding { service, access, reason, fix } in &services {
-            lines.push(format!("{service:<11}{:<10}{reason}", access.name()));
-            lines.extend((!fix.is_empty()).then(|| format!("{:11}{:<10}{fix}", "", "fix")));
+            lines.extend(verdict(service, access.name(), reason, fix));
         }
         lines
     })

@@ -13,20 +13,14 @@ pub(super) struct Draft {
 impl Draft {
     pub(super) fn new(path: &Path) -> Result<Self> {
         let path = std::path::absolute(path)?;
-        let output = AtomicFile::create(&path, 0o666);
-        Ok(Self {
-            output: output.with_context(|| format!("cannot write {}", path.display()))?,
-            path,
-        })
+        let output = AtomicFile::create(&path, 0o666)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { output, path })
     }
 
     pub(super) fn keep_text(self, text: &str) -> Result<()> {
         self.output
             .commit(text.as_bytes())
             .with_context(|| format!("cannot write {}", self.path.display()))
-    }
-
-    pub(super) fn keep(self) -> Result<()> {
-        self.keep_text("")
     }
 }

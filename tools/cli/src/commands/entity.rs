@@ -168,10 +168,7 @@ impl Collection {
     pub fn get(&self, Get { name, json }: &Get) -> Result<()> {
         let reply = self.client.get(&self.path(name));
         let reply = reply.with_context(|| format!("cannot get {} {name}", self.noun))?;
-        if !json {
-            output::line(format_args!("ok: got {} {name}", self.noun))?;
-        }
-        output::json(&reply.body)
+        output::fetched(self.noun, name, &reply.body, *json)
     }
 
     /// `folder` ends in a slash, or is empty.

@@ -54,8 +54,8 @@ struct Listed {
 }
 
 #[derive(Deserialize)]
-struct Created {
-    key: String,
+pub(super) struct Created {
+    pub(super) key: String,
 }
 
 impl Owner {

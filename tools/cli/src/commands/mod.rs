@@ -38,14 +38,14 @@ pub mod warming;
 pub mod workflow;
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
-use faas_config::redis_url::{RedisUrl, UrlError};
 use indicatif::{ProgressBar, ProgressStyle};
 
 const SYSTEM_CONFIG: &str = "/etc/manx/manx.toml";
 
-/// Not parsed by clap, whose errors would print the password.
-fn redis_url(flag: Option<&str>) -> Result<Option<RedisUrl>, UrlError> {
+/// Redis's or etcd's. It is not parsed by clap, whose errors would print the password.
+fn secret_url<T: FromStr>(flag: Option<&str>) -> Result<Option<T>, T::Err> {
     flag.filter(|url| !url.is_empty()).map(str::parse).transpose()
 }
 

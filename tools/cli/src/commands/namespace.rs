@@ -1,9 +1,9 @@
 //! `manx namespace`
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
 use ureq::http::Method;
 
+use super::key::Created;
 use crate::client::{Target, escape, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -16,11 +16,6 @@ pub enum Command {
     },
     /// Create a namespace and print its key (needs the first namespace's key)
     Create { name: String },
-}
-
-#[derive(Deserialize)]
-struct Created {
-    key: String,
 }
 
 pub fn run(command: Command, target: &Target) -> Result<()> {
@@ -36,10 +31,9 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
             }
         }
         Command::Create { name } => {
-            let reply =
-                client.send(Method::PUT, &format!("/manx/v1/namespaces/{}", escape(&name)), "")?;
-            let reply =
-                reply.checked().with_context(|| format!("cannot create namespace {name}"))?;
+            let path = format!("/manx/v1/namespaces/{}", escape(&name));
+            let reply = client.send(Method::PUT, &path, "")?.checked();
+            let reply = reply.with_context(|| format!("cannot create namespace {name}"))?;
             output::line(reply.parse::<Created>()?.key)
         }
     }

@@ -1,6 +1,5 @@
 //! `manx power`
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -14,7 +13,7 @@ use ureq::http::Method;
 use super::boost;
 use super::draft::Draft;
 use super::status::{self, Address};
-use super::tables::{NOTHING, or_nothing, table};
+use super::tables::{NOTHING, notes, or_nothing, paragraphs, table};
 use crate::client::{Target, output};
 
 const HISTORY: &str = "/manx/v1/power/history";
@@ -84,20 +83,12 @@ fn machine_parts(power: &PowerStatus) -> [Vec<String>; 4] {
     });
     let workloads = power.workloads.iter().map(|it| cells(&it.name, it.account));
     let rest = [cells("(other work)", power.other), cells("(idle)", power.idle)];
+    let watts = number(power.total.watts);
     [
-        vec![
-            format!(
-                "{} W, {source}. Every share of that is an estimate.",
-                number(power.total.watts)
-            ),
-            control,
-        ],
-        table(
-            &["ZONE", "WATTS", "JOULES", "LIMIT", ""],
-            power.zones.iter().map(zone_row).collect(),
-        ),
-        table(&["POOL", "WATTS", "JOULES", "CORES", "BOOSTED"], pools.collect()),
-        table(&["WORKLOAD", "WATTS", "JOULES"], workloads.chain(rest).collect()),
+        vec![format!("{watts} W, {source}. Every share of that is an estimate."), control],
+        table(&["ZONE", "WATTS", "JOULES", "LIMIT", ""], power.zones.iter().map(zone_row)),
+        table(&["POOL", "WATTS", "JOULES", "CORES", "BOOSTED"], pools),
+        table(&["WORKLOAD", "WATTS", "JOULES"], workloads.chain(rest)),
     ]
 }
 
@@ -121,20 +112,15 @@ fn action_row(action: &ActionPower) -> Vec<String> {
 
 fn text(report: &PowerReport) -> Vec<String> {
     let header = ["ACTION", "mJ A CALL", "TARGET", "MET", "BEST", "MOSTLY AT", "PREDICTED BY"];
-    let actions = table(&header, report.actions.iter().map(action_row).collect());
+    let actions = table(&header, report.actions.iter().map(action_row));
     let unreachable = report.actions.iter().filter(|it| it.is_unreachable).map(|action| {
-        let best = number(action.best_ms.unwrap_or_default());
-        format!(
-            "{} runs at full speed and cannot meet its target; the best is {best} ms",
-            action.name
-        )
+        let (name, best) = (&action.name, number(action.best_ms.unwrap_or_default()));
+        format!("{name} runs at full speed and cannot meet its target; the best is {best} ms")
     });
-    let notes = report.machine.iter().flat_map(|power| power.notes.clone()).chain(unreachable);
+    let remarks = report.machine.iter().flat_map(|power| power.notes.clone()).chain(unreachable);
     let parts = report.machine.iter().flat_map(machine_parts);
-    let boosts = report.machine.iter().flat_map(|power| &power.boost).flat_map(boost::show::parts);
-    let parts =
-        parts.chain(boosts).chain([actions, notes.map(|note| format!("note: {note}")).collect()]);
-    let lines = Vec::from_iter(parts.filter(|part| !part.is_empty())).join(&String::new());
+    let boosts = report.machine.iter().flat_map(|power| &power.boost).map(boost::show::lines);
+    let lines = paragraphs(parts.chain(boosts).chain([actions, notes(remarks)]));
     if lines.is_empty() { vec!["No action has run or has a target.".into()] } else { lines }
 }
 
@@ -162,18 +148,14 @@ pub fn run(options: &Options) -> Result<()> {
             output::either(options.json, &report, || text(&report))
         }
         Some(Command::Export { file }) => {
-            let mut draft = Draft::new(file)?;
-            draft.output.file.write_all(options.target.connect()?.get(HISTORY)?.body.as_bytes())?;
-            draft.keep()
+            Draft::new(file)?.keep_text(&options.target.connect()?.get(HISTORY)?.body)
         }
         Some(Command::Import { file }) => {
             let text = std::fs::read_to_string(file)
                 .with_context(|| format!("cannot read {}", file.display()))?;
             let reply = options.target.connect()?.send(Method::POST, HISTORY, &text)?.checked()?;
-            output::line(format_args!(
-                "Learnt of {} functions.",
-                reply.parse::<Imported>()?.functions
-            ))
+            let Imported { functions } = reply.parse()?;
+            output::line(format_args!("Learnt of {functions} functions."))
         }
     }
 }

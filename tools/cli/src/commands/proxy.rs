@@ -120,15 +120,8 @@ pub fn run(options: Options) -> Result<()> {
             let (name, code) = (path.display().to_string(), read_code(&path)?);
             let (kind, main, env) = (options.kind, options.main, Default::default());
             let is_binary = is_binary(&name, &code);
-            Role::Knative(Definition {
-                name,
-                kind,
-                code: code.into(),
-                is_binary,
-                main,
-                env,
-                annotations,
-            })
+            let code = code.into();
+            Role::Knative(Definition { name, kind, code, is_binary, main, env, annotations })
         }
     };
     // OpenWhisk would put this program's own lines in the action's log.

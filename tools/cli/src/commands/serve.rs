@@ -10,11 +10,11 @@ use faas_server::node::{self, Dependencies, MachineInfo, NodeError, TENANT_NAME}
 use manx_agent::daemon::{self, Agent, AgentError};
 use manx_agent::journal::{Journal, JournalError};
 use manx_agent::recovery;
-use manx_etcd::{BadEtcdUrl, EtcdUrls};
 use manx_protocol::client::{Client, SOCKET_FILE, system_socket};
 use manx_protocol::cores::AgentAllocator;
 
 use super::agent::{loader, start};
+use super::secret_url;
 use crate::logging;
 
 #[derive(Debug, clap::Args)]
@@ -67,11 +67,6 @@ pub(super) fn resolve(address: &str) -> Result<SocketAddr, String> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| problem(&"no such host"))
 }
 
-/// Not parsed by clap, whose errors would print a password.
-pub(super) fn etcd_urls(flag: Option<&str>) -> Result<Option<EtcdUrls>, BadEtcdUrl> {
-    flag.filter(|urls| !urls.is_empty()).map(str::parse).transpose()
-}
-
 // The flags that `manx proxy` has too.
 #[derive(Debug, clap::Args)]
 pub(super) struct Settings {
@@ -87,7 +82,7 @@ impl Settings {
     pub(super) fn read(&self, redis: Option<&str>) -> anyhow::Result<Config> {
         let mut config = self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
         config.functions.python = self.python.clone().unwrap_or(config.functions.python);
-        config.storage.redis = super::redis_url(redis)?.or(config.storage.redis);
+        config.storage.redis = secret_url(redis)?.or(config.storage.redis);
         Ok(config)
     }
 }
@@ -103,7 +98,7 @@ impl Options {
         server.tls_certificate = self.tls_cert.clone().or(server.tls_certificate.take());
         server.tls_key = self.tls_key.clone().or(server.tls_key.take());
         let cluster = &mut config.cluster;
-        cluster.etcd = etcd_urls(self.etcd.as_deref())?.or(cluster.etcd.take());
+        cluster.etcd = secret_url(self.etcd.as_deref())?.or(cluster.etcd.take());
         cluster.listen = self.peer_listen.or(cluster.listen);
         cluster.advertise = self.advertise.clone().or(cluster.advertise.take());
         cluster.imports = self.import;

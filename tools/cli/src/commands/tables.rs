@@ -1,4 +1,6 @@
-//! Lays the agent's status out as text.
+//! Tables and paragraphs of text, and the agent's status in that form.
+
+use std::fmt::Display;
 
 use manx_agent::daemon::DryRun;
 use manx_protocol::messages::{CoreStatus, Role, Status, WorkloadStatus};
@@ -17,10 +19,14 @@ fn role_name(role: Role) -> &'static str {
     }
 }
 
+/// The header, and then the rows.
+pub(super) fn headed(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<Vec<String>> {
+    [header.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect()
+}
+
 /// Pads each column to its widest cell.
 pub(super) fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
-    let rows: Vec<_> =
-        [header.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect();
+    let rows = headed(header, rows);
     let width = |column: usize| {
         rows.iter().filter_map(|row: &Vec<String>| Some(row.get(column)?.chars().count())).max()
     };
@@ -31,8 +37,18 @@ pub(super) fn align(header: &[&str], rows: impl Iterator<Item = Vec<String>>) ->
 }
 
 /// With no rows, there is no header either.
-pub(super) fn table(header: &[&str], rows: Vec<Vec<String>>) -> Vec<String> {
-    if rows.is_empty() { Vec::new() } else { align(header, rows.into_iter()) }
+pub(super) fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let lines = align(header, rows);
+    if lines.len() == 1 { Vec::new() } else { lines }
+}
+
+/// Joins the parts that are not empty, with a blank line between them.
+pub(super) fn paragraphs(parts: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&String::new())
+}
+
+pub(super) fn notes(texts: impl IntoIterator<Item = impl Display>) -> Vec<String> {
+    texts.into_iter().map(|text| format!("note: {text}")).collect()
 }
 
 pub(super) fn or_nothing(text: String) -> String {
@@ -49,13 +65,8 @@ fn workload_row(workload: &WorkloadStatus) -> Vec<String> {
         vcpus => format!("{} ({vcpus} vCPU)", workload.threads),
     };
     let cpu = format!("{:.0}%", workload.cpu_percent);
-    let mut row = vec![
-        workload.name.clone(),
-        role_name(workload.role).into(),
-        size,
-        workload.cores.to_string(),
-        cpu,
-    ];
+    let role = role_name(workload.role).into();
+    let mut row = vec![workload.name.clone(), role, size, workload.cores.to_string(), cpu];
     if let Some(lending) = &workload.lending {
         let guard = match lending.guard_level {
             0 => "relaxed".into(),
@@ -63,24 +74,16 @@ fn workload_row(workload: &WorkloadStatus) -> Vec<String> {
             level => format!("step {level}"),
         };
         let threshold = micros(Some(lending.idle_threshold_us.into()));
-        row.extend([
-            or_nothing(lending.buffer.to_string()),
-            threshold,
-            micros(lending.delay_us),
-            guard,
-        ]);
+        let buffer = or_nothing(lending.buffer.to_string());
+        row.extend([buffer, threshold, micros(lending.delay_us), guard]);
     }
     row
 }
 
 fn headline(status: &Status) -> String {
     let with_role = |role| {
-        let cores: CoreSet = status
-            .cores
-            .iter()
-            .filter(|core| core.role == role)
-            .map(|core| CoreId(core.core))
-            .collect();
+        let matching = status.cores.iter().filter(|core| core.role == role);
+        let cores: CoreSet = matching.map(|core| CoreId(core.core)).collect();
         (!cores.is_empty()).then(|| format!("{} {cores}", role_name(role)))
     };
     let roles = [Role::Primary, Role::Buffer, Role::Harvest, Role::Free, Role::Housekeeping];
@@ -89,33 +92,22 @@ fn headline(status: &Status) -> String {
 }
 
 pub fn summary(status: &Status) -> Vec<String> {
-    let mut lines = vec![headline(status)];
-    if !status.workloads.is_empty() {
-        let header =
-            ["NAME", "ROLE", "THREADS", "CORES", "CPU", "BUFFER", "THRESHOLD", "DELAY", "GUARD"];
-        lines.push(String::new());
-        lines.extend(align(&header, status.workloads.iter().map(workload_row)));
-    }
-    for table in status.cache.iter().map(super::tiles::classes).filter(|it| !it.is_empty()) {
-        lines.extend([String::new()].into_iter().chain(table));
-    }
-    let absent =
-        status.absent.iter().map(|name| format!("note: nothing matches {name} at present"));
-    let notes: Vec<_> =
-        status.notes.iter().map(|note| format!("note: {note}")).chain(absent).collect();
-    lines.extend((!notes.is_empty()).then(String::new).into_iter().chain(notes));
-    lines
+    let header =
+        ["NAME", "ROLE", "THREADS", "CORES", "CPU", "BUFFER", "THRESHOLD", "DELAY", "GUARD"];
+    let absent = status.absent.iter().map(|name| format!("nothing matches {name} at present"));
+    paragraphs([
+        vec![headline(status)],
+        table(&header, status.workloads.iter().map(workload_row)),
+        status.cache.as_ref().map(super::tiles::classes).unwrap_or_default(),
+        notes(status.notes.iter().cloned().chain(absent)),
+    ])
 }
 
 pub fn dry_run(dry_run: &DryRun) -> Vec<String> {
     let heading =
         if dry_run.changes.is_empty() { "Nothing would change." } else { "The agent would:" };
     let changes = dry_run.changes.iter().map(|change| format!("  {change}"));
-    summary(&dry_run.status)
-        .into_iter()
-        .chain([String::new(), heading.into()])
-        .chain(changes)
-        .collect()
+    paragraphs([summary(&dry_run.status), [heading.into()].into_iter().chain(changes).collect()])
 }
 
 fn core_row(core: &CoreStatus) -> Vec<String> {
@@ -137,11 +129,9 @@ fn core_row(core: &CoreStatus) -> Vec<String> {
         format!("{:.0}%", core.primary_percent),
         format!("{:.0}%", core.harvest_percent),
     ];
-    row.extend(
-        core.module
-            .iter()
-            .flat_map(|loans| [loans.loans.to_string(), micros(loans.reclaim_p99_us)]),
-    );
+    if let Some(module) = &core.module {
+        row.extend([module.loans.to_string(), micros(module.reclaim_p99_us)]);
+    }
     row
 }
 

@@ -115,16 +115,9 @@ pub fn run(command: Command, target: &Target) -> Result<()> {
         Command::Create(definition) => put(&triggers, &definition, false),
         Command::Update(definition) => put(&triggers, &definition, true),
         Command::Fire { name, parameters } => {
-            let reply = triggers.client.send(
-                Method::POST,
-                &triggers.path(&name),
-                &parameters.payload()?,
-            )?;
-            match reply
-                .checked()
-                .with_context(|| format!("cannot fire trigger {name}"))?
-                .activation_id
-            {
+            let (path, payload) = (triggers.path(&name), parameters.payload()?);
+            let reply = triggers.client.send(Method::POST, &path, &payload)?.checked();
+            match reply.with_context(|| format!("cannot fire trigger {name}"))?.activation_id {
                 Some(id) => output::line(format_args!("ok: triggered {name} with id {id}")),
                 None => output::line(format_args!("ok: {name} has no active rule")),
             }

@@ -51,9 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut lines =
         vec![format!("Policy: {policy}. Window: {window_seconds} s. Stages: {stages}.")];
     lines.extend(network_error.map(|why| format!("The neural predictor has stopped: {why}")));
-    if !functions.is_empty() {
-        let header = ["FUNCTION", "TRIGGER", "HANDLERS", "MiB", "CHANCE OF A CALL", "PREDICTOR"];
-        lines.extend(tables::align(&header, functions.into_iter().map(row)));
-    }
+    let header = ["FUNCTION", "TRIGGER", "HANDLERS", "MiB", "CHANCE OF A CALL", "PREDICTOR"];
+    lines.extend(tables::table(&header, functions.into_iter().map(row)));
     lines.iter().try_for_each(|line| output::line(output::printable(line)))
 }

@@ -1,12 +1,12 @@
 //! `manx alloc compare`
 
+use std::fs::File;
 use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
 use faas_types::allocator::Allocator;
-use manx_report::Estimate;
-use manx_report::number;
+use manx_report::{Estimate, number};
 use serde::Serialize;
 
 use super::preload::Preload;
@@ -33,7 +33,7 @@ pub struct Options {
     words: Words,
 }
 
-struct Entrant {
+struct Candidate {
     preload: Preload,
     hugepage_percent: Option<f64>,
     runs: Vec<Ended>,
@@ -48,7 +48,7 @@ struct Row {
     peak_rss_mib: f64,
     peak_rss_mib_ci95: f64,
     hugepage_percent: Option<f64>,
-    /// Beyond doubt, than glibc's.
+    /// Whether it beats glibc's allocator by more than the noise.
     is_faster: bool,
     is_smaller: bool,
     is_recommended: bool,
@@ -62,91 +62,95 @@ fn is_lower(values: &[f64], others: &[f64]) -> bool {
     mean >= LEAST_GAIN && ci95.is_some_and(|half| mean > CAUTION * half)
 }
 
-/// Gives the command no input, and keeps only its errors.
-fn quietly<T>(
-    run: impl FnOnce(&dyn Fn(&mut Command)) -> Result<T>,
-    ended: fn(&T) -> &Ended,
-) -> Result<T> {
-    let mut errors = tempfile::tempfile()?;
-    let outcome = run(&|command| {
-        let kept = errors.try_clone().map_or(Stdio::null(), Stdio::from);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(kept);
-    })?;
-    let status = ended(&outcome).status;
-    if !status.success() {
-        let mut text = Vec::new();
-        errors.rewind().and_then(|()| errors.read_to_end(&mut text))?;
-        let last = String::from_utf8_lossy(&text)
-            .lines()
-            .last()
-            .map(|it| format!(": {}", output::printable(it)));
-        bail!("the command failed with {status}{}", last.unwrap_or_default());
+/// Gives a command no input, and keeps only its errors.
+struct Silencer(File);
+
+impl Silencer {
+    fn apply(&self, command: &mut Command) {
+        let errors = self.0.try_clone().map_or(Stdio::null(), Stdio::from);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
     }
-    Ok(outcome)
+
+    /// If the command failed, the error has the last line that it wrote.
+    fn check(mut self, ended: Ended) -> Result<Ended> {
+        if ended.status.success() {
+            return Ok(ended);
+        }
+        let mut bytes = Vec::new();
+        self.0.rewind().and_then(|()| self.0.read_to_end(&mut bytes))?;
+        let text = String::from_utf8_lossy(&bytes);
+        let last = text.lines().last().map(|it| format!(": {}", output::printable(it)));
+        bail!("the command failed with {}{}", ended.status, last.unwrap_or_default())
+    }
 }
 
-fn enter(preload: Preload, Words { command }: &Words) -> Result<Entrant> {
-    let checked = quietly(|silence| running::watched(&preload, command, silence), |it| &it.ended)?;
-    Ok(Entrant { preload, hugepage_percent: checked.hugepage_percent, runs: Vec::new() })
+/// Runs the command once, to check that the allocator serves it.
+fn qualify(preload: Preload, words: &Words) -> Result<Candidate> {
+    let silencer = Silencer(tempfile::tempfile()?);
+    let watched = running::watched(&preload, &words.command, |command| silencer.apply(command))?;
+    silencer.check(watched.ended)?;
+    Ok(Candidate { preload, hugepage_percent: watched.hugepage_percent, runs: Vec::new() })
 }
 
-fn race(Options { repeats, words, .. }: &Options) -> Result<Vec<Entrant>> {
+fn time(preload: &Preload, words: &Words) -> Result<Ended> {
+    let (silencer, mut command) =
+        (Silencer(tempfile::tempfile()?), preload.command(&words.command));
+    silencer.apply(&mut command);
+    silencer.check(running::timed(&mut command)?)
+}
+
+fn time_all(Options { repeats, words, .. }: &Options) -> Result<Vec<Candidate>> {
     let leave_out =
         |allocator, why: &anyhow::Error| eprintln!("manx alloc: {allocator} is left out: {why:#}");
     let found = Allocator::ALL.map(|it| Preload::find(it).inspect_err(|why| leave_out(it, why)));
     interruption::catch()?;
-    let (preloads, mut entrants) = (Vec::from_iter(found.into_iter().flatten()), Vec::new());
+    let (preloads, mut candidates) = (Vec::from_iter(found.into_iter().flatten()), Vec::new());
     let bar = progress(preloads.len() as u64 * u64::from(repeats + 1), "runs");
     for preload in bar.wrap_iter(preloads.into_iter()) {
-        let (allocator, entered) = (preload.allocator, enter(preload, words));
+        let (allocator, qualified) = (preload.allocator, qualify(preload, words));
         ensure!(interruption::status().is_none(), "it was interrupted");
-        match entered {
-            Ok(entrant) => entrants.push(entrant),
+        match qualified {
+            Ok(candidate) => candidates.push(candidate),
             Err(why) if allocator == Allocator::Glibc => return Err(why),
             Err(why) => bar.suspend(|| leave_out(allocator, &why)),
         }
     }
-    let count = entrants.len();
+    let count = candidates.len();
     ensure!(count > 1, "nothing could be compared with glibc's allocator");
     // Each round begins with another allocator.
     for turn in 0..usize::from(*repeats) * count {
-        let Entrant { preload, runs, .. } = &mut entrants[(turn + turn / count) % count];
-        let time = |silence: &dyn Fn(&mut Command)| {
-            let mut command = preload.command(&words.command);
-            silence(&mut command);
-            running::timed(&mut command)
-        };
-        let ended = quietly(time, |it| it);
+        let Candidate { preload, runs, .. } = &mut candidates[(turn + turn / count) % count];
+        let ended = time(preload, words);
         ensure!(interruption::status().is_none(), "it was interrupted");
         runs.push(ended.map_err(|why| why.context(format!("under {}", preload.allocator)))?);
         bar.inc(1);
     }
     bar.finish_and_clear();
-    Ok(entrants)
+    Ok(candidates)
 }
 
-/// The first entrant is glibc's.
-fn judge(entrants: &[Entrant]) -> Vec<Row> {
-    let figures = |entrant: &Entrant| -> (Vec<_>, Vec<_>) {
-        entrant.runs.iter().map(|it| (it.seconds, it.peak_rss_mib)).unzip()
+/// The first candidate is glibc's.
+fn judge(candidates: &[Candidate]) -> Vec<Row> {
+    let figures = |candidate: &Candidate| -> (Vec<_>, Vec<_>) {
+        candidate.runs.iter().map(|it| (it.seconds, it.peak_rss_mib)).unzip()
     };
-    let (base_seconds, base_mib) = figures(&entrants[0]);
-    let row = |entrant: &Entrant| {
-        let (seconds, mib) = figures(entrant);
+    let (base_seconds, base_mib) = figures(&candidates[0]);
+    let row = |candidate: &Candidate| {
+        let (seconds, mib) = figures(candidate);
         let (time, memory) = (Estimate::of(&seconds), Estimate::of(&mib));
         Row {
-            allocator: entrant.preload.allocator,
+            allocator: candidate.preload.allocator,
             seconds: time.mean,
             seconds_ci95: time.ci95.unwrap_or_default(),
             peak_rss_mib: memory.mean,
             peak_rss_mib_ci95: memory.ci95.unwrap_or_default(),
-            hugepage_percent: entrant.hugepage_percent,
+            hugepage_percent: candidate.hugepage_percent,
             is_faster: is_lower(&seconds, &base_seconds),
             is_smaller: is_lower(&mib, &base_mib),
             is_recommended: false,
         }
     };
-    let mut rows = Vec::from_iter(entrants.iter().map(row));
+    let mut rows = Vec::from_iter(candidates.iter().map(row));
     let faster = rows.iter_mut().filter(|it| it.is_faster);
     if let Some(best) = faster.min_by(|one, other| one.seconds.total_cmp(&other.seconds)) {
         best.is_recommended = true;
@@ -184,7 +188,7 @@ fn lines(rows: &[Row]) -> Vec<String> {
 
 pub(super) fn run(options: &Options) -> Result<()> {
     program::check(&options.words.command[0])?;
-    let rows = judge(&race(options)?);
+    let rows = judge(&time_all(options)?);
     output::either(options.json, &rows, || lines(&rows))
 }
 

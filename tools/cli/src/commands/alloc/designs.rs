@@ -10,7 +10,7 @@ use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use serde::Serialize;
 
-use super::reading::{self, Reading};
+use super::reading::{self, Cpu, Reading};
 use crate::client::output;
 use crate::commands::tables;
 
@@ -32,20 +32,12 @@ type Finding = Result<String, String>;
 
 fn per_cpu(readings: &[Reading], last: &Reading) -> Finding {
     let range = |reading: &Reading| {
-        let by_capacity = |cpu: &&reading::Cpu| cpu.capacity;
-        let (least, most) = (
-            reading.cpus.iter().min_by_key(by_capacity)?,
-            reading.cpus.iter().max_by_key(by_capacity)?,
-        );
-        (least.capacity < most.capacity).then(|| {
-            format!(
-                "a CPU with {} misses has {} KiB, and one with {} has {} KiB",
-                most.misses,
-                most.capacity >> 10,
-                least.misses,
-                least.capacity >> 10
-            )
-        })
+        let least = reading.cpus.iter().min_by_key(|cpu| cpu.capacity)?;
+        let most = reading.cpus.iter().max_by_key(|cpu| cpu.capacity)?;
+        let has = |cpu: &Cpu| format!("has {} KiB", cpu.capacity >> 10);
+        let larger = format!("a CPU with {} misses {}", most.misses, has(most));
+        let smaller = format!("one with {} {}", least.misses, has(least));
+        (least.capacity < most.capacity).then(|| format!("{larger}, and {smaller}"))
     };
     readings.iter().rev().find_map(range).ok_or_else(|| {
         match last.cpus.len() {

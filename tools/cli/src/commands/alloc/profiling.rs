@@ -8,11 +8,11 @@ use manx_report::{Page, number};
 use serde::Serialize;
 
 use super::designs::{self, Design};
-use super::reading::{self, Reading, Recording, Tiers};
+use super::reading::{self, Reading, Recording, Size, Tiers};
 use super::{Words, program};
 use crate::client::output;
 use crate::commands::draft::Draft;
-use crate::commands::tables;
+use crate::commands::tables::{self, headed};
 
 const MIB: f64 = (1 << 20) as f64;
 /// Each takes in the library's finer ones up to its own, and the last is for what was never freed.
@@ -36,16 +36,6 @@ pub struct Options {
     json: bool,
     #[command(flatten)]
     words: Words,
-}
-
-#[derive(Default, Serialize)]
-struct Size {
-    up_to_bytes: u64,
-    samples: u64,
-    objects: u64,
-    bytes: u64,
-    /// Objects by lifetime: under 1 µs, under 10, and so on.
-    freed: Vec<u64>,
 }
 
 #[derive(Serialize)]
@@ -90,13 +80,9 @@ fn mean(readings: &[Reading]) -> Tiers {
         readings.iter().zip(starts).map(|(it, start)| it.ms.saturating_sub(start).max(1)),
     );
     let of = |pick: fn(&Tiers) -> u64| {
-        let parts = readings
-            .iter()
-            .zip(&weights)
-            .map(|(it, &ms)| u128::from(pick(&it.tiers)) * u128::from(ms));
-        (parts.sum::<u128>() / u128::from(weights.iter().sum::<u64>()))
-            .try_into()
-            .unwrap_or(u64::MAX)
+        let values = readings.iter().map(|it| u128::from(pick(&it.tiers)));
+        let sum: u128 = values.zip(&weights).map(|(value, &ms)| value * u128::from(ms)).sum();
+        (sum / u128::from(weights.iter().sum::<u64>())).try_into().unwrap_or(u64::MAX)
     };
     let [_, rounding, per_cpu, transfer, central, page_heap, metadata] =
         TIERS.map(|(_, pick)| of(pick));
@@ -121,8 +107,8 @@ impl Profile {
         let mut sizes = BTreeMap::<u64, Size>::new();
         for part in processes.iter().filter_map(|readings| readings.last()).flat_map(|it| &it.sizes)
         {
-            let size = sizes.entry(part.up_to).or_default();
-            size.up_to_bytes = part.up_to;
+            let size = sizes.entry(part.up_to_bytes).or_default();
+            size.up_to_bytes = part.up_to_bytes;
             size.samples += part.samples;
             size.objects += part.objects;
             size.bytes += part.bytes;
@@ -146,9 +132,6 @@ impl Profile {
 
     /// Each with its headings first.
     fn tables(&self) -> [(&'static str, Vec<Vec<String>>); 3] {
-        let headed = |headings: &[&str], rows: Vec<Vec<String>>| {
-            [vec![headings.iter().map(ToString::to_string).collect()], rows].concat()
-        };
         let size = |it: &Size| {
             let shares = [
                 percent(it.objects, self.total(|it| it.objects)),
@@ -160,10 +143,8 @@ impl Profile {
         };
         let tier = |(name, pick): Tier| {
             let cells = |tiers: &Tiers| {
-                [
-                    number(pick(tiers) as f64 / MIB),
-                    format!("{:.1}%", percent(pick(tiers), TIERS[0].1(tiers))),
-                ]
+                let share = percent(pick(tiers), TIERS[0].1(tiers));
+                [number(pick(tiers) as f64 / MIB), format!("{share:.1}%")]
             };
             [name.into()].into_iter().chain(cells(&self.at_peak)).chain(cells(&self.mean)).collect()
         };
@@ -171,12 +152,9 @@ impl Profile {
             [&["UP TO", "SAMPLES", "OBJECTS", "BYTES"][..], &LIFETIMES.map(|it| it.0)].concat();
         let by_tier = ["MEMORY", "MiB AT THE PEAK", "OF IN USE", "MEAN MiB", "OF IN USE"];
         [
-            ("Sizes and lifetimes", headed(&by_size, self.sizes.iter().map(size).collect())),
-            ("Fragmentation by tier", headed(&by_tier, TIERS.map(tier).into())),
-            (
-                "TCMalloc's designs",
-                headed(&designs::HEADINGS, designs::rows(&self.designs).collect()),
-            ),
+            ("Sizes and lifetimes", headed(&by_size, self.sizes.iter().map(size))),
+            ("Fragmentation by tier", headed(&by_tier, TIERS.into_iter().map(tier))),
+            ("TCMalloc's designs", headed(&designs::HEADINGS, designs::rows(&self.designs))),
         ]
     }
 
@@ -208,11 +186,8 @@ impl Profile {
             (0..names.len()).map(|index| percent(up_to(index), self.total(pick))).collect()
         };
         page.heading("The share of objects and of bytes up to each size");
-        page.curves(
-            ("size", "%"),
-            &names,
-            vec![("objects", so_far(|it| it.objects)), ("bytes", so_far(|it| it.bytes))],
-        );
+        let shares = vec![("objects", so_far(|it| it.objects)), ("bytes", so_far(|it| it.bytes))];
+        page.curves(("size", "%"), &names, shares);
         page.heading(sizes.0);
         let bars = Vec::from_iter(
             names.into_iter().zip(self.sizes.iter().map(|it| it.lifetimes().into())),

@@ -58,13 +58,14 @@ pub(super) struct Cpu {
 }
 
 /// Objects since the process began, estimated from samples.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Size {
-    pub(super) up_to: u64,
+    #[serde(rename(deserialize = "up_to"))]
+    pub(super) up_to_bytes: u64,
     pub(super) samples: u64,
     pub(super) objects: u64,
     pub(super) bytes: u64,
-    /// By lifetime: under 1 µs, under 10, and so on.
+    /// Objects by lifetime: under 1 µs, under 10, and so on.
     pub(super) freed: Vec<u64>,
 }
 

@@ -134,7 +134,7 @@ pub fn run(Options { address, json, command }: Options) -> Result<()> {
     let command = command.map_or(Ok(boost::Command::Status {}), TryInto::try_into)?;
     let status = address.connect()?.boost(command.clone())?;
     output::either(json, &status, || match &command {
-        boost::Command::Status {} => show::parts(&status).join(&String::new()),
+        boost::Command::Status {} => show::lines(&status),
         boost::Command::Ask { ask, .. } => verdicts(ask, &status),
         _ => Vec::new(),
     })

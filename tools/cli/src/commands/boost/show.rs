@@ -2,7 +2,7 @@
 
 use manx_protocol::messages::boost::{BoostStatus, Sensor, ShareSource};
 
-use crate::commands::tables::{NOTHING, table};
+use crate::commands::tables::{NOTHING, notes, paragraphs, table};
 
 fn span(seconds: f64) -> String {
     match seconds.abs() {
@@ -46,8 +46,7 @@ fn summary(status: &BoostStatus) -> Vec<String> {
     lines
 }
 
-/// Paragraphs, none of which is empty.
-pub fn parts(status: &BoostStatus) -> Vec<Vec<String>> {
+pub fn lines(status: &BoostStatus) -> Vec<String> {
     let requests = status.requests.iter().map(|request| {
         let (ask, lapse) = (&request.ask, request.lapses_in_seconds.map_or(NOTHING.into(), span));
         vec![ask.label().into(), ask.workload.clone(), lapse, ask.trigger()]
@@ -65,15 +64,13 @@ pub fn parts(status: &BoostStatus) -> Vec<Vec<String>> {
     let budgets = status.lifetime.iter().flat_map(|lifetime| &lifetime.budgets);
     let budgets = budgets
         .map(|it| vec![it.cores.to_string(), span(it.left_seconds), span(it.reserved_seconds)]);
-    let mut parts = vec![
+    paragraphs([
         summary(status),
-        table(&["REQUEST", "WORKLOAD", "LAPSES IN", "WHEN"], requests.collect()),
-        table(&["GRANTED", "REQUEST", "FREQUENCY", "CORES"], grants.collect()),
-        table(&["REFUSED", "REQUEST", "WHEN", "BECAUSE"], refusals.collect()),
-        table(&["SCALE OUT", "SHORT IN", "BECAUSE"], signals.collect()),
-        table(&["CORES", "BUDGET LEFT", "RESERVED"], budgets.collect()),
-        status.notes.iter().map(|note| format!("note: {note}")).collect(),
-    ];
-    parts.retain(|part| !part.is_empty());
-    parts
+        table(&["REQUEST", "WORKLOAD", "LAPSES IN", "WHEN"], requests),
+        table(&["GRANTED", "REQUEST", "FREQUENCY", "CORES"], grants),
+        table(&["REFUSED", "REQUEST", "WHEN", "BECAUSE"], refusals),
+        table(&["SCALE OUT", "SHORT IN", "BECAUSE"], signals),
+        table(&["CORES", "BUDGET LEFT", "RESERVED"], budgets),
+        notes(&status.notes),
+    ])
 }

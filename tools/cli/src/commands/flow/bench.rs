@@ -1,6 +1,5 @@
 //! `manx flow bench`.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +11,7 @@ use serde::Serialize;
 
 use super::show::{Report, offloaded};
 use super::{Choice, Opening, input_for};
+use crate::client::output;
 use crate::commands::tables::align;
 
 const IN_FLIGHT: usize = 16;
@@ -186,10 +186,8 @@ pub(super) fn run(options: &Options) -> Result<()> {
     }
     bench.progress.finish_and_clear();
     let header = ["TRACE", "BYTES", "BACK END", "TIER", "LATENCY", "MB/S", "OFFLOADED"];
-    let text = if options.json {
-        serde_json::to_string(&rows)?
-    } else {
-        align(&header, rows.iter().map(cells)).join("\n")
-    };
-    Ok(writeln!(io::stdout(), "{text}")?)
+    if options.json {
+        return output::line(serde_json::to_string(&rows)?);
+    }
+    output::line(align(&header, rows.iter().map(cells)).join("\n"))
 }

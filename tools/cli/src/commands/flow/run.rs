@@ -70,37 +70,25 @@ fn print(output: &Output<'_>, as_json: Trace<'_>) -> Result<()> {
 }
 
 fn advise(error: manx_flow::Error) -> anyhow::Error {
-    match error.status {
-        Status::TooLarge if error.text.contains("limit") => {
-            anyhow::anyhow!("{error}; see --max-bytes")
-        }
-        Status::Invalid if error.text.contains("no key named") => {
-            anyhow::anyhow!("{error}; see --key")
-        }
-        Status::Disconnected if error.text.contains("no ") => {
-            anyhow::anyhow!("{error}; see --connect")
-        }
-        _ => error.into(),
-    }
+    let flag = match error.status {
+        Status::TooLarge if error.text.contains("limit") => "--max-bytes",
+        Status::Invalid if error.text.contains("no key named") => "--key",
+        Status::Disconnected if error.text.contains("no ") => "--connect",
+        _ => return error.into(),
+    };
+    anyhow::anyhow!("{error}; see {flag}")
 }
 
-fn filter(
-    options: &Options,
-    flow: &Flow,
-    trace: Trace<'_>,
-    as_json: Trace<'_>,
-    limit: u64,
-) -> Result<()> {
+fn read_input(limit: u64) -> Result<Vec<u8>> {
     let mut input = Vec::new();
-    io::stdin()
-        .lock()
-        .take(limit + 1)
-        .read_to_end(&mut input)
-        .context("cannot read standard input")?;
-    ensure!(
-        input.len() as u64 <= limit,
-        "the input is over the limit of {limit} bytes; see --max-bytes"
-    );
+    io::stdin().take(limit + 1).read_to_end(&mut input).context("cannot read standard input")?;
+    let fits = input.len() as u64 <= limit;
+    ensure!(fits, "the input is over the limit of {limit} bytes; see --max-bytes");
+    Ok(input)
+}
+
+fn filter(options: &Options, flow: &Flow, trace: Trace<'_>, as_json: Trace<'_>) -> Result<()> {
+    let input = read_input(Report::of(flow)?.max_bytes)?;
     let input = input_for(flow, trace, input)?;
     let request = Request {
         is_message: trace.takes_message(),
@@ -135,8 +123,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     let is_serving = options.listen.is_some() || options.port.is_some();
     // One request that is waited for is never handed to another thread, so nothing is measured.
     let flow = options.opening.open(if is_serving { &[] } else { &["inline_bytes=1G"] })?;
-    let limits = Report::of(&flow)?;
-    ensure!(limits.workers == 1, super::ONE_WORKER);
+    ensure!(Report::of(&flow)?.workers == 1, super::ONE_WORKER);
     let as_json = flow.find("to-json")?;
     let trace = options.choice.find(&flow)?.context("no trace is named")?;
     for peer in &options.connect {
@@ -150,7 +137,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     let ended = if is_serving {
         serve(options, &flow, trace, as_json)
     } else {
-        filter(options, &flow, trace, as_json, limits.max_bytes)
+        filter(options, &flow, trace, as_json)
     };
     if options.report {
         eprintln!("{}", flow.report());

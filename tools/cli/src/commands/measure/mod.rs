@@ -5,7 +5,7 @@ mod pqos;
 mod report;
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -74,25 +74,20 @@ pub(super) fn watch(subject: Subject, sysroot: &Path) -> anyhow::Result<Run> {
     Ok(Run::new(status, elapsed, pqos::figures(pqos), &perf::counts(perf)))
 }
 
-fn run_once(options: &Options, tile: Option<(&mut Sweep, u32)>) -> anyhow::Result<Run> {
+fn run_once(options: &Options, tile: &mut Option<(&mut Sweep, u32)>) -> anyhow::Result<Run> {
     let subject = Subject::start(&options.command)?;
-    let mut sweep = None;
-    if let Some((class, ways)) = tile {
-        class
-            .confine(subject.pid(), ways)
-            .with_context(|| format!("cannot give it {ways} ways"))?;
-        sweep = Some(class);
-    }
+    let Some((sweep, ways)) = tile else { return watch(subject, &options.sysroot) };
+    sweep.confine(subject.pid(), *ways).with_context(|| format!("cannot give it {ways} ways"))?;
     let run = watch(subject, &options.sysroot)?;
-    sweep.map_or(Ok(()), Sweep::check)?;
+    sweep.check()?;
     Ok(run)
 }
 
-/// A run that fails is the answer.
+/// The run of median time, or else the first run that fails.
 fn median_run(options: &Options, mut tile: Option<(&mut Sweep, u32)>) -> anyhow::Result<Run> {
     let mut runs = Vec::new();
     for _ in 0..options.repeat {
-        let run = run_once(options, tile.as_mut().map(|(sweep, ways)| (&mut **sweep, *ways)))?;
+        let run = run_once(options, &mut tile)?;
         if run.exit_status != 0 {
             return Ok(run);
         }
@@ -148,9 +143,6 @@ pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
     });
     let report = Report::new(&options.command, whole, swept);
     output::either(options.json, &report, || report.text())?;
-    if let Some(mut page) = page {
-        page.output.file.write_all(report.page().as_bytes())?;
-        page.keep()?;
-    }
+    page.map(|it| it.keep_text(&report.page())).transpose()?;
     Ok(interruption::status().unwrap_or(report.exit_status()).into())
 }

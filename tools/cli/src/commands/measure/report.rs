@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::Figure;
 use super::perf::Counts;
+use crate::commands::tables::paragraphs;
 
 const UNAVAILABLE: &str = "unavailable";
 const SLOWDOWN: f64 = 0.1;
@@ -162,17 +163,12 @@ impl Report {
 
     fn rows(&self) -> Vec<Vec<String>> {
         let first = [
+            ("tier", self.tier.to_owned()),
             ("exit status", self.whole.exit_status.to_string()),
             ("seconds", number(self.whole.seconds)),
         ];
         let rest = FIGURES.map(|(key, name)| (name, self.whole.cell(key)));
-        let header = ("tier", self.tier.to_owned());
-        [header]
-            .into_iter()
-            .chain(first)
-            .chain(rest)
-            .map(|(name, cell)| vec![name.into(), cell])
-            .collect()
+        first.into_iter().chain(rest).map(|(name, cell)| vec![name.into(), cell]).collect()
     }
 
     /// Each reason once.
@@ -192,8 +188,7 @@ impl Report {
 
     pub(super) fn text(&self) -> Vec<String> {
         let sweep = self.sweep.as_ref().map(Swept::text).unwrap_or_default();
-        let parts = [aligned(&self.rows(), 1), sweep, self.reasons()];
-        Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&String::new())
+        paragraphs([aligned(&self.rows(), 1), sweep, self.reasons()])
     }
 
     pub(super) fn page(&self) -> String {

@@ -26,10 +26,8 @@ pub struct Options {
 }
 
 fn seconds(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|seconds| (0.1..=86_400.0).contains(seconds))
-        .ok_or("it must be from 0.1 to 86400")
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
+    seconds.ok_or("it must be from 0.1 to 86400")
 }
 
 #[derive(Deserialize)]
@@ -87,12 +85,8 @@ pub fn run(options: &Options) -> Result<()> {
     let change = |(name, now): (String, Profile)| {
         (now.since(before.get(&name).copied().unwrap_or_default()), name)
     };
-    let mut called = Vec::from_iter(
-        actions
-            .into_iter()
-            .map(change)
-            .filter(|(it, _)| it.calls > 0.0 && it.running_seconds > 0.0),
-    );
+    let mut called = Vec::from_iter(actions.into_iter().map(change));
+    called.retain(|(it, _)| it.calls > 0.0 && it.running_seconds > 0.0);
     called.sort_by(|one, other| other.0.running_seconds.total_cmp(&one.0.running_seconds));
     called.truncate(MAX_SERVICES);
     if called.is_empty() {

@@ -5,7 +5,7 @@ mod cluster;
 mod record;
 mod run;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use manx_model::scenario::{DEFAULTS, PRESETS};
 
 use super::draft::Draft;
@@ -20,7 +20,7 @@ pub enum Command {
     /// Compare a node's choice of frequencies with full speed, schedutil and per-request scaling
     Energy(run::EnergyOptions),
     /// Compare the granting of boosts in racks with four other policies
-    Boost(run::BoostOptions),
+    Boost(run::Common),
     /// Compare a cluster's placement with running each call where it arrives
     Cluster(cluster::Options),
     /// Print a preset, or with `defaults` every key; with no name, list them
@@ -58,18 +58,13 @@ fn show(name: Option<&str>) -> Result<()> {
     let Some(name) = name else {
         return all.try_for_each(|(name, text)| {
             let remarks = text.lines().map_while(|line| line.strip_prefix("# "));
-            let sentence = Vec::from_iter(remarks).join(" ").split(". ").next().map(String::from);
-            output::line(format_args!(
-                "{name:<13}{}",
-                sentence.unwrap_or_default().trim_end_matches('.')
-            ))
+            let remarks = Vec::from_iter(remarks).join(" ");
+            let sentence = remarks.split(". ").next().unwrap_or_default().trim_end_matches('.');
+            output::line(format_args!("{name:<13}{sentence}"))
         });
     };
-    let found = all.find(|(known, _)| *known == name);
-    output::line(
-        found
-            .with_context(|| format!("there is no preset {name}; `manx model show` lists them"))?
-            .1
-            .trim_end(),
-    )
+    let Some((_, text)) = all.find(|(known, _)| *known == name) else {
+        bail!("there is no preset {name}; `manx model show` lists them");
+    };
+    output::line(text.trim_end())
 }

@@ -60,13 +60,10 @@ pub fn run(Options { output, skip, instructions, command }: &Options) -> Result<
             "there is nothing to record: the program ended after {seen} instructions, with {status}"
         );
     }
-    draft.keep()?;
+    draft.keep_text("")?;
     let ending =
         if is_cut_short { "was ended there".into() } else { format!("ended with {status}") };
-    eprintln!(
-        "recorded {} instructions in {}; the program {ending}",
-        seen - skip,
-        output.display()
-    );
+    let recorded = seen - skip;
+    eprintln!("recorded {recorded} instructions in {}; the program {ending}", output.display());
     Ok(())
 }

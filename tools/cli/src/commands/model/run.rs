@@ -1,6 +1,5 @@
 //! `manx model run`, `reproduce`, `energy`, `boost`, `misses` and `tiles`
 
-use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -13,6 +12,7 @@ use manx_model::{energy, rack, report, reproduce};
 
 use super::Draft;
 use crate::client::output;
+use crate::commands::tables::headed;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -58,12 +58,6 @@ pub struct EnergyOptions {
 }
 
 #[derive(Debug, clap::Args)]
-pub struct BoostOptions {
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Debug, clap::Args)]
 pub struct MissesOptions {
     /// From `manx model record`
     trace: PathBuf,
@@ -96,7 +90,7 @@ struct Changes {
 }
 
 #[derive(Debug, clap::Args)]
-struct Common {
+pub struct Common {
     #[command(flatten)]
     changes: Changes,
     /// Simulations at once [default: one for each core]
@@ -143,11 +137,8 @@ pub fn scenario(options: &Options) -> Result<()> {
     }
     let (cases, page) = (plan.cases()?, options.html.as_deref().map(Draft::new).transpose()?);
     let study = options.common.work(|workers| workers.study(&cases, |_| options.capacity));
-    if let Some(mut page) = page {
-        let title = options.file.file_name().unwrap_or_default().to_string_lossy();
-        page.output.file.write_all(report::page(&title, &study).as_bytes())?;
-        page.keep()?;
-    }
+    let title = options.file.file_name().unwrap_or_default().to_string_lossy();
+    page.map(|it| it.keep_text(&report::page(&title, &study))).transpose()?;
     output::either(options.common.changes.json, &study, || report::table(&study))
 }
 
@@ -164,7 +155,7 @@ pub fn energy(EnergyOptions { file, trace, common }: &EnergyOptions) -> Result<(
     output::either(common.changes.json, &outcomes, || energy::table(&outcomes))
 }
 
-pub fn boost(BoostOptions { common }: &BoostOptions) -> Result<()> {
+pub fn boost(common: &Common) -> Result<()> {
     let settings = rack::Settings::read(&common.changes.sets)?;
     let outcomes = common.work(|workers| rack::compare(&settings, workers));
     output::either(common.changes.json, &outcomes, || rack::table(&outcomes))
@@ -173,25 +164,18 @@ pub fn boost(BoostOptions { common }: &BoostOptions) -> Result<()> {
 pub fn misses(MissesOptions { trace, scenario, changes }: &MissesOptions) -> Result<()> {
     let misses = probes::misses(trace, &changes.plan(scenario)?.cases()?[0].scenario.settings)?;
     output::either(changes.json, &misses, || {
-        let mut rows = vec![
-            ["simulated", "accesses", "misses", "for 1,000 instructions"].map(String::from).into(),
-        ];
-        rows.extend(misses.structures.iter().map(|(&name, counts)| {
+        let header = ["simulated", "accesses", "misses", "for 1,000 instructions"];
+        let rows = misses.structures.iter().map(|(&name, counts)| {
             let rate = format!("{:.2}", 1e3 * counts.misses as f64 / misses.instructions as f64);
             vec![name.into(), counts.accesses.to_string(), counts.misses.to_string(), rate]
-        }));
-        let speed = format!(
-            "{} instructions, {:.2} a cycle",
-            misses.instructions, misses.instructions_per_cycle
-        );
-        let best = misses
-            .l2_belady_hit_rate
-            .map(|rate| format!("Belady's L2 would hit {:.1}%", 100.0 * rate));
-        manx_report::aligned(&rows, 1)
-            .into_iter()
-            .chain([String::new(), speed])
-            .chain(best)
-            .collect()
+        });
+        let (count, rate) = (misses.instructions, misses.instructions_per_cycle);
+        let mut lines = manx_report::aligned(&headed(&header, rows), 1);
+        lines.extend([String::new(), format!("{count} instructions, {rate:.2} a cycle")]);
+        if let Some(rate) = misses.l2_belady_hit_rate {
+            lines.push(format!("Belady's L2 would hit {:.1}%", 100.0 * rate));
+        }
+        lines
     })
 }
 
@@ -200,19 +184,14 @@ pub fn tiles(TilesOptions { file, exhaustive, common }: &TilesOptions) -> Result
     let sized = common.work(|workers| profiling::size_services(&scenario, *exhaustive, workers));
     output::either(common.changes.json, &sized, || {
         let headings = ["simulated", "L2 ways", "L3 ways", "slowdown", "profiles", "exhaustive"];
-        let headings = headings[..5 + usize::from(*exhaustive)].iter().map(ToString::to_string);
+        let headings = &headings[..5 + usize::from(*exhaustive)];
         let row = |it: &profiling::Sizing| {
             let (l2, l3) = (it.ways[0].to_string(), it.ways[1].to_string());
             let slowdown = format!("{:.1}%", 100.0 * it.slowdown);
             let best = it.exhaustive_ways.as_ref().map(|ways| format!("{}, {}", ways[0], ways[1]));
-            [it.service.clone(), l2, l3, slowdown, it.profiles.to_string()]
-                .into_iter()
-                .chain(best)
-                .collect()
+            let cells = [it.service.clone(), l2, l3, slowdown, it.profiles.to_string()];
+            cells.into_iter().chain(best).collect()
         };
-        manx_report::aligned(
-            &Vec::from_iter([headings.collect()].into_iter().chain(sized.iter().map(row))),
-            1,
-        )
+        manx_report::aligned(&headed(headings, sized.iter().map(row)), 1)
     })
 }

@@ -14,7 +14,7 @@ use ureq::http::Method;
 
 use super::Options;
 use super::stand_ins::{MAX_SECONDS, StandIns};
-use super::summary::{Fate, Summary};
+use super::summary::{Outcome, Summary};
 use crate::client::{Client, output};
 use crate::commands::draft::Draft;
 use crate::commands::entity::Collection;
@@ -23,7 +23,7 @@ use crate::interruption;
 
 /// Each has a thread and a connection. A call that is due beyond them is not sent.
 const MAX_IN_FLIGHT: usize = 512;
-const NAP: Duration = Duration::from_millis(50);
+const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const MAX_LENGTH: Duration = Duration::from_secs(366 * 86_400);
 /// Its multiples spread functions evenly through a minute.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
@@ -60,20 +60,20 @@ fn arrivals(trace: &Trace, speed: f64) -> impl Iterator<Item = Arrival> + '_ {
     })
 }
 
-fn invoke(client: &Client, path: &str, body: &str) -> Fate {
+fn invoke(client: &Client, path: &str, body: &str) -> Outcome {
     let reply = match client.send(Method::POST, &format!("{path}?blocking=true"), body) {
         Ok(reply) => reply,
-        Err(error) => return Fate::Failed(error.to_string()),
+        Err(error) => return Outcome::Failed(error.to_string()),
     };
     match reply.status {
         200 => match reply.parse::<Record>() {
-            Ok(record) if record.annotations.raw("initTime").is_some() => Fate::Cold,
-            Ok(_) => Fate::Warm,
-            Err(error) => Fate::Failed(error.to_string()),
+            Ok(record) if record.annotations.raw("initTime").is_some() => Outcome::Cold,
+            Ok(_) => Outcome::Warm,
+            Err(error) => Outcome::Failed(error.to_string()),
         },
-        429 => Fate::Refused,
-        202 => Fate::Failed("it was still running after a minute".into()),
-        _ => Fate::Failed(reply.checked().err().map(|it| it.to_string()).unwrap_or_default()),
+        429 => Outcome::Refused,
+        202 => Outcome::Failed("it was still running after a minute".into()),
+        _ => Outcome::Failed(reply.checked().err().map(|it| it.to_string()).unwrap_or_default()),
     }
 }
 
@@ -82,12 +82,12 @@ fn wait_until(moment: Instant) -> bool {
     while let (None, Some(left)) =
         (interruption::status(), moment.checked_duration_since(Instant::now()))
     {
-        std::thread::sleep(left.min(NAP));
+        std::thread::sleep(left.min(SIGNAL_POLL));
     }
     interruption::status().is_none()
 }
 
-fn drive(trace: &Trace, speed: f64, call: impl Fn(Arrival) -> Fate + Sync) -> Summary {
+fn drive(trace: &Trace, speed: f64, call: impl Fn(Arrival) -> Outcome + Sync) -> Summary {
     let summary = Mutex::new(Summary::new(trace.seconds / speed));
     let lock = || summary.lock().expect("nothing panics under it");
     let bar = progress(trace.functions.iter().map(|it| it.total()).sum(), "calls");
@@ -97,9 +97,9 @@ fn drive(trace: &Trace, speed: f64, call: impl Fn(Arrival) -> Fate + Sync) -> Su
         let next = || due.lock().ok()?.recv().ok();
         while let Some(arrival) = next() {
             let late = began.elapsed().saturating_sub(arrival.due);
-            let fate = call(arrival);
+            let outcome = call(arrival);
             // From when it was due, so that a slow sender cannot hide a slow server.
-            lock().add(arrival.due, fate, late, began.elapsed().saturating_sub(arrival.due));
+            lock().add(arrival.due, outcome, late, began.elapsed().saturating_sub(arrival.due));
             in_flight.fetch_sub(1, Ordering::Relaxed);
             bar.inc(1);
         }
@@ -116,7 +116,7 @@ fn drive(trace: &Trace, speed: f64, call: impl Fn(Arrival) -> Fate + Sync) -> Su
                 in_flight.fetch_add(1, Ordering::Relaxed);
                 let _ = sender.send(arrival);
             } else {
-                lock().add(arrival.due, Fate::Unsent, Duration::ZERO, Duration::ZERO);
+                lock().add(arrival.due, Outcome::Unsent, Duration::ZERO, Duration::ZERO);
                 bar.inc(1);
             }
         }

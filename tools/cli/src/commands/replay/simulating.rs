@@ -23,7 +23,7 @@ use crate::commands::{progress, python, tables};
 const UNKNOWN_MIB: f64 = 128.0;
 /// A trace names no stages, so a function's upstream is this many others of its application.
 const MAX_UPSTREAM: usize = 8;
-const NETWORK_PATIENCE: Duration = Duration::from_secs(600);
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(600);
 const HEADINGS: [&str; 5] = ["POLICY", "COLD STARTS", "RATIO", "MiB-HOURS", "RATIO"];
 
 #[derive(Default, Serialize)]
@@ -38,8 +38,8 @@ struct Outcome {
     predictors: BTreeMap<Predictor, u64>,
 }
 
-/// As each function would be seen in a window with one call.
-fn sightings(trace: &Trace) -> Vec<WindowUsage> {
+/// What the planner would be told of each function, after a window in which it had one call.
+fn one_call_usage(trace: &Trace) -> Vec<WindowUsage> {
     let mut apps = HashMap::<&str, Vec<FunctionId>>::new();
     let numbered = || (0..).map(FunctionId).zip(&trace.functions);
     for (id, function) in numbered().filter(|(_, it)| !it.app.is_empty()) {
@@ -70,7 +70,7 @@ fn simulate(
     let budget_mib = functions.memory_budget_mib.map_or(f64::INFINITY, |it| it.get() as f64);
     let settings = Settings { policy, ..config.warming.clone() };
     let mut planner = Planner::new(&settings, functions.keep_alive_seconds, budget_mib);
-    let (usual, mut outcome) = (sightings(trace), Outcome::default());
+    let (usual, mut outcome) = (one_call_usage(trace), Outcome::default());
     let mut calls =
         Vec::from_iter(trace.functions.iter().map(|it| it.by_window(seconds).peekable()));
     let mut is_loaded = vec![false; usual.len()];
@@ -87,7 +87,7 @@ fn simulate(
         outcome.windows.push([cold_starts.into(), mib]);
         planner.end_window(&seen);
         let next_seconds = trace.start_seconds + u64::from(window + 1) * u64::from(seconds);
-        let asked = network.as_mut().map(|it| it.ask(&seen, next_seconds, NETWORK_PATIENCE));
+        let asked = network.as_mut().map(|it| it.ask(&seen, next_seconds, NETWORK_TIMEOUT));
         let outlooks = asked.transpose().context("the neural predictor failed")?;
         for allocation in planner.plan(&outlooks.unwrap_or_default()) {
             is_loaded[usize::try_from(allocation.id.0)?] = allocation.handlers > 0;
@@ -122,16 +122,15 @@ fn remarks(trace: &Trace, outcomes: &Outcomes) -> Vec<String> {
     let share = |(predictor, &allocations): (&Predictor, &u64)| {
         format!("{} {:.0}%", predictor.name(), 100.0 * allocations as f64 / all)
     };
+    let plural = |is_one| if is_one { "" } else { "s" };
+    let functions = format!("{count} function{}", plural(count == 1));
+    let length = format!("{minutes} minute{}", plural(minutes == 1.0));
+    let shares = Vec::from_iter(predictors.iter().map(share)).join(", ");
     let mut remarks = vec![
         format!(
-            "Simulated: {count} function{} for {minutes} minute{}. Each one's first call is cold under any policy.",
-            if count == 1 { "" } else { "s" },
-            if minutes == 1.0 { "" } else { "s" }
+            "Simulated: {functions} for {length}. Each one's first call is cold under any policy."
         ),
-        format!(
-            "The forecast's predictors: {}.",
-            Vec::from_iter(predictors.iter().map(share)).join(", ")
-        ),
+        format!("The forecast's predictors: {shares}."),
     ];
     if let unknown @ 1.. = trace.functions.iter().filter(|it| it.mib.is_none()).count() {
         remarks.push(format!(
@@ -143,9 +142,7 @@ fn remarks(trace: &Trace, outcomes: &Outcomes) -> Vec<String> {
 
 fn page(trace: &Trace, seconds: u32, outcomes: &Outcomes) -> String {
     let mut page = Page::new("Pool policies, simulated");
-    page.table(&Vec::from_iter(
-        [HEADINGS.map(Into::into).into()].into_iter().chain(rows(outcomes)),
-    ));
+    page.table(&tables::headed(&HEADINGS, rows(outcomes)));
     remarks(trace, outcomes).iter().for_each(|remark| page.paragraph(remark));
     let step = trace.windows(seconds).div_ceil(POINTS);
     let starts = (0..trace.windows(seconds)).step_by(step as usize);

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::POINTS;
 
-pub(super) enum Fate {
+pub(super) enum Outcome {
     Warm,
     Cold,
     Refused,
@@ -66,7 +66,13 @@ impl Summary {
         Self { slice_seconds, slices: Vec::new(), lateness: histogram(), counts: Totals::default() }
     }
 
-    pub(super) fn add(&mut self, due: Duration, fate: Fate, late: Duration, latency: Duration) {
+    pub(super) fn add(
+        &mut self,
+        due: Duration,
+        outcome: Outcome,
+        late: Duration,
+        latency: Duration,
+    ) {
         while self.slices.len() as f64 * self.slice_seconds <= due.as_secs_f64() {
             self.slices.push(Slice { calls: 0, cold_starts: 0, latencies: histogram() });
         }
@@ -74,15 +80,15 @@ impl Summary {
         let index = ((due.as_secs_f64() / self.slice_seconds) as usize).min(self.slices.len() - 1);
         let (slice, counts) = (&mut self.slices[index], &mut self.counts);
         slice.calls += 1;
-        slice.cold_starts += u64::from(matches!(fate, Fate::Cold));
-        match fate {
-            Fate::Warm | Fate::Cold => record(&mut slice.latencies, latency),
-            Fate::Refused => counts.refused += 1,
-            Fate::Failed(why) => {
+        slice.cold_starts += u64::from(matches!(outcome, Outcome::Cold));
+        match outcome {
+            Outcome::Warm | Outcome::Cold => record(&mut slice.latencies, latency),
+            Outcome::Refused => counts.refused += 1,
+            Outcome::Failed(why) => {
                 counts.failed += 1;
                 counts.first_failure.get_or_insert(why);
             }
-            Fate::Unsent => return counts.unsent += 1,
+            Outcome::Unsent => return counts.unsent += 1,
         }
         record(&mut self.lateness, late);
     }
@@ -110,11 +116,8 @@ impl Summary {
         let each = |pick: &dyn Fn(&Slice) -> f64| self.slices.iter().map(pick).collect();
         page.heading("Latency");
         let quantile = |share| each(&|slice| ms(&slice.latencies, share));
-        page.curves(
-            ("second", "ms"),
-            &ticks,
-            vec![("p50", quantile(0.5)), ("p99", quantile(0.99))],
-        );
+        let latencies = vec![("p50", quantile(0.5)), ("p99", quantile(0.99))];
+        page.curves(("second", "ms"), &ticks, latencies);
         page.heading("Calls");
         let calls = each(&|slice| slice.calls as f64 / self.slice_seconds);
         let cold = each(&|slice| slice.cold_starts as f64 / self.slice_seconds);
@@ -135,10 +138,9 @@ impl Totals {
             format!("From when each was due: p50 {p50} ms, p99 {p99} ms, slowest {max} ms."),
             format!("Sending ran {late} ms late at p99."),
         ];
-        lines.extend(
-            (*unsent > 0)
-                .then(|| format!("{unsent} were not sent, because too many were in flight.")),
-        );
+        if *unsent > 0 {
+            lines.push(format!("{unsent} were not sent, because too many were in flight."));
+        }
         lines.extend(self.first_failure.iter().map(|why| format!("The first failure: {why}")));
         lines
     }

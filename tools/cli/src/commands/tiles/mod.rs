@@ -5,7 +5,7 @@ mod training;
 use manx_protocol::messages::cache::{CacheStatus, ClassStatus, FunctionStatus, ModuleStatus};
 
 use super::status::{self, Address};
-use super::tables::{NOTHING, align, or_nothing};
+use super::tables::{self, NOTHING, or_nothing, paragraphs, table};
 use crate::client::output;
 
 const UNAVAILABLE: &str = "unavailable";
@@ -59,8 +59,7 @@ fn class_row(class: &ClassStatus) -> Vec<String> {
 
 pub(super) fn classes(cache: &CacheStatus) -> Vec<String> {
     let header = ["GROUP", "HOLDER", "THREADS", "IN L3", "BANDWIDTH", "MASKS"];
-    let rows = cache.classes.iter().map(class_row);
-    if cache.classes.is_empty() { Vec::new() } else { align(&header, rows) }
+    table(&header, cache.classes.iter().map(class_row))
 }
 
 fn function_row(function: &FunctionStatus) -> Vec<String> {
@@ -89,18 +88,13 @@ fn text(cache: Option<&CacheStatus>, notes: &[String]) -> Vec<String> {
         return vec!["Nothing is partitioned. Set `tiles` or `regions` under [cache].".into()];
     };
     let header = ["FUNCTION", "WAYS", "SIZED BY", "GROUP", "WARM CORES"];
-    let functions = match cache.functions.is_empty() {
-        true => Vec::new(),
-        false => align(&header, cache.functions.iter().map(function_row)),
-    };
     let headline = format!("Caches in the {} tier.", cache.tier);
-    let parts = [
+    paragraphs([
         [headline].into_iter().chain(cache.module.as_ref().map(module_line)).collect(),
-        functions,
+        table(&header, cache.functions.iter().map(function_row)),
         classes(cache),
-        notes.iter().map(|note| format!("note: {note}")).collect(),
-    ];
-    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(&String::new())
+        tables::notes(notes),
+    ])
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {

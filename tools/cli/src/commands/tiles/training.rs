@@ -55,12 +55,8 @@ fn fit(options: &Options, samples: &[Sample]) -> anyhow::Result<Fitted> {
         Command::new(&python).args(["-c", SCRIPT]).current_dir(&folder).stdin(input).output();
     let done = done.with_context(|| format!("cannot run {}", python.display()))?;
     let errors = String::from_utf8_lossy(&done.stderr);
-    ensure!(
-        done.status.success(),
-        "{}: {}",
-        python.display(),
-        errors.lines().last().unwrap_or("failed")
-    );
+    let last_error = errors.lines().last().unwrap_or("failed");
+    ensure!(done.status.success(), "{}: {last_error}", python.display());
     serde_json::from_slice(&done.stdout)
         .with_context(|| format!("{} gave no forest", python.display()))
 }

@@ -112,13 +112,10 @@ fn explore(options: &Options, bench: &mut Bench<'_>, search: &mut Search) -> Res
     let (bar, mut samples) = (progress(options.samples.into(), "samples"), Vec::<Sample>::new());
     interruption::catch()?;
     loop {
-        let advice = search.ask(&space, &samples)?;
+        let advice = search.ask(options, &space, &samples)?;
         if let Some(best) = advice.best.as_ref().filter(|best| best.is_feasible) {
-            bar.set_message(format!(
-                "best so far: {:.0}% of the cost, in {:.0} ms",
-                100.0 * best.cost / before.cost,
-                best.latency_ms
-            ));
+            let (percent, ms) = (100.0 * best.cost / before.cost, best.latency_ms);
+            bar.set_message(format!("best so far: {percent:.0}% of the cost, in {ms:.0} ms"));
         }
         let left = usize::from(options.samples) - samples.len();
         if left == 0 || interruption::status().is_some() {
@@ -141,10 +138,11 @@ pub fn run(options: &Options) -> Result<()> {
     let (inputs, parallel) = (inputs::read(&options.input)?, usize::from(options.parallel));
     let enough = inputs.len().div_ceil(parallel).max(LEAST_ROUNDS);
     let rounds = options.rounds.map_or(enough, |it| it.get().into());
-    let actions = Collection { client: options.target.connect()?.patient(), noun: "action" };
+    let actions =
+        Collection { client: options.target.connect()?.without_timeout(), noun: "action" };
     let found = actions.client.get(&format!("{}?code=false", actions.path(&options.workflow)));
     found.with_context(|| format!("cannot find {}", options.workflow))?;
-    let mut search = Search::start(options, &python(options.python.as_deref()))?;
+    let mut search = Search::start(&python(options.python.as_deref()))?;
     eprintln!(
         "This really invokes {}, up to {} times, with whatever side effects it has. \
          A stage that is given too little may fail part-way.",

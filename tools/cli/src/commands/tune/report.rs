@@ -92,11 +92,8 @@ impl Report {
 
     fn remarks(&self) -> Vec<String> {
         let figures = |it: &Tried| {
-            format!(
-                "{} GiB-seconds an invocation, p99 {} ms",
-                number(it.cost),
-                number(it.latency_ms)
-            )
+            let (cost, latency) = (number(it.cost), number(it.latency_ms));
+            format!("{cost} GiB-seconds an invocation, p99 {latency} ms")
         };
         let count = |fits: fn(&Tried) -> bool| self.samples.iter().filter(|it| fits(it)).count();
         let (outliers, failures) = (count(|it| it.is_outlier), count(|it| it.error.is_some()));
@@ -138,25 +135,17 @@ impl Report {
 
     pub(super) fn page(&self) -> String {
         let mut page = Page::new(&format!("Tuning {}", self.workflow));
-        page.table(&Vec::from_iter(
-            [HEADINGS.map(Into::into).into()].into_iter().chain(self.rows()),
-        ));
+        page.table(&tables::headed(&HEADINGS, self.rows()));
         self.remarks().iter().for_each(|remark| page.paragraph(remark));
         let ticks = Vec::from_iter((1..=self.samples.len()).map(|it| it.to_string()));
         let level = |value| vec![value; ticks.len()];
         page.heading("Cost, in GiB-seconds an invocation");
         let (before, found) = (level(self.before.cost), level(self.best.cost));
-        page.curves(
-            ("sample", ""),
-            &ticks,
-            vec![("sample", self.each(|it| it.cost)), ("before", before), ("found", found)],
-        );
+        let costs = vec![("sample", self.each(|it| it.cost)), ("before", before), ("found", found)];
+        page.curves(("sample", ""), &ticks, costs);
         page.heading("Latency");
-        page.curves(
-            ("sample", "ms"),
-            &ticks,
-            vec![("p99", self.each(|it| it.latency_ms)), ("target", level(self.slo_ms))],
-        );
+        let times = vec![("p99", self.each(|it| it.latency_ms)), ("target", level(self.slo_ms))];
+        page.curves(("sample", "ms"), &ticks, times);
         page.finish()
     }
 }

@@ -12,7 +12,7 @@ use super::Options;
 use super::space::{Choice, Space};
 
 const SOURCE: &str = include_str!("../../../../manx_tools/tuner.py");
-const PATIENCE: Duration = Duration::from_secs(1800);
+const TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// The index of each stage's choice.
 pub(super) type Point = Vec<usize>;
@@ -52,27 +52,24 @@ pub(super) struct Advice {
     pub(super) outliers: Vec<usize>,
 }
 
-pub(super) struct Search {
-    script: Script,
-    target_ms: f64,
-    window: u16,
-    seed: u32,
-}
+pub(super) struct Search(Script);
 
 impl Search {
     /// Waits for its imports, so that nothing is invoked if they fail.
-    pub(super) fn start(
-        &Options { slo_ms, window, seed, .. }: &Options,
-        python: &Path,
-    ) -> Result<Self> {
+    pub(super) fn start(python: &Path) -> Result<Self> {
         let mut script = Script::start(python, SOURCE)?;
-        ensure!(script.receive::<IgnoredAny>(PATIENCE)?.is_some(), "the optimiser did not start");
-        Ok(Self { script, target_ms: slo_ms, window, seed })
+        ensure!(script.receive::<IgnoredAny>(TIMEOUT)?.is_some(), "the optimiser did not start");
+        Ok(Self(script))
     }
 
-    pub(super) fn ask(&mut self, space: &Space, samples: &[Sample]) -> Result<Advice> {
-        let Self { target_ms, window, seed, .. } = *self;
-        self.script.send(&Question { stages: &space.choices, samples, target_ms, window, seed })?;
-        self.script.receive(PATIENCE)?.context("the optimiser did not answer")
+    pub(super) fn ask(
+        &mut self,
+        options: &Options,
+        space: &Space,
+        samples: &[Sample],
+    ) -> Result<Advice> {
+        let Options { slo_ms: target_ms, window, seed, .. } = *options;
+        self.0.send(&Question { stages: &space.choices, samples, target_ms, window, seed })?;
+        self.0.receive(TIMEOUT)?.context("the optimiser did not answer")
     }
 }

@@ -41,7 +41,7 @@ pub(super) struct Space {
 }
 
 /// Powers of two, and then `most`.
-fn ladder(most: NonZeroU16) -> impl Iterator<Item = NonZeroU16> + Clone {
+fn ladder(most: NonZeroU16) -> impl Iterator<Item = NonZeroU16> {
     let powers = (0..u16::BITS).filter_map(|power| NonZeroU16::new(1 << power));
     powers.take_while(move |&it| it < most).chain([most])
 }
@@ -78,20 +78,14 @@ impl Space {
         for (_, usage) in own {
             let mut choices = Vec::new();
             for memory_mib in memory_sizes(usage.peak_mib, first.max_memory_mib) {
-                for (cores, handlers) in ladder(space.most.0)
-                    .flat_map(|it| ladder(handlers).map(move |other| (it, other)))
-                {
-                    let allotment = Allotment {
-                        caps: Caps { cores: Some(cores), handlers: Some(handlers) },
-                        memory_mib,
-                    };
-                    let settings = [cores.get().into(), memory_mib, handlers.get().into()];
-                    choices.push(Choice {
-                        settings,
-                        rate: space.rate(allotment),
-                        is_open: true,
-                        allotment,
-                    });
+                for cores in ladder(space.most.0) {
+                    for handlers in ladder(handlers) {
+                        let caps = Caps { cores: Some(cores), handlers: Some(handlers) };
+                        let allotment = Allotment { caps, memory_mib };
+                        let settings = [cores.get().into(), memory_mib, handlers.get().into()];
+                        let rate = space.rate(allotment);
+                        choices.push(Choice { settings, rate, is_open: true, allotment });
+                    }
                 }
             }
             space.choices.push(choices);

@@ -7,7 +7,7 @@ use faas_types::activation::ActivationId;
 use faas_workflow::report::{Row, RunReport, SpanReport, TableReport};
 
 use super::entity::{Collection, escape_name, split};
-use super::tables::align;
+use super::tables::{align, paragraphs};
 use crate::client::{Client, Target, escape, output};
 
 const ROOT: &str = "/manx/v1/workflows";
@@ -95,19 +95,12 @@ fn timeline_lines(run: &RunReport) -> Vec<String> {
     let whole_us = ends.max().unwrap_or(0).max(1);
     let ms = |time_us: u64| format!("{:.1} ms", time_us as f64 / 1000.0);
     let row = |stage: &SpanReport| {
-        let times = [stage.start_us, stage.end_us.saturating_sub(stage.start_us)].map(ms);
-        [[stage.action.clone(), bar(stage, whole_us)], times]
-            .concat()
-            .into_iter()
-            .chain([stage.fate.name().into()])
-            .collect()
+        let (start, took) = (ms(stage.start_us), ms(stage.end_us.saturating_sub(stage.start_us)));
+        vec![stage.action.clone(), bar(stage, whole_us), start, took, stage.fate.name().into()]
     };
-    let mut lines = vec![format!("{} {}: {}", run.name, run.id, ms(whole_us)), String::new()];
-    lines
-        .extend(align(&["STAGE", "TIMELINE", "START", "TOOK", "FATE"], run.stages.iter().map(row)));
-    lines.extend([
-        String::new(),
-        "# in its turn   = early   . waiting for its turn   x squashed".into(),
-    ]);
-    lines
+    paragraphs([
+        vec![format!("{} {}: {}", run.name, run.id, ms(whole_us))],
+        align(&["STAGE", "TIMELINE", "START", "TOOK", "FATE"], run.stages.iter().map(row)),
+        vec!["# in its turn   = early   . waiting for its turn   x squashed".into()],
+    ])
 }
