@@ -32,10 +32,8 @@ def hello(tmp_path):
 
 
 def test_action_commands(node, hello, tmp_path):
-    assert (
-        node.cli("action", "create", "hello", hello, "-p", "a", "1", "-t", 900).stdout
-        == "ok: created action hello\n"
-    )
+    created = node.cli("action", "create", "hello", hello, "-p", "a", "1", "-t", 900)
+    assert created.stdout == "ok: created action hello\n"
     assert "already exists" in node.cli("action", "create", "hello", hello, check=False).stderr
     node.cli("action", "update", "hello", "-a", "note", "kept")
     shown = json.loads(node.cli("action", "get", "/guest/hello", "--json").stdout)
@@ -43,37 +41,18 @@ def test_action_commands(node, hello, tmp_path):
     assert node.cli("action", "get", "hello", "--code").stdout == hello.read_text()
 
     (tmp_path / "params.json").write_bytes(b'\xef\xbb\xbf{"b": 0, "c": [1]}\r\n')
-    flags = [
-        "-P",
-        tmp_path / "params.json",
-        "-p",
-        "b",
-        "-2",
-        "-p",
-        "d",
-        "two words",
-        "-p",
-        "e",
-        "007",
-    ]
+    flags = ["-P", tmp_path / "params.json"]
+    flags += ["-p", "b", "-2", "-p", "d", "two words", "-p", "e", "007"]
     result = json.loads(node.cli("action", "invoke", "hello", "-r", *flags).stdout)
     assert result == {"a": 1, "b": -2, "c": [1], "d": "two words", "e": "007"}
 
     node.cli("action", "create", "twice", "--sequence", "hello,hello")
     heading, record = node.cli("action", "invoke", "twice", "-b").stdout.split("\n", 1)
     assert heading == f"ok: invoked twice with id {json.loads(record)['activationId']}"
-    assert node.cli("action", "list").stdout.split()[:4] == [
-        "actions",
-        "/guest/twice",
-        "0.0.1",
-        "sequence",
-    ]
-    assert (
-        node.record(
-            json.loads(node.cli("action", "invoke", "twice", "--json").stdout)["activationId"]
-        )["name"]
-        == "twice"
-    )
+    listed = node.cli("action", "list").stdout.split()
+    assert listed[:4] == ["actions", "/guest/twice", "0.0.1", "sequence"]
+    accepted = json.loads(node.cli("action", "invoke", "twice", "--json").stdout)
+    assert node.record(accepted["activationId"])["name"] == "twice"
     node.cli("action", "delete", "twice")
     assert "does not exist" in node.cli("action", "invoke", "twice", check=False).stderr
 
@@ -103,12 +82,8 @@ def test_activation_commands(node, hello):
     assert json.loads(node.cli("activation", "result", "--last").stdout) == {"a": 1}
     assert node.cli("activation", "logs", activation, "--strip").stdout == "hi \\u{1b}[2J\n"
     _, row = node.cli("activation", "list", "logged").stdout.splitlines()
-    assert [row.split()[index] for index in (2, 3, 5, 6)] == [
-        activation,
-        "cold",
-        "success",
-        "logged:0.0.1",
-    ]
+    cells = [row.split()[index] for index in (2, 3, 5, 6)]
+    assert cells == [activation, "cold", "success", "logged:0.0.1"]
 
     command = [MANX, "activation", "poll", "logged", "--exit", "1", "--data-dir", node.data_dir]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as poll:
@@ -124,10 +99,8 @@ def test_the_server_is_found_by_flags_or_by_wsks_file(node, tmp_path):
     assert node.cli("namespace", "list").stdout == "guest\nteam\n"
     assert manx("namespace", "list", "--apihost", node.url, "-u", key).stdout == "team\n"
     (tmp_path / "wskprops").write_text(f"\ufeffAPIHOST={node.url}\r\n\r\nAUTH={key}\r\n")
-    assert (
-        manx("namespace", "list", env={"WSK_CONFIG_FILE": str(tmp_path / "wskprops")}).stdout
-        == "team\n"
-    )
+    env = {"WSK_CONFIG_FILE": str(tmp_path / "wskprops")}
+    assert manx("namespace", "list", env=env).stdout == "team\n"
     assert "cannot read a key" in manx("action", "list", "--data-dir", tmp_path, check=False).stderr
 
 

@@ -101,11 +101,8 @@ def test_counts_become_ratios_and_a_missing_tool_is_named(tmp_path):
 
 def test_the_commands_words_output_and_status_pass_through():
     done = manx("measure", "--json", "--", "sh", "-c", 'echo "$0"; exit 3', "$(a) b", check=False)
-    assert (done.returncode, done.stderr, json.loads(done.stdout)["exit_status"]) == (
-        3,
-        "$(a) b\n",
-        3,
-    )
+    assert (done.returncode, done.stderr) == (3, "$(a) b\n")
+    assert json.loads(done.stdout)["exit_status"] == 3
     assert manx("measure", "--", "/absent", check=False).returncode == 127
 
 

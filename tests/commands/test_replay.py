@@ -70,18 +70,15 @@ def test_keep_alive_is_counted_as_by_hand(tmp_path):
 
 def test_no_policy_sees_the_future(tmp_path):
     """A call in the last minute is cold just if that minute costs less without it."""
+
+    def outcomes(counts):
+        rows = [["HashFunction", *range(len(counts))], ["g", *counts]]
+        return simulate(folder_of(tmp_path, invocations=rows))
+
     chance = random.Random(1)
     for case in range(8):
         past = [1, *(int(chance.random() < 0.15) for _ in range(50 + case))]
-        silent, called = (
-            simulate(
-                folder_of(
-                    tmp_path,
-                    invocations=[["HashFunction", *range(len(past) + 1)], ["g", *past, last]],
-                )
-            )
-            for last in (0, 1)
-        )
+        silent, called = outcomes([*past, 0]), outcomes([*past, 1])
         for policy in silent:
             cold, memory = (called[policy][key] - silent[policy][key] for key in KEPT_ALIVE)
             assert (cold, memory) in [(0, 0), (1, 60 * 100)]

@@ -109,9 +109,8 @@ def test_crashes_under_load_lose_no_accepted_call_and_repeat_none(start_node, tm
     def submit(prefix):
         with contextlib.suppress(OSError, http.client.HTTPException):
             for number in range(10_000):
-                accepted[node.invoke_later("counted", {"n": f"{prefix}.{number}"})] = (
-                    f"{prefix}.{number}"
-                )
+                name = f"{prefix}.{number}"
+                accepted[node.invoke_later("counted", {"n": name})] = name
 
     for crash in range(crashes):
         with ThreadPoolExecutor() as pool:

@@ -32,10 +32,8 @@ def test_the_package_is_installed_upgraded_restored_removed_and_purged(root, pac
 
 
 def test_dkms_builds_signs_upgrades_and_removes_the_module(whole, packages, kernel, tmp_path):
-    root, release = (
-        whole.copy(tmp_path / "root"),
-        kernel.headers.name.removeprefix("linux-headers-"),
-    )
+    root = whole.copy(tmp_path / "root")
+    release = kernel.headers.name.removeprefix("linux-headers-")
     assert "DKMS" in root.run(f"modinfo -F signer /lib/modules/{release}/updates/dkms/manx_lend.ko")
     root.install(packages / "manx-dkms-1.1.deb")
     assert root.run("dkms status") == f"manx/1.1, {release}, x86_64: installed"
