@@ -122,9 +122,8 @@ def test_acknowledged_writes_outlive_the_node_and_its_redis(start_node):
 @pytest.mark.full
 def test_an_endless_script_is_undone_by_a_restart(start_node):
     wire = Wire(storage_url(start_node("[storage]\nmax_script_seconds = 1")))
-    assert wire.ask("EVAL", "redis.call('SET', 'k', 1) while true do end", 0).startswith(
-        UNAVAILABLE
-    )
+    endless = "redis.call('SET', 'k', 1) while true do end"
+    assert wire.ask("EVAL", endless, 0).startswith(UNAVAILABLE)
     await_service(wire)
     assert wire.ask("GET", "k") == b"$-1\r\n"
 

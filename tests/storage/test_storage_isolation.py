@@ -50,12 +50,8 @@ def test_commands_that_leave_a_database_are_refused_in_scripts_too(urls, stores,
     commands = [
         *(["SELECT", other], ["SWAPDB", DATABASES[name], other], ["MOVE", "owner", other]),
         *(["COPY", "owner", "copied", "DB", other or 13], ["MIGRATE"], ["MONITOR"], ["SYNC"]),
-        *(
-            ["ACL", "LIST"],
-            ["CONFIG", "GET", "requirepass"],
-            ["CLIENT", "LIST"],
-            ["SLOWLOG", "GET"],
-        ),
+        *(["ACL", "LIST"], ["CONFIG", "GET", "requirepass"]),
+        *(["CLIENT", "LIST"], ["SLOWLOG", "GET"]),
         *(["CLIENT", "TRACKING", "ON", "BCAST"], ["SCRIPT", "DEBUG", "YES"], [b"RESET\0"]),
         ["AUTH", "default", "not-for-functions"],
     ]
@@ -149,9 +145,8 @@ def test_a_namespace_never_starts_again_empty_for_a_lost_claim(start_node, tmp_p
 
 
 def test_libraries_are_the_first_namespaces(stores):
-    stores["first"].function_load(
-        "#!lua name=l\nredis.register_function('f', function() return 1 end)"
-    )
+    library = "#!lua name=l\nredis.register_function('f', function() return 1 end)"
+    stores["first"].function_load(library)
     assert stores["first"].fcall("f", 0) == 1
     for command in ("FCALL f 0", "FUNCTION FLUSH", "SCRIPT FLUSH"):
         with pytest.raises(redis.ResponseError, match="first namespace"):

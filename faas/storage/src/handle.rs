@@ -70,9 +70,8 @@ impl StorageHandle {
         reader: Option<&Arc<Turn>>,
     ) -> Option<Bytes> {
         let (namespace, (answer, reply)) = (Arc::clone(namespace), oneshot::channel());
-        self.requests
-            .send(StorageRequest::Read { namespace, request, reader: reader.cloned(), answer })
-            .ok()?;
+        let reader = reader.cloned();
+        self.requests.send(StorageRequest::Read { namespace, request, reader, answer }).ok()?;
         Self::answer(reply).await
     }
 
@@ -98,10 +97,8 @@ impl StorageHandle {
         namespace: &Arc<str>,
         keys: Vec<Bytes>,
     ) -> Option<Reservation> {
-        let (granted, reservation) = oneshot::channel();
-        self.requests
-            .send(StorageRequest::Reserve { namespace: Arc::clone(namespace), keys, granted })
-            .ok()?;
+        let (namespace, (granted, reservation)) = (Arc::clone(namespace), oneshot::channel());
+        self.requests.send(StorageRequest::Reserve { namespace, keys, granted }).ok()?;
         reservation.await.ok()
     }
 

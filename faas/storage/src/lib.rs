@@ -9,7 +9,8 @@
 //!
 //! `client/routing.rs` tries those in that order for each command. The service has a thread of its
 //! own, so that a function's call to it never waits for the dispatcher. Other threads reach it
-//! through a [`StorageHandle`].
+//! through the [`StorageHandle`] and the [`buffer::Transactions`] that [`Storage::start`] returns.
+//! [`import`], [`Durability`] and [`anonymous`] talk to a Redis without the service.
 
 mod admission;
 pub mod buffer;
@@ -27,7 +28,7 @@ mod service;
 pub mod stream;
 mod tenant;
 mod tokens;
-pub(crate) mod traffic;
+mod traffic;
 mod waker;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -39,6 +40,9 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{fs, io};
 
+use faas_config::Config;
+use faas_config::data_dir::{DataDir, REDIS_FOLDER};
+use faas_speculation::StorageConnections;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use sha2::{Digest, Sha256};
@@ -63,9 +67,6 @@ pub use self::redis::import::import;
 use self::redis::isolation::registry_database;
 use self::service::Service;
 use self::tokens::Tokens;
-use faas_config::Config;
-use faas_config::data_dir::{DataDir, REDIS_FOLDER};
-use faas_speculation::StorageConnections;
 
 /// The variable that tells a function where the service is.
 pub const URL_VARIABLE: &str = "REDIS_URL";
@@ -157,21 +158,20 @@ impl Storage {
         started.recv().map_err(io::Error::other)?.map(|()| storage)
     }
 
-    /// Whoever has this URL can use the namespace's data, until the server stops.
-    pub fn url_for(&self, namespace: &str) -> String {
-        format!("redis://:{}@{}/0", self.tokens.of(namespace), self.connections.storage_address)
-    }
-
     /// The value of [`URL_VARIABLE`] for a namespace's functions, unless the operator has set one.
+    /// Whoever has this URL can use the namespace's data, until the server stops.
     pub fn variable_for(&self, namespace: &str) -> Option<String> {
-        (!self.is_overridden).then(|| self.url_for(namespace))
+        self.url(namespace, None)
     }
 
     /// In a cluster the password also names the action, so that its traffic can be told apart.
     pub fn variable_for_action(&self, namespace: &str, action: u64) -> Option<String> {
-        let label =
-            if self.is_clustered { format!("{}{action:x}@", tokens::LABEL) } else { "@".into() };
-        self.variable_for(namespace).map(|url| url.replacen('@', &label, 1))
+        self.url(namespace, self.is_clustered.then_some(action))
+    }
+
+    fn url(&self, namespace: &str, action: Option<u64>) -> Option<String> {
+        let password = (!self.is_overridden).then(|| self.tokens.password(namespace, action))?;
+        Some(format!("redis://:{password}@{}/0", self.connections.storage_address))
     }
 
     pub fn collectors(&self) -> Vec<Box<dyn Collector>> {

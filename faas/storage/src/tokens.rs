@@ -7,7 +7,7 @@ use subtle::ConstantTimeEq;
 use uuid::Uuid;
 
 /// Separates a token from an action's id, in a password that has both.
-pub(crate) const LABEL: char = '.';
+const LABEL: char = '.';
 
 /// Splits a password into its token and any action's id.
 pub(crate) fn unlabelled(password: &[u8]) -> (&[u8], Option<u64>) {
@@ -35,13 +35,14 @@ struct Table {
 }
 
 impl Tokens {
-    pub(crate) fn of(&self, namespace: &str) -> String {
+    pub(crate) fn password(&self, namespace: &str, action: Option<u64>) -> String {
         let Table { numbers, issued } = &mut *self.0.lock();
         let number = *numbers.entry(namespace.to_owned()).or_insert_with(|| {
             issued.push((namespace.to_owned(), format!("{}-{}", issued.len(), secret())));
             issued.len() - 1
         });
-        issued[number].1.clone()
+        let (_, token) = &issued[number];
+        action.map_or_else(|| token.clone(), |action| format!("{token}{LABEL}{action:x}"))
     }
 
     pub(crate) fn namespace(&self, token: &[u8]) -> Option<String> {

@@ -23,10 +23,7 @@ impl Windows {
     }
 
     pub fn of(&self, window: u64) -> HashMap<u64, Traffic> {
-        self.0
-            .iter()
-            .find(|(number, _)| *number == window)
-            .map(|(_, it)| it.clone())
-            .unwrap_or_default()
+        let found = self.0.iter().find(|(number, _)| *number == window);
+        found.map(|(_, actions)| actions.clone()).unwrap_or_default()
     }
 }

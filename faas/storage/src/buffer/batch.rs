@@ -70,9 +70,8 @@ impl Batch {
         let count =
             self.queued.as_ref().map_or(self.watched.len() + request.len(), |queued| queued.len());
         if self.bytes > MAX_BYTES || count > MAX_COMMANDS {
-            return self
-                .transaction
-                .refuse_command("a MULTI or WATCH is too large for a transaction".into());
+            let reason = "a MULTI or WATCH is too large for a transaction";
+            return self.transaction.refuse_command(reason.into());
         }
         if let Some(queued) = &mut self.queued {
             queued.push(request);

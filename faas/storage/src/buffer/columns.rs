@@ -21,6 +21,8 @@ const MAX_WRITTEN_KEYS: usize = 1024;
 
 /// A read and the reply that it got, which the commit checks again.
 pub(super) type RecordedRead = (Query, Bytes);
+/// A command's reply, and the keys that it changed.
+pub(super) type Ran = Result<(Executed, Vec<Bytes>), Blocked>;
 
 #[derive(Debug)]
 pub(super) struct Column {
@@ -97,9 +99,8 @@ impl View for Draft<'_> {
             Lookup::Unknown => return Err(Blocked::Wait),
             Lookup::Unchanged => {}
         }
-        if let Some(reply) =
-            reply_to(&query, &self.own.reads).or_else(|| reply_to(&query, &self.reads))
-        {
+        let repeated = reply_to(&query, &self.own.reads).or_else(|| reply_to(&query, &self.reads));
+        if let Some(reply) = repeated {
             return Ok(reply);
         }
         let reply = match self.columns.find(&self.own.turn.order, &query) {
@@ -133,11 +134,8 @@ pub(super) fn size_of_words(words: &[Bytes]) -> usize {
 impl Columns {
     /// The columns of earlier stages that have not been squashed, the nearest first.
     fn before<'a>(&'a self, order: &Order) -> impl Iterator<Item = &'a Column> + use<'a> {
-        self.all
-            .range::<Order, _>(..order)
-            .rev()
-            .map(|(_, it)| it)
-            .filter(|it| !it.turn.is_squashed())
+        let earlier = self.all.range::<Order, _>(..order).map(|(_, column)| column);
+        earlier.rev().filter(|column| !column.turn.is_squashed())
     }
 
     /// Answers a query from the buffered writes of the stages before `order`.
@@ -149,10 +147,8 @@ impl Columns {
 
     pub(super) fn open(&mut self, turn: &Arc<Turn>) {
         let (reads, writes, effects, written) = Default::default();
-        self.all.insert(
-            turn.order.clone(),
-            Column { turn: Arc::clone(turn), reads, writes, effects, written, bytes: 0 },
-        );
+        let column = Column { turn: Arc::clone(turn), reads, writes, effects, written, bytes: 0 };
+        self.all.insert(turn.order.clone(), column);
     }
 
     /// None once another run of the stage has replaced this one.
@@ -211,7 +207,7 @@ impl Columns {
             .collect()
     }
 
-    /// Runs a command in the stage's column, and returns its reply and the keys that it changed.
+    /// Runs a command in the stage's column.
     /// `fetched` has Redis's replies to the queries that earlier tries asked for.
     pub(super) fn run(
         &mut self,
@@ -219,7 +215,7 @@ impl Columns {
         request: &Request,
         fetched: &[RecordedRead],
         stalls: &StallTable,
-    ) -> Result<(Executed, Vec<Bytes>), Blocked> {
+    ) -> Ran {
         let own = self.of(turn).ok_or(Blocked::Wait)?;
         let (reads, effects) = Default::default();
         let mut draft = Draft { columns: self, own, stalls, fetched, reads, effects };

@@ -57,12 +57,9 @@ fn replace(view: &mut impl View, key: &Bytes, value: &[u8]) -> Bytes {
     OK
 }
 
-fn set(
-    view: &mut impl View,
-    key: &Bytes,
-    value: &Bytes,
-    options: &[Bytes],
-) -> Result<Bytes, Blocked> {
+/// `rest` is the value, and then SET's options.
+fn set(view: &mut impl View, key: &Bytes, rest: &[Bytes]) -> Result<Bytes, Blocked> {
+    let (value, options) = rest.split_first().ok_or(Blocked::Wait)?;
     let (mut options, mut must_exist, mut has_lifetime) = (options.iter(), None, false);
     while let Some(option) = options.next() {
         match Name::of(Some(option)).as_str() {
@@ -93,16 +90,17 @@ fn count<T>(
     items.into_iter().map(|item| test(item).map(usize::from)).sum::<Result<usize, _>>().map(integer)
 }
 
-fn write(
-    view: &mut impl View,
-    name: &str,
-    key: &Bytes,
-    rest: &[Bytes],
-    all: &[Bytes],
-) -> Result<Bytes, Blocked> {
+fn read_each(view: &mut impl View, queries: impl Iterator<Item = Query>) -> Result<Bytes, Blocked> {
+    let replies: Result<Vec<_>, _> = queries.map(|query| view.read(query)).collect();
+    Ok(resp::aggregate(b'*', &replies?))
+}
+
+/// `all` is the command's arguments. There is at least one.
+fn write(view: &mut impl View, name: &str, all: &[Bytes]) -> Result<Bytes, Blocked> {
+    let (key, rest) = (&all[0], &all[1..]);
     let get = || Query::new("GET", key, None);
     match (name, rest) {
-        ("set", [value, options @ ..]) => set(view, key, value, options),
+        ("set", _) => set(view, key, rest),
         ("setex" | "psetex", [time, value]) => lifetime(time).map(|()| replace(view, key, value)),
         ("setnx", [_]) if exists(view, key)? => Ok(ZERO),
         ("setnx", [value]) => Ok((replace(view, key, value), ONE).1),
@@ -154,24 +152,19 @@ pub(super) fn run(view: &mut impl View, request: &Request) -> Result<Executed, B
     let Some((key, rest)) = all.split_first().filter(|_| request.len() <= MAX_WORDS) else {
         return Err(Blocked::Wait);
     };
-    let list = |replies: Result<Vec<_>, _>| replies.map(|replies| resp::aggregate(b'*', &replies));
+    let get = |key| Query::new("GET", key, None);
+    let hget = |field| Query::new("HGET", key, Some(field));
     let has_scores = || rest.iter().any(|word| word.eq_ignore_ascii_case(b"withscores"));
     let (reply, shape) = match (name.as_str(), rest) {
-        ("get", []) => (view.read(Query::new("GET", key, None)), Shape::Scalar),
+        ("get", []) => (view.read(get(key)), Shape::Scalar),
         ("llen", []) => (view.read(Query::new("LLEN", key, None)), Shape::Scalar),
-        ("hget", [field]) => (view.read(Query::new("HGET", key, Some(field))), Shape::Scalar),
+        ("hget", [field]) => (view.read(hget(field)), Shape::Scalar),
         ("sismember", [member]) => {
             (view.read(Query::new("SISMEMBER", key, Some(member))), Shape::Scalar)
         }
         ("exists", _) => (count(all, |key| exists(view, key)), Shape::Scalar),
-        ("mget", _) => (
-            list(all.iter().map(|key| view.read(Query::new("GET", key, None))).collect()),
-            Shape::Values,
-        ),
-        ("hmget", [_, ..]) => (
-            list(rest.iter().map(|it| view.read(Query::new("HGET", key, Some(it)))).collect()),
-            Shape::Values,
-        ),
+        ("mget", _) => (read_each(view, all.iter().map(get)), Shape::Values),
+        ("hmget", [_, ..]) => (read_each(view, rest.iter().map(hget)), Shape::Values),
         (
             "strlen" | "getrange" | "type" | "hlen" | "hexists" | "lindex" | "scard" | "zcard"
             | "zcount",
@@ -185,7 +178,7 @@ pub(super) fn run(view: &mut impl View, request: &Request) -> Result<Executed, B
         ("hgetall", []) => (view.read(Query::whole(request)), Shape::Aggregate(b'%')),
         ("smembers", []) => (view.read(Query::whole(request)), Shape::Aggregate(b'~')),
         (name, _) => {
-            let reply = write(view, name, key, rest, all)?;
+            let reply = write(view, name, all)?;
             return Ok(Executed { reply, shape: Shape::Scalar, is_write: true });
         }
     };

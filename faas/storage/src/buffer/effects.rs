@@ -1,4 +1,4 @@
-//! What one stage's buffered writes have executed to one key.
+//! What one stage's buffered writes have done to one key.
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -9,7 +9,7 @@ pub(super) const ZERO: Bytes = Bytes::from_static(b":0\r\n");
 pub(super) const ONE: Bytes = Bytes::from_static(b":1\r\n");
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Kind {
+enum Kind {
     String,
     Hash,
     List,
@@ -82,10 +82,8 @@ impl Effects {
         if let Some(reply) = self.replies.get(query) {
             return Lookup::Known(reply.clone());
         }
-        match query
-            .kind_and_absent_reply()
-            .filter(|(kind, _)| self.kind.is_none() || self.kind == *kind)
-        {
+        let is_same_kind = |kind| self.kind.is_none() || self.kind == kind;
+        match query.kind_and_absent_reply().filter(|(kind, _)| is_same_kind(*kind)) {
             Some((_, absent)) if self.is_replaced => Lookup::Known(absent),
             Some(_) => Lookup::Unchanged,
             None => Lookup::Unknown,

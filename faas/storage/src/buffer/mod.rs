@@ -18,22 +18,22 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use bytes::Bytes;
+use faas_speculation::{Fate, Order, Phase, ReadConflict, Turn, Wait, WriteBuffer};
+use faas_types::clock;
+use faas_types::source::Instance;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub(super) use self::batch::Batch;
-use self::columns::{Columns, RecordedRead};
+use self::columns::{Columns, Ran, RecordedRead};
 use self::commands::Blocked;
 use self::effects::Lookup;
 pub use self::stalls::StallTable;
 pub use self::transaction::{CommitError, Transaction, Transactions};
 use crate::handle::{Commit, Reservation, StorageHandle};
 use crate::resp::{self, Protocol, Request};
-use faas_speculation::{Fate, Order, Phase, ReadConflict, Turn, Wait, WriteBuffer};
-use faas_types::clock;
-use faas_types::source::Instance;
 
-const COMMIT_SCRIPT: &[u8] = include_bytes!("commit.lua");
+const COMMIT_SCRIPT: Bytes = Bytes::from_static(include_bytes!("commit.lua"));
 
 #[derive(Debug)]
 pub struct Buffer {
@@ -126,13 +126,7 @@ impl Buffer {
         let buffer = Self::of(&turn);
         let (mut changes, mut fetched) = (buffer.changes(), Vec::new());
         let served = loop {
-            // The phase is read under the lock, so nothing joins a column that is being committed.
-            let ran = {
-                let mut columns = buffer.columns.lock();
-                let is_open = may_buffer && turn.phase() == Phase::Ahead;
-                is_open.then(|| columns.run(&turn, &request, &fetched, &buffer.stalls))
-            };
-            match ran {
+            match may_buffer.then(|| buffer.try_run(&turn, &request, &fetched)).flatten() {
                 Some(Ok((executed, keys))) => {
                     Self::note_writes(&turn, &keys);
                     break Served::Reply(executed.shape.convert(executed.reply, protocol));
@@ -151,6 +145,13 @@ impl Buffer {
         };
         wait.served();
         served
+    }
+
+    /// None unless the stage is still speculative.
+    fn try_run(&self, turn: &Turn, request: &Request, fetched: &[RecordedRead]) -> Option<Ran> {
+        // The phase is read under the lock, so nothing joins a column that is being committed.
+        let mut columns = self.columns.lock();
+        (turn.phase() == Phase::Ahead).then(|| columns.run(turn, request, fetched, &self.stalls))
     }
 
     /// Checks again what later stages have read of these keys. For a write that is not buffered,
@@ -193,12 +194,7 @@ impl Buffer {
         let column =
             columns.of(turn).filter(|it| !(it.reads.is_empty() && it.writes.is_empty()))?;
         let count = |count: usize| Bytes::from(count.to_string());
-        let mut request = vec![
-            Bytes::from_static(b"EVAL"),
-            COMMIT_SCRIPT.into(),
-            count(0),
-            count(column.reads.len()),
-        ];
+        let mut request = vec!["EVAL".into(), COMMIT_SCRIPT, count(0), count(column.reads.len())];
         let reads = column.reads.iter().map(|(query, reply)| (&query.0, Some(reply)));
         for (words, reply) in reads.chain(column.writes.iter().map(|words| (words, None))) {
             request.push(count(words.len()));

@@ -151,10 +151,8 @@ impl Transaction {
         keys.sort_unstable();
         keys.dedup();
         self.reservation.lock().take();
-        tokio::time::sleep(
-            (FIRST_BACK_OFF * (1 << attempt.min(MAX_DOUBLINGS))).mul_f32(fastrand::f32()),
-        )
-        .await;
+        let longest_pause = FIRST_BACK_OFF * (1 << attempt.min(MAX_DOUBLINGS));
+        tokio::time::sleep(longest_pause.mul_f32(fastrand::f32())).await;
         let reservation = if attempt >= ATTEMPTS_BEFORE_PRIORITY {
             storage.reserve(namespace, keys.clone()).await
         } else {
@@ -199,20 +197,13 @@ impl Transaction {
         let (turn, buffer, mut fetched) = (&self.turn, &self.buffer, Vec::new());
         let reader = (self.attempt < ATTEMPTS_BEFORE_PRIORITY).then_some(turn);
         loop {
-            let ran = {
-                let mut columns = buffer.columns.lock();
-                (turn.phase() == Phase::Ahead)
-                    .then(|| columns.run(turn, request, &fetched, &buffer.stalls))
-            };
-            match ran {
+            match buffer.try_run(turn, request, &fetched) {
                 Some(Ok((executed, _))) => return executed.shape.convert(executed.reply, protocol),
                 Some(Err(Blocked::Fetch(query))) => {
                     let reply =
                         buffer.storage.read(&buffer.namespace, query.0.clone(), reader).await;
-                    fetched.push((
-                        query,
-                        reply.unwrap_or_else(|| resp::error("ERR storage is unavailable")),
-                    ));
+                    let unavailable = || resp::error("ERR storage is unavailable");
+                    fetched.push((query, reply.unwrap_or_else(unavailable)));
                 }
                 Some(Err(Blocked::Wait)) => {
                     let name = Name::of(request.first()).as_str().to_uppercase();

@@ -100,16 +100,8 @@ impl World {
 
     fn start(&mut self, node: Incarnation) {
         let controller = Controller::new(self.view.clone());
-        self.hosts.insert(
-            node,
-            Host {
-                controller,
-                cached: None,
-                is_waiting: false,
-                is_writing: false,
-                must_fence: false,
-            },
-        );
+        let (cached, is_waiting, is_writing, must_fence) = Default::default();
+        self.hosts.insert(node, Host { controller, cached, is_waiting, is_writing, must_fence });
         self.host(node).controller.announce();
     }
 
@@ -141,7 +133,7 @@ impl World {
 
     fn is_quiet(&self) -> bool {
         let is_done = |host: &Host| {
-            !host.is_writing && !host.must_fence && *host.controller.domain() == self.view
+            !host.is_writing && !host.must_fence && host.controller.domain == self.view
         };
         self.wires.is_empty() && self.hosts.values().all(is_done)
     }
@@ -193,7 +185,7 @@ impl Protocol {
                 }
             }
             Step::Fence(node) => {
-                let Members(epoch, known) = world.host(node).controller.domain().clone();
+                let Members(epoch, known) = world.host(node).controller.domain.clone();
                 world.late.retain(|late| known.contains(late) || *late >= self.nodes + epoch);
                 world.host(node).must_fence = false;
                 world.host(node).controller.announce();
@@ -201,9 +193,8 @@ impl Protocol {
             // Its lease has run out, so it serves nothing more.
             Step::Fail(node) => {
                 left.failures -= 1;
-                world
-                    .late
-                    .extend(world.hosts.remove(&node).filter(|it| it.is_writing).map(|_| node));
+                let failed = world.hosts.remove(&node).unwrap();
+                world.late.extend(failed.is_writing.then_some(node));
                 world.view = Members(view.0 + 1, world.hosts.keys().copied().collect());
             }
             Step::Join => {
@@ -241,7 +232,7 @@ impl Model for Protocol {
                 (Step::Write(node), left.writes > 0 && !host.is_waiting && !host.is_writing),
                 (Step::Land(node), host.is_writing),
                 (Step::Evict(node), left.evictions > 0),
-                (Step::Notice(node), *host.controller.domain() != world.view),
+                (Step::Notice(node), host.controller.domain != world.view),
                 (Step::Fence(node), host.must_fence),
                 (Step::Fail(node), left.failures > 0),
             ];

@@ -77,6 +77,7 @@ pub(super) enum Cause {
     Invalidation,
 }
 
+#[derive(Default)]
 pub(super) struct Contents {
     /// The longest prefix first, and so the default partition last.
     partitions: Vec<Partition>,
@@ -100,11 +101,8 @@ impl Contents {
 
     /// The key's partition, and that partition's budget.
     fn partition(&mut self, key: &[u8]) -> (&mut Partition, usize) {
-        let partition = self
-            .partitions
-            .iter_mut()
-            .find(|it| key.starts_with(&it.prefix))
-            .expect("the last takes any");
+        let found = self.partitions.iter_mut().find(|it| key.starts_with(&it.prefix));
+        let partition = found.expect("the last takes any");
         let budget = partition.fixed_bytes.unwrap_or(self.spare_bytes);
         (partition, budget)
     }

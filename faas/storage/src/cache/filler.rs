@@ -55,10 +55,9 @@ struct Filler<'a> {
 }
 
 fn answer(fill: &Fill, reply: &Bytes) {
-    fill.waiters
-        .take()
-        .into_iter()
-        .for_each(|waiter| drop(waiter.send(Answer::Reply(reply.clone()))));
+    for waiter in fill.waiters.take() {
+        let _ = waiter.send(Answer::Reply(reply.clone()));
+    }
 }
 
 /// Returns a copy, as a slice would keep the connection's buffer alive.
@@ -99,11 +98,7 @@ pub(crate) async fn keep_filled(
 ) {
     let mut used = Duration::ZERO;
     loop {
-        poll_fn(|context| {
-            space.filler_waker.register(context.waker());
-            if space.used.get() > used { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
+        space.filler_waker.until(|| space.used.get() > used).await;
         let began = clock::monotonic();
         let pause = match within(cache.settings.timeout(), connect(&backend, &mut grants)).await {
             Ok((upstream, fields_expire)) => {
@@ -146,11 +141,12 @@ async fn fill(
     space.current_at.set(Some(began));
     let fault = poll_fn(|context| filler.poll(context)).await.err().unwrap_or(Fault::Closed);
     space.current_at.set(None);
-    let sent = filler
-        .due
-        .into_iter()
-        .filter_map(|(due, _)| if let Due::Value(fill) = due { Some(fill) } else { None });
-    sent.chain(space.unsent.take()).for_each(|fill| answer(&fill, &fault.reply()));
+    for (due, _) in filler.due {
+        if let Due::Value(fill) = due {
+            answer(&fill, &fault.reply());
+        }
+    }
+    space.unsent.take().iter().for_each(|fill| answer(fill, &fault.reply()));
     cache.clear(space);
     cache.count_bytes();
 }
@@ -164,11 +160,7 @@ impl Filler<'_> {
             self.heard = now;
             self.receive(&frame);
         }
-        if self.upstream.replies.inbox.len() > self.cache.settings.max_buffered_bytes() {
-            return Poll::Ready(Err(Fault::Namespace(
-                "a reply is larger than max_buffered_mib".into(),
-            )));
-        } else if self.upstream.replies.inbox.len() > before {
+        if self.upstream.partial_bytes(&self.cache.settings)? > before {
             self.heard = now;
         }
         while self.ticks.poll_tick(context).is_ready() {
@@ -224,10 +216,8 @@ impl Filler<'_> {
             }
             Due::Value(fill) => {
                 let reply = in_resp2(frame);
-                let value = self
-                    .expiry
-                    .filter(|_| !resp::is_error(&reply))
-                    .map(|expiry| (reply.clone(), expiry));
+                let expiry = self.expiry.filter(|_| !resp::is_error(&reply));
+                let value = expiry.map(|expiry| (reply.clone(), expiry));
                 self.space.contents.borrow_mut().complete(&fill, value);
                 self.cache.trim(self.space);
                 answer(&fill, &reply);
@@ -241,9 +231,8 @@ impl Filler<'_> {
             return self.cache.clear(self.space);
         };
         let mut contents = self.space.contents.borrow_mut();
-        resp::elements(keys)
-            .iter()
-            .filter_map(|key| resp::bulk_text(key))
-            .for_each(|key| contents.invalidate(key, Cause::Invalidation));
+        for key in resp::elements(keys).iter().filter_map(|key| resp::bulk_text(key)) {
+            contents.invalidate(key, Cause::Invalidation);
+        }
     }
 }

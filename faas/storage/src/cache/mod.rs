@@ -30,6 +30,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use faas_config::storage::Settings;
+use faas_types::action::MIB;
+use faas_types::clock;
 use manx_policy::placement::hash;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
@@ -46,9 +49,6 @@ use self::writing::Pin;
 use crate::counters::Counters;
 use crate::peers::{Incarnation, OwnIncarnation, Peers, View};
 use crate::waker::TaskWaker;
-use faas_config::storage::Settings;
-use faas_types::action::MIB;
-use faas_types::clock;
 
 /// After a write that could have been to any key, a namespace is not cached for this long, so that
 /// one that runs many scripts does not pay for each.
@@ -89,6 +89,7 @@ impl Domain for Members {
 }
 
 /// One namespace's part of the cache.
+#[derive(Default)]
 pub(crate) struct NamespaceCache {
     namespace: Arc<str>,
     contents: RefCell<Contents>,
@@ -113,6 +114,7 @@ impl NamespaceCache {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Cache {
     /// None while this node is not a member.
     controller: RefCell<Option<Controller<Members, Item>>>,
@@ -136,18 +138,8 @@ impl Cache {
         counters: Counters,
         peers: Option<Arc<dyn Peers>>,
     ) -> Rc<Self> {
-        let cache = Rc::new(Self {
-            controller: RefCell::default(),
-            incarnation: Rc::default(),
-            abandoned: Cell::new(0),
-            peers,
-            transport: Transport::default(),
-            spaces: RefCell::default(),
-            waiters: RefCell::default(),
-            is_applying_effects: Cell::new(false),
-            counters,
-            settings: settings.clone(),
-        });
+        let cache =
+            Rc::new(Self { peers, counters, settings: settings.clone(), ..Self::default() });
         if cache.peers.is_none() {
             cache.adopt(View::alone().into());
             cache.act(Controller::announce);
@@ -163,14 +155,7 @@ impl Cache {
         let space = Rc::new(NamespaceCache {
             namespace: namespace.into(),
             contents: Contents::new(own, FIRST_SPARE_BYTES.min(self.settings.cache_bytes())).into(),
-            writing: RefCell::default(),
-            reserved: RefCell::default(),
-            has_whole_token: Cell::new(false),
-            paused_until: Cell::default(),
-            used: Cell::default(),
-            current_at: Cell::new(None),
-            unsent: RefCell::default(),
-            filler_waker: TaskWaker::default(),
+            ..NamespaceCache::default()
         });
         self.spaces.borrow_mut().insert(namespace.into(), Rc::clone(&space));
         space

@@ -91,7 +91,7 @@ struct DirectoryEntry {
 /// One node's side of the protocol: its tokens, and the directory of the items whose home it is.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) struct Controller<D, I> {
-    domain: D,
+    pub(super) domain: D,
     tokens: BTreeMap<I, Token>,
     directory: BTreeMap<I, DirectoryEntry>,
     /// The members whose `Ready` has not come. Nothing is granted until there are none.
@@ -108,21 +108,15 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Controller<D, I> {
         Self { unready: domain.members().collect(), domain, tokens, directory, early, effects }
     }
 
-    #[cfg(test)]
-    pub(super) fn domain(&self) -> &D {
-        &self.domain
-    }
-
     pub(super) fn adopt(&mut self, domain: D) {
         (self.unready, self.domain) = (domain.members().collect(), domain);
         self.directory.clear();
         let tokens =
             self.tokens.iter().map(|(item, token)| (item.clone(), token.held, token.asked));
         for (item, held, asked) in tokens.collect::<Vec<_>>() {
-            held.iter().for_each(|_| self.send_home(&item, Message::Hold(item.clone(), held)));
-            asked
-                .into_iter()
-                .for_each(|mode| self.send_home(&item, Message::Ask(item.clone(), mode)));
+            let hold = held.map(|_| Message::Hold(item.clone(), held));
+            let ask = asked.map(|mode| Message::Ask(item.clone(), mode));
+            hold.into_iter().chain(ask).for_each(|message| self.send_home(&item, message));
         }
         for (from, envelope) in std::mem::take(&mut self.early) {
             self.receive(from, envelope);
@@ -131,18 +125,14 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Controller<D, I> {
 
     /// Sends `Ready`. One member must first have fenced those that have left.
     pub(super) fn announce(&mut self) {
-        self.domain
-            .members()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|to| self.send(to, Message::Ready));
+        for to in Vec::from_iter(self.domain.members()) {
+            self.send(to, Message::Ready);
+        }
     }
 
     pub(super) fn may_cache(&self, item: &I) -> bool {
-        matches!(
-            self.tokens.get(item),
-            Some(Token { held: Some(Mode::Shared | Mode::Exclusive), .. })
-        )
+        let held = self.tokens.get(item).and_then(|token| token.held);
+        matches!(held, Some(Mode::Shared | Mode::Exclusive))
     }
 
     pub(super) fn is_uncached(&self, item: &I) -> bool {
@@ -180,9 +170,8 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Controller<D, I> {
     }
 
     pub(super) fn evict(&mut self, item: &I) {
-        if let Some(token) =
-            self.tokens.get_mut(item).filter(|it| it.held.is_some() && it.asked.is_none())
-        {
+        let token = self.tokens.get_mut(item);
+        if let Some(token) = token.filter(|it| it.held.is_some() && it.asked.is_none()) {
             token.recalled_to = Some(None);
             self.review(item);
         }
@@ -190,9 +179,8 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Controller<D, I> {
 
     pub(super) fn receive(&mut self, from: Incarnation, envelope: Envelope<I>) {
         if envelope.epoch != self.domain.epoch() {
-            return self
-                .early
-                .extend((envelope.epoch > self.domain.epoch()).then_some((from, envelope)));
+            let is_early = envelope.epoch > self.domain.epoch();
+            return self.early.extend(is_early.then_some((from, envelope)));
         }
         match envelope.message {
             Message::Ask(item, mode) => {
@@ -293,11 +281,8 @@ impl<I: Clone + Ord, D: Domain<Item = I>> Controller<D, I> {
             }
             holders.retain(|&(node, ..)| node != asker);
             // A lone reader can then write without asking again.
-            let mode = if holders.is_empty() && queue.len() == 1 && !D::is_whole(item) {
-                Mode::Exclusive
-            } else {
-                mode
-            };
+            let is_lone = holders.is_empty() && queue.len() == 1 && !D::is_whole(item);
+            let mode = if is_lone { Mode::Exclusive } else { mode };
             holders.push((asker, mode, false));
             messages.push((asker, Message::Grant(item.clone(), mode)));
             queue.pop_front();

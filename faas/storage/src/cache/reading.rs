@@ -10,11 +10,11 @@ use faas_types::clock;
 use tokio::sync::oneshot;
 
 use super::contents::Fill;
+use super::protocol::Controller;
 use super::write_set::Read;
 use super::{Cache, NamespaceCache};
 use crate::combiner::Answer;
-use crate::resp;
-use crate::resp::{Name, Shape};
+use crate::resp::{self, Name, Shape};
 
 /// Nothing is served once Redis has been silent for this long, as invalidations may have been lost.
 const MAX_SILENCE: Duration = Duration::from_secs(1);
@@ -121,8 +121,7 @@ impl Cache {
         read: Read,
         now: Duration,
     ) -> Option<Rc<Fill>> {
-        if now < space.paused_until.get()
-            || self.with_controller(|controller| controller.tokens())? >= MAX_TOKENS
+        if now < space.paused_until.get() || self.with_controller(Controller::tokens)? >= MAX_TOKENS
         {
             return None;
         }
@@ -157,12 +156,8 @@ impl Cache {
         };
         while let Some(read) = may_fill.then(|| entry.wanted.pop()).flatten() {
             if entry.fills.iter().all(|fill| fill.read != read) {
-                let fill = Rc::new(Fill {
-                    key: key.clone(),
-                    read,
-                    waiters: Default::default(),
-                    has_begun: false.into(),
-                });
+                let (waiters, has_begun) = Default::default();
+                let fill = Rc::new(Fill { key: key.clone(), read, waiters, has_begun });
                 entry.fills.push(Rc::clone(&fill));
                 space.unsent.borrow_mut().push_back(fill);
                 space.filler_waker.wake();

@@ -110,10 +110,9 @@ impl Transport {
         };
         self.received.borrow_mut().retain(|&node, _| is_here(node));
         let mut outboxes = self.outboxes.borrow_mut();
-        outboxes
-            .iter()
-            .filter(|&(&node, _)| !is_here(node))
-            .for_each(|(_, (_, task))| task.abort());
+        for (_, (_, task)) in outboxes.iter().filter(|&(&node, _)| !is_here(node)) {
+            task.abort();
+        }
         outboxes.retain(|&node, _| is_here(node));
         for member in view.members.iter().filter(|member| member.incarnation != own) {
             let (to, address, peers) =

@@ -54,11 +54,8 @@ pub(super) fn try_cache(
 }
 
 fn note_traffic(command: &Command, login: &Login) {
-    let (Some(action), Some(tenant), Some(key)) =
-        (login.action, &login.tenant, command.request.get(1))
-    else {
-        return;
-    };
+    let (Some(action), Some(tenant)) = (login.action, &login.tenant) else { return };
+    let Some(key) = command.request.get(1) else { return };
     let is_write = match (&command.route, Name::of(command.request.first()).as_str()) {
         (Route::Set | Route::Shared { keys: 1.., .. }, _) => true,
         (

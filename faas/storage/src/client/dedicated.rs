@@ -115,10 +115,8 @@ impl Dedicated {
             if let Some(reply) = conversation.receive(frame, &mut downstream.protocol) {
                 downstream.outbox.push(&reply);
             }
-            if permits
-                .front()
-                .is_some_and(|(number, _)| number + conversation.replies_due() <= *count)
-            {
+            let answered = count.saturating_sub(conversation.replies_due());
+            if permits.front().is_some_and(|&(number, _)| number <= answered) {
                 permits.pop_front().into_iter().for_each(|(_, permit)| permit.settle());
             }
         }
@@ -151,10 +149,6 @@ async fn open(
         tenant.is_grant_stale.set(true);
         tenant.link_waker.wake();
     }
-    Ok(Open {
-        upstream: opened?,
-        conversation: Conversation::new(grant.channels),
-        sent: 0,
-        permits: VecDeque::new(),
-    })
+    let conversation = Conversation::new(grant.channels);
+    Ok(Open { upstream: opened?, conversation, sent: 0, permits: VecDeque::new() })
 }

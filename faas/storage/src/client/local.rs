@@ -35,7 +35,7 @@ impl Client {
         let reply = match local {
             Local::Quit => {
                 self.refuse_input();
-                Some(OK)
+                OK
             }
             Local::Reset => {
                 self.login.log_out();
@@ -43,37 +43,35 @@ impl Client {
                 (self.upstreams, self.permits, self.transaction) = Default::default();
                 return self.downstream.outbox.push(&Bytes::from_static(b"+RESET\r\n"));
             }
-            local if is_in_multi => return self.queue(local, &request, is_muted),
+            local if is_in_multi => return self.queue(local, request, is_muted),
             Local::Subscription { topic, is_leaving } => {
                 let names = (request.len() - 1).max(usize::from(!is_leaving));
                 self.upstreams.rename_channels(&mut request, 1, usize::MAX);
                 if topic == Topic::Pattern {
                     request[1..].iter_mut().for_each(channels::narrow_pattern);
                 }
-                return self.upstreams.send_dedicated(
-                    &request,
-                    Expect::Confirmations { topic, names },
-                    is_muted,
-                );
+                let expect = Expect::Confirmations { topic, names };
+                return self.upstreams.send_dedicated(&request, expect, is_muted);
             }
-            Local::Refuse(reply) => Some(reply),
-            _ if is_listening => Some(resp::error(&format!(
+            Local::Refuse(reply) => reply,
+            _ if is_listening => resp::error(&format!(
                 "ERR Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / \
                  RESET are allowed in this context",
                 Name::of(request.first()).as_str()
-            ))),
-            Local::Auth => Some(self.auth(&request)),
-            Local::Hello => self.hello(&request, is_muted).err(),
-            Local::SelectOwn => Some(OK),
-            Local::Fail(text) => Some(resp::error(text)),
-            Local::SetName => Some(self.set_name(&request[2]).err().unwrap_or(OK)),
+            )),
+            Local::Auth => self.auth(&request),
+            Local::Hello => match self.hello(&request, is_muted) {
+                Ok(()) => return,
+                Err(reply) => reply,
+            },
+            Local::SelectOwn => OK,
+            Local::Fail(text) => resp::error(text),
+            Local::SetName => self.set_name(&request[2]).err().unwrap_or(OK),
             Local::GetName if self.upstreams.conversation().is_some() => {
                 return self.upstreams.send_dedicated(&request, Expect::Plain, is_muted);
             }
-            Local::GetName if self.downstream.name.is_empty() => {
-                Some(self.downstream.protocol.null())
-            }
-            Local::GetName => Some(resp::bulk(&self.downstream.name)),
+            Local::GetName if self.downstream.name.is_empty() => self.downstream.protocol.null(),
+            Local::GetName => resp::bulk(&self.downstream.name),
             Local::Reply => return self.downstream.set_reply_mode(&request[2], is_muted),
             Local::Wait => return self.wait(&request, is_muted),
             Local::Info => return self.send_shared(request, Shape::Info, is_muted, bytes),
@@ -82,9 +80,7 @@ impl Client {
                 return self.send_shared(request, Shape::Channels, is_muted, bytes);
             }
         };
-        if let Some(reply) = reply {
-            self.downstream.reply(&reply, is_muted);
-        }
+        self.downstream.reply(&reply, is_muted);
     }
 
     fn send_shared(&mut self, request: Request, shape: Shape, is_muted: bool, bytes: usize) {
@@ -94,31 +90,19 @@ impl Client {
     }
 
     /// Inside MULTI, Redis must queue something for every command, so that EXEC has a reply for it.
-    fn queue(&mut self, local: Local, request: &Request, is_muted: bool) {
-        let refusal = match local {
+    fn queue(&mut self, local: Local, request: Request, is_muted: bool) {
+        let refuse = |reply| (resp::request(&[UNKNOWN_COMMAND]), Expect::Instead(reply));
+        let (request, expect) = match local {
             // Like SELECT 0, this answers OK and changes nothing when the transaction runs.
-            Local::SelectOwn => {
-                return self.upstreams.send_dedicated(
-                    &resp::request(&[b"UNWATCH"]),
-                    Expect::Plain,
-                    is_muted,
-                );
-            }
-            Local::SetName | Local::GetName | Local::Wait => {
-                return self.upstreams.send_dedicated(request, Expect::Plain, is_muted);
-            }
+            Local::SelectOwn => (resp::request(&[b"UNWATCH"]), Expect::Plain),
+            Local::SetName | Local::GetName | Local::Wait => (request, Expect::Plain),
             Local::Fail(text) => {
-                let request = resp::request(&[b"EVAL", FAIL_SCRIPT, b"0", text.as_bytes()]);
-                return self.upstreams.send_dedicated(&request, Expect::Plain, is_muted);
+                (resp::request(&[b"EVAL", FAIL_SCRIPT, b"0", text.as_bytes()]), Expect::Plain)
             }
-            Local::Refuse(reply) => reply,
-            _ => resp::error("ERR Command not allowed inside a transaction"),
+            Local::Refuse(reply) => refuse(reply),
+            _ => refuse(resp::error("ERR Command not allowed inside a transaction")),
         };
-        self.upstreams.send_dedicated(
-            &resp::request(&[UNKNOWN_COMMAND]),
-            Expect::Instead(refusal),
-            is_muted,
-        );
+        self.upstreams.send_dedicated(&request, expect, is_muted);
     }
 
     /// WAIT covers only what came before this connection's last write, but the client's writes may
@@ -158,9 +142,8 @@ impl Client {
                 }
                 _ => {
                     let option = String::from_utf8_lossy(option);
-                    return Err(resp::error(&format!(
-                        "ERR Syntax error in HELLO option '{option}'"
-                    )));
+                    let problem = format!("ERR Syntax error in HELLO option '{option}'");
+                    return Err(resp::error(&problem));
                 }
             };
         }
@@ -184,11 +167,8 @@ impl Client {
 
     fn set_name(&mut self, name: &Bytes) -> Result<(), Bytes> {
         self.downstream.name = Bytes::copy_from_slice(check_name(name)?);
-        self.upstreams.send_dedicated(
-            &resp::request(&[b"CLIENT", b"SETNAME", name]),
-            Expect::Plain,
-            true,
-        );
+        let request = resp::request(&[b"CLIENT", b"SETNAME", name]);
+        self.upstreams.send_dedicated(&request, Expect::Plain, true);
         Ok(())
     }
 

@@ -21,7 +21,8 @@ struct Pending {
     answer: oneshot::Receiver<Answer>,
     shape: Shape,
     is_muted: bool,
-    request_bytes: usize,
+    /// The size of its request.
+    bytes: usize,
     /// It is on the cache's connection, so nothing may follow it yet.
     is_fill: bool,
 }
@@ -61,13 +62,7 @@ impl SharedCommands {
         shape: Shape,
         is_muted: bool,
     ) {
-        self.pending.push_back(Pending {
-            answer,
-            shape,
-            is_muted,
-            request_bytes: 0,
-            is_fill: true,
-        });
+        self.pending.push_back(Pending { answer, shape, is_muted, bytes: 0, is_fill: true });
     }
 
     pub(super) fn send(&mut self, command: Command, permit: Option<Permit>, login: &Login) {
@@ -94,13 +89,7 @@ impl SharedCommands {
         };
         tenant.link_waker.wake();
         self.bytes += bytes;
-        self.pending.push_back(Pending {
-            answer,
-            shape,
-            is_muted,
-            request_bytes: bytes,
-            is_fill: false,
-        });
+        self.pending.push_back(Pending { answer, shape, is_muted, bytes, is_fill: false });
     }
 
     pub(super) fn poll_answer(&mut self, context: &mut Context<'_>) -> Poll<Answered> {
@@ -117,8 +106,8 @@ impl SharedCommands {
     }
 
     fn finish(&mut self, answer: Answer) -> Option<Answered> {
-        let Pending { shape, is_muted, request_bytes, .. } = self.pending.pop_front()?;
-        self.bytes -= request_bytes;
+        let Pending { shape, is_muted, bytes, .. } = self.pending.pop_front()?;
+        self.bytes -= bytes;
         let reply = match answer {
             Answer::Overtaken(_) if !self.is_empty() => NIL,
             Answer::Reply(reply) | Answer::Overtaken(reply) => reply,

@@ -62,12 +62,8 @@ impl StageState {
                     && !command.is_muted
                     && !upstreams.has_state();
                 let request = command.request.clone();
-                self.serving.insert(Box::pin(Buffer::serve(
-                    turn,
-                    request,
-                    downstream.protocol,
-                    may_buffer,
-                )))
+                let serving = Buffer::serve(turn, request, downstream.protocol, may_buffer);
+                self.serving.insert(Box::pin(serving))
             }
         };
         let served = match serving.as_mut().poll(context) {

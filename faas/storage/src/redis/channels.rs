@@ -59,7 +59,7 @@ impl Channels {
     }
 
     /// Redis's name for a channel or a pattern.
-    pub(crate) fn outward(&self, name: &Bytes) -> Bytes {
+    fn outward(&self, name: &Bytes) -> Bytes {
         if self.is_first {
             return name.clone();
         }
@@ -87,10 +87,7 @@ impl Channels {
 
     /// Whether the channel in a reply is the namespace's to see.
     pub(crate) fn owns(&self, frame: &[u8]) -> bool {
-        self.owns_name(resp::bulk_text(frame).unwrap_or_default())
-    }
-
-    fn owns_name(&self, name: &[u8]) -> bool {
+        let name = resp::bulk_text(frame).unwrap_or_default();
         let starts = |start: &str| name.starts_with(start.as_bytes());
         if NOTIFICATIONS.into_iter().any(starts) {
             self.notifications.iter().any(|(_, real)| starts(real))

@@ -38,12 +38,8 @@ pub(super) async fn pass(
     cluster: &str,
     incarnation: Incarnation,
 ) -> Result<(), Fault> {
-    link.ask(&[
-        b"CLIENT",
-        b"SETNAME",
-        format!("manx-{}-link", label(cluster, incarnation)).as_bytes(),
-    ])
-    .await?;
+    let name = format!("manx-{}-link", label(cluster, incarnation));
+    link.ask(&[b"CLIENT", b"SETNAME", name.as_bytes()]).await?;
     let has_passed = run(link, url, cluster, &[incarnation.to_string()]).await?;
     has_passed
         .then_some(())
@@ -54,12 +50,9 @@ pub(super) async fn pass(
 pub(crate) async fn raise(url: &RedisUrl, cluster: &str, view: &View) -> Result<(), Fault> {
     let members: Vec<_> = view.members.iter().map(|member| member.incarnation).collect();
     let is_fenced = |name: &str| {
-        let number = name
-            .strip_prefix(&format!("manx-{cluster}-"))
-            .and_then(|rest| rest.split('-').next()?.parse().ok());
-        number.is_some_and(|incarnation: Incarnation| {
-            incarnation <= view.epoch && !members.contains(&incarnation)
-        })
+        let rest = name.strip_prefix(&format!("manx-{cluster}-"));
+        let incarnation = rest.and_then(|rest| rest.split('-').next()?.parse().ok());
+        incarnation.is_some_and(|it: Incarnation| it <= view.epoch && !members.contains(&it))
     };
     let mut upstream = Upstream::log_in(url).await?;
     let list: String = members.iter().map(|member| format!("{member} ")).collect();
@@ -72,10 +65,9 @@ pub(crate) async fn raise(url: &RedisUrl, cluster: &str, view: &View) -> Result<
         }
     }
     // Only a link makes users, and deleting one closes its connections.
-    for user in resp::elements(&upstream.ask(&[b"ACL", b"USERS"]).await?) {
-        if let Some(name) =
-            resp::bulk_text(&user).filter(|it| is_fenced(&String::from_utf8_lossy(it)))
-        {
+    let users = resp::elements(&upstream.ask(&[b"ACL", b"USERS"]).await?);
+    for name in users.iter().filter_map(|user| resp::bulk_text(user)) {
+        if is_fenced(&String::from_utf8_lossy(name)) {
             upstream.ask(&[b"ACL", b"DELUSER", name]).await?;
         }
     }

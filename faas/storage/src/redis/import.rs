@@ -10,6 +10,7 @@ use bytes::Bytes;
 use faas_config::storage::Settings;
 use faas_types::namespace::FIRST_NAMESPACE;
 
+use super::LOADING_RETRY;
 use super::isolation::{Isolation, registry_database};
 use super::private::PrivateRedis;
 use super::upstream::{Fault, Upstream, within};
@@ -20,7 +21,6 @@ const CLAIMS: &[u8] = b"manx:databases";
 const PAGE_KEYS: &[u8] = b"100";
 /// For one reply, which may be a value of hundreds of megabytes.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
-const LOADING_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 enum ImportError {
@@ -241,9 +241,8 @@ impl Transfer {
         let reply = resp::elements(&self.source.ask(&[b"SCAN", &from, b"COUNT", PAGE_KEYS]).await?);
         *cursor = reply.first().map(text).filter(|next| next != "0");
         let is_copied = |key: &Bytes| database.namespace.is_some() || key != CLAIMS;
-        Ok(reply
-            .get(1)
-            .map(|keys| resp::elements(keys).iter().map(text).filter(is_copied).collect()))
+        let keys = reply.get(1).map(resp::elements);
+        Ok(keys.map(|keys| keys.iter().map(text).filter(is_copied).collect()))
     }
 
     /// The keys that the target has, and those that it lacks.

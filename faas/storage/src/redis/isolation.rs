@@ -58,13 +58,9 @@ pub(crate) struct Isolation {
 
 impl Isolation {
     pub(crate) fn new(node_id: String, first_database: u32) -> Self {
-        Self {
-            node_id: node_id.into(),
-            first_database,
-            password: tokens::secret(),
-            databases: RefCell::default(),
-            has_warned: Cell::new(false),
-        }
+        let (databases, has_warned) = Default::default();
+        let password = tokens::secret();
+        Self { node_id: node_id.into(), first_database, password, databases, has_warned }
     }
 
     /// Claims the namespace's database, creates its user, and selects the database on `link`.
@@ -76,9 +72,8 @@ impl Isolation {
         } else {
             // Nothing is claimed on a server that could not keep others out of it.
             let first = Channels::new(self.first_database, true);
-            self.create_user(link, self.first_database, &first)
-                .await?
-                .ok_or_else(cannot_isolate)?;
+            let user = self.create_user(link, self.first_database, &first).await?;
+            user.ok_or_else(cannot_isolate)?;
             self.claim(link, namespace).await?
         };
         let channels = Channels::new(database, is_first);

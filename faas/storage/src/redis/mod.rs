@@ -21,10 +21,11 @@ use self::isolation::{Grant, Isolation};
 use self::private::PrivateRedis;
 use self::upstream::{Fault, Upstream, within};
 use crate::peers::OwnIncarnation;
-use crate::resp::Protocol;
+use crate::resp::{self, Protocol};
 
 pub(crate) const NO_SHARED_REDIS: &str =
     "functions have no storage in a cluster unless every node is given the same --redis";
+/// How often a Redis that is loading its data is asked again.
 const LOADING_RETRY: Duration = Duration::from_millis(20);
 /// How long a stopping node tries to delete its users.
 const CLEAN_UP_TIME: Duration = Duration::from_secs(1);
@@ -93,9 +94,8 @@ impl Backend {
             }
             let grant = self.isolation.grant(&mut link, namespace).await?;
             if self.fence.is_some() && grant.user.is_none() {
-                return Err(Fault::Private(
-                    "a cluster's cache needs ACL SETUSER; see storage.cache".into(),
-                ));
+                let problem = "a cluster's cache needs ACL SETUSER; see storage.cache";
+                return Err(Fault::Private(problem.into()));
             }
             Ok((link, grant))
         };
@@ -125,7 +125,10 @@ impl Backend {
         }
         let open = async {
             let mut upstream = Upstream::log_in(&self.url).await?;
-            upstream.ask_all(&commands).await?;
+            commands.iter().for_each(|words| upstream.outbox.push_request(&resp::request(words)));
+            for words in &commands {
+                upstream.reply_to(words[0]).await?;
+            }
             Ok(upstream)
         };
         within(self.settings.timeout(), open).await

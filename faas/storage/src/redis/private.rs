@@ -49,14 +49,9 @@ pub(super) struct PrivateRedis {
 
 impl PrivateRedis {
     pub(super) fn new(folder: PathBuf, settings: &Settings) -> Self {
-        Self {
-            folder,
-            settings: settings.clone(),
-            password: tokens::secret(),
-            wanted: Notify::new(),
-            stopping: Notify::new(),
-            trouble: RefCell::default(),
-        }
+        let (wanted, stopping, trouble) = Default::default();
+        let password = tokens::secret();
+        Self { folder, settings: settings.clone(), password, wanted, stopping, trouble }
     }
 
     pub(super) fn url(&self) -> RedisUrl {
@@ -166,12 +161,8 @@ impl PrivateRedis {
     }
 
     fn create(&self, name: &str) -> io::Result<File> {
-        File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(self.folder.join(name))
+        let path = self.folder.join(name);
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
     }
 
     fn configuration(&self) -> String {

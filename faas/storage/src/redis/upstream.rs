@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use faas_config::redis_url::{Endpoint, RedisUrl};
+use faas_config::storage::Settings;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWrite;
 use tokio::net::{TcpStream, UnixStream};
@@ -101,15 +102,6 @@ impl Upstream {
         self.reply_to(words[0]).await
     }
 
-    /// Sends the commands together. The first error reply is a fault.
-    pub(crate) async fn ask_all(&mut self, commands: &[Vec<&[u8]>]) -> Result<(), Fault> {
-        commands.iter().for_each(|words| self.outbox.push_request(&resp::request(words)));
-        for words in commands {
-            self.reply_to(words[0]).await?;
-        }
-        Ok(())
-    }
-
     pub(crate) async fn reply_to(&mut self, command: &[u8]) -> Result<Bytes, Fault> {
         let reply = poll_fn(|context| {
             self.send(context)?;
@@ -140,6 +132,14 @@ impl Upstream {
                 return Poll::Ready(Err(Fault::Closed));
             }
         }
+    }
+
+    /// How much of an incomplete reply has come. It is a fault if that is too much to hold.
+    pub(crate) fn partial_bytes(&self, settings: &Settings) -> Result<usize, Fault> {
+        if self.replies.inbox.len() > settings.max_buffered_bytes() {
+            return Err(Fault::Namespace("a reply is larger than max_buffered_mib".into()));
+        }
+        Ok(self.replies.inbox.len())
     }
 
     /// Tells Redis that no more commands will come. A socket does this without waiting.

@@ -91,11 +91,8 @@ pub fn aggregate(kind: u8, frames: &[Bytes]) -> Bytes {
 fn header(bytes: &[u8], problem: &str) -> Result<Option<(i64, usize)>, Malformed> {
     let start = &bytes[..bytes.len().min(MAX_HEADER_BYTES)];
     let Some(end) = start.windows(2).position(|pair| pair == b"\r\n") else {
-        return if start.len() < MAX_HEADER_BYTES {
-            Ok(None)
-        } else {
-            Err(Malformed::new(problem))
-        };
+        let may_end_later = start.len() < MAX_HEADER_BYTES;
+        return if may_end_later { Ok(None) } else { Err(Malformed::new(problem)) };
     };
     let digits = start.get(1..end).and_then(|digits| std::str::from_utf8(digits).ok());
     let number = digits.and_then(|digits| digits.parse().ok());

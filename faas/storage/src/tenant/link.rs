@@ -30,11 +30,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub(crate) async fn maintain(tenant: Rc<Tenant>, backend: Rc<Backend>, counters: Counters) {
     let mut reported = None;
     loop {
-        poll_fn(|context| {
-            tenant.link_waker.register(context.waker());
-            if tenant.needs_link() { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
+        tenant.link_waker.until(|| tenant.needs_link()).await;
         let Err(fault) = serve(&tenant, &backend, &counters, &mut reported).await else {
             tenant.grant.send_replace(None);
             continue;
@@ -99,9 +95,8 @@ impl Link<'_> {
             return Poll::Ready(Err(Fault::Namespace(problem.into())));
         }
         if self.tenant.has_lapsed_writes() {
-            return Poll::Ready(Err(Fault::Namespace(
-                "this node has had to join its cluster again".into(),
-            )));
+            let problem = "this node has had to join its cluster again";
+            return Poll::Ready(Err(Fault::Namespace(problem.into())));
         }
         let now = clock::monotonic();
         self.receive(now, context)?;
@@ -150,12 +145,8 @@ impl Link<'_> {
                 return Err(Fault::Namespace("Redis sent a reply that nothing asked for".into()));
             }
         }
-        let partial = self.upstream.replies.inbox.len();
-        if partial > before {
+        if self.upstream.partial_bytes(self.settings)? > before {
             self.heard = now;
-        }
-        if partial > self.settings.max_buffered_bytes() {
-            return Err(Fault::Namespace("a reply is larger than max_buffered_mib".into()));
         }
         Ok(())
     }

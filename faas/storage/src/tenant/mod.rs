@@ -53,6 +53,7 @@ impl ClientHandle {
 }
 
 /// One namespace's state on the storage thread.
+#[derive(Default)]
 pub(crate) struct Tenant {
     pub(crate) namespace: String,
     pub(crate) combiner: RefCell<Combiner<Waiter>>,
@@ -73,19 +74,8 @@ pub(crate) struct Tenant {
 
 impl Tenant {
     pub(crate) fn new(namespace: String, cache: Option<Rc<Cache>>) -> Self {
-        Self {
-            cache: cache.map(|cache| (Rc::clone(&cache), cache.space(&namespace))),
-            unsent_as: Cell::new(None),
-            namespace,
-            combiner: RefCell::default(),
-            link_waker: TaskWaker::default(),
-            grant: watch::Sender::new(None),
-            dedicated: Cell::new(0),
-            is_grant_stale: Cell::new(false),
-            scripts: RefCell::default(),
-            clients: RefCell::default(),
-            held_bytes: Cell::new(0),
-        }
+        let cache = cache.map(|cache| (Rc::clone(&cache), cache.space(&namespace)));
+        Self { namespace, cache, ..Self::default() }
     }
 
     /// Gets the permit for a write. None if there is no cache, or the write cannot affect it.
@@ -119,10 +109,8 @@ impl Tenant {
 
     /// Whether an unsent write has a permit from an incarnation that has since ended.
     pub(crate) fn has_lapsed_writes(&self) -> bool {
-        self.unsent_as
-            .get()
-            .zip(self.cache.as_ref())
-            .is_some_and(|(then, (cache, _))| then != cache.incarnation.get())
+        let Some((cache, _)) = &self.cache else { return false };
+        self.unsent_as.get().is_some_and(|then| then != cache.incarnation.get())
     }
 
     /// None while the link is down.

@@ -14,13 +14,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const BACK_OFF_WINDOW: Duration = Duration::from_millis(20);
 
 /// What a link waits for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub(super) enum Awaited {
     Reply,
+    #[default]
     Request,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Polling {
     limit: Duration,
     awaited: Awaited,
@@ -33,14 +34,7 @@ pub(super) struct Polling {
 
 impl Polling {
     pub(super) fn new(limit: Duration) -> Self {
-        Self {
-            limit,
-            awaited: Awaited::Request,
-            since: Duration::ZERO,
-            was_quick: [false; 2],
-            pause: SHORTEST_PAUSE,
-            paused_until: Duration::ZERO,
-        }
+        Self { limit, pause: SHORTEST_PAUSE, ..Self::default() }
     }
 
     pub(super) fn should_poll(&mut self, awaited: Awaited, now: Duration) -> bool {
