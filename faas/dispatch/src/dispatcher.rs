@@ -60,8 +60,7 @@ impl Dispatcher {
     }
 
     pub fn start_with(config: &Config, services: Services, profiles: Arc<Profiles>) -> Self {
-        // Admission bounds the calls in flight, and each handler's descriptor queues one message at
-        // most.
+        // Admission bounds the calls in flight. A handler's descriptor queues one message at most.
         let (sender, inbox) = mpsc::unbounded_channel();
         let engine = Engine::new(config, services, profiles, sender.clone());
         let (load, timings) = (Arc::clone(&engine.shown_load), Arc::clone(&engine.timings));
@@ -102,17 +101,13 @@ impl Dispatcher {
 
     /// Starts a handler for the call's action, and runs nothing. The outcome is the import's.
     pub async fn warm(&self, call: Call) -> Outcome {
-        let (answer, outcome) = oneshot::channel();
-        let _ = self.engine.send(Message::Warm(Job::new(call, answer).into()));
-        answered(outcome.await)
+        answered(self.ask(|answer| Message::Warm(Job::new(call, answer).into())).await)
     }
 
     /// Brings [`Deployed::keeps_files`] up to date.
     pub async fn check_files(&self, action: &Arc<Deployed>, early: Option<Arc<Turn>>) {
         if !action.keeps_files() {
-            let (done, checked) = oneshot::channel();
-            let _ = self.engine.send(Message::CheckFiles(Arc::clone(action), early, done));
-            let _ = checked.await;
+            let _ = self.ask(|done| Message::CheckFiles(Arc::clone(action), early, done)).await;
         }
     }
 
@@ -121,9 +116,7 @@ impl Dispatcher {
     }
 
     pub async fn survey(&self) -> Vec<Demand> {
-        let (answer, demands) = oneshot::channel();
-        let _ = self.engine.send(Message::Survey(answer));
-        demands.await.unwrap_or_default()
+        self.ask(Message::Survey).await.unwrap_or_default()
     }
 
     pub fn order(&self, orders: Vec<PoolOrder>, lease: Duration) {
@@ -131,8 +124,7 @@ impl Dispatcher {
     }
 
     pub async fn lineage(&self, caller: HandlerNumber, namespace: &Arc<Namespace>) -> Lineage {
-        let (answer, lineage) = oneshot::channel();
-        let _ = self.engine.send(Message::Calling(caller, Arc::clone(namespace), answer));
+        let lineage = self.ask(|answer| Message::Calling(caller, Arc::clone(namespace), answer));
         lineage.await.unwrap_or(Lineage::UNKNOWN)
     }
 
@@ -147,8 +139,12 @@ impl Dispatcher {
     }
 
     pub async fn snapshot(&self) -> Snapshot {
-        let (answer, snapshot) = oneshot::channel();
-        let _ = self.engine.send(Message::Snapshot(answer));
-        snapshot.await.unwrap_or_default()
+        self.ask(Message::Snapshot).await.unwrap_or_default()
+    }
+
+    fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> oneshot::Receiver<T> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.engine.send(message(answer));
+        answered
     }
 }

@@ -1,4 +1,8 @@
-//! Runs calls on handlers. [`policy`] decides; the engine observes and carries decisions out.
+//! Runs calls on handler processes.
+//!
+//! The server gives each [`Call`] to the [`Dispatcher`], which sends it to one task, the `engine`.
+//! The `policy` decides where calls run; the engine observes handlers and carries decisions out.
+//! [`warming`] chooses which actions stay loaded, and [`power`] keeps functions' measured times.
 
 mod call;
 pub mod callers;
@@ -7,7 +11,7 @@ pub mod effect_filter;
 mod engine;
 mod handler;
 mod job;
-pub mod policy;
+mod policy;
 pub mod power;
 mod ring;
 mod services;
@@ -16,8 +20,8 @@ pub mod trial;
 pub mod warming;
 
 pub use self::call::{Call, Cancellation, Context, Lineage, MAX_VARIABLES_BYTES};
-pub use self::dispatcher::Dispatcher;
-pub use self::dispatcher::answered;
+pub use self::dispatcher::{Dispatcher, answered};
 pub use self::engine::pools::Snapshot;
 pub use self::engine::warming::{Demand, PoolOrder};
+pub use self::policy::PoolCounts;
 pub use self::services::{Environment, LaunchCheck, Services};

@@ -1,4 +1,5 @@
-//! The server's side of the memory it shares with one handler. faas/languages/native/ring.h is the other side.
+//! The server's side of the memory it shares with one handler. faas/languages/native/ring.h is the
+//! other side.
 //!
 //! User code can write anything here at any time. So the server keeps its own positions, reads
 //! each field once, bounds it, and copies bytes out before it looks at them.
@@ -122,10 +123,8 @@ fn release(flag: &AtomicU32) -> bool {
 impl Ring {
     /// Also returns the file for the handler to map.
     pub(super) fn create(spin_us: u16) -> io::Result<(Self, File)> {
-        let file = File::from(memfd_create(
-            "manx-ring",
-            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
-        )?);
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = File::from(memfd_create("manx-ring", flags)?);
         file.set_len((size_of::<Shared>() + SLOTS * AREA_BYTES) as u64)?;
         // Unsealed, a handler could shrink the file and fault the server.
         let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
@@ -148,9 +147,8 @@ impl Ring {
 
     /// Has the handler install its filter when it attaches, and wait for [`Self::confirm_filter`].
     pub(super) fn ask_for_filter(&self, watches_reads: bool) {
-        self.shared()
-            .filter
-            .store(if watches_reads { FILTER_WRITES_AND_READS } else { FILTER_WRITES }, SeqCst);
+        let filter = if watches_reads { FILTER_WRITES_AND_READS } else { FILTER_WRITES };
+        self.shared().filter.store(filter, SeqCst);
     }
 
     /// The number of the filter's listener in the handler, once it has tried to make one.
@@ -240,11 +238,7 @@ impl Ring {
         let length = slot.length.load(Relaxed) as usize;
         let reply = Reply {
             status: slot.status.load(Relaxed),
-            body: if length <= MAX_PAYLOAD_BYTES {
-                Ok(self.copy_out(area, length))
-            } else {
-                Err(length)
-            },
+            body: (length <= MAX_PAYLOAD_BYTES).then(|| self.copy_out(area, length)).ok_or(length),
             started: Duration::from_nanos(slot.started_ns.load(Relaxed)),
             finished: Duration::from_nanos(slot.finished_ns.load(Relaxed)),
             blocked: Duration::from_nanos(slot.blocked_ns.load(Relaxed)),

@@ -17,12 +17,6 @@ use socket2::{Domain, SockRef};
 
 use super::classifier::{Classifier, int};
 
-/// Whether the action's import left a process running. Such a process has no filter.
-pub(super) fn has_children(pid: Pid) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.filter_map(|it| fs::read(it.path().join("children")).ok()).any(|it| !it.is_empty())
-}
-
 /// Whether the import left a thread or an event loop. True if /proc cannot be read.
 pub(super) fn is_concurrent(pid: Pid) -> bool {
     let list = |folder| fs::read_dir(format!("/proc/{pid}/{folder}")).map(Iterator::flatten);

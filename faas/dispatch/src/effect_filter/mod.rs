@@ -21,6 +21,7 @@ use faas_sandbox::{LaunchError, Process, take_descriptor};
 use faas_speculation::{CurrentStage, StorageConnections};
 use faas_types::action::Isolation;
 use faas_types::deployed::Deployed;
+use manx_host::process::has_children;
 use tokio::io::unix::AsyncFd;
 use tokio::task::AbortHandle;
 
@@ -108,7 +109,8 @@ impl EffectFilter {
         let listener = number
             .and_then(|number| take_descriptor(&pidfd, number))
             .inspect_err(|error| context.note_failure(error))?;
-        let stage = Arc::new(CurrentStage::new(children::has_children(process.pid())));
+        // A process that the import left running has no filter.
+        let stage = Arc::new(CurrentStage::new(has_children(process.pid().as_raw())));
         if children::is_concurrent(process.pid()) {
             stage.note_concurrency();
         }

@@ -168,9 +168,7 @@ impl Engine {
     /// Requeues the calls that a handler has not begun, beyond its first `keep`. True if any.
     pub(super) fn recall(&mut self, id: HandlerId, keep: usize) -> bool {
         let before = self.waiting.len();
-        while let Some(job) =
-            self.handlers.get_mut(&id).and_then(|entry| entry.handler.recall(keep))
-        {
+        while let Some(job) = self.handlers.get_mut(&id).and_then(|it| it.handler.recall(keep)) {
             self.policy.returned(id);
             self.pacing.returned(job.key);
             self.waiting.insert(job.key, job);

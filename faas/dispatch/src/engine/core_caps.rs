@@ -12,13 +12,10 @@ use crate::policy::PoolId;
 
 fn confine(handler: &mut Handler, allowed_cores: Vec<CoreId>) {
     // An import may have started threads.
-    let threads = if allowed_cores.is_empty() {
-        Vec::new()
-    } else {
-        process::threads_of(handler.pid().as_raw())
-    };
-    for thread in threads.into_iter().map(Pid::from_raw) {
-        let _ = scheduling::confine(thread, &allowed_cores);
+    if !allowed_cores.is_empty() {
+        for thread in process::threads_of(handler.pid().as_raw()) {
+            let _ = scheduling::confine(Pid::from_raw(thread), &allowed_cores);
+        }
     }
     handler.allowed_cores = allowed_cores;
 }

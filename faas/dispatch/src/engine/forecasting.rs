@@ -32,29 +32,23 @@ impl Engine {
         if job.call.context.due.is_some() && pacing.pacer.is_none() {
             pacing.power_info = self.services.allocator.power_info();
         }
-        let Some((due, frequencies)) =
-            job.call.context.due.zip(pacing.power_info.frequencies.as_ref())
-        else {
-            return false;
-        };
+        let Some(due) = job.call.context.due else { return false };
+        let Some(frequencies) = &pacing.power_info.frequencies else { return false };
         (pacing.last_wanted, job.is_sampled) = (self.now, true);
         let start =
             || Pacer::new(Arc::clone(frequencies), self.cores.iter().copied().collect(), self.now);
         let pacer = pacing.pacer.get_or_insert_with(start);
         let pool = self.pools.by_id.get_mut(&id).expect("it was just asked for");
+        let machine = &frequencies.machine;
         let known = pool.history.get_or_insert_with(|| PoolHistory {
-            profile: pacing.profiles.open(&pool.deployed, &frequencies.machine),
+            profile: pacing.profiles.open(&pool.deployed, machine),
             is_brief: false,
         });
         if known.is_brief {
             return false;
         }
         let features = job.features.insert(features::of(&job.call.payload).into());
-        let forecast = known
-            .profile
-            .lock()
-            .on(&frequencies.machine)
-            .and_then(|it| it.forecast(Some(features)));
+        let forecast = known.profile.lock().on(machine).and_then(|it| it.forecast(Some(features)));
         // Forecasts leave out the import, so a pool with no handler is not paced.
         let is_taken = forecast
             .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())

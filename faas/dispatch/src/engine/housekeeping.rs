@@ -20,7 +20,7 @@ use crate::policy::{HandlerId, PoolId};
 pub(super) const INTERVAL: Duration = Duration::from_millis(200);
 const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Housekeeping {
     pub(super) last: Duration,
     budget_bytes: usize,
@@ -39,13 +39,7 @@ pub(crate) struct MemoryReading {
 
 impl Housekeeping {
     pub(super) fn new(config: &Config) -> Self {
-        Self {
-            last: Duration::ZERO,
-            budget_bytes: config.functions.memory_budget_bytes(),
-            last_measured: Duration::ZERO,
-            is_measuring: false,
-            is_stale: false,
-        }
+        Self { budget_bytes: config.functions.memory_budget_bytes(), ..Self::default() }
     }
 
     pub(super) fn note_activity(&mut self) {
@@ -142,11 +136,8 @@ impl Engine {
     }
 
     fn measure_memory(&self) {
-        let templates = self
-            .pools
-            .by_id
-            .iter()
-            .filter_map(|(&id, pool)| Some((id, None, pool.template.pid()?)));
+        let pools = self.pools.by_id.iter();
+        let templates = pools.filter_map(|(&id, pool)| Some((id, None, pool.template.pid()?)));
         let handlers =
             self.handlers.iter().map(|(&id, entry)| (entry.pool, Some(id), entry.handler.pid()));
         let processes: Vec<_> = templates.chain(handlers).collect();
@@ -160,9 +151,8 @@ impl Engine {
     /// unused.
     fn offer_unused_memory(&self, reading: &MemoryReading) {
         let mut used: FxHashMap<PoolId, usize> = FxHashMap::default();
-        for (entry, vitals) in
-            reading.handlers.iter().filter_map(|(id, it, _)| Some((self.handlers.get(id)?, it)))
-        {
+        for (id, vitals, _) in &reading.handlers {
+            let Some(entry) = self.handlers.get(id) else { continue };
             let largest = used.entry(entry.pool).or_default();
             *largest = vitals.memory_bytes.max(*largest);
         }

@@ -326,10 +326,8 @@ impl Engine {
 
     fn enqueue(&mut self, pool: PoolId, job: Box<Job>) {
         let context = &job.call.context;
-        self.policy.submit(
-            pool,
-            Ticket { depth: Reverse(context.depth), deadline: context.deadline, call: job.key },
-        );
+        let (depth, deadline) = (Reverse(context.depth), context.deadline);
+        self.policy.submit(pool, Ticket { depth, deadline, call: job.key });
         self.waiting.insert(job.key, job);
     }
 }

@@ -51,27 +51,25 @@ impl Engine {
     pub(super) fn add_handler(&mut self, pool: PoolId, mut handler: Handler) {
         self.last_id += 1;
         let id = HandlerId(self.last_id);
-        let alarm = |message| {
+        let waker = |message| {
             Arc::new(MessageWaker { message, handler: id, outbox: self.outbox.clone() }).into()
         };
-        let (on_bell, on_process) = (alarm(Message::Rang), alarm(Message::ProcessEvent));
+        let (on_bell, on_process) = (waker(Message::Rang), waker(Message::ProcessEvent));
         let outbox = self.outbox.clone();
         handler.start_filter(move || drop(outbox.send(Message::Filtered(id))));
-        self.handlers.insert(
-            id,
-            HandlerEntry {
-                handler,
-                pool,
-                on_bell,
-                on_process,
-                is_blocked: false,
-                is_sched_batch: false,
-                changed_at: self.now,
-                parked: None,
-                last_call: None,
-                foreign_template: None,
-            },
-        );
+        let entry = HandlerEntry {
+            handler,
+            pool,
+            on_bell,
+            on_process,
+            is_blocked: false,
+            is_sched_batch: false,
+            changed_at: self.now,
+            parked: None,
+            last_call: None,
+            foreign_template: None,
+        };
+        self.handlers.insert(id, entry);
         self.policy.spawned(pool, id);
         self.answer_bell(id);
         self.observe(id);

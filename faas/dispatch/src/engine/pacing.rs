@@ -124,10 +124,8 @@ impl Engine {
 
     /// Finds a handler's core. Handlers are not pinned, so the frequency has to follow the call.
     pub(super) fn locate(&mut self, id: HandlerId) {
-        let entry = self
-            .handlers
-            .get(&id)
-            .filter(|it| self.pacing.pacer.is_some() && it.handler.is_unexplained());
+        let entry = self.handlers.get(&id).filter(|_| self.pacing.pacer.is_some());
+        let entry = entry.filter(|it| it.handler.is_unexplained());
         if let Some(core) = entry.and_then(|entry| procfs::core(entry.handler.pid())) {
             self.seen_on(id, core);
         }
@@ -283,12 +281,9 @@ impl Engine {
     pub(super) fn hurry_for_waiting(&mut self) -> bool {
         let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
         let is_unposted = |stage: &&Stage| !matches!(stage, Stage::Posted(_));
-        if !self.waiting.is_empty()
+        !self.waiting.is_empty()
             && self.waiting.len() > calls.values().filter(is_unposted).count()
-        {
-            return pacer.force_top(WAITING_HURRY);
-        }
-        false
+            && pacer.force_top(WAITING_HURRY)
     }
 
     pub(super) fn set_frequencies(&mut self) {

@@ -142,10 +142,8 @@ impl Engine {
         let has_others = counts.handlers() + counts.starting > 0;
         if has_others || !matches!(error, LaunchError::Import { .. }) {
             let name = self.pools.by_id[&id].deployed.action.full_name();
-            tracing::warn!(
-                "cannot start a handler for {name}: {}",
-                error.to_string().escape_debug()
-            );
+            let reason = error.to_string();
+            tracing::warn!("cannot start a handler for {name}: {}", reason.escape_debug());
         }
         if has_others {
             return;
@@ -185,12 +183,7 @@ impl Engine {
 
     pub(super) fn snapshot(&self) -> Snapshot {
         let pools = self.pools.by_id.iter();
-        Snapshot {
-            cores: self.cores.len(),
-            boosts: self.pacing.boosts,
-            pools: pools
-                .map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.counts(id)))
-                .collect(),
-        }
+        let pools = pools.map(|(&id, pool)| (Arc::clone(&pool.deployed), self.policy.counts(id)));
+        Snapshot { cores: self.cores.len(), pools: pools.collect(), boosts: self.pacing.boosts }
     }
 }

@@ -37,7 +37,7 @@ pub struct PoolOrder {
 }
 
 /// What keeps a pool loaded, or unloads it early, besides its keep-alive.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Retention {
     /// Calls since the last survey.
     calls: u32,
@@ -82,14 +82,9 @@ impl Demand {
 
 impl Retention {
     pub(super) fn new(now: Duration) -> Self {
-        Self {
-            calls: 0,
-            leased_until: Duration::ZERO,
-            is_dismissed: false,
-            awaited_by: Weak::new(),
-            loading_since: Some(now),
-            timing: None,
-        }
+        let mut retention = Self::default();
+        retention.loading_since = Some(now);
+        retention
     }
 
     pub(super) fn note_call(&mut self) {
@@ -164,11 +159,11 @@ impl Engine {
             let found = self.pools.of(&call.action);
             let id = found.or_else(|| (handlers > 0).then(|| self.pool_for(&call)));
             let Some(id) = id else { continue };
+            let until = self.now + lease;
             let retention = &mut self.pool(id).retention;
             // The order did not know of calls since the survey, so they keep the pool loaded.
             retention.is_dismissed = handlers == 0 && retention.calls == 0;
-            let until = self.now + lease;
-            self.pool(id).retention.leased_until = until;
+            retention.leased_until = until;
             self.policy.keep(id, handlers, until);
             if handlers > 0 {
                 self.policy.warm(id);

@@ -117,9 +117,9 @@ impl Handler {
         })
     }
 
-    pub(super) fn start_filter(&mut self, tell: impl Fn() + Send + Sync + 'static) {
+    pub(super) fn start_filter(&mut self, notify: impl Fn() + Send + Sync + 'static) {
         if let Some(filter) = &mut self.filter {
-            filter.start(tell);
+            filter.start(notify);
         }
     }
 
@@ -334,11 +334,8 @@ impl Handler {
         let (status, result) = reply::judge(reply.status, reply.body);
         self.leftovers.iter_mut().for_each(|it| it.note(reply::ending(reply.status, status)));
         // The reply may be newer than `now`.
-        let finished = if reply.finished > now {
-            reply.finished.min(clock::monotonic())
-        } else {
-            reply.finished
-        };
+        let latest = if reply.finished > now { clock::monotonic() } else { now };
+        let finished = reply.finished.min(latest);
         let (job, outcome) =
             self.conclude(Outcome::new(status, result), reply.started, finished, reply.blocked)?;
         let Times { running, blocked, .. } = outcome.times;

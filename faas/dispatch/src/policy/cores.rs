@@ -46,24 +46,23 @@ impl Cores {
     }
 
     pub(super) fn running_on(&self, id: CoreId) -> &[HandlerId] {
-        let index = self.0.binary_search_by_key(&id, |core| core.id);
-        index.map_or(&[], |index| &self.0[index].running)
+        self.index_of(id).map_or(&[], |index| &self.0[index].running)
     }
 
     pub(super) fn enter(&mut self, id: CoreId, handler: HandlerId) {
-        if let Some(core) = self.find(id) {
-            core.running.push(handler);
+        if let Some(index) = self.index_of(id) {
+            self.0[index].running.push(handler);
         }
     }
 
     pub(super) fn leave(&mut self, id: CoreId, handler: HandlerId) {
-        if let Some(core) = self.find(id) {
-            core.running.retain(|&other| other != handler);
+        if let Some(index) = self.index_of(id) {
+            self.0[index].running.retain(|&other| other != handler);
         }
     }
 
     pub(super) fn contains(&self, id: CoreId) -> bool {
-        self.0.binary_search_by_key(&id, |core| core.id).is_ok()
+        self.index_of(id).is_some()
     }
 
     pub(super) fn empty(&self) -> usize {
@@ -81,8 +80,7 @@ impl Cores {
         core.map(|core| core.owner = to).is_some()
     }
 
-    fn find(&mut self, id: CoreId) -> Option<&mut Core> {
-        let index = self.0.binary_search_by_key(&id, |core| core.id).ok()?;
-        Some(&mut self.0[index])
+    fn index_of(&self, id: CoreId) -> Option<usize> {
+        self.0.binary_search_by_key(&id, |core| core.id).ok()
     }
 }

@@ -56,11 +56,8 @@ impl Policy {
         while self.cores.empty() > 0 {
             let is_any_held = || self.backlogged.iter().any(|id| self.counts(*id).held > 0);
             let moves = |&id: &HandlerId| !self.is_queued(id) || is_any_held();
-            let crowded = self
-                .cores
-                .shared()
-                .find_map(|running| self.long_running(running).skip(1).find(moves));
-            let Some(id) = crowded else { return };
+            let surplus = |running| self.long_running(running).skip(1).find(moves);
+            let Some(id) = self.cores.shared().find_map(surplus) else { return };
             self.run(id);
         }
     }
@@ -235,9 +232,8 @@ impl Policy {
     pub(super) fn admission_room(&self, id: PoolId) -> usize {
         let pool = &self.pools[&id];
         let bound = pool.profile.admission_bound(pool.running.len() + self.free_places(id));
-        bound
-            .saturating_mul(2_usize.saturating_pow(pool.bound_doublings))
-            .saturating_sub(pool.admitted())
+        let widened = bound.saturating_mul(2_usize.saturating_pow(pool.bound_doublings));
+        widened.saturating_sub(pool.admitted())
     }
 
     /// Queues brief calls behind running handlers, which then go from call to call without a wake.

@@ -67,12 +67,8 @@ impl Profile {
         let (running, blocked) = (sample.running.as_secs_f64(), sample.blocked.as_secs_f64());
         let clipped_total = (running + blocked).min(OUTLIER.as_secs_f64());
         let clipped_running = running.min(clipped_total);
-        let mean = self.estimate.get_or_insert(Estimate {
-            running,
-            blocked,
-            clipped_running,
-            clipped_total,
-        });
+        let first = Estimate { running, blocked, clipped_running, clipped_total };
+        let mean = self.estimate.get_or_insert(first);
         // Too low a bound idles cores and too high a one only costs memory, so both averages move
         // faster in the direction that raises it.
         let weight = |raises_bound| if raises_bound { 0.25 } else { 0.125 };

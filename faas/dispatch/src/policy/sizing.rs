@@ -79,11 +79,7 @@ impl Policy {
     fn top_up(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
         let is_short = (1..pool.kept_at(self.now)).contains(&pool.size()) && pool.starting == 0;
-        if is_short
-            && self.now >= pool.no_spawn_until
-            && self.is_below_its_limit(id)
-            && !self.is_full()
-        {
+        if is_short && self.may_spawn_spare(id) {
             self.spawn(id);
         }
     }
@@ -214,15 +210,16 @@ impl Policy {
                 true => pool.idle.len() + pool.starting < FORKED_AHEAD,
                 false => pool.size() == 0,
             };
-            if !is_short
-                || self.now < pool.no_spawn_until
-                || !self.is_below_its_limit(id)
-                || self.is_full()
-            {
+            if !(is_short && self.may_spawn_spare(id)) {
                 return;
             }
             self.spawn(id);
         }
+    }
+
+    /// Whether a handler that no call is waiting for may start. No other gives way to such a one.
+    fn may_spawn_spare(&self, id: PoolId) -> bool {
+        self.now >= self.pools[&id].no_spawn_until && self.is_below_its_limit(id) && !self.is_full()
     }
 
     fn is_below_its_limit(&self, id: PoolId) -> bool {

@@ -108,13 +108,10 @@ impl Policy {
     }
 
     pub(super) fn has_queued(&self) -> bool {
+        let is_queued = |id| self.handlers[id].placement.steal_at.is_some();
         self.warmth.is_some()
             && self.cores.empty() > 0
-            && self
-                .cores
-                .shared()
-                .flatten()
-                .any(|id| self.handlers[id].placement.steal_at.is_some())
+            && self.cores.shared().flatten().any(is_queued)
     }
 
     /// The expected time until these calls block or end. An overdue one is given its overrun again.
@@ -134,10 +131,8 @@ impl Policy {
         let handler = &self.handlers[&id];
         let (pool, last) = (&self.pools[&handler.pool], handler.last_core);
         let Some(warmth) = self.warmth.as_ref().filter(|_| pool.profile.computes()) else {
-            return (
-                self.cores.choose(handler.pool, last, |_, there| there.len()),
-                Placement::default(),
-            );
+            let least_crowded = self.cores.choose(handler.pool, last, |_, there| there.len());
+            return (least_crowded, Placement::default());
         };
         let may_queue = matches!(handler.state, State::Idle | State::Held(_));
         let view = |core, there: &[HandlerId]| {

@@ -126,11 +126,13 @@ impl World {
         self.policy.counts(PoolId(pool))
     }
 
+    fn pick(&self, choice: usize) -> Option<HandlerId> {
+        self.processes.keys().nth(choice % self.processes.len().max(1)).copied()
+    }
+
     /// Kills one of the handlers, failing its call in progress.
     pub(super) fn kill(&mut self, choice: usize) {
-        let Some(&id) = self.processes.keys().nth(choice % self.processes.len().max(1)) else {
-            return;
-        };
+        let Some(id) = self.pick(choice) else { return };
         self.recall(id);
         for call in self.processes.remove(&id).unwrap().calls {
             self.end(call);
@@ -139,7 +141,7 @@ impl World {
     }
 
     pub(super) fn replace(&mut self, choice: usize) {
-        if let Some(&id) = self.processes.keys().nth(choice % self.processes.len().max(1)) {
+        if let Some(id) = self.pick(choice) {
             self.policy.replace(id);
             self.settle();
         }
@@ -185,7 +187,7 @@ impl World {
                 return;
             }
             for decision in &decisions {
-                self.apply_orders(*decision);
+                self.apply(*decision);
             }
             for decision in decisions {
                 if let Decision::Recall { handler } = decision {
@@ -196,7 +198,7 @@ impl World {
         panic!("the plan never settles: {:#?}", self.policy);
     }
 
-    fn apply_orders(&mut self, decision: Decision) {
+    fn apply(&mut self, decision: Decision) {
         match decision {
             Decision::Post { handler, call } => {
                 let calls = &mut self.processes.get_mut(&handler).unwrap().calls;

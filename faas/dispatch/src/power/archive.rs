@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -53,9 +53,8 @@ impl Profiles {
         }
         let is_unsound = |it: &Profile| !it.machines.values().all(|history| history.is_sound());
         if let Some((name, _)) = functions.iter().find(|(_, profile)| is_unsound(profile)) {
-            return Err(ArchiveError::Damaged(format!(
-                "the figures of {name:.300} are impossible"
-            )));
+            let problem = format!("the figures of {name:.300} are impossible");
+            return Err(ArchiveError::Damaged(problem));
         }
         let count = self.absorb(functions);
         self.is_unsaved.fetch_or(count > 0, Ordering::Relaxed);
@@ -97,7 +96,8 @@ impl Archive {
     pub fn save(&self) {
         let is_unsaved = |_: &&PathBuf| self.profiles.is_unsaved.swap(false, Ordering::Relaxed);
         let Some(path) = self.path.as_ref().filter(is_unsaved) else { return };
-        if let Err(error) = replace(path, &self.profiles.export()) {
+        let bytes = self.profiles.export();
+        if let Err(error) = AtomicFile::create(path, 0o600).and_then(|file| file.commit(&bytes)) {
             tracing::warn!("cannot write {}: {error}", path.display());
             self.profiles.is_unsaved.store(true, Ordering::Relaxed);
         }
@@ -112,8 +112,4 @@ impl Archive {
             }
         }
     }
-}
-
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    AtomicFile::create(path, 0o600)?.commit(bytes)
 }

@@ -116,7 +116,7 @@ impl Profiles {
         profile
     }
 
-    pub fn learn(&self, profile: &mut Profile, machine: &str, seen: Observation<'_>) {
+    pub(crate) fn learn(&self, profile: &mut Profile, machine: &str, seen: Observation<'_>) {
         match profile.machines.get_mut(machine) {
             Some(history) => history.learn(seen),
             None => {

@@ -1,4 +1,4 @@
-//! Runs the neural predictor, `forecaster/network.py`, in a process of its own.
+//! Runs the neural predictor, `network.py`, in a process of its own.
 
 use std::path::Path;
 use std::time::Duration;

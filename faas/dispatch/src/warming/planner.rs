@@ -113,11 +113,8 @@ impl Planner {
                 let allowed_mib = self.memory_share * mib * f64::from(is_kept_alive);
                 let (bid, was_loaded) = (function.bid, function.is_loaded);
                 self.price.add(Spending { mib, allowed_mib, bid, was_called, was_loaded });
-                function.history.learn(
-                    (function.latest.trigger, age),
-                    was_called,
-                    &mut self.population,
-                );
+                let situation = (function.latest.trigger, age);
+                function.history.learn(situation, was_called, &mut self.population);
             }
             function.age = if was_called { 1 } else { age + 1 };
             let Some(usage) = usage else { continue };
@@ -169,9 +166,7 @@ impl Planner {
             }
         }
         // A spare handler saves only a fork, so spares get what is left.
-        for (allocation, function) in
-            wanted.into_iter().filter(|(allocation, _)| allocation.handlers > 1)
-        {
+        for (allocation, function) in wanted.into_iter().filter(|(it, _)| it.handlers > 1) {
             let each = function.latest.spare_mib;
             let fits = |spares: &u32| f64::from(*spares) * each <= left;
             let spares = (1..allocation.handlers).rev().find(fits).unwrap_or(0);

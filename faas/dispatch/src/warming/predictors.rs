@@ -195,6 +195,6 @@ impl CallHistory {
         let available =
             Predictor::ALL.into_iter().filter_map(|it| Some((it, self.predictions[it as usize]?)));
         let best = available.min_by(|one, other| regret(one.0).total_cmp(&regret(other.0)));
-        best.expect("the blend always speaks")
+        best.expect("the blend always has a prediction")
     }
 }

@@ -51,10 +51,8 @@ impl Price {
         self.saved = self.saved.clamp(-self.allowed, self.allowed);
     }
 
-    pub(super) fn add(
-        &mut self,
-        Spending { mib, allowed_mib, bid, was_called, was_loaded }: Spending,
-    ) {
+    pub(super) fn add(&mut self, spending: Spending) {
+        let Spending { mib, allowed_mib, bid, was_called, was_loaded } = spending;
         self.allowed += allowed_mib;
         self.saved += allowed_mib - mib * f64::from(was_called || was_loaded);
         if was_called {

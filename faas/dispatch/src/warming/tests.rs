@@ -17,8 +17,8 @@ fn usage(id: u64, peak: u32) -> WindowUsage {
     WindowUsage { id, calls: peak, peak, trigger, upstream, mib: 100.0, spare_mib: 10.0 }
 }
 
-/// One function's verdict for each window from the second.
-pub fn follow(
+/// One function's allocation for each window from the second.
+fn follow(
     policy: Policy,
     called: &[bool],
     network: impl Fn(usize) -> Forecasts,
