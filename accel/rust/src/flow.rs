@@ -1,6 +1,7 @@
 //! A flow: its settings, keys, traces, sockets and queues.
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -8,22 +9,11 @@ use std::time::Duration;
 
 use crate::error::{Words, attempt, c_text, check, text_at};
 use crate::sys::MANXFLOW_EVERY_TENANT as EVERY_TENANT;
-use crate::{Error, Output, Trace, sys};
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[repr(u32)]
-pub enum Framing {
-    /// A length and a tag, 32 bits each. Replies come in any order.
-    Tagged = sys::MANXFLOW_TAGGED,
-    /// A length of 32 bits. Replies come in order.
-    Length = sys::MANXFLOW_LENGTH,
-    /// For a peer: HTTP/1.1, with nothing added.
-    Http = sys::MANXFLOW_HTTP,
-}
+use crate::{Error, Framing, Output, Trace, sys};
 
 /// Dropping it finishes queued work, and fails what awaits the network.
 #[derive(Debug)]
-pub struct Flow(pub(crate) *mut sys::manxflow);
+pub struct Flow(*mut sys::manxflow);
 
 // SAFETY: every function of the library may be called from any thread.
 unsafe impl Send for Flow {}
@@ -78,7 +68,8 @@ impl Flow {
         &self,
         call: impl FnOnce(*mut sys::manxflow_error) -> *const sys::manxflow_trace,
     ) -> Result<Trace<'_>, Error> {
-        attempt(<*const _>::is_null, call).map(|handle| Trace { flow: self, handle })
+        let handle = attempt(<*const _>::is_null, call)?;
+        Ok(Trace { flow: self.0, handle, flow_lifetime: PhantomData })
     }
 
     /// Each step is the words of a line of a trace file.

@@ -24,7 +24,7 @@ mod trace;
 mod value;
 
 pub use self::error::{Error, Status};
-pub use self::flow::{Flow, Framing};
-pub use self::output::Output;
-pub use self::trace::{Origin, Request, Trace};
+pub use self::flow::Flow;
+pub use self::output::{Origin, Output};
+pub use self::trace::{Framing, Request, Trace};
 pub use self::value::Value;

@@ -6,7 +6,11 @@ use std::ptr::NonNull;
 use std::slice;
 
 use crate::error::{c_text, text_at};
-use crate::{Error, Origin, Value, sys};
+use crate::{Error, Value, sys};
+
+/// Where a request came from. Passing it back makes `send` and `rpc-reply` answer that request.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Origin(pub(crate) sys::manxflow_origin);
 
 type Callback = Box<dyn FnOnce(&Output<'_>) + Send>;
 
@@ -42,7 +46,7 @@ impl Output<'_> {
 
     pub(crate) fn take_callback(&mut self) -> Option<Callback> {
         // SAFETY: the context is this output's own.
-        (!self.pending().is_null()).then(|| unsafe { (*self.pending()).done.take() })?
+        unsafe { self.pending().as_mut() }?.done.take()
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -84,7 +88,7 @@ impl Output<'_> {
     /// The token given to `Trace::submit`, or None for a request that came from the network.
     pub fn token(&self) -> Option<u64> {
         // SAFETY: the context is this output's own.
-        (!self.pending().is_null()).then(|| unsafe { (*self.pending()).token })
+        unsafe { self.pending().as_ref() }.map(|pending| pending.token)
     }
 
     /// The value at a path such as `user.emails.0`. The empty path is the whole message.

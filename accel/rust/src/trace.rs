@@ -1,17 +1,25 @@
 //! Traces, and the ways to run them.
 
 use std::ffi::CString;
+use std::marker::PhantomData;
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::ptr;
 use std::time::Duration;
 
 use crate::error::{attempt, c_text, check, text_at};
 use crate::output::Pending;
-use crate::{Error, Flow, Framing, Output, sys};
+use crate::{Error, Origin, Output, sys};
 
-/// Where a request came from. Passing it back makes `send` and `rpc-reply` answer that request.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Origin(pub(crate) sys::manxflow_origin);
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[repr(u32)]
+pub enum Framing {
+    /// A length and a tag, 32 bits each. Replies come in any order.
+    Tagged = sys::MANXFLOW_TAGGED,
+    /// A length of 32 bits. Replies come in order.
+    Length = sys::MANXFLOW_LENGTH,
+    /// For a peer: HTTP/1.1, with nothing added.
+    Http = sys::MANXFLOW_HTTP,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request<'a> {
@@ -32,10 +40,7 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     /// The C request points into the returned method name, which must outlive its use.
-    pub(crate) fn to_c(
-        self,
-        data: &[u8],
-    ) -> Result<(sys::manxflow_request, Option<CString>), Error> {
+    fn to_c(self, data: &[u8]) -> Result<(sys::manxflow_request, Option<CString>), Error> {
         let method = self.method.map(c_text).transpose()?;
         let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX).max(1);
         let request = sys::manxflow_request {
@@ -55,13 +60,15 @@ impl Request<'_> {
     }
 }
 
+/// A stored trace. It borrows its flow, which therefore stays open.
 #[derive(Clone, Copy, Debug)]
 pub struct Trace<'f> {
-    pub(crate) flow: &'f Flow,
+    pub(crate) flow: *mut sys::manxflow,
     pub(crate) handle: *const sys::manxflow_trace,
+    pub(crate) flow_lifetime: PhantomData<&'f ()>,
 }
 
-// SAFETY: a stored trace never changes.
+// SAFETY: a stored trace never changes, and its flow may be called from any thread.
 unsafe impl Send for Trace<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Trace<'_> {}
@@ -99,16 +106,15 @@ impl<'f> Trace<'f> {
     {
         let (request, _method) = request.to_c(data)?;
         // SAFETY: the output, which may point into the data, borrows it.
-        let run = |error| unsafe {
-            sys::manxflow_run(self.flow.0, self.handle, &raw const request, error)
-        };
+        let run =
+            |error| unsafe { sys::manxflow_run(self.flow, self.handle, &raw const request, error) };
         // SAFETY: the result is new, and has no context.
         let output = unsafe { Output::take(attempt(<*mut _>::is_null, run)?) };
         let output = output.expect("it is not null");
         output.check().map(|()| output)
     }
 
-    /// The result comes from [`Flow::wait`], with this token.
+    /// The result comes from [`Flow::wait`](crate::Flow::wait), with this token.
     pub fn submit(
         self,
         data: impl AsRef<[u8]> + Send + 'static,
@@ -138,7 +144,7 @@ impl<'f> Trace<'f> {
                 request.done = has_callback.then_some(call_back);
                 // SAFETY: the context keeps the data until the result is released.
                 check(|error| unsafe {
-                    sys::manxflow_submit(self.flow.0, self.handle, &raw const request, error)
+                    sys::manxflow_submit(self.flow, self.handle, &raw const request, error)
                 })
             },
         );
@@ -156,7 +162,7 @@ impl<'f> Trace<'f> {
         let socket = socket.into().into_raw_fd();
         // SAFETY: the library takes over the socket, even if it refuses it.
         check(|error| unsafe {
-            sys::manxflow_serve(self.flow.0, socket, framing as u32, self.handle, tenant, error)
+            sys::manxflow_serve(self.flow, socket, framing as u32, self.handle, tenant, error)
         })
     }
 
@@ -164,7 +170,7 @@ impl<'f> Trace<'f> {
     pub fn serve_port(self, port: u16, tenant: u32) -> Result<(), Error> {
         // SAFETY: the flow is open.
         check(|error| unsafe {
-            sys::manxflow_serve_port(self.flow.0, port, self.handle, tenant, error)
+            sys::manxflow_serve_port(self.flow, port, self.handle, tenant, error)
         })
     }
 }

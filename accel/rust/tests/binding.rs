@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use manx_flow::{Flow, Framing, Request, Status, Value};
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(10));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(10));
 
 fn queueing() -> Flow {
     Flow::open(&["inline_bytes=0", "workers=2", "devices=none"]).unwrap()
@@ -32,7 +32,7 @@ fn a_request_keeps_its_data_until_its_result_is_dropped() {
     let (flow, data) = (queueing(), Arc::<[u8]>::from(*b"text"));
     let request = Request { queue: 1, tenant: 3, ..Request::default() };
     flow.find("base64").unwrap().submit(Arc::clone(&data), &request, 9).unwrap();
-    let output = flow.wait(1, PATIENCE).unwrap();
+    let output = flow.wait(1, TIMEOUT).unwrap();
     assert_eq!((output.data(), output.token(), output.tenant()), (&b"dGV4dA=="[..], Some(9), 3));
     assert_eq!(Arc::strong_count(&data), 2);
     drop(output);
@@ -57,7 +57,7 @@ fn a_request_from_a_socket_is_answered_by_its_origin() {
         return assert!(error.text.contains("io_uring"), "{error}");
     }
     theirs.write_all(b"\0\0\0\x04aGk=").unwrap();
-    let call = flow.wait(0, PATIENCE).unwrap();
+    let call = flow.wait(0, TIMEOUT).unwrap();
     let request = Request { origin: call.origin(), ..Request::default() };
     flow.define("answer", &[&["send"]]).unwrap().run(call.data(), &request).unwrap();
     let mut reply = [0; 6];
