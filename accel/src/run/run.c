@@ -87,8 +87,6 @@ static void leave_stage(struct job *job)
 {
     if (keep_output(job))
         job->step++;
-    else
-        job_prefix_error(job);
 }
 
 /* Accepts a stage's output. The job stays at the step while a wildcard has more fields. */
@@ -97,8 +95,9 @@ static void end_stage(struct job *job)
     bool is_on_field = job->step->options.field;
     job->is_prepared = job->was_refused = false;
     if (is_on_field && !end_field(job))
-        job_prefix_error(job);
-    else if (!(job->has_next_field = is_on_field && job->splice.is_at_field))
+        return;
+    job->has_next_field = is_on_field && job->splice.is_at_field;
+    if (!job->has_next_field)
         leave_stage(job);
 }
 
@@ -123,10 +122,8 @@ static bool do_stage(struct job *job, enum engine current)
 {
     const struct stage *stage = job->step->stage;
     if (!job->is_prepared) {
-        if (!begin_stage(job)) {
-            job_prefix_error(job);
+        if (!begin_stage(job))
             return true;
-        }
         if (job->step->options.field && !job->splice.is_at_field) {
             leave_stage(job);
             return true;
@@ -140,8 +137,6 @@ static bool do_stage(struct job *job, enum engine current)
     job->work.scratch = scratch_for(job->tenant->unique_id);
     if (stage->run(&job->work))
         end_stage(job);
-    else
-        job_prefix_error(job);
     return true;
 }
 
@@ -185,21 +180,17 @@ static void dispatch(struct job *job)
     const struct step *step = job->step;
     const char *method = job->rpc.method;
     manxflow_value value = {MANXFLOW_TEXT, .size = strlen(method), .data = method};
-    if (step->options.by && !message_find(job->data.data, step->options.by, &value, &job->error)) {
-        job_prefix_error(job);
+    if (step->options.by && !message_find(job->data.data, step->options.by, &value, &job->error))
         return;
-    }
     const struct route *chosen = NULL;
     for (const struct route *route = step->routes; route < step->routes + step->count; route++)
         if (route->value ? is_route_for(route, value) && !(chosen && chosen->value) : !chosen)
             chosen = route;
-    if (chosen) {
+    if (chosen)
         job->step = chosen->trace->steps;
-        return;
-    }
-    refuse(&job->error, MANXFLOW_FAILED, "it has no trace for this %s%s",
-           step->options.by ?: "method: ", step->options.by ? "" : method);
-    job_prefix_error(job);
+    else
+        refuse(&job->error, MANXFLOW_FAILED, "it has no trace for this %s%s",
+               step->options.by ?: "method: ", step->options.by ? "" : method);
 }
 
 static void fail(struct job *job)
@@ -211,15 +202,12 @@ static void fail(struct job *job)
         field_bytes(message_get(job->data.data, options->field), "", &given, NULL) && given.size)
         reason = given;
     refuse(&job->error, MANXFLOW_FAILED, "%.*s", (int)min(reason.size, 300), reason.data);
-    job_prefix_error(job);
 }
 
 static void branch(struct job *job)
 {
     bool holds = condition_holds(job->step, job->data, job->rpc.method, &job->error);
-    if (job->error.status)
-        job_prefix_error(job);
-    else
+    if (!job->error.status)
         job->step += holds ? 1 : job->step->skip;
 }
 
@@ -227,27 +215,13 @@ static void balance(struct job *job)
 {
     const char *by = job->step->options.by;
     manxflow_value value;
-    if (by && !message_find(job->data.data, by, &value, &job->error)) {
-        job_prefix_error(job);
+    if (by && !message_find(job->data.data, by, &value, &job->error))
         return;
-    }
     job->queue = results_choose(job->runtime, by ? &value : NULL);
     job->step++;
 }
 
-/* False if the job has been passed on. */
-static bool start_send(struct job *job)
-{
-    struct outbound_queue *outbound = job->runtime->outbound;
-    if (outbound) {
-        outbound_push(outbound, job);
-        return false;
-    }
-    refuse(&job->error, MANXFLOW_DISCONNECTED, "the flow has no connections");
-    job_prefix_error(job);
-    return true;
-}
-
+/* A step that fails sets the job's error and leaves the job there, so that the error names it. */
 bool job_advance(struct job *job, enum engine current)
 {
     while (!job->error.status) {
@@ -263,7 +237,7 @@ bool job_advance(struct job *job, enum engine current)
         case FORK:
             start_fork(job, current);
             job->step += step->skip;
-            break;
+            continue; /* A lack of memory for a fork is reported without a step. */
         case JUMP:
             job->step += step->skip;
             break;
@@ -277,8 +251,11 @@ bool job_advance(struct job *job, enum engine current)
             fail(job);
             break;
         case SEND:
-            if (!start_send(job))
+            if (job->runtime->outbound) {
+                outbound_push(job->runtime->outbound, job);
                 return false;
+            }
+            refuse(&job->error, MANXFLOW_DISCONNECTED, "the flow has no connections");
             break;
         case BALANCE:
             balance(job);
@@ -290,6 +267,8 @@ bool job_advance(struct job *job, enum engine current)
         case END:
             return true;
         }
+        if (job->error.status)
+            job_prefix_error(job);
     }
     return true;
 }
@@ -306,5 +285,7 @@ void job_resume_offloaded(struct job *job, bool has_output)
 {
     if (has_output)
         end_stage(job);
+    if (job->error.status)
+        job_prefix_error(job);
     job_resume(job, NO_ENGINE);
 }
