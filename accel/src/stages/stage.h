@@ -19,7 +19,7 @@ enum format { JSON, PROTOBUF, HTTP };
 
 /* A step's options and arguments, parsed. */
 struct options {
-    const char *field, *by, *flag, *key, *to, *method; /* Or NULL. */
+    const char *field, *by, *flag, *key, *to, *method, *schema, *type_name; /* Or NULL. */
     const struct pb_type *type;
     unsigned on, is_ieee, is_narrow_window, format;
     uint64_t level, port, timeout_ms; /* The first two are 0 unless given. */

@@ -3,19 +3,23 @@
 
 #include "trace.h"
 
-#define CONTROL_NAMES "if, else, end, fork, link, dispatch, fail, send, receive, balance"
-
-enum control {
-    C_IF,
-    C_ELSE,
-    C_END,
-    C_FORK,
-    C_LINK,
-    C_DISPATCH,
-    C_FAIL,
-    C_SEND,
-    C_RECEIVE,
-    C_BALANCE
+/* The steps that are not stages. `options` is as a stage's. */
+static const struct control {
+    const char *name;
+    enum op op;
+    const char *options;
+    size_t max_arguments;
+} controls[] = {
+    {"if", IF, NULL, MAX_WORDS},
+    {"else", JUMP, NULL, 0},
+    {"end", JUMP, NULL, 0},
+    {"fork", FORK, NULL, 1},
+    {"link", LINK, NULL, 1},
+    {"dispatch", DISPATCH, NULL, MAX_WORDS},
+    {"fail", FAIL, "field", 1},
+    {"send", SEND, "to, timeout-ms", 0},
+    {"receive", RECEIVE, "timeout-ms", 0},
+    {"balance", BALANCE, "by", 0},
 };
 
 manxflow_trace *trace_named(manxflow_trace *list, const char *name)
@@ -104,34 +108,18 @@ static bool read_routes(struct step *step, manxflow_error *error)
     return step->count || refuse(error, MANXFLOW_INVALID, "it names no trace");
 }
 
-static bool read_control(struct draft *draft, struct step *step, enum control control,
+static bool read_control(struct draft *draft, struct step *step, const struct control *control,
                          manxflow_error *error)
 {
-    static const struct {
-        enum op op;
-        const char *options;
-        size_t arguments;
-    } controls[] = {
-        [C_IF] = {IF, NULL, MAX_WORDS},
-        [C_ELSE] = {JUMP, NULL, 0},
-        [C_END] = {JUMP, NULL, 0},
-        [C_FORK] = {FORK, NULL, 1},
-        [C_LINK] = {LINK, NULL, 1},
-        [C_DISPATCH] = {DISPATCH, NULL, MAX_WORDS},
-        [C_FAIL] = {FAIL, "field", 1},
-        [C_SEND] = {SEND, "to, timeout-ms", 0},
-        [C_RECEIVE] = {RECEIVE, "timeout-ms", 0},
-        [C_BALANCE] = {BALANCE, "by", 0},
-    };
-    step->op = controls[control].op;
-    if (!options_read(step, controls[control].options, draft, error) ||
-        !takes_at_most(step, controls[control].arguments, error))
+    step->op = control->op;
+    if (!options_read(step, control->options, draft, error) ||
+        !takes_at_most(step, control->max_arguments, error))
         return false;
     switch (step->op) {
     case IF:
         return condition_read(step, error) && open_block(draft, error);
     case JUMP:
-        return close_block(draft, step, control == C_ELSE, error);
+        return close_block(draft, step, !strcmp(control->name, "else"), error);
     case FORK:
         step->is_detached = step->options.argument_count;
         if (step->is_detached && strcmp(step->options.arguments[0], "detached"))
@@ -147,13 +135,13 @@ static bool read_control(struct draft *draft, struct step *step, enum control co
 
 static bool read_step(struct draft *draft, struct step *step, manxflow_error *error)
 {
-    unsigned control;
     if (strlen(step->line) > 2 * MAX_LINE_BYTES)
         return refuse(error, MANXFLOW_INVALID, "it is too long");
     if (!is_utf8(span_of(step->line)))
         return refuse(error, MANXFLOW_INVALID, "it is not UTF-8 text; save it as UTF-8");
-    if (read_choice("", step->words[0], CONTROL_NAMES, &control, NULL))
-        return read_control(draft, step, control, error);
+    for (size_t i = 0; i < COUNT(controls); i++)
+        if (!strcmp(step->words[0], controls[i].name))
+            return read_control(draft, step, &controls[i], error);
     if ((step->stage = stage_named(step->words[0]))) {
         step->op = STAGE;
         return options_read(step, step->stage->options, draft, error) &&
@@ -162,8 +150,10 @@ static bool read_step(struct draft *draft, struct step *step, manxflow_error *er
     }
     struct buffer names = {.limit = SIZE_MAX};
     stage_add_names(&names);
-    refuse(error, MANXFLOW_INVALID, "there is no such step; there are %.*s, " CONTROL_NAMES,
-           (int)names.size, names.data);
+    for (size_t i = 0; i < COUNT(controls); i++)
+        buffer_print(&names, ", %s", controls[i].name);
+    refuse(error, MANXFLOW_INVALID, "there is no such step; there are %.*s", (int)names.size,
+           names.data);
     buffer_free(&names);
     return false;
 }

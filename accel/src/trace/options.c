@@ -8,14 +8,8 @@
 #define MAX_TIMEOUT_MS 3600000
 #define MAX_SCHEMA_BYTES (16 << 20)
 
-struct reading {
-    struct options *options;
-    const char *schema, *type;
-};
-
-static bool read_option(struct reading *reading, const char *word, manxflow_error *error)
+static bool read_option(struct options *options, const char *word, manxflow_error *error)
 {
-    struct options *options = reading->options;
     const struct {
         const char *name, **text;
         size_t longest;
@@ -26,8 +20,8 @@ static bool read_option(struct reading *reading, const char *word, manxflow_erro
         {"key", &options->key, MAX_NAME},
         {"to", &options->to, MAX_NAME},
         {"method", &options->method, MAX_NAME},
-        {"schema", &reading->schema, MAX_LINE_BYTES},
-        {"type", &reading->type, MAX_LINE_BYTES},
+        {"schema", &options->schema, MAX_LINE_BYTES},
+        {"type", &options->type_name, MAX_LINE_BYTES},
     };
     const char *value;
     for (size_t i = 0; i < COUNT(texts); i++)
@@ -73,26 +67,24 @@ static const struct schema *schema_at(struct draft *draft, const char *name, man
     return is_read ? &file->schema : NULL;
 }
 
-static bool find_type(struct reading *reading, struct draft *draft, manxflow_error *error)
+static bool find_type(struct options *options, struct draft *draft, manxflow_error *error)
 {
-    if (!reading->schema || !reading->type)
-        return reading->schema == reading->type ||
+    if (!options->schema || !options->type_name)
+        return options->schema == options->type_name ||
                refuse(error, MANXFLOW_INVALID, "schema= and type= go together");
-    const struct schema *schema = schema_at(draft, reading->schema, error);
+    const struct schema *schema = schema_at(draft, options->schema, error);
     if (!schema)
         return false;
-    const struct pb_type *type = reading->options->type =
-        schema_find(schema, span_of(reading->type));
+    const struct pb_type *type = options->type = schema_find(schema, span_of(options->type_name));
     return (type && !type->is_enum) ||
            refuse(error, MANXFLOW_INVALID, "%s has no message %s; the name includes its package",
-                  reading->schema, reading->type);
+                  options->schema, options->type_name);
 }
 
 bool options_read(struct step *step, const char *allowed, struct draft *draft,
                   manxflow_error *error)
 {
     struct options *options = &step->options;
-    struct reading reading = {.options = options};
     size_t count = 0;
     while (step->words[count])
         count++;
@@ -112,7 +104,7 @@ bool options_read(struct step *step, const char *allowed, struct draft *draft,
         if (!*allowed)
             return refuse(error, MANXFLOW_INVALID, "it has no options");
         if (!read_choice("an option", name, allowed, &index, error) ||
-            !read_option(&reading, *word, error))
+            !read_option(options, *word, error))
             return false;
         if (seen & 1u << index)
             return refuse(error, MANXFLOW_INVALID, "%s= is given twice", name);
@@ -120,5 +112,5 @@ bool options_read(struct step *step, const char *allowed, struct draft *draft,
     }
     if (options->flag && !options->field)
         return refuse(error, MANXFLOW_INVALID, "flag= needs field=");
-    return find_type(&reading, draft, error);
+    return find_type(options, draft, error);
 }
