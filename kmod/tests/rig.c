@@ -18,7 +18,7 @@
 #include "rig.h"
 #include "vm.h"
 
-#define PATIENCE_NS 20000000000ULL
+#define TIMEOUT_NS 20000000000ULL
 
 static struct vm vms[MAX_VMS];
 static unsigned int vm_count;
@@ -58,7 +58,7 @@ void reply(int result)
 
 static bool moves_from(volatile uint32_t *counter, uint32_t before)
 {
-	unsigned long long deadline_ns = now_ns() + PATIENCE_NS;
+	unsigned long long deadline_ns = now_ns() + TIMEOUT_NS;
 
 	while (*counter == before && now_ns() < deadline_ns)
 		usleep(200);

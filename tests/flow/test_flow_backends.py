@@ -112,9 +112,8 @@ def test_dpdk_gives_softwares_results(dpdk, devices, stages):
 def test_packets_from_a_dpdk_port_start_a_trace(dpdk, tmp_path):
     def captured(payload):
         ip = b"\x45" + bytes(8) + b"\x11" + bytes(10)
-        packet = (
-            bytes(12) + b"\x08\x00" + ip + struct.pack(">HHHH", 1, 9, 8 + len(payload), 0) + payload
-        )
+        udp = struct.pack(">HHHH", 1, 9, 8 + len(payload), 0)
+        packet = bytes(12) + b"\x08\x00" + ip + udp + payload
         return struct.pack("<IIII", 0, 0, len(packet), len(packet)) + packet
 
     payloads = [b"[%d]" % number for number in range(3000)] + [b"{", b'"%s"' % (b"x" * 5000)]

@@ -48,9 +48,8 @@ def some_value(dice, depth=0):
 
 def some_order(dice, depth=0):
     def whole(bits, is_signed=False):
-        return dice.choice([0, 1, 2**bits - 1, dice.getrandbits(bits)]) - is_signed * 2 ** (
-            bits - 1
-        )
+        lowest = -(2 ** (bits - 1)) if is_signed else 0
+        return lowest + dice.choice([0, 1, 2**bits - 1, dice.getrandbits(bits)])
 
     def line():
         gift = {"gift": some_order(dice, depth + 1)} if depth < 2 and dice.random() < 0.3 else {}
@@ -173,7 +172,7 @@ def test_conditions_compare_by_the_fields_kind(flow, condition, passing, failing
     assert held == passing
 
 
-def test_a_small_window_is_kept_to():
+def test_a_small_window_is_kept_to(flow):
     """zlib checks distances only against the output that it no longer has, so it gets little."""
     data = random.Random(3).randbytes(5000) * 20 + TEXT
 
@@ -184,14 +183,11 @@ def test_a_small_window_is_kept_to():
             stream = inflater.unconsumed_tail
         return b"".join(out)
 
-    with open_flow() as flow:
-        for level in (1, 2, 3):
-            assert (
-                inflate(flow.define(f"{level}", f"deflate window=4K level={level}").run(data))
-                == data
-            )
-        with pytest.raises(zlib.error, match="too far back"):
-            inflate(flow["deflate"].run(data))
+    for level in (1, 2, 3):
+        narrow = flow.define(f"level {level}", f"deflate window=4K level={level}")
+        assert inflate(narrow.run(data)) == data
+    with pytest.raises(zlib.error, match="too far back"):
+        inflate(flow["deflate"].run(data))
 
 
 def test_http_refuses_what_could_split_a_request(flow):
@@ -211,10 +207,8 @@ def test_http_refuses_what_could_split_a_request(flow):
 def test_udp_is_found_behind_each_kind_of_header(flow):
     trace = flow.define("datagrams", "udp-read port=53")
     udp = struct.pack(">HHHH", 1, 53, 10, 0) + b"hi"
-    ipv4, ipv6 = (
-        b"\x08\x00\x45" + bytes(8) + b"\x11" + bytes(10),
-        b"\x86\xdd" + bytes(6) + b"\x11" + bytes(33),
-    )
+    ipv4 = b"\x08\x00\x45" + bytes(8) + b"\x11" + bytes(10)
+    ipv6 = b"\x86\xdd" + bytes(6) + b"\x11" + bytes(33)
     for header in (ipv4, ipv6, b"\x81\x00\x00\x01" + ipv4):
         assert trace.run(bytes(12) + header + udp + b"padding") == b"hi"
         assert failure(trace, bytes(12) + header + udp[:-1]).status == Status.CORRUPT

@@ -98,20 +98,17 @@ static inline void buffer_add_text(struct buffer *buffer, const char *text)
 
 static inline struct span buffer_span(const struct buffer *buffer)
 {
-    struct span span = {buffer->data, buffer->size};
-    return span;
+    return (struct span){buffer->data, buffer->size};
 }
 
 static inline struct span span_of(const char *text)
 {
-    struct span span = {(const uint8_t *)text, strlen(text)};
-    return span;
+    return (struct span){(const uint8_t *)text, strlen(text)};
 }
 
 static inline struct span span_after(struct span span, size_t skipped)
 {
-    struct span rest = {span.data + skipped, span.size - skipped};
-    return rest;
+    return (struct span){span.data + skipped, span.size - skipped};
 }
 
 static inline bool spans_equal(struct span one, struct span other)

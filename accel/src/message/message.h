@@ -23,8 +23,7 @@ void value_add(struct buffer *out, manxflow_value value);
 
 static inline struct span value_span(manxflow_value value)
 {
-    struct span span = {(const uint8_t *)value.data, value.size};
-    return span;
+    return (struct span){(const uint8_t *)value.data, value.size};
 }
 
 /* A long double's 64 bits of mantissa hold every kind of number exactly. */
@@ -45,8 +44,7 @@ static inline const uint8_t *value_end(const uint8_t *at)
 /* The key of a map's item. */
 static inline struct span item_key(const uint8_t *item)
 {
-    struct span key = {item + 4, load32(item)};
-    return key;
+    return (struct span){item + 4, load32(item)};
 }
 
 static inline const uint8_t *item_value(const uint8_t *item, bool is_in_map)

@@ -56,10 +56,8 @@ static const struct pb_field *field_named(const struct pb_type *type, struct spa
 {
     for (size_t i = 0; i < type->field_count; i++) {
         const struct pb_field *field = &type->fields[(from + i) % type->field_count];
-        for (const struct span *own = &field->name; own;
-             own = own == &field->name ? &field->json_name : NULL)
-            if (name.size && spans_equal(*own, name))
-                return field;
+        if (name.size && (spans_equal(field->name, name) || spans_equal(field->json_name, name)))
+            return field;
     }
     return NULL;
 }

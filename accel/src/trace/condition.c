@@ -107,10 +107,8 @@ static bool passes(manxflow_value value, const void *context)
     if (!compare(value, clause, &order))
         return clause->test == UNEQUAL;
     const bool outcomes[] = {
-        [EQUAL] = order == 0,
-        [UNEQUAL] = order != 0,
-        [BELOW] = order<0, [AT_MOST] = order <= 0, [ABOVE] = order> 0,
-        [AT_LEAST] = order >= 0,
+        [EQUAL] = (order == 0),   [UNEQUAL] = (order != 0), [BELOW] = (order < 0),
+        [AT_MOST] = (order <= 0), [ABOVE] = (order > 0),    [AT_LEAST] = (order >= 0),
     };
     return outcomes[clause->test];
 }
