@@ -1,23 +1,24 @@
-//! A deterministic model of a server, at two levels. [`server`] moves requests as discrete events.
+//! A deterministic model of a server, at two levels. `server` moves requests as discrete events.
 //! Their running time comes from [`cpu`], whose caches and predictors are fed by a [`stream`].
 
 pub mod arrivals;
-pub mod azure;
 pub mod cluster;
 pub mod cpu;
 pub mod energy;
-pub mod figures;
+mod figures;
 mod numbers;
 pub mod rack;
 pub mod report;
 pub mod reproduce;
 pub mod scenario;
-pub mod server;
+mod server;
+mod settings;
 mod sheet;
 pub mod stream;
 pub mod study;
+mod workers;
 
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +31,10 @@ pub enum ModelError {
 }
 
 impl ModelError {
+    fn invalid(place: impl ToString, problem: impl Into<String>) -> Self {
+        Self::Invalid { place: place.to_string(), problem: problem.into() }
+    }
+
     fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Read { path: path.to_owned(), cause }
     }
@@ -37,7 +42,6 @@ impl ModelError {
 
 /// Reads text as editors save it: in UTF-8, or in UTF-16 with a byte-order mark.
 pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String, ModelError> {
-    use std::io::Read;
     let (mut bytes, failed) = (Vec::new(), ModelError::reading(path));
     let file = std::fs::File::open(path).map_err(&failed)?;
     file.take(limit_bytes + 1).read_to_end(&mut bytes).map_err(&failed)?;

@@ -209,15 +209,7 @@ fn case(system: &str, name: &str, changes: &[(String, String)]) -> Result<Case, 
 }
 
 /// `changes` are keys and values for every case. An empty `only` means all the systems.
-pub fn reproduce(
-    only: &[String],
-    changes: &[(String, String)],
-    workers: Workers<'_>,
-) -> Result<Vec<Row>, ModelError> {
-    reproduce_with(only, changes, None, workers)
-}
-
-/// With the rows for an Azure Functions trace, if there is one.
+/// An Azure Functions trace adds rows of its own.
 pub fn reproduce_with(
     only: &[String],
     changes: &[(String, String)],
@@ -238,7 +230,7 @@ pub fn reproduce_with(
             .find(|it| it.load == load && it.policy == policy)
             .map(|it| it.joules)
     };
-    let mut rows = scenario_rows(only, &others, workers)?;
+    let mut rows = scenario_rows(is_chosen, &others, workers)?;
     for (load, [shipped, per_request]) in ECOFAAS {
         for (baseline, design, paper) in [
             (Policy::FullSpeed, Policy::Shipped, cut(shipped)),
@@ -287,14 +279,11 @@ fn rack_rows(system: &'static str, settings: &rack::Settings, workers: Workers<'
 }
 
 fn scenario_rows(
-    only: &[String],
+    is_chosen: impl Fn(&str) -> bool,
     changes: &[(String, String)],
     workers: Workers<'_>,
 ) -> Result<Vec<Row>, ModelError> {
-    let chosen = SYSTEMS
-        .into_iter()
-        .zip(CLAIMS)
-        .filter(|(system, _)| only.is_empty() || only.iter().any(|it| it == system));
+    let chosen = SYSTEMS.into_iter().zip(CLAIMS).filter(|(system, _)| is_chosen(system));
     let claims = Vec::from_iter(
         chosen.flat_map(|(system, claims)| claims.iter().map(move |claim| (system, claim))),
     );

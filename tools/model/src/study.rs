@@ -1,18 +1,15 @@
 //! Runs many simulations in parallel: every seed of every case, and searches for the highest load.
 
-use std::num::NonZeroUsize;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use indexmap::IndexMap;
+use manx_report::Estimate;
 use serde::Serialize;
 
 use crate::figures::Results;
 use crate::numbers::{small, whole};
-use crate::scenario::settings::Arrivals;
 use crate::scenario::{Case, Scenario};
 use crate::server::simulate;
-use manx_report::Estimate;
+use crate::settings::Arrivals;
+pub use crate::workers::Workers;
 
 /// A service meets its target if its p99 is within this many times its mean when the server is idle.
 const TARGET_FACTOR: f64 = 5.0;
@@ -25,15 +22,6 @@ const SEARCH_STEPS: u32 = 6;
 /// A trial lasts at least this many latencies, so that a backlog has time to show.
 const LATENCIES_PER_TRIAL: f64 = 10.0;
 const MAX_TRIAL_REQUESTS: f64 = 200_000.0;
-
-/// Is told how many jobs are done, and how many there are.
-pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
-
-#[derive(Clone, Copy)]
-pub struct Workers<'a> {
-    pub threads: NonZeroUsize,
-    pub progress: Progress<'a>,
-}
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
@@ -54,29 +42,6 @@ pub struct Study {
 }
 
 impl Workers<'_> {
-    /// In the order of `jobs`, whichever thread did each.
-    pub(crate) fn map<J: Sync, T: Send + Sync>(
-        self,
-        jobs: &[J],
-        work: impl Fn(&J) -> T + Sync,
-    ) -> Vec<T> {
-        let results = Vec::from_iter(jobs.iter().map(|_| OnceLock::new()));
-        let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let serve = || {
-            let next =
-                || Some(taken.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < jobs.len());
-            for index in std::iter::from_fn(next) {
-                results[index].get_or_init(|| work(&jobs[index]));
-                (self.progress)(done.fetch_add(1, Ordering::Relaxed) + 1, jobs.len());
-            }
-        };
-        (self.progress)(0, jobs.len());
-        std::thread::scope(|scope| {
-            (0..self.threads.get().min(jobs.len())).for_each(|_| _ = scope.spawn(serve))
-        });
-        results.into_iter().filter_map(OnceLock::into_inner).collect()
-    }
-
     /// `wants_capacity` is asked of each case's index.
     pub fn study(self, cases: &[Case], wants_capacity: impl Fn(usize) -> bool + Sync) -> Study {
         let seeds = |(index, case): (usize, &Case)| {

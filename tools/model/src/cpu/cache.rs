@@ -10,17 +10,14 @@ use wide::{CmpEq, CmpGt, i16x8, i32x8};
 
 use super::{CHUNKS, ChunkMap};
 use crate::numbers::{small, whole};
-use crate::scenario::settings::Replacement;
+use crate::settings::Replacement;
+use crate::stream::{DIRTY, SHARED};
 
-pub(crate) const MAX_WAYS: u32 = 32;
 const EMPTY: i32 = -1;
 
-// The fields of an entry's state.
+// The fields of an entry's state. Bits 5 and 6 are its marks, `SHARED` and `DIRTY`.
 /// How many others of its set have been used since it was.
 const AGE: i16 = 0b1_1111;
-/// Code, and data that outlives a request.
-pub(crate) const SHARED: u8 = 1 << 5;
-pub(crate) const DIRTY: u8 = 1 << 6;
 /// RRIP's two-bit prediction of the distance to the next use.
 const DISTANCE: i16 = 0b11 << 7;
 const LONG: i16 = 0b10 << 7;
@@ -249,7 +246,7 @@ mod tests {
 
     #[test]
     fn every_width_is_exactly_lru() {
-        for ways in 1..=MAX_WAYS {
+        for ways in 1..=crate::settings::MAX_WAYS {
             let (mut cache, mut recent) = (Cache::new(1, ways), Vec::new());
             for tag in (0..2000).map(|turn| crate::numbers::scramble(turn) % (2 * ways)) {
                 assert_eq!(cache.access(tag, 0), recent.contains(&tag), "{ways}");

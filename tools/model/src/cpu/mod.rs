@@ -4,9 +4,10 @@
 //! With a sampling of k, each structure has one set in k, and streams have one line in k.
 
 mod belady;
-pub(crate) mod cache;
+mod cache;
+pub(crate) mod network;
 mod partitioning;
-pub(crate) mod pipeline;
+mod pipeline;
 mod predictor;
 pub mod probes;
 pub mod profiling;
@@ -18,18 +19,14 @@ use manx_types::masks;
 
 use self::belady::Log;
 use self::cache::Cache;
-pub(crate) use self::cache::MAX_WAYS;
 use self::pipeline::{Batches, Counts, Penalties, Pipeline};
 use self::predictor::Predictor;
-pub(crate) use self::running::{Cost, Work};
+pub(crate) use self::running::Work;
 use self::tiles::ChunkTable;
 pub(crate) use self::tiles::{TILED, TileSizes};
 use crate::numbers::small;
-use crate::scenario::settings::{Machine, Partitioning, Settings};
+use crate::settings::{CHUNKS, LINES_PER_KIB, Machine, Partitioning, Settings};
 
-pub(crate) const CHUNKS: u32 = 16;
-pub(crate) const LINE_BYTES: u64 = 64;
-pub(crate) const LINES_PER_KIB: u64 = 1024 / LINE_BYTES;
 const POOL_WAYS: u32 = 16;
 /// For all the L2s together. Each takes 8 bytes.
 const MAX_LOGGED: usize = 32 << 20;
@@ -75,12 +72,12 @@ fn parallelism(machine: &Machine) -> f64 {
 }
 
 /// With no stall.
-pub(crate) fn instructions_per_cycle(machine: &Machine) -> f64 {
+fn instructions_per_cycle(machine: &Machine) -> f64 {
     parallelism(machine).min(machine.issue_width.into())
 }
 
 impl<'a> Processor<'a> {
-    pub(crate) fn new(settings: &'a Settings, penalties: Penalties, cores: u32) -> Self {
+    pub(crate) fn new(settings: &'a Settings, cores: u32) -> Self {
         let (machine, sampling) = (&settings.machine, u64::from(settings.run.sampling));
         let chunks = if settings.tiles.mode == Partitioning::Chunks { CHUNKS } else { 1 };
         let table = |entries: u64, ways: u32, chunks: u32| {
@@ -115,7 +112,7 @@ impl<'a> Processor<'a> {
         let logs = if settings.run.belady { l2s.len() } else { 0 };
         Self {
             settings,
-            penalties,
+            penalties: Penalties::new(settings, network::mean_trip_cycles(settings)),
             cores: vec![core; cores as usize],
             logs: vec![Log::new(MAX_LOGGED / l2s.len()); logs],
             l2: l2s.map(|_| private(lines(l2.kib), l2.ways, chunks)).collect(),

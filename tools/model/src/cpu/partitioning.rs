@@ -7,7 +7,7 @@ use manx_types::masks;
 use super::cache::Cache;
 use super::pipeline::Pipeline;
 use super::{CHUNKS, ChunkMap, Processor, TILED, TileSizes};
-use crate::scenario::settings::{Flush, Partitioning};
+use crate::settings::{Flush, Partitioning};
 
 impl Pipeline<'_> {
     /// Those that have a harvest region. The L2 is last.

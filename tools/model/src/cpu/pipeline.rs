@@ -3,9 +3,10 @@
 use std::ops::{AddAssign, Index};
 
 use super::belady::Log;
-use super::cache::{Cache, DIRTY, SHARED};
+use super::cache::Cache;
 use super::{Core, parallelism};
-use crate::scenario::settings::Settings;
+use crate::settings::Settings;
+use crate::stream::{BATCH, DIRTY, SHARED, Sink};
 
 /// Where a miss in L1 was served.
 pub(crate) const L2: usize = 0;
@@ -107,7 +108,6 @@ struct Batch {
     length: usize,
 }
 
-pub(crate) const BATCH: usize = 255;
 const MARKS: u8 = SHARED | DIRTY;
 
 impl Batch {
@@ -156,30 +156,30 @@ pub(crate) struct Pipeline<'a> {
     pub(super) last_line: u32,
 }
 
-impl Pipeline<'_> {
+impl Sink for Pipeline<'_> {
     #[inline(always)]
-    pub(crate) fn fetch(&mut self, line: u32) {
+    fn fetch(&mut self, line: u32) {
         let follows = line == std::mem::replace(&mut self.last_line, line).wrapping_add(1);
         let kind = if follows { NEXT_LINE_MISSES } else { JUMP_MISSES };
         self.batches.lines.push_if(true, (line, SHARED | kind));
     }
 
     #[inline(always)]
-    pub(crate) fn touch(&mut self, line: u32, marks: u8) {
+    fn touch(&mut self, line: u32, marks: u8) {
         self.batches.lines.push_if(true, (line, marks | DATA_MISSES));
     }
 
     #[inline(always)]
-    pub(crate) fn translate(&mut self, page: u32, marks: u8, is_code: bool) {
+    fn translate(&mut self, page: u32, marks: u8, is_code: bool) {
         self.batches.pages.push_if(true, (page, marks | u8::from(!is_code)));
     }
 
     #[inline(always)]
-    pub(crate) fn branch(&mut self, site: u32, is_taken: bool) {
+    fn branch(&mut self, site: u32, is_taken: bool) {
         self.batches.branches.push_if(true, (site, is_taken.into()));
     }
 
-    pub(crate) fn drain(&mut self) {
+    fn drain(&mut self) {
         let (Batches { lines, pages, branches }, core, counts) =
             (&mut *self.batches, &mut *self.core, &mut self.counts.0);
         let mut data = 0;

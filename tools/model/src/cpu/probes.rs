@@ -6,21 +6,16 @@ use std::time::Instant;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::pipeline::{self, Penalties};
+use super::pipeline;
 use super::{Processor, Work, instructions_per_cycle};
 use crate::ModelError;
-use crate::scenario::settings::Settings;
 use crate::scenario::{Program, Scenario};
-use crate::server::mean_trip_cycles;
+use crate::settings::Settings;
 use crate::stream::{Cursor, Recorded, Stream};
 
 /// A probe runs this many instructions to warm up, and as many again to measure.
 const PROBE_INSTRUCTIONS: f64 = 20e6;
 const MAX_PROBE_RUNS: u64 = 64;
-
-pub(super) fn lone_core(settings: &Settings) -> Processor<'_> {
-    Processor::new(settings, Penalties::new(settings, mean_trip_cycles(settings)), 1)
-}
 
 /// Cycles for an instruction, with the core to itself. The processor is left with their counts.
 pub(super) fn warm_cycles(processor: &mut Processor<'_>, program: &Program) -> f64 {
@@ -40,14 +35,14 @@ pub(super) fn warm_cycles(processor: &mut Processor<'_>, program: &Program) -> f
 /// The first service's instructions a microsecond, when it is warm.
 pub fn instructions_per_us(scenario: &Scenario) -> f64 {
     let (settings, program) = (&scenario.settings, &scenario.programs[0]);
-    settings.machine.ghz * 1e3 / warm_cycles(&mut lone_core(settings), program)
+    settings.machine.ghz * 1e3 / warm_cycles(&mut Processor::new(settings, 1), program)
 }
 
 /// The batch job's instructions, and its bytes from memory, in a cycle of its own core or a lent one.
 pub(crate) fn batch_rates(scenario: &Scenario, is_lent: bool) -> (f64, f64) {
     let (stream, instructions) = (&scenario.batch_job, 10.0 * PROBE_INSTRUCTIONS);
     let cursor = &mut Cursor::new(0, 0, 0);
-    lone_core(&scenario.settings).as_batch(0, is_lent, |processor| {
+    Processor::new(&scenario.settings, 1).as_batch(0, is_lent, |processor| {
         let mut run = || processor.run(0, Work { stream, cursor, instructions }, 0.0);
         run();
         let cost = run();
@@ -90,24 +85,13 @@ pub(crate) fn lookups(counts: &pipeline::Counts) -> IndexMap<&'static str, Looku
     all.into_iter().map(|(name, accesses, misses)| (name, Lookups { accesses, misses })).collect()
 }
 
-impl Settings {
-    pub(crate) fn has_structure(&self, name: &str) -> bool {
-        match name {
-            "l3" => self.machine.l3.kib_per_core > 0,
-            "pool" => self.memory.pool_mib > 0,
-            "l2_tlb" => self.machine.l2_tlb.entries > 0,
-            _ => true,
-        }
-    }
-}
-
 /// Runs a whole trace on one cold core, with no sampling.
 pub fn misses(trace: &Path, settings: &Settings) -> Result<Misses, ModelError> {
     let mut settings = settings.clone();
     settings.run.sampling = 1;
     let recorded = Recorded::load(trace, 1)?;
     let (instructions, steps) = (recorded.instructions, recorded.steps());
-    let (stream, mut processor) = (Stream::Recorded(recorded.into()), lone_core(&settings));
+    let (stream, mut processor) = (Stream::Recorded(recorded.into()), Processor::new(&settings, 1));
     let (mut pipeline, penalties) = processor.pipeline(0, false);
     let started = Instant::now();
     stream.feed(&mut pipeline, &mut Cursor::unmoved(), steps);

@@ -7,19 +7,19 @@ use manx_types::masks;
 use serde::Serialize;
 
 use super::pipeline::FETCHES;
-use super::probes::{self, lone_core, warm_cycles};
-use super::{CHUNKS, TILED, TileSizes};
+use super::probes::{self, warm_cycles};
+use super::{CHUNKS, Processor, TILED, TileSizes};
 use crate::ModelError;
-use crate::scenario::settings::{Partitioning, Settings};
 use crate::scenario::{Plan, Program, Scenario};
-use crate::study::Workers;
+use crate::settings::{Partitioning, Settings};
+use crate::workers::Workers;
 
 /// A node sees which pages are touched, and a synthetic stream uses a quarter of each.
 const PAGE_BYTES_PER_USED_BYTE: u32 = 4;
 
 /// `sizes` are chunks of all five structures, or else ways of the L2 and, if given, of the L3.
 fn profile(settings: &Settings, program: &Program, sizes: &[u32]) -> Profile {
-    let (mut processor, mut tile) = (lone_core(settings), [u32::BITS; TILED.len()]);
+    let (mut processor, mut tile) = (Processor::new(settings, 1), [u32::BITS; TILED.len()]);
     tile[..sizes.len()].copy_from_slice(sizes);
     processor.classes = vec![[tile[0], tile[1]].map(masks::low)];
     processor.switch_to(0, 0, &tile);

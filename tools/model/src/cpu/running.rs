@@ -1,8 +1,9 @@
 //! Turns a stretch of a stream into cycles and traffic.
 
 use super::pipeline::{DATA_ACCESSES, FETCHES, L3, MEMORY, Penalties, Pipeline};
-use super::{LINE_BYTES, Processor, instructions_per_cycle};
+use super::{Processor, instructions_per_cycle};
 use crate::numbers::whole;
+use crate::settings::LINE_BYTES;
 use crate::stream::{Cursor, Stream};
 
 /// A long stretch is simulated until it has had this many accesses for each line that it could

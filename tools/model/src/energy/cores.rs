@@ -7,7 +7,7 @@ use super::settings::Machine;
 /// Linux's measure of a core's use halves in this long.
 const UTILISATION_HALF_LIFE_SECONDS: f64 = 0.032;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Core {
     pub call: Option<u64>,
     pub level: usize,
@@ -32,13 +32,7 @@ pub(super) struct Cores<'a> {
 
 impl<'a> Cores<'a> {
     pub fn new(machine: &'a Machine, frequencies: &'a FrequencyTable) -> Self {
-        let core = Core {
-            call: None,
-            level: frequencies.top(),
-            pending: None,
-            idle_since: 0.0,
-            utilisation: 0.0,
-        };
+        let core = Core { level: frequencies.top(), ..Core::default() };
         Self {
             machine,
             frequencies,

@@ -13,15 +13,15 @@ const TICK_SECONDS: f64 = 0.004;
 const HEADROOM: f64 = 1.25;
 
 impl Simulation<'_> {
-    pub(super) fn unseat(&mut self, id: u64) {
+    pub(super) fn take_off_core(&mut self, id: u64) {
         if let Some(core) = self.calls.get_mut(&id).and_then(|call| call.core.take()) {
             (self.cores.all[core].call, self.cores.all[core].idle_since) = (None, self.now);
         }
     }
 
-    fn seat(&mut self, id: u64, core: usize) {
-        self.unseat(id);
-        self.cores.all[core].call.into_iter().for_each(|other| self.unseat(other));
+    fn put_on_core(&mut self, id: u64, core: usize) {
+        self.take_off_core(id);
+        self.cores.all[core].call.into_iter().for_each(|other| self.take_off_core(other));
         let call = self.calls.get_mut(&id).expect("it is ready");
         if call.last_core.replace(core).is_some_and(|last| last != core) {
             call.work_left += self.settings.machine.move_us / 1e6;
@@ -29,13 +29,13 @@ impl Simulation<'_> {
         (call.core, self.cores.all[core].call) = (Some(core), Some(id));
     }
 
-    fn seat_ordinary(&mut self) {
+    fn place_ordinary(&mut self) {
         let count = self.cores.all.len();
-        let is_seated = |id: &u64| self.calls[id].core.is_some();
+        let is_running = |id: &u64| self.calls[id].core.is_some();
         let ids = || self.ordinary.iter().map(|&(_, id)| id);
-        let coming = Vec::from_iter(ids().take(count).filter(|id| !is_seated(id)));
-        let going = Vec::from_iter(ids().skip(count).filter(is_seated).take(coming.len()));
-        going.into_iter().for_each(|id| self.unseat(id));
+        let coming = Vec::from_iter(ids().take(count).filter(|id| !is_running(id)));
+        let going = Vec::from_iter(ids().skip(count).filter(is_running).take(coming.len()));
+        going.into_iter().for_each(|id| self.take_off_core(id));
         for id in coming {
             let (cores, last) = (&self.cores.all, self.calls[&id].last_core);
             let open = (0..count)
@@ -43,12 +43,12 @@ impl Simulation<'_> {
             let cost = |&core: &usize| {
                 (cores[core].call.is_some(), Some(core) != last, cores[core].idle_since.to_bits())
             };
-            open.min_by_key(cost).into_iter().for_each(|core| self.seat(id, core));
+            open.min_by_key(cost).into_iter().for_each(|core| self.put_on_core(id, core));
         }
     }
 
     pub(super) fn schedule(&mut self) {
-        self.seat_ordinary();
+        self.place_ordinary();
         match self.policy {
             Policy::FullSpeed => {}
             Policy::Schedutil => self.follow_utilisation(),
@@ -104,20 +104,20 @@ impl Simulation<'_> {
             let waiting = self.ordinary.len();
             for step in steps.drain(..) {
                 match step {
-                    Step::Run { job, core } => self.seat(job.0, core.0),
-                    Step::Hold { job } => self.unseat(job.0),
+                    Step::Run { job, core } => self.put_on_core(job.0, core.0),
+                    Step::Hold { job } => self.take_off_core(job.0),
                     Step::Dismiss { job } => {
                         let call = self.calls.get_mut(&job.0).expect("it is ready");
-                        (call.is_paced, call.teaches) = (false, false);
+                        (call.is_paced, call.updates_history) = (false, false);
                         self.ordinary.insert(call.key(job.0));
-                        self.unseat(job.0);
+                        self.take_off_core(job.0);
                     }
                 }
             }
             if self.ordinary.len() == waiting {
                 break;
             }
-            self.seat_ordinary();
+            self.place_ordinary();
         }
         for setting in pacer.take_settings().into_iter().flatten() {
             let level = self.frequencies.levels.partition_point(|level| level.khz < setting.khz);

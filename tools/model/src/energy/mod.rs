@@ -9,17 +9,17 @@ mod traffic;
 
 use std::path::Path;
 
+use manx_report::{aligned, number};
 use serde::Serialize;
 
 use self::cores::Cores;
 pub use self::settings::{PRESET, Settings};
 use self::traffic::Traffic;
-use crate::study::Workers;
-use crate::{ModelError, azure};
-use manx_report::{aligned, number};
+use crate::workers::Workers;
+use crate::{ModelError, arrivals};
 
 /// The name of a trace's load.
-pub const TRACED: &str = "Azure trace";
+pub(crate) const TRACED: &str = "Azure trace";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -56,7 +56,7 @@ pub struct Outcome {
 impl Policy {
     const ALL: [Self; 4] = [Self::FullSpeed, Self::Schedutil, Self::PerRequest, Self::Shipped];
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::FullSpeed => "full-speed",
             Self::Schedutil => "schedutil",
@@ -107,7 +107,8 @@ pub fn compare(
     trace: Option<&Path>,
     workers: Workers<'_>,
 ) -> Result<Vec<Outcome>, ModelError> {
-    let functions = trace.map(|path| azure::busiest(path, settings.workflow.len())).transpose()?;
+    let functions =
+        trace.map(|path| arrivals::busiest(path, settings.workflow.len())).transpose()?;
     let traced = functions.map(|functions| Traffic::traced(&functions, settings));
     let steady = settings.load.percent.iter().map(|&percent| Traffic::steady(percent, settings));
     let loads = Vec::from_iter(traced.into_iter().chain(steady));

@@ -36,6 +36,7 @@ struct Request {
     unfinished: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Call {
     request: u64,
     function: usize,
@@ -52,7 +53,7 @@ pub(super) struct Call {
     pub core: Option<usize>,
     pub last_core: Option<usize>,
     pub is_paced: bool,
-    pub teaches: bool,
+    pub updates_history: bool,
 }
 
 pub(super) struct Simulation<'a> {
@@ -166,14 +167,10 @@ impl Simulation<'_> {
         }
     }
 
-    fn stretch_on(&self, core: usize, call: &Call) -> f64 {
-        1.0 + call.sensitivity * self.slowness[self.cores.all[core].level]
-    }
-
     fn next_event(&self) -> f64 {
-        let ends = self.cores.all.iter().enumerate().filter_map(|(index, core)| {
+        let ends = self.cores.all.iter().filter_map(|core| {
             let call = &self.calls[&core.call?];
-            Some(self.now + call.work_left * self.stretch_on(index, call))
+            Some(self.now + call.work_left * (1.0 + call.sensitivity * self.slowness[core.level]))
         });
         let wake = self.wakes.first().map(|&(at, _)| f64::from_bits(at));
         let review = self.pacer.as_ref().map(|pacer| pacer.next_review().as_secs_f64());
@@ -266,12 +263,9 @@ impl Simulation<'_> {
                 wait,
                 blocks_left: function.blocks,
                 work_left: stretch,
-                ran: 0.0,
-                blocked: 0.0,
-                core: None,
-                last_core: None,
                 is_paced,
-                teaches: self.pacer.is_some(),
+                updates_history: self.pacer.is_some(),
+                ..Call::default()
             };
             self.ordinary.extend((!is_paced).then_some(call.key(id)));
             self.calls.insert(id, call);
@@ -281,7 +275,7 @@ impl Simulation<'_> {
     }
 
     fn end_stretch(&mut self, id: u64) {
-        self.unseat(id);
+        self.take_off_core(id);
         let call = self.calls.get_mut(&id).expect("it was on a core");
         self.ordinary.remove(&call.key(id));
         if let Some(left) = call.blocks_left.checked_sub(1) {
@@ -294,7 +288,7 @@ impl Simulation<'_> {
         let mut request = self.requests.remove(&call.request).expect("it outlives its calls");
         let pace =
             self.pacer.as_mut().and_then(|pacer| pacer.finished(JobId(id))).unwrap_or(Pace::FULL);
-        if call.teaches {
+        if call.updates_history {
             self.histories.entry(call.function).or_default().learn(Observation {
                 features: Some(&features(request.size)),
                 running_seconds: call.ran,

@@ -57,7 +57,7 @@ impl Granter {
         VM_CORES as f64 * self.limits.steps()[step].1
     }
 
-    pub fn hear(&mut self, now: u32, alert: Alert) {
+    pub fn on_alert(&mut self, now: u32, alert: Alert) {
         if alert == Alert::Capping || self.policy != Policy::NoWarning {
             self.governors.iter_mut().for_each(|it| it.explorer.on_alert(now.into(), alert));
         }

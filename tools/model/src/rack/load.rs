@@ -30,7 +30,7 @@ pub(super) struct Vm {
 }
 
 #[derive(Clone, Copy)]
-enum Habit {
+enum BoostPattern {
     Never,
     /// For this many hours round its peak, each weekday.
     Hours(f64),
@@ -42,7 +42,7 @@ struct Service {
     least: f64,
     swing: f64,
     peak_hour: f64,
-    habit: Habit,
+    pattern: BoostPattern,
     noise: f64,
 }
 
@@ -69,10 +69,10 @@ impl Service {
         let (day, second) = (at.seconds() / DAY_SECONDS, at.seconds() % DAY_SECONDS);
         let (is_weekday, from_peak) = (day < 5, f64::from(second) / 3600.0 - self.peak_hour);
         let wants_boost = is_weekday
-            && match self.habit {
-                Habit::Never => false,
-                Habit::Hours(hours) => from_peak.abs() < hours / 2.0,
-                Habit::Minutes => from_peak.abs() < 5.0 && second % 1800 < 300,
+            && match self.pattern {
+                BoostPattern::Never => false,
+                BoostPattern::Hours(hours) => from_peak.abs() < hours / 2.0,
+                BoostPattern::Minutes => from_peak.abs() < 5.0 && second % 1800 < 300,
             };
         let wave = (1.0 + (TAU * from_peak / 24.0).cos()) / 2.0;
         let swing = self.swing * if is_weekday { 1.0 } else { WEEKEND_SHARE };
@@ -88,10 +88,10 @@ impl Load {
             least: random.random_range(0.1..0.3),
             swing: random.random_range(0.2..0.5),
             peak_hour: random.random_range(10.0..16.0),
-            habit: match index {
-                BOOSTED_SERVICES.. => Habit::Never,
-                _ if index % 2 == 0 => Habit::Hours(random.random_range(1.0..3.0)),
-                _ => Habit::Minutes,
+            pattern: match index {
+                BOOSTED_SERVICES.. => BoostPattern::Never,
+                _ if index % 2 == 0 => BoostPattern::Hours(random.random_range(1.0..3.0)),
+                _ => BoostPattern::Minutes,
             },
             noise: 0.0,
         };
@@ -103,15 +103,15 @@ impl Load {
 
     /// Moves on by a tick, to `at`.
     pub fn advance(&mut self, at: WeekTime) {
-        let mut stir = |noise: &mut f64, (kept, added): (f64, f64)| {
+        let mut perturb = |noise: &mut f64, (kept, added): (f64, f64)| {
             *noise = *noise * kept + added * self.random.sample::<f64, _>(StandardNormal);
         };
         let (slow, fast) = (drift(SERVICE_NOISE), drift(VM_NOISE));
-        self.services.iter_mut().for_each(|service| stir(&mut service.noise, slow));
+        self.services.iter_mut().for_each(|service| perturb(&mut service.noise, slow));
         let usual: [Vm; SERVICES] = std::array::from_fn(|index| self.services[index].at(at));
         let placed = self.placed.as_flattened_mut().iter_mut();
         for (vm, (service, noise)) in self.servers.as_flattened_mut().iter_mut().zip(placed) {
-            stir(noise, fast);
+            perturb(noise, fast);
             *vm = Vm { busy: (usual[*service].busy + *noise).clamp(0.0, 1.0), ..usual[*service] };
         }
     }

@@ -5,13 +5,13 @@ mod load;
 
 use manx_policy::boost::calendar::{WEEK_SECONDS, WeekTime};
 use manx_policy::boost::explorer::Alert;
+use manx_report::aligned;
 use serde::Serialize;
 
 use self::granting::{Granter, Steps};
 use self::load::{Load, VMS, regular_watts};
 use crate::ModelError;
-use crate::study::Workers;
-use manx_report::aligned;
+use crate::workers::Workers;
 
 const SERVERS: usize = 28;
 const TICK_SECONDS: u32 = 30;
@@ -82,10 +82,10 @@ struct Rack {
 }
 
 impl Policy {
-    pub const ALL: [Self; 5] =
+    const ALL: [Self; 5] =
         [Self::Central, Self::Naive, Self::NoFeedback, Self::NoWarning, Self::Shipped];
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         ["central", "naive", "no-feedback", "no-warning", "shipped"][self as usize]
     }
 }
@@ -137,7 +137,7 @@ impl Rack {
         let total = self.grant(now, load, regular);
         let is_capped = total > self.limit_watts;
         if total > self.limit_watts * WARNING_SHARE {
-            self.granter.hear(now, if is_capped { Alert::Capping } else { Alert::Warning });
+            self.granter.on_alert(now, if is_capped { Alert::Capping } else { Alert::Warning });
         }
         self.tally.overshoots += u32::from(first > self.limit_watts && !is_capped);
         if is_capped && now >= self.event_ends {

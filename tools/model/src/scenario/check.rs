@@ -1,8 +1,7 @@
 //! Refuses machines that cannot be built, and runs that would not fit in memory or in time.
 
 use super::path;
-use super::settings::{Arrivals, Partitioning, Settings};
-use crate::cpu::{CHUNKS, LINES_PER_KIB, MAX_WAYS};
+use crate::settings::{Arrivals, CHUNKS, LINES_PER_KIB, MAX_WAYS, Partitioning, Settings};
 
 const MAX_CORES: u32 = 16_384;
 const MAX_FUNCTIONS: u64 = 4096;

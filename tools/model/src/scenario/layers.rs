@@ -58,9 +58,8 @@ impl Layer {
         let starts = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
         let place =
             |offset| format!("{name}, line {}", starts.partition_point(|&at| at < offset) + 1);
-        let invalid = |error: toml::de::Error| ModelError::Invalid {
-            place: place(error.span().unwrap_or_default().start),
-            problem: error.message().to_owned(),
+        let invalid = |error: toml::de::Error| {
+            ModelError::invalid(place(error.span().unwrap_or_default().start), error.message())
         };
         let mut found = Vec::new();
         find_places(DeTable::parse(text).map_err(invalid)?.get_ref(), "", &mut found);

@@ -4,7 +4,6 @@ mod check;
 mod layers;
 pub(crate) mod path;
 mod plan;
-pub mod settings;
 mod timetable;
 mod traces;
 
@@ -20,10 +19,10 @@ use self::check::{Problem, refuse};
 use self::layers::{Layer, overlay};
 use self::path::Step;
 pub use self::plan::{Case, DEFAULTS, PRESETS, Plan};
-use self::settings::{Arrivals, Footprint, Settings};
-pub(crate) use self::timetable::Timetable;
+use self::timetable::Timetable;
 use self::traces::Traces;
 use crate::ModelError;
+use crate::settings::{Arrivals, Footprint, Service, Settings};
 use crate::stream::{Recorded, Stream, Synthetic};
 
 const MAX_STEPS_PER_REQUEST: f64 = 100_000.0;
@@ -184,7 +183,7 @@ fn compile_paths(settings: &Settings, folder: &Path) -> Result<Vec<Vec<Step>>, P
     let traces = Traces::read(file.as_deref())
         .map_err(|error| refuse("accelerators.traces", format_args!("is not usable: {error}")))?;
     let names = Vec::from_iter(settings.service.keys().map(String::as_str));
-    let compile = |(name, service): (&String, &settings::Service)| {
+    let compile = |(name, service): (&String, &Service)| {
         let compiled = path::compile(&service.path, &names, &traces);
         compiled.map_err(|why| refuse(&path_keys(name), format_args!("is not valid: {why}")))
     };

@@ -1,29 +1,11 @@
 //! A service's path, such as `T1-CPU-4x(T9-T10)-CPU-T2`, and the steps that it compiles to.
 
-use serde::Deserialize;
-
-use self::Accelerator::*;
 use super::traces::Traces;
+use crate::settings::Accelerator;
 
 const MAX_STEPS: usize = 10_000;
 const MAX_WIDTH: u32 = 1000;
 const MAX_NESTING: usize = 8;
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq)]
-#[serde(rename_all = "lowercase")]
-pub enum Accelerator {
-    Tcp,
-    Encr,
-    Decr,
-    Rpc,
-    Ser,
-    Dser,
-    Cmp,
-    Dcmp,
-    Ldb,
-}
-
-pub(crate) const ACCELERATORS: [Accelerator; 9] = [Tcp, Encr, Decr, Rpc, Ser, Dser, Cmp, Dcmp, Ldb];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Step {
@@ -71,7 +53,7 @@ pub(crate) fn compile(path: &str, services: &[&str], traces: &Traces) -> Result<
             let is_reply = traces.is_reply(&name);
             let is_settled =
                 |step: &&Step| matches!(step, Step::Wait | Step::Call(_) | Step::Stage(_));
-            if is_reply && steps.iter().rfind(is_settled) == Some(&Step::Stage(Tcp)) {
+            if is_reply && steps.iter().rfind(is_settled) == Some(&Step::Stage(Accelerator::Tcp)) {
                 steps.push(Step::Wait);
             }
             steps.extend(is_reply.then_some(Step::NextTrace));

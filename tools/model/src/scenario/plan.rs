@@ -30,7 +30,7 @@ pub struct Case {
     pub scenario: Scenario,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug, Default)]
 pub struct Plan {
     /// Files are named from here.
     folder: PathBuf,
@@ -39,10 +39,6 @@ pub struct Plan {
     /// Over the variants.
     flags: Layer,
     sweeps: IndexMap<String, (Vec<Value>, String)>,
-}
-
-fn invalid(place: &str, problem: String) -> ModelError {
-    ModelError::Invalid { place: place.into(), problem }
 }
 
 fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
@@ -55,17 +51,12 @@ pub(super) fn flag_value(text: &str) -> Value {
 }
 
 impl Plan {
-    fn empty() -> Self {
-        let (variants, flags, sweeps) = Default::default();
-        Self { folder: PathBuf::new(), base: Layer::built_in(DEFAULTS), variants, flags, sweeps }
-    }
-
     /// A file, or else a preset.
     pub fn open(name: &Path) -> Result<Self, ModelError> {
         let shown = name.display().to_string();
         if !name.is_file() && name.extension().is_none() && !name.has_root() {
             return Self::preset(&shown)
-                .map_err(|problem| invalid("there is no such file", problem));
+                .map_err(|problem| ModelError::invalid("there is no such file", problem));
         }
         let plan = Self::parse(&crate::read_text(name, MAX_FILE_BYTES)?, &shown)?;
         Ok(Self { folder: name.parent().unwrap_or(name).to_owned(), ..plan })
@@ -77,7 +68,7 @@ impl Plan {
     }
 
     /// `mosaic` has its variants, and `mosaic/baseline` is that variant alone.
-    pub fn preset(name: &str) -> Result<Self, String> {
+    pub(crate) fn preset(name: &str) -> Result<Self, String> {
         let (stem, variant) = name.split_once('/').map_or((name, None), |(a, b)| (a, Some(b)));
         let known = || listed(PRESETS.iter().map(|(name, _)| *name));
         let found = PRESETS.iter().find(|(known, _)| *known == stem);
@@ -97,15 +88,16 @@ impl Plan {
         layer.take_version(VERSION)?;
         let mut plan = match layer.take_text("preset")? {
             Some(name) => Self::preset(&name).map_err(|why| layer.blame(&["preset"], why))?,
-            None => Self::empty(),
+            None => Self { base: Layer::built_in(DEFAULTS), ..Self::default() },
         };
         if let Some(sweeps) = layer.take_table("sweep")? {
             plan.sweeps.clear();
             for (key, values) in leaves(&sweeps.table, "") {
                 let (place, values) = (sweeps.place_of(&[&key]), values.as_array());
                 let values = values.filter(|values| !values.is_empty()).cloned();
-                let no_list =
-                    || invalid(&place, format!("`{key}` needs a list of values to sweep"));
+                let no_list = || {
+                    ModelError::invalid(&place, format!("`{key}` needs a list of values to sweep"))
+                };
                 plan.sweeps.insert(key.clone(), (values.ok_or_else(no_list)?, place));
             }
         }
@@ -161,7 +153,10 @@ impl Plan {
         let mut points = vec![(IndexMap::new(), self.flags.clone())];
         for (key, (values, place)) in &self.sweeps {
             if points.len() * values.len() * self.variants.len().max(1) > MAX_CASES {
-                return Err(invalid(place, format!("the sweep has over {MAX_CASES} cases")));
+                return Err(ModelError::invalid(
+                    place,
+                    format!("the sweep has over {MAX_CASES} cases"),
+                ));
             }
             let extend = |(point, layer): &(IndexMap<_, _>, Layer), value: &Value| {
                 let (mut point, mut layer) = (point.clone(), layer.clone());
@@ -183,7 +178,10 @@ impl Plan {
                 let scenario =
                     Scenario::from_layer(whole, &mut files).map_err(|error| match error {
                         ModelError::Invalid { place, problem } if variants.len() > 1 => {
-                            invalid(&place, format!("{problem} (in the variant {variant})"))
+                            ModelError::invalid(
+                                place,
+                                format!("{problem} (in the variant {variant})"),
+                            )
                         }
                         _ => error,
                     })?;

@@ -74,8 +74,8 @@ impl Timetable {
         let mut gaps = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
         let mean = gaps.iter().sum::<f64>() / gaps.len().max(1) as f64;
         if mean <= 0.0 || gaps.iter().any(|gap| !(..=MAX_GAP_SECONDS).contains(gap)) {
-            let problem = "it needs two different times, and no gap of more than a day".into();
-            return Err(ModelError::Invalid { place: path.display().to_string(), problem });
+            let problem = "it needs two different times, and no gap of more than a day";
+            return Err(ModelError::invalid(path.display(), problem));
         }
         gaps.insert(0, mean);
         Ok(Self { gaps })

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use manx_flow::Flow;
 
-use super::path::Accelerator::{self, *};
 use super::path::Step;
+use crate::settings::Accelerator::{self, *};
 
 /// Each trace's lines, as words. libmanxflow has checked them.
 #[derive(Debug)]

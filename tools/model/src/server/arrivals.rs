@@ -5,7 +5,8 @@ use rand_distr::Exp1;
 use rand_distr::weighted::WeightedIndex;
 
 use crate::numbers::{Picos, Random, from_us, skewed};
-use crate::scenario::{Scenario, settings};
+use crate::scenario::Scenario;
+use crate::settings;
 
 pub(super) struct Arrivals<'a> {
     scenario: &'a Scenario,

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::task::TaskId;
 use crate::numbers::{Clock, Picos, from_us};
-use crate::scenario::path::{ACCELERATORS, Accelerator};
-use crate::scenario::settings::{Accelerators, Settings};
+use crate::settings::{Accelerator, Accelerators, Settings};
+
+/// One for each kind of accelerator.
+const UNITS: usize = Accelerator::Ldb as usize + 1;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Job {
@@ -40,29 +42,26 @@ pub(super) struct Ensemble<'a> {
     arrivals: u64,
     engines_free_at: Vec<Picos>,
     manager_free_at: Picos,
-    /// How many traces each tenant has in the accelerators.
-    pub(super) traces: Vec<u32>,
 }
 
 impl<'a> Ensemble<'a> {
-    pub(super) fn new(all: &'a Settings, tenants: usize) -> Self {
+    pub(super) fn new(all: &'a Settings) -> Self {
         let settings = &all.accelerators;
         let unit =
             Unit { free_elements: vec![None; settings.elements as usize], ..Unit::default() };
         Self {
             settings,
             clock: Clock { ghz: all.machine.ghz },
-            units: vec![unit; ACCELERATORS.len()],
+            units: vec![unit; UNITS],
             arrivals: 0,
             engines_free_at: vec![0; settings.dma_engines as usize],
             manager_free_at: 0,
-            traces: vec![0; tenants],
         }
     }
 
     /// With one queue, the first unit's has the room of all nine.
     fn queue_of(&self, accelerator: Accelerator) -> (usize, usize) {
-        if self.settings.one_queue { (0, ACCELERATORS.len()) } else { (accelerator as usize, 1) }
+        if self.settings.one_queue { (0, UNITS) } else { (accelerator as usize, 1) }
     }
 
     fn insert(&mut self, queue: usize, job: Job) {

@@ -2,12 +2,11 @@
 
 use hdrhistogram::Histogram;
 
-use super::Server;
-use super::task::{PARTS, Part, Role, TaskId};
-use crate::cpu::{TILED, probes};
+use super::task::{PARTS, Part, Role, Task};
+use crate::cpu::{Processor, TILED, TileSizes, probes};
 use crate::figures::{Effort, Figures, Results};
 use crate::numbers::{Picos, to_us, whole};
-use crate::scenario::settings::{Orchestration, Partitioning, Settings};
+use crate::settings::{Orchestration, Partitioning, Settings};
 
 const PERCENTILES: [(&str, f64); 5] =
     [("p50", 0.5), ("p90", 0.9), ("p95", 0.95), ("p99", 0.99), ("p99.9", 0.999)];
@@ -41,7 +40,11 @@ pub(super) struct Window {
     pub(super) fallbacks: u64,
 }
 
-pub(super) struct Meter {
+pub(super) struct Meter<'a> {
+    settings: &'a Settings,
+    /// The batch job's instructions a cycle on its own cores, and how many cores memory can feed.
+    batch_speed: f64,
+    fed_cores: f64,
     pub(super) busy_cores: f64,
     pub(super) awake_cores: f64,
     pub(super) batch_cores: f64,
@@ -74,10 +77,18 @@ fn latency_us(histogram: &Histogram<u32>) -> Figures<f64> {
     [("mean", histogram.mean() / 1e3)].into_iter().chain(percentiles).collect()
 }
 
-impl Meter {
-    pub(super) fn new(settings: &Settings, functions: usize) -> Self {
+impl<'a> Meter<'a> {
+    pub(super) fn new(
+        settings: &'a Settings,
+        functions: usize,
+        batch_speed: f64,
+        fed_cores: f64,
+    ) -> Self {
         let first = whole(f64::from(settings.run.requests) * settings.run.warm_up);
         Self {
+            settings,
+            batch_speed,
+            fed_cores,
             busy_cores: 0.0,
             awake_cores: 0.0,
             batch_cores: settings.harvest.cores.into(),
@@ -97,9 +108,9 @@ impl Meter {
         }
     }
 
-    pub(super) fn pass(&mut self, span: Picos, fed_cores: f64) {
+    pub(super) fn pass(&mut self, span: Picos) {
         self.window.batch += self.batch_cores * span as f64;
-        self.window.fed += self.batch_cores.min(fed_cores) * span as f64;
+        self.window.fed += self.batch_cores.min(self.fed_cores) * span as f64;
         self.window.length += span as f64;
         self.window.busy += self.busy_cores * span as f64;
         self.window.awake += self.awake_cores * span as f64;
@@ -132,50 +143,45 @@ impl Meter {
         };
         is_swelling || self.waits.iter().any(is_rising)
     }
-}
 
-impl Server<'_> {
+    /// Whether the next arrival opens or closes the measured window.
+    pub(super) fn is_at_edge(&self) -> bool {
+        [self.first, self.last].contains(&self.arrived)
+    }
+
     /// For a request that is measured, returns its quarter of the run.
-    pub(super) fn count_arrival(&mut self) -> Option<usize> {
-        let (number, first, last) = (self.meter.arrived, self.meter.first, self.meter.last);
+    pub(super) fn count_arrival(&mut self, processor: &mut Processor<'_>) -> Option<usize> {
+        let (number, first, last) = (self.arrived, self.first, self.last);
         if number == first {
-            self.settle_loans();
-            self.processor.start_measuring();
-            self.meter.window = Window::default();
+            processor.start_measuring();
+            self.window = Window::default();
         } else if number == last {
-            self.close_window();
+            self.closed = Some(self.window);
         }
-        let (meter, is_measured) = (&mut self.meter, (first..last).contains(&number));
+        let is_measured = (first..last).contains(&number);
         let quarter = is_measured
             .then(|| usize::try_from((number - first) * 4 / (last - first)).unwrap_or(0));
         if let Some(quarter) = quarter {
-            meter.backlogs[quarter] = meter.backlogs[quarter].min(meter.in_flight);
+            self.backlogs[quarter] = self.backlogs[quarter].min(self.in_flight);
         }
-        (meter.arrived, meter.in_flight) = (number + 1, meter.in_flight + 1);
+        (self.arrived, self.in_flight) = (number + 1, self.in_flight + 1);
         quarter
     }
 
-    fn close_window(&mut self) -> Window {
-        self.settle_loans();
-        *self.meter.closed.get_or_insert(self.meter.window)
-    }
-
-    pub(super) fn count_reply(&mut self, id: TaskId) {
-        let (meter, task) = (&mut self.meter, &self.tasks[id]);
-        meter.in_flight -= 1;
-        meter.window.replies += u64::from(!task.is_refused);
+    pub(super) fn count_reply(&mut self, task: &Task, now: Picos) {
+        self.in_flight -= 1;
+        self.window.replies += u64::from(!task.is_refused);
         let Role::Request { quarter: Some(quarter) } = task.role else { return };
-        meter.finished += 1;
-        meter.refused += u64::from(task.is_refused);
+        self.finished += 1;
+        self.refused += u64::from(task.is_refused);
         if !task.is_refused {
-            meter.late += u64::from(self.now > task.deadline);
-            meter.spent.iter_mut().zip(task.spent).for_each(|(sum, span)| *sum += to_us(span));
+            self.late += u64::from(now > task.deadline);
+            self.spent.iter_mut().zip(task.spent).for_each(|(sum, span)| *sum += to_us(span));
             let nanoseconds = task.spent.iter().map(|&span| span as f64).sum::<f64>() / 1e3;
             let work = WORK.iter().map(|&part| task.spent[part as usize] as f64).sum::<f64>() / 1e3;
-            let least = &mut meter.waits[task.function][quarter];
+            let least = &mut self.waits[task.function][quarter];
             *least = least.min(nanoseconds / work.max(1.0) - 1.0);
-            let recorded =
-                meter.latencies[self.functions[task.function].service].record(whole(nanoseconds));
+            let recorded = self.latencies[task.service].record(whole(nanoseconds));
             recorded.expect("it grows to fit");
         }
     }
@@ -195,13 +201,13 @@ impl Server<'_> {
     }
 
     fn server_figures(&self, window: &Window, served: f64, is_stable: bool) -> Figures<f64> {
-        let (settings, meter) = (self.settings, &self.meter);
+        let settings = self.settings;
         // Replies lag, so in a short run they understate what a stable server does.
         let replies = if is_stable { served } else { window.replies as f64 };
         let (seconds, own_cores) = (window.length / 1e12, f64::from(settings.harvest.cores));
         let (busy, batch_cores) =
             (window.busy / window.length, own_cores + window.lent / window.length);
-        let own_work = own_cores * self.batch.own_speed * settings.machine.ghz;
+        let own_work = own_cores * self.batch_speed * settings.machine.ghz;
         let (rate, watts) = (replies / seconds, self.watts(window, busy + batch_cores));
         let fed_share = if window.batch > 0.0 { window.fed / window.batch } else { 1.0 };
         let each = |count: u64| count as f64 / f64::from(settings.run.requests);
@@ -209,8 +215,8 @@ impl Server<'_> {
             (settings.has_batch_job(), settings.accelerators.orchestration != Orchestration::None);
         let figures = [
             ("requests_per_second", true, rate),
-            ("refused", true, each(meter.refused)),
-            ("late", true, meter.late as f64 / served),
+            ("refused", true, each(self.refused)),
+            ("late", true, self.late as f64 / served),
             ("service_cores", true, busy),
             ("utilisation", true, (busy + batch_cores) / f64::from(settings.machine.cores)),
             ("instructions_per_cycle", true, window.instructions / window.cycles.max(1.0)),
@@ -234,62 +240,62 @@ impl Server<'_> {
             .collect()
     }
 
-    fn hit_rates(&self) -> Figures<f64> {
-        let lookups = probes::lookups(&self.processor.counts).into_iter();
+    fn hit_rates(&self, processor: &Processor<'_>) -> Figures<f64> {
+        let lookups = probes::lookups(&processor.counts).into_iter();
         let used = lookups
             .filter(|(name, counts)| counts.accesses > 0 && self.settings.has_structure(name));
         let rates =
             used.map(|(name, counts)| (name, 1.0 - counts.misses as f64 / counts.accesses as f64));
-        rates.chain(self.processor.best_l2_hit_rate().map(|rate| ("l2_belady", rate))).collect()
+        rates.chain(processor.best_l2_hit_rate().map(|rate| ("l2_belady", rate))).collect()
     }
 
-    pub(super) fn results(mut self) -> Results<f64> {
-        let mut window = self.close_window();
+    /// `tiles` are by service. `is_full` says that the run was cut short at its limit of tasks.
+    pub(super) fn results(
+        &self,
+        processor: &Processor<'_>,
+        tiles: &[TileSizes],
+        now: Picos,
+        is_full: bool,
+    ) -> Results<f64> {
+        let mut window = self.closed.unwrap_or(self.window);
         window.length = window.length.max(1.0);
-        let (meter, names) = (&self.meter, || self.settings.service.keys().cloned());
+        let names = || self.settings.service.keys().cloned();
         let mut all = histogram();
-        meter.latencies.iter().for_each(|each| all.add(each).expect("it grows to fit"));
+        self.latencies.iter().for_each(|each| all.add(each).expect("it grows to fit"));
         let served = all.len().max(1) as f64;
         let unstable = match () {
-            () if self.is_full() => {
-                Some("its backlog reached the limit, and the run was cut short")
-            }
-            () if meter.refused as f64 > TOLERANCE * meter.finished as f64 => {
+            () if is_full => Some("its backlog reached the limit, and the run was cut short"),
+            () if self.refused as f64 > TOLERANCE * self.finished as f64 => {
                 Some("its queues are full, and refuse requests")
             }
-            () if meter.is_falling_behind() => Some("its backlog keeps growing"),
+            () if self.is_falling_behind() => Some("its backlog keeps growing"),
             () if window.busy / window.length
                 > SATURATED * f64::from(self.settings.primary_cores()) =>
             {
                 Some("its cores are never idle")
             }
-            () if self.now == Picos::MAX => Some("its requests take months"),
+            () if now == Picos::MAX => Some("its requests take months"),
             () => None,
         };
-        let entered = names().zip(&meter.latencies).filter(|(_, latencies)| !latencies.is_empty());
+        let entered = names().zip(&self.latencies).filter(|(_, latencies)| !latencies.is_empty());
         let tiled = match self.settings.tiles.mode {
             Partitioning::None => 0,
             Partitioning::Cat => 2,
             Partitioning::Chunks => TILED.len(),
         };
-        let tiles = |&first: &usize| {
-            TILED.into_iter().zip(self.functions[first].tiles).take(tiled).collect()
-        };
+        let named = |&sizes: &TileSizes| TILED.into_iter().zip(sizes).take(tiled).collect();
         Results {
             unstable,
             latency_us: latency_us(&all),
-            breakdown_us: PARTS.into_iter().zip(meter.spent.map(|sum| sum / served)).collect(),
+            breakdown_us: PARTS.into_iter().zip(self.spent.map(|sum| sum / served)).collect(),
             server: self.server_figures(&window, served, unstable.is_none()),
-            hit_rates: self.hit_rates(),
+            hit_rates: self.hit_rates(processor),
             services: entered.map(|(name, latencies)| (name, latency_us(latencies))).collect(),
-            tiles: names()
-                .zip(self.first_functions.iter().map(tiles))
-                .filter(|_| tiled > 0)
-                .collect(),
+            tiles: names().zip(tiles.iter().map(named)).filter(|_| tiled > 0).collect(),
             effort: Effort {
-                requests: meter.arrived,
-                cache_accesses: self.processor.accesses,
-                simulated_seconds: to_us(self.now) / 1e6,
+                requests: self.arrived,
+                cache_accesses: processor.accesses,
+                simulated_seconds: to_us(now) / 1e6,
             },
         }
     }

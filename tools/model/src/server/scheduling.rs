@@ -1,175 +1,131 @@
-//! Request queues, and what it costs to put a task on a core.
+//! Puts tasks on cores, and charges them what that costs.
 
-use std::collections::VecDeque;
-
+use super::harvesting::Lender;
+use super::placement::Placer;
+use super::queue::{self, Queue};
+use super::state::{Event, State};
 use super::task::{Part, Role, TaskId};
-use super::{Event, Server};
-use crate::numbers::{Picos, from_us};
-use crate::scenario::settings::{Partitioning, Placement, Settings};
+use crate::numbers::from_us;
+use crate::settings::{Partitioning, Placement, Settings};
 
-#[derive(Clone, Debug, Default)]
-pub(super) struct Core {
-    /// When the batch job began, or will begin, to run on it.
-    pub(super) lent_from: Picos,
-    /// When its last reclaim began.
-    pub(super) wanted_at: Picos,
-    pub(super) reclaimed_at: Picos,
-    /// When its harvest region is the owner's again.
-    pub(super) flushed_at: Picos,
-    /// What it adds to the meter's share of bits at full voltage.
-    awake: f64,
+pub(super) struct Scheduler {
+    pub(super) placer: Placer,
+    pub(super) lender: Lender,
+    queues: Vec<Queue>,
+    /// Queues with work that no core was free to steal.
+    starved: Vec<usize>,
+    /// What each core adds to the meter's share of bits at full voltage.
+    awake: Vec<f64>,
 }
 
-/// A village's, a cluster's, a virtual machine's or one core's.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Queue {
-    pub(super) ready: VecDeque<TaskId>,
-    /// The longest idle first.
-    pub(super) idle: VecDeque<usize>,
-    pub(super) lent: Vec<usize>,
-    pub(super) returning: usize,
-    pub(super) busy: usize,
-    /// Requests that are ready, running or blocked.
-    pub(super) residents: usize,
-    /// The room for those in hardware. The rest overflow to memory.
-    entries: usize,
-    overflowed: VecDeque<TaskId>,
-    dispatcher_free_at: Picos,
-    pub(super) expected_free: Picos,
-    is_watched: bool,
-}
-
-impl Queue {
-    pub(super) fn load(&self) -> usize {
-        self.busy + self.ready.len()
-    }
-}
-
-/// The chunks of the hardware queue are dealt out in proportion to cores.
-pub(super) fn queues(settings: &Settings) -> Vec<Queue> {
-    let (scheduler, width) = (&settings.scheduler, settings.cores_per_queue() as usize);
-    let (count, chunks) = (settings.queues() as usize, scheduler.chunks as usize);
-    let for_batch = (chunks * settings.harvest.cores as usize / settings.machine.cores as usize)
-        .max(settings.has_batch_job().into());
-    let chunks = chunks.saturating_sub(for_batch).max(count);
-    let queue = |number: usize| Queue {
-        idle: (number * width..(number + 1) * width).collect(),
-        entries: match scheduler.hardware_queue {
-            true => {
-                (chunks / count + usize::from(number < chunks % count))
-                    * scheduler.chunk_entries as usize
-            }
-            false => usize::MAX,
-        },
-        ..Queue::default()
-    };
-    (0..count).map(queue).collect()
-}
-
-impl Server<'_> {
-    /// Gives the task an entry, unless both the queue and its overflow are full.
-    pub(super) fn admit(&mut self, task: TaskId) -> bool {
-        let queue = &mut self.queues[self.tasks[task].home];
-        if queue.residents >= queue.entries {
-            if queue.overflowed.len() >= self.settings.scheduler.overflow_entries as usize {
-                return false;
-            }
-            queue.overflowed.push_back(task);
-            self.tasks[task].is_overflowed = true;
-            self.meter.window.overflows += 1;
-        }
-        queue.residents += 1;
-        true
+impl Scheduler {
+    pub(super) fn new(settings: &Settings, placer: Placer, lender: Lender) -> Self {
+        let awake = vec![0.0; settings.primary_cores() as usize];
+        Self { placer, lender, queues: queue::queues(settings), starved: Vec::new(), awake }
     }
 
-    /// Gives up its entry, which the oldest overflowed task then takes, and its core.
-    pub(super) fn vacate(&mut self, task: TaskId) {
-        let home = self.tasks[task].home;
-        if !matches!(self.tasks[task].role, Role::Branch { .. }) {
-            let queue = &mut self.queues[home];
-            queue.residents -= 1;
-            let leaving = match self.tasks[task].is_overflowed {
-                true => queue.overflowed.iter().position(|&other| other == task),
-                false => Some(0),
-            };
-            if let Some(moved) = leaving.and_then(|place| queue.overflowed.remove(place)) {
-                self.tasks[moved].is_overflowed = false;
-            }
+    pub(super) fn lend_idle_cores(&mut self, state: &mut State<'_>) {
+        for (number, queue) in self.queues.iter_mut().enumerate() {
+            self.lender.balance(state, number, queue);
         }
-        self.release_core(task);
-        self.balance(home);
+    }
+
+    pub(super) fn finish_reclaim(&mut self, state: &mut State<'_>, core: usize) {
+        let queue = core / state.settings.cores_per_queue() as usize;
+        self.lender.finish_reclaim(queue, core, state.now);
+        self.queues[queue].idle.push_back(core);
+        self.dispatch(state, queue);
+    }
+
+    /// Counts a new task of the function, and returns its queue.
+    pub(super) fn place(&mut self, state: &mut State<'_>, function: usize) -> usize {
+        self.placer.functions[function].started += 1;
+        self.placer.place(state, &self.queues, function)
+    }
+
+    /// Returns whether its queue had room for the task.
+    pub(super) fn admit(&mut self, state: &mut State<'_>, id: TaskId) -> bool {
+        let (task, room) = (&mut state.tasks[id], state.settings.scheduler.overflow_entries);
+        let is_admitted = self.queues[task.home].admit(id, task, room);
+        state.meter.window.overflows += u64::from(task.is_overflowed);
+        is_admitted
+    }
+
+    /// Gives up its entry and its core.
+    pub(super) fn vacate(&mut self, state: &mut State<'_>, task: TaskId) {
+        let home = state.tasks[task].home;
+        if !matches!(state.tasks[task].role, Role::Branch { .. }) {
+            self.queues[home].remove(task, &mut state.tasks);
+        }
+        self.release_core(state, task);
+        self.lender.balance(state, home, &mut self.queues[home]);
     }
 
     /// Returns true if it has one already. Otherwise it resumes when it gets one.
-    pub(super) fn hold_core(&mut self, task: TaskId) -> bool {
-        if self.tasks[task].core.is_some() {
+    pub(super) fn hold_core(&mut self, state: &mut State<'_>, task: TaskId) -> bool {
+        if state.tasks[task].core.is_some() {
             return true;
         }
-        if self.settings.scheduler.placement == Placement::StateAware {
-            self.place_by_state(task);
+        if state.settings.scheduler.placement == Placement::StateAware {
+            self.placer.place_by_state(state, &self.queues, task);
         }
-        self.enqueue(task);
+        self.enqueue(state, task);
         false
     }
 
-    fn enqueue(&mut self, task: TaskId) {
-        let queue = self.tasks[task].queue;
+    fn enqueue(&mut self, state: &mut State<'_>, task: TaskId) {
+        let queue = state.tasks[task].queue;
         self.queues[queue].ready.push_back(task);
-        self.dispatch(queue);
+        self.dispatch(state, queue);
     }
 
-    pub(super) fn release_core(&mut self, task: TaskId) {
-        let Some(core) = self.tasks[task].core.take() else { return };
-        let queue = self.tasks[task].queue;
-        self.meter.busy_cores -= 1.0;
-        self.meter.awake_cores -= self.cores[core].awake;
+    pub(super) fn release_core(&mut self, state: &mut State<'_>, task: TaskId) {
+        let Some(core) = state.tasks[task].core.take() else { return };
+        let queue = state.tasks[task].queue;
+        state.meter.busy_cores -= 1.0;
+        state.meter.awake_cores -= self.awake[core];
         self.queues[queue].busy -= 1;
         self.queues[queue].idle.push_back(core);
-        self.dispatch(queue);
+        self.dispatch(state, queue);
     }
 
-    pub(super) fn dispatch(&mut self, queue: usize) {
+    pub(super) fn dispatch(&mut self, state: &mut State<'_>, queue: usize) {
         while let Some(&task) = self.queues[queue].ready.front() {
-            let Some(core) = self.take_idle_core(queue, self.tasks[task].function) else {
-                self.watch(queue);
+            let (idle, function) = (&mut self.queues[queue].idle, state.tasks[task].function);
+            let Some(core) = self.placer.take_idle_core(state, idle, function) else {
+                self.watch(state, queue);
                 break;
             };
             self.queues[queue].ready.pop_front();
-            self.start(task, core);
+            self.start(state, task, core);
         }
-        self.balance(queue);
+        self.lender.balance(state, queue, &mut self.queues[queue]);
         if !self.queues[queue].idle.is_empty() {
             let mut starved = std::mem::take(&mut self.starved);
-            starved.sort_by_key(|&it| Some(self.tasks[*self.queues[it].ready.front()?].accounted));
+            starved.sort_by_key(|&it| Some(state.tasks[*self.queues[it].ready.front()?].accounted));
             for starved in starved {
                 self.queues[starved].is_watched = false;
-                self.watch(starved);
+                self.watch(state, starved);
             }
         }
     }
 
-    fn start(&mut self, id: TaskId, core: usize) {
-        let (scheduler, task) = (&self.settings.scheduler, &mut self.tasks[id]);
-        let (queue, function, own) = (
-            &mut self.queues[task.queue],
-            &mut self.functions[task.function],
-            &mut self.cores[core],
-        );
+    fn start(&mut self, state: &mut State<'_>, id: TaskId, core: usize) {
+        let (scheduler, task) = (&state.settings.scheduler, &mut state.tasks[id]);
+        let queue = &mut self.queues[task.queue];
+        let function = &mut self.placer.functions[task.function];
         (task.core, function.last_core) = (Some(core), Some(core));
         queue.busy += 1;
-        queue.expected_free = self.now.saturating_add(task.expected);
-        if self.settings.tiles.mode == Partitioning::Chunks {
-            own.awake = self.processor.awake_share(&function.tiles);
+        queue.expected_free = state.now.saturating_add(task.expected);
+        if state.settings.tiles.mode == Partitioning::Chunks {
+            self.awake[core] = state.processor.awake_share(&function.tiles);
         }
-        self.meter.busy_cores += 1.0;
-        self.meter.awake_cores += own.awake;
+        state.meter.busy_cores += 1.0;
+        state.meter.awake_cores += self.awake[core];
 
-        let has_waited = task.accounted < self.now;
-        task.charge(
-            Part::Queue,
-            if own.reclaimed_at == self.now { own.wanted_at } else { self.now },
-        );
-        task.charge(Part::Reclaim, self.now);
+        let has_waited = task.accounted < state.now;
+        task.charge(Part::Queue, self.lender.reclaim_start(core, state.now));
+        task.charge(Part::Reclaim, state.now);
         let in_hardware = scheduler.hardware_queue && !task.is_overflowed;
         let dequeue = if in_hardware {
             scheduler.hardware_queue_cycles
@@ -177,11 +133,11 @@ impl Server<'_> {
             scheduler.memory_queue_cycles
         };
         // A software scheduler serves its queue's cores one at a time, and an idle one is slow to notice.
-        let mut chosen = self.now.saturating_add(self.clock.span(dequeue));
+        let mut chosen = state.now.saturating_add(state.clock.span(dequeue));
         if !scheduler.hardware {
-            let turn = self.now.max(queue.dispatcher_free_at);
+            let turn = state.now.max(queue.dispatcher_free_at);
             queue.dispatcher_free_at =
-                turn.saturating_add(self.clock.span(dequeue + scheduler.dispatch_cycles));
+                turn.saturating_add(state.clock.span(dequeue + scheduler.dispatch_cycles));
             chosen = queue.dispatcher_free_at.saturating_add(if has_waited {
                 0
             } else {
@@ -193,39 +149,42 @@ impl Server<'_> {
         } else {
             scheduler.software_switch_cycles
         };
-        task.charge(Part::Switch, chosen.saturating_add(self.clock.span(switch)));
-        let interrupt = self.clock.span(task.passage.take_interrupt_cycles());
+        task.charge(Part::Switch, chosen.saturating_add(state.clock.span(switch)));
+        let interrupt = state.clock.span(task.passage.take_interrupt_cycles());
         let started = task.accounted.saturating_add(interrupt);
-        self.schedule(started, Event::Resume(id, Part::Orchestration));
+        state.schedule(started, Event::Resume(id, Part::Orchestration));
     }
 
-    fn watch(&mut self, queue: usize) {
-        let scheduler = &self.settings.scheduler;
+    fn watch(&mut self, state: &mut State<'_>, queue: usize) {
+        let scheduler = &state.settings.scheduler;
         if scheduler.steal_us > 0.0 && !scheduler.dedicated && !self.queues[queue].is_watched {
             self.queues[queue].is_watched = true;
-            self.after(from_us(scheduler.steal_us.max(1.0)), Event::Steal(queue));
+            state.after(from_us(scheduler.steal_us.max(1.0)), Event::Steal(queue));
         }
     }
 
     /// An idle core takes the task that has waited longest, with a preference for its own state.
-    pub(super) fn steal_from(&mut self, victim: usize) {
+    pub(super) fn steal_from(&mut self, state: &mut State<'_>, victim: usize) {
         self.queues[victim].is_watched = false;
         let Some(&task) = self.queues[victim].ready.front() else { return };
-        if self.now < self.tasks[task].patient_until {
+        if state.now < state.tasks[task].stealable_at {
             self.queues[victim].is_watched = true;
-            return self.schedule(self.tasks[task].patient_until, Event::Steal(victim));
+            return state.schedule(state.tasks[task].stealable_at, Event::Steal(victim));
         }
-        let (index, count) = (self.tasks[task].function, self.queues.len());
+        let (function, count) =
+            (&self.placer.functions[state.tasks[task].function], self.queues.len());
         let idle = (1..count)
             .map(|offset| (victim + offset) % count)
             .filter_map(|queue| Some((queue, *self.queues[queue].idle.back()?)));
-        let Some((thief, _)) = idle.min_by_key(|&(_, core)| self.rank_if_idle(index, core)) else {
+        let Some((thief, _)) =
+            idle.min_by_key(|&(_, core)| function.rank_if_idle(&state.processor, core))
+        else {
             self.queues[victim].is_watched = true;
             return self.starved.push(victim);
         };
         self.queues[victim].ready.pop_front();
-        self.tasks[task].queue = thief;
-        self.enqueue(task);
-        self.dispatch(victim);
+        state.tasks[task].queue = thief;
+        self.enqueue(state, task);
+        self.dispatch(state, victim);
     }
 }

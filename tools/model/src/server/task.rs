@@ -2,6 +2,7 @@
 
 use super::offloading::Passage;
 use crate::numbers::{Picos, Random};
+use crate::scenario::path::Step;
 use crate::stream::Cursor;
 
 pub(super) type TaskId = usize;
@@ -35,8 +36,6 @@ pub(crate) const PARTS: [&str; 10] = [
     "backend",
 ];
 
-pub(super) type Spent = [Picos; PARTS.len()];
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
     Request {
@@ -64,6 +63,7 @@ pub(super) struct Task {
     pub(super) role: Role,
     pub(super) phase: Phase,
     pub(super) function: usize,
+    pub(super) service: usize,
     /// The next step of its service's path, and where it stops.
     pub(super) step: usize,
     pub(super) end: usize,
@@ -76,10 +76,10 @@ pub(super) struct Task {
     pub(super) core: Option<usize>,
     /// Under state-aware placement: its next stretch's length, and when it may be stolen.
     pub(super) expected: Picos,
-    pub(super) patient_until: Picos,
+    pub(super) stealable_at: Picos,
     pub(super) deadline: Picos,
     /// Up to `accounted`.
-    pub(super) spent: Spent,
+    pub(super) spent: [Picos; PARTS.len()],
     pub(super) accounted: Picos,
     pub(super) instructions: f64,
     pub(super) message_bytes: f64,
@@ -90,6 +90,19 @@ pub(super) struct Task {
 }
 
 impl Task {
+    /// Passes a stage that its message does not need, or a step that a dispatcher does between two
+    /// stages. Returns false for any other.
+    pub(super) fn pass_if_instant(&mut self, step: Step) -> bool {
+        match step {
+            Step::IfCompressed(_) if !self.is_compressed => {}
+            Step::IfPlain(_) if self.is_compressed => {}
+            Step::Branch | Step::Transform | Step::NextTrace => self.passage.note(step),
+            _ => return false,
+        }
+        self.step += 1;
+        true
+    }
+
     pub(super) fn charge(&mut self, part: Part, until: Picos) {
         self.spent[part as usize] += until.saturating_sub(self.accounted);
         self.accounted = self.accounted.max(until);

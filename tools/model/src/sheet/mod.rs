@@ -11,7 +11,7 @@ use std::path::Path;
 
 pub(crate) use self::heading::Unit;
 use self::number::{Mark, Number};
-pub(crate) use self::times::Times;
+pub(crate) use self::times::{DAY_SECONDS, Times};
 use crate::ModelError;
 
 /// A day of the Azure trace is 140 MB, and its fortnight of 2021 is 300 MB.
@@ -45,20 +45,15 @@ impl Sheet {
     pub(crate) fn read(path: &Path) -> Result<Self, ModelError> {
         let text = crate::read_text(path, MAX_BYTES)?;
         if text.contains('\0') {
-            return Err(ModelError::Invalid {
-                place: path.display().to_string(),
-                problem: "it is not text; unpack it, or save it as CSV in UTF-8".into(),
-            });
+            let problem = "it is not text; unpack it, or save it as CSV in UTF-8";
+            return Err(ModelError::invalid(path.display(), problem));
         }
         let (text, separator) = separator::find(text);
         Ok(Self { name: path.display().to_string(), text, separator, marks: OnceCell::new() })
     }
 
     pub(crate) fn invalid(&self, line: u64, problem: impl Into<String>) -> ModelError {
-        ModelError::Invalid {
-            place: format!("{}, line {line}", self.name),
-            problem: problem.into(),
-        }
+        ModelError::invalid(format!("{}, line {line}", self.name), problem)
     }
 
     /// With comments, and without blank rows.

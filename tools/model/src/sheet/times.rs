@@ -8,7 +8,7 @@ use super::heading::{self, Unit};
 use super::number::{self, Number, Reading};
 use crate::ModelError;
 
-const DAY_SECONDS: f64 = 86_400.0;
+pub(crate) const DAY_SECONDS: f64 = 86_400.0;
 /// From 1990 to 2100, in seconds since 1970.
 const EPOCH_SECONDS: Range<f64> = 631_152_000.0..4_102_444_800.0;
 /// From 2000 to 2050, in a spreadsheet's days since 1899.

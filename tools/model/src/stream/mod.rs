@@ -2,7 +2,7 @@
 
 mod recorded;
 mod synthetic;
-pub mod trace_file;
+mod trace_file;
 pub mod valgrind;
 
 use std::sync::Arc;
@@ -11,10 +11,25 @@ use rand::SeedableRng;
 
 pub(crate) use self::recorded::Recorded;
 pub(crate) use self::synthetic::Synthetic;
-use crate::cpu::pipeline::{BATCH, Pipeline};
 use crate::numbers::{Random, scramble, whole};
 
 const LEAST_DETAILED_ACCESSES: usize = 512;
+pub(crate) const BATCH: usize = 255;
+
+// The marks of an access.
+/// Code, and data that outlives a request.
+pub(crate) const SHARED: u8 = 1 << 5;
+pub(crate) const DIRTY: u8 = 1 << 6;
+
+/// The core that a stream runs on. It queues up to [`BATCH`] lines, pages and branches, and
+/// simulates them when it is drained.
+pub(crate) trait Sink {
+    fn fetch(&mut self, line: u32);
+    fn touch(&mut self, line: u32, marks: u8);
+    fn translate(&mut self, page: u32, marks: u8, is_code: bool);
+    fn branch(&mut self, site: u32, is_taken: bool);
+    fn drain(&mut self);
+}
 
 #[derive(Clone, Debug)]
 pub(crate) enum Stream {
@@ -84,17 +99,17 @@ impl Stream {
         }
     }
 
-    pub(crate) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, steps: usize) {
+    pub(crate) fn feed(&self, core: &mut impl Sink, cursor: &mut Cursor, steps: usize) {
         let most = match self {
             Self::Synthetic(_) => BATCH / synthetic::ACCESSES_PER_STEP,
             Self::Recorded(_) => BATCH,
         };
         for count in (0..steps).step_by(most).map(|done| most.min(steps - done)) {
             match self {
-                Self::Synthetic(synthetic) => synthetic.feed(pipeline, cursor, count),
-                Self::Recorded(recorded) => recorded.feed(pipeline, cursor, count),
+                Self::Synthetic(synthetic) => synthetic.feed(core, cursor, count),
+                Self::Recorded(recorded) => recorded.feed(core, cursor, count),
             }
-            pipeline.drain();
+            core.drain();
         }
     }
 

@@ -7,13 +7,11 @@ use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Cursor;
 use super::trace_file::{self, Access, Kind};
+use super::{Cursor, DIRTY, SHARED, Sink};
 use crate::ModelError;
-use crate::cpu::LINE_BYTES;
-use crate::cpu::cache::{DIRTY, SHARED};
-use crate::cpu::pipeline::Pipeline;
 use crate::numbers::{scramble, small};
+use crate::settings::LINE_BYTES;
 
 const PAGE_BYTES: u64 = 4096;
 /// Each takes 8 bytes.
@@ -44,6 +42,7 @@ struct Survey {
     instructions: u64,
 }
 
+#[derive(Default)]
 struct Builder {
     survey: Survey,
     sampling: u64,
@@ -120,16 +119,7 @@ impl Recorded {
             }
             Ok(())
         })?;
-        let mut builder = Builder {
-            survey,
-            sampling: sampling.into(),
-            regions: FxHashMap::default(),
-            events: Vec::new(),
-            last_instruction: 0,
-            last_code_line: 0,
-            last_code_page: 0,
-            last_data_page: 0,
-        };
+        let mut builder = Builder { survey, sampling: sampling.into(), ..Builder::default() };
         trace_file::read(path, |access, is_jump| {
             builder.add(access, is_jump);
             match builder.events.len() {
@@ -148,17 +138,17 @@ impl Recorded {
     }
 
     /// Goes round to the start. Each step adds one access.
-    pub(super) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, mut steps: usize) {
+    pub(super) fn feed(&self, core: &mut impl Sink, cursor: &mut Cursor, mut steps: usize) {
         let moved = |tag: u32| tag.wrapping_add(cursor.space);
         while steps > 0 {
             let count = steps.min(self.events.len() - cursor.position);
             for &event in &self.events[cursor.position..][..count] {
                 match event {
-                    Event::Fetch(line) => pipeline.fetch(moved(line)),
-                    Event::Data(line, marks) => pipeline.touch(moved(line), marks),
-                    Event::CodePage(page) => pipeline.translate(moved(page), SHARED, true),
-                    Event::DataPage(page, marks) => pipeline.translate(moved(page), marks, false),
-                    Event::Branch(site, is_taken) => pipeline.branch(moved(site), is_taken),
+                    Event::Fetch(line) => core.fetch(moved(line)),
+                    Event::Data(line, marks) => core.touch(moved(line), marks),
+                    Event::CodePage(page) => core.translate(moved(page), SHARED, true),
+                    Event::DataPage(page, marks) => core.translate(moved(page), marks, false),
+                    Event::Branch(site, is_taken) => core.branch(moved(site), is_taken),
                 }
             }
             cursor.position = (cursor.position + count) % self.events.len();

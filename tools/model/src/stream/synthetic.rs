@@ -6,12 +6,9 @@
 
 use rand::RngCore;
 
-use super::Cursor;
-use crate::cpu::LINES_PER_KIB;
-use crate::cpu::cache::{DIRTY, SHARED};
-use crate::cpu::pipeline::Pipeline;
+use super::{Cursor, DIRTY, SHARED, Sink};
 use crate::numbers::{scramble, small};
-use crate::scenario::settings::Footprint;
+use crate::settings::{Footprint, LINES_PER_KIB};
 
 const LINES_PER_ROUTINE: u32 = 4;
 const INSTRUCTIONS_PER_LINE: u32 = 32;
@@ -78,7 +75,7 @@ impl Synthetic {
         pick(count, skewed)
     }
 
-    pub(super) fn feed(&self, pipeline: &mut Pipeline<'_>, cursor: &mut Cursor, steps: usize) {
+    pub(super) fn feed(&self, core: &mut impl Sink, cursor: &mut Cursor, steps: usize) {
         let Cursor { space, request, random, .. } = cursor;
         let private_space =
             scramble((u64::from(*space) << 16) | (*request % u64::from(self.private_copies)));
@@ -99,12 +96,12 @@ impl Synthetic {
         for _ in 0..steps {
             let first = self.popular(self.routines, random.next_u64()) * LINES_PER_ROUTINE;
             if self.routines > 0 {
-                pipeline.translate(page(space.wrapping_add(first)), SHARED, true);
+                core.translate(page(space.wrapping_add(first)), SHARED, true);
             }
             let mut site = (2 * first).checked_rem(self.branches).unwrap_or(0);
             for line in first..first + LINES_PER_ROUTINE {
                 if self.routines > 0 {
-                    pipeline.fetch(space.wrapping_add(line));
+                    core.fetch(space.wrapping_add(line));
                 }
                 let dice = random.next_u64();
                 let [kind, writes, surprises @ .., _, _, _, _] = dice.to_le_bytes();
@@ -120,15 +117,15 @@ impl Synthetic {
                     }
                 };
                 if let Some((line, marks)) = touched {
-                    pipeline.translate(page(line), marks, false);
-                    pipeline.touch(line, marks);
+                    core.translate(page(line), marks, false);
+                    core.touch(line, marks);
                 }
                 if self.branches > 0 {
                     let [one, other, follows, _] = scramble(site.into()).to_le_bytes();
                     let is_taken = (one & 1 == 1) ^ (surprises[0] < SURPRISES);
-                    pipeline.branch(space.wrapping_add(site), is_taken);
+                    core.branch(space.wrapping_add(site), is_taken);
                     let echo = is_taken & (follows < CORRELATED_BRANCHES);
-                    pipeline.branch(
+                    core.branch(
                         space.wrapping_add(site + 1),
                         (other & 1 == 1) ^ echo ^ (surprises[1] < SURPRISES),
                     );

@@ -5,9 +5,9 @@
 
 use rand::Rng;
 
-use crate::cpu::Cost;
+use super::running::Cost;
 use crate::numbers::{Clock, Picos, Random, from_ns};
-use crate::scenario::settings::{Settings, Topology};
+use crate::settings::{Settings, Topology};
 
 const LEAVES_PER_POD: usize = 8;
 const SPINES_PER_POD: usize = 4;
@@ -18,7 +18,7 @@ const TRANSFERS_PER_STRETCH: usize = 2;
 /// A request to a line's home or to a controller, for each 64 bytes that come back.
 const CONTROL_SHARE: f64 = 16.0 / 64.0;
 
-pub(super) struct Network<'a> {
+pub(crate) struct Network<'a> {
     settings: &'a Settings,
     clock: Clock,
     nodes: usize,
@@ -30,7 +30,7 @@ pub(super) struct Network<'a> {
 }
 
 /// From one node to another, over all pairs that start at some evenly spread nodes.
-pub(crate) fn mean_trip_cycles(settings: &Settings) -> f64 {
+pub(super) fn mean_trip_cycles(settings: &Settings) -> f64 {
     let mut network = Network::new(settings);
     let (nodes, mut hops, mut pairs) = (network.nodes, 0, 0);
     for from in (0..nodes).step_by((nodes / 64) | 1) {
@@ -43,7 +43,7 @@ pub(crate) fn mean_trip_cycles(settings: &Settings) -> f64 {
 }
 
 impl<'a> Network<'a> {
-    pub(super) fn new(settings: &'a Settings) -> Self {
+    pub(crate) fn new(settings: &'a Settings) -> Self {
         let nodes = settings.machine.cores.div_ceil(settings.network.cores_per_node) as usize;
         let columns = (nodes - 1).isqrt() + 1;
         Self {
@@ -61,7 +61,7 @@ impl<'a> Network<'a> {
         }
     }
 
-    pub(super) fn node_of(&self, core: usize) -> usize {
+    pub(crate) fn node_of(&self, core: usize) -> usize {
         core / self.settings.network.cores_per_node as usize
     }
 
@@ -135,7 +135,7 @@ impl<'a> Network<'a> {
     }
 
     /// How long a message takes to arrive whole.
-    pub(super) fn send(&mut self, from: usize, to: usize, bytes: f64, now: Picos) -> Picos {
+    pub(crate) fn send(&mut self, from: usize, to: usize, bytes: f64, now: Picos) -> Picos {
         let (waited, network) = (self.transfer(from, to, bytes, now), &self.settings.network);
         let length = if from == to { 0.0 } else { bytes / network.link_bytes };
         waited
@@ -143,14 +143,14 @@ impl<'a> Network<'a> {
     }
 
     /// The stall of a stretch's misses behind a steady `load` on the controllers, as in M/D/1.
-    pub(super) fn wait_behind(&self, load: f64, cost: &Cost) -> Picos {
+    pub(crate) fn wait_behind(&self, load: f64, cost: &Cost) -> Picos {
         from_ns(
             cost.memory_bytes / self.settings.memory.gb_per_second * load / (2.0 * (1.0 - load)),
         )
     }
 
     /// The stall that contention adds to a stretch's misses. Their other latency is in its cycles.
-    pub(super) fn carry_misses(
+    pub(crate) fn carry_misses(
         &mut self,
         node: usize,
         cost: &Cost,

@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
+use super::trace::{Calls, Function, Trace};
 use crate::ModelError;
-use crate::arrivals::{Calls, Function, Trace};
 use crate::sheet::{Row, Sheet, Unit};
 
 const PREFIX: &str = "invocations";
 /// The published files have a day each.
 const DAILY_PREFIX: &str = "invocations_per_function";
-pub(crate) const FUNCTION: &str = "HashFunction";
-pub(crate) const APP: &str = "HashApp";
+pub(super) const FUNCTION: &str = "HashFunction";
+pub(super) const APP: &str = "HashApp";
+const BAD_HEADINGS: &str = "the headings must be HashFunction and numbered minutes";
+const NO_CALLS: &str = "it has no invocations";
 /// Minutes in which a function was called, over all functions.
 const MAX_COUNTS: usize = 100_000_000;
 
@@ -23,7 +25,7 @@ type Functions = IndexMap<(String, String), Counts>;
 type Counts = (String, Vec<(u32, u32)>);
 
 /// In order of their names.
-pub(crate) fn files(
+pub(super) fn files(
     folder: &Path,
     fits: impl Fn(&str) -> bool,
 ) -> Result<Vec<PathBuf>, ModelError> {
@@ -34,7 +36,7 @@ pub(crate) fn files(
     Ok(paths)
 }
 
-pub(crate) fn is_table(name: &str) -> bool {
+pub(super) fn is_table(name: &str) -> bool {
     !name.starts_with(['.', '~']) && [".csv", ".tsv", ".txt"].iter().any(|it| name.ends_with(it))
 }
 
@@ -44,21 +46,20 @@ fn tables(folder: &Path, fits: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>, Mo
     if tables.is_empty() { files(folder, fits) } else { Ok(tables) }
 }
 
-pub(crate) fn days(folder: &Path) -> Result<Vec<PathBuf>, ModelError> {
+pub(super) fn days(folder: &Path) -> Result<Vec<PathBuf>, ModelError> {
     let daily = tables(folder, |name| name.starts_with(DAILY_PREFIX))?;
     if !daily.is_empty() {
         return Ok(daily);
     }
-    match tables(folder, |name| name.starts_with(PREFIX))? {
-        several if several.len() > 1 => Err(ModelError::Invalid {
-            place: folder.display().to_string(),
-            problem: format!(
-                "it has several files of invocations; keep one, or name days `{DAILY_PREFIX}.d01.csv` \
-                 and so on to join them"
-            ),
-        }),
-        only => Ok(only),
+    let found = tables(folder, |name| name.starts_with(PREFIX))?;
+    if found.len() > 1 {
+        let problem = format!(
+            "it has several files of invocations; keep one, or name days `{DAILY_PREFIX}.d01.csv` \
+             and so on to join them"
+        );
+        return Err(ModelError::invalid(folder.display(), problem));
     }
+    Ok(found)
 }
 
 /// A minute's heading is its number. Gives the first number, and the columns in order.
@@ -67,7 +68,7 @@ fn minute_columns(headings: &Row<'_>) -> Result<(u32, Vec<usize>), ModelError> {
     let mut minutes = Vec::from_iter((0..headings.cells.len()).filter_map(numbered));
     minutes.sort_unstable();
     let Some(&(first, _)) = minutes.first() else {
-        return Err(headings.invalid("the headings must be HashFunction and numbered minutes"));
+        return Err(headings.invalid(BAD_HEADINGS));
     };
     match minutes.windows(2).find(|pair| pair[1].0 - pair[0].0 != 1) {
         None => Ok((first, minutes.into_iter().map(|(_, column)| column).collect())),
@@ -81,13 +82,8 @@ fn minute_columns(headings: &Row<'_>) -> Result<(u32, Vec<usize>), ModelError> {
 /// Adds a file's minutes after the `before` that are known. Gives its first minute and its length.
 fn add_day(sheet: &Sheet, before: u32, all: &mut Functions) -> Result<(u32, u32), ModelError> {
     let Some(headings) = sheet.headings(&[FUNCTION, APP]) else {
-        return Err(sheet.invalid(
-            1,
-            match sheet.rows().next() {
-                Some(_) => "the headings must be HashFunction and numbered minutes",
-                None => "it has no invocations",
-            },
-        ));
+        let is_empty = sheet.rows().next().is_none();
+        return Err(sheet.invalid(1, if is_empty { NO_CALLS } else { BAD_HEADINGS }));
     };
     let (function, (first, minutes)) = (headings.required(FUNCTION)?, minute_columns(&headings)?);
     let (app, trigger) = (headings.column(&[APP]), headings.column(&["Trigger"]));
@@ -160,7 +156,7 @@ fn join(
 }
 
 /// `sheets` are days, in order.
-pub(crate) fn counted(
+pub(super) fn counted(
     sheets: impl IntoIterator<Item = Result<Sheet, ModelError>>,
 ) -> Result<Trace, ModelError> {
     let (mut all, mut minutes, mut start) = (Functions::new(), 0_u32, None);
@@ -169,7 +165,7 @@ pub(crate) fn counted(
         let (first, length) = add_day(&sheet, minutes, &mut all)?;
         (minutes, start) = (minutes.saturating_add(length), start.or(Some(first)));
         if all.values().all(|(_, counts)| counts.is_empty()) {
-            return Err(sheet.invalid(1, "it has no invocations"));
+            return Err(sheet.invalid(1, NO_CALLS));
         }
     }
     let function = |((app, name), (trigger, mut counts)): (_, Counts)| {
@@ -189,7 +185,7 @@ pub(crate) fn counted(
     })
 }
 
-pub(crate) fn add_sizes(folder: &Path, functions: &mut [Function]) -> Result<(), ModelError> {
+pub(super) fn add_sizes(folder: &Path, functions: &mut [Function]) -> Result<(), ModelError> {
     const MEMORY: &str = "AverageAllocatedMb";
     let mib = |row: &Row<'_>, column, _| row.number(column, MEMORY);
     join(folder, ("memory", MEMORY), functions, mib, |it, mib| it.mib = Some(mib))?;
@@ -201,12 +197,10 @@ pub(crate) fn add_sizes(folder: &Path, functions: &mut [Function]) -> Result<(),
 }
 
 /// The minutes of the `count` busiest functions, busiest first. A folder stands for its first day.
-pub fn busiest(path: &Path, count: usize) -> Result<Vec<Vec<u32>>, ModelError> {
+pub(crate) fn busiest(path: &Path, count: usize) -> Result<Vec<Vec<u32>>, ModelError> {
     let day = if path.is_dir() { days(path)?.into_iter().next() } else { Some(path.into()) };
-    let day = day.ok_or_else(|| ModelError::Invalid {
-        place: path.display().to_string(),
-        problem: format!("it has no file whose name begins with `{PREFIX}`"),
-    })?;
+    let problem = format!("it has no file whose name begins with `{PREFIX}`");
+    let day = day.ok_or_else(|| ModelError::invalid(path.display(), problem))?;
     let mut trace = counted([Sheet::read(&day)])?;
     trace.keep_busiest(count);
     let dense = |function: &Function| {

@@ -5,7 +5,12 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::path::Accelerator;
+pub(crate) const LINE_BYTES: u64 = 64;
+pub(crate) const LINES_PER_KIB: u64 = 1024 / LINE_BYTES;
+/// In each structure that has tiles.
+pub(crate) const CHUNKS: u32 = 16;
+/// A mask of ways has 32 bits.
+pub(crate) const MAX_WAYS: u32 = 32;
 
 macro_rules! sections {
     ($(struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -17,7 +22,7 @@ macro_rules! sections {
 
 macro_rules! choices {
     ($(enum $name:ident { $($choice:ident),* })*) => {$(
-        #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+        #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq)]
         #[serde(rename_all = "kebab-case")]
         pub enum $name { $($choice),* }
     )*};
@@ -202,6 +207,7 @@ choices! {
     enum Flush { None, Software, Hardware }
     enum Partitioning { None, Cat, Chunks }
     enum Orchestration { None, Cpu, Manager, Pairs, Direct }
+    enum Accelerator { Tcp, Encr, Decr, Rpc, Ser, Dser, Cmp, Dcmp, Ldb }
 }
 
 impl Settings {
@@ -223,6 +229,15 @@ impl Settings {
 
     pub(crate) fn has_batch_job(&self) -> bool {
         self.harvest.cores > 0 || self.harvest.lend != Lend::Never
+    }
+
+    pub(crate) fn has_structure(&self, name: &str) -> bool {
+        match name {
+            "l3" => self.machine.l3.kib_per_core > 0,
+            "pool" => self.memory.pool_mib > 0,
+            "l2_tlb" => self.machine.l2_tlb.entries > 0,
+            _ => true,
+        }
     }
 
     /// With chunks, a core's States Table governs its own slice.
