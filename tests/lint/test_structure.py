@@ -11,10 +11,6 @@ CRATE = {
     "low/mod.rs": "pub mod inner;",
     "low/inner.rs": "pub struct Part;",
 }
-LIBRARY = {
-    "api.h": "int high(void);\nint low(void);",
-    "high.c": '#include "api.h"\nint high(void)\n{\n    return low();\n}',
-}
 
 
 def crate_faults(root, files, crate="crate"):
@@ -55,10 +51,3 @@ def test_a_type_may_have_methods_in_four_files(tmp_path, crate, name, count, is_
     modules = "".join(f"mod part{at};\n" for at in range(count))
     found = crate_faults(tmp_path, files | {"lib.rs": f"{modules}struct {name}<T>(T);"}, crate)
     assert [fault.split(":")[0] for fault in found] == [f"{name} has methods in 5 files"] * is_fault
-
-
-@pytest.mark.parametrize(("result", "is_cycle"), [("high()", True), ("limits->high", False)])
-def test_c_files_that_call_each_other_through_one_header_are_a_cycle(tmp_path, result, is_cycle):
-    low = f'#include "api.h"\nint low(void)\n{{\n    return {result};\n}}'
-    write_tree(tmp_path / "accel/src", LIBRARY | {"low.c": low})
-    assert ["low.c uses" in fault for fault in faults(tmp_path)] == [True] * is_cycle

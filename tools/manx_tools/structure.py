@@ -1,8 +1,7 @@
-"""Checks the code's structure for `make lint`.
+"""Checks the Rust code's structure for `make lint`. accel/check-layers.sh checks libmanxflow's.
 
-No crate has a cycle among its top-level modules, libmanxflow has none among its files, and no
-Rust type has methods in more than four files. It reads text and compiles nothing, so it relies on
-rustfmt's and clang-format's layout. Unit tests do not count.
+No crate has a cycle among its top-level modules, and no type has methods in more than four files.
+It reads text and compiles nothing, so it relies on rustfmt's layout. Unit tests do not count.
 """
 
 import argparse
@@ -17,7 +16,6 @@ from pathlib import Path
 MAX_FILES_WITH_METHODS = 4
 # These are too large, and are allowed to be only under a folder named dispatch.
 EXEMPT_TYPES = ("Engine", "Policy")
-C_LIBRARY = "accel/src"
 
 COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|/\*.*?\*/|\bb?r(\#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.S
@@ -26,17 +24,9 @@ COMMENT_OR_LITERAL = re.compile(
 TEST_ITEM = re.compile(r"^( *)#\[cfg\(test\)\]\n(?:\1#.*\n)*(?:.*[;,}]$|(?s:.*?)^\1\}.*)", re.M)
 INLINE_MODULE = re.compile(r"^(?:pub\S* )?mod \w+ \{$.*?^\}", re.M | re.S)
 IMPL = re.compile(r"^ *(?:unsafe )?impl\b([^{;]*)\{", re.M)
-# A function or a variable that other files can link to.
-C_DEFINITION = re.compile(
-    r"^(?!static|typedef)\w[^(){};=]*?\b(\w+)(?:\([^{};]*\)\s*\{|(?:\[\w*\])* =)", re.M
-)
 
 # Each part, the parts that it uses, and one place where it does so.
 Graph = dict[str, dict[str, str]]
-
-
-def code_of(file: Path) -> str:
-    return COMMENT_OR_LITERAL.sub("", file.read_text())
 
 
 def cycle_in(graph: Graph) -> Iterator[str]:
@@ -55,7 +45,7 @@ def rust_sources(src: Path) -> dict[Path, str]:
     while waiting:
         file = waiting.pop()
         if file.exists():
-            sources[file] = TEST_ITEM.sub("", code_of(file))
+            sources[file] = TEST_ITEM.sub("", COMMENT_OR_LITERAL.sub("", file.read_text()))
             folder = file.parent if file.stem in ("lib", "main", "mod") else file.with_suffix("")
             for name in re.findall(r"\bmod (\w+);", sources[file]):
                 waiting += [folder / f"{name}.rs", folder / name / "mod.rs"]
@@ -76,7 +66,7 @@ def module_graph(src: Path, sources: dict[Path, str]) -> Graph:
     roots = [file for file, path in paths.items() if path in (("lib",), ("main",))]
     modules = {path[0] for file, path in paths.items() if file not in roots}
     # `crate::Name` belongs to the module from which the root imports that name.
-    owners = {}
+    owners: dict[str, str] = {}
     for root in roots:
         for module, names in re.findall(r"\buse (?:self::|crate::)?(\w+)::([^;]*)", sources[root]):
             if module in modules:
@@ -117,30 +107,12 @@ def scattered_types(sources: dict[Path, str]) -> Iterator[str]:
             yield f"{name} has methods in {len(files)} files:{listing}"
 
 
-def c_graph(src: Path) -> Graph:
-    """A file uses the headers that it includes, and the files that define the names in it."""
-    files = sorted(file for file in src.rglob("*") if file.suffix in (".c", ".cpp", ".h"))
-    sources = {file: code_of(file) for file in files}
-    definers = {name: file for file in files for name in C_DEFINITION.findall(sources[file])}
-    graph: Graph = defaultdict(dict)
-    for file, code in sources.items():
-        included = re.findall(r'^#include "(.*)"', file.read_text(), re.M)
-        used = {folder / name for name in included for folder in (file.parent, src)}
-        # A header only declares, and a field may share its name with a function.
-        if file.suffix != ".h":
-            names = re.findall(r"(?<![\w.])(?<!->)\w+", code)
-            used |= {definers[name] for name in names if name in definers}
-        graph[str(file)] = {os.path.normpath(other): str(file) for other in used}
-    return graph
-
-
 def faults(root: Path) -> Iterator[str]:
     for manifest in sorted([*root.glob("*/Cargo.toml"), *root.glob("*/*/Cargo.toml")]):
         src = manifest.with_name("src")
         sources = rust_sources(src)
         yield from cycle_in(module_graph(src, sources))
         yield from scattered_types(sources)
-    yield from cycle_in(c_graph(root / C_LIBRARY))
 
 
 def main() -> None:
