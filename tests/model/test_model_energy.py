@@ -5,6 +5,7 @@ import json
 import pytest
 from support import manx
 from support.machines import shared
+from support.model import flags
 
 TRACE = "HashOwner,HashApp,HashFunction,Trigger,1,2,3\no,a,f,http,5,0,90\no,a,g,timer,40,41,0\n"
 SHORT = ("--set", "load.percent=[]", "--set", "run.warm_up_seconds=1", "--set", "machine.cores=2")
@@ -41,17 +42,8 @@ def test_it_does_so_on_the_azure_trace():
 
 
 def test_tighter_targets_cost_energy_and_are_met_as_often_as_at_full_speed():
-    loose, tight = (
-        energy(
-            "--set",
-            "load.percent=[40]",
-            "--set",
-            "run.seconds=100",
-            "--set",
-            f"load.target_factor={factor}",
-        )
-        for factor in (5, 2)
-    )
+    usual = flags({"load__percent": "[40]", "run__seconds": 100})
+    loose, tight = (energy(*usual, "--set", f"load.target_factor={factor}") for factor in (5, 2))
     shipped, full = tight["40% load", "shipped"], tight["40% load", "full-speed"]
     assert loose["40% load", "shipped"]["joules"] < shipped["joules"] < full["joules"]
     assert shipped["met_percent"] > full["met_percent"] - 1
@@ -59,8 +51,8 @@ def test_tighter_targets_cost_energy_and_are_met_as_often_as_at_full_speed():
 
 def test_its_rows_join_the_reproduction(tmp_path):
     (tmp_path / "invocations.csv").write_text(TRACE)
-    flags = ("--only", "ecofaas", "--trace", tmp_path, "--set", "energy.run.seconds=20", "--json")
-    rows = json.loads(manx("model", "reproduce", *flags).stdout)
+    options = ("--only", "ecofaas", "--trace", tmp_path, "--set", "energy.run.seconds=20", "--json")
+    rows = json.loads(manx("model", "reproduce", *options).stdout)
     assert {row["system"] for row in rows} == {"ecofaas"}
     gains = [row["model"] for row in rows if "shipped over full-speed" in row["metric"]]
     assert len(gains) == 4
@@ -94,5 +86,5 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path):
 )
 def test_bad_input_is_refused_with_its_place(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
-    flags = ("--trace",) * name.endswith("csv")
-    assert words in manx("model", "energy", *flags, tmp_path / name, check=False).stderr
+    options = ("--trace",) * name.endswith("csv")
+    assert words in manx("model", "energy", *options, tmp_path / name, check=False).stderr

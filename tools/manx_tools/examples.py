@@ -20,8 +20,7 @@ def deploy(node: Node) -> None:
     node.deploy("digits", source("digits.py"))
     node.deploy("price-order", source("orders.py"), main="price")
     node.deploy("place-order", source("orders.py"), "place")
-    steps = ["price-order", "place-order"]
-    node.put("order", {"exec": {"kind": "sequence", "components": steps}}).expect(200)
+    node.deploy_sequence("order", ["price-order", "place-order"])
 
 
 def picture(width: int, height: int) -> str:

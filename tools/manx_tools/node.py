@@ -133,9 +133,12 @@ class Node(Daemon):
         return self.request("PUT", f"{OWN}/actions/{quote(name)}?overwrite=true", body)
 
     def deploy(self, name: str, code: str, main: str = "main", **fields: object) -> None:
-        self.put(name, {"exec": {"kind": "python:3", "code": code, "main": main}, **fields}).expect(
-            200
-        )
+        action = {"kind": "python:3", "code": code, "main": main}
+        self.put(name, {"exec": action, **fields}).expect(200)
+
+    def deploy_sequence(self, name: str, components: Sequence[str], **fields: object) -> None:
+        action = {"kind": "sequence", "components": components}
+        self.put(name, {"exec": action, **fields}).expect(200)
 
     def result(self, name: str, payload: object = None) -> Any:
         return self.request("POST", result_path(name), payload).expect(200).json

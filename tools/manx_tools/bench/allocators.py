@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..node import MANX, ROOT, Node, result_path
+from ..node import MANX, ROOT, Node
 from .load import Load
 from .scenarios import SOURCE
 
@@ -69,7 +69,7 @@ def _server_rows(folder: Path) -> Iterator[Row]:
         nodes = [stack.enter_context(Node(folder / it, command=commands[it])) for it in commands]
         for node in nodes:
             node.deploy("noop", SOURCE, "noop")
-        loads = [Load(node.port, node.key, [result_path("noop")]) for node in nodes]
+        loads = [Load.on(node, "noop") for node in nodes]
         chance = random.Random(0)
         rounds = [_round(loads, chance) for _ in range(SERVER_ROUNDS + 1)][1:]
         for name, node, seconds in zip(commands, nodes, zip(*rounds, strict=True), strict=True):

@@ -9,15 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from ..cluster import CACHED, NAMES, EtcdServer, member_flags
-from ..node import OWN, Node, result_path
+from ..node import OWN, Node
 from ..redis_server import RedisServer
 from .load import Load
-from .scenarios import Figure, medians_in_turn
+from .scenarios import NO_OP, Figure, medians_in_turn, rates_in_turn
 from .storage import delayed
 
 ROUND_TRIP_US = 2000
 USERS, WARM_UP, CALLS, ROUNDS, STAGES = 30, 300, 100, 9, 10
-NO_OP = "def main(args):\n    return args\n"
 # Ten accesses, each of them a write one time in five. Two are to keys that all users share.
 SESSION = """
 import os, random, time
@@ -93,10 +92,8 @@ def _chain(node: Node) -> Figure:
         node.deploy(f"on-{name}", NO_OP, annotations=_annotations(name))
     chains = {"spread": [f"on-{NAMES[it % 3]}" for it in range(STAGES)], "local": ["on-a"] * STAGES}
     for name, components in chains.items():
-        chain = {"kind": "sequence", "components": components}
-        node.put(name, {"exec": chain, "annotations": _annotations("a")}).expect(200)
-    loads = [Load(node.port, node.key, [result_path(name)]) for name in chains]
-    rates = medians_in_turn(ROUNDS, *(partial(load.per_second, 1, 1) for load in loads))
+        node.deploy_sequence(name, components, annotations=_annotations("a"))
+    rates = rates_in_turn(ROUNDS, 1, *(Load.on(node, name) for name in chains))
     spread, local = (1e6 / rate for rate in rates)
     return Figure("Ten no-op stages over three nodes", "us", spread, local, "on one", at_most=3)
 

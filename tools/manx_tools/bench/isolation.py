@@ -12,7 +12,7 @@ from .. import burst
 from ..node import Node, result_path
 from . import callers
 from .load import Load
-from .scenarios import SOURCE, Figure, medians_in_turn
+from .scenarios import SOURCE, Figure, medians_in_turn, took_ms
 
 CALL_ROUNDS, CALLS = 15, 1000
 FRESH_CALLS = 200
@@ -48,7 +48,7 @@ def local_calls(node: Node) -> Iterator[Figure]:
         return lambda: float(node.result("caller", {"road": road, "calls": CALLS})["median_us"])
 
     def from_outside_us() -> float:
-        return 1e6 / Load(node.port, node.key, [result_path("noop")]).per_second(1, 1)
+        return 1e6 / Load.on(node, "noop").per_second(1, 1)
 
     local, http = medians_in_turn(CALL_ROUNDS, cost_us("local"), cost_us("http"))
     name = "a function calls a no-op"
@@ -102,9 +102,7 @@ def shared_import(node: Node) -> Iterator[Figure]:
     def cold_start_ms() -> float:
         name = f"new{time.monotonic_ns()}"
         node.deploy(name, f"import numpy\n{SOURCE}\nNAME = {name!r}\n", "noop")
-        start = time.perf_counter()
-        node.result(name, {"n": 1})
-        return (time.perf_counter() - start) * 1000
+        return took_ms(lambda: node.result(name, {"n": 1}))
 
     def import_ms() -> float:
         command = [sys.executable, "-c", TIME_NUMPY]

@@ -6,8 +6,9 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from ..node import ROOT, basic
+from ..node import ROOT, Node, basic, result_path
 
 SCRIPT = Path(__file__).with_name("load.lua")
 
@@ -19,6 +20,10 @@ class Load:
     port: int
     key: str
     paths: Sequence[str]
+
+    @classmethod
+    def on(cls, node: Node, *actions: str) -> Self:
+        return cls(node.port, node.key, [result_path(name) for name in actions])
 
     def per_second(self, connections: int, seconds: int) -> float:
         command = [

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import burst, processes
+from ..daemon import free_port
 from ..node import START_SECONDS
 
 APPS = "manx_tools.bench.peer_apps"
@@ -41,32 +41,22 @@ def noop_peers() -> list[Peer]:
     ]
 
 
-def gunicorn(workers: int) -> Peer:
-    command = (
-        f"gunicorn --bind 127.0.0.1:{{port}} --no-control-socket --preload {APPS}:burst_wsgi()"
-    )
+def gunicorn(workers: int, application: str = f"--preload {APPS}:burst_wsgi()") -> Peer:
+    command = f"gunicorn --bind 127.0.0.1:{{port}} --no-control-socket {application}"
     return Peer(f"gunicorn x{workers}", workers, command)
 
 
 def fixed_pool(example: str) -> Peer:
     """Of the size that gunicorn's manual advises."""
-    workers = 2 * len(os.sched_getaffinity(0)) + 1
-    application = f"{APPS}:example_wsgi('{example}')"
-    command = f"gunicorn --bind 127.0.0.1:{{port}} --no-control-socket {application}"
-    return Peer(f"gunicorn x{workers}", workers, command)
+    return gunicorn(2 * len(os.sched_getaffinity(0)) + 1, f"{APPS}:example_wsgi('{example}')")
 
 
 @contextlib.contextmanager
 def running(peer: Peer, payload: object = None, **variables: str) -> Iterator[tuple[int, int]]:
     """Yields the peer's port and process id, once it has answered this payload."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        *peer.command.format(port=port).split(),
-        f"--workers={peer.workers}",
-    ]
+    port = free_port()
+    arguments = peer.command.format(port=port).split()
+    command = [sys.executable, "-m", *arguments, f"--workers={peer.workers}"]
     # Manx gives its functions this setting too.
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables}
     process = subprocess.Popen(

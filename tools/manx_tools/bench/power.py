@@ -3,17 +3,15 @@
 import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
 
 from ..clocks import with_clocks
-from ..node import Node, result_path
+from ..node import Node
 from .load import Load
-from .scenarios import Figure, medians_in_turn
+from .scenarios import NO_OP, Figure, rates_in_turn
 
 ROUNDS, STEPS, SPLITS = 31, 20, 5
 SPLIT_LIFETIME_SECONDS = 5
 PEER = "frequency = false"
-NO_OP = "def main(args):\n    return args\n"
 STEP = """
 import time
 def main(args):
@@ -33,8 +31,8 @@ def _split_ms(node: Node) -> float:
     lengths = [0.002 + 0.0005 * step for step in range(STEPS)]
     for step, seconds in enumerate(lengths):
         node.deploy(f"step{step}", STEP.format(seconds=seconds))
-    chain = {"kind": "sequence", "components": [f"step{step}" for step in range(STEPS)]}
-    node.put("chain", {"exec": chain, "annotations": _target(2000 * sum(lengths))}).expect(200)
+    steps = [f"step{step}" for step in range(STEPS)]
+    node.deploy_sequence("chain", steps, annotations=_target(2000 * sum(lengths)))
     for _ in range(12):
         node.result("chain")
     times = []
@@ -55,25 +53,12 @@ def figures(warm: Node) -> Iterator[Figure]:
     ):
         on.deploy("no-op", NO_OP, annotations=_target(50))
         off.deploy("no-op", NO_OP)
-        loads = [Load(node.port, node.key, [result_path("no-op")]) for node in (on, off)]
+        loads = [Load.on(node, "no-op") for node in (on, off)]
         for connections in (1, 32):
-            rates = (partial(load.per_second, connections, 1) for load in loads)
-            with_policy, without = medians_in_turn(ROUNDS, *rates)
+            with_policy, without = rates_in_turn(ROUNDS, connections, *loads)
             if not on.request("GET", "/manx/v1/power").json["machine"]["pools"]:
                 raise RuntimeError("the policy was not on")
-            yield Figure(
-                f"No-op with a target, {connections} at once",
-                "/s",
-                with_policy,
-                without,
-                PEER,
-                at_least=0.95,
-            )
-        yield Figure(
-            f"Splitting a target over {STEPS} functions",
-            "ms",
-            _split_ms(on),
-            10,
-            "the limit",
-            at_most=1,
-        )
+            name = f"No-op with a target, {connections} at once"
+            yield Figure(name, "/s", with_policy, without, PEER, at_least=0.95)
+        name = f"Splitting a target over {STEPS} functions"
+        yield Figure(name, "ms", _split_ms(on), 10, "the limit", at_most=1)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..node import OWN, Node, result_path
+from ..node import OWN, Node
 from .load import Load
-from .scenarios import SOURCE, Figure, medians_in_turn, throughputs
+from .scenarios import SOURCE, Figure, medians_in_turn, throughputs, took_ms
 
 ACTIONS, RECORDS, KEYS = 1000, 100_000, 20_000
 FACTOR = 10
@@ -40,18 +40,8 @@ def filled(folder: Path, factor: int) -> Node:
     node.result("action1")
     calls = 0.0
     while calls < factor * RECORDS:
-        calls += noop(node).per_second(32, 1)
+        calls += Load.on(node, "action0").per_second(32, 1)
     return node
-
-
-def noop(node: Node) -> Load:
-    return Load(node.port, node.key, [result_path("action0")])
-
-
-def took_ms(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return (time.perf_counter() - start) * 1000
 
 
 def server_mib(node: Node) -> float:
@@ -81,7 +71,7 @@ def figures(idle: Node) -> Iterator[Figure]:
             return took_ms(lambda: node.deploy("new", f"{SOURCE}\nAT = {time.time()}\n"))
 
         peer = "a tenth as many"
-        ours, theirs = throughputs(32, noop(large), noop(usual))
+        ours, theirs = throughputs(32, Load.on(large, "action0"), Load.on(usual, "action0"))
         yield Figure(f"{FACTOR}x as much: a no-op", "/s", ours, theirs, peer)
         measures = [
             ("the server's memory", "MiB", server_mib),

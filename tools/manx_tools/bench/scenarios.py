@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from .. import burst, processes
@@ -14,6 +15,7 @@ from . import functions, peers
 from .load import Load
 
 SOURCE = Path(functions.__file__).read_text()
+NO_OP = "def main(args):\n    return args\n"
 ROUNDS = 15
 ROUND_SECONDS = 1
 BURST_SIZE = 64
@@ -42,12 +44,21 @@ def medians_in_turn(rounds: int, *measures: Callable[[], float]) -> list[float]:
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
-def throughputs(connections: int, *loads: Load) -> list[float]:
-    def measure(load: Load) -> Callable[[], float]:
-        load.per_second(connections, 1)
-        return lambda: load.per_second(connections, ROUND_SECONDS)
+def rates_in_turn(rounds: int, connections: int, *loads: Load) -> list[float]:
+    rates = (partial(load.per_second, connections, ROUND_SECONDS) for load in loads)
+    return medians_in_turn(rounds, *rates)
 
-    return medians_in_turn(ROUNDS, *map(measure, loads))
+
+def throughputs(connections: int, *loads: Load) -> list[float]:
+    """After a round that warms them up."""
+    rates_in_turn(1, connections, *loads)
+    return rates_in_turn(ROUNDS, connections, *loads)
+
+
+def took_ms(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return (time.perf_counter() - start) * 1000
 
 
 def warm(node: Node) -> Iterator[Figure]:
@@ -58,7 +69,7 @@ def warm(node: Node) -> Iterator[Figure]:
         with peers.running(peer) as (port, _):
             for connections, rates in trials.items():
                 rates[peer] = Load(port, node.key, ["/"]).per_second(connections, ROUND_SECONDS)
-    result_only = Load(node.port, node.key, [result_path("noop")])
+    result_only = Load.on(node, "noop")
     whole_record = Load(node.port, node.key, [f"{OWN}/actions/noop?blocking=true"])
     for connections, target in targets.items():
         # One short trial is noisy, so the two best both go on.
@@ -107,33 +118,18 @@ def cold_start(node: Node) -> Iterator[Figure]:
     def start_python() -> None:
         subprocess.run([sys.executable, "-c", "import json"], check=True)
 
-    def timed(work: Callable[[], None]) -> Callable[[], float]:
-        def measure() -> float:
-            start = time.perf_counter()
-            work()
-            return (time.perf_counter() - start) * 1000
-
-        return measure
-
-    ours, theirs = medians_in_turn(COLD_STARTS, timed(create_and_invoke), timed(start_python))
-    yield Figure(
-        "create an action and get a reply",
-        "ms",
-        ours,
-        theirs,
-        'python -c "import json"',
-        at_most=0.75,
-    )
+    sides = (partial(took_ms, work) for work in (create_and_invoke, start_python))
+    ours, theirs = medians_in_turn(COLD_STARTS, *sides)
+    peer = 'python -c "import json"'
+    yield Figure("create an action and get a reply", "ms", ours, theirs, peer, at_most=0.75)
 
 
 def many_actions(node: Node) -> Iterator[Figure]:
     names = [f"action{number}" for number in range(REGISTERED)]
     for name in names:
         node.deploy(name, f"{SOURCE}\nNAME = {name!r}\n", "noop")
-    paths = [result_path(name) for name in names[:: REGISTERED // IN_USE]]
-    many, one = throughputs(
-        32, Load(node.port, node.key, paths), Load(node.port, node.key, paths[:1])
-    )
+    used = names[:: REGISTERED // IN_USE]
+    many, one = throughputs(32, Load.on(node, *used), Load.on(node, used[0]))
     yield Figure(
         f"{REGISTERED:,} actions, {IN_USE} in use", "/s", many, one, "one action", at_least=0.5
     )

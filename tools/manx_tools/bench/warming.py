@@ -63,7 +63,7 @@ def figures(usual: Node) -> Iterator[Figure]:
             nodes.append(stack.enter_context(Node(usual.data_dir.with_name(stages), config)))
             for name in STAGES:
                 nodes[-1].deploy(name, STAGE)
-            nodes[-1].put("chain", {"exec": {"kind": "sequence", "components": STAGES}}).expect(200)
+            nodes[-1].deploy_sequence("chain", STAGES)
         chance, runs = random.Random(0), []
         for _ in range(LEARNING_RUNS + RUNS):
             waits = [SECONDS * chance.lognormvariate(0, SPREAD) for _ in STAGES]

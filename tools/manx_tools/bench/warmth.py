@@ -5,12 +5,11 @@ import socket
 import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
 
 from .. import burst
 from ..node import Node, result_path
 from .load import Load
-from .scenarios import Figure, medians_in_turn
+from .scenarios import Figure, rates_in_turn
 
 FUNCTIONS = [f"walker{number}" for number in range(16)]
 # Short turns, because the machine's own speed changes by more than the effect.
@@ -62,8 +61,7 @@ def figures(warm: Node) -> Iterator[Figure]:
             on, off = (statistics.quantiles(each, n=100)[percent - 1] for each in samples)
             yield Figure(f"{title}, one call at a time, p{percent}", "µs", on, off, PEER)
 
-        loads = [Load(it.port, it.key, list(map(result_path, FUNCTIONS))) for it in nodes]
+        loads = [Load.on(node, *FUNCTIONS) for node in nodes]
         for connections in (2, 16):
-            rates = (partial(load.per_second, connections, 1) for load in loads)
-            on, off = medians_in_turn(RATE_ROUNDS, *rates)
+            on, off = rates_in_turn(RATE_ROUNDS, connections, *loads)
             yield Figure(f"{title}, {connections} connections", "/s", on, off, PEER)

@@ -7,19 +7,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
-from ..node import MANX, OWN, ROOT, Node, result_path
+from ..node import MANX, OWN, ROOT, Node
 from ..processes import descendants
 from ..redis_server import RedisServer
 from .load import Load
-from .scenarios import Figure, medians_in_turn
+from .scenarios import NO_OP, Figure, rates_in_turn
 
 Payload = dict[str, object]
 PEER = "in order"
 WARM_UP, RUNS, BLOCKS, STAGES = 30, 200, 4, 6
-NO_OP = "def main(args):\n    return args\n"
 CHAIN = """
 import time, zlib
 from manx import workflow as wf
@@ -65,17 +63,10 @@ def _busy_seconds() -> float:
 def _deploy(node: Node, source: str) -> None:
     file = node.data_dir.parent / "workflow.py"
     file.write_text(source)
-    for arguments in (["plain"], ["eager", "--speculate"]):
-        command = [
-            str(MANX),
-            "workflow",
-            "deploy",
-            *arguments,
-            str(file),
-            "--python",
-            sys.executable,
-        ]
-        env = {"MANX_DATA_DIR": str(node.data_dir)}
+    env = {"MANX_DATA_DIR": str(node.data_dir)}
+    for name, *flags in (["plain"], ["eager", "--speculate"]):
+        command = [str(MANX), "workflow", "deploy", name, *flags, str(file)]
+        command += ["--python", sys.executable]
         subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
 
 
@@ -164,11 +155,9 @@ def _applications(folder: Path) -> Iterator[Figure]:
 def _further_stage(node: Node) -> Figure:
     node.deploy("no-op", NO_OP)
     for length in (1, 1 + 2 * STAGES):
-        chain = {"kind": "sequence", "components": ["no-op"] * length}
-        node.put(f"chain{length}", {"exec": chain}).expect(200)
+        node.deploy_sequence(f"chain{length}", ["no-op"] * length)
     names = ("no-op", "chain1", f"chain{1 + 2 * STAGES}")
-    loads = [Load(node.port, node.key, [result_path(name)]) for name in names]
-    rates = medians_in_turn(7, *(partial(load.per_second, 1, 1) for load in loads))
+    rates = rates_in_turn(7, 1, *(Load.on(node, name) for name in names))
     alone, short, long = (1e6 / rate for rate in rates)
     further = (long - short) / (2 * STAGES)
     return Figure("A further no-op stage", "us", further, alone, "a call by HTTP", at_most=0.5)
