@@ -80,6 +80,17 @@ def test_answers_without_tags_leave_in_the_order_of_their_requests(flow):
     assert [int(client.receive()[0]) for _ in range(5)] == [0, 1, 2, 3, 4]
 
 
+def test_an_answer_that_dropped_refusals_would_displace_closes_the_connection(flow):
+    flow.define("open", "receive", "decrypt")
+    client = client_of(flow["open"], Framing.LENGTH)
+    frames = client.frame(seal(b"first")) + client.frame(b"forged" * 9) * 6000
+    threading.Thread(target=client.socket.sendall, args=[frames]).start()
+    (call,) = [result for _ in range(6001) if not (result := flow.wait(0, 9)).error]
+    assert failure(flow["answer"], call.value, origin=call.origin).status == Status.DISCONNECTED
+    with pytest.raises(EOFError):
+        client.receive()
+
+
 def test_a_flood_waits_in_the_socket_and_none_of_it_is_lost(flow):
     client, count = client_of(flow["copy"]), 3000
     frames = b"".join(client.frame(b"%2000d" % number) for number in range(count))

@@ -80,8 +80,10 @@ bool frames_add(struct connection *connection, uint32_t tag, const struct span *
      * they pile up, or they would stop the reading of its requests.
      */
     if (!content && !connection->has_replied &&
-        backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES / 4)
+        backlog_bytes(connection) + connection->held_bytes >= MAX_BACKLOG_BYTES / 4) {
+        connection->has_dropped_refusal = true;
         return true;
+    }
     connection->has_replied |= content != NULL;
     bool is_in_order = connection->role == CLIENT && connection->framing == MANXFLOW_LENGTH;
     if (is_in_order && (int32_t)(tag - connection->frames_out) > 0)

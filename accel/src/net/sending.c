@@ -1,5 +1,6 @@
 /* Jobs at a `send`: writing their frames, and keeping them while they wait. */
 #include <inttypes.h>
+#include <sys/socket.h>
 
 #include "sockets.h"
 
@@ -41,6 +42,14 @@ static void write_job(struct net *net, struct connection *connection, struct job
     manxflow_error cause;
     if (receive && net->is_closing) {
         refuse(&cause, MANXFLOW_DISCONNECTED, "the flow is closing");
+        fail_job(job, &cause);
+        return;
+    }
+    /* Without tags, the client would take this answer for the dropped refusal, or wait for ever. */
+    if (is_reply && connection->framing == MANXFLOW_LENGTH && connection->has_dropped_refusal &&
+        !job->error.status) {
+        shutdown(connection->socket, SHUT_RDWR);
+        refuse(&cause, MANXFLOW_DISCONNECTED, "too many refusals came before the first answer");
         fail_job(job, &cause);
         return;
     }

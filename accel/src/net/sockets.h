@@ -44,7 +44,7 @@ struct connection {
     struct job_list waiting; /* Jobs that wait for a reply. */
     uint64_t expires_ns;     /* The end of a listener's back-off, or of a half-closed linger. */
 
-    bool has_replied, is_reading, is_writing, has_ended, is_closed;
+    bool has_dropped_refusal, has_replied, is_reading, is_writing, has_ended, is_closed;
     bool was_filled, is_ready;
     struct connection *next_ready, *next_peer;
 };
