@@ -245,6 +245,29 @@ def test_a_batch_job_is_idle_on_v2_and_the_agent_adopts_it(host):
     assert host.rig.guest.attempt(f"test -e {group}")[0] == 1
 
 
+def test_a_batch_job_keeps_its_units_limits_on_v2_and_is_killed_whole(host):
+    unit = f"{TREE}/limited"
+    host.run(f"echo +cpu +memory +pids >{TREE}/cgroup.subtree_control; mkdir {unit}")
+    limits = {"cpu.max": "90000 100000", "memory.max": str(32 << 20), "pids.max": "50"}
+    for file, value in limits.items():
+        host.run(f"echo {value} >{unit}/{file}")
+    script = "sleep 600 & until [ -e /tmp/grow ]; do sleep 0.1; done; tail /dev/zero; wait"
+    launcher = host.rig.background(
+        f"echo 0 >{unit}/cgroup.procs; exec manx batch --name hog -- sh -c '{script}' 2>/tmp/hog"
+    )
+    group = f"{TREE}/manx-batch-{launcher}"
+    eventually(lambda: host.rig.guest.attempt(f"cat {group}/cgroup.procs 2>/dev/null")[1])
+    for file, value in (limits | {"memory.oom.group": "1"}).items():
+        assert host.read(f"{group}/{file}") == [value]
+    host.run("manx job pause hog")
+    eventually(lambda: "frozen 1" in host.run(f"cat {group}/cgroup.events"))
+    host.run("manx job resume hog; touch /tmp/grow")
+    eventually(lambda: "killed because the kernel found no memory" in host.run("cat /tmp/hog"))
+    assert host.rig.guest.attempt(f"test -e {group}")[0] == 1
+    eventually(lambda: host.rig.guest.attempt(f"rm -f /tmp/grow; rmdir {unit}")[0] == 0)
+    host.run(f"echo -memory -pids >{TREE}/cgroup.subtree_control")
+
+
 def test_a_primary_is_given_another_core_when_its_own_goes_offline(host):
     web = host.rig.server(cgroup=host.domain(2, "web"))
     host.run("insmod /manx_lend.ko")

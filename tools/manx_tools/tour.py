@@ -72,7 +72,8 @@ def show_batch(node: Node, make_payload: Callable[[], object]) -> None:
     ]
     # Without a cgroup of its own, a job yields only within its session, and this says so.
     probe = subprocess.run([MANX, "batch", "--", "true"], check=True, capture_output=True)
-    warning = probe.stderr.decode().strip()
+    *warnings, _usage = probe.stderr.decode().splitlines()
+    warning = " ".join(warnings)
     for label, launcher, count in cases:
         with spinners(launcher, count, are_apart=not warning) as pids:
             start, used = time.monotonic(), -sum(map(processes.cpu_seconds, pids))

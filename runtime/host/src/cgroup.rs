@@ -70,22 +70,20 @@ impl Trees {
     }
 }
 
+/// A group and every group below it, each before its children.
+pub(crate) fn subtree(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let mut unvisited = vec![group.to_owned()];
+    std::iter::from_fn(move || unvisited.pop().inspect(|group| unvisited.extend(folders_in(group))))
+}
+
 /// The threads of a group and of every group below it.
 pub fn threads_below(group: &Path) -> Vec<Tid> {
-    let (mut threads, mut unvisited) = (Vec::new(), vec![group.to_owned()]);
-    while let Some(group) = unvisited.pop() {
-        threads.extend(
-            ["cgroup.threads", "tasks"]
-                .into_iter()
-                .flat_map(|file| thread::ids_in(group.join(file))),
-        );
-        unvisited.extend(folders_in(&group));
-    }
-    threads
+    let files = |group: PathBuf| ["cgroup.threads", "tasks"].map(|file| group.join(file));
+    subtree(group).flat_map(files).flat_map(thread::ids_in).collect()
 }
 
 /// The group that `/proc/PID/cgroup` names for a v1 controller, or with "" for the v2 tree.
-pub(super) fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
+pub fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
     membership.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         controllers.split(',').any(|name| name == controller).then(|| path.trim_start_matches('/'))
@@ -128,10 +126,14 @@ impl CpuGroup {
         }
     }
 
+    /// This tree's name in `/proc/PID/cgroup`, as `path_in` takes it.
+    pub(crate) fn controller(&self) -> &'static str {
+        if self.version == Version::V1 { "cpu" } else { "" }
+    }
+
     /// The group of this tree that `membership`, the text of `/proc/PID/cgroup`, names.
     pub fn named_in(&self, membership: &str) -> Option<Self> {
-        let controller = if self.version == Version::V1 { "cpu" } else { "" };
-        path_in(membership, controller).map(|path| self.child(path))
+        path_in(membership, self.controller()).map(|path| self.child(path))
     }
 
     pub fn path(&self) -> &Path {
@@ -163,33 +165,6 @@ impl CpuGroup {
         }
     }
 
-    /// Takes the tightest limits on memory and processes of `home` and the groups above it. On v2
-    /// all controllers share one tree, so a process that moves here would otherwise escape them.
-    pub(crate) fn copy_limits_of(&self, home: &Self) -> Result<(), CgroupError> {
-        let top = self.path.parent().unwrap_or(&self.path);
-        for file in ["memory.max", "memory.high", "memory.swap.max", "pids.max"] {
-            let groups = home.path.ancestors().take_while(|&group| group != top);
-            let read = |group: &Path| fs::read_to_string(group.join(file)).ok();
-            let limits = groups.filter_map(|group| read(group)?.trim().parse::<u64>().ok());
-            if let Some(limit) = limits.min() {
-                self.write(file, &limit.to_string())?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Writing `0` to the returned file moves the writer into the group.
-    pub(crate) fn entrance(&self) -> Result<fs::File, CgroupError> {
-        let path = self.path.join("cgroup.procs");
-        fs::File::options().write(true).open(&path).map_err(refused("open", &path))
-    }
-
-    pub(crate) fn move_members_to(&self, other: &Self) -> Result<(), CgroupError> {
-        let path = self.path.join("cgroup.procs");
-        let members = fs::read_to_string(&path).map_err(refused("read", &path))?;
-        members.lines().try_for_each(|pid| other.write("cgroup.procs", pid))
-    }
-
     fn write(&self, file: &str, value: &str) -> Result<(), CgroupError> {
         let path = self.path.join(file);
         write_value(&path, value).map_err(refused("write", &path))
@@ -218,26 +193,6 @@ mod tests {
         let top = CpuGroup::top(root.path()).unwrap();
         assert!(top.is_top_of_machine());
         assert!(top.named_in(MEMBERSHIP).unwrap().path.ends_with("cgroup/c/d"));
-    }
-
-    #[test]
-    fn a_group_takes_the_tightest_limits_above_another() {
-        let root = sysroot(&[
-            ("cgroup.subtree_control", "cpu memory pids\n"),
-            ("c/memory.max", "1000\n"),
-            ("c/pids.max", "max\n"),
-            ("c/d/memory.max", "2000\n"),
-            ("c/d/pids.max", "7\n"),
-            ("c/d/memory.high", "max\n"),
-            ("job/memory.max", "max\n"),
-            ("job/memory.high", "max\n"),
-            ("job/pids.max", "max\n"),
-        ]);
-        let top = CpuGroup::top(root.path()).unwrap();
-        let job = top.child("job");
-        job.copy_limits_of(&top.named_in(MEMBERSHIP).unwrap()).unwrap();
-        let read = |file| fs::read_to_string(job.path.join(file)).unwrap();
-        assert_eq!(["memory.max", "memory.high", "pids.max"].map(read), ["1000\n", "max\n", "7\n"]);
     }
 
     #[test]

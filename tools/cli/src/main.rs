@@ -12,9 +12,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::Target;
 use crate::commands::{
-    action, activation, agent, alloc, backup, batch, boost, cluster, config, doctor, flow, key,
-    manual, measure, model, namespace, package, power, proxy, replay, rule, serve, status, tiles,
-    top, trial, trigger, tune, warming, workflow,
+    action, activation, agent, alloc, backup, batch, boost, cluster, config, doctor, flow, job,
+    key, manual, measure, model, namespace, package, power, proxy, replay, rule, serve, status,
+    tiles, top, trial, trigger, tune, warming, workflow,
 };
 
 #[cfg(not(feature = "system-malloc"))]
@@ -55,6 +55,9 @@ enum Command {
     Restore(agent::RestoreOptions),
     /// Run a command on the cycles that nothing else wants
     Batch(batch::Options),
+    /// List, pause and resume the jobs of `manx batch`
+    #[command(subcommand)]
+    Job(job::Command),
     /// Show functions' cache tiles and resctrl's classes
     Tiles(tiles::Options),
     /// Show watts, frequency pools, joules per invocation, and targets met
@@ -125,6 +128,7 @@ fn main() -> ExitCode {
         },
         Command::Alloc(alloc::Command::Run(options)) => return alloc::execute(&options),
         Command::Alloc(command) => alloc::run(command),
+        Command::Job(command) => job::run(command),
         Command::Tiles(options) => tiles::run(&options),
         Command::Power(options) => power::run(&options),
         Command::Boost(options) => boost::run(options),

@@ -187,14 +187,13 @@ impl<'a> CgroupScan<'a> {
     }
 }
 
-/// The groups of running `manx batch` jobs.
+/// The groups of running `manx batch` jobs, and the groups that those have adopted.
 pub fn find_batch_jobs(trees: &Trees) -> Vec<Found> {
-    let Some(tree) = trees.cpu.as_ref().map(|top| top.path()) else { return Vec::new() };
-    let job = |folder: PathBuf| {
-        let name = format!("batch-{}", name_of(&folder).strip_prefix(batch::GROUP_PREFIX)?);
-        Some(Found { name, source: Source::group(tree, &folder)? })
+    let workloads = trees.cpu.iter().flat_map(batch::Job::all).flat_map(|job| job.workloads());
+    let found = |(name, group): (String, batch::Group)| {
+        Some(Found { name, source: Source::group(&group.tree, &group.path)? })
     };
-    folders_in(tree).into_iter().filter_map(job).collect()
+    workloads.filter_map(found).collect()
 }
 
 fn expand(tree: &Path, pattern: &str) -> Vec<PathBuf> {

@@ -14,6 +14,7 @@ pub mod doctor;
 mod draft;
 mod entity;
 pub mod flow;
+pub mod job;
 pub mod key;
 pub mod manual;
 pub mod measure;
