@@ -32,7 +32,8 @@ pub struct Losses {
 }
 
 /// Replaces the totals that the job reports when it ends. `cpu_group` is the job's top-level group
-/// or one that it has adopted. Record a kill before making it: the job's keeper then kills the rest.
+/// or one that it has adopted. Record a kill before making it: the job's keeper then kills the
+/// rest.
 pub fn record_losses(cpu_group: &Path, losses: &Losses) -> io::Result<()> {
     set(cpu_group, LOSSES, losses)
 }

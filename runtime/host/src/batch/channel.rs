@@ -1,8 +1,8 @@
 //! The messages between a job's launcher and its keeper.
 //!
-//! When the command ends, the keeper sends `CommandEnded`. The launcher passes on any signal that it
-//! has not yet read, and then sends `Finish`. So the keeper always knows of a Ctrl-C that ended the
-//! command before it decides what becomes of the other processes.
+//! When the command ends, the keeper sends `CommandEnded`. The launcher passes on any signal that
+//! it has not yet read, and then sends `Finish`. So the keeper always knows of a Ctrl-C that ended
+//! the command before it decides what becomes of the other processes.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,7 +1,7 @@
 //! The keeper: the command's parent, which lives as long as any process of the job.
 //!
-//! It is a subreaper, so every process of the job stays its descendant, even without a cgroup. It is
-//! outside the job's groups, so it is never frozen or starved with them.
+//! It is a subreaper, so every process of the job stays its descendant, even without a cgroup. It
+//! is outside the job's groups, so it is never frozen or starved with them.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

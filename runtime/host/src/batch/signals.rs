@@ -39,8 +39,8 @@ fn is_ignored(signal: Signal) -> bool {
     }
 }
 
-/// The signal to pass on, unless the command has it already. A terminal signals the whole foreground
-/// group, except that a hang-up goes to the session's leader alone.
+/// The signal to pass on, unless the command has it already. A terminal signals the whole
+/// foreground group, except that a hang-up goes to the session's leader alone.
 pub(super) fn to_pass_on(received: &siginfo) -> Option<Signal> {
     signal_of(received).filter(|&signal| match signal {
         Signal::SIGCHLD => false,
