@@ -37,11 +37,12 @@ pub(crate) enum Section {
     CacheGroups,
     PowerSettings,
     SpeedSelect,
+    Guard,
 }
 
 impl Section {
-    const ALL: [Self; 4] =
-        [Self::Workloads, Self::CacheGroups, Self::PowerSettings, Self::SpeedSelect];
+    const ALL: [Self; 5] =
+        [Self::Workloads, Self::CacheGroups, Self::PowerSettings, Self::SpeedSelect, Self::Guard];
 
     /// The file's name, and the key that its entries are under.
     fn names(self) -> (&'static str, &'static str) {
@@ -50,6 +51,7 @@ impl Section {
             Self::CacheGroups => ("cache-journal.json", "groups"),
             Self::PowerSettings => ("power-journal.json", "settings"),
             Self::SpeedSelect => ("priority-journal.json", "classes"),
+            Self::Guard => ("guard-journal.json", "changes"),
         }
     }
 }

@@ -3,11 +3,13 @@
 //! `daemon` answers requests, and has `reconciler` run a round a few times a second. A round finds
 //! the `workloads`, asks manx-policy what they should get, and carries that out through `harvest`,
 //! `cache`, `power` and `boost`. Each of those writes the old settings to the `journal` first, so
-//! that `recovery` can put them back after a crash.
+//! that `recovery` can put them back after a crash. The `guard` watches the Primaries between
+//! rounds, on threads of its own.
 
 mod boost;
 mod cache;
 pub mod daemon;
+mod guard;
 mod harvest;
 pub mod journal;
 mod power;
@@ -18,3 +20,4 @@ pub mod webhook;
 mod workloads;
 
 pub use self::cache::{Profiler, sweep};
+pub use self::guard::read_history;

@@ -4,6 +4,7 @@ use manx_host::sysfs::FileValue;
 
 use crate::boost::{self, priority};
 use crate::cache::claim::{self, Claim};
+use crate::guard::undo::{self, Undo};
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored, Section};
 use crate::power::originals;
@@ -11,6 +12,7 @@ use crate::power::originals;
 /// What could not be undone.
 pub(crate) struct Leftovers {
     pub records: Vec<UndoRecord>,
+    pub undos: Vec<Undo>,
     pub claims: Vec<Claim>,
     pub settings: Vec<FileValue>,
     pub classes: priority::Classes,
@@ -31,8 +33,11 @@ pub(crate) fn restore_keeping(journal: &Journal) -> Result<(Restored, Leftovers)
     }
     let classes = priority::restore(journal.load(Section::SpeedSelect)?, &mut restored);
     journal.save(Section::SpeedSelect, &classes)?;
+    // The guard's changes are inside groups that the records' undoing removes.
+    let undos = undo::all(journal.load(Section::Guard)?, &mut restored);
+    journal.save(Section::Guard, &undos)?;
     let records = record::undo_all(journal.load(Section::Workloads)?, &mut restored);
     record::save(journal, &records)?;
     let claims = claim::restore(journal, &mut restored)?;
-    Ok((restored, Leftovers { records, claims, settings, classes }))
+    Ok((restored, Leftovers { records, undos, claims, settings, classes }))
 }

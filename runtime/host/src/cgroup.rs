@@ -82,6 +82,11 @@ pub fn threads_below(group: &Path) -> Vec<Tid> {
     subtree(group).flat_map(files).flat_map(thread::ids_in).collect()
 }
 
+/// The processes of a group and of every group below it.
+pub fn processes_below(group: &Path) -> impl Iterator<Item = Tid> + use<> {
+    subtree(group).flat_map(|group| thread::ids_in(group.join("cgroup.procs")))
+}
+
 /// The group that `/proc/PID/cgroup` names for a v1 controller, or with "" for the v2 tree.
 pub fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
     membership.lines().find_map(|line| {

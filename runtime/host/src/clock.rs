@@ -18,6 +18,11 @@ pub fn monotonic_ns() -> u64 {
     now.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
+/// The CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
+}
+
 /// A random text that changes at each boot. It is empty if /proc does not show it.
 pub fn boot_id() -> String {
     read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()

@@ -201,7 +201,9 @@ mod tests {
     fn a_volume_leads_to_the_disks_under_its_partitions() {
         let root = tempfile::tempdir().unwrap();
         let block = root.path().join("sys/block");
-        for (name, number) in [("sda", "8:0"), ("sda/sda2", "8:2"), ("sdb", "8:16"), ("dm-0", "253:0")] {
+        for (name, number) in
+            [("sda", "8:0"), ("sda/sda2", "8:2"), ("sdb", "8:16"), ("dm-0", "253:0")]
+        {
             fs::create_dir_all(block.join(name).join("slaves")).unwrap();
             fs::write(block.join(name).join("dev"), number).unwrap();
             fs::write(block.join(name).join("size"), "100").unwrap();
@@ -221,7 +223,8 @@ mod tests {
     #[test]
     fn a_cap_never_raises_the_owners() {
         let (group, device) = (tempfile::tempdir().unwrap(), DeviceNumber(8, 0));
-        let limits = "8:16 rbps=1 wbps=1 riops=2 wiops=2\n8:0 rbps=max wbps=1000 riops=max wiops=max";
+        let limits =
+            "8:16 rbps=1 wbps=1 riops=2 wiops=2\n8:0 rbps=max wbps=1000 riops=max wiops=max";
         fs::write(group.path().join("io.max"), limits).unwrap();
         let writes = Caps::read(group.path(), device).within(1 << 20).writes(group.path(), device);
         assert_eq!(writes[0].value, "8:0 rbps=1048576 wbps=1000 riops=16 wiops=16");

@@ -16,6 +16,8 @@ pub struct Memory {
     pub active_file: u64,
     /// The part of the file pages that is dirty or being written.
     pub unwritten: u64,
+    /// The part of `unwritten` that is on its way to a disk.
+    pub being_written: u64,
 }
 
 /// The machine's size, and what is in it.
@@ -29,6 +31,7 @@ pub fn of_machine(sysroot: &Path) -> Option<(u64, Memory)> {
         inactive_file: bytes("Inactive(file):")? + bytes("SReclaimable:")?,
         active_file: bytes("Active(file):")?,
         unwritten: bytes("Dirty:")? + bytes("Writeback:")?,
+        being_written: bytes("Writeback:")?,
     };
     Some((size, memory))
 }
@@ -71,11 +74,13 @@ impl MemoryGroup {
     pub fn read(&self) -> Option<Memory> {
         let text = read_value(self.folder.join("memory.stat"))?;
         let stat = |unified, legacy| field(&text, if self.is_unified { unified } else { legacy });
+        let being_written = stat("file_writeback", "total_writeback")?;
         Some(Memory {
             used: read_value(self.file("memory.current", "memory.usage_in_bytes"))?.parse().ok()?,
             inactive_file: stat("inactive_file", "total_inactive_file")?,
             active_file: stat("active_file", "total_active_file")?,
-            unwritten: stat("file_dirty", "total_dirty")? + stat("file_writeback", "total_writeback")?,
+            unwritten: stat("file_dirty", "total_dirty")? + being_written,
+            being_written,
         })
     }
 

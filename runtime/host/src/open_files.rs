@@ -24,6 +24,8 @@ pub struct OpenFiles {
     pub sockets: BTreeSet<u64>,
     /// Each regular file's link in /proc, and its device.
     pub files: Vec<(PathBuf, DeviceNumber)>,
+    /// Whether a file or a disk is open with `O_DIRECT`.
+    pub has_direct_io: bool,
 }
 
 impl OpenFiles {
@@ -41,9 +43,11 @@ impl OpenFiles {
                 libc::S_IFSOCK => drop(open.sockets.insert(status.stx_ino)),
                 libc::S_IFDIR => drop(open.devices.insert(device)),
                 libc::S_IFBLK => {
+                    open.has_direct_io |= is_direct(&link);
                     open.devices.insert(DeviceNumber(status.stx_rdev_major, status.stx_rdev_minor));
                 }
                 libc::S_IFREG => {
+                    open.has_direct_io |= is_direct(&link);
                     open.devices.insert(device);
                     open.files.push((link, device));
                 }
@@ -52,6 +56,16 @@ impl OpenFiles {
         }
         open
     }
+}
+
+/// `link` is /proc/PID/fd/N. The descriptor's flags are in /proc/PID/fdinfo/N, in octal.
+fn is_direct(link: &Path) -> bool {
+    let flags = || {
+        let text = read_value(link.ancestors().nth(2)?.join("fdinfo").join(link.file_name()?))?;
+        let octal = text.lines().find_map(|line| line.strip_prefix("flags:"))?;
+        i32::from_str_radix(octal.trim(), 8).ok()
+    };
+    flags().is_some_and(|flags| flags & libc::O_DIRECT != 0)
 }
 
 /// A plain stat of a file on a network file system would wait for its server.

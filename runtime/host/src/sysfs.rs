@@ -61,5 +61,7 @@ pub fn name_of(path: &Path) -> &str {
 /// The number that follows `key` at the start of a line, as in memory.stat or /proc/meminfo.
 pub fn field(text: &str, key: &str) -> Option<u64> {
     let rests = text.lines().filter_map(|line| line.strip_prefix(key));
-    rests.filter(|rest| rest.starts_with([' ', '\t'])).find_map(|rest| rest.split_whitespace().next()?.parse().ok())
+    rests
+        .filter(|rest| rest.starts_with([' ', '\t']))
+        .find_map(|rest| rest.split_whitespace().next()?.parse().ok())
 }

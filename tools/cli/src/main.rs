@@ -14,7 +14,7 @@ use crate::client::Target;
 use crate::commands::{
     action, activation, agent, alloc, backup, batch, boost, cluster, config, doctor, flow, job,
     key, manual, measure, model, namespace, package, power, proxy, replay, rule, serve, status,
-    tiles, top, trial, trigger, tune, warming, workflow,
+    tiles, top, trial, trigger, tune, warming, why, workflow,
 };
 
 #[cfg(not(feature = "system-malloc"))]
@@ -47,6 +47,8 @@ enum Command {
     Status(status::Options),
     /// Watch who has each core
     Top(top::Options),
+    /// Show when Primaries suffered, which job was to blame, and what the guard did
+    Why(why::Options),
     /// Have the agent read its configuration again
     Reload(status::Address),
     /// Tell the agent a Primary's latency
@@ -144,6 +146,7 @@ fn main() -> ExitCode {
         Command::TrialLoad(options) => trial::loads::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Top(options) => top::run(&options),
+        Command::Why(options) => why::run(&options),
         Command::Reload(address) => status::reload(&address),
         Command::Report(options) => status::report(options),
         Command::Restore(options) => agent::restore(&options),

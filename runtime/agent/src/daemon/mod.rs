@@ -2,6 +2,8 @@
 //!
 //! It runs alone, or as a thread of the function server.
 
+mod exporter;
+mod metrics;
 mod socket;
 
 use std::fs::File;
@@ -11,6 +13,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use manx_host::clock::thread_cpu_time;
 use manx_host::thread::{self, Tid};
 use manx_host::tile_device::TileDevice;
 use manx_host::topology::{self, TopologyError};
@@ -19,10 +22,10 @@ use manx_protocol::messages::boost::Command;
 use manx_protocol::messages::cache::Tiling;
 use manx_protocol::messages::{Grant, Registration, Reply, Request, Status};
 use manx_types::Topology;
-use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Gid, Group};
 use serde::Serialize;
 
+use self::exporter::Exporter;
 use self::socket::Listener;
 use crate::cache::Profiler;
 use crate::harvest::discovery::Source;
@@ -48,6 +51,8 @@ pub enum AgentError {
     Journal(#[from] JournalError),
     #[error("cannot listen on {path}: {cause}")]
     Listen { path: PathBuf, cause: io::Error },
+    #[error("{0}")]
+    Metrics(String),
     #[error("cannot start the agent: {0}")]
     Start(io::Error),
     #[error("{0} settings could not be put back; `manx restore` tries again")]
@@ -77,6 +82,8 @@ struct Peer {
 enum Event {
     Asked(Peer, Box<Request>, Sender<(Reply, Option<File>)>),
     Left(usize),
+    /// The guard wants a Primary to lend more or less.
+    Replan,
     Reload,
     Stop,
 }
@@ -145,6 +152,8 @@ impl Agent {
             Listener::start(&options.socket, events.clone(), reconciler.power.clocks.clone())
                 .and_then(|listener| listener.admit(group).map(|()| listener))
                 .map_err(|cause| AgentError::Listen { path: options.socket, cause })?;
+        let mut exporter = Exporter::new(events.clone());
+        exporter.listen(reconciler.config.agent.metrics_listen).map_err(AgentError::Metrics)?;
 
         let (restored, leftovers) = recovery::restore_keeping(&journal)?;
         if !restored.changes.is_empty() {
@@ -155,12 +164,17 @@ impl Agent {
         reconciler.power.leftovers = leftovers.settings;
         reconciler.boost.inherit(leftovers.classes);
         reconciler.cache.start(&options.state_dir, profiler, leftovers.claims);
+        let wake = events.clone();
+        let replan = move || drop(wake.send(Event::Replan));
+        let started = reconciler.guard.start(&options.state_dir, leftovers.undos, replan);
+        started.map_err(AgentError::Start)?;
 
         let now = Instant::now();
         let mut service = Service {
             reconciler,
             journal,
             listener,
+            exporter,
             reload: options.reload,
             next_round: now,
             watched_until: now,
@@ -195,6 +209,7 @@ struct Service {
     reconciler: Reconciler,
     journal: Journal,
     listener: Listener,
+    exporter: Exporter,
     reload: Loader,
     next_round: Instant,
     watched_until: Instant,
@@ -207,6 +222,7 @@ impl Service {
                 self.reconciler.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
             match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
+                Ok(Event::Replan) => self.next_round = Instant::now(),
                 Ok(Event::Reload) => drop(self.reload()),
                 Ok(Event::Left(connection)) => {
                     self.reconciler.workloads.servers.remove(&connection);
@@ -232,14 +248,11 @@ impl Service {
     }
 
     fn round(&mut self) {
-        let used = || {
-            clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
-        };
-        let (used_before, is_watched) = (used(), Instant::now() < self.watched_until);
+        let (used_before, is_watched) = (thread_cpu_time(), Instant::now() < self.watched_until);
         self.reconciler.round(&self.journal, is_watched);
         let least = if self.reconciler.is_dormant() && !is_watched { DORMANT_ROUND } else { ROUND };
         self.next_round = Instant::now()
-            + ((used() - used_before) * ROUND_COST_RATIO).clamp(least, LONGEST_PAUSE);
+            + ((thread_cpu_time() - used_before) * ROUND_COST_RATIO).clamp(least, LONGEST_PAUSE);
     }
 
     fn reload(&mut self) -> Result<(), String> {
@@ -254,6 +267,8 @@ impl Service {
             .inspect_err(|problem| tracing::warn!("{problem}"))?;
         tracing::info!("reloaded the configuration");
         self.round();
+        let address = self.reconciler.config.agent.metrics_listen;
+        self.exporter.listen(address).inspect_err(|problem| tracing::warn!("{problem}"))?;
         self.listener
             .admit(group)
             .map_err(|error| format!("cannot set the socket's group: {error}"))
@@ -291,6 +306,7 @@ impl Service {
             Request::Report { primary, latency_us } => {
                 self.reconciler.report(&primary, latency_us)?
             }
+            Request::Why => return Ok(Reply::Episodes(self.reconciler.guard.episodes())),
             Request::Cores(registration) => {
                 return self.grant(peer, registration).map(Reply::Cores);
             }

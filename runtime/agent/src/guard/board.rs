@@ -44,7 +44,7 @@ pub(super) struct JobEntry {
 
 /// What the guard's threads have seen and done. Every map is by the workload's name.
 #[derive(Debug, Default)]
-pub(crate) struct Findings {
+pub(super) struct Findings {
     /// Each Primary's step on the ladder of cores.
     pub core_steps: BTreeMap<String, usize>,
     pub pressures: BTreeMap<String, Vec<Pressure>>,
@@ -55,9 +55,9 @@ pub(crate) struct Findings {
     pub refusals: BTreeMap<String, String>,
     pub memory_limits: BTreeMap<String, u64>,
     /// For the watcher: the bytes that each job holds where memory is short.
-    pub(super) scarce_memory: BTreeMap<String, f64>,
+    pub scarce_memory: BTreeMap<String, f64>,
     /// For the memory keeper: the jobs whose page cache is to go, and whether the active part too.
-    pub(super) reclaims: BTreeMap<String, bool>,
+    pub reclaims: BTreeMap<String, bool>,
 }
 
 #[derive(Debug, Default)]
@@ -69,7 +69,7 @@ struct Notices {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Board {
+pub(super) struct Board {
     pub findings: Mutex<Findings>,
     notices: Mutex<Notices>,
     has_news: Condvar,
@@ -82,7 +82,7 @@ impl Roster {
 }
 
 impl Board {
-    pub(super) fn post(&self, roster: Roster) {
+    pub fn post(&self, roster: Roster) {
         let mut notices = self.notices.lock();
         let size = |roster: &Roster| (roster.primaries.len(), roster.parts().count());
         if size(&roster) != size(&notices.roster) {
@@ -99,17 +99,17 @@ impl Board {
         self.has_news.notify_all();
     }
 
-    pub(super) fn take_reports(&self) -> BTreeMap<String, Duration> {
+    pub fn take_reports(&self) -> BTreeMap<String, Duration> {
         std::mem::take(&mut self.notices.lock().reports)
     }
 
-    pub(super) fn close(&self) {
+    pub fn close(&self) {
         self.notices.lock().is_closed = true;
         self.has_news.notify_all();
     }
 
     /// Waits that long, or for news. `None` means stop.
-    pub(super) fn wait(&self, pause: Duration) -> Option<Arc<Roster>> {
+    pub fn wait(&self, pause: Duration) -> Option<Arc<Roster>> {
         let mut notices = self.notices.lock();
         if !notices.is_closed {
             self.has_news.wait_for(&mut notices, pause);

@@ -43,7 +43,8 @@ impl Brakes {
         if read_value(&path).as_deref() != Some("0") {
             return Ok(());
         }
-        self.overrides.remember(FREEZE, vec![FileValue { path: path.clone(), value: "0".into() }])?;
+        self.overrides
+            .remember(FREEZE, vec![FileValue { path: path.clone(), value: "0".into() }])?;
         write_value(&path, "1")
     }
 
@@ -52,7 +53,12 @@ impl Brakes {
     }
 
     /// `group` is the job's in the tree that has the disks' controller.
-    pub fn set_cap(&mut self, group: &Path, disk: DeviceNumber, cap: Option<u64>) -> io::Result<()> {
+    pub fn set_cap(
+        &mut self,
+        group: &Path,
+        disk: DeviceNumber,
+        cap: Option<u64>,
+    ) -> io::Result<()> {
         if cap == self.cap(disk) {
             return Ok(());
         }

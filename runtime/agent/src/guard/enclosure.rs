@@ -4,6 +4,7 @@
 //! the group that the work is in, so that the work stays under its owner's limits.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -56,10 +57,15 @@ pub(super) struct Controllers(Vec<(PathBuf, &'static str)>);
 impl Controllers {
     /// Enables the memory and io controllers in every group from `top` down to `group`.
     fn enable(&mut self, top: &Path, group: &Path) -> Vec<Change> {
-        let lists = |file: PathBuf, name| read_value(file).is_some_and(|all| all.split(' ').any(|it| it == name));
-        let parents = Vec::from_iter(group.ancestors().skip(1).take_while(|it| it.starts_with(top)));
+        let lists = |file: PathBuf, name: &str| {
+            read_value(file).is_some_and(|all| all.split(' ').any(|it| it == name))
+        };
+        let parents =
+            Vec::from_iter(group.ancestors().skip(1).take_while(|it| it.starts_with(top)));
         let mut changes = Vec::new();
-        for name in ["memory", "io"].into_iter().filter(|name| lists(top.join("cgroup.controllers"), name)) {
+        for name in
+            ["memory", "io"].into_iter().filter(|name| lists(top.join("cgroup.controllers"), name))
+        {
             for parent in parents.iter().rev() {
                 let path = parent.join("cgroup.subtree_control");
                 if !lists(path.clone(), name) {
@@ -73,16 +79,30 @@ impl Controllers {
     }
 
     pub fn undos(&self) -> impl Iterator<Item = Undo> {
-        self.0.iter().map(|(parent, name)| Undo::Controller { parent: parent.clone(), name: (*name).into() })
+        self.0
+            .iter()
+            .map(|(parent, name)| Undo::Controller { parent: parent.clone(), name: (*name).into() })
     }
 }
 
-fn holds_any(group: &Path, protected: &[PathBuf]) -> bool {
-    protected.iter().any(|it| it.starts_with(group))
+/// The groups, in every tree, that a Primary or the agent is in.
+pub(super) type Protected = BTreeSet<PathBuf>;
+
+/// The protected groups at or below `group`.
+fn protected_in<'a>(
+    group: &'a Path,
+    protected: &'a Protected,
+) -> impl Iterator<Item = &'a PathBuf> {
+    let later = protected.range::<Path, _>((Bound::Included(group), Bound::Unbounded));
+    later.take_while(move |it| it.starts_with(group))
+}
+
+fn holds_any(group: &Path, protected: &Protected) -> bool {
+    protected_in(group, protected).next().is_some()
 }
 
 /// The units at or below `group` that hold nothing protected. A slice is not a unit of work.
-fn units(group: PathBuf, protected: &[PathBuf]) -> Vec<PathBuf> {
+fn units(group: PathBuf, protected: &Protected) -> Vec<PathBuf> {
     let children = folders_in(&group);
     let is_slice = name_of(&group).ends_with(".slice") && !children.is_empty();
     if !is_slice && !holds_any(&group, protected) {
@@ -114,29 +134,47 @@ fn new_group(current: &Path, name: &str) -> IdleCgroup {
     IdleCgroup { group: current.join(name), origins: vec![(0, current.into())] }
 }
 
+fn release_parts(parts: BTreeMap<PathBuf, Part>) {
+    let mut restored = Restored::default();
+    undo::all(parts.into_iter().flat_map(Part::release).collect(), &mut restored);
+    restored.log_failures();
+}
+
 impl Enclosure {
     pub fn plan(
         &mut self,
         workload: &Workload,
         mounts: &Mounts,
-        protected: &[PathBuf],
+        protected: &Protected,
         controllers: &mut Controllers,
     ) -> Vec<Change> {
         let threads = &workload.tracker.threads;
-        let near = |it: &&PathBuf| self.top.as_ref().is_some_and(|top| it.starts_with(top));
-        let inside = Vec::from_iter(protected.iter().filter(near).cloned());
-        let has_controllers = self.parts.values().flat_map(|part| &part.job).all(|job| job.groups.are_there());
-        if self.is_settled && has_controllers && self.protected == inside && self.threads.iter().eq(threads.keys()) {
+        let groups = self.top.iter().chain(self.parts.values().flat_map(|it| it.legacy.values()));
+        let inside = Vec::from_iter(groups.flat_map(|it| protected_in(it, protected)).cloned());
+        let has_controllers =
+            self.parts.values().flat_map(|part| &part.job).all(|job| job.groups.are_there());
+        if self.is_settled
+            && has_controllers
+            && self.protected == inside
+            && self.threads.iter().eq(threads.keys())
+        {
             return Vec::new();
         }
-        let newcomers = Vec::from_iter(threads.keys().copied().filter(|it| !self.threads.contains(it)));
+        let newcomers =
+            Vec::from_iter(threads.keys().copied().filter(|it| !self.threads.contains(it)));
         self.threads = threads.keys().copied().collect();
         self.protected = inside;
 
         let mut changes = self.plan_top(workload, &newcomers, mounts);
         self.is_settled = changes.is_empty() && self.top.is_some();
         let Some(top) = self.top.clone().filter(|_| self.is_settled) else { return changes };
-        let mut before = std::mem::take(&mut self.parts);
+        // A part starts afresh if it has lost a controller, or if a Primary has joined its groups.
+        let is_sound = |(_, part): &(PathBuf, Part)| {
+            part.job.iter().all(|job| job.groups.are_there())
+                && !part.legacy.values().any(|group| holds_any(group, protected))
+        };
+        let (mut before, unsound) = std::mem::take(&mut self.parts).into_iter().partition(is_sound);
+        release_parts(unsound);
         for group in units(top, protected) {
             let mut part = before.remove(&group).unwrap_or_default();
             if !mounts.is_hybrid {
@@ -145,10 +183,14 @@ impl Enclosure {
             part.plan(&group, mounts, protected, &mut changes);
             self.parts.insert(group, part);
         }
-        let mut restored = Restored::default();
-        undo::all(before.into_iter().flat_map(Part::release).collect(), &mut restored);
-        restored.log_failures();
+        release_parts(before);
         changes
+    }
+
+    /// For a plan that was not carried out, so that the next one starts from the beginning.
+    pub fn forget_plan(&mut self) {
+        self.threads.clear();
+        self.parts.values_mut().for_each(|part| part.processes.clear());
     }
 
     fn plan_top(&mut self, workload: &Workload, newcomers: &[Tid], mounts: &Mounts) -> Vec<Change> {
@@ -157,10 +199,14 @@ impl Enclosure {
         if self.top.is_none() {
             let names = [source.path().map_or("", name_of), &own_name];
             let names = Vec::from_iter(names.into_iter().filter(|name| !name.is_empty()));
-            let current = self.threads.first().and_then(|&tid| mounts.membership(tid).unified);
-            let current = current.filter(|group| group.join("cgroup.procs").exists());
-            let own = || named_above(current.as_ref()?, &names);
-            self.top = mounts.own_unified_group(source).or_else(own);
+            let Some(member) = self.threads.first().map(|&tid| mounts.membership(tid)) else {
+                return Vec::new();
+            };
+            let current = member.unified.clone().filter(|it| it.join("cgroup.procs").exists());
+            let own = |current: &PathBuf| {
+                mounts.own_group(source, &member).or_else(|| named_above(current, &names))
+            };
+            self.top = current.as_ref().and_then(own);
             // On cgroup v2 alone, work that has no group is given an idle one, which is found above.
             if let Some(current) = current.filter(|_| self.top.is_none() && mounts.is_hybrid) {
                 self.top = Some(self.made.insert(new_group(&current, &own_name)).group.clone());
@@ -186,7 +232,9 @@ impl Enclosure {
         };
         let job = |(group, part): (&PathBuf, &mut Part)| {
             let new = || {
-                let of = |controller| if mounts.is_hybrid { part.legacy.get(controller) } else { Some(group) };
+                let of = |controller| {
+                    if mounts.is_hybrid { part.legacy.get(controller) } else { Some(group) }
+                };
                 let groups = JobGroups {
                     unified: group.clone(),
                     memory: of("memory").and_then(|folder| MemoryGroup::at(folder)),
@@ -206,11 +254,15 @@ impl Enclosure {
     pub fn note(&self) -> Option<&'static str> {
         let jobs = || self.parts.values().flat_map(|part| &part.job);
         if self.top.is_some() && self.parts.is_empty() && !self.protected.is_empty() {
-            Some("the guard can only lend it fewer cores, because its cgroup also holds a Primary or the agent")
+            Some(
+                "the guard can only lend it fewer cores, because its cgroup also holds a Primary or the agent",
+            )
         } else if jobs().any(|job| job.groups.memory.is_none()) {
             Some("its memory is not limited, because it is in no cgroup with the memory controller")
         } else if jobs().any(|job| job.groups.disks.is_none()) {
-            Some("its use of disks cannot be capped, because it is in no cgroup with io.max or blkio.throttle")
+            Some(
+                "its use of disks cannot be capped, because it is in no cgroup with io.max or blkio.throttle",
+            )
         } else {
             None
         }
@@ -229,7 +281,13 @@ impl Enclosure {
 }
 
 impl Part {
-    fn plan(&mut self, group: &Path, mounts: &Mounts, protected: &[PathBuf], changes: &mut Vec<Change>) {
+    fn plan(
+        &mut self,
+        group: &Path,
+        mounts: &Mounts,
+        protected: &Protected,
+        changes: &mut Vec<Change>,
+    ) {
         let before = std::mem::replace(&mut self.processes, processes_below(group).collect());
         self.other_oom_scores.retain(|pid, _| self.processes.contains(pid));
         for pid in Vec::from_iter(self.processes.difference(&before).copied()) {
@@ -241,7 +299,10 @@ impl Part {
             }
             let membership = mounts.membership(pid);
             for &(controller, _) in &mounts.legacy {
-                let Some(current) = membership.of_controller(controller).filter(|it| it.exists()) else { continue };
+                let Some(current) = membership.of_controller(controller).filter(|it| it.exists())
+                else {
+                    continue;
+                };
                 self.legacy.entry(controller).or_insert_with(|| {
                     let own = named_above(current, &[name_of(group)]);
                     own.filter(|own| !holds_any(own, protected)).unwrap_or_else(|| {

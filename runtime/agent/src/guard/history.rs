@@ -35,12 +35,12 @@ struct Episodes {
     /// Oldest first. Open ones have their keys.
     all: VecDeque<(Option<Key>, Episode)>,
     /// How many have begun since the agent started, by Primary and kind of resource.
-    counts: BTreeMap<(String, String), u64>,
+    counts: BTreeMap<String, BTreeMap<String, u64>>,
 }
 
 /// A handle on the history. Recording never waits for a disk or for the log.
 #[derive(Clone, Debug)]
-pub struct History {
+pub(super) struct History {
     began: Instant,
     episodes: Arc<Mutex<Episodes>>,
     /// A change, with a line for the log if it deserves one.
@@ -56,18 +56,24 @@ pub fn read_history(folder: &Path) -> io::Result<Vec<Episode>> {
 
 impl History {
     /// The thread saves the history once more, and ends, when the last handle is dropped.
-    pub(crate) fn open(folder: &Path) -> io::Result<(Self, JoinHandle<()>)> {
+    pub(super) fn open(folder: &Path) -> io::Result<(Self, JoinHandle<()>)> {
         let path = folder.join(FILE);
         let stored = read_history(folder).unwrap_or_else(|error| {
             if let Some(cause) = error.get_ref().and_then(|it| it.downcast_ref::<Unreadable>()) {
                 let kept = path.with_extension("unreadable");
-                tracing::warn!("cannot read {}, which is now {}: {cause}", path.display(), kept.display());
+                tracing::warn!(
+                    "cannot read {}, which is now {}: {cause}",
+                    path.display(),
+                    kept.display()
+                );
                 let _ = fs::rename(&path, kept);
             }
             Vec::new()
         });
         // Nothing says when an episode that a crash cut short came to its end.
-        let closed = |episode: Episode| (None, Episode { end: episode.end.or(Some(episode.start)), ..episode });
+        let closed = |episode: Episode| {
+            (None, Episode { end: episode.end.or(Some(episode.start)), ..episode })
+        };
         let all = stored.into_iter().map(closed).collect();
         let episodes = Arc::new(Mutex::new(Episodes { all, ..Episodes::default() }));
         let (changes, received) = mpsc::channel();
@@ -90,10 +96,12 @@ impl History {
         };
         for change in changed {
             let key = (primary.to_owned(), change.watched.clone(), change.began);
-            let mut episode = Episode::new(primary, &change, unix_ms(change.began), change.ended.map(unix_ms));
+            let mut episode =
+                Episode::new(primary, &change, unix_ms(change.began), change.ended.map(unix_ms));
             let episodes = &mut *self.episodes.lock();
             let known = episodes.all.iter().rposition(|(open, _)| open.as_ref() == Some(&key));
-            let is_news = episode.end.is_some() || known.is_none_or(|at| episodes.all[at].1.action != episode.action);
+            let is_news = episode.end.is_some()
+                || known.is_none_or(|at| episodes.all[at].1.action != episode.action);
             let _ = self.changes.send(is_news.then(|| format!("{primary}: {episode}")));
             let key = episode.end.is_none().then_some(key);
             if let Some(at) = known {
@@ -101,7 +109,8 @@ impl History {
                 episodes.all[at] = (key, episode);
                 continue;
             }
-            *episodes.counts.entry((primary.into(), episode.resource.clone())).or_default() += 1;
+            let counts = episodes.counts.entry(primary.into()).or_default();
+            *counts.entry(episode.resource.clone()).or_default() += 1;
             episodes.all.push_back((key, episode));
             if episodes.all.len() > MAX_EPISODES {
                 let oldest_closed = episodes.all.iter().position(|(key, _)| key.is_none());
@@ -110,12 +119,17 @@ impl History {
         }
     }
 
-    pub(crate) fn episodes(&self) -> Vec<Episode> {
+    pub(super) fn episodes(&self) -> Vec<Episode> {
         self.episodes.lock().all.iter().map(|(_, episode)| episode.clone()).collect()
     }
 
-    pub(crate) fn counts(&self) -> BTreeMap<(String, String), u64> {
-        self.episodes.lock().counts.clone()
+    pub(super) fn counts(&self, primary: &str) -> BTreeMap<String, u64> {
+        self.episodes.lock().counts.get(primary).cloned().unwrap_or_default()
+    }
+
+    /// Drops the counts of a Primary that has gone. Its episodes stay.
+    pub(super) fn forget(&self, primary: &str) {
+        self.episodes.lock().counts.remove(primary);
     }
 }
 

@@ -75,7 +75,8 @@ impl Keeper {
             self.decide(&roster);
             pause = match self.rulings.is_empty() {
                 true => LONGEST_PAUSE * if roster.jobs.is_empty() { 60 } else { 1 },
-                false => ((thread_cpu_time() - began) * PASS_COST_RATIO).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+                false => ((thread_cpu_time() - began) * PASS_COST_RATIO)
+                    .clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
             };
             self.enforce();
         }
@@ -84,18 +85,29 @@ impl Keeper {
     /// The machine, and each group with a limit that holds both a job and a Primary. Each comes with
     /// its group and one of its Primaries.
     fn domains<'a>(&self, roster: &'a Roster) -> Vec<(Option<PathBuf>, Domain, &'a str)> {
-        let Some(first) = roster.primaries.first().filter(|_| !roster.jobs.is_empty()) else { return Vec::new() };
+        let Some(first) = roster.primaries.first().filter(|_| !roster.jobs.is_empty()) else {
+            return Vec::new();
+        };
         let machine = memory::of_machine(&self.sysroot);
-        let machine = machine.map(|(size, memory)| (None, Domain { size, holding: holding(memory) }, &first.name[..]));
-        let groups = roster.parts().filter_map(|(_, job)| job.groups.memory.as_ref());
-        let ancestors = groups.flat_map(|group| group.folder.ancestors().skip(1).map(|it| (it, group.is_unified)));
-        let shared = BTreeMap::from_iter(ancestors).into_iter().filter_map(|(folder, is_unified)| {
-            let group = MemoryGroup { folder: folder.into(), is_unified };
-            let size = group.limit()?;
-            let mut primaries = roster.primaries.iter();
-            let primary = primaries.find(|it| it.memory_group.as_ref().is_some_and(|it| it.starts_with(folder)))?;
-            Some((Some(folder.into()), Domain { size, holding: holding(group.read()?) }, &primary.name[..]))
+        let machine = machine.map(|(size, memory)| {
+            (None, Domain { size, holding: holding(memory) }, &first.name[..])
         });
+        let groups = roster.parts().filter_map(|(_, job)| job.groups.memory.as_ref());
+        let ancestors = groups
+            .flat_map(|group| group.folder.ancestors().skip(1).map(|it| (it, group.is_unified)));
+        let shared =
+            BTreeMap::from_iter(ancestors).into_iter().filter_map(|(folder, is_unified)| {
+                let group = MemoryGroup { folder: folder.into(), is_unified };
+                let size = group.limit()?;
+                let mut primaries = roster.primaries.iter();
+                let primary = primaries
+                    .find(|it| it.memory_group.as_ref().is_some_and(|it| it.starts_with(folder)))?;
+                Some((
+                    Some(folder.into()),
+                    Domain { size, holding: holding(group.read()?) },
+                    &primary.name[..],
+                ))
+            });
         machine.into_iter().chain(shared).collect()
     }
 
@@ -118,12 +130,16 @@ impl Keeper {
             let holdings = Vec::from_iter(inside.iter().map(|member| member.holding));
             let is_stalling = inside.iter().any(|member| reclaims.get(member.name) == Some(&true));
             let headroom = domain.headroom(percent);
-            for (member, mut verdict) in inside.iter().zip(domain.divide(percent, &holdings, is_stalling)) {
+            for (member, mut verdict) in
+                inside.iter().zip(domain.divide(percent, &holdings, is_stalling))
+            {
                 if domain.free() < 2 * headroom {
                     let held = scarce.entry(member.name.into()).or_default();
                     *held = held.max(member.holding.used as f64);
                 }
-                let asked = reclaims.get(member.name).map(|&active_too| member.holding.spare_cache(active_too));
+                let asked = reclaims
+                    .get(member.name)
+                    .map(|&active_too| member.holding.spare_cache(active_too));
                 verdict.reclaim = verdict.reclaim.max(asked.unwrap_or(0));
                 let key = &member.job.groups.unified;
                 let other = self.rulings.remove(key);
@@ -134,9 +150,16 @@ impl Keeper {
                     verdict,
                     headroom,
                     primary: primary.into(),
-                    measured: Measurement { measure: Measure::MemoryUsedMib, value: limit.max(domain.pinned() as f64 / MIB), limit },
-                    kills: before.get(key).map_or_else(|| member.job.groups.memory.as_ref()?.kills(), |it| it.kills),
-                    is_killed: before.get(key).is_some_and(|it| it.is_killed) && member.holding.used > member.holding.cache + headroom / 8,
+                    measured: Measurement {
+                        measure: Measure::MemoryUsedMib,
+                        value: limit.max(domain.holding.pinned() as f64 / MIB),
+                        limit,
+                    },
+                    kills: before
+                        .get(key)
+                        .map_or_else(|| member.job.groups.memory.as_ref()?.kills(), |it| it.kills),
+                    is_killed: before.get(key).is_some_and(|it| it.is_killed)
+                        && member.holding.used > member.holding.cache + headroom / 8,
                 };
                 self.rulings.insert(key.clone(), ruling.stricter(other));
             }
@@ -152,11 +175,17 @@ impl Keeper {
                 ruling.record_kill(&self.history, "a Primary needed its memory");
                 ruling.job.kill();
             }
-            let Some((mut limit, group)) = ruling.job.memory().zip(ruling.job.groups.memory.as_ref()) else { continue };
+            let Some((mut limit, group)) =
+                ruling.job.memory().zip(ruling.job.groups.memory.as_ref())
+            else {
+                continue;
+            };
             let reclaimed = ruling.verdict.reclaim.min(MAX_RECLAIM_BYTES);
             let outcome = limit.set(group, ruling.verdict.limit, ruling.headroom / 16);
             let outcome = outcome.and_then(|()| limit.reclaim(group, reclaimed));
-            let is_gone = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV));
+            let is_gone = |error: &io::Error| {
+                matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
+            };
             if let Some(error) = outcome.err().filter(|error| !is_gone(error)) {
                 refusals.push((ruling.name.clone(), format!("cannot limit its memory: {error}")));
             }

@@ -54,7 +54,9 @@ impl MemoryLimit {
         let written = write_value(&group.limit_file(), &wanted.to_string());
         self.last_seen = Some(group.limit());
         // cgroup v1 refuses a limit that it cannot reclaim down to. The next pass tries again.
-        written.or_else(|error| if error.kind() == io::ErrorKind::ResourceBusy { Ok(()) } else { Err(error) })
+        written.or_else(|error| {
+            if error.kind() == io::ErrorKind::ResourceBusy { Ok(()) } else { Err(error) }
+        })
     }
 
     pub fn reclaim(&mut self, group: &MemoryGroup, bytes: u64) -> io::Result<()> {

@@ -34,14 +34,18 @@ use std::time::{Duration, Instant};
 
 use manx_host::disks::Disk;
 use manx_host::thread;
+use manx_policy::guard::REPORT_LIFE;
 use manx_protocol::config;
+use manx_protocol::messages::guard::{Episode, GuardStatus, RestraintStatus};
 
-pub(crate) use self::board::Board;
-use self::board::{JobEntry, PrimaryEntry, Roster};
-use self::enclosure::{Controllers, Enclosure};
-pub use self::history::{History, read_history};
+use self::board::{Board, JobEntry, PrimaryEntry, Roster};
+use self::enclosure::{Controllers, Enclosure, Protected};
+use self::history::History;
+pub use self::history::read_history;
+use self::memory::Keeper;
 use self::mounts::{Membership, Mounts};
 use self::undo::Undo;
+use self::watcher::Watcher;
 use crate::harvest::change::Change;
 use crate::harvest::discovery::Source;
 use crate::journal::{Journal, JournalError, Restored, Section};
@@ -55,12 +59,14 @@ const LOOKUP_LIFE: Duration = Duration::from_secs(5);
 /// The part of the guard that belongs to the agent's rounds.
 #[derive(Debug)]
 pub(crate) struct GuardController {
-    pub board: Arc<Board>,
+    board: Arc<Board>,
+    /// A dry run has none.
+    history: Option<History>,
     sysroot: PathBuf,
     enclosures: BTreeMap<Source, Enclosure>,
     controllers: Controllers,
     /// What could not be undone, kept for `manx restore`.
-    pub leftovers: Vec<Undo>,
+    leftovers: Vec<Undo>,
     /// What the journal has now.
     saved: Vec<Undo>,
     lookups: Lookups,
@@ -74,10 +80,17 @@ struct Lookups {
     memberships: BTreeMap<Source, Membership>,
 }
 
+/// The work that the guard may restrain. With no Primary to protect, there is none.
+fn restrainable<'a>(settings: &config::Guard, workloads: &'a [Workload]) -> Vec<&'a Workload> {
+    let is_on = settings.enabled && workloads.iter().any(Workload::is_primary);
+    workloads.iter().filter(|workload| is_on && workload.is_harvest()).collect()
+}
+
 impl GuardController {
     pub fn new(sysroot: &Path) -> Self {
         Self {
             board: Arc::default(),
+            history: None,
             sysroot: sysroot.into(),
             enclosures: BTreeMap::new(),
             controllers: Controllers::default(),
@@ -89,13 +102,64 @@ impl GuardController {
     }
 
     /// Starts the guard's threads. `replan` is called when a Primary's cores need planning again.
-    pub fn start(&mut self, history: &History, replan: impl Fn() + Send + 'static) -> io::Result<()> {
-        let watcher = watcher::Watcher::new(&self.sysroot, Arc::clone(&self.board), history.clone());
-        let keeper = memory::Keeper::new(&self.sysroot, Arc::clone(&self.board), history.clone());
+    pub fn start(
+        &mut self,
+        state_dir: &Path,
+        leftovers: Vec<Undo>,
+        replan: impl Fn() + Send + 'static,
+    ) -> io::Result<()> {
+        (self.saved, self.leftovers) = (leftovers.clone(), leftovers);
+        let (history, writer) = History::open(state_dir)?;
+        let watcher = Watcher::new(&self.sysroot, Arc::clone(&self.board), history.clone());
+        let keeper = Keeper::new(&self.sysroot, Arc::clone(&self.board), history.clone());
         let named = |name: &str| std::thread::Builder::new().name(name.into());
         self.threads.push(named("agent-guard").spawn(move || watcher.run(&replan))?);
         self.threads.push(named("agent-memory").spawn(move || keeper.run())?);
+        self.threads.push(writer);
+        self.history = Some(history);
         Ok(())
+    }
+
+    /// Lifts the restraints on work that is no longer Harvest work, or that has ended.
+    pub fn release_departed(&mut self, settings: &config::Guard, workloads: &[Workload]) {
+        let staying = restrainable(settings, workloads).into_iter();
+        let kept = staying.filter_map(|it| self.enclosures.remove_entry(it.source())).collect();
+        let mut restored = Restored::default();
+        for enclosure in std::mem::replace(&mut self.enclosures, kept).into_values() {
+            self.leftovers.extend(undo::all(enclosure.release(), &mut restored));
+        }
+        restored.log_failures();
+    }
+
+    /// The changes that would enclose each Harvest workload, by its name.
+    fn plan<'a>(
+        &mut self,
+        settings: &config::Guard,
+        workloads: &'a [Workload],
+        mounts: &Mounts,
+    ) -> Vec<(&'a str, Vec<Change>)> {
+        let harvests = restrainable(settings, workloads);
+        if harvests.is_empty() {
+            return Vec::new();
+        }
+        // Freezing or limiting a group that holds a Primary, or the agent, would be fatal.
+        let own = mounts.membership(nix::unistd::Pid::this().as_raw());
+        let memberships = self.lookups.memberships.values().chain([&own]);
+        let protected = Protected::from_iter(memberships.flat_map(Membership::groups));
+        let plan = |workload: &'a Workload| {
+            let enclosure = self.enclosures.entry(workload.source().clone()).or_default();
+            (workload.name(), enclosure.plan(workload, mounts, &protected, &mut self.controllers))
+        };
+        harvests.into_iter().map(plan).filter(|(_, changes)| !changes.is_empty()).collect()
+    }
+
+    pub fn dry_run(&mut self, settings: &config::Guard, workloads: &[Workload]) -> Vec<String> {
+        let mounts = Mounts::find(&self.sysroot);
+        self.lookups.refresh(&self.sysroot, &mounts, workloads);
+        let describe = |(name, changes): (&str, Vec<Change>)| {
+            Vec::from_iter(changes.iter().map(|change| format!("{name}: {change}")))
+        };
+        self.plan(settings, workloads, &mounts).into_iter().flat_map(describe).collect()
     }
 
     /// Encloses the Harvest work, and tells the guard's threads who is on the machine. It journals
@@ -106,66 +170,61 @@ impl GuardController {
         workloads: &[Workload],
         journal: &Journal,
         mut apply: impl FnMut(&str, &[Change]),
-    ) -> Result<Vec<String>, JournalError> {
+    ) -> Vec<String> {
         let mounts = Mounts::find(&self.sysroot);
-        let primaries = Vec::from_iter(workloads.iter().filter(|it| it.is_primary()));
-        let is_on = settings.enabled && !primaries.is_empty();
-        let harvests = Vec::from_iter(workloads.iter().filter(|it| is_on && it.is_harvest()));
-        self.lookups.refresh(&self.sysroot, &mounts, &primaries);
-        self.release_all_but(&harvests);
-
-        // Freezing or limiting a group that holds a Primary, or the agent, would be fatal.
-        let own = mounts.membership(nix::unistd::Pid::this().as_raw());
-        let memberships = self.lookups.memberships.values().chain([&own]);
-        let protected = Vec::from_iter(memberships.flat_map(Membership::groups));
+        self.lookups.refresh(&self.sysroot, &mounts, workloads);
         // The second pass works inside the groups that the first has made.
         for _ in 0..2 {
-            let mut plans = Vec::new();
-            for workload in &harvests {
-                let enclosure = self.enclosures.entry(workload.source().clone()).or_default();
-                let changes = enclosure.plan(workload, &mounts, &protected, &mut self.controllers);
-                plans.push((workload.name(), changes));
+            let plans = self.plan(settings, workloads, &mounts);
+            if let Err(error) = self.save(journal) {
+                self.enclosures.values_mut().for_each(Enclosure::forget_plan);
+                return vec![format!("the guard takes on no new work for now: {error}")];
             }
-            self.save(journal)?;
             plans.iter().for_each(|(name, changes)| apply(name, changes));
-            if plans.iter().all(|(_, changes)| changes.is_empty()) {
+            if plans.is_empty() {
                 break;
             }
         }
+        self.post_roster(settings, workloads, &mounts)
+    }
 
-        let mut roster = Roster { settings: settings.clone(), disks: self.lookups.disks.clone(), ..Roster::default() };
-        let mut notes = Vec::new();
-        for workload in harvests {
+    fn post_roster(
+        &mut self,
+        settings: &config::Guard,
+        workloads: &[Workload],
+        mounts: &Mounts,
+    ) -> Vec<String> {
+        let mut jobs = Vec::new();
+        let mut notes = self.board.findings.lock().refusals.clone();
+        for workload in restrainable(settings, workloads) {
             let Some(enclosure) = self.enclosures.get_mut(workload.source()) else { continue };
-            notes.extend(enclosure.note().map(|note| format!("{}: {note}", workload.name())));
-            roster.jobs.push(JobEntry {
+            jobs.push(JobEntry {
                 name: workload.name().into(),
-                parts: enclosure.jobs(workload, &mounts),
+                parts: enclosure.jobs(workload, mounts),
                 cores_used: workload.meter.cores_used(),
                 threads: workload.meter.busiest(SAMPLED_THREADS),
             });
+            notes.extend(enclosure.note().map(|note| (workload.name().into(), note.into())));
         }
         // A function server that has the machine to itself needs no watching.
-        let is_needed = |it: &&Workload| !it.is_server() || workloads.len() > 1 || it.limits.latency_target.is_some();
-        roster.primaries.extend(primaries.into_iter().filter(is_needed).map(|workload| PrimaryEntry {
-            name: workload.name().into(),
-            limits: workload.limits,
-            threads: workload.meter.busiest(SAMPLED_THREADS),
-            own_group: mounts.own_unified_group(workload.source()),
-            memory_group: self.lookups.memberships.get(workload.source()).and_then(|it| it.memory.clone()),
-        }));
-        self.board.post(roster);
-        Ok(notes)
-    }
-
-    fn release_all_but(&mut self, harvests: &[&Workload]) {
-        let mut kept = BTreeMap::new();
-        kept.extend(harvests.iter().filter_map(|it| self.enclosures.remove_entry(it.source())));
-        let mut restored = Restored::default();
-        for enclosure in std::mem::replace(&mut self.enclosures, kept).into_values() {
-            self.leftovers.extend(undo::all(enclosure.release(), &mut restored));
-        }
-        restored.log_failures();
+        let is_watched = |it: &&Workload| {
+            let is_alone = it.is_server() && workloads.len() == 1;
+            it.is_primary() && (!is_alone || it.limits.latency_target.is_some())
+        };
+        let entry = |workload: &Workload| {
+            let membership = self.lookups.memberships.get(workload.source());
+            PrimaryEntry {
+                name: workload.name().into(),
+                limits: workload.limits,
+                threads: workload.meter.busiest(SAMPLED_THREADS),
+                own_group: membership.and_then(|it| mounts.own_group(workload.source(), it)),
+                memory_group: membership.and_then(|it| it.memory.clone()),
+            }
+        };
+        let primaries = workloads.iter().filter(is_watched).map(entry).collect();
+        let disks = self.lookups.disks.clone();
+        self.board.post(Roster { settings: settings.clone(), disks, primaries, jobs });
+        notes.into_iter().map(|(name, note)| format!("{name}: {note}")).collect()
     }
 
     fn save(&mut self, journal: &Journal) -> Result<(), JournalError> {
@@ -179,9 +238,43 @@ impl GuardController {
         Ok(())
     }
 
+    pub fn report(&self, primary: &str, latency: Duration) {
+        self.board.report(primary, latency);
+    }
+
+    /// Each Primary's step on the ladder of cores, by name.
+    pub fn core_steps(&self) -> BTreeMap<String, usize> {
+        self.board.findings.lock().core_steps.clone()
+    }
+
+    pub fn episodes(&self) -> Vec<Episode> {
+        self.history.as_ref().map(History::episodes).unwrap_or_default()
+    }
+
+    pub fn status(&self, primary: &Workload) -> GuardStatus {
+        let name = primary.name();
+        let episodes = self.history.as_ref().map(|it| it.counts(name)).unwrap_or_default();
+        let findings = self.board.findings.lock();
+        let report = findings.reports.get(name).filter(|(_, at)| at.elapsed() < REPORT_LIFE);
+        GuardStatus {
+            pressures: findings.pressures.get(name).cloned().unwrap_or_default(),
+            latency_target_us: primary.settings().latency_target_us.map(u32::from),
+            reported_latency_us: report
+                .and_then(|(latency, _)| latency.as_micros().try_into().ok()),
+            episodes,
+        }
+    }
+
+    pub fn restraint(&self, job: &str) -> RestraintStatus {
+        let findings = self.board.findings.lock();
+        let restraint = findings.restraints.get(job).cloned().unwrap_or_default();
+        RestraintStatus { memory_limit: findings.memory_limits.get(job).copied(), ..restraint }
+    }
+
     /// Ends the threads, and lifts every restraint.
     pub fn stop(self, journal: &Journal, restored: &mut Restored) -> Result<(), JournalError> {
         self.board.close();
+        drop(self.history);
         self.threads.into_iter().for_each(|thread| drop(thread.join()));
         let mut undos = self.leftovers;
         undos.extend(self.controllers.undos());
@@ -191,15 +284,22 @@ impl GuardController {
 }
 
 impl Lookups {
-    fn refresh(&mut self, sysroot: &Path, mounts: &Mounts, primaries: &[&Workload]) {
+    fn refresh(&mut self, sysroot: &Path, mounts: &Mounts, workloads: &[Workload]) {
         let mut known = std::mem::take(&mut self.memberships);
         if self.made_at.is_none_or(|then| then.elapsed() >= LOOKUP_LIFE) {
             self.made_at = Some(Instant::now());
             self.disks = Disk::all(sysroot);
             known.clear();
         }
-        for primary in primaries {
-            let read = || primary.tracker.threads.keys().next().map(|&tid: &thread::Tid| mounts.membership(tid));
+        for primary in workloads.iter().filter(|it| it.is_primary()) {
+            let read = || {
+                primary
+                    .tracker
+                    .threads
+                    .keys()
+                    .next()
+                    .map(|&tid: &thread::Tid| mounts.membership(tid))
+            };
             let membership = known.remove(primary.source()).or_else(read);
             self.memberships.extend(membership.map(|it| (primary.source().clone(), it)));
         }

@@ -46,11 +46,10 @@ impl Mounts {
         Membership { memory: of("memory"), blkio: of("blkio"), unified }
     }
 
-    /// The v2 group that has the workload's path, and its processes.
-    pub fn own_unified_group(&self, source: &Source) -> Option<PathBuf> {
+    /// The v2 group that has the workload's path, if that holds `member`, one of its threads.
+    pub fn own_group(&self, source: &Source, member: &Membership) -> Option<PathBuf> {
         let group = self.unified.join(source.path()?);
-        let events = std::fs::read_to_string(group.join("cgroup.events")).ok()?;
-        events.contains("populated 1").then_some(group)
+        member.unified.as_ref()?.starts_with(&group).then_some(group)
     }
 }
 

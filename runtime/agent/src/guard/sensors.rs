@@ -85,7 +85,11 @@ impl Counting {
         }
         let grown = self.0.values_mut().flatten().filter_map(|(counters, growth)| {
             let [cycles, instructions, _, misses] = counters.read().ok()?;
-            Some([growth[0].to(cycles?), growth[1].to(instructions?), growth[2].to(misses.unwrap_or(0))])
+            Some([
+                growth[0].to(cycles?),
+                growth[1].to(instructions?),
+                growth[2].to(misses.unwrap_or(0)),
+            ])
         });
         grown.reduce(|sum, more| std::array::from_fn(|kind| sum[kind] + more[kind]))
     }
@@ -121,8 +125,13 @@ fn mean_of(total: f64, events: f64) -> Observation {
 }
 
 impl PrimarySensors {
-    pub fn read(&mut self, primary: &PrimaryEntry, around: &Surroundings) -> BTreeMap<Resource, Observation> {
-        let seconds = self.read_at.replace(Instant::now()).map_or(0.0, |it| it.elapsed().as_secs_f64());
+    pub fn read(
+        &mut self,
+        primary: &PrimaryEntry,
+        around: &Surroundings,
+    ) -> BTreeMap<Resource, Observation> {
+        let seconds =
+            self.read_at.replace(Instant::now()).map_or(0.0, |it| it.elapsed().as_secs_f64());
         let mut seen = BTreeMap::from([(Resource::Cpu, self.wait_for_cores(&primary.threads))]);
         let counted = if around.uses_counters { &primary.threads[..] } else { &[] };
         if let Some([cycles, instructions, _]) = self.counting.read(counted) {
@@ -154,7 +163,9 @@ impl PrimarySensors {
     ) {
         let [read, written] = self.listing.read(LISTING_LIFE, || match &primary.own_group {
             Some(group) => processes_below(group).take(MAX_PROCESSES).collect(),
-            None => Vec::from_iter(BTreeSet::from_iter(primary.threads.iter().filter_map(|&it| thread::process_of(it)))),
+            None => Vec::from_iter(BTreeSet::from_iter(
+                primary.threads.iter().filter_map(|&it| thread::process_of(it)),
+            )),
         });
         let pages = (read + written) / PAGE_BYTES;
         let stall = primary.own_group.as_ref().and_then(|group| stalled_us(group, "io"));
@@ -193,7 +204,8 @@ pub(super) struct JobSensors {
 
 impl JobSensors {
     pub fn read(&mut self, job: &Job, around: &Surroundings) {
-        let seconds = self.read_at.replace(Instant::now()).map_or(f64::MAX, |it| it.elapsed().as_secs_f64());
+        let seconds =
+            self.read_at.replace(Instant::now()).map_or(f64::MAX, |it| it.elapsed().as_secs_f64());
         self.rates.clear();
         let Some(group) = &job.groups.disks else { return };
         let traffic = disks::traffic_of(group);
@@ -201,7 +213,10 @@ impl JobSensors {
             let now = traffic.get(&disk.number).copied().unwrap_or_default();
             match self.traffic.insert(disk.number, now) {
                 Some(before) if before != now => {
-                    self.rates.insert(Resource::Disk(disk.name.clone()), now.cost_since(before) as f64 / seconds);
+                    self.rates.insert(
+                        Resource::Disk(disk.name.clone()),
+                        now.cost_since(before) as f64 / seconds,
+                    );
                 }
                 Some(_) => {}
                 // From Linux 6.10, cgroup v1 counts nothing on a disk until a cap has been written.

@@ -49,7 +49,8 @@ impl Undo {
             Self::Group(made) => made.undo(),
             Self::Overrides(_) => Vec::new(),
             Self::OomScores { group, usual, others } => {
-                let raised = processes_below(group).filter(|&pid| oom_score(pid) == Some(KILL_FIRST));
+                let raised =
+                    processes_below(group).filter(|&pid| oom_score(pid) == Some(KILL_FIRST));
                 let originals = raised.map(|pid| (pid, *others.get(&pid).unwrap_or(usual)));
                 let changed = originals.filter(|&(_, score)| score != KILL_FIRST);
                 changed.map(|(pid, score)| set_oom_score(pid, score)).collect()
@@ -65,7 +66,12 @@ impl Undo {
         for _ in 0..PASSES {
             outcome = self.changes().iter().try_for_each(|change| match change.apply() {
                 // Somebody else has enabled the controller further down, and needs it.
-                Err(error) if matches!(self, Self::Controller { .. }) && error.raw_os_error() == Some(libc::EBUSY) => Ok(()),
+                Err(error)
+                    if matches!(self, Self::Controller { .. })
+                        && error.raw_os_error() == Some(libc::EBUSY) =>
+                {
+                    Ok(())
+                }
                 Err(error) => Err(format!("cannot {change}: {error}")),
                 Ok(()) => {
                     done.push(change.to_string());
@@ -83,7 +89,8 @@ impl Undo {
 fn restore_overrides(group: &Path, done: &mut Vec<String>) -> Result<(), String> {
     for attribute in [overrides::BRAKES, overrides::MEMORY] {
         let writes = Overrides::load(group, attribute).restore_all();
-        let writes = writes.map_err(|error| format!("cannot restore {}: {error}", group.display()))?;
+        let writes =
+            writes.map_err(|error| format!("cannot restore {}: {error}", group.display()))?;
         done.extend(writes.iter().map(ToString::to_string));
     }
     Ok(())

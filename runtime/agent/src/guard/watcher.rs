@@ -91,7 +91,11 @@ impl Watcher {
         let (mut ticked_at, mut restrained_at) = (Instant::now(), Instant::now());
         loop {
             let tick = if roster.jobs.is_empty() { IDLE_TICK } else { TICK };
-            let pause = if roster.primaries.is_empty() { IDLE_TICK * 60 } else { tick.saturating_sub(ticked_at.elapsed()) };
+            let pause = if roster.primaries.is_empty() {
+                IDLE_TICK * 60
+            } else {
+                tick.saturating_sub(ticked_at.elapsed())
+            };
             let Some(newer) = self.board.wait(pause) else { break };
             if !Arc::ptr_eq(&roster, &newer) {
                 roster = newer;
@@ -118,6 +122,7 @@ impl Watcher {
                 self.primaries.insert(name, primary);
             } else {
                 self.history.record(&name, primary.guard.end(self.history.now()));
+                self.history.forget(&name);
             }
         }
         let jobs = BTreeSet::from_iter(roster.jobs.iter().map(|it| &it.name));
@@ -132,13 +137,16 @@ impl Watcher {
 
     fn read_jobs(&mut self, roster: &Roster) {
         let around = surroundings(&self.sysroot, roster);
-        let is_restrained = |job: &JobEntry| self.harvests.get(&job.name).is_some_and(|it| it.status.is_restrained());
+        let is_restrained = |job: &JobEntry| {
+            self.harvests.get(&job.name).is_some_and(|it| it.status.is_restrained())
+        };
         let is_urgent = Vec::from_iter(roster.jobs.iter().map(is_restrained));
         self.rotations[0].visit(&roster.jobs, &is_urgent, |job| {
             self.harvests.entry(job.name.clone()).or_default().read(job, &around);
         });
 
-        self.usage = Usage::from([(Resource::Memory, self.board.findings.lock().scarce_memory.clone())]);
+        self.usage =
+            Usage::from([(Resource::Memory, self.board.findings.lock().scarce_memory.clone())]);
         for job in &roster.jobs {
             let mut add = |resource: &Resource, amount: f64| {
                 let jobs = self.usage.entry(resource.clone()).or_default();
@@ -146,7 +154,10 @@ impl Watcher {
             };
             add(&Resource::Cpu, job.cores_used);
             let Some(harvest) = self.harvests.get(&job.name) else { continue };
-            harvest.fetched_bytes_per_second.into_iter().for_each(|rate| add(&Resource::Cache, rate));
+            harvest
+                .fetched_bytes_per_second
+                .into_iter()
+                .for_each(|rate| add(&Resource::Cache, rate));
             let rates = harvest.parts.values().flat_map(|part| &part.sensors.rates);
             rates.for_each(|(resource, &rate)| add(resource, rate));
         }
@@ -155,8 +166,11 @@ impl Watcher {
     /// True if a Primary's step on the ladder of cores has changed.
     fn watch_primaries(&mut self, roster: &Roster, is_tick: bool) -> bool {
         let (around, reports) = (surroundings(&self.sysroot, roster), self.board.take_reports());
-        let is_alert = |name| is_tick && self.primaries.get(name).is_some_and(|it: &Primary| it.guard.is_alert());
-        let is_urgent = roster.primaries.iter().map(|it| reports.contains_key(&it.name) || is_alert(&it.name));
+        let is_alert = |name| {
+            is_tick && self.primaries.get(name).is_some_and(|it: &Primary| it.guard.is_alert())
+        };
+        let is_urgent =
+            roster.primaries.iter().map(|it| reports.contains_key(&it.name) || is_alert(&it.name));
         let is_urgent = Vec::from_iter(is_urgent);
         let mut has_changed = false;
         self.rotations[1].visit(&roster.primaries, &is_urgent, |entry| {
@@ -172,7 +186,9 @@ impl Watcher {
             let mut findings = self.board.findings.lock();
             let before = findings.core_steps.insert(entry.name.clone(), guard.core_step());
             has_changed |= before.unwrap_or(0) != guard.core_step();
-            findings.pressures.insert(entry.name.clone(), guard.outlooks().filter_map(Pressure::of).collect());
+            findings
+                .pressures
+                .insert(entry.name.clone(), guard.outlooks().filter_map(Pressure::of).collect());
         });
         has_changed
     }
@@ -186,7 +202,8 @@ impl Watcher {
                 primary.guard.restrain(&entry.limits, &mut restraints);
             }
         }
-        let reclaims = restraints.iter().filter_map(|(job, it)| Some((job.clone(), it.reclaims_cache?)));
+        let reclaims =
+            restraints.iter().filter_map(|(job, it)| Some((job.clone(), it.reclaims_cache?)));
         self.board.findings.lock().reclaims = reclaims.collect();
         for job in &roster.jobs {
             let Some(harvest) = self.harvests.get_mut(&job.name) else { continue };
@@ -200,7 +217,10 @@ impl Watcher {
             let mut findings = self.board.findings.lock();
             findings.restraints.insert(job.name.clone(), harvest.status.clone());
             // A job that has just ended has no files left.
-            if let Some(error) = outcome.err().filter(|it| !matches!(it.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))) {
+            if let Some(error) = outcome
+                .err()
+                .filter(|it| !matches!(it.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)))
+            {
                 findings.refusals.insert(job.name.clone(), format!("cannot restrain it: {error}"));
             }
         }
@@ -214,9 +234,11 @@ fn surroundings<'a>(sysroot: &'a Path, roster: &'a Roster) -> Surroundings<'a> {
 
 impl Harvest {
     fn read(&mut self, entry: &JobEntry, around: &Surroundings) {
-        let seconds = self.read_at.replace(Instant::now()).map_or(f64::MAX, |it| it.elapsed().as_secs_f64());
+        let seconds =
+            self.read_at.replace(Instant::now()).map_or(f64::MAX, |it| it.elapsed().as_secs_f64());
         let counted = if around.uses_counters { &entry.threads[..] } else { &[] };
-        self.fetched_bytes_per_second = self.counting.fetched_bytes(counted, entry.cores_used).map(|it| it / seconds);
+        self.fetched_bytes_per_second =
+            self.counting.fetched_bytes(counted, entry.cores_used).map(|it| it / seconds);
         let mut before = std::mem::take(&mut self.parts);
         for job in &entry.parts {
             let mut part = before.remove(&job.groups.unified).unwrap_or_default();
@@ -243,8 +265,11 @@ impl Harvest {
     fn apply(&mut self, entry: &JobEntry, wanted: &Restraint, disks: &[Disk]) -> io::Result<()> {
         self.status.set(wanted);
         // The parts that use a resource share the workload's cap on it.
-        let users = |resource| self.parts.values().filter(|it| it.sensors.rates.contains_key(resource)).count();
-        let shares = wanted.caps.iter().map(|(it, cap)| (it.clone(), cap / users(it).max(1) as u64));
+        let users = |resource| {
+            self.parts.values().filter(|it| it.sensors.rates.contains_key(resource)).count()
+        };
+        let shares =
+            wanted.caps.iter().map(|(it, cap)| (it.clone(), cap / users(it).max(1) as u64));
         let shares = shares.collect();
         let mut outcome = Ok(());
         for job in &entry.parts {
@@ -276,7 +301,10 @@ impl Part {
         match (&self.pacer, disks.iter().filter_map(cap_on).min()) {
             (_, None) => self.pacer = None,
             (Some(pacer), Some(least)) => pacer.set_cap(buffered_cap.unwrap_or(least)),
-            (None, _) => self.pacer = buffered_cap.map(|cap| Pacer::start(Arc::clone(job), cap)).transpose()?,
+            (None, _) => {
+                self.pacer =
+                    buffered_cap.map(|cap| Pacer::start(Arc::clone(job), cap)).transpose()?
+            }
         }
         outcome
     }

@@ -74,7 +74,8 @@ fn pace(job: &Job, cap: impl Fn() -> Option<f64>) {
             }
             let now = (storage_bytes(&processes)[1], Instant::now());
             let allowed = cap * (now.1 - before.1).as_secs_f64();
-            debt_bytes = (debt_bytes + now.0.saturating_sub(before.0) as f64 - allowed).clamp(-burst, most);
+            debt_bytes =
+                (debt_bytes + now.0.saturating_sub(before.0) as f64 - allowed).clamp(-burst, most);
             before = now;
         }
         files.iter().for_each(|(link, _)| start_writeback(link));

@@ -64,6 +64,14 @@ impl Source {
         }
     }
 
+    /// The name of any cgroup that the agent makes for it.
+    pub fn own_group_name(&self) -> String {
+        match self {
+            Self::Process { pid, .. } => format!("manx-harvest-{pid}"),
+            Self::Group { inode, .. } => format!("manx-harvest-group-{inode}"),
+        }
+    }
+
     pub fn exists(&self) -> bool {
         let now = match self {
             Self::Process { pid, .. } => Self::process(*pid),

@@ -256,7 +256,7 @@ impl IdleCgroup {
         }
     }
 
-    fn undo(&self) -> Vec<Change> {
+    pub fn undo(&self) -> Vec<Change> {
         let members: BTreeSet<_> =
             thread::ids_in(self.group.join("cgroup.procs")).into_iter().collect();
         let removal = self.group.exists().then(|| Change::RemoveGroup(self.group.clone()));

@@ -1,8 +1,8 @@
 //! Lends cores: plans a round, journals it, and instructs the manx_lend module.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::time::Instant;
 
 use manx_host::cgroup::Trees;
 use manx_host::lend_device::LendDevice;
@@ -25,8 +25,6 @@ pub(crate) struct Lender {
     pub allocation: Allocation,
     /// Records that could not be undone, kept for `manx restore`.
     pub leftovers: Vec<UndoRecord>,
-    /// The guards count time from the first round.
-    first_round_at: Option<Instant>,
     is_unsaved: bool,
 }
 
@@ -60,6 +58,7 @@ impl Lender {
         topology: &Topology,
         trees: &Trees,
         has_region: bool,
+        guard_steps: &BTreeMap<String, usize>,
         workloads: &mut [Workload],
     ) -> Plan {
         let planner = Planner {
@@ -74,7 +73,7 @@ impl Lender {
                 .is_some_and(|value| value == "1"),
             has_region,
             previous_dedicated: self.allocation.dedicated,
-            now: self.first_round_at.get_or_insert_with(Instant::now).elapsed(),
+            guard_steps,
         };
         let plan = planner.plan(workloads);
         self.allocation = plan.allocation.clone();

@@ -23,6 +23,8 @@ use self::plan::Plan;
 use self::status::Sampler;
 use crate::boost::BoostController;
 use crate::cache::CacheController;
+use crate::guard::GuardController;
+use crate::harvest::change::Change;
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored};
 use crate::power::PowerController;
@@ -34,6 +36,7 @@ pub(crate) struct Reconciler {
     pub topology: Topology,
     pub workloads: WorkloadTable,
     pub lender: Lender,
+    pub guard: GuardController,
     pub cache: CacheController,
     pub power: PowerController,
     pub boost: BoostController,
@@ -55,6 +58,7 @@ impl Reconciler {
             topology,
             workloads: WorkloadTable::default(),
             lender: Lender::default(),
+            guard: GuardController::new(sysroot),
             cache: CacheController::new(sysroot),
             power: PowerController::new(sysroot),
             boost: BoostController::new(sysroot),
@@ -97,8 +101,9 @@ impl Reconciler {
     }
 
     fn plan(&mut self, trees: &Trees) -> Plan {
+        let (has_region, steps) = (self.cache.has_region(), self.guard.core_steps());
         let workloads = &mut self.workloads.all;
-        self.lender.plan(&self.config, &self.topology, trees, self.cache.has_region(), workloads)
+        self.lender.plan(&self.config, &self.topology, trees, has_region, &steps, workloads)
     }
 
     /// What a first round would do. Nothing is changed.
@@ -118,7 +123,8 @@ impl Reconciler {
         let described = planned.flat_map(|(workload, changes)| {
             changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
         });
-        described.chain(cache_changes).chain(power_changes).collect()
+        let guard_changes = self.guard.dry_run(&self.config.guard, &self.workloads.all);
+        described.chain(guard_changes).chain(cache_changes).chain(power_changes).collect()
     }
 
     fn partition(&mut self, listed_ns: u64, journal: Option<&Journal>) -> [Vec<String>; 2] {
@@ -136,6 +142,7 @@ impl Reconciler {
         let mut notes: BTreeSet<_> = self.update_lend_device(true).into_iter().collect();
         let listed_ns = clock::monotonic_ns();
         let gone = self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
+        self.guard.release_departed(&self.config.guard, &self.workloads.all);
         self.lender.retire(gone, &self.workloads.all);
         let follows = is_watched
             || !self.workloads.has_only_servers()
@@ -147,6 +154,7 @@ impl Reconciler {
             });
         }
         self.sampler.sample(&self.topology, self.lender.device.as_ref());
+        self.sampler.sample_busy_time(is_watched);
 
         let mut plan = self.plan(&trees);
         notes.append(&mut plan.notes);
@@ -162,6 +170,8 @@ impl Reconciler {
             }
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
+        let apply = |name: &str, changes: &[Change]| self.notes.apply(name, changes, |_| {});
+        notes.extend(self.guard.round(&self.config.guard, &self.workloads.all, journal, apply));
         let [cache_notes, _] = self.partition(listed_ns, Some(journal));
         // A meter's first reading after a pause covers the whole pause, so it is not used.
         let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
@@ -190,30 +200,31 @@ impl Reconciler {
     pub fn stop(mut self, journal: &Journal) -> Result<usize, JournalError> {
         // The module changes threads' affinities, so it must stop before those are restored.
         self.lender.device = None;
+        let mut restored = Restored::default();
+        let guard_saved = self.guard.stop(journal, &mut restored);
         let records = self.workloads.all.into_iter().map(|workload| workload.tracker.record);
         let records =
             records.filter(UndoRecord::has_changed_anything).chain(self.lender.leftovers).collect();
-        let mut restored = Restored::default();
         self.power.stop(journal, &mut restored);
         self.boost.stop(journal, &mut restored);
         self.cache.stop(journal, &mut restored);
         record::save(journal, &record::undo_all(records, &mut restored))?;
         restored.log_failures();
-        Ok(restored.failures.len())
+        guard_saved.map(|()| restored.failures.len())
     }
 
     pub fn report(&mut self, name: &str, latency_us: u64) -> Result<(), String> {
         let primary = self
             .workloads
             .all
-            .iter_mut()
+            .iter()
             .find(|workload| workload.name() == name && !workload.is_harvest());
         let primary = primary.ok_or_else(|| format!("no Primary named {name:?} is running"))?;
         let is_followed = self.boost.report_latency(&self.config.boost, name, latency_us);
         if primary.settings().latency_target_us.is_none() && !is_followed {
             return Err(format!("{name} has no `latency_target_us` to hold a report against"));
         }
-        primary.worst_report = primary.worst_report.max(Some(Duration::from_micros(latency_us)));
+        self.guard.report(name, Duration::from_micros(latency_us));
         Ok(())
     }
 }

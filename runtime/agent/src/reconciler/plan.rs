@@ -1,6 +1,6 @@
 //! One round's decisions: each workload's cores, each guard's throttle, and the changes they need.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use manx_host::cgroup::Trees;
 use manx_policy::allocation::{
     Allocation, Constraints, Demand, PrimaryRequest, Requests, allocate,
 };
-use manx_policy::guard::{Guard, Limits, Observation, Throttle};
+use manx_policy::guard::{CoreLimits, Limits, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
 use manx_protocol::config::AgentConfig;
 use manx_types::lending::CorePolicy;
@@ -26,7 +26,8 @@ pub(super) struct Planner<'a> {
     pub has_autogroups: bool,
     pub has_region: bool,
     pub previous_dedicated: CoreSet,
-    pub now: Duration,
+    /// Each Primary's step on the guard's ladder of cores, by name.
+    pub guard_steps: &'a BTreeMap<String, usize>,
 }
 
 #[derive(Debug, Default)]
@@ -65,7 +66,7 @@ impl Planner<'_> {
         let mut throttles = Vec::new();
         for (primary, &cores) in primaries.iter_mut().zip(&plan.allocation.primaries) {
             primary.cores = cores;
-            throttles.push(self.run_guard(primary, has_harvest));
+            throttles.push(self.throttle(primary));
         }
         let lending_plan = lending::decide(
             self.topology,
@@ -185,11 +186,12 @@ impl Planner<'_> {
         allocate(self.topology, &requests)
     }
 
-    fn run_guard(&self, primary: &mut Workload, has_harvest: bool) -> Throttle {
+    /// Works out the Primary's settings for the guard, and what its present step allows.
+    fn throttle(&self, primary: &mut Workload) -> Throttle {
         let (settings, lending, guard) =
             (primary.settings(), &self.config.lending, &self.config.guard);
         let micros = |us: std::num::NonZeroU32| Duration::from_micros(us.get().into());
-        let limits = Limits {
+        let limits = CoreLimits {
             configured: Throttle {
                 region_step: 0,
                 threshold_us: settings.idle_threshold_us.unwrap_or(lending.idle_threshold_us).0,
@@ -198,29 +200,24 @@ impl Planner<'_> {
             cores: primary.cores.len(),
             has_threshold: self.capabilities.module.is_some(),
             has_region: self.has_region,
+        };
+        primary.limits = Limits {
+            cores: limits,
             max_delay: micros(settings.max_delay_us.unwrap_or(guard.max_delay_us)),
             latency_target: settings.latency_target_us.map(micros),
             relax_after: Duration::from_secs(guard.relax_seconds.get().into()),
+            min_disk_bytes_per_second: u64::from(guard.min_disk_mib.get()) << 20,
         };
-        let seen = Observation {
-            waited: Duration::from_nanos(primary.meter.waiting_ns),
-            turns: primary.meter.turns,
-            worst_report: primary.worst_report.take(),
-        };
-        let level = primary.guard.level();
-        if guard.enabled && has_harvest {
-            primary.guard.observe(&limits, self.now, seen);
-        } else {
-            primary.guard = Guard::default();
-        }
-        let throttle = primary.guard.throttle(&limits);
+        let step = self.guard_steps.get(primary.name()).copied().unwrap_or(0);
+        let last_step = std::mem::replace(&mut primary.guard_step, step);
+        let throttle = limits.throttle(step);
         if throttle.region_step != primary.throttle.region_step {
             let share = 100 >> throttle.region_step;
             tracing::info!(
                 "{}: the guard gives Harvest work {share}% of its region",
                 primary.name()
             );
-        } else if level != primary.guard.level() {
+        } else if step != last_step && throttle != primary.throttle {
             tracing::info!(
                 "{}: the guard lends {} of {} cores, after {} µs idle",
                 primary.name(),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use manx_host::busy_time;
 use manx_host::lend_device::{self, LendDevice, Stats, percentile_ns};
 use manx_protocol::messages::{CoreStatus, LendingStatus, Loans, Role, Status, WorkloadStatus};
 use manx_types::{CoreId, Tier, Topology};
@@ -10,13 +11,21 @@ use manx_types::{CoreId, Tier, Topology};
 use super::Reconciler;
 use crate::workloads::Workload;
 
-/// The length of the last round, and how the module says that each core spent it.
+/// The kernel counts a core's time in hundredths of a second, so a share needs a longer period.
+const SHORTEST_BUSY_PERIOD: Duration = Duration::from_millis(450);
+const UNWATCHED_BUSY_PERIOD: Duration = Duration::from_secs(2);
+
+/// The length of the last round, and how each core spent it.
 #[derive(Debug, Default)]
 pub(super) struct Sampler {
     taken_at: Option<Instant>,
     interval: Duration,
     totals_ns: BTreeMap<CoreId, [u64; 4]>,
+    /// By occupant, as the module counts it.
     spent_ns: BTreeMap<CoreId, [u64; 4]>,
+    /// When each core's busy seconds were last read, and its busy share before that.
+    busy_seconds: Option<(Instant, BTreeMap<CoreId, f64>)>,
+    busy_percent: BTreeMap<CoreId, f64>,
 }
 
 impl Sampler {
@@ -33,6 +42,25 @@ impl Sampler {
             Some((*core, std::array::from_fn(|kind| now[kind].saturating_sub(then[kind]))))
         });
         self.spent_ns = spent.collect();
+    }
+
+    /// Reading /proc/stat is slow on a large machine, so it is rare unless the status is watched.
+    pub fn sample_busy_time(&mut self, is_watched: bool) {
+        let period = if is_watched { SHORTEST_BUSY_PERIOD } else { UNWATCHED_BUSY_PERIOD };
+        if self.busy_seconds.as_ref().is_some_and(|(at, _)| at.elapsed() < period) {
+            return;
+        }
+        let now = busy_time::read();
+        if let Some((then, before)) = &self.busy_seconds {
+            let share = |(core, busy): (&CoreId, &f64)| {
+                Some((
+                    *core,
+                    (100.0 * (busy - before.get(core)?) / then.elapsed().as_secs_f64()).round(),
+                ))
+            };
+            self.busy_percent = now.iter().filter_map(share).collect();
+        }
+        self.busy_seconds = Some((Instant::now(), now));
     }
 
     pub fn percent(&self, ns: u64) -> f64 {
@@ -64,10 +92,16 @@ fn loans(stats: &Stats) -> Loans {
 
 impl Reconciler {
     pub fn status(&self) -> Status {
+        let workloads = Vec::from_iter(self.workloads.all.iter().map(|it| self.describe(it)));
+        let warning = |workload: &WorkloadStatus| {
+            let missed = workload.guard.as_ref()?.missed_target()?;
+            Some(format!("{} is missing its target: {missed}; see `manx why`", workload.name))
+        };
         Status {
+            warnings: workloads.iter().filter_map(warning).collect(),
             tier: if self.lender.device.is_some() { Tier::Hardware } else { Tier::Software },
             cores: self.topology.online.iter().map(|core| self.describe_core(core)).collect(),
-            workloads: self.workloads.all.iter().map(|workload| self.describe(workload)).collect(),
+            workloads,
             absent: self.workloads.absent.clone(),
             notes: self.notes.all(),
             cache: self.cache.status(),
@@ -81,8 +115,8 @@ impl Reconciler {
             buffer: workload.buffer,
             idle_threshold_us: workload.throttle.threshold_us,
             region_step: workload.throttle.region_step,
-            guard_level: workload.guard.level(),
-            is_paused: workload.guard.level() > 0 && workload.buffer == workload.cores,
+            guard_level: workload.guard_step,
+            is_paused: workload.guard_step > 0 && workload.buffer == workload.cores,
             delay_us: meter.waiting_ns.checked_div(meter.turns).map(micros),
         };
         WorkloadStatus {
@@ -92,7 +126,10 @@ impl Reconciler {
             vcpus: workload.tracker.vcpus(),
             cores: workload.cores,
             cpu_percent: self.sampler.percent(meter.running_ns.values().sum()),
+            cpu_seconds: Duration::from_nanos(meter.total_ns).as_secs_f64(),
             lending: (!workload.is_harvest()).then_some(lending),
+            guard: (!workload.is_harvest()).then(|| self.guard.status(workload)),
+            restraint: workload.is_harvest().then(|| self.guard.restraint(workload.name())),
         }
     }
 
@@ -118,14 +155,23 @@ impl Reconciler {
             self.sampler.percent(ns).min(100.0)
         };
         let stats = self.lender.device.as_ref().and_then(|device| device.stats(core));
+        let [primary_percent, harvest_percent] =
+            [lend_device::OCCUPANT_PRIMARY, lend_device::OCCUPANT_HARVEST].map(percent);
+        let busy_percent = self.sampler.busy_percent.get(&core).map_or(0.0, |it| it.min(100.0));
+        let other_percent = (busy_percent - primary_percent - harvest_percent).max(0.0).round();
+        let running = match self.running_on(core, stats.as_ref()) {
+            "idle" if other_percent >= 50.0 => "other",
+            running => running,
+        };
         CoreStatus {
             core: core.0,
             node: self.topology.node_of(core),
             role,
             owners: owners.iter().map(|owner| owner.name().to_owned()).collect(),
-            running: self.running_on(core, stats.as_ref()).to_owned(),
-            primary_percent: percent(lend_device::OCCUPANT_PRIMARY),
-            harvest_percent: percent(lend_device::OCCUPANT_HARVEST),
+            running: running.to_owned(),
+            primary_percent,
+            harvest_percent,
+            other_percent,
             module: stats.as_ref().map(loans),
         }
     }

@@ -4,12 +4,11 @@ mod meter;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use manx_host::cgroup::Trees;
 use manx_host::process;
 use manx_host::thread::{Thread, Tid};
-use manx_policy::guard::{Guard, Throttle};
+use manx_policy::guard::{Limits, Throttle};
 use manx_protocol::config::{AgentConfig, PrimarySettings, Selector};
 use manx_protocol::messages::cache::FunctionReport;
 use manx_protocol::messages::{Registration, Role};
@@ -43,8 +42,9 @@ pub(crate) struct Workload {
     pub adopted_settings: Option<PrimarySettings>,
     pub tracker: ThreadTracker,
     pub meter: Meter,
-    pub guard: Guard,
-    pub worst_report: Option<Duration>,
+    /// A Primary's settings for the guard, and its step on the guard's ladder of cores.
+    pub limits: Limits,
+    pub guard_step: usize,
     pub cores: CoreSet,
     pub buffer: CoreSet,
     /// Cores with too little boost time left for this workload.
@@ -78,6 +78,10 @@ impl Workload {
         matches!(self.kind, Kind::Harvest { .. })
     }
 
+    pub fn is_batch_job(&self) -> bool {
+        matches!(self.kind, Kind::Harvest { is_batch_job: true })
+    }
+
     pub fn role(&self) -> Role {
         if self.is_harvest() { Role::Harvest } else { Role::Primary }
     }
@@ -103,12 +107,11 @@ impl Workload {
 
     /// A thread that two workloads contain belongs to the one that names it most closely.
     fn precedence(&self) -> impl Ord + use<> {
-        let is_batch_job = matches!(self.kind, Kind::Harvest { is_batch_job: true });
         let (start_ticks, depth) = match self.source() {
             Source::Process { pid, start_ticks } => (Some((*start_ticks, *pid)), 0),
             Source::Group { path, .. } => (None, path.components().count()),
         };
-        Reverse((is_batch_job, start_ticks, depth))
+        Reverse((self.is_batch_job(), start_ticks, depth))
     }
 }
 
@@ -214,8 +217,8 @@ impl WorkloadTable {
                     adopted_settings: None,
                     tracker: ThreadTracker::new(String::new(), source),
                     meter: Meter::default(),
-                    guard: Guard::default(),
-                    worst_report: None,
+                    limits: Limits::default(),
+                    guard_step: 0,
                     cores: CoreSet::default(),
                     buffer: CoreSet::default(),
                     worn: CoreSet::default(),

@@ -51,7 +51,7 @@ pub(super) fn set_paused(group: &Path, is_paused: bool) -> Result<(), CgroupErro
     set(group, PAUSED, &is_paused).map_err(refused("set an attribute of", group))
 }
 
-pub(super) fn get<T: DeserializeOwned>(group: &Path, attribute: &str) -> Option<T> {
+pub fn get<T: DeserializeOwned>(group: &Path, attribute: &str) -> Option<T> {
     // The kernel allocates as much as it is offered, and nearly every value is short.
     [1024, MAX_BYTES].into_iter().find_map(|size| {
         let mut value = vec![0; size];
@@ -63,6 +63,6 @@ pub(super) fn get<T: DeserializeOwned>(group: &Path, attribute: &str) -> Option<
     })?
 }
 
-pub(super) fn set(group: &Path, attribute: &str, value: &impl Serialize) -> io::Result<()> {
+pub fn set(group: &Path, attribute: &str, value: &impl Serialize) -> io::Result<()> {
     Ok(setxattr(group, attribute, &serde_json::to_vec(value)?, XattrFlags::empty())?)
 }

@@ -3,7 +3,7 @@
 //! The launcher, which is the process that the user started, makes the job's groups and forks a
 //! keeper, which starts the command. Each of the two ends the job if the other is killed.
 
-mod attributes;
+pub mod attributes;
 mod channel;
 mod escapes;
 mod group;

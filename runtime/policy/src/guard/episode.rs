@@ -117,7 +117,9 @@ impl fmt::Display for Action {
                 let mib = bytes_per_second as f64 / MIB;
                 write!(out, "capped it at {mib:.0$} MiB/s", if mib < 10.0 { 2 } else { 0 })
             }
-            Self::ReclaimCache { active_too: false } => write!(out, "reclaimed its idle page cache"),
+            Self::ReclaimCache { active_too: false } => {
+                write!(out, "reclaimed its idle page cache")
+            }
             Self::ReclaimCache { active_too: true } => write!(out, "reclaimed its page cache"),
             Self::Freeze => write!(out, "froze it"),
             Self::Kill => write!(out, "killed it"),

@@ -43,8 +43,14 @@ impl Domain {
     }
 
     /// Divides the domain among its jobs. Each may grow into all of the room, since the next
-    /// decision takes back what they overshoot together.
-    pub fn divide(&self, headroom_percent: u64, jobs: &[Holding]) -> Vec<Verdict> {
+    /// decision takes back what they overshoot together. `is_stalling` says that a Primary waits
+    /// for memory although Harvest's page cache has been taken.
+    pub fn divide(
+        &self,
+        headroom_percent: u64,
+        jobs: &[Holding],
+        is_stalling: bool,
+    ) -> Vec<Verdict> {
         let headroom = self.headroom(headroom_percent);
         let sum = |part: fn(&Holding) -> u64| jobs.iter().map(part).sum::<u64>();
         // Other work's active page cache is in use. Its idle cache is not, or a machine that had
@@ -59,11 +65,17 @@ impl Domain {
         let all_reclaimable = jobs.iter().map(reclaimable).sum::<u64>().max(1);
 
         // Killing is for when even all of Harvest's page cache would not give half of the headroom.
-        let is_short = spare + sum(|job| job.cache) < headroom / 2;
-        let pinned = |job: &Holding| job.used.saturating_sub(job.cache);
+        // Other work's active cache may be stale, so no job dies for it unless a Primary stalls.
+        let obtainable = match is_stalling {
+            true => spare + sum(|job| job.cache),
+            false => self.free() + self.holding.cache,
+        };
+        let is_short = obtainable < headroom / 2;
+        let pinned = Holding::pinned;
         let largest = (0..jobs.len()).max_by_key(|&index| pinned(&jobs[index]));
         let verdict = |(index, job): (usize, &Holding)| {
-            let share = u128::from(wanted) * u128::from(reclaimable(job)) / u128::from(all_reclaimable);
+            let share =
+                u128::from(wanted) * u128::from(reclaimable(job)) / u128::from(all_reclaimable);
             Verdict {
                 // A limit below what cannot be reclaimed would have the kernel kill it at once.
                 limit: (job.used + spare).saturating_sub(headroom).max(pinned(job) + headroom / 8),
@@ -77,6 +89,11 @@ impl Domain {
 }
 
 impl Holding {
+    /// What cannot be reclaimed.
+    pub fn pinned(&self) -> u64 {
+        self.used.saturating_sub(self.cache)
+    }
+
     /// How much a guard's [`super::Action::ReclaimCache`] takes.
     pub fn spare_cache(&self, active_too: bool) -> u64 {
         let beyond_kept = self.cache.saturating_sub(KEPT_CACHE);
@@ -101,7 +118,7 @@ mod tests {
             idle_cache: sum(|it| it.idle_cache),
             cache: sum(|it| it.cache),
         };
-        let verdicts = Domain { size: 1200 * MIB, holding }.divide(5, jobs);
+        let verdicts = Domain { size: 1200 * MIB, holding }.divide(5, jobs, false);
         verdicts.iter().map(|it| (it.limit / MIB, it.reclaim / MIB, it.must_die)).collect()
     }
 
@@ -123,6 +140,13 @@ mod tests {
         assert_eq!(divide(holding(780, 0, 0), &[holding(300, 0, 100)]), [(356, 44, false)]);
         assert_eq!(divide(holding(800, 0, 0), &jobs), [(308, 0, false), (58, 0, false)]);
         assert_eq!(divide(holding(830, 0, 0), &jobs), [(308, 0, true), (58, 0, false)]);
+    }
+
+    #[test]
+    fn a_job_dies_for_a_primarys_active_cache_only_if_the_primary_stalls() {
+        let domain = Domain { size: 1200 * MIB, holding: holding(900, 0, 290) };
+        let dies = |is_stalling| domain.divide(5, &[holding(400, 0, 0)], is_stalling)[0].must_die;
+        assert_eq!([false, true].map(dies), [false, true]);
     }
 
     #[test]

@@ -24,11 +24,12 @@ pub use self::cores::{CoreLimits, Throttle};
 pub use self::episode::{Action, Episode, Measure, Measurement};
 pub use self::resource::Resource;
 pub use self::restraint::{FreezeTimer, Restraint};
+pub use self::watch::REPORT_LIFE;
 use self::watch::{Situation, Watch};
 pub use self::window::Observation;
 
 /// One Primary's settings.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     pub cores: CoreLimits,
     pub max_delay: Duration,
@@ -78,7 +79,8 @@ impl Guard {
             let blamed = suspect.as_ref().filter(|_| seen.worst_report.is_some());
             let blamed = blamed.unwrap_or(resource);
             let jobs = usage.get(blamed).unwrap_or(&nobody);
-            episodes.extend(watch.observe(&Situation { resource, blamed, limits, now, jobs }, seen));
+            episodes
+                .extend(watch.observe(&Situation { resource, blamed, limits, now, jobs }, seen));
         }
         episodes
     }
@@ -102,7 +104,8 @@ impl Guard {
 
     /// How far up the ladder of cores and caches it is. [`CoreLimits::throttle`] says what that means.
     pub fn core_step(&self) -> usize {
-        let steps = [Resource::Cpu, Resource::Cache].map(|it| self.watches.get(&it).map(Watch::step));
+        let steps =
+            [Resource::Cpu, Resource::Cache].map(|it| self.watches.get(&it).map(Watch::step));
         steps.into_iter().flatten().max().unwrap_or(0)
     }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use super::Limits;
 use super::episode::{Action, Measure};
 use super::ladder::Shape;
 use super::window::WindowSize;
-use super::Limits;
 
 const KIB: u64 = 1 << 10;
 const MIB: f64 = 1_048_576.0;
@@ -33,7 +33,10 @@ pub enum Resource {
 pub(super) enum Limit {
     Fixed(f64),
     /// This factor times the Primary's value while Harvest work is quiet, plus this slack.
-    Learned { factor: f64, slack: f64 },
+    Learned {
+        factor: f64,
+        slack: f64,
+    },
 }
 
 impl Resource {

@@ -34,7 +34,8 @@ impl Trial {
         for (resource, job, used) in usage {
             all.entry(resource.clone()).or_default().insert((*job).into(), *used);
         }
-        let changed = self.guard.observe(&self.limits, self.now, seen.iter().cloned().collect(), &all);
+        let changed =
+            self.guard.observe(&self.limits, self.now, seen.iter().cloned().collect(), &all);
         self.episodes.extend(changed.into_iter().map(|episode| (episode.began, episode)));
     }
 
@@ -51,7 +52,10 @@ impl Trial {
     /// The throttle after each tick, for a Primary whose delay depends on the last throttle.
     fn run(&mut self, ticks: usize, state: impl Fn(Throttle) -> Observation) -> Vec<Throttle> {
         let tick = |_| {
-            self.observe(&[(Resource::Cpu, state(self.throttle()))], &[(Resource::Cpu, "job", 1.0)]);
+            self.observe(
+                &[(Resource::Cpu, state(self.throttle()))],
+                &[(Resource::Cpu, "job", 1.0)],
+            );
             self.throttle()
         };
         (0..ticks).map(tick).collect()
@@ -68,7 +72,9 @@ impl Trial {
         self.tick = Duration::from_millis(100);
         let rate = |trial: &Self| match trial.restraint("greedy") {
             restraint if restraint.is_frozen => 0.0,
-            restraint => restraint.caps.get(resource).map_or(1000.0, |&cap| cap as f64 / MIB).min(1000.0),
+            restraint => {
+                restraint.caps.get(resource).map_or(1000.0, |&cap| cap as f64 / MIB).min(1000.0)
+            }
         };
         let tick = |_| {
             let usage = [("greedy", rate(self) * MIB), ("light", 1000.0)];
@@ -139,9 +145,7 @@ fn it_settles_at_the_step_that_helps_and_probes_below_ever_more_rarely() {
     let hurt = |throttle: Throttle| delay(if throttle.buffer_cores < 2 { 200 } else { 20 });
     let later = Trial::default().run(2000, hurt).split_off(1000);
     assert!(later.iter().all(|throttle| throttle.buffer_cores <= 2));
-    assert!(
-        (1..30).contains(&later.iter().filter(|throttle| throttle.buffer_cores < 2).count())
-    );
+    assert!((1..30).contains(&later.iter().filter(|throttle| throttle.buffer_cores < 2).count()));
 }
 
 #[test]
@@ -175,7 +179,9 @@ fn a_flood_that_was_there_first_is_capped_within_a_second_and_freed_when_the_pri
     assert!(trial.share(&disk(), 50, |_| Observation::default()).iter().all(|&it| it == 1000.0));
     assert_eq!(trial.share(&disk(), 10, disk_wait(30.0))[9], 24.0);
     assert_eq!(trial.share(&disk(), 15, |_| Observation::default())[14], 1000.0);
-    let [episode] = Vec::from_iter(trial.episodes.values())[..] else { panic!("{:?}", trial.episodes) };
+    let [episode] = Vec::from_iter(trial.episodes.values())[..] else {
+        panic!("{:?}", trial.episodes)
+    };
     assert_eq!((&episode.resource, episode.culprit.as_deref()), (&disk(), Some("greedy")));
     assert_eq!((episode.worst.value, episode.has_helped()), (20_000.0, Some(true)));
     assert!(episode.ended.is_some());

@@ -12,7 +12,7 @@ use super::restraint::Restraint;
 use super::window::{Observation, Window};
 
 /// A Primary's own reports replace its wait for a core, until none has come for this long.
-const REPORT_LIFE: Duration = Duration::from_secs(10);
+pub const REPORT_LIFE: Duration = Duration::from_secs(10);
 /// A job is responsible if it uses this part of what the heaviest job does.
 const RESPONSIBLE_SHARE: f64 = 0.25;
 /// Restraints end once the Primary has not used the resource for this long. The wait doubles, up to
@@ -108,7 +108,12 @@ impl Watch {
             let [value, limit] = [report, target].map(|it| it.as_secs_f64() * 1e6);
             let measured = Measurement { measure: Measure::ReportedLatencyUs, value, limit };
             // A report already stands for many requests.
-            return self.judge(at, measured, harvest_use, (measured.pressure(), value >= SEVERE * limit));
+            return self.judge(
+                at,
+                measured,
+                harvest_use,
+                (measured.pressure(), value >= SEVERE * limit),
+            );
         }
         if self.reported_at.is_some_and(|then| at.now - then < REPORT_LIFE) {
             return None;
@@ -123,7 +128,8 @@ impl Watch {
             if closed.events == 0.0 && closed.total == 0.0 {
                 return None;
             }
-            let before_probe = (closed.events > 0.0).then(|| self.baseline.learn(&closed, at.now)).flatten();
+            let before_probe =
+                (closed.events > 0.0).then(|| self.baseline.learn(&closed, at.now)).flatten();
             (window, is_certain) = (before_probe.unwrap_or(closed), before_probe.is_some());
             let is_pressed = window.cautious_mean(size) > self.limit(at).unwrap_or(slack);
             self.baseline.note(window, is_pressed && !self.responsible.is_empty(), at.now);
@@ -133,8 +139,14 @@ impl Watch {
         if seen.is_upper_bound && self.step() >= at.resource.shape(at.limits, 0.0).mild_end {
             pressure = pressure.min(SEVERE / 2.0);
         }
-        let value = if pressure > 1.0 && window.events >= 1.0 { window.mean() } else { pressure * limit };
-        self.judge(at, Measurement { measure, value, limit }, window.harvest_use, (pressure, is_certain))
+        let value =
+            if pressure > 1.0 && window.events >= 1.0 { window.mean() } else { pressure * limit };
+        self.judge(
+            at,
+            Measurement { measure, value, limit },
+            window.harvest_use,
+            (pressure, is_certain),
+        )
     }
 
     fn limit(&self, at: &Situation) -> Option<f64> {
@@ -200,7 +212,8 @@ impl Watch {
                 episode.worst = measured;
             }
             if before > 0 {
-                episode.value_after = Some(episode.value_after.unwrap_or(f64::MAX).min(measured.value));
+                episode.value_after =
+                    Some(episode.value_after.unwrap_or(f64::MAX).min(measured.value));
             }
         }
         if step > episode.step {

@@ -3,6 +3,7 @@
 pub mod boost;
 pub mod rack;
 
+use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Component, Path};
 
@@ -33,6 +34,9 @@ pub struct Agent {
     pub housekeeping_cpus: CoreSet,
     /// A group that may use the agent's socket, for servers and for reports of latency.
     pub socket_group: Option<String>,
+    /// An address where the agent serves Prometheus metrics at `/metrics`, as `"127.0.0.1:9464"`.
+    /// It asks for no key.
+    pub metrics_listen: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -60,12 +64,19 @@ pub struct Lending {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Guard {
-    /// Whether to lend less while a Primary is delayed.
+    /// Whether to restrain Harvest work that harms a Primary, and to limit its memory.
     pub enabled: bool,
     /// The highest mean wait for a core that a Primary should have.
     pub max_delay_us: NonZeroU32,
-    /// How long a Primary must be calm before each step back towards full lending.
+    /// How long a Primary must be calm before each restraint is eased by a step.
     pub relax_seconds: NonZeroU32,
+    /// The part of memory that Harvest work leaves free, for Primaries to grow into.
+    pub memory_headroom_percent: Percent,
+    /// The MiB a second that Harvest work keeps on a disk, unless a Primary's wait is four times
+    /// its limit.
+    pub min_disk_mib: NonZeroU32,
+    /// Whether to watch Primaries' cycles an instruction, where the CPU has counters.
+    pub counters: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
@@ -223,6 +234,9 @@ impl Default for Guard {
             enabled: true,
             max_delay_us: const { NonZeroU32::new(100).unwrap() },
             relax_seconds: const { NonZeroU32::new(2).unwrap() },
+            memory_headroom_percent: Percent(5),
+            min_disk_mib: const { NonZeroU32::new(24).unwrap() },
+            counters: true,
         }
     }
 }

@@ -6,6 +6,17 @@ use std::fmt;
 use manx_policy::guard::{self, Action, Measure, Measurement, Outlook, Resource, Restraint};
 use serde::{Deserialize, Serialize};
 
+/// What the guard sees of a Primary.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct GuardStatus {
+    pub pressures: Vec<Pressure>,
+    pub latency_target_us: Option<u32>,
+    /// Its last report, unless that is more than ten seconds old.
+    pub reported_latency_us: Option<u64>,
+    /// How many episodes have begun since the agent started, by resource.
+    pub episodes: BTreeMap<String, u64>,
+}
+
 /// A Primary's latest measurement on one resource.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Pressure {
@@ -51,15 +62,19 @@ pub struct Episode {
     pub helped: Option<bool>,
 }
 
+impl GuardStatus {
+    /// The reported latency against the target, if it is above that.
+    pub fn missed_target(&self) -> Option<Measurement> {
+        let (value, limit) = (self.reported_latency_us? as f64, self.latency_target_us?.into());
+        (value > limit).then_some(Measurement { measure: Measure::ReportedLatencyUs, value, limit })
+    }
+}
+
 impl Pressure {
     pub fn of(outlook: Outlook) -> Option<Self> {
         let Outlook { resource, latest, step } = outlook;
         let disk = resource.disk().map(Into::into);
         Some(Self { resource: resource.kind().into(), disk, measured: latest?, step })
-    }
-
-    pub fn core_wait_us(&self) -> Option<f64> {
-        (self.measured.measure == Measure::CoreWaitUs).then_some(self.measured.value)
     }
 }
 
@@ -107,7 +122,9 @@ impl fmt::Display for Episode {
         write!(out, "The likely culprit was {culprit}, and the guard {}.", self.action)?;
         match (self.helped, self.value_after.map(|it| self.measured.measure.show(it))) {
             (Some(true), Some(after)) => write!(out, " That helped: it fell to {after}."),
-            (Some(false), Some(after)) => write!(out, " That did not help: it stayed at {after} or more."),
+            (Some(false), Some(after)) => {
+                write!(out, " That did not help: it stayed at {after} or more.")
+            }
             _ => Ok(()),
         }
     }

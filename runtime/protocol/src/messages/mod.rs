@@ -2,6 +2,7 @@
 
 pub mod boost;
 pub mod cache;
+pub mod guard;
 pub mod power;
 
 use std::num::NonZeroUsize;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use self::boost::{BoostStatus, Command};
 use self::cache::{CacheStatus, FunctionReport, Sample, Tiling};
+use self::guard::{Episode, GuardStatus, RestraintStatus};
 use self::power::PowerStatus;
 
 pub const VERSION: u32 = 1;
@@ -34,6 +36,8 @@ pub enum Request {
         primary: String,
         latency_us: u64,
     },
+    /// The guard's history of episodes.
+    Why,
     /// Makes the asking process a Primary for as long as it stays connected.
     Cores(Registration),
     /// Replaces the functions of a process that has asked for cores.
@@ -70,6 +74,7 @@ pub enum Reply {
     Done {},
     Error(String),
     Status(Box<Status>),
+    Episodes(Vec<Episode>),
     Cores(Grant),
     Tiling(Tiling),
     Samples(Vec<Sample>),
@@ -101,6 +106,8 @@ pub struct Status {
     /// Rules that match nothing at present.
     pub absent: Vec<String>,
     pub notes: Vec<String>,
+    /// The targets that are being missed.
+    pub warnings: Vec<String>,
     /// Null while nothing in `[cache]` is on.
     pub cache: Option<CacheStatus>,
     pub power: Option<PowerStatus>,
@@ -126,6 +133,8 @@ pub struct CoreStatus {
     pub running: String,
     pub primary_percent: f64,
     pub harvest_percent: f64,
+    /// Work that no rule names, the kernel's included.
+    pub other_percent: f64,
     pub module: Option<Loans>,
 }
 
@@ -153,7 +162,13 @@ pub struct WorkloadStatus {
     pub cores: CoreSet,
     /// 100 is one core.
     pub cpu_percent: f64,
+    /// Since the agent found it.
+    pub cpu_seconds: f64,
+    /// These two are for a Primary.
     pub lending: Option<LendingStatus>,
+    pub guard: Option<GuardStatus>,
+    /// For Harvest work.
+    pub restraint: Option<RestraintStatus>,
 }
 
 /// How a Primary lends its cores at present, after any throttling by its guard.

@@ -36,6 +36,7 @@ pub mod trial;
 pub mod trigger;
 pub mod tune;
 pub mod warming;
+pub mod why;
 pub mod workflow;
 
 use std::path::{Path, PathBuf};

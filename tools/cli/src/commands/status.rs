@@ -46,8 +46,16 @@ impl Address {
         Self { socket, data_dir: None }
     }
 
+    pub fn data_dir(&self) -> PathBuf {
+        self.data_dir.clone().unwrap_or_else(find_data_dir)
+    }
+
+    pub fn names_a_socket(&self) -> bool {
+        self.socket.is_some()
+    }
+
     pub fn connect(&self) -> anyhow::Result<Client> {
-        let embedded = self.data_dir.clone().unwrap_or_else(find_data_dir).join(SOCKET_FILE);
+        let embedded = self.data_dir().join(SOCKET_FILE);
         let sockets = self
             .socket
             .clone()

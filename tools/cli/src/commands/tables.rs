@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 
+use indicatif::HumanBytes;
 use manx_agent::daemon::DryRun;
-use manx_protocol::messages::{CoreStatus, Role, Status, WorkloadStatus};
+use manx_protocol::messages::guard::{GuardStatus, RestraintStatus};
+use manx_protocol::messages::{CoreStatus, LendingStatus, Role, Status, WorkloadStatus};
 use manx_types::{CoreId, CoreSet};
 
 const BAR_WIDTH: usize = 20;
@@ -59,6 +61,37 @@ fn micros(us: Option<f64>) -> String {
     us.map_or(NOTHING.into(), |us| format!("{us:.0} µs"))
 }
 
+/// What the guard is doing for a Primary.
+fn guard_cell(lending: &LendingStatus, guard: &GuardStatus) -> String {
+    let cores = match lending.guard_level {
+        0 => None,
+        _ if lending.is_paused => Some("paused".into()),
+        level => Some(format!("step {level}")),
+    };
+    let others = guard.pressures.iter().filter(|it| it.step > 0);
+    let others = others.filter(|it| !["cpu", "cache"].contains(&it.resource.as_str()));
+    let others =
+        others.map(|it| format!("{} step {}", it.disk.as_ref().unwrap_or(&it.resource), it.step));
+    let missed = guard.missed_target().map(|_| "over target".into());
+    let parts = Vec::from_iter(missed.into_iter().chain(cores).chain(others));
+    if parts.is_empty() { "relaxed".into() } else { parts.join(", ") }
+}
+
+/// What the guard is doing to Harvest work.
+fn restraint_cell(restraint: &RestraintStatus) -> String {
+    let disks = restraint.disk_caps.iter().map(|(disk, &cap)| (disk.as_str(), cap));
+    let caps = disks.chain(restraint.network_cap.map(|cap| ("network", cap)));
+    let caps = caps.map(|(name, cap)| format!("{name} {}/s", HumanBytes(cap)));
+    let states = [
+        (restraint.is_frozen, "frozen"),
+        (restraint.is_lent_less, "lent less"),
+        (restraint.is_losing_cache, "losing page cache"),
+    ];
+    let states = states.into_iter().filter(|(is_so, _)| *is_so).map(|(_, text)| text.to_owned());
+    let memory = restraint.memory_limit.map(|limit| format!("memory {}", HumanBytes(limit)));
+    or_nothing(Vec::from_iter(states.chain(caps).chain(memory)).join(", "))
+}
+
 fn workload_row(workload: &WorkloadStatus) -> Vec<String> {
     let size = match workload.vcpus {
         0 => workload.threads.to_string(),
@@ -67,15 +100,12 @@ fn workload_row(workload: &WorkloadStatus) -> Vec<String> {
     let cpu = format!("{:.0}%", workload.cpu_percent);
     let role = role_name(workload.role).into();
     let mut row = vec![workload.name.clone(), role, size, workload.cores.to_string(), cpu];
-    if let Some(lending) = &workload.lending {
-        let guard = match lending.guard_level {
-            0 => "relaxed".into(),
-            _ if lending.is_paused => "paused".into(),
-            level => format!("step {level}"),
-        };
+    if let Some((lending, guard)) = workload.lending.as_ref().zip(workload.guard.as_ref()) {
         let threshold = micros(Some(lending.idle_threshold_us.into()));
         let buffer = or_nothing(lending.buffer.to_string());
-        row.extend([buffer, threshold, micros(lending.delay_us), guard]);
+        row.extend([buffer, threshold, micros(lending.delay_us), guard_cell(lending, guard)]);
+    } else if let Some(restraint) = &workload.restraint {
+        row.extend([NOTHING.into(), NOTHING.into(), NOTHING.into(), restraint_cell(restraint)]);
     }
     row
 }
@@ -99,6 +129,7 @@ pub fn summary(status: &Status) -> Vec<String> {
         vec![headline(status)],
         table(&header, status.workloads.iter().map(workload_row)),
         status.cache.as_ref().map(super::tiles::classes).unwrap_or_default(),
+        status.warnings.iter().map(|text| format!("warning: {text}")).collect(),
         notes(status.notes.iter().cloned().chain(absent)),
     ])
 }
@@ -116,6 +147,7 @@ fn core_row(core: &CoreStatus) -> Vec<String> {
         match percent - core.primary_percent {
             ..0.0 => '#',
             beyond if beyond < core.harvest_percent => '+',
+            beyond if beyond < core.harvest_percent + core.other_percent => 'o',
             _ => '.',
         }
     };
@@ -128,6 +160,7 @@ fn core_row(core: &CoreStatus) -> Vec<String> {
         (0..BAR_WIDTH).map(symbol).collect(),
         format!("{:.0}%", core.primary_percent),
         format!("{:.0}%", core.harvest_percent),
+        format!("{:.0}%", core.other_percent),
     ];
     if let Some(module) = &core.module {
         row.extend([module.loans.to_string(), micros(module.reclaim_p99_us)]);
@@ -136,8 +169,17 @@ fn core_row(core: &CoreStatus) -> Vec<String> {
 }
 
 pub fn cores(status: &Status) -> Vec<String> {
-    let mut header =
-        vec!["CORE", "NODE", "ROLE", "OWNER", "RUNNING", "#PRIMARY +HARVEST", "PRI", "HARV"];
+    let mut header = vec![
+        "CORE",
+        "NODE",
+        "ROLE",
+        "OWNER",
+        "RUNNING",
+        "#PRI +HARV oOTHER",
+        "PRI",
+        "HARV",
+        "OTHER",
+    ];
     if status.cores.iter().any(|core| core.module.is_some()) {
         header.extend(["LOANS", "RECLAIM P99"]);
     }

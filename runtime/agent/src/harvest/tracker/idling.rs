@@ -11,10 +11,7 @@ use manx_host::thread::{self, Class};
 
 use super::ThreadTracker;
 use crate::harvest::change::Change;
-use crate::harvest::discovery::Source;
 use crate::harvest::record::{IdleCgroup, Idled, Weight};
-
-const IDLE_CGROUP_PREFIX: &str = "manx-harvest-";
 
 /// The largest groups at or below `group` that hold no Primary.
 fn without_primaries(group: PathBuf, primaries: &[PathBuf]) -> Vec<PathBuf> {
@@ -89,11 +86,7 @@ impl ThreadTracker {
     }
 
     fn idle_cgroup(&mut self, top: &CpuGroup) -> Vec<Change> {
-        let id = match self.record.source {
-            Source::Process { pid, .. } => pid.to_string(),
-            Source::Group { inode, .. } => format!("group-{inode}"),
-        };
-        let group = top.path().join(format!("{IDLE_CGROUP_PREFIX}{id}"));
+        let group = top.path().join(self.record.source.own_group_name());
         let inside: BTreeSet<_> = cgroup::threads_below(&group).into_iter().collect();
         let outside = self.threads.keys().filter(|tid| !inside.contains(tid));
         let outside: BTreeSet<_> = outside.filter_map(|&tid| thread::process_of(tid)).collect();
