@@ -51,7 +51,7 @@ install: $(MANX_PROGRAM)
 	install -d "$(TO)/share/man/man1"
 	umask 022 && $(MANX_PROGRAM) manual "$(TO)/share/man/man1"
 	for page in $(PAGES); do $(PUT) $$page "$(TO)/share/doc/manx/$$page" || exit; done
-	$(PUT) -t "$(TO)/share/doc/manx" deploy/grafana.json tools/extras.txt
+	$(PUT) -t "$(TO)/share/doc/manx" deploy/grafana*.json deploy/alerts.yaml tools/extras.txt
 	test -e "$(CONF)" || $(PUT) deploy/manx.toml "$(CONF)"
 
 install-alloc: build/lib/libmanx_tcmalloc.so

@@ -133,6 +133,7 @@ if [[ $goal == test ]]; then
     need "libfuse 3" libfuse3-3 test -e /usr/lib/x86_64-linux-gnu/libfuse3.so.3
     need "OpenSSL's command" openssl openssl version
     need "bzip2 and xz" "bzip2 xz-utils" hash bzip2 xz
+    need "promtool" promtool promtool --version
     need "systemd-analyze" systemd systemd-analyze --version
 fi
 if [[ $goal == flow-test ]]; then

@@ -66,7 +66,7 @@ pub struct Config {
     pub agent: runtime::Agent,
     /// How Primaries' idle cores are lent; see [the agent](agent.md).
     pub lending: runtime::Lending,
-    /// [The guard](agent.md#the-guard), which protects Primaries' latency.
+    /// [The guard](guard.md), which protects Primaries' latency.
     pub guard: runtime::Guard,
     /// See [cache regions and tiles](cache.md).
     pub cache: runtime::Cache,

@@ -26,6 +26,7 @@ DRIVERS = (
     "9p",
     "kvm_amd",
     "overlay",
+    "null_blk",
     "cpufreq_userspace",
     *("crc32c_generic", "deflate", "zstd", "aesni_intel", "gcm", "ctr", "ghash_generic"),
 )

@@ -1,0 +1,162 @@
+"""How the agent explains itself: `manx why`, warnings, metrics and `manx top`."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support import STORED, eventually, manx, needs_root
+
+from manx_tools.daemon import free_port
+from manx_tools.node import ROOT
+
+IDLE, SPIN = "input()", "while True: pass"
+
+pytestmark = [pytest.mark.alone, needs_root]
+
+
+@pytest.fixture
+def agent(start, start_agent):
+    port = free_port()
+    agent = start_agent(f"""
+        agent.metrics_listen = "127.0.0.1:{port}"
+        primary = [{{ name = 'web "1"', pid = {start(IDLE).pid}, latency_target_us = 2000 }}]
+        harvest = [{{ name = "job", pid = {start(SPIN).pid} }}]
+    """)
+    agent.port = port
+    return agent
+
+
+def report(agent, latency_us):
+    manx("report", "--socket", agent.socket, 'web "1"', latency_us)
+
+
+def why(*flags):
+    return json.loads(manx("why", "--json", *flags).stdout)
+
+
+def scrape(port, path="/metrics"):
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=20) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return [sample for family in families for sample in family.samples]
+
+
+def test_a_missed_target_is_a_warning_even_with_no_job_to_blame(start, start_agent):
+    rule = f"name = 'web \"1\"', pid = {start(IDLE).pid}, latency_target_us = 2000"
+    agent = start_agent(f"primary = [{{ {rule} }}]")
+    report(agent, 200_000)
+    shown = manx("status", "--socket", agent.socket).stdout
+    assert "over target" in shown
+    assert 'warning: web "1" is missing its target: the reported latency was 200.0 ms' in shown
+    told = eventually(lambda: why("--socket", agent.socket))
+    assert [(it["value"], it["limit"], it["culprit"]) for it in told] == [(200_000, 2000, None)]
+    report(agent, 500)
+    assert agent.status()["warnings"] == []
+
+
+def test_an_episode_is_logged_and_is_told_after_a_restart_or_with_no_agent(agent):
+    report(agent, 200_000)
+    eventually(lambda: why("--socket", agent.socket))
+    eventually(lambda: report(agent, 100) or why("--socket", agent.socket)[0]["end"])
+    [episode] = why("--socket", agent.socket)
+    assert (episode["resource"], episode["culprit"], episode["helped"]) == ("cpu", "job", True)
+    agent.stop()
+    assert "The likely culprit was job" in agent.log.read_text()
+    assert why("--state-dir", agent.state_dir) == [episode]
+    agent.start()
+    assert why("--socket", agent.socket, 'web "1"', "--since", "10m") == [episode]
+    assert why("--socket", agent.socket, "--since", "2200-01-01") == []
+    assert "There are some of web" in manx("why", "--socket", agent.socket, "db").stdout
+    assert "That helped: it fell to 100 µs" in manx("why", "--socket", agent.socket).stdout
+
+
+@pytest.mark.parametrize(
+    ("since", "count"),
+    [
+        ("2026-01-01", 2),
+        ("2026-12-31 12:00", 1),
+        ("2026-12-31T13:00:00+01:00", 1),
+        ("100 years ago", 2),
+        ("1s", 0),
+        ("9:30", 0),
+    ],
+)
+def test_the_first_format_of_the_history_is_read_since_a_time(since, count):
+    assert len(why("--state-dir", STORED / "guard-1", "--since", since)) == count
+
+
+@pytest.mark.parametrize("since", ["10", "yesterdayish", "25:00", ""])
+def test_a_time_that_is_unclear_is_refused(since):
+    assert "such as 10m" in manx("why", "--since", since, check=False).stderr
+
+
+def test_a_damaged_history_is_set_aside_and_the_agent_starts(agent):
+    agent.stop()
+    (agent.state_dir / "episodes.json").write_text("{")
+    assert "cannot read" in manx("why", "--state-dir", agent.state_dir, check=False).stderr
+    agent.start()
+    assert (agent.state_dir / "episodes.unreadable").read_text() == "{"
+
+
+def test_the_history_keeps_its_latest_thousand(agent):
+    agent.stop()
+    stored = json.loads((STORED / "guard-1/episodes.json").read_text())
+    stored["episodes"] *= 500
+    (agent.state_dir / "episodes.json").write_text(json.dumps(stored))
+    agent.start()
+    report(agent, 200_000)
+    eventually(lambda: why("--socket", agent.socket)[-1]["primary"] == 'web "1"')
+    assert len(why("--socket", agent.socket)) == 1000
+
+
+def test_metrics_cover_each_workload_and_all_that_the_alerts_and_panels_use(agent):
+    def values():
+        report(agent, 200_000)
+        return {(it.name, it.labels.get("workload")): it.value for it in scrape(agent.port)}
+
+    eventually(lambda: values().get(("manx_guard_step", 'web "1"')))
+    eventually(lambda: values()["manx_workload_cpu_seconds_total", "job"] > 0)
+    seen = values()
+    assert seen["manx_reported_latency_seconds", 'web "1"'] == 0.2
+    assert seen["manx_latency_target_seconds", 'web "1"'] == 0.002
+    assert seen["manx_pressure_ratio", 'web "1"'] == 100
+    files = [ROOT / "deploy" / name for name in ("alerts.yaml", "grafana-agent.json")]
+    used = set(re.findall(r"manx_[a-z_]+", " ".join(file.read_text() for file in files)))
+    assert len(used) > 8
+    assert used <= {name for name, _ in seen}
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        scrape(agent.port, "/")
+
+
+def test_prometheus_accepts_the_alert_rules():
+    subprocess.run(["promtool", "check", "rules", ROOT / "deploy/alerts.yaml"], check=True)
+
+
+def test_a_reload_moves_the_metrics_unless_the_new_address_is_taken(agent):
+    def move_to(port):
+        config = re.sub(r"(?<=127.0.0.1:)\d+", str(port), agent.config.read_text())
+        agent.config.write_text(config)
+        return manx("reload", "--socket", agent.socket, check=False).stderr
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot serve metrics on" in move_to(taken.getsockname()[1])
+    assert scrape(agent.port)
+    assert move_to(port := free_port()) == ""
+    assert scrape(port)
+
+
+def test_top_shows_work_that_no_rule_names(start, start_agent):
+    core = max(os.sched_getaffinity(0))
+    agent = start_agent()
+    os.sched_setaffinity(start(SPIN).pid, {core})
+
+    def shown():
+        return next(it for it in agent.status()["cores"] if it["core"] == core)
+
+    eventually(lambda: shown()["other_percent"] > 80 and shown()["running"] == "other")
+    eventually(lambda: "o" * 15 in manx("top", "--socket", agent.socket, "--count", 1).stdout)
