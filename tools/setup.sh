@@ -41,6 +41,10 @@ has_kernel_build_tools() {
     hash bc bison flex xz && [[ -e /usr/include/gelf.h ]]
 }
 
+has_postgresql() {
+    hash initdb pgbench || compgen -G '/usr/lib/postgresql/*/bin/pgbench'
+}
+
 install_packages() {
     ((${#packages[@]} > 0)) || return 0
     if ! grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release 2>/dev/null; then
@@ -81,6 +85,16 @@ install_npm_packages() {
     mkdir -p build/npm
     cp tests/support/clients/package.json tests/support/clients/package-lock.json build/npm
     npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
+}
+
+# Installing Debian's nginx would start it on every address, so it is only unpacked.
+unpack_nginx() {
+    if PATH=$PATH:/usr/sbin:build/nginx/usr/sbin command -v nginx >/dev/null; then
+        return
+    fi
+    mkdir -p build/nginx
+    (cd build/nginx && apt-get download -qq nginx && dpkg --extract nginx_*.deb . && rm nginx_*.deb) ||
+        echo "Please install nginx, which the table of neighbours needs." >&2
 }
 
 build_go_programs() {
@@ -162,6 +176,8 @@ if [[ $goal == debug-guest ]]; then
 fi
 if [[ $goal == bench ]]; then
     need "wrk" wrk command -v wrk
+    need "fio" fio fio --version
+    need "PostgreSQL, with pgbench" postgresql has_postgresql
     need "zlib's headers" zlib1g-dev pkg-config --exists zlib
     need "valgrind" valgrind valgrind --version
 fi
@@ -179,5 +195,8 @@ test)
     once build/go/built tests/support/clients/go.mod build_go_programs
     ;;
 *guest | install-test) install_python_packages tests/requirements.txt test ;;
-bench) install_python_packages tools/manx_tools/bench/requirements.txt bench ;;
+bench)
+    install_python_packages tools/manx_tools/bench/requirements.txt bench
+    unpack_nginx
+    ;;
 esac

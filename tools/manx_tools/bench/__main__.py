@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import sys
 import tempfile
@@ -27,6 +28,7 @@ from . import (
     warmth,
     workflows,
 )
+from .neighbours import table as neighbours
 from .scenarios import Figure
 
 ALL = {
@@ -55,6 +57,7 @@ APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
     "allocators": allocators.report,
     "tuning": tuning.report,
 }
+NAMES = [*ALL, *APART, "neighbours"]
 
 
 def verdict(figure: Figure) -> str:
@@ -79,15 +82,15 @@ def describe(figure: Figure) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument(
-        "--only", action="append", choices=[*ALL, *APART], help="run just this scenario"
-    )
+    parser.add_argument("--only", action="append", choices=NAMES, help="run just this scenario")
     parser.add_argument(
         "--json", action="store_true", help="also print JSON; the table then goes to standard error"
     )
+    neighbours.add_flags(parser)
     options = parser.parse_args()
+    apart = {**APART, "neighbours": functools.partial(neighbours.report, options)}
     table = sys.stderr if options.json else sys.stdout
-    chosen = options.only or [*ALL, *APART]
+    chosen = options.only or NAMES
     on_a_node = [name for name in chosen if name in ALL]
     if on_a_node:
         title = "software tier, keys and records on"
@@ -98,9 +101,9 @@ def main() -> None:
             for figure in ALL[name](node):
                 print(describe(figure), file=table, flush=True)
                 figures.append({**dataclasses.asdict(figure), "ratio": figure.ratio})
-    for name in (name for name in chosen if name in APART):
+    for name in (name for name in chosen if name in apart):
         print(file=table)
-        figures += APART[name](table)
+        figures += apart[name](table)
     if options.json:
         print(json.dumps(figures, indent=2))
 

@@ -3,6 +3,8 @@
  * loopback at Poisson times, whatever the backlog. Each `~` in it becomes a digit of the request's
  * serial number. For each it prints the status, or 0 for a lost connection, the microseconds from
  * when it was due, and the time of its reply. An arrival that finds no connection free waits.
+ *
+ * The request may instead be a Redis command whose reply is one line. Its status is 200 or 500.
  */
 #include <arpa/inet.h>
 #include <err.h>
@@ -73,6 +75,10 @@ static void forget_idle(int fd)
 /* Servers write a head in one piece, and loopback delivers it so. */
 static void read_head(struct call *call, char *bytes)
 {
+    if (bytes[0] == '+' || bytes[0] == '-') {
+        call->status = bytes[0] == '+' ? 200 : 500;
+        return;
+    }
     char *end = strstr(bytes, "\r\n\r\n");
     if (!end)
         errx(1, "a reply's head came in pieces");
