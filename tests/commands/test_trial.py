@@ -1,12 +1,17 @@
 """`manx trial`, on this machine and on fakes of the hardware that it lacks."""
 
+import contextlib
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from support import eventually, is_alive, manx
@@ -14,7 +19,9 @@ from support.boost import with_meter
 from support.cache import CPUS, xeon
 from support.power import AS_FOUND, SLOWEST, count, limits, zone
 
+from manx_tools import tour
 from manx_tools.clocks import with_clocks
+from manx_tools.daemon import free_port
 from manx_tools.node import MANX
 from manx_tools.processes import descendants
 
@@ -27,7 +34,9 @@ pytestmark = [
 
 def words(folder, *more):
     files = ("--state-dir", folder / "state", "--html", folder / "trial.html")
-    brief = ("--rounds", "1", "--seconds", "0.6", "--python", sys.executable)
+    brief = ("--rounds", "1", "--python", sys.executable)
+    if "--seconds" not in more:
+        brief += ("--seconds", "0.6")
     return ["trial", *files, *brief, *more]
 
 
@@ -41,6 +50,22 @@ def trial(folder, *more, check=True):
 def medians(outcome, name):
     (figure,) = (it for it in outcome["figures"] if it["name"] == name)
     return {case: it["median"] for case, it in figure["values"].items()}
+
+
+def groups_left():
+    return list(Path("/sys/fs/cgroup").glob("**/manx-trial-*"))
+
+
+def own_redis(folder, *more):
+    """The flag for a Redis, whose shell stays and notes its id, and a client's command."""
+    port = free_port()
+    server = f"redis-server --bind 127.0.0.1 --port {port} --dir {folder} --save ''"
+    service = f"{server} {' '.join(more)} & echo $! >>{folder}/pids; wait $!"
+    return ("--service", service), f"redis-cli -e -p {port}"
+
+
+def services_left(folder):
+    return [pid for pid in map(int, (folder / "pids").read_text().split()) if is_alive(pid)]
 
 
 def test_it_asks_first_and_silence_is_no(tmp_path):
@@ -63,6 +88,102 @@ def test_lending_is_measured_and_each_figure_has_a_tier_or_a_reason(tmp_path):
     page = (tmp_path / "trial.html").read_text()
     assert f"<td>p99 µs</td><td>{lending['tier']}</td>" in page
     assert "<svg" in page
+
+
+def test_a_hog_kills_the_service_only_without_the_guard(tmp_path):
+    _, tried = trial(tmp_path, "--only", "memory", "--seconds", "2")
+    assert tried["memory"]["service_kills"] == {"off": 1}
+    told = [(it["resource"], it["culprit"], it["action"]) for it in tried["memory"]["episodes"]]
+    assert ("memory", "trial-job", "killed it") in told
+    assert "killed the service in 1 round" in (tmp_path / "trial.html").read_text()
+    assert groups_left() == []
+
+
+def test_a_flood_is_measured_and_leaves_no_file(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as disk:
+        _, tried = trial(tmp_path, "--only", "disk", "--disk", disk)
+        assert (os.listdir(disk), groups_left()) == ([], [])
+    assert set(medians(tried["disk"], "p99 µs")) == {"alone", "off", "on"}
+    assert medians(tried["disk"], "job's MiB/s")["off"] > 0
+
+
+@pytest.mark.parametrize(("disk", "why"), [("/dev/shm", "in memory"), (MANX, "not a folder")])
+def test_only_a_folder_on_a_disk_is_flooded(tmp_path, disk, why):
+    report, tried = trial(tmp_path, "--only", "disk", "--disk", disk)
+    assert (tried, why in report["skipped"][0]["reason"]) == ({}, True)
+
+
+def test_the_operators_service_is_started_for_each_run_and_its_load_is_timed(tmp_path):
+    service, client = own_redis(tmp_path)
+    _, tried = trial(tmp_path, "--only", "lending", *service, "--load", f"sleep .05; {client} ping")
+    assert all(it > 50_000 for it in medians(tried["lending"], "p50 µs").values())
+    assert len((tmp_path / "pids").read_text().split()) == 3
+    assert (services_left(tmp_path), groups_left()) == ([], [])
+
+
+def test_a_killed_service_is_a_result_and_printed_latencies_are_used(tmp_path):
+    service, client = own_redis(tmp_path)
+    load = f"{client} setrange data {300 << 20} x && printf 'latency_us %s\\n' 7 7 9.5"
+    _, tried = trial(tmp_path, "--only", "memory", "--seconds", "2", *service, "--load", load)
+    assert tried["memory"]["service_kills"] == {"off": 1}
+    assert medians(tried["memory"], "p50 µs") == pytest.approx({"alone": 7, "on": 7})
+    assert medians(tried["memory"], "p99 µs")["on"] == pytest.approx(9.5)
+
+
+@pytest.mark.parametrize(
+    ("service", "load", "why"),
+    [
+        ("echo no port >&2; exit 3", "false", "the service failed: no port"),
+        ("sleep 60 &", "true", "keep it in the foreground"),
+        ("sleep 60", "mkdir once", "the load failed: mkdir"),
+        ("sleep 60", "echo latency_us soon", 'printed "soon"'),
+    ],
+)
+def test_a_command_that_fails_is_named(tmp_path, monkeypatch, service, load, why):
+    monkeypatch.chdir(tmp_path)
+    flags = ("--only", "lending", "--service", service, "--load", load)
+    _, tried = trial(tmp_path, *flags, check=False)
+    assert why in tried["lending"]["failure"]
+    assert groups_left() == []
+
+
+def test_a_service_needs_a_load(tmp_path):
+    assert "--load" in manx(*words(tmp_path, "--service", "sleep 60"), check=False).stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_service_and_the_groups_go_at_ctrl_c_or_else_at_the_next_trial(tmp_path, ending):
+    service, client = own_redis(tmp_path)
+    flags = ("--yes", "--only", "disk", *service, "--load", f"{client} ping")
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([MANX, *words(tmp_path, *flags)], env=env) as process:
+        jobs = f"**/manx-trial-{process.pid}/shared/job/cgroup.procs"
+        eventually(lambda: any(map(is_listing_a_process, Path("/sys/fs/cgroup").glob(jobs))))
+        family = descendants(process.pid)
+        process.send_signal(ending)
+    if ending == signal.SIGKILL:
+        trial(tmp_path, "--only", "lending", "--service", "false", "--load", "true", check=False)
+    assert groups_left() == []
+    eventually(lambda: not any(map(is_alive, family)))
+
+
+def is_listing_a_process(file):
+    with contextlib.suppress(OSError):
+        return file.read_text()
+
+
+def test_the_tour_shows_a_flood(capsys):
+    tour.show_guard()
+    assert re.search(r"under the guard +[\d.]+ ms +[\d.]+ ms +\d+ MiB/s", capsys.readouterr().out)
+
+
+def test_the_tour_says_when_it_lacks_the_privileges(capsys, monkeypatch, tmp_path, sharing):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    as_nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
+    # The tour made the report's folder as root.
+    script = f'chmod 777 {tmp_path}/* && exec {" ".join(as_nobody)} "$@"'
+    tour.show_guard(("sh", "-c", script, "sh", shutil.copy(MANX, tmp_path)))
+    assert "not measured: it makes cgroups, which needs root" in capsys.readouterr().out
 
 
 def test_regions_and_tiles_come_into_force_and_resctrl_is_left_as_found(tmp_path, server):

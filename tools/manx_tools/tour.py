@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -10,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import burst, examples, processes
 from .node import MANX, Node, result_path
@@ -89,6 +91,50 @@ def show_batch(node: Node, make_payload: Callable[[], object]) -> None:
         print(f"\n  The jobs ran in the node's own session.\n  {warning}")
 
 
+def show_guard(command: Sequence[str | Path] = (MANX,)) -> None:
+    """`manx trial` does the measuring, and says why if it cannot."""
+    print("\nA service that syncs every request, beside a batch job that floods its disk\n")
+    with tempfile.TemporaryDirectory() as folder:
+        files = ("--state-dir", folder, "--html", f"{folder}/trial.html")
+        brief = ("--only", "disk", "--rounds", "1", "--seconds", "1.5", "--yes", "--json")
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([*command, "trial", *brief, *files], text=True, **pipes) as trial:
+            try:
+                printed, said = trial.communicate()
+            finally:
+                # After Ctrl-C, it must have the time to remove its cgroups.
+                trial.terminate()
+                trial.wait()
+    if not printed:
+        print(f"  This was not measured. {said.strip()}")
+        return
+    report = json.loads(printed)
+    for skipped in report["skipped"]:
+        print(f"  This was not measured: {skipped['reason']}.")
+        print(f"  To see it, run: sudo {shlex.quote(str(MANX))} trial --only disk")
+    for outcome in report["mechanisms"]:
+        if outcome["failure"]:
+            print(f"  The measurement failed: {outcome['failure']}.")
+        else:
+            show_flood(outcome)
+
+
+def show_flood(outcome: Any) -> None:
+    medians = {
+        (figure["name"], case): spread["median"]
+        for figure in outcome["figures"]
+        for case, spread in figure["values"].items()
+    }
+    print(f"  {'batch job':<24}{'median':>11}{'p99':>11}{'the job writes':>23}")
+    for case, label in (("alone", "none"), ("on", "under the guard"), ("off", "unrestrained")):
+        p50_ms, p99_ms = (medians[name, case] / 1000 for name in ("p50 µs", "p99 µs"))
+        rate = medians.get(("job's MiB/s", case), 0)
+        print(f"  {label:<24}{p50_ms:>8.2f} ms{p99_ms:>8.2f} ms{rate:>17.0f} MiB/s")
+    for episode in (it for it in outcome["episodes"] if it["resource"] == "disk"):
+        print(f"\n  `manx why` blames {episode['culprit']}, and the guard {episode['action']}.")
+        break
+
+
 def give_tour(node: Node) -> None:
     examples.deploy(node)
     print(f"Manx is serving at {node.url}, with the functions in examples/ deployed.")
@@ -128,9 +174,11 @@ def main() -> int:
         if folder is None:
             with tempfile.TemporaryDirectory() as scratch, Node(Path(scratch)) as node:
                 give_tour(node)
+            show_guard()
             return 0
         with Node(folder.resolve(), port=preferred_port()) as node:
             give_tour(node)
+            show_guard()
             show_next_steps(node)
             return node.process.wait()
     return 0

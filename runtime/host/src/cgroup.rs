@@ -71,7 +71,7 @@ impl Trees {
 }
 
 /// A group and every group below it, each before its children.
-pub(crate) fn subtree(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub fn subtree(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let mut unvisited = vec![group.to_owned()];
     std::iter::from_fn(move || unvisited.pop().inspect(|group| unvisited.extend(folders_in(group))))
 }
@@ -91,7 +91,7 @@ pub fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
 }
 
 /// Whether a group that is named for this process id was left by an owner that has ended.
-pub(crate) fn is_abandoned(owner: &str) -> bool {
+pub fn is_abandoned(owner: &str) -> bool {
     let is_gone = |pid| pid == Pid::this() || kill(pid, None) == Err(Errno::ESRCH);
     owner.parse().map(Pid::from_raw).is_ok_and(is_gone)
 }

@@ -92,7 +92,7 @@ impl Tool {
         Self::spawn(name, Command::new(std::env::current_exe()?), prepare)
     }
 
-    fn spawn(
+    pub(super) fn spawn(
         name: &str,
         mut command: Command,
         prepare: impl FnOnce(&mut Command),

@@ -53,5 +53,5 @@ pub(super) fn measure(task: &Task, python: &Path) -> Result<Sample> {
         client.send(Method::PUT, &path(number), &action.to_string())?.checked()?;
         (0..FIRST_CALLS).try_for_each(|_| call(number))?;
     }
-    task.drive(FUNCTIONS, Some(GAP), |number| Ok(move || call(number)))
+    task.drive(FUNCTIONS, Some(GAP), |number| Ok(move |_| call(number)))
 }

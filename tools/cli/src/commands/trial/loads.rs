@@ -1,20 +1,19 @@
 //! The work that a trial measures. It runs as `manx trial-load`, so that perf sees it alone.
 
 use std::hint::black_box;
-use std::io;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use manx_flow::{Flow, Request};
 use manx_host::inventory::EnergyMeter;
-use manx_types::{CoreId, CoreSet};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
+use manx_types::CoreSet;
 use serde::{Deserialize, Serialize};
 
-use super::functions;
+use super::jobs::{Job, confine};
+use super::{functions, service};
 use crate::commands::flow;
 
 const REQUEST: Duration = Duration::from_micros(500);
@@ -22,10 +21,7 @@ const REQUEST: Duration = Duration::from_micros(500);
 const REQUEST_GAP: Duration = Duration::from_millis(2);
 const STAGE_BYTES: usize = 64 << 10;
 const ENERGY_INTERVAL: Duration = Duration::from_millis(100);
-const MIB_WORDS: usize = (1 << 20) / size_of::<u64>();
-const LINE_WORDS: usize = 8;
-/// Many times a core's share of the L3.
-const STREAM_MIB: usize = 64;
+const LOG_ENTRY_BYTES: usize = 128;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -41,20 +37,19 @@ pub(super) enum Order {
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) enum Load {
     Service { table_kib: usize, steps: u32 },
+    /// A service that syncs each request to a log in that folder.
+    Log { folder: PathBuf },
+    /// The operator's two commands.
+    Own { service: String, load: String },
     Functions { python: PathBuf },
     Stage { stage: String, device: Option<String> },
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-pub(super) struct Job {
-    pub(super) cores: CoreSet,
-    pub(super) streams: bool,
 }
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct Task {
     pub(super) load: Load,
     pub(super) cores: CoreSet,
+    pub(super) warm_up: Duration,
     pub(super) seconds: f64,
     pub(super) sysroot: PathBuf,
     pub(super) folder: PathBuf,
@@ -68,11 +63,27 @@ pub(super) struct Sample {
     pub(super) watts: Result<f64, String>,
 }
 
+impl Order {
+    /// The arguments that make `manx` carry it out.
+    pub(super) fn words(&self) -> Result<[String; 2]> {
+        Ok(["trial-load".into(), serde_json::to_string(self)?])
+    }
+}
+
+impl Sample {
+    fn of(mut latencies: Vec<Duration>, time: Duration, watts: Result<f64, String>) -> Self {
+        latencies.sort_unstable();
+        let us = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e6;
+        let per_second = latencies.len() as f64 / time.as_secs_f64();
+        Self { p50_us: us(50), p99_us: us(99), per_second, watts }
+    }
+}
+
 impl Load {
     /// Long enough for the agent to find the work, and for a server to divide its pools.
     pub(super) fn warm_up(&self) -> Duration {
         Duration::from_millis(match self {
-            Self::Service { .. } => 1000,
+            Self::Service { .. } | Self::Log { .. } | Self::Own { .. } => 1000,
             Self::Functions { .. } => 2500,
             Self::Stage { .. } => 100,
         })
@@ -89,14 +100,14 @@ impl Task {
     }
 
     /// Each client asks at random times with that mean gap, and latency counts from when a request
-    /// was due. With no gap it asks as soon as it is answered.
-    pub(super) fn drive<C: FnMut() -> Result<()>>(
+    /// was due. With no gap it asks as soon as it is answered. A client is given that due time.
+    pub(super) fn drive<C: FnMut(Instant) -> Result<()>>(
         &self,
         clients: usize,
         gap: Option<Duration>,
         client: impl Fn(usize) -> Result<C> + Sync,
     ) -> Result<Sample> {
-        let from = Instant::now() + self.load.warm_up();
+        let from = Instant::now() + self.warm_up;
         let until = from + Duration::from_secs_f64(self.seconds);
         let latencies = |number: usize| {
             let (mut ask, mut chance) = (client(number)?, fastrand::Rng::with_seed(number as u64));
@@ -105,7 +116,7 @@ impl Task {
                 let wait = gap.map(|gap| gap.mul_f64(-(1.0 - chance.f64()).ln()));
                 due = wait.map_or_else(Instant::now, |wait| due + wait);
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
-                ask()?;
+                ask(due)?;
                 latencies.extend((Instant::now() >= from).then(|| due.elapsed()));
             }
             anyhow::Ok(latencies)
@@ -124,15 +135,7 @@ impl Task {
             for thread in threads {
                 all.extend(thread.join().map_err(|_| anyhow!("a client failed"))??);
             }
-            all.sort_unstable();
-            let us = |percent: usize| all[all.len() * percent / 100].as_secs_f64() * 1e6;
-            let per_second = all.len() as f64 / from.elapsed().as_secs_f64();
-            Ok(Sample {
-                p50_us: us(50),
-                p99_us: us(99),
-                per_second,
-                watts: watts.map_err(Into::into),
-            })
+            Ok(Sample::of(all, from.elapsed(), watts.map_err(Into::into)))
         })
     }
 
@@ -142,17 +145,52 @@ impl Task {
                 nix::sys::prctl::set_timerslack(1)?;
                 let cores = Vec::from_iter(self.cores.iter());
                 self.drive(cores.len(), Some(REQUEST_GAP), |number| {
-                    pin(cores[number])?;
+                    confine(0, CoreSet::of(cores[number]))?;
                     let mut table = Table::new(table_kib);
-                    Ok(move || {
+                    Ok(move |_| {
                         table.walk(steps);
                         Ok(())
                     })
                 })
             }
+            Load::Log { folder } => self.measure_log(folder),
+            Load::Own { load, .. } => self.measure_own(load),
             Load::Functions { python } => functions::measure(self, python),
             Load::Stage { stage, device } => self.measure_stage(stage, device.as_deref()),
         }
+    }
+
+    /// As in a database, one sync serves every request that came before it began.
+    fn measure_log(&self, folder: &Path) -> Result<Sample> {
+        nix::sys::prctl::set_timerslack(1)?;
+        confine(0, self.cores)?;
+        self.drive(1, Some(REQUEST_GAP), |_| {
+            let failure = move || format!("cannot keep a log in {}", folder.display());
+            let mut log = tempfile::tempfile_in(folder).with_context(failure)?;
+            let mut sync_began = Instant::now();
+            Ok(move |due| {
+                if due > sync_began {
+                    sync_began = Instant::now();
+                    let written = log.write_all(&[1; LOG_ENTRY_BYTES]);
+                    written.and_then(|()| log.sync_data()).with_context(failure)?;
+                }
+                Ok(())
+            })
+        })
+    }
+
+    /// Each run of the load is one request, unless it prints its requests' latencies.
+    fn measure_own(&self, load: &str) -> Result<Sample> {
+        let from = Instant::now() + self.warm_up;
+        let (sender, runs) = mpsc::channel();
+        let sender = &sender;
+        let timed = self.drive(1, None, |_| {
+            Ok(move |began| Ok(sender.send((began, service::apply_load(load)?, Instant::now()))?))
+        })?;
+        let runs = Vec::from_iter(runs.try_iter().filter(|&(_, _, ended)| ended >= from));
+        let time = runs.iter().map(|&(began, _, ended)| ended - began).sum();
+        let printed = Vec::from_iter(runs.into_iter().flat_map(|(_, latencies, _)| latencies));
+        Ok(if printed.is_empty() { timed } else { Sample::of(printed, time, timed.watts) })
     }
 
     fn measure_stage(&self, stage: &str, device: Option<&str>) -> Result<Sample> {
@@ -163,17 +201,11 @@ impl Task {
         let trace = flow.define("trial", &[words])?;
         let input = &input;
         let sample = self.drive(1, None, |_| {
-            Ok(move || Ok(trace.run(input, &Request::default()).map(drop)?))
+            Ok(move |_| Ok(trace.run(input, &Request::default()).map(drop)?))
         })?;
         ensure!(device.is_none() || flow::offloaded(&flow)? > 0, "the CPU did all of the work");
         Ok(sample)
     }
-}
-
-fn pin(core: CoreId) -> nix::Result<()> {
-    let mut set = CpuSet::new();
-    set.set(core.0)?;
-    sched_setaffinity(Pid::from_raw(0), &set)
 }
 
 /// A request is a walk in which each step depends on the last.
@@ -215,34 +247,6 @@ pub(super) fn steps_of_a_request(table_kib: usize) -> u32 {
         steps = (f64::from(steps) * REQUEST.div_duration_f64(times[7])).clamp(1.0, 1e7) as u32;
     }
     steps
-}
-
-impl Job {
-    /// Answers each line of input with how many MiB its loop has passed over.
-    fn run(self) -> Result<()> {
-        static DONE_MIB: AtomicU64 = AtomicU64::new(0);
-        let mut allowed = CpuSet::new();
-        self.cores.iter().try_for_each(|core| allowed.set(core.0))?;
-        sched_setaffinity(Pid::from_raw(0), &allowed)?;
-        let (words, stride) =
-            if self.streams { (STREAM_MIB * MIB_WORDS, LINE_WORDS) } else { (LINE_WORDS, 0) };
-        for _ in self.cores.iter() {
-            std::thread::Builder::new().spawn(move || {
-                let (mut memory, mut at) = (vec![0_u64; words], 0);
-                loop {
-                    for _ in 0..MIB_WORDS / LINE_WORDS {
-                        memory[at] = black_box(memory[at] + 1);
-                        at = (at + stride) & (words - 1);
-                    }
-                    DONE_MIB.fetch_add(1, Ordering::Relaxed);
-                }
-            })?;
-        }
-        io::stdin().lines().try_for_each(|line| {
-            line?;
-            crate::client::output::line(DONE_MIB.load(Ordering::Relaxed))
-        })
-    }
 }
 
 pub fn run(options: &Options) -> Result<()> {

@@ -1,10 +1,13 @@
 //! `manx trial`: each mechanism that a machine offers, measured off and on.
 
 mod functions;
+mod groups;
+mod jobs;
 pub mod loads;
 mod plan;
 mod report;
 mod running;
+mod service;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -33,6 +36,15 @@ pub struct Options {
     /// Try only these
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     only: Vec<Mechanism>,
+    /// Measure this service instead of the built-in one: a shell command that stays in the foreground
+    #[arg(long, value_name = "COMMAND", requires = "load", value_parser = script)]
+    service: Option<String>,
+    /// A shell command that sends requests to the service and ends. It is run over and over
+    #[arg(long, value_name = "COMMAND", requires = "service", value_parser = script)]
+    load: Option<String>,
+    /// A folder on the disk to flood, which should be the service's disk
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
+    disk: PathBuf,
     /// Where to write the report
     #[arg(long, value_name = "FILE", default_value = "manx-trial.html")]
     html: PathBuf,
@@ -64,6 +76,10 @@ pub struct Options {
 
 fn seconds(text: &str) -> Result<f64, String> {
     super::positive(text).and_then(|it| (it <= 600.0).then_some(it).ok_or("600 is the most".into()))
+}
+
+fn script(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("the command is empty") } else { Ok(text.into()) }
 }
 
 fn ask() -> Result<bool> {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use manx_host::doctor::Diagnosis;
+use manx_protocol::messages::guard::Episode;
 use manx_report::{Page, aligned, number};
 use manx_types::Tier;
 use serde::Serialize;
@@ -12,6 +13,9 @@ use serde::Serialize;
 use super::Options;
 use super::plan::{Experiment, Skipped};
 use super::running::Run;
+
+const P50: &str = "p50 µs";
+const P99: &str = "p99 µs";
 
 /// Over a case's rounds.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -43,6 +47,10 @@ pub(super) struct Outcome {
     /// The figures that could not be had, by reason.
     unavailable: BTreeMap<String, Vec<&'static str>>,
     notes: BTreeSet<String>,
+    /// In how many rounds the kernel killed a process of the service, for each case where it did.
+    service_kills: BTreeMap<&'static str, usize>,
+    /// What `manx why` said of the last round.
+    episodes: Vec<Episode>,
     /// Why there are no figures.
     failure: Option<String>,
 }
@@ -62,14 +70,16 @@ pub(super) struct Report {
 type Reading = (&'static str, Option<Tier>, Option<Result<f64, String>>);
 
 fn readings(run: &Run) -> Vec<Reading> {
+    let sample = run.sample.as_ref();
     let own = [
-        ("p50 µs", None, Some(Ok(run.sample.p50_us))),
-        ("p99 µs", None, Some(Ok(run.sample.p99_us))),
-        ("requests/s", None, Some(Ok(run.sample.per_second))),
+        (P50, None, sample.map(|it| Ok(it.p50_us))),
+        (P99, None, sample.map(|it| Ok(it.p99_us))),
+        ("requests/s", None, sample.map(|it| Ok(it.per_second))),
         ("job's MiB/s", None, run.job_rate.map(Ok)),
-        ("watts", Some(Tier::Hardware), Some(run.sample.watts.clone())),
+        ("watts", Some(Tier::Hardware), sample.map(|it| it.watts.clone())),
     ];
-    let counted = run.counted.all().map(|(name, tier, value)| (name, Some(tier), Some(value)));
+    let counted = run.counted.iter().flat_map(|it| it.all());
+    let counted = counted.map(|(name, tier, value)| (name, Some(tier), Some(value)));
     own.into_iter().chain(counted).collect()
 }
 
@@ -94,6 +104,8 @@ impl Outcome {
             figures: Vec::new(),
             unavailable: BTreeMap::new(),
             notes: BTreeSet::new(),
+            service_kills: BTreeMap::new(),
+            episodes: Vec::new(),
             failure: None,
         };
         let added = runs.and_then(|runs| outcome.add(experiment, &runs));
@@ -107,6 +119,11 @@ impl Outcome {
         ensure!(was_on, "the agent did not have it in force in every round");
         if self.name == "lending" {
             self.tier = on[0].seen.lending_tier.unwrap_or(self.tier);
+        }
+        self.episodes.extend(on.last().into_iter().flat_map(|run| run.seen.episodes.clone()));
+        for (case, runs) in self.cases.iter().zip(runs) {
+            let kills = runs.iter().filter(|run| run.was_service_killed).count();
+            self.service_kills.extend((kills > 0).then_some((*case, kills)));
         }
         let read = |runs: &Vec<Run>| Vec::from_iter(runs.iter().map(readings));
         let cases = Vec::from_iter(runs.iter().map(read));
@@ -130,7 +147,7 @@ impl Outcome {
         spreads: &[Option<Spread>],
         rounds: usize,
     ) {
-        let [.., Some(off), Some(on)] = spreads else { return };
+        let [.., off, Some(on)] = spreads else { return };
         self.figures.push(Figure {
             name,
             tier: tier.unwrap_or(self.tier),
@@ -140,8 +157,8 @@ impl Outcome {
                 .zip(spreads)
                 .filter_map(|(&case, it)| Some((case, (*it)?)))
                 .collect(),
-            ratio: (off.median > 0.0).then(|| on.median / off.median),
-            is_clear: rounds >= 3 && (on.most < off.least || on.least > off.most),
+            ratio: off.filter(|off| off.median > 0.0).map(|off| on.median / off.median),
+            is_clear: rounds >= 3 && off.is_some_and(|off| on.most < off.least || on.least > off.most),
         });
     }
 
@@ -165,7 +182,12 @@ impl Outcome {
             |(reason, names): (_, &Vec<_>)| format!("Unavailable: {}: {reason}.", names.join(", "));
         let failure = self.failure.iter().map(|why| format!("Failed: {why}."));
         let notes = self.notes.iter().map(|note| format!("The agent says: {note}"));
-        failure.chain(notes).chain(self.unavailable.iter().map(lack)).collect()
+        let kills = self.service_kills.iter().map(|(case, &rounds)| {
+            let plural = if rounds == 1 { "" } else { "s" };
+            format!("The kernel killed the service in {rounds} round{plural} of the case \"{case}\".")
+        });
+        let episodes = self.episodes.iter().map(|episode| format!("The guard says: {episode}"));
+        failure.chain(kills).chain(episodes).chain(notes).chain(self.unavailable.iter().map(lack)).collect()
     }
 }
 
@@ -214,16 +236,17 @@ impl Report {
         for outcome in &self.mechanisms {
             page.heading(&format!("{} ({} tier)", outcome.name, outcome.tier));
             page.paragraph(&outcome.method);
-            if let [p50, p99, ..] = &outcome.figures[..] {
-                let bar = |case: &&str| {
-                    let [p50, p99] = [p50, p99].map(|it| it.values[case].median);
-                    ((*case).into(), vec![p50, (p99 - p50).max(0.0)])
-                };
-                page.stacks(
-                    &["p50", "up to p99"],
-                    "µs",
-                    &Vec::from_iter(outcome.cases.iter().map(bar)),
-                );
+            let median = |name, case| {
+                let figure = outcome.figures.iter().find(|figure| figure.name == name)?;
+                Some(figure.values.get(case)?.median)
+            };
+            let bar = |&case: &&'static str| {
+                let (p50, p99) = (median(P50, case)?, median(P99, case)?);
+                Some((case.into(), vec![p50, (p99 - p50).max(0.0)]))
+            };
+            if !outcome.figures.is_empty() {
+                let bars = Vec::from_iter(outcome.cases.iter().filter_map(bar));
+                page.stacks(&["p50", "up to p99"], "µs", &bars);
                 page.table(&outcome.rows());
             }
             outcome.remarks().iter().for_each(|remark| page.paragraph(remark));
