@@ -2,6 +2,7 @@
 
 pub mod cluster;
 pub mod data_dir;
+mod files;
 pub mod redis_url;
 pub mod storage;
 pub mod warming;
@@ -11,15 +12,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+use std::{env, fs};
 
 use faas_types::action::MIB;
 use manx_host::limit_group::usable_memory_bytes;
-use manx_protocol::config::{self as runtime, AgentConfig, explain};
+use manx_protocol::config::{self as runtime, AgentConfig};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data_dir::{CLUSTER_FILE, ENTITIES_FILE};
+pub use crate::files::ConfigError;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3233";
 /// Where the systemd unit keeps its data.
@@ -28,14 +30,6 @@ const SYSTEM_DATA_DIR: &str = "/var/lib/manx-server";
 const TASKS_PER_HANDLER: usize = 16;
 /// The most that pids.max takes.
 const MAX_TASKS: usize = 1 << 22;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ConfigError {
-    #[error("cannot read {path}: {cause}")]
-    Read { path: PathBuf, cause: io::Error },
-    #[error("{path}, line {line}: {problem}")]
-    Invalid { path: PathBuf, line: usize, problem: String },
-}
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -78,15 +72,16 @@ pub struct Config {
     pub rack: Option<runtime::rack::Settings>,
     /// Where the agent sends [signals to scale out](boost.md#scaling-out).
     pub scale_out: runtime::rack::ScaleOut,
-    /// Latency-critical work. Give exactly one of `domain`, `unit`, `cgroup` and `pid`, which [find
-    /// the work](agent.md#finding-the-work).
+    /// Latency-critical work. Give exactly one of `domain`, `unit`, `container`, `label`, `qos`,
+    /// `cgroup` and `pid`, which [find the work](agent.md#finding-the-work).
     pub primary: Vec<runtime::Primary>,
-    /// Batch work. Give exactly one of `domain`, `unit`, `cgroup` and `pid`.
+    /// Batch work. Give exactly one of the keys that find the work, as for a Primary.
     pub harvest: Vec<runtime::Harvest>,
-    /// The file that this was read from. It may hold passwords, so the sandbox hides it.
+    /// The files and the folder that this came from. They may hold passwords, so the sandbox hides
+    /// them.
     #[serde(skip)]
-    pub file: Option<PathBuf>,
-    /// The file's contents, which show the keys that it sets.
+    pub paths: Vec<PathBuf>,
+    /// The files' contents, which show the keys that they set.
     #[serde(skip)]
     pub written: toml::Table,
 }
@@ -436,15 +431,9 @@ impl Config {
         keys.into_iter().filter(|&key| new.get(key) != old.get(key)).cloned().collect()
     }
 
+    /// Reads the file, and then those in the `conf.d` folder beside it.
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
-        let text = fs::read_to_string(path)
-            .map_err(|cause| ConfigError::Read { path: path.to_owned(), cause })?;
-        let file = Some(path.to_owned());
-        let written = text.parse().unwrap_or_default();
-        toml::from_str(&text).map(|config| Self { file, written, ..config }).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            let line = before.matches('\n').count() + 1;
-            ConfigError::Invalid { path: path.to_owned(), line, problem: explain(error.message()) }
-        })
+        let files::Loaded { settings, written, paths } = files::load(path)?;
+        Ok(Self { paths, written, ..settings })
     }
 }

@@ -47,7 +47,7 @@ pub(super) async fn probe(
     let has_url = |file: &&PathBuf| fs::read_to_string(file).is_ok_and(|it| it.contains("://"));
     let keys = config.server.tls_key.iter().chain(&config.cluster.tls_key);
     let keys = keys.chain(config.rack.iter().flat_map(|rack| &rack.tls_key));
-    keys.chain(config.file.iter().filter(has_url)).try_for_each(|it| setup.check_hidden(it))?;
+    keys.chain(config.paths.iter().filter(has_url)).try_for_each(|it| setup.check_hidden(it))?;
     Ok((setup, root))
 }
 

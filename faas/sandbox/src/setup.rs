@@ -54,7 +54,7 @@ impl SandboxSetup {
         let data_dir = scratch.parent().unwrap_or(scratch);
         let secrets: Vec<_> = [data_dir.to_owned(), CONFIG_FOLDER.into()]
             .into_iter()
-            .chain(config.file.clone())
+            .chain(config.paths.clone())
             .chain(config.server.tls_key.clone())
             .chain(config.cluster.tls_key.clone())
             .chain(config.rack.as_ref().and_then(|rack| rack.tls_key.clone()))

@@ -8,6 +8,7 @@
 
 mod boost;
 mod cache;
+mod containers;
 pub mod daemon;
 mod guard;
 mod harvest;

@@ -14,6 +14,7 @@ pub mod disks;
 pub mod doctor;
 pub mod footprint;
 pub mod inventory;
+pub mod kubepods;
 pub mod lend_device;
 pub mod limit_group;
 pub mod memory;

@@ -99,6 +99,9 @@ pub struct DryRun {
 pub fn dry_run(config: AgentConfig, sysroot: &Path) -> Result<DryRun, AgentError> {
     socket_group(&config).map_err(AgentError::Config)?;
     let mut reconciler = new_reconciler(config, sysroot, false)?;
+    if let Some(problem) = reconciler.config.missing_cores(reconciler.topology.online).first() {
+        return Err(AgentError::Config(problem.clone()));
+    }
     let changes = reconciler.dry_run();
     Ok(DryRun { status: reconciler.status(), changes })
 }
@@ -261,6 +264,7 @@ impl Service {
                 // The rack's other servers rely on the limits that this one joined with.
                 config.boost.rack = self.reconciler.config.boost.rack;
                 let group = socket_group(&config)?;
+                self.reconciler.check_cores(&config)?;
                 self.reconciler.configure(config).map(|()| group)
             })
             .map_err(|problem| format!("the configuration is unchanged: {problem}"))

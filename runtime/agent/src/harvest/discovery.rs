@@ -46,7 +46,7 @@ impl Source {
         Thread::read(pid).map(|thread| Self::Process { pid, start_ticks: thread.start_ticks })
     }
 
-    fn group(tree: &Path, folder: &Path) -> Option<Self> {
+    pub fn group(tree: &Path, folder: &Path) -> Option<Self> {
         let path = folder.strip_prefix(tree).ok()?;
         // The journal is JSON, which cannot hold other names.
         path.to_str()?;
@@ -142,25 +142,21 @@ impl<'a> CgroupScan<'a> {
         Self { trees, units: OnceCell::new(), domains: OnceCell::new() }
     }
 
-    /// The groups that a rule names. A rule with a pid names none.
+    /// The groups that a rule names. Only `cgroup`, `unit` and `domain` rules name any.
     pub fn find_groups(&self, rule: &Rule) -> Vec<Found> {
         let among = |all: &[Named<'a>], text: &str| {
             let pattern = WildMatch::new(text);
             all.iter().filter(|one| pattern.matches(&one.name)).cloned().collect()
         };
-        let (text, matches): (_, Vec<_>) = match &rule.selector {
-            Selector::Cgroup(text) => (text, self.groups(text)),
-            Selector::Unit(text) => (text, among(self.units(), text)),
-            Selector::Domain(text) => (text, among(self.domains(), text)),
-            Selector::Pid(_) => return Vec::new(),
+        let matches: Vec<_> = match &rule.selector {
+            Selector::Cgroup(text) => self.groups(text),
+            Selector::Unit(text) => among(self.units(), text),
+            Selector::Domain(text) => among(self.domains(), text),
+            _ => Vec::new(),
         };
         let mut found: Vec<Found> = Vec::new();
         for Named { name: own_name, tree, folder } in matches {
-            let name = match &rule.name {
-                Some(name) if text.contains(['*', '?']) => format!("{name}/{own_name}"),
-                Some(name) => name.clone(),
-                None => own_name,
-            };
+            let name = rule.name_for(own_name);
             let Some(source) = Source::group(tree, &folder) else { continue };
             // On cgroup v1, one workload has a group in several trees.
             if found.iter().all(|other| other.source.path() != source.path()) {

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use manx_host::cgroup::Trees;
 use manx_host::{clock, scheduling, thread, topology};
-use manx_protocol::config::{self, AgentConfig};
+use manx_protocol::config::{self, AgentConfig, Rule, Selector};
 use manx_types::{CoreSet, Topology};
 
 use self::lender::Lender;
@@ -73,11 +73,31 @@ impl Reconciler {
 
     /// A configuration that is refused changes nothing.
     pub fn configure(&mut self, config: AgentConfig) -> Result<(), String> {
-        config.check(self.topology.online)?;
-        self.workloads.resolve_pids(&config)?;
+        config.check()?;
+        self.workloads.resolve_pids(&config);
+        self.workloads.containers.reset(&self.sysroot);
         self.config = config;
         self.boost.retry_speed_select();
         Ok(())
+    }
+
+    /// Refuses a configuration that asks for missing cores, unless the present one does so too.
+    /// A starting agent skips this: every Primary would lose its protection for one rule's sake.
+    pub fn check_cores(&self, config: &AgentConfig) -> Result<(), String> {
+        let known = self.config.missing_cores(self.topology.online);
+        let mut problems = config.missing_cores(self.topology.online).into_iter();
+        problems.find(|problem| !known.contains(problem)).map_or(Ok(()), Err)
+    }
+
+    /// What the rules name that is gone. Other absent work may yet start, but a process cannot.
+    fn stale_rules(&self) -> BTreeSet<String> {
+        let stale = |(rule, _): (&Rule, _)| {
+            let Selector::Pid(pid) = rule.selector else { return None };
+            let label = Some(rule.label()).filter(|it| self.workloads.absent.contains(it))?;
+            Some(format!("{label:?} names pid {pid}, which is not a running user process"))
+        };
+        let cores = self.config.missing_cores(self.topology.online);
+        self.config.rules().filter_map(stale).chain(cores).collect()
     }
 
     fn adopts_batch_jobs(&self) -> bool {
@@ -118,7 +138,9 @@ impl Reconciler {
         inputs.sustained = self.config.boost.sustained();
         let [power_notes, power_changes] = self.power.round(&self.config.power, &inputs, None);
         let notes = plan.notes.into_iter().chain(module_note).chain(cache_notes);
-        self.notes.replace(notes.chain(power_notes).collect());
+        let unnamed = self.workloads.containers.note(&self.config, &self.workloads.absent);
+        self.notes.replace(notes.chain(power_notes).chain(unnamed).collect());
+        self.notes.replace_warnings(self.stale_rules());
         let planned = self.workloads.all.iter().zip(plan.changes);
         let described = planned.flat_map(|(workload, changes)| {
             changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
@@ -181,7 +203,9 @@ impl Reconciler {
         let [power_notes, _] = self.power.round(&self.config.power, &inputs, Some(journal));
         self.decide_boosts(journal);
         notes.extend(cache_notes.into_iter().chain(power_notes).chain(self.boost.notes()));
+        notes.extend(self.workloads.containers.note(&self.config, &self.workloads.absent));
         self.notes.replace(notes);
+        self.notes.replace_warnings(self.stale_rules());
         self.avoid_primary_cores();
     }
 

@@ -18,6 +18,8 @@ struct Refusal {
 #[derive(Debug, Default)]
 pub(super) struct Notes {
     standing: BTreeSet<String>,
+    /// Notes that will stand until the operator acts.
+    pub warnings: BTreeSet<String>,
     /// By workload and kind of change.
     refusals: BTreeMap<(String, String), Refusal>,
 }
@@ -30,6 +32,13 @@ impl Notes {
         self.standing = notes;
         // A change that is still wanted is tried again as soon as its wait is over.
         self.refusals.retain(|_, refusal| refusal.retry_at.elapsed() < FIRST_WAIT * 5);
+    }
+
+    pub fn replace_warnings(&mut self, warnings: BTreeSet<String>) {
+        for warning in warnings.difference(&self.warnings) {
+            tracing::warn!("{warning}");
+        }
+        self.warnings = warnings;
     }
 
     pub fn all(&self) -> Vec<String> {

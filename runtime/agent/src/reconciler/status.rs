@@ -97,8 +97,9 @@ impl Reconciler {
             let missed = workload.guard.as_ref()?.missed_target()?;
             Some(format!("{} is missing its target: {missed}; see `manx why`", workload.name))
         };
+        let missed = workloads.iter().filter_map(warning);
         Status {
-            warnings: workloads.iter().filter_map(warning).collect(),
+            warnings: missed.chain(self.notes.warnings.iter().cloned()).collect(),
             tier: if self.lender.device.is_some() { Tier::Hardware } else { Tier::Software },
             cores: self.topology.online.iter().map(|core| self.describe_core(core)).collect(),
             workloads,

@@ -15,6 +15,7 @@ use manx_protocol::messages::{Registration, Role};
 use manx_types::CoreSet;
 
 use self::meter::Meter;
+use crate::containers::{self, Containers};
 use crate::harvest::change::Change;
 use crate::harvest::discovery::{self, CgroupScan, Found, Source};
 use crate::harvest::record::UndoRecord;
@@ -61,8 +62,9 @@ pub(crate) struct WorkloadTable {
     pub servers: BTreeMap<usize, (Source, Registration)>,
     /// The functions that each server last reported, by connection.
     pub functions: BTreeMap<usize, Vec<FunctionReport>>,
-    /// The process that each configured pid meant when it was first read.
-    processes: BTreeMap<Tid, Source>,
+    /// The process that each configured pid meant when it was first read, if it meant any.
+    processes: BTreeMap<Tid, Option<Source>>,
+    pub containers: Containers,
 }
 
 impl Workload {
@@ -121,18 +123,14 @@ impl WorkloadTable {
     }
 
     /// Binds each pid in a new configuration to its present process, so a reused pid never matches.
-    pub fn resolve_pids(&mut self, config: &AgentConfig) -> Result<(), String> {
+    pub fn resolve_pids(&mut self, config: &AgentConfig) {
         let mut processes = BTreeMap::new();
         for (rule, _) in config.rules() {
             let Selector::Pid(pid) = rule.selector else { continue };
-            let source = self.processes.get(&pid).cloned().or_else(|| Source::process(pid));
-            let problem = || {
-                format!("{:?} names pid {pid}, which is not a running user process", rule.label())
-            };
-            processes.insert(pid, source.ok_or_else(problem)?);
+            let known = self.processes.get(&pid).cloned();
+            processes.insert(pid, known.unwrap_or_else(|| Source::process(pid)));
         }
         self.processes = processes;
-        Ok(())
     }
 
     fn find(
@@ -150,6 +148,7 @@ impl WorkloadTable {
             ));
         }
         let scan = CgroupScan::new(trees);
+        self.containers.refresh(config, trees);
         let was_absent = std::mem::take(&mut self.absent);
         for (rule, settings) in config.rules() {
             let matches = match rule.selector {
@@ -163,11 +162,15 @@ impl WorkloadTable {
                     let source = self
                         .processes
                         .get(&pid)
+                        .and_then(Option::as_ref)
                         .filter(|source| source.exists() || has_members(source));
                     source
                         .map(|source| Found { name: rule.label(), source: source.clone() })
                         .into_iter()
                         .collect()
+                }
+                Selector::Container(_) | Selector::Label { .. } | Selector::Qos(_) => {
+                    self.containers.find(rule)
                 }
                 _ => scan.find_groups(rule),
             };
@@ -177,9 +180,12 @@ impl WorkloadTable {
                 }
                 self.absent.push(rule.label());
             }
-            let kind = settings.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
             let is_domain = matches!(rule.selector, Selector::Domain(_));
-            found.extend(matches.into_iter().map(|one| (one, kind.clone(), is_domain)));
+            for one in matches {
+                let settings = settings.map(|it| containers::settings_for(&one, rule, it, trees));
+                let kind = settings.map_or(Kind::Harvest { is_batch_job: false }, Kind::Primary);
+                found.push((one, kind, is_domain));
+            }
         }
         let jobs = if adopts_batch_jobs { discovery::find_batch_jobs(trees) } else { Vec::new() };
         found

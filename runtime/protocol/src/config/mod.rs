@@ -2,17 +2,18 @@
 
 pub mod boost;
 pub mod rack;
+mod rules;
 
 use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::{Component, Path};
+use std::path::PathBuf;
 
 use manx_types::lending::{IdleThreshold, Isolation};
 use manx_types::{CoreSet, Percent, Watts};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-const MAX_NAME_BYTES: usize = 256;
+pub use self::rules::{Harvest, Primary, PrimarySettings, Qos, Rule, Selector};
 
 #[derive(Clone, Debug, Default)]
 pub struct AgentConfig {
@@ -26,7 +27,7 @@ pub struct AgentConfig {
     pub harvest: Vec<Harvest>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Agent {
     /// Cores that are left to the rest of the system, as `"0-3,8"` or `[0, 1, 2, 3, 8]`.
@@ -37,6 +38,8 @@ pub struct Agent {
     /// An address where the agent serves Prometheus metrics at `/metrics`, as `"127.0.0.1:9464"`.
     /// It asks for no key.
     pub metrics_listen: Option<SocketAddr>,
+    /// Where containers' names and labels are read: Docker's `data-root` and Podman's `graphroot`.
+    pub container_roots: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -122,88 +125,15 @@ pub struct Power {
     pub core_watts: Watts,
 }
 
-/// How to find a workload. Names and paths may have the wildcards `*` and `?`.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Selector {
-    Cgroup(String),
-    Unit(String),
-    Domain(String),
-    Pid(i32),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rule {
-    pub name: Option<String>,
-    pub selector: Selector,
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "PrimaryTable")]
-#[schemars(with = "PrimaryTable")]
-pub struct Primary {
-    pub rule: Rule,
-    pub settings: PrimarySettings,
-}
-
-/// What a Primary asks for. Whatever it leaves out comes from `[lending]` and `[guard]`.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct PrimarySettings {
-    pub cores: Option<NonZeroUsize>,
-    pub cpus: Option<CoreSet>,
-    pub buffer_cores: Option<usize>,
-    pub idle_threshold_us: Option<IdleThreshold>,
-    pub max_delay_us: Option<NonZeroU32>,
-    pub latency_target_us: Option<NonZeroU32>,
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "HarvestTable")]
-#[schemars(with = "HarvestTable")]
-pub struct Harvest(pub Rule);
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct HarvestTable {
-    /// The name that `manx status` shows. If not set, it comes from the key that finds the work.
-    name: Option<String>,
-    /// A cgroup's path.
-    cgroup: Option<String>,
-    /// A systemd service, scope or slice.
-    unit: Option<String>,
-    /// A libvirt domain.
-    domain: Option<String>,
-    /// A process, with its descendants.
-    pid: Option<i32>,
-}
-
-/// Serde cannot both flatten a table and refuse its unknown keys, so the selectors are repeated.
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct PrimaryTable {
-    /// The name that `manx status` shows. If not set, it comes from the key that finds the work.
-    name: Option<String>,
-    /// A cgroup's path.
-    cgroup: Option<String>,
-    /// A systemd service, scope or slice.
-    unit: Option<String>,
-    /// A libvirt domain.
-    domain: Option<String>,
-    /// A process, with its descendants.
-    pid: Option<i32>,
-    /// How many cores it owns. If not set, a VM gets one for each vCPU, and other work shares the
-    /// cores that are left.
-    cores: Option<NonZeroUsize>,
-    /// Which cores it owns, instead of `cores`.
-    #[schemars(with = "Option<String>")]
-    cpus: Option<CoreSet>,
-    /// Overrides `lending.buffer_cores` for this Primary.
-    buffer_cores: Option<usize>,
-    /// Overrides `lending.idle_threshold_us` for this Primary.
-    idle_threshold_us: Option<IdleThreshold>,
-    /// Overrides `guard.max_delay_us` for this Primary.
-    max_delay_us: Option<NonZeroU32>,
-    /// The limit for the latency that it gives to `manx report`.
-    latency_target_us: Option<NonZeroU32>,
+impl Default for Agent {
+    fn default() -> Self {
+        Self {
+            housekeeping_cpus: CoreSet::default(),
+            socket_group: None,
+            metrics_listen: None,
+            container_roots: vec!["/var/lib/docker".into(), "/var/lib/containers/storage".into()],
+        }
+    }
 }
 
 impl Default for Lending {
@@ -282,80 +212,6 @@ impl Power {
     }
 }
 
-/// Accepts a path relative to the cgroup tree, or the full path on cgroup v2.
-fn cgroup_selector(text: String) -> Result<Selector, String> {
-    let path = text.strip_prefix("/sys/fs/cgroup").unwrap_or(&text).trim_matches('/');
-    let is_plain = Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
-    if path.is_empty() || !is_plain {
-        return Err(format!("cgroup {text:?} must be a path below the top of the tree"));
-    }
-    Ok(Selector::Cgroup(path.to_owned()))
-}
-
-/// As for systemctl, a name with no type is a service.
-fn unit_selector(name: String) -> Result<Selector, String> {
-    if name.contains('/') || name == "-.slice" {
-        return Err(format!("unit {name:?} must be a service, a scope or a slice below the root"));
-    }
-    let is_typed = [".service", ".scope", ".slice", "*"].iter().any(|end| name.ends_with(end));
-    Ok(Selector::Unit(if is_typed { name } else { name + ".service" }))
-}
-
-impl TryFrom<HarvestTable> for Harvest {
-    type Error = String;
-
-    fn try_from(table: HarvestTable) -> Result<Self, String> {
-        let HarvestTable { name, cgroup, unit, domain, pid } = table;
-        for text in [&name, &cgroup, &unit, &domain].into_iter().flatten() {
-            if text.is_empty() || text.len() > MAX_NAME_BYTES || text.contains(char::is_control) {
-                return Err(format!("a name must be 1 to {MAX_NAME_BYTES} printable bytes"));
-            }
-        }
-        let selector = match (cgroup, unit, domain, pid) {
-            (Some(path), None, None, None) => cgroup_selector(path)?,
-            (None, Some(name), None, None) => unit_selector(name)?,
-            (None, None, Some(name), None) => Selector::Domain(name),
-            (None, None, None, Some(pid @ 2..)) => Selector::Pid(pid),
-            (None, None, None, Some(_)) => return Err("`pid` must be above 1".into()),
-            _ => return Err("give exactly one of `cgroup`, `unit`, `domain` and `pid`".into()),
-        };
-        Ok(Self(Rule { name, selector }))
-    }
-}
-
-impl TryFrom<PrimaryTable> for Primary {
-    type Error = String;
-
-    fn try_from(table: PrimaryTable) -> Result<Self, String> {
-        let PrimaryTable { name, cgroup, unit, domain, pid, cores, cpus, .. } = table;
-        let Harvest(rule) = HarvestTable { name, cgroup, unit, domain, pid }.try_into()?;
-        if cores.is_some() && cpus.is_some() {
-            return Err("give `cores`, a count, or `cpus`, a list, but not both".into());
-        }
-        if cpus.is_some_and(|cpus| cpus.is_empty()) {
-            return Err("`cpus` must name at least one core".into());
-        }
-        let settings = PrimarySettings {
-            cores,
-            cpus,
-            buffer_cores: table.buffer_cores,
-            idle_threshold_us: table.idle_threshold_us,
-            max_delay_us: table.max_delay_us,
-            latency_target_us: table.latency_target_us,
-        };
-        Ok(Self { rule, settings })
-    }
-}
-
-impl Rule {
-    pub fn label(&self) -> String {
-        self.name.clone().unwrap_or_else(|| match &self.selector {
-            Selector::Cgroup(text) | Selector::Unit(text) | Selector::Domain(text) => text.clone(),
-            Selector::Pid(pid) => format!("pid-{pid}"),
-        })
-    }
-}
-
 impl AgentConfig {
     /// Each rule, with its settings if it names a Primary.
     pub fn rules(&self) -> impl Iterator<Item = (&Rule, Option<PrimarySettings>)> {
@@ -363,12 +219,15 @@ impl AgentConfig {
         primaries.chain(self.harvest.iter().map(|harvest| (&harvest.0, None)))
     }
 
-    /// Finds what no single key shows: conflicts between tables, and with this machine.
-    pub fn check(&self, online: CoreSet) -> Result<(), String> {
+    /// Finds what no single key shows: conflicts between tables.
+    pub fn check(&self) -> Result<(), String> {
         if self.cache.switch_l2 && (!self.cache.tiles || self.cache.module == Some(false)) {
             return Err("`cache.switch_l2` needs `cache.tiles` and `cache.module`".into());
         }
         self.boost.check()?;
+        if let Some(root) = self.agent.container_roots.iter().find(|root| root.is_relative()) {
+            return Err(format!("`container_roots` names {root:?}, which is not an absolute path"));
+        }
         let rules: Vec<_> = self.rules().map(|(rule, _)| rule).collect();
         for (position, rule) in rules.iter().enumerate() {
             let is_twin =
@@ -381,40 +240,53 @@ impl AgentConfig {
             }
         }
 
-        let lists = self.primary.iter().filter_map(|primary| {
-            Some((format!("Primary {:?}", primary.rule.label()), primary.settings.cpus?))
-        });
-        let housekeeping = ("`housekeeping_cpus`".to_owned(), self.agent.housekeeping_cpus);
         let mut given: Vec<(String, CoreSet)> = Vec::new();
-        for (owner, cores) in [housekeeping].into_iter().chain(lists) {
-            if !online.covers(cores) {
-                return Err(format!(
-                    "{owner} names core {}, but only {online} are online",
-                    cores - online
-                ));
-            }
+        for (owner, cores) in self.listed_cores() {
             if let Some((other, theirs)) = given.iter().find(|(_, theirs)| theirs.intersects(cores))
             {
                 return Err(format!("{other} and {owner} both name core {}", cores & *theirs));
             }
             given.push((owner, cores));
         }
-        if online == self.agent.housekeeping_cpus {
-            return Err("`housekeeping_cpus` leaves no core for any work".into());
-        }
+        Ok(())
+    }
 
-        let left = online.len() - given.iter().map(|(_, cores)| cores.len()).sum::<usize>();
+    /// Each list of cores, with its owner.
+    fn listed_cores(&self) -> impl Iterator<Item = (String, CoreSet)> {
+        let lists = self.primary.iter().filter_map(|primary| {
+            primary.settings.cpus.map(|cpus| (format!("Primary {:?}", primary.rule.label()), cpus))
+        });
+        [("`housekeeping_cpus`".to_owned(), self.agent.housekeeping_cpus)].into_iter().chain(lists)
+    }
+
+    /// The cores that it asks for and this machine lacks. The agent can run without them, as it
+    /// must when a core goes offline.
+    pub fn missing_cores(&self, online: CoreSet) -> Vec<String> {
+        let mut problems = Vec::new();
+        let mut left = online;
+        for (owner, cores) in self.listed_cores() {
+            left -= cores;
+            if !online.covers(cores) {
+                let missing = cores - online;
+                problems
+                    .push(format!("{owner} names core {missing}, but only {online} are online"));
+            }
+        }
+        if self.agent.housekeeping_cpus.covers(online) {
+            problems.push("`housekeeping_cpus` leaves no core for any work".into());
+        }
         let counts =
             self.primary.iter().filter_map(|primary| primary.settings.cores.map(usize::from));
         let asked = counts.chain(self.lending.harvest_cores).fold(0, usize::saturating_add);
-        if asked > left {
-            return Err(format!(
-                "`cores` and `harvest_cores` add up to {asked}, but only {left} of this machine's \
-                 {} are not already listed",
+        if asked > left.len() {
+            problems.push(format!(
+                "`cores` and `harvest_cores` add up to {asked}, but only {} of this machine's {} \
+                 are not already listed",
+                left.len(),
                 online.len()
             ));
         }
-        Ok(())
+        problems
     }
 }
 

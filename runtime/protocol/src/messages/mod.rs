@@ -106,7 +106,7 @@ pub struct Status {
     /// Rules that match nothing at present.
     pub absent: Vec<String>,
     pub notes: Vec<String>,
-    /// The targets that are being missed.
+    /// The targets that are being missed, and the processes and cores that rules name in vain.
     pub warnings: Vec<String>,
     /// Null while nothing in `[cache]` is on.
     pub cache: Option<CacheStatus>,

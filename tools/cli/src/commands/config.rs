@@ -44,6 +44,7 @@ fn judge(file: &Path, sysroot: &Path) -> Verdict {
         Ok(rehearsal) => {
             let absent = rehearsal.status.absent.iter();
             verdict.notes.extend(absent.map(|rule| format!("nothing matches {rule} at present")));
+            verdict.notes.extend(rehearsal.status.warnings);
         }
         Err(error) => verdict.problems.push(error.to_string()),
     }

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use manx_host::cgroup::{self, CpuGroup, Trees};
+use manx_host::kubepods;
 use manx_host::sysfs::{folders_in, read_value};
 use manx_host::thread::{self, Class};
 
@@ -159,6 +160,9 @@ impl ThreadTracker {
         };
         // The two compete as the sibling groups at which their paths diverge.
         match ours.ancestors().take_while(|group| !theirs.starts_with(group)).last() {
+            // This group has the least weight. It is not made idle, since the kernel would then
+            // refuse the weight that the kubelet keeps writing to it.
+            Some(rival) if kubepods::is_best_effort_class(rival) => true,
             Some(rival) => idle_setting(rival).is_some_and(|value| {
                 value == "1" || self.record.idled.iter().any(|idled| idled.group == rival)
             }),
