@@ -78,19 +78,21 @@ pub(crate) fn load<T: DeserializeOwned>(main: &Path) -> Result<Loaded<T>, Config
     let mut incomplete = Vec::new();
     for path in &paths {
         let text = fs::read_to_string(path).map_err(unreadable(path))?;
-        // Each file is first judged alone, since only then does an error have a line.
-        if let Err(error) = toml::from_str::<T>(&text) {
+        let locate = |error: &toml::de::Error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;
-            let problem = explain(error.message());
-            let invalid = ConfigError::Invalid { path: path.clone(), line, problem };
+            ConfigError::Invalid { path: path.clone(), line, problem: explain(error.message()) }
+        };
+        // Each file is first judged alone, since only then does an error have a line.
+        match toml::from_str::<T>(&text) {
             // Another file may have the key.
-            if !error.message().starts_with("missing field") {
-                return Err(invalid);
+            Err(error) if error.message().starts_with("missing field") => {
+                incomplete.push((error.message().to_owned(), locate(&error)))
             }
-            incomplete.push((error.message().to_owned(), invalid));
+            Err(error) => return Err(locate(&error)),
+            Ok(_) => {}
         }
-        merge(&mut written, text.parse().unwrap_or_default());
+        merge(&mut written, text.parse().map_err(|error| locate(&error))?);
     }
     let settings = written.clone().try_into().map_err(|error: toml::de::Error| {
         let located = incomplete.into_iter().find(|(message, _)| message == error.message());

@@ -38,11 +38,18 @@ pub(crate) enum Section {
     PowerSettings,
     SpeedSelect,
     Guard,
+    Unlisted,
 }
 
 impl Section {
-    const ALL: [Self; 5] =
-        [Self::Workloads, Self::CacheGroups, Self::PowerSettings, Self::SpeedSelect, Self::Guard];
+    const ALL: [Self; 6] = [
+        Self::Workloads,
+        Self::CacheGroups,
+        Self::PowerSettings,
+        Self::SpeedSelect,
+        Self::Guard,
+        Self::Unlisted,
+    ];
 
     /// The file's name, and the key that its entries are under.
     fn names(self) -> (&'static str, &'static str) {
@@ -52,6 +59,7 @@ impl Section {
             Self::PowerSettings => ("power-journal.json", "settings"),
             Self::SpeedSelect => ("priority-journal.json", "classes"),
             Self::Guard => ("guard-journal.json", "changes"),
+            Self::Unlisted => ("unlisted-journal.json", "confinements"),
         }
     }
 }

@@ -17,6 +17,7 @@ mod power;
 pub mod rack;
 mod reconciler;
 pub mod recovery;
+mod unlisted;
 pub mod webhook;
 mod workloads;
 

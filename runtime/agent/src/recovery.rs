@@ -8,6 +8,7 @@ use crate::guard::undo::{self, Undo};
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored, Section};
 use crate::power::originals;
+use crate::unlisted::Unlisted;
 
 /// What could not be undone.
 pub(crate) struct Leftovers {
@@ -16,6 +17,7 @@ pub(crate) struct Leftovers {
     pub claims: Vec<Claim>,
     pub settings: Vec<FileValue>,
     pub classes: priority::Classes,
+    pub unlisted: Unlisted,
 }
 
 /// Whatever the kernel refuses to undo stays in the journal.
@@ -38,6 +40,7 @@ pub(crate) fn restore_keeping(journal: &Journal) -> Result<(Restored, Leftovers)
     journal.save(Section::Guard, &undos)?;
     let records = record::undo_all(journal.load(Section::Workloads)?, &mut restored);
     record::save(journal, &records)?;
+    let unlisted = Unlisted::restore(journal, &mut restored)?;
     let claims = claim::restore(journal, &mut restored)?;
-    Ok((restored, Leftovers { records, undos, claims, settings, classes }))
+    Ok((restored, Leftovers { records, undos, claims, settings, classes, unlisted }))
 }

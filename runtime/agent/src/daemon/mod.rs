@@ -164,6 +164,7 @@ impl Agent {
         }
         restored.log_failures();
         reconciler.lender.leftovers = leftovers.records;
+        reconciler.unlisted = leftovers.unlisted;
         reconciler.power.leftovers = leftovers.settings;
         reconciler.boost.inherit(leftovers.classes);
         reconciler.cache.start(&options.state_dir, profiler, leftovers.claims);

@@ -28,6 +28,7 @@ use crate::harvest::change::Change;
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored};
 use crate::power::PowerController;
+use crate::unlisted::{self, Confinement, Unlisted};
 use crate::workloads::WorkloadTable;
 
 #[derive(Debug)]
@@ -35,6 +36,7 @@ pub(crate) struct Reconciler {
     pub config: AgentConfig,
     pub topology: Topology,
     pub workloads: WorkloadTable,
+    pub unlisted: Unlisted,
     pub lender: Lender,
     pub guard: GuardController,
     pub cache: CacheController,
@@ -57,6 +59,7 @@ impl Reconciler {
             config: AgentConfig::default(),
             topology,
             workloads: WorkloadTable::default(),
+            unlisted: Unlisted::default(),
             lender: Lender::default(),
             guard: GuardController::new(sysroot),
             cache: CacheController::new(sysroot),
@@ -109,6 +112,7 @@ impl Reconciler {
         self.workloads.has_only_servers()
             && self.config.rules().next().is_none()
             && !self.adopts_batch_jobs()
+            && !self.config.agent.confine_unlisted
             && self.cache.is_idle()
             && !self.config.power.frequency
             && !self.config.boost.is_on()
@@ -146,7 +150,22 @@ impl Reconciler {
             changes.into_iter().map(|change| format!("{}: {change}", workload.name()))
         });
         let guard_changes = self.guard.dry_run(&self.config.guard, &self.workloads.all);
+        let confine = |cores| {
+            let confinement = Confinement::new(&self.sysroot, cores, &self.topology);
+            confinement.confine(&self.workloads.all, self.topology.online)
+        };
+        let confined = self.config.agent.unlisted_cores().into_iter().flat_map(confine);
+        let described = described.chain(confined.map(|it| format!("{}: {it}", unlisted::NAME)));
         described.chain(guard_changes).chain(cache_changes).chain(power_changes).collect()
+    }
+
+    /// Returns a note if the journal cannot be written.
+    fn confine_unlisted(&mut self, journal: &Journal) -> Option<String> {
+        let (cores, machine) =
+            (self.config.agent.unlisted_cores(), (&*self.sysroot, &self.topology));
+        let changes = self.unlisted.round(cores, machine, &self.workloads.all, journal);
+        let applied = changes.map(|changes| self.notes.apply(unlisted::NAME, &changes, |_| {}));
+        applied.err().map(|error| format!("{} stays where it is: {error}", unlisted::NAME))
     }
 
     fn partition(&mut self, listed_ns: u64, journal: Option<&Journal>) -> [Vec<String>; 2] {
@@ -166,7 +185,9 @@ impl Reconciler {
         let gone = self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.guard.release_departed(&self.config.guard, &self.workloads.all);
         self.lender.retire(gone, &self.workloads.all);
+        self.unlisted.explain_mask(&mut self.workloads.all);
         let follows = is_watched
+            || self.config.agent.confine_unlisted
             || !self.workloads.has_only_servers()
             || self.cache.wants_functions()
             || self.config.boost.is_on();
@@ -192,6 +213,7 @@ impl Reconciler {
             }
             Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
         }
+        notes.extend(self.confine_unlisted(journal));
         let apply = |name: &str, changes: &[Change]| self.notes.apply(name, changes, |_| {});
         notes.extend(self.guard.round(&self.config.guard, &self.workloads.all, journal, apply));
         let [cache_notes, _] = self.partition(listed_ns, Some(journal));
@@ -233,6 +255,7 @@ impl Reconciler {
         self.boost.stop(journal, &mut restored);
         self.cache.stop(journal, &mut restored);
         record::save(journal, &record::undo_all(records, &mut restored))?;
+        self.unlisted.stop(&[], journal, &mut restored)?;
         restored.log_failures();
         guard_saved.map(|()| restored.failures.len())
     }

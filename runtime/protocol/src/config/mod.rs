@@ -33,6 +33,8 @@ pub struct Agent {
     /// Cores that are left to the rest of the system, as `"0-3,8"` or `[0, 1, 2, 3, 8]`.
     #[schemars(with = "String")]
     pub housekeeping_cpus: CoreSet,
+    /// Whether to keep [work that no rule names](agent.md#unlisted-work) on `housekeeping_cpus`.
+    pub confine_unlisted: bool,
     /// A group that may use the agent's socket, for servers and for reports of latency.
     pub socket_group: Option<String>,
     /// An address where the agent serves Prometheus metrics at `/metrics`, as `"127.0.0.1:9464"`.
@@ -129,10 +131,18 @@ impl Default for Agent {
     fn default() -> Self {
         Self {
             housekeeping_cpus: CoreSet::default(),
+            confine_unlisted: false,
             socket_group: None,
             metrics_listen: None,
             container_roots: vec!["/var/lib/docker".into(), "/var/lib/containers/storage".into()],
         }
+    }
+}
+
+impl Agent {
+    /// The cores that unlisted work is confined to, if it is.
+    pub fn unlisted_cores(&self) -> Option<CoreSet> {
+        self.confine_unlisted.then_some(self.housekeeping_cpus)
     }
 }
 
@@ -223,6 +233,9 @@ impl AgentConfig {
     pub fn check(&self) -> Result<(), String> {
         if self.cache.switch_l2 && (!self.cache.tiles || self.cache.module == Some(false)) {
             return Err("`cache.switch_l2` needs `cache.tiles` and `cache.module`".into());
+        }
+        if self.agent.unlisted_cores().is_some_and(|cores| cores.is_empty()) {
+            return Err("`agent.confine_unlisted` needs `agent.housekeeping_cpus`".into());
         }
         self.boost.check()?;
         if let Some(root) = self.agent.container_roots.iter().find(|root| root.is_relative()) {
