@@ -16,6 +16,13 @@ pub struct Capabilities {
     pub has_core_scheduling: bool,
 }
 
+impl Capabilities {
+    /// Whether Harvest work can be kept off an SMT sibling just while a Primary runs beside it.
+    pub fn can_part_siblings(self) -> bool {
+        self.has_core_scheduling || self.module.is_some_and(|module| module.exclusive_siblings)
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct LendingPlan {
     /// For each Primary, the cores that it does not lend.
@@ -58,10 +65,7 @@ pub fn decide(
             }
         });
     }
-    if wanted.exclusive_siblings
-        && !supported.exclusive_siblings
-        && !capabilities.has_core_scheduling
-    {
+    if wanted.exclusive_siblings && !capabilities.can_part_siblings() {
         let physical = owned.iter().map(|core| topology.whole_cores(CoreSet::of(core)));
         let shared: CoreSet = physical.filter(|threads| threads.len() > 1).collect();
         plan.closed |= shared;

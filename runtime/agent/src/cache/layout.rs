@@ -188,7 +188,7 @@ impl Layout<'_> {
         } else if bandwidth.throttles_siblings && self.config.harvest_bandwidth_percent.0 < 100 {
             notes.push(
                 "this CPU applies Harvest work's bandwidth limit to its SMT sibling too; \
-                 set `exclusive_siblings`, or `harvest_bandwidth_percent = 100`"
+                 unless `exclusive_siblings` is in force, set `harvest_bandwidth_percent = 100`"
                     .into(),
             );
         }

@@ -70,7 +70,7 @@ impl Planner<'_> {
         }
         let lending_plan = lending::decide(
             self.topology,
-            self.config.lending.isolation(),
+            self.config.lending.isolation(self.capabilities),
             self.capabilities,
             &plan.allocation,
             &throttles,
@@ -147,7 +147,10 @@ impl Planner<'_> {
         // An affinity cannot be empty, so work that is lent nothing must have somewhere else to be.
         let needs_dedicated = workloads.iter().any(Workload::is_harvest)
             && self.config.agent.housekeeping_cpus.is_empty()
-            && lending::lacks_flushing(self.config.lending.isolation(), self.capabilities);
+            && lending::lacks_flushing(
+                self.config.lending.isolation(self.capabilities),
+                self.capabilities,
+            );
         let mut requests = Requests {
             housekeeping: self.config.agent.housekeeping_cpus,
             harvest_cores: self.config.lending.harvest_cores.or(needs_dedicated.then_some(1)),
@@ -285,12 +288,17 @@ impl Planner<'_> {
             .filter(|(workload, _)| workload.is_primary())
             .filter_map(group_of)
             .collect();
+        // Cookies also part Harvest jobs from each other, so by default they are the last resort.
+        let by_default =
+            self.capabilities.module.is_none() && workloads.iter().any(Workload::is_primary);
+        let gives_cookies = self.capabilities.has_core_scheduling
+            && self.config.lending.exclusive_siblings.unwrap_or(by_default);
         let idle = |workload: &mut Workload| {
             if !workload.is_harvest() {
                 return Vec::new();
             }
             let mut changes = workload.tracker.make_idle(self.trees, &primaries);
-            if self.config.lending.exclusive_siblings && self.capabilities.has_core_scheduling {
+            if gives_cookies {
                 changes.extend(workload.tracker.separate_siblings());
             }
             changes

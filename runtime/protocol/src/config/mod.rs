@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
+use manx_policy::lending::Capabilities;
 use manx_types::lending::{IdleThreshold, Isolation};
 use manx_types::{CoreSet, Percent, Watts};
 use schemars::JsonSchema;
@@ -58,8 +59,9 @@ pub struct Lending {
     pub buffer_cores: usize,
     /// How long a core must be idle before it is lent, up to 1000000.
     pub idle_threshold_us: IdleThreshold,
-    /// Whether to keep Harvest work off the SMT siblings of a running Primary.
-    pub exclusive_siblings: bool,
+    /// Whether to keep Harvest work off the SMT siblings of a running Primary. If not set, it is
+    /// kept off wherever the module or core scheduling can enforce that.
+    pub exclusive_siblings: Option<bool>,
     /// Whether to flush the L1 data cache whenever a core changes hands.
     pub flush_l1d: bool,
     /// Whether to issue a branch-predictor barrier (IBPB) whenever a core changes hands.
@@ -154,7 +156,7 @@ impl Default for Lending {
             harvest_cores: None,
             buffer_cores: 0,
             idle_threshold_us: IdleThreshold(0),
-            exclusive_siblings: false,
+            exclusive_siblings: None,
             flush_l1d: false,
             branch_barrier: false,
         }
@@ -162,8 +164,9 @@ impl Default for Lending {
 }
 
 impl Lending {
-    pub fn isolation(&self) -> Isolation {
+    pub fn isolation(&self, capabilities: Capabilities) -> Isolation {
         let Self { exclusive_siblings, flush_l1d, branch_barrier, .. } = *self;
+        let exclusive_siblings = exclusive_siblings.unwrap_or(capabilities.can_part_siblings());
         Isolation { exclusive_siblings, flush_l1d, branch_barrier }
     }
 }
