@@ -4,7 +4,7 @@
 //! mask then identifies the threads to release, including those that inherited it, and the journal
 //! does not change as processes come and go.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -68,9 +68,19 @@ fn listed_threads(workloads: &[Workload]) -> BTreeSet<Tid> {
 }
 
 impl Confinement {
-    pub fn new(sysroot: &Path, cores: CoreSet, topology: &Topology) -> Self {
+    pub fn new(
+        sysroot: &Path,
+        cores: CoreSet,
+        topology: &Topology,
+        workloads: &[Workload],
+    ) -> Self {
         let processes = sysroot.join("proc");
-        let pinned = threads_with(&processes, |_, now| shows(now, cores, topology.online));
+        // A listed thread's present mask may be the agent's.
+        let originals = workloads.iter().flat_map(|workload| &workload.tracker.record.threads);
+        let originals = BTreeMap::from_iter(originals.map(|(&tid, it)| (tid, it.cores)));
+        let pinned = threads_with(&processes, |tid, now| {
+            shows(originals.get(&tid).copied().unwrap_or(now), cores, topology.online)
+        });
         let original = CoreSet::ALL - topology.isolated;
         Self {
             processes,
@@ -173,7 +183,7 @@ impl Unlisted {
             restored.log_failures();
             stopped?;
             let mut all = self.confinements.clone();
-            all.extend(cores.map(|cores| Confinement::new(sysroot, cores, topology)));
+            all.extend(cores.map(|cores| Confinement::new(sysroot, cores, topology, workloads)));
             journal.save(Section::Unlisted, &all)?;
             *self = Self { confinements: all, is_on: cores.is_some(), next_look: None };
         }

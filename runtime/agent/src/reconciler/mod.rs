@@ -151,7 +151,8 @@ impl Reconciler {
         });
         let guard_changes = self.guard.dry_run(&self.config.guard, &self.workloads.all);
         let confine = |cores| {
-            let confinement = Confinement::new(&self.sysroot, cores, &self.topology);
+            let confinement =
+                Confinement::new(&self.sysroot, cores, &self.topology, &self.workloads.all);
             confinement.confine(&self.workloads.all, self.topology.online)
         };
         let confined = self.config.agent.unlisted_cores().into_iter().flat_map(confine);

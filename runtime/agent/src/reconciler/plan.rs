@@ -261,13 +261,15 @@ impl Planner<'_> {
         }
         let (allocation, housekeeping) = (&plan.allocation, self.config.agent.housekeeping_cpus);
         let cores = lending_plan.harvest_cores(allocation, constraints, housekeeping, barred);
+        let mut own = allocation.dedicated | allocation.free | housekeeping;
+        if self.config.lending.isolation(self.capabilities).exclusive_siblings {
+            own -= self.topology.whole_cores(allocation.primaries.iter().copied().collect());
+        }
         let consequence = match cores & (lending_plan.closed | barred) {
             forced if is_software && !forced.is_empty() => {
                 Some(format!("it runs on core {forced}, which should not be lent"))
             }
-            _ if constraints.intersects(allocation.dedicated | allocation.free | housekeeping) => {
-                None
-            }
+            _ if constraints.intersects(own) => None,
             _ => Some("it waits while its Primaries are busy".into()),
         };
         plan.notes.extend(consequence.map(|consequence| {

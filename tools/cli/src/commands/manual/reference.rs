@@ -24,7 +24,8 @@ const LEAST_SHARED_USES: usize = 3;
 
 const CONFIGURATION: &str = "# Configuration
 
-`manx serve` and `manx agent` read one TOML file, which `--config` names. Flags override the file,
+`manx serve` and `manx agent` read the TOML file that `--config` names, and then
+[the `conf.d` folder](../operate.md#split-the-configuration) beside it. Flags override the files,
 and relative paths start from the working directory. Every section is optional.
 [The manual](../operate.md#change-the-configuration) says how to check and reload the file.
 
