@@ -85,7 +85,7 @@ def _dependency(package: str, pattern: str) -> str:
     return found[1]
 
 
-def _unpack(packages: list[str], into: Path) -> None:
+def unpack(packages: list[str], into: Path) -> None:
     shutil.rmtree(into, ignore_errors=True)
     into.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as downloads:
@@ -103,7 +103,7 @@ def _debian(series: str, wanted: tuple[str, ...]) -> Kernel:
         release = headers.removeprefix("linux-headers-")
         common = _dependency(headers, r"linux-headers-\S+-common")
         kbuild = _dependency(headers, r"linux-kbuild-\S+")
-        _unpack([f"linux-image-{release}", headers, common, kbuild], root)
+        unpack([f"linux-image-{release}", headers, common, kbuild], root)
         makefile = root / "usr/src" / headers / "Makefile"
         makefile.write_text(f"include {root}/usr/src/{common}/Makefile\n")
         if not (root / "lib").exists():
@@ -124,7 +124,7 @@ def _debug() -> Kernel:
     wanted = DEBUG_CONFIG.read_text()
     if not (tree / ".config").exists():
         _refresh_package_lists()
-        _unpack([package], root)
+        unpack([package], root)
         run("tar", "--extract", "--file", root / f"usr/src/{package}.tar.xz", cwd=root)
     if not stamp.exists() or stamp.read_text() != wanted:
         run("make", f"KCONFIG_ALLCONFIG={DEBUG_CONFIG}", "allnoconfig", cwd=tree)

@@ -1,0 +1,149 @@
+"""Unlisted work, SMT siblings, pods, and the real Docker and Podman."""
+
+import pytest
+from support import eventually
+from support.guest_host import SPIN, TREE
+
+from manx_tools.guest import kernels
+from manx_tools.node import ROOT
+
+SCHED_OTHER, SCHED_IDLE = 0, 5
+RULES = """
+    agent.housekeeping_cpus = "0"
+    primary = [{ domain = "web", cpus = "2" }]
+    harvest = [{ domain = "batch" }]
+"""
+CONFINED = """
+    agent = { housekeeping_cpus = "0", confine_unlisted = true }
+    primary = [{ cgroup = "web", cores = 2 }]
+"""
+SLEEP = "exec sleep 600"
+ENGINES = (
+    *("podman", "conmon", "crun", "libyajl2", "libgpgme11", "libsubid4"),
+    *("golang-github-containers-common", "docker.io", "containerd", "runc"),
+)
+
+
+def test_unlisted_work_is_confined_and_a_primary_that_it_starts_is_not(host):
+    def cpus(*tids):
+        return [host.rig.thread(tid).cpus for tid in tids]
+
+    free = host.rig.background(SLEEP)
+    pinned = [host.rig.background(f"exec taskset -c {cores} sleep 600") for cores in ("0", "2-3")]
+    eventually(lambda: cpus(*pinned) == ["0", "2-3"])
+    kernel_thread = 2
+    host.configure(CONFINED)
+    planned = host.run("manx agent --config /tmp/manx.toml --dry-run")
+    assert f"unlisted work: confine thread {free} to cores 0" in planned
+    assert cpus(free) == ["0-3"]
+
+    host.start_agent(CONFINED)
+    assert cpus(free, *pinned, 1, kernel_thread) == ["0", "0", "2-3", "0-3", "0-3"]
+    assert host.rig.thread(free).policy == SCHED_OTHER
+    group = host.group("web")
+    web = host.rig.background(f"echo $$ >{group}/cgroup.procs; taskset -pc 0 $$; {SLEEP}")
+    eventually(lambda: cpus(web) == [host.workloads().get("web", {}).get("cores")] == ["2-3"])
+    late = host.rig.background(f"taskset -pc 0-3 $$; touch /tmp/widened; {SLEEP}")
+    eventually(lambda: host.rig.guest.attempt("rm /tmp/widened")[0] == 0)
+    eventually(lambda: cpus(late) == ["0"])
+
+    host.reload(CONFINED.replace('"0"', '"1"'))
+    assert cpus(free, late, web, *pinned) == ["1", "1", "2-3", "0", "2-3"]
+    host.reload(CONFINED.replace("true", "false"))
+    assert cpus(free, late, web, *pinned) == ["0-3", "0-3", "2-3", "0", "2-3"]
+    host.reload(CONFINED)
+    host.stop_agent("KILL")
+    orphan = host.rig.background(SLEEP)
+    assert cpus(free, orphan) == ["0", "0"]
+    host.run("manx restore")
+    assert cpus(free, orphan, web, *pinned) == ["0-3", "0-3", "0-3", "0", "2-3"]
+
+    host.start_agent(CONFINED)
+    host.stop_agent()
+    assert cpus(free, web, *pinned) == ["0-3", "0-3", "0", "2-3"]
+    assert "journal" not in host.run("ls /var/lib/manx")
+
+
+def test_a_busy_primarys_sibling_runs_no_harvest_work_by_default(host):
+    batch = host.rig.spinner(3, cgroup=host.domain(1, "batch"))
+    web = host.rig.server(cgroup=host.domain(2, "web"), rival=batch)
+    has_core_scheduling = host.rig.ask("cookie", batch.tid) == 0
+    host.start_agent(RULES)
+    assert (host.rig.ask("cookie", batch.tid) > 0) == has_core_scheduling
+    web.set_busy()
+    batch.wait_for_progress()
+
+    host.run("insmod /manx_lend.ko")
+    batch.wait_until_held()
+    assert batch.progress_in(0.5) == 0
+    assert "batch has no core of its own" in host.status()["notes"][0]
+    web.set_busy(False)
+    batch.wait_for_progress()
+
+    web.set_busy()
+    batch.wait_until_held()
+    host.reload(RULES + "lending.exclusive_siblings = false")
+    batch.wait_for_progress()
+    assert host.status()["notes"] == []
+
+
+def test_a_best_effort_pod_is_lent_a_guaranteed_pods_cores_and_the_kubelet_can_still_write(host):
+    groups = [host.group(f"kubepods/{pod}/app") for pod in ("pod1-a", "besteffort/pod2-b")]
+    weigh = f"echo 79 >{TREE}/kubepods/pod1-a/cpu.weight; echo 1 >{TREE}/kubepods/besteffort/cpu.weight"
+    host.run(weigh)
+    web, job = (host.rig.background(f"echo $$ >{it}/cgroup.procs; {SPIN}") for it in groups)
+    host.start_agent(
+        'agent.housekeeping_cpus = "0"\n'
+        'primary = [{ qos = "Guaranteed" }]\nharvest = [{ qos = "BestEffort" }]'
+    )
+    expected = [("2-3", SCHED_OTHER), ("1-3", SCHED_IDLE)]
+    eventually(lambda: [host.placement(web), host.placement(job)] == expected)
+    assert host.status()["notes"] == []
+    host.run(weigh)
+
+
+@pytest.fixture
+def engines(host, on_host_root):
+    """A prefix that runs Debian's Docker and Podman in the guest. They are unpacked, not installed."""
+    folder = ROOT / "build/engines"
+    if not (folder / "usr/sbin/runc").exists():
+        kernels.unpack(list(ENGINES), folder)
+    host.run(
+        f"mount -t overlay -o lowerdir={folder}/usr:/host/usr none /host/usr\n"
+        "mount -t overlay -o lowerdir=" + f"{folder}/etc:/host/etc none /host/etc\n"
+        "mkdir -p /var/lib /var/tmp /image/bin; cp /bin/busybox /image/bin/sleep\n"
+        "cp -a /lib /lib64 /image; mount --rbind /image /host/mnt\n"
+        "mkdir -p /dev/shm; mount --rbind /var /host/var; mount --rbind /run /host/run\n"
+        "ln -sfn /run /var/run; printf '[engine]\\nno_pivot_root = true' >/tmp/containers.conf\n"
+        f"echo +memory +pids >{TREE}/cgroup.subtree_control"
+    )
+    yield f"{on_host_root} DOCKER_RAMDISK=1 CONTAINERS_CONF=/tmp/containers.conf"
+    host.run(f"for group in {TREE}/*/; do echo 1 >$group/cgroup.kill; done")
+    eventually(host.unmount)
+
+
+@pytest.mark.full
+def test_real_docker_and_podman_containers_are_found_by_name_and_label(host, engines):
+    host.start_agent(
+        'agent.housekeeping_cpus = "0"\n'
+        'primary = [{ container = "*-web", cores = 1 }]\nharvest = [{ label = "tier=batch" }]'
+    )
+    daemon = host.rig.background(
+        f"exec {engines} dockerd --bridge none --iptables=false -s vfs 2>/tmp/dockerd.log"
+    )
+    eventually(lambda: host.rig.guest.attempt("test -S /run/docker.sock")[0] == 0, seconds=200)
+    host.run(f"tar -c -C /image . | {engines} docker import - image")
+    options = "--cgroup-manager cgroupfs --events-backend none --storage-driver vfs"
+    commands = {"docker": ("docker", "image"), "podman": (f"podman {options}", "--rootfs /mnt")}
+    for engine, (command, image) in commands.items():
+        run = f"{engines} {command} run --detach --network host"
+        host.run(f"{run} --name {engine}-web {image} /bin/sleep 600")
+        host.run(f"{run} --name {engine}-job --label tier=batch {image} /bin/sleep 600")
+        eventually(lambda engine=engine: f"{engine}-job" in host.workloads())
+        inspect = f"{engines} {command} inspect --format '{{{{.State.Pid}}}}'"
+        pids = host.run(f"{inspect} {engine}-web {engine}-job 2>/dev/null").split()
+        web, job = (host.placement(int(pid)) for pid in pids)
+        assert web == (host.workloads()[f"{engine}-web"]["cores"], SCHED_OTHER)
+        assert (len(web[0]), job[1]) == (1, SCHED_IDLE)
+    host.stop_agent()
+    host.run(f"kill -9 {daemon}")
