@@ -87,14 +87,14 @@ install_npm_packages() {
     npm ci --prefix build/npm --silent --ignore-scripts --no-audit --no-fund
 }
 
-# Installing Debian's nginx would start it on every address, so it is only unpacked.
-unpack_nginx() {
-    if PATH=$PATH:/usr/sbin:build/nginx/usr/sbin command -v nginx >/dev/null; then
+# unpack PACKAGE PROGRAM: installing such a package would start a server on every address.
+unpack() {
+    if PATH=$PATH:/usr/sbin:build/unpacked/usr/bin:build/unpacked/usr/sbin command -v "$2" >/dev/null; then
         return
     fi
-    mkdir -p build/nginx
-    (cd build/nginx && apt-get download -qq nginx && dpkg --extract nginx_*.deb . && rm nginx_*.deb) ||
-        echo "Please install nginx, which the table of neighbours needs." >&2
+    mkdir -p build/unpacked
+    (cd build/unpacked && apt-get download -qq "$1" && dpkg --extract "$1"_*.deb . && rm "$1"_*.deb) ||
+        echo "Please install $2, from the package $1." >&2
 }
 
 build_go_programs() {
@@ -147,7 +147,6 @@ if [[ $goal == test ]]; then
     need "libfuse 3" libfuse3-3 test -e /usr/lib/x86_64-linux-gnu/libfuse3.so.3
     need "OpenSSL's command" openssl openssl version
     need "bzip2 and xz" "bzip2 xz-utils" hash bzip2 xz
-    need "promtool" promtool promtool --version
     need "systemd-analyze" systemd systemd-analyze --version
 fi
 if [[ $goal == flow-test ]]; then
@@ -194,10 +193,11 @@ test)
     install_python_packages tests/requirements.txt test
     once build/npm/installed tests/support/clients/package-lock.json install_npm_packages
     once build/go/built tests/support/clients/go.mod build_go_programs
+    unpack prometheus promtool
     ;;
 *guest | install-test) install_python_packages tests/requirements.txt test ;;
 bench)
     install_python_packages tools/manx_tools/bench/requirements.txt bench
-    unpack_nginx
+    unpack nginx nginx
     ;;
 esac

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import STORED, eventually, manx, needs_root
 
 from manx_tools.daemon import free_port
-from manx_tools.node import ROOT
+from manx_tools.node import ROOT, find_program
 
 IDLE, SPIN = "input()", "while True: pass"
 
@@ -134,7 +134,7 @@ def test_metrics_cover_each_workload_and_all_that_the_alerts_and_panels_use(agen
 
 
 def test_prometheus_accepts_the_alert_rules():
-    subprocess.run(["promtool", "check", "rules", ROOT / "deploy/alerts.yaml"], check=True)
+    subprocess.run([find_program("promtool"), "check", "rules", ROOT / "deploy/alerts.yaml"], check=True)
 
 
 def test_a_reload_moves_the_metrics_unless_the_new_address_is_taken(agent):

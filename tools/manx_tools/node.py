@@ -5,6 +5,7 @@ import ctypes
 import http.client
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,6 +39,12 @@ class Reply:
         if self.status != status:
             raise RuntimeError(f"expected HTTP {status}, got {self.status}: {self.body[:1000]!r}")
         return self
+
+
+def find_program(name: str) -> str | None:
+    """It is installed, or tools/setup.sh has unpacked it."""
+    unpacked = ROOT / "build/unpacked/usr"
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:{unpacked}/bin:{unpacked}/sbin")
 
 
 def basic(key: str) -> str:

@@ -21,13 +21,12 @@ from pathlib import Path
 from typing import IO, ClassVar
 
 from ...daemon import Daemon, free_port
-from ...node import ROOT, stop_with_parent
+from ...node import ROOT, find_program, stop_with_parent
 from ...redis_server import RedisServer
 from .groups import CORES, Group
 
 PROGRAMS = ROOT / "build/bench"
-# tools/setup.sh unpacks nginx, because Debian's package would start it on every address.
-NGINX = shutil.which("nginx", path=f"/usr/sbin:{os.environ['PATH']}:{ROOT}/build/nginx/usr/sbin")
+NGINX = find_program("nginx")
 POSTGRESQL = [*sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True), os.environ["PATH"]]
 CONNECTIONS = 200
 
