@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sqlite3
+import subprocess
 from pathlib import Path
 
 import pytest
-from support import STORED, TestNode, error_of, eventually, manx
+from support import STORED, TestNode, error_of, eventually, manx, needs_root
 from support.boost import speed_select
 from support.cluster import Cluster, encoded
 from support.power import AS_FOUND, ON, limits
@@ -121,6 +123,29 @@ def test_journals_of_frequencies_and_priorities_are_restored(tmp_path, monkeypat
         (tmp_path / name).write_text(text.replace("BOOT", THIS_BOOT.decode()))
     manx("restore", "--state-dir", tmp_path)
     assert (limits(tmp_path), classes(), list(tmp_path.glob("*.json"))) == (AS_FOUND, [3], [])
+
+
+@needs_root
+def test_the_guards_journal_is_restored(tmp_path):
+    def fixture(name):
+        text = (STORED / "guard-1" / name).read_text().replace("/SYSROOT", str(tmp_path))
+        return text.replace("BOOT", THIS_BOOT.decode())
+
+    def score_of(process):
+        return Path(f"/proc/{process.pid}/oom_score_adj")
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        score_of(job).write_text("1000")
+        left = {"job/cgroup.procs": job.pid, "job/cgroup.freeze": 1, "cgroup.subtree_control": "io"}
+        write_tree(tmp_path, left)
+        (tmp_path / "manx-harvest-unit-7").mkdir()
+        os.setxattr(tmp_path / "job", "trusted.manx.brakes", fixture("brakes.json").encode())
+        (tmp_path / "guard-journal.json").write_text(fixture("guard-journal.json"))
+        manx("restore", "--state-dir", tmp_path)
+        assert score_of(job).read_text() == "500\n"
+    assert (tmp_path / "job/cgroup.freeze").read_text().strip() == "0"
+    assert (tmp_path / "cgroup.subtree_control").read_text().strip() == "-io"
+    assert not [*tmp_path.glob("manx-*"), *tmp_path.glob("*.json")]
 
 
 def test_a_trace_file_runs_and_reads_its_old_output():
