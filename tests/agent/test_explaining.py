@@ -134,7 +134,9 @@ def test_metrics_cover_each_workload_and_all_that_the_alerts_and_panels_use(agen
 
 
 def test_prometheus_accepts_the_alert_rules():
-    subprocess.run([find_program("promtool"), "check", "rules", ROOT / "deploy/alerts.yaml"], check=True)
+    subprocess.run(
+        [find_program("promtool"), "check", "rules", ROOT / "deploy/alerts.yaml"], check=True
+    )
 
 
 def test_a_reload_moves_the_metrics_unless_the_new_address_is_taken(agent):

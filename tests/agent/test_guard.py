@@ -149,7 +149,9 @@ def test_a_primary_that_grows_takes_memory_back_and_the_job_says_why_it_ended(ma
 
 def test_a_jobs_page_cache_goes_to_a_growing_primary_and_the_job_lives(machine):
     web = machine.python(machine.web, GROW)
-    job = machine.run(machine.job, "sh", "-c", "read _; head -c 350M /dev/zero >f; sync f; echo; cat")
+    job = machine.run(
+        machine.job, "sh", "-c", "read _; head -c 350M /dev/zero >f; sync f; echo; cat"
+    )
     machine.start_agent()
     job.stdin.write(b"\n")
     assert job.stdout.readline()

@@ -192,7 +192,7 @@ def test_what_is_absent_is_a_warning_and_other_primaries_are_still_protected(
     two_sockets(tmp_path, "system.slice/web.service", "system.slice/a.service")
     sound = '[[primary]]\nunit = "web"\n'
     with start(tmp_path, sound + config) as agent:
-        assert next(it for it in agent.status()["workloads"] if it["name"] == "web.service")["cores"]
+        assert any("web.service" in core["owners"] for core in agent.status()["cores"])
         lines = manx("status", "--socket", agent.socket).stdout.splitlines()
         assert any(line.startswith("warning: ") and problem in line for line in lines)
         manx("reload", "--socket", agent.socket)
@@ -239,6 +239,6 @@ def test_functions_cannot_read_conf_d(tmp_path, start_node):
     folder = write_tree(tmp_path / "node: 0/conf.d", {"limits.toml": "limits.max_actions = 1"})
     node = start_node()
     node.deploy("peek", "import os\ndef main(args):\n    return [os.listdir(args['in'])]")
-    assert node.write("actions/another", {"exec": {"kind": "python:3", "code": "1"}}).status != 200
+    assert node.write("actions/another", {"exec": {"kind": "python:3", "code": "1"}}).status == 429
     assert "conf.d" in node.result("peek", {"in": str(folder.parent)})[0]
     assert "limits.toml" not in str(node.invoke("peek", {"in": str(folder)}).body)

@@ -89,7 +89,7 @@ def test_a_busy_primarys_sibling_runs_no_harvest_work_by_default(host):
 
 def test_a_best_effort_pod_is_lent_a_guaranteed_pods_cores_and_the_kubelet_can_still_write(host):
     groups = [host.group(f"kubepods/{pod}/app") for pod in ("pod1-a", "besteffort/pod2-b")]
-    weigh = f"echo 79 >{TREE}/kubepods/pod1-a/cpu.weight; echo 1 >{TREE}/kubepods/besteffort/cpu.weight"
+    weigh = f"cd {TREE}/kubepods; echo 79 >pod1-a/cpu.weight; echo 1 >besteffort/cpu.weight"
     host.run(weigh)
     web, job = (host.rig.background(f"echo $$ >{it}/cgroup.procs; {SPIN}") for it in groups)
     host.start_agent(
@@ -104,13 +104,15 @@ def test_a_best_effort_pod_is_lent_a_guaranteed_pods_cores_and_the_kubelet_can_s
 
 @pytest.fixture
 def engines(host, on_host_root):
-    """A prefix that runs Debian's Docker and Podman in the guest. They are unpacked, not installed."""
+    """A prefix that runs Debian's Docker and Podman in the guest. Nothing is installed."""
     folder = ROOT / "build/engines"
     if not (folder / "usr/sbin/runc").exists():
         kernels.unpack(list(ENGINES), folder)
+    writable = "upperdir=/scratch/etc,workdir=/scratch/work"
     host.run(
         f"mount -t overlay -o lowerdir={folder}/usr:/host/usr none /host/usr\n"
-        "mount -t overlay -o lowerdir=" + f"{folder}/etc:/host/etc none /host/etc\n"
+        "mkdir /scratch; mount -t tmpfs none /scratch; mkdir /scratch/etc /scratch/work\n"
+        f"mount -t overlay -o lowerdir={folder}/etc:/host/etc,{writable} none /host/etc\n"
         "mkdir -p /var/lib /var/tmp /image/bin; cp /bin/busybox /image/bin/sleep\n"
         "cp -a /lib /lib64 /image; mount --rbind /image /host/mnt\n"
         "mkdir -p /dev/shm; mount --rbind /var /host/var; mount --rbind /run /host/run\n"
@@ -118,8 +120,9 @@ def engines(host, on_host_root):
         f"echo +memory +pids >{TREE}/cgroup.subtree_control"
     )
     yield f"{on_host_root} DOCKER_RAMDISK=1 CONTAINERS_CONF=/tmp/containers.conf"
-    host.run(f"for group in {TREE}/*/; do echo 1 >$group/cgroup.kill; done")
-    eventually(host.unmount)
+    print(host.run("tail -n 20 /tmp/dockerd.log"))
+    host.run(f"for kill in $(find {TREE} -name cgroup.kill); do echo 1 >$kill || true; done")
+    host.rig.clean_up()
 
 
 @pytest.mark.full
@@ -128,10 +131,10 @@ def test_real_docker_and_podman_containers_are_found_by_name_and_label(host, eng
         'agent.housekeeping_cpus = "0"\n'
         'primary = [{ container = "*-web", cores = 1 }]\nharvest = [{ label = "tier=batch" }]'
     )
-    daemon = host.rig.background(
+    host.rig.background(
         f"exec {engines} dockerd --bridge none --iptables=false -s vfs 2>/tmp/dockerd.log"
     )
-    eventually(lambda: host.rig.guest.attempt("test -S /run/docker.sock")[0] == 0, seconds=200)
+    eventually(lambda: host.rig.guest.attempt(f"{engines} docker info")[0] == 0, seconds=100)
     host.run(f"tar -c -C /image . | {engines} docker import - image")
     options = "--cgroup-manager cgroupfs --events-backend none --storage-driver vfs"
     commands = {"docker": ("docker", "image"), "podman": (f"podman {options}", "--rootfs /mnt")}
@@ -146,4 +149,3 @@ def test_real_docker_and_podman_containers_are_found_by_name_and_label(host, eng
         assert web == (host.workloads()[f"{engine}-web"]["cores"], SCHED_OTHER)
         assert (len(web[0]), job[1]) == (1, SCHED_IDLE)
     host.stop_agent()
-    host.run(f"kill -9 {daemon}")
