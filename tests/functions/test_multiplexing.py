@@ -208,8 +208,8 @@ def test_old_revisions_and_unused_actions_leave_no_process(start_node):
     assert node.record(running)["response"]["success"]
     assert list(node.data_dir.glob("*/code/*"))
     eventually(lambda: not node.processes())
-    # The root interpreter, its parent, and a spare cell's keeper.
-    eventually(lambda: len(descendants(node.process.pid)) == 3)
+    # The root interpreter, its parent, and a spare cell's keeper with its first process.
+    eventually(lambda: len(descendants(node.process.pid)) == 4)
     eventually(lambda: not list(node.data_dir.glob("*/code/*")))
 
 
