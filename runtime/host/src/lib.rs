@@ -17,6 +17,7 @@ pub mod inventory;
 pub mod lend_device;
 pub mod limit_group;
 pub mod memory;
+pub mod network;
 pub mod open_files;
 pub mod power_meter;
 pub mod pressure;
