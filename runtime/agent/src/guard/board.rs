@@ -1,18 +1,20 @@
 //! What the agent's rounds and the guard's threads tell one another.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use manx_host::cgroup::processes_below;
 use manx_host::disks::Disk;
-use manx_host::thread::Tid;
+use manx_host::thread::{self, Tid};
 use manx_policy::guard::Limits;
 use manx_protocol::config;
 use manx_protocol::messages::guard::{Pressure, RestraintStatus};
 use parking_lot::{Condvar, Mutex};
 
 use super::job::Job;
+use super::writeback::MAX_PROCESSES;
 
 /// Who is on the machine, as of the last round.
 #[derive(Debug, Default)]
@@ -53,6 +55,7 @@ pub(super) struct Findings {
     pub reports: BTreeMap<String, (Duration, Instant)>,
     /// What the kernel last refused to do to each job.
     pub refusals: BTreeMap<String, String>,
+    pub network_note: Option<String>,
     pub memory_limits: BTreeMap<String, u64>,
     /// For the watcher: the bytes that each job holds where memory is short.
     pub scarce_memory: BTreeMap<String, f64>,
@@ -73,6 +76,17 @@ pub(super) struct Board {
     pub findings: Mutex<Findings>,
     notices: Mutex<Notices>,
     has_news: Condvar,
+}
+
+impl PrimaryEntry {
+    /// Some of its processes, and all of them unless it has very many.
+    pub fn processes(&self) -> Vec<Tid> {
+        let Some(group) = &self.own_group else {
+            let processes = self.threads.iter().filter_map(|&it| thread::process_of(it));
+            return Vec::from_iter(BTreeSet::from_iter(processes));
+        };
+        processes_below(group).take(MAX_PROCESSES).collect()
+    }
 }
 
 impl Roster {

@@ -19,6 +19,7 @@ mod job;
 mod memory;
 mod memory_limit;
 mod mounts;
+mod network;
 mod overrides;
 mod sensors;
 pub(crate) mod undo;
@@ -196,6 +197,7 @@ impl GuardController {
     ) -> Vec<String> {
         let mut jobs = Vec::new();
         let mut notes = self.board.findings.lock().refusals.clone();
+        let network_note = self.board.findings.lock().network_note.clone();
         for workload in restrainable(settings, workloads) {
             let Some(enclosure) = self.enclosures.get_mut(workload.source()) else { continue };
             jobs.push(JobEntry {
@@ -224,7 +226,11 @@ impl GuardController {
         let primaries = workloads.iter().filter(is_watched).map(entry).collect();
         let disks = self.lookups.disks.clone();
         self.board.post(Roster { settings: settings.clone(), disks, primaries, jobs });
-        notes.into_iter().map(|(name, note)| format!("{name}: {note}")).collect()
+        notes
+            .into_iter()
+            .map(|(name, note)| format!("{name}: {note}"))
+            .chain(network_note)
+            .collect()
     }
 
     fn save(&mut self, journal: &Journal) -> Result<(), JournalError> {

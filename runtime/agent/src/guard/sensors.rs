@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use manx_host::cgroup::processes_below;
 use manx_host::counters::Counters;
 use manx_host::disks::{self, Activity, Caps, DeviceNumber, Disk, Traffic};
 use manx_host::open_files::{OpenFiles, storage_bytes};
@@ -161,12 +160,7 @@ impl PrimarySensors {
         around: &Surroundings,
         seen: &mut BTreeMap<Resource, Observation>,
     ) {
-        let [read, written] = self.listing.read(LISTING_LIFE, || match &primary.own_group {
-            Some(group) => processes_below(group).take(MAX_PROCESSES).collect(),
-            None => Vec::from_iter(BTreeSet::from_iter(
-                primary.threads.iter().filter_map(|&it| thread::process_of(it)),
-            )),
-        });
+        let [read, written] = self.listing.read(LISTING_LIFE, || primary.processes());
         let pages = (read + written) / PAGE_BYTES;
         let stall = primary.own_group.as_ref().and_then(|group| stalled_us(group, "io"));
         let stall = stall.map(|total| self.disk_stall.to(total));

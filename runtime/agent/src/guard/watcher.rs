@@ -15,6 +15,7 @@ use super::board::{Board, JobEntry, Roster};
 use super::brakes::Freezer;
 use super::history::History;
 use super::job::Job;
+use super::network::Network;
 use super::sensors::{Counting, JobSensors, PrimarySensors, Surroundings};
 use super::writeback::Pacer;
 
@@ -78,12 +79,22 @@ pub(super) struct Watcher {
     harvests: BTreeMap<String, Harvest>,
     rotations: [Rotation; 2],
     usage: Usage,
+    network: Network,
 }
 
 impl Watcher {
     pub fn new(sysroot: &Path, board: Arc<Board>, history: History) -> Self {
-        let (primaries, harvests, rotations, usage) = Default::default();
-        Self { sysroot: sysroot.into(), board, history, primaries, harvests, rotations, usage }
+        let (primaries, harvests, rotations, usage, network) = Default::default();
+        Self {
+            sysroot: sysroot.into(),
+            board,
+            history,
+            primaries,
+            harvests,
+            rotations,
+            usage,
+            network,
+        }
     }
 
     pub fn run(mut self, replan: &dyn Fn()) {
@@ -127,6 +138,7 @@ impl Watcher {
         }
         let jobs = BTreeSet::from_iter(roster.jobs.iter().map(|it| &it.name));
         self.harvests.retain(|name, _| jobs.contains(name));
+        self.network.forget_the_departed(roster);
         let mut findings = self.board.findings.lock();
         findings.core_steps.retain(|name, _| primaries.contains(name));
         findings.pressures.retain(|name, _| primaries.contains(name));
@@ -135,7 +147,7 @@ impl Watcher {
         findings.refusals.retain(|name, _| jobs.contains(name));
     }
 
-    fn read_jobs(&mut self, roster: &Roster) {
+    fn read_jobs(&mut self, roster: &Arc<Roster>) {
         let around = surroundings(&self.sysroot, roster);
         let is_restrained = |job: &JobEntry| {
             self.harvests.get(&job.name).is_some_and(|it| it.status.is_restrained())
@@ -147,6 +159,8 @@ impl Watcher {
 
         self.usage =
             Usage::from([(Resource::Memory, self.board.findings.lock().scarce_memory.clone())]);
+        self.usage.insert(Resource::Network, self.network.read(roster));
+        self.board.findings.lock().network_note = self.network.note();
         for job in &roster.jobs {
             let mut add = |resource: &Resource, amount: f64| {
                 let jobs = self.usage.entry(resource.clone()).or_default();
@@ -179,6 +193,8 @@ impl Watcher {
             }
             let Primary { sensors, guard } = self.primaries.entry(entry.name.clone()).or_default();
             let mut seen = if is_tick { sensors.read(entry, &around) } else { BTreeMap::new() };
+            let delay = is_tick.then(|| self.network.observe(&entry.name)).flatten();
+            seen.extend(delay.map(|delay| (Resource::Network, delay)));
             seen.entry(Resource::Cpu).or_default().worst_report = reports.get(&entry.name).copied();
             let episodes = guard.observe(&entry.limits, self.history.now(), seen, &self.usage);
             self.history.record(&entry.name, episodes);
@@ -213,6 +229,7 @@ impl Watcher {
             }
             wanted.is_frozen = harvest.freeze_timer.decide(wanted.is_frozen, self.history.now());
             harvest.account(job, elapsed);
+            self.network.restrain(&job.name, &wanted);
             let outcome = harvest.apply(job, &wanted, &roster.disks);
             let mut findings = self.board.findings.lock();
             findings.restraints.insert(job.name.clone(), harvest.status.clone());

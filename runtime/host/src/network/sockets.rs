@@ -181,7 +181,11 @@ impl SocketTable {
             if kind != SOCK_DIAG_BY_FAMILY {
                 // Both an error and the mark at the end start with a negated errno.
                 let errno = bytes_at(body, 0).map_or(0, i32::from_ne_bytes).saturating_neg();
-                return if errno != 0 { Err(io::Error::from_raw_os_error(errno)) } else { Ok(false) };
+                return if errno != 0 {
+                    Err(io::Error::from_raw_os_error(errno))
+                } else {
+                    Ok(false)
+                };
             }
             TcpSocket::parse(body).into_iter().for_each(&mut visit);
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();

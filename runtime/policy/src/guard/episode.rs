@@ -92,7 +92,7 @@ impl fmt::Display for Measurement {
             Measure::MemoryStallPercent => "the time stalled on memory",
             Measure::MemoryUsedMib => "the memory in use",
             Measure::DiskWaitUs => "the wait for each request to the disk",
-            Measure::NetworkDelayUs => "the network's queueing delay",
+            Measure::NetworkDelayUs => "the network's delay",
         };
         let [value, limit] = [self.value, self.limit].map(|it| self.measure.show(it));
         write!(out, "{name} was {value}, against a limit of {limit}")

@@ -71,7 +71,7 @@ impl Resource {
             Self::Cache => (Measure::CyclesPerInstruction, learned(1.15, 0.0)),
             Self::Memory => (Measure::MemoryStallPercent, Limit::Fixed(MAX_MEMORY_STALL_PERCENT)),
             Self::Disk(_) => (Measure::DiskWaitUs, learned(1.1, 5.0)),
-            Self::Network => (Measure::NetworkDelayUs, learned(1.25, 1000.0)),
+            Self::Network => (Measure::NetworkDelayUs, learned(1.25, 500.0)),
         }
     }
 
