@@ -178,6 +178,7 @@ fi
 if [[ $goal == bench ]]; then
     need "wrk" wrk command -v wrk
     need "fio" fio fio --version
+    need "ip and tc" iproute2 hash ip tc
     need "PostgreSQL, with pgbench" postgresql has_postgresql
     need "zlib's headers" zlib1g-dev pkg-config --exists zlib
     need "valgrind" valgrind valgrind --version

@@ -13,10 +13,10 @@ import time
 import pytest
 from support import TestNode, eventually
 from support.cluster import LEASE_SECONDS, local_storage_url
-from support.networks import ETCD_HOST, REDIS_HOST, Host, hub
 from support.storage import Wire
 
 from manx_tools.cluster import CACHED, EtcdServer, member_flags
+from manx_tools.networks import Host, hub
 from manx_tools.node import ROOT
 from manx_tools.redis_server import RedisServer
 
@@ -24,6 +24,7 @@ KEYS, ACCOUNTS, OPENING = 8, [f"account{number}" for number in range(5)], 1000
 CONFIG = f"cluster.lease_seconds = {LEASE_SECONDS}\nstorage.timeout_ms = 1500\n{CACHED}"
 FAULT_SECONDS = LEASE_SECONDS + 1
 FAULTS = ["kill", "pause", "isolate", "split", "lose_etcd", "restart_redis"]
+REDIS_HOST, ETCD_HOST = "10.77.0.1", "10.77.0.2"
 OK = b"+OK\r\n"
 
 
@@ -35,7 +36,7 @@ def verdict(history):
 class Trial(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self.enter_context(hub())
+        self.enter_context(hub(REDIS_HOST, ETCD_HOST))
         self.etcd = self.enter_context(EtcdServer(folder, host=ETCD_HOST))
         flags = ("--bind", "127.0.0.1", REDIS_HOST, "--appendonly", "yes")
         self.redis = self.enter_context(RedisServer(folder, *flags))

@@ -18,6 +18,7 @@ from . import (
     isolation,
     lending,
     model,
+    network,
     poisson,
     power,
     scale,
@@ -57,7 +58,7 @@ APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
     "allocators": allocators.report,
     "tuning": tuning.report,
 }
-NAMES = [*ALL, *APART, "neighbours"]
+NAMES = [*ALL, *APART, "neighbours", "network"]
 
 
 def verdict(figure: Figure) -> str:
@@ -89,6 +90,7 @@ def main() -> None:
     neighbours.add_flags(parser)
     options = parser.parse_args()
     apart = {**APART, "neighbours": functools.partial(neighbours.report, options)}
+    apart["network"] = functools.partial(network.report, options)
     table = sys.stderr if options.json else sys.stdout
     chosen = options.only or NAMES
     on_a_node = [name for name in chosen if name in ALL]

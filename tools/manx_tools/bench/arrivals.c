@@ -1,8 +1,9 @@
 /*
- * arrivals PORT PER_SECOND SECONDS SEED CONNECTIONS: sends the HTTP request on standard input to
- * loopback at Poisson times, whatever the backlog. Each `~` in it becomes a digit of the request's
- * serial number. For each it prints the status, or 0 for a lost connection, the microseconds from
- * when it was due, and the time of its reply. An arrival that finds no connection free waits.
+ * arrivals PORT PER_SECOND SECONDS SEED CONNECTIONS [ADDRESS]: sends the HTTP request on standard
+ * input to loopback, or to that address, at Poisson times, whatever the backlog. Each `~` in it
+ * becomes a digit of the request's serial number. For each it prints the status, or 0 for a lost
+ * connection, the microseconds from when it was due, and the time of its reply. An arrival that
+ * finds no connection free waits.
  *
  * The request may instead be a Redis command whose reply is one line. Its status is 200 or 500.
  */
@@ -130,9 +131,11 @@ static void receive_for(double seconds)
 
 int main(int count, char **words)
 {
-    if (count != 6)
-        errx(2, "usage: arrivals PORT PER_SECOND SECONDS SEED CONNECTIONS");
+    if (count != 6 && count != 7)
+        errx(2, "usage: arrivals PORT PER_SECOND SECONDS SEED CONNECTIONS [ADDRESS]");
     struct sockaddr_in server = {AF_INET, htons(atoi(words[1])), {htonl(INADDR_LOOPBACK)}, {0}};
+    if (count == 7 && !inet_aton(words[6], &server.sin_addr))
+        errx(2, "%s is not an IPv4 address", words[6]);
     double rate = atof(words[2]), seconds = atof(words[3]), due = 0;
     int connections = atoi(words[5]);
     unsigned long serial = atol(words[4]) * 100000000UL;
