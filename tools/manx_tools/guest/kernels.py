@@ -27,6 +27,7 @@ DRIVERS = (
     "kvm_amd",
     "overlay",
     "null_blk",
+    *("veth", "sch_tbf", "tcp_diag"),
     "cpufreq_userspace",
     *("crc32c_generic", "deflate", "zstd", "aesni_intel", "gcm", "ctr", "ghash_generic"),
 )
