@@ -55,12 +55,15 @@ def is_queueing(link):
 
 def is_shared(link):
     latency_ms, share = sample(link)
-    return latency_ms < 2 and share > 0.15
+    return latency_ms < 3 and share > 0.15
+
+
+def workload(agent, name):
+    return next((it for it in agent.status()["workloads"] if it["name"] == name), {})
 
 
 def cap(agent):
-    workloads = {it["name"]: it for it in agent.status()["workloads"]}
-    return workloads["upload"]["restraint"]["network_cap"]
+    return workload(agent, "upload").get("restraint", {}).get("network_cap")
 
 
 def episodes(agent):
@@ -100,11 +103,15 @@ def test_a_udp_flood_is_capped_without_errors_and_the_cap_dies_with_the_agent(op
     assert job.poll() is None
 
 
-def test_a_primary_that_answers_only_on_loopback_leaves_the_link_to_the_job(open_link):
-    link = open_link(Case(20, "cubic", 2, is_queue_local=False))
-    agent = start_agent(link, harvest_rule(link))
+def test_a_link_that_the_primary_does_not_use_is_left_to_the_job(open_link):
+    link = open_link(Case(20, "cubic", 2, is_queue_local=False, is_shared=False))
     link.enter_context(link.flood())
-    link.redis.address = "127.0.0.1"
-    with link.near.inside(), link.redis.load(2):
-        pass
-    assert (cap(agent), episodes(agent)) == (None, [])
+    agent = start_agent(link, harvest_rule(link))
+
+    def is_measured():
+        sample(link)
+        pressures = workload(agent, "redis")["guard"]["pressures"]
+        return "network" in {it["resource"] for it in pressures}
+
+    eventually(is_measured)
+    eventually(lambda: sample(link)[1] > 0.9 and not cap(agent))

@@ -150,6 +150,9 @@ int main(int count, char **words)
     setrlimit(RLIMIT_NOFILE, &files);
     prctl(PR_SET_TIMERSLACK, 1);
     poller = epoll_create1(0);
+    /* Across a queue, a connect would hold up the arrivals behind it. */
+    while (count == 7 && idle_count < connections)
+        idle[idle_count++] = open_connection(&server);
     origin = now();
 
     while (busy_count || (due < seconds && now() < seconds + 1)) {

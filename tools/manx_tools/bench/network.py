@@ -17,11 +17,12 @@ from ..networks import Host, hub
 from ..node import MANX
 from ..redis_server import RedisServer
 from .neighbours import cells, groups
-from .neighbours.primaries import PROGRAMS, Answer, Primary, arrivals
+from .neighbours.primaries import PROGRAMS, Answer, Primary
 
 QUEUE_MS = 50
+PER_SECOND, CONNECTIONS = 250, 24
 SETTLING_SECONDS = 3
-LINE = "{:<38}{:<7}{:>16}{:>16}{:>14}{:>14}  {}"
+LINE = "{:<45}{:<7}{:>16}{:>16}{:>14}{:>14}  {}"
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,12 @@ class Case:
     flows: int
     is_queue_local: bool
     """Whether the bottleneck is the sender's own device, or the switch beyond it."""
+    is_shared: bool = True
+    """Whether the Primary's clients are behind the bottleneck too."""
 
     def __str__(self) -> str:
         place = "own device" if self.is_queue_local else "switch"
+        place += "" if self.is_shared else ", not shared"
         return f"{self.flows} {self.kind}, {self.mbit} Mb/s at the {place}"
 
 
@@ -44,6 +48,7 @@ CASES = (
     Case(100, "bbr", 8, is_queue_local=False),
     Case(100, "udp", 1, is_queue_local=True),
     Case(1000, "cubic", 4, is_queue_local=False),
+    Case(100, "cubic", 1, is_queue_local=False, is_shared=False),
 )
 
 
@@ -62,7 +67,8 @@ class RemoteRedis(Primary):
         group.add(self.process.pid)
 
     def _generator(self, seconds: float, results: Path) -> tuple[list[object], bytes]:
-        return [*arrivals(self.server.port, 500, seconds), self.address], b"PING\r\n"
+        settings = (self.server.port, PER_SECOND, seconds, 1, CONNECTIONS, self.address)
+        return [PROGRAMS / "arrivals", *settings], b"PING\r\n"
 
 
 class Link(contextlib.ExitStack):
@@ -72,7 +78,7 @@ class Link(contextlib.ExitStack):
         super().__init__()
         self.folder, self.case = folder, case
         with contextlib.ExitStack() as stack:
-            stack.enter_context(hub())
+            stack.enter_context(hub("10.77.0.1"))
             self.near, self.far = (stack.enter_context(Host(number)) for number in range(2))
             own, self.job, peers = (
                 stack.enter_context(parent.child(name)) for name in ("redis", "job", "peers")
@@ -114,7 +120,7 @@ class Link(contextlib.ExitStack):
     @contextlib.contextmanager
     def load(self, seconds: float) -> Iterator[list[Answer]]:
         with contextlib.ExitStack() as stack:
-            with self.far.inside():
+            with self.far.inside() if self.case.is_shared else contextlib.nullcontext():
                 answers = stack.enter_context(self.redis.load(seconds))
             yield answers
 

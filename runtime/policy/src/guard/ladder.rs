@@ -8,7 +8,7 @@ pub(super) const SEVERE: f64 = 4.0;
 const SETTLING: Duration = Duration::from_millis(200);
 /// Pressure within this many windows of relaxing is blamed on relaxing, however long they took.
 const RELAPSE_WINDOWS: u32 = 4;
-const MAX_RELAX_FACTOR: u32 = 16;
+const MAX_RELAPSES: u32 = 4;
 
 /// A ladder's steps are numbered from zero, which restrains nothing.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,8 @@ pub(super) struct Shape {
     pub last: usize,
     /// Whether one step too few hurts so much that the first bad window after relaxing undoes it.
     pub is_steep: bool,
+    /// Each relapse multiplies the wait before the next try by this.
+    pub backoff: u32,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -33,7 +35,7 @@ pub(super) struct Ladder {
     /// When it last relaxed by a step, and how many windows have closed since.
     relaxed: Option<(Duration, u32)>,
     /// How often relaxing has brought the pressure back, and the step that it then went back to.
-    /// Each time doubles the wait before relaxing from that step.
+    /// Each time lengthens the wait before relaxing from that step.
     relapses: u32,
     relapse_step: usize,
     /// The pressure that remained at the last step, and which Harvest work thus did not cause.
@@ -88,7 +90,7 @@ impl Ladder {
             return;
         }
         self.relaxed = None;
-        self.relapses = (self.relapses + u32::from(has_relapsed)).min(MAX_RELAX_FACTOR.ilog2());
+        self.relapses = (self.relapses + u32::from(has_relapsed)).min(MAX_RELAPSES);
         let next = (self.step + 1).max(shape.first);
         let stop = shape.stops.into_iter().find(|&stop| stop >= next);
         self.step = stop.filter(|_| is_severe && !steps_back).unwrap_or(next);
@@ -102,7 +104,7 @@ impl Ladder {
         // The steps for severe pressure cost the job the most, so they are left the soonest.
         let wait = if self.step > shape.mild_end { relax_after / 4 } else { relax_after };
         let is_wary = self.step == self.relapse_step || self.step == 0;
-        if now - self.calm_since < wait * if is_wary { 1 << self.relapses } else { 1 } {
+        if now - self.calm_since < wait * if is_wary { shape.backoff.pow(self.relapses) } else { 1 } {
             return;
         }
         self.calm_since = now;

@@ -103,7 +103,9 @@ impl Resource {
             Self::Network => ([first; 2], NETWORK_MINIMUM_STEP, NETWORK_MINIMUM_STEP + 1),
         };
         let is_steep = matches!(self, Self::Disk(_) | Self::Network);
-        Shape { first: first.min(mild_end), stops, mild_end, last, is_steep }
+        // A link's rate seldom changes, and each try above it fills the queue for about a second.
+        let backoff = if *self == Self::Network { 3 } else { 2 };
+        Shape { first: first.min(mild_end), stops, mild_end, last, is_steep, backoff }
     }
 
     pub(super) fn action(&self, limits: &Limits, step: usize) -> Action {

@@ -230,7 +230,7 @@ fn the_networks_cap_settles_under_the_links_rate() {
     let queue = |rate| mean_of(if rate > 12.0 { 50_000.0 } else { 100.0 }, 1.0);
     let later = Trial::default().share(&Resource::Network, 3000, queue).split_off(1000);
     assert!(later.iter().all(|&rate| rate >= 8.0));
-    assert!((1..20).contains(&later.iter().filter(|&&rate| rate > 12.0).count()));
+    assert!((1..4).contains(&later.iter().filter(|&&rate| rate > 12.0).count()));
 }
 
 #[test]

@@ -59,7 +59,7 @@ impl DelaySensor {
 /// The low end of a connection's recent round trips. A queue lengthens all of them. A peer that
 /// holds its acknowledgement back until its next request lengthens only some.
 fn standing_rtt(smoothed: Duration, deviation: Duration, least: Duration) -> Duration {
-    smoothed.saturating_sub(deviation * 2).max(least)
+    smoothed.saturating_sub(deviation * 3).max(least)
 }
 
 #[derive(Debug, Default)]

@@ -6,8 +6,9 @@ mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use manx_policy::guard::{Observation, Restraint};
+use manx_policy::guard::{Observation, Resource, Restraint};
 
 use self::delay::DelaySensor;
 use self::egress::Egress;
@@ -16,6 +17,9 @@ use super::board::Roster;
 
 /// The kernel verifies and compiles a program for each, so a crowd of new jobs takes several ticks.
 const ATTACHMENTS_PER_TICK: usize = 4;
+/// After Harvest work stops sending, its queue must drain and TCP's averages must follow. Until then
+/// a reading would spoil the baseline. A much longer silence would look like an idle Primary.
+const SETTLING: Duration = Duration::from_millis(800);
 
 /// Every map is by the workload's name.
 #[derive(Debug, Default)]
@@ -25,6 +29,9 @@ pub(super) struct Network {
     surveyor: Surveyor,
     /// While no job sends, the Primaries are read only to learn their baselines.
     is_harvest_sending: bool,
+    /// The last tick in which jobs sent enough to matter.
+    busy_at: Option<Instant>,
+    is_settling: bool,
 }
 
 impl Network {
@@ -45,6 +52,9 @@ impl Network {
             rates.extend(egress.read().map(|rate| (job.name.clone(), rate)));
         }
         self.is_harvest_sending = !rates.is_empty();
+        let is_busy = rates.values().sum::<f64>() >= Resource::Network.harmless_use();
+        self.busy_at = is_busy.then(Instant::now).or(self.busy_at);
+        self.is_settling = !is_busy && self.busy_at.is_some_and(|at| at.elapsed() < SETTLING);
         if let Some(mut samples) = self.surveyor.poll(roster, self.is_harvest_sending) {
             for primary in &roster.primaries {
                 let sample = samples.remove(&primary.name).unwrap_or_default();
@@ -56,7 +66,8 @@ impl Network {
 
     pub fn observe(&mut self, primary: &str) -> Option<Observation> {
         let delay = self.primaries.get_mut(primary)?.read(self.is_harvest_sending)?;
-        Some(Observation { total: delay.as_secs_f64() * 1e6, events: 1.0, ..Default::default() })
+        let total = delay.as_secs_f64() * 1e6;
+        (!self.is_settling).then(|| Observation { total, events: 1.0, ..Default::default() })
     }
 
     pub fn restrain(&mut self, job: &str, wanted: &Restraint) {
