@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -184,6 +185,9 @@ def report(options: argparse.Namespace, out: TextIO) -> list[dict[str, object]]:
     if missing := lack():
         print(f"The network is left out: it needs {missing}.", file=out)
         return []
+    # However it is stopped, its groups and files must go.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
     titles = ("Redis beside an upload", "mode", "p50 ms", "p99 ms", "link in use", "once quiet")
     print(LINE.format(*titles, "manx why"), file=out, flush=True)
     figures: list[dict[str, object]] = []

@@ -5,7 +5,7 @@
 //! last term matters if a flood came first: the least round trips then include the queue, and the
 //! delay would otherwise be zero, and give the guard no reason to measure a baseline.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,8 @@ use super::survey::Connection;
 
 /// How often it reads while no Harvest work sends. It also ignores connections idle for this long.
 const QUIET_INTERVAL: Duration = Duration::from_millis(900);
+/// A new job sends for up to this long before the agent has found it and counts what it sends.
+const DISCOVERY_TIME: Duration = Duration::from_secs(2);
 /// A route may get longer, so a peer's least round trip is forgotten after this long.
 const PEER_LIFE: Duration = Duration::from_secs(300);
 const MAX_PEERS: usize = 256;
@@ -24,6 +26,7 @@ pub(super) struct DelaySensor {
     is_fresh: bool,
     read_at: Option<Instant>,
     peers: Peers,
+    quiet: QuietReadings,
 }
 
 impl DelaySensor {
@@ -31,8 +34,13 @@ impl DelaySensor {
         (self.sample, self.is_fresh) = (sample, true);
     }
 
-    /// The median delay of the connections that have sent since the last reading.
     pub fn read(&mut self, is_harvest_sending: bool) -> Option<Duration> {
+        let delay = self.measure(is_harvest_sending);
+        self.quiet.confirm(delay, is_harvest_sending, Instant::now())
+    }
+
+    /// The median delay of the connections that have sent since the last reading.
+    fn measure(&mut self, is_harvest_sending: bool) -> Option<Duration> {
         let interval = self.read_at.map_or(QUIET_INTERVAL, |it| it.elapsed().min(QUIET_INTERVAL));
         if self.sample.is_empty() || !is_harvest_sending && interval < QUIET_INTERVAL {
             return None;
@@ -53,6 +61,28 @@ impl DelaySensor {
         });
         delays.sort_unstable();
         delays.get(delays.len() / 2).copied()
+    }
+}
+
+/// Readings that will become the baseline, unless it turns out that a new job was sending.
+#[derive(Debug, Default)]
+struct QuietReadings(VecDeque<(Instant, Duration)>);
+
+impl QuietReadings {
+    /// Takes the latest reading, if there is one, and returns one that can be trusted.
+    fn confirm(
+        &mut self,
+        delay: Option<Duration>,
+        is_harvest_sending: bool,
+        now: Instant,
+    ) -> Option<Duration> {
+        if is_harvest_sending {
+            self.0.clear();
+            return delay;
+        }
+        self.0.extend(delay.map(|delay| (now, delay)));
+        self.0.front().filter(|(at, _)| now - *at >= DISCOVERY_TIME)?;
+        self.0.pop_front().map(|(_, delay)| delay)
     }
 }
 
@@ -110,6 +140,15 @@ mod tests {
         peers.delay(peer(1), ms(1), ms(1), now);
         assert_eq!(peers.delay(peer(1), ms(30), ms(30), now), ms(30));
         assert_eq!(peers.delay(peer(1), ms(30), ms(30), now + PEER_LIFE), ms(1));
+    }
+
+    #[test]
+    fn a_reading_from_just_before_a_job_was_found_sending_is_dropped() {
+        let (mut quiet, now) = (QuietReadings::default(), Instant::now());
+        assert_eq!(quiet.confirm(Some(ms(1)), false, now), None);
+        assert_eq!(quiet.confirm(Some(ms(50)), false, now + DISCOVERY_TIME), Some(ms(1)));
+        assert_eq!(quiet.confirm(Some(ms(51)), true, now + DISCOVERY_TIME), Some(ms(51)));
+        assert_eq!(quiet.confirm(None, false, now + DISCOVERY_TIME * 3), None);
     }
 
     #[test]
