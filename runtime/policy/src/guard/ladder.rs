@@ -104,7 +104,8 @@ impl Ladder {
         // The steps for severe pressure cost the job the most, so they are left the soonest.
         let wait = if self.step > shape.mild_end { relax_after / 4 } else { relax_after };
         let is_wary = self.step == self.relapse_step || self.step == 0;
-        if now - self.calm_since < wait * if is_wary { shape.backoff.pow(self.relapses) } else { 1 } {
+        if now - self.calm_since < wait * if is_wary { shape.backoff.pow(self.relapses) } else { 1 }
+        {
             return;
         }
         self.calm_since = now;

@@ -136,7 +136,9 @@ def count(text: str) -> int:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags = parser.add_argument_group("the neighbours scenario; network takes --rounds and --seconds")
+    flags = parser.add_argument_group(
+        "the neighbours scenario; network takes --rounds and --seconds"
+    )
     for flag, names in (("primaries", PRIMARIES), ("neighbours", NEIGHBOURS), ("modes", MODES)):
         flags.add_argument(f"--{flag}", nargs="+", choices=[*names], default=[*names])
     flags.add_argument("--rounds", type=count, default=1, help="how often each cell is measured")
