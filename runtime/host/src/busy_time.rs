@@ -7,7 +7,7 @@ use manx_types::CoreId;
 use crate::sysfs::read_value;
 
 /// /proc counts in these on every architecture that Manx runs on.
-const TICKS_PER_SECOND: f64 = 100.0;
+pub(crate) const TICKS_PER_SECOND: f64 = 100.0;
 /// The columns for user, nice, system, irq and softirq. Guests' time is within the first two.
 const BUSY: [usize; 5] = [0, 1, 2, 5, 6];
 

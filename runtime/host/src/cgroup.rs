@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::sysfs::{folders_in, write_value};
+use crate::sysfs::{folders_in, read_value, write_value};
 use crate::thread::{self, Tid};
 
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +67,13 @@ impl Trees {
     /// The trees in which a workload may be found, those that track it best first.
     pub fn searched(&self) -> impl Iterator<Item = &Path> {
         self.searched.iter().map(PathBuf::as_path)
+    }
+
+    /// The kernel's counts of groups. They differ from the last ones if a group has been made, unless
+    /// another was removed meanwhile.
+    pub fn group_counts(&self) -> Vec<String> {
+        let of_v2 = self.searched().filter_map(|tree| read_value(tree.join("cgroup.stat")));
+        of_v2.chain((!self.is_unified).then(|| read_value("/proc/cgroups")).flatten()).collect()
     }
 }
 

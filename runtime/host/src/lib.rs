@@ -4,6 +4,7 @@
 
 pub mod atomic_file;
 pub mod batch;
+pub mod births;
 pub mod busy_time;
 pub mod caches;
 pub mod cgroup;

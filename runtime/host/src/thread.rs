@@ -1,14 +1,19 @@
 //! Other processes' threads: what /proc says of them, and how they are scheduled.
 
 use std::path::Path;
+use std::time::Duration;
 use std::{fs, io};
 
 use manx_types::{CoreId, CoreSet};
 use nix::errno::Errno;
+use nix::time::{ClockId, clock_getcpuclockid};
+use nix::unistd::Pid;
 use procfs_core::FromRead;
 pub use procfs_core::process::Schedstat;
 use procfs_core::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
+
+use crate::busy_time::TICKS_PER_SECOND;
 
 pub type Tid = libc::pid_t;
 
@@ -25,7 +30,7 @@ pub struct Thread {
 }
 
 /// A scheduling policy, with its priority if it is a real-time one.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Class {
     pub policy: i32,
     pub priority: i32,
@@ -76,11 +81,38 @@ impl Thread {
             cores: affinity(tid).ok()?,
         })
     }
+
+    /// The thread with its present class and affinity, at a twentieth of the cost of [`Self::read`].
+    /// This cannot tell that the id has been reused, or that the thread has a new name.
+    pub fn with_present_settings(&self) -> Option<Self> {
+        // SAFETY: the call takes no pointer.
+        let policy = Errno::result(unsafe { libc::sched_getscheduler(self.tid) }).ok()?;
+        if (Class { policy: policy & !libc::SCHED_RESET_ON_FORK, priority: 0 }) != self.class {
+            return Self::read(self.tid);
+        }
+        Some(Self { cores: affinity(self.tid).ok()?, ..*self })
+    }
+
+    /// When it started, in seconds since boot.
+    pub fn start_seconds(&self) -> f64 {
+        self.start_ticks as f64 / TICKS_PER_SECOND
+    }
 }
 
 /// How long a thread has run and waited for a core since it started, and how often it got one.
 pub fn usage(tid: Tid) -> Option<Schedstat> {
     Schedstat::from_read(read_own(tid, "schedstat")?.as_bytes()).ok()
+}
+
+/// How long all of a process's threads have run. `None` for a thread that is not the first of its
+/// process.
+pub fn process_cpu_time(pid: Tid) -> Option<Duration> {
+    clock_getcpuclockid(Pid::from_raw(pid)).and_then(ClockId::now).ok().map(Duration::from)
+}
+
+/// Whether any thread has this id. It reads no file.
+pub fn exists(tid: Tid) -> bool {
+    affinity(tid).is_ok()
 }
 
 fn status_field(tid: Tid, name: &str) -> Option<String> {

@@ -1,6 +1,6 @@
 //! Decides which of the Primaries' cores are lent, and so where each Harvest workload may run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use manx_types::lending::{CorePolicy, Isolation};
 use manx_types::{CoreId, CoreSet, Topology};
@@ -73,15 +73,20 @@ pub fn decide(
         plan.notes.push("`idle_threshold_us` has no effect without the module".into());
     }
 
+    // Hundreds of Primaries may share the same cores, on the same terms.
+    let terms = allocation.primaries.iter().zip(throttles);
+    let terms = terms.map(|(&cores, it)| (cores, it.buffer_cores, it.threshold_us));
     let mut thresholds = BTreeMap::<CoreId, u32>::new();
-    for (&cores, throttle) in allocation.primaries.iter().zip(throttles) {
-        // Whole physical cores first, so that a buffer core has an idle sibling too.
-        let mut order: Vec<_> = cores.iter().collect();
-        order.sort_by_key(|&core| topology.whole_cores(CoreSet::of(core)).iter().next());
-        plan.closed |= order.into_iter().take(throttle.buffer_cores).collect();
+    for (cores, buffer_cores, threshold_us) in HashSet::<_>::from_iter(terms) {
+        if buffer_cores > 0 {
+            // Whole physical cores first, so that a buffer core has an idle sibling too.
+            let mut order: Vec<_> = cores.iter().collect();
+            order.sort_by_cached_key(|&core| topology.whole_cores(CoreSet::of(core)).iter().next());
+            plan.closed |= order.into_iter().take(buffer_cores).collect();
+        }
         for core in cores.iter() {
             let threshold = thresholds.entry(core).or_default();
-            *threshold = throttle.threshold_us.max(*threshold);
+            *threshold = threshold_us.max(*threshold);
         }
     }
     plan.buffers = allocation.primaries.iter().map(|&cores| cores & plan.closed).collect();

@@ -20,7 +20,7 @@ impl fmt::Display for CoreId {
     }
 }
 
-#[derive(Clone, Copy, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Default, Eq, Hash, PartialEq)]
 pub struct CoreSet([u64; WORDS]);
 
 #[derive(Debug, thiserror::Error)]

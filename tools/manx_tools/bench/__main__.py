@@ -11,6 +11,7 @@ from typing import TextIO
 
 from ..node import Node
 from . import (
+    agent,
     allocators,
     cluster,
     flow,
@@ -52,6 +53,7 @@ ALL = {
 APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
     "lending": lending.report,
     "model": model.report,
+    "agent": agent.report,
     "allocators": allocators.report,
     "tuning": tuning.report,
 }

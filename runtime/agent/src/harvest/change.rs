@@ -7,7 +7,7 @@ use manx_host::sysfs::write_value;
 use manx_host::thread::{self, Class, Tid};
 use manx_types::CoreSet;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Change {
     Write {
         path: PathBuf,

@@ -1,7 +1,7 @@
 //! Finds the work that a rule names, and its threads.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -88,8 +88,8 @@ impl Source {
 
     /// The source's threads. A process includes its descendants, and those of any `known` threads,
     /// which may have been orphaned.
-    pub fn threads(&self, known: impl Iterator<Item = (Tid, u64)>) -> BTreeMap<Tid, Thread> {
-        let tids = match self {
+    pub fn threads(&self, known: impl Iterator<Item = (Tid, u64)>) -> Vec<Tid> {
+        match self {
             Self::Group { tree, path, .. } if self.exists() => {
                 cgroup::threads_below(&tree.join(path))
             }
@@ -97,8 +97,7 @@ impl Source {
             Self::Process { pid, start_ticks } => {
                 threads_under([(*pid, *start_ticks)].into_iter().chain(known))
             }
-        };
-        tids.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect()
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 //! record has the originals of known threads, and also maps each mask that the agent set to its
 //! original.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use manx_host::sysfs::read_value;
@@ -105,13 +105,12 @@ impl UndoRecord {
             || self.idle_cgroup.is_some()
     }
 
-    pub fn members(&self) -> BTreeMap<Tid, Thread> {
+    /// The ids of the threads that are in the workload now.
+    pub fn members(&self) -> BTreeSet<Tid> {
         let known = self.threads.iter().map(|(&tid, original)| (tid, original.start_ticks));
-        let mut members = self.source.threads(known);
+        let mut members = BTreeSet::from_iter(self.source.threads(known));
         if let (Some(idle_cgroup), Source::Process { .. }) = (&self.idle_cgroup, &self.source) {
-            let mut inside = cgroup::threads_below(&idle_cgroup.group);
-            inside.retain(|tid| !members.contains_key(tid));
-            members.extend(inside.into_iter().filter_map(|tid| Some((tid, Thread::read(tid)?))));
+            members.extend(cgroup::threads_below(&idle_cgroup.group));
         }
         members
     }
@@ -169,19 +168,16 @@ impl UndoRecord {
     /// The changes that put everything back. `is_foreign` picks threads that another record has.
     pub fn undo(&self, online: CoreSet, is_foreign: impl Fn(Tid) -> bool) -> Vec<Change> {
         let mut changes = Vec::new();
-        // Masks are read first, because writing a cpuset changes them.
-        let mut threads = self.members();
-        let departed = self.threads.iter().filter_map(|(&tid, original)| {
+        let mut members = self.members();
+        // A child may have left its unit before it was seen, and still be in the idle cgroup.
+        members.extend(self.idle_cgroup.iter().flat_map(|it| cgroup::threads_below(&it.group)));
+        let departed = self.threads.iter().filter(|(tid, _)| !members.contains(tid));
+        let departed = departed.filter_map(|(&tid, original)| {
             Thread::read(tid).filter(|thread| thread.start_ticks == original.start_ticks)
         });
-        threads.extend(departed.map(|thread| (thread.tid, thread)));
-
-        // A child may have left its unit before it was seen, and still be in the idle cgroup.
-        let inside = self
-            .idle_cgroup
-            .iter()
-            .flat_map(|idle_cgroup| cgroup::threads_below(&idle_cgroup.group));
-        threads.extend(inside.filter_map(|tid| Some((tid, Thread::read(tid)?))));
+        // Masks are read first, because writing a cpuset changes them.
+        let threads = members.iter().copied().filter_map(Thread::read).chain(departed);
+        let threads = Vec::from_iter(threads.filter(|thread| !is_foreign(thread.tid)));
 
         if self.source.exists() {
             changes.extend(self.cpuset.iter().filter_map(|cpuset| cpuset.undo(online)));
@@ -189,8 +185,7 @@ impl UndoRecord {
         }
         changes.extend(self.idle_cgroup.iter().flat_map(IdleCgroup::undo));
         let is_reset = changes.iter().any(Change::resets_masks);
-        let own = threads.values().filter(|thread| !is_foreign(thread.tid));
-        changes.extend(own.flat_map(|thread| self.undo_thread(thread, online, is_reset)));
+        changes.extend(threads.iter().flat_map(|it| self.undo_thread(it, online, is_reset)));
         changes
     }
 }
@@ -271,7 +266,7 @@ pub(crate) fn undo(
     restored: &mut Restored,
 ) -> bool {
     let online = topology::read_online(Path::new("/")).unwrap_or(CoreSet::ALL);
-    let (mut done, mut failures) = (Vec::new(), Vec::new());
+    let (mut done, mut failures) = (HashSet::new(), Vec::new());
     for _ in 0..UNDO_PASSES {
         failures.clear();
         let mut changes = record.undo(online, &is_foreign);
@@ -281,12 +276,14 @@ pub(crate) fn undo(
         }
         for change in changes {
             match change.apply() {
-                Ok(()) => done.push(change),
+                Ok(()) => {
+                    restored.changes.push(format!("{}: {change}", record.name));
+                    done.insert(change);
+                }
                 Err(error) => failures.push(format!("{}: cannot {change}: {error}", record.name)),
             }
         }
     }
-    restored.changes.extend(done.iter().map(|change| format!("{}: {change}", record.name)));
     let is_complete = failures.is_empty();
     restored.failures.append(&mut failures);
     is_complete
@@ -294,11 +291,9 @@ pub(crate) fn undo(
 
 /// Returns the records that could not be undone in full.
 pub(crate) fn undo_all(records: Vec<UndoRecord>, restored: &mut Restored) -> Vec<UndoRecord> {
+    let recorded: HashSet<_> = records.iter().flat_map(|record| record.threads.keys()).collect();
     let is_left = |record: &&UndoRecord| {
-        let is_foreign = |tid| {
-            !record.threads.contains_key(&tid)
-                && records.iter().any(|other| other.threads.contains_key(&tid))
-        };
+        let is_foreign = |tid| !record.threads.contains_key(&tid) && recorded.contains(&tid);
         !undo(record, is_foreign, restored)
     };
     records.iter().filter(is_left).cloned().collect()

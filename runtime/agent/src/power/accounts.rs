@@ -25,8 +25,8 @@ const IDLE_THREADS: f64 = 0.1;
 pub(crate) struct WorkloadUsage<'a> {
     pub name: &'a str,
     pub role: Role,
-    /// How long it ran on each core in the last round.
-    pub running_ns: &'a BTreeMap<CoreId, u64>,
+    /// The share of each core that it is using.
+    pub shares: Vec<(CoreId, f64)>,
 }
 
 #[derive(Debug, Default)]
@@ -87,8 +87,7 @@ impl Accounts {
         let powers = BTreeMap::from_iter(paced);
         let weigh = |core: &CoreId, share: f64| share * powers.get(core).unwrap_or(&1.0);
         let work_of = |workload: &WorkloadUsage<'_>| {
-            let each = workload.running_ns.iter();
-            each.map(|(core, &ns)| weigh(core, ns as f64 / 1e9 / seconds)).sum::<f64>()
+            workload.shares.iter().map(|(core, share)| weigh(core, *share)).sum::<f64>()
         };
         let works = Vec::from_iter(inputs.workloads.iter().map(work_of));
         // The kernel counts cores' time by sampling, and threads' exactly.
@@ -104,10 +103,9 @@ impl Accounts {
         charge(&mut self.idle, total - per_work * work, seconds);
         charge(&mut self.other, per_work * (work - named), seconds);
 
-        let earlier = std::mem::take(&mut self.workloads);
+        let earlier = BTreeMap::from_iter(self.workloads.drain(..).map(|it| (it.name, it.account)));
         for (WorkloadUsage { name, role, .. }, work) in inputs.workloads.iter().zip(works) {
-            let known = earlier.iter().find(|it| it.name == *name);
-            let mut account = known.map(|it| it.account).unwrap_or_default();
+            let mut account = earlier.get(*name).copied().unwrap_or_default();
             charge(&mut account, per_work * work, seconds);
             self.workloads.push(WorkloadEnergy { name: (*name).into(), role: *role, account });
         }

@@ -18,7 +18,7 @@ impl WorkloadTable {
         let usage = |workload: &'a Workload| WorkloadUsage {
             name: workload.name(),
             role: workload.role(),
-            running_ns: &workload.meter.running_ns,
+            shares: workload.meter.shares().collect(),
         };
         PowerInputs {
             topology,

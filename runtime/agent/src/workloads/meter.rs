@@ -1,38 +1,193 @@
-//! How long a workload has run, and has waited for a core, between two rounds.
+//! How much a workload runs, where, and how long it waits for a core.
+//!
+//! The total comes from its processes' CPU clocks, which cost one system call each. The rest comes
+//! from a sample of its threads: the busiest ones, and the others in turn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use manx_host::thread::{self, Schedstat, Tid};
-use manx_types::CoreId;
+use manx_host::clock::uptime_seconds;
+use manx_host::thread::{self, Thread, Tid};
+use manx_types::{CoreId, CoreSet};
 
 use crate::harvest::tracker::ThreadTracker;
 
+/// A sample has this many of the busiest threads, and this many others.
+const BUSIEST: usize = 8;
+const IN_TURN: usize = 24;
+/// The kernel updates a running thread's time only at a tick, so a rate needs at least this long.
+const SHORTEST_SECONDS: f64 = 0.1;
+/// Use of under this many cores is not worth searching the threads for.
+const NOTABLE_CORES: f64 = 0.05;
+
+/// Running totals, and how fast each grew between the last two readings.
+#[derive(Clone, Copy, Debug)]
+struct Rates<const N: usize> {
+    read_at_seconds: f64,
+    totals: [f64; N],
+    per_second: [f64; N],
+}
+
+impl<const N: usize> Rates<N> {
+    /// The first rates are then the means over the thread's life.
+    fn since_start_of(thread: &Thread) -> Self {
+        Self { read_at_seconds: thread.start_seconds(), totals: [0.0; N], per_second: [0.0; N] }
+    }
+
+    fn update(&mut self, totals: [f64; N], now_seconds: f64) {
+        let seconds = now_seconds - self.read_at_seconds;
+        if seconds >= SHORTEST_SECONDS {
+            let rate = |kind: usize| (totals[kind] - self.totals[kind]).max(0.0) / seconds;
+            *self = Self { read_at_seconds: now_seconds, totals, per_second: std::array::from_fn(rate) };
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ThreadUse {
+    start_ticks: u64,
+    /// Seconds of running, seconds of waiting for a core, and turns on a core.
+    rates: Rates<3>,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
-    totals: BTreeMap<(Tid, u64), Schedstat>,
-    /// A thread's running time is attributed to the core that it was last on.
-    pub running_ns: BTreeMap<CoreId, u64>,
-    /// For a virtual machine, `waiting_ns` and `turns` count only its vCPUs.
-    pub waiting_ns: u64,
-    pub turns: u64,
+    /// Seconds of running, by process.
+    processes: BTreeMap<Tid, Rates<1>>,
+    threads: BTreeMap<Tid, ThreadUse>,
+    /// The last thread that was sampled in its turn.
+    cursor: Tid,
+    busiest: Vec<Tid>,
+    /// How many cores the threads were using when each was last sampled.
+    sampled_cores: f64,
+    /// The part of the workload's running that is on each core. A thread counts where it last ran.
+    spread: Vec<(CoreId, f64)>,
+    /// The cores on which a sampled thread was running or waiting.
+    pub runnable_on: CoreSet,
+    /// The mean wait for a core. For a virtual machine, only its vCPUs count.
+    pub delay_seconds: Option<f64>,
+    /// The CPU time that it has used since the agent found it, and when that was last added to.
+    pub cpu_seconds: f64,
+    read_at_seconds: Option<f64>,
 }
 
 impl Meter {
-    pub fn read(&mut self, tracker: &ThreadTracker) {
-        let before = std::mem::take(self).totals;
-        let is_vm = tracker.vcpus() > 0;
-        for thread in tracker.threads.values() {
-            let Some(now) = thread::usage(thread.tid) else { continue };
-            let key = (thread.tid, thread.start_ticks);
-            self.totals.insert(key, now.clone());
-            let Some(then) = before.get(&key) else { continue };
-            *self.running_ns.entry(thread.last_core).or_default() +=
-                now.sum_exec_runtime.saturating_sub(then.sum_exec_runtime);
-            // A Primary's own background threads expect to wait.
-            if (thread.is_vcpu || !is_vm) && thread.class.policy != libc::SCHED_IDLE {
-                self.waiting_ns += now.run_delay.saturating_sub(then.run_delay);
-                self.turns += now.pcount.saturating_sub(then.pcount);
+    pub fn cores_used(&self) -> f64 {
+        if self.processes.is_empty() {
+            // Its threads are part of a process that another workload has, or that none has.
+            return self.sampled_cores;
+        }
+        self.processes.values().map(|rates| rates.per_second[0]).sum()
+    }
+
+    /// The share of each core that it uses.
+    pub fn shares(&self) -> impl Iterator<Item = (CoreId, f64)> {
+        let total = self.cores_used();
+        self.spread.iter().map(move |&(core, part)| (core, part * total))
+    }
+
+    /// Up to `count` of the threads that run or wait most.
+    pub fn busiest(&self, count: usize) -> Vec<Tid> {
+        self.busiest.iter().copied().take(count).collect()
+    }
+
+    pub fn read_total(&mut self) {
+        let now = uptime_seconds();
+        self.processes.retain(|&pid, rates| {
+            let total = thread::process_cpu_time(pid);
+            total.inspect(|total| rates.update([total.as_secs_f64()], now)).is_some()
+        });
+        let seconds = self.read_at_seconds.replace(now).map_or(0.0, |then| now - then);
+        self.cpu_seconds += self.cores_used() * seconds;
+    }
+
+    /// Whether most of the running is by threads that were quiet when they were last sampled.
+    fn has_lost_track(&self) -> bool {
+        self.cores_used() > NOTABLE_CORES + 2.0 * self.sampled_cores
+    }
+
+    /// How many threads the next sample has.
+    pub fn sample_size(&self) -> usize {
+        let limit = if self.has_lost_track() { usize::MAX } else { BUSIEST + IN_TURN };
+        self.threads.len().min(limit)
+    }
+
+    pub fn next_sample(&mut self) -> BTreeSet<Tid> {
+        let mut sample = BTreeSet::from_iter(self.busiest.iter().copied());
+        let size = self.sample_size();
+        let (later, earlier) = (self.cursor + 1.., ..=self.cursor);
+        for (&tid, _) in self.threads.range(later).chain(self.threads.range(earlier)) {
+            if sample.len() >= size {
+                break;
+            }
+            sample.insert(tid);
+            self.cursor = tid;
+        }
+        sample
+    }
+
+    /// Reads the threads in `sample`, and any new ones. The tracker must have just read them too.
+    pub fn read_sample(&mut self, tracker: &ThreadTracker, sample: &BTreeSet<Tid>) {
+        let now = uptime_seconds();
+        self.threads.retain(|tid, known| {
+            tracker.threads.get(tid).is_some_and(|it| it.start_ticks == known.start_ticks)
+        });
+        self.processes.retain(|pid, _| self.threads.contains_key(pid));
+        self.runnable_on = CoreSet::default();
+        for (&tid, thread) in &tracker.threads {
+            if !self.threads.contains_key(&tid) {
+                self.add(thread, now);
+            } else if !sample.contains(&tid) {
+                continue;
+            }
+            let Some((known, usage)) = self.threads.get_mut(&tid).zip(thread::usage(tid)) else {
+                continue;
+            };
+            let [ran, waited] = [usage.sum_exec_runtime, usage.run_delay].map(|ns| ns as f64 / 1e9);
+            known.rates.update([ran, waited, usage.pcount as f64], now);
+            if thread.is_runnable {
+                self.runnable_on |= CoreSet::of(thread.last_core);
             }
         }
+        self.summarise(tracker);
+    }
+
+    fn add(&mut self, thread: &Thread, now_seconds: f64) {
+        let rates = Rates::since_start_of(thread);
+        self.threads.insert(thread.tid, ThreadUse { start_ticks: thread.start_ticks, rates });
+        if let Some(total) = thread::process_cpu_time(thread.tid) {
+            let rates = self.processes.entry(thread.tid).or_insert(Rates::since_start_of(thread));
+            rates.update([total.as_secs_f64()], now_seconds);
+        }
+    }
+
+    fn summarise(&mut self, tracker: &ThreadTracker) {
+        let mut running = BTreeMap::<CoreId, f64>::new();
+        let mut workers = Vec::new();
+        let (mut all_waiting, mut all_turns) = (0.0, 0.0);
+        // Both maps have the same threads.
+        for (thread, known) in tracker.threads.values().zip(self.threads.values()) {
+            let [ran, waited, turns] = known.rates.per_second;
+            // If none has run yet, whatever runs next is spread evenly over the threads.
+            *running.entry(thread.last_core).or_default() += ran.max(1e-12);
+            if tracker.is_worker(thread) {
+                // A Primary's own background threads expect to wait.
+                let is_background = thread.class.policy == libc::SCHED_IDLE;
+                workers.push((is_background, ran + waited, thread.tid));
+                if !is_background {
+                    all_waiting += waited;
+                    all_turns += turns;
+                }
+            }
+        }
+        self.delay_seconds = (all_turns > 0.0).then(|| all_waiting / all_turns);
+        self.sampled_cores = running.values().sum();
+        self.spread = running.into_iter().map(|(it, ran)| (it, ran / self.sampled_cores)).collect();
+
+        // All of Harvest's threads are in the background, and so all count.
+        if workers.iter().any(|(is_background, ..)| !is_background) {
+            workers.retain(|(is_background, ..)| !is_background);
+        }
+        workers.sort_by(|one, other| other.1.total_cmp(&one.1));
+        self.busiest = workers.into_iter().take(BUSIEST).map(|(.., tid)| tid).collect();
     }
 }

@@ -4,6 +4,8 @@ mod picking;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+
 use manx_types::{CoreSet, Topology};
 
 use self::picking::{Preferences, pick};
@@ -66,9 +68,40 @@ impl Constraints {
     }
 }
 
+/// The cores that Primaries already have, or will need because they are allowed few others.
+#[derive(Default)]
+struct Wanted {
+    by_any: CoreSet,
+    by_several: CoreSet,
+}
+
+impl Wanted {
+    fn new(topology: &Topology, requests: &Requests) -> Self {
+        let general = topology.online - topology.isolated - requests.housekeeping;
+        let mut wanted = Self::default();
+        for request in &requests.primaries {
+            let suitable = request.constraints.suitable();
+            let cores = match request.demand {
+                Demand::Rest if !suitable.covers(general) => suitable,
+                Demand::Count(_) => request.previous,
+                _ => continue,
+            };
+            wanted.by_several |= wanted.by_any & cores;
+            wanted.by_any |= cores;
+        }
+        wanted
+    }
+
+    /// What the other Primaries want, for the one that wants `own`.
+    fn by_others(&self, own: CoreSet) -> CoreSet {
+        (self.by_any - own) | self.by_several
+    }
+}
+
 struct Allocator<'a> {
     topology: &'a Topology,
     requests: &'a Requests,
+    wanted: Wanted,
     result: Allocation,
 }
 
@@ -79,7 +112,8 @@ pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
         free: topology.online - requests.housekeeping,
     };
     let usable = result.free.len();
-    let mut allocator = Allocator { topology, requests, result };
+    let wanted = Wanted::new(topology, requests);
+    let mut allocator = Allocator { topology, requests, wanted, result };
     allocator.give_fixed();
     if let Some(count) = requests.harvest_cores {
         allocator.give_dedicated(count);
@@ -109,25 +143,10 @@ impl Allocator<'_> {
         }
     }
 
-    /// Cores that another Primary already has, or will need because it is allowed few others.
-    fn wanted_by_others(&self, except: Option<usize>) -> CoreSet {
-        let general = self.topology.online - self.topology.isolated - self.requests.housekeeping;
-        let others =
-            self.requests.primaries.iter().enumerate().filter(|&(index, _)| Some(index) != except);
-        let wanted = others.map(|(_, request)| match request.demand {
-            Demand::Rest if !request.constraints.suitable().covers(general) => {
-                request.constraints.suitable()
-            }
-            Demand::Count(_) => request.previous,
-            _ => CoreSet::default(),
-        });
-        wanted.collect()
-    }
-
     fn give_counted(&mut self) {
         let mut order: Vec<_> = self.requests.primaries.iter().enumerate().collect();
         // Those that have cores keep them, and then those with the fewest choices go first.
-        order.sort_by_key(|(_, request)| {
+        order.sort_by_cached_key(|(_, request)| {
             (request.previous.is_empty(), request.constraints.suitable().len())
         });
         for (index, request) in order {
@@ -135,7 +154,7 @@ impl Allocator<'_> {
             let has = self.result.primaries[index];
             let count = count.saturating_sub(has.len());
             let from = self.result.free & request.constraints.suitable();
-            let avoid = self.wanted_by_others(Some(index));
+            let avoid = self.wanted.by_others(request.previous);
             let fresh = from - request.worn - avoid;
             let preferences = Preferences {
                 count,
@@ -161,7 +180,7 @@ impl Allocator<'_> {
             has: self.result.dedicated,
             keep: self.requests.previous_dedicated,
             near: CoreSet::default(),
-            avoid: self.wanted_by_others(None),
+            avoid: self.wanted.by_any,
             from_top: true,
         };
         let cores = pick(self.topology, &preferences);
@@ -174,7 +193,7 @@ impl Allocator<'_> {
     fn give_dedicated(&mut self, count: usize) {
         let mut all_constraints: Vec<_> =
             self.requests.harvests.iter().map(Constraints::suitable).collect();
-        all_constraints.sort_by_key(CoreSet::len);
+        all_constraints.sort_by_cached_key(CoreSet::len);
         for &constraints in &all_constraints {
             if self.result.dedicated.len() < count && !self.result.dedicated.intersects(constraints)
             {
@@ -198,7 +217,7 @@ impl Allocator<'_> {
                 && constraints.intersects(before.free)
                 && !constraints.intersects(self.result.free)
         };
-        let narrow = self.wanted_by_others(None) & before.free;
+        let narrow = self.wanted.by_any & before.free;
         if self.requests.primaries.iter().any(is_starved)
             || narrow.intersects(self.result.dedicated)
         {
@@ -214,21 +233,22 @@ impl Allocator<'_> {
                 primaries[index].demand == Demand::Rest || self.result.primaries[index].is_empty()
             })
             .collect();
-        order.sort_by_key(|&index| primaries[index].constraints.suitable().len());
-        let mut shares: Vec<(CoreSet, CoreSet)> = Vec::new();
+        order.sort_by_cached_key(|&index| primaries[index].constraints.suitable().len());
+        // Primaries that are allowed the same cores get the same share.
+        let mut shares = HashMap::new();
+        let mut shared = CoreSet::default();
         for index in order {
             let constraints = primaries[index].constraints.suitable() & self.topology.online;
-            let of_an_equal =
-                shares.iter().find(|(other, _)| *other == constraints).map(|share| share.1);
+            let of_an_equal = shares.get(&constraints).copied();
             let mut cores = of_an_equal.unwrap_or(constraints & self.result.free);
             if cores.is_empty() && self.result.primaries[index].is_empty() {
-                let of_the_rest =
-                    shares.iter().map(|share| share.1).collect::<CoreSet>() & constraints;
+                let of_the_rest = shared & constraints;
                 let ordinary = constraints - self.requests.housekeeping;
                 cores =
                     of_the_rest.or(ordinary - self.result.dedicated).or(ordinary).or(constraints);
             }
-            shares.push((constraints, cores));
+            shares.entry(constraints).or_insert(cores);
+            shared |= cores;
             self.give(index, cores);
             self.result.dedicated -= cores;
         }

@@ -89,6 +89,45 @@ fn a_default_dedicated_core_never_comes_out_of_what_a_primary_named_or_was_pinne
     assert_eq!(dedicated(request(Demand::Rest, "0-1"), &Topology::flat(set("0-1"))), "");
 }
 
+/// Two nodes of 56 physical cores. Thread n's sibling is n + 112.
+fn large_machine() -> Topology {
+    let mut topology = Topology::flat(set("0-223"));
+    topology.nodes = [(0, set("0-55,112-167")), (1, set("56-111,168-223"))].into();
+    for (core, siblings) in &mut topology.siblings {
+        *siblings |= CoreSet::of(CoreId((core.0 + 112) % 224));
+    }
+    topology
+}
+
+#[test]
+fn hundreds_of_workloads_on_224_cpus_keep_their_cores_when_one_is_replaced() {
+    let topology = large_machine();
+    let (counted, sharing) = (request(Demand::Count(2), "0-223"), request(Demand::Rest, "0-223"));
+    let mut requests = Requests {
+        housekeeping: set("0,112"),
+        primaries: [vec![counted; 100], vec![sharing; 300]].concat(),
+        harvests: vec![constraints("0-223"); 400],
+        ..Requests::default()
+    };
+    let first = allocate(&topology, &requests);
+    let (of_counted, of_sharing) = first.primaries.split_at(100);
+    let owned: CoreSet = of_counted.iter().copied().collect();
+    assert!(of_counted.iter().all(|&it| it.len() == 2 && topology.whole_cores(it) == it));
+    assert_eq!((owned.len(), first.dedicated.len()), (200, 2));
+    let rest = topology.online - requests.housekeeping - owned - first.dedicated;
+    assert_eq!(of_sharing, [rest; 300]);
+
+    for (request, &cores) in requests.primaries.iter_mut().zip(of_counted) {
+        request.previous = cores;
+    }
+    requests.primaries[40].previous = CoreSet::default();
+    requests.previous_dedicated = first.dedicated;
+    let mut second = allocate(&topology, &requests);
+    let newcomer = std::mem::replace(&mut second.primaries[40], first.primaries[40]);
+    assert!(newcomer.len() == 2 && !newcomer.intersects(owned - first.primaries[40]));
+    assert_eq!(second.primaries[..100], *of_counted);
+}
+
 fn any_set() -> impl Strategy<Value = CoreSet> {
     prop_oneof![Just(u16::MAX), 1..=u16::MAX]
         .prop_map(|bits| (0..16).filter(|core| bits & (1 << core) != 0).map(CoreId).collect())

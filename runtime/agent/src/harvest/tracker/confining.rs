@@ -92,9 +92,7 @@ impl ThreadTracker {
             None => found,
         };
         let wanted = wanted.unwrap_or(cpuset.original);
-        if wanted & online == now
-            || self.expected.values().any(|expected| expected.suspected.is_some())
-        {
+        if wanted & online == now || self.has_suspects() {
             return None;
         }
         // Any thread that joins the group inherits this mask.

@@ -17,11 +17,11 @@ use crate::harvest::record::{IdleCgroup, Idled, Weight};
 const IDLE_CGROUP_PREFIX: &str = "manx-harvest-";
 
 /// The largest groups at or below `group` that hold no Primary.
-fn without_primaries(group: PathBuf, primaries: &[PathBuf]) -> Vec<PathBuf> {
-    if !primaries.iter().any(|primary| primary.starts_with(&group)) {
+fn without_primaries(group: PathBuf, holds_primary: &dyn Fn(&Path) -> bool) -> Vec<PathBuf> {
+    if !holds_primary(&group) {
         return vec![group];
     }
-    folders_in(&group).into_iter().flat_map(|child| without_primaries(child, primaries)).collect()
+    folders_in(&group).into_iter().flat_map(|it| without_primaries(it, holds_primary)).collect()
 }
 
 fn idle_setting(group: &Path) -> Option<String> {
@@ -41,12 +41,12 @@ impl ThreadTracker {
         can_move && trees.cpu.is_some() && self.own_cpu_group(trees).is_none()
     }
 
-    /// Puts the threads in the idle class, and in idle groups. `primaries` are the groups in which
-    /// Primaries compete for a core, which must not become idle with them.
-    pub fn make_idle(&mut self, trees: &Trees, primaries: &[PathBuf]) -> Vec<Change> {
+    /// Puts the threads in the idle class, and in idle groups. A group in which a Primary competes
+    /// for a core must not become idle with them.
+    pub fn make_idle(&mut self, trees: &Trees, holds_primary: &dyn Fn(&Path) -> bool) -> Vec<Change> {
         let mut changes = match (&trees.cpu, self.own_cpu_group(trees)) {
             (Some(top), _) if self.needs_idle_cgroup(trees) => self.idle_cgroup(top),
-            (_, Some(group)) => self.idle_groups(&without_primaries(group, primaries)),
+            (_, Some(group)) => self.idle_groups(&without_primaries(group, holds_primary)),
             _ => Vec::new(),
         };
         let to_idle = self
@@ -114,12 +114,11 @@ impl ThreadTracker {
             changes.push(Change::CreateGroup(group.clone()));
             changes.push(Change::Write { path: group.join("cpu.idle"), value: "1".into() });
         }
+        let recorded = BTreeSet::from_iter(idle_cgroup.origins.iter().map(|origin| origin.0));
         for pid in outside {
             let origin =
                 top.named_in(&thread::membership(pid)).filter(|origin| origin.path() != group);
-            if let Some(origin) =
-                origin.filter(|_| idle_cgroup.origins.iter().all(|known| known.0 != pid))
-            {
+            if let Some(origin) = origin.filter(|_| !recorded.contains(&pid)) {
                 idle_cgroup.origins.push((pid, origin.path().to_owned()));
                 self.is_unsaved = true;
             }
@@ -156,21 +155,25 @@ impl ThreadTracker {
         Some(weighted.unwrap_or(top.path()).to_owned())
     }
 
-    /// Whether this work, after `make_idle`, yields to the threads in the group `theirs`.
-    pub fn yields_to(&self, theirs: &Path, trees: &Trees, has_autogroups: bool) -> bool {
+    /// The groups that hold this work and, after `make_idle`, still do not yield to their siblings.
+    /// If the top of the tree is among them, the work yields to nothing.
+    pub fn unyielding_groups(&self, trees: &Trees, has_autogroups: bool) -> Vec<PathBuf> {
         let Some(top) = trees.cpu.as_ref().filter(|_| !self.needs_idle_cgroup(trees)) else {
-            return true;
+            return Vec::new();
         };
         let Some(ours) = self.own_cpu_group(trees).or_else(|| self.scheduling_group(trees)) else {
-            return true;
+            return Vec::new();
         };
-        // The two compete as the sibling groups at which their paths diverge.
-        match ours.ancestors().take_while(|group| !theirs.starts_with(group)).last() {
-            Some(rival) => idle_setting(rival).is_some_and(|value| {
-                value == "1" || self.record.idled.iter().any(|idled| idled.group == rival)
-            }),
-            // In the root group, autogroups put each session in a group of its own.
-            None => ours != top.path() || !has_autogroups,
+        // In the root group, autogroups put each session in a group of its own.
+        if ours == top.path() && has_autogroups {
+            return vec![ours];
         }
+        let is_idle = |group: &Path| {
+            idle_setting(group).is_some_and(|value| {
+                value == "1" || self.record.idled.iter().any(|idled| idled.group == group)
+            })
+        };
+        let groups = ours.ancestors().take_while(|&group| group != top.path());
+        groups.filter(|group| !is_idle(group)).map(Path::to_owned).collect()
     }
 }

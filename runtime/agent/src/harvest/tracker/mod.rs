@@ -3,6 +3,7 @@
 mod confining;
 mod idling;
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use manx_host::cgroup;
@@ -11,7 +12,7 @@ use manx_types::CoreSet;
 
 use super::change::Change;
 use super::discovery::Source;
-use super::record::UndoRecord;
+use super::record::{Original, UndoRecord};
 
 #[derive(Debug)]
 pub struct ThreadTracker {
@@ -21,6 +22,9 @@ pub struct ThreadTracker {
     pub is_unsaved: bool,
     /// Threads that this round has seen for the first time.
     newcomers: BTreeSet<Tid>,
+    /// Ids that the kernel may have given to new threads since they were read.
+    pub doubtful: BTreeSet<Tid>,
+    vcpus: usize,
     expected: BTreeMap<Tid, Expected>,
 }
 
@@ -57,14 +61,35 @@ impl Expected {
 
 impl ThreadTracker {
     pub fn new(name: String, source: Source) -> Self {
-        let (threads, newcomers, expected) = Default::default();
         Self {
             record: UndoRecord::new(name, source),
-            threads,
+            threads: BTreeMap::new(),
             is_unsaved: false,
-            newcomers,
-            expected,
+            newcomers: BTreeSet::new(),
+            doubtful: BTreeSet::new(),
+            vcpus: 0,
+            expected: BTreeMap::new(),
         }
+    }
+
+    /// Reads a thread. Of one that is known, it reads only the settings.
+    pub fn read(&self, tid: Tid) -> Option<Thread> {
+        let known = self.threads.get(&tid).filter(|_| !self.doubtful.contains(&tid));
+        known.map_or_else(|| Thread::read(tid), Thread::with_present_settings)
+    }
+
+    /// Reads the known threads' settings again, so that a change does not overwrite their owner's.
+    pub fn reread(&mut self, online: CoreSet) {
+        let read = |known: &Thread| {
+            let thread = self.read(known.tid).filter(|it| it.start_ticks == known.start_ticks)?;
+            Some((thread.tid, thread))
+        };
+        self.follow(self.threads.values().filter_map(read).collect(), online);
+    }
+
+    /// Whether a thread has a mask that may be its owner's, which another reading will tell.
+    pub fn has_suspects(&self) -> bool {
+        self.expected.values().any(|expected| expected.suspected.is_some())
     }
 
     /// Forgets the threads that have left, and returns what to undo for those that are alive.
@@ -74,16 +99,17 @@ impl ThreadTracker {
         online: CoreSet,
     ) -> Vec<Change> {
         let (mut moves, mut undone) = (Vec::new(), Vec::new());
-        for (tid, known) in self.record.threads.clone() {
-            let is_same = |thread: &Thread| thread.start_ticks == known.start_ticks;
-            if threads.get(&tid).is_some_and(is_same) {
-                continue;
-            }
-            if let Some(departed) = Thread::read(tid).filter(is_same) {
-                let idle_cgroup =
-                    self.record.idle_cgroup.as_ref().filter(|idle_cgroup| {
-                        cgroup::threads_below(&idle_cgroup.group).contains(&tid)
-                    });
+        let has_left = |(tid, known): &(&Tid, &Original)| {
+            threads.get(tid).is_none_or(|thread| thread.start_ticks != known.start_ticks)
+        };
+        let left = self.record.threads.iter().filter(has_left);
+        let idle_threads = OnceCell::<BTreeSet<Tid>>::new();
+        for (tid, start_ticks) in Vec::from_iter(left.map(|(&tid, it)| (tid, it.start_ticks))) {
+            if let Some(departed) = Thread::read(tid).filter(|it| it.start_ticks == start_ticks) {
+                let idle_cgroup = self.record.idle_cgroup.as_ref().filter(|idle_cgroup| {
+                    let list = || cgroup::threads_below(&idle_cgroup.group).into_iter().collect();
+                    idle_threads.get_or_init(list).contains(&tid)
+                });
                 let is_leader = thread::process_of(tid) == Some(tid);
                 moves.extend(
                     idle_cgroup.filter(|_| is_leader).map(|idle_cgroup| idle_cgroup.move_back(tid)),
@@ -100,6 +126,7 @@ impl ThreadTracker {
     /// round.
     pub fn follow(&mut self, threads: BTreeMap<Tid, Thread>, online: CoreSet) {
         self.newcomers.clear();
+        self.doubtful.clear();
         for (&tid, thread) in &threads {
             let mut original = self.record.original(thread, online);
             let expected = self.expected.entry(tid).or_insert(Expected::of(thread.cores));
@@ -118,17 +145,21 @@ impl ThreadTracker {
                 }
             }
         }
+        self.vcpus = threads.values().filter(|thread| thread.is_vcpu).count();
         self.threads = threads;
     }
 
     /// A virtual machine is judged by its vCPUs alone.
     pub fn workers(&self) -> impl Iterator<Item = &Thread> {
-        let is_vm = self.vcpus() > 0;
-        self.threads.values().filter(move |thread| thread.is_vcpu || !is_vm)
+        self.threads.values().filter(|thread| self.is_worker(thread))
+    }
+
+    pub fn is_worker(&self, thread: &Thread) -> bool {
+        thread.is_vcpu || self.vcpus == 0
     }
 
     pub fn vcpus(&self) -> usize {
-        self.threads.values().filter(|thread| thread.is_vcpu).count()
+        self.vcpus
     }
 
     /// Records the mask that a thread really has after a change.
