@@ -78,7 +78,7 @@ impl Trees {
 }
 
 /// A group and every group below it, each before its children.
-pub(crate) fn subtree(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub fn subtree(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let mut unvisited = vec![group.to_owned()];
     std::iter::from_fn(move || unvisited.pop().inspect(|group| unvisited.extend(folders_in(group))))
 }
@@ -87,6 +87,11 @@ pub(crate) fn subtree(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 pub fn threads_below(group: &Path) -> Vec<Tid> {
     let files = |group: PathBuf| ["cgroup.threads", "tasks"].map(|file| group.join(file));
     subtree(group).flat_map(files).flat_map(thread::ids_in).collect()
+}
+
+/// The processes of a group and of every group below it.
+pub fn processes_below(group: &Path) -> impl Iterator<Item = Tid> + use<> {
+    subtree(group).flat_map(|group| thread::ids_in(group.join("cgroup.procs")))
 }
 
 /// The group that `/proc/PID/cgroup` names for a v1 controller, or with "" for the v2 tree.
@@ -98,7 +103,7 @@ pub fn path_in<'a>(membership: &'a str, controller: &str) -> Option<&'a str> {
 }
 
 /// Whether a group that is named for this process id was left by an owner that has ended.
-pub(crate) fn is_abandoned(owner: &str) -> bool {
+pub fn is_abandoned(owner: &str) -> bool {
     let is_gone = |pid| pid == Pid::this() || kill(pid, None) == Err(Errno::ESRCH);
     owner.parse().map(Pid::from_raw).is_ok_and(is_gone)
 }
