@@ -1,13 +1,14 @@
 //! The cgroup trees, on cgroup v2 and on hybrid v1.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::sysfs::{folders_in, read_value, write_value};
+use crate::sysfs::{field, folders_in, read_value, write_value};
 use crate::thread::{self, Tid};
 
 #[derive(Debug, thiserror::Error)]
@@ -69,11 +70,19 @@ impl Trees {
         self.searched.iter().map(PathBuf::as_path)
     }
 
+    /// The v2 tree, which a hybrid machine has too.
+    pub fn v2(&self) -> Option<&Path> {
+        self.searched().find(|tree| self.is_unified || tree.ends_with("unified"))
+    }
+
     /// The kernel's counts of groups. They differ from the last ones if a group has been made, unless
     /// another was removed meanwhile.
     pub fn group_counts(&self) -> Vec<String> {
-        let of_v2 = self.searched().filter_map(|tree| read_value(tree.join("cgroup.stat")));
-        of_v2.chain((!self.is_unified).then(|| read_value("/proc/cgroups")).flatten()).collect()
+        let of_v2 = self.v2().and_then(|tree| read_value(tree.join("cgroup.stat")));
+        of_v2
+            .into_iter()
+            .chain((!self.is_unified).then(|| read_value("/proc/cgroups")).flatten())
+            .collect()
     }
 }
 
@@ -92,6 +101,12 @@ pub fn threads_below(group: &Path) -> Vec<Tid> {
 /// The processes of a group and of every group below it.
 pub fn processes_below(group: &Path) -> impl Iterator<Item = Tid> + use<> {
     subtree(group).flat_map(|group| thread::ids_in(group.join("cgroup.procs")))
+}
+
+/// How long everything in a v2 group has run, including processes that have ended. It needs no
+/// controller.
+pub fn cpu_time(group: &Path) -> Option<Duration> {
+    field(&read_value(group.join("cpu.stat"))?, "usage_usec").map(Duration::from_micros)
 }
 
 /// The group that `/proc/PID/cgroup` names for a v1 controller, or with "" for the v2 tree.

@@ -222,11 +222,14 @@ impl Service {
                 self.reconciler.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
             match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
-                Ok(Event::Replan) => self.next_round = Instant::now(),
+                Ok(Event::Replan) => self.reconciler.replan(&self.journal),
                 Ok(Event::Reload) => drop(self.reload()),
                 Ok(Event::Left(connection)) => {
-                    self.reconciler.workloads.servers.remove(&connection);
-                    self.reconciler.workloads.functions.remove(&connection);
+                    let workloads = &mut self.reconciler.workloads;
+                    workloads.functions.remove(&connection);
+                    if workloads.servers.remove(&connection).is_some() {
+                        workloads.search.hasten();
+                    }
                 }
                 Ok(Event::Asked(peer, request, answer)) => {
                     let mut file = None;
@@ -354,6 +357,7 @@ impl Service {
             let source =
                 Source::process(peer.pid).ok_or("the agent cannot see the asking process")?;
             servers.insert(peer.connection, (source, registration));
+            self.reconciler.workloads.search.hasten();
             self.round();
         }
         let workloads = &self.reconciler.workloads;

@@ -141,6 +141,19 @@ fn release_parts(parts: BTreeMap<PathBuf, Part>) {
 }
 
 impl Enclosure {
+    fn protected_inside(&self, protected: &Protected) -> Vec<PathBuf> {
+        let groups = self.top.iter().chain(self.parts.values().flat_map(|it| it.legacy.values()));
+        groups.flat_map(|it| protected_in(it, protected)).cloned().collect()
+    }
+
+    /// Whether the last plan still holds.
+    pub fn is_current(&self, workload: &Workload, protected: &Protected) -> bool {
+        self.is_settled
+            && self.protected == self.protected_inside(protected)
+            && self.threads.iter().eq(workload.tracker.threads.keys())
+            && self.parts.values().flat_map(|part| &part.job).all(|job| job.groups.are_there())
+    }
+
     pub fn plan(
         &mut self,
         workload: &Workload,
@@ -149,21 +162,10 @@ impl Enclosure {
         controllers: &mut Controllers,
     ) -> Vec<Change> {
         let threads = &workload.tracker.threads;
-        let groups = self.top.iter().chain(self.parts.values().flat_map(|it| it.legacy.values()));
-        let inside = Vec::from_iter(groups.flat_map(|it| protected_in(it, protected)).cloned());
-        let has_controllers =
-            self.parts.values().flat_map(|part| &part.job).all(|job| job.groups.are_there());
-        if self.is_settled
-            && has_controllers
-            && self.protected == inside
-            && self.threads.iter().eq(threads.keys())
-        {
-            return Vec::new();
-        }
         let newcomers =
             Vec::from_iter(threads.keys().copied().filter(|it| !self.threads.contains(it)));
         self.threads = threads.keys().copied().collect();
-        self.protected = inside;
+        self.protected = self.protected_inside(protected);
 
         let mut changes = self.plan_top(workload, &newcomers, mounts);
         self.is_settled = changes.is_empty() && self.top.is_some();

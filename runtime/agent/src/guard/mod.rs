@@ -33,7 +33,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use manx_host::disks::Disk;
-use manx_host::thread;
 use manx_policy::guard::REPORT_LIFE;
 use manx_protocol::config;
 use manx_protocol::messages::guard::{Episode, GuardStatus, RestraintStatus};
@@ -69,6 +68,8 @@ pub(crate) struct GuardController {
     leftovers: Vec<Undo>,
     /// What the journal has now.
     saved: Vec<Undo>,
+    /// An enclosure has been planned or released since then.
+    may_be_unsaved: bool,
     lookups: Lookups,
     threads: Vec<JoinHandle<()>>,
 }
@@ -78,6 +79,10 @@ struct Lookups {
     made_at: Option<Instant>,
     disks: Vec<Disk>,
     memberships: BTreeMap<Source, Membership>,
+    /// Freezing or limiting a group that holds a Primary, or the agent, would be fatal.
+    protected: Protected,
+    /// Every enclosure must be checked, and not only those whose workloads were inspected.
+    affect_all: bool,
 }
 
 /// The work that the guard may restrain. With no Primary to protect, there is none.
@@ -96,6 +101,7 @@ impl GuardController {
             controllers: Controllers::default(),
             leftovers: Vec::new(),
             saved: Vec::new(),
+            may_be_unsaved: false,
             lookups: Lookups::default(),
             threads: Vec::new(),
         }
@@ -126,6 +132,7 @@ impl GuardController {
         let kept = staying.filter_map(|it| self.enclosures.remove_entry(it.source())).collect();
         let mut restored = Restored::default();
         for enclosure in std::mem::replace(&mut self.enclosures, kept).into_values() {
+            self.may_be_unsaved = true;
             self.leftovers.extend(undo::all(enclosure.release(), &mut restored));
         }
         restored.log_failures();
@@ -138,19 +145,18 @@ impl GuardController {
         workloads: &'a [Workload],
         mounts: &Mounts,
     ) -> Vec<(&'a str, Vec<Change>)> {
-        let harvests = restrainable(settings, workloads);
-        if harvests.is_empty() {
-            return Vec::new();
-        }
-        // Freezing or limiting a group that holds a Primary, or the agent, would be fatal.
-        let own = mounts.membership(nix::unistd::Pid::this().as_raw());
-        let memberships = self.lookups.memberships.values().chain([&own]);
-        let protected = Protected::from_iter(memberships.flat_map(Membership::groups));
-        let plan = |workload: &'a Workload| {
+        let Lookups { protected, affect_all, .. } = &self.lookups;
+        let harvests = restrainable(settings, workloads).into_iter();
+        let mut plans = Vec::new();
+        for workload in harvests.filter(|it| *affect_all || it.inspection.is_fresh) {
             let enclosure = self.enclosures.entry(workload.source().clone()).or_default();
-            (workload.name(), enclosure.plan(workload, mounts, &protected, &mut self.controllers))
-        };
-        harvests.into_iter().map(plan).filter(|(_, changes)| !changes.is_empty()).collect()
+            if !enclosure.is_current(workload, protected) {
+                self.may_be_unsaved = true;
+                let changes = enclosure.plan(workload, mounts, protected, &mut self.controllers);
+                plans.extend((!changes.is_empty()).then_some((workload.name(), changes)));
+            }
+        }
+        plans
     }
 
     pub fn dry_run(&mut self, settings: &config::Guard, workloads: &[Workload]) -> Vec<String> {
@@ -178,6 +184,7 @@ impl GuardController {
             let plans = self.plan(settings, workloads, &mounts);
             if let Err(error) = self.save(journal) {
                 self.enclosures.values_mut().for_each(Enclosure::forget_plan);
+                self.lookups.affect_all = true;
                 return vec![format!("the guard takes on no new work for now: {error}")];
             }
             plans.iter().for_each(|(name, changes)| apply(name, changes));
@@ -185,6 +192,7 @@ impl GuardController {
                 break;
             }
         }
+        self.lookups.affect_all = false;
         self.post_roster(settings, workloads, &mounts)
     }
 
@@ -228,6 +236,9 @@ impl GuardController {
     }
 
     fn save(&mut self, journal: &Journal) -> Result<(), JournalError> {
+        if !self.may_be_unsaved {
+            return Ok(());
+        }
         let mut undos = self.leftovers.clone();
         undos.extend(self.controllers.undos());
         undos.extend(self.enclosures.values().flat_map(Enclosure::undos));
@@ -235,6 +246,7 @@ impl GuardController {
             journal.save(Section::Guard, &undos)?;
             self.saved = undos;
         }
+        self.may_be_unsaved = false;
         Ok(())
     }
 
@@ -286,22 +298,25 @@ impl GuardController {
 impl Lookups {
     fn refresh(&mut self, sysroot: &Path, mounts: &Mounts, workloads: &[Workload]) {
         let mut known = std::mem::take(&mut self.memberships);
-        if self.made_at.is_none_or(|then| then.elapsed() >= LOOKUP_LIFE) {
+        let mut has_news = self.made_at.is_none_or(|then| then.elapsed() >= LOOKUP_LIFE);
+        if has_news {
             self.made_at = Some(Instant::now());
             self.disks = Disk::all(sysroot);
             known.clear();
         }
         for primary in workloads.iter().filter(|it| it.is_primary()) {
             let read = || {
-                primary
-                    .tracker
-                    .threads
-                    .keys()
-                    .next()
-                    .map(|&tid: &thread::Tid| mounts.membership(tid))
+                let &tid = primary.tracker.threads.keys().next()?;
+                has_news = true;
+                Some((primary.source().clone(), mounts.membership(tid)))
             };
-            let membership = known.remove(primary.source()).or_else(read);
-            self.memberships.extend(membership.map(|it| (primary.source().clone(), it)));
+            self.memberships.extend(known.remove_entry(primary.source()).or_else(read));
+        }
+        if has_news || !known.is_empty() {
+            let own = mounts.membership(nix::unistd::Pid::this().as_raw());
+            let protected = self.memberships.values().chain([&own]).flat_map(Membership::groups);
+            let before = std::mem::replace(&mut self.protected, protected.collect());
+            self.affect_all |= before != self.protected;
         }
     }
 }

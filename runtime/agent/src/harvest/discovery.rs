@@ -19,7 +19,7 @@ const MAX_DEPTH: usize = 8;
 const MAX_THREADS_ASKED: usize = 8;
 
 /// Identifies one instance of a workload. A restarted unit or a reused pid is a different source.
-#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Process {
@@ -70,6 +70,20 @@ impl Source {
             Self::Process { pid, .. } => format!("manx-harvest-{pid}"),
             Self::Group { inode, .. } => format!("manx-harvest-group-{inode}"),
         }
+    }
+
+    /// The v2 group that it has to itself, going by `member`, which is any one of its threads. That
+    /// group has the source's path or name, or was made for it by the agent.
+    pub fn own_v2_group(&self, trees: &Trees, member: Option<Tid>) -> Option<PathBuf> {
+        let tree = trees.v2()?;
+        let Some(member) = member else { return Some(tree.join(self.path()?)) };
+        let membership = thread::membership(member);
+        let above = Path::new(cgroup::path_in(&membership, "")?).ancestors();
+        let own_name = self.own_group_name();
+        let names = [self.path().map(name_of), Some(&own_name)];
+        let named = || above.clone().find(|group| names.contains(&Some(name_of(group))));
+        let own = above.clone().find(|&group| Some(group) == self.path()).or_else(named);
+        own.map(|group| tree.join(group))
     }
 
     pub fn exists(&self) -> bool {
@@ -154,6 +168,7 @@ impl<'a> CgroupScan<'a> {
             Selector::Pid(_) => return Vec::new(),
         };
         let mut found: Vec<Found> = Vec::new();
+        let mut paths = BTreeSet::new();
         for Named { name: own_name, tree, folder } in matches {
             let name = match &rule.name {
                 Some(name) if text.contains(['*', '?']) => format!("{name}/{own_name}"),
@@ -162,7 +177,7 @@ impl<'a> CgroupScan<'a> {
             };
             let Some(source) = Source::group(tree, &folder) else { continue };
             // On cgroup v1, one workload has a group in several trees.
-            if found.iter().all(|other| other.source.path() != source.path()) {
+            if paths.insert(source.path().map(Path::to_owned)) {
                 found.push(Found { name, source });
             }
         }

@@ -9,8 +9,7 @@ use crate::journal::Journal;
 use crate::workloads::Workload;
 
 impl Reconciler {
-    fn instance(&self, workload: &Workload) -> Instance {
-        let percent = self.sampler.percent(workload.meter.running_ns.values().sum());
+    fn instance(workload: &Workload) -> Instance {
         Instance {
             name: workload.name().into(),
             server: match *workload.source() {
@@ -18,7 +17,7 @@ impl Reconciler {
                 _ => None,
             },
             cores: workload.cores,
-            busy: (percent / 100.0 / workload.cores.len().max(1) as f64).min(1.0),
+            busy: (workload.meter.cores_used() / workload.cores.len().max(1) as f64).min(1.0),
         }
     }
 
@@ -27,7 +26,7 @@ impl Reconciler {
         let mut inputs = BoostInputs::default();
         if self.config.boost.is_on() {
             let primaries = self.workloads.all.iter().filter(|it| it.is_primary());
-            inputs.instances = primaries.map(|workload| self.instance(workload)).collect();
+            inputs.instances = primaries.map(Self::instance).collect();
             (inputs.units, inputs.top) = self.power.boostable(&self.topology);
             inputs.rapl_watts = self.power.measured_watts();
         }

@@ -35,14 +35,16 @@ fn functions(server: &Workload, reports: &[FunctionReport]) -> Vec<Function> {
 }
 
 impl WorkloadTable {
-    pub fn cache_inputs(&self, online: CoreSet, listed_ns: u64) -> CacheInputs {
-        let mut inputs = CacheInputs { online, listed_ns, ..CacheInputs::default() };
-        for workload in &self.all {
-            if workload.is_harvest() {
-                inputs.harvest_threads.extend(workload.tracker.threads.keys());
-            } else {
-                inputs.primaries.push((workload.cores, workload.throttle.region_step));
-            }
+    pub fn cache_inputs(&self, online: CoreSet) -> CacheInputs {
+        let harvests = self.all.iter().filter(|it| it.is_harvest());
+        let mut inputs = CacheInputs {
+            online,
+            listed_ns: self.listed_ns(Workload::is_server),
+            harvest_threads: harvests.flat_map(|it| it.tracker.threads.keys()).copied().collect(),
+            ..CacheInputs::default()
+        };
+        for workload in self.all.iter().filter(|it| !it.is_harvest()) {
+            inputs.primaries.push((workload.cores, workload.throttle.region_step));
             if workload.is_server() {
                 inputs.server_cores |= workload.cores;
                 let mut connections =

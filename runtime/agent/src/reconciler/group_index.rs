@@ -22,14 +22,12 @@ impl<P: AsRef<Path>> GroupIndex<P> {
     }
 
     /// The positions of the entries that are under `group`'s parent but not under `group`. The
-    /// kernel shares a core between those and `group` as siblings.
+    /// kernel shares a core between those and `group` as siblings. Everything is beside the empty
+    /// path.
     pub fn beside(&self, group: &Path) -> [Range<usize>; 2] {
-        let (inner, outer) = (self.under(group), self.under(group.parent().unwrap_or(group)));
+        let Some(parent) = group.parent() else { return [0..self.0.len(), 0..0] };
+        let (inner, outer) = (self.under(group), self.under(parent));
         [outer.start..inner.start, inner.end..outer.end]
-    }
-
-    pub fn all(&self) -> Range<usize> {
-        0..self.0.len()
     }
 
     pub fn workloads(&self, positions: Range<usize>) -> impl Iterator<Item = usize> {
@@ -72,6 +70,7 @@ mod tests {
         assert_eq!(named(index.under(Path::new("a/b"))), ["a/b", "a/b/c"]);
         assert_eq!(index.beside(Path::new("a/b")).map(named), [["a/a"], ["a/b-2"]]);
         assert!(index.under(Path::new("a/c")).is_empty());
+        assert_eq!(index.beside(Path::new("")).map(named).concat().len(), paths.len());
     }
 
     #[test]

@@ -16,7 +16,11 @@ use manx_types::Topology;
 use super::plan::{Plan, Planner};
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored};
-use crate::workloads::Workload;
+use crate::workloads::{Workload, WorkloadTable};
+
+/// An unchanged list of Harvest threads goes to the module again after a round for each this many
+/// threads, so that the module lets go of a child that left before any inspection saw it.
+const RESENT_THREADS: usize = 500;
 
 #[derive(Debug, Default)]
 pub(crate) struct Lender {
@@ -26,6 +30,8 @@ pub(crate) struct Lender {
     /// Records that could not be undone, kept for `manx restore`.
     pub leftovers: Vec<UndoRecord>,
     is_unsaved: bool,
+    /// The revision of the threads that the module has, and the rounds since it was given them.
+    sent: Option<(u64, usize)>,
 }
 
 impl Lender {
@@ -43,7 +49,7 @@ impl Lender {
             match LendDevice::open(sysroot, as_controller) {
                 Ok(device) => {
                     tracing::info!("lending through the manx_lend module");
-                    self.device = Some(device);
+                    (self.device, self.sent) = (Some(device), None);
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Some(format!("cannot use the manx_lend module: {error}")),
@@ -81,9 +87,8 @@ impl Lender {
     }
 
     /// Undoes the changes to workloads that no rule matches any more.
-    pub(super) fn retire(&mut self, gone: Vec<UndoRecord>, workloads: &[Workload]) {
-        let is_foreign =
-            |tid| workloads.iter().any(|workload| workload.tracker.threads.contains_key(&tid));
+    pub(super) fn retire(&mut self, gone: Vec<UndoRecord>, workloads: &WorkloadTable) {
+        let is_foreign = |tid| workloads.owner_of(tid).is_some();
         let mut restored = Restored::default();
         for record in gone.into_iter().filter(UndoRecord::has_changed_anything) {
             self.is_unsaved = true;
@@ -115,17 +120,24 @@ impl Lender {
     }
 
     pub(super) fn update_module(
-        &self,
+        &mut self,
         plan: &Plan,
-        workloads: &[Workload],
-        listed_ns: u64,
+        workloads: &WorkloadTable,
     ) -> Result<(), String> {
         let Some(device) = &self.device else { return Ok(()) };
-        let harvests = workloads.iter().filter(|workload| workload.is_harvest());
-        let threads = harvests.flat_map(|workload| workload.tracker.threads.values());
-        device
-            .set_harvest(threads, listed_ns)
-            .and_then(|()| device.set_policies(&plan.policies))
-            .map_err(|error| format!("the manx_lend module refused its instructions: {error}"))
+        let refused = |error| format!("the manx_lend module refused its instructions: {error}");
+        let harvests = workloads.all.iter().filter(|it| it.is_harvest());
+        let count: usize = harvests.clone().map(|it| it.tracker.threads.len()).sum();
+        let revision = workloads.inspector.revision;
+        let unchanged = self.sent.take().filter(|&(sent, _)| sent == revision);
+        let waited = unchanged.map(|(_, rounds)| rounds + 1);
+        let waited = waited.filter(|rounds| rounds * RESENT_THREADS < count);
+        if waited.is_none() {
+            let threads = harvests.flat_map(|workload| workload.tracker.threads.values());
+            let listed_ns = workloads.listed_ns(Workload::is_harvest);
+            device.set_harvest(threads, listed_ns).map_err(refused)?;
+        }
+        self.sent = Some((revision, waited.unwrap_or(0)));
+        device.set_policies(&plan.policies).map_err(refused)
     }
 }

@@ -2,6 +2,7 @@
 
 mod boost_inputs;
 mod cache_inputs;
+mod group_index;
 mod lender;
 mod notes;
 mod plan;
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
-use manx_host::{clock, scheduling, thread, topology};
+use manx_host::{scheduling, thread, topology};
 use manx_protocol::config::{self, AgentConfig};
 use manx_types::{CoreSet, Topology};
 
@@ -28,7 +29,7 @@ use crate::harvest::change::Change;
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored};
 use crate::power::PowerController;
-use crate::workloads::WorkloadTable;
+use crate::workloads::{Need, WorkloadTable};
 
 #[derive(Debug)]
 pub(crate) struct Reconciler {
@@ -76,6 +77,7 @@ impl Reconciler {
         config.check(self.topology.online)?;
         self.workloads.resolve_pids(&config)?;
         self.config = config;
+        self.workloads.doubt_everything();
         self.boost.retry_speed_select();
         Ok(())
     }
@@ -111,9 +113,9 @@ impl Reconciler {
         let trees = Trees::find(&self.sysroot);
         let module_note = self.update_lend_device(false);
         self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
-        self.workloads.follow(self.topology.online, |_, _| {});
+        self.workloads.follow(&trees, self.topology.online, false, |_, _| {});
         let plan = self.plan(&trees);
-        let [cache_notes, cache_changes] = self.partition(0, None);
+        let [cache_notes, cache_changes] = self.partition(None);
         let mut inputs = self.workloads.power_inputs(&self.topology, false);
         inputs.sustained = self.config.boost.sustained();
         let [power_notes, power_changes] = self.power.round(&self.config.power, &inputs, None);
@@ -127,9 +129,9 @@ impl Reconciler {
         described.chain(guard_changes).chain(cache_changes).chain(power_changes).collect()
     }
 
-    fn partition(&mut self, listed_ns: u64, journal: Option<&Journal>) -> [Vec<String>; 2] {
+    fn partition(&mut self, journal: Option<&Journal>) -> [Vec<String>; 2] {
         let module = self.config.cache.module.or((!self.is_embedded).then_some(true));
-        let inputs = self.workloads.cache_inputs(self.topology.online, listed_ns);
+        let inputs = self.workloads.cache_inputs(self.topology.online);
         self.cache.round(config::Cache { module, ..self.config.cache }, inputs, journal)
     }
 
@@ -137,42 +139,30 @@ impl Reconciler {
     pub fn round(&mut self, journal: &Journal, is_watched: bool) {
         if topology::read_online(&self.sysroot).is_ok_and(|online| online != self.topology.online) {
             self.topology = topology::read(&self.sysroot).unwrap_or_else(|_| self.topology.clone());
+            self.workloads.doubt_everything();
         }
         let trees = Trees::find(&self.sysroot);
         let mut notes: BTreeSet<_> = self.update_lend_device(true).into_iter().collect();
-        let listed_ns = clock::monotonic_ns();
         let gone = self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.guard.release_departed(&self.config.guard, &self.workloads.all);
-        self.lender.retire(gone, &self.workloads.all);
+        self.lender.retire(gone, &self.workloads);
         let follows = is_watched
             || !self.workloads.has_only_servers()
             || self.cache.wants_functions()
             || self.config.boost.is_on();
         if follows {
-            self.workloads.follow(self.topology.online, |name, changes| {
+            self.workloads.follow(&trees, self.topology.online, is_watched, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
             });
         }
         self.sampler.sample(&self.topology, self.lender.device.as_ref());
         self.sampler.sample_busy_time(is_watched);
 
-        let mut plan = self.plan(&trees);
-        notes.append(&mut plan.notes);
-        match self.lender.save(journal, &mut self.workloads.all) {
-            Ok(()) => {
-                // Harvest threads must be known to the module before its cores are lent.
-                notes
-                    .extend(self.lender.update_module(&plan, &self.workloads.all, listed_ns).err());
-                for (workload, changes) in self.workloads.all.iter_mut().zip(&plan.changes) {
-                    let name = workload.name().to_owned();
-                    self.notes.apply(&name, changes, |change| workload.tracker.applied(change));
-                }
-            }
-            Err(error) => drop(notes.insert(format!("changing nothing for now: {error}"))),
-        }
+        notes.append(&mut self.lend(&trees, journal));
         let apply = |name: &str, changes: &[Change]| self.notes.apply(name, changes, |_| {});
         notes.extend(self.guard.round(&self.config.guard, &self.workloads.all, journal, apply));
-        let [cache_notes, _] = self.partition(listed_ns, Some(journal));
+        self.workloads.all.iter_mut().for_each(|workload| workload.inspection.is_fresh = false);
+        let [cache_notes, _] = self.partition(Some(journal));
         // A meter's first reading after a pause covers the whole pause, so it is not used.
         let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
         let mut inputs = self.workloads.power_inputs(&self.topology, is_metered);
@@ -183,6 +173,34 @@ impl Reconciler {
         notes.extend(cache_notes.into_iter().chain(power_notes).chain(self.boost.notes()));
         self.notes.replace(notes);
         self.avoid_primary_cores();
+    }
+
+    /// Carries out a step of the guard's. It searches for nothing and inspects nothing, and touches
+    /// only the workloads whose cores change. The next round shows any notes.
+    pub fn replan(&mut self, journal: &Journal) {
+        self.lend(&Trees::find(&self.sysroot), journal);
+        self.partition(Some(journal));
+    }
+
+    /// Plans the cores, journals the changes and makes them. Returns notes for the operator.
+    fn lend(&mut self, trees: &Trees, journal: &Journal) -> BTreeSet<String> {
+        let mut plan = self.plan(trees);
+        let planned = plan.changes.iter().enumerate().filter(|(_, changes)| !changes.is_empty());
+        if let Err(error) = self.lender.save(journal, &mut self.workloads.all) {
+            planned
+                .for_each(|(index, _)| self.workloads.all[index].inspection.turn.ask(Need::Soon));
+            plan.notes.insert(format!("changing nothing for now: {error}"));
+            return plan.notes;
+        }
+        // Harvest threads must be known to the module before its cores are lent.
+        let refusal = self.lender.update_module(&plan, &self.workloads).err();
+        for (index, changes) in planned {
+            let tracker = &mut self.workloads.all[index].tracker;
+            let name = tracker.record.name.clone();
+            self.notes.apply(&name, changes, |change| tracker.applied(change));
+        }
+        plan.notes.extend(refusal);
+        plan.notes
     }
 
     /// On a Primary's core, a round would delay the Primary and count as its work.

@@ -1,7 +1,10 @@
 //! One round's decisions: each workload's cores, each guard's throttle, and the changes they need.
+//!
+//! Cores are decided for every workload, from what is already known. Files and threads are read
+//! only for a workload that has just been inspected, or whose cores have changed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
@@ -12,10 +15,14 @@ use manx_policy::guard::{CoreLimits, Limits, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
 use manx_protocol::config::AgentConfig;
 use manx_types::lending::CorePolicy;
-use manx_types::{CoreSet, Topology};
+use manx_types::{CoreId, CoreSet, Topology};
 
+use super::group_index::{GroupIndex, Unions};
 use crate::harvest::change::Change;
-use crate::workloads::{Kind, Workload};
+use crate::workloads::{Kind, Need, Workload};
+
+/// A workload that is kept from many Primaries' cores has a note for only this many of them.
+const MAX_NAMED: usize = 3;
 
 /// What a round is decided from, besides the workloads.
 pub(super) struct Planner<'a> {
@@ -39,12 +46,6 @@ pub(super) struct Plan {
     pub notes: BTreeSet<String>,
 }
 
-/// Where a workload is in the cgroup trees.
-struct Place {
-    scheduling_group: Option<PathBuf>,
-    cpuset: Option<PathBuf>,
-}
-
 fn demand(workload: &Workload) -> Demand {
     let settings = workload.settings();
     let vcpus = Some(workload.tracker.vcpus())
@@ -55,10 +56,8 @@ fn demand(workload: &Workload) -> Demand {
 
 impl Planner<'_> {
     pub fn plan(&self, workloads: &mut [Workload]) -> Plan {
-        let all_constraints: Vec<_> =
-            workloads.iter().map(|workload| self.constraints(workload)).collect();
-        let mut plan =
-            Plan { allocation: self.allocate(workloads, &all_constraints), ..Plan::default() };
+        workloads.iter_mut().for_each(|workload| self.survey(workload));
+        let mut plan = Plan { allocation: self.allocate(workloads), ..Plan::default() };
         let has_harvest = workloads.iter().any(Workload::is_harvest);
 
         let mut primaries: Vec<_> =
@@ -82,31 +81,11 @@ impl Planner<'_> {
         }
         plan.notes.extend(shortages(&primaries));
 
-        let places: Vec<_> = workloads.iter().map(|workload| self.place(workload)).collect();
-        plan.changes = self.idle(workloads, &places);
-        for (index, constraints) in all_constraints.iter().enumerate() {
-            if workloads[index].is_harvest() {
-                workloads[index].cores = self.harvest_cores(
-                    &workloads[index],
-                    constraints,
-                    workloads.iter().zip(&places),
-                    &lending_plan,
-                    &mut plan,
-                );
-            }
-            let holds_others = workloads[index].source().path().is_some_and(|outer| {
-                let mut others = places.iter().enumerate().filter(|&(at, _)| at != index);
-                others.any(|(_, other)| {
-                    other.cpuset.as_ref().is_some_and(|inner| inner.starts_with(outer))
-                })
-            });
-            self.confine(
-                &mut workloads[index],
-                holds_others,
-                constraints,
-                &mut plan.changes[index],
-            );
+        plan.changes = self.idle(workloads);
+        for (index, cores) in self.lend(workloads, &lending_plan, &mut plan) {
+            workloads[index].cores = cores;
         }
+        self.confine_all(workloads, &mut plan.changes);
         plan.notes.extend(lending_plan.notes.into_iter().filter(|_| has_harvest));
         plan.notes.extend(
             workloads.iter().filter(|workload| workload.is_displaced && !workload.has_server).map(
@@ -122,28 +101,23 @@ impl Planner<'_> {
         plan
     }
 
-    fn constraints(&self, workload: &Workload) -> Constraints {
-        match &workload.kind {
-            Kind::Server(registration) => Constraints {
-                allowed: registration.allowed & self.topology.online,
-                ..Constraints::default()
-            },
-            _ => workload.tracker.constraints(self.topology, self.trees),
+    fn survey(&self, workload: &mut Workload) {
+        let is_primary = workload.is_primary();
+        let Workload { kind, tracker, inspection, placement, .. } = workload;
+        if let Kind::Server(registration) = kind {
+            placement.constraints.allowed = registration.allowed & self.topology.online;
+        } else if inspection.is_fresh {
+            placement.constraints = tracker.constraints(self.topology, self.trees);
+        }
+        if inspection.is_fresh {
+            let path = tracker.record.source.path();
+            placement.cpuset = path.map(Into::into).or_else(|| tracker.cpuset_of_threads());
+            placement.scheduling_group =
+                is_primary.then(|| tracker.scheduling_group(self.trees)).flatten();
         }
     }
 
-    fn place(&self, workload: &Workload) -> Place {
-        let (tracker, path) = (&workload.tracker, workload.source().path());
-        Place {
-            scheduling_group: workload
-                .is_primary()
-                .then(|| tracker.scheduling_group(self.trees))
-                .flatten(),
-            cpuset: path.map(Into::into).or_else(|| tracker.cpuset_of_threads()),
-        }
-    }
-
-    fn allocate(&self, workloads: &[Workload], all_constraints: &[Constraints]) -> Allocation {
+    fn allocate(&self, workloads: &[Workload]) -> Allocation {
         // An affinity cannot be empty, so work that is lent nothing must have somewhere else to be.
         let needs_dedicated = workloads.iter().any(Workload::is_harvest)
             && self.config.agent.housekeeping_cpus.is_empty()
@@ -154,7 +128,8 @@ impl Planner<'_> {
             previous_dedicated: self.previous_dedicated,
             ..Requests::default()
         };
-        for (workload, &constraints) in workloads.iter().zip(all_constraints) {
+        for workload in workloads {
+            let constraints = workload.placement.constraints;
             if workload.is_harvest() {
                 requests.harvests.push(constraints);
             }
@@ -229,33 +204,55 @@ impl Planner<'_> {
         throttle
     }
 
-    fn harvest_cores<'w>(
+    /// The index and the cores of each Harvest workload.
+    fn lend(
+        &self,
+        workloads: &[Workload],
+        lending_plan: &LendingPlan,
+        plan: &mut Plan,
+    ) -> Vec<(usize, CoreSet)> {
+        // The module makes Harvest work yield, whatever its groups.
+        let is_rival = |it: &Workload| self.capabilities.module.is_none() && it.is_primary();
+        let rivals = workloads.iter().enumerate().filter(|(_, it)| is_rival(it));
+        let rivals = GroupIndex::new(rivals.filter_map(|(index, primary)| {
+            let ungrouped = self.trees.cpu.is_none().then_some(Path::new(""));
+            Some((primary.placement.scheduling_group.as_deref().or(ungrouped)?, index))
+        }));
+        let all = rivals.workloads(rivals.under(Path::new("")));
+        let rivals_cores = Unions::new(all.map(|index| workloads[index].cores).collect());
+
+        let mut given = Vec::new();
+        for (index, harvest) in workloads.iter().enumerate().filter(|(_, it)| it.is_harvest()) {
+            let suitable = harvest.placement.constraints.suitable();
+            let beside = harvest.placement.unyielding.iter().flat_map(|it| rivals.beside(it));
+            let beside =
+                Vec::from_iter(beside.filter(|it| rivals_cores.of(it).intersects(suitable)));
+            let barred = beside.iter().map(|range| rivals_cores.of(range)).collect();
+            let named = beside.into_iter().flat_map(|range| rivals.workloads(range));
+            let named = named.map(|it| &workloads[it]).filter(|it| it.cores.intersects(suitable));
+            plan.notes.extend(named.take(MAX_NAMED).map(|primary| {
+                format!(
+                    "{} is not lent {}'s cores, because cpu.idle yields only to sibling groups; \
+                     load the module, or move it to a top-level slice with CPUWeight=idle",
+                    harvest.name(),
+                    primary.name()
+                )
+            }));
+            given.push((index, self.harvest_cores(harvest, barred, lending_plan, plan)));
+        }
+        given
+    }
+
+    /// `barred` are the cores of the Primaries that it would not yield to.
+    fn harvest_cores(
         &self,
         harvest: &Workload,
-        constraints: &Constraints,
-        all: impl Iterator<Item = (&'w Workload, &'w Place)>,
+        barred: CoreSet,
         lending_plan: &LendingPlan,
         plan: &mut Plan,
     ) -> CoreSet {
-        let (name, constraints) = (harvest.name(), constraints.suitable());
-        let mut barred = CoreSet::default();
+        let (name, constraints) = (harvest.name(), harvest.placement.constraints.suitable());
         let is_software = self.capabilities.module.is_none();
-        for (primary, place) in all.filter(|(other, _)| {
-            is_software && other.is_primary() && other.cores.intersects(constraints)
-        }) {
-            let yields = match &place.scheduling_group {
-                Some(group) => harvest.tracker.yields_to(group, self.trees, self.has_autogroups),
-                None => self.trees.cpu.is_some() || !self.has_autogroups,
-            };
-            if !yields {
-                barred |= primary.cores;
-                plan.notes.insert(format!(
-                    "{name} is not lent {}'s cores, because cpu.idle yields only to sibling groups; \
-                     load the module, or move it to a top-level slice with CPUWeight=idle",
-                    primary.name()
-                ));
-            }
-        }
         let (allocation, housekeeping) = (&plan.allocation, self.config.agent.housekeeping_cpus);
         let cores = lending_plan.harvest_cores(allocation, constraints, housekeeping, barred);
         let consequence = match cores & (lending_plan.closed | barred) {
@@ -273,48 +270,64 @@ impl Planner<'_> {
         cores
     }
 
-    fn idle(&self, workloads: &mut [Workload], places: &[Place]) -> Vec<Vec<Change>> {
+    fn idle(&self, workloads: &mut [Workload]) -> Vec<Vec<Change>> {
+        let is_due = |workload: &Workload| workload.is_harvest() && workload.inspection.is_fresh;
         let top = self.trees.cpu.as_ref().map(|top| top.path());
-        let group_of = |(primary, place): (&Workload, &Place)| match primary.source().path() {
-            Some(path) => Some(top?.join(path)),
-            None => place.scheduling_group.clone(),
+        let group_of = |(index, primary): (usize, &Workload)| match primary.source().path() {
+            Some(path) => Some((top?.join(path), index)),
+            None => Some((primary.placement.scheduling_group.clone()?, index)),
         };
-        let primaries: Vec<_> = workloads
-            .iter()
-            .zip(places)
-            .filter(|(workload, _)| workload.is_primary())
-            .filter_map(group_of)
-            .collect();
+        let primaries = workloads.iter().enumerate().filter(|(_, it)| it.is_primary());
+        let primaries = GroupIndex::<PathBuf>::new(primaries.filter_map(group_of));
+        let holds_primary = |group: &Path| !primaries.under(group).is_empty();
         let idle = |workload: &mut Workload| {
-            if !workload.is_harvest() {
+            if !is_due(workload) {
                 return Vec::new();
             }
-            let mut changes = workload.tracker.make_idle(self.trees, &primaries);
+            let Workload { tracker, placement, .. } = workload;
+            let mut changes = tracker.make_idle(self.trees, &holds_primary);
             if self.config.lending.exclusive_siblings && self.capabilities.has_core_scheduling {
-                changes.extend(workload.tracker.separate_siblings());
+                changes.extend(tracker.separate_siblings());
             }
+            placement.unyielding = tracker.unyielding_groups(self.trees, self.has_autogroups);
             changes
         };
         workloads.iter_mut().map(idle).collect()
     }
 
-    fn confine(
-        &self,
-        workload: &mut Workload,
-        holds_others: bool,
-        constraints: &Constraints,
-        changes: &mut Vec<Change>,
-    ) {
-        if workload.is_server() {
-            return;
+    /// Confines the workloads that have just been inspected, or whose cores have changed.
+    fn confine_all(&self, workloads: &mut [Workload], changes: &mut [Vec<Change>]) {
+        let all = || workloads.iter().enumerate();
+        let cpusets =
+            GroupIndex::new(all().filter_map(|(at, it)| Some((it.placement.cpuset.as_ref()?, at))));
+        let is_due = |it: &Workload| it.inspection.is_fresh || it.cores != it.placement.confined_to;
+        let due = all().filter(|(_, it)| !it.is_server() && is_due(it)).map(|(index, workload)| {
+            let inside = workload.source().path().map(|outer| cpusets.under(outer));
+            (index, cpusets.workloads(inside.unwrap_or_default()).any(|other| other != index))
+        });
+        for (index, holds_others) in Vec::from_iter(due) {
+            let (workload, changes) = (&mut workloads[index], &mut changes[index]);
+            if !workload.inspection.is_fresh {
+                workload.tracker.reread(self.topology.online);
+            }
+            self.confine(workload, holds_others, changes);
+            // What needed correcting is checked again, in case the kernel refuses the change.
+            let is_unconfirmed = workload.inspection.is_fresh && !changes.is_empty();
+            if is_unconfirmed || workload.tracker.has_suspects() {
+                workload.inspection.turn.ask(Need::Soon);
+            }
         }
+    }
 
+    fn confine(&self, workload: &mut Workload, holds_others: bool, changes: &mut Vec<Change>) {
         // A cpuset would also bind nested workloads' threads, and would make libvirt's pinning
         // fail.
         let may_use_cpuset =
             !workload.is_domain && workload.source().path().is_some() && !holds_others;
 
-        let Workload { tracker, cores, .. } = workload;
+        let Workload { tracker, cores, placement, .. } = workload;
+        placement.confined_to = *cores;
+        let constraints = &placement.constraints;
         let (cpuset, online) = (
             Some(*cores).filter(|cores| may_use_cpuset && !cores.is_empty()),
             self.topology.online,
@@ -327,7 +340,8 @@ impl Planner<'_> {
 
 fn shortages(primaries: &[&mut Workload]) -> Vec<String> {
     let mut notes = Vec::new();
-    for (index, primary) in primaries.iter().enumerate() {
+    let (mut of_all, mut of_sized) = (FirstOwners::default(), FirstOwners::default());
+    for primary in primaries {
         let (name, has) = (primary.name(), primary.cores.len());
         match demand(primary) {
             Demand::Count(count) if has < count => {
@@ -341,18 +355,35 @@ fn shortages(primaries: &[&mut Workload]) -> Vec<String> {
             }
             _ => {}
         }
-        let are_both_unsized =
-            |other: &Workload| demand(other) == Demand::Rest && demand(primary) == Demand::Rest;
-        for other in primaries[..index]
-            .iter()
-            .filter(|other| other.cores.intersects(primary.cores) && !are_both_unsized(other))
-        {
-            notes.push(format!(
-                "{} and {name} share core {}",
-                other.name(),
-                other.cores & primary.cores
-            ));
+        // Primaries with no count are meant to share with one another.
+        let is_sized = demand(primary) != Demand::Rest;
+        for other in (if is_sized { &of_all } else { &of_sized }).of(primary.cores).values() {
+            let shared = other.cores & primary.cores;
+            notes.push(format!("{} and {name} share core {shared}", other.name()));
+        }
+        of_all.add(primary);
+        if is_sized {
+            of_sized.add(primary);
         }
     }
     notes
+}
+
+/// The first Primary that was given each core.
+#[derive(Default)]
+struct FirstOwners<'a> {
+    taken: CoreSet,
+    owners: BTreeMap<CoreId, &'a Workload>,
+}
+
+impl<'a> FirstOwners<'a> {
+    fn add(&mut self, primary: &'a Workload) {
+        self.owners.extend((primary.cores - self.taken).iter().map(|core| (core, primary)));
+        self.taken |= primary.cores;
+    }
+
+    /// By name.
+    fn of(&self, cores: CoreSet) -> BTreeMap<&'a str, &'a Workload> {
+        (cores & self.taken).iter().map(|it| (self.owners[&it].name(), self.owners[&it])).collect()
+    }
 }

@@ -63,12 +63,15 @@ impl Sampler {
         self.busy_seconds = Some((Instant::now(), now));
     }
 
-    pub fn percent(&self, ns: u64) -> f64 {
-        if self.interval.is_zero() {
-            return 0.0;
-        }
-        (1000.0 * Duration::from_nanos(ns).div_duration_f64(self.interval)).round() / 10.0
+    /// The share of the last round that a core gave to that occupant, if the module counts it.
+    fn share(&self, core: CoreId, occupant: usize) -> Option<f64> {
+        let spent = self.spent_ns.get(&core).filter(|_| !self.interval.is_zero())?;
+        Some(Duration::from_nanos(spent[occupant]).div_duration_f64(self.interval))
     }
+}
+
+fn percent(share: f64) -> f64 {
+    (1000.0 * share).round() / 10.0
 }
 
 fn micros(ns: u64) -> f64 {
@@ -97,10 +100,17 @@ impl Reconciler {
             let missed = workload.guard.as_ref()?.missed_target()?;
             Some(format!("{} is missing its target: {missed}; see `manx why`", workload.name))
         };
+        let mut estimates = BTreeMap::new();
+        for workload in &self.workloads.all {
+            for (core, share) in workload.meter.shares() {
+                *estimates.entry((core, workload.is_harvest())).or_default() += share;
+            }
+        }
+        let cores = self.topology.online.iter().map(|core| self.describe_core(core, &estimates));
         Status {
             warnings: workloads.iter().filter_map(warning).collect(),
             tier: if self.lender.device.is_some() { Tier::Hardware } else { Tier::Software },
-            cores: self.topology.online.iter().map(|core| self.describe_core(core)).collect(),
+            cores: cores.collect(),
             workloads,
             absent: self.workloads.absent.clone(),
             notes: self.notes.all(),
@@ -117,7 +127,7 @@ impl Reconciler {
             region_step: workload.throttle.region_step,
             guard_level: workload.guard_step,
             is_paused: workload.guard_step > 0 && workload.buffer == workload.cores,
-            delay_us: meter.waiting_ns.checked_div(meter.turns).map(micros),
+            delay_us: meter.delay_seconds.map(|seconds| (seconds * 1e7).round() / 10.0),
         };
         WorkloadStatus {
             name: workload.name().to_owned(),
@@ -125,17 +135,20 @@ impl Reconciler {
             threads: workload.tracker.threads.len(),
             vcpus: workload.tracker.vcpus(),
             cores: workload.cores,
-            cpu_percent: self.sampler.percent(meter.running_ns.values().sum()),
-            cpu_seconds: Duration::from_nanos(meter.total_ns).as_secs_f64(),
+            cpu_percent: percent(meter.cores_used()),
+            cpu_seconds: meter.cpu_seconds,
             lending: (!workload.is_harvest()).then_some(lending),
             guard: (!workload.is_harvest()).then(|| self.guard.status(workload)),
             restraint: workload.is_harvest().then(|| self.guard.restraint(workload.name())),
         }
     }
 
-    fn describe_core(&self, core: CoreId) -> CoreStatus {
-        let workloads = || self.workloads.all.iter();
-        let owners: Vec<_> = workloads()
+    /// `estimates` has the meters' shares, by core and by whether they are Harvest's.
+    fn describe_core(&self, core: CoreId, estimates: &BTreeMap<(CoreId, bool), f64>) -> CoreStatus {
+        let owners: Vec<_> = self
+            .workloads
+            .all
+            .iter()
             .filter(|workload| !workload.is_harvest() && workload.cores.contains(core))
             .collect();
         let role = match () {
@@ -145,18 +158,14 @@ impl Reconciler {
             () if self.lender.allocation.free.contains(core) => Role::Free,
             () => Role::Housekeeping,
         };
-        let percent = |occupant: usize| {
+        let percent_of = |occupant: usize| {
             let is_harvest = occupant == lend_device::OCCUPANT_HARVEST;
-            let side = workloads().filter(|workload| workload.is_harvest() == is_harvest);
-            let estimate =
-                || side.filter_map(|workload| workload.meter.running_ns.get(&core)).sum();
-            let ns =
-                self.sampler.spent_ns.get(&core).map_or_else(estimate, |spent| spent[occupant]);
-            self.sampler.percent(ns).min(100.0)
+            let estimate = estimates.get(&(core, is_harvest)).copied().unwrap_or(0.0);
+            percent(self.sampler.share(core, occupant).unwrap_or(estimate)).min(100.0)
         };
         let stats = self.lender.device.as_ref().and_then(|device| device.stats(core));
         let [primary_percent, harvest_percent] =
-            [lend_device::OCCUPANT_PRIMARY, lend_device::OCCUPANT_HARVEST].map(percent);
+            [lend_device::OCCUPANT_PRIMARY, lend_device::OCCUPANT_HARVEST].map(percent_of);
         let busy_percent = self.sampler.busy_percent.get(&core).map_or(0.0, |it| it.min(100.0));
         let other_percent = (busy_percent - primary_percent - harvest_percent).max(0.0).round();
         let running = match self.running_on(core, stats.as_ref()) {
@@ -179,17 +188,12 @@ impl Reconciler {
     /// The workload on a core. Without the module, it is one that was runnable there, Primaries
     /// first.
     fn running_on(&self, core: CoreId, stats: Option<&Stats>) -> &str {
-        let mut workloads = self.workloads.all.iter();
         let Some(stats) = stats else {
-            let is_there = |workload: &&Workload| {
-                workload
-                    .tracker
-                    .threads
-                    .values()
-                    .any(|thread| thread.is_runnable && thread.last_core == core)
-            };
-            return workloads
-                .filter(is_there)
+            return self
+                .workloads
+                .all
+                .iter()
+                .filter(|workload| workload.meter.runnable_on.contains(core))
                 .min_by_key(|workload| workload.is_harvest())
                 .map_or("idle", Workload::name);
         };
@@ -199,8 +203,6 @@ impl Reconciler {
             lend_device::OCCUPANT_KERNEL => "kernel",
             _ => "idle",
         };
-        workloads
-            .find(|workload| workload.tracker.threads.contains_key(&stats.tid))
-            .map_or(unknown, Workload::name)
+        self.workloads.owner_of(stats.tid).map_or(unknown, Workload::name)
     }
 }

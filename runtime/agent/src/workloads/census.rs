@@ -20,10 +20,16 @@ pub(super) struct Census(BTreeSet<(Tid, usize)>);
 impl Census {
     pub fn of(workloads: &[Workload]) -> Self {
         let each = workloads.iter().enumerate();
-        Self(each.flat_map(|(at, it)| it.inspection.listed.iter().map(move |&tid| (tid, at))).collect())
+        Self(
+            each.flat_map(|(at, it)| it.inspection.listed.iter().map(move |&tid| (tid, at)))
+                .collect(),
+        )
     }
 
-    pub fn within(&self, ids: &RangeInclusive<Tid>) -> impl Iterator<Item = (Tid, usize)> + use<'_> {
+    pub fn within(
+        &self,
+        ids: &RangeInclusive<Tid>,
+    ) -> impl Iterator<Item = (Tid, usize)> + use<'_> {
         self.0.range((*ids.start(), 0)..=(*ids.end(), usize::MAX)).copied()
     }
 

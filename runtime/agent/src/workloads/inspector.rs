@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use manx_host::births::Births;
+use manx_host::cgroup::Trees;
 use manx_host::clock::monotonic_ns;
 use manx_host::process;
 use manx_host::thread::{self, Thread, Tid};
@@ -16,8 +17,6 @@ use crate::harvest::change::Change;
 /// With more new ids than this, or more live threads among them, every workload counts as changed.
 const MAX_NEW_IDS: usize = 8192;
 const MAX_LOCATED: usize = 128;
-/// A round reads the CPU clocks of about this many threads.
-const CLOCKED_THREADS: usize = 2000;
 /// The files that are read to inspect a workload with no threads.
 const FILES_INSPECTED: usize = 28;
 
@@ -25,7 +24,7 @@ const FILES_INSPECTED: usize = 28;
 #[derive(Debug, Default)]
 pub(crate) struct Inspection {
     pub turn: Turn,
-    /// It was inspected after the last plan was made.
+    /// It was inspected in the present round.
     pub is_fresh: bool,
     /// Every thread in it, even those that belong to a narrower workload.
     pub(super) listed: BTreeSet<Tid>,
@@ -36,11 +35,11 @@ pub(crate) struct Inspection {
 #[derive(Debug, Default)]
 pub(crate) struct Inspector {
     births: Births,
-    census: Census,
+    pub(super) census: Census,
     rounds: usize,
     last_round_ns: u64,
-    /// When the workloads were last looked for, or a thread last joined or left one.
-    pub changed_ns: u64,
+    /// It grows whenever a workload or a thread comes or goes.
+    pub revision: u64,
 }
 
 fn cost(workload: &Workload) -> usize {
@@ -55,6 +54,7 @@ impl Inspector {
     /// those that remain.
     pub fn renumber(&mut self, workloads: &mut [Workload], gone: &[Workload]) {
         self.census = Census::of(workloads);
+        self.revision += 1;
         let released = gone.iter().flat_map(|workload| &workload.inspection.listed);
         for index in released.flat_map(|&tid| self.census.containing(tid)) {
             workloads[index].inspection.turn.ask(Need::Now);
@@ -66,6 +66,7 @@ impl Inspector {
     pub fn round(
         &mut self,
         workloads: &mut [Workload],
+        trees: &Trees,
         online: CoreSet,
         is_watched: bool,
         undo: impl FnMut(&str, Vec<Change>),
@@ -73,12 +74,15 @@ impl Inspector {
         let (began_ns, locator) = (monotonic_ns(), Locator::default());
         self.rounds += 1;
         self.notice_births(workloads, &locator);
-        self.read_totals(workloads);
+        self.read_totals(workloads, is_watched);
         for workload in &mut *workloads {
             workload.inspection.turn.waited += 1;
             workload.inspection.turn.cost = cost(workload);
             if workload.inspection.turn.need == Need::InTurn {
                 workload.inspection.listed_ns = self.last_round_ns;
+            }
+            if workload.meter.has_lost_track() {
+                workload.inspection.turn.ask(Need::Soon);
             }
         }
         self.last_round_ns = began_ns;
@@ -87,7 +91,7 @@ impl Inspector {
         let due = schedule::due(&turns, self.rounds, is_watched);
         let inspected = self.list(due, workloads, &locator);
         self.census.adopt_settings(workloads);
-        self.read_threads(&inspected, workloads, online, undo);
+        self.read_threads(&inspected, workloads, trees, online, undo);
         let mut empty = inspected.iter().filter(|&&it| workloads[it].inspection.listed.is_empty());
         empty.all(|&index| workloads[index].source().exists())
     }
@@ -110,9 +114,9 @@ impl Inspector {
         changed.into_iter().for_each(|index| workloads[index].inspection.turn.ask(Need::Soon));
     }
 
-    fn read_totals(&self, workloads: &mut [Workload]) {
-        let threads: usize = workloads.iter().map(|workload| workload.tracker.threads.len()).sum();
-        let lap = threads.div_ceil(CLOCKED_THREADS).max(1);
+    fn read_totals(&self, workloads: &mut [Workload], is_watched: bool) {
+        let cost = workloads.iter().map(|workload| workload.meter.cost_of_total()).sum();
+        let lap = schedule::lap(cost, schedule::METERING_BUDGET, is_watched);
         let in_turn = workloads.iter_mut().skip(self.rounds % lap).step_by(lap);
         in_turn.for_each(|workload| workload.meter.read_total());
     }
@@ -135,7 +139,7 @@ impl Inspector {
                 }
                 due.extend(others.into_iter().filter(|&other| inspected.insert(other)));
                 self.census.toggle(tid, index);
-                self.changed_ns = self.last_round_ns;
+                self.revision += 1;
             }
             let turn = Turn { need: Need::InTurn, ..Turn::default() };
             workloads[index].inspection =
@@ -148,6 +152,7 @@ impl Inspector {
         &self,
         inspected: &BTreeSet<usize>,
         workloads: &mut [Workload],
+        trees: &Trees,
         online: CoreSet,
         mut undo: impl FnMut(&str, Vec<Change>),
     ) {
@@ -163,6 +168,8 @@ impl Inspector {
             let listed = &workloads[index].inspection.listed;
             let owned = Vec::from_iter(listed.iter().copied().filter(is_owned));
             let is_displaced = owned.is_empty() && !listed.is_empty() && !is_server;
+            // Otherwise its cgroup would count the time of narrower workloads, or the agent's.
+            let is_whole = owned.len() == listed.len();
 
             let workload = &mut workloads[index];
             workload.is_displaced = is_displaced;
@@ -175,15 +182,22 @@ impl Inspector {
             let changes = workload.tracker.release_all_but(&threads, online);
             has_undone |= !changes.is_empty();
             undo(workload.name(), changes);
-            readings.push((index, threads, sample));
+            readings.push((index, threads, sample, is_whole));
         }
-        for (index, mut threads, sample) in readings {
+        for (index, mut threads, sample, is_whole) in readings {
             if has_undone {
                 threads = by_id(threads.values().filter_map(Thread::with_present_settings));
             }
             let Workload { tracker, meter, .. } = &mut workloads[index];
             tracker.follow(threads, online);
             meter.read_sample(tracker, &sample);
+            // A group that seems empty may be running processes that no inspection sees.
+            let member = tracker.threads.keys().next().copied();
+            if !is_whole {
+                meter.set_group(None);
+            } else if member.is_some() || !meter.has_group() {
+                meter.set_group(tracker.record.source.own_v2_group(trees, member));
+            }
         }
     }
 }

@@ -1,10 +1,13 @@
 //! How much a workload runs, where, and how long it waits for a core.
 //!
-//! The total comes from its processes' CPU clocks, which cost one system call each. The rest comes
-//! from a sample of its threads: the busiest ones, and the others in turn.
+//! The total comes from its cgroup, which also counts processes that ended before the agent saw
+//! them. Without a cgroup of its own, it comes from its processes' CPU clocks. The rest comes from
+//! a sample of its threads: the busiest ones, and the others in turn.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
+use manx_host::cgroup;
 use manx_host::clock::uptime_seconds;
 use manx_host::thread::{self, Thread, Tid};
 use manx_types::{CoreId, CoreSet};
@@ -18,6 +21,8 @@ const IN_TURN: usize = 24;
 const SHORTEST_SECONDS: f64 = 0.1;
 /// Use of under this many cores is not worth searching the threads for.
 const NOTABLE_CORES: f64 = 0.05;
+/// Reading the CPU clocks of processes with this many threads costs as much as reading a file.
+const THREADS_PER_FILE: usize = 100;
 
 /// Running totals, and how fast each grew between the last two readings.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +42,11 @@ impl<const N: usize> Rates<N> {
         let seconds = now_seconds - self.read_at_seconds;
         if seconds >= SHORTEST_SECONDS {
             let rate = |kind: usize| (totals[kind] - self.totals[kind]).max(0.0) / seconds;
-            *self = Self { read_at_seconds: now_seconds, totals, per_second: std::array::from_fn(rate) };
+            *self = Self {
+                read_at_seconds: now_seconds,
+                totals,
+                per_second: std::array::from_fn(rate),
+            };
         }
     }
 }
@@ -51,6 +60,8 @@ struct ThreadUse {
 
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
+    /// A v2 group that holds the workload and nothing else, and its seconds of running.
+    group: Option<(PathBuf, Rates<1>)>,
     /// Seconds of running, by process.
     processes: BTreeMap<Tid, Rates<1>>,
     threads: BTreeMap<Tid, ThreadUse>,
@@ -72,6 +83,9 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub fn cores_used(&self) -> f64 {
+        if let Some((_, rates)) = &self.group {
+            return rates.per_second[0];
+        }
         if self.processes.is_empty() {
             // Its threads are part of a process that another workload has, or that none has.
             return self.sampled_cores;
@@ -90,18 +104,53 @@ impl Meter {
         self.busiest.iter().copied().take(count).collect()
     }
 
+    pub fn has_group(&self) -> bool {
+        self.group.is_some()
+    }
+
+    pub fn set_group(&mut self, group: Option<PathBuf>) {
+        if self.group.as_ref().map(|(known, _)| known) == group.as_ref() {
+            return;
+        }
+        let (read_at_seconds, per_second) = (uptime_seconds(), [self.cores_used()]);
+        self.group = group.and_then(|group| {
+            let totals = [cgroup::cpu_time(&group)?.as_secs_f64()];
+            Some((group, Rates { read_at_seconds, totals, per_second }))
+        });
+    }
+
+    /// The cost of [`Self::read_total`], in files read.
+    pub fn cost_of_total(&self) -> usize {
+        if self.has_group() {
+            return 1;
+        }
+        1 + self.processes.len() / 8 + self.threads.len() / THREADS_PER_FILE
+    }
+
     pub fn read_total(&mut self) {
         let now = uptime_seconds();
-        self.processes.retain(|&pid, rates| {
-            let total = thread::process_cpu_time(pid);
-            total.inspect(|total| rates.update([total.as_secs_f64()], now)).is_some()
-        });
-        let seconds = self.read_at_seconds.replace(now).map_or(0.0, |then| now - then);
+        let seconds = now - *self.read_at_seconds.get_or_insert(now);
+        if seconds < SHORTEST_SECONDS {
+            return;
+        }
+        self.read_at_seconds = Some(now);
+        if let Some((group, rates)) = &mut self.group {
+            match cgroup::cpu_time(group) {
+                Some(total) => rates.update([total.as_secs_f64()], now),
+                None => self.group = None,
+            }
+        }
+        if self.group.is_none() {
+            self.processes.retain(|&pid, rates| {
+                let total = thread::process_cpu_time(pid);
+                total.inspect(|total| rates.update([total.as_secs_f64()], now)).is_some()
+            });
+        }
         self.cpu_seconds += self.cores_used() * seconds;
     }
 
     /// Whether most of the running is by threads that were quiet when they were last sampled.
-    fn has_lost_track(&self) -> bool {
+    pub fn has_lost_track(&self) -> bool {
         self.cores_used() > NOTABLE_CORES + 2.0 * self.sampled_cores
     }
 
@@ -128,6 +177,7 @@ impl Meter {
     /// Reads the threads in `sample`, and any new ones. The tracker must have just read them too.
     pub fn read_sample(&mut self, tracker: &ThreadTracker, sample: &BTreeSet<Tid>) {
         let now = uptime_seconds();
+        self.read_at_seconds.get_or_insert(now);
         self.threads.retain(|tid, known| {
             tracker.threads.get(tid).is_some_and(|it| it.start_ticks == known.start_ticks)
         });

@@ -1,20 +1,30 @@
 //! The workloads that are on the machine now, and which threads each has.
 
+mod census;
+mod inspector;
 mod meter;
+mod schedule;
+mod search;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem::discriminant;
+use std::path::PathBuf;
 
 use manx_host::cgroup::Trees;
-use manx_host::process;
-use manx_host::thread::{Thread, Tid};
+use manx_host::clock::thread_cpu_time;
+use manx_host::thread::Tid;
+use manx_policy::allocation::Constraints;
 use manx_policy::guard::{Limits, Throttle};
 use manx_protocol::config::{AgentConfig, PrimarySettings, Selector};
 use manx_protocol::messages::cache::FunctionReport;
 use manx_protocol::messages::{Registration, Role};
 use manx_types::CoreSet;
 
+use self::inspector::{Inspection, Inspector};
 use self::meter::Meter;
+pub(crate) use self::schedule::Need;
+use self::search::SearchTimer;
 use crate::harvest::change::Change;
 use crate::harvest::discovery::{self, CgroupScan, Found, Source};
 use crate::harvest::record::UndoRecord;
@@ -30,6 +40,20 @@ pub(crate) enum Kind {
     },
 }
 
+/// What a plan needs to know of a workload. It is read again only after an inspection.
+#[derive(Debug, Default)]
+pub(crate) struct Placement {
+    pub constraints: Constraints,
+    /// The group in which a Primary competes for a core.
+    pub scheduling_group: Option<PathBuf>,
+    /// Its cpuset, as a path in that tree.
+    pub cpuset: Option<PathBuf>,
+    /// The groups of Harvest work that do not yield to their siblings.
+    pub unyielding: Vec<PathBuf>,
+    /// The cores that its threads were last confined to.
+    pub confined_to: CoreSet,
+}
+
 #[derive(Debug)]
 pub(crate) struct Workload {
     pub kind: Kind,
@@ -42,6 +66,8 @@ pub(crate) struct Workload {
     pub adopted_settings: Option<PrimarySettings>,
     pub tracker: ThreadTracker,
     pub meter: Meter,
+    pub inspection: Inspection,
+    pub placement: Placement,
     /// A Primary's settings for the guard, and its step on the guard's ladder of cores.
     pub limits: Limits,
     pub guard_step: usize,
@@ -63,6 +89,8 @@ pub(crate) struct WorkloadTable {
     pub functions: BTreeMap<usize, Vec<FunctionReport>>,
     /// The process that each configured pid meant when it was first read.
     processes: BTreeMap<Tid, Source>,
+    pub search: SearchTimer,
+    pub inspector: Inspector,
 }
 
 impl Workload {
@@ -150,7 +178,7 @@ impl WorkloadTable {
             ));
         }
         let scan = CgroupScan::new(trees);
-        let was_absent = std::mem::take(&mut self.absent);
+        let was_absent = BTreeSet::from_iter(std::mem::take(&mut self.absent));
         for (rule, settings) in config.rules() {
             let matches = match rule.selector {
                 Selector::Pid(pid) => {
@@ -187,28 +215,40 @@ impl WorkloadTable {
         found
     }
 
-    /// Brings the list up to date, and returns the records of workloads that have left it.
+    /// Has the next round search for workloads, and inspect every one.
+    pub fn doubt_everything(&mut self) {
+        self.search.hasten();
+        self.all.iter_mut().for_each(|workload| workload.inspection.turn.ask(Need::Now));
+    }
+
+    /// Brings the list up to date if a search is due, and returns the records of workloads that
+    /// have left it.
     pub fn refresh(
         &mut self,
         config: &AgentConfig,
         trees: &Trees,
         adopts_batch_jobs: bool,
     ) -> Vec<UndoRecord> {
+        if !self.search.is_due(trees) {
+            return Vec::new();
+        }
+        let began = thread_cpu_time();
         let found = self.find(config, trees, adopts_batch_jobs);
-        let mut before = std::mem::take(&mut self.all);
+        let known = std::mem::take(&mut self.all).into_iter().enumerate();
+        let mut before = HashMap::<_, _>::from_iter(
+            known.map(|(at, it)| ((it.source().clone(), discriminant(&it.kind)), (at, it))),
+        );
+        let mut taken = HashSet::new();
+        let mut is_same_list = true;
         for (Found { name, source }, kind, is_domain) in found {
             // A workload belongs to the first rule that matches it.
-            if self.all.iter().any(|taken| {
-                *taken.source() == source && taken.is_server() == matches!(kind, Kind::Server(_))
-            }) {
+            if !taken.insert((source.clone(), matches!(kind, Kind::Server(_)))) {
                 continue;
             }
-            let is_same = |known: &Workload| {
-                *known.source() == source
-                    && std::mem::discriminant(&known.kind) == std::mem::discriminant(&kind)
-            };
-            let mut workload = match before.iter().position(is_same) {
-                Some(position) => Workload { kind, is_domain, ..before.swap_remove(position) },
+            let known = before.remove(&(source.clone(), discriminant(&kind)));
+            is_same_list &= known.as_ref().is_some_and(|(at, _)| *at == self.all.len());
+            let mut workload = match known {
+                Some((_, known)) => Workload { kind, is_domain, ..known },
                 None => Workload {
                     kind,
                     is_domain,
@@ -217,6 +257,8 @@ impl WorkloadTable {
                     adopted_settings: None,
                     tracker: ThreadTracker::new(String::new(), source),
                     meter: Meter::default(),
+                    inspection: Inspection::default(),
+                    placement: Placement::default(),
                     limits: Limits::default(),
                     guard_step: 0,
                     cores: CoreSet::default(),
@@ -231,69 +273,36 @@ impl WorkloadTable {
         if self.has_only_servers() {
             self.all.iter_mut().for_each(|server| server.adopted_settings = None);
         }
-        before.into_iter().map(|gone| gone.tracker.record).collect()
+        let gone = Vec::from_iter(before.into_values().map(|(_, workload)| workload));
+        if !is_same_list || !gone.is_empty() {
+            self.inspector.renumber(&mut self.all, &gone);
+        }
+        self.search.note_search(thread_cpu_time() - began);
+        gone.into_iter().map(|gone| gone.tracker.record).collect()
     }
 
-    /// Reads every workload's threads. `undo` must act at once on those that have left one, since
-    /// they may be about to join another.
-    pub fn follow(&mut self, online: CoreSet, mut undo: impl FnMut(&str, Vec<Change>)) {
-        let mut order: Vec<_> = self.all.iter_mut().collect();
-        order.sort_by_key(|workload| workload.precedence());
-        let members = divide_threads(&mut order);
-
-        let mut has_undone = false;
-        for (workload, threads) in order.iter_mut().zip(&members) {
-            let changes = workload.tracker.release_all_but(threads, online);
-            has_undone |= !changes.is_empty();
-            undo(workload.name(), changes);
-        }
-        for (workload, mut threads) in order.into_iter().zip(members) {
-            if has_undone {
-                threads =
-                    threads.into_keys().filter_map(|tid| Some((tid, Thread::read(tid)?))).collect();
-            }
-            workload.tracker.follow(threads, online);
-            workload.meter.read(&workload.tracker);
+    /// Inspects the workloads that are due. `undo` must act at once on threads that have left one,
+    /// since they may be about to join another.
+    pub fn follow(
+        &mut self,
+        trees: &Trees,
+        online: CoreSet,
+        is_watched: bool,
+        undo: impl FnMut(&str, Vec<Change>),
+    ) {
+        if !self.inspector.round(&mut self.all, trees, online, is_watched, undo) {
+            self.search.note_change();
         }
     }
-}
 
-/// Gives each thread to the first workload that contains it.
-fn divide_threads(order: &mut [&mut Workload]) -> Vec<BTreeMap<Tid, Thread>> {
-    let mut members: Vec<_> =
-        order.iter().map(|workload| workload.tracker.record.members()).collect();
-    order.iter_mut().for_each(|workload| workload.has_server = false);
-    for inner in 0..order.len() {
-        let Source::Process { pid, .. } = *order[inner].source() else { continue };
-        let mut adopted = None;
-        for outer in (inner + 1..order.len()).rev() {
-            if !members[outer].contains_key(&pid) {
-                // A descendant that has moved into a group that a rule names belongs to that
-                // group's workload.
-                if order[outer].source().path().is_some() {
-                    let mut own = std::mem::take(&mut members[inner]);
-                    own.retain(|tid, _| !members[outer].contains_key(tid));
-                    members[inner] = own;
-                }
-            } else if let (Kind::Server(_), Kind::Primary(settings)) =
-                (&order[inner].kind, &order[outer].kind)
-            {
-                adopted = Some(*settings);
-                order[outer].has_server = true;
-            }
-        }
-        order[inner].adopted_settings = adopted;
+    pub fn owner_of(&self, tid: Tid) -> Option<&Workload> {
+        let mut containing = self.inspector.census.containing(tid).map(|index| &self.all[index]);
+        containing.find(|workload| workload.tracker.threads.contains_key(&tid))
     }
 
-    let own_threads = process::threads_of(nix::unistd::Pid::this().as_raw());
-    let mut taken = BTreeSet::new();
-    for (workload, threads) in order.iter_mut().zip(&mut members) {
-        let (is_server, had_any) = (workload.is_server(), !threads.is_empty());
-        threads.retain(|tid, _| (is_server || !own_threads.contains(tid)) && taken.insert(*tid));
-        workload.is_displaced = had_any && threads.is_empty() && !is_server;
-        if workload.is_displaced {
-            workload.cores = CoreSet::default();
-        }
+    /// The workloads that `is_wanted` picks have every thread that began before this time.
+    pub fn listed_ns(&self, is_wanted: fn(&Workload) -> bool) -> u64 {
+        let wanted = self.all.iter().filter(|workload| is_wanted(workload));
+        wanted.map(|workload| workload.inspection.listed_ns).min().unwrap_or(0)
     }
-    members
 }

@@ -5,6 +5,8 @@
 /// What a round may spend on taking turns, and again on workloads that have changed. The unit is
 /// the cost of reading one small file, which is about 10 µs.
 const BUDGET: usize = 160;
+/// What a round may spend on reading how much CPU time the workloads have used.
+pub(super) const METERING_BUDGET: usize = 48;
 /// While someone watches the status, turns come this many times as often.
 const WATCHED_SPEED: usize = 3;
 
@@ -33,10 +35,14 @@ impl Turn {
     }
 }
 
+/// The number of rounds over which work of that cost is spread.
+pub(super) fn lap(cost: usize, budget: usize, is_watched: bool) -> usize {
+    cost.div_ceil(if is_watched { budget * WATCHED_SPEED } else { budget }).max(1)
+}
+
 /// The indexes of the workloads that are to be inspected in round number `round`.
 pub(super) fn due(turns: &[Turn], round: usize, is_watched: bool) -> Vec<usize> {
-    let budget = if is_watched { BUDGET * WATCHED_SPEED } else { BUDGET };
-    let lap = turns.iter().map(|turn| turn.cost).sum::<usize>().div_ceil(budget).max(1);
+    let lap = lap(turns.iter().map(|turn| turn.cost).sum(), BUDGET, is_watched);
     let changed = turns.iter().filter(|turn| turn.need == Need::Soon).count();
     let is_due = |&index: &usize| {
         let turn = turns[index];
@@ -58,7 +64,11 @@ mod tests {
     }
 
     /// What each round inspects, if the workloads that `forks` picks have new threads in that round.
-    fn run(mut turns: Vec<Turn>, rounds: usize, forks: fn(usize, usize) -> bool) -> Vec<Vec<usize>> {
+    fn run(
+        mut turns: Vec<Turn>,
+        rounds: usize,
+        forks: fn(usize, usize) -> bool,
+    ) -> Vec<Vec<usize>> {
         let run_round = |round| {
             for (index, turn) in turns.iter_mut().enumerate() {
                 turn.waited += 1;

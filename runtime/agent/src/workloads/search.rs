@@ -13,7 +13,7 @@ const CHANGED_RATIO: u32 = 100;
 const LONGEST_CHANGED_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
-pub(super) struct SearchTimer {
+pub(crate) struct SearchTimer {
     /// When the last search ended, and the CPU time that it took.
     last: Option<(Instant, Duration)>,
     group_counts: Vec<String>,
@@ -33,6 +33,11 @@ impl SearchTimer {
             _ => (CHANGED_RATIO, LONGEST_CHANGED_PAUSE),
         };
         self.last.is_none_or(|(ended, cost)| ended.elapsed() >= (cost * ratio).min(longest))
+    }
+
+    /// Makes a search due at once.
+    pub fn hasten(&mut self) {
+        self.last = None;
     }
 
     /// A new group may get its name and its processes a moment later, so it is searched for twice.

@@ -40,7 +40,11 @@ impl ThreadTracker {
 
     /// Puts the threads in the idle class, and in idle groups. A group in which a Primary competes
     /// for a core must not become idle with them.
-    pub fn make_idle(&mut self, trees: &Trees, holds_primary: &dyn Fn(&Path) -> bool) -> Vec<Change> {
+    pub fn make_idle(
+        &mut self,
+        trees: &Trees,
+        holds_primary: &dyn Fn(&Path) -> bool,
+    ) -> Vec<Change> {
         let mut changes = match (&trees.cpu, self.own_cpu_group(trees)) {
             (Some(top), _) if self.needs_idle_cgroup(trees) => self.idle_cgroup(top),
             (_, Some(group)) => self.idle_groups(&without_primaries(group, holds_primary)),
@@ -149,17 +153,19 @@ impl ThreadTracker {
     }
 
     /// The groups that hold this work and, after `make_idle`, still do not yield to their siblings.
-    /// If the top of the tree is among them, the work yields to nothing.
+    /// An empty path stands for the whole machine, and means that the work yields to nothing.
     pub fn unyielding_groups(&self, trees: &Trees, has_autogroups: bool) -> Vec<PathBuf> {
-        let Some(top) = trees.cpu.as_ref().filter(|_| !self.needs_idle_cgroup(trees)) else {
+        // In the root group, autogroups put each session in a group of its own.
+        let in_root = || Vec::from_iter(has_autogroups.then(PathBuf::new));
+        let Some(top) = &trees.cpu else { return in_root() };
+        if self.needs_idle_cgroup(trees) {
             return Vec::new();
-        };
+        }
         let Some(ours) = self.own_cpu_group(trees).or_else(|| self.scheduling_group(trees)) else {
             return Vec::new();
         };
-        // In the root group, autogroups put each session in a group of its own.
-        if ours == top.path() && has_autogroups {
-            return vec![ours];
+        if ours == top.path() {
+            return in_root();
         }
         let is_idle = |group: &Path| {
             idle_setting(group).is_some_and(|value| {
