@@ -18,6 +18,16 @@ QUIET_GROUPS = 450
 WAIT = "import sys\nsys.stdin.read()"
 # At each line of input, starts a child that runs the line.
 LAUNCHER = "import subprocess, sys\nfor line in sys.stdin: subprocess.Popen(line, shell=True)"
+# Once it is given a line, it keeps starting children that each compute for a few milliseconds.
+BUILD = """
+import os, sys
+sys.stdin.readline()
+while True:
+    if os.fork() == 0:
+        sum(range(500_000))
+        os._exit(0)
+    os.wait()
+"""
 THREADS = 3000
 # The last of its threads spins once it is given a line.
 CROWD = f"""
@@ -143,3 +153,34 @@ def test_quiet_threads_are_not_read_and_one_that_wakes_is_found(cgroups, start, 
     tell(crowd)
     eventually(lambda: agent.status()["cores"][LAST]["harvest_percent"] > 70, seconds=60)
     assert agent.status()["cores"][FIRST]["harvest_percent"] < 10
+
+
+def seconds_with_children(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def described(agent, name):
+    return next(it for it in agent.status()["workloads"] if it["name"] == name)
+
+
+@pytest.mark.parametrize("rule", ["cgroup", "pid"])
+def test_short_lived_processes_count_as_their_workloads_cpu_time(cgroups, start, start_agent, rule):
+    build = start(BUILD)
+    cgroups.move(build.pid, "outer/build")
+    cgroups.move(start(WAIT).pid, "outer/web")
+    selector = f'"{cgroups.name}/outer/build"' if rule == "cgroup" else build.pid
+    agent = start_agent(f"""
+        primary = [{{ name = "outer", cgroup = "{cgroups.name}/outer" }}]
+        harvest = [{{ name = "build", {rule} = {selector} }}]
+    """)
+    time.sleep(1)
+    before = seconds_with_children(build.pid)
+    tell(build)
+    eventually(lambda: described(agent, "build")["cpu_percent"] > 20)
+    eventually(lambda: seconds_with_children(build.pid) - before > 1, seconds=60)
+    os.kill(build.pid, signal.SIGSTOP)
+    used = pytest.approx(seconds_with_children(build.pid) - before, rel=0.15)
+    eventually(lambda: described(agent, "build")["cpu_seconds"] == used)
+    # The outer group's own counter includes the build.
+    assert described(agent, "outer")["cpu_seconds"] < 0.2

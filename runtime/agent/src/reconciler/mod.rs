@@ -179,7 +179,9 @@ impl Reconciler {
     /// only the workloads whose cores change. The next round shows any notes.
     pub fn replan(&mut self, journal: &Journal) {
         self.lend(&Trees::find(&self.sysroot), journal);
-        self.partition(Some(journal));
+        if self.cache.has_region() {
+            self.partition(Some(journal));
+        }
     }
 
     /// Plans the cores, journals the changes and makes them. Returns notes for the operator.
