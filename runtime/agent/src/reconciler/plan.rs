@@ -8,9 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
-use manx_policy::allocation::{
-    Allocation, Constraints, Demand, PrimaryRequest, Requests, allocate,
-};
+use manx_policy::allocation::{Allocation, Demand, PrimaryRequest, Requests, allocate};
 use manx_policy::guard::{CoreLimits, Limits, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
 use manx_protocol::config::AgentConfig;
