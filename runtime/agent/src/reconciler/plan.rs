@@ -309,9 +309,7 @@ impl Planner<'_> {
                 workload.tracker.reread(self.topology.online);
             }
             self.confine(workload, holds_others, changes);
-            // What needed correcting is checked again, in case the kernel refuses the change.
-            let is_unconfirmed = workload.inspection.is_fresh && !changes.is_empty();
-            if is_unconfirmed || workload.tracker.has_suspects() {
+            if workload.tracker.has_suspects() {
                 workload.inspection.turn.ask(Need::Soon);
             }
         }

@@ -33,9 +33,11 @@ struct Rates<const N: usize> {
 }
 
 impl<const N: usize> Rates<N> {
-    /// The first rates are then the means over the thread's life.
-    fn since_start_of(thread: &Thread) -> Self {
-        Self { read_at_seconds: thread.start_seconds(), totals: [0.0; N], per_second: [0.0; N] }
+    /// The first rates are then the means over the thread's life. A very young thread counts as a
+    /// little older, so that it has a rate at all.
+    fn since_start_of(thread: &Thread, now_seconds: f64) -> Self {
+        let read_at_seconds = thread.start_seconds().min(now_seconds - 2.0 * SHORTEST_SECONDS);
+        Self { read_at_seconds, totals: [0.0; N], per_second: [0.0; N] }
     }
 
     fn update(&mut self, totals: [f64; N], now_seconds: f64) {
@@ -149,9 +151,12 @@ impl Meter {
         self.cpu_seconds += self.cores_used() * seconds;
     }
 
-    /// Whether most of the running is by threads that were quiet when they were last sampled.
+    /// Whether the threads' last samples are far from adding up to the total, so that the busiest
+    /// may now be others.
     pub fn has_lost_track(&self) -> bool {
-        self.cores_used() > NOTABLE_CORES + 2.0 * self.sampled_cores
+        let (total, sampled) = (self.cores_used(), self.sampled_cores);
+        self.threads.len() > BUSIEST
+            && total.max(sampled) > NOTABLE_CORES + 2.0 * total.min(sampled)
     }
 
     /// How many threads the next sample has.
@@ -202,10 +207,13 @@ impl Meter {
     }
 
     fn add(&mut self, thread: &Thread, now_seconds: f64) {
-        let rates = Rates::since_start_of(thread);
+        let rates = Rates::since_start_of(thread, now_seconds);
         self.threads.insert(thread.tid, ThreadUse { start_ticks: thread.start_ticks, rates });
         if let Some(total) = thread::process_cpu_time(thread.tid) {
-            let rates = self.processes.entry(thread.tid).or_insert(Rates::since_start_of(thread));
+            let rates = self
+                .processes
+                .entry(thread.tid)
+                .or_insert(Rates::since_start_of(thread, now_seconds));
             rates.update([total.as_secs_f64()], now_seconds);
         }
     }

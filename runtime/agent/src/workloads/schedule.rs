@@ -35,9 +35,13 @@ impl Turn {
     }
 }
 
+fn scaled(budget: usize, is_watched: bool) -> usize {
+    if is_watched { budget * WATCHED_SPEED } else { budget }
+}
+
 /// The number of rounds over which work of that cost is spread.
 pub(super) fn lap(cost: usize, budget: usize, is_watched: bool) -> usize {
-    cost.div_ceil(if is_watched { budget * WATCHED_SPEED } else { budget }).max(1)
+    cost.div_ceil(scaled(budget, is_watched)).max(1)
 }
 
 /// The indexes of the workloads that are to be inspected in round number `round`.
@@ -49,7 +53,7 @@ pub(super) fn due(turns: &[Turn], round: usize, is_watched: bool) -> Vec<usize> 
         // A lap whose length keeps changing could skip a workload for ever.
         let is_its_turn = (round + index) % lap == 0 || turn.waited >= lap * 2 * WATCHED_SPEED;
         // Changed workloads share their budget equally, so one that always forks delays no other.
-        let is_affordable = turn.waited * BUDGET >= turn.cost * changed;
+        let is_affordable = turn.waited * scaled(BUDGET, is_watched) >= turn.cost * changed;
         is_its_turn || turn.need == Need::Now || turn.need == Need::Soon && is_affordable
     };
     (0..turns.len()).filter(is_due).collect()
