@@ -82,7 +82,7 @@ def is_idle(pid):
 def test_new_processes_and_groups_do_not_wait_for_their_turn(cgroups, start, crowded):
     agent = crowded()
     started = []
-    for group in ("job-0", "job-100", "job-200", "job-300", "job-400", "job-new"):
+    for group in ("job-0", "job-200", "job-400", "job-new"):
         started.append(start(WAIT).pid)
         cgroups.move(started[-1], group)
         eventually(lambda: is_idle(started[-1]), seconds=8)

@@ -1,7 +1,7 @@
 //! Reads and writes the small text files of sysfs.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -29,9 +29,23 @@ impl std::fmt::Display for FileValue {
     }
 }
 
+/// Like `fs::read`, in fewer system calls: the kernel's files have no size to ask for, and nearly
+/// all fit in a page.
+pub(crate) fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    let (mut file, mut page, mut bytes) = (File::open(path)?, [0; 4096], Vec::new());
+    loop {
+        match file.read(&mut page) {
+            Ok(0) => return Ok(bytes),
+            Ok(count) => bytes.extend_from_slice(&page[..count]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
 /// A small file's text without its final newline, if it can be read.
 pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
-    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+    Some(std::str::from_utf8(&read_bytes(path).ok()?).ok()?.trim().to_owned())
 }
 
 /// Writes to a file that exists, and never creates one. The newline lets an empty value reach the

@@ -1,8 +1,8 @@
 //! Other processes' threads: what /proc says of them, and how they are scheduled.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
 
 use manx_types::{CoreId, CoreSet};
 use nix::errno::Errno;
@@ -14,6 +14,7 @@ use procfs_core::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::busy_time::TICKS_PER_SECOND;
+use crate::sysfs::{read_bytes, read_value};
 
 pub type Tid = libc::pid_t;
 
@@ -57,7 +58,7 @@ fn is_vcpu_name(name: &str) -> bool {
 /// Reads one of a thread's files in /proc. The text is lossy, since a thread's name may be any
 /// bytes.
 fn read_own(tid: Tid, file: &str) -> Option<String> {
-    let bytes = fs::read(format!("/proc/{tid}/task/{tid}/{file}")).ok()?;
+    let bytes = read_bytes(format!("/proc/{tid}/task/{tid}/{file}")).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
@@ -144,7 +145,7 @@ pub fn arguments(pid: Tid) -> Vec<String> {
 
 /// The ids in a file such as `cgroup.procs`.
 pub fn ids_in(path: impl AsRef<Path>) -> Vec<Tid> {
-    let text = fs::read_to_string(path).unwrap_or_default();
+    let text = read_value(path).unwrap_or_default();
     text.split_whitespace().filter_map(|id| id.parse().ok()).filter(|&id| id > 0).collect()
 }
 

@@ -34,8 +34,8 @@ use crate::reconciler::Reconciler;
 use crate::recovery;
 
 const ROUND: Duration = Duration::from_millis(250);
-/// With many threads to read, rounds are spaced out to take at most 1/50 of a core.
-const ROUND_COST_RATIO: u32 = 50;
+/// With many workloads, rounds are spaced out to take at most 1/80 of a core.
+const ROUND_COST_RATIO: u32 = 80;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const DORMANT_ROUND: Duration = Duration::from_secs(2);
 /// After a status request, rounds keep measuring for this long.

@@ -81,7 +81,7 @@ impl Inspector {
             if workload.inspection.turn.need == Need::InTurn {
                 workload.inspection.listed_ns = self.last_round_ns;
             }
-            if workload.meter.has_lost_track() {
+            if workload.meter.is_sweeping() {
                 workload.inspection.turn.ask(Need::Soon);
             }
         }

@@ -2,7 +2,8 @@
 //!
 //! The total comes from its cgroup, which also counts processes that ended before the agent saw
 //! them. Without a cgroup of its own, it comes from its processes' CPU clocks. The rest comes from
-//! a sample of its threads: the busiest ones, and the others in turn.
+//! a sample of its threads: the busiest ones, and the others in turn. If the samples do not add up
+//! to the total, a **sweep** goes through all the threads in larger samples.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -17,6 +18,8 @@ use crate::harvest::tracker::ThreadTracker;
 /// A sample has this many of the busiest threads, and this many others.
 const BUSIEST: usize = 8;
 const IN_TURN: usize = 24;
+/// The size of a sample in a sweep. A larger one would hold up the guard's next step.
+const SWEPT: usize = 1024;
 /// The kernel updates a running thread's time only at a tick, so a rate needs at least this long.
 const SHORTEST_SECONDS: f64 = 0.1;
 /// Use of under this many cores is not worth searching the threads for.
@@ -69,6 +72,8 @@ pub(crate) struct Meter {
     threads: BTreeMap<Tid, ThreadUse>,
     /// The last thread that was sampled in its turn.
     cursor: Tid,
+    /// How many threads the present sweep has still to read.
+    unswept: usize,
     busiest: Vec<Tid>,
     /// How many cores the threads were using when each was last sampled.
     sampled_cores: f64,
@@ -149,25 +154,33 @@ impl Meter {
             });
         }
         self.cpu_seconds += self.cores_used() * seconds;
+        if !self.is_sweeping() && self.has_lost_track() {
+            self.unswept = self.threads.len();
+        }
     }
 
     /// Whether the threads' last samples are far from adding up to the total, so that the busiest
     /// may now be others.
-    pub fn has_lost_track(&self) -> bool {
+    fn has_lost_track(&self) -> bool {
         let (total, sampled) = (self.cores_used(), self.sampled_cores);
         self.threads.len() > BUSIEST
             && total.max(sampled) > NOTABLE_CORES + 2.0 * total.min(sampled)
     }
 
+    pub fn is_sweeping(&self) -> bool {
+        self.unswept > 0
+    }
+
     /// How many threads the next sample has.
     pub fn sample_size(&self) -> usize {
-        let limit = if self.has_lost_track() { usize::MAX } else { BUSIEST + IN_TURN };
+        let limit = BUSIEST + self.unswept.clamp(IN_TURN, SWEPT);
         self.threads.len().min(limit)
     }
 
     pub fn next_sample(&mut self) -> BTreeSet<Tid> {
         let mut sample = BTreeSet::from_iter(self.busiest.iter().copied());
         let size = self.sample_size();
+        self.unswept = self.unswept.saturating_sub(SWEPT);
         let (later, earlier) = (self.cursor + 1.., ..=self.cursor);
         for (&tid, _) in self.threads.range(later).chain(self.threads.range(earlier)) {
             if sample.len() >= size {
