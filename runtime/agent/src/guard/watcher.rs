@@ -105,6 +105,9 @@ impl Watcher {
             let is_tick = ticked_at.elapsed() >= TICK.mul_f64(0.9);
             if is_tick {
                 ticked_at = Instant::now();
+            }
+            // A report may come before the first tick, and needs a job to blame.
+            if is_tick || self.usage.is_empty() {
                 self.read_jobs(&roster);
             }
             if self.watch_primaries(&roster, is_tick) {
