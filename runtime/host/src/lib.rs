@@ -4,6 +4,7 @@
 
 pub mod atomic_file;
 pub mod batch;
+pub mod births;
 pub mod busy_time;
 pub mod caches;
 pub mod cgroup;
@@ -18,6 +19,7 @@ pub mod kubepods;
 pub mod lend_device;
 pub mod limit_group;
 pub mod memory;
+pub mod network;
 pub mod open_files;
 pub mod power_meter;
 pub mod pressure;

@@ -12,12 +12,14 @@ from typing import TextIO
 
 from ..node import Node
 from . import (
+    agent,
     allocators,
     cluster,
     flow,
     isolation,
     lending,
     model,
+    network,
     poisson,
     power,
     scale,
@@ -54,10 +56,11 @@ ALL = {
 APART: dict[str, Callable[[TextIO], list[dict[str, object]]]] = {
     "lending": lending.report,
     "model": model.report,
+    "agent": agent.report,
     "allocators": allocators.report,
     "tuning": tuning.report,
 }
-NAMES = [*ALL, *APART, "neighbours"]
+NAMES = [*ALL, *APART, "neighbours", "network"]
 
 
 def verdict(figure: Figure) -> str:
@@ -89,6 +92,7 @@ def main() -> None:
     neighbours.add_flags(parser)
     options = parser.parse_args()
     apart = {**APART, "neighbours": functools.partial(neighbours.report, options)}
+    apart["network"] = functools.partial(network.report, options)
     table = sys.stderr if options.json else sys.stdout
     chosen = options.only or NAMES
     on_a_node = [name for name in chosen if name in ALL]

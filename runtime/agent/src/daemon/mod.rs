@@ -34,8 +34,8 @@ use crate::reconciler::Reconciler;
 use crate::recovery;
 
 const ROUND: Duration = Duration::from_millis(250);
-/// With many threads to read, rounds are spaced out to take at most 1/50 of a core.
-const ROUND_COST_RATIO: u32 = 50;
+/// With many workloads, rounds are spaced out to take at most 1/80 of a core.
+const ROUND_COST_RATIO: u32 = 80;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const DORMANT_ROUND: Duration = Duration::from_secs(2);
 /// After a status request, rounds keep measuring for this long.
@@ -226,11 +226,14 @@ impl Service {
                 self.reconciler.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
             match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
-                Ok(Event::Replan) => self.next_round = Instant::now(),
+                Ok(Event::Replan) => self.reconciler.replan(&self.journal),
                 Ok(Event::Reload) => drop(self.reload()),
                 Ok(Event::Left(connection)) => {
-                    self.reconciler.workloads.servers.remove(&connection);
-                    self.reconciler.workloads.functions.remove(&connection);
+                    let workloads = &mut self.reconciler.workloads;
+                    workloads.functions.remove(&connection);
+                    if workloads.servers.remove(&connection).is_some() {
+                        workloads.search.hasten();
+                    }
                 }
                 Ok(Event::Asked(peer, request, answer)) => {
                     let mut file = None;
@@ -359,6 +362,7 @@ impl Service {
             let source =
                 Source::process(peer.pid).ok_or("the agent cannot see the asking process")?;
             servers.insert(peer.connection, (source, registration));
+            self.reconciler.workloads.search.hasten();
             self.round();
         }
         let workloads = &self.reconciler.workloads;
