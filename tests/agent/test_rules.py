@@ -1,6 +1,6 @@
 """Rules for containers and pods, rules that name what is absent, and conf.d, on sysroots.
 
-tests/guest/test_rules_in_guest.py has the real engines, and unlisted work.
+The real engines, and unlisted work, are in tests/guest.
 """
 
 import contextlib
