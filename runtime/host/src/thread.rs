@@ -1,14 +1,20 @@
 //! Other processes' threads: what /proc says of them, and how they are scheduled.
 
+use std::io;
 use std::path::Path;
-use std::{fs, io};
+use std::time::Duration;
 
 use manx_types::{CoreId, CoreSet};
 use nix::errno::Errno;
+use nix::time::{ClockId, clock_getcpuclockid};
+use nix::unistd::Pid;
 use procfs_core::FromRead;
 pub use procfs_core::process::Schedstat;
 use procfs_core::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
+
+use crate::busy_time::TICKS_PER_SECOND;
+use crate::sysfs::{read_bytes, read_value};
 
 pub type Tid = libc::pid_t;
 
@@ -25,7 +31,7 @@ pub struct Thread {
 }
 
 /// A scheduling policy, with its priority if it is a real-time one.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Class {
     pub policy: i32,
     pub priority: i32,
@@ -52,7 +58,7 @@ fn is_vcpu_name(name: &str) -> bool {
 /// Reads one of a thread's files in /proc. The text is lossy, since a thread's name may be any
 /// bytes.
 fn read_own(tid: Tid, file: &str) -> Option<String> {
-    let bytes = fs::read(format!("/proc/{tid}/task/{tid}/{file}")).ok()?;
+    let bytes = read_bytes(format!("/proc/{tid}/task/{tid}/{file}")).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
@@ -76,11 +82,38 @@ impl Thread {
             cores: affinity(tid).ok()?,
         })
     }
+
+    /// The thread with its present class and affinity, at a twentieth of the cost of [`Self::read`].
+    /// This cannot tell that the id has been reused, or that the thread has a new name.
+    pub fn with_present_settings(&self) -> Option<Self> {
+        // SAFETY: the call takes no pointer.
+        let policy = Errno::result(unsafe { libc::sched_getscheduler(self.tid) }).ok()?;
+        if (Class { policy: policy & !libc::SCHED_RESET_ON_FORK, priority: 0 }) != self.class {
+            return Self::read(self.tid);
+        }
+        Some(Self { cores: affinity(self.tid).ok()?, ..*self })
+    }
+
+    /// When it started, in seconds since boot.
+    pub fn start_seconds(&self) -> f64 {
+        self.start_ticks as f64 / TICKS_PER_SECOND
+    }
 }
 
 /// How long a thread has run and waited for a core since it started, and how often it got one.
 pub fn usage(tid: Tid) -> Option<Schedstat> {
     Schedstat::from_read(read_own(tid, "schedstat")?.as_bytes()).ok()
+}
+
+/// How long all of a process's threads have run. `None` for a thread that is not the first of its
+/// process.
+pub fn process_cpu_time(pid: Tid) -> Option<Duration> {
+    clock_getcpuclockid(Pid::from_raw(pid)).and_then(ClockId::now).ok().map(Duration::from)
+}
+
+/// Whether any thread has this id. It reads no file.
+pub fn exists(tid: Tid) -> bool {
+    affinity(tid).is_ok()
 }
 
 fn status_field(tid: Tid, name: &str) -> Option<String> {
@@ -112,7 +145,7 @@ pub fn arguments(pid: Tid) -> Vec<String> {
 
 /// The ids in a file such as `cgroup.procs`.
 pub fn ids_in(path: impl AsRef<Path>) -> Vec<Tid> {
-    let text = fs::read_to_string(path).unwrap_or_default();
+    let text = read_value(path).unwrap_or_default();
     text.split_whitespace().filter_map(|id| id.parse().ok()).filter(|&id| id > 0).collect()
 }
 
