@@ -91,7 +91,8 @@ def main() -> None:
     )
     neighbours.add_flags(parser)
     options = parser.parse_args()
-    apart = {**APART, "neighbours": functools.partial(neighbours.report, options)}
+    apart = APART.copy()
+    apart["neighbours"] = functools.partial(neighbours.report, options)
     apart["network"] = functools.partial(network.report, options)
     table = sys.stderr if options.json else sys.stdout
     chosen = options.only or NAMES
