@@ -136,7 +136,9 @@ def many_threads() -> Iterator[Result]:
         for _ in range(REPORTS):
             with crowd.managed() as agent:
                 reactions.append(reaction_ms(agent, f"{crowd.cgroups.name}/web-0", threads))
-        yield Result("from a report to acting, with 10,000 threads", "ms", reactions, MAX_REACTION_MS)
+        yield Result(
+            "from a report to acting, with 10,000 threads", "ms", reactions, MAX_REACTION_MS
+        )
 
 
 def report(out: TextIO) -> list[dict[str, object]]:
