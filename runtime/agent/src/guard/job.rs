@@ -69,7 +69,9 @@ impl Job {
     pub fn release(&self) {
         self.is_released.store(true, Ordering::Relaxed);
         drop(self.brakes.lock());
-        drop(self.memory.lock());
+        let mut limit = self.memory.lock();
+        // The group may have gone.
+        self.groups.memory.iter().for_each(|group| drop(limit.follow_owner(group)));
     }
 
     pub fn processes(&self) -> impl Iterator<Item = Tid> {

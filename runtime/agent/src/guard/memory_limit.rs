@@ -35,20 +35,26 @@ impl MemoryLimit {
         self.overrides.remember(setting, vec![FileValue { path, value }])
     }
 
-    /// A change of less than `tolerance` is not worth a write.
-    pub fn set(&mut self, group: &MemoryGroup, wanted: u64, tolerance: u64) -> io::Result<()> {
+    /// If the owner has set another limit, that becomes the one to restore.
+    pub fn follow_owner(&mut self, group: &MemoryGroup) -> io::Result<()> {
         let now = group.limit();
         if self.last_seen != Some(now) {
             self.remember("limit", group.limit_file())?;
             (self.owners, self.last_seen) = (now, Some(now));
         }
+        Ok(())
+    }
+
+    /// A change of less than `tolerance` is not worth a write.
+    pub fn set(&mut self, group: &MemoryGroup, wanted: u64, tolerance: u64) -> io::Result<()> {
+        self.follow_owner(group)?;
         if group.is_unified && !self.overrides.has("whole") {
             let path = group.folder.join("memory.oom.group");
             self.remember("whole", path.clone())?;
             write_value(&path, "1")?;
         }
         let wanted = wanted.min(self.owners.unwrap_or(u64::MAX));
-        if now.is_some_and(|now| now.abs_diff(wanted) <= tolerance) {
+        if self.in_force().is_some_and(|now| now.abs_diff(wanted) <= tolerance) {
             return Ok(());
         }
         let written = write_value(&group.limit_file(), &wanted.to_string());

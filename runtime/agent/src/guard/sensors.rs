@@ -197,7 +197,7 @@ pub(super) struct JobSensors {
 }
 
 impl JobSensors {
-    pub fn read(&mut self, job: &Job, around: &Surroundings) {
+    pub fn read(&mut self, job: &Job, around: &Surroundings, is_paced: bool) {
         let seconds =
             self.read_at.replace(Instant::now()).map_or(f64::MAX, |it| it.elapsed().as_secs_f64());
         self.rates.clear();
@@ -221,14 +221,15 @@ impl JobSensors {
                 None => {}
             }
         }
-        self.read_buffering(job, around, seconds);
+        self.read_buffering(job, around, seconds, is_paced);
     }
 
-    fn read_buffering(&mut self, job: &Job, around: &Surroundings, seconds: f64) {
+    fn read_buffering(&mut self, job: &Job, around: &Surroundings, seconds: f64, is_paced: bool) {
         self.buffering.clear();
         let legacy = job.groups.memory.as_ref().filter(|group| !group.is_unified);
         let Some(memory) = legacy.and_then(|group| group.read()) else { return };
-        if memory.unwritten < BUFFERING_BYTES {
+        // A paced job has little that is dirty, however much it writes.
+        if memory.unwritten < BUFFERING_BYTES && !is_paced {
             self.listing = Listing::default();
             return;
         }

@@ -262,7 +262,7 @@ impl Harvest {
         let mut before = std::mem::take(&mut self.parts);
         for job in &entry.parts {
             let mut part = before.remove(&job.groups.unified).unwrap_or_default();
-            part.sensors.read(job, around);
+            part.sensors.read(job, around, part.pacer.is_some());
             self.parts.insert(job.groups.unified.clone(), part);
         }
     }
@@ -316,15 +316,10 @@ impl Part {
                 outcome = outcome.and(brakes.set_cap(group, disk.number, cap_on(disk)));
             }
         }
-        // A paced job has little that is dirty, so its pacer stays for as long as any cap does.
-        let buffered_cap = self.sensors.buffering.iter().filter_map(cap_on).min();
-        match (&self.pacer, disks.iter().filter_map(cap_on).min()) {
+        match (&self.pacer, self.sensors.buffering.iter().filter_map(cap_on).min()) {
             (_, None) => self.pacer = None,
-            (Some(pacer), Some(least)) => pacer.set_cap(buffered_cap.unwrap_or(least)),
-            (None, _) => {
-                self.pacer =
-                    buffered_cap.map(|cap| Pacer::start(Arc::clone(job), cap)).transpose()?
-            }
+            (Some(pacer), Some(cap)) => pacer.set_cap(cap),
+            (None, Some(cap)) => self.pacer = Some(Pacer::start(Arc::clone(job), cap)?),
         }
         outcome
     }

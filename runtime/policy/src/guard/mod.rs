@@ -40,7 +40,7 @@ pub struct Limits {
 }
 
 /// How much of each resource each Harvest job is using: cores for the CPU, bytes for memory, and
-/// bytes a second for the rest.
+/// bytes a second for the rest. A job that is listed under no resource has ended.
 pub type Usage = BTreeMap<Resource, BTreeMap<String, f64>>;
 
 /// What the guard sees and does on one resource.
@@ -79,8 +79,8 @@ impl Guard {
             let blamed = suspect.as_ref().filter(|_| seen.worst_report.is_some());
             let blamed = blamed.unwrap_or(resource);
             let jobs = usage.get(blamed).unwrap_or(&nobody);
-            episodes
-                .extend(watch.observe(&Situation { resource, blamed, limits, now, jobs }, seen));
+            let situation = Situation { resource, blamed, limits, now, jobs, usage };
+            episodes.extend(watch.observe(&situation, seen));
         }
         episodes
     }

@@ -78,7 +78,11 @@ impl Trial {
         };
         let tick = |_| {
             let usage = [("greedy", rate(self) * MIB), ("light", 1000.0)];
-            let usage = usage.map(|(job, used)| (resource.clone(), job, used));
+            let mut usage = usage.map(|(job, used)| (resource.clone(), job, used));
+            // The sensors list a frozen job under the CPU alone.
+            if rate(self) == 0.0 {
+                usage[0].0 = Resource::Cpu;
+            }
             self.observe(&[(resource.clone(), experience(rate(self)))], &usage);
             assert_eq!(self.restraint("light"), Restraint::default());
             rate(self)

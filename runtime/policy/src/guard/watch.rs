@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Limits;
 use super::baseline::Baseline;
 use super::episode::{Action, Episode, Measure, Measurement};
 use super::ladder::{Ladder, SEVERE};
 use super::resource::{Limit, Resource};
 use super::restraint::Restraint;
 use super::window::{Observation, Window};
+use super::{Limits, Usage};
 
 /// A Primary's own reports replace its wait for a core, until none has come for this long.
 pub const REPORT_LIFE: Duration = Duration::from_secs(10);
@@ -28,6 +28,7 @@ pub(super) struct Situation<'a> {
     pub now: Duration,
     /// Each job's use of `blamed`.
     pub jobs: &'a BTreeMap<String, f64>,
+    pub usage: &'a Usage,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -159,7 +160,7 @@ impl Watch {
     /// A restrained job uses little, so it stays responsible for as long as it is restrained.
     fn find_responsible(&mut self, at: &Situation) {
         if self.is_alert() {
-            self.responsible.retain(|job, _| at.jobs.contains_key(job) || at.blamed != at.resource);
+            self.responsible.retain(|job, _| at.usage.values().any(|jobs| jobs.contains_key(job)));
         } else if self.window.harvest_use <= at.jobs.values().sum() {
             self.responsible.clear();
         }

@@ -56,14 +56,22 @@ impl Home {
             Self { tree: mounts.join("unified"), folders: folders.collect::<Result<_>>()? }
         };
         let may_write = home.folders.iter().all(|it| access(it, AccessFlags::W_OK).is_ok());
-        ensure!(may_write, "it makes cgroups, which needs root and a writable {}", home.tree.display());
+        ensure!(
+            may_write,
+            "it makes cgroups, which needs root and a writable {}",
+            home.tree.display()
+        );
         Ok(home)
     }
 
     /// Ends and removes what a trial that was killed has left.
     pub(super) fn clear(&self) {
         let is_left = |it: &PathBuf| name_of(it).strip_prefix(PREFIX).is_some_and(is_abandoned);
-        self.folders.iter().flat_map(|it| folders_in(it)).filter(is_left).for_each(|it| remove(&it));
+        self.folders
+            .iter()
+            .flat_map(|it| folders_in(it))
+            .filter(is_left)
+            .for_each(|it| remove(&it));
     }
 
     pub(super) fn make_groups(self) -> Result<Groups> {

@@ -36,13 +36,26 @@ pub(super) enum Order {
 
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) enum Load {
-    Service { table_kib: usize, steps: u32 },
+    Service {
+        table_kib: usize,
+        steps: u32,
+    },
     /// A service that syncs each request to a log in that folder.
-    Log { folder: PathBuf },
+    Log {
+        folder: PathBuf,
+    },
     /// The operator's two commands.
-    Own { service: String, load: String },
-    Functions { python: PathBuf },
-    Stage { stage: String, device: Option<String> },
+    Own {
+        service: String,
+        load: String,
+    },
+    Functions {
+        python: PathBuf,
+    },
+    Stage {
+        stage: String,
+        device: Option<String>,
+    },
 }
 
 #[derive(Deserialize, Serialize)]

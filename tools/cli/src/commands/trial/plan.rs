@@ -179,7 +179,8 @@ impl Planner<'_> {
         }
         let built_in = format!("A 500 µs service that holds {HOG_MIB} MiB");
         let service = self.subject(&built_in);
-        let hog = Job::Hog { after: CALM, over: Duration::from_secs_f64(self.options.seconds / 2.0) };
+        let hog =
+            Job::Hog { after: CALM, over: Duration::from_secs_f64(self.options.seconds / 2.0) };
         Ok(vec![Experiment {
             name: "memory".into(),
             tier: Tier::Software,
@@ -356,8 +357,7 @@ impl Plan {
         let starts = |it| format!("It starts `{it}` for each run, and may kill it.");
         lines.extend(options.service.as_ref().map(starts));
         let cases = self.experiments.iter().flat_map(|it| &it.cases);
-        let run =
-            |case: &Case| SET_UP_SECONDS + case.warm_up().as_secs_f64() + options.seconds;
+        let run = |case: &Case| SET_UP_SECONDS + case.warm_up().as_secs_f64() + options.seconds;
         let minutes = cases.map(run).sum::<f64>() * f64::from(options.rounds) / 60.0;
         lines.push(format!(
             "It takes about {} min, serves on cores {}, and loads their neighbours. \

@@ -158,7 +158,8 @@ impl Outcome {
                 .filter_map(|(&case, it)| Some((case, (*it)?)))
                 .collect(),
             ratio: off.filter(|off| off.median > 0.0).map(|off| on.median / off.median),
-            is_clear: rounds >= 3 && off.is_some_and(|off| on.most < off.least || on.least > off.most),
+            is_clear: rounds >= 3
+                && off.is_some_and(|off| on.most < off.least || on.least > off.most),
         });
     }
 
@@ -184,10 +185,17 @@ impl Outcome {
         let notes = self.notes.iter().map(|note| format!("The agent says: {note}"));
         let kills = self.service_kills.iter().map(|(case, &rounds)| {
             let plural = if rounds == 1 { "" } else { "s" };
-            format!("The kernel killed the service in {rounds} round{plural} of the case \"{case}\".")
+            format!(
+                "The kernel killed the service in {rounds} round{plural} of the case \"{case}\"."
+            )
         });
         let episodes = self.episodes.iter().map(|episode| format!("The guard says: {episode}"));
-        failure.chain(kills).chain(episodes).chain(notes).chain(self.unavailable.iter().map(lack)).collect()
+        failure
+            .chain(kills)
+            .chain(episodes)
+            .chain(notes)
+            .chain(self.unavailable.iter().map(lack))
+            .collect()
     }
 }
 

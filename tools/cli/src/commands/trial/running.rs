@@ -11,8 +11,8 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use indicatif::ProgressBar;
 use manx_agent::sweep::{self, PqosGroups};
 use manx_protocol::client::Client;
-use manx_protocol::messages::{Reply, Request, Status};
 use manx_protocol::messages::guard::Episode;
+use manx_protocol::messages::{Reply, Request, Status};
 use manx_types::Tier;
 
 use super::Options;
@@ -109,12 +109,14 @@ fn place(
     let mut rules = String::from("lending.adopt_batch_jobs = false\n");
     let mut selector = format!("pid = {}", load.pid());
     if let Some(groups) = groups {
-        groups.add(if matches!(case.load, Load::Own { .. }) { LOAD } else { SERVICE }, load.pid())?;
+        groups
+            .add(if matches!(case.load, Load::Own { .. }) { LOAD } else { SERVICE }, load.pid())?;
         selector = groups.selector(SERVICE);
     }
     if !matches!(case.load, Load::Functions { .. } | Load::Stage { .. }) {
         let cores = experiment.cores;
-        rules += &format!("primary = [{{ name = '{SERVICE_NAME}', {selector}, cpus = '{cores}' }}]\n");
+        rules +=
+            &format!("primary = [{{ name = '{SERVICE_NAME}', {selector}, cpus = '{cores}' }}]\n");
     }
     let Some(job) = job else { return Ok(rules) };
     let mut selector = format!("pid = {}", job.pid());
@@ -144,7 +146,11 @@ fn watching<T>(socket: &Path, experiment: &Experiment, work: impl FnOnce() -> T)
 }
 
 /// Runs `work`, and gives the job's rate from the end of the warm-up.
-fn rating<T>(job: &mut RunningJob, warm_up: Duration, work: impl FnOnce() -> T) -> (T, Result<f64>) {
+fn rating<T>(
+    job: &mut RunningJob,
+    warm_up: Duration,
+    work: impl FnOnce() -> T,
+) -> (T, Result<f64>) {
     let (ending, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         let rater = scope.spawn(move || {

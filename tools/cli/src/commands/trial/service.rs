@@ -34,7 +34,12 @@ fn start(name: &str, script: &str, place: impl FnOnce(i32) -> Result<()>) -> Res
 
 impl<'a> Service<'a> {
     /// Returns once the load has succeeded.
-    pub(super) fn start(groups: &'a Groups, cores: CoreSet, script: &str, load: &str) -> Result<Self> {
+    pub(super) fn start(
+        groups: &'a Groups,
+        cores: CoreSet,
+        script: &str,
+        load: &str,
+    ) -> Result<Self> {
         let place = |pid| groups.add(SERVICE, pid).and_then(|()| Ok(confine(pid, cores)?));
         let mut service = Self { groups, tool: start("the service", script, place)? };
         let ready = service.await_success_of(load);
@@ -66,7 +71,9 @@ impl<'a> Service<'a> {
     pub(super) fn check(&mut self) -> Result<()> {
         match self.tool.child.try_wait()? {
             None => Ok(()),
-            Some(status) if status.success() => bail!("the service ended; keep it in the foreground"),
+            Some(status) if status.success() => {
+                bail!("the service ended; keep it in the foreground")
+            }
             Some(_) => bail!(self.tool.complaint()),
         }
     }
@@ -80,10 +87,15 @@ impl Drop for Service<'_> {
 
 /// Runs the load once. Returns the latencies that it printed, if any.
 pub(super) fn apply_load(script: &str) -> Result<Vec<Duration>> {
-    let done = Command::new("/bin/sh").args(["-c", script]).output().context("cannot run /bin/sh")?;
+    let done =
+        Command::new("/bin/sh").args(["-c", script]).output().context("cannot run /bin/sh")?;
     let [printed, said] = [&done.stdout, &done.stderr].map(|it| String::from_utf8_lossy(it));
     let last_words = said.lines().chain(printed.lines().filter(|_| said.is_empty())).next_back();
-    ensure!(done.status.success(), "the load failed: {}", last_words.unwrap_or("it gave no reason"));
+    ensure!(
+        done.status.success(),
+        "the load failed: {}",
+        last_words.unwrap_or("it gave no reason")
+    );
     let latency = |text: &str| {
         let us = text.trim().parse::<f64>().ok();
         us.and_then(|us| Duration::try_from_secs_f64(us / 1e6).ok())
