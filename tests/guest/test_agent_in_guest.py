@@ -266,6 +266,7 @@ def test_a_batch_job_keeps_its_units_limits_on_v2_and_is_killed_whole(host):
     assert host.rig.guest.attempt(f"test -e {group}")[0] == 1
     eventually(lambda: host.rig.guest.attempt(f"rm -f /tmp/grow; rmdir {unit}")[0] == 0)
     host.run(f"echo -memory -pids >{TREE}/cgroup.subtree_control")
+    assert "Memory cgroup out of memory" in host.run("dmesg -c")
 
 
 def test_a_primary_is_given_another_core_when_its_own_goes_offline(host):

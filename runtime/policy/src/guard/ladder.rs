@@ -6,6 +6,8 @@ use std::time::Duration;
 pub(super) const SEVERE: f64 = 4.0;
 /// A step is given this long to work, before the next is taken.
 const SETTLING: Duration = Duration::from_millis(200);
+/// The steps for severe pressure wait longer, since a disk may still be flushing what it was sent.
+const SEVERE_SETTLING: Duration = Duration::from_secs(1);
 /// Pressure within this many windows of relaxing is blamed on relaxing, however long they took.
 const RELAPSE_WINDOWS: u32 = 4;
 const MAX_RELAPSES: u32 = 4;
@@ -19,6 +21,8 @@ pub(super) struct Shape {
     pub stops: [usize; 2],
     /// Only severe pressure goes beyond this step.
     pub mild_end: usize,
+    /// Whether any step up to `mild_end` would hold the jobs back at present.
+    pub do_mild_steps_bind: bool,
     pub last: usize,
     /// Whether one step too few hurts so much that the first bad window after relaxing undoes it.
     pub is_steep: bool,
@@ -70,7 +74,12 @@ impl Ladder {
             return self.relax(shape, relax_after, now);
         }
         self.calm_since = now;
-        if self.climbed_at.is_some_and(|at| now - at < SETTLING) {
+        let settling = if self.step >= shape.mild_end && shape.mild_end < shape.last {
+            SEVERE_SETTLING
+        } else {
+            SETTLING
+        };
+        if self.climbed_at.is_some_and(|at| now - at < settling) {
             return;
         }
         let has_relapsed = self
@@ -86,7 +95,7 @@ impl Ladder {
             (self.floor, self.relapses) = (pressure, 0);
             return;
         }
-        if self.step == shape.mild_end && !is_severe {
+        if !is_severe && (self.step == shape.mild_end || !shape.do_mild_steps_bind) {
             return;
         }
         self.relaxed = None;

@@ -105,7 +105,16 @@ impl Resource {
         let is_steep = matches!(self, Self::Disk(_) | Self::Network);
         // A link's rate seldom changes, and each try above it fills the queue for about a second.
         let backoff = if *self == Self::Network { 3 } else { 2 };
-        Shape { first: first.min(mild_end), stops, mild_end, last, is_steep, backoff }
+        let do_mild_steps_bind = first <= mild_end;
+        Shape {
+            first: first.min(mild_end),
+            stops,
+            mild_end,
+            do_mild_steps_bind,
+            last,
+            is_steep,
+            backoff,
+        }
     }
 
     pub(super) fn action(&self, limits: &Limits, step: usize) -> Action {

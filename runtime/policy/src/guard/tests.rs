@@ -230,6 +230,19 @@ fn a_primary_that_syncs_every_five_seconds_is_soon_protected_between_its_syncs()
 }
 
 #[test]
+fn a_job_under_the_least_cap_is_not_blamed_for_mild_pressure_on_a_disk() {
+    let disk = Resource::Disk("vda".into());
+    let mut trial = Trial::default();
+    for (wait_us, mib) in [(100.0, 0.0), (200.0, 2.0)] {
+        for _ in 0..40 {
+            let usage = [(disk.clone(), "job", mib * MIB)];
+            trial.observe(&[(disk.clone(), mean_of(wait_us, 50.0))], &usage);
+        }
+    }
+    assert!(trial.episodes.is_empty());
+}
+
+#[test]
 fn the_networks_cap_settles_under_the_links_rate() {
     let queue = |rate| mean_of(if rate > 12.0 { 50_000.0 } else { 100.0 }, 1.0);
     let later = Trial::default().share(&Resource::Network, 3000, queue).split_off(1000);
