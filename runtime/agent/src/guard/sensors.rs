@@ -18,6 +18,7 @@ use super::writeback::MAX_PROCESSES;
 const LISTING_LIFE: Duration = Duration::from_secs(2);
 /// A Primary's wait for a disk is divided by how many pages it has read and written.
 const PAGE_BYTES: f64 = 4096.0;
+const STALLING_SMOOTHING: f64 = 0.05;
 const CACHE_LINE_BYTES: f64 = 64.0;
 /// Counters make a context switch slower, so few threads have them.
 const COUNTED_THREADS: usize = 2;
@@ -115,6 +116,8 @@ pub(super) struct PrimarySensors {
     counting: Counting,
     memory_stall: Growth,
     disk_stall: Growth,
+    /// The part of its recent readings with I/O in which it has stalled.
+    stalling_share: Option<f64>,
     disk_activity: BTreeMap<DeviceNumber, Activity>,
     listing: Listing,
 }
@@ -168,9 +171,14 @@ impl PrimarySensors {
             return;
         }
         let (open, disks) = self.listing.open(around.sysroot, around.disks);
+        let has_stalled = f64::from(stall.is_some_and(|us| us > 0.0));
+        let share = self.stalling_share.get_or_insert(has_stalled);
+        *share += STALLING_SMOOTHING * (has_stalled - *share);
+        // The kernel counts no stall for asynchronous direct I/O. The disk's own figure is the
+        // second choice, because it leaves out the wait for a place in the disk's queue.
+        let is_asynchronous = open.has_direct_io && *share < 0.5;
         for disk in disks {
-            // Direct I/O is often asynchronous, and the kernel then counts no stall.
-            let observation = match stall.filter(|_| !open.has_direct_io) {
+            let observation = match stall.filter(|_| !is_asynchronous) {
                 Some(us) => mean_of(us, pages),
                 None => {
                     let Some(now) = disk.activity(around.sysroot) else { continue };
