@@ -148,6 +148,18 @@ def test_the_guards_journal_is_restored(tmp_path):
     assert not [*tmp_path.glob("manx-*"), *tmp_path.glob("*.json")]
 
 
+def test_the_journal_of_unlisted_work_is_restored(tmp_path):
+    cores = os.sched_getaffinity(0)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as unlisted:
+        os.sched_setaffinity(unlisted.pid, {0})
+        (tmp_path / "proc" / str(unlisted.pid)).mkdir(parents=True)
+        text = (STORED / "unlisted-1/unlisted-journal.json").read_text()
+        text = text.replace("/SYSROOT", str(tmp_path)).replace("BOOT", THIS_BOOT.decode())
+        (tmp_path / "unlisted-journal.json").write_text(text)
+        manx("restore", "--state-dir", tmp_path)
+        assert os.sched_getaffinity(unlisted.pid) >= cores
+
+
 def test_a_trace_file_runs_and_reads_its_old_output():
     def run(name, text):
         file = STORED / "traces-1/orders.flow"
