@@ -12,8 +12,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import STORED, eventually, manx, needs_root
 
+from manx_tools.agent import Agent
 from manx_tools.daemon import free_port
-from manx_tools.node import ROOT, find_program
+from manx_tools.node import MANX, ROOT, find_program
 
 IDLE, SPIN = "input()", "while True: pass"
 
@@ -150,6 +151,19 @@ def test_a_reload_moves_the_metrics_unless_the_new_address_is_taken(agent):
     assert scrape(agent.port)
     assert move_to(port := free_port()) == ""
     assert scrape(port)
+
+
+def test_a_job_with_a_primarys_name_is_told_apart_from_it(start, tmp_path):
+    config = f"primary = [{{ name = 'twin', pid = {start(IDLE).pid} }}]\nlending.module = false"
+    job = [MANX, "batch", "--name", "twin", "--", "cat"]
+    with Agent(tmp_path, config) as agent, subprocess.Popen(job, stdin=subprocess.PIPE):
+        eventually(
+            lambda: {"twin", "twin (2)"} <= {it["name"] for it in agent.status()["workloads"]}
+        )
+
+
+def test_a_mistyped_state_folder_is_not_taken_for_a_clean_one(tmp_path):
+    assert "is not a folder" in manx("restore", "--state-dir", tmp_path / "x", check=False).stderr
 
 
 def test_top_shows_work_that_no_rule_names(start, start_agent):

@@ -135,6 +135,7 @@ def test_a_killed_service_is_a_result_and_printed_latencies_are_used(tmp_path):
     [
         ("echo no port >&2; exit 3", "false", "the service failed: no port"),
         ("sleep 60 &", "true", "keep it in the foreground"),
+        ("sleep 60", "no-such-command", "no-such-command: not found"),
         ("sleep 60", "mkdir once", "the load failed: mkdir"),
         ("sleep 60", "echo latency_us soon", 'printed "soon"'),
     ],

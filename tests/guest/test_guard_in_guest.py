@@ -91,7 +91,11 @@ def test_on_v2_a_growing_primary_takes_memory_from_a_job_which_dies_whole(shared
 
 @pytest.mark.parametrize(
     "flood",
-    ["of={} if=/dev/zero oflag=direct", "if={} of=/dev/null iflag=direct", "of={} if=/dev/zero"],
+    [
+        "of={} if=/dev/zero oflag=direct",
+        "if={} of=/dev/null iflag=direct",
+        pytest.param("of={} if=/dev/zero", marks=pytest.mark.full),
+    ],
 )
 def test_on_v2_a_flood_gets_io_max_until_the_primary_leaves_the_disk(shared, disk, flood):
     host = shared

@@ -244,7 +244,7 @@ impl WorkloadTable {
         let mut before = HashMap::<_, _>::from_iter(
             known.map(|(at, it)| ((it.source().clone(), discriminant(&it.kind)), (at, it))),
         );
-        let mut taken = HashSet::new();
+        let (mut taken, mut names) = (HashSet::new(), HashSet::new());
         let mut is_same_list = true;
         for (Found { name, source }, kind, is_domain) in found {
             // A workload belongs to the first rule that matches it.
@@ -273,7 +273,11 @@ impl WorkloadTable {
                     throttle: Throttle::default(),
                 },
             };
-            workload.tracker.record.name = name;
+            // The guard tells workloads apart by name, and a job may be given any.
+            let numbered = (2..).map(|number| format!("{name} ({number})"));
+            let mut choices = std::iter::once(name.clone()).chain(numbered);
+            let is_free = |it: &String| workload.is_server() || names.insert(it.clone());
+            workload.tracker.record.name = choices.find(is_free).unwrap_or_default();
             self.all.push(workload);
         }
         if self.has_only_servers() {

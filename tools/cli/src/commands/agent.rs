@@ -145,6 +145,9 @@ fn beat(socket: &Path, interval: Duration) {
 
 pub fn restore(options: &RestoreOptions) -> anyhow::Result<()> {
     let folder = &options.state_dir;
+    // The default folder is missing until an agent has run. Any other is probably mistyped.
+    let is_known = folder.is_dir() || folder == Path::new(journal::SYSTEM_FOLDER);
+    anyhow::ensure!(is_known, "{} is not a folder", folder.display());
     let has_journal =
         Journal::exists_in(folder).with_context(|| format!("cannot read {}", folder.display()))?;
     let mut restored =

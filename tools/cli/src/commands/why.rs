@@ -74,7 +74,8 @@ fn fetch(options: &Options) -> anyhow::Result<Vec<Episode>> {
         Err(error) if options.address.names_a_socket() => Err(error),
         Err(error) => {
             let folders = [options.address.data_dir(), journal::SYSTEM_FOLDER.into()];
-            folders.iter().find_map(|it| read(it).transpose()).unwrap_or(Err(error))
+            let stored = folders.iter().find_map(|it| read(it).transpose());
+            stored.unwrap_or_else(|| bail!("{error}, or give --state-dir to read its history"))
         }
     }
 }

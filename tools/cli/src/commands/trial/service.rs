@@ -13,6 +13,8 @@ use crate::interruption;
 
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
+/// The shell's exit status for a command that does not exist.
+const NOT_FOUND: i32 = 127;
 /// A line of the load's output that starts with this gives one request's latency.
 const LATENCY_PREFIX: &str = "latency_us ";
 
@@ -58,6 +60,7 @@ impl<'a> Service<'a> {
             self.check()?;
             match tool.child.try_wait()? {
                 Some(status) if status.success() => return Ok(()),
+                Some(status) if status.code() == Some(NOT_FOUND) => bail!(tool.complaint()),
                 Some(_) => failure = std::mem::replace(&mut tool, attempt()?).complaint(),
                 None => {}
             }
