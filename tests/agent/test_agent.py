@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import ECHO, eventually, manx
 
+from manx_tools.cgroups import below
 from manx_tools.node import MANX, Node
 from manx_tools.processes import cpu_seconds, descendants
 
@@ -66,7 +67,7 @@ def test_harvest_yields_a_primarys_core_and_everything_is_put_back(start, start_
 
     assert agent.stop() == 0
     assert [settings(process.pid) for process in (primary, harvest)] == before
-    assert not list(Path("/sys/fs/cgroup").glob(f"**/manx-harvest-{harvest.pid}"))
+    assert f"manx-harvest-{harvest.pid}" not in [group.name for group in below()]
     assert not (agent.state_dir / "agent-journal.json").exists()
     assert not agent.socket.exists()
 

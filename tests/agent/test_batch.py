@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from support import eventually, is_alive, manx
 
+from manx_tools.cgroups import below
 from manx_tools.node import MANX
 from manx_tools.processes import cpu_seconds
 
@@ -105,7 +106,7 @@ def group_of(pid, controller):
 
 
 def groups_of(pid):
-    return list(TREES.glob(f"**/manx-batch-{pid}"))
+    return [group for group in below(TREES) if group.name == f"manx-batch-{pid}"]
 
 
 def entering(groups):

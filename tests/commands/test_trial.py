@@ -19,7 +19,7 @@ from support.boost import with_meter
 from support.cache import CPUS, xeon
 from support.power import AS_FOUND, SLOWEST, count, limits, zone
 
-from manx_tools import tour
+from manx_tools import cgroups, tour
 from manx_tools.clocks import with_clocks
 from manx_tools.daemon import free_port
 from manx_tools.node import MANX
@@ -53,7 +53,7 @@ def medians(outcome, name):
 
 
 def groups_left():
-    return list(Path("/sys/fs/cgroup").glob("**/manx-trial-*"))
+    return [group for group in cgroups.below() if group.name.startswith("manx-trial-")]
 
 
 def own_redis(folder, *more):
@@ -178,12 +178,15 @@ def test_the_tour_shows_a_flood(capsys):
     assert re.search(r"under the guard +[\d.]+ ms +[\d.]+ ms +\d+ MiB/s", capsys.readouterr().out)
 
 
-def test_the_tour_says_when_it_lacks_the_privileges(capsys, monkeypatch, tmp_path, sharing):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    as_nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
-    # The tour made the report's folder as root.
-    script = f'chmod 777 {tmp_path}/* && exec {" ".join(as_nobody)} "$@"'
-    tour.show_guard(("sh", "-c", script, "sh", shutil.copy(MANX, tmp_path)))
+def test_the_tour_says_when_it_lacks_the_privileges(capsys, monkeypatch):
+    as_nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups"
+    # Another user cannot pass through the parent of pytest's own temporary folders.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        # The tour made the report's folder as root.
+        script = f'chmod 777 {folder}/* && exec {as_nobody} "$@"'
+        tour.show_guard(("sh", "-c", script, "sh", shutil.copy(MANX, folder)))
     assert "not measured: it makes cgroups, which needs root" in capsys.readouterr().out
 
 

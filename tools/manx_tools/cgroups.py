@@ -12,6 +12,11 @@ MOUNTS = Path("/sys/fs/cgroup")
 EMPTYING_SECONDS = 10
 
 
+def below(top: Path = MOUNTS) -> list[Path]:
+    """A group and all under it, parents first. Unlike a glob, it skips those removed meanwhile."""
+    return [Path(folder) for folder, _children, _files in os.walk(top)]
+
+
 class Cgroups:
     """Leaving the `with` block kills every process in the groups, and removes them."""
 
@@ -45,8 +50,8 @@ class Cgroups:
 
     def __exit__(self, *_: object) -> None:
         for top in self.tops:
-            for folder, _children, _files in os.walk(top, topdown=False):
-                _remove(Path(folder))
+            for group in reversed(below(top)):
+                _remove(group)
 
 
 def _remove(group: Path) -> None:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ...cgroups import MOUNTS, below
 from ...node import stop_with_parent
 
-MOUNTS = Path("/sys/fs/cgroup")
 IS_V2 = (MOUNTS / "cgroup.subtree_control").exists()
 REMOVAL_SECONDS = 60
 # A few cores are enough, and on more the streamer's threads would not fit in memory.
@@ -75,14 +75,14 @@ class Group:
             child._remove()
 
     def kill(self) -> None:
-        for listing in self.unified.glob("**/cgroup.procs"):
+        for group in below(self.unified):
             with contextlib.suppress(OSError):
-                for pid in listing.read_text().split():
+                for pid in (group / "cgroup.procs").read_text().split():
                     os.kill(int(pid), signal.SIGKILL)
 
     def _remove(self) -> None:
         deadline = time.monotonic() + REMOVAL_SECONDS
-        while left := [it.parent for top in self.folders for it in top.glob("**/cgroup.procs")]:
+        while left := [group for top in self.folders for group in below(top)]:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"cannot remove {left[0]}: its processes do not end")
             self.kill()
