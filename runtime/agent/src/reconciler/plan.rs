@@ -212,9 +212,9 @@ impl Planner<'_> {
         lending_plan: &LendingPlan,
         plan: &mut Plan,
     ) -> Vec<(usize, CoreSet)> {
-        // The module makes Harvest work yield, whatever its groups.
-        let is_rival = |it: &Workload| self.capabilities.module.is_none() && it.is_primary();
-        let rivals = workloads.iter().enumerate().filter(|(_, it)| is_rival(it));
+        // The groups' weights matter with the module too: it cannot stop a thread that is inside a
+        // system call, or a kernel worker.
+        let rivals = workloads.iter().enumerate().filter(|(_, it)| it.is_primary());
         let rivals = GroupIndex::new(rivals.filter_map(|(index, primary)| {
             let ungrouped = self.trees.cpu.is_none().then_some(Path::new(""));
             Some((primary.placement.scheduling_group.as_deref().or(ungrouped)?, index))
@@ -234,7 +234,7 @@ impl Planner<'_> {
             plan.notes.extend(named.take(MAX_NAMED).map(|primary| {
                 format!(
                     "{} is not lent {}'s cores, because cpu.idle yields only to sibling groups; \
-                     load the module, or move it to a top-level slice with CPUWeight=idle",
+                     move it to a top-level slice with CPUWeight=idle",
                     harvest.name(),
                     primary.name()
                 )
@@ -253,15 +253,19 @@ impl Planner<'_> {
         plan: &mut Plan,
     ) -> CoreSet {
         let (name, constraints) = (harvest.name(), harvest.placement.constraints.suitable());
-        let is_software = self.capabilities.module.is_none();
+        // The module holds a thread on a closed core.
+        let unenforced = match self.capabilities.module {
+            Some(_) => barred,
+            None => barred | lending_plan.closed,
+        };
         let (allocation, housekeeping) = (&plan.allocation, self.config.agent.housekeeping_cpus);
         let cores = lending_plan.harvest_cores(allocation, constraints, housekeeping, barred);
         let mut own = allocation.dedicated | allocation.free | housekeeping;
         if self.config.lending.isolation(self.capabilities).exclusive_siblings {
             own -= self.topology.whole_cores(allocation.primaries.iter().copied().collect());
         }
-        let consequence = match cores & (lending_plan.closed | barred) {
-            forced if is_software && !forced.is_empty() => {
+        let consequence = match cores & unenforced {
+            forced if !forced.is_empty() => {
                 Some(format!("it runs on core {forced}, which should not be lent"))
             }
             _ if constraints.intersects(own) => None,
