@@ -3,7 +3,7 @@ PYTHON := PYTHONPATH=tools $(VENV)/bin/python
 NATIVE := $(wildcard faas/languages/native/*.c)
 BENCH  := $(wildcard tools/manx_tools/bench/*.c)
 RIG    := $(wildcard kmod/tests/*.c tests/support/*.c)
-KMOD   := $(wildcard kmod/*.h kmod/*/*.[ch] kmod/tests/*/*.[ch])
+KMOD   := $(wildcard kmod/*.[ch] kmod/*/*.[ch] kmod/tests/*/*.[ch])
 GUESTS := $(PYTHON) -m pytest tests/guest --numprocesses 2
 # Each kernel has a guest of its own.
 KERNELS := --dist loadgroup

@@ -1,81 +1,88 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* Everything that depends on the kernel's version, or stands in for what it does not export. */
+/*
+ * Everything that differs between kernels, or stands in for what they do not export. features.c
+ * says what each MANX_HAS_ name means. flow/compat.h has what only manx_flow uses.
+ */
 #ifndef MANX_COMPAT_H
 #define MANX_COMPAT_H
 
-#include <linux/crypto.h>
 #include <linux/hrtimer.h>
 #include <linux/mm.h>
 #include <linux/sched.h>
-#include <linux/version.h>
+#include <linux/sched/signal.h>
 #include <asm/msr.h>
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 8, 0)
-#include <linux/io_uring.h>
-#else
-#include <linux/io_uring/cmd.h>
+#if __has_include(<asm/cpuid/api.h>)
+#include <asm/cpuid/api.h>
 #endif
 
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 1, 0) || !defined(CONFIG_X86_64)
-#error "Manx's modules need Linux 6.1 or later on x86-64"
+#include "manx_features.h"
+
+#ifndef CONFIG_X86_64
+#error "Manx's modules need x86-64"
 #endif
 #if !defined(CONFIG_TRACEPOINTS) || !defined(CONFIG_SMP) || defined(CONFIG_PREEMPT_RT)
 #error "Manx's modules need CONFIG_TRACEPOINTS and CONFIG_SMP, and do not support PREEMPT_RT"
 #endif
 
+/* Without this flag, vhost's workers are kernel threads. */
 #ifndef PF_USER_WORKER
 #define PF_USER_WORKER 0
 #endif
 
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 16, 0)
-#define manx_write_msr wrmsrl
-#define manx_try_read_msr rdmsrl_safe
-#define manx_try_write_msr wrmsrl_safe
-#define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task
+#ifndef task_is_running
+#define task_is_running(task) (READ_ONCE((task)->state) == TASK_RUNNING)
+#endif
+
+#ifndef MANX_HAS_TASK_SIGPENDING
+#define task_sigpending signal_pending
+#endif
+
+#ifndef MANX_HAS_GROUP_EXEC_TASK
+#define group_exec_task group_exit_task
+#endif
+
+#ifdef MANX_HAS_SWITCH_STATE
+#define MANX_SWITCH_PROBE_ARGUMENTS                                                                \
+	bool is_preempted, struct task_struct *previous, struct task_struct *next,                 \
+		unsigned int unused_state
 #else
+#define MANX_SWITCH_PROBE_ARGUMENTS                                                                \
+	bool is_preempted, struct task_struct *previous, struct task_struct *next
+#endif
+
+#ifdef MANX_HAS_EXIT_GROUP_DEAD
+#define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task, bool unused_group_dead
+#else
+#define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task
+#endif
+
+#ifdef MANX_HAS_WRMSRQ
 #define manx_write_msr wrmsrq
 #define manx_try_read_msr rdmsrq_safe
 #define manx_try_write_msr wrmsrq_safe
-#define MANX_EXIT_PROBE_ARGUMENTS struct task_struct *task, bool group_dead
-#endif
-
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 3, 0)
-typedef struct crypto_async_request *manx_crypto_argument;
-#define manx_crypto_data(argument) ((argument)->data)
 #else
-typedef void *manx_crypto_argument;
-#define manx_crypto_data(argument) (argument)
-#endif
-
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 4, 0)
-#define manx_uring_payload(command) ((command)->cmd)
-#else
-#define manx_uring_payload(command) ((command)->sqe->cmd)
-#endif
-
-/* From a worker, which does not hold the ring's lock. */
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 18, 0)
-#define manx_uring_done(command, result) io_uring_cmd_done(command, result, 0, IO_URING_F_UNLOCKED)
-#else
-#define manx_uring_done(command, result) io_uring_cmd_done(command, result, IO_URING_F_UNLOCKED)
+#define manx_write_msr wrmsrl
+#define manx_try_read_msr rdmsrl_safe
+#define manx_try_write_msr wrmsrl_safe
 #endif
 
 static inline void manx_timer_setup(struct hrtimer *timer,
 				    enum hrtimer_restart (*function)(struct hrtimer *))
 {
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 13, 0)
+#ifdef MANX_HAS_HRTIMER_SETUP
+	hrtimer_setup(timer, function, CLOCK_MONOTONIC, HRTIMER_MODE_ABS_PINNED_HARD);
+#else
 	hrtimer_init(timer, CLOCK_MONOTONIC, HRTIMER_MODE_ABS_PINNED_HARD);
 	timer->function = function;
-#else
-	hrtimer_setup(timer, function, CLOCK_MONOTONIC, HRTIMER_MODE_ABS_PINNED_HARD);
 #endif
 }
 
 static inline void manx_vma_change(struct vm_area_struct *vma, vm_flags_t set, vm_flags_t clear)
 {
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 3, 0)
-	vma->vm_flags = (vma->vm_flags | set) & ~clear;
-#else
+#ifdef MANX_HAS_VM_FLAGS_MOD
 	vm_flags_mod(vma, set, clear);
+#else
+	vma->vm_flags = (vma->vm_flags | set) & ~clear;
 #endif
 }
 

@@ -4,6 +4,7 @@
 #define MANX_PROBES_H
 
 #include <linux/tracepoint.h>
+#include <trace/events/sched.h>
 
 /* A list of these ends with one that has no name. */
 struct manx_probe {
@@ -11,6 +12,12 @@ struct manx_probe {
 	void *function;
 	struct tracepoint *point;
 };
+
+/* An entry of a list. It does not compile if the kernel would pass other arguments. */
+#define MANX_PROBE(event, callback)                                                                \
+	{                                                                                          \
+#event + 0 * sizeof((check_trace_callback_type_##event(callback), 0)), callback    \
+	}
 
 static inline void manx_probes_match(struct tracepoint *point, void *probes)
 {

@@ -9,7 +9,7 @@
 #include <linux/workqueue.h>
 #include <linux/xarray.h>
 
-#include "compat.h"
+#include "flow/compat.h"
 #include "uapi/manx_flow.h"
 
 #define FLOW_CRC_BYTES 4

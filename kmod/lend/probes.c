@@ -3,8 +3,7 @@
 #include "probes.h"
 #include "lend.h"
 
-static void on_switch(void *unused, bool is_preempted, struct task_struct *previous,
-		      struct task_struct *next, unsigned int previous_state)
+static void on_switch(void *unused, MANX_SWITCH_PROBE_ARGUMENTS)
 {
 	lend_core_occupy(next, is_preempted || task_is_running(previous));
 }
@@ -32,12 +31,12 @@ static void on_exit(void *unused, MANX_EXIT_PROBE_ARGUMENTS)
 }
 
 static struct manx_probe probes[] = {
-	{"sched_process_exit", on_exit},
-	{"sched_process_fork", on_fork},
-	{"sched_switch", on_switch},
-	{"sched_wakeup", on_wake},
-	{"sched_wakeup_new", on_wake},
-	{"sched_migrate_task", on_migrate},
+	MANX_PROBE(sched_process_exit, on_exit),
+	MANX_PROBE(sched_process_fork, on_fork),
+	MANX_PROBE(sched_switch, on_switch),
+	MANX_PROBE(sched_wakeup, on_wake),
+	MANX_PROBE(sched_wakeup_new, on_wake),
+	MANX_PROBE(sched_migrate_task, on_migrate),
 	{},
 };
 

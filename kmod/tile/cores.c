@@ -63,8 +63,7 @@ static void set_mask(struct core *core, struct task_struct *previous, u32 tile, 
 	}
 }
 
-void tile_core_switch(void *unused, bool is_preempted, struct task_struct *previous,
-		      struct task_struct *next, unsigned int previous_state)
+void tile_core_switch(void *unused, MANX_SWITCH_PROBE_ARGUMENTS)
 {
 	struct core *core = this_cpu_ptr(&cores), *leader;
 	struct tile_function function;
@@ -72,8 +71,7 @@ void tile_core_switch(void *unused, bool is_preempted, struct task_struct *previ
 
 	if (!READ_ONCE(core->is_followed))
 		return;
-	if (!is_preempted && previous_state != TASK_RUNNING &&
-	    tile_function_of(previous, &function))
+	if (!is_preempted && !task_is_running(previous) && tile_function_of(previous, &function))
 		publish(smp_processor_id(), previous, function.id, MANX_TILE_BLOCK);
 	/* The kernel's threads, and the idle one, run briefly in whatever mask is there. */
 	if (next->flags & PF_KTHREAD)

@@ -14,10 +14,10 @@ static DEFINE_MUTEX(control);
 static atomic_t controllers;
 
 static struct manx_probe probes[] = {
-	{"sched_process_exit", tile_thread_exiting},
-	{"sched_process_fork", tile_thread_forked},
-	{"sched_switch", tile_core_switch},
-	{"sched_wakeup", tile_core_wake},
+	MANX_PROBE(sched_process_exit, tile_thread_exiting),
+	MANX_PROBE(sched_process_fork, tile_thread_forked),
+	MANX_PROBE(sched_switch, tile_core_switch),
+	MANX_PROBE(sched_wakeup, tile_core_wake),
 	{},
 };
 

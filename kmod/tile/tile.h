@@ -66,8 +66,7 @@ int tile_cores_init(void);
 void tile_cores_exit(void);
 int tile_cores_map(struct vm_area_struct *vma);
 int tile_cores_configure(const struct manx_tile_policy *by_cpu);
-void tile_core_switch(void *unused, bool is_preempted, struct task_struct *previous,
-		      struct task_struct *next, unsigned int previous_state);
+void tile_core_switch(void *unused, MANX_SWITCH_PROBE_ARGUMENTS);
 void tile_core_wake(void *unused, struct task_struct *task);
 
 /* device.c */

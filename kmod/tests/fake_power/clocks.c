@@ -4,6 +4,7 @@
 #include <linux/module.h>
 
 #include "fake_power.h"
+#include "manx_features.h"
 
 #define LOWEST_KHZ 1000000
 #define HIGHEST_KHZ 3000000
@@ -93,7 +94,9 @@ int fake_clocks_start(void)
 		driver.init = init_table;
 		driver.verify = cpufreq_generic_frequency_table_verify;
 		driver.target_index = set_index;
+#ifndef MANX_HAS_CPUFREQ_CORE_LISTS_TABLE
 		driver.attr = cpufreq_generic_attr;
+#endif
 	}
 	return cpufreq_register_driver(&driver);
 }
