@@ -17,7 +17,10 @@ from manx_tools.agent import Agent
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long forms")
     parser.addoption(
-        "--kernel", action="append", default=[], help="run tests/guest on 6.1, 6.12 or debug"
+        "--kernel",
+        action="append",
+        default=[],
+        help="run tests/guest on a series such as 5.10 or 6.12, or on newest or debug",
     )
 
 

@@ -168,6 +168,7 @@ if [[ $goal == *guest || $goal == install-test ]]; then
     need "BusyBox" busybox-static test -x /bin/busybox
     need "cpio" cpio cpio --version
     need "depmod and modprobe" kmod test -x /sbin/depmod
+    need "patchelf, for other suites' compilers" patchelf patchelf --version
     need "sparse" sparse sparse --version
     need "libelf, for the kernel's build tools" libelf1 test -e /usr/lib/x86_64-linux-gnu/libelf.so.1
 fi

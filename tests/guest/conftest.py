@@ -20,9 +20,10 @@ TROUBLE = re.compile(r"WARNING:|BUG:|Oops|Call Trace|KASAN")
 
 
 def pytest_generate_tests(metafunc):
-    names = metafunc.config.getoption("--kernel") or kernels.DEBIAN
+    names = metafunc.config.getoption("--kernel") or kernels.BOOTED
     each = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
-    metafunc.parametrize("booted", each, indirect=True, scope="session")
+    if "booted" in metafunc.fixturenames:
+        metafunc.parametrize("booted", each, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 
+from manx_tools.guest import debian
 from manx_tools.guest.kernels import run
 
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "DEBIAN_FRONTEND": "noninteractive"}
@@ -32,9 +33,7 @@ class DebianRoot:
     @classmethod
     def bootstrap(cls, path):
         """From the machine's own mirrors."""
-        listing = run("apt-get", "indextargets", "--format", "$(ORIGIN) $(REPO_URI) $(RELEASE)")
-        lines = {tuple(line.split()) for line in listing.splitlines()}
-        mirrors = {line[2]: line[1] for line in lines if line[0] == "Debian"}
+        mirrors = debian.mirrors()
         options = ("--variant=minbase", "--include=systemd-sysv,busybox")
         run("debootstrap", *options, "bookworm", path, mirrors["bookworm"])
         sources = "".join(f"deb {address} {suite} main\n" for suite, address in mirrors.items())

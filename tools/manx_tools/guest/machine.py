@@ -4,6 +4,7 @@ import re
 import shlex
 import socket
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -14,14 +15,9 @@ from .kernels import Kernel, run
 QEMU = "qemu-system-x86_64"
 TIMEOUT_SECONDS = 600
 END = "--end-of-output--"
-# Two cores with two threads each. The emulator lacks IBPB and AMD's topology leaf, and is made to
-# claim them: it then describes the threads, and ignores the barrier.
-CPU = (
-    "-smp",
-    "4,cores=2,threads=2",
-    "-cpu",
-    "max,+ibpb,+topoext,xlevel=0x8000001e,x-force-features=on",
-)
+# The emulator lacks IBPB and AMD's topology leaf, and is made to claim them: it then describes the
+# threads, and ignores the barrier.
+CPU = "max,+ibpb,+topoext,xlevel=0x8000001e,x-force-features=on"
 KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 oops=panic log_buf_len=4M mitigations=off tsc=reliable"
 )
@@ -31,10 +27,30 @@ class GuestError(RuntimeError):
     pass
 
 
-def _accelerator() -> str:
-    """Before 8.1, QEMU's threads race with a kernel that patches its own code."""
-    version = re.findall(r"\d+", run(QEMU, "--version"))[:2]
-    return "tcg,thread=" + ("multi" if list(map(int, version)) >= [8, 1] else "single")
+@dataclass(frozen=True)
+class Shape:
+    """A guest's CPUs. The threads of a core have consecutive numbers."""
+
+    sockets: int = 1
+    cores: int = 2
+    """In each socket."""
+    threads: int = 2
+    """In each core."""
+    counts_instructions: bool = False
+    """Each instruction, on any CPU, is then a nanosecond of the guest's time."""
+
+    def options(self) -> list[str]:
+        # Before 8.1, QEMU's threads race with a kernel that patches its own code.
+        version = list(map(int, re.findall(r"\d+", run(QEMU, "--version"))[:2]))
+        is_parallel = version >= [8, 1] and not self.counts_instructions
+        return [
+            *("-accel", "tcg,thread=multi" if is_parallel else "tcg,thread=single", "-cpu", CPU),
+            *("-smp", f"sockets={self.sockets},cores={self.cores},threads={self.threads}"),
+            *(("-icount", "shift=0,sleep=off") if self.counts_instructions else ()),
+        ]
+
+
+USUAL_SHAPE = Shape()
 
 
 class Port:
@@ -70,13 +86,15 @@ class Port:
 
 
 class Guest:
-    def __init__(self, kernel: Kernel, folder: Path, disk: Path | None = None) -> None:
+    def __init__(
+        self, kernel: Kernel, folder: Path, disk: Path | None = None, shape: Shape = USUAL_SHAPE
+    ) -> None:
         self.kernel = kernel
         self.console = folder / "console.log"
         self._shell, self.rig = ports = Port("shell", self.console), Port("rig", self.console)
         command = [
             *(QEMU, "-nodefaults", "-display", "none", "-no-reboot", "-nic", "none"),
-            *("-accel", _accelerator(), "-machine", "q35", *CPU, "-m", "1536", "-serial", "stdio"),
+            *("-machine", "q35", *shape.options(), "-m", "1536", "-serial", "stdio"),
             *("-kernel", str(kernel.image), "-initrd", str(image.build(kernel, folder))),
             *("-append", KERNEL_OPTIONS, "-device", "virtio-serial-pci"),
             "-virtfs",
