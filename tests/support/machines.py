@@ -8,8 +8,10 @@ holds:
 - azure-functions-2019/: scripts/invitro_traces/samples/100 of eth-easl/dirigent, at 143f50a349db
 """
 
+import functools
 import os
 import subprocess
+from itertools import groupby
 
 import pytest
 
@@ -17,6 +19,14 @@ from manx_tools.clocks import write_tree
 from manx_tools.node import ROOT
 
 DATA = ROOT / os.environ.get("MANX_TEST_DATA", "../shared/data")
+SYSTEM = "sys/devices/system"
+# The archive of each captured machine.
+CAPTURES = {
+    "sample2": "nri-sample2.tar.xz",
+    "sysfs/desktop": "nri-server-4socket-desktop.tar.bz2",
+    "sysfs/server": "nri-server-4socket-desktop.tar.bz2",
+    "sysfs/4-socket-server-nosnc": "nri-server-4socket-desktop.tar.bz2",
+}
 NO_DATA = (
     "Captured machines and traces are missing. Put them in ../shared/data, or name their folder "
     "in MANX_TEST_DATA. tests/support/machines.py lists them."
@@ -55,6 +65,51 @@ def two_sockets(root, *groups):
         settings = {"cpuset.cpus": "0-15", "cpu.idle": "0", "cpu.weight": "100"}
         files |= {f"{tree}/{group}/{name}": value for name, value in settings.items()}
     return write_tree(root, files)
+
+
+def listed(cpus):
+    """As the kernel writes a list."""
+    runs = [[*run] for _, run in groupby(enumerate(sorted(cpus)), lambda it: it[1] - it[0])]
+    return ",".join(f"{run[0][1]}" + f"-{run[-1][1]}" * (len(run) > 1) for run in runs)
+
+
+def machine(root, sockets=1, nodes=1, l3s=1, cores=16, threads=1, offline=(), id_step=1):
+    """The counts are for the whole machine, and CPU n + `cores` is the sibling of n.
+
+    Sockets, nodes and caches have ids `id_step` apart. As in the kernel, a CPU that is offline
+    keeps only its link to its node.
+    """
+    online = [cpu for cpu in range(cores * threads) if cpu not in offline]
+    part = lambda cpu, parts: cpu % cores * parts // cores  # noqa: E731
+
+    @functools.cache
+    def members(number, parts):
+        return listed(cpu for cpu in online if part(cpu, parts) == number)
+
+    files = {"cpu/online": listed(online), "cpu/isolated": "", "cpu/nohz_full": "(null)"}
+    files["cpu/smt/active"] = int(threads > 1)
+    for cpu in online:
+        own = {
+            "topology/physical_package_id": part(cpu, sockets) * id_step,
+            "topology/package_cpus_list": members(part(cpu, sockets), sockets),
+            "topology/thread_siblings_list": members(part(cpu, cores), cores),
+            "cache/index3/level": 3,
+            "cache/index3/id": part(cpu, l3s) * id_step,
+            "cache/index3/shared_cpu_list": members(part(cpu, l3s), l3s),
+        }
+        files |= {f"cpu/cpu{cpu}/{name}": text for name, text in own.items()}
+    files["node/has_memory"] = listed(node * id_step for node in range(nodes))
+    for node in range(nodes):
+        is_close = [node * sockets // nodes == it * sockets // nodes for it in range(nodes)]
+        row = [10 if it == node else 12 if is_close[it] else 21 for it in range(nodes)]
+        files[f"node/node{node * id_step}/distance"] = " ".join(map(str, row))
+        files[f"node/node{node * id_step}/cpulist"] = members(node, nodes)
+    write_tree(root / SYSTEM, files)
+    for cpu in range(cores * threads):
+        node, folder = f"node{part(cpu, nodes) * id_step}", root / SYSTEM / f"cpu/cpu{cpu}"
+        folder.mkdir(exist_ok=True)
+        (folder / node).symlink_to(f"../../node/{node}")
+    return root
 
 
 def with_caches(root, l2_ids=None, l3_id=0, l2_kib=1024):

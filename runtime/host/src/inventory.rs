@@ -33,8 +33,8 @@ impl Inventory {
         let allowed = topology.online & thread::affinity(0)?;
         let usable = (allowed - topology.isolated).or(allowed);
         let last = usable.iter().next_back().ok_or(io::Error::other("no core can be used"))?;
-        let node_cores =
-            topology.nodes.get(&topology.node_of(last)).map_or(usable, |it| *it & usable);
+        let node = topology.nodes.values().find(|node| node.contains(last));
+        let node_cores = node.map_or(usable, |&node| node & usable);
         let whole = |core| (topology.whole_cores(CoreSet::of(core)) | CoreSet::of(core)) & usable;
         let spare = node_cores - node_cores.iter().take(1).map(whole).collect();
         let mut service_cores = CoreSet::default();

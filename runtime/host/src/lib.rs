@@ -6,7 +6,6 @@ pub mod atomic_file;
 pub mod batch;
 pub mod births;
 pub mod busy_time;
-pub mod caches;
 pub mod cgroup;
 pub mod clock;
 pub mod counters;

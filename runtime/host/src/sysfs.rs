@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
+use manx_types::CoreSet;
 use serde::{Deserialize, Serialize};
 
 /// A sysfs file, and a value to write to it.
@@ -43,9 +45,26 @@ pub(crate) fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
     }
 }
 
-/// A small file's text without its final newline, if it can be read.
+/// A small file's text, without the padding around it. Some kernels end a list of cores with a NUL.
+/// Bytes that are not UTF-8 are replaced, since one odd name must not cost the rest of the file.
+pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+    let bytes = read_bytes(path)?;
+    let is_padding = |it: char| it.is_whitespace() || it == '\0';
+    Ok(String::from_utf8_lossy(&bytes).trim_matches(is_padding).to_owned())
+}
+
+/// [`read_text`], for a caller that does not need to know why a file cannot be read.
 pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
-    Some(std::str::from_utf8(&read_bytes(path).ok()?).ok()?.trim().to_owned())
+    read_text(path).ok()
+}
+
+pub fn read_number<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+    read_value(path)?.parse().ok()
+}
+
+/// A list such as `0-3,8`, without any cores that a set cannot hold.
+pub fn read_cores(path: impl AsRef<Path>) -> Option<CoreSet> {
+    CoreSet::parse_clipped(&read_value(path)?).ok()
 }
 
 /// Writes to a file that exists, and never creates one. The newline lets an empty value reach the

@@ -18,6 +18,9 @@ use crate::sysfs::{read_bytes, read_value};
 
 pub type Tid = libc::pid_t;
 
+/// The largest NR_CPUS that Linux can be built with.
+const KERNEL_MAX_CORES: usize = 8192;
+
 #[derive(Clone, Debug)]
 pub struct Thread {
     pub tid: Tid,
@@ -150,12 +153,14 @@ pub fn ids_in(path: impl AsRef<Path>) -> Vec<Tid> {
 }
 
 pub fn affinity(tid: Tid) -> io::Result<CoreSet> {
-    let mut cores = CoreSet::default();
-    let mask = cores.words_mut();
+    // The kernel refuses a mask that lacks a bit for any core that could be plugged in.
+    let mut mask = [0_u64; KERNEL_MAX_CORES / 64];
     // SAFETY: the pointer is to a live mask of the size given.
     Errno::result(unsafe {
-        libc::sched_getaffinity(tid, size_of_val(mask), mask.as_mut_ptr().cast())
+        libc::sched_getaffinity(tid, size_of_val(&mask), mask.as_mut_ptr().cast())
     })?;
+    let mut cores = CoreSet::default();
+    cores.words_mut().iter_mut().zip(mask).for_each(|(word, read)| *word = read);
     Ok(cores)
 }
 

@@ -6,8 +6,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// The size of the C library's CPU mask.
-pub const MAX_CORES: usize = 1024;
+/// Enough for sixteen sockets of 60 cores with SMT. The agent keeps several sets for each thread,
+/// so the 8,192 that Linux allows would cost every machine tens of megabytes.
+pub const MAX_CORES: usize = 2048;
 const WORDS: usize = MAX_CORES / 64;
 
 /// A logical CPU, numbered as the kernel does.
@@ -34,6 +35,24 @@ impl CoreSet {
         [core].into_iter().collect()
     }
 
+    /// Reads a list of the kernel's, and leaves out the cores that a set cannot hold. Such a list
+    /// may run up to the last core that could ever be plugged in.
+    pub fn parse_clipped(text: &str) -> Result<Self, CoreListError> {
+        Self::parse_below(text, usize::MAX)
+    }
+
+    /// Ranges may be separated by spaces too, as systemd writes them.
+    fn parse_below(text: &str, limit: usize) -> Result<Self, CoreListError> {
+        let number = |text: &str| text.parse().ok().filter(|&core: &usize| core < limit);
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let (first, last) = (number(first)?, number(last)?);
+            (first <= last).then(|| (first..=last.min(MAX_CORES)).map(CoreId).collect::<Self>())
+        };
+        let parts = text.split([',', ' ', '\t', '\n']).filter(|part| !part.is_empty());
+        parts.map(range).collect::<Option<Self>>().ok_or_else(|| CoreListError(text.to_owned()))
+    }
+
     pub fn contains(&self, core: CoreId) -> bool {
         self.0.get(core.0 / 64).is_some_and(|word| word & (1 << (core.0 % 64)) != 0)
     }
@@ -56,11 +75,11 @@ impl CoreSet {
     }
 
     pub fn covers(self, other: Self) -> bool {
-        (other - self).is_empty()
+        self.0.iter().zip(&other.0).all(|(own, other)| other & !own == 0)
     }
 
     pub fn intersects(self, other: Self) -> bool {
-        !(self & other).is_empty()
+        self.0.iter().zip(&other.0).any(|(own, other)| own & other != 0)
     }
 
     /// This set, unless it is empty.
@@ -128,19 +147,11 @@ impl FromIterator<CoreSet> for CoreSet {
     }
 }
 
-/// Ranges may be separated by spaces too, as systemd writes them.
 impl FromStr for CoreSet {
     type Err = CoreListError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let number = |text: &str| text.parse().ok().filter(|&core: &usize| core < MAX_CORES);
-        let range = |part: &str| {
-            let (first, last) = part.split_once('-').unwrap_or((part, part));
-            let (first, last) = (number(first)?, number(last)?);
-            (first <= last).then(|| (first..=last).map(CoreId).collect::<Self>())
-        };
-        let parts = text.split([',', ' ', '\t', '\n']).filter(|part| !part.is_empty());
-        parts.map(range).collect::<Option<Self>>().ok_or_else(|| CoreListError(text.to_owned()))
+        Self::parse_below(text, MAX_CORES)
     }
 }
 
@@ -209,9 +220,16 @@ mod tests {
         let set: CoreSet = "8 0-2, 3,63-64,1023\n".parse().unwrap();
         assert_eq!((set.to_string().as_str(), set.len()), ("0-3,8,63-64,1023", 8));
         assert!("".parse::<CoreSet>().unwrap().is_empty());
-        for bad in ["3-1", "1024", "-1", "1-", "a", "0-99999999999999999999"] {
+        for bad in ["3-1", "2048", "-1", "1-", "a", "0-99999999999999999999"] {
             assert!(bad.parse::<CoreSet>().is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_kernels_list_may_go_beyond_what_a_set_holds() {
+        let clipped = |text| CoreSet::parse_clipped(text).ok().map(|set| set.to_string());
+        assert_eq!(clipped("2,2040-8191,9000").unwrap(), "2,2040-2047");
+        assert_eq!(clipped("(null)"), None);
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod topology;
 mod units;
 pub mod versioned;
 
-pub use self::core_set::{CoreId, CoreSet};
+pub use self::core_set::{CoreId, CoreSet, MAX_CORES};
 pub use self::tier::Tier;
 pub use self::topology::Topology;
 pub use self::units::{Khz, MAX_FREQUENCY_LEVELS, Percent, Watts};

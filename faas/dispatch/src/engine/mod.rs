@@ -32,7 +32,7 @@ use faas_types::clock;
 use faas_types::deployed::Deployed;
 use faas_types::namespace::Namespace;
 use faas_types::source::Instance;
-use manx_host::caches::Caches;
+use manx_host::topology;
 use manx_types::CoreId;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{mpsc, oneshot};
@@ -136,7 +136,8 @@ impl Engine {
         };
         let mut policy = Policy::new(settings, &services.launcher.cores());
         if config.dispatch.warm_cores {
-            tiling::follow_warmth(&mut policy, &Caches::read(Path::new("/")));
+            let caches = topology::read(Path::new("/")).unwrap_or_default().caches;
+            tiling::follow_warmth(&mut policy, &caches);
         }
         Self {
             policy,

@@ -4,11 +4,11 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use faas_types::action::Exec;
-use manx_host::caches::Caches;
 use manx_host::tile_device::{Event, TileDevice};
 use manx_policy::tiles::states::StatesTable;
 use manx_protocol::messages::cache::FunctionReport;
 use manx_types::CoreId;
+use manx_types::caches::Caches;
 use rustc_hash::FxHashMap;
 
 use super::Engine;

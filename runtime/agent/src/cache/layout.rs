@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use manx_host::caches::Caches;
 use manx_host::resctrl::{BANDWIDTH, Cache, Resources, Schemata};
 use manx_policy::tiles::{Tile, packing, region};
 use manx_protocol::config;
-use manx_types::CoreSet;
 use manx_types::caches::CacheLevel;
+use manx_types::{CoreSet, Topology};
 
 use super::classes::{GroupSpec, Purpose};
 use super::{CacheInputs, Function};
@@ -19,7 +18,7 @@ const UNLIMITED_MBPS: u32 = u32::MAX;
 pub(super) struct Layout<'a> {
     pub config: &'a config::Cache,
     pub resources: &'a Resources,
-    pub caches: &'a Caches,
+    pub topology: &'a Topology,
     pub inputs: &'a CacheInputs,
 }
 
@@ -39,7 +38,7 @@ impl Layout<'_> {
     /// How often the region is halved in a domain. `None` if no Primary is there to protect.
     /// A domain that sysfs does not list might have any of them.
     fn step(self, level: CacheLevel, domain: u32) -> Option<u32> {
-        let cores = self.caches.cores_of(level, domain).unwrap_or(CoreSet::ALL);
+        let cores = self.topology.caches.cores_of(level, domain).unwrap_or(CoreSet::ALL);
         let there = self.inputs.primaries.iter().filter(|(own, _)| own.intersects(cores));
         there.map(|&(_, step)| step).max()
     }
@@ -130,8 +129,10 @@ impl Layout<'_> {
     pub fn siblings(self, cores: CoreSet) -> Vec<GroupSpec> {
         let mut specs = Vec::new();
         for core in cores.iter() {
-            let rank =
-                (self.caches.l2_of(core).1 & cores).iter().take_while(|&it| it < core).count();
+            let rank = (self.topology.caches.l2_of(core).1 & cores)
+                .iter()
+                .take_while(|&it| it < core)
+                .count();
             if rank == specs.len() {
                 specs.push(GroupSpec::new(Purpose::Sibling(rank), self.resources.root.clone()));
             }
@@ -145,7 +146,7 @@ impl Layout<'_> {
         let (resources, mut notes) = (self.resources, Vec::new());
         for cache in &resources.caches {
             let is_unknown =
-                |&(id, _): &(u32, u32)| self.caches.cores_of(cache.level, id).is_none();
+                |&(id, _): &(u32, u32)| self.topology.caches.cores_of(cache.level, id).is_none();
             if let Some((id, _)) =
                 resources.runs(cache).find(is_unknown).filter(|_| self.has_region())
             {

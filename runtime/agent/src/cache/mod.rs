@@ -17,7 +17,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use manx_host::caches::Caches;
 use manx_host::doctor;
 use manx_host::resctrl::{MOUNT, Resctrl, Resources};
 use manx_host::thread::{Thread, Tid};
@@ -27,7 +26,7 @@ use manx_policy::tiles::{FunctionTraits, packing, states};
 use manx_protocol::config;
 use manx_protocol::messages::cache::{CacheStatus, FunctionReport, Sample, Source, Tiling};
 use manx_types::caches::{CacheGeometry, CacheLevel, CacheShape};
-use manx_types::{CoreSet, masks};
+use manx_types::{CoreSet, Topology, masks};
 
 use self::backoff::{Backoff, Feature};
 use self::claim::Claim;
@@ -57,7 +56,6 @@ pub(crate) struct Function {
 
 #[derive(Debug, Default)]
 pub(crate) struct CacheInputs {
-    pub online: CoreSet,
     pub harvest_threads: BTreeSet<Tid>,
     /// Each Primary's cores, and how often its guard has halved the harvest region.
     pub primaries: Vec<(CoreSet, u32)>,
@@ -72,7 +70,7 @@ pub(crate) struct CacheController {
     sysroot: PathBuf,
     config: config::Cache,
     inputs: CacheInputs,
-    caches: Caches,
+    topology: Topology,
     /// As last read, while resctrl is in use.
     resources: Option<Resources>,
     classes: Classes,
@@ -120,7 +118,7 @@ impl CacheController {
     fn sizing_context(&self) -> Option<SizingContext> {
         let offered = |level| self.resources.as_ref()?.cache(level);
         let shape = |level| {
-            let shape = self.caches.shape(level)?;
+            let shape = self.topology.caches.shape(level)?;
             Some(CacheShape {
                 ways: offered(level).map_or(shape.ways, |it| it.all_ways.count_ones()),
                 ..shape
@@ -145,23 +143,23 @@ impl CacheController {
     }
 
     fn layout<'a>(&'a self, resources: &'a Resources) -> Layout<'a> {
-        Layout { config: &self.config, resources, caches: &self.caches, inputs: &self.inputs }
+        Layout { config: &self.config, resources, topology: &self.topology, inputs: &self.inputs }
     }
 
     /// Runs one round. With no journal it is a dry run. Returns the notes, and a dry run's changes.
     pub fn round(
         &mut self,
         config: config::Cache,
+        topology: &Topology,
         inputs: CacheInputs,
         journal: Option<&Journal>,
     ) -> [Vec<String>; 2] {
         let is_wanted = config.module.unwrap_or(config.tiles) && !inputs.server_cores.is_empty();
         let mut notes =
             Vec::from_iter(self.module.update_device(&self.sysroot, is_wanted, journal.is_some()));
-        let has_new_cores = inputs.online != self.inputs.online;
         (self.config, self.inputs) = (config, inputs);
-        if has_new_cores {
-            self.caches = Caches::read(&self.sysroot);
+        if self.topology != *topology {
+            self.topology = topology.clone();
         }
         self.sizer.round(&self.inputs.functions, self.sizing_context());
         let changes = self.use_resctrl(journal);
@@ -198,7 +196,7 @@ impl CacheController {
         }
         (self.notes, self.locked_since) = Default::default();
         self.classes.inspect(&mut self.backoff);
-        self.module.inspect(self.inputs.online, &mut self.backoff);
+        self.module.inspect(self.topology.online, &mut self.backoff);
         let (resources, resctrl) = match opened {
             Ok(opened) => opened,
             Err(error) => {
@@ -299,7 +297,7 @@ impl CacheController {
 
     fn l2_ways(&self) -> u32 {
         let offered = self.resources.as_ref().and_then(|resources| resources.cache(CacheLevel::L2));
-        offered.map_or(self.caches.l2_ways(), |cache| cache.all_ways.count_ones())
+        offered.map_or(self.topology.caches.l2_ways(), |cache| cache.all_ways.count_ones())
     }
 
     fn update_module(&mut self) -> Result<(), String> {
@@ -319,8 +317,9 @@ impl CacheController {
             Some(self.layout(resources).room(cache, run, &tiled))
         };
         let cores = [self.inputs.server_cores, switching];
-        let policies =
-            module::policies(&self.caches, cores, |id| room(id).unwrap_or(masks::low(all)));
+        let policies = module::policies(&self.topology.caches, cores, |id| {
+            room(id).unwrap_or(masks::low(all))
+        });
         let mut threads = Vec::new();
         for function in &self.inputs.functions {
             let (ways, code_ways) = match self.tile_of(function) {

@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use manx_host::caches::Caches;
 use manx_host::tile_device::{self, Policy, TileDevice, TileThread};
+use manx_types::caches::Caches;
 use manx_types::{CoreId, CoreSet};
 use nix::errno::Errno;
 

@@ -114,7 +114,9 @@ fn new_reconciler(
     let own_cores = thread::affinity(0).map_err(AgentError::Start)?;
     let topology = match topology::read(sysroot) {
         // A server must start in a container that hides /sys.
-        Err(_) if is_embedded => Topology::flat(own_cores),
+        Err(TopologyError::Unreadable(_)) if is_embedded => Topology::flat(own_cores),
+        // With no rules, it changes only its own threads.
+        Err(_) if is_embedded && config.rules().next().is_none() => Topology::flat(own_cores),
         read => read?,
     };
     let mut reconciler = Reconciler::new(sysroot, topology, own_cores, is_embedded);

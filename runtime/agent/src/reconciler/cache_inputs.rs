@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use manx_protocol::messages::cache::{FunctionReport, Tiling};
-use manx_types::CoreSet;
 
 use crate::cache::{CacheInputs, Function};
 use crate::harvest::discovery::{self, Source};
@@ -35,10 +34,9 @@ fn functions(server: &Workload, reports: &[FunctionReport]) -> Vec<Function> {
 }
 
 impl WorkloadTable {
-    pub fn cache_inputs(&self, online: CoreSet) -> CacheInputs {
+    pub fn cache_inputs(&self) -> CacheInputs {
         let harvests = self.all.iter().filter(|it| it.is_harvest());
         let mut inputs = CacheInputs {
-            online,
             listed_ns: self.listed_ns(Workload::is_server),
             harvest_threads: harvests.flat_map(|it| it.tracker.threads.keys()).copied().collect(),
             ..CacheInputs::default()

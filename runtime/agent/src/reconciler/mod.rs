@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
-use manx_host::{scheduling, thread, topology};
+use manx_host::topology::{Hotplug, TopologyError};
+use manx_host::{scheduling, thread};
 use manx_protocol::config::{self, AgentConfig, Rule, Selector};
 use manx_types::{CoreSet, Topology};
 
@@ -36,6 +37,7 @@ use crate::workloads::{Need, WorkloadTable};
 pub(crate) struct Reconciler {
     pub config: AgentConfig,
     pub topology: Topology,
+    hotplug: Hotplug,
     pub workloads: WorkloadTable,
     pub unlisted: Unlisted,
     pub lender: Lender,
@@ -59,6 +61,7 @@ impl Reconciler {
         Self {
             config: AgentConfig::default(),
             topology,
+            hotplug: Hotplug::default(),
             workloads: WorkloadTable::default(),
             unlisted: Unlisted::default(),
             lender: Lender::default(),
@@ -144,6 +147,7 @@ impl Reconciler {
         inputs.sustained = self.config.boost.sustained();
         let [power_notes, power_changes] = self.power.round(&self.config.power, &inputs, None);
         let notes = plan.notes.into_iter().chain(module_note).chain(cache_notes);
+        let notes = notes.chain(self.topology.gaps.iter().cloned());
         let unnamed = self.workloads.containers.note(&self.config, &self.workloads.absent);
         self.notes.replace(notes.chain(power_notes).chain(unnamed).collect());
         self.notes.replace_warnings(self.stale_rules());
@@ -173,18 +177,29 @@ impl Reconciler {
 
     fn partition(&mut self, journal: Option<&Journal>) -> [Vec<String>; 2] {
         let module = self.config.cache.module.or((!self.is_embedded).then_some(true));
-        let inputs = self.workloads.cache_inputs(self.topology.online);
-        self.cache.round(config::Cache { module, ..self.config.cache }, inputs, journal)
+        let inputs = self.workloads.cache_inputs();
+        let config = config::Cache { module, ..self.config.cache };
+        self.cache.round(config, &self.topology, inputs, journal)
+    }
+
+    /// Returns a note if the topology cannot be read.
+    fn follow_hotplug(&mut self) -> Option<String> {
+        match self.hotplug.update(&self.sysroot, &mut self.topology) {
+            Ok(true) => self.workloads.doubt_everything(),
+            Ok(false) => {}
+            // A server may be in a container that hides /sys.
+            Err(TopologyError::Unreadable(_)) if self.is_embedded => {}
+            Err(error) => return Some(format!("using cores {}: {error}", self.topology.online)),
+        }
+        None
     }
 
     /// With `is_watched`, it measures for a status request even if no decision needs that.
     pub fn round(&mut self, journal: &Journal, is_watched: bool) {
-        if topology::read_online(&self.sysroot).is_ok_and(|online| online != self.topology.online) {
-            self.topology = topology::read(&self.sysroot).unwrap_or_else(|_| self.topology.clone());
-            self.workloads.doubt_everything();
-        }
+        let hotplug_note = self.follow_hotplug();
         let trees = Trees::find(&self.sysroot);
         let mut notes: BTreeSet<_> = self.update_lend_device(true).into_iter().collect();
+        notes.extend(self.topology.gaps.iter().cloned().chain(hotplug_note));
         let gone = self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
         self.guard.release_departed(&self.config.guard, &self.workloads.all);
         self.lender.retire(gone, &self.workloads);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
-use manx_policy::allocation::{Allocation, Demand, PrimaryRequest, Requests, allocate};
+use manx_policy::allocation::{self, Allocation, Demand, PrimaryRequest, Requests, allocate};
 use manx_policy::guard::{CoreLimits, Limits, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
 use manx_protocol::config::AgentConfig;
@@ -143,9 +143,8 @@ impl Planner<'_> {
                 Demand::Count(count) if is_alone && workload.is_server() => {
                     let fresh =
                         Some(constraints.allowed - workload.worn).filter(|it| it.len() >= count);
-                    Demand::Exactly(
-                        fresh.unwrap_or(constraints.allowed).iter().take(count).collect(),
-                    )
+                    let from = fresh.unwrap_or(constraints.allowed);
+                    Demand::Exactly(allocation::separate_cores(self.topology, from, count))
                 }
                 demand => demand,
             };

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use manx_types::Tier;
+use manx_types::{Tier, Topology};
 
 use super::Finding;
 use crate::cgroup::Trees;
@@ -44,14 +44,17 @@ pub(super) fn examine(sysroot: &Path) -> Finding {
             }
         }
     }
-    if let Some(isolated) = topology::read(sysroot)
-        .ok()
-        .map(|topology| topology.isolated)
-        .filter(|cores| !cores.is_empty())
-    {
-        warn(&format!(
-            "cores {isolated} are isolated, so only work that is pinned or listed there gets them"
-        ));
+    match topology::read(sysroot) {
+        Ok(Topology { isolated, gaps, .. }) => {
+            gaps.iter().for_each(|gap| warn(gap));
+            if !isolated.is_empty() {
+                warn(&format!(
+                    "cores {isolated} are isolated, so only work that is pinned or listed there \
+                     gets them"
+                ));
+            }
+        }
+        Err(error) => warn(&format!("`manx agent` would not start: {error}")),
     }
     finding
 }

@@ -1,14 +1,18 @@
 //! Decides which cores each Primary owns and which are Harvest's own. It does no I/O.
 
+mod hierarchy;
+#[cfg(test)]
+mod hierarchy_tests;
 mod picking;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use manx_types::{CoreSet, Topology};
+use manx_types::{CoreId, CoreSet, Topology};
 
-use self::picking::{Preferences, pick};
+use self::picking::{Picker, Preferences};
 
 /// Below this many usable cores, one for Harvest alone would cost the Primaries too much.
 const MIN_CORES_TO_DEDICATE: usize = 4;
@@ -101,6 +105,7 @@ impl Wanted {
 struct Allocator<'a> {
     topology: &'a Topology,
     requests: &'a Requests,
+    picker: Picker<'a>,
     wanted: Wanted,
     result: Allocation,
 }
@@ -113,7 +118,8 @@ pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
     };
     let usable = result.free.len();
     let wanted = Wanted::new(topology, requests);
-    let mut allocator = Allocator { topology, requests, wanted, result };
+    let mut allocator =
+        Allocator { topology, requests, picker: Picker::new(topology), wanted, result };
     allocator.give_fixed();
     if let Some(count) = requests.harvest_cores {
         allocator.give_dedicated(count);
@@ -126,6 +132,15 @@ pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
     }
     allocator.give_rest();
     allocator.result
+}
+
+/// `count` of the cores in `from`, close together, and on separate physical cores as far as those go.
+pub fn separate_cores(topology: &Topology, from: CoreSet, count: usize) -> CoreSet {
+    let is_second_thread = |&core: &CoreId| {
+        (topology.whole_cores(CoreSet::of(core)) & from).iter().next() != Some(core)
+    };
+    let avoid = from.iter().filter(is_second_thread).collect();
+    Picker::new(topology).pick(&Preferences { count, from, avoid, ..Preferences::default() })
 }
 
 impl Allocator<'_> {
@@ -145,9 +160,17 @@ impl Allocator<'_> {
 
     fn give_counted(&mut self) {
         let mut order: Vec<_> = self.requests.primaries.iter().enumerate().collect();
-        // Those that have cores keep them, and then those with the fewest choices go first.
+        let count_of = |request: &PrimaryRequest| match request.demand {
+            Demand::Count(count) => count,
+            _ => 0,
+        };
+        let is_short =
+            order.iter().map(|it| count_of(it.1)).sum::<usize>() > self.result.free.len();
+        // Those that have cores keep them, and then those with the fewest choices go first. The
+        // large go before the small, which fit in the gaps, unless that would leave the small none.
         order.sort_by_cached_key(|(_, request)| {
-            (request.previous.is_empty(), request.constraints.suitable().len())
+            let size = if is_short { 0 } else { count_of(request) };
+            (request.previous.is_empty(), request.constraints.suitable().len(), Reverse(size))
         });
         for (index, request) in order {
             let Demand::Count(count) = request.demand else { continue };
@@ -167,9 +190,9 @@ impl Allocator<'_> {
                 keep: request.previous,
                 near: request.constraints.recent,
                 avoid,
-                from_top: false,
+                is_harvest: false,
             };
-            self.give(index, pick(self.topology, &preferences));
+            self.give(index, self.picker.pick(&preferences));
         }
     }
 
@@ -181,9 +204,9 @@ impl Allocator<'_> {
             keep: self.requests.previous_dedicated,
             near: CoreSet::default(),
             avoid: self.wanted.by_any,
-            from_top: true,
+            is_harvest: true,
         };
-        let cores = pick(self.topology, &preferences);
+        let cores = self.picker.pick(&preferences);
         self.result.dedicated |= cores;
         self.result.free -= cores;
     }

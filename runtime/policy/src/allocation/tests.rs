@@ -1,4 +1,3 @@
-use manx_types::CoreId;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -39,7 +38,7 @@ fn given(primaries: &[PrimaryRequest]) -> Vec<String> {
 #[test]
 fn a_count_gets_whole_cores_on_one_node_and_no_strangers_sibling() {
     let primaries = [3, 6, 2].map(|count| request(Demand::Count(count), "0-15"));
-    assert_eq!(given(&primaries), ["0-1,8", "4-6,12-14", "2,10"]);
+    assert_eq!(given(&primaries), ["4-5,12", "0-2,8-10", "6,14"]);
 }
 
 #[test]

@@ -4,9 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use manx_host::scheduling;
-use manx_types::CoreId;
 use nix::libc;
-use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use serde::Serialize;
 
@@ -137,11 +135,10 @@ fn churn(count: usize) {
 /// Touches the last CPU's cache lightly, and then keeps missing in the first's.
 pub(super) fn exercise() -> Result<()> {
     let (own, began) = (Pid::from_raw(0), Instant::now());
-    let allowed = sched_getaffinity(own)?;
-    let mut cpus = (0..=u16::MAX).filter(|&cpu| allowed.is_set(cpu.into()) == Ok(true));
+    let mut cpus = scheduling::allowed_cores()?.iter();
     let (first, last) = (cpus.next(), cpus.next_back());
     for (cpu, count) in [(last, 200), (first, 10_000)] {
-        cpu.map(|cpu| scheduling::confine(own, &[CoreId(cpu.into())])).transpose()?;
+        cpu.map(|cpu| scheduling::confine(own, &[cpu])).transpose()?;
         churn(count);
     }
     while began.elapsed() < EXERCISE {

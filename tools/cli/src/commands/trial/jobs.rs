@@ -14,6 +14,7 @@ use std::thread::{Builder, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use manx_host::thread::set_affinity;
 use manx_types::CoreSet;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, posix_fallocate};
 use serde::{Deserialize, Serialize};
@@ -42,12 +43,6 @@ pub(super) enum Job {
     Loop { cores: CoreSet, streams: bool },
     Hog { after: Duration, over: Duration },
     Flood { folder: PathBuf },
-}
-
-pub(super) fn confine(pid: i32, cores: CoreSet) -> nix::Result<()> {
-    let mut allowed = nix::sched::CpuSet::new();
-    cores.iter().try_for_each(|core| allowed.set(core.0))?;
-    nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(pid), &allowed)
 }
 
 fn pass_over_memory(streams: bool) {
@@ -86,7 +81,7 @@ impl Job {
     fn begin(&self) -> Result<()> {
         match *self {
             Self::Loop { cores, streams } => {
-                confine(0, cores)?;
+                set_affinity(0, cores)?;
                 for _ in cores.iter() {
                     Builder::new().spawn(move || pass_over_memory(streams))?;
                 }

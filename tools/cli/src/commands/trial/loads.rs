@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use manx_flow::{Flow, Request};
 use manx_host::inventory::EnergyMeter;
+use manx_host::thread::set_affinity;
 use manx_types::CoreSet;
 use serde::{Deserialize, Serialize};
 
-use super::jobs::{Job, confine};
+use super::jobs::Job;
 use super::{functions, service};
 use crate::commands::flow;
 
@@ -158,7 +159,7 @@ impl Task {
                 nix::sys::prctl::set_timerslack(1)?;
                 let cores = Vec::from_iter(self.cores.iter());
                 self.drive(cores.len(), Some(REQUEST_GAP), |number| {
-                    confine(0, CoreSet::of(cores[number]))?;
+                    set_affinity(0, CoreSet::of(cores[number]))?;
                     let mut table = Table::new(table_kib);
                     Ok(move |_| {
                         table.walk(steps);
@@ -176,7 +177,7 @@ impl Task {
     /// As in a database, one sync serves every request that came before it began.
     fn measure_log(&self, folder: &Path) -> Result<Sample> {
         nix::sys::prctl::set_timerslack(1)?;
-        confine(0, self.cores)?;
+        set_affinity(0, self.cores)?;
         self.drive(1, Some(REQUEST_GAP), |_| {
             let failure = move || format!("cannot keep a log in {}", folder.display());
             let mut log = tempfile::tempfile_in(folder).with_context(failure)?;

@@ -4,10 +4,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use manx_host::thread::set_affinity;
 use manx_types::CoreSet;
 
 use super::groups::{Groups, LOAD, SERVICE};
-use super::jobs::confine;
 use crate::commands::subject::Tool;
 use crate::interruption;
 
@@ -42,7 +42,7 @@ impl<'a> Service<'a> {
         script: &str,
         load: &str,
     ) -> Result<Self> {
-        let place = |pid| groups.add(SERVICE, pid).and_then(|()| Ok(confine(pid, cores)?));
+        let place = |pid| groups.add(SERVICE, pid).and_then(|()| Ok(set_affinity(pid, cores)?));
         let mut service = Self { groups, tool: start("the service", script, place)? };
         let ready = service.await_success_of(load);
         groups.terminate(LOAD);
