@@ -192,7 +192,7 @@ def test_a_process_keeps_its_pinning_in_a_shelter_and_its_child_in_a_named_group
     assert host.placement(parent) == ("1-2", SCHED_OTHER)
 
 
-def test_work_that_would_not_yield_gets_a_primarys_cores_only_from_the_module(host):
+def test_work_that_would_not_yield_is_not_lent_a_primarys_cores_even_with_the_module(host):
     job = host.spin_in(host.group("system.slice/job.service"))
     host.rig.server(cgroup=host.domain(2, "web"))
     host.start_agent(MACHINES.replace('domain = "batch*"', 'unit = "job"'))
@@ -201,6 +201,10 @@ def test_work_that_would_not_yield_gets_a_primarys_cores_only_from_the_module(ho
     assert host.read(f"{TREE}/system.slice/job.service/cpuset.cpus") == [""]
     assert "job.service is not lent web's cores" in host.status()["notes"][0]
     host.run("insmod /manx_lend.ko")
+    eventually(lambda: host.status()["tier"] == "hardware")
+    assert "job.service is not lent web's cores" in host.status()["notes"][0]
+    assert host.placement(job) == ("1,3", SCHED_IDLE)
+    host.run(f"echo 1 >{TREE}/system.slice/cpu.idle")
     eventually(lambda: host.placement(job) == ("1-3", SCHED_IDLE) and not host.status()["notes"])
 
 
