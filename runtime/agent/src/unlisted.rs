@@ -4,12 +4,14 @@
 //! mask then identifies the threads to release, including those that inherited it, and the journal
 //! does not change as processes come and go.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use manx_host::clock::thread_cpu_time;
+use manx_host::cpuset::{Cpusets, within};
 use manx_host::process;
 use manx_host::thread::{self, Thread, Tid};
 use manx_types::{CoreSet, Topology};
@@ -34,7 +36,7 @@ pub(crate) struct Confinement {
     /// The folder that lists the processes.
     processes: PathBuf,
     mask: Mask,
-    /// The threads that their owners had already pinned to the same cores, with their start times.
+    /// The threads that already looked as if they had the mask, with their start times.
     pinned: BTreeSet<(Tid, u64)>,
 }
 
@@ -63,6 +65,13 @@ fn shows(cores: CoreSet, mask: CoreSet, online: CoreSet) -> bool {
     cores & online == mask & online
 }
 
+/// Whether a thread may have this mask, as far as its cpuset lets that be seen. A container that a
+/// confined daemon has started has the mask, whatever cores the container is given.
+fn may_have(tid: Tid, cores: CoreSet, mask: CoreSet, cpusets: &Cpusets) -> bool {
+    shows(cores, mask, cpusets.online)
+        || !cores.covers(cpusets.online) && cores == within(mask, cpusets.cores_for(tid))
+}
+
 fn listed_threads(workloads: &[Workload]) -> BTreeSet<Tid> {
     workloads.iter().flat_map(|workload| workload.tracker.threads.keys().copied()).collect()
 }
@@ -78,8 +87,9 @@ impl Confinement {
         // A listed thread's present mask may be the agent's.
         let originals = workloads.iter().flat_map(|workload| &workload.tracker.record.threads);
         let originals = BTreeMap::from_iter(originals.map(|(&tid, it)| (tid, it.cores)));
+        let cpusets = Cpusets::of_this_machine();
         let pinned = threads_with(&processes, |tid, now| {
-            shows(originals.get(&tid).copied().unwrap_or(now), cores, topology.online)
+            may_have(tid, originals.get(&tid).copied().unwrap_or(now), cores, &cpusets)
         });
         let original = CoreSet::ALL - topology.isolated;
         Self {
@@ -102,24 +112,32 @@ impl Confinement {
     }
 
     /// The change that gives a thread back its cores, if it is confined.
-    fn release(&self, thread: &Thread, online: CoreSet) -> Option<Change> {
-        let is_confined = shows(thread.cores, self.mask.given, online)
-            && !self.pinned.contains(&(thread.tid, thread.start_ticks));
-        is_confined.then_some(Change::Affinity { tid: thread.tid, cores: self.mask.original })
+    fn release(&self, thread: &Thread, cpusets: &Cpusets) -> Option<Change> {
+        let (tid, Mask { given, original }) = (thread.tid, self.mask);
+        let is_confined = may_have(tid, thread.cores, given, cpusets)
+            && !self.pinned.contains(&(tid, thread.start_ticks));
+        is_confined.then(|| {
+            // A cpuset that was made of isolated cores keeps them.
+            let cpuset = cpusets.cores_for(tid);
+            let cores = if cpuset == cpusets.online { original } else { CoreSet::ALL };
+            Change::Affinity { tid, cores }
+        })
     }
 
     /// Releases all but the `listed` threads. True if nothing is left to undo.
     fn undo(&self, listed: &BTreeSet<Tid>, restored: &mut Restored) -> bool {
-        let online = manx_host::topology::read_online(Path::new("/")).unwrap_or(CoreSet::ALL);
+        let cpusets = Cpusets::of_this_machine();
         let (mut seen, failures) = (listed.clone(), restored.failures.len());
         for _ in 0..RELEASE_PASSES {
-            let is_new = |tid, cores| shows(cores, self.mask.given, online) && !seen.contains(&tid);
+            let is_new = |tid, cores| {
+                !seen.contains(&tid) && may_have(tid, cores, self.mask.given, &cpusets)
+            };
             let threads = threads_with(&self.processes, is_new);
             if threads.is_empty() {
                 break;
             }
             seen.extend(threads.iter().map(|thread| thread.tid));
-            for change in threads.iter().filter_map(|thread| self.release(thread, online)) {
+            for change in threads.iter().filter_map(|thread| self.release(thread, &cpusets)) {
                 match change.apply() {
                     Ok(()) => restored.changes.push(format!("{NAME}: {change}")),
                     Err(error) => {
@@ -195,8 +213,8 @@ impl Unlisted {
             shows(registration.allowed, confinement.mask.given, topology.online)
         };
         let caught = workloads.iter().filter(is_caught).flat_map(|it| it.tracker.threads.values());
-        let mut changes =
-            Vec::from_iter(caught.filter_map(|it| confinement.release(it, topology.online)));
+        let cpusets = LazyCell::new(Cpusets::of_this_machine);
+        let mut changes = Vec::from_iter(caught.filter_map(|it| confinement.release(it, &cpusets)));
         if self.next_look.is_none_or(|due| due <= Instant::now()) {
             let used_before = thread_cpu_time();
             changes.extend(confinement.confine(workloads, topology.online));

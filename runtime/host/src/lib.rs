@@ -10,6 +10,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod counters;
 pub mod cpufreq;
+pub mod cpuset;
 pub mod disks;
 pub mod doctor;
 pub mod footprint;

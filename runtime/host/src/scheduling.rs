@@ -29,6 +29,17 @@ pub fn confine_own_process(cores: CoreSet) {
     }
 }
 
+/// As [`confine_own_process`], and also the descendants that have inherited its present mask.
+pub fn confine_own_family(cores: CoreSet) {
+    let Ok(before) = allowed_cores() else { return };
+    confine_own_process(cores);
+    for tid in process::tree(Pid::this().as_raw()).skip(1).flat_map(|child| child.threads) {
+        if thread::affinity(tid).is_ok_and(|mask| mask == before) {
+            let _ = thread::set_affinity(tid, cores);
+        }
+    }
+}
+
 /// Confines a thread, and what it starts from then on, to `cores`.
 pub fn confine(pid: Pid, cores: &[CoreId]) -> Result<(), CoreError> {
     thread::set_affinity(pid.as_raw(), cores.iter().copied().collect()).map_err(|error| {

@@ -164,6 +164,11 @@ pub fn affinity(tid: Tid) -> io::Result<CoreSet> {
     Ok(cores)
 }
 
+/// Unlike [`affinity`], this has the offline cores that the thread would use.
+pub fn affinity_with_offline(tid: Tid) -> Option<CoreSet> {
+    CoreSet::parse_clipped(&status_field(tid, "Cpus_allowed_list")?).ok()
+}
+
 pub fn set_affinity(tid: Tid, mut cores: CoreSet) -> io::Result<()> {
     let mask = cores.words_mut();
     // SAFETY: the pointer is to a live mask of the size given.

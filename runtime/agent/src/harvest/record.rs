@@ -7,9 +7,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
+use manx_host::cgroup;
+use manx_host::cpuset::{Cpusets, within};
 use manx_host::sysfs::read_value;
 use manx_host::thread::{self, Class, Thread, Tid};
-use manx_host::{cgroup, topology};
 use manx_types::CoreSet;
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +41,8 @@ pub struct UndoRecord {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Original {
     pub start_ticks: u64,
+    /// The mask that the thread showed. Once the agent has changed that, it is the mask that the
+    /// owner asked for, which is every core for a thread that only a cpuset limited.
     pub cores: CoreSet,
     pub class: Class,
 }
@@ -115,19 +118,20 @@ impl UndoRecord {
         members
     }
 
-    /// The original of a mask that the agent gave out. The kernel shows only its online part.
-    pub fn original_of(&self, cores: CoreSet, online: CoreSet) -> Option<CoreSet> {
-        let mask = self.masks.iter().rev().find(|mask| mask.given & online == cores & online);
+    /// The original of a mask that the agent gave out. The kernel shows only its `visible` part,
+    /// which is online and in the thread's cpuset.
+    pub fn original_of(&self, cores: CoreSet, visible: CoreSet) -> Option<CoreSet> {
+        let mask = self.masks.iter().rev().find(|mask| mask.given & visible == cores & visible);
         mask.map(|mask| mask.original)
     }
 
     /// A thread's settings before the agent changed them, or what it would have inherited.
-    pub fn original(&self, thread: &Thread, online: CoreSet) -> Original {
+    pub fn original(&self, thread: &Thread, visible: CoreSet) -> Original {
         let known =
             self.threads.get(&thread.tid).filter(|known| known.start_ticks == thread.start_ticks);
         known.copied().unwrap_or_else(|| Original {
             start_ticks: thread.start_ticks,
-            cores: self.original_of(thread.cores, online).unwrap_or(thread.cores),
+            cores: self.original_of(thread.cores, visible).unwrap_or(thread.cores),
             class: self.usual_class.filter(|_| thread.class == Class::IDLE).unwrap_or(thread.class),
         })
     }
@@ -144,11 +148,19 @@ impl UndoRecord {
 
     /// The changes that restore one thread. A mask that its owner has set since is kept, and is set
     /// again if `is_reset` says that an earlier change will have cleared it.
-    pub fn undo_thread(&self, thread: &Thread, online: CoreSet, is_reset: bool) -> Vec<Change> {
-        let (tid, original) = (thread.tid, self.original(thread, online));
+    pub fn undo_thread(&self, thread: &Thread, cpusets: &Cpusets, is_reset: bool) -> Vec<Change> {
+        let (tid, online) = (thread.tid, cpusets.online);
+        let cpuset = cpusets.cores_for(tid);
+        let original = self.original(thread, cpuset);
         let mut changes = Vec::new();
-        let is_ours = self.original_of(thread.cores, online).is_some();
-        if is_ours || is_reset {
+        let is_shown =
+            |mask: &Mask| mask.original == original.cores && mask.given & cpuset == thread.cores;
+        // A cpuset that has no core of the agent's mask hides that mask until it is widened.
+        let fills_cpuset = thread.cores.covers(cpuset);
+        let is_ours =
+            self.masks.iter().any(is_shown) || fills_cpuset && original.cores == CoreSet::ALL;
+        let is_pinned = !fills_cpuset || original.cores & online == thread.cores;
+        if is_ours || is_reset && is_pinned {
             let cores = if is_ours { original.cores } else { thread.cores };
             let cores = if cores.covers(online) { CoreSet::ALL } else { cores };
             changes.extend(cores.intersects(online).then_some(Change::Affinity { tid, cores }));
@@ -166,7 +178,7 @@ impl UndoRecord {
     }
 
     /// The changes that put everything back. `is_foreign` picks threads that another record has.
-    pub fn undo(&self, online: CoreSet, is_foreign: impl Fn(Tid) -> bool) -> Vec<Change> {
+    pub fn undo(&self, cpusets: &Cpusets, is_foreign: impl Fn(Tid) -> bool) -> Vec<Change> {
         let mut changes = Vec::new();
         let mut members = self.members();
         // A child may have left its unit before it was seen, and still be in the idle cgroup.
@@ -180,12 +192,12 @@ impl UndoRecord {
         let threads = Vec::from_iter(threads.filter(|thread| !is_foreign(thread.tid)));
 
         if self.source.exists() {
-            changes.extend(self.cpuset.iter().filter_map(|cpuset| cpuset.undo(online)));
+            changes.extend(self.cpuset.iter().filter_map(|cpuset| cpuset.undo(cpusets.online)));
             changes.extend(self.idled.iter().flat_map(Idled::undo));
         }
         changes.extend(self.idle_cgroup.iter().flat_map(IdleCgroup::undo));
         let is_reset = changes.iter().any(Change::resets_masks);
-        changes.extend(threads.iter().flat_map(|it| self.undo_thread(it, online, is_reset)));
+        changes.extend(threads.iter().flat_map(|it| self.undo_thread(it, cpusets, is_reset)));
         changes
     }
 }
@@ -201,6 +213,23 @@ impl Cpuset {
 
     pub fn is_as_left(&self, now: CoreSet, online: CoreSet) -> bool {
         self.written.iter().any(|&written| written & online == now & online)
+    }
+
+    /// The cores that `group` would allow, had the agent not narrowed this cpuset.
+    pub fn owners_cores(&self, group: &Path, cpusets: &Cpusets) -> CoreSet {
+        let effective = cpusets.cores_of(group);
+        let Some(parent) = group.parent().filter(|_| group.starts_with(&self.group)) else {
+            return effective;
+        };
+        let listed = Self::read(group).unwrap_or_default();
+        if group != self.group {
+            within(listed, self.owners_cores(parent, cpusets))
+        } else if self.is_as_left(listed, cpusets.online) {
+            // A partition's cores are missing from its parent's.
+            within(self.original, cpusets.cores_of(parent) | effective)
+        } else {
+            effective
+        }
     }
 
     fn undo(&self, online: CoreSet) -> Option<Change> {
@@ -240,11 +269,14 @@ impl Weight {
 }
 
 impl IdleCgroup {
+    pub fn origin_of(&self, pid: Tid) -> Option<&Path> {
+        let origin = self.origins.iter().find(|(member, _)| *member == pid);
+        origin.or(self.origins.first()).map(|(_, origin)| origin.as_path())
+    }
+
     pub fn move_back(&self, pid: Tid) -> Change {
-        let origin =
-            self.origins.iter().find(|(member, _)| *member == pid).or(self.origins.first());
         // systemd removes a group that has emptied. The top takes processes even on cgroup v2.
-        let origin = origin.map(|(_, origin)| origin.as_path()).filter(|origin| origin.exists());
+        let origin = self.origin_of(pid).filter(|origin| origin.exists());
         Change::Move {
             pid,
             group: origin.or(self.group.parent()).unwrap_or(&self.group).to_owned(),
@@ -265,11 +297,10 @@ pub(crate) fn undo(
     is_foreign: impl Fn(Tid) -> bool,
     restored: &mut Restored,
 ) -> bool {
-    let online = topology::read_online(Path::new("/")).unwrap_or(CoreSet::ALL);
     let (mut done, mut failures) = (HashSet::new(), Vec::new());
     for _ in 0..UNDO_PASSES {
         failures.clear();
-        let mut changes = record.undo(online, &is_foreign);
+        let mut changes = record.undo(&Cpusets::of_this_machine(), &is_foreign);
         changes.retain(|change| !done.contains(change));
         if changes.is_empty() {
             break;

@@ -140,7 +140,7 @@ impl Reconciler {
         let trees = Trees::find(&self.sysroot);
         let module_note = self.update_lend_device(false);
         self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
-        self.workloads.follow(&trees, self.topology.online, false, |_, _| {});
+        self.workloads.follow(&trees, &self.topology, false, |_, _| {});
         let plan = self.plan(&trees);
         let [cache_notes, cache_changes] = self.partition(None);
         let mut inputs = self.workloads.power_inputs(&self.topology, false);
@@ -210,7 +210,7 @@ impl Reconciler {
             || self.cache.wants_functions()
             || self.config.boost.is_on();
         if follows {
-            self.workloads.follow(&trees, self.topology.online, is_watched, |name, changes| {
+            self.workloads.follow(&trees, &self.topology, is_watched, |name, changes| {
                 self.notes.apply(name, &changes, |_| {})
             });
         }
@@ -280,7 +280,7 @@ impl Reconciler {
 
     /// Restores every setting, and returns how many changes the kernel refused.
     pub fn stop(mut self, journal: &Journal) -> Result<usize, JournalError> {
-        // The module changes threads' affinities, so it must stop before those are restored.
+        // Closing the module releases the Harvest threads that it holds.
         self.lender.device = None;
         let mut restored = Restored::default();
         let guard_saved = self.guard.stop(journal, &mut restored);

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
+use manx_host::cpuset::Cpusets;
 use manx_policy::allocation::{self, Allocation, Demand, PrimaryRequest, Requests, allocate};
 use manx_policy::guard::{CoreLimits, Limits, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
@@ -316,15 +317,13 @@ impl Planner<'_> {
             let inside = workload.source().path().map(|outer| cpusets.under(outer));
             (index, cpusets.workloads(inside.unwrap_or_default()).any(|other| other != index))
         });
+        let limits = Cpusets::new(self.trees, self.topology);
         for (index, holds_others) in Vec::from_iter(due) {
             let (workload, changes) = (&mut workloads[index], &mut changes[index]);
-            if !workload.inspection.is_fresh {
-                workload.tracker.reread(self.topology.online);
-            }
-            self.confine(workload, holds_others, changes);
-            if workload.tracker.has_suspects() {
+            if !workload.inspection.is_fresh && workload.tracker.reread(&limits) {
                 workload.inspection.turn.ask(Need::Soon);
             }
+            self.confine(workload, holds_others, changes);
         }
     }
 

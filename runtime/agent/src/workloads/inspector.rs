@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use manx_host::births::Births;
 use manx_host::cgroup::Trees;
 use manx_host::clock::monotonic_ns;
+use manx_host::cpuset::Cpusets;
 use manx_host::process;
 use manx_host::thread::{self, Thread, Tid};
 use manx_types::CoreSet;
@@ -13,6 +14,7 @@ use super::Workload;
 use super::census::{Census, Locator};
 use super::schedule::{self, Need, Turn};
 use crate::harvest::change::Change;
+use crate::harvest::record::Mask;
 
 /// With more new ids than this, or more live threads among them, every workload counts as changed.
 const MAX_NEW_IDS: usize = 8192;
@@ -46,7 +48,9 @@ fn cost(workload: &Workload) -> usize {
     let threads = workload.inspection.listed.len();
     // A group lists its threads in one file. A process has a file of children for each thread.
     let listing = if workload.source().path().is_some() { 0 } else { threads };
-    FILES_INSPECTED + listing + threads / 4 + 2 * workload.meter.sample_size()
+    // Each vCPU may have a cpuset of its own.
+    let cpusets = 2 * workload.tracker.vcpus();
+    FILES_INSPECTED + listing + cpusets + threads / 4 + 2 * workload.meter.sample_size()
 }
 
 impl Inspector {
@@ -67,7 +71,7 @@ impl Inspector {
         &mut self,
         workloads: &mut [Workload],
         trees: &Trees,
-        online: CoreSet,
+        cpusets: &Cpusets,
         is_watched: bool,
         undo: impl FnMut(&str, Vec<Change>),
     ) -> bool {
@@ -91,7 +95,7 @@ impl Inspector {
         let due = schedule::due(&turns, self.rounds, is_watched);
         let inspected = self.list(due, workloads, &locator);
         self.census.adopt_settings(workloads);
-        self.read_threads(&inspected, workloads, trees, online, undo);
+        self.read_threads(&inspected, workloads, trees, cpusets, undo);
         let mut empty = inspected.iter().filter(|&&it| workloads[it].inspection.listed.is_empty());
         empty.all(|&index| workloads[index].source().exists())
     }
@@ -153,7 +157,7 @@ impl Inspector {
         inspected: &BTreeSet<usize>,
         workloads: &mut [Workload],
         trees: &Trees,
-        online: CoreSet,
+        cpusets: &Cpusets,
         mut undo: impl FnMut(&str, Vec<Change>),
     ) {
         let own_threads = process::threads_of(nix::unistd::Pid::this().as_raw());
@@ -179,7 +183,7 @@ impl Inspector {
             let sample = workload.meter.next_sample();
             workload.tracker.doubtful.extend(&sample);
             let threads = by_id(owned.into_iter().filter_map(|tid| workload.tracker.read(tid)));
-            let changes = workload.tracker.release_all_but(&threads, online);
+            let changes = workload.tracker.release_all_but(&threads, cpusets);
             has_undone |= !changes.is_empty();
             undo(workload.name(), changes);
             readings.push((index, threads, sample, is_whole));
@@ -188,8 +192,12 @@ impl Inspector {
             if has_undone {
                 threads = by_id(threads.values().filter_map(Thread::with_present_settings));
             }
+            let first = threads.values().next();
+            let first = first.filter(|_| workloads[index].tracker.threads.is_empty());
+            let inherited = first.and_then(|it| self.starters_mask(it, index, workloads, cpusets));
             let Workload { tracker, meter, .. } = &mut workloads[index];
-            tracker.follow(threads, online);
+            tracker.is_unsaved |= inherited.is_some_and(|mask| tracker.record.note_mask(mask));
+            tracker.follow(threads, cpusets);
             meter.read_sample(tracker, &sample);
             // A group that seems empty may be running processes that no inspection sees.
             let member = tracker.threads.keys().next().copied();
@@ -199,6 +207,23 @@ impl Inspector {
                 meter.set_group(tracker.record.source.own_v2_group(trees, member));
             }
         }
+    }
+
+    /// The agent's mask that a workload's first thread has inherited from another workload, as when
+    /// a Primary runs `manx batch`. The thread would otherwise seem pinned to that Primary's cores.
+    fn starters_mask(
+        &self,
+        first: &Thread,
+        index: usize,
+        workloads: &[Workload],
+        cpusets: &Cpusets,
+    ) -> Option<Mask> {
+        let parent = |&pid: &Tid| thread::parent_of(pid).filter(|&parent| parent > 1);
+        let ancestors = std::iter::successors(parent(&first.tid), parent);
+        let mut owners = ancestors.filter_map(|pid| self.census.owner(pid, workloads));
+        let starter = &workloads[owners.find(|&owner| owner != index)?].tracker.record;
+        let original = starter.original_of(first.cores, cpusets.online)?;
+        (!workloads[index].is_server()).then_some(Mask { given: first.cores, original })
     }
 }
 

@@ -13,13 +13,14 @@ use std::path::PathBuf;
 
 use manx_host::cgroup::Trees;
 use manx_host::clock::thread_cpu_time;
+use manx_host::cpuset::Cpusets;
 use manx_host::thread::Tid;
 use manx_policy::allocation::Constraints;
 use manx_policy::guard::{Limits, Throttle};
 use manx_protocol::config::{AgentConfig, PrimarySettings, Selector};
 use manx_protocol::messages::cache::FunctionReport;
 use manx_protocol::messages::{Registration, Role};
-use manx_types::CoreSet;
+use manx_types::{CoreSet, Topology};
 
 use self::inspector::{Inspection, Inspector};
 use self::meter::Meter;
@@ -296,11 +297,12 @@ impl WorkloadTable {
     pub fn follow(
         &mut self,
         trees: &Trees,
-        online: CoreSet,
+        topology: &Topology,
         is_watched: bool,
         undo: impl FnMut(&str, Vec<Change>),
     ) {
-        if !self.inspector.round(&mut self.all, trees, online, is_watched, undo) {
+        let cpusets = Cpusets::new(trees, topology);
+        if !self.inspector.round(&mut self.all, trees, &cpusets, is_watched, undo) {
             self.search.note_change();
         }
     }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use manx_host::cpuset::{Cpusets, within};
 use manx_host::scheduling::{self, CoreError};
 use manx_host::thread;
 use manx_host::tile_device::TileDevice;
@@ -47,6 +48,8 @@ struct Link {
     registration: Registration,
     /// The affinity that this code last set. Any other mask was set by the operator.
     mask: CoreSet,
+    /// While the process is confined to its grant, the mask that gives it back its own cores.
+    unconfined: Option<CoreSet>,
     has_warned: bool,
     grant: Option<Grant>,
     module: Option<Arc<TileDevice>>,
@@ -65,6 +68,7 @@ impl AgentAllocator {
             client: None,
             registration,
             mask: allowed,
+            unconfined: None,
             has_warned: false,
             grant: None,
             module: None,
@@ -163,23 +167,41 @@ impl Link {
     fn renew(&mut self) -> CoreSet {
         let own = Pid::this().as_raw();
         let mask = thread::affinity(own).unwrap_or(self.mask);
-        let is_confined = self.mask != self.registration.allowed;
-        // While confined, a mask that only shrank has lost a core to hotplug.
-        if mask != self.mask && !(is_confined && self.mask.covers(mask)) {
-            self.registration.allowed = mask;
+        if mask != self.mask {
+            self.follow_operator(mask);
         }
-        self.mask = mask;
         let allowed = self.registration.allowed;
         let grant = self.ask().filter(|grant| grant.cores.intersects(allowed));
         self.grant = grant;
-        let wanted = grant
-            .filter(|grant| grant.has_neighbours)
-            .map_or(allowed, |grant| grant.cores & allowed);
-        if wanted != mask {
-            scheduling::confine_own_process(wanted);
-            self.mask = thread::affinity(own).unwrap_or(mask);
+        let granted = grant.filter(|grant| grant.has_neighbours).map(|it| it.cores & allowed);
+        match granted.filter(|&cores| cores != allowed) {
+            Some(cores) if cores != mask => {
+                self.unconfined.get_or_insert_with(|| {
+                    let cpusets = Cpusets::of_this_machine();
+                    cpusets.request_behind(own, mask, cpusets.cores_for(own))
+                });
+                scheduling::confine_own_family(cores);
+                self.mask = thread::affinity(own).unwrap_or(mask);
+            }
+            Some(_) => {}
+            None => {
+                if let Some(request) = self.unconfined.take() {
+                    scheduling::confine_own_family(request);
+                    self.mask = thread::affinity(own).unwrap_or(mask);
+                    self.registration.allowed = self.mask;
+                }
+            }
         }
         grant.map_or(self.mask, |grant| grant.cores & allowed)
+    }
+
+    /// Takes note of a mask that this code did not set.
+    fn follow_operator(&mut self, mask: CoreSet) {
+        let cpuset = Cpusets::of_this_machine().cores_for(Pid::this().as_raw());
+        let before = std::mem::replace(&mut self.mask, mask);
+        // A mask that only a cpuset or an offline core has changed is still the grant's.
+        self.unconfined.take_if(|_| mask != within(before, cpuset));
+        self.registration.allowed = self.unconfined.map_or(mask, |request| within(request, cpuset));
     }
 
     fn ask(&mut self) -> Option<Grant> {

@@ -14,7 +14,7 @@ use crate::harvest::record::{Cpuset, Mask};
 
 impl ThreadTracker {
     fn original_cores(&self, thread: &Thread) -> CoreSet {
-        self.record.threads.get(&thread.tid).map_or(thread.cores, |original| original.cores)
+        self.affinities.get(&thread.tid).map_or(thread.cores, |affinity| affinity.allowed)
     }
 
     /// The group's own cpuset, if it has one. An empty list could not be written back while the
@@ -47,10 +47,9 @@ impl ThreadTracker {
     }
 
     /// A thread that its owner pinned stays within its pinning.
-    fn mask_for(&self, thread: &Thread, cores: CoreSet, constraints: &Constraints) -> Mask {
+    fn mask_for(&self, thread: &Thread, cores: CoreSet, constraints: &Constraints) -> CoreSet {
         let original = self.original_cores(thread);
-        let is_unpinned = original.covers(constraints.allowed);
-        Mask { given: if is_unpinned { cores } else { (original & cores).or(original) }, original }
+        if original.covers(constraints.allowed) { cores } else { (original & cores).or(original) }
     }
 
     /// Narrows the group's cpuset to `cores`, or with `None` gives it back.
@@ -68,7 +67,7 @@ impl ThreadTracker {
         let given = |cores| {
             self.threads
                 .values()
-                .map(|thread| self.mask_for(thread, cores, constraints).given)
+                .map(|thread| self.mask_for(thread, cores, constraints))
                 .chain([cores])
                 .collect()
         };
@@ -84,7 +83,7 @@ impl ThreadTracker {
                 }
                 known
             }
-            // Its owner has changed it, which the threads' masks will show over the next rounds.
+            // Its owner has changed it, and the next round starts from the new value.
             Some(_) => {
                 (self.record.cpuset, self.is_unsaved) = (Some(found), true);
                 return None;
@@ -92,11 +91,11 @@ impl ThreadTracker {
             None => found,
         };
         let wanted = wanted.unwrap_or(cpuset.original);
-        if wanted & online == now || self.has_suspects() {
+        if wanted & online == now {
             return None;
         }
         // Any thread that joins the group inherits this mask.
-        self.is_unsaved |= self.record.note_mask(Mask { given: wanted, original: cpuset.original });
+        self.is_unsaved |= self.record.note_mask(Mask { given: wanted, original: CoreSet::ALL });
         cpuset.written = [now, wanted];
         let change = cpuset.write(wanted);
         self.is_unsaved |= self.record.cpuset.replace(cpuset.clone()) != Some(cpuset);
@@ -113,19 +112,25 @@ impl ThreadTracker {
     ) -> Vec<Change> {
         let mut changes = Vec::new();
         for thread in self.threads.values() {
-            let mask = self.mask_for(thread, cores, constraints);
-            self.is_unsaved |= self.record.note_mask(mask);
+            let (tid, given) = (thread.tid, self.mask_for(thread, cores, constraints));
+            let known = self.affinities.get(&tid).zip(self.record.threads.get_mut(&tid));
+            let Some((affinity, original)) = known else { continue };
+            let is_new = self.newcomers.contains(&tid);
+            let is_due = is_reset || thread.cores != given & online;
+            if is_due || given != affinity.allowed {
+                self.is_unsaved |= !is_new && original.cores != affinity.request;
+                original.cores = affinity.request;
+            }
+            let original = original.cores;
+            if original == affinity.request {
+                self.is_unsaved |= self.record.note_mask(Mask { given, original });
+            }
             // A new thread needs a journal entry only if its mask would be mapped to the wrong
             // original.
-            let read_as = || self.record.original_of(mask.given, online).unwrap_or(mask.given);
-            self.is_unsaved |= self.newcomers.contains(&thread.tid) && read_as() != mask.original;
-
-            let Some(expected) = self.expected.get_mut(&thread.tid) else { continue };
-            expected.asked = mask.given;
-            let is_due =
-                is_reset || thread.cores != mask.given & online && expected.suspected.is_none();
-            if is_due && mask.given.intersects(online) {
-                changes.push(Change::Affinity { tid: thread.tid, cores: mask.given });
+            let read_as = || self.record.original_of(given, online).unwrap_or(given);
+            self.is_unsaved |= is_new && read_as() != original;
+            if is_due && given.intersects(online) {
+                changes.push(Change::Affinity { tid, cores: given });
             }
         }
         changes

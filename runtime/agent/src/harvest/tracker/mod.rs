@@ -1,5 +1,6 @@
 //! Follows one workload's threads, and plans the changes that put them where they belong.
 
+mod affinity;
 mod confining;
 mod idling;
 
@@ -7,9 +8,10 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use manx_host::cgroup;
+use manx_host::cpuset::Cpusets;
 use manx_host::thread::{self, Class, Thread, Tid};
-use manx_types::CoreSet;
 
+use self::affinity::{Affinity, Reader};
 use super::change::Change;
 use super::discovery::Source;
 use super::record::{Original, UndoRecord};
@@ -25,38 +27,7 @@ pub struct ThreadTracker {
     /// Ids that the kernel may have given to new threads since they were read.
     pub doubtful: BTreeSet<Tid>,
     vcpus: usize,
-    expected: BTreeMap<Tid, Expected>,
-}
-
-/// The masks that a thread may have without its owner having touched it.
-#[derive(Clone, Copy, Debug)]
-struct Expected {
-    asked: CoreSet,
-    /// A cpuset or an offline core may have trimmed what was asked.
-    got: CoreSet,
-    /// The module may put this back, if it was moving the thread as the mask changed.
-    replaced: Option<CoreSet>,
-    /// An unexpected mask, seen in the last round. The module narrows a mask for an instant as it
-    /// moves a thread, so only one that is seen twice counts as the owner's.
-    suspected: Option<CoreSet>,
-}
-
-impl Expected {
-    fn of(cores: CoreSet) -> Self {
-        Self { asked: cores, got: cores, replaced: None, suspected: None }
-    }
-
-    /// True once it is certain that the thread's owner has set the mask `seen`.
-    fn is_overruled(&mut self, seen: CoreSet, original: CoreSet, online: CoreSet) -> bool {
-        let known = [Some(self.asked), Some(self.got), Some(original), self.replaced.take()];
-        let is_known = known.into_iter().flatten().any(|cores| cores & online == seen & online);
-        let was_suspected = self.suspected == Some(seen);
-        self.suspected = (!is_known).then_some(seen);
-        if was_suspected && !is_known {
-            *self = Self::of(seen);
-        }
-        was_suspected && !is_known
-    }
+    affinities: BTreeMap<Tid, Affinity>,
 }
 
 impl ThreadTracker {
@@ -68,7 +39,7 @@ impl ThreadTracker {
             newcomers: BTreeSet::new(),
             doubtful: BTreeSet::new(),
             vcpus: 0,
-            expected: BTreeMap::new(),
+            affinities: BTreeMap::new(),
         }
     }
 
@@ -79,24 +50,20 @@ impl ThreadTracker {
     }
 
     /// Reads the known threads' settings again, so that a change does not overwrite their owner's.
-    pub fn reread(&mut self, online: CoreSet) {
+    /// Returns what [`Self::follow`] does.
+    pub fn reread(&mut self, cpusets: &Cpusets) -> bool {
         let read = |known: &Thread| {
             let thread = self.read(known.tid).filter(|it| it.start_ticks == known.start_ticks)?;
             Some((thread.tid, thread))
         };
-        self.follow(self.threads.values().filter_map(read).collect(), online);
-    }
-
-    /// Whether a thread has a mask that may be its owner's, which another reading will tell.
-    pub fn has_suspects(&self) -> bool {
-        self.expected.values().any(|expected| expected.suspected.is_some())
+        self.follow(self.threads.values().filter_map(read).collect(), cpusets)
     }
 
     /// Forgets the threads that have left, and returns what to undo for those that are alive.
     pub fn release_all_but(
         &mut self,
         threads: &BTreeMap<Tid, Thread>,
-        online: CoreSet,
+        cpusets: &Cpusets,
     ) -> Vec<Change> {
         let (mut moves, mut undone) = (Vec::new(), Vec::new());
         let has_left = |(tid, known): &(&Tid, &Original)| {
@@ -114,24 +81,33 @@ impl ThreadTracker {
                 moves.extend(
                     idle_cgroup.filter(|_| is_leader).map(|idle_cgroup| idle_cgroup.move_back(tid)),
                 );
-                undone.extend(self.record.undo_thread(&departed, online, idle_cgroup.is_some()));
+                undone.extend(self.record.undo_thread(&departed, cpusets, idle_cgroup.is_some()));
             }
             self.record.threads.remove(&tid);
-            self.expected.remove(&tid);
+            self.affinities.remove(&tid);
         }
         [moves, undone].concat()
     }
 
     /// Takes the workload's present threads, and records what their owner has set since the last
-    /// round.
-    pub fn follow(&mut self, threads: BTreeMap<Tid, Thread>, online: CoreSet) {
+    /// round. True if that has changed the cores which a known thread is allowed.
+    pub fn follow(&mut self, threads: BTreeMap<Tid, Thread>, cpusets: &Cpusets) -> bool {
         self.newcomers.clear();
         self.doubtful.clear();
+        let mut reader = Reader::new(cpusets);
+        let mut has_changed = false;
         for (&tid, thread) in &threads {
-            let mut original = self.record.original(thread, online);
-            let expected = self.expected.entry(tid).or_insert(Expected::of(thread.cores));
-            if expected.is_overruled(thread.cores, original.cores, online) {
-                original.cores = thread.cores;
+            let mut original = self.record.original(thread, cpusets.online);
+            if let Some(affinity) = self.affinities.get_mut(&tid) {
+                let allowed_before = affinity.allowed;
+                if reader.update(affinity, thread, &self.record) {
+                    original.cores = affinity.request;
+                }
+                has_changed |= affinity.allowed != allowed_before;
+            } else {
+                let (affinity, cores) = reader.first(thread, &self.record);
+                self.affinities.insert(tid, affinity);
+                original.cores = cores;
             }
             if self.record.usual_class.is_some() && thread.class != Class::IDLE {
                 original.class = thread.class;
@@ -147,6 +123,7 @@ impl ThreadTracker {
         }
         self.vcpus = threads.values().filter(|thread| thread.is_vcpu).count();
         self.threads = threads;
+        has_changed
     }
 
     /// A virtual machine is judged by its vCPUs alone.
@@ -165,9 +142,8 @@ impl ThreadTracker {
     /// Records the mask that a thread really has after a change.
     pub fn applied(&mut self, change: &Change) {
         let Change::Affinity { tid, cores } = change else { return };
-        if let Some(expected) = self.expected.get_mut(tid) {
-            let got = thread::affinity(*tid).unwrap_or(*cores);
-            *expected = Expected { replaced: Some(expected.got), got, ..Expected::of(*cores) };
+        if let Some(affinity) = self.affinities.get_mut(tid) {
+            affinity.note_change(*cores, thread::affinity(*tid).unwrap_or(*cores));
         }
     }
 }
