@@ -60,6 +60,10 @@ def test_other_managers_of_the_same_settings_are_named(tmp_path):
     assert [text.split()[0] for text in diagnosis["lending"]["warnings"]] == ["tuned", "kubelet"]
     assert "tuned" in diagnosis["frequency"]["warnings"][0]
     assert "kubelet is running" in manx("doctor", "--sysroot", tmp_path).stdout
+    write_tree(tmp_path, {"proc/9/comm": "irqbalance"})
+    warning = diagnose("--sysroot", tmp_path)["lending"]["warnings"][-1]
+    assert warning.startswith("irqbalance is running")
+    assert "IRQBALANCE_BANNED_CPULIST" in warning
 
 
 @pytest.mark.parametrize(

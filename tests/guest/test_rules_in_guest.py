@@ -1,4 +1,6 @@
-"""Unlisted work, SMT siblings, and pods in real cgroups."""
+"""Unlisted work, interrupts, SMT siblings, and pods in real cgroups."""
+
+import re
 
 from support import eventually
 from support.guest_host import SPIN, TREE
@@ -92,3 +94,40 @@ def test_a_best_effort_pod_is_lent_a_guaranteed_pods_cores_and_the_kubelet_can_s
     eventually(lambda: [host.placement(web), host.placement(job)] == expected)
     assert host.status()["notes"] == []
     host.run(weigh)
+
+
+def test_interrupts_and_unbound_kernel_work_leave_a_primarys_cores_and_come_back(host):
+    def masks():
+        files = "/proc/irq/*/smp_affinity_list /proc/irq/default_smp_affinity"
+        lines = host.run(f"grep . {files} /sys/devices/virtual/workqueue/cpumask").splitlines()
+        return dict(line.split(":") for line in lines)
+
+    def interrupt(pattern):
+        return "/proc/irq/" + host.run(f"grep -m1 '{pattern}' /proc/interrupts").split(":")[0]
+
+    serial, shell = interrupt("ttyS0"), interrupt("virtio.*virtqueues")
+    host.run(f"echo 3 >{serial}/smp_affinity_list; echo 2 >{shell}/smp_affinity_list")
+    # This widens the mask, and leaves the interrupt where it is.
+    host.run(f"echo 0-3 >{shell}/smp_affinity_list")
+    found = masks()
+    assert host.read(f"{shell}/effective_affinity_list") == ["2"]
+    host.rig.server(cgroup=host.domain(2, "web"))
+    host.start_agent('primary = [{ domain = "web", cpus = "2-3" }]')
+    # The timer's and the cascade's are fixed, and refuse a mask as a managed interrupt does.
+    kept = {f"{it}/smp_affinity_list" for it in ("/proc/irq/0", "/proc/irq/2", serial)}
+    moved = {file: "0-1" if file.endswith("list") else "3" for file in found.keys() - kept}
+    assert masks() == found | moved
+    assert host.read(f"{shell}/effective_affinity_list")[0] in ("0", "1")
+    assert host.status()["notes"] == []
+
+    stop_tracing = host.rig.trace("workqueue:workqueue_execute_start")
+    # The kernel looks for the missing driver from an unbound workqueue.
+    host.run("for _ in $(seq 10); do taskset 4 mount -t absent none /tmp || true; done")
+    workers = re.findall(r"\[(\d+)\].*call_usermodehelper_exec_work", stop_tracing())
+    assert workers
+    assert set(map(int, workers)) <= {0, 1}
+
+    host.stop_agent("KILL")
+    host.run("manx restore")
+    assert masks() == found
+    host.run(f"echo 0-3 >{serial}/smp_affinity_list")

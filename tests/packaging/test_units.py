@@ -113,7 +113,11 @@ def test_a_reload_applies_a_good_file_and_a_stop_or_a_crash_restores(system):
     eventually(lambda: system.cores_of("sleeper") == "1,3", seconds=60)
     assert "reloaded the configuration" in system.run("journalctl --unit manx-server")
 
-    system.run("systemctl stop manx-agent")
+    masks = "cat /proc/irq/default_smp_affinity /sys/devices/virtual/workqueue/cpumask"
+    system.run("systemctl stop manx-server")
+    eventually(lambda: system.run(masks).split() == ["5", "5"], seconds=60)
+    system.run("systemctl start manx-server; systemctl stop manx-agent")
+    assert system.run(masks).split() == ["f", "f"]
     assert system.cores_of("sleeper") == "0-3"
     system.run("systemctl start manx-agent")
     eventually(lambda: system.cores_of("sleeper") == "1,3", seconds=60)

@@ -39,16 +39,18 @@ pub(crate) enum Section {
     SpeedSelect,
     Guard,
     Unlisted,
+    Interrupts,
 }
 
 impl Section {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Workloads,
         Self::CacheGroups,
         Self::PowerSettings,
         Self::SpeedSelect,
         Self::Guard,
         Self::Unlisted,
+        Self::Interrupts,
     ];
 
     /// The file's name, and the key that its entries are under.
@@ -60,6 +62,7 @@ impl Section {
             Self::SpeedSelect => ("priority-journal.json", "classes"),
             Self::Guard => ("guard-journal.json", "changes"),
             Self::Unlisted => ("unlisted-journal.json", "confinements"),
+            Self::Interrupts => ("interrupts-journal.json", "machines"),
         }
     }
 }

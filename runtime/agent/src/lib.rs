@@ -12,6 +12,7 @@ mod containers;
 pub mod daemon;
 mod guard;
 mod harvest;
+mod interrupts;
 pub mod journal;
 mod power;
 pub mod rack;

@@ -6,6 +6,7 @@ use crate::boost::{self, priority};
 use crate::cache::claim::{self, Claim};
 use crate::guard::undo::{self, Undo};
 use crate::harvest::record::{self, UndoRecord};
+use crate::interrupts::Steering;
 use crate::journal::{Journal, JournalError, Restored, Section};
 use crate::power::originals;
 use crate::unlisted::Unlisted;
@@ -18,6 +19,7 @@ pub(crate) struct Leftovers {
     pub settings: Vec<FileValue>,
     pub classes: priority::Classes,
     pub unlisted: Unlisted,
+    pub steering: Steering,
 }
 
 /// Whatever the kernel refuses to undo stays in the journal.
@@ -41,6 +43,7 @@ pub(crate) fn restore_keeping(journal: &Journal) -> Result<(Restored, Leftovers)
     let records = record::undo_all(journal.load(Section::Workloads)?, &mut restored);
     record::save(journal, &records)?;
     let unlisted = Unlisted::restore(journal, &mut restored)?;
+    let steering = Steering::restore(journal, &mut restored)?;
     let claims = claim::restore(journal, &mut restored)?;
-    Ok((restored, Leftovers { records, undos, claims, settings, classes, unlisted }))
+    Ok((restored, Leftovers { records, undos, claims, settings, classes, unlisted, steering }))
 }

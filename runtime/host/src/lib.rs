@@ -14,6 +14,7 @@ pub mod cpuset;
 pub mod disks;
 pub mod doctor;
 pub mod footprint;
+pub mod interrupts;
 pub mod inventory;
 pub mod kubepods;
 pub mod lend_device;

@@ -6,6 +6,7 @@
 pub mod allocation;
 pub mod boost;
 pub mod guard;
+pub mod interrupts;
 pub mod lending;
 pub mod pacing;
 pub mod placement;

@@ -96,13 +96,17 @@ pub struct DryRun {
 }
 
 /// What an agent would do first, without doing it.
-pub fn dry_run(config: AgentConfig, sysroot: &Path) -> Result<DryRun, AgentError> {
+pub fn dry_run(
+    config: AgentConfig,
+    sysroot: &Path,
+    state_dir: &Path,
+) -> Result<DryRun, AgentError> {
     socket_group(&config).map_err(AgentError::Config)?;
     let mut reconciler = new_reconciler(config, sysroot, false)?;
     if let Some(problem) = reconciler.config.missing_cores(reconciler.topology.online).first() {
         return Err(AgentError::Config(problem.clone()));
     }
-    let changes = reconciler.dry_run();
+    let changes = reconciler.dry_run(state_dir);
     Ok(DryRun { status: reconciler.status(), changes })
 }
 
@@ -167,6 +171,7 @@ impl Agent {
         restored.log_failures();
         reconciler.lender.leftovers = leftovers.records;
         reconciler.unlisted = leftovers.unlisted;
+        reconciler.steering = leftovers.steering;
         reconciler.power.leftovers = leftovers.settings;
         reconciler.boost.inherit(leftovers.classes);
         reconciler.cache.start(&options.state_dir, profiler, leftovers.claims);

@@ -28,7 +28,8 @@ use crate::cache::CacheController;
 use crate::guard::GuardController;
 use crate::harvest::change::Change;
 use crate::harvest::record::{self, UndoRecord};
-use crate::journal::{Journal, JournalError, Restored};
+use crate::interrupts::Steering;
+use crate::journal::{self, Journal, JournalError, Restored};
 use crate::power::PowerController;
 use crate::unlisted::{self, Confinement, Unlisted};
 use crate::workloads::{Need, WorkloadTable};
@@ -40,6 +41,7 @@ pub(crate) struct Reconciler {
     hotplug: Hotplug,
     pub workloads: WorkloadTable,
     pub unlisted: Unlisted,
+    pub steering: Steering,
     pub lender: Lender,
     pub guard: GuardController,
     pub cache: CacheController,
@@ -64,6 +66,7 @@ impl Reconciler {
             hotplug: Hotplug::default(),
             workloads: WorkloadTable::default(),
             unlisted: Unlisted::default(),
+            steering: Steering::default(),
             lender: Lender::default(),
             guard: GuardController::new(sysroot),
             cache: CacheController::new(sysroot),
@@ -86,6 +89,7 @@ impl Reconciler {
         self.config = config;
         self.workloads.doubt_everything();
         self.boost.retry_speed_select();
+        self.steering.hasten();
         Ok(())
     }
 
@@ -112,6 +116,14 @@ impl Reconciler {
         self.config.lending.adopt_batch_jobs.unwrap_or(!self.is_embedded)
     }
 
+    /// The cores that interrupts and unbound kernel work are to be kept off. Those settings are the
+    /// whole machine's, so by default only the one agent that has the system's journal changes them.
+    fn shielded_cores(&self, state_dir: &Path) -> CoreSet {
+        let by_default = !self.is_embedded && state_dir == Path::new(journal::SYSTEM_FOLDER);
+        let is_on = self.config.agent.steer_interrupts.unwrap_or(by_default);
+        if is_on { self.lender.allocation.owned() } else { CoreSet::default() }
+    }
+
     /// Whether rounds can be rare, as for an embedded agent that manages only its own server.
     pub fn is_dormant(&self) -> bool {
         self.workloads.has_only_servers()
@@ -136,7 +148,7 @@ impl Reconciler {
     }
 
     /// What a first round would do. Nothing is changed.
-    pub fn dry_run(&mut self) -> Vec<String> {
+    pub fn dry_run(&mut self, state_dir: &Path) -> Vec<String> {
         let trees = Trees::find(&self.sysroot);
         let module_note = self.update_lend_device(false);
         self.workloads.refresh(&self.config, &trees, self.adopts_batch_jobs());
@@ -146,8 +158,11 @@ impl Reconciler {
         let mut inputs = self.workloads.power_inputs(&self.topology, false);
         inputs.sustained = self.config.boost.sustained();
         let [power_notes, power_changes] = self.power.round(&self.config.power, &inputs, None);
+        let shielded = self.shielded_cores(state_dir);
+        let steered = self.steering.dry_run(shielded, &self.sysroot, &self.topology);
         let notes = plan.notes.into_iter().chain(module_note).chain(cache_notes);
         let notes = notes.chain(self.topology.gaps.iter().cloned());
+        let notes = notes.chain(self.steering.notes.clone());
         let unnamed = self.workloads.containers.note(&self.config, &self.workloads.absent);
         self.notes.replace(notes.chain(power_notes).chain(unnamed).collect());
         self.notes.replace_warnings(self.stale_rules());
@@ -163,7 +178,12 @@ impl Reconciler {
         };
         let confined = self.config.agent.unlisted_cores().into_iter().flat_map(confine);
         let described = described.chain(confined.map(|it| format!("{}: {it}", unlisted::NAME)));
-        described.chain(guard_changes).chain(cache_changes).chain(power_changes).collect()
+        described
+            .chain(steered)
+            .chain(guard_changes)
+            .chain(cache_changes)
+            .chain(power_changes)
+            .collect()
     }
 
     /// Returns a note if the journal cannot be written.
@@ -219,6 +239,9 @@ impl Reconciler {
 
         notes.append(&mut self.lend(&trees, journal));
         notes.extend(self.confine_unlisted(journal));
+        let shielded = self.shielded_cores(journal.folder());
+        self.steering.round(shielded, &self.sysroot, &self.topology, journal);
+        notes.extend(self.steering.notes.clone());
         let apply = |name: &str, changes: &[Change]| self.notes.apply(name, changes, |_| {});
         notes.extend(self.guard.round(&self.config.guard, &self.workloads.all, journal, apply));
         self.workloads.all.iter_mut().for_each(|workload| workload.inspection.is_fresh = false);
@@ -269,7 +292,7 @@ impl Reconciler {
 
     /// On a Primary's core, a round would delay the Primary and count as its work.
     fn avoid_primary_cores(&mut self) {
-        let owned: CoreSet = self.lender.allocation.primaries.iter().copied().collect();
+        let owned = self.lender.allocation.owned();
         let allowed = self.own_cores & self.topology.online;
         let wanted =
             (allowed & self.config.agent.housekeeping_cpus).or(allowed - owned).or(self.own_cores);
@@ -292,6 +315,7 @@ impl Reconciler {
         self.cache.stop(journal, &mut restored);
         record::save(journal, &record::undo_all(records, &mut restored))?;
         self.unlisted.stop(&[], journal, &mut restored)?;
+        self.steering.stop(journal, &mut restored)?;
         restored.log_failures();
         guard_saved.map(|()| restored.failures.len())
     }

@@ -19,6 +19,12 @@ const LENDING: &[(&str, &str)] = &[
     ("ananicy-cpp", "changes scheduling policies; exclude the work that Manx manages"),
     ("system76-schedu", "changes scheduling policies; exclude the work that Manx manages"),
     ("cgrulesengd", "moves processes between cgroups; exclude those that Manx manages"),
+    (
+        "irqbalance",
+        "puts interrupts on Primaries' cores, and the agent leaves them to it; stop it, or set \
+         IRQBALANCE_BANNED_CPULIST to those cores in /etc/default/irqbalance or \
+         /etc/sysconfig/irqbalance",
+    ),
     ("stalld", "boosts starved threads, and so would give Harvest work a Primary's time"),
 ];
 const CACHE: &[(&str, &str)] =

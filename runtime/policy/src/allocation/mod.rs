@@ -65,6 +65,13 @@ pub struct Allocation {
     pub free: CoreSet,
 }
 
+impl Allocation {
+    /// The cores that any Primary has.
+    pub fn owned(&self) -> CoreSet {
+        self.primaries.iter().copied().collect()
+    }
+}
+
 impl Constraints {
     /// The allowed cores that are near its memory, or all of them if none is.
     pub fn suitable(&self) -> CoreSet {

@@ -36,6 +36,9 @@ pub struct Agent {
     pub housekeeping_cpus: CoreSet,
     /// Whether to keep [work that no rule names](agent.md#unlisted-work) on `housekeeping_cpus`.
     pub confine_unlisted: bool,
+    /// Whether to keep [interrupts and unbound kernel work](agent.md#interrupts-and-kernel-work) off
+    /// Primaries' cores. If not set, only the agent whose journal is in `/var/lib/manx` does.
+    pub steer_interrupts: Option<bool>,
     /// A group that may use the agent's socket, for servers and for reports of latency.
     pub socket_group: Option<String>,
     /// An address where the agent serves Prometheus metrics at `/metrics`, as `"127.0.0.1:9464"`.
@@ -134,6 +137,7 @@ impl Default for Agent {
         Self {
             housekeeping_cpus: CoreSet::default(),
             confine_unlisted: false,
+            steer_interrupts: None,
             socket_group: None,
             metrics_listen: None,
             container_roots: vec!["/var/lib/docker".into(), "/var/lib/containers/storage".into()],

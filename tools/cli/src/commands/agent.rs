@@ -95,7 +95,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let reload = loader(options.config, options.socket_group);
     whole.rack.iter().try_for_each(|rack| rack.check()).map_err(anyhow::Error::msg)?;
     if options.dry_run {
-        let dry_run = daemon::dry_run(config, &options.sysroot)?;
+        let dry_run = daemon::dry_run(config, &options.sysroot, &options.state_dir)?;
         return output::either(options.json, &dry_run, || tables::dry_run(&dry_run));
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use faas_config::Config;
 use faas_server::check;
-use manx_agent::daemon;
+use manx_agent::{daemon, journal};
 use serde::Serialize;
 
 use crate::client::output;
@@ -40,7 +40,7 @@ fn judge(file: &Path, sysroot: &Path) -> Verdict {
         Err(error) => return Verdict { problems: vec![error.to_string()], notes: Vec::new() },
     };
     let mut verdict = Verdict { problems: check::problems(&config), notes: Vec::new() };
-    match daemon::dry_run(config.of_agent(), sysroot) {
+    match daemon::dry_run(config.of_agent(), sysroot, Path::new(journal::SYSTEM_FOLDER)) {
         Ok(rehearsal) => {
             let absent = rehearsal.status.absent.iter();
             verdict.notes.extend(absent.map(|rule| format!("nothing matches {rule} at present")));
