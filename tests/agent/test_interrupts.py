@@ -1,7 +1,10 @@
 """Interrupts and unbound kernel work, on files in the shape of /proc/irq."""
 
+import json
+from pathlib import Path
+
 import pytest
-from support import eventually, manx
+from support import STORED, eventually, manx
 from support.machines import two_sockets, write_tree
 
 DEFAULT, WORKQUEUES = "proc/irq/default_smp_affinity", "sys/devices/virtual/workqueue/cpumask"
@@ -140,3 +143,14 @@ def test_refused_masks_are_reported_once_and_the_others_are_still_set(root, star
     reload(agent, rules("0"))
     assert (masks_of(root)[3], len(agent.status()["notes"])) == ("1-7,9-15", 1)
     assert (agent.log.read_text().count("cannot set"), agent.stop()) == (1, 0)
+
+
+def test_a_journal_of_the_first_format_is_restored(root):
+    write_tree(root, {DEFAULT: "0101", WORKQUEUES: "0101"})
+    add_interrupts(root, {1: "0,8", 2: "0,8", 3: "0-1,8-9"})
+    stored = json.loads((STORED / "interrupts-1/interrupts-journal.json").read_text())
+    stored["boot_id"] = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    stored["machines"][0]["sysroot"] = str(root)
+    (root / "interrupts-journal.json").write_text(json.dumps(stored))
+    manx("restore", "--state-dir", root)
+    assert masks_of(root) == {1: "0-15", 2: "0,8", 3: "0-15", DEFAULT: 0xFFFF, WORKQUEUES: 0xFFFF}
