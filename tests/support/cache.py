@@ -24,6 +24,13 @@ def xeon(classes=8, cdp=False, **more):
     return Resctrl(CPUS, **caches | {"MB": Bandwidth([0], classes)} | more)
 
 
+def epyc(l3s=16, unlimited=2048):
+    """Masks may be empty or have gaps. Bandwidth is in eighths of a GB/s, and may be 0."""
+    domains = [*range(l3s)]
+    limits = Bandwidth(domains, 16, least=0, granularity=1, whole=unlimited, is_linear=False)
+    return Resctrl(CPUS, SMBA=limits, MB=limits, L3=Cache(domains, 16, least=0, is_sparse=True))
+
+
 def region(primary, harvest, terms="", settings=""):
     return f"""
         cache = {{ regions = true {settings} }}

@@ -27,7 +27,7 @@ def parse(lines):
     parsed = {}
     for name, _, values in (line.strip().partition(":") for line in lines):
         for domain, _, value in (each.partition("=") for each in values.split(";")):
-            parsed.setdefault(name, {})[int(domain)] = int(value, 10 if name == "MB" else 16)
+            parsed.setdefault(name, {})[int(domain)] = int(value, 16 if name[0] == "L" else 10)
     return parsed
 
 
@@ -43,6 +43,7 @@ class Cache:
     classes: int = 16
     least: int = 1
     shareable: int = 0
+    is_sparse: bool = False
 
     @property
     def whole(self):
@@ -50,7 +51,8 @@ class Cache:
 
     def info(self):
         masks = {"cbm_mask": f"{self.whole:x}", "shareable_bits": f"{self.shareable:x}"}
-        return masks | {"num_closids": self.classes, "min_cbm_bits": self.least, "sparse_masks": 0}
+        rules = {"min_cbm_bits": self.least, "sparse_masks": int(self.is_sparse)}
+        return masks | rules | {"num_closids": self.classes}
 
     def read(self, text):
         if not re.fullmatch(r"(0x)?[0-9a-fA-F]+", text):
@@ -58,7 +60,7 @@ class Cache:
         mask = int(text, 16)
         if mask > self.whole or (self.least and not mask):
             refuse("Mask out of range")
-        if not is_run(mask):
+        if not is_run(mask) and not self.is_sparse:
             refuse(f"The mask {mask:x} has non-consecutive 1-bits")
         if mask.bit_count() < self.least:
             refuse(f"Need at least {self.least} bits in the mask")
@@ -76,16 +78,19 @@ class Bandwidth:
     granularity: int = 10
     # Under mba_MBps this is 2**32 - 1.
     whole: int = 100
+    is_linear: bool = True
 
     def info(self):
         steps = {"min_bandwidth": self.least, "bandwidth_gran": self.granularity}
-        return steps | {"num_closids": self.classes, "delay_linear": 1}
+        return steps | {"num_closids": self.classes, "delay_linear": int(self.is_linear)}
 
     def read(self, text):
         if not text.isdigit():
             refuse(f"Non-decimal digit in MB value {text}")
-        if self.whole == 100 and not self.least <= int(text) <= 100:
-            refuse(f"MB value {text} out of range [{self.least},100]")
+        if self.whole == 2**32 - 1:
+            return int(text)
+        if not self.least <= int(text) <= self.whole:
+            refuse(f"MB value {text} out of range [{self.least},{self.whole}]")
         return -(-int(text) // self.granularity) * self.granularity
 
     def show(self, limit):
@@ -127,7 +132,7 @@ class Resctrl:
     def _exclusive(self, name, domain, other_than=None):
         """Code and data are the same ways."""
         groups = [it for it in self.groups.values() if it.is_exclusive and it is not other_than]
-        peers = [peer for peer in self.resources if peer[:2] == name[:2] != "MB"]
+        peers = [peer for peer in self.resources if peer[:2] == name[:2] in ("L2", "L3")]
         taken = 0
         for group, peer in itertools.product(groups, peers):
             taken |= group.schemata[peer][domain]

@@ -53,13 +53,18 @@ class Served:
         """The files of a control group, or of one of its monitoring groups."""
         kernel, own = self.resctrl, monitor or group
         caches = [it for name, it in kernel.resources.items() if name.startswith("L3")]
-        counter = lambda event: lambda: own.counters.get(event, lambda: "Unavailable")()  # noqa: E731
-        domains = [f"mon_L3_{domain:02}" for cache in caches for domain in cache.domains]
+        domains = [domain for cache in caches for domain in cache.domains]
+
+        def counters(domain):
+            """A test gives a counter for every L3 by its event, or for one by (event, id)."""
+            usual = {it: own.counters.get(it, "Unavailable") for it in EVENTS}
+            return {it: own.counters.get((it, domain), usual[it]) for it in EVENTS}
+
         return {
             "tasks": lambda: "\n".join(map(str, sorted(kernel.threads(group, monitor)))),
             "cpus_list": lambda: ",".join(map(str, sorted(own.cpus))),
             "cpus": lambda: f"{sum(1 << cpu for cpu in own.cpus):x}",
-            "mon_data": {domain: {it: counter(it) for it in EVENTS} for domain in domains},
+            "mon_data": {f"mon_L3_{domain:02}": counters(domain) for domain in domains},
         }
 
     def _group(self, group):

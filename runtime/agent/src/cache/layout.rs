@@ -2,17 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use manx_host::resctrl::{BANDWIDTH, Cache, Resources, Schemata};
+use manx_host::resctrl::{Cache, Resources, Schemata};
 use manx_policy::tiles::{Tile, packing, region};
 use manx_protocol::config;
 use manx_types::caches::CacheLevel;
 use manx_types::{CoreSet, Topology};
 
+use super::bandwidth::BandwidthLimits;
 use super::classes::{GroupSpec, Purpose};
 use super::{CacheInputs, Function};
-
-/// What the root group has when resctrl is mounted with mba_MBps.
-const UNLIMITED_MBPS: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
 pub(super) struct Layout<'a> {
@@ -30,7 +28,11 @@ pub(super) fn set_masks(schemata: &mut Schemata, cache: &Cache, domain: u32, mas
     }
 }
 
-impl Layout<'_> {
+impl<'a> Layout<'a> {
+    fn bandwidth(self) -> BandwidthLimits<'a> {
+        BandwidthLimits { config: self.config, resources: self.resources, topology: self.topology }
+    }
+
     pub fn has_region(self) -> bool {
         self.config.regions && !self.inputs.harvest_threads.is_empty()
     }
@@ -66,17 +68,7 @@ impl Layout<'_> {
                 }
             }
         }
-        let domains = self.resources.root.0.get(BANDWIDTH).into_iter().flatten();
-        for ((&domain, &whole), limits) in domains.zip(self.resources.bandwidth.iter().cycle()) {
-            let step = self.step(CacheLevel::L3, domain).unwrap_or(0);
-            let limit = match (whole, self.config.harvest_bandwidth_mbps) {
-                (UNLIMITED_MBPS, None) => continue,
-                (UNLIMITED_MBPS, Some(mbps)) => mbps.get(),
-                _ => whole.saturating_mul(self.config.harvest_bandwidth_percent.0) / 100,
-            };
-            let limit = region::bandwidth(limit, step, limits.least, limits.granularity);
-            schemata.set(BANDWIDTH, domain, limit.min(whole));
-        }
+        self.bandwidth().set(&mut schemata, |l3| self.step(CacheLevel::L3, l3).unwrap_or(0));
         let threads = self.inputs.harvest_threads.clone();
         GroupSpec { threads, ..GroupSpec::new(Purpose::Harvest, schemata) }
     }
@@ -175,23 +167,8 @@ impl Layout<'_> {
                 ));
             }
         }
-        let Some(bandwidth) = resources.bandwidth.filter(|_| self.has_region()) else {
-            return notes;
-        };
-        let is_in_mbps =
-            resources.root.values().any(|it| (it.0, it.2) == (BANDWIDTH, UNLIMITED_MBPS));
-        if is_in_mbps && self.config.harvest_bandwidth_mbps.is_none() {
-            notes.push(
-                "Harvest work has no bandwidth limit, because resctrl is mounted with mba_MBps; \
-                 set `harvest_bandwidth_mbps`"
-                    .into(),
-            );
-        } else if bandwidth.throttles_siblings && self.config.harvest_bandwidth_percent.0 < 100 {
-            notes.push(
-                "this CPU applies Harvest work's bandwidth limit to its SMT sibling too; \
-                 unless `exclusive_siblings` is in force, set `harvest_bandwidth_percent = 100`"
-                    .into(),
-            );
+        if self.has_region() {
+            notes.append(&mut self.bandwidth().notes());
         }
         notes
     }

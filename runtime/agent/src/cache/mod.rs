@@ -2,6 +2,7 @@
 //! arithmetic is in [`manx_policy::tiles`].
 
 mod backoff;
+mod bandwidth;
 pub(crate) mod claim;
 mod classes;
 mod layout;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use manx_host::resctrl::{Resctrl, Schemata};
+use manx_host::resctrl::{Group, Resctrl, Schemata};
 use manx_host::tile_device::TileDevice;
 use manx_protocol::messages::cache::{CacheStatus, ClassStatus, FunctionStatus, ModuleStatus};
 use manx_types::{CoreSet, Tier};
@@ -14,42 +14,63 @@ use super::{CacheController, Function};
 
 const ROOT: &str = "/";
 
-#[derive(Clone, Copy, Debug, Default)]
+/// One group's counters.
+#[derive(Debug, Default)]
 struct Reading {
-    occupancy_bytes: Option<u64>,
-    total_bytes: Option<u64>,
-    bytes_per_second: Option<f64>,
+    /// By L3.
+    occupancy_bytes: Vec<Option<u64>>,
+    bytes_per_second: Vec<Option<u64>>,
+    /// The last number that each L3 gave for its traffic, and when.
+    total_bytes: BTreeMap<String, (u64, Instant)>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Monitor {
     /// How many classes tiles could have in the last round.
     pub tile_classes: usize,
-    read_at: Option<Instant>,
     /// By group.
     readings: BTreeMap<String, Reading>,
 }
 
+impl Reading {
+    fn update(&mut self, group: &Group) {
+        let (totals, now) = (group.counters("mbm_total_bytes"), Instant::now());
+        let rate = |(l3, bytes): (String, Option<u64>)| {
+            let (before, then) = self.total_bytes.insert(l3, (bytes?, now))?;
+            let nanos = now.duration_since(then).as_nanos();
+            let moved = u128::from(bytes?.checked_sub(before)?);
+            (moved * 1_000_000_000).checked_div(nanos)?.try_into().ok()
+        };
+        self.bytes_per_second = totals.into_iter().map(rate).collect();
+        self.occupancy_bytes = group.counters("llc_occupancy").into_values().collect();
+    }
+}
+
+/// The sum over the L3s that have a number, if any has.
+fn sum(values: &[Option<u64>]) -> Option<u64> {
+    values.iter().flatten().copied().reduce(u64::saturating_add)
+}
+
+fn is_partial(values: &[Option<u64>]) -> bool {
+    values.contains(&None) && sum(values).is_some()
+}
+
 impl Monitor {
     pub fn read(&mut self, resctrl: &Resctrl, classes: &Classes) {
-        let elapsed = self.read_at.replace(Instant::now()).map(|then| then.elapsed());
-        let before = std::mem::take(&mut self.readings);
+        let mut before = std::mem::take(&mut self.readings);
         let own = classes.held.iter().map(|class| class.claim.group());
         let named = own.map(|group| (group.name().to_owned(), group));
         for (name, group) in named.chain([(ROOT.into(), resctrl.root())]) {
-            let total_bytes = group.counter("mbm_total_bytes");
-            let rate = || {
-                let bytes = total_bytes?.checked_sub(before.get(&name)?.total_bytes?)?;
-                Some((bytes as f64 / elapsed?.as_secs_f64()).round())
-            };
-            let (occupancy_bytes, bytes_per_second) = (group.counter("llc_occupancy"), rate());
-            self.readings.insert(name, Reading { occupancy_bytes, total_bytes, bytes_per_second });
+            let mut reading = before.remove(&name).unwrap_or_default();
+            reading.update(&group);
+            self.readings.insert(name, reading);
         }
     }
 
     fn class(&self, group: &str, holder: String, schemata: &Schemata) -> ClassStatus {
+        let unread = Reading::default();
         let Reading { occupancy_bytes, bytes_per_second, .. } =
-            self.readings.get(group).copied().unwrap_or_default();
+            self.readings.get(group).unwrap_or(&unread);
         let (group, schemata, cores) = (group.into(), schemata.lines(), CoreSet::default());
         ClassStatus {
             group,
@@ -57,8 +78,9 @@ impl Monitor {
             schemata,
             threads: None,
             cores,
-            occupancy_bytes,
-            bytes_per_second,
+            occupancy_bytes: sum(occupancy_bytes),
+            bytes_per_second: sum(bytes_per_second).map(|rate| rate as f64),
+            is_partial: is_partial(occupancy_bytes) || is_partial(bytes_per_second),
         }
     }
 }

@@ -3,7 +3,7 @@
 mod resources;
 mod schemata;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -14,9 +14,9 @@ use manx_types::CoreSet;
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 
-pub use self::resources::{BANDWIDTH, Cache, Resources};
+pub use self::resources::{Bandwidth, BandwidthUnit, Cache, Resources};
 pub use self::schemata::Schemata;
-use crate::sysfs::{folders_in, name_of, read_value};
+use crate::sysfs::{folders_in, name_of, read_cores, read_number, read_text, read_value};
 use crate::thread::{self, Tid};
 
 pub const MOUNT: &str = "sys/fs/resctrl";
@@ -129,7 +129,7 @@ impl Group {
 
     pub fn schemata(&self) -> io::Result<Schemata> {
         let path = self.0.join("schemata");
-        let text = fs::read_to_string(&path)?;
+        let text = read_text(&path)?;
         let unreadable =
             |line| io::Error::other(format!("{} has the line {line:?}", path.display()));
         Schemata::parse(&text).map_err(unreadable)
@@ -140,7 +140,7 @@ impl Group {
     }
 
     pub fn cores(&self) -> CoreSet {
-        read_value(self.0.join("cpus_list")).and_then(|list| list.parse().ok()).unwrap_or_default()
+        read_cores(self.0.join("cpus_list")).unwrap_or_default()
     }
 
     pub fn monitoring_groups(&self) -> Vec<Group> {
@@ -154,11 +154,11 @@ impl Group {
             && read_value(self.0.join("mode")).is_none_or(|mode| mode == "shareable")
     }
 
-    /// A counter, over every L3. `None` unless each of them has a number.
-    pub fn counter(&self, name: &str) -> Option<u64> {
+    /// A counter in each L3, by the name of its folder. `None` where the kernel has no number, as on
+    /// AMD in an L3 that has no hardware counter assigned to the group.
+    pub fn counters(&self, name: &str) -> BTreeMap<String, Option<u64>> {
         let domains = folders_in(&self.0.join("mon_data"));
-        let values = domains.iter().filter(|domain| name_of(domain).starts_with("mon_L3"));
-        let values = values.map(|domain| read_value(domain.join(name))?.parse::<u64>().ok());
-        values.reduce(|sum, value| sum?.checked_add(value?))?
+        let l3s = domains.iter().filter(|domain| name_of(domain).starts_with("mon_L3"));
+        l3s.map(|l3| (name_of(l3).to_owned(), read_number(l3.join(name)))).collect()
     }
 }

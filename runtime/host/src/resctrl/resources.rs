@@ -6,9 +6,13 @@ use manx_types::caches::CacheLevel;
 use manx_types::masks;
 
 use super::Schemata;
-use crate::sysfs::{folders_in, name_of, read_value};
+use crate::sysfs::{folders_in, name_of, read_number, read_value};
 
-pub const BANDWIDTH: &str = "MB";
+const BANDWIDTH: &str = "MB";
+/// AMD's separate limit on CXL memory.
+const SLOW_BANDWIDTH: &str = "SMBA";
+/// AMD's value for no limit is the next power of two above its highest limit, and at least this.
+const LEAST_UNLIMITED_EIGHTHS: u32 = 2048;
 
 #[derive(Clone, Debug)]
 pub struct Cache {
@@ -20,8 +24,21 @@ pub struct Cache {
     pub shared_with_io: u32,
 }
 
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum BandwidthUnit {
+    /// Intel's.
+    Percent,
+    /// Intel's, when resctrl is mounted with mba_MBps.
+    Mbps,
+    /// AMD's.
+    EighthsOfGbps,
+}
+
+/// A limit on memory bandwidth, which has a domain for each L3.
 #[derive(Clone, Copy, Debug)]
 pub struct Bandwidth {
+    pub name: &'static str,
+    pub unit: BandwidthUnit,
     pub least: u32,
     pub granularity: u32,
     /// Whether a limit on one thread of a core slows its sibling too.
@@ -31,7 +48,7 @@ pub struct Bandwidth {
 #[derive(Clone, Debug)]
 pub struct Resources {
     pub caches: Vec<Cache>,
-    pub bandwidth: Option<Bandwidth>,
+    pub bandwidths: Vec<Bandwidth>,
     /// The number of classes of service, including the root group's.
     pub classes: usize,
     /// The root group's masks, which leave out the ways that any other group has exclusively.
@@ -41,6 +58,44 @@ pub struct Resources {
 impl Cache {
     pub fn has_cdp(&self) -> bool {
         self.names[0] != self.names[1]
+    }
+}
+
+impl Bandwidth {
+    /// No file names the unit. AMD's limits are not delays, and go down to 0. The root group's
+    /// limits tell less, since an operator may have lowered them.
+    fn read(info: &Path, name: &'static str, root: &Schemata) -> Option<Self> {
+        let number = |file| read_number::<u32>(info.join(name).join(file));
+        let least = number("min_bandwidth")?;
+        let unit = match root.domains(name).map(|(_, limit)| limit).max()? {
+            u32::MAX => BandwidthUnit::Mbps,
+            _ if number("delay_linear") == Some(0) => BandwidthUnit::EighthsOfGbps,
+            ..=100 => BandwidthUnit::Percent,
+            _ if least == 0 => BandwidthUnit::EighthsOfGbps,
+            _ => BandwidthUnit::Mbps,
+        };
+        let throttling = read_value(info.join(name).join("thread_throttle_mode"));
+        Some(Self {
+            name,
+            unit,
+            least,
+            granularity: number("bandwidth_gran").unwrap_or(1),
+            throttles_siblings: throttling.is_some_and(|mode| mode == "max"),
+        })
+    }
+
+    pub fn is_for_slow_memory(&self) -> bool {
+        self.name == SLOW_BANDWIDTH
+    }
+
+    pub fn is_unlimited(&self, limit: u32) -> bool {
+        match self.unit {
+            BandwidthUnit::Percent => limit == 100,
+            BandwidthUnit::Mbps => limit == u32::MAX,
+            BandwidthUnit::EighthsOfGbps => {
+                limit >= LEAST_UNLIMITED_EIGHTHS && limit.is_power_of_two()
+            }
+        }
     }
 }
 
@@ -65,17 +120,13 @@ impl Resources {
             (CacheLevel::L3, ["L3"; 2]),
             (CacheLevel::L3, ["L3CODE", "L3DATA"]),
         ];
-        let throttling = read_value(info.join(BANDWIDTH).join("thread_throttle_mode"));
-        let bandwidth = number(BANDWIDTH, "min_bandwidth", 10).map(|least| Bandwidth {
-            least,
-            granularity: number(BANDWIDTH, "bandwidth_gran", 10).unwrap_or(1),
-            throttles_siblings: throttling.is_some_and(|mode| mode == "max"),
-        });
+        let limits = [BANDWIDTH, SLOW_BANDWIDTH].into_iter();
+        let bandwidths = limits.filter_map(|name| Bandwidth::read(&info, name, &root)).collect();
         let resources = folders_in(&info);
         let classes =
             resources.iter().filter_map(|it| number(name_of(it), "num_closids", 10)).min();
         let caches = kinds.into_iter().filter_map(cache).collect();
-        Self { caches, bandwidth, classes: classes.unwrap_or(0) as usize, root }
+        Self { caches, bandwidths, classes: classes.unwrap_or(0) as usize, root }
     }
 
     pub fn cache(&self, level: CacheLevel) -> Option<&Cache> {
@@ -85,7 +136,7 @@ impl Resources {
     /// Each domain of a cache, with the longest run that the root has for both code and data.
     /// One with too few ways for a mask is left out.
     pub fn runs(&self, cache: &Cache) -> impl Iterator<Item = (u32, u32)> {
-        self.root.0.get(cache.names[0]).into_iter().flatten().filter_map(move |(&domain, code)| {
+        self.root.domains(cache.names[0]).filter_map(move |(domain, code)| {
             let run = masks::longest_run(code & self.root.get(cache.names[1], domain)?);
             (run.count_ones() >= cache.least_ways).then_some((domain, run))
         })
@@ -95,7 +146,9 @@ impl Resources {
     pub fn is_untouched(&self, schemata: &Schemata) -> bool {
         schemata.values().all(|(resource, domain, value)| {
             let cache = self.caches.iter().find(|cache| cache.names.contains(&resource));
+            let bandwidth = self.bandwidths.iter().find(|it| it.name == resource);
             cache.is_some_and(|cache| value == cache.all_ways)
+                || bandwidth.is_some_and(|it| it.is_unlimited(value))
                 || self.root.get(resource, domain) == Some(value)
         })
     }

@@ -44,6 +44,11 @@ impl Schemata {
         self.0.entry(resource.to_owned()).or_default().insert(domain, value);
     }
 
+    /// Each domain of a resource, with its value.
+    pub fn domains(&self, resource: &str) -> impl Iterator<Item = (u32, u32)> + use<'_> {
+        self.0.get(resource).into_iter().flatten().map(|(&domain, &value)| (domain, value))
+    }
+
     pub fn values(&self) -> impl Iterator<Item = (&str, u32, u32)> {
         self.0.iter().flat_map(|(resource, domains)| {
             domains.iter().map(move |(&domain, &value)| (resource.as_str(), domain, value))

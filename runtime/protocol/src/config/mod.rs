@@ -100,7 +100,8 @@ pub struct Cache {
     pub harvest_l3_percent: Percent,
     /// The region's limit on memory bandwidth.
     pub harvest_bandwidth_percent: Percent,
-    /// The region's limit on memory bandwidth, if resctrl is mounted with `mba_MBps`.
+    /// The region's limit on memory bandwidth in each L3, in MB/s. It replaces the percentage on
+    /// AMD, and if resctrl is mounted with `mba_MBps`.
     pub harvest_bandwidth_mbps: Option<NonZeroU32>,
     /// Whether to size each function's tile, and give it those ways.
     pub tiles: bool,

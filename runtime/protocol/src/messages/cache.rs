@@ -81,6 +81,9 @@ pub struct ClassStatus {
     /// These are null where the counter is unavailable.
     pub occupancy_bytes: Option<u64>,
     pub bytes_per_second: Option<f64>,
+    /// Whether either leaves out an L3 whose counter is unavailable.
+    #[serde(default)]
+    pub is_partial: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -42,8 +42,9 @@ fn shortened(line: &str) -> String {
 }
 
 fn class_row(class: &ClassStatus) -> Vec<String> {
+    let bound = if class.is_partial { "at least " } else { "" };
     let mebi = |bytes: Option<f64>, unit| {
-        bytes.map_or(UNAVAILABLE.into(), |bytes| format!("{:.1} {unit}", bytes / MIB))
+        bytes.map_or(UNAVAILABLE.into(), |bytes| format!("{bound}{:.1} {unit}", bytes / MIB))
     };
     let mut masks = Vec::from_iter(class.schemata.iter().map(|line| shortened(line)));
     masks.dedup();
