@@ -147,6 +147,20 @@ def test_a_primary_that_grows_takes_memory_back_and_the_job_says_why_it_ended(ma
     assert machine.why("memory") == [("hog", "killed it")]
 
 
+def test_a_killed_jobs_memory_comes_back_though_the_job_gets_no_cpu(machine):
+    web, hog = machine.python(machine.web, GROW), machine.python(machine.job, GROW)
+    assert grow(hog, 300)
+    machine.start_agent()
+    eventually(lambda: machine.restraint().get("memory_limit"))
+    # Twice the spinners that the cores can run leave the idle class next to nothing.
+    spin = ("sh", "-c", "while :; do :; done")
+    spinners = [machine.run(machine.web, *spin) for _ in range(2 * len(groups.CORES))]
+    assert grow(web, 400)
+    for spinner in spinners:
+        spinner.kill()
+    assert hog.wait(60) == -9
+
+
 def test_a_jobs_page_cache_goes_to_a_growing_primary_and_the_job_lives(machine):
     web = machine.python(machine.web, GROW)
     job = machine.run(
@@ -157,6 +171,17 @@ def test_a_jobs_page_cache_goes_to_a_growing_primary_and_the_job_lives(machine):
     assert job.stdout.readline()
     assert grow(web, 380)
     eventually(lambda: machine.restraint()["memory_limit"] < 80 * MIB)
+    assert (job.poll(), machine.why("memory")) == (None, [])
+
+
+def test_a_job_is_not_killed_for_pages_that_have_yet_to_be_written(machine):
+    assert grow(machine.python(machine.web, GROW), 1)
+    # Dirty pages fill all but a part of the headroom before the agent has set any limit.
+    job = machine.run(machine.job, "sh", "-c", "head -c 462M /dev/zero >f; echo; cat")
+    assert job.stdout.readline()
+    machine.start_agent()
+    eventually(lambda: machine.restraint().get("memory_limit"))
+    time.sleep(0.5)
     assert (job.poll(), machine.why("memory")) == (None, [])
 
 

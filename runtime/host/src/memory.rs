@@ -1,9 +1,13 @@
 //! What the machine and its cgroups hold in memory, on cgroup v2 and v1.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
 use crate::sysfs::{field, read_value, write_value};
+use crate::thread::Tid;
 
 /// cgroup v1 shows no limit as the largest number of whole pages.
 const V1_UNLIMITED: u64 = 1 << 62;
@@ -39,6 +43,23 @@ pub fn of_machine(sysroot: &Path) -> Option<(u64, Memory)> {
 /// How many processes the kernel has killed for want of memory since it booted.
 pub fn machine_kills(sysroot: &Path) -> u64 {
     read_value(sysroot.join("proc/vmstat")).and_then(|text| field(&text, "oom_kill")).unwrap_or(0)
+}
+
+/// Kills processes, the largest first, and frees their memory on the caller's time.
+///
+/// Left to itself, a process in the idle class would take many seconds to exit on a busy machine.
+/// The kernel does not count that memory as coming back, and would kill something else for it.
+pub fn kill_and_free(mut processes: Vec<Tid>) {
+    let resident = |pid: &Tid| field(&read_value(format!("/proc/{pid}/status"))?, "VmRSS:");
+    processes.sort_by_cached_key(|pid| std::cmp::Reverse(resident(pid)));
+    let open = |pid| pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok();
+    for process in processes.into_iter().filter_map(open) {
+        if pidfd_send_signal(&process, Signal::KILL).is_ok() {
+            // SAFETY: the call takes no pointer. It fails before Linux 5.15, and for a process that
+            // has just exited, and then there is nothing else to try.
+            unsafe { libc::syscall(libc::SYS_process_mrelease, process.as_raw_fd(), 0) };
+        }
+    }
 }
 
 /// A group that has the memory controller.

@@ -6,11 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use manx_host::batch::{self, Losses};
 use manx_host::cgroup::processes_below;
 use manx_host::disks;
-use manx_host::memory::MemoryGroup;
+use manx_host::memory::{self, MemoryGroup};
 use manx_host::sysfs::write_value;
 use manx_host::thread::Tid;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::brakes::Brakes;
@@ -86,9 +84,10 @@ impl Job {
     }
 
     pub fn kill(&self) {
-        // Linux has cgroup.kill from 5.14.
+        memory::kill_and_free(self.processes().collect());
+        // This catches what was forked meanwhile. Linux has cgroup.kill from 5.14.
         if write_value(&self.groups.unified.join("cgroup.kill"), "1").is_err() {
-            self.processes().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+            memory::kill_and_free(self.processes().collect());
         }
     }
 }

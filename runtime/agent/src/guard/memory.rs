@@ -59,6 +59,7 @@ fn holding(memory: Memory) -> Holding {
         used: memory.used,
         idle_cache: memory.inactive_file.saturating_sub(memory.unwritten),
         cache: (memory.inactive_file + memory.active_file).saturating_sub(memory.unwritten),
+        unwritten: memory.unwritten.min(memory.inactive_file + memory.active_file),
     }
 }
 
@@ -159,7 +160,7 @@ impl Keeper {
                         .get(key)
                         .map_or_else(|| member.job.groups.memory.as_ref()?.kills(), |it| it.kills),
                     is_killed: before.get(key).is_some_and(|it| it.is_killed)
-                        && member.holding.used > member.holding.cache + headroom / 8,
+                        && member.holding.pinned() > headroom / 8,
                 };
                 self.rulings.insert(key.clone(), ruling.stricter(other));
             }

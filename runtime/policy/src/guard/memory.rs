@@ -15,6 +15,8 @@ pub struct Holding {
     pub idle_cache: u64,
     /// All of the clean page cache within `used`.
     pub cache: u64,
+    /// The page cache within `used` that can be reclaimed once it has been written.
+    pub unwritten: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,9 +68,10 @@ impl Domain {
 
         // Killing is for when even all of Harvest's page cache would not give half of the headroom.
         // Other work's active cache may be stale, so no job dies for it unless a Primary stalls.
+        // Nor does one die for unwritten pages, which would outlive it.
         let obtainable = match is_stalling {
-            true => spare + sum(|job| job.cache),
-            false => self.free() + self.holding.cache,
+            true => spare + sum(|job| job.cache + job.unwritten),
+            false => self.size.saturating_sub(self.holding.pinned()),
         };
         let is_short = obtainable < headroom / 2;
         let pinned = Holding::pinned;
@@ -76,9 +79,10 @@ impl Domain {
         let verdict = |(index, job): (usize, &Holding)| {
             let share =
                 u128::from(wanted) * u128::from(reclaimable(job)) / u128::from(all_reclaimable);
+            // A limit below what cannot be reclaimed now would have the kernel kill it at once.
+            let least = job.used.saturating_sub(job.cache) + headroom / 8;
             Verdict {
-                // A limit below what cannot be reclaimed would have the kernel kill it at once.
-                limit: (job.used + spare).saturating_sub(headroom).max(pinned(job) + headroom / 8),
+                limit: (job.used + spare).saturating_sub(headroom).max(least),
                 reclaim: u64::try_from(share).unwrap_or(u64::MAX).min(reclaimable(job)),
                 // A job that holds next to nothing is not the cause, and its death would not help.
                 must_die: is_short && largest == Some(index) && pinned(job) > headroom / 4,
@@ -89,9 +93,9 @@ impl Domain {
 }
 
 impl Holding {
-    /// What cannot be reclaimed.
+    /// What only killing can free.
     pub fn pinned(&self) -> u64 {
-        self.used.saturating_sub(self.cache)
+        self.used.saturating_sub(self.cache + self.unwritten)
     }
 
     /// How much a guard's [`super::Action::ReclaimCache`] takes.
@@ -107,7 +111,7 @@ mod tests {
 
     fn holding(pinned_mib: u64, idle_mib: u64, active_mib: u64) -> Holding {
         let (idle_cache, cache) = (idle_mib * MIB, (idle_mib + active_mib) * MIB);
-        Holding { used: pinned_mib * MIB + cache, idle_cache, cache }
+        Holding { used: pinned_mib * MIB + cache, idle_cache, cache, unwritten: 0 }
     }
 
     /// Each job's limit and reclaim in MiB, and whether it dies, in a domain of 1,200 MiB.
@@ -117,6 +121,7 @@ mod tests {
             used: sum(|it| it.used),
             idle_cache: sum(|it| it.idle_cache),
             cache: sum(|it| it.cache),
+            unwritten: sum(|it| it.unwritten),
         };
         let verdicts = Domain { size: 1200 * MIB, holding }.divide(5, jobs, false);
         verdicts.iter().map(|it| (it.limit / MIB, it.reclaim / MIB, it.must_die)).collect()
@@ -147,6 +152,14 @@ mod tests {
         let domain = Domain { size: 1200 * MIB, holding: holding(900, 0, 290) };
         let dies = |is_stalling| domain.divide(5, &[holding(400, 0, 0)], is_stalling)[0].must_die;
         assert_eq!([false, true].map(dies), [false, true]);
+    }
+
+    #[test]
+    fn no_job_dies_for_its_own_unwritten_pages_or_a_primarys() {
+        let writing =
+            |pinned_mib| Holding { unwritten: 700 * MIB, ..holding(pinned_mib + 700, 0, 0) };
+        assert!(!divide(holding(400, 0, 0), &[writing(90)])[0].2);
+        assert!(!divide(writing(90), &[holding(400, 0, 0)])[0].2);
     }
 
     #[test]
