@@ -96,6 +96,18 @@ static inline bool manx_task_has_own_class(const struct task_struct *task)
 #endif
 }
 
+/* The process whose memory a kernel thread has borrowed, or NULL. The caller is an RCU reader. */
+static inline struct task_struct *manx_memory_owner(const struct task_struct *task)
+{
+#ifdef CONFIG_MEMCG
+	struct mm_struct *memory = READ_ONCE(task->mm);
+
+	return memory ? rcu_dereference_raw(memory->owner) : NULL;
+#else
+	return NULL;
+#endif
+}
+
 /*
  * Has a task call work->func before it next enters user or guest mode.
  *

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Clearing what one tenant left in the core before the other's code runs. */
 #include <linux/gfp.h>
-#include <linux/topology.h>
 #include <asm/cpufeature.h>
 
 #include "lend.h"
@@ -53,15 +52,11 @@ static void flush_l1d(void)
 static bool passes_between_siblings(const struct lend_core *core, enum manx_lend_occupant tenant)
 {
 	const u32 both = MANX_LEND_EXCLUSIVE_SIBLINGS | MANX_LEND_FLUSH_L1D;
-	const struct cpumask *siblings = topology_sibling_cpumask(core->cpu);
-	struct lend_core *first = NULL;
-	unsigned int cpu;
+	const struct lend_core *sibling;
 
-	for_each_cpu(cpu, siblings) {
-		first = first ?: lend_core_of(cpu);
-		if ((READ_ONCE(lend_core_of(cpu)->flags) & both) == both)
-			return xchg(&first->l1d_tenant, tenant) != tenant;
-	}
+	for_each_sibling(sibling, core)
+		if ((READ_ONCE(sibling->flags) & both) == both)
+			return xchg(&READ_ONCE(core->leader)->l1d_tenant, tenant) != tenant;
 	return false;
 }
 
@@ -71,7 +66,7 @@ void lend_hand_over(struct lend_core *core, enum manx_lend_occupant tenant)
 	u32 flags = passes_between_siblings(core, tenant) ? MANX_LEND_FLUSH_L1D : 0;
 
 	if (core->last_tenant != tenant)
-		flags |= core->flags & (MANX_LEND_FLUSH_L1D | MANX_LEND_BRANCH_BARRIER);
+		flags |= core->flags & LEND_FLUSHES;
 	core->last_tenant = tenant;
 	if (!flags)
 		return;

@@ -9,16 +9,20 @@
 #include "trace.h"
 
 /* Puts the current thread on its core's held list, or else lets it past the checkpoint. */
-static bool begin_hold(struct lend_thread *thread)
+static bool begin_hold(struct lend_thread *thread, bool is_first)
 {
 	struct lend_core *core;
 	bool is_held;
+	u64 now_ns;
 
 	local_irq_disable();
 	core = this_cpu_ptr(&lend_cores);
 	raw_spin_lock(&core->lock);
+	now_ns = lend_now();
+	if (is_first)
+		thread->held_ns = now_ns;
 	is_held = !READ_ONCE(thread->is_forgotten) && !(current->flags & PF_EXITING) &&
-		  !lend_core_admit(core, thread);
+		  !lend_core_admit(core, thread, now_ns);
 	if (is_held) {
 		thread->is_held = true;
 		list_add_tail(&thread->in_held, &core->held);
@@ -31,24 +35,33 @@ static bool begin_hold(struct lend_thread *thread)
 	return is_held;
 }
 
+/*
+ * A signal would wake the thread onto the Primary's core, so it sleeps through them. The rescue
+ * looks for signals instead, and finds it another. TASK_IDLE also keeps it out of the load average.
+ */
+static void sleep_until_released(struct lend_thread *thread)
+{
+	for (;;) {
+		set_current_state(TASK_IDLE);
+		if (!smp_load_acquire(&thread->is_held))
+			break;
+		schedule();
+	}
+	__set_current_state(TASK_RUNNING);
+}
+
 static void checkpoint(struct callback_head *work)
 {
 	struct lend_thread *thread = container_of(work, struct lend_thread, checkpoint);
 
-	thread->held_ns = lend_now();
-	while (begin_hold(thread)) {
-		lend_rescue_schedule();
-		/*
-		 * A signal would wake it onto the Primary's core. The rescue looks for signals
-		 * instead, and finds it another. TASK_IDLE also keeps it out of the load average.
-		 */
-		for (;;) {
-			set_current_state(TASK_IDLE);
-			if (!smp_load_acquire(&thread->is_held))
-				break;
-			schedule();
-		}
-		__set_current_state(TASK_RUNNING);
+	if (begin_hold(thread, true)) {
+		u64 stolen_ns = lend_vcpu_mark_preempted();
+
+		do {
+			lend_rescue_schedule();
+			sleep_until_released(thread);
+		} while (begin_hold(thread, false));
+		lend_vcpu_set_stolen(stolen_ns + lend_now() - thread->held_ns);
 	}
 	lend_thread_put(thread);
 }
@@ -56,7 +69,8 @@ static void checkpoint(struct callback_head *work)
 /* The caller has locked the core that the thread runs on. True if it was not armed before. */
 bool lend_hold_arm(struct lend_thread *thread)
 {
-	if (thread->is_armed)
+	/* A worker runs task work too, but while it holds locks. */
+	if (thread->is_armed || (READ_ONCE(thread->task->flags) & LEND_KERNEL_WORKER))
 		return false;
 	/* The table's reference outlasts any RCU reader that found the thread. */
 	refcount_inc(&thread->references);

@@ -12,12 +12,16 @@
 #include <linux/percpu.h>
 #include <linux/refcount.h>
 #include <linux/sched.h>
+#include <linux/smp.h>
 #include <linux/timekeeping.h>
 
 #include "compat.h"
 #include "uapi/manx_lend.h"
 
 #define LEND_NEVER U64_MAX
+/* Threads of a process that never leave the kernel: io_uring's and vhost's. */
+#define LEND_KERNEL_WORKER (PF_IO_WORKER | PF_USER_WORKER)
+#define LEND_FLUSHES (MANX_LEND_FLUSH_L1D | MANX_LEND_BRANCH_BARRIER)
 
 /* A Harvest thread. The table has one reference, and a pending checkpoint another. */
 struct lend_thread {
@@ -46,12 +50,14 @@ struct lend_core {
 	u32 mode;
 	u32 flags;
 	u64 threshold_ns;
+	struct lend_core *next_sibling; /* a ring of the SMT threads of one physical core */
+	struct lend_core *leader;	/* the same member for the whole ring */
 
 	enum manx_lend_occupant occupant;
 	struct task_struct *task;
 	enum manx_lend_occupant last_tenant; /* whose user code ran last */
-	enum manx_lend_occupant l1d_tenant;  /* the same, over this CPU's physical core */
-	bool is_lent;
+	enum manx_lend_occupant l1d_tenant;  /* in a leader, the same over the physical core */
+	bool is_lent; /* a loan's end shows in the statistics at the next switch */
 	u64 grace_began_ns;
 
 	u64 primary_seen_ns; /* when the Primary last woke or left */
@@ -62,6 +68,10 @@ struct lend_core {
 	struct hrtimer lend_timer;
 	struct hrtimer grace_timer;
 	struct manx_lend_stats *stats;
+
+	struct hrtimer resched_timer;
+	call_single_data_t resched_call;
+	u64 slow_until_ns; /* until then, Harvest work here is expected to linger in the kernel */
 };
 
 DECLARE_PER_CPU_ALIGNED(struct lend_core, lend_cores);
@@ -71,25 +81,55 @@ static inline struct lend_core *lend_core_of(unsigned int cpu)
 	return per_cpu_ptr(&lend_cores, cpu);
 }
 
+#define for_each_sibling(sibling, core)                                                            \
+	for (sibling = (core); sibling; sibling = READ_ONCE(sibling->next_sibling),                \
+	    sibling = sibling == (core) ? NULL : sibling)
+
+#define for_each_other_sibling(sibling, core)                                                      \
+	for (sibling = READ_ONCE((core)->next_sibling); sibling != (core);                         \
+	     sibling = READ_ONCE(sibling->next_sibling))
+
+static inline bool lend_core_closes_siblings(const struct lend_core *core)
+{
+	return READ_ONCE(core->flags) & MANX_LEND_EXCLUSIVE_SIBLINGS;
+}
+
 static inline u64 lend_now(void)
 {
 	return ktime_get_mono_fast_ns();
 }
 
-/* cores.c */
+/* policies.c */
 int lend_cores_init(void);
 void lend_cores_exit(void);
 void lend_cores_configure(const struct manx_lend_policy *by_cpu);
 void lend_cores_review(void);
 void lend_cores_stop(void);
+
+/* cores.c */
+void lend_core_init_timers(struct lend_core *core);
 u64 lend_core_opens_ns(const struct lend_core *core);
 void lend_core_occupy(struct task_struct *task, bool was_runnable);
 void lend_core_arrival(unsigned int cpu, struct task_struct *task);
-bool lend_core_admit(struct lend_core *core, struct lend_thread *thread);
+u64 lend_core_contest(struct lend_core *core, u64 now_ns);
+bool lend_core_admit(struct lend_core *core, struct lend_thread *thread, u64 now_ns);
+void lend_core_close_siblings(const struct lend_core *core);
 void lend_core_drop_stale_claim(struct lend_core *core, u64 before_ns);
+
+/* resched.c. The caller has locked the core. */
+void lend_resched_init(struct lend_core *core);
+bool lend_resched_is_likely(const struct lend_core *core, u64 now_ns);
+void lend_resched_start(struct lend_core *core);
+void lend_resched_stop(struct lend_core *core, enum manx_lend_occupant next, u64 now_ns);
+
+/* vcpu.c */
+u64 lend_vcpu_mark_preempted(void);
+void lend_vcpu_set_stolen(u64 stolen_ns);
+bool lend_vcpu_may_be_polling(const struct lend_core *core);
 
 /* threads.c */
 struct lend_thread *lend_thread_of(const struct task_struct *task);
+enum manx_lend_occupant lend_classify(const struct task_struct *task);
 void lend_thread_put(struct lend_thread *thread);
 void lend_thread_forked(struct task_struct *parent, struct task_struct *child);
 void lend_thread_exiting(struct task_struct *task);
@@ -103,7 +143,6 @@ void lend_hold_release(struct lend_thread *thread);
 void lend_hold_release_some(struct lend_core *core, unsigned int count);
 
 /* rescue.c */
-int lend_rescue_init(void);
 void lend_rescue_exit(void);
 void lend_rescue_schedule(void);
 void lend_rescue_choose_cpu(void);
@@ -119,8 +158,6 @@ int lend_stats_init(void);
 void lend_stats_exit(void);
 struct manx_lend_stats *lend_stats_of(unsigned int cpu);
 int lend_stats_map(struct vm_area_struct *vma);
-void lend_stats_account(struct lend_core *core, u64 now_ns);
-void lend_stats_sample(u64 *histogram, u64 from_ns, u64 to_ns);
 
 /* probes.c */
 int lend_probes_find(void);

@@ -20,19 +20,14 @@ static int __init lend_init(void)
 	error = lend_flush_init();
 	if (error)
 		goto undo_stats;
-	error = lend_rescue_init();
-	if (error)
-		goto undo_flush;
 	error = lend_cores_init();
 	if (error)
-		goto undo_rescue;
+		goto undo_flush;
 	error = lend_device_register();
 	if (!error)
 		return 0;
 
 	lend_cores_exit();
-undo_rescue:
-	lend_rescue_exit();
 undo_flush:
 	lend_flush_exit();
 undo_stats:

@@ -15,6 +15,8 @@
 #include "trace.h"
 
 #define PATIENCE_NS (2 * NSEC_PER_MSEC)
+/* Threads that cannot go anywhere are looked at in turns, so that a crowd costs no more. */
+#define MAX_PUT_BACK 8
 
 static unsigned int signal_grace_us = 500;
 module_param(signal_grace_us, uint, 0644);
@@ -25,7 +27,7 @@ static DECLARE_DELAYED_WORK(rescue_work, rescue);
 static unsigned int rescue_cpu;
 
 /* A work item never runs twice at once, so it has these to itself. */
-static cpumask_var_t filled, saved_affinity;
+static struct cpumask open_cores, empty_cores, unowned_cores, candidates;
 static unsigned int last_target;
 
 void lend_rescue_schedule(void)
@@ -57,58 +59,87 @@ void lend_rescue_choose_cpu(void)
 	}
 }
 
-/* Higher is better, and 0 is closed. An empty core comes first, and then a near one. */
-static int rank(unsigned int cpu, unsigned int from, u64 now_ns)
+/* Notes the cores that could take a thread, once for the whole pass. */
+static void survey(u64 now_ns)
 {
-	const struct lend_core *core = lend_core_of(cpu);
-	bool is_empty = READ_ONCE(core->occupant) == MANX_LEND_IDLE;
+	unsigned int cpu;
 
-	if (!cpu_active(cpu) || now_ns < lend_core_opens_ns(core))
-		return 0;
-	return 1 + 4 * (is_empty && !cpumask_test_cpu(cpu, filled)) +
-	       2 * (READ_ONCE(core->mode) == MANX_LEND_OPEN) +
-	       (cpu_to_node(cpu) == cpu_to_node(from));
-}
+	cpumask_clear(&open_cores);
+	cpumask_clear(&empty_cores);
+	cpumask_clear(&unowned_cores);
+	for_each_cpu(cpu, cpu_active_mask) {
+		struct lend_core *core = lend_core_of(cpu);
 
-static bool choose_target(const struct task_struct *task, unsigned int from)
-{
-	unsigned int cpu, start = (last_target + 1) % nr_cpu_ids;
-	u64 now_ns = lend_now();
-	int best = 0;
-
-	for_each_cpu_wrap(cpu, &task->cpus_mask, start) {
-		int candidate = rank(cpu, from, now_ns);
-
-		if (candidate > best) {
-			best = candidate;
-			last_target = cpu;
-		}
+		lend_core_drop_stale_claim(core, now_ns - PATIENCE_NS);
+		if (now_ns < lend_core_opens_ns(core))
+			continue;
+		__cpumask_set_cpu(cpu, &open_cores);
+		if (READ_ONCE(core->occupant) == MANX_LEND_IDLE)
+			__cpumask_set_cpu(cpu, &empty_cores);
+		if (READ_ONCE(core->mode) == MANX_LEND_OPEN)
+			__cpumask_set_cpu(cpu, &unowned_cores);
 	}
-	return best;
 }
+
+static void prefer(const struct cpumask *preferred)
+{
+	if (cpumask_intersects(&candidates, preferred))
+		cpumask_and(&candidates, &candidates, preferred);
+}
+
+/* An empty core comes first, then one with no Primary, then a near one. Equals take turns. */
+static unsigned int choose_target(const struct task_struct *task, unsigned int from)
+{
+	if (!cpumask_and(&candidates, &task->cpus_mask, &open_cores))
+		return nr_cpu_ids;
+	prefer(&empty_cores);
+	prefer(&unowned_cores);
+	prefer(cpumask_of_node(cpu_to_node(from)));
+	last_target = cpumask_next(last_target, &candidates);
+	if (last_target >= nr_cpu_ids)
+		last_target = cpumask_first(&candidates);
+	__cpumask_clear_cpu(last_target, &empty_cores);
+	return last_target;
+}
+
+struct move {
+	struct lend_thread *thread;
+	bool is_done;
+};
 
 /*
  * Left to itself, the scheduler would wake the thread on the idlest core, which is likely a closed
- * one. So its affinity is narrowed for the wake. It stays held until that is undone, so that no
- * child inherits the narrow mask. No exported call compares and sets a mask, so one written between
- * a test here and the next line is lost; the agent writes its own again.
+ * one. So for one wake the thread's cpus_ptr names this CPU alone, as it does under
+ * migrate_disable(). Its affinity is another field, which its owner may read and write meanwhile.
+ * This runs in an interrupt, so the thread cannot run here before the pointer is back.
  */
-static void move(struct lend_thread *thread, unsigned int target)
+static void wake_here(void *argument)
 {
+	struct move *move = argument;
+	struct lend_thread *thread = move->thread;
 	struct task_struct *task = thread->task;
+	unsigned int cpu = smp_processor_id();
+	bool can_move;
 
-	/* If the target went offline meanwhile, the kernel would discard the whole affinity. */
-	if (target == task_cpu(task) || !cpus_read_trylock())
+	raw_spin_lock(&task->pi_lock);
+	/* A thread that has not yet left its run queue would wake where it is. */
+	can_move = !READ_ONCE(task->on_rq) && !READ_ONCE(task->on_cpu) && !task_is_running(task) &&
+		   cpu_active(cpu) && cpumask_test_cpu(cpu, &task->cpus_mask);
+	if (can_move)
+		task->cpus_ptr = cpumask_of(cpu);
+	raw_spin_unlock(&task->pi_lock);
+	if (!can_move)
 		return;
-	cpumask_copy(saved_affinity, &task->cpus_mask);
-	if (cpumask_test_cpu(target, saved_affinity) &&
-	    !set_cpus_allowed_ptr(task, cpumask_of(target))) {
-		wake_up_process(task);
-		/* Any other mask is a newer wish of the task's owner. */
-		if (cpumask_equal(&task->cpus_mask, cpumask_of(target)))
-			set_cpus_allowed_ptr(task, saved_affinity);
+	wake_up_process(task);
+	raw_spin_lock(&task->pi_lock);
+	task->cpus_ptr = &task->cpus_mask;
+	/* If its owner has just barred this CPU, the thread stays held and sleeps again. */
+	move->is_done = cpumask_test_cpu(cpu, &task->cpus_mask);
+	raw_spin_unlock(&task->pi_lock);
+	if (move->is_done) {
+		trace_manx_lend_move(cpu, task->pid, lend_now() - thread->held_ns);
+		lend_hold_release(thread);
 	}
-	cpus_read_unlock();
 }
 
 /*
@@ -121,21 +152,28 @@ static bool has_signal_to_act_on(struct task_struct *task)
 	       READ_ONCE(task->signal->group_exec_task);
 }
 
-/* Takes a thread that is on no list, and releases it or puts it back. */
-static void settle(struct lend_core *core, struct lend_thread *thread, u64 opens_ns)
+/* True if the thread is now runnable there. It has then been released, and may be gone. */
+static bool send(struct lend_core *from, struct lend_thread *thread, unsigned int target)
 {
-	bool has_target = choose_target(thread->task, core->cpu);
+	struct move move = {.thread = thread};
+
+	/* If the target went offline meanwhile, the kernel would discard the whole affinity. */
+	if (!cpus_read_trylock())
+		return false;
+	smp_call_function_single(target, wake_here, &move, true);
+	cpus_read_unlock();
+	/* Only the rescue writes this counter, so it needs no lock. */
+	from->stats->moves += move.is_done && target != from->cpu;
+	return move.is_done;
+}
+
+/* Takes a thread that is on no list and has nowhere to go. False if it is put back. */
+static bool release_if_due(struct lend_core *core, struct lend_thread *thread, u64 opens_ns)
+{
 	bool is_released = true;
 
-	if (has_target) {
-		cpumask_set_cpu(last_target, filled);
-		move(thread, last_target);
-	}
 	raw_spin_lock_irq(&core->lock);
-	if (has_target) {
-		core->stats->moves += last_target != core->cpu;
-		trace_manx_lend_move(last_target, thread->task->pid, lend_now() - thread->held_ns);
-	} else if (has_signal_to_act_on(thread->task)) {
+	if (has_signal_to_act_on(thread->task)) {
 		thread->grace_ns = clamp(READ_ONCE(signal_grace_us), 50U, 1000000U) * NSEC_PER_USEC;
 		core->stats->graces++;
 	} else if (lend_core_opens_ns(core) >= opens_ns && !READ_ONCE(thread->is_forgotten)) {
@@ -147,13 +185,19 @@ static void settle(struct lend_core *core, struct lend_thread *thread, u64 opens
 	raw_spin_unlock_irq(&core->lock);
 	if (is_released)
 		lend_hold_release(thread);
+	return is_released;
 }
 
 /* One thread at a time, because a Primary's wake waits for this lock. The oldest are first. */
 static void rescue_from(struct lend_core *core, u64 overdue_ns)
 {
-	while (!list_empty(&core->held)) {
+	/* KVM polls only while nothing else is runnable, so one thread is enough to end that. */
+	bool must_end_polling = lend_vcpu_may_be_polling(core);
+	unsigned int put_back = 0;
+
+	while (put_back < MAX_PUT_BACK && !list_empty(&core->held)) {
 		struct lend_thread *thread;
+		unsigned int target;
 		u64 opens_ns;
 		bool is_due;
 
@@ -168,43 +212,38 @@ static void rescue_from(struct lend_core *core, u64 overdue_ns)
 		raw_spin_unlock_irq(&core->lock);
 		if (!is_due)
 			return;
-		settle(core, thread, opens_ns);
+		target = choose_target(thread->task, core->cpu);
+		if (target >= nr_cpu_ids && must_end_polling &&
+		    !has_signal_to_act_on(thread->task)) {
+			target = core->cpu;
+			must_end_polling = false;
+		}
+		if (target >= nr_cpu_ids || !send(core, thread, target))
+			put_back += !release_if_due(core, thread, opens_ns);
 		cond_resched();
 	}
 }
 
 static void rescue(struct work_struct *work)
 {
-	u64 overdue_ns = lend_now() - PATIENCE_NS;
+	u64 now_ns = lend_now();
 	bool is_any_held = false;
 	unsigned int cpu;
 
-	cpumask_clear(filled);
-	for_each_online_cpu(cpu)
-		lend_core_drop_stale_claim(lend_core_of(cpu), overdue_ns);
+	survey(now_ns);
 	for_each_online_cpu(cpu) {
 		struct lend_core *core = lend_core_of(cpu);
 
-		rescue_from(core, overdue_ns);
+		if (list_empty(&core->held))
+			continue;
+		rescue_from(core, now_ns - PATIENCE_NS);
 		is_any_held |= !list_empty(&core->held);
 	}
 	if (is_any_held)
 		lend_rescue_schedule();
 }
 
-int lend_rescue_init(void)
-{
-	if (!zalloc_cpumask_var(&filled, GFP_KERNEL))
-		return -ENOMEM;
-	if (zalloc_cpumask_var(&saved_affinity, GFP_KERNEL))
-		return 0;
-	free_cpumask_var(filled);
-	return -ENOMEM;
-}
-
 void lend_rescue_exit(void)
 {
 	cancel_delayed_work_sync(&rescue_work);
-	free_cpumask_var(saved_affinity);
-	free_cpumask_var(filled);
 }

@@ -16,7 +16,7 @@ static unsigned int table_size;
 static atomic_t allocated;
 static DECLARE_WAIT_QUEUE_HEAD(all_freed);
 
-/* The caller is an RCU reader. */
+/* The caller is an RCU reader, as any is that has interrupts or preemption off. */
 struct lend_thread *lend_thread_of(const struct task_struct *task)
 {
 	struct lend_thread *thread;
@@ -25,6 +25,31 @@ struct lend_thread *lend_thread_of(const struct task_struct *task)
 		if (thread->task == task)
 			return thread;
 	return NULL;
+}
+
+/*
+ * A worker of io_uring's or vhost's counts as the process that it serves. Most are threads of that
+ * process, but before Linux 6.4 vhost's is a kernel thread that borrows its memory. The task must
+ * not be running on another CPU, where it could give that memory back.
+ */
+enum manx_lend_occupant lend_classify(const struct task_struct *task)
+{
+	unsigned int flags = READ_ONCE(task->flags);
+
+	if (!task->pid)
+		return MANX_LEND_IDLE;
+	if (flags & PF_KTHREAD) {
+		task = manx_memory_owner(task);
+		if (!task)
+			return MANX_LEND_KERNEL;
+	}
+	if (lend_thread_of(task))
+		return MANX_LEND_HARVEST;
+	/* No tracepoint reports a worker's birth, so it may not be in the table yet. */
+	if ((flags & LEND_KERNEL_WORKER) && lend_thread_of(READ_ONCE(task->group_leader)))
+		return MANX_LEND_HARVEST;
+	/* An exiting thread leaves the table before it has finished. */
+	return flags & PF_EXITING ? MANX_LEND_KERNEL : MANX_LEND_PRIMARY;
 }
 
 static void free_thread(struct rcu_head *rcu)

@@ -28,6 +28,10 @@ DEFINE_EVENT(manx_lend_wait, manx_lend_reclaim,
 DEFINE_EVENT(manx_lend_wait, manx_lend_move,
 	TP_PROTO(unsigned int core, pid_t tid, u64 waited_ns), TP_ARGS(core, tid, waited_ns));
 
+/* A Harvest task is made to reschedule, this long after the Primary last woke or ran. */
+DEFINE_EVENT(manx_lend_wait, manx_lend_resched,
+	TP_PROTO(unsigned int core, pid_t tid, u64 waited_ns), TP_ARGS(core, tid, waited_ns));
+
 TRACE_EVENT(manx_lend_hold,
 	TP_PROTO(unsigned int core, pid_t tid),
 	TP_ARGS(core, tid),
