@@ -24,7 +24,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all alloc docs extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-kmod clean
+.PHONY: all alloc docs extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-guest bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -123,6 +123,10 @@ bench: all alloc bench-programs
 	@tools/setup.sh bench
 	@$(FLOW) benches
 	@$(PYTHON) -m manx_tools.bench $(BENCH_FLAGS)
+
+bench-guest: all
+	@tools/setup.sh guest
+	@$(PYTHON) -u -m manx_tools.bench.modules $(BENCH_FLAGS)
 
 # This loads the module into the running kernel, so it is for a machine set aside for it.
 bench-kmod: all bench-programs kmod

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,10 +12,10 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "../uapi/manx_lend.h"
+#include "common.h"
 #include "rig.h"
 #include "vm.h"
 
@@ -43,14 +44,6 @@ static struct vm *named_vm(void)
 	return &vms[number()];
 }
 
-static unsigned long long now_ns(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000000000ULL + now.tv_nsec;
-}
-
 void reply(int result)
 {
 	printf("%d", result < 0 ? -errno : result);
@@ -65,12 +58,12 @@ static bool moves_from(volatile uint32_t *counter, uint32_t before)
 	return *counter != before;
 }
 
-/* start IS_SERVER RIVAL CPUS [CGROUP] */
+/* start KIND RIVAL CPUS [CGROUP] */
 static void start(void)
 {
 	struct vm_options options;
 
-	options.is_server = number();
+	options.kind = number();
 	options.rival = number();
 	options.cpus = number();
 	options.cgroup = word();
@@ -81,12 +74,23 @@ static void start(void)
 
 static void show(void)
 {
-	volatile struct vm_counters *counters = named_vm()->counters;
+	const struct vm *vm = named_vm();
+	volatile struct vm_counters *counters = vm->counters;
 
 	printf("{\"progress\": %u, \"wakes\": %u, \"served\": %u, \"overlaps\": %u, "
-	       "\"signals\": %u, \"is_paused\": %u}",
+	       "\"signals\": %u, \"is_paused\": %u, \"is_preempted\": %u, \"steal_ns\": %llu}",
 	       counters->progress, counters->wakes, counters->served, counters->overlaps,
-	       counters->signals, counters->is_paused);
+	       counters->signals, counters->is_paused, vm->steal->preempted & KVM_VCPU_PREEMPTED,
+	       vm->steal->steal);
+}
+
+/* halt VM NANOSECONDS */
+static void set_halt(void)
+{
+	struct vm *vm = named_vm();
+
+	vm->counters->halt_ns = number();
+	reply(0);
 }
 
 /* busy VM 0|1: returns once the server is inside a request that lasts, or has left it. */
@@ -123,6 +127,32 @@ static void cycles(void)
 			least_wait_ns = now_ns() - sent_ns;
 	}
 	printf("{\"done\": %lld, \"shortest_ns\": %llu}", done, least_wait_ns);
+}
+
+static unsigned long long cpu_time_ns(pid_t pid)
+{
+	struct timespec used;
+	clockid_t clock;
+
+	if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
+		errx(1, "process %d has no clock", pid);
+	return used.tv_sec * NS_PER_SECOND + used.tv_nsec;
+}
+
+/* share-after-burst TICKER PID: the process's percentage of the 200 ms after a 50 ms burst. */
+static void share_after_burst(void)
+{
+	struct vm *ticker = named_vm();
+	pid_t pid = number();
+	unsigned long long began_ns, used_ns;
+
+	ticker->counters->stays_busy = true;
+	usleep(50000);
+	ticker->counters->stays_busy = false;
+	began_ns = now_ns();
+	used_ns = cpu_time_ns(pid);
+	usleep(200000);
+	printf("%f", 100.0 * (cpu_time_ns(pid) - used_ns) / (now_ns() - began_ns));
 }
 
 /* signal VM NUMBER WANTS_PAUSE */
@@ -241,7 +271,9 @@ static const struct command commands[] = {
 	{"start", start},
 	{"show", show},
 	{"busy", busy},
+	{"halt", set_halt},
 	{"cycles", cycles},
+	{"share-after-burst", share_after_burst},
 	{"signal", send_signal},
 	{"reap", reap},
 	{"open", open_device},

@@ -3,7 +3,7 @@
 #ifndef RIG_H
 #define RIG_H
 
-#define MAX_LISTED 32
+#define MAX_LISTED 256
 
 /* A list of these ends with a null name. */
 struct command {

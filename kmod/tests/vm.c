@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -17,13 +18,19 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "common.h"
+
 #define RAM_BYTES 0x10000
 #define CODE_ADDRESS 0x1000
 #define IRQ 5
 #define VECTOR (0x20 + IRQ)
+#define TIMER_VECTOR 0x30
+#define FIRST_HALT_NS 10000000
+#define CPUID_X2APIC (1U << 21)
 
 /* Real-mode code. %bx addresses the machine's counters, and %si its rival's. */
-extern const char guest_spinner[], guest_server[], guest_interrupt[], guest_end[];
+extern const char guest_spinner[], guest_server[], guest_interrupt[];
+extern const char guest_ticker[], guest_tick[], guest_end[];
 __asm__(".pushsection .rodata; .code16\n"
 	"guest_spinner: incl (%bx); jmp guest_spinner\n"
 	/* Sets up the interrupt controller, with only our line unmasked. */
@@ -38,19 +45,22 @@ __asm__(".pushsection .rodata; .code16\n"
 	"   cmp (%si), %edx; je 5f; incl 16(%bx)\n"
 	"5: incl 8(%bx); jmp 1b\n"
 	"guest_interrupt: mov $0x20, %al; out %al, $0x20; iret\n"
+	/* Turns the x2APIC on, with a one-shot timer that counts nanoseconds. */
+	"guest_ticker: mov $0x1b, %ecx; rdmsr; or $0xc00, %ax; wrmsr\n"
+	"   mov $0x80f, %ecx; mov $0x1ff, %eax; wrmsr; mov $0x83e, %ecx; mov $0xb, %eax; wrmsr\n"
+	"   mov $0x832, %ecx; mov $0x30, %eax; wrmsr\n"
+	"6: cli; incl (%bx); incl 4(%bx); cmpl $0, 12(%bx); jne 6b\n"
+	"   incl 8(%bx); mov $0x838, %ecx; mov 24(%bx), %eax; wrmsr; sti; hlt; jmp 6b\n"
+	"guest_tick: mov $0x80b, %ecx; xor %eax, %eax; wrmsr; iret\n"
 	"guest_end: .code64; .popsection");
 
-static struct vm_counters *shared;
+/* What every machine sees after its own memory. */
+static struct shared {
+	struct vm_counters counters[MAX_VMS];
+	struct kvm_steal_time steal[MAX_VMS] __attribute__((aligned(4096)));
+} * shared;
 static volatile struct vm_counters *own;
 static unsigned long own_cpus;
-
-#define MUST(call) must(call, #call)
-static int must(int result, const char *what)
-{
-	if (result < 0)
-		err(1, "%s", what);
-	return result;
-}
 
 static void *map_shared(size_t bytes)
 {
@@ -71,28 +81,51 @@ static void add_memory(int machine, uint32_t slot, uint64_t address, void *memor
 	MUST(ioctl(machine, KVM_SET_USER_MEMORY_REGION, &region));
 }
 
+/* Offers the guest an x2APIC, and has KVM report steal time in the shared memory. */
+static void add_features(int vcpu, unsigned int slot)
+{
+	static union {
+		struct kvm_cpuid2 cpuid;
+		struct kvm_msrs msrs;
+		char room[128];
+	} leaves, registers;
+
+	leaves.cpuid.nent = 1;
+	leaves.cpuid.entries[0] = (struct kvm_cpuid_entry2){.function = 1, .ecx = CPUID_X2APIC};
+	MUST(ioctl(vcpu, KVM_SET_CPUID2, &leaves));
+	registers.msrs.nmsrs = 1;
+	registers.msrs.entries[0] = (struct kvm_msr_entry){
+		.index = MSR_KVM_STEAL_TIME,
+		.data = (RAM_BYTES + offsetof(struct shared, steal[slot])) | KVM_MSR_ENABLED};
+	if (ioctl(vcpu, KVM_SET_MSRS, &registers) != 1)
+		errx(1, "KVM does not report steal time");
+}
+
 static int create_vcpu(unsigned int slot, const struct vm_options *options, int interrupt)
 {
 	int machine = MUST(ioctl(MUST(open("/dev/kvm", O_RDWR)), KVM_CREATE_VM, 0));
-	const char *entry = options->is_server ? guest_server : guest_spinner;
+	const char *entry =
+		(const char *[]){guest_spinner, guest_server, guest_ticker}[options->kind];
 	struct kvm_irqfd line = {.fd = interrupt, .gsi = IRQ};
 	struct kvm_regs registers = {.rip = CODE_ADDRESS + (entry - guest_spinner),
 				     .rflags = 2,
 				     .rsp = 0x8000,
-				     .rbx = slot * sizeof(*shared),
-				     .rsi = options->rival * sizeof(*shared)};
+				     .rbx = slot * sizeof(*own),
+				     .rsi = options->rival * sizeof(*own)};
 	char *ram = map_shared(RAM_BYTES);
 	struct kvm_sregs segments;
 	int vcpu;
 
 	memcpy(ram + CODE_ADDRESS, guest_spinner, guest_end - guest_spinner);
 	((uint32_t *)ram)[VECTOR] = CODE_ADDRESS + (guest_interrupt - guest_spinner);
+	((uint32_t *)ram)[TIMER_VECTOR] = CODE_ADDRESS + (guest_tick - guest_spinner);
 	add_memory(machine, 0, 0, ram, RAM_BYTES);
-	add_memory(machine, 1, RAM_BYTES, shared, getpagesize());
+	add_memory(machine, 1, RAM_BYTES, shared, sizeof(*shared));
 	MUST(ioctl(machine, KVM_CREATE_IRQCHIP, 0));
 	MUST(ioctl(machine, KVM_IRQFD, &line));
 
 	vcpu = MUST(ioctl(machine, KVM_CREATE_VCPU, 0));
+	add_features(vcpu, slot);
 	MUST(ioctl(vcpu, KVM_GET_SREGS, &segments));
 	segments.cs.base = segments.cs.selector = 0;
 	segments.ds.base = RAM_BYTES;
@@ -159,8 +192,10 @@ struct vm vm_start(unsigned int slot, const struct vm_options *options)
 	struct vm vm = {.interrupt = MUST(eventfd(0, 0))};
 
 	if (!shared)
-		shared = map_shared(getpagesize());
-	own = vm.counters = &shared[slot];
+		shared = map_shared(sizeof(*shared));
+	own = vm.counters = &shared->counters[slot];
+	own->halt_ns = FIRST_HALT_NS;
+	vm.steal = &shared->steal[slot];
 	vm.pid = MUST(fork());
 	if (!vm.pid)
 		run_machine(slot, options, vm.interrupt);

@@ -3,13 +3,13 @@
 #ifndef VM_H
 #define VM_H
 
-#include <stdbool.h>
+#include <asm/kvm_para.h>
 #include <stdint.h>
 #include <sys/types.h>
 
 #define MAX_VMS 64
 
-/* In a page that every machine and the rig share. The guest code knows the first six offsets. */
+/* In a page that every machine and the rig share. The guest code knows the first seven offsets. */
 struct vm_counters {
 	uint32_t progress; /* goes up whenever the guest computes */
 	uint32_t wakes;
@@ -17,6 +17,7 @@ struct vm_counters {
 	uint32_t stays_busy; /* keeps a server inside its request */
 	uint32_t overlaps;   /* requests during which the rival made progress */
 	uint32_t requests;
+	uint32_t halt_ns; /* how long a ticker halts */
 	uint32_t signals;
 	uint32_t wants_pause;
 	uint32_t is_paused;
@@ -25,12 +26,19 @@ struct vm_counters {
 
 struct vm {
 	volatile struct vm_counters *counters;
+	volatile struct kvm_steal_time *steal;
 	pid_t pid;
 	int interrupt; /* an eventfd */
 };
 
+enum vm_kind {
+	VM_SPINNER,
+	VM_SERVER, /* halts between requests */
+	VM_TICKER, /* halts between the interrupts of its own timer */
+};
+
 struct vm_options {
-	bool is_server; /* halts between interrupts; otherwise it spins */
+	enum vm_kind kind;
 	unsigned int rival;
 	unsigned long cpus; /* a mask for the vCPU thread, or 0 for all */
 	const char *cgroup; /* a folder to join, or NULL */

@@ -1,6 +1,7 @@
 """Each control of manx_lend, proved by its effect on real KVM vCPUs."""
 
 import itertools
+import json
 import re
 import time
 
@@ -121,6 +122,55 @@ def test_a_displaced_thread_goes_on_at_home_with_its_affinity_intact(lender, pai
     harvest.wait_for_progress()
     assert (harvest.thread.cpu, harvest.thread.cpus) == (HOME, "1-2")
     assert lender.stats(CORE).moves >= 1
+
+
+def test_moving_a_thread_never_shows_or_loses_an_affinity(lender):
+    harvest = lender.spinner(HOME, CORE, is_idle_class=True)
+    lender.set_harvest(harvest.tid)
+    # Each turn sends the thread to the closed core, and then gives it a way out.
+    lender.set_policy(CORE, mode=KEEP)
+    seen = json.loads(lender.guest.run(f"taskset 1 load repin {harvest.tid}"))
+    assert lender.stats(CORE).moves >= 50
+    assert seen["strange"] == 0
+
+
+def test_a_primarys_vhost_worker_reclaims_its_core(lender):
+    harvest = lender.spinner(CORE)
+    lender.set_harvest(harvest.tid)
+    lender.set_policy(CORE)
+    read = lender.trace("manx_lend:manx_lend_reclaim", "sched:sched_wakeup")
+    lender.guest.run(f"taskset -c {CORE} load vhost-wakes 200")
+    reclaimers = set(re.findall(rf"reclaim: core={CORE} tid=(\d+)", trace := read()))
+    assert reclaimers & set(re.findall(r"comm=vhost-\d+ pid=(\d+)", trace))
+
+
+@pytest.mark.parametrize("kind", ["long-calls", "kernel-worker"])
+def test_harvest_work_in_the_kernel_is_made_to_reschedule(lender, kind):
+    parent = lender.background(f"sleep 1; exec taskset -c {CORE} load {kind}")
+    lender.set_harvest(parent)
+    lender.set_policy(CORE)
+    # The worker was born after the list, and must not be taken for a Primary's.
+    eventually(lambda: lender.stats(CORE).lent_ns > 1e9, seconds=60)
+    read = lender.trace("manx_lend:manx_lend_resched")
+    lender.guest.run(f"taskset -c {CORE} load bursts 20")
+    assert f"manx_lend_resched: core={CORE} " in read()
+
+
+def test_a_held_vcpu_is_preempted_and_loses_time_in_its_guests_eyes(lender):
+    harvest = lender.spinner(CORE)
+    lender.set_harvest(harvest.tid)
+    for _ in range(5):
+        lender.set_policy()
+        harvest.wait_for_progress()
+        before = harvest.counters
+        # Nothing else runs here, so the scheduler never preempts it.
+        lender.set_policy(CORE, mode=KEEP)
+        harvest.wait_until_held()
+        assert harvest.progress_in(0.3) == 0
+        assert harvest.counters.is_preempted
+        lender.set_policy()
+        harvest.wait_for_progress()
+        assert harvest.counters.steal_ns - before.steal_ns >= 0.3e9
 
 
 def test_threads_that_outnumber_the_open_cores_all_progress(lender):

@@ -10,6 +10,7 @@ from support import eventually
 OPEN, LEND, KEEP = range(3)
 EXCLUSIVE_SIBLINGS, FLUSH_L1D, BRANCH_BARRIER = 1, 2, 4
 IDLE, PRIMARY, HARVEST, KERNEL = range(4)
+SPINNER, SERVER, TICKER = range(3)
 TRACING = "/sys/kernel/tracing"
 
 
@@ -59,18 +60,22 @@ class Rig:
         self.guest.rig.send(" ".join(map(str, words)))
         return json.loads(self.guest.rig.receive())
 
-    def _start(self, is_server, rival, cpus, cgroup):
+    def _start(self, kind, rival, cpus, cgroup):
         mask = sum(1 << cpu for cpu in cpus)
-        return Vm(self, *self.ask("start", int(is_server), rival, mask, cgroup))
+        return Vm(self, *self.ask("start", kind, rival, mask, cgroup))
 
     def spinner(self, *cpus, cgroup="", is_idle_class=False):
-        vm = self._start(False, 0, cpus, cgroup)
+        vm = self._start(SPINNER, 0, cpus, cgroup)
         if is_idle_class:
             self.guest.run(f"chrt -i -p 0 {vm.tid}")
         return vm
 
     def server(self, *cpus, rival=None, cgroup=""):
-        return self._start(True, rival.slot if rival else 0, cpus, cgroup)
+        return self._start(SERVER, rival.slot if rival else 0, cpus, cgroup)
+
+    def ticker(self, *cpus):
+        """A machine that halts for 10 ms at a time, and is woken by its own timer."""
+        return self._start(TICKER, 0, cpus, "")
 
     def background(self, script):
         """Starts a shell in its own process group, and returns its id."""

@@ -12,6 +12,7 @@ from .kernels import Kernel, run
 TEST_PROGRAMS = {
     "rig": ("rig.c", "rig_tile.c", "vm.c"),
     "fuzz": ("fuzz.c", "fuzz_lend.c", "fuzz_tile.c"),
+    "load": ("load.c",),
 }
 C_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread")
 

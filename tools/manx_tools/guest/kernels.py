@@ -22,7 +22,7 @@ DRIVERS = (
     "virtio_console",
     "9pnet_virtio",
     "9p",
-    "kvm_amd",
+    *("kvm_amd", "vhost_net"),
     "overlay",
     "null_blk",
     *("veth", "sch_tbf", "tcp_diag"),

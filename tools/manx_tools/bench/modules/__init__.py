@@ -1,0 +1,1 @@
+"""The modules, timed by instruction count in emulated guests."""
