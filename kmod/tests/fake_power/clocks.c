@@ -39,8 +39,14 @@ static int init_range(struct cpufreq_policy *policy)
 	policy->min = policy->cpuinfo.min_freq = LOWEST_KHZ;
 	policy->max = policy->cpuinfo.max_freq = HIGHEST_KHZ;
 	policy->cpuinfo.transition_latency = 20000;
-	policy->policy = CPUFREQ_POLICY_POWERSAVE;
 	return ask(policy, HIGHEST_KHZ);
+}
+
+/* Only a driver with its own governors sets this. `scaling_governor` shows it before any other. */
+static int init_active(struct cpufreq_policy *policy)
+{
+	policy->policy = CPUFREQ_POLICY_POWERSAVE;
+	return init_range(policy);
 }
 
 static int init_table(struct cpufreq_policy *policy)
@@ -87,6 +93,7 @@ static struct cpufreq_driver driver = {
 int fake_clocks_start(void)
 {
 	if (!strcmp(shape, "active")) {
+		driver.init = init_active;
 		driver.setpolicy = set_limits;
 	} else if (!strcmp(shape, "passive")) {
 		driver.target = set_target;

@@ -4,5 +4,7 @@
 
 int fake_clocks_start(void);
 void fake_clocks_stop(void);
+int fake_firmware_start(void);
+void fake_firmware_stop(void);
 
 #endif
