@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use manx_host::clock::uptime_seconds;
 use manx_policy::boost::calendar::WeekTime;
 use manx_policy::boost::governor::{BoostLimits, Candidate, Decision, Governor, Inputs, Reason};
+use manx_policy::boost::limiter::Backstop;
 use manx_policy::boost::shares::Lease;
 use manx_policy::placement::hash;
 use manx_protocol::config::boost::Settings;
@@ -124,6 +125,7 @@ impl BoostController {
             at,
             reading: self.sensors.reading.map(|it| it.0),
             share_watts: self.share.watts(settings, now).map(|it| it.0.into()),
+            backstop: Backstop::Absent,
             candidates: &candidates,
             reserved: &self.reservations(settings, &machine, at, None),
         };

@@ -15,14 +15,22 @@ use super::calendar::WeekTime;
 use super::explorer::Explorer;
 use super::history::{History, PowerDraw, SLOT_SECONDS};
 use super::ledger::Ledger;
+use super::limiter::Backstop;
 use crate::pacing::frequencies::PowerLaw;
 
 const STEP_KHZ: u32 = 100_000;
 /// This part of the share is left unused when raising, so that noise does not force a cut at once.
 const BUFFER: f64 = 0.01;
+/// The buffer where RAPL's limits enforce the share. Boosts stop short of where those slow all
+/// work.
+const BACKSTOP_BUFFER: f64 = 0.04;
+/// While RAPL is throttling, the draw does not show by how much the boosts are too dear. They are
+/// cut by this part of the share in each of the sensor's lags.
+const THROTTLED_CUT: f64 = 0.03;
 /// After a cut, frequencies rise a step at a time for this many of the sensor's lags.
 const CAUTION_LAGS: f64 = 10.0;
-const LONGEST_LAG_SECONDS: f64 = 15.0;
+/// Costs are remembered for this long beyond the sensor's lag, which grows as a reading ages.
+const SPARE_MEMORY_SECONDS: f64 = 15.0;
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -84,6 +92,7 @@ pub struct Inputs<'a> {
     pub at: WeekTime,
     pub reading: Option<Reading>,
     pub share_watts: Option<f64>,
+    pub backstop: Backstop,
     pub candidates: &'a [Candidate],
     /// Seconds of this epoch that schedules will need on some cores.
     pub reserved: &'a [(CoreSet, f64)],
@@ -272,8 +281,8 @@ impl Governor {
     }
 
     fn headroom(&mut self, inputs: &Inputs<'_>) -> Result<Headroom, Reason> {
-        while self.costs.front().is_some_and(|&(until, _)| until < inputs.now - LONGEST_LAG_SECONDS)
-        {
+        let memory = inputs.reading.map_or(0.0, |it| it.lag_seconds) + SPARE_MEMORY_SECONDS;
+        while self.costs.front().is_some_and(|&(until, _)| until < inputs.now - memory) {
             self.costs.pop_front();
         }
         let reading = inputs.reading.ok_or(Reason::NoReading)?;
@@ -285,9 +294,16 @@ impl Governor {
         let (least, most) = recent.fold((self.cost_watts, self.cost_watts), widen);
         let caution = CAUTION_LAGS * reading.lag_seconds;
         let predicted = self.history.predict(inputs.at);
+        let (watts, buffer) = match inputs.backstop {
+            Backstop::Absent => (reading.watts, BUFFER),
+            Backstop::Ready => (reading.watts, BACKSTOP_BUFFER),
+            Backstop::Throttling => {
+                (reading.watts.max(limit * (1.0 + THROTTLED_CUT)), BACKSTOP_BUFFER)
+            }
+        };
         Ok(Headroom {
-            keeping: limit - (reading.watts - most),
-            raising: limit * (1.0 - BUFFER) - (reading.watts - least),
+            keeping: limit - (watts - most),
+            raising: limit * (1.0 - buffer) - (watts - least),
             admitting: predicted.map_or(f64::INFINITY, |draw| limit - draw.regular_watts),
             rise: match self.cut_at {
                 Some(then) if inputs.now < then + caution => usize::from(least == most),

@@ -10,6 +10,7 @@ use super::governor::{
     BoostLimits, Candidate, Decision, Governor, Inputs, Priority, Reading, Reason,
 };
 use super::history::PowerDraw;
+use super::limiter::Backstop;
 use super::shares::{Coordinator, Forecast, Lease, Member, RackLimits, divide};
 
 const LEASE: u32 = 4;
@@ -35,6 +36,7 @@ fn inputs(now: u32, watts: f64, candidates: &[Candidate]) -> Inputs<'_> {
         at: WeekTime::new(now),
         reading: Some(Reading { watts, lag_seconds: 0.0 }),
         share_watts: Some(500.0),
+        backstop: Backstop::Absent,
         candidates,
         reserved: &[],
     }

@@ -5,6 +5,7 @@ use manx_policy::boost::explorer::Alert;
 use manx_policy::boost::governor::{
     BoostLimits, Candidate, Decision, Governor, Inputs, Priority, Reading,
 };
+use manx_policy::boost::limiter::Backstop;
 use manx_policy::boost::shares::{Coordinator, Forecast, Member, RackLimits};
 use manx_protocol::config::boost::Settings;
 use manx_types::{CoreId, CoreSet, Khz};
@@ -115,6 +116,7 @@ impl Granter {
                 at,
                 reading: Some(Reading { watts: drawn[server], lag_seconds: 0.0 }),
                 share_watts: Some(share.into()),
+                backstop: Backstop::Absent,
                 candidates: &self.candidates,
                 reserved: &[],
             };
