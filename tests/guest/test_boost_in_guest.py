@@ -15,7 +15,7 @@ scale_out.webhook = "http://127.0.0.1:8099/"
 [boost]
 sustained_mhz = 2000
 share_watts = 400
-margin_watts = 260
+margin_watts = 255
 lifetime_percent = 0.002
 request = [{ workload = "web", metric = "utilisation", start = 30, stop = 10 }]
 """

@@ -1,6 +1,7 @@
 """RAPL's counters and limits, in plain files."""
 
 import json
+import shutil
 import threading
 import time
 
@@ -8,7 +9,7 @@ import pytest
 from support import eventually, manx
 from support.power import RANGE_UJ, count, power, zone
 
-from manx_tools.clocks import with_clocks
+from manx_tools.clocks import CPUS, with_clocks, write_tree
 
 pytestmark = pytest.mark.usefixtures("strict_cpufreq")
 
@@ -118,6 +119,70 @@ def test_nothing_is_counted_twice_and_work_gets_its_share(start_agent, start, ro
     assert shares["busy"] > 0.1 * machine["total"]["joules"] > 100 * shares["quiet"]
     whole = sum(shares.values()) + machine["idle"]["joules"] + machine["other"]["joules"]
     assert whole == pytest.approx(machine["total"]["joules"])
+
+
+def await_total(agent, watts):
+    def settled():
+        machine = json.loads(manx("power", "--json", "--socket", agent.socket).stdout)["machine"]
+        parts = [it["watts"] for it in machine["zones"] if it["is_in_total"]]
+        is_near = machine["total"]["watts"] == pytest.approx(watts, rel=0.1)
+        return machine if machine["tier"] == "hardware" and any(parts) and is_near else None
+
+    return eventually(settled)
+
+
+def test_a_zone_that_gives_no_figure_does_not_lose_the_total(start_agent, root, drawing):
+    drawing([(":0", "package-0", 100), (":1", "package-1", 100)])
+    zone(root, ":2", "package-2", "<unknown>")
+    zone(root, ":0:0", "dram")
+    notes = "\n".join(await_total(start_agent(sysroot=root), 300)["notes"])
+    assert "package-2 gives no figure, so it is counted as the mean" in notes
+    assert "dram gives no figure, so it is left out" in notes
+
+
+def test_the_platform_is_counted_once_where_no_package_can_be(start_agent, root, drawing):
+    drawing([(":1", "psys", 400), (":2", "psys-1", 400)])
+    zone(root, ":0", "package-0", "")
+    await_total(start_agent(sysroot=root), 400)
+
+
+def test_dies_that_show_one_counter_of_amds_are_counted_once(start_agent, root, drawing):
+    write_tree(root / CPUS, {"modalias": "cpu:type:x86,ven0002fam0019mod0011:feature:,0000"})
+    drawing([(f":{it}", f"package-{it // 3}-die-{it}", 100) for it in range(6)])
+    await_total(start_agent(sysroot=root), 200)
+
+
+@pytest.mark.full
+def test_a_socket_that_goes_offline_or_comes_online_is_followed(start_agent, root, drawing):
+    drawing([(":0", "package-0", 100)])
+    zone(root, ":1", "package-1")
+    agent = start_agent(sysroot=root)
+    await_total(agent, 200)
+    shutil.rmtree(root / "sys/class/powercap/intel-rapl:1")
+    await_total(agent, 100)
+    drawing([(":2", "package-1", 60)])
+    await_total(agent, 160)
+
+
+def test_a_limit_that_is_on_is_not_enabled_again(start_agent, root):
+    """The kernel would set the clamp bits too."""
+    zone(root, ":0", "package-0", **(LIMIT | {"enabled": 1}))
+    folder = root / "sys/class/powercap/intel-rapl:0"
+    written = (folder / "enabled").stat().st_mtime_ns
+    agent = start_agent("power.limit_watts = 4096", sysroot=root)
+    # The register has no room for more, and would take 4096 W for none.
+    assert (folder / "constraint_1_power_limit_uw").read_text() == "4095000000\n"
+    agent.process.kill()
+    agent.process.wait()
+
+    # An older agent's journal lists the file.
+    file = agent.state_dir / "power-journal.json"
+    journal = json.loads(file.read_text())
+    journal["settings"].append({"path": str(folder / "enabled"), "value": "1"})
+    file.write_text(json.dumps(journal))
+    manx("restore", "--state-dir", agent.state_dir)
+    assert (folder / "constraint_1_power_limit_uw").read_text() == "205000000\n"
+    assert (folder / "enabled").stat().st_mtime_ns == written
 
 
 def test_a_power_limit_is_rehearsed_set_and_put_back(start_agent, root, tmp_path):

@@ -151,6 +151,19 @@ def test_a_core_that_does_not_obey_is_reported_once_and_given_back(start_node, r
     assert limits(root) == AS_FOUND
 
 
+def test_a_core_whose_policy_cannot_be_read_is_named_and_the_rest_are_held(start_agent, tmp_path):
+    root = captured(tmp_path, "nri-sample2.tar.xz", "sample2")
+    write_tree(root / CPUS / "cpufreq/policy3", {"scaling_max_freq": "<unknown>"})
+    write_tree(root / CPUS / "cpufreq/policy4", {"scaling_max_freq": 3_100_000})
+    found = {it: (it / "scaling_max_freq").read_text() for it in policies(root)}
+    agent = start_agent("boost = { sustained_mhz = 2000, share_watts = 500 }", sysroot=root)
+    assert "frequency of core 3,59 is left alone" in "\n".join(agent.status()["notes"])
+    held = [it for it in found if (it / "scaling_max_freq").read_text() == "2000000\n"]
+    assert len(held) == len(found) - 2
+    agent.stop()
+    assert {it: (it / "scaling_max_freq").read_text() for it in found} == found
+
+
 @pytest.mark.parametrize(
     ("archive", "machine", "top_khz"),
     [

@@ -36,7 +36,7 @@ def with_meter(root, watts=300, **policy):
 
 
 def draw(root, watts):
-    write_tree(root, {f"{METER}/next": watts * 1_000_000})
+    write_tree(root, {f"{METER}/next": round(watts * 1_000_000)})
     (root / METER / "next").replace(root / METER / "power1_average")
     return root
 

@@ -78,10 +78,7 @@ pub struct EnergyMeter(Vec<Zone>);
 
 impl EnergyMeter {
     pub fn start(sysroot: &Path) -> Self {
-        let mut zones = Zone::find_all(sysroot);
-        let counted = rapl::totalled(&zones);
-        zones.retain(|zone| counted.contains(&zone.domain));
-        let mut meter = Self(zones);
+        let mut meter = Self(Zone::find_all(sysroot));
         meter.sample();
         meter
     }
@@ -91,10 +88,13 @@ impl EnergyMeter {
     }
 
     pub fn joules(&self) -> Result<f64, &str> {
-        match self.0.iter().map(Zone::joules).sum::<Result<f64, _>>()? {
-            _ if self.0.is_empty() => Err("there are no RAPL counters"),
-            joules if joules > 0.0 => Ok(joules),
-            _ => Err("RAPL's counters did not move"),
-        }
+        let moved = |zone: &Zone| zone.joules().ok().filter(|&joules| joules > 0.0);
+        rapl::total(&self.0, &Vec::from_iter(self.0.iter().map(moved))).ok_or_else(|| {
+            match self.0.iter().find_map(|zone| zone.joules().err()) {
+                Some(problem) => problem,
+                None if self.0.is_empty() => "there are no RAPL counters",
+                None => "RAPL's counters did not move",
+            }
+        })
     }
 }

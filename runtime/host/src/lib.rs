@@ -22,6 +22,7 @@ pub mod limit_group;
 pub mod memory;
 pub mod network;
 pub mod open_files;
+pub mod power_limit;
 pub mod power_meter;
 pub mod pressure;
 pub mod process;

@@ -1,15 +1,20 @@
-//! RAPL's energy counters and power limits, through powercap.
+//! RAPL's energy counters, through powercap.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use crate::sysfs::{FileValue, folders_in, name_of, read_value};
+use crate::power_limit::PowerLimit;
+use crate::sysfs::{folders_in, name_of, read_value};
 
 const ZONES: &str = "sys/class/powercap";
 /// `intel-rapl-mmio` is a second view of the same packages.
 const PREFIX: &str = "intel-rapl:";
+const CPU_ALIAS: &str = "sys/devices/system/cpu/modalias";
+/// AMD's and Hygon's numbers in [`CPU_ALIAS`].
+const PACKAGE_WIDE_VENDORS: [&str; 2] = ["ven0002", "ven0009"];
 /// If a counter falls, and a wrap would imply more watts than this, it was reset or misread.
 const MAX_WATTS: f64 = 10_000.0;
 /// A counter can move by a whole unit, which is up to a joule, in no time at all.
@@ -41,8 +46,22 @@ pub struct Zone {
     joules: f64,
     /// Between its last two readings.
     pub watts: Option<f64>,
+    /// The joules and the seconds since [`Self::take_mean_watts`].
+    untaken: (f64, f64),
     /// Why the last reading failed.
     problem: Option<String>,
+}
+
+/// AMD has one counter for a package, but Linux 6.10 and 6.11 show it again for each die. This
+/// keeps one die of each package.
+fn drop_repeated_dies(named: &mut Vec<(String, PathBuf)>, sysroot: &Path) {
+    let alias = read_value(sysroot.join(CPU_ALIAS)).unwrap_or_default();
+    if PACKAGE_WIDE_VENDORS.iter().any(|vendor| alias.contains(vendor)) {
+        let mut seen = BTreeSet::new();
+        named.retain(|(name, _)| {
+            name.split_once("-die-").is_none_or(|(package, _)| seen.insert(package.to_owned()))
+        });
+    }
 }
 
 impl Zone {
@@ -50,7 +69,8 @@ impl Zone {
         let name = |folder: &Path| read_value(folder.join("name"));
         let folders = folders_in(&sysroot.join(ZONES)).into_iter();
         let named = folders.filter(|it| name_of(it).starts_with(PREFIX));
-        let named = Vec::from_iter(named.filter_map(|folder| Some((name(&folder)?, folder))));
+        let mut named = Vec::from_iter(named.filter_map(|folder| Some((name(&folder)?, folder))));
+        drop_repeated_dies(&mut named, sysroot);
         let zone = |(own, folder): &(String, PathBuf)| {
             let domain = match own.split('-').next() {
                 Some("package") => Domain::Package,
@@ -75,10 +95,22 @@ impl Zone {
                 before_fall,
                 joules: 0.0,
                 watts,
+                untaken: (0.0, 0.0),
                 problem,
             }
         };
         named.iter().map(zone).collect()
+    }
+
+    /// A package's zones go with its last online core, and come back with its first.
+    pub fn find_again(zones: &mut Vec<Self>, sysroot: &Path) {
+        let mut earlier = std::mem::replace(zones, Self::find_all(sysroot));
+        for zone in zones {
+            let is_same = |it: &Self| (&it.folder, it.domain) == (&zone.folder, zone.domain);
+            if let Some(index) = earlier.iter().position(is_same) {
+                *zone = Self { name: zone.name.clone(), ..earlier.swap_remove(index) };
+            }
+        }
     }
 
     fn number(&self, file: &str) -> Result<u64, String> {
@@ -120,10 +152,18 @@ impl Zone {
             step => step,
         };
         self.before_fall = self.last.replace((reading, now)).filter(|_| microjoules.is_none());
-        if let Some(joules) = microjoules.map(|step| step as f64 / 1e6) {
-            (self.joules, self.watts) = (self.joules + joules, Some(joules / seconds));
+        self.joules += microjoules.unwrap_or(0) as f64 / 1e6;
+        if let Some(joules) = microjoules.filter(is_possible).map(|step| step as f64 / 1e6) {
+            self.watts = Some(joules / seconds);
+            self.untaken = (self.untaken.0 + joules, self.untaken.1 + seconds);
         }
         Ok(())
+    }
+
+    /// Its mean since the last call.
+    pub fn take_mean_watts(&mut self) -> Option<f64> {
+        let (joules, seconds) = std::mem::take(&mut self.untaken);
+        self.watts.map(|latest| if seconds > 0.0 { joules / seconds } else { latest })
     }
 
     /// Since the first reading.
@@ -131,32 +171,39 @@ impl Zone {
         self.problem.as_deref().map_or(Ok(self.joules), Err)
     }
 
-    fn limit_file(&self) -> Option<String> {
-        let is_long_term = |index: &u8| {
-            let name = read_value(self.folder.join(format!("constraint_{index}_name")));
-            name.is_some_and(|name| name == "long_term")
-        };
-        (0..3).find(is_long_term).map(|index| format!("constraint_{index}_power_limit_uw"))
+    pub fn limit(&self) -> Option<PowerLimit> {
+        PowerLimit::read(&self.folder)
     }
 
     /// The long-term limit, if one is in force.
     pub fn limit_watts(&self) -> Option<f64> {
-        let microwatts = self.number(&self.limit_file()?).ok().filter(|&limit| limit > 0)?;
-        (self.number("enabled") != Ok(0)).then_some(microwatts as f64 / 1e6)
-    }
-
-    /// The writes that set that limit.
-    pub fn limiting(&self, watts: u32) -> Option<[FileValue; 2]> {
-        let value =
-            |file, value: u64| FileValue { path: self.folder.join(file), value: value.to_string() };
-        Some([value(self.limit_file()?, u64::from(watts) * 1_000_000), value("enabled".into(), 1)])
+        self.limit()?.watts()
     }
 }
 
-/// The domains whose sum covers most of the machine, with nothing counted twice.
-pub fn totalled(zones: &[Zone]) -> &'static [Domain] {
-    match zones.iter().any(|zone| zone.domain == Domain::Package) {
-        true => &[Domain::Package, Domain::Memory],
-        false => &[Domain::Platform],
-    }
+/// Each zone's part of the machine's total, given a figure for each zone that can be read. The part
+/// is `None` for a zone that would count something twice.
+///
+/// The total is that of the packages and their memory, or else the platform's. A zone that has no
+/// figure counts as the mean of the others of its kind.
+pub fn parts(zones: &[Zone], figures: &[Option<f64>]) -> Vec<Option<f64>> {
+    let of = |domain| {
+        let own = zones.iter().zip(figures).filter(move |(zone, _)| zone.domain == domain);
+        own.filter_map(|(_, figure)| *figure)
+    };
+    let mean = |domain| of(domain).reduce(|a, b| a + b).map(|sum| sum / of(domain).count() as f64);
+    // Each socket may have a zone for the whole platform.
+    let mut platform = of(Domain::Platform).reduce(f64::max);
+    let has_packages = mean(Domain::Package).is_some();
+    let part = |(zone, &figure): (&Zone, &Option<f64>)| match zone.domain {
+        Domain::Package | Domain::Memory if has_packages => figure.or(mean(zone.domain)),
+        Domain::Platform if !has_packages => platform.take_if(|most| figure == Some(*most)),
+        _ => None,
+    };
+    zones.iter().zip(figures).map(part).collect()
+}
+
+/// The sum of the [`parts`].
+pub fn total(zones: &[Zone], figures: &[Option<f64>]) -> Option<f64> {
+    parts(zones, figures).into_iter().flatten().reduce(|sum, part| sum + part)
 }

@@ -59,7 +59,7 @@ impl BoostController {
                 }
             }
             Command::Power { watts } if (1.0..=MAX_WATTS).contains(&watts) => {
-                self.sensors.fed = Some((watts, now));
+                self.sensors.feed(watts, now);
             }
             Command::Power { .. } => return Err(format!("a server draws 1 to {MAX_WATTS} watts")),
             Command::Warning {} => {

@@ -1,12 +1,11 @@
 //! The agent's round for boosts: from requests and power readings to frequencies.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use manx_host::clock::uptime_seconds;
 use manx_policy::boost::calendar::WeekTime;
 use manx_policy::boost::governor::{BoostLimits, Candidate, Decision, Governor, Inputs, Reason};
-use manx_policy::boost::limiter::Backstop;
 use manx_policy::boost::shares::Lease;
 use manx_policy::placement::hash;
 use manx_protocol::config::boost::Settings;
@@ -20,6 +19,7 @@ use super::share::PowerShare;
 use super::store::Store;
 use super::week_time;
 use crate::journal::{Journal, Restored};
+use crate::power::RaplSample;
 
 /// The agent's rounds are at most 2 s apart.
 const HORIZON_SECONDS: f64 = 2.5;
@@ -31,7 +31,6 @@ pub(crate) struct BoostInputs {
     /// Threads that share a clock which can pass the sustained frequency, and their physical cores.
     pub units: Vec<(CoreSet, f64)>,
     pub top: Option<Khz>,
-    pub rapl_watts: Option<f64>,
 }
 
 #[derive(Debug, Default)]
@@ -110,7 +109,7 @@ impl BoostController {
         limits.lookahead_seconds = u32::from(settings.lookahead_minutes) * 60;
         (limits.horizon_seconds, limits.explores) = (HORIZON_SECONDS, settings.explore);
         self.share.lease = self.share.lease.or(settings.rack.map(|rack| Lease::new(rack, now)));
-        self.sensors.update(&self.sysroot, machine.rapl_watts, settings.margin_watts, now);
+        self.sensors.update(&self.sysroot, settings.margin_watts, now);
 
         let active_requests = self.requests.active_requests(
             settings,
@@ -125,7 +124,7 @@ impl BoostController {
             at,
             reading: self.sensors.reading.map(|it| it.0),
             share_watts: self.share.watts(settings, now).map(|it| it.0.into()),
-            backstop: Backstop::Absent,
+            backstop: self.share.limiter.backstop(),
             candidates: &candidates,
             reserved: &self.reservations(settings, &machine, at, None),
         };
@@ -202,15 +201,20 @@ impl BoostController {
         self.governor.boosted
     }
 
-    /// How much more the server may draw. `None` unless it is boosted or its rack was lately
-    /// capped.
-    pub fn slack_watts(&self, settings: &Settings) -> Option<f64> {
+    /// Returns each package's limit. There are none unless the server is boosted, or its rack was
+    /// lately capped.
+    pub fn tick(&mut self, settings: &Settings, sample: RaplSample) -> BTreeMap<String, u32> {
+        if !settings.is_on() {
+            return BTreeMap::new();
+        }
         let now = uptime_seconds();
-        let is_capped = self.share.is_capped(now);
-        let (reading, _) =
-            self.sensors.reading.filter(|_| is_capped || !self.boosted().is_empty())?;
-        let share = f64::from(self.share.watts(settings, now)?.0);
-        Some(share + self.governor.explorer.extra_watts() - reading.watts)
+        self.sensors.estimator.record_rapl(now, sample.watts);
+        self.sensors.update(&self.sysroot, settings.margin_watts, now);
+        let is_enforced = self.share.is_capped(now) || !self.boosted().is_empty();
+        let share = self.share.watts(settings, now).filter(|_| is_enforced);
+        let share_watts = share.map(|it| f64::from(it.0) + self.governor.explorer.extra_watts());
+        let draw_watts = self.sensors.reading.map(|(reading, _)| reading.watts);
+        self.share.enforce(now, share_watts.zip(draw_watts), sample.packages)
     }
 
     fn close_ledger(&mut self) -> Result<(), String> {

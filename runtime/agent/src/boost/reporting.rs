@@ -23,7 +23,13 @@ impl BoostController {
         ];
         let lacks = lacks.into_iter().flatten().map(|why| format!("nothing is boosted: {why}"));
         let rack = self.share.rack.as_ref().and_then(|rack| rack.problem.as_ref());
-        lacks.chain(rack.map(|it| format!("rack: {it}"))).chain(self.speed_select.note()).collect()
+        let others = [
+            rack.map(|it| format!("rack: {it}")),
+            self.sensors.note(uptime_seconds()),
+            self.share.note(),
+            self.speed_select.note(),
+        ];
+        lacks.chain(others.into_iter().flatten()).collect()
     }
 
     fn lifetime(

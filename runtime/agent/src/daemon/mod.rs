@@ -229,8 +229,8 @@ struct Service {
 impl Service {
     fn run(mut self, events: &Receiver<Event>) -> Result<(), AgentError> {
         loop {
-            let due =
-                self.reconciler.power.next_sample().unwrap_or(self.next_round).min(self.next_round);
+            let tick = self.reconciler.power.next_tick();
+            let due = tick.unwrap_or(self.next_round).min(self.next_round);
             match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Event::Stop) => break,
                 Ok(Event::Replan) => self.reconciler.replan(&self.journal),
@@ -249,10 +249,11 @@ impl Service {
                 }
                 Err(_) => {}
             }
+            if tick.is_some_and(|tick| Instant::now() >= tick) {
+                self.reconciler.tick_power(&self.journal);
+            }
             if Instant::now() >= self.next_round {
                 self.round();
-            } else if Instant::now() >= due {
-                self.reconciler.power.sample();
             }
         }
         match self.reconciler.stop(&self.journal)? {

@@ -2,28 +2,28 @@
 
 mod accounts;
 mod clocks;
+mod counters;
 mod limits;
 pub(crate) mod originals;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use manx_host::rapl::{self, Zone};
 use manx_host::sysfs::FileValue;
 use manx_host::thread::Tid;
+use manx_policy::boost::limiter::{PERIOD_SECONDS, Package};
 use manx_protocol::config;
-use manx_protocol::messages::power::{PowerStatus, ZoneStatus};
+use manx_protocol::messages::power::PowerStatus;
 use manx_types::{CoreSet, Khz, Tier, Topology};
 
 use self::accounts::Accounts;
 pub(crate) use self::accounts::WorkloadUsage;
+use self::clocks::Clocks;
 pub(crate) use self::clocks::SharedClocks;
+use self::counters::Counters;
 use self::limits::Limits;
-use crate::journal::{Journal, Restored, Section};
-
-const SAMPLING: Duration = Duration::from_millis(500);
-/// Counters move every millisecond, so a shorter interval gives a rough rate.
-const SHORTEST_SAMPLING: Duration = Duration::from_millis(100);
+use crate::journal::{Journal, JournalError, Restored, Section};
 
 /// What a round is decided from.
 pub(crate) struct PowerInputs<'a> {
@@ -33,8 +33,14 @@ pub(crate) struct PowerInputs<'a> {
     pub workloads: Vec<WorkloadUsage<'a>>,
     /// The frequency that cores are held to outside a boost. Set while boosting is on.
     pub sustained: Option<Khz>,
-    /// How much more the machine may draw. Set while RAPL's limits enforce the server's share.
-    pub slack_watts: Option<f64>,
+}
+
+/// What RAPL has counted since the last tick.
+#[derive(Debug)]
+pub(crate) struct RaplSample {
+    pub watts: Option<f64>,
+    /// The packages whose limits can be set, by zone.
+    pub packages: BTreeMap<String, Package>,
 }
 
 #[derive(Debug)]
@@ -43,8 +49,12 @@ pub(crate) struct PowerController {
     pub clocks: SharedClocks,
     sustained: Option<Khz>,
     limits: Limits,
-    zones: Vec<Zone>,
-    sampled_at: Option<Instant>,
+    /// The limits that hold the server to its share, by zone.
+    backstops: BTreeMap<String, u32>,
+    counters: Counters,
+    ticked_at: Instant,
+    /// The last tick had a figure, so another must follow even if the zones have gone.
+    was_counting: bool,
     accounts: Accounts,
     /// What the journal holds.
     saved: Vec<FileValue>,
@@ -60,8 +70,10 @@ impl PowerController {
             clocks: SharedClocks::default(),
             sustained: None,
             limits: Limits::default(),
-            zones: Vec::new(),
-            sampled_at: None,
+            backstops: BTreeMap::new(),
+            counters: Counters::new(sysroot),
+            ticked_at: Instant::now(),
+            was_counting: false,
             accounts: Accounts::default(),
             saved: Vec::new(),
             leftovers: Vec::new(),
@@ -69,26 +81,74 @@ impl PowerController {
         }
     }
 
-    pub fn next_sample(&self) -> Option<Instant> {
-        self.sampled_at.filter(|_| !self.zones.is_empty()).map(|then| then + SAMPLING)
+    /// Ticks keep their own time, however far apart the rounds are.
+    pub fn next_tick(&self) -> Option<Instant> {
+        let period = Duration::from_secs_f64(PERIOD_SECONDS);
+        (self.was_counting || !self.counters.zones.is_empty()).then(|| self.ticked_at + period)
     }
 
     pub fn sample(&mut self) {
-        let now = Instant::now();
-        if self.sampled_at.is_none_or(|then| now >= then + SHORTEST_SAMPLING) {
-            self.sampled_at = Some(now);
-            if self.zones.is_empty() {
-                self.zones = Zone::find_all(&self.sysroot);
-            }
-            self.zones.iter_mut().for_each(|zone| zone.sample(now));
+        self.counters.sample();
+    }
+
+    /// The sample lists no packages unless `wants_packages`, since that reads their limits.
+    pub fn tick(&mut self, config: &config::Power, wants_packages: bool) -> RaplSample {
+        self.ticked_at = Instant::now();
+        self.counters.sample();
+        let parts = self.counters.take_parts();
+        let zones = self.counters.zones.iter().zip(&parts).filter(|_| wants_packages);
+        let packages = zones.filter_map(|(zone, &watts)| {
+            Some((zone.name.clone(), self.limits.package(zone, watts?, config.limit_watts)?))
+        });
+        let watts = parts.iter().flatten().copied().reduce(|sum, part| sum + part);
+        self.was_counting = watts.is_some();
+        RaplSample { watts, packages: packages.collect() }
+    }
+
+    pub fn set_backstops(
+        &mut self,
+        config: &config::Power,
+        backstops: BTreeMap<String, u32>,
+        journal: &Journal,
+    ) {
+        if self.backstops == backstops {
+            return;
+        }
+        self.backstops = backstops;
+        let undone = self.limits.plan(config.limit_watts, &self.backstops, &self.counters.zones);
+        self.put_back(undone);
+        // The next round reports a journal that cannot be written.
+        if self.save(&self.clocks.clone().lock(), journal).is_ok() {
+            self.limits.apply();
         }
     }
 
-    /// `None` unless every zone of the total can be read.
-    pub fn measured_watts(&self) -> Option<f64> {
-        let domains = rapl::totalled(&self.zones);
-        let zones = self.zones.iter().filter(|zone| domains.contains(&zone.domain));
-        zones.map(|zone| zone.watts).reduce(|sum, watts| Some(sum? + watts?))?
+    fn put_back(&mut self, undone: Vec<FileValue>) {
+        let mut restored = Restored::default();
+        self.leftovers.append(&mut originals::restore(undone, &mut restored));
+        restored.log_failures();
+    }
+
+    /// Brings the journal up to date with the original of everything that may be changed.
+    fn save(&mut self, clocks: &Clocks, journal: &Journal) -> Result<(), JournalError> {
+        let mut all = self.leftovers.clone();
+        let live = clocks.originals().chain(self.limits.originals());
+        all.extend(live.filter(|it| self.leftovers.iter().all(|left| left.path != it.path)));
+        if all != self.saved {
+            journal.save(Section::PowerSettings, &all)?;
+            self.saved = all;
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, clocks: &mut Clocks, journal: &Journal) -> Result<(), JournalError> {
+        self.save(clocks, journal)?;
+        if clocks.probe(&self.leftovers) {
+            self.save(clocks, journal)?;
+        }
+        clocks.open(&self.leftovers);
+        self.limits.apply();
+        Ok(())
     }
 
     /// With no journal, nothing is changed. Returns notes, and what it would change.
@@ -99,7 +159,7 @@ impl PowerController {
         journal: Option<&Journal>,
     ) -> [Vec<String>; 2] {
         self.sample();
-        let (shared, measured) = (self.clocks.clone(), self.measured_watts());
+        let (shared, measured) = (self.clocks.clone(), self.counters.watts());
         let mut clocks = shared.lock();
         let busy = self.accounts.settle(config, inputs, &clocks.take_usage(), measured);
         clocks.check(&busy);
@@ -113,29 +173,18 @@ impl PowerController {
         }
         self.sustained = inputs.sustained;
         let mut undone = clocks.scan(config, inputs, &self.sysroot);
-        undone.append(&mut self.limits.plan(config.limit_watts, inputs.slack_watts, &self.zones));
-        let mut restored = Restored::default();
-        self.leftovers.append(&mut originals::restore(undone, &mut restored));
-        restored.log_failures();
+        undone.extend(self.limits.plan(config.limit_watts, &self.backstops, &self.counters.zones));
+        self.put_back(undone);
 
         let (mut notes, mut changes) = (Vec::new(), Vec::new());
-        let mut all = self.leftovers.clone();
-        let live = clocks.originals().chain(self.limits.originals());
-        all.extend(live.filter(|it| self.leftovers.iter().all(|left| left.path != it.path)));
-        match journal.map(|it| {
-            if all == self.saved { Ok(()) } else { it.save(Section::PowerSettings, &all) }
-        }) {
-            Some(Ok(())) => {
-                self.saved = all;
-                clocks.open(&self.leftovers);
-                self.limits.apply();
-            }
+        match journal.map(|journal| self.commit(&mut clocks, journal)) {
+            Some(Ok(())) => {}
             Some(Err(error)) => {
                 notes.push(format!("setting no frequency or limit for now: {error}"))
             }
             None => changes.extend(clocks.planned_changes().chain(self.limits.planned_changes())),
         }
-        notes.extend(clocks.notes().chain(self.limits.notes()));
+        notes.extend(clocks.notes().chain(self.limits.notes()).chain(self.counters.notes()));
         self.notes.clone_from(&notes);
         [notes, changes]
     }
@@ -160,22 +209,13 @@ impl PowerController {
     }
 
     pub fn status(&self) -> PowerStatus {
-        let domains = rapl::totalled(&self.zones);
-        let zone = |zone: &Zone| ZoneStatus {
-            name: zone.name.clone(),
-            is_in_total: domains.contains(&zone.domain),
-            joules: zone.joules().ok(),
-            watts: zone.watts,
-            limit_watts: zone.limit_watts(),
-            problem: zone.joules().err().map(Into::into),
-        };
         let clocks = self.clocks.lock();
         PowerStatus {
-            tier: if self.measured_watts().is_some() { Tier::Hardware } else { Tier::Model },
+            tier: if self.counters.watts().is_some() { Tier::Hardware } else { Tier::Model },
             total: self.accounts.total,
             idle: self.accounts.idle,
             other: self.accounts.other,
-            zones: self.zones.iter().map(zone).collect(),
+            zones: self.counters.describe(),
             workloads: self.accounts.workloads(),
             frequency: clocks.describe(),
             pools: clocks.pools(|khz| self.accounts.pool(khz)),
@@ -186,7 +226,7 @@ impl PowerController {
 
     pub fn stop(&mut self, journal: &Journal, restored: &mut Restored) {
         let mut all = self.clocks.lock().close();
-        all.append(&mut self.limits.plan(None, None, &self.zones));
+        all.extend(std::mem::take(&mut self.limits).originals());
         all.append(&mut self.leftovers);
         if let Err(error) = journal.save(Section::PowerSettings, &originals::restore(all, restored))
         {

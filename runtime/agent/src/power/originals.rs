@@ -1,28 +1,27 @@
 //! Puts frequencies and power limits back.
 
 use std::io::ErrorKind;
-use std::time::{Duration, Instant};
 
 use manx_host::sysfs::FileValue;
+use manx_host::{cpufreq, power_limit};
 
 use crate::journal::Restored;
 
-/// How long to wait for values to read back. A limit that the platform also lowers never does.
-const READ_BACK_TIMEOUT: Duration = Duration::from_millis(500);
-
 /// Writes the original values, and returns those that the kernel refused.
 ///
-/// cpufreq applies a limit some time after it is written. Until then it reads as the old one, which
-/// the next agent would take for the operator's. So every value is written, and then waited for.
+/// A frequency limit is written even if it reads as the original, since the agent's own request may
+/// be hidden behind a cap of the firmware's.
 pub(crate) fn restore(originals: Vec<FileValue>, restored: &mut Restored) -> Vec<FileValue> {
-    let (mut pending, mut refused) = (Vec::new(), Vec::new());
+    let mut refused = Vec::new();
     for original in originals {
         let differs = !original.holds();
-        match original.write() {
-            Ok(()) if differs => {
-                restored.changes.push(format!("power: {original}"));
-                pending.push(original);
-            }
+        if !differs && power_limit::has_side_effects(&original.path) {
+            continue;
+        }
+        // Until the kernel applies a limit, the next agent would take the old one for the
+        // operator's.
+        match cpufreq::write_now(&original) {
+            Ok(()) if differs => restored.changes.push(format!("power: {original}")),
             // A file goes with its driver, and the setting with it.
             Err(error) if differs && error.kind() != ErrorKind::NotFound => {
                 restored.failures.push(format!("power: cannot {original}: {error}"));
@@ -30,10 +29,6 @@ pub(crate) fn restore(originals: Vec<FileValue>, restored: &mut Restored) -> Vec
             }
             _ => {}
         }
-    }
-    let began = Instant::now();
-    while !pending.iter().all(FileValue::holds) && began.elapsed() < READ_BACK_TIMEOUT {
-        std::thread::sleep(Duration::from_millis(2));
     }
     refused
 }

@@ -28,13 +28,19 @@ impl Reconciler {
             let primaries = self.workloads.all.iter().filter(|it| it.is_primary());
             inputs.instances = primaries.map(Self::instance).collect();
             (inputs.units, inputs.top) = self.power.boostable(&self.topology);
-            inputs.rapl_watts = self.power.measured_watts();
         }
         let boosts = self.boost.round(&self.config.boost, inputs, journal);
         self.power.boost(&boosts);
         for workload in &mut self.workloads.all {
             workload.worn = self.boost.worn_for(workload.name());
         }
+    }
+
+    /// Samples RAPL, and steps the loop that holds the server to its share.
+    pub fn tick_power(&mut self, journal: &Journal) {
+        let sample = self.power.tick(&self.config.power, self.config.boost.is_on());
+        let backstops = self.boost.tick(&self.config.boost, sample);
+        self.power.set_backstops(&self.config.power, backstops, journal);
     }
 
     pub fn power_status(&self) -> PowerStatus {

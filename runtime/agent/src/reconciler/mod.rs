@@ -250,7 +250,6 @@ impl Reconciler {
         let is_metered = std::mem::replace(&mut self.has_followed, follows) && follows;
         let mut inputs = self.workloads.power_inputs(&self.topology, is_metered);
         inputs.sustained = self.config.boost.sustained();
-        inputs.slack_watts = self.boost.slack_watts(&self.config.boost);
         let [power_notes, _] = self.power.round(&self.config.power, &inputs, Some(journal));
         self.decide_boosts(journal);
         notes.extend(cache_notes.into_iter().chain(power_notes).chain(self.boost.notes()));

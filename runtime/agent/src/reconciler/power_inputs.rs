@@ -25,7 +25,6 @@ impl WorkloadTable {
             servers: self.all.iter().filter(|it| it.is_server()).filter_map(server).collect(),
             workloads: self.all.iter().filter(|_| is_metered).map(usage).collect(),
             sustained: None,
-            slack_watts: None,
         }
     }
 }

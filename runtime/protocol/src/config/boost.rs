@@ -21,7 +21,7 @@ pub struct Settings {
     /// The most that the server may draw with boosts. It is required without a `[rack]`. With one,
     /// it caps the server's share.
     pub share_watts: Option<NonZeroU32>,
-    /// What the server draws beyond RAPL's total. If not set, RAPL does not count as a reading.
+    /// What the server draws beyond RAPL's total. It stands in for a meter that has no figure.
     pub margin_watts: Option<u32>,
     /// A first guess of what a full boost adds to a busy physical core.
     pub core_watts: Watts,

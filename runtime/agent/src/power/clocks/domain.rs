@@ -10,6 +10,8 @@ use manx_types::{CoreSet, Khz, Topology};
 
 /// For this long after a write, the kernel may still report the old value.
 const SETTLING: Duration = Duration::from_millis(200);
+/// How often a limit of the platform's is read again while the agent's own hides it.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 /// A setting counts as ignored once this many checks in a row find the core beyond `TOLERANCE`.
 const MAX_MISMATCHES: u32 = 3;
 const TOLERANCE: f64 = 0.15;
@@ -31,6 +33,8 @@ pub(super) struct ClockDomain {
     pub policies: Vec<Policy>,
     /// Its original settings are in the journal, so it may be changed.
     pub is_open: bool,
+    /// When the platform's limits were last told from the operator's.
+    pub probed_at: Option<Instant>,
     /// Its pool's frequency and its present one, while a server has set it.
     pub setting: Option<(Khz, Khz)>,
     /// While boosting is on, the limit that it exceeds only in a boost.
@@ -68,6 +72,7 @@ impl ClockDomain {
             owner,
             policies,
             is_open: false,
+            probed_at: None,
             setting: None,
             sustained: None,
             boost: None,
@@ -90,6 +95,28 @@ impl ClockDomain {
 
     pub fn originals(&self) -> impl Iterator<Item = FileValue> {
         self.policies.iter().flat_map(Policy::originals)
+    }
+
+    pub fn reads_as(&self, policies: &[Policy]) -> bool {
+        self.policies.len() == policies.len()
+            && self.policies.iter().zip(policies).all(|(own, other)| own.reads_as(other))
+    }
+
+    /// Finds out whether a limit of the platform's has been lifted, if that is due.
+    pub fn refresh(&mut self) -> Result<(), String> {
+        let is_due = self.probed_at.is_some_and(|then| then.elapsed() >= REFRESH_INTERVAL);
+        if !is_due
+            || self.written == Written::Free
+            || !self.policies.iter().any(Policy::has_platform_limit)
+        {
+            return Ok(());
+        }
+        self.accrue();
+        self.probed_at = Some(Instant::now());
+        let refreshed = self.policies.iter_mut().try_for_each(Policy::refresh);
+        refreshed.map_err(|error| format!("cannot read core {}'s limits: {error}", self.cores))?;
+        self.written = Written::Free;
+        self.write()
     }
 
     /// Its highest frequency outside a boost.
@@ -136,8 +163,7 @@ impl ClockDomain {
         self.written_at = Some(Instant::now());
         let writes = self.policies.iter().flat_map(|policy| match (from, to) {
             (_, Written::Free) => policy.originals(),
-            // The lower limit comes down first.
-            (_, Written::Under(khz)) => policy.under(khz).originals().into_iter().rev().collect(),
+            (_, Written::Under(khz)) => policy.capping(khz),
             (Written::At(from), Written::At(to)) => policy.change(Some(from), to),
             (_, Written::At(to)) => policy.change(None, to),
         });

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use manx_host::cpufreq::{self, Policy};
+use manx_host::cpufreq::{self, Policy, Requests};
 use manx_host::sysfs::{FileValue, read_value};
 use manx_host::thread::Tid;
 use manx_policy::pacing::frequencies::{FrequencySetting, FrequencyTable, PowerLaw};
@@ -65,6 +65,10 @@ pub(super) struct Clocks {
     backoffs: Vec<Backoff>,
     scanned: Option<Scan>,
     shortage: Option<&'static str>,
+    /// Online cores whose clock cannot be set, on a machine where others' can.
+    uncovered: CoreSet,
+    /// By a policy's first core, the operator's requests as they were last probed.
+    requests: BTreeMap<Option<CoreId>, Requests>,
 }
 
 fn machine_name(sysroot: &Path) -> String {
@@ -194,6 +198,7 @@ impl Clocks {
         if self.scanned.as_ref().is_some_and(is_current) {
             return Vec::new();
         }
+        self.attempt(ClockDomain::refresh);
         self.scanned = Some(Scan {
             at: Instant::now(),
             servers: inputs.servers.clone(),
@@ -209,7 +214,9 @@ impl Clocks {
         let policies =
             if config.frequency || is_bounded { Policy::read_all(sysroot) } else { Vec::new() };
         let has_driver = !policies.is_empty();
+        self.uncovered = if has_driver { inputs.topology.online } else { CoreSet::default() };
         for (cores, policies) in domain::group(policies, inputs.topology) {
+            self.uncovered -= cores;
             let owner = inputs.servers.iter().find(|(_, own)| own.covers(cores));
             let owner = owner.filter(|_| config.frequency).map(|it| it.0);
             if owner.is_none() && !is_bounded
@@ -218,7 +225,7 @@ impl Clocks {
                 continue;
             }
             let known = earlier.iter().position(|(is_changed, domain)| {
-                domain.cores.intersects(cores) && (*is_changed || domain.policies == policies)
+                domain.cores.intersects(cores) && (*is_changed || domain.reads_as(&policies))
             });
             match known.map(|index| (index, &earlier[index].1)) {
                 None => self.domains.push(ClockDomain::new(cores, owner, policies)),
@@ -276,16 +283,43 @@ impl Clocks {
         self.domains.iter().flat_map(ClockDomain::originals)
     }
 
-    /// Lets domains be set, now that their originals are journaled. A domain with a setting still
-    /// to be restored stays closed, since what was read as its original is the agent's own value.
-    pub fn open(&mut self, leftovers: &[FileValue]) {
-        for domain in self.domains.iter_mut().filter(|domain| !domain.is_open) {
+    /// The closed domains that may be opened. One with a setting still to be restored may not,
+    /// since what was read as its original is the agent's own value.
+    fn openable<'a>(
+        domains: &'a mut [ClockDomain],
+        backoffs: &'a [Backoff],
+        leftovers: &'a [FileValue],
+    ) -> impl Iterator<Item = &'a mut ClockDomain> {
+        domains.iter_mut().filter(|domain| {
             let is_left = |own: FileValue| leftovers.iter().any(|left| left.path == own.path);
-            let is_backing_off =
-                self.backoffs.iter().any(|backoff| backoff.cores.intersects(domain.cores));
-            let is_clear = !is_backing_off && !domain.originals().any(is_left);
-            domain.is_open = is_clear;
+            !domain.is_open
+                && backoffs.iter().all(|backoff| !backoff.cores.intersects(domain.cores))
+                && !domain.originals().any(is_left)
+        })
+    }
+
+    /// Finds the true originals of new domains, now that what they read as is journaled. True if
+    /// there were any.
+    pub fn probe(&mut self, leftovers: &[FileValue]) -> bool {
+        let domains = Self::openable(&mut self.domains, &self.backoffs, leftovers);
+        let mut has_probed = false;
+        for domain in domains.filter(|domain| domain.probed_at.is_none()) {
+            (domain.probed_at, has_probed) = (Some(Instant::now()), true);
+            for policy in &mut domain.policies {
+                // A policy that refuses this refuses the first frequency too, which is reported.
+                let core = policy.cores.iter().next();
+                if policy.probe(self.requests.get(&core).copied()).is_ok() {
+                    self.requests.insert(core, policy.requests);
+                }
+            }
         }
+        has_probed
+    }
+
+    /// Lets domains be set, now that their originals are journaled.
+    pub fn open(&mut self, leftovers: &[FileValue]) {
+        let domains = Self::openable(&mut self.domains, &self.backoffs, leftovers);
+        domains.for_each(|domain| domain.is_open = true);
     }
 
     /// Returns what must be put back.
@@ -309,7 +343,16 @@ impl Clocks {
 
     pub fn notes(&self) -> impl Iterator<Item = String> {
         let shortage = self.shortage.map(|why| format!("no frequency is set, because {why}"));
-        self.backoffs.iter().map(|backoff| backoff.note.clone()).chain(shortage)
+        let policies = self.domains.iter().flat_map(|domain| &domain.policies);
+        let capped = CoreSet::from_iter(policies.filter(|it| it.is_capped()).map(|it| it.cores));
+        let troubles = [
+            (capped, "is capped by the firmware or the kernel, and not by `scaling_max_freq`"),
+            (self.uncovered, "is left alone, because cpufreq's files for it cannot be read"),
+        ];
+        let troubles = troubles.into_iter().filter(|(cores, _)| !cores.is_empty());
+        let troubles =
+            troubles.map(|(cores, what)| format!("the frequency of core {cores} {what}"));
+        self.backoffs.iter().map(|backoff| backoff.note.clone()).chain(shortage).chain(troubles)
     }
 
     pub fn describe(&self) -> Option<FrequencyStatus> {

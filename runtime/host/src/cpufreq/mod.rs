@@ -1,12 +1,18 @@
 //! cpufreq's policies, each of which sets the frequency of some cores.
 
+mod requests;
+
 use std::path::{Path, PathBuf};
 
 use manx_types::{CoreSet, Khz, MAX_FREQUENCY_LEVELS};
 
+pub use self::requests::{Requests, write_now};
 use crate::sysfs::{FileValue, folders_in, name_of, read_value};
 
 const POLICIES: &str = "sys/devices/system/cpu/cpufreq";
+const NO_TURBO: &str = "sys/devices/system/cpu/intel_pstate/no_turbo";
+const BOOST: &str = "sys/devices/system/cpu/cpufreq/boost";
+const GOVERNOR: &str = "scaling_governor";
 const MIN: &str = "scaling_min_freq";
 const MAX: &str = "scaling_max_freq";
 const SPEED: &str = "scaling_setspeed";
@@ -14,13 +20,13 @@ const SPEED: &str = "scaling_setspeed";
 const STEP_KHZ: u32 = 100_000;
 
 /// A policy as it was found.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Policy {
     folder: PathBuf,
     /// The policy's online cores.
     pub cores: CoreSet,
     pub driver: String,
-    /// The operator's limits, which Manx never goes outside.
+    /// The limits in force, which Manx stays within. They are the operator's or the platform's.
     pub min: Khz,
     pub max: Khz,
     /// Anything above this is turbo, which the hardware may withhold.
@@ -29,6 +35,12 @@ pub struct Policy {
     speed: Option<Khz>,
     /// Empty if the driver takes any frequency.
     table: Vec<Khz>,
+    /// The hardware's range.
+    lowest: Khz,
+    highest: Khz,
+    is_turbo_off: bool,
+    /// What is put back. Until [`Self::probe`], every limit in force counts as the operator's.
+    pub requests: Requests,
 }
 
 fn read_khz(path: PathBuf) -> Option<Khz> {
@@ -38,26 +50,43 @@ fn read_khz(path: PathBuf) -> Option<Khz> {
 impl Policy {
     /// A policy whose cores are all offline cannot be read, and is left out.
     pub fn read_all(sysroot: &Path) -> Vec<Self> {
+        let holds = |file, value| read_value(sysroot.join(file)).is_some_and(|text| text == value);
+        let is_turbo_off = holds(NO_TURBO, "1") || holds(BOOST, "0");
         let folders = folders_in(&sysroot.join(POLICIES)).into_iter();
-        folders.filter(|it| name_of(it).starts_with("policy")).filter_map(Self::read).collect()
+        let folders = folders.filter(|it| name_of(it).starts_with("policy"));
+        folders.filter_map(|folder| Self::read(folder, is_turbo_off)).collect()
     }
 
-    fn read(folder: PathBuf) -> Option<Self> {
+    fn read(folder: PathBuf, is_turbo_off: bool) -> Option<Self> {
         let (text, khz) =
             (|file| read_value(folder.join(file)), |file| read_khz(folder.join(file)));
         let listed = text("scaling_available_frequencies").unwrap_or_default();
-        let is_userspace = text("scaling_governor").is_some_and(|name| name == "userspace");
-        let policy = Self {
+        let is_userspace = text(GOVERNOR).is_some_and(|name| name == "userspace");
+        let (min, max, speed) = (khz(MIN)?, khz(MAX)?, khz(SPEED).filter(|_| is_userspace));
+        let mut policy = Self {
             cores: text("affected_cpus")?.parse().ok()?,
             driver: text("scaling_driver").unwrap_or_default(),
-            min: khz(MIN)?,
-            max: khz(MAX)?,
+            min,
+            max,
             base: khz("base_frequency"),
-            speed: khz(SPEED).filter(|_| is_userspace),
+            speed,
             table: listed.split_whitespace().filter_map(|it| it.parse().ok().map(Khz)).collect(),
+            lowest: khz("cpuinfo_min_freq").unwrap_or(min),
+            highest: khz("cpuinfo_max_freq").unwrap_or(max),
+            is_turbo_off,
+            requests: Requests { min, max, speed },
             folder: folder.clone(),
         };
+        if is_turbo_off && policy.step_above().is_none() {
+            policy.requests.max = policy.no_upper_limit();
+        }
         (!policy.cores.is_empty() && policy.min <= policy.max).then_some(policy)
+    }
+
+    /// Whether the files showed the same for both.
+    pub fn reads_as(&self, other: &Self) -> bool {
+        let shown = |it: &Self| (it.cores, it.min, it.max, it.speed, it.highest, it.is_turbo_off);
+        (&self.driver, shown(self)) == (&other.driver, shown(other))
     }
 
     pub fn method(&self) -> &'static str {
@@ -68,12 +97,13 @@ impl Policy {
         FileValue { path: self.folder.join(file), value: khz.0.to_string() }
     }
 
-    /// The writes that restore the policy. Any order works, since Manx keeps it within these
-    /// limits.
-    pub fn originals(&self) -> Vec<FileValue> {
+    /// The writes that leave the frequency to the governor, up to `ceiling`.
+    pub fn capping(&self, ceiling: Khz) -> Vec<FileValue> {
+        let max = self.max_under(ceiling);
         match self.speed {
-            Some(speed) => vec![self.value(SPEED, speed)],
-            None => vec![self.value(MAX, self.max), self.value(MIN, self.min)],
+            Some(speed) => vec![self.value(SPEED, speed.min(max))],
+            // The lower limit comes down first.
+            None => vec![self.value(MIN, self.min), self.value(MAX, max)],
         }
     }
 
@@ -93,8 +123,7 @@ impl Policy {
 
     /// The policy as it would be if the operator's upper limit were at most `ceiling`.
     pub fn under(&self, ceiling: Khz) -> Self {
-        let max = self.max_under(ceiling);
-        Self { max, speed: self.speed.map(|speed| speed.min(max)), ..self.clone() }
+        Self { max: self.max_under(ceiling), ..self.clone() }
     }
 
     /// The writes that change its frequency to `to`. Setting both limits equal pins any governor,
@@ -116,7 +145,8 @@ impl Policy {
     }
 }
 
-/// Up to [`MAX_FREQUENCY_LEVELS`] frequencies, evenly spread over what the policies allow from `least` up.
+/// Up to [`MAX_FREQUENCY_LEVELS`] frequencies, evenly spread over what the policies allow from
+/// `least` up.
 pub fn levels(policies: &[Policy], least: Khz) -> Vec<Khz> {
     let Some(fastest) = policies.iter().max_by_key(|policy| policy.max) else { return Vec::new() };
     let lowest = policies.iter().map(|policy| policy.min).fold(least, Khz::max);
