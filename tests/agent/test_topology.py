@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -82,9 +83,9 @@ def test_primaries_of_an_l3s_size_get_an_l3_each(tmp_path):
     assert placed(tmp_path, [3, 4, 4, 4], "0") == ["1-3", "4-7", "8-11", "12-15"]
 
 
-@pytest.mark.parametrize("name", CAPTURES)
-def test_on_a_captured_machine_a_primary_spans_only_what_it_must(tmp_path, name):
-    root = captured(tmp_path, CAPTURES[name], name)
+@pytest.mark.parametrize(("archive", "name"), CAPTURES)
+def test_on_a_captured_machine_a_primary_spans_only_what_it_must(tmp_path, archive, name):
+    root = captured(tmp_path, archive, name)
     read = lambda file: cpus_in((root / SYSTEM / "cpu" / file).read_text())  # noqa: E731
     socket = len(read("cpu0/topology/core_siblings_list"))
     counts = [socket * 3 // 4 // 2 * 2, 2, 2]
@@ -215,6 +216,8 @@ def test_a_core_that_is_listed_before_its_folders_exist_is_read_again(tmp_path):
     with Agent(tmp_path, config, "--sysroot", str(root)) as agent:
         (later / SYSTEM / "cpu/online").replace(root / SYSTEM / "cpu/online")
         eventually(lambda: any("no L3 for core 12-15" in it for it in agent.status()["notes"]))
+        # Long enough for two readings to agree.
+        time.sleep(0.6)
         for cpu in range(12, 16):
             for folder in (f"cpu/cpu{cpu}/cache", f"cpu/cpu{cpu}/topology"):
                 (later / SYSTEM / folder).replace(root / SYSTEM / folder)

@@ -20,13 +20,15 @@ from manx_tools.node import ROOT
 
 DATA = ROOT / os.environ.get("MANX_TEST_DATA", "../shared/data")
 SYSTEM = "sys/devices/system"
-# The archive of each captured machine.
-CAPTURES = {
-    "sample2": "nri-sample2.tar.xz",
-    "sysfs/desktop": "nri-server-4socket-desktop.tar.bz2",
-    "sysfs/server": "nri-server-4socket-desktop.tar.bz2",
-    "sysfs/4-socket-server-nosnc": "nri-server-4socket-desktop.tar.bz2",
-}
+# Each captured machine's archive and folder. The first has sub-NUMA clustering, memory with no
+# cores, isolated cores, and sockets whose CPUs alternate.
+CAPTURES = [
+    ("nri-sample2.tar.xz", "sample2"),
+    *(
+        pytest.param("nri-server-4socket-desktop.tar.bz2", f"sysfs/{it}", marks=pytest.mark.full)
+        for it in ("desktop", "server", "4-socket-server-nosnc")
+    ),
+]
 NO_DATA = (
     "Captured machines and traces are missing. Put them in ../shared/data, or name their folder "
     "in MANX_TEST_DATA. tests/support/machines.py lists them."

@@ -9,6 +9,7 @@ mod groups;
 mod nodes;
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use manx_types::caches::CacheLevel;
 use manx_types::{CoreId, CoreSet, MAX_CORES, Topology};
@@ -20,6 +21,8 @@ const CPUS: &str = "sys/devices/system/cpu";
 const NODES: &str = "sys/devices/system/node";
 /// Only a hybrid Intel CPU has this.
 const EFFICIENCY_CORES: &str = "sys/devices/cpu_atom/cpus";
+/// How often a topology that has gaps is read again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TopologyError {
@@ -105,6 +108,8 @@ pub struct Hotplug {
     /// The kernel lists a core as online before it has made the core's folders. So after a change,
     /// the topology is read until two readings agree.
     is_settled: bool,
+    /// Set while the topology has gaps.
+    retry_at: Option<Instant>,
 }
 
 impl Hotplug {
@@ -118,11 +123,13 @@ impl Hotplug {
         if read_online(sysroot)? == topology.online
             && nodes_with_memory == self.nodes_with_memory
             && self.is_settled
+            && self.retry_at.is_none_or(|at| Instant::now() < at)
         {
             return Ok(false);
         }
         let now = read(sysroot)?;
-        *self = Self { nodes_with_memory, is_settled: now == *topology };
+        let retry_at = (!now.gaps.is_empty()).then(|| Instant::now() + RETRY_INTERVAL);
+        *self = Self { nodes_with_memory, is_settled: now == *topology, retry_at };
         *topology = now;
         Ok(!self.is_settled)
     }
