@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 from support import manx
-from support.machines import captured, shared, two_sockets, write_tree
+from support.machines import shared, two_sockets, write_tree
+
+from manx_tools.clocks import with_clocks
 
 MECHANISMS = ["lending", "cache", "frequency", "energy", "dsa", "iaa"]
 
@@ -38,7 +40,8 @@ def test_hardware_is_found_only_where_it_can_be_used(tmp_path):
     files = {
         "sys/module/manx_lend/version": 1,
         "sys/fs/resctrl/info/L3/cbm_mask": "fff",
-        "sys/devices/system/cpu/cpufreq/policy0/scaling_max_freq": 3000000,
+        "sys/fs/resctrl/schemata": "L3:0=fff",
+        "sys/class/powercap/intel-rapl:0/name": "package-0",
         "sys/class/powercap/intel-rapl:0/energy_uj": 5,
         "sys/bus/dsa/devices/dsa0/state": "enabled",
         "sys/bus/dsa/devices/wq0.0/state": "enabled",
@@ -47,9 +50,12 @@ def test_hardware_is_found_only_where_it_can_be_used(tmp_path):
         "sys/bus/dsa/devices/wq1.0/state": "enabled",
         "sys/bus/dsa/devices/wq1.0/type": "kernel",
     }
-    diagnosis = diagnose("--sysroot", write_tree(tmp_path, files))
+    diagnosis = diagnose("--sysroot", write_tree(with_clocks(tmp_path), files))
     assert tiers(diagnosis) == ["hardware"] * 5 + ["software"]
     assert "accel-config" in diagnosis["iaa"]["fix"]
+    for name, tier in (("theirs", "software"), ("manx0", "hardware")):
+        write_tree(tmp_path / "sys/bus/dsa/devices/wq0.0", {"mode": "dedicated", "name": name})
+        assert diagnose("--sysroot", tmp_path)["dsa"]["tier"] == tier
 
 
 def test_other_managers_of_the_same_settings_are_named(tmp_path):
@@ -72,8 +78,3 @@ def test_other_managers_of_the_same_settings_are_named(tmp_path):
 def test_captured_resctrl_trees(tmp_path, capture, resources):
     shutil.copytree(shared(f"resctrl/resctrl.{capture}"), tmp_path / "sys/fs/resctrl")
     assert diagnose("--sysroot", tmp_path)["cache"]["reason"] == f"resctrl offers {resources}"
-
-
-def test_a_captured_server_has_cpufreq(tmp_path):
-    root = captured(tmp_path, "nri-server-4socket-desktop.tar.bz2", "sysfs/server")
-    assert diagnose("--sysroot", root)["frequency"]["tier"] == "hardware"

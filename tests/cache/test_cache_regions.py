@@ -247,4 +247,4 @@ def test_a_limit_in_megabytes_is_never_given_a_percentage(
 def test_without_resctrl_it_says_how_to_get_it(start_agent, work, tmp_path):
     agent = start_agent(region(*work), sysroot=with_caches(tmp_path / "bare"))
     assert notes_with(agent, "the caches are not partitioned")
-    assert agent.status()["cache"]["tier"] == "software"
+    assert agent.status()["cache"]["tier"] == "model"

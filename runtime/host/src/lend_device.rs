@@ -65,8 +65,23 @@ pub struct LendDevice {
     stats: MmapRaw,
 }
 
+fn is_loaded(sysroot: &Path) -> bool {
+    sysroot.join("sys/module/manx_lend").exists()
+}
+
 impl LendDevice {
-    pub fn open(sysroot: &Path, as_controller: bool) -> io::Result<Self> {
+    /// Lending is in the hardware tier if this gives a device. `None` if the module is not loaded.
+    pub fn find(sysroot: &Path, as_controller: bool) -> io::Result<Option<Self>> {
+        match Self::open(sysroot, as_controller) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => match is_loaded(sysroot) {
+                true => Err(io::Error::new(error.kind(), format!("there is no /{DEVICE}"))),
+                false => Ok(None),
+            },
+            opened => opened.map(Some),
+        }
+    }
+
+    fn open(sysroot: &Path, as_controller: bool) -> io::Result<Self> {
         let file = File::options().read(true).write(as_controller).open(sysroot.join(DEVICE))?;
         let mut info = uapi::manx_lend_info::default();
         // SAFETY: the pointer is to a live structure of the ioctl's type.

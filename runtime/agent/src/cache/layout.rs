@@ -168,6 +168,8 @@ impl<'a> Layout<'a> {
             }
         }
         if self.has_region() {
+            let problem = "Harvest work has the whole cache: resctrl offers no cache allocation";
+            notes.extend(resources.caches.is_empty().then(|| problem.into()));
             notes.append(&mut self.bandwidth().notes());
         }
         notes

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use manx_host::doctor;
 use manx_host::resctrl::{Group, Resctrl, Schemata};
 use manx_host::tile_device::TileDevice;
 use manx_protocol::messages::cache::{CacheStatus, ClassStatus, FunctionStatus, ModuleStatus};
-use manx_types::{CoreSet, Tier};
+use manx_types::CoreSet;
 
 use super::claim::Claim;
 use super::classes::{Classes, GroupSpec, Purpose};
@@ -146,7 +147,7 @@ impl CacheController {
             }
         });
         CacheStatus {
-            tier: if self.resources.is_some() { Tier::Hardware } else { Tier::Software },
+            tier: doctor::cache(&self.sysroot).tier,
             classes: root.chain(own).collect(),
             functions: self.inputs.functions.iter().map(|it| self.describe_function(it)).collect(),
             module,

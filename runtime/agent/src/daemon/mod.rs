@@ -14,6 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use manx_host::clock::thread_cpu_time;
+use manx_host::doctor;
 use manx_host::thread::{self, Tid};
 use manx_host::tile_device::TileDevice;
 use manx_host::topology::{self, TopologyError};
@@ -107,7 +108,10 @@ pub fn dry_run(
         return Err(AgentError::Config(problem.clone()));
     }
     let changes = reconciler.dry_run(state_dir);
-    Ok(DryRun { status: reconciler.status(), changes })
+    let mut status = reconciler.status();
+    // One round is too short to show whether RAPL's counters move.
+    status.power.iter_mut().for_each(|power| power.tier = doctor::energy(sysroot).tier);
+    Ok(DryRun { status, changes })
 }
 
 fn new_reconciler(

@@ -1,7 +1,6 @@
 //! Lends cores: plans a round, journals it, and instructs the manx_lend module.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use manx_host::cgroup::Trees;
@@ -46,12 +45,12 @@ impl Lender {
         if !is_wanted {
             self.device = None;
         } else if self.device.is_none() {
-            match LendDevice::open(sysroot, as_controller) {
-                Ok(device) => {
+            match LendDevice::find(sysroot, as_controller) {
+                Ok(Some(device)) => {
                     tracing::info!("lending through the manx_lend module");
                     (self.device, self.sent) = (Some(device), None);
                 }
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Ok(None) => {}
                 Err(error) => return Some(format!("cannot use the manx_lend module: {error}")),
             }
         }

@@ -1,31 +1,47 @@
 //! Examines the manx_lend module, and the cgroup features that lending uses without it.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use manx_types::{Tier, Topology};
 
 use super::Finding;
 use crate::cgroup::Trees;
+use crate::lend_device::LendDevice;
 use crate::sysfs::{folders_in, read_value};
 use crate::topology;
 
+fn tier(sysroot: &Path, trees: &Trees) -> Finding {
+    let loaded = Finding::new(Tier::Hardware, "the manx_lend module is loaded", "");
+    let (problem, fix) = match LendDevice::find(sysroot, false) {
+        Ok(Some(_)) => return loaded,
+        Ok(None) => ("is not loaded".to_owned(), module_fix(sysroot)),
+        // A copy of a machine's sysfs is judged by that alone.
+        Err(_) if !sysroot.join("dev").exists() => {
+            let warning = "this sysroot has no dev folder, so an agent cannot use the module in it";
+            return Finding { warnings: vec![warning.into()], ..loaded };
+        }
+        Err(error) => {
+            let fix = match error.kind() {
+                ErrorKind::PermissionDenied => "run as root",
+                ErrorKind::NotFound => "run on the host, or give this container the device",
+                _ => "unload it, and load the one that was built with this program",
+            };
+            (format!("is loaded but cannot be used ({error})"), fix)
+        }
+    };
+    let version = if trees.is_unified { "v2" } else { "v1" };
+    let capabilities = match trees.cpu {
+        Some(_) => format!("SCHED_IDLE and cpu.idle on cgroup {version}"),
+        None => "SCHED_IDLE alone".to_owned(),
+    };
+    let reason = format!("the manx_lend module {problem}, so lending uses {capabilities}");
+    Finding::new(Tier::Software, reason, fix)
+}
+
 pub(super) fn examine(sysroot: &Path) -> Finding {
     let trees = Trees::find(sysroot);
-    let mut finding = if sysroot.join("sys/module/manx_lend").exists() {
-        Finding::new(Tier::Hardware, "the manx_lend module is loaded", "")
-    } else {
-        let version = if trees.is_unified { "v2" } else { "v1" };
-        let capabilities = match trees.cpu {
-            Some(_) => format!("SCHED_IDLE and cpu.idle on cgroup {version}"),
-            None => "SCHED_IDLE alone".to_owned(),
-        };
-        Finding::new(
-            Tier::Software,
-            format!("the manx_lend module is not loaded, so lending uses {capabilities}"),
-            module_fix(sysroot),
-        )
-    };
-
+    let mut finding = tier(sysroot, &trees);
     let mut warn = |warning: &str| finding.warnings.push(warning.to_owned());
     match &trees.cpu {
         None => warn(

@@ -9,7 +9,7 @@ use std::path::Path;
 use manx_types::Tier;
 use serde::Serialize;
 
-pub use self::hardware::cache;
+pub use self::hardware::{cache, energy};
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
@@ -61,7 +61,7 @@ impl Diagnosis {
             lending: lending::examine(sysroot).modelled_by("hardharvest"),
             cache: cache(sysroot).modelled_by("mosaic"),
             frequency: hardware::frequency(sysroot).modelled_by("frequency"),
-            energy: hardware::energy(sysroot).modelled_by("frequency"),
+            energy: energy(sysroot).modelled_by("frequency"),
             dsa: hardware::accelerator(sysroot, "dsa", "DSA"),
             iaa: hardware::accelerator(sysroot, "iax", "IAA"),
         };

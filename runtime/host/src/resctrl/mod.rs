@@ -16,7 +16,7 @@ use nix::fcntl::{Flock, FlockArg};
 
 pub use self::resources::{Bandwidth, BandwidthUnit, Cache, Resources};
 pub use self::schemata::Schemata;
-use crate::sysfs::{folders_in, name_of, read_cores, read_number, read_text, read_value};
+use crate::sysfs::{folders_in, name_of, read_cores, read_number, read_value};
 use crate::thread::{self, Tid};
 
 pub const MOUNT: &str = "sys/fs/resctrl";
@@ -53,7 +53,7 @@ impl Resctrl {
     }
 
     pub fn resources(&self) -> io::Result<Resources> {
-        Ok(Resources::read(&self.top, self.root().schemata()?))
+        Resources::read(&self.top)
     }
 
     pub fn root(&self) -> Group {
@@ -128,11 +128,7 @@ impl Group {
     }
 
     pub fn schemata(&self) -> io::Result<Schemata> {
-        let path = self.0.join("schemata");
-        let text = read_text(&path)?;
-        let unreadable =
-            |line| io::Error::other(format!("{} has the line {line:?}", path.display()));
-        Schemata::parse(&text).map_err(unreadable)
+        Schemata::read(&self.0)
     }
 
     pub fn threads(&self) -> BTreeSet<Tid> {

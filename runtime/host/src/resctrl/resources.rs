@@ -1,5 +1,6 @@
 //! What a mounted resctrl can allocate.
 
+use std::io;
 use std::path::Path;
 
 use manx_types::caches::CacheLevel;
@@ -100,8 +101,9 @@ impl Bandwidth {
 }
 
 impl Resources {
-    pub(super) fn read(top: &Path, root: Schemata) -> Self {
-        let info = top.join("info");
+    /// This needs no lock, unless the root's masks are to be relied on.
+    pub fn read(top: &Path) -> io::Result<Self> {
+        let (info, root) = (top.join("info"), Schemata::read(top)?);
         let number = |resource: &str, file: &str, radix| {
             u32::from_str_radix(&read_value(info.join(resource).join(file))?, radix).ok()
         };
@@ -126,7 +128,7 @@ impl Resources {
         let classes =
             resources.iter().filter_map(|it| number(name_of(it), "num_closids", 10)).min();
         let caches = kinds.into_iter().filter_map(cache).collect();
-        Self { caches, bandwidths, classes: classes.unwrap_or(0) as usize, root }
+        Ok(Self { caches, bandwidths, classes: classes.unwrap_or(0) as usize, root })
     }
 
     pub fn cache(&self, level: CacheLevel) -> Option<&Cache> {

@@ -1,6 +1,10 @@
 //! A group's masks and limits, and their text.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use crate::sysfs::read_text;
 
 /// The kernel takes at most a page in one write.
 const DOMAINS_PER_LINE: usize = 200;
@@ -19,6 +23,13 @@ pub fn show(resource: &str, value: u32) -> String {
 }
 
 impl Schemata {
+    pub(super) fn read(group: &Path) -> io::Result<Self> {
+        let path = group.join("schemata");
+        let unreadable =
+            |line: &str| io::Error::other(format!("{} has the line {line:?}", path.display()));
+        Self::parse(&read_text(&path)?).map_err(unreadable)
+    }
+
     /// The error is the line that cannot be read.
     pub fn parse(text: &str) -> Result<Self, &str> {
         let mut schemata = Self::default();
