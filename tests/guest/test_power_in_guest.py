@@ -147,3 +147,14 @@ def test_a_frequency_that_the_hardware_ignores_is_noticed(machine):
     eventually(lambda: machine.power()["frequency"] is None, seconds=120)
     assert "was set to 1000 MHz and runs at 3000 MHz" in machine.manx("power")
     assert machine.settings()[:-2] == found[:-2]
+
+
+def test_doctor_counts_only_on_counters_that_move(host):
+    host.run("insmod /manx_fake_power.ko shape=active")
+    try:
+        for is_counting, tier in (("Y", "hardware"), ("N", "model")):
+            host.run(f"echo {is_counting} >/sys/module/manx_fake_power/parameters/is_counting")
+            diagnosis = json.loads(host.run("manx doctor --json"))
+            assert [diagnosis[it]["tier"] for it in ("energy", "frequency")] == [tier, "hardware"]
+    finally:
+        host.run("rmmod manx_fake_power")

@@ -31,6 +31,10 @@ static bool is_locked;
 module_param(is_locked, bool, 0644);
 MODULE_PARM_DESC(is_locked, "Refuse every change of a limit, as after a BIOS's lock");
 
+static bool is_counting = true;
+module_param(is_counting, bool, 0644);
+MODULE_PARM_DESC(is_counting, "If off, the counters stay at 1, as under some hypervisors");
+
 struct fake_zone {
 	struct powercap_zone registered;
 	const char *name;
@@ -53,7 +57,7 @@ static struct fake_zone *zone_of(struct powercap_zone *registered)
 
 static int get_energy(struct powercap_zone *zone, u64 *uj)
 {
-	*uj = ktime_to_us(ktime_get()) * zone_of(zone)->watts % RANGE_UJ;
+	*uj = is_counting ? ktime_to_us(ktime_get()) * zone_of(zone)->watts % RANGE_UJ : 1;
 	return 0;
 }
 
