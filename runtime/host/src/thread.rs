@@ -54,7 +54,7 @@ fn is_vcpu_name(name: &str) -> bool {
     let is_numbered = |prefix| {
         name.strip_prefix(prefix).is_some_and(|rest: &str| rest.trim().parse::<u32>().is_ok())
     };
-    name.starts_with("CPU ") && name.ends_with("/KVM")
+    name.starts_with("CPU ") && (name.ends_with("/KVM") || name.ends_with("/TCG"))
         || ["fc_vcpu", "vcpu", "crosvm_vcpu"].into_iter().any(is_numbered)
 }
 
@@ -66,10 +66,12 @@ fn read_own(tid: Tid, file: &str) -> Option<String> {
 }
 
 impl Thread {
-    /// `None` for a thread that has ended, and for a kernel thread.
+    /// `None` for a thread that has ended, and for a kernel thread. Before Linux 6.4 a VM's vhost
+    /// workers are kernel threads, but they are in its cgroups, and count as its own.
     pub fn read(tid: Tid) -> Option<Self> {
         let stat = Stat::from_read(read_own(tid, "stat")?.as_bytes()).ok()?;
-        if matches!(stat.state, 'Z' | 'X') || stat.flags & StatFlags::PF_KTHREAD.bits() != 0 {
+        let is_kernels = stat.flags & StatFlags::PF_KTHREAD.bits() != 0;
+        if matches!(stat.state, 'Z' | 'X') || is_kernels && !stat.comm.starts_with("vhost-") {
             return None;
         }
         Some(Self {

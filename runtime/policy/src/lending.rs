@@ -49,7 +49,7 @@ pub fn decide(
     throttles: &[Throttle],
 ) -> LendingPlan {
     let mut plan = LendingPlan::default();
-    let owned: CoreSet = allocation.primaries.iter().copied().collect();
+    let owned = allocation.owned();
     let supported = capabilities.module.unwrap_or_default();
     let isolation = Isolation {
         exclusive_siblings: wanted.exclusive_siblings && supported.exclusive_siblings,
@@ -78,8 +78,14 @@ pub fn decide(
     }
 
     // Hundreds of Primaries may share the same cores, on the same terms.
-    let terms = allocation.primaries.iter().zip(throttles);
-    let terms = terms.map(|(&cores, it)| (cores, it.buffer_cores, it.threshold_us));
+    let terms = throttles.iter().enumerate().flat_map(|(index, throttle)| {
+        let (cores, emulator) = (allocation.primaries[index], allocation.emulator_cores(index));
+        // A VM holds back the same share of its emulator's cores as of its vCPUs'.
+        let held_back =
+            emulator.len() * throttle.buffer_cores.min(cores.len()) / cores.len().max(1);
+        [(cores, throttle.buffer_cores), (emulator, held_back)]
+            .map(|(cores, buffer_cores)| (cores, buffer_cores, throttle.threshold_us))
+    });
     let mut thresholds = BTreeMap::<CoreId, u32>::new();
     for (cores, buffer_cores, threshold_us) in HashSet::<_>::from_iter(terms) {
         if buffer_cores > 0 {
@@ -93,7 +99,8 @@ pub fn decide(
             *threshold = threshold_us.max(*threshold);
         }
     }
-    plan.buffers = allocation.primaries.iter().map(|&cores| cores & plan.closed).collect();
+    let buffer = |(index, &cores)| (allocation.emulator_cores(index) | cores) & plan.closed;
+    plan.buffers = allocation.primaries.iter().enumerate().map(buffer).collect();
     let policy = |(core, threshold_us)| CorePolicy {
         core,
         is_lent: !plan.closed.contains(core),
@@ -137,8 +144,12 @@ mod tests {
                 .siblings
                 .insert(CoreId(core), [core, core ^ 1].map(CoreId).into_iter().collect());
         }
-        let allocation =
-            Allocation { primaries: vec![set("1-2")], dedicated: set("3"), free: set("4") };
+        let allocation = Allocation {
+            primaries: vec![set("1-2")],
+            dedicated: set("3"),
+            free: set("4"),
+            ..Allocation::default()
+        };
         let plan = decide(
             &topology,
             wanted,

@@ -153,8 +153,9 @@ impl UndoRecord {
         let cpuset = cpusets.cores_for(tid);
         let original = self.original(thread, cpuset);
         let mut changes = Vec::new();
-        let is_shown =
-            |mask: &Mask| mask.original == original.cores && mask.given & cpuset == thread.cores;
+        let is_shown = |mask: &Mask| {
+            mask.original == original.cores && mask.given & cpuset == thread.cores & cpuset
+        };
         // A cpuset that has no core of the agent's mask hides that mask until it is widened.
         let fills_cpuset = thread.cores.covers(cpuset);
         let is_ours =

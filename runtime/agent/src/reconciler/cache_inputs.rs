@@ -42,7 +42,7 @@ impl WorkloadTable {
             ..CacheInputs::default()
         };
         for workload in self.all.iter().filter(|it| !it.is_harvest()) {
-            inputs.primaries.push((workload.cores, workload.throttle.region_step));
+            inputs.primaries.push((workload.all_cores(), workload.throttle.region_step));
             if workload.is_server() {
                 inputs.server_cores |= workload.cores;
                 let mut connections =

@@ -7,6 +7,7 @@ mod lender;
 mod notes;
 mod plan;
 mod power_inputs;
+mod shortages;
 mod status;
 
 use std::collections::BTreeSet;

@@ -9,16 +9,20 @@ use std::time::Duration;
 
 use manx_host::cgroup::Trees;
 use manx_host::cpuset::Cpusets;
-use manx_policy::allocation::{self, Allocation, Demand, PrimaryRequest, Requests, allocate};
+use manx_policy::allocation::{
+    self, Allocation, Demand, EmulatorRequest, PrimaryRequest, Requests, allocate,
+};
 use manx_policy::guard::{CoreLimits, Limits, Throttle};
 use manx_policy::lending::{self, Capabilities, LendingPlan};
 use manx_protocol::config::AgentConfig;
 use manx_types::lending::CorePolicy;
-use manx_types::{CoreId, CoreSet, Topology};
+use manx_types::{CoreSet, Topology};
 
 use super::group_index::{GroupIndex, Unions};
+use super::shortages::shortages;
 use crate::harvest::change::Change;
-use crate::workloads::{Kind, Need, Workload};
+use crate::harvest::tracker::Layout;
+use crate::workloads::{Kind, Need, Placement, Workload};
 
 /// A workload that is kept from many Primaries' cores has a note for only this many of them.
 const MAX_NAMED: usize = 3;
@@ -45,14 +49,6 @@ pub(super) struct Plan {
     pub notes: BTreeSet<String>,
 }
 
-fn demand(workload: &Workload) -> Demand {
-    let settings = workload.settings();
-    let vcpus = Some(workload.tracker.vcpus())
-        .filter(|&count| count > 0 && matches!(workload.kind, Kind::Primary(_)));
-    let count = settings.cores.map(usize::from).or(vcpus);
-    settings.cpus.map(Demand::Exactly).or(count.map(Demand::Count)).unwrap_or(Demand::Rest)
-}
-
 impl Planner<'_> {
     pub fn plan(&self, workloads: &mut [Workload]) -> Plan {
         workloads.iter_mut().for_each(|workload| self.survey(workload));
@@ -62,8 +58,9 @@ impl Planner<'_> {
         let mut primaries: Vec<_> =
             workloads.iter_mut().filter(|workload| workload.is_primary()).collect();
         let mut throttles = Vec::new();
-        for (primary, &cores) in primaries.iter_mut().zip(&plan.allocation.primaries) {
-            primary.cores = cores;
+        for (index, primary) in primaries.iter_mut().enumerate() {
+            primary.cores = plan.allocation.primaries[index];
+            primary.emulator_cores = plan.allocation.emulator_cores(index);
             throttles.push(self.throttle(primary));
         }
         let lending_plan = lending::decide(
@@ -84,7 +81,8 @@ impl Planner<'_> {
         for (index, cores) in self.lend(workloads, &lending_plan, &mut plan) {
             workloads[index].cores = cores;
         }
-        self.confine_all(workloads, &mut plan.changes);
+        let layouts = self.layouts(workloads, &plan.allocation);
+        self.confine_all(workloads, &layouts, &mut plan.changes);
         plan.notes.extend(lending_plan.notes.into_iter().filter(|_| has_harvest));
         plan.notes.extend(
             workloads.iter().filter(|workload| workload.is_displaced && !workload.has_server).map(
@@ -107,6 +105,8 @@ impl Planner<'_> {
             placement.constraints.allowed = registration.allowed & self.topology.online;
         } else if inspection.is_fresh {
             placement.constraints = tracker.constraints(self.topology, self.trees);
+            placement.emulator = (is_primary && tracker.vcpus() > 0)
+                .then(|| tracker.emulator_request(placement.constraints.allowed, self.topology));
         }
         if inspection.is_fresh {
             let path = tracker.record.source.path();
@@ -139,7 +139,7 @@ impl Planner<'_> {
                 continue;
             }
             let is_alone = workloads.len() == 1 && requests.housekeeping.is_empty();
-            let demand = match demand(workload) {
+            let demand = match workload.demand() {
                 // A server that has the machine to itself is faster on separate physical cores.
                 Demand::Count(count) if is_alone && workload.is_server() => {
                     let fresh =
@@ -152,6 +152,16 @@ impl Planner<'_> {
             // A starting VM had every spare core until its vCPUs appeared, and must not keep those.
             let is_kept = matches!(demand, Demand::Count(count) if workload.cores.len() <= count);
             let previous = if is_kept { workload.cores } else { CoreSet::default() };
+            if let Some(emulator) = workload.placement.emulator {
+                let wants_pool = !workload.is_sized_by_rule();
+                let request = EmulatorRequest {
+                    pinned: emulator.pinned,
+                    allowed: if wants_pool { emulator.allowed } else { CoreSet::default() },
+                    busy_cores: workload.meter.emulator_cores_used(),
+                    previous: workload.emulator_cores,
+                };
+                requests.emulators.insert(requests.primaries.len(), request);
+            }
             requests.primaries.push(PrimaryRequest {
                 demand,
                 constraints,
@@ -220,7 +230,7 @@ impl Planner<'_> {
             Some((primary.placement.scheduling_group.as_deref().or(ungrouped)?, index))
         }));
         let all = rivals.workloads(rivals.under(Path::new("")));
-        let rivals_cores = Unions::new(all.map(|index| workloads[index].cores).collect());
+        let rivals_cores = Unions::new(all.map(|index| workloads[index].all_cores()).collect());
 
         let mut given = Vec::new();
         for (index, harvest) in workloads.iter().enumerate().filter(|(_, it)| it.is_harvest()) {
@@ -230,7 +240,8 @@ impl Planner<'_> {
                 Vec::from_iter(beside.filter(|it| rivals_cores.of(it).intersects(suitable)));
             let barred = beside.iter().map(|range| rivals_cores.of(range)).collect();
             let named = beside.into_iter().flat_map(|range| rivals.workloads(range));
-            let named = named.map(|it| &workloads[it]).filter(|it| it.cores.intersects(suitable));
+            let named =
+                named.map(|it| &workloads[it]).filter(|it| it.all_cores().intersects(suitable));
             plan.notes.extend(named.take(MAX_NAMED).map(|primary| {
                 format!(
                     "{} is not lent {}'s cores, because cpu.idle yields only to sibling groups; \
@@ -262,7 +273,7 @@ impl Planner<'_> {
         let cores = lending_plan.harvest_cores(allocation, constraints, housekeeping, barred);
         let mut own = allocation.dedicated | allocation.free | housekeeping;
         if self.config.lending.isolation(self.capabilities).exclusive_siblings {
-            own -= self.topology.whole_cores(allocation.primaries.iter().copied().collect());
+            own -= self.topology.whole_cores(allocation.owned());
         }
         let consequence = match cores & unenforced {
             forced if !forced.is_empty() => {
@@ -307,13 +318,44 @@ impl Planner<'_> {
         workloads.iter_mut().map(idle).collect()
     }
 
+    /// Where each workload's threads go, once every workload has its cores.
+    fn layouts(&self, workloads: &[Workload], allocation: &Allocation) -> Vec<Layout> {
+        let mut primary_indexes = 0..;
+        let layout = |workload: &Workload| {
+            let Workload { cores, placement, .. } = workload;
+            let index = workload.is_primary().then(|| primary_indexes.next()).flatten();
+            let emulator = match index.and_then(|index| allocation.emulators.get(&index)) {
+                None => *cores,
+                Some(_) if workload.is_sized_by_rule() => *cores - placement.constraints.pinned,
+                Some(given) if given.has_room => given.pooled,
+                // The kernel wakes a thread on whichever of these is idle.
+                Some(given) => given.pooled | *cores | self.config.agent.housekeeping_cpus,
+            };
+            Layout {
+                cores: *cores,
+                allowed: placement.constraints.allowed,
+                emulator,
+                emulator_pins: placement.emulator.unwrap_or_default().pinned,
+            }
+        };
+        workloads.iter().map(layout).collect()
+    }
+
     /// Confines the workloads that have just been inspected, or whose cores have changed.
-    fn confine_all(&self, workloads: &mut [Workload], changes: &mut [Vec<Change>]) {
+    fn confine_all(
+        &self,
+        workloads: &mut [Workload],
+        layouts: &[Layout],
+        changes: &mut [Vec<Change>],
+    ) {
         let all = || workloads.iter().enumerate();
         let cpusets =
             GroupIndex::new(all().filter_map(|(at, it)| Some((it.placement.cpuset.as_ref()?, at))));
-        let is_due = |it: &Workload| it.inspection.is_fresh || it.cores != it.placement.confined_to;
-        let due = all().filter(|(_, it)| !it.is_server() && is_due(it)).map(|(index, workload)| {
+        let is_due = |&(index, it): &(usize, &Workload)| {
+            !it.is_server()
+                && (it.inspection.is_fresh || layouts[index] != it.placement.confined_to)
+        };
+        let due = all().filter(is_due).map(|(index, workload)| {
             let inside = workload.source().path().map(|outer| cpusets.under(outer));
             (index, cpusets.workloads(inside.unwrap_or_default()).any(|other| other != index))
         });
@@ -323,6 +365,7 @@ impl Planner<'_> {
             if !workload.inspection.is_fresh && workload.tracker.reread(&limits) {
                 workload.inspection.turn.ask(Need::Soon);
             }
+            workload.placement.confined_to = layouts[index];
             self.confine(workload, holds_others, changes);
         }
     }
@@ -333,65 +376,11 @@ impl Planner<'_> {
         let may_use_cpuset =
             !workload.is_domain && workload.source().path().is_some() && !holds_others;
 
-        let Workload { tracker, cores, placement, .. } = workload;
-        placement.confined_to = *cores;
-        let constraints = &placement.constraints;
-        let (cpuset, online) = (
-            Some(*cores).filter(|cores| may_use_cpuset && !cores.is_empty()),
-            self.topology.online,
-        );
-        changes.extend(tracker.set_cpuset(cpuset, constraints, self.trees, online));
+        let Workload { tracker, placement: Placement { confined_to: layout, .. }, .. } = workload;
+        let online = self.topology.online;
+        let of_cpuset = Some(&*layout).filter(|layout| may_use_cpuset && !layout.cores.is_empty());
+        changes.extend(tracker.set_cpuset(of_cpuset, self.trees, online));
         let is_reset = changes.iter().any(Change::resets_masks);
-        changes.extend(tracker.set_affinities(*cores, constraints, is_reset, online));
-    }
-}
-
-fn shortages(primaries: &[&mut Workload]) -> Vec<String> {
-    let mut notes = Vec::new();
-    let (mut of_all, mut of_sized) = (FirstOwners::default(), FirstOwners::default());
-    for primary in primaries {
-        let (name, has) = (primary.name(), primary.cores.len());
-        match demand(primary) {
-            Demand::Count(count) if has < count => {
-                notes.push(format!("{name} has {has} of the {count} cores that it needs"))
-            }
-            Demand::Exactly(listed) if !primary.cores.covers(listed) => {
-                notes.push(format!(
-                    "{name} lacks core {}, which is offline",
-                    listed - primary.cores
-                ));
-            }
-            _ => {}
-        }
-        // Primaries with no count are meant to share with one another.
-        let is_sized = demand(primary) != Demand::Rest;
-        for other in (if is_sized { &of_all } else { &of_sized }).of(primary.cores).values() {
-            let shared = other.cores & primary.cores;
-            notes.push(format!("{} and {name} share core {shared}", other.name()));
-        }
-        of_all.add(primary);
-        if is_sized {
-            of_sized.add(primary);
-        }
-    }
-    notes
-}
-
-/// The first Primary that was given each core.
-#[derive(Default)]
-struct FirstOwners<'a> {
-    taken: CoreSet,
-    owners: BTreeMap<CoreId, &'a Workload>,
-}
-
-impl<'a> FirstOwners<'a> {
-    fn add(&mut self, primary: &'a Workload) {
-        self.owners.extend((primary.cores - self.taken).iter().map(|core| (core, primary)));
-        self.taken |= primary.cores;
-    }
-
-    /// By name.
-    fn of(&self, cores: CoreSet) -> BTreeMap<&'a str, &'a Workload> {
-        (cores & self.taken).iter().map(|it| (self.owners[&it].name(), self.owners[&it])).collect()
+        changes.extend(tracker.set_affinities(layout, is_reset, online));
     }
 }

@@ -13,7 +13,7 @@ impl WorkloadTable {
             let Source::Process { pid, .. } = *workload.source() else { return None };
             let others =
                 self.all.iter().filter(|it| it.is_primary() && !std::ptr::eq(*it, workload));
-            Some((pid, workload.cores - others.map(|it| it.cores).collect::<CoreSet>()))
+            Some((pid, workload.cores - others.map(Workload::all_cores).collect::<CoreSet>()))
         };
         let usage = |workload: &'a Workload| WorkloadUsage {
             name: workload.name(),

@@ -127,7 +127,7 @@ impl Reconciler {
             idle_threshold_us: workload.throttle.threshold_us,
             region_step: workload.throttle.region_step,
             guard_level: workload.guard_step,
-            is_paused: workload.guard_step > 0 && workload.buffer == workload.cores,
+            is_paused: workload.guard_step > 0 && workload.buffer == workload.all_cores(),
             delay_us: meter.delay_seconds.map(|seconds| (seconds * 1e7).round() / 10.0),
         };
         WorkloadStatus {
@@ -136,6 +136,7 @@ impl Reconciler {
             threads: workload.tracker.threads.len(),
             vcpus: workload.tracker.vcpus(),
             cores: workload.cores,
+            emulator_cores: workload.emulator_cores,
             cpu_percent: percent(meter.cores_used()),
             cpu_seconds: meter.cpu_seconds,
             lending: (!workload.is_harvest()).then_some(lending),
@@ -150,7 +151,7 @@ impl Reconciler {
             .workloads
             .all
             .iter()
-            .filter(|workload| !workload.is_harvest() && workload.cores.contains(core))
+            .filter(|workload| !workload.is_harvest() && workload.all_cores().contains(core))
             .collect();
         let role = match () {
             () if owners.iter().any(|owner| owner.buffer.contains(core)) => Role::Buffer,

@@ -8,10 +8,10 @@ use manx_host::clock::monotonic_ns;
 use manx_host::cpuset::Cpusets;
 use manx_host::process;
 use manx_host::thread::{self, Thread, Tid};
-use manx_types::CoreSet;
 
 use super::Workload;
 use super::census::{Census, Locator};
+use super::meter::EmulatorMasks;
 use super::schedule::{self, Need, Turn};
 use crate::harvest::change::Change;
 use crate::harvest::record::Mask;
@@ -178,7 +178,7 @@ impl Inspector {
             let workload = &mut workloads[index];
             workload.is_displaced = is_displaced;
             if is_displaced {
-                workload.cores = CoreSet::default();
+                (workload.cores, workload.emulator_cores) = Default::default();
             }
             let sample = workload.meter.next_sample();
             workload.tracker.doubtful.extend(&sample);
@@ -195,10 +195,11 @@ impl Inspector {
             let first = threads.values().next();
             let first = first.filter(|_| workloads[index].tracker.threads.is_empty());
             let inherited = first.and_then(|it| self.starters_mask(it, index, workloads, cpusets));
-            let Workload { tracker, meter, .. } = &mut workloads[index];
+            let Workload { tracker, meter, emulator_cores, placement, .. } = &mut workloads[index];
             tracker.is_unsaved |= inherited.is_some_and(|mask| tracker.record.note_mask(mask));
             tracker.follow(threads, cpusets);
-            meter.read_sample(tracker, &sample);
+            let pins = placement.confined_to.emulator_pins;
+            meter.read_sample(tracker, &sample, EmulatorMasks { owned: *emulator_cores, pins });
             // A group that seems empty may be running processes that no inspection sees.
             let member = tracker.threads.keys().next().copied();
             if !is_whole {

@@ -27,6 +27,9 @@ const NOTABLE_CORES: f64 = 0.05;
 /// Reading the CPU clocks of processes with this many threads costs as much as reading a file.
 const THREADS_PER_FILE: usize = 100;
 
+/// The emulator's peak is forgotten this slowly, so that its cores do not come and go with bursts.
+const PEAK_HALF_LIFE_SECONDS: f64 = 20.0;
+
 /// Running totals, and how fast each grew between the last two readings.
 #[derive(Clone, Copy, Debug)]
 struct Rates<const N: usize> {
@@ -63,6 +66,15 @@ struct ThreadUse {
     rates: Rates<3>,
 }
 
+/// Where a VM's emulator threads are.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EmulatorMasks {
+    /// The cores that the VM has only for them. A thread's waits count only if it keeps to these.
+    /// Elsewhere it waits for vCPUs or the system's own work, which restraining Harvest cannot cure.
+    pub owned: CoreSet,
+    pub pins: CoreSet,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
     /// A v2 group that holds the workload and nothing else, and its seconds of running.
@@ -81,7 +93,9 @@ pub(crate) struct Meter {
     spread: Vec<(CoreId, f64)>,
     /// The cores on which a sampled thread was running or waiting.
     pub runnable_on: CoreSet,
-    /// The mean wait for a core. For a virtual machine, only its vCPUs count.
+    /// The most cores that a VM's unpinned emulator threads have lately kept busy, and when.
+    emulator_peak: (f64, f64),
+    /// The mean wait for a core.
     pub delay_seconds: Option<f64>,
     /// The CPU time that it has used since the agent found it, and when that was last added to.
     pub cpu_seconds: f64,
@@ -98,6 +112,10 @@ impl Meter {
             return self.sampled_cores;
         }
         self.processes.values().map(|rates| rates.per_second[0]).sum()
+    }
+
+    pub fn emulator_cores_used(&self) -> f64 {
+        self.emulator_peak.0
     }
 
     /// The share of each core that it uses.
@@ -193,7 +211,12 @@ impl Meter {
     }
 
     /// Reads the threads in `sample`, and any new ones. The tracker must have just read them too.
-    pub fn read_sample(&mut self, tracker: &ThreadTracker, sample: &BTreeSet<Tid>) {
+    pub fn read_sample(
+        &mut self,
+        tracker: &ThreadTracker,
+        sample: &BTreeSet<Tid>,
+        emulator: EmulatorMasks,
+    ) {
         let now = uptime_seconds();
         self.read_at_seconds.get_or_insert(now);
         self.threads.retain(|tid, known| {
@@ -216,7 +239,7 @@ impl Meter {
                 self.runnable_on |= CoreSet::of(thread.last_core);
             }
         }
-        self.summarise(tracker);
+        self.summarise(tracker, emulator, now);
     }
 
     fn add(&mut self, thread: &Thread, now_seconds: f64) {
@@ -231,7 +254,8 @@ impl Meter {
         }
     }
 
-    fn summarise(&mut self, tracker: &ThreadTracker) {
+    fn summarise(&mut self, tracker: &ThreadTracker, emulator: EmulatorMasks, now_seconds: f64) {
+        let mut emulating = 0.0;
         let mut running = BTreeMap::<CoreId, f64>::new();
         let mut workers = Vec::new();
         let (mut all_waiting, mut all_turns) = (0.0, 0.0);
@@ -240,7 +264,10 @@ impl Meter {
             let [ran, waited, turns] = known.rates.per_second;
             // If none has run yet, whatever runs next is spread evenly over the threads.
             *running.entry(thread.last_core).or_default() += ran.max(1e-12);
-            if tracker.is_worker(thread) {
+            if !tracker.is_worker(thread) && !emulator.pins.covers(thread.cores) {
+                emulating += ran;
+            }
+            if tracker.is_worker(thread) || emulator.owned.covers(thread.cores) {
                 // A Primary's own background threads expect to wait.
                 let is_background = thread.class.policy == libc::SCHED_IDLE;
                 workers.push((is_background, ran + waited, thread.tid));
@@ -250,6 +277,9 @@ impl Meter {
                 }
             }
         }
+        let (peak, read_at_seconds) = self.emulator_peak;
+        let faded = peak * 0.5_f64.powf((now_seconds - read_at_seconds) / PEAK_HALF_LIFE_SECONDS);
+        self.emulator_peak = (faded.max(emulating), now_seconds);
         self.delay_seconds = (all_turns > 0.0).then(|| all_waiting / all_turns);
         self.sampled_cores = running.values().sum();
         self.spread = running.into_iter().map(|(it, ran)| (it, ran / self.sampled_cores)).collect();

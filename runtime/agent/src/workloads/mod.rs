@@ -15,7 +15,7 @@ use manx_host::cgroup::Trees;
 use manx_host::clock::thread_cpu_time;
 use manx_host::cpuset::Cpusets;
 use manx_host::thread::Tid;
-use manx_policy::allocation::Constraints;
+use manx_policy::allocation::{Constraints, Demand, EmulatorRequest};
 use manx_policy::guard::{Limits, Throttle};
 use manx_protocol::config::{AgentConfig, PrimarySettings, Selector};
 use manx_protocol::messages::cache::FunctionReport;
@@ -30,7 +30,7 @@ use crate::containers::{self, Containers};
 use crate::harvest::change::Change;
 use crate::harvest::discovery::{self, CgroupScan, Found, Source};
 use crate::harvest::record::UndoRecord;
-use crate::harvest::tracker::ThreadTracker;
+use crate::harvest::tracker::{Layout, ThreadTracker};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
@@ -52,8 +52,10 @@ pub(crate) struct Placement {
     pub cpuset: Option<PathBuf>,
     /// The groups of Harvest work that do not yield to their siblings.
     pub unyielding: Vec<PathBuf>,
-    /// The cores that its threads were last confined to.
-    pub confined_to: CoreSet,
+    /// For a Primary VM.
+    pub emulator: Option<EmulatorRequest>,
+    /// Where its threads were last put.
+    pub confined_to: Layout,
 }
 
 #[derive(Debug)]
@@ -74,6 +76,8 @@ pub(crate) struct Workload {
     pub limits: Limits,
     pub guard_step: usize,
     pub cores: CoreSet,
+    /// What a Primary VM has besides `cores`, for its other threads. Other VMs may have them too.
+    pub emulator_cores: CoreSet,
     pub buffer: CoreSet,
     /// Cores with too little boost time left for this workload.
     pub worn: CoreSet,
@@ -105,6 +109,10 @@ impl Workload {
         &self.tracker.record.source
     }
 
+    pub fn all_cores(&self) -> CoreSet {
+        self.cores | self.emulator_cores
+    }
+
     pub fn is_harvest(&self) -> bool {
         matches!(self.kind, Kind::Harvest { .. })
     }
@@ -134,6 +142,20 @@ impl Workload {
             }
             Kind::Harvest { .. } => PrimarySettings::default(),
         }
+    }
+
+    pub fn demand(&self) -> Demand {
+        let settings = self.settings();
+        let vcpus = Some(self.tracker.vcpus())
+            .filter(|&count| count > 0 && matches!(self.kind, Kind::Primary(_)));
+        let count = settings.cores.map(usize::from).or(vcpus);
+        settings.cpus.map(Demand::Exactly).or(count.map(Demand::Count)).unwrap_or(Demand::Rest)
+    }
+
+    /// Whether its rule says how many cores it has, or which.
+    pub fn is_sized_by_rule(&self) -> bool {
+        let settings = self.settings();
+        settings.cores.is_some() || settings.cpus.is_some()
     }
 
     /// A thread that two workloads contain belongs to the one that names it most closely.
@@ -269,6 +291,7 @@ impl WorkloadTable {
                     limits: Limits::default(),
                     guard_step: 0,
                     cores: CoreSet::default(),
+                    emulator_cores: CoreSet::default(),
                     buffer: CoreSet::default(),
                     worn: CoreSet::default(),
                     throttle: Throttle::default(),

@@ -1,5 +1,6 @@
 //! Decides which cores each Primary owns and which are Harvest's own. It does no I/O.
 
+mod emulators;
 mod hierarchy;
 #[cfg(test)]
 mod hierarchy_tests;
@@ -8,10 +9,11 @@ mod picking;
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use manx_types::{CoreId, CoreSet, Topology};
 
+pub use self::emulators::{EmulatorCores, EmulatorRequest};
 use self::picking::{Picker, Preferences};
 
 /// Below this many usable cores, one for Harvest alone would cost the Primaries too much.
@@ -50,6 +52,8 @@ pub struct PrimaryRequest {
 pub struct Requests {
     pub housekeeping: CoreSet,
     pub primaries: Vec<PrimaryRequest>,
+    /// For each Primary that is a VM, by its index.
+    pub emulators: BTreeMap<usize, EmulatorRequest>,
     pub harvests: Vec<Constraints>,
     pub harvest_cores: Option<usize>,
     pub previous_dedicated: CoreSet,
@@ -59,6 +63,8 @@ pub struct Requests {
 pub struct Allocation {
     /// In the order of the requests. They overlap only where pinning or a shortage forces it.
     pub primaries: Vec<CoreSet>,
+    /// What VMs have besides, by their indexes. Many may share the same cores.
+    pub emulators: BTreeMap<usize, EmulatorCores>,
     /// The cores that are dedicated to Harvest work.
     pub dedicated: CoreSet,
     /// Cores that nobody needs, which Harvest uses too.
@@ -68,7 +74,14 @@ pub struct Allocation {
 impl Allocation {
     /// The cores that any Primary has.
     pub fn owned(&self) -> CoreSet {
-        self.primaries.iter().copied().collect()
+        let emulators = self.emulators.values().map(EmulatorCores::all);
+        self.primaries.iter().copied().chain(emulators).collect()
+    }
+
+    /// The cores that a Primary has only for its emulator threads.
+    pub fn emulator_cores(&self, index: usize) -> CoreSet {
+        let all = self.emulators.get(&index).map(EmulatorCores::all);
+        all.unwrap_or_default() - self.primaries[index]
     }
 }
 
@@ -120,14 +133,15 @@ struct Allocator<'a> {
 pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
     let result = Allocation {
         primaries: vec![CoreSet::default(); requests.primaries.len()],
-        dedicated: CoreSet::default(),
         free: topology.online - requests.housekeeping,
+        ..Allocation::default()
     };
     let usable = result.free.len();
     let wanted = Wanted::new(topology, requests);
     let mut allocator =
         Allocator { topology, requests, picker: Picker::new(topology), wanted, result };
     allocator.give_fixed();
+    allocator.give_emulator_pins();
     if let Some(count) = requests.harvest_cores {
         allocator.give_dedicated(count);
     }
@@ -137,6 +151,7 @@ pub fn allocate(topology: &Topology, requests: &Requests) -> Allocation {
     if requests.harvest_cores.is_none() && has_harvest && usable >= MIN_CORES_TO_DEDICATE {
         allocator.give_default_dedicated(usable);
     }
+    allocator.give_emulator_pools();
     allocator.give_rest();
     allocator.result
 }

@@ -157,7 +157,7 @@ proptest! {
             primaries: primaries.collect(),
             harvests: harvests.into_iter().map(within).collect(),
             harvest_cores,
-            previous_dedicated: CoreSet::default(),
+            ..Requests::default()
         };
         let first = allocate(&machine(), &requests);
         for (index, &(count, allowed)) in demands.iter().enumerate() {
@@ -180,4 +180,61 @@ proptest! {
             prop_assert_eq!(allocate(&machine(), &requests), first);
         }
     }
+}
+
+/// VMs of two vCPUs, whose emulators are not pinned and each keep that many cores busy.
+fn machines(count: usize, busy_cores: f64) -> Requests {
+    let emulator = EmulatorRequest { allowed: set("0-223"), busy_cores, ..Default::default() };
+    Requests {
+        housekeeping: set("0,112"),
+        primaries: vec![request(Demand::Count(2), "0-223"); count],
+        emulators: (0..count).map(|index| (index, emulator)).collect(),
+        harvests: vec![constraints("0-223")],
+        ..Requests::default()
+    }
+}
+
+#[test]
+fn emulators_pools_grow_with_their_load_and_never_take_a_vcpus_core() {
+    let topology = large_machine();
+    let outcome = |requests: &Requests| {
+        let given = allocate(&topology, requests);
+        let of_vcpus: CoreSet = given.primaries[..80].iter().copied().collect();
+        let pooled: CoreSet = given.emulators.values().map(|cores| cores.pooled).collect();
+        assert_eq!((of_vcpus.len(), given.dedicated.len()), (160, 2));
+        assert!(!pooled.intersects(of_vcpus | given.dedicated | given.free | set("0,112")));
+        (pooled.len(), given.emulators.values().all(|cores| cores.has_room))
+    };
+    assert_eq!(outcome(&machines(80, 0.0)), (20, true));
+    assert_eq!(outcome(&machines(80, 1.0 / 3.0 - 1e-6)), (40, true));
+    assert_eq!(outcome(&machines(80, 1.0)), (60, false));
+    let mut with_a_service = machines(80, 1.0);
+    with_a_service.primaries.push(request(Demand::Rest, "0-223"));
+    assert_eq!(outcome(&with_a_service), (30, false));
+}
+
+#[test]
+fn a_pool_is_on_its_machines_node_and_stays_where_it_is() {
+    let (topology, mut requests) = (large_machine(), machines(50, 0.1));
+    let first = allocate(&topology, &requests);
+    for (index, emulator) in &mut requests.emulators {
+        let (cores, pooled) = (first.primaries[*index], first.emulator_cores(*index));
+        assert!(topology.nodes.values().any(|node| node.covers(cores | pooled)));
+        (requests.primaries[*index].previous, emulator.previous) = (cores, pooled);
+    }
+    requests.previous_dedicated = first.dedicated;
+    assert_eq!(allocate(&topology, &requests), first);
+}
+
+#[test]
+fn emulators_leave_vcpus_enough_cores_and_harvest_its_last() {
+    let emulator = EmulatorRequest { pinned: set("1"), allowed: set("0-2"), ..Default::default() };
+    let requests = Requests {
+        primaries: vec![request(Demand::Count(2), "0-1")],
+        emulators: [(0, emulator)].into(),
+        harvests: vec![constraints("0-2")],
+        ..Requests::default()
+    };
+    let given = allocate(&Topology::flat(set("0-2")), &requests);
+    assert_eq!((given.primaries[0], given.free), (set("0-1"), set("2")));
 }

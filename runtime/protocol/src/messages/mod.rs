@@ -160,6 +160,9 @@ pub struct WorkloadStatus {
     pub threads: usize,
     pub vcpus: usize,
     pub cores: CoreSet,
+    /// What a Primary VM has besides, for its emulator, I/O and vhost threads.
+    #[serde(default)]
+    pub emulator_cores: CoreSet,
     /// 100 is one core.
     pub cpu_percent: f64,
     /// Since the agent found it.

@@ -99,7 +99,11 @@ fn workload_row(workload: &WorkloadStatus) -> Vec<String> {
     };
     let cpu = format!("{:.0}%", workload.cpu_percent);
     let role = role_name(workload.role).into();
-    let mut row = vec![workload.name.clone(), role, size, workload.cores.to_string(), cpu];
+    let cores = match workload.emulator_cores {
+        emulator if emulator.is_empty() => workload.cores.to_string(),
+        emulator => format!("{} (emulator {emulator})", workload.cores),
+    };
+    let mut row = vec![workload.name.clone(), role, size, cores, cpu];
     if let Some((lending, guard)) = workload.lending.as_ref().zip(workload.guard.as_ref()) {
         let threshold = micros(Some(lending.idle_threshold_us.into()));
         let buffer = or_nothing(lending.buffer.to_string());

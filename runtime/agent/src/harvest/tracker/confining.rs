@@ -5,12 +5,26 @@ use std::path::PathBuf;
 use manx_host::cgroup::Trees;
 use manx_host::sysfs::{folders_in, read_value};
 use manx_host::thread::{self, Thread};
-use manx_policy::allocation::Constraints;
+use manx_policy::allocation::{Constraints, EmulatorRequest};
 use manx_types::{CoreSet, Topology};
 
 use super::ThreadTracker;
 use crate::harvest::change::Change;
 use crate::harvest::record::{Cpuset, Mask};
+
+/// An emulator thread that may use all its vCPUs' cores is pinned only if it has this few others.
+const MAX_PINNED_BESIDE_VCPUS: usize = 4;
+
+/// Where a workload's threads are to run.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Layout {
+    pub cores: CoreSet,
+    /// All that its workers are allowed. One that is allowed fewer is pinned.
+    pub allowed: CoreSet,
+    /// For those of a VM's other threads that are not pinned.
+    pub emulator: CoreSet,
+    pub emulator_pins: CoreSet,
+}
 
 impl ThreadTracker {
     fn original_cores(&self, thread: &Thread) -> CoreSet {
@@ -40,6 +54,26 @@ impl ThreadTracker {
         }
     }
 
+    /// What a VM's threads other than its vCPUs need. `vcpus` are the cores that those are allowed.
+    ///
+    /// A mask that is a whole node, or the vCPUs' with many cores more, is a range to run in. To
+    /// take it as a pin would give one VM most of the machine.
+    pub fn emulator_request(&self, vcpus: CoreSet, topology: &Topology) -> EmulatorRequest {
+        let is_pin = |mask: &CoreSet| {
+            let mut nodes = topology.nodes.values().map(|&node| node - topology.isolated);
+            let is_beside = (1..=MAX_PINNED_BESIDE_VCPUS).contains(&(*mask - vcpus).len());
+            (is_beside || !mask.covers(vcpus)) && !nodes.any(|it| !it.is_empty() && mask.covers(it))
+        };
+        let threads = self.threads.values().filter(|thread| !self.is_worker(thread));
+        let masks = threads.map(|thread| self.original_cores(thread) & topology.online);
+        let (pins, ranges): (Vec<_>, Vec<_>) = masks.partition(is_pin);
+        EmulatorRequest {
+            pinned: pins.into_iter().collect(),
+            allowed: ranges.into_iter().collect(),
+            ..EmulatorRequest::default()
+        }
+    }
+
     /// The cpuset that the threads are in, as a path in its tree.
     pub fn cpuset_of_threads(&self) -> Option<PathBuf> {
         let path = read_value(format!("/proc/{}/cpuset", self.threads.keys().next()?))?;
@@ -47,31 +81,34 @@ impl ThreadTracker {
     }
 
     /// A thread that its owner pinned stays within its pinning.
-    fn mask_for(&self, thread: &Thread, cores: CoreSet, constraints: &Constraints) -> CoreSet {
+    fn mask_for(&self, thread: &Thread, layout: &Layout) -> CoreSet {
         let original = self.original_cores(thread);
-        if original.covers(constraints.allowed) { cores } else { (original & cores).or(original) }
+        let is_unpinned = original.covers(layout.allowed);
+        let usual = if is_unpinned { layout.cores } else { (original & layout.cores).or(original) };
+        if self.is_worker(thread) {
+            usual
+        } else if layout.emulator_pins.covers(original) {
+            original
+        } else {
+            (original & layout.emulator).or(usual)
+        }
     }
 
-    /// Narrows the group's cpuset to `cores`, or with `None` gives it back.
+    /// Narrows the group's cpuset to the layout, or with `None` gives it back.
     pub fn set_cpuset(
         &mut self,
-        cores: Option<CoreSet>,
-        constraints: &Constraints,
+        layout: Option<&Layout>,
         trees: &Trees,
         online: CoreSet,
     ) -> Option<Change> {
         let found = self.read_cpuset(trees)?;
         let now = found.original & online;
         // On cgroup v1 a parent cannot have fewer cores than its children.
-        let cores = cores.filter(|_| trees.is_unified || folders_in(&found.group).is_empty());
-        let given = |cores| {
-            self.threads
-                .values()
-                .map(|thread| self.mask_for(thread, cores, constraints))
-                .chain([cores])
-                .collect()
-        };
-        let wanted: Option<CoreSet> = cores.map(given);
+        let layout = layout.filter(|_| trees.is_unified || folders_in(&found.group).is_empty());
+        let wanted: Option<CoreSet> = layout.map(|layout| {
+            let masks = self.threads.values().map(|thread| self.mask_for(thread, layout));
+            masks.chain([layout.cores]).collect()
+        });
 
         let mut cpuset = match self.record.cpuset.clone() {
             Some(mut known) if known.is_as_left(now, online) || known.original & online == now => {
@@ -105,14 +142,13 @@ impl ThreadTracker {
     /// `is_reset` says that an earlier change may have reset the threads' masks.
     pub fn set_affinities(
         &mut self,
-        cores: CoreSet,
-        constraints: &Constraints,
+        layout: &Layout,
         is_reset: bool,
         online: CoreSet,
     ) -> Vec<Change> {
         let mut changes = Vec::new();
         for thread in self.threads.values() {
-            let (tid, given) = (thread.tid, self.mask_for(thread, cores, constraints));
+            let (tid, given) = (thread.tid, self.mask_for(thread, layout));
             let known = self.affinities.get(&tid).zip(self.record.threads.get_mut(&tid));
             let Some((affinity, original)) = known else { continue };
             let is_new = self.newcomers.contains(&tid);

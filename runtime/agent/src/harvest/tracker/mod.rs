@@ -12,6 +12,7 @@ use manx_host::cpuset::Cpusets;
 use manx_host::thread::{self, Class, Thread, Tid};
 
 use self::affinity::{Affinity, Reader};
+pub use self::confining::Layout;
 use super::change::Change;
 use super::discovery::Source;
 use super::record::{Original, UndoRecord};
@@ -126,7 +127,7 @@ impl ThreadTracker {
         has_changed
     }
 
-    /// A virtual machine is judged by its vCPUs alone.
+    /// A virtual machine's vCPUs, or all the threads of other work.
     pub fn workers(&self) -> impl Iterator<Item = &Thread> {
         self.threads.values().filter(|thread| self.is_worker(thread))
     }
