@@ -98,7 +98,7 @@ def test_only_the_systems_agent_steers_by_default(root, start_agent):
 def test_a_large_machines_interrupts_are_not_piled_on_a_few_cores(root, start_agent):
     every, system = ",".join(["ffffffff"] * 7), "sys/devices/system"
     nodes = {f"{system}/node/node{at}/cpulist": f"{at * 112}-{at * 112 + 111}" for at in (0, 1)}
-    siblings = {f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list": cpu for cpu in range(16)}
+    siblings = {f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list": cpu for cpu in range(224)}
     write_tree(root, {f"{system}/cpu/online": "0-223", DEFAULT: every, WORKQUEUES: every})
     write_tree(root, nodes | siblings)
     add_interrupts(root, {1: "0-223", 2: "112-223"})

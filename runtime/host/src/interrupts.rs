@@ -57,8 +57,7 @@ impl MaskFile {
         read_bitmap(&self.path(sysroot).with_file_name("affinity_hint"))
     }
 
-    /// Whether the error says that the kernel alone places this interrupt. Its number changed in
-    /// Linux 6.11.
+    /// Whether the error says that the kernel alone places this interrupt. Older kernels give EIO.
     pub fn is_managed(self, error: &io::Error) -> bool {
         matches!((self, error.raw_os_error()), (Self::Interrupt(_), Some(libc::EIO | libc::EPERM)))
     }
