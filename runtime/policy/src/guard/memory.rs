@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn no_job_dies_for_its_own_unwritten_pages_or_a_primarys() {
         let writing =
-            |pinned_mib| Holding { unwritten: 700 * MIB, ..holding(pinned_mib + 700, 0, 0) };
+            |pinned_mib: u64| Holding { unwritten: 700 * MIB, ..holding(pinned_mib + 700, 0, 0) };
         assert!(!divide(holding(400, 0, 0), &[writing(90)])[0].2);
         assert!(!divide(writing(90), &[holding(400, 0, 0)])[0].2);
     }
