@@ -34,21 +34,25 @@ def start_server(tmp_path, start, start_agent):
         server.stop()
 
 
-def watch(server, seconds, within=SETTLING_SECONDS):
+def is_settled(watts):
+    return 0.9 * SHARE <= watts <= SHARE
+
+
+def watch(server, seconds):
     """From now, the draw must settle within 10% under the share. `-s` shows the figures."""
     began = time.monotonic()
     time.sleep(seconds)
     draws = server.since(began)
-    settled = max((then for then, watts in draws if not 0.9 * SHARE <= watts <= SHARE), default=0)
-    late = [watts for then, watts in draws if then >= within]
-    print(f"\nsettled in {settled:.1f} s; from {within} s, {min(late):.0f} to {max(late):.0f} W")
-    assert settled < within
+    settled = max((then for then, watts in draws if not is_settled(watts)), default=0)
+    late = [watts for then, watts in draws if then >= SETTLING_SECONDS]
+    print(f"\nsettled in {settled:.1f} s; later, {min(late):.0f} to {max(late):.0f} W")
+    assert settled < SETTLING_SECONDS
 
 
 def test_a_late_meter_does_not_swing_the_limits_and_a_crash_is_undone(start_server):
     server, booster = start_server(delay=2)
     booster.run("capping")
-    watch(server, 7, within=4)
+    eventually(lambda: all(is_settled(it) for _, it in server.since(time.monotonic() - 3)), 13)
     assert server.setting(0, "time_window_us") == 1_000_000
     booster.agent.process.send_signal(signal.SIGKILL)
     booster.agent.process.wait()

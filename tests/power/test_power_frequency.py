@@ -151,6 +151,14 @@ def test_a_core_that_does_not_obey_is_reported_once_and_given_back(start_node, r
     assert limits(root) == AS_FOUND
 
 
+def test_a_top_frequency_that_lacks_turbo_is_not_left_as_a_limit(start_agent, root):
+    write_tree(root / CPUS, {"intel_pstate/no_turbo": 1})
+    agent = start_agent("boost = { sustained_mhz = 2000, share_watts = 500 }", sysroot=root)
+    assert limits(root) == {(LOWEST_KHZ, 2_000_000)}
+    agent.stop()
+    assert limits(root) == {(LOWEST_KHZ, 2**31 - 1)}
+
+
 def test_a_core_whose_policy_cannot_be_read_is_named_and_the_rest_are_held(start_agent, tmp_path):
     root = captured(tmp_path, "nri-sample2.tar.xz", "sample2")
     write_tree(root / CPUS / "cpufreq/policy3", {"scaling_max_freq": "<unknown>"})

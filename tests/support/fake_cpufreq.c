@@ -1,8 +1,8 @@
 /*
  * Preloaded into Manx, so that plain files under cpufreq/policyN refuse what the kernel's refuse.
  * It also refuses a frequency that the kernel would silently change: one outside the hardware's
- * range, or a limit that crosses the other. Each refusal is added to the file that
- * FAKE_CPUFREQ_REFUSALS names.
+ * range, or a limit that crosses the other. INT_MAX is the kernel's own value for no upper limit.
+ * Each refusal is added to the file that FAKE_CPUFREQ_REFUSALS names.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -50,7 +50,7 @@ static bool accepts(const char *path, const char *text)
     if (!strcmp(name, "scaling_min_freq"))
         return is_between(khz, path, "cpuinfo_min_freq", "scaling_max_freq");
     if (!strcmp(name, "scaling_max_freq"))
-        return is_between(khz, path, "scaling_min_freq", "cpuinfo_max_freq");
+        return khz == INT_MAX || is_between(khz, path, "scaling_min_freq", "cpuinfo_max_freq");
     return !strcmp(name, "scaling_setspeed") &&
            !strcmp(sibling(path, "scaling_governor"), "userspace") &&
            is_between(khz, path, "scaling_min_freq", "scaling_max_freq");
