@@ -105,7 +105,7 @@ lint:
 	$(VENV)/bin/ruff check $(SOURCE) tests
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
-	shellcheck .ci/run accel/*.sh tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx*
+	shellcheck .ci/run accel/*.sh tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx* deploy/dkms/kernel-hook
 	for script in faas/dashboard/*.js faas/languages/node/*.js tests/support/clients/*.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs flow-programs

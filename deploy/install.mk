@@ -5,7 +5,6 @@ VERSION    ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 TO    = $(DESTDIR)$(PREFIX)
 CONF  = $(DESTDIR)$(SYSCONFDIR)/manx/manx.toml
-DKMS  = $(DESTDIR)/usr/src/manx-$(VERSION)
 STAGE = build/deb/manx
 FILL  = sed -e 's|@BINDIR@|$(PREFIX)/bin|g; s|@SYSCONFDIR@|$(SYSCONFDIR)|g; s|@VERSION@|$(VERSION)|g'
 PUT   = install -D -m 644
@@ -59,10 +58,15 @@ install-alloc: build/lib/libmanx_tcmalloc.so
 	for part in abseil-cpp tcmalloc; do \
 	    $(PUT) build/alloc/vendor/libtcmalloc-sys/c_src/$$part/LICENSE "$(TO)/share/doc/manx-tcmalloc/$$part.LICENSE" || exit; done
 
+# DKMS installs all of a source tree's modules or none, so each module has its own.
 install-dkms:
-	for file in $(patsubst kmod/%,%,$(filter-out kmod/tests/%,$(KMOD))) Kbuild; do \
-	    $(PUT) kmod/$$file "$(DKMS)/$$file" || exit; done
-	$(FILL) deploy/dkms/dkms.conf | $(PUT) /dev/stdin "$(DKMS)/dkms.conf"
+	for module in lend tile flow; do tree="$(DESTDIR)/usr/src/manx_$$module-$(VERSION)"; \
+	    $(PUT) -t "$$tree" kmod/Kbuild kmod/*.[ch] && \
+	    $(PUT) -t "$$tree/uapi" kmod/uapi/manx_$$module.h && \
+	    $(PUT) -t "$$tree/$$module" kmod/$$module/*.[ch] && \
+	    $(FILL) -e "s|@MODULE@|$$module|g" deploy/dkms/dkms.conf | $(PUT) /dev/stdin "$$tree/dkms.conf" || exit; done
+	for hooks in postinst.d header_postinst.d; do \
+	    install -D deploy/dkms/kernel-hook "$(DESTDIR)/etc/kernel/$$hooks/manx-dkms" || exit; done
 
 # The configuration and the data stay.
 uninstall:

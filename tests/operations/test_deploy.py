@@ -54,7 +54,7 @@ def test_the_main_package_does_not_need_the_modules():
     )
     assert "dkms" not in run("dpkg-deb", "--field", main, "Depends", "Recommends")
     assert "./lib/systemd/system/manx-agent.service" in run("dpkg-deb", "--contents", main)
-    assert "./usr/src/manx-9.9/lend/main.c" in run("dpkg-deb", "--contents", modules)
+    assert "./usr/src/manx_lend-9.9/lend/main.c" in run("dpkg-deb", "--contents", modules)
     allocator = ROOT / "build/deb/manx-tcmalloc_9.9_amd64.deb"
     assert "./usr/lib/libmanx_tcmalloc.so" in run("dpkg-deb", "--contents", allocator)
     for archive in (ROOT / "build/deb").iterdir():

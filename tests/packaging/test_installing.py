@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 
+from manx_tools.guest import kernels
 from manx_tools.guest.kernels import run
 from manx_tools.node import MANX, ROOT
 
 CREATE = "manx action create hello /hello.py >/dev/null"
 INVOKE = "manx action invoke hello --result -p name Ada"
+MODULES = ("flow", "lend", "tile")
 HELLO = {"hello": "Ada"}
 
 
@@ -36,7 +38,8 @@ def test_dkms_builds_signs_upgrades_and_removes_the_module(whole, packages, kern
     release = kernel.headers.name.removeprefix("linux-headers-")
     assert "DKMS" in root.run(f"modinfo -F signer /lib/modules/{release}/updates/dkms/manx_lend.ko")
     root.install(packages / "manx-dkms-1.1.deb")
-    assert root.run("dkms status") == f"manx/1.1, {release}, x86_64: installed"
+    installed = [f"manx_{name}/1.1, {release}, x86_64: installed" for name in MODULES]
+    assert root.run("dkms status").splitlines() == installed
 
     root.run(f"echo '#error broken' >>/lib/modules/{release}/build/include/generated/autoconf.h")
     root.run("dpkg --purge manx-dkms; dpkg --install /tmp/manx-dkms-1.0.deb")
@@ -45,6 +48,23 @@ def test_dkms_builds_signs_upgrades_and_removes_the_module(whole, packages, kern
     assert json.loads(root.run(f"serve; {CREATE}; {INVOKE}; stop")) == HELLO
     root.run("dpkg --purge manx-dkms")
     assert root.run("dkms status; find /usr/src /var/lib/dkms -name 'manx*'") == ""
+    shutil.rmtree(root.path)
+
+
+def test_a_module_that_does_not_build_fails_no_kernels_installation(whole, tmp_path):
+    root = whole.copy(tmp_path / "root")
+    headers = kernels.obtain("6.12").headers.name
+    release = headers.removeprefix("linux-headers-")
+    root.run("echo '#error broken' >>/usr/src/manx_lend-1.0/lend/main.c")
+    assert f"manx_lend was not built for {release}" in root.install(headers) + root.errors
+    # This is what the kernel's own package runs.
+    root.run(f"run-parts --exit-on-error --arg={release} /etc/kernel/postinst.d")
+    assert root.run("dpkg --audit") == ""
+    built = root.run(f"ls /lib/modules/{release}/updates/dkms").split()
+    assert [name.partition(".")[0] for name in built] == ["manx_flow", "manx_tile"]
+
+    root.run(f"dpkg --remove manx-dkms; /etc/kernel/postinst.d/manx-dkms {release}")
+    assert root.run("dkms status; find /lib/modules -name 'manx*'") == ""
     shutil.rmtree(root.path)
 
 
