@@ -159,6 +159,23 @@ def test_what_the_owner_sets_after_a_crash_is_not_overwritten(tmp_path):
     }
 
 
+def test_without_cpu_idle_harvest_gets_the_least_weight_until_it_is_restored(tmp_path):
+    weight = two_sockets(tmp_path, *GROUPS) / "sys/fs/cgroup/harvest.slice/cpu.weight"
+    for setting in list(tmp_path.rglob("cpu.idle")):
+        setting.unlink()
+    expected = contents(tmp_path)
+    weight.write_text("37\n")
+    with Agent(tmp_path, CONFIG, "--sysroot", str(tmp_path)) as agent:
+        assert (weight.read_text(), agent.status()["notes"]) == ("1\n", [])
+        # The owner's newer choice is the one to put back.
+        weight.write_text("100\n")
+        eventually(lambda: weight.read_text() == "1\n")
+        agent.process.kill()
+        agent.process.wait()
+    manx("restore", "--state-dir", agent.state_dir)
+    assert contents(tmp_path) == expected
+
+
 def test_a_refused_write_is_reported_once_and_tried_again_later(tmp_path):
     two_sockets(tmp_path, *GROUPS)
     setting = tmp_path / "sys/fs/cgroup/harvest.slice/cpu.idle"

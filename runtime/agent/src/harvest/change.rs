@@ -1,11 +1,13 @@
 //! One change to the machine. Planning is kept apart from doing, for the journal and `--dry-run`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use manx_host::sysfs::write_value;
 use manx_host::thread::{self, Class, Tid};
 use manx_types::CoreSet;
+
+use super::record::Weight;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Change {
@@ -15,6 +17,8 @@ pub enum Change {
     },
     CreateGroup(PathBuf),
     RemoveGroup(PathBuf),
+    /// Makes a group idle. How depends on its files, which a new group has only once it is made.
+    Idle(PathBuf),
     Move {
         pid: Tid,
         group: PathBuf,
@@ -42,6 +46,7 @@ impl Change {
             Self::Write { path, value } => write_value(path, value),
             Self::CreateGroup(path) => fs::create_dir(path),
             Self::RemoveGroup(path) => fs::remove_dir(path),
+            Self::Idle(group) => Self::write_to_idle(group).apply(),
             Self::Move { pid, group } => write_value(&group.join("cgroup.procs"), &pid.to_string()),
             // A cpuset may have given this mask already. Setting it again would make the kernel
             // keep it.
@@ -69,6 +74,15 @@ impl Change {
         })
     }
 
+    /// Before Linux 5.15 there is no `cpu.idle`, and the least weight stands in for it.
+    fn write_to_idle(group: &Path) -> Self {
+        let path = group.join("cpu.idle");
+        match Weight::read(group).filter(|_| !path.exists()) {
+            Some(weight) => weight.least().write(group),
+            None => Self::Write { path, value: "1".into() },
+        }
+    }
+
     /// Before Linux 6.2, a thread loses its affinity when its cpuset changes.
     pub fn resets_masks(&self) -> bool {
         match self {
@@ -83,6 +97,7 @@ impl Change {
             Self::Write { path, .. } | Self::CreateGroup(path) | Self::RemoveGroup(path) => {
                 path.display().to_string()
             }
+            Self::Idle(group) => Self::write_to_idle(group).kind(),
             Self::Move { .. } => "move".into(),
             Self::Affinity { .. } => "affinity".into(),
             Self::Class { .. } => "class".into(),
@@ -97,6 +112,7 @@ impl fmt::Display for Change {
             Self::Write { path, value } => write!(out, "write {value:?} to {}", path.display()),
             Self::CreateGroup(path) => write!(out, "create {}", path.display()),
             Self::RemoveGroup(path) => write!(out, "remove {}", path.display()),
+            Self::Idle(group) => Self::write_to_idle(group).fmt(out),
             Self::Move { pid, group } => write!(out, "move process {pid} to {}", group.display()),
             Self::Affinity { tid, cores: CoreSet::ALL } => {
                 write!(out, "let thread {tid} use every core")

@@ -61,7 +61,8 @@ pub struct Cpuset {
     pub written: [CoreSet; 2],
 }
 
-/// A group that was made idle. Undoing that resets its weight, so the weight is kept too.
+/// A group that was made idle, or given the least weight on a kernel that has no `cpu.idle`.
+/// Clearing `cpu.idle` resets the weight, so the weight is kept either way.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Idled {
     pub group: PathBuf,
@@ -241,12 +242,14 @@ impl Cpuset {
 
 impl Idled {
     pub fn undo(&self) -> Vec<Change> {
-        let write = |file: &str, value: &str| Change::Write {
-            path: self.group.join(file),
-            value: value.into(),
-        };
-        match read_value(self.group.join("cpu.idle")).as_deref() {
-            Some("1") => vec![write("cpu.idle", "0"), write(&self.weight.file, &self.weight.value)],
+        let path = self.group.join("cpu.idle");
+        match read_value(&path).as_deref() {
+            Some("1") => {
+                vec![Change::Write { path, value: "0".into() }, self.weight.write(&self.group)]
+            }
+            None if Weight::read(&self.group) == Some(self.weight.least()) => {
+                vec![self.weight.write(&self.group)]
+            }
             _ => Vec::new(),
         }
     }
@@ -266,6 +269,16 @@ impl Weight {
 
     pub fn is_default(&self) -> bool {
         Self::KINDS.contains(&(&self.file, &self.value))
+    }
+
+    /// The least value that the same file takes.
+    pub fn least(&self) -> Self {
+        let value = if self.file == "cpu.shares" { "2" } else { "1" };
+        Self { file: self.file.clone(), value: value.into() }
+    }
+
+    pub fn write(&self, group: &Path) -> Change {
+        Change::Write { path: group.join(&self.file), value: self.value.clone() }
     }
 }
 

@@ -88,10 +88,10 @@ impl<'a> EscapeWatch<'a> {
     }
 
     fn adopt(&mut self, adopted: Adopted) {
-        let group = adopted.group.clone();
-        self.adopted.push(adopted);
+        self.adopted.push(adopted.clone());
         self.record();
-        let _ = group.write("cpu.idle", "1");
+        adopted.make_idle();
+        let group = adopted.group;
         let is_paused = || attributes::is_paused(self.job.top());
         if group.is_v2() && is_paused() {
             let _ = group.set_paused(true);

@@ -106,13 +106,21 @@ pub(super) struct Adopted {
 
 impl Adopted {
     pub fn new(group: Group) -> Option<Self> {
-        let can_idle = group.read("cpu.idle").as_deref() == Some("0");
+        let can_idle = group.read("cpu.idle").as_deref() != Some("1");
         let weight = group.read(weight_file(&group)).filter(|_| can_idle);
         Some(Self { inode: group.inode()?, group, weight })
     }
 
     pub fn exists(&self) -> bool {
         self.group.inode() == Some(self.inode)
+    }
+
+    /// Makes the group idle, or gives it the least weight on a kernel that has no `cpu.idle`.
+    pub fn make_idle(&self) {
+        if self.weight.is_some() && self.group.write("cpu.idle", "1").is_err() {
+            let least = if self.group.is_v2() { "1" } else { "2" };
+            let _ = self.group.write(weight_file(&self.group), least);
+        }
     }
 
     /// Gives the group back as it was found.

@@ -56,7 +56,10 @@ pub(super) fn examine(sysroot: &Path) -> Finding {
         Some(top) => {
             let groups = folders_in(top.path());
             if !groups.is_empty() && !groups.iter().any(|group| group.join("cpu.idle").exists()) {
-                warn("this kernel has no cpu.idle, which came in Linux 5.15");
+                warn(
+                    "this kernel has no cpu.idle, which came in Linux 5.15, so Harvest's groups \
+                     get the least weight instead",
+                );
             }
         }
     }

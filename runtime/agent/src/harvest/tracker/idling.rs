@@ -22,8 +22,12 @@ fn without_primaries(group: PathBuf, holds_primary: &dyn Fn(&Path) -> bool) -> V
     folders_in(&group).into_iter().flat_map(|it| without_primaries(it, holds_primary)).collect()
 }
 
-fn idle_setting(group: &Path) -> Option<String> {
-    read_value(group.join("cpu.idle"))
+/// Whether a group is as `Change::Idle` leaves it.
+fn is_idle(group: &Path) -> bool {
+    match read_value(group.join("cpu.idle")) {
+        Some(value) => value == "1",
+        None => Weight::read(group).is_some_and(|weight| weight == weight.least()),
+    }
 }
 
 impl ThreadTracker {
@@ -75,16 +79,16 @@ impl ThreadTracker {
             changes.extend(undone.iter().flatten().cloned());
             undone.is_none_or(|undone| !undone.is_empty())
         });
-        for group in groups.iter().filter(|group| idle_setting(group).as_deref() == Some("0")) {
+        for group in groups.iter().filter(|group| !is_idle(group)) {
             let Some(weight) = Weight::read(group) else { continue };
             match self.record.idled.iter_mut().find(|idled| idled.group == *group) {
                 // Clearing cpu.idle resets the weight, so a default weight is not the owner's
                 // choice.
-                Some(_) if weight.is_default() => {}
+                Some(_) if weight.is_default() && group.join("cpu.idle").exists() => {}
                 Some(idled) => idled.weight = weight,
                 None => self.record.idled.push(Idled { group: group.clone(), weight }),
             }
-            changes.push(Change::Write { path: group.join("cpu.idle"), value: "1".into() });
+            changes.push(Change::Idle(group.clone()));
         }
         self.is_unsaved |= self.record.idled != before;
         changes
@@ -108,9 +112,9 @@ impl ThreadTracker {
             .origins
             .retain(|(pid, _)| Some(*pid) == first || self.threads.contains_key(pid));
         let mut changes = Vec::new();
-        if read_value(group.join("cpu.idle")).as_deref() != Some("1") {
+        if !is_idle(&group) {
             changes.push(Change::CreateGroup(group.clone()));
-            changes.push(Change::Write { path: group.join("cpu.idle"), value: "1".into() });
+            changes.push(Change::Idle(group.clone()));
         }
         let recorded = BTreeSet::from_iter(idle_cgroup.origins.iter().map(|origin| origin.0));
         for pid in outside {
@@ -169,9 +173,7 @@ impl ThreadTracker {
             return in_root();
         }
         let is_idle = |group: &Path| {
-            idle_setting(group).is_some_and(|value| {
-                value == "1" || self.record.idled.iter().any(|idled| idled.group == group)
-            })
+            is_idle(group) || self.record.idled.iter().any(|idled| idled.group == group)
         };
         let groups = ours.ancestors().take_while(|&group| group != top.path());
         // The kubelet's BestEffort group has the least weight. It is not made idle, since the kernel
