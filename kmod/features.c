@@ -63,6 +63,11 @@ CHECK(hrtimer_setup(NULL, NULL, CLOCK_MONOTONIC, HRTIMER_MODE_ABS))
 extern int cpufreq_generic_attr;
 #endif
 
+#ifdef CHECK_ACOMP_ADDRESSES /* 6.15 */
+#include <crypto/acompress.h>
+CHECK(acomp_request_set_src_nondma(NULL, NULL, 0))
+#endif
+
 #ifdef CHECK_EXIT_GROUP_DEAD /* 6.16 */
 #include <trace/events/sched.h>
 CHECK(trace_sched_process_exit(current, false))

@@ -2,6 +2,7 @@
 /* Buffers of pages: a program's, pinned, or the module's own, between two stages. */
 #include <linux/highmem.h>
 #include <linux/slab.h>
+#include <linux/vmalloc.h>
 
 #include "flow.h"
 
@@ -106,4 +107,10 @@ int flow_buffer_list(const struct flow_buffer *buffer, u32 at, u32 size, struct 
 	return sg_alloc_table_from_pages(table, buffer->pages + (buffer->offset + at) / PAGE_SIZE,
 					 DIV_ROUND_UP(offset + size, PAGE_SIZE), offset, size,
 					 GFP_KERNEL);
+}
+
+void *flow_buffer_map(const struct flow_buffer *buffer, u32 size)
+{
+	return vmap(buffer->pages, DIV_ROUND_UP(buffer->offset + size, PAGE_SIZE), VM_MAP,
+		    PAGE_KERNEL);
 }

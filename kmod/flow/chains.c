@@ -9,6 +9,11 @@
 
 static void *allocate(enum manx_flow_op op, u32 mask)
 {
+#ifdef MANX_HAS_ACOMP_ADDRESSES
+	/* A device's driver may pass a list on to the software, which map_for_inflate() avoids. */
+	if (op == MANX_FLOW_INFLATE)
+		mask |= CRYPTO_ALG_ASYNC;
+#endif
 	if (flow_is_cipher(op))
 		return crypto_alloc_aead("gcm(aes)", 0, mask);
 	if (flow_is_codec(op))

@@ -80,6 +80,7 @@ struct flow_run {
 	void *request; /* the crypto API's, while there is one */
 	int result;
 	struct sg_table source, target;
+	void *mapped_source, *mapped_target; /* or NULL */
 	u8 nonce[16];
 	__le32 digest;
 
@@ -112,6 +113,8 @@ void flow_buffer_read(const struct flow_buffer *buffer, u32 at, void *bytes, u32
 /* Writes zeros if `bytes` is NULL. */
 void flow_buffer_write(const struct flow_buffer *buffer, u32 at, const void *bytes, u32 size);
 int flow_buffer_list(const struct flow_buffer *buffer, u32 at, u32 size, struct sg_table *table);
+/* Maps the pages of the first `size` bytes side by side, until vunmap(). NULL if it cannot. */
+void *flow_buffer_map(const struct flow_buffer *buffer, u32 size);
 
 /* chains.c */
 struct flow_chain *flow_chain_make(const struct manx_flow_chain *wanted);

@@ -4,6 +4,7 @@
 #include <crypto/aead.h>
 #include <crypto/hash.h>
 #include <linux/random.h>
+#include <linux/vmalloc.h>
 
 #include "flow.h"
 
@@ -53,8 +54,29 @@ static int start_checksum(struct flow_run *run, struct flow_transform *transform
 	return crypto_ahash_digest(request);
 }
 
-static int start_codec(struct flow_run *run, struct flow_transform *transform, bool is_compressing)
+/*
+ * Where the kernel's inflate reads a list piece by piece, it remembers only 2 KB of its output from
+ * one piece to the next. A stream that refers further back is then refused, or crashes the kernel.
+ * So it gets one piece, and may not sleep, for which it would split that into pages.
+ */
+static int map_for_inflate(struct flow_run *run, struct acomp_req *request)
 {
+#ifdef MANX_HAS_ACOMP_ADDRESSES
+	run->mapped_source = flow_buffer_map(run->from, request->slen);
+	run->mapped_target = flow_buffer_map(run->to, request->dlen);
+	if (!run->mapped_source || !run->mapped_target)
+		return -ENOMEM;
+	acomp_request_set_callback(request, 0, completed, run);
+	acomp_request_set_src_nondma(request, run->mapped_source + run->from->offset,
+				     request->slen);
+	acomp_request_set_dst_nondma(request, run->mapped_target + run->to->offset, request->dlen);
+#endif
+	return 0;
+}
+
+static int start_codec(struct flow_run *run, struct flow_transform *transform, enum manx_flow_op op)
+{
+	bool is_compressing = op == MANX_FLOW_DEFLATE || op == MANX_FLOW_ZSTD;
 	u32 room = min_t(u32, run->to->capacity, MANX_FLOW_MAX_CODEC_BYTES);
 	struct acomp_req *request =
 		xchg(&transform->spare, NULL) ?: acomp_request_alloc(transform->tfm);
@@ -65,6 +87,8 @@ static int start_codec(struct flow_run *run, struct flow_transform *transform, b
 		return -ENOMEM;
 	acomp_request_set_callback(request, REQUEST_FLAGS, completed, run);
 	acomp_request_set_params(request, run->source.sgl, run->target.sgl, run->size, room);
+	if (op == MANX_FLOW_INFLATE && map_for_inflate(run, request))
+		return -ENOMEM;
 	return is_compressing ? crypto_acomp_compress(request) : crypto_acomp_decompress(request);
 }
 
@@ -97,7 +121,7 @@ static int start(struct flow_run *run, enum manx_flow_op op, struct flow_transfo
 	if (flow_is_cipher(op))
 		return start_cipher(run, transform, op == MANX_FLOW_ENCRYPT);
 	if (flow_is_codec(op))
-		return start_codec(run, transform, op == MANX_FLOW_DEFLATE || op == MANX_FLOW_ZSTD);
+		return start_codec(run, transform, op);
 	return start_checksum(run, transform, op == MANX_FLOW_CHECK_CRC);
 }
 
@@ -118,6 +142,9 @@ static void end(struct flow_run *run, enum manx_flow_op op, struct flow_transfor
 	sg_free_table(&run->source);
 	sg_free_table(&run->target);
 	run->source = run->target = (struct sg_table){};
+	vunmap(run->mapped_source);
+	vunmap(run->mapped_target);
+	run->mapped_source = run->mapped_target = NULL;
 }
 
 static int explain(struct flow_run *run, enum manx_flow_op op, int result)
