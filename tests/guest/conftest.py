@@ -59,6 +59,12 @@ def lender(rig):
 
 
 @pytest.fixture
+def with_flow(guest):
+    if guest.attempt("grep -q io_uring_cmd_done /proc/kallsyms")[0] != 0:
+        pytest.skip("this kernel has no io_uring commands, so manx_flow is not built")
+
+
+@pytest.fixture
 def host(rig):
     host = Host(rig)
     host.mount("v2")

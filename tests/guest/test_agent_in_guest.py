@@ -68,12 +68,9 @@ def test_the_agent_takes_up_the_module_and_its_death_releases_held_work(host):
     batch.wait_until_held()
     host.stop_agent("KILL")
     batch.wait_for_progress()
-    assert (host.placement(batch.tid), host.read(f"{group}/cpu.idle")) == (("2", SCHED_IDLE), ["1"])
+    assert (host.placement(batch.tid), host.is_idle(group)) == (("2", SCHED_IDLE), True)
     host.run("manx restore")
-    assert (host.placement(batch.tid), host.read(f"{group}/cpu.idle")) == (
-        ("2", SCHED_OTHER),
-        ["0"],
-    )
+    assert (host.placement(batch.tid), host.is_idle(group)) == (("2", SCHED_OTHER), False)
     assert host.placement(web.tid) == ("0-3", SCHED_OTHER)
 
 
@@ -128,19 +125,22 @@ def test_on_v2_cpusets_and_weights_are_set_and_put_back_around_pinned_threads(ho
     floating, pinned, job = host.spin_in(web), host.spin_in(web), host.spin_in(jobs)
     eventually(lambda: len(host.run(f"cat {web}/cgroup.procs {jobs}/cgroup.procs").split()) == 3)
     host.run(f"taskset -pc 3 {pinned}")
-    files = (f"{web}/cpuset.cpus", f"{jobs}/cpuset.cpus", f"{jobs}/cpu.idle")
+
+    def settings():
+        return [*host.read(f"{web}/cpuset.cpus", f"{jobs}/cpuset.cpus"), host.is_idle(jobs)]
+
     host.start_agent(
         'primary = [{ unit = "web", cores = 2, buffer_cores = 1 }]\n'
         'harvest = [{ unit = "jobs.slice" }]'
     )
-    assert host.read(*files) == ["2-3", "1,3", "1"]
+    assert settings() == ["2-3", "1,3", True]
     assert [host.rig.thread(tid).cpus for tid in (floating, pinned, job)] == ["2-3", "3", "1,3"]
 
     # systemd writes its own values again when it reloads.
-    host.run(f"echo 0 >{jobs}/cpu.idle; echo 1-3 >{jobs}/cpuset.cpus")
-    eventually(lambda: host.read(*files) == ["2-3", "1,3", "1"])
+    host.run(f"cd {jobs}; echo 0 >cpu.idle || echo 37 >cpu.weight; echo 1-3 >cpuset.cpus")
+    eventually(lambda: settings() == ["2-3", "1,3", True])
     host.stop_agent()
-    assert host.read(*files, f"{jobs}/cpu.weight") == ["0-3", "1-3", "0", "37"]
+    assert settings() + host.read(f"{jobs}/cpu.weight") == ["0-3", "1-3", False, "37"]
     assert [host.rig.thread(tid).cpus for tid in (floating, pinned, job)] == ["0-3", "3", "1-3"]
 
 
@@ -163,10 +163,10 @@ def test_a_primary_inside_a_harvest_group_is_not_made_idle_with_it(host):
     host.start_agent(
         'primary = [{ cgroup = "jobs/db", cpus = 2 }]\nharvest = [{ cgroup = "jobs" }]'
     )
-    assert host.read(*(f"{group}/cpu.idle" for group in groups)) == ["1", "0"]
+    assert list(map(host.is_idle, groups)) == [True, False]
     groups.append(host.group("jobs/db"))
     database = host.spin_in(groups[2])
-    eventually(lambda: host.read(*(f"{group}/cpu.idle" for group in groups)) == ["0", "1", "0"])
+    eventually(lambda: list(map(host.is_idle, groups)) == [False, True, False])
     eventually(lambda: host.placement(database) == ("2", SCHED_OTHER))
     assert (host.placement(job), host.status()["notes"]) == (("0-3", SCHED_IDLE), [])
 
@@ -183,6 +183,7 @@ def test_a_process_keeps_its_pinning_in_a_shelter_and_its_child_in_a_named_group
     )
     host.run("sleep 3")
     assert host.read(f"/proc/{parent}/cgroup")[0].endswith(f"0::/manx-harvest-{parent}")
+    assert host.is_idle(f"{TREE}/manx-harvest-{parent}")
     assert [host.placement(parent), host.placement(child)] == [
         ("1-2", SCHED_IDLE),
         ("2", SCHED_OTHER),
@@ -227,7 +228,8 @@ def test_on_hybrid_v1_a_unit_is_sheltered_and_a_container_is_set_in_place(host):
     assert host.placement(job) == ("0-3", SCHED_IDLE)
     assert host.placement(contained) == ("0-1,3", SCHED_IDLE)
     assert not has_cpusets or host.read(f"{container[1]}/cpuset.cpus") == ["0-1,3"]
-    assert host.read(f"{container[0]}/cpu.idle") == ["1"]
+    assert host.is_idle(container[0])
+    assert host.is_idle(host.run(f"dirname $(grep -lx {job} {TREE}/cpu/*/tasks)"))
     host.stop_agent()
     assert host.read(f"/proc/{job}/cgroup", f"{container[0]}/cpu.shares") == [*before, "300"]
     assert host.placement(job) == host.placement(contained) == ("0-3", SCHED_OTHER)
@@ -241,7 +243,10 @@ def test_a_batch_job_is_idle_on_v2_and_the_agent_adopts_it(host):
     job = int(
         eventually(lambda: host.rig.guest.attempt(f"cat {group}/cgroup.procs 2>/dev/null")[1])
     )
-    assert host.read(f"{group}/cpu.idle", "/tmp/batch.log") == ["1", ""]
+    assert host.is_idle(group)
+    [warning] = host.read("/tmp/batch.log")
+    has_idle_setting = "cpu.idle" in host.run(f"ls {group}")
+    assert warning == "" if has_idle_setting else "has the least weight instead" in warning
     host.start_agent(MACHINES + "lending.buffer_cores = 1")
     assert host.workloads()[f"batch-{launcher}"]["cores"] == host.rig.thread(job).cpus == "1,3"
     host.run(f"kill {launcher}")

@@ -31,6 +31,8 @@ def assert_portable(kernel):
 
 
 def test_sparse_finds_nothing(booted, tmp_path):
+    if booted.kernel.name not in ("5.10", "6.1", "6.12", kernels.DEBUG):
+        pytest.skip("Debian 12's sparse is too old for this kernel's headers")
     output = booted.kernel.make(f"OUT={tmp_path}", "SPARSE=1", "FOR_TESTS=1")
     sources = [it for name in expected_of(booted.kernel) for it in ROOT.glob(f"kmod/{name}/*.c")]
     assert output.count("CHECK ") >= len(sources)

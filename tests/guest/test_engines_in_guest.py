@@ -42,7 +42,8 @@ def engines(host, on_host_root):
     )
     yield f"{on_host_root} DOCKER_RAMDISK=1 CONTAINERS_CONF=/tmp/containers.conf"
     print(host.run("tail -n 20 /tmp/dockerd.log"))
-    host.run(f"for kill in $(find {TREE} -name cgroup.kill); do echo 1 >$kill || true; done")
+    for group in host.run(f"find {TREE} -mindepth 1 -maxdepth 1 -type d").splitlines():
+        host.kill_all(group)
     host.rig.clean_up()
 
 

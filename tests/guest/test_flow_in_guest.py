@@ -12,7 +12,7 @@ FAULTS = "/sys/module/manx_fake_engines/parameters"
 
 
 @pytest.fixture
-def run(host, on_host_root):
+def run(with_flow, host, on_host_root):
     host.run("insmod /manx_flow.ko")
     yield lambda command: host.run(f"{on_host_root} {command}")
     # A ring lets go of its files a moment after its process has gone.

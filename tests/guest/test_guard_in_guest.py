@@ -36,7 +36,7 @@ def disk(shared):
         mount -t configfs none /sys/kernel/config; mkdir {DISK}; cd {DISK}
         echo 2 >irqmode; echo 20000000 >completion_nsec; echo 2 >hw_queue_depth; echo 1 >power""")
     yield shared.run(f"ls /dev/slow 2>/dev/null || echo /dev/nullb$(cat {DISK}/index)")
-    shared.run(f"echo 1 >{TREE}/shared/cgroup.kill")
+    shared.kill_all(f"{TREE}/shared")
     shared.rig.clean_up()
     shared.run(f"rmdir {DISK}; umount /sys/kernel/config")
 
@@ -75,7 +75,7 @@ def test_on_v2_a_growing_primary_takes_memory_from_a_job_which_dies_whole(shared
     assert host.read(f"{TREE}/shared/cgroup.subtree_control") == ["cpuset cpu"]
     assert host.read(f"/proc/{job}/oom_score_adj") == ["0"]
 
-    host.run(f"echo 1 >{JOBS}/cgroup.kill")
+    host.kill_all(JOBS)
     host.start_agent(RULES + JOB)
     inside(host, JOBS, f"until [ -e {JOBS}/memory.max ]; do sleep 0.1; done; sleep 2; {hold(80)}")
     eventually(lambda: host.rig.guest.attempt(f"cat {JOBS}/memory.current")[0] == 0)

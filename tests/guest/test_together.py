@@ -61,7 +61,7 @@ def main(args):
 
 
 @pytest.fixture
-def machine(host, on_host_root):
+def machine(with_flow, host, on_host_root):
     host.run(f"{MODULES}{SYSROOT}ln -s /sys/class ../..; ln -s /sys/fs/cgroup ..")
     yield f"{on_host_root} MANX_AGENT_SOCKET=/tmp/agent.sock MANX_DATA_DIR=/tmp/node/data"
     print(host.run("cat /tmp/agent.log /tmp/server.log || true"))

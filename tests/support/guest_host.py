@@ -73,5 +73,21 @@ class Host:
         thread = self.rig.thread(tid)
         return thread.cpus, thread.policy
 
+    def is_idle(self, group):
+        """Before Linux 5.15, the least weight stands in for cpu.idle."""
+        for file, value in (("cpu.idle", "1"), ("cpu.weight", "1"), ("cpu.shares", "2")):
+            status, text = self.rig.guest.attempt(f"cat '{group}/{file}'")
+            if status == 0:
+                return text.strip() == value
+        raise AssertionError(f"the CPU controller does not see {group}")
+
+    def kill_all(self, group):
+        """Linux has cgroup.kill only from 5.14."""
+        members = f"$(find '{group}' -name cgroup.procs -exec cat {{}} +)"
+        self.run(
+            f"echo 1 2>/dev/null >'{group}/cgroup.kill' || "
+            f"while kill -9 {members} 2>/dev/null; do sleep 0.1; done"
+        )
+
     def read(self, *paths):
         return [self.run(f"cat '{path}'") for path in paths]
