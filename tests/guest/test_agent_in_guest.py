@@ -205,7 +205,7 @@ def test_work_that_would_not_yield_is_not_lent_a_primarys_cores_even_with_the_mo
     eventually(lambda: host.status()["tier"] == "hardware")
     assert "job.service is not lent web's cores" in host.status()["notes"][0]
     assert host.placement(job) == ("1,3", SCHED_IDLE)
-    host.run(f"echo 1 >{TREE}/system.slice/cpu.idle")
+    host.run(f"cd {TREE}/system.slice; echo 1 >cpu.idle || echo 1 >cpu.weight")
     eventually(lambda: host.placement(job) == ("1-3", SCHED_IDLE) and not host.status()["notes"])
 
 

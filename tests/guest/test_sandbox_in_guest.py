@@ -34,6 +34,8 @@ def main(args):
 def user(request, host):
     if host.rig.guest.attempt("grep -q overlay /proc/filesystems")[0] != 0:
         pytest.skip("this kernel is built without what the sandbox uses")
+    if host.rig.guest.attempt("grep -q sys_mount_setattr /proc/kallsyms")[0] != 0:
+        pytest.skip("the sandbox's namespaces need mount_setattr, which came in Linux 5.12")
     return request.param
 
 

@@ -18,7 +18,9 @@ END = "--end-of-output--"
 # The emulator lacks IBPB and AMD's topology leaf, and is made to claim them: it then describes the
 # threads, and ignores the barrier.
 CPU = "max,+ibpb,+topoext,xlevel=0x8000001e,x-force-features=on"
+# On a busy machine the emulator's timer may miss the kernel's check at boot, which then panics.
 KERNEL_OPTIONS = (
+    "no_timer_check "
     "console=ttyS0 quiet panic=-1 oops=panic log_buf_len=4M mitigations=off tsc=reliable"
 )
 
