@@ -76,7 +76,10 @@ static void long_calls(int unused __attribute__((unused)))
 /* An io_uring worker polls an empty queue, and never leaves the kernel. */
 static void kernel_worker(int unused __attribute__((unused)))
 {
-	struct io_uring_params settings = {.flags = IORING_SETUP_SQPOLL, .sq_thread_idle = 3600000};
+	/* On older kernels it would not inherit this thread's affinity. */
+	struct io_uring_params settings = {.flags = IORING_SETUP_SQPOLL | IORING_SETUP_SQ_AFF,
+					   .sq_thread_cpu = sched_getcpu(),
+					   .sq_thread_idle = 3600000};
 	int ring = MUST(syscall(SYS_io_uring_setup, 8, &settings));
 
 	/* It starts by going to sleep, and a wake before that is lost. */
@@ -130,6 +133,17 @@ static void requests(int count)
 	print_list(late_ns, count);
 }
 
+/* Before Linux 6.4 the worker is a kernel thread, which does not inherit its owner's affinity. */
+static void bring_vhost_worker_here(void)
+{
+	char command[100];
+
+	snprintf(command, sizeof(command),
+		 "for id in $(pidof vhost-%d); do taskset -pc %d $id; done >/dev/null", getpid(),
+		 sched_getcpu());
+	MUST(system(command));
+}
+
 /*
  * Wakes a vhost worker from interrupts, as arriving packets do, while this thread sleeps. Each
  * interrupt is a timer's, whose asynchronous poll has a kernel thread signal the queue's eventfd.
@@ -143,6 +157,7 @@ static void vhost_wakes(int count)
 	aio_context_t context = 0;
 
 	MUST(ioctl(device, VHOST_SET_OWNER));
+	bring_vhost_worker_here();
 	MUST(ioctl(device, VHOST_SET_VRING_KICK, &kick));
 	MUST(syscall(SYS_io_setup, count, &context));
 	last_ns = now_ns() + 30 * MS;

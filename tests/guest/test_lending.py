@@ -134,15 +134,12 @@ def test_moving_a_thread_never_shows_or_loses_an_affinity(lender):
     assert seen["strange"] == 0
 
 
-def test_a_primarys_vhost_worker_reclaims_its_core(lender, host):
-    # Before Linux 6.4 the worker takes its owner's cgroups, but not its affinity.
-    group = host.group("web")
-    host.run(f"echo {CORE} >{group}/cpuset.cpus")
+def test_a_primarys_vhost_worker_reclaims_its_core(lender):
     harvest = lender.spinner(CORE)
     lender.set_harvest(harvest.tid)
     lender.set_policy(CORE)
     read = lender.trace("manx_lend:manx_lend_reclaim", "sched:sched_wakeup")
-    lender.guest.run(f"echo 0 >{group}/cgroup.procs; load vhost-wakes 200")
+    lender.guest.run(f"taskset -c {CORE} load vhost-wakes 200")
     reclaimers = set(re.findall(rf"reclaim: core={CORE} tid=(\d+)", trace := read()))
     assert reclaimers & set(re.findall(r"comm=vhost-\d+ pid=(\d+)", trace))
 

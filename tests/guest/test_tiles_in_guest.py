@@ -33,7 +33,8 @@ class Tiler:
         pipe = f"/tmp/pipe{name}"
         self.run(f"rm -f {pipe}; mkfifo {pipe}")
         tid = self.tids[name] = self.rig.background(f"exec taskset -c {cpu} {program} <>{pipe}")
-        eventually(lambda: "pipe" in self.run(f"cat /proc/{tid}/wchan"))
+        # On Linux 5.10, wchan is always 0.
+        eventually(lambda: "pipe" in self.run(f"cat /proc/{tid}/wchan /proc/{tid}/stack"))
         return tid
 
     def add(self, function, ways, code_ways=0, **options):
@@ -45,7 +46,7 @@ class Tiler:
 
     def poke(self, *names):
         """The shell that does it keeps off the cores that are followed."""
-        wait = "until grep -q pipe /proc/{}/wchan; do :; done"
+        wait = "until grep -q pipe /proc/{0}/wchan /proc/{0}/stack; do :; done"
         steps = [f"echo >/tmp/pipe{name}; {wait.format(self.tids[name])}" for name in names]
         self.run("cat >/tmp/poke <<'END'\n" + "\n".join(steps) + "\nEND\ntaskset -c 1 sh /tmp/poke")
 

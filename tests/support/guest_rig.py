@@ -48,7 +48,8 @@ class Vm:
 
     def wait_until_held(self):
         # A hold sleeps in TASK_IDLE, which nothing else in these machines does.
-        eventually(lambda: self.thread.state == "I")
+        # An idle-class thread must first be picked again, which beside a busy Primary takes long.
+        eventually(lambda: self.thread.state == "I", seconds=120)
 
 
 class Rig:
