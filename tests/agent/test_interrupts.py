@@ -105,7 +105,7 @@ def test_a_large_machines_interrupts_are_not_piled_on_a_few_cores(root, start_ag
     found = masks_of(root)
     agent = start_agent(rules("2-223"), sysroot=root)
     assert masks_of(root) == found
-    assert "they need 7 of cores 0-223" in agent.status()["notes"][0]
+    assert "at least 7 cores from 0-223" in agent.status()["notes"][0]
     reload(agent, rules("6-222"))
     assert masks_of(root) == {
         **dict.fromkeys((1, 2), "0-5,223"),

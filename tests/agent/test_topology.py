@@ -154,6 +154,11 @@ def test_isolated_cores_are_respected_when_their_list_runs_to_the_last_possible(
     assert placed(tmp_path, [4], "0", ["vm0 has 3 of the 4 cores that it needs"]) == ["1-3"]
 
 
+def test_a_list_of_isolated_cores_that_cannot_be_read_is_reported(tmp_path):
+    write_tree(machine(tmp_path, **FOUR_L3S) / SYSTEM, {"cpu/isolated": "4-x"})
+    placed(tmp_path, [4], notes=['sysfs lists "4-x" as isolated'])
+
+
 def test_a_hybrid_cpus_fast_cores_go_to_primaries(tmp_path):
     write_tree(machine(tmp_path, cores=8), {"sys/devices/cpu_atom/cpus": "0-3"})
     assert placed(tmp_path, [3]) == ["4-6"]

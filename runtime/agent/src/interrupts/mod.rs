@@ -184,8 +184,8 @@ impl Steering {
             ));
         } else if self.irqbalance.is_none() && room.within(default).is_none() {
             self.notes.push(format!(
-                "interrupts stay on Primaries' cores, because they need {} of cores {default} to \
-                 themselves; add those to `housekeeping_cpus`",
+                "interrupts stay on Primaries' cores, because too few others are left; give \
+                 `housekeeping_cpus` at least {} cores from {default}",
                 room.needed_for(default)
             ));
         }

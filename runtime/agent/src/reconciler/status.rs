@@ -71,7 +71,8 @@ impl Sampler {
 }
 
 fn percent(share: f64) -> f64 {
-    (1000.0 * share).round() / 10.0
+    // An empty sum is -0, which adding 0 turns into 0.
+    (1000.0 * share).round() / 10.0 + 0.0
 }
 
 fn micros(ns: u64) -> f64 {

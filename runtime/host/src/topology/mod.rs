@@ -81,6 +81,10 @@ pub fn read(sysroot: &Path) -> Result<Topology, TopologyError> {
 
     let has_smt = read_value(cpus.join("smt/active")).is_some_and(|it| it == "1");
     topology.gaps = gaps(&topology, physical_cores.into_iter().collect(), has_smt);
+    let isolated = read_value(cpus.join("isolated"));
+    if let Some(list) = isolated.filter(|list| CoreSet::parse_clipped(list).is_err()) {
+        topology.gaps.push(format!("sysfs lists {list:?} as isolated, so no core counts as such"));
+    }
     Ok(topology)
 }
 
