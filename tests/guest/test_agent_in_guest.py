@@ -38,7 +38,9 @@ def test_the_agent_follows_machines_as_they_come_and_go(host):
         eventually(lambda: "web" not in host.workloads())
     host.stop_agent()
     assert host.placement(batch.tid) == ("0-3", SCHED_OTHER)
-    assert "WARN" not in host.run("cat /tmp/agent.log")
+    # A machine has every spare core until its vCPU appears, and a slow guest shows that moment.
+    warnings = [line for line in host.run("cat /tmp/agent.log").splitlines() if "WARN" in line]
+    assert all("batch1 has no core of its own" in line for line in warnings), warnings
 
 
 def test_the_agent_takes_up_the_module_and_its_death_releases_held_work(host):
