@@ -63,6 +63,7 @@ struct lend_core {
 	u64 primary_seen_ns; /* when the Primary last woke or left */
 	u64 quiet_ns; /* when its threshold passes, or LEND_NEVER while it may want the core */
 	u64 reclaim_began_ns;
+	u64 polled_ns; /* when a vCPU here last polled through a whole halt */
 
 	struct list_head held;
 	struct hrtimer lend_timer;
@@ -125,7 +126,8 @@ void lend_resched_stop(struct lend_core *core, enum manx_lend_occupant next, u64
 /* vcpu.c */
 u64 lend_vcpu_mark_preempted(void);
 void lend_vcpu_set_stolen(u64 stolen_ns);
-bool lend_vcpu_may_be_polling(const struct lend_core *core);
+int lend_vcpu_init(void);
+void lend_vcpu_exit(void);
 
 /* threads.c */
 struct lend_thread *lend_thread_of(const struct task_struct *task);

@@ -23,10 +23,15 @@ static int __init lend_init(void)
 	error = lend_cores_init();
 	if (error)
 		goto undo_flush;
+	error = lend_vcpu_init();
+	if (error)
+		goto undo_cores;
 	error = lend_device_register();
 	if (!error)
 		return 0;
 
+	lend_vcpu_exit();
+undo_cores:
 	lend_cores_exit();
 undo_flush:
 	lend_flush_exit();
@@ -41,6 +46,7 @@ static void __exit lend_exit(void)
 	lend_threads_exit();
 	/* A thread that has dropped its last reference has still to return from its checkpoint. */
 	synchronize_rcu_tasks();
+	lend_vcpu_exit();
 	lend_cores_exit();
 	lend_rescue_exit();
 	lend_flush_exit();

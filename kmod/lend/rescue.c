@@ -192,7 +192,7 @@ static bool release_if_due(struct lend_core *core, struct lend_thread *thread, u
 static void rescue_from(struct lend_core *core, u64 overdue_ns)
 {
 	/* KVM polls only while nothing else is runnable, so one thread is enough to end that. */
-	bool must_end_polling = lend_vcpu_may_be_polling(core);
+	bool may_end_polling = READ_ONCE(core->mode) == MANX_LEND_LEND;
 	unsigned int put_back = 0;
 
 	while (put_back < MAX_PUT_BACK && !list_empty(&core->held)) {
@@ -213,10 +213,11 @@ static void rescue_from(struct lend_core *core, u64 overdue_ns)
 		if (!is_due)
 			return;
 		target = choose_target(thread->task, core->cpu);
-		if (target >= nr_cpu_ids && must_end_polling &&
+		if (target >= nr_cpu_ids && may_end_polling &&
+		    READ_ONCE(core->polled_ns) > thread->held_ns &&
 		    !has_signal_to_act_on(thread->task)) {
 			target = core->cpu;
-			must_end_polling = false;
+			may_end_polling = false;
 		}
 		if (target >= nr_cpu_ids || !send(core, thread, target))
 			put_back += !release_if_due(core, thread, opens_ns);

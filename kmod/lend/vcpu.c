@@ -5,9 +5,13 @@
  * A thread is a vCPU while it has a preempt notifier, which KVM registers for each KVM_RUN. Nothing
  * here depends on KVM's own types.
  */
+#include <linux/module.h>
 #include <linux/preempt.h>
+#include <linux/tracepoint.h>
 
 #include "lend.h"
+
+static struct tracepoint *halt_end;
 
 #if defined(CONFIG_PREEMPT_NOTIFIERS) && defined(CONFIG_SCHED_INFO)
 
@@ -47,22 +51,6 @@ void lend_vcpu_set_stolen(u64 stolen_ns)
 	preempt_enable();
 }
 
-/* Whether a lendable core is running a vCPU's thread outside its guest, as in halt polling. */
-bool lend_vcpu_may_be_polling(const struct lend_core *core)
-{
-	const struct task_struct *task;
-	bool may_be_polling;
-
-	/* A task is freed only after a grace period that starts when it leaves its core. */
-	rcu_read_lock();
-	task = READ_ONCE(core->task);
-	may_be_polling = READ_ONCE(core->mode) == MANX_LEND_LEND &&
-			 READ_ONCE(core->occupant) == MANX_LEND_PRIMARY && task && is_vcpu(task) &&
-			 !(READ_ONCE(task->flags) & PF_VCPU);
-	rcu_read_unlock();
-	return may_be_polling;
-}
-
 #else /* KVM selects both options, so this kernel has no vCPUs. */
 
 u64 lend_vcpu_mark_preempted(void)
@@ -74,9 +62,60 @@ void lend_vcpu_set_stolen(u64 stolen_ns)
 {
 }
 
-bool lend_vcpu_may_be_polling(const struct lend_core *core)
+#endif
+
+/* KVM's kvm_vcpu_wakeup: a halt has ended, and the vCPU polled through it unless it slept. */
+static void on_halt_end(void *unused, u64 halted_ns, bool has_slept, bool is_valid)
 {
-	return false;
+	if (!has_slept)
+		this_cpu_write(lend_cores.polled_ns, lend_now());
 }
 
-#endif
+/* Without the probe, which only a want of memory prevents, less may be harvested. */
+static void attach(struct tracepoint *point, void *unused)
+{
+	if (!strcmp(point->name, "kvm_vcpu_wakeup") &&
+	    !tracepoint_probe_register(point, on_halt_end, NULL))
+		halt_end = point;
+}
+
+static void detach(void)
+{
+	if (halt_end)
+		tracepoint_probe_unregister(halt_end, on_halt_end, NULL);
+	halt_end = NULL;
+}
+
+/* KVM may be a module, which comes and goes. This is also told of those that are loaded already. */
+static int on_module(struct notifier_block *block, unsigned long event, void *data)
+{
+	struct module *module = ((struct tp_module *)data)->mod;
+
+	for (unsigned int i = 0; i < module->num_tracepoints; i++) {
+		struct tracepoint *point = tracepoint_ptr_deref(&module->tracepoints_ptrs[i]);
+
+		if (event == MODULE_STATE_COMING)
+			attach(point, NULL);
+		else if (point == halt_end)
+			detach();
+	}
+	return NOTIFY_OK;
+}
+
+static struct notifier_block module_watcher = {.notifier_call = on_module};
+
+int lend_vcpu_init(void)
+{
+	int error = register_tracepoint_module_notifier(&module_watcher);
+
+	if (!error)
+		for_each_kernel_tracepoint(attach, NULL);
+	return error;
+}
+
+void lend_vcpu_exit(void)
+{
+	unregister_tracepoint_module_notifier(&module_watcher);
+	detach();
+	tracepoint_synchronize_unregister();
+}

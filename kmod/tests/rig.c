@@ -84,15 +84,6 @@ static void show(void)
 	       vm->steal->steal);
 }
 
-/* halt VM NANOSECONDS */
-static void set_halt(void)
-{
-	struct vm *vm = named_vm();
-
-	vm->counters->halt_ns = number();
-	reply(0);
-}
-
 /* busy VM 0|1: returns once the server is inside a request that lasts, or has left it. */
 static void busy(void)
 {
@@ -127,32 +118,6 @@ static void cycles(void)
 			least_wait_ns = now_ns() - sent_ns;
 	}
 	printf("{\"done\": %lld, \"shortest_ns\": %llu}", done, least_wait_ns);
-}
-
-static unsigned long long cpu_time_ns(pid_t pid)
-{
-	struct timespec used;
-	clockid_t clock;
-
-	if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
-		errx(1, "process %d has no clock", pid);
-	return used.tv_sec * NS_PER_SECOND + used.tv_nsec;
-}
-
-/* share-after-burst TICKER PID: the process's percentage of the 200 ms after a 50 ms burst. */
-static void share_after_burst(void)
-{
-	struct vm *ticker = named_vm();
-	pid_t pid = number();
-	unsigned long long began_ns, used_ns;
-
-	ticker->counters->stays_busy = true;
-	usleep(50000);
-	ticker->counters->stays_busy = false;
-	began_ns = now_ns();
-	used_ns = cpu_time_ns(pid);
-	usleep(200000);
-	printf("%f", 100.0 * (cpu_time_ns(pid) - used_ns) / (now_ns() - began_ns));
 }
 
 /* signal VM NUMBER WANTS_PAUSE */
@@ -271,9 +236,7 @@ static const struct command commands[] = {
 	{"start", start},
 	{"show", show},
 	{"busy", busy},
-	{"halt", set_halt},
 	{"cycles", cycles},
-	{"share-after-burst", share_after_burst},
 	{"signal", send_signal},
 	{"reap", reap},
 	{"open", open_device},

@@ -25,7 +25,6 @@
 #define IRQ 5
 #define VECTOR (0x20 + IRQ)
 #define TIMER_VECTOR 0x30
-#define FIRST_HALT_NS 10000000
 #define CPUID_X2APIC (1U << 21)
 
 /* Real-mode code. %bx addresses the machine's counters, and %si its rival's. */
@@ -50,7 +49,7 @@ __asm__(".pushsection .rodata; .code16\n"
 	"   mov $0x80f, %ecx; mov $0x1ff, %eax; wrmsr; mov $0x83e, %ecx; mov $0xb, %eax; wrmsr\n"
 	"   mov $0x832, %ecx; mov $0x30, %eax; wrmsr\n"
 	"6: cli; incl (%bx); incl 4(%bx); cmpl $0, 12(%bx); jne 6b\n"
-	"   incl 8(%bx); mov $0x838, %ecx; mov 24(%bx), %eax; wrmsr; sti; hlt; jmp 6b\n"
+	"   incl 8(%bx); mov $0x838, %ecx; mov $10000000, %eax; wrmsr; sti; hlt; jmp 6b\n"
 	"guest_tick: mov $0x80b, %ecx; xor %eax, %eax; wrmsr; iret\n"
 	"guest_end: .code64; .popsection");
 
@@ -194,7 +193,6 @@ struct vm vm_start(unsigned int slot, const struct vm_options *options)
 	if (!shared)
 		shared = map_shared(sizeof(*shared));
 	own = vm.counters = &shared->counters[slot];
-	own->halt_ns = FIRST_HALT_NS;
 	vm.steal = &shared->steal[slot];
 	vm.pid = MUST(fork());
 	if (!vm.pid)

@@ -9,7 +9,7 @@
 
 #define MAX_VMS 64
 
-/* In a page that every machine and the rig share. The guest code knows the first seven offsets. */
+/* In a page that every machine and the rig share. The guest code knows the first six offsets. */
 struct vm_counters {
 	uint32_t progress; /* goes up whenever the guest computes */
 	uint32_t wakes;
@@ -17,7 +17,6 @@ struct vm_counters {
 	uint32_t stays_busy; /* keeps a server inside its request */
 	uint32_t overlaps;   /* requests during which the rival made progress */
 	uint32_t requests;
-	uint32_t halt_ns; /* how long a ticker halts */
 	uint32_t signals;
 	uint32_t wants_pause;
 	uint32_t is_paused;
@@ -34,7 +33,7 @@ struct vm {
 enum vm_kind {
 	VM_SPINNER,
 	VM_SERVER, /* halts between requests */
-	VM_TICKER, /* halts between the interrupts of its own timer */
+	VM_TICKER, /* halts for 10 ms at a time, until its own timer fires */
 };
 
 struct vm_options {

@@ -17,15 +17,10 @@ def guest(booted):
 
 @pytest.mark.parametrize("kind", waits.KINDS)
 def test_a_primary_hardly_waits_beside_any_kind_of_harvest_work(guest, kind):
-    layout = waits.LAYOUTS["siblings"]
+    layout = waits.LAYOUTS["top-level"]
     with waits.harvesting(guest, layout, kind) as threads, guest.lending(threads):
         found = waits.measure(guest, layout)
     assert found.meets_targets(kind), found
-
-
-def test_a_vcpu_that_polls_through_its_halts_does_not_keep_its_core_for_good(guest):
-    software, module = (waits.harvested_beside_polling(guest, it) for it in (False, True))
-    assert module >= 0.8 * software > 0
 
 
 def test_the_probes_are_cheap(guest):

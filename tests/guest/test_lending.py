@@ -173,6 +173,26 @@ def test_a_held_vcpu_is_preempted_and_loses_time_in_its_guests_eyes(lender):
         assert harvest.counters.steal_ns - before.steal_ns >= 0.3e9
 
 
+def test_a_vcpu_that_polls_through_its_halts_does_not_keep_its_core_for_good(lender):
+    files = [f"/sys/module/kvm/parameters/halt_poll_ns{end}" for end in ("", "_grow_start")]
+    before = lender.guest.run(f"cat {' '.join(files)}").split()
+    lender.guest.run("\n".join(f"echo 1000000000 >{file}" for file in files))
+    try:
+        harvest, primary = lender.spinner(CORE), lender.ticker(CORE)
+        lender.set_harvest(harvest.tid)
+        lender.set_policy(CORE)
+        # A stray kernel thread also ends the polling, so the test looks for the rescue's doing.
+        read = lender.trace("manx_lend:manx_lend_move")
+        for _ in range(5):
+            primary.set_busy()
+            harvest.wait_until_held()
+            primary.set_busy(False)
+            harvest.wait_for_progress()
+        assert f"core={CORE} tid={harvest.tid} " in read()
+    finally:
+        lender.guest.run("\n".join(map("echo {} >{}".format, before, files)))
+
+
 def test_threads_that_outnumber_the_open_cores_all_progress(lender):
     machines = [lender.spinner(HOME, CORE, SIBLING, is_idle_class=True) for _ in range(3)]
     lender.set_harvest(*(vm.tid for vm in machines))

@@ -7,7 +7,7 @@ from . import costs, waits
 from .counted import CountedGuest, boot
 
 KERNELS = ("6.1", "6.12", "newest")
-PARTS = ("switches", "waits", "polling", "rescue")
+PARTS = ("switches", "waits", "rescue")
 RESCUE_CPUS, RESCUE_HELD = (2, 8, 32), (10, 100, 1000)
 
 
@@ -47,12 +47,6 @@ def show_waits(guest: CountedGuest, layouts: list[str], kinds: list[str]) -> Non
             row(name, kind, "module", found, remark)
 
 
-def show_polling(guest: CountedGuest) -> None:
-    print("\nHarvest's share of a core whose vCPU could poll through its halts")
-    for name, has_module in (("cpu.idle", False), ("module", True)):
-        print(f"  {name:<10}{waits.harvested_beside_polling(guest, has_module):>6.1f}%")
-
-
 def show_rescue(kernel: kernels.Kernel) -> None:
     print("\nInstructions for a pass of the rescue, by held threads")
     print(" " * 10 + "".join(f"{held:>10,}" for held in RESCUE_HELD))
@@ -63,7 +57,9 @@ def show_rescue(kernel: kernels.Kernel) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="make bench-guest", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="make bench-guest", usage="%(prog)s BENCH_FLAGS='[options]'", description=__doc__
+    )
     parser.add_argument("--kernel", action="append", choices=KERNELS)
     parser.add_argument("--only", action="append", choices=PARTS, help="run just this part")
     parser.add_argument("--layout", action="append", choices=waits.LAYOUTS)
@@ -73,15 +69,13 @@ def main() -> None:
     for name in options.kernel or KERNELS:
         kernel = kernels.obtain(name)
         print(f"\nLinux {name}, emulated. These are instruction counts, and not times on hardware.")
-        if set(parts) - {"rescue"}:
+        if "switches" in parts or "waits" in parts:
             with boot(kernel) as guest:
                 if "switches" in parts:
                     show_switches(guest)
                 if "waits" in parts:
                     layouts = options.layout or list(waits.LAYOUTS)
                     show_waits(guest, layouts, options.kind or list(waits.KINDS))
-                if "polling" in parts:
-                    show_polling(guest)
         if "rescue" in parts:
             show_rescue(kernel)
 

@@ -13,7 +13,7 @@ from .counted import TREE, CountedGuest
 BURSTS, REQUESTS, WORKER_WAKES = 25, 200, 200
 KINDS = ("spin", "long-calls", "kernel-worker", "vcpu")
 MAX_WORKER_WAIT_US = 100
-SPINNER, TICKER = 0, 2
+SPINNER = 0
 TRACING = "/sys/kernel/tracing"
 
 
@@ -97,19 +97,3 @@ def harvesting(guest: CountedGuest, layout: Layout, kind: str) -> Iterator[list[
         guest.ask("quit")
     else:
         guest.kill(pid)
-
-
-def harvested_beside_polling(guest: CountedGuest, has_module: bool) -> float:
-    """Harvest's percentage of a core whose vCPU halts for 150 µs at a time, after a long burst.
-
-    KVM polls through so short a halt, unless another task is runnable.
-    """
-    layout = LAYOUTS["siblings"]
-    with harvesting(guest, layout, "spin") as threads, contextlib.ExitStack() as stack:
-        slot, _, _ = guest.ask("start", TICKER, 0, 0, guest.group(layout.primary))
-        guest.ask("halt", slot, 150_000)
-        if has_module:
-            stack.enter_context(guest.lending(threads))
-        percent: float = guest.ask("share-after-burst", slot, threads[0])
-    guest.ask("quit")
-    return percent
