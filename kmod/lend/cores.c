@@ -201,7 +201,8 @@ static bool enter_harvest(struct lend_core *core, enum manx_lend_occupant previo
 		return must_close;
 	if (thread)
 		lend_hold_arm(thread);
-	if (core->quiet_ns == LEND_NEVER && (was_runnable || lend_resched_is_likely(core, now_ns)))
+	if (core->quiet_ns == LEND_NEVER && !(thread && lend_hold_is_near(thread)) &&
+	    (was_runnable || lend_resched_is_likely(core, now_ns)))
 		lend_resched_start(core);
 	return must_close;
 }

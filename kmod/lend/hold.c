@@ -5,6 +5,9 @@
  * The thread stops at a checkpoint on its way into user or guest mode, where it holds no lock that
  * other processes need. It sleeps there, off the run queue, so the scheduler owes it no share.
  */
+#include <linux/sched/task_stack.h>
+#include <asm/syscall.h>
+
 #include "lend.h"
 #include "trace.h"
 
@@ -79,6 +82,15 @@ bool lend_hold_arm(struct lend_thread *thread)
 	if (!thread->is_armed)
 		refcount_dec(&thread->references);
 	return thread->is_armed;
+}
+
+/* Whether a thread that is not running will meet its checkpoint as soon as it does. */
+bool lend_hold_is_near(const struct lend_thread *thread)
+{
+	struct task_struct *task = thread->task;
+
+	return thread->is_armed &&
+	       (lend_is_vcpu(task) || syscall_get_nr(task, task_pt_regs(task)) < 0);
 }
 
 /* A thread that blocked in the kernel after it was armed might never reach its checkpoint. */

@@ -124,6 +124,7 @@ void lend_resched_start(struct lend_core *core);
 void lend_resched_stop(struct lend_core *core, enum manx_lend_occupant next, u64 now_ns);
 
 /* vcpu.c */
+bool lend_is_vcpu(const struct task_struct *task);
 u64 lend_vcpu_mark_preempted(void);
 void lend_vcpu_set_stolen(u64 stolen_ns);
 int lend_vcpu_init(void);
@@ -140,6 +141,7 @@ void lend_threads_exit(void);
 
 /* hold.c */
 bool lend_hold_arm(struct lend_thread *thread);
+bool lend_hold_is_near(const struct lend_thread *thread);
 void lend_hold_disarm(struct lend_thread *thread);
 void lend_hold_release(struct lend_thread *thread);
 void lend_hold_release_some(struct lend_core *core, unsigned int count);

@@ -15,7 +15,7 @@ static struct tracepoint *halt_end;
 
 #if defined(CONFIG_PREEMPT_NOTIFIERS) && defined(CONFIG_SCHED_INFO)
 
-static bool is_vcpu(const struct task_struct *task)
+bool lend_is_vcpu(const struct task_struct *task)
 {
 	return !hlist_empty(&task->preempt_notifiers);
 }
@@ -46,12 +46,17 @@ u64 lend_vcpu_mark_preempted(void)
 void lend_vcpu_set_stolen(u64 stolen_ns)
 {
 	preempt_disable();
-	if (is_vcpu(current) && current->sched_info.run_delay < stolen_ns)
+	if (lend_is_vcpu(current) && current->sched_info.run_delay < stolen_ns)
 		current->sched_info.run_delay = stolen_ns;
 	preempt_enable();
 }
 
 #else /* KVM selects both options, so this kernel has no vCPUs. */
+
+bool lend_is_vcpu(const struct task_struct *task)
+{
+	return false;
+}
 
 u64 lend_vcpu_mark_preempted(void)
 {
