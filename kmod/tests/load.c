@@ -160,7 +160,11 @@ static void vhost_wakes(int count)
 	bring_vhost_worker_here();
 	MUST(ioctl(device, VHOST_SET_VRING_KICK, &kick));
 	MUST(syscall(SYS_io_setup, count, &context));
-	last_ns = now_ns() + 30 * MS;
+	/* All must be set before the first fires. A slow guest takes far longer over a system call.
+	 */
+	last_ns = now_ns();
+	close(MUST(timerfd_create(CLOCK_MONOTONIC, 0)));
+	last_ns += 30 * MS + 4 * count * (now_ns() - last_ns);
 	for (int i = 0; i < count; i++)
 		due_ns[i] = last_ns += between(200 * US, MS);
 	for (int i = 0; i < count; i++) {

@@ -44,12 +44,15 @@ __asm__(".pushsection .rodata; .code16\n"
 	"   cmp (%si), %edx; je 5f; incl 16(%bx)\n"
 	"5: incl 8(%bx); jmp 1b\n"
 	"guest_interrupt: mov $0x20, %al; out %al, $0x20; iret\n"
-	/* Turns the x2APIC on, with a one-shot timer that counts nanoseconds. */
-	"guest_ticker: mov $0x1b, %ecx; rdmsr; or $0xc00, %ax; wrmsr\n"
+	/* Masks the requests' line, and turns the x2APIC on, with a timer that fires every 10 ms.
+	 */
+	"guest_ticker: mov $0xff, %al; out %al, $0x21\n"
+	"   mov $0x1b, %ecx; rdmsr; or $0xc00, %ax; wrmsr\n"
 	"   mov $0x80f, %ecx; mov $0x1ff, %eax; wrmsr; mov $0x83e, %ecx; mov $0xb, %eax; wrmsr\n"
-	"   mov $0x832, %ecx; mov $0x30, %eax; wrmsr\n"
+	"   mov $0x832, %ecx; mov $0x20030, %eax; wrmsr\n"
+	"   mov $0x838, %ecx; mov $10000000, %eax; wrmsr\n"
 	"6: cli; incl (%bx); incl 4(%bx); cmpl $0, 12(%bx); jne 6b\n"
-	"   incl 8(%bx); mov $0x838, %ecx; mov $10000000, %eax; wrmsr; sti; hlt; jmp 6b\n"
+	"   incl 8(%bx); sti; hlt; jmp 6b\n"
 	"guest_tick: mov $0x80b, %ecx; xor %eax, %eax; wrmsr; iret\n"
 	"guest_end: .code64; .popsection");
 

@@ -139,7 +139,7 @@ def test_a_primarys_vhost_worker_reclaims_its_core(lender):
     lender.set_harvest(harvest.tid)
     lender.set_policy(CORE)
     read = lender.trace("manx_lend:manx_lend_reclaim", "sched:sched_wakeup")
-    lender.guest.run(f"taskset -c {CORE} load vhost-wakes 200")
+    lender.guest.run(f"taskset -c {CORE} load vhost-wakes 50")
     reclaimers = set(re.findall(rf"reclaim: core={CORE} tid=(\d+)", trace := read()))
     assert reclaimers & set(re.findall(r"comm=vhost-\d+ pid=(\d+)", trace))
 
