@@ -105,13 +105,16 @@ static void sweep(struct hlist_head *bucket, u64 listed_ns)
 
 	do {
 		raw_spin_lock(&members_lock);
-		hlist_for_each_entry(member, bucket, node) if (member->born_ns < listed_ns) break;
+		hlist_for_each_entry(member, bucket, node)
+			if (member->born_ns < listed_ns)
+				break;
 		unlock_without(member);
 	} while (member);
 
 	raw_spin_lock(&members_lock);
-	hlist_for_each_entry(member, bucket, node) if (member->born_ns == JUST_LISTED)
-		member->born_ns = 0;
+	hlist_for_each_entry(member, bucket, node)
+		if (member->born_ns == JUST_LISTED)
+			member->born_ns = 0;
 	raw_spin_unlock(&members_lock);
 }
 

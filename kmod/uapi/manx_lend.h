@@ -34,8 +34,8 @@ enum manx_lend_mode {
 #define MANX_LEND_BRANCH_BARRIER (1U << 2)
 
 /*
- * Any user thread that is not Harvest counts as the Primary of the core that it runs on. A worker of
- * io_uring's or vhost's counts as the process that it serves.
+ * Any user thread that is not Harvest counts as the Primary of the core that it runs on. A worker
+ * of io_uring's or vhost's counts as the process that it serves.
  */
 enum manx_lend_occupant {
 	MANX_LEND_IDLE = 0,
