@@ -11,11 +11,12 @@
 #include <linux/sched.h>
 #include <linux/sched/signal.h>
 #include <asm/msr.h>
-#if __has_include(<asm/cpuid/api.h>)
-#include <asm/cpuid/api.h>
-#endif
 
 #include "manx_features.h"
+
+#ifdef MANX_HAS_CPUID_HEADER
+#include <asm/cpuid/api.h>
+#endif
 
 #ifndef CONFIG_X86_64
 #error "Manx's modules need x86-64"

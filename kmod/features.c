@@ -82,3 +82,12 @@ CHECK(wrmsrq(0, 0))
 #ifdef CHECK_URING_DONE32 /* 6.18 */
 CHECK(io_uring_cmd_done32(NULL, 0, 0, 0))
 #endif
+
+/* sparse, which checks the modules' own files, does not know __has_include. */
+#ifdef CHECK_URING_CMD_HEADER /* 6.8 */
+#include <linux/io_uring/cmd.h>
+#endif
+
+#ifdef CHECK_CPUID_HEADER /* 6.15 */
+#include <asm/cpuid/api.h>
+#endif

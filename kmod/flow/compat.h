@@ -5,11 +5,12 @@
 
 #include <linux/crypto.h>
 #include <linux/io_uring.h>
-#if __has_include(<linux/io_uring/cmd.h>)
-#include <linux/io_uring/cmd.h>
-#endif
 
 #include "../compat.h"
+
+#ifdef MANX_HAS_URING_CMD_HEADER
+#include <linux/io_uring/cmd.h>
+#endif
 
 #ifdef MANX_HAS_CRYPTO_COMPLETION_DATA
 typedef void *manx_crypto_argument;

@@ -86,7 +86,8 @@ class Machine:
 @pytest.fixture
 def machine(host, on_host_root):
     host.configure(CONFIG)
-    host.run(f"mkdir /tmp/node; cp /host{MANX} /tmp/node; cat >/tmp/node/spin.py <<'END'{SPIN}END")
+    host.run(f"mkdir -p /tmp/node; cp /host{MANX} /tmp/node")
+    host.run(f"cat >/tmp/node/spin.py <<'END'{SPIN}END")
     machine = Machine(host, on_host_root)
     yield machine
     print(host.run("cat /tmp/server.log || true"))
