@@ -112,11 +112,14 @@ static void forged_text_is_never_delivered(void)
     EXPECT(!memmem(out, 100, "xxxx", 4), "it was");
 }
 
+/* Runs pile up only if they take longer than pinning their buffers does, which a copy may not. */
 static void a_flood_meets_the_limit(void)
 {
-    int chain = define_ops(MANX_FLOW_COPY, 0), refused = 0, count = 100;
+    const int nonce_and_tag = 28;
+    int chain = define_ops(MANX_FLOW_ENCRYPT, 0), refused = 0, count = 12;
     uint8_t *large = calloc(2, MANX_FLOW_MAX_BYTES);
-    struct manx_flow_run run = run_of(chain, MANX_FLOW_MAX_BYTES, MANX_FLOW_MAX_BYTES);
+    struct manx_flow_run run =
+        run_of(chain, MANX_FLOW_MAX_BYTES - nonce_and_tag, MANX_FLOW_MAX_BYTES);
     run.out = (run.in = (uintptr_t)large) + MANX_FLOW_MAX_BYTES;
     for (int i = 0; i < count; i++)
         queue(run);
