@@ -92,6 +92,20 @@ impl CoreSet {
         &mut self.0
     }
 
+    /// Where each run of cores begins, and where it has ended. This goes a word at a time, since a
+    /// journal may hold [`Self::ALL`] for each of thousands of threads.
+    fn edges(&self) -> impl Iterator<Item = usize> {
+        (0..WORDS).flat_map(|index| {
+            let carried = index.checked_sub(1).map_or(0, |below| self.0[below] >> 63);
+            let mut changes = self.0[index] ^ (self.0[index] << 1 | carried);
+            std::iter::from_fn(move || {
+                let bit = (changes != 0).then_some(changes.trailing_zeros() as usize)?;
+                changes &= changes - 1;
+                Some(index * 64 + bit)
+            })
+        })
+    }
+
     fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
         Self(std::array::from_fn(|word| operation(self.0[word], other.0[word])))
     }
@@ -157,10 +171,11 @@ impl FromStr for CoreSet {
 
 impl fmt::Display for CoreSet {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cores: Vec<_> = self.iter().map(|core| core.0).collect();
-        let ranges = cores.chunk_by(|left, right| left + 1 == *right).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
+        let mut edges = self.edges();
+        let ranges = std::iter::from_fn(|| {
+            let first = edges.next()?;
+            let last = edges.next().unwrap_or(MAX_CORES) - 1;
+            Some(if first == last { first.to_string() } else { format!("{first}-{last}") })
         });
         formatter.pad(&ranges.collect::<Vec<_>>().join(","))
     }

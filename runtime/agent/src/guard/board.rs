@@ -90,6 +90,12 @@ impl PrimaryEntry {
 }
 
 impl Roster {
+    /// Each workload's name, and whether it is a Primary.
+    pub fn names(&self) -> impl Iterator<Item = (&str, bool)> {
+        let primaries = self.primaries.iter().map(|primary| (primary.name.as_str(), true));
+        primaries.chain(self.jobs.iter().map(|job| (job.name.as_str(), false)))
+    }
+
     pub fn parts(&self) -> impl Iterator<Item = (&str, &Arc<Job>)> {
         self.jobs.iter().flat_map(|job| job.parts.iter().map(|part| (job.name.as_str(), part)))
     }

@@ -16,9 +16,12 @@ use super::history::History;
 use super::job::Job;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// With many jobs, passes are spaced out to take at most 1/300 of a core.
-const PASS_COST_RATIO: u32 = 300;
+const IDLE_PAUSE: Duration = Duration::from_secs(1);
+/// With many jobs, a pass is followed by a pause of this many times its cost, up to the longest.
+const USUAL_PACE: (u32, Duration) = (300, Duration::from_secs(1));
+/// The pace while every domain has half of its memory free, and at least this much.
+const PLENTIFUL_PACE: (u32, Duration) = (1000, Duration::from_secs(3));
+const PLENTY_BYTES: u64 = 8 << 30;
 /// Reclaiming more at once would hold up the other jobs' limits.
 const MAX_RECLAIM_BYTES: u64 = 256 << 20;
 const MIB: f64 = 1_048_576.0;
@@ -73,11 +76,11 @@ impl Keeper {
         while let Some(roster) = self.board.wait(pause) {
             self.notice_kills();
             let began = thread_cpu_time();
-            self.decide(&roster);
+            let is_plentiful = self.decide(&roster);
+            let (ratio, longest) = if is_plentiful { PLENTIFUL_PACE } else { USUAL_PACE };
             pause = match self.rulings.is_empty() {
-                true => LONGEST_PAUSE * if roster.jobs.is_empty() { 60 } else { 1 },
-                false => ((thread_cpu_time() - began) * PASS_COST_RATIO)
-                    .clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+                true => IDLE_PAUSE * if roster.jobs.is_empty() { 60 } else { 1 },
+                false => ((thread_cpu_time() - began) * ratio).clamp(SHORTEST_PAUSE, longest),
             };
             self.enforce();
         }
@@ -112,7 +115,8 @@ impl Keeper {
         machine.into_iter().chain(shared).collect()
     }
 
-    fn decide(&mut self, roster: &Roster) {
+    /// True if memory is plentiful in every domain.
+    fn decide(&mut self, roster: &Roster) -> bool {
         let read = |(name, job): (_, _)| {
             let job: &Arc<Job> = job;
             Some(Member { name, job, holding: holding(job.groups.memory.as_ref()?.read()?) })
@@ -122,7 +126,9 @@ impl Keeper {
         let percent = roster.settings.memory_headroom_percent.0.into();
         let before = std::mem::take(&mut self.rulings);
         let mut scarce = BTreeMap::<String, f64>::new();
+        let mut is_plentiful = true;
         for (folder, domain, primary) in self.domains(roster) {
+            is_plentiful &= domain.free() >= PLENTY_BYTES.max(domain.size / 2);
             let is_inside = |member: &&Member| {
                 let own = member.job.groups.memory.iter();
                 folder.iter().zip(own).all(|(folder, own)| own.folder.starts_with(folder))
@@ -166,6 +172,7 @@ impl Keeper {
             }
         }
         self.board.findings.lock().scarce_memory = scarce;
+        is_plentiful
     }
 
     fn enforce(&mut self) {

@@ -108,10 +108,10 @@ impl Watcher {
                 tick.saturating_sub(ticked_at.elapsed())
             };
             let Some(newer) = self.board.wait(pause) else { break };
-            if !Arc::ptr_eq(&roster, &newer) {
-                roster = newer;
-                self.forget_the_departed(&roster);
+            if !Arc::ptr_eq(&roster, &newer) && !roster.names().eq(newer.names()) {
+                self.forget_the_departed(&newer);
             }
+            roster = newer;
             // A report is judged at once, but rates over a very short time would be noise.
             let is_tick = ticked_at.elapsed() >= TICK.mul_f64(0.9);
             if is_tick {
@@ -152,10 +152,8 @@ impl Watcher {
 
     fn read_jobs(&mut self, roster: &Arc<Roster>) {
         let around = surroundings(&self.sysroot, roster);
-        let is_restrained = |job: &JobEntry| {
-            self.harvests.get(&job.name).is_some_and(|it| it.status.is_restrained())
-        };
-        let is_urgent = Vec::from_iter(roster.jobs.iter().map(is_restrained));
+        let restrained = names_where(&self.harvests, |it| it.status.is_restrained());
+        let is_urgent = Vec::from_iter(roster.jobs.iter().map(|it| restrained.contains(&it.name)));
         self.rotations[0].visit(&roster.jobs, &is_urgent, |job| {
             self.harvests.entry(job.name.clone()).or_default().read(job, &around);
         });
@@ -183,11 +181,11 @@ impl Watcher {
     /// True if a Primary's step on the ladder of cores has changed.
     fn watch_primaries(&mut self, roster: &Roster, is_tick: bool) -> bool {
         let (around, reports) = (surroundings(&self.sysroot, roster), self.board.take_reports());
-        let is_alert = |name| {
-            is_tick && self.primaries.get(name).is_some_and(|it: &Primary| it.guard.is_alert())
-        };
-        let is_urgent =
-            roster.primaries.iter().map(|it| reports.contains_key(&it.name) || is_alert(&it.name));
+        let alert = names_where(&self.primaries, |it| is_tick && it.guard.is_alert());
+        let is_urgent = roster
+            .primaries
+            .iter()
+            .map(|it| reports.contains_key(&it.name) || alert.contains(&it.name));
         let is_urgent = Vec::from_iter(is_urgent);
         let mut has_changed = false;
         self.rotations[1].visit(&roster.primaries, &is_urgent, |entry| {
@@ -215,11 +213,9 @@ impl Watcher {
     /// `elapsed` is how long the last restraints have been in force.
     fn restrain(&mut self, roster: &Roster, elapsed: Duration) {
         let mut restraints = BTreeMap::new();
-        for entry in &roster.primaries {
-            let Some(primary) = self.primaries.get(&entry.name) else { continue };
-            if primary.guard.is_alert() {
-                primary.guard.restrain(&entry.limits, &mut restraints);
-            }
+        let alert = names_where(&self.primaries, |it| it.guard.is_alert());
+        for entry in roster.primaries.iter().filter(|it| alert.contains(&it.name)) {
+            self.primaries[&entry.name].guard.restrain(&entry.limits, &mut restraints);
         }
         let reclaims =
             restraints.iter().filter_map(|(job, it)| Some((job.clone(), it.reclaims_cache?)));
@@ -245,6 +241,14 @@ impl Watcher {
             }
         }
     }
+}
+
+/// In a calm tick there are none, so looking a name up among these costs nothing.
+fn names_where<T>(
+    by_name: &BTreeMap<String, T>,
+    is_wanted: impl Fn(&T) -> bool,
+) -> BTreeSet<&String> {
+    by_name.iter().filter(|(_, it)| is_wanted(it)).map(|(name, _)| name).collect()
 }
 
 fn surroundings<'a>(sysroot: &'a Path, roster: &'a Roster) -> Surroundings<'a> {

@@ -1,24 +1,34 @@
 //! Finds the workloads under a cgroup, and their cores, without going through them all.
 
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use manx_types::CoreSet;
 
 /// Workloads' indexes, in the order of their groups. Those under any one group are thus adjacent.
-pub(super) struct GroupIndex<P>(Vec<(P, usize)>);
+pub(super) struct GroupIndex(Vec<(Vec<u8>, usize)>);
 
-impl<P: AsRef<Path>> GroupIndex<P> {
-    pub fn new(entries: impl Iterator<Item = (P, usize)>) -> Self {
-        let mut entries = Vec::from_iter(entries);
-        entries.sort_by(|one, other| one.0.as_ref().cmp(other.0.as_ref()));
+/// A group's key begins with those of the groups above it. Bytes compare far faster than paths.
+fn key_of(group: &Path) -> Vec<u8> {
+    match group.as_os_str().as_bytes() {
+        bytes @ ([] | [.., b'/']) => bytes.into(),
+        bytes => [bytes, b"/"].concat(),
+    }
+}
+
+impl GroupIndex {
+    pub fn new(entries: impl Iterator<Item = (impl AsRef<Path>, usize)>) -> Self {
+        let mut entries = Vec::from_iter(entries.map(|(group, at)| (key_of(group.as_ref()), at)));
+        entries.sort();
         Self(entries)
     }
 
     /// The positions of the entries at or below `group`.
     pub fn under(&self, group: &Path) -> Range<usize> {
-        let start = self.0.partition_point(|(path, _)| path.as_ref() < group);
-        start..start + self.0[start..].partition_point(|(it, _)| it.as_ref().starts_with(group))
+        let wanted = key_of(group);
+        let start = self.0.partition_point(|(key, _)| *key < wanted);
+        start..start + self.0[start..].partition_point(|(key, _)| key.starts_with(&wanted))
     }
 
     /// The positions of the entries that are under `group`'s parent but not under `group`. The
@@ -68,7 +78,8 @@ mod tests {
         let index = GroupIndex::new(paths.into_iter().zip(0..));
         let named = |positions| Vec::from_iter(index.workloads(positions).map(|at| paths[at]));
         assert_eq!(named(index.under(Path::new("a/b"))), ["a/b", "a/b/c"]);
-        assert_eq!(index.beside(Path::new("a/b")).map(named), [["a/a"], ["a/b-2"]]);
+        assert_eq!(index.beside(Path::new("a/b")).map(named).concat(), ["a/a", "a/b-2"]);
+        assert_eq!(index.under(Path::new("a/b/")), index.under(Path::new("a/b")));
         assert!(index.under(Path::new("a/c")).is_empty());
         assert_eq!(index.beside(Path::new("")).map(named).concat().len(), paths.len());
     }

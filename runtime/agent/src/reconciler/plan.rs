@@ -4,7 +4,7 @@
 //! only for a workload that has just been inspected, or whose cores have changed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use manx_host::cgroup::Trees;
@@ -296,7 +296,7 @@ impl Planner<'_> {
             None => Some((primary.placement.scheduling_group.clone()?, index)),
         };
         let primaries = workloads.iter().enumerate().filter(|(_, it)| it.is_primary());
-        let primaries = GroupIndex::<PathBuf>::new(primaries.filter_map(group_of));
+        let primaries = GroupIndex::new(primaries.filter_map(group_of));
         let holds_primary = |group: &Path| !primaries.under(group).is_empty();
         // Cookies also part Harvest jobs from each other, so by default they are the last resort.
         let by_default =

@@ -1,7 +1,8 @@
 //! Follows who has set a thread's mask: the agent, the thread's owner, or a cpuset.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use manx_host::cpuset::{Cpusets, within};
 use manx_host::thread::{self, Thread};
@@ -25,8 +26,16 @@ pub(super) struct Affinity {
 /// Reads the affinities of one workload's threads.
 pub(super) struct Reader<'a> {
     cpusets: &'a Cpusets,
-    /// What each group would allow, had the agent not narrowed it.
-    limits: HashMap<PathBuf, CoreSet>,
+    /// Paths are slow to hash and compare, so the keys are their bytes.
+    limits: BTreeMap<OsString, Limit>,
+}
+
+/// The cores that a cpuset allows.
+#[derive(Clone, Copy)]
+struct Limit {
+    now: CoreSet,
+    /// Had the agent not narrowed it.
+    owners: CoreSet,
 }
 
 impl Affinity {
@@ -37,7 +46,7 @@ impl Affinity {
 
 impl<'a> Reader<'a> {
     pub fn new(cpusets: &'a Cpusets) -> Self {
-        Self { cpusets, limits: HashMap::new() }
+        Self { cpusets, limits: BTreeMap::new() }
     }
 
     /// The group that a thread's owner put it in, and the cores of the one that it is in now.
@@ -49,16 +58,14 @@ impl<'a> Reader<'a> {
         (origin.map_or(group, PathBuf::from), cpuset)
     }
 
-    fn allowed(&mut self, affinity: &Affinity, record: &UndoRecord) -> CoreSet {
-        let group = &affinity.group;
-        if !self.limits.contains_key(group) {
-            let limit = match &record.cpuset {
-                Some(narrowed) => narrowed.owners_cores(group, self.cpusets),
-                None => self.cpusets.cores_of(group),
-            };
-            self.limits.insert(group.clone(), limit);
+    fn limit(&mut self, group: &Path, record: &UndoRecord) -> Limit {
+        if let Some(&known) = self.limits.get(group.as_os_str()) {
+            return known;
         }
-        within(affinity.request, self.limits[group])
+        let now = self.cpusets.cores_of(group);
+        let narrowed = record.cpuset.as_ref();
+        let owners = narrowed.map_or(now, |cpuset| cpuset.owners_cores(group, self.cpusets));
+        *self.limits.entry(group.into()).or_insert(Limit { now, owners })
     }
 
     /// The affinity of a new thread, and the mask for its entry in the journal.
@@ -68,9 +75,8 @@ impl<'a> Reader<'a> {
         let inherited = record.original_of(seen, cpuset);
         let request =
             inherited.unwrap_or_else(|| self.cpusets.request_behind(thread.tid, seen, cpuset));
-        let mut affinity = Affinity { request, allowed: seen, group, asked: seen, got: seen };
-        affinity.allowed = self.allowed(&affinity, record);
-        (affinity, inherited.unwrap_or(seen))
+        let allowed = within(request, self.limit(&group, record).owners);
+        (Affinity { request, allowed, group, asked: seen, got: seen }, inherited.unwrap_or(seen))
     }
 
     /// Brings a known thread's affinity up to date. True if its owner has set a new mask.
@@ -83,8 +89,9 @@ impl<'a> Reader<'a> {
         let seen = thread.cores & self.cpusets.online;
         let has_changed = seen != affinity.got & self.cpusets.online;
         let mut is_overruled = false;
+        let mut limit = self.limit(&affinity.group, record);
         // libvirt moves each vCPU to a group of its own, which need not change its mask.
-        if has_changed || thread.is_vcpu || !self.cpusets.cores_of(&affinity.group).covers(seen) {
+        if has_changed || thread.is_vcpu || !limit.now.covers(seen) {
             let (group, cpuset) = self.locate(thread, record);
             let explains = |mask| within(mask, cpuset) == seen;
             is_overruled = has_changed && !explains(affinity.asked) && !explains(affinity.request);
@@ -92,9 +99,10 @@ impl<'a> Reader<'a> {
                 affinity.request = self.cpusets.request_behind(thread.tid, seen, cpuset);
                 affinity.asked = affinity.request;
             }
+            limit = self.limit(&group, record);
             (affinity.group, affinity.got) = (group, seen);
         }
-        affinity.allowed = self.allowed(affinity, record);
+        affinity.allowed = within(affinity.request, limit.owners);
         is_overruled
     }
 }
