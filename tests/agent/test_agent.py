@@ -39,6 +39,7 @@ def settings(pid):
     return (
         os.sched_getaffinity(pid),
         os.sched_getscheduler(pid),
+        os.getpriority(os.PRIO_PROCESS, pid),
         Path(f"/proc/{pid}/cgroup").read_text(),
     )
 
@@ -86,7 +87,10 @@ def test_a_crash_is_undone_even_for_children_born_after_it(start, start_agent, r
 
     if remedy == "restore":
         restored = json.loads(manx("restore", "--json", "--state-dir", agent.state_dir).stdout)
-        assert f"job: give thread {members[-1]} scheduling policy 0" in restored["changes"]
+        assert (
+            f"job: give thread {members[-1]} scheduling policy 0 and nice value 0"
+            in restored["changes"]
+        )
     else:
         start_agent()
     assert [settings(pid) for pid in members] == [before] * len(members)
@@ -102,6 +106,25 @@ def test_an_owners_later_pinning_is_kept(start, start_agent):
     assert os.sched_getaffinity(child) == {FIRST}
     agent.stop()
     assert settings(child)[:2] == ({FIRST}, os.SCHED_OTHER)
+
+
+def test_each_threads_own_nice_value_comes_back(start, start_agent):
+    harvest = start(PARENT)
+    members = [harvest.pid, fork(harvest), fork(harvest)]
+
+    def nice_values():
+        return [os.getpriority(os.PRIO_PROCESS, pid) for pid in members]
+
+    for pid, nice in zip(members, (3, 19, 0), strict=True):
+        os.setpriority(os.PRIO_PROCESS, pid, nice)
+    agent = start_agent(f'harvest = [{{ name = "job", pid = {harvest.pid} }}]')
+    members.append(fork(harvest))
+    assert nice_values() == [19] * 4
+    os.setpriority(os.PRIO_PROCESS, members[2], -5)
+    eventually(lambda: nice_values() == [19] * 4)
+    agent.stop()
+    assert nice_values() == [3, 19, -5, 3]
+    assert {os.sched_getscheduler(pid) for pid in members} == {os.SCHED_OTHER}
 
 
 def test_an_owner_may_pin_to_a_mask_that_the_agent_once_gave(start, start_agent):

@@ -48,7 +48,16 @@ def test_the_agent_takes_up_the_module_and_its_death_releases_held_work(host):
     batch = host.rig.spinner(2, cgroup=group)
     web = host.rig.server(cgroup=host.domain(2, "web"), rival=batch)
     host.start_agent(MACHINES)
+
+    def reschedules():
+        return "resched-2" in host.run(f"cat /proc/{host.agent}/task/*/comm || true")
+
+    eventually(reschedules)
+    host.rig.cycles(web, batch, 10)
+    assert reschedules()
+    assert not [note for note in host.status()["notes"] if "next tick" in note]
     host.run("insmod /manx_lend.ko")
+    eventually(lambda: not reschedules())
     assert json.loads(host.run("manx doctor --json"))["lending"]["tier"] == "hardware"
     eventually(lambda: host.status()["tier"] == "hardware")
     assert [host.rig.stats(cpu).mode for cpu in range(4)] == [OPEN, OPEN, LEND, OPEN]

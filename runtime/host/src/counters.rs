@@ -24,23 +24,33 @@ pub type Counts = [Option<u64>; EVENTS.len()];
 #[derive(Debug)]
 pub struct Counters(Vec<File>);
 
+/// Opens an event on one thread or on one core. The other of the two is -1.
+pub(crate) fn open_event(
+    mut settings: perf::perf_event_attr,
+    tid: Tid,
+    core: i32,
+    leader: Option<&File>,
+) -> io::Result<File> {
+    settings.size = perf::PERF_ATTR_SIZE_VER1;
+    let (leader, flags) = (leader.map_or(-1, File::as_raw_fd), perf::PERF_FLAG_FD_CLOEXEC.into());
+    // SAFETY: the settings are live and no smaller than they say, and a result is a new descriptor.
+    unsafe {
+        let result =
+            perf_event_open_sys::perf_event_open(&raw mut settings, tid, core, leader, flags);
+        Ok(File::from_raw_fd(Errno::result(result)?))
+    }
+}
+
 fn open(event: u32, tid: Tid, leader: Option<&File>) -> io::Result<File> {
     let mut settings = perf::perf_event_attr {
         type_: perf::PERF_TYPE_HARDWARE,
-        size: perf::PERF_ATTR_SIZE_VER1,
         config: event.into(),
         read_format: perf::PERF_FORMAT_GROUP.into(),
         ..Default::default()
     };
     settings.set_exclude_kernel(1);
     settings.set_exclude_hv(1);
-    let (leader, flags) = (leader.map_or(-1, File::as_raw_fd), perf::PERF_FLAG_FD_CLOEXEC.into());
-    // SAFETY: the settings are live and no smaller than they say, and a result is a new descriptor.
-    unsafe {
-        let result =
-            perf_event_open_sys::perf_event_open(&raw mut settings, tid, -1, leader, flags);
-        Ok(File::from_raw_fd(Errno::result(result)?))
-    }
+    open_event(settings, tid, -1, leader)
 }
 
 impl Counters {

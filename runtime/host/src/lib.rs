@@ -30,6 +30,7 @@ pub mod rapl;
 pub mod resctrl;
 pub mod scheduling;
 pub mod speed_select;
+pub mod switch_events;
 pub mod sysfs;
 pub mod systemd;
 pub mod thread;

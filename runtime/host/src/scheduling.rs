@@ -77,13 +77,9 @@ pub fn set_sched_batch(pid: Pid, is_batch: bool) {
 
 /// Sets the calling thread's time slice. It is only a hint, so errors are ignored.
 fn set_slice(slice_ns: u64) {
-    // SAFETY: sched_attr is plain integers, and both calls get a live one with its true size.
-    unsafe {
-        let mut settings: libc::sched_attr = std::mem::zeroed();
-        let size = size_of_val(&settings);
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut settings, size, 0) == 0 {
-            settings.sched_runtime = slice_ns;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0);
-        }
+    if let Ok(mut settings) = thread::settings(0) {
+        settings.sched_runtime = slice_ns;
+        // SAFETY: the settings are live, and the kernel has filled in their size.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const settings, 0) };
     }
 }

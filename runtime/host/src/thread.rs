@@ -38,10 +38,24 @@ pub struct Thread {
 pub struct Class {
     pub policy: i32,
     pub priority: i32,
+    /// `None` leaves a thread's nice value as it is.
+    pub nice: Option<i32>,
 }
 
 impl Class {
-    pub const IDLE: Self = Self { policy: libc::SCHED_IDLE, priority: 0 };
+    /// A nice value has no effect in the idle class. This one marks Harvest work in the scheduler's
+    /// tracepoints, which do not show a thread's policy.
+    pub const HARVEST_NICE: i32 = 19;
+    pub const IDLE: Self =
+        Self { policy: libc::SCHED_IDLE, priority: 0, nice: Some(Self::HARVEST_NICE) };
+    pub const LEAST_REAL_TIME: Self = Self { policy: libc::SCHED_FIFO, priority: 1, nice: None };
+
+    /// This class, with `original`'s policy and nice value in place of those of [`Self::IDLE`].
+    /// Whichever of the two a thread's owner has set since is kept.
+    pub fn restored_to(self, original: Self) -> Self {
+        let nice = original.nice.filter(|_| self.nice == Self::IDLE.nice).or(self.nice);
+        Self { nice, ..if self.policy == Self::IDLE.policy { original } else { self } }
+    }
 
     /// False for SCHED_DEADLINE, whose parameters are not saved and would be lost.
     pub fn can_be_restored(self) -> bool {
@@ -83,6 +97,7 @@ impl Thread {
             class: Class {
                 priority: stat.rt_priority?.try_into().ok()?,
                 policy: stat.policy?.try_into().ok()?,
+                nice: Some(stat.nice.try_into().ok()?),
             },
             cores: affinity(tid).ok()?,
         })
@@ -91,9 +106,9 @@ impl Thread {
     /// The thread with its present class and affinity, at a twentieth of the cost of [`Self::read`].
     /// This cannot tell that the id has been reused, or that the thread has a new name.
     pub fn with_present_settings(&self) -> Option<Self> {
-        // SAFETY: the call takes no pointer.
-        let policy = Errno::result(unsafe { libc::sched_getscheduler(self.tid) }).ok()?;
-        if (Class { policy: policy & !libc::SCHED_RESET_ON_FORK, priority: 0 }) != self.class {
+        let settings = settings(self.tid).ok()?;
+        let policy = settings.sched_policy.try_into().ok()?;
+        if (Class { policy, priority: 0, nice: Some(settings.sched_nice) }) != self.class {
             return Self::read(self.tid);
         }
         Some(Self { cores: affinity(self.tid).ok()?, ..*self })
@@ -180,13 +195,28 @@ pub fn set_affinity(tid: Tid, mut cores: CoreSet) -> io::Result<()> {
     Ok(())
 }
 
-/// Keeps the nice value and the reset-on-fork flag. It can run between fork and exec.
+/// It can run between fork and exec.
+pub(crate) fn settings(tid: Tid) -> io::Result<libc::sched_attr> {
+    // SAFETY: sched_attr is plain integers, and the call gets a live one with its true size.
+    unsafe {
+        let mut settings: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&settings);
+        Errno::result(libc::syscall(libc::SYS_sched_getattr, tid, &raw mut settings, size, 0))?;
+        Ok(settings)
+    }
+}
+
+/// Keeps the reset-on-fork flag. It can run between fork and exec.
 pub fn set_class(tid: Tid, class: Class) -> io::Result<()> {
     let parameters = libc::sched_param { sched_priority: class.priority };
     // SAFETY: the pointer is to a live sched_param.
     unsafe {
         let flag = Errno::result(libc::sched_getscheduler(tid))? & libc::SCHED_RESET_ON_FORK;
         Errno::result(libc::sched_setscheduler(tid, class.policy | flag, &parameters))?;
+    }
+    if let Some(nice) = class.nice {
+        // On Linux, this sets one thread's.
+        rustix::process::setpriority_process(rustix::process::Pid::from_raw(tid), nice)?;
     }
     Ok(())
 }

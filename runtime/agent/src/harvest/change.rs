@@ -122,7 +122,8 @@ impl fmt::Display for Change {
                 write!(out, "put thread {tid} in SCHED_IDLE")
             }
             Self::Class { tid, class } => {
-                write!(out, "give thread {tid} scheduling policy {}", class.policy)
+                write!(out, "give thread {tid} scheduling policy {}", class.policy)?;
+                class.nice.map_or(Ok(()), |nice| write!(out, " and nice value {nice}"))
             }
             Self::Cookie { tid, .. } => write!(out, "give thread {tid} a core-scheduling cookie"),
             Self::ClearCookie(tid) => write!(out, "clear thread {tid}'s core-scheduling cookie"),

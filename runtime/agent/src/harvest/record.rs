@@ -133,7 +133,7 @@ impl UndoRecord {
         known.copied().unwrap_or_else(|| Original {
             start_ticks: thread.start_ticks,
             cores: self.original_of(thread.cores, visible).unwrap_or(thread.cores),
-            class: self.usual_class.filter(|_| thread.class == Class::IDLE).unwrap_or(thread.class),
+            class: self.usual_class.map_or(thread.class, |usual| thread.class.restored_to(usual)),
         })
     }
 
@@ -167,11 +167,9 @@ impl UndoRecord {
             let cores = if cores.covers(online) { CoreSet::ALL } else { cores };
             changes.extend(cores.intersects(online).then_some(Change::Affinity { tid, cores }));
         }
-        if self.usual_class.is_some()
-            && thread.class == Class::IDLE
-            && original.class != Class::IDLE
-        {
-            changes.push(Change::Class { tid, class: original.class });
+        let class = thread.class.restored_to(original.class);
+        if self.usual_class.is_some() && class != thread.class {
+            changes.push(Change::Class { tid, class });
         }
         if self.has_cookie && thread::cookie(tid).is_ok_and(|cookie| cookie != 0) {
             changes.push(Change::ClearCookie(tid));

@@ -10,9 +10,10 @@ use manx_host::thread;
 use manx_policy::allocation::Allocation;
 use manx_policy::lending::Capabilities;
 use manx_protocol::config::AgentConfig;
-use manx_types::Topology;
+use manx_types::{CoreSet, Topology};
 
 use super::plan::{Plan, Planner};
+use super::rescheduler::Rescheduler;
 use crate::harvest::record::{self, UndoRecord};
 use crate::journal::{Journal, JournalError, Restored};
 use crate::workloads::{Workload, WorkloadTable};
@@ -28,6 +29,7 @@ pub(crate) struct Lender {
     pub allocation: Allocation,
     /// Records that could not be undone, kept for `manx restore`.
     pub leftovers: Vec<UndoRecord>,
+    rescheduler: Rescheduler,
     is_unsaved: bool,
     /// The revision of the threads that the module has, and the rounds since it was given them.
     sent: Option<(u64, usize)>,
@@ -83,6 +85,15 @@ impl Lender {
         let plan = planner.plan(workloads);
         self.allocation = plan.allocation.clone();
         plan
+    }
+
+    /// Runs the rescheduler on the cores that are lent, unless the module does its job. Returns a
+    /// note if it cannot run.
+    pub(super) fn reschedule(&mut self, is_wanted: bool, workloads: &[Workload]) -> Option<String> {
+        let is_needed = is_wanted && self.device.is_none();
+        let borrowers = workloads.iter().filter(|workload| is_needed && workload.is_harvest());
+        let borrowed: CoreSet = borrowers.map(|workload| workload.cores).collect();
+        self.rescheduler.cover(borrowed & self.allocation.owned())
     }
 
     /// Undoes the changes to workloads that no rule matches any more.

@@ -7,6 +7,7 @@ mod lender;
 mod notes;
 mod plan;
 mod power_inputs;
+mod rescheduler;
 mod shortages;
 mod status;
 
@@ -206,7 +207,11 @@ impl Reconciler {
     /// Returns a note if the topology cannot be read.
     fn follow_hotplug(&mut self) -> Option<String> {
         match self.hotplug.update(&self.sysroot, &mut self.topology) {
-            Ok(true) => self.workloads.doubt_everything(),
+            Ok(true) => {
+                self.workloads.doubt_everything();
+                // The kernel drops the events on a core that goes offline.
+                self.lender.reschedule(false, &[]);
+            }
             Ok(false) => {}
             // A server may be in a container that hides /sys.
             Err(TopologyError::Unreadable(_)) if self.is_embedded => {}
@@ -239,6 +244,9 @@ impl Reconciler {
         self.sampler.sample_busy_time(is_watched);
 
         notes.append(&mut self.lend(&trees, journal));
+        // The cores of a folder that stands in for a machine are not this machine's.
+        let reschedules = self.config.lending.reschedule && self.sysroot == Path::new("/");
+        notes.extend(self.lender.reschedule(reschedules, &self.workloads.all));
         notes.extend(self.confine_unlisted(journal));
         let shielded = self.shielded_cores(journal.folder());
         self.steering.round(shielded, &self.sysroot, &self.topology, journal);

@@ -53,6 +53,9 @@ pub struct Agent {
 pub struct Lending {
     /// Whether to use `manx_lend` if it is loaded.
     pub module: bool,
+    /// Whether, without the module, a real-time thread on each lent core makes the scheduler pick
+    /// again whenever it has picked Harvest work.
+    pub reschedule: bool,
     /// Whether `manx batch` jobs are Harvest work. If not set, they are, unless the agent is
     /// embedded in a server.
     pub adopt_batch_jobs: Option<bool>,
@@ -157,6 +160,7 @@ impl Default for Lending {
     fn default() -> Self {
         Self {
             module: true,
+            reschedule: true,
             adopt_batch_jobs: None,
             harvest_cores: None,
             buffer_cores: 0,

@@ -64,6 +64,10 @@ def quiet_rate(pid: int) -> float:
     return Progress.of(pid).mib_per_second_since(before)
 
 
+def cpu_ticks(agent: Agent | None) -> int:
+    return Progress.of(agent.process.pid).cpu_ticks if agent else 0
+
+
 def episodes(agent: Agent) -> list[Episode]:
     listed = json.loads(subprocess.check_output([MANX, "why", "--json", "--socket", agent.socket]))
     return [Episode(it["resource"], it["culprit"], it["action"]) for it in listed if it["culprit"]]
@@ -146,12 +150,12 @@ class Rig(contextlib.ExitStack):
                 time.sleep(LEAD_SECONDS)
                 job = self._start_job(stack, group, name, launcher)
                 sleep_until(since)
-                before = Progress.of(job.pid)
+                before, agent_before = Progress.of(job.pid), cpu_ticks(agent)
                 sleep_until(since + self.seconds)
-                after = Progress.of(job.pid)
+                after, agent_ticks = Progress.of(job.pid), cpu_ticks(agent) - agent_before
             cell.time(answers, since)
             if neighbour.resource == "cpu":
-                cell.idle_share = after.idle_share_since(before)
+                cell.idle_share = after.idle_share_since(before, agent_ticks)
             if neighbour.resource == "disk":
                 cell.busy_mib_per_second = after.mib_per_second_since(before)
                 cell.quiet_mib_per_second = quiet_rate(job.pid)

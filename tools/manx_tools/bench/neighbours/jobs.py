@@ -71,10 +71,10 @@ class Progress:
         idle_ticks = sum(int(ticks) for core in CORES for ticks in rows[f"cpu{core}"][4:6])
         return cls(time.monotonic(), cpu_ticks, idle_ticks, written_bytes)
 
-    def idle_share_since(self, before: Self) -> float:
-        """Its part of the time that nothing else wanted."""
+    def idle_share_since(self, before: Self, agent_ticks: int) -> float:
+        """Its part of the time that nothing else wanted, which includes what the agent took."""
         used = self.cpu_ticks - before.cpu_ticks
-        return used / max(1, used + self.idle_ticks - before.idle_ticks)
+        return used / max(1, used + agent_ticks + self.idle_ticks - before.idle_ticks)
 
     def mib_per_second_since(self, before: Self) -> float:
         return (self.written_bytes - before.written_bytes) / MIB / (self.seconds - before.seconds)

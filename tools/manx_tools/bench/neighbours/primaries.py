@@ -1,7 +1,7 @@
 """The services, and the open-loop load on each.
 
 A load's generator stands for other machines. So it is a real-time process outside the benchmark's
-groups, and writes its results to memory.
+groups, above the agent's own real-time threads, and writes its results to memory.
 """
 
 import abc
@@ -78,7 +78,7 @@ class Primary(Daemon, abc.ABC):
             results = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
             command, request = self._generator(seconds, results)
             (results / "input").write_bytes(request)
-            real_time = ["taskset", "--cpu-list", ",".join(map(str, CORES)), "chrt", "--fifo", 1]
+            real_time = ["taskset", "--cpu-list", ",".join(map(str, CORES)), "chrt", "--fifo", 2]
             output = stack.enter_context((results / "output").open("w+b"))
             generator = subprocess.Popen(
                 list(map(str, [*real_time, *command])),

@@ -63,7 +63,8 @@ impl ThreadTracker {
             self.is_unsaved |= self.record.usual_class.is_none();
             // Real-time classes are rare and seldom inherited, so one is not taken as the usual
             // class.
-            let usual = if thread.class.priority == 0 { thread.class } else { Class::default() };
+            let ordinary = Class { nice: thread.class.nice, ..Class::default() };
+            let usual = if thread.class.priority == 0 { thread.class } else { ordinary };
             self.record.usual_class.get_or_insert(usual);
             changes.push(Change::Class { tid: thread.tid, class: Class::IDLE });
         }
@@ -172,13 +173,13 @@ impl ThreadTracker {
         if ours == top.path() {
             return in_root();
         }
-        let is_idle = |group: &Path| {
-            is_idle(group) || self.record.idled.iter().any(|idled| idled.group == group)
-        };
+        let is_planned = |group: &Path| self.record.idled.iter().any(|idled| idled.group == group);
         let groups = ours.ancestors().take_while(|&group| group != top.path());
         // The kubelet's BestEffort group has the least weight. It is not made idle, since the kernel
         // would then refuse the weight that the kubelet keeps writing to it.
-        let yields = |group: &Path| kubepods::is_best_effort_class(group) || is_idle(group);
+        let yields = |group: &Path| {
+            kubepods::is_best_effort_class(group) || is_planned(group) || is_idle(group)
+        };
         groups.filter(|group| !yields(group)).map(Path::to_owned).collect()
     }
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use manx_host::cgroup;
 use manx_host::cpuset::Cpusets;
-use manx_host::thread::{self, Class, Thread, Tid};
+use manx_host::thread::{self, Thread, Tid};
 
 use self::affinity::{Affinity, Reader};
 pub use self::confining::Layout;
@@ -110,8 +110,8 @@ impl ThreadTracker {
                 self.affinities.insert(tid, affinity);
                 original.cores = cores;
             }
-            if self.record.usual_class.is_some() && thread.class != Class::IDLE {
-                original.class = thread.class;
+            if self.record.usual_class.is_some() {
+                original.class = thread.class.restored_to(original.class);
             }
             match self.record.threads.insert(tid, original) {
                 Some(before) => self.is_unsaved |= before != original,
