@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import time
 import urllib.error
 import urllib.request
 
@@ -58,6 +59,18 @@ def test_a_missed_target_is_a_warning_even_with_no_job_to_blame(start, start_age
     assert [(it["value"], it["limit"], it["culprit"]) for it in told] == [(200_000, 2000, None)]
     report(agent, 500)
     assert agent.status()["warnings"] == []
+
+
+def test_a_job_that_is_not_running_is_not_blamed(start, start_agent):
+    agent = start_agent(f"""
+        primary = [{{ name = 'web "1"', pid = {start(IDLE).pid}, latency_target_us = 2000 }}]
+        harvest = [{{ name = "job", pid = {start(IDLE).pid} }}]
+    """)
+    # The job has started, and the guard has had a round and a tick to see that it is asleep.
+    time.sleep(3)
+    report(agent, 200_000)
+    assert eventually(lambda: why("--socket", agent.socket))[0]["culprit"] is None
+    assert "Harvest work seemed idle" in manx("why", "--socket", agent.socket).stdout
 
 
 def test_an_episode_is_logged_and_is_told_after_a_restart_or_with_no_agent(agent):
@@ -151,6 +164,34 @@ def test_a_reload_moves_the_metrics_unless_the_new_address_is_taken(agent):
     assert scrape(agent.port)
     assert move_to(port := free_port()) == ""
     assert scrape(port)
+
+
+def test_an_agent_whose_metrics_address_is_taken_starts_and_listens_once_it_is_free(start_agent):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        agent = start_agent(f'agent.metrics_listen = "127.0.0.1:{port}"')
+        assert "cannot serve metrics on" in agent.status()["warnings"][0]
+    eventually(lambda: agent.status()["warnings"] == [])
+    assert scrape(port)
+
+
+def test_the_status_shows_a_job_that_its_user_has_paused(tmp_path):
+    job = [MANX, "batch", "--name", "resting", "--", "cat"]
+
+    def row():
+        lines = manx("status", "--socket", agent.socket).stdout.splitlines()
+        return next((line for line in lines if line.startswith("resting")), "")
+
+    with (
+        Agent(tmp_path, "lending.module = false") as agent,
+        subprocess.Popen(job, stdin=subprocess.PIPE),
+    ):
+        assert "paused" not in eventually(row)
+        manx("job", "pause", "resting")
+        shown = row()
+        manx("job", "resume", "resting")
+        assert "paused" in shown
+        assert "paused" not in row()
 
 
 def test_a_job_with_a_primarys_name_is_told_apart_from_it(start, tmp_path):

@@ -66,8 +66,8 @@ impl Exporter {
 
 impl Server {
     fn start(address: SocketAddr, events: Sender<Event>) -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let socket = std::net::TcpListener::bind(address)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         socket.set_nonblocking(true)?;
         let (stop, stopped) = oneshot::channel();
         let page = Arc::new(Mutex::new(Page { events, latest: None }));

@@ -52,8 +52,6 @@ pub enum AgentError {
     Journal(#[from] JournalError),
     #[error("cannot listen on {path}: {cause}")]
     Listen { path: PathBuf, cause: io::Error },
-    #[error("{0}")]
-    Metrics(String),
     #[error("cannot start the agent: {0}")]
     Start(io::Error),
     #[error("{0} settings could not be put back; `manx restore` tries again")]
@@ -165,8 +163,7 @@ impl Agent {
             Listener::start(&options.socket, events.clone(), reconciler.power.clocks.clone())
                 .and_then(|listener| listener.admit(group).map(|()| listener))
                 .map_err(|cause| AgentError::Listen { path: options.socket, cause })?;
-        let mut exporter = Exporter::new(events.clone());
-        exporter.listen(reconciler.config.agent.metrics_listen).map_err(AgentError::Metrics)?;
+        let exporter = Exporter::new(events.clone());
 
         let (restored, leftovers) = recovery::restore_keeping(&journal)?;
         if !restored.changes.is_empty() {
@@ -268,6 +265,9 @@ impl Service {
 
     fn round(&mut self) {
         let (used_before, is_watched) = (thread_cpu_time(), Instant::now() < self.watched_until);
+        // An address that is taken, or not yet up at boot, must not cost Primaries their protection.
+        let address = self.reconciler.config.agent.metrics_listen;
+        self.reconciler.metrics_problem = self.exporter.listen(address).err();
         self.reconciler.round(&self.journal, is_watched);
         let least = if self.reconciler.is_dormant() && !is_watched { DORMANT_ROUND } else { ROUND };
         self.next_round = Instant::now()
@@ -287,11 +287,10 @@ impl Service {
             .inspect_err(|problem| tracing::warn!("{problem}"))?;
         tracing::info!("reloaded the configuration");
         self.round();
-        let address = self.reconciler.config.agent.metrics_listen;
-        self.exporter.listen(address).inspect_err(|problem| tracing::warn!("{problem}"))?;
         self.listener
             .admit(group)
-            .map_err(|error| format!("cannot set the socket's group: {error}"))
+            .map_err(|error| format!("cannot set the socket's group: {error}"))?;
+        self.reconciler.metrics_problem.clone().map_or(Ok(()), Err)
     }
 
     fn answer(

@@ -33,6 +33,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use manx_host::batch;
 use manx_host::disks::Disk;
 use manx_policy::guard::REPORT_LIFE;
 use manx_protocol::config;
@@ -283,10 +284,19 @@ impl GuardController {
         }
     }
 
-    pub fn restraint(&self, job: &str) -> RestraintStatus {
+    pub fn restraint(&self, job: &Workload) -> RestraintStatus {
+        let is_paused = match job.source() {
+            Source::Group { tree, path, .. } if job.is_batch_job() => {
+                batch::is_paused(&tree.join(path))
+            }
+            _ => false,
+        };
         let findings = self.board.findings.lock();
-        let restraint = findings.restraints.get(job).cloned().unwrap_or_default();
-        RestraintStatus { memory_limit: findings.memory_limits.get(job).copied(), ..restraint }
+        RestraintStatus {
+            is_paused,
+            memory_limit: findings.memory_limits.get(job.name()).copied(),
+            ..findings.restraints.get(job.name()).cloned().unwrap_or_default()
+        }
     }
 
     /// Ends the threads, and lifts every restraint.

@@ -49,6 +49,8 @@ pub(crate) struct Reconciler {
     pub cache: CacheController,
     pub power: PowerController,
     pub boost: BoostController,
+    /// Why the metrics are not served where they should be.
+    pub metrics_problem: Option<String>,
     notes: Notes,
     sampler: Sampler,
     pub sysroot: PathBuf,
@@ -74,6 +76,7 @@ impl Reconciler {
             cache: CacheController::new(sysroot),
             power: PowerController::new(sysroot),
             boost: BoostController::new(sysroot),
+            metrics_problem: None,
             notes: Notes::default(),
             sampler: Sampler::default(),
             sysroot: sysroot.to_owned(),
@@ -264,7 +267,8 @@ impl Reconciler {
         notes.extend(cache_notes.into_iter().chain(power_notes).chain(self.boost.notes()));
         notes.extend(self.workloads.containers.note(&self.config, &self.workloads.absent));
         self.notes.replace(notes);
-        self.notes.replace_warnings(self.stale_rules());
+        let warnings = self.stale_rules().into_iter().chain(self.metrics_problem.clone());
+        self.notes.replace_warnings(warnings.collect());
         self.avoid_primary_cores();
     }
 

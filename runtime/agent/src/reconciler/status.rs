@@ -142,7 +142,7 @@ impl Reconciler {
             cpu_seconds: meter.cpu_seconds,
             lending: (!workload.is_harvest()).then_some(lending),
             guard: (!workload.is_harvest()).then(|| self.guard.status(workload)),
-            restraint: workload.is_harvest().then(|| self.guard.restraint(workload.name())),
+            restraint: workload.is_harvest().then(|| self.guard.restraint(workload)),
         }
     }
 

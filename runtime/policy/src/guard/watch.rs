@@ -217,10 +217,13 @@ impl Watch {
                     Some(episode.value_after.unwrap_or(f64::MAX).min(measured.value));
             }
         }
+        if step > episode.step || episode.culprit.is_none() {
+            // A job that seems idle is restrained, since its meter may lag, but it is not blamed.
+            let users = self.responsible.iter().filter(|(_, used)| **used > 0.0);
+            episode.culprit = users.max_by(|a, b| a.1.total_cmp(b.1)).map(|(job, _)| job.clone());
+        }
         if step > episode.step {
             (episode.step, episode.action) = (step, at.resource.action(at.limits, step));
-            let heaviest = self.responsible.iter().max_by(|a, b| a.1.total_cmp(b.1));
-            episode.culprit = heaviest.map(|(job, _)| job.clone());
         }
         self.episode.clone().filter(|episode| Some(episode) != was.as_ref())
     }

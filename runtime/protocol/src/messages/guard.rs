@@ -31,6 +31,8 @@ pub struct Pressure {
 /// What the guard is doing to a Harvest workload, and what that has cost it so far.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct RestraintStatus {
+    /// By `manx job pause`.
+    pub is_paused: bool,
     pub is_frozen: bool,
     pub is_lent_less: bool,
     pub is_losing_cache: bool,
@@ -117,7 +119,12 @@ impl fmt::Display for Episode {
         let disk = self.disk.as_ref().map(|name| format!(" {name}")).unwrap_or_default();
         write!(out, "{}{disk}: {}. ", self.resource, self.measured)?;
         let Some(culprit) = &self.culprit else {
-            return write!(out, "No Harvest work was to blame, so the guard did nothing.");
+            return match &self.action {
+                action if *action == Action::None.to_string() => {
+                    write!(out, "No Harvest work was to blame, so the guard did nothing.")
+                }
+                action => write!(out, "Harvest work seemed idle. To be safe, the guard {action}."),
+            };
         };
         write!(out, "The likely culprit was {culprit}, and the guard {}.", self.action)?;
         match (self.helped, self.value_after.map(|it| self.measured.measure.show(it))) {

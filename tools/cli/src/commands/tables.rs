@@ -83,6 +83,7 @@ fn restraint_cell(restraint: &RestraintStatus) -> String {
     let caps = disks.chain(restraint.network_cap.map(|cap| ("network", cap)));
     let caps = caps.map(|(name, cap)| format!("{name} {}/s", HumanBytes(cap)));
     let states = [
+        (restraint.is_paused, "paused"),
         (restraint.is_frozen, "frozen"),
         (restraint.is_lent_less, "lent less"),
         (restraint.is_losing_cache, "losing page cache"),
