@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import time
 
 import pytest
 from support import eventually

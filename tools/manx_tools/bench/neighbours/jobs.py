@@ -25,6 +25,8 @@ class Neighbour:
     """What `manx why` should name."""
     settling_seconds: int
     """How long it runs before the measurement begins."""
+    other_resource: str | None = None
+    """What a Primary may suffer on instead."""
 
 
 def compile_loop() -> tuple[str, ...]:
@@ -40,10 +42,11 @@ FIO = ("fio", "--name=flood", "--rw=write", "--bs=1M", "--size=2G", "--time_base
 NEIGHBOURS = {
     "spinner": Neighbour((PROGRAMS / "batch", "spin", len(CORES), *CORES), "cpu", 1),
     "compile": Neighbour(compile_loop(), "cpu", 1),
-    "streamer": Neighbour((PROGRAMS / "batch", "stream", len(CORES), *CORES), "cpu", 1),
+    "streamer": Neighbour((PROGRAMS / "batch", "stream", len(CORES), *CORES), "cpu", 1, "cache"),
     "hog": Neighbour((PROGRAMS / "hog", HOG_MIB, 3), "memory", 0),
     "flood": Neighbour((*FIO, "--direct=1", "--ioengine=libaio", "--iodepth=32"), "disk", 3),
-    "buffered": Neighbour(FIO, "disk", 3),
+    # Copying each block into the page cache keeps a core in the kernel.
+    "buffered": Neighbour(FIO, "disk", 3, "cpu"),
 }
 
 

@@ -44,12 +44,11 @@ class Row:
     episodes: list[Episode]
 
     def is_explained(self) -> bool:
-        """Whether `manx why` blames the neighbour alone, and names the resource that it takes."""
+        """Whether `manx why` blames the neighbour alone, and names a resource that it takes."""
         is_blamed = all(episode.culprit == self.neighbour for episode in self.episodes)
         named = {episode.resource for episode in self.episodes}
-        if self.neighbour == "streamer" and "cache" in named:
-            return is_blamed
-        return is_blamed and NEIGHBOURS[self.neighbour].resource in named
+        neighbour = NEIGHBOURS[self.neighbour]
+        return is_blamed and bool(named & {neighbour.resource, neighbour.other_resource})
 
     def misses(self) -> Iterator[str]:
         is_flood = NEIGHBOURS[self.neighbour].resource == "disk"
