@@ -127,6 +127,19 @@ def test_each_threads_own_nice_value_comes_back(start, start_agent):
     assert {os.sched_getscheduler(pid) for pid in members} == {os.SCHED_OTHER}
 
 
+def test_real_time_harvest_work_is_made_idle_at_once_and_is_real_time_again_after(
+    start, start_agent
+):
+    harvest = start(PARENT)
+    os.sched_setscheduler(harvest.pid, os.SCHED_FIFO, os.sched_param(5))
+    before = settings(harvest.pid)
+    agent = start_agent(f'harvest = [{{ name = "job", pid = {harvest.pid} }}]')
+    assert os.sched_getscheduler(harvest.pid) == os.SCHED_IDLE
+    assert "cannot move" not in agent.log.read_text()
+    assert agent.stop() == 0
+    assert (settings(harvest.pid), os.sched_getparam(harvest.pid).sched_priority) == (before, 5)
+
+
 def test_an_owner_may_pin_to_a_mask_that_the_agent_once_gave(start, start_agent):
     primary = start(PARENT)
     agent = start_agent(f'primary = [{{ name = "web", pid = {primary.pid}, cores = 1 }}]')

@@ -92,6 +92,7 @@ def test_on_a_captured_four_socket_server_each_primary_gets_whole_cores_of_one_n
 @pytest.mark.parametrize(
     ("config", "problem"),
     [
+        ("[agent]\nreschedule = false", "line 2: unknown key `reschedule`; this table has `"),
         ('[[primary]]\nunit = "a"\ncore = 2', "line 3: unknown key `core`; did you mean `cores`?"),
         ('\n[[harvest]]\nunit = "a"\npid = 5', "line 2: give exactly one of"),
         ('[[primary]]\nunit = "a"\ncpus = "3-1"', 'line 3: "3-1" is not a list of cores'),

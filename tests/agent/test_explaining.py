@@ -70,6 +70,9 @@ def test_a_job_that_is_not_running_is_not_blamed(start, start_agent):
     time.sleep(3)
     report(agent, 200_000)
     assert eventually(lambda: why("--socket", agent.socket))[0]["culprit"] is None
+    for _ in range(5):
+        report(agent, 200_000)
+        time.sleep(0.3)
     assert "Harvest work seemed idle" in manx("why", "--socket", agent.socket).stdout
 
 
@@ -192,6 +195,25 @@ def test_the_status_shows_a_job_that_its_user_has_paused(tmp_path):
         manx("job", "resume", "resting")
         assert "paused" in shown
         assert "paused" not in row()
+
+
+def test_a_job_does_not_inherit_the_losses_of_the_last_with_its_name(start, tmp_path):
+    config = f"""
+        primary = [{{ name = 'web "1"', pid = {start(IDLE).pid}, latency_target_us = 2000 }}]
+        lending.module = false
+        guard.relax_seconds = 60
+    """
+    job = (MANX, "batch", "--name", "again", "--", "sh", "-c", "timeout 1.5 yes >/dev/null")
+    with Agent(tmp_path, config) as agent:
+        for _ in range(3):
+            with subprocess.Popen(job, stderr=subprocess.PIPE, text=True) as running:
+                time.sleep(0.7)
+                # A further step would freeze the job.
+                is_held_back = agent.status()["workloads"][0]["lending"]["is_paused"]
+                report(agent, 100 if is_held_back else 9000)
+                said = running.stderr.read()
+        ran, slowed = (re.search(rf"{verb} for ([\d.]+) s", said) for verb in ("ran", "slowed it"))
+        assert 0 < float(slowed[1]) <= float(ran[1]) + 0.2, said
 
 
 def test_a_job_with_a_primarys_name_is_told_apart_from_it(start, tmp_path):

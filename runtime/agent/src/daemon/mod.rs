@@ -54,7 +54,7 @@ pub enum AgentError {
     Listen { path: PathBuf, cause: io::Error },
     #[error("cannot start the agent: {0}")]
     Start(io::Error),
-    #[error("{0} settings could not be put back; `manx restore` tries again")]
+    #[error("cannot put back {0} of the settings; `sudo manx restore` tries again")]
     Unrestored(usize),
 }
 
@@ -290,7 +290,8 @@ impl Service {
         self.listener
             .admit(group)
             .map_err(|error| format!("cannot set the socket's group: {error}"))?;
-        self.reconciler.metrics_problem.clone().map_or(Ok(()), Err)
+        let Some(problem) = &self.reconciler.metrics_problem else { return Ok(()) };
+        Err(format!("{problem}. The configuration is in force, and the agent keeps trying"))
     }
 
     fn answer(

@@ -15,6 +15,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::job::Job;
 use super::writeback::MAX_PROCESSES;
+use crate::harvest::discovery::Source;
 
 /// Who is on the machine, as of the last round.
 #[derive(Debug, Default)]
@@ -39,6 +40,8 @@ pub(super) struct PrimaryEntry {
 #[derive(Debug)]
 pub(super) struct JobEntry {
     pub name: String,
+    /// Tells it from an earlier job of the same name.
+    pub source: Source,
     pub parts: Vec<Arc<Job>>,
     pub cores_used: f64,
     pub threads: Vec<Tid>,
@@ -90,10 +93,10 @@ impl PrimaryEntry {
 }
 
 impl Roster {
-    /// Each workload's name, and whether it is a Primary.
-    pub fn names(&self) -> impl Iterator<Item = (&str, bool)> {
-        let primaries = self.primaries.iter().map(|primary| (primary.name.as_str(), true));
-        primaries.chain(self.jobs.iter().map(|job| (job.name.as_str(), false)))
+    /// Each workload's name, and a job's source too.
+    pub fn identities(&self) -> impl Iterator<Item = (&str, Option<&Source>)> {
+        let primaries = self.primaries.iter().map(|primary| (primary.name.as_str(), None));
+        primaries.chain(self.jobs.iter().map(|job| (job.name.as_str(), Some(&job.source))))
     }
 
     pub fn parts(&self) -> impl Iterator<Item = (&str, &Arc<Job>)> {

@@ -211,6 +211,7 @@ impl GuardController {
             let Some(enclosure) = self.enclosures.get_mut(workload.source()) else { continue };
             jobs.push(JobEntry {
                 name: workload.name().into(),
+                source: workload.source().clone(),
                 parts: enclosure.jobs(workload, mounts),
                 cores_used: workload.meter.cores_used(),
                 threads: workload.meter.busiest(SAMPLED_THREADS),

@@ -108,8 +108,8 @@ impl Watcher {
                 tick.saturating_sub(ticked_at.elapsed())
             };
             let Some(newer) = self.board.wait(pause) else { break };
-            if !Arc::ptr_eq(&roster, &newer) && !roster.names().eq(newer.names()) {
-                self.forget_the_departed(&newer);
+            if !Arc::ptr_eq(&roster, &newer) && !roster.identities().eq(newer.identities()) {
+                self.forget_the_departed(&roster, &newer);
             }
             roster = newer;
             // A report is judged at once, but rates over a very short time would be noise.
@@ -126,10 +126,10 @@ impl Watcher {
             }
             self.restrain(&roster, std::mem::replace(&mut restrained_at, Instant::now()).elapsed());
         }
-        self.forget_the_departed(&Roster::default());
+        self.forget_the_departed(&roster, &Roster::default());
     }
 
-    fn forget_the_departed(&mut self, roster: &Roster) {
+    fn forget_the_departed(&mut self, before: &Roster, roster: &Roster) {
         let primaries = BTreeSet::from_iter(roster.primaries.iter().map(|it| &it.name));
         for (name, primary) in std::mem::take(&mut self.primaries) {
             if primaries.contains(&name) {
@@ -139,7 +139,9 @@ impl Watcher {
                 self.history.forget(&name);
             }
         }
-        let jobs = BTreeSet::from_iter(roster.jobs.iter().map(|it| &it.name));
+        let known = BTreeSet::from_iter(before.jobs.iter().map(|it| &it.source));
+        let staying = roster.jobs.iter().filter(|it| known.contains(&it.source));
+        let jobs = BTreeSet::from_iter(staying.map(|it| &it.name));
         self.harvests.retain(|name, _| jobs.contains(name));
         self.network.forget_the_departed(roster);
         let mut findings = self.board.findings.lock();

@@ -119,7 +119,11 @@ impl fmt::Display for Change {
             }
             Self::Affinity { tid, cores } => write!(out, "confine thread {tid} to cores {cores}"),
             Self::Class { tid, class: Class::IDLE } => {
-                write!(out, "put thread {tid} in SCHED_IDLE")
+                write!(
+                    out,
+                    "put thread {tid} in SCHED_IDLE, with nice value {}",
+                    Class::HARVEST_NICE
+                )
             }
             Self::Class { tid, class } => {
                 write!(out, "give thread {tid} scheduling policy {}", class.policy)?;

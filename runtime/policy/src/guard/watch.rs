@@ -15,6 +15,8 @@ use super::{Limits, Usage};
 pub const REPORT_LIFE: Duration = Duration::from_secs(10);
 /// A job is responsible if it uses this part of what the heaviest job does.
 const RESPONSIBLE_SHARE: f64 = 0.25;
+/// Freezing a sleeping job wakes it, for less than this part of a core.
+const LEAST_BLAMED: f64 = 0.001;
 /// Restraints end once the Primary has not used the resource for this long. The wait doubles, up to
 /// the longest, each time that the Primary comes back within the longest and is hurt.
 const FIRST_IDLE_WAIT: Duration = Duration::from_millis(1200);
@@ -219,7 +221,7 @@ impl Watch {
         }
         if step > episode.step || episode.culprit.is_none() {
             // A job that seems idle is restrained, since its meter may lag, but it is not blamed.
-            let users = self.responsible.iter().filter(|(_, used)| **used > 0.0);
+            let users = self.responsible.iter().filter(|(_, used)| **used >= LEAST_BLAMED);
             episode.culprit = users.max_by(|a, b| a.1.total_cmp(b.1)).map(|(job, _)| job.clone());
         }
         if step > episode.step {

@@ -320,9 +320,16 @@ impl AgentConfig {
 pub fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let unknown = quoted.next().filter(|_| message.starts_with("unknown field"));
+    let valid = Vec::from_iter(quoted);
     let nearest =
-        unknown.and_then(|key| quoted.min_by_key(|valid| strsim::levenshtein(key, valid)));
+        unknown.and_then(|key| valid.iter().min_by_key(|valid| strsim::levenshtein(key, valid)));
     match unknown.zip(nearest) {
+        // It is more likely in the wrong table than misspelt.
+        Some((key, nearest))
+            if strsim::levenshtein(key, nearest) * 2 > key.len().max(nearest.len()) =>
+        {
+            format!("unknown key `{key}`; this table has `{}`", valid.join("`, `"))
+        }
         Some((key, nearest)) => format!("unknown key `{key}`; did you mean `{nearest}`?"),
         None => ["usize", "u64", "u32", "i32"]
             .into_iter()

@@ -65,7 +65,7 @@ fn micros(us: Option<f64>) -> String {
 fn guard_cell(lending: &LendingStatus, guard: &GuardStatus) -> String {
     let cores = match lending.guard_level {
         0 => None,
-        _ if lending.is_paused => Some("paused".into()),
+        _ if lending.is_paused => Some("lending paused".into()),
         level => Some(format!("step {level}")),
     };
     let others = guard.pressures.iter().filter(|it| it.step > 0);

@@ -50,11 +50,7 @@ impl ThreadTracker {
         trees: &Trees,
         holds_primary: &dyn Fn(&Path) -> bool,
     ) -> Vec<Change> {
-        let mut changes = match (&trees.cpu, self.own_cpu_group(trees)) {
-            (Some(top), _) if self.needs_idle_cgroup(trees) => self.idle_cgroup(top),
-            (_, Some(group)) => self.idle_groups(&without_primaries(group, holds_primary)),
-            _ => Vec::new(),
-        };
+        let mut changes = Vec::new();
         let to_idle = self
             .threads
             .values()
@@ -68,6 +64,12 @@ impl ThreadTracker {
             self.record.usual_class.get_or_insert(usual);
             changes.push(Change::Class { tid: thread.tid, class: Class::IDLE });
         }
+        // The class goes first, since a kernel may refuse to move a real-time thread to a new group.
+        changes.extend(match (&trees.cpu, self.own_cpu_group(trees)) {
+            (Some(top), _) if self.needs_idle_cgroup(trees) => self.idle_cgroup(top),
+            (_, Some(group)) => self.idle_groups(&without_primaries(group, holds_primary)),
+            _ => Vec::new(),
+        });
         changes
     }
 
