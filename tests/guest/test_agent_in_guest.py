@@ -354,8 +354,10 @@ def test_an_unmodified_qemu_is_found_by_its_full_name_held_and_paused(host, on_h
 @pytest.mark.full
 def test_the_bare_metal_comparison_runs_and_unloads_the_module(host, on_host_root):
     module = host.rig.guest.kernel.build_modules() / "manx_lend.ko"
+    # Linux 5.10 is too slow to page the program in from the host while its cores are busy.
     output = host.run(
-        f"PYTHONPATH={ROOT}/tools {on_host_root} {sys.executable} -B -m manx_tools.bench.lending "
-        f"{module} --rounds 1 --seconds 0.2; test ! -e /dev/manx_lend"
+        f"cp $(which manx) /tmp/manx; MANX_PROGRAM=/tmp/manx PYTHONPATH={ROOT}/tools "
+        f"{on_host_root} {sys.executable} -B -m manx_tools.bench.lending "
+        f"{module} --rounds 1 --seconds 0.2; rm /tmp/manx; test ! -e /dev/manx_lend"
     )
     assert output.count("Manx (hardware tier)") == 2

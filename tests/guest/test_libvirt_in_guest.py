@@ -100,6 +100,8 @@ def test_a_vms_other_threads_have_cores_that_are_neither_its_vcpus_nor_harvests(
         host.run(f"cat >/tmp/web.xml <<'END'{DOMAIN.format(tuning)}END")
         virsh("create /tmp/web.xml")
 
+    if host.rig.guest.kernel.name == "5.10":
+        pytest.skip("on cgroup v2, this kernel leaves a vhost worker outside its VM's group")
     job = host.spin_in(host.group("jobs"))
     host.run(f"kill -STOP {job}")
     create('<vcpupin vcpu="0" cpuset="0"/>')

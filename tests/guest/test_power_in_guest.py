@@ -141,13 +141,24 @@ def test_pools_move_energy_is_counted_and_everything_is_put_back(machine, shape)
 
 @pytest.mark.full
 def test_a_frequency_that_the_hardware_ignores_is_noticed(machine):
-    found = machine.start("active")
+    machine.start("active")
     machine.host.run(f"echo {FASTEST} >/sys/module/manx_fake_power/parameters/stuck_khz")
-    for _ in range(4):
-        machine.host.rig.background("while :; do :; done")
-    eventually(lambda: machine.power()["frequency"] is None, seconds=120)
-    assert "was set to 1000 MHz and runs at 3000 MHz" in machine.manx("power")
-    assert machine.settings()[:-2] == found[:-2]
+    # Only a busy core is checked, and an emulator may have the time to keep only one busy.
+    machine.host.rig.background("exec taskset -c 0 sh -c 'while :; do :; done'")
+    said = "core 0-1 was set to 1000 MHz and runs at 3000 MHz"
+    eventually(lambda: said in machine.host.run("cat /tmp/server.log"), seconds=120)
+    assert said in machine.manx("power")
+    assert (machine.power()["frequency"] or {}).get("cores") != "0-3"
+    limits = machine.host.run(f"cat {POLICIES}/scaling_max_freq").split()
+    assert limits[:2] == [str(machine.top)] * 2
+
+
+@pytest.mark.full
+def test_a_server_with_a_count_of_cores_gets_whole_ones_whose_frequency_it_can_set(machine):
+    machine.host.configure(CONFIG + "dispatch.cores = 2")
+    machine.load("active")
+    machine.serve()
+    assert eventually(lambda: machine.power()["frequency"], seconds=60)["cores"] in ("0-1", "2-3")
 
 
 def test_doctor_counts_only_on_counters_that_move(host):

@@ -136,7 +136,9 @@ def test_a_core_that_was_offline_at_the_end_is_restored_later(machine):
     machine.host.start_agent(BOOSTING)
     try:
         machine.host.run(f"echo 0 >{online}")
-        eventually(lambda: "Device or resource busy" in machine.host.run("cat /tmp/agent.log"))
+        # Linux 5.10 gives the second of these.
+        refusals = "-e 'Device or resource busy' -e 'Invalid argument'"
+        eventually(lambda: machine.host.run(f"grep {refusals} /tmp/agent.log || true"))
         others = f"cat {POLICIES}/policy[012]/scaling_max_freq"
         eventually(lambda: machine.host.run(others).split() == [str(SLOWEST)] * 3)
         machine.host.stop_agent()

@@ -126,7 +126,8 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
     for visits in range(1, 21):
         assert json.loads(manx("action invoke flow --result")) == [str(visits), "5"]
         *functions, first, second = speeds()
-        assert (first, second, max(functions) <= SUSTAINED) == (TOP, TOP, True)
+        assert (first, second) == (TOP, TOP)
+        assert max(functions) <= SUSTAINED, (visits, speeds(), shown("power")["machine"])
         seen.update(functions)
     assert SLOWEST in seen
     web.set_busy(False)
@@ -155,7 +156,9 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
     assert {mask.bit_count() for *_, mask in writes} == {3, 16}
     assert set({(cpu, register): mask for cpu, register, mask in writes}.values()) == {ALL_WAYS}
     warnings = host.run("grep WARN /tmp/agent.log || true").splitlines()
-    assert all("has no core of its own" in line for line in warnings + status["notes"])
+    # The server is in the root group, to which machine.slice does not yield.
+    expected = ("has no core of its own", "batch2 is not lent functions's cores")
+    assert not [it for it in warnings + status["notes"] if not any(map(it.count, expected))]
     eventually(lambda: settings(host, borrower, roamer, web, db) == found)
 
 

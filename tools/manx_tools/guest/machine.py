@@ -19,8 +19,9 @@ END = "--end-of-output--"
 # threads, and ignores the barrier.
 CPU = "max,+ibpb,+topoext,xlevel=0x8000001e,x-force-features=on"
 # On a busy machine the emulator's timer may miss the kernel's check at boot, which then panics.
+# And khugepaged, at its low priority, may wait so long for a CPU that RCU reports a stall.
 KERNEL_OPTIONS = (
-    "no_timer_check "
+    "no_timer_check transparent_hugepage=never "
     "console=ttyS0 quiet panic=-1 oops=panic log_buf_len=4M mitigations=off tsc=reliable"
 )
 

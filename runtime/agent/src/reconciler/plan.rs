@@ -139,9 +139,11 @@ impl Planner<'_> {
                 continue;
             }
             let is_alone = workloads.len() == 1 && requests.housekeeping.is_empty();
+            // Only a server that has all of a core's threads may set its frequency.
+            let may_spread = is_alone && workload.is_server() && !self.config.power.frequency;
             let demand = match workload.demand() {
                 // A server that has the machine to itself is faster on separate physical cores.
-                Demand::Count(count) if is_alone && workload.is_server() => {
+                Demand::Count(count) if may_spread => {
                     let fresh =
                         Some(constraints.allowed - workload.worn).filter(|it| it.len() >= count);
                     let from = fresh.unwrap_or(constraints.allowed);

@@ -1,11 +1,13 @@
 //! A trial's function server, and its callers.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
 use faas_config::data_dir::URL_FILE;
+use manx_host::thread;
 use serde_json::json;
 use ureq::http::Method;
 
@@ -34,6 +36,9 @@ pub(super) fn measure(task: &Task, python: &Path) -> Result<Sample> {
         // It must not join the operator's cluster, or use their Redis.
         command.env_remove("MANX_ETCD").env_remove("MANX_REDIS");
         command.env("MANX_AGENT_SOCKET", task.agent_socket());
+        let cores = task.cores;
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(move || thread::set_affinity(0, cores)) };
     })?;
     server.wait_for(START_PATIENCE, || data.join(URL_FILE).exists()).map_err(Error::msg)?;
     let client = Target::in_folder(data).connect()?;
