@@ -1,6 +1,7 @@
 """Without the module, the agent ends the turns that Harvest work gets while a Primary waits."""
 
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -125,3 +126,13 @@ def test_it_takes_little_of_a_core_however_often_the_primary_sleeps(lend):
     assert usage(folder)[0] - ran < 0.07 * (time.monotonic() - began)
     assert usage(folder)[1] - turns > 1000
     assert cpu_seconds(harvest.pid) > harvested
+
+
+def test_the_agent_may_open_enough_files_for_a_large_machines_cores(start_agent):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard // 2, hard))
+    try:
+        agent = start_agent()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)

@@ -23,6 +23,7 @@ use manx_protocol::messages::boost::Command;
 use manx_protocol::messages::cache::Tiling;
 use manx_protocol::messages::{Grant, Registration, Reply, Request, Status};
 use manx_types::Topology;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Gid, Group};
 use serde::Serialize;
 
@@ -150,6 +151,10 @@ impl Agent {
     /// Undoes whatever a crashed agent left, and returns once the first round is done. `profiler`
     /// sizes tiles on a machine that has no performance counters.
     pub fn start(options: Options, profiler: Profiler) -> Result<Self, AgentError> {
+        // It keeps files open for each lent core and each job, which the usual 1,024 cannot hold.
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        }
         let group = socket_group(&options.config).map_err(AgentError::Config)?;
         let mut reconciler = new_reconciler(options.config, &options.sysroot, options.is_embedded)
             .inspect_err(|_| {
