@@ -19,7 +19,6 @@ use super::job::{Job, JobGroups};
 use super::mounts::Mounts;
 use super::undo::{self, KILL_FIRST, Undo};
 use crate::harvest::change::Change;
-use crate::harvest::discovery::Source;
 use crate::harvest::record::IdleCgroup;
 use crate::journal::Restored;
 use crate::workloads::Workload;
@@ -228,10 +227,7 @@ impl Enclosure {
 
     /// The parts, as the guard's threads see them. Call this once the plan has been carried out.
     pub fn jobs(&mut self, workload: &Workload, mounts: &Mounts) -> Vec<Arc<Job>> {
-        let keeps_losses = match workload.source() {
-            Source::Group { tree, path, .. } if workload.is_batch_job() => Some(tree.join(path)),
-            _ => None,
-        };
+        let keeps_losses = workload.batch_group();
         let job = |(group, part): (&PathBuf, &mut Part)| {
             let new = || {
                 let of = |controller| {

@@ -286,12 +286,7 @@ impl GuardController {
     }
 
     pub fn restraint(&self, job: &Workload) -> RestraintStatus {
-        let is_paused = match job.source() {
-            Source::Group { tree, path, .. } if job.is_batch_job() => {
-                batch::is_paused(&tree.join(path))
-            }
-            _ => false,
-        };
+        let is_paused = job.batch_group().is_some_and(|group| batch::is_paused(&group));
         let findings = self.board.findings.lock();
         RestraintStatus {
             is_paused,

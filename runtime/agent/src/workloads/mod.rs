@@ -121,6 +121,14 @@ impl Workload {
         matches!(self.kind, Kind::Harvest { is_batch_job: true })
     }
 
+    /// For a `manx batch` job, the group whose attributes hold its pause and its losses.
+    pub fn batch_group(&self) -> Option<PathBuf> {
+        match self.source() {
+            Source::Group { tree, path, .. } if self.is_batch_job() => Some(tree.join(path)),
+            _ => None,
+        }
+    }
+
     pub fn role(&self) -> Role {
         if self.is_harvest() { Role::Harvest } else { Role::Primary }
     }
