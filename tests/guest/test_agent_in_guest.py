@@ -7,8 +7,8 @@ import sys
 import pytest
 from support import eventually
 from support.guest_host import SPIN, TREE
-from support.guest_rig import KEEP, LEND, OPEN
 
+from manx_tools.guest.rig import KEEP, LEND, OPEN
 from manx_tools.node import ROOT
 
 SCHED_OTHER, SCHED_IDLE = 0, 5

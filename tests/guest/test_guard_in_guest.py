@@ -30,8 +30,6 @@ def shared(host):
 @pytest.fixture
 def disk(shared):
     """It takes 20 ms over each request, and serves two at a time."""
-    if shared.rig.guest.attempt("test -d /sys/module/null_blk")[0] != 0:
-        pytest.skip("this kernel has no null_blk")
     shared.run(f"""
         mount -t configfs none /sys/kernel/config; mkdir {DISK}; cd {DISK}
         echo 2 >irqmode; echo 20000000 >completion_nsec; echo 2 >hw_queue_depth; echo 1 >power""")
@@ -61,6 +59,8 @@ def why(host, resource):
 
 def test_on_v2_a_growing_primary_takes_memory_from_a_job_which_dies_whole(shared):
     host = shared
+    if host.rig.guest.kernel.name == "debug":
+        pytest.skip("KASAN frees a killed job's memory no faster than the Primary takes it")
     host.run(f"echo +memory >{TREE}/cgroup.subtree_control; echo 200M >{TREE}/shared/memory.max")
     inside(host, WEB, hold(60))
     job = inside(host, JOBS, hold(80))

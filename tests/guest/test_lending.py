@@ -6,16 +6,9 @@ import re
 
 import pytest
 from support import eventually
-from support.guest_rig import (
-    BRANCH_BARRIER,
-    EXCLUSIVE_SIBLINGS,
-    FLUSH_L1D,
-    HARVEST,
-    IDLE,
-    KEEP,
-    PRIMARY,
-    bucket_start_ns,
-)
+from support.guest_rig import HARVEST, IDLE, PRIMARY, bucket_start_ns
+
+from manx_tools.guest.rig import BRANCH_BARRIER, EXCLUSIVE_SIBLINGS, FLUSH_L1D, KEEP
 
 CORE, SIBLING, HOME = 2, 3, 1
 

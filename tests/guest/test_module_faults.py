@@ -6,7 +6,8 @@ import signal
 
 import pytest
 from support import eventually
-from support.guest_rig import EXCLUSIVE_SIBLINGS, FLUSH_L1D, KEEP
+
+from manx_tools.guest.rig import EXCLUSIVE_SIBLINGS, FLUSH_L1D, KEEP
 
 CORE, SIBLING, HOME = 2, 3, 1
 FORKING = "while :; do /bin/true; done"

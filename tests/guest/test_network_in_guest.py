@@ -19,8 +19,6 @@ TRAFFIC = ROOT / "build/bench/traffic"
 @pytest.fixture
 def link(host, on_host_root):
     """The far end discards what comes to one port, and echoes what comes to another."""
-    if host.rig.guest.attempt("test -d /sys/module/sch_tbf")[0] != 0:
-        pytest.skip("this kernel has no tbf")
     far = host.rig.background("exec unshare -n sleep 3600")
     eventually(lambda: host.read(f"/proc/{far}/comm") == ["sleep"])
     there = f"nsenter -t {far} -n"

@@ -32,8 +32,8 @@ def main(args):
 
 @pytest.fixture(params=[0, NOBODY], ids=["root", "nobody"])
 def user(request, host):
-    if host.rig.guest.attempt("grep -q overlay /proc/filesystems")[0] != 0:
-        pytest.skip("this kernel is built without what the sandbox uses")
+    if host.rig.guest.kernel.name == "debug":
+        pytest.skip("under KASAN a call takes longer than its time limit, and it uses no module")
     if host.rig.guest.attempt("grep -q sys_mount_setattr /proc/kallsyms")[0] != 0:
         pytest.skip("the sandbox's namespaces need mount_setattr, which came in Linux 5.12")
     return request.param

@@ -4,9 +4,9 @@ import json
 
 import pytest
 from support import eventually
-from support.guest_rig import LEND
 from support.guest_tiles import ALL_WAYS, SYSROOT, writes_in
 
+from manx_tools.guest.rig import LEND
 from manx_tools.node import MANX
 
 pytestmark = pytest.mark.full

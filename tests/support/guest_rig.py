@@ -1,17 +1,13 @@
-"""Drives kmod/tests/rig*.c. The guest's CPUs 0 and 1 share a core, as do 2 and 3."""
+"""The rig's machines, for tests. The guest's CPUs 0 and 1 share a core, as do 2 and 3."""
 
-import json
 import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from manx_tools.guest.rig import SERVER, SPINNER, TICKER, TRACING, RigClient
 from support import eventually
 
-OPEN, LEND, KEEP = range(3)
-EXCLUSIVE_SIBLINGS, FLUSH_L1D, BRANCH_BARRIER = 1, 2, 4
 IDLE, PRIMARY, HARVEST, KERNEL = range(4)
-SPINNER, SERVER, TICKER = range(3)
-TRACING = "/sys/kernel/tracing"
 
 
 @dataclass
@@ -52,14 +48,10 @@ class Vm:
         eventually(lambda: self.thread.state == "I", seconds=120)
 
 
-class Rig:
+class Rig(RigClient):
     def __init__(self, guest):
-        self.guest = guest
+        super().__init__(guest)
         self._background = []
-
-    def ask(self, *words):
-        self.guest.rig.send(" ".join(map(str, words)))
-        return json.loads(self.guest.rig.receive())
 
     def _start(self, kind, rival, cpus, cgroup):
         mask = sum(1 << cpu for cpu in cpus)
@@ -84,28 +76,6 @@ class Rig:
         started = f"setsid sh /tmp/job{len(self._background)} >/dev/null 2>&1 & echo $!"
         self._background.append(int(self.guest.run(started)))
         return self._background[-1]
-
-    def thread(self, tid):
-        stat, status = self.guest.run(f"cat /proc/{tid}/task/{tid}/stat /proc/{tid}/status").split(
-            "\n", 1
-        )
-        fields = stat.rpartition(")")[2].split()
-        return SimpleNamespace(
-            state=fields[0],
-            start_ticks=int(fields[19]),
-            cpu=int(fields[36]),
-            policy=int(fields[38]),
-            cpus=status.split("Cpus_allowed_list:")[1].split()[0],
-        )
-
-    def set_policy(self, *cpus, mode=LEND, flags=0, threshold_us=0):
-        """Every other core becomes open."""
-        words = [word for cpu in cpus for word in (cpu, mode, flags, threshold_us)]
-        assert self.ask("policies", len(cpus), *words) == 0
-
-    def set_harvest(self, *tids):
-        words = [word for tid in tids for word in (tid, self.thread(tid).start_ticks)]
-        assert self.ask("harvest", len(tids), *words) == len(tids)
 
     def cycles(self, server, spinner, count):
         """Returns the shortest time from a request to the spinner's next progress, in seconds."""

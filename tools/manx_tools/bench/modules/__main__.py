@@ -1,13 +1,19 @@
 """Times the modules by instruction count. A missed target is reported, and is not a failure."""
 
 import argparse
+import tempfile
+from pathlib import Path
 
 from ...guest import kernels
-from . import costs, waits
+from ...guest.machine import Guest
+from ...guest.rig import RigClient
+from . import costs, vcpus, waits
 from .counted import CountedGuest, boot
 
 KERNELS = ("6.1", "6.12", "newest")
-PARTS = ("switches", "waits", "rescue")
+PARTS = ("switches", "waits", "rescue", "vcpus")
+# Linux 6.1 can hang in a guest that counts the instructions of several CPUs.
+RESCUE_KERNEL = "6.12"
 RESCUE_CPUS, RESCUE_HELD = (2, 8, 32), (10, 100, 1000)
 
 
@@ -56,6 +62,19 @@ def show_rescue(kernel: kernels.Kernel) -> None:
             print(f"{cpus:>5} CPUs" + "".join(f"{cost:>10,.0f}" for cost in passes))
 
 
+def show_vcpus(kernel: kernels.Kernel) -> None:
+    print("\nA Harvest vCPU, by the emulator's own clock")
+    with tempfile.TemporaryDirectory() as folder, Guest(kernel, Path(folder)) as guest:
+        guest.run("insmod /manx_lend.ko")
+        rig = RigClient(guest)
+        for name, has_module in (("idle class", False), ("module", True)):
+            shares = vcpus.harvested_beside_polling(rig, has_module)
+            print(
+                f"  {name:<12}gets {min(shares):.0f} to {max(shares):.0f}% beside halt polling;"
+                f" {vcpus.stops_unmarked(rig, has_module):.0f}% of its stopped time is unmarked"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="make bench-guest", usage="%(prog)s BENCH_FLAGS='[options]'", description=__doc__
@@ -76,7 +95,9 @@ def main() -> None:
                 if "waits" in parts:
                     layouts = options.layout or list(waits.LAYOUTS)
                     show_waits(guest, layouts, options.kind or list(waits.KINDS))
-        if "rescue" in parts:
+        if "vcpus" in parts:
+            show_vcpus(kernel)
+        if "rescue" in parts and name == RESCUE_KERNEL:
             show_rescue(kernel)
 
 

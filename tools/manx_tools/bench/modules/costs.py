@@ -1,6 +1,7 @@
 """What the modules' own code costs, in instructions."""
 
-from .counted import KEEP, CountedGuest
+from ...guest.rig import EXCLUSIVE_SIBLINGS, KEEP
+from .counted import CountedGuest
 
 ROUND_TRIPS = 1001
 MAX_ADDED_TO_SWITCH = 300
@@ -16,8 +17,8 @@ def _switch(guest: CountedGuest, as_functions: bool = False) -> float:
     ]
     if as_functions:
         # Each function has half of the ways, so every switch changes the mask.
-        words = (word for pid in pids for word in (*guest.identify(pid), pid, 4, 0))
-        guest.ask("tile-threads", len(pids), *words)
+        words = (word for pid in pids for word in (pid, guest.thread(pid).start_ticks, pid, 4, 0))
+        guest.require("tile-threads", len(pids), *words, answer=len(pids))
     return int(guest.run("cd /tmp; : >gate; cat took")) / 2
 
 
@@ -29,10 +30,10 @@ def switches(guest: CountedGuest) -> dict[str, float]:
     guest.run("insmod /manx_tile.ko record=1 record_classes=1")
     tile = []
     for flags in (0, SWITCH_MASKS):
-        guest.ask("tile-open")
-        guest.ask("tile-policies", 1, 0, 0, TILE_WAYS, flags)
+        guest.require("tile-open")
+        guest.require("tile-policies", 1, 0, 0, TILE_WAYS, flags)
         tile.append(_switch(guest, as_functions=True))
-        guest.ask("tile-close")
+        guest.require("tile-close")
     guest.run("rmmod manx_tile")
     return {
         "no module": plain,
@@ -58,15 +59,15 @@ def rescue(guest: CountedGuest, cpus: int, held: int) -> float:
     crowd = f"taskset -c 1-{cpus - 1} load crowd {held - 1}"
     pid = guest.start(f"cd /tmp; : <gate; exec {crowd} <input >said")
     feeder = guest.start("exec sleep 1000000 >/tmp/input")
-    guest.ask("open")
-    guest.set_harvest([pid])
+    guest.require("open")
+    guest.set_harvest(pid)
     guest.run("cd /tmp; : >gate; read started <said")
-    guest.set_policy(range(1, cpus), KEEP)
+    guest.set_policy(*range(1, cpus), mode=KEEP, flags=EXCLUSIVE_SIBLINGS)
     guest.kill(feeder)
     guest.run("sleep 0.2")
     before = _urgent_work(guest)
     guest.run("sleep 0.2")
     after = _urgent_work(guest)
     guest.kill(pid)
-    guest.ask("close")
+    guest.require("close")
     return (after[0] - before[0]) / (after[1] - before[1])

@@ -8,13 +8,12 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ...guest.rig import SPINNER, TRACING
 from .counted import TREE, CountedGuest
 
 BURSTS, REQUESTS, WORKER_WAKES = 25, 200, 200
 KINDS = ("spin", "long-calls", "kernel-worker", "vcpu")
 MAX_WORKER_WAIT_US = 100
-SPINNER = 0
-TRACING = "/sys/kernel/tracing"
 
 
 @dataclass(frozen=True)
