@@ -16,7 +16,12 @@ pub(super) struct Schema {
     /// The number of the oldest format. Those before it were never released.
     pub(super) first_format: usize,
     /// The first makes the oldest format in an empty file, and each later one makes the next.
-    pub(super) migrations: &'static [&'static str],
+    pub(super) migrations: &'static [Migration],
+}
+
+pub(super) enum Migration {
+    Sql(&'static str),
+    Code(fn(&Connection) -> rusqlite::Result<()>),
 }
 
 pub(super) fn open(path: &Path, schema: &Schema) -> Result<Connection, StoreError> {
@@ -49,7 +54,11 @@ pub(super) fn open(path: &Path, schema: &Schema) -> Result<Connection, StoreErro
     Ok(connection)
 }
 
-fn prepare(connection: &mut Connection, steps: &[&str], format: usize) -> rusqlite::Result<()> {
+fn prepare(
+    connection: &mut Connection,
+    steps: &[Migration],
+    format: usize,
+) -> rusqlite::Result<()> {
     connection.busy_timeout(Duration::from_secs(5))?;
     connection.execute_batch(
         "PRAGMA journal_mode = WAL;
@@ -60,7 +69,10 @@ fn prepare(connection: &mut Connection, steps: &[&str], format: usize) -> rusqli
         return Ok(());
     }
     let transaction = connection.transaction()?;
-    steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
+    steps.iter().try_for_each(|step| match step {
+        Migration::Sql(sql) => transaction.execute_batch(sql),
+        Migration::Code(convert) => convert(&transaction),
+    })?;
     transaction.pragma_update(None, "user_version", format)?;
     transaction.commit()
 }
@@ -81,8 +93,10 @@ mod tests {
 
     #[test]
     fn a_known_format_is_migrated_and_any_other_is_refused() {
-        const STEPS: &[&str] =
-            &["CREATE TABLE t (a); INSERT INTO t VALUES (1)", "ALTER TABLE t ADD b DEFAULT 2"];
+        const STEPS: &[Migration] = &[
+            Migration::Sql("CREATE TABLE t (a); INSERT INTO t VALUES (1)"),
+            Migration::Code(|it| it.execute_batch("ALTER TABLE t ADD b DEFAULT 2")),
+        ];
         let folder = tempfile::tempdir().unwrap();
         let open = |first_format, migrations| {
             open(&folder.path().join("test.db"), &Schema { first_format, migrations })

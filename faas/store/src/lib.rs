@@ -6,9 +6,11 @@ pub mod catalog;
 pub mod cluster_copy;
 mod database;
 pub mod progress;
+mod record_log;
 pub mod record_query;
 mod record_table;
 pub mod records;
+mod runs;
 pub mod sqlite;
 pub mod start_marks;
 

@@ -1,25 +1,25 @@
 //! The tables of activation records and of accepted invocations, and all writes to them.
 
+use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use faas_config::Records as Retention;
-use faas_types::activation::{Activation, ActivationId, Status};
+use faas_types::activation::{ActivationId, Status};
 use faas_types::source::{Instance, Source};
 use faas_types::{clock, json};
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, OptionalExtension};
 use rustc_hash::FxHashMap;
 
 use super::StoreError;
-use super::database::{self, Schema};
+use super::database::{self, Migration, Schema};
 use super::progress::{self, Progress};
-use super::start_marks::StartMark;
+use super::record_log::{Accepted, Log, Write};
+use super::runs::{self, Entry, RunWriter};
 
 /// What all records of one version of an action share is stored once, as their source.
-/// Records leave in the order that they were written, so a slow call's stays as long as any other.
 /// `accepted.resumes` is the payload of a workflow that goes on after a crash.
-const TABLES: &str = "
+const FORMAT_2: &str = "
     CREATE TABLE sources (
         id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, name TEXT NOT NULL,
         version TEXT NOT NULL, annotations TEXT NOT NULL,
@@ -46,45 +46,13 @@ const TABLES: &str = "
     );
 ";
 
-pub(super) const MIGRATIONS: Schema = Schema { first_format: 2, migrations: &[TABLES] };
+pub(super) const MIGRATIONS: Schema = Schema {
+    first_format: 2,
+    migrations: &[Migration::Sql(FORMAT_2), Migration::Code(runs::migrate_rows)],
+};
 
-const INSERT_RECORD: &str =
-    "INSERT OR IGNORE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+const NO_LOGS: &[u8] = b"[]";
 const MAX_REMEMBERED_SOURCES: usize = 65_536;
-
-/// An invocation that is about to be acknowledged with a 202.
-#[derive(Debug)]
-pub struct Accepted {
-    pub id: ActivationId,
-    pub of: Arc<Source>,
-    /// Its start mark's slot and its payload, unless it is already running.
-    pub restart: Option<(u32, Bytes)>,
-    /// The payload of a workflow that resumes.
-    pub resumes: Option<Bytes>,
-}
-
-/// Shows that an invocation is stored as accepted, so that its record must replace that entry.
-#[derive(Debug)]
-pub struct Receipt {
-    /// Keeps the start mark's slot from being reused until the record is stored.
-    pub _mark: Arc<StartMark>,
-}
-
-#[derive(Debug)]
-pub(super) enum Write {
-    Record {
-        activation: Activation,
-        closes: Option<Receipt>,
-    },
-    Accept(Accepted),
-    /// As `Accept`, with nobody waiting.
-    Begin(Accepted),
-    Progress(i64, Progress),
-    Abandon {
-        id: ActivationId,
-        reason: &'static str,
-    },
-}
 
 /// An invocation that was acknowledged and has no record yet.
 #[derive(Debug)]
@@ -103,20 +71,27 @@ pub(super) struct RecordTable {
     connection: Connection,
     retention: Retention,
     sources: FxHashMap<Instance, i64>,
-    count: u64,
+    /// Those of the stored records, with no gaps. Records leave in the order that they were
+    /// written, so a slow call's stays as long as any other.
+    positions: Range<i64>,
 }
 
 impl RecordTable {
     pub(super) fn open(path: &Path, retention: Retention) -> Result<Self, StoreError> {
         let connection = database::open(path, &MIGRATIONS)?;
-        let count = connection.query_row("SELECT count(*) FROM records", [], |row| row.get(0))?;
-        Ok(Self { connection, retention, sources: FxHashMap::default(), count })
+        let sql =
+            "SELECT ifnull((SELECT min(position) FROM runs), 0), ifnull(max(last_position) + 1, 0)
+                   FROM runs WHERE position > (SELECT max(position) FROM runs) - ?";
+        let positions =
+            connection.query_row(sql, [runs::WINDOW], |it| Ok(it.get(0)?..it.get(1)?))?;
+        Ok(Self { connection, retention, sources: FxHashMap::default(), positions })
     }
 
     pub(super) fn last_serial(&self) -> rusqlite::Result<i64> {
-        let sql = "SELECT max(ifnull((SELECT max(serial) FROM records), 0),
-                              ifnull((SELECT max(serial) FROM accepted), 0))";
-        self.connection.query_row(sql, [], |row| row.get(0))
+        let sql =
+            "SELECT max(ifnull(max(last_serial), 0), ifnull((SELECT max(serial) FROM accepted), 0))
+                   FROM runs WHERE first_serial > (SELECT max(first_serial) FROM runs) - ?";
+        self.connection.query_row(sql, [runs::WINDOW], |row| row.get(0))
     }
 
     pub(super) fn unfinished(&self) -> rusqlite::Result<Vec<Unfinished>> {
@@ -143,55 +118,64 @@ impl RecordTable {
         rows.collect()
     }
 
-    /// Stores all of `writes` or none.
-    pub(super) fn commit(&mut self, writes: &[Write]) -> rusqlite::Result<()> {
-        let count = self.count;
-        let committed = self.try_commit(writes);
+    /// Stores all of `logs` or none.
+    pub(super) fn commit(&mut self, logs: &[Log]) -> rusqlite::Result<()> {
+        let committed = self.try_commit(logs);
         if committed.is_err() || self.sources.len() > MAX_REMEMBERED_SOURCES {
             self.sources.clear();
         }
-        committed.inspect_err(|_| self.count = count)
+        committed
     }
 
-    fn try_commit(&mut self, writes: &[Write]) -> rusqlite::Result<()> {
+    fn try_commit(&mut self, logs: &[Log]) -> rusqlite::Result<()> {
         let transaction = self.connection.transaction()?;
-        let mut insert = transaction.prepare_cached(INSERT_RECORD)?;
-        for write in writes {
-            let mut source = |of| source_id(&transaction, &mut self.sources, of);
-            self.count += match write {
-                Write::Record { activation, closes } => {
-                    if closes.is_some() {
-                        forget_accepted(&transaction, activation.id)?;
-                    }
-                    insert_record(&mut insert, activation, source(&activation.of)?)?
-                }
-                Write::Accept(accepted) | Write::Begin(accepted) => {
-                    insert_accepted(&transaction, accepted, source(&accepted.of)?).map(|()| 0)?
-                }
-                Write::Progress(serial, step) => {
-                    progress::insert(&transaction, *serial, step).map(|()| 0)?
-                }
-                Write::Abandon { id, reason } => abandon(&transaction, *id, reason)?,
-            } as u64;
+        let (mut writer, mut positions) = (RunWriter::new(&transaction), self.positions.clone());
+        let mut add = |source, entry, body: &[u8]| {
+            positions.end += 1;
+            writer.add(source, Entry { position: positions.end - 1, ..entry }, body)
+        };
+        let mut source = |of| source_id(&transaction, &mut self.sources, of);
+        let records = logs.iter().flat_map(|log| log.records.iter().map(move |it| (log, it)));
+        let mut records = Vec::from_iter(records);
+        records.sort_by_key(|(_, record)| record.at);
+        for (log, record) in records {
+            let body = &log.bodies[record.body_start..][..record.entry.body_bytes()];
+            add(source(&log.sources[record.source])?, record.entry, body)?;
         }
-        drop(insert);
-        self.count -= trim_to_size(&transaction, &self.retention, self.count)?;
-        transaction.commit()
+        for write in logs.iter().flat_map(|log| &log.writes) {
+            match write {
+                Write::Accept(accepted) | Write::Begin(accepted) => {
+                    insert_accepted(&transaction, accepted, source(&accepted.of)?)?;
+                }
+                Write::Progress(serial, step) => progress::insert(&transaction, *serial, step)?,
+                Write::Close(id, _) => forget_accepted(&transaction, *id)?,
+                Write::Abandon(id, reason) => {
+                    let body = [&json::error_object(reason)[..], NO_LOGS].concat();
+                    if let Some((source, entry)) = abandon(&transaction, *id, body.len())? {
+                        add(source, entry, &body)?;
+                    }
+                }
+            }
+        }
+        writer.finish()?;
+        trim_to_size(&transaction, &self.retention, &mut positions)?;
+        transaction.commit().map(|()| self.positions = positions)
     }
 
     /// Removes records that are too old, and the sources that no record has any more.
     pub(super) fn expire(&mut self) -> rusqlite::Result<()> {
         let age_ms = u64::from(self.retention.max_age_hours.get()) * 3_600_000;
-        self.count -= self.connection.execute(
-            "DELETE FROM records WHERE position < ifnull(
-                (SELECT position FROM records WHERE start_epoch_ms >= ? ORDER BY position LIMIT 1),
-                9223372036854775807)",
-            [clock::epoch_ms().saturating_sub(age_ms)],
-        )? as u64;
         self.sources.clear();
-        let sql = "DELETE FROM sources WHERE id NOT IN (SELECT source FROM accepted)
-                   AND NOT EXISTS (SELECT 1 FROM records WHERE source = sources.id)";
-        self.connection.execute(sql, []).map(drop)
+        let transaction = self.connection.transaction()?;
+        let sql = "SELECT position FROM runs WHERE last_start_ms >= ? ORDER BY position LIMIT 1";
+        let oldest =
+            transaction.query_row(sql, [clock::epoch_ms().saturating_sub(age_ms)], |it| it.get(0));
+        let floor = oldest.optional()?.unwrap_or(self.positions.end);
+        runs::remove_below(&transaction, floor)?;
+        let sql =
+            "DELETE FROM sources WHERE records = 0 AND id NOT IN (SELECT source FROM accepted)";
+        transaction.execute(sql, [])?;
+        transaction.commit().map(|()| self.positions.start = floor)
     }
 }
 
@@ -213,30 +197,6 @@ fn source_id(
     Ok(id)
 }
 
-fn insert_record(
-    insert: &mut rusqlite::Statement<'_>,
-    activation: &Activation,
-    source: i64,
-) -> rusqlite::Result<usize> {
-    let logs = json::string_array(&activation.outcome.logs);
-    let record = activation.record(&logs);
-    insert.execute(params![
-        record.id.serial,
-        record.id.node,
-        record.id.salt,
-        source,
-        record.cause.map(|cause| cause.to_string()),
-        record.status as u8,
-        record.start_epoch_ms,
-        record.duration_ms,
-        record.wait_ms,
-        record.init_ms,
-        record.timed_out,
-        record.result,
-        record.logs,
-    ])
-}
-
 fn insert_accepted(
     transaction: &Connection,
     accepted: &Accepted,
@@ -256,43 +216,54 @@ fn forget_accepted(transaction: &Connection, id: ActivationId) -> rusqlite::Resu
     transaction.prepare_cached(sql)?.execute([id.serial]).map(drop)
 }
 
-fn abandon(transaction: &Connection, id: ActivationId, reason: &str) -> rusqlite::Result<usize> {
-    let status = Status::InternalError as u8;
-    let added = transaction
-        .prepare_cached(
-            "INSERT OR IGNORE INTO records
-             SELECT NULL, serial, node, salt, source, NULL, ?,
-                    accepted_epoch_ms, 0, 0, NULL, 0, ?, '[]'
-             FROM accepted WHERE serial = ?",
-        )?
-        .execute(params![status, &json::error_object(reason)[..], id.serial])?;
-    forget_accepted(transaction, id).map(|()| added)
+/// Forgets an accepted invocation, and returns the source and the entry of its error record.
+fn abandon(
+    transaction: &Connection,
+    id: ActivationId,
+    body_bytes: usize,
+) -> rusqlite::Result<Option<(i64, Entry)>> {
+    let sql = "SELECT source, accepted_epoch_ms FROM accepted WHERE serial = ?";
+    let found = transaction.prepare_cached(sql)?.query_row([id.serial], |row| row.try_into());
+    forget_accepted(transaction, id)?;
+    Ok(found.optional()?.map(|(source, start_epoch_ms)| {
+        let entry = Entry {
+            position: 0,
+            id,
+            cause: None,
+            status: Status::InternalError,
+            start_epoch_ms,
+            duration_ms: 0,
+            wait_ms: 0,
+            init_ms: None,
+            timed_out: false,
+            result_bytes: body_bytes - NO_LOGS.len(),
+            log_bytes: NO_LOGS.len(),
+        };
+        (source, entry)
+    }))
 }
 
-/// Removes the oldest records until the rest are within bounds. Returns how many went.
+/// Removes the oldest records until the rest are within bounds.
 fn trim_to_size(
     transaction: &Connection,
     retention: &Retention,
-    count: u64,
-) -> rusqlite::Result<u64> {
-    let mut remove_oldest = transaction.prepare_cached(
-        "DELETE FROM records
-         WHERE position <= (SELECT position FROM records ORDER BY position LIMIT 1 OFFSET ?)",
-    )?;
+    positions: &mut Range<i64>,
+) -> rusqlite::Result<()> {
     let mut used_bytes = transaction.prepare_cached(
         "SELECT (page_count - freelist_count) * page_size
          FROM pragma_page_count, pragma_freelist_count, pragma_page_size",
     )?;
     let max_bytes = u64::from(retention.max_mib.get()) << 20;
-    let mut left = count;
-    let mut excess = count.saturating_sub(retention.max_count.get());
+    let mut floor = positions.end.saturating_sub_unsigned(retention.max_count.get());
     loop {
-        if excess > 0 {
-            left -= remove_oldest.execute([excess - 1])? as u64;
+        if floor > positions.start {
+            runs::remove_below(transaction, floor)?;
+            positions.start = floor;
         }
+        let left = positions.end - positions.start;
         if left <= 1 || used_bytes.query_row([], |row| row.get::<_, u64>(0))? <= max_bytes {
-            return Ok(count - left);
+            return Ok(());
         }
-        excess = left.div_ceil(100);
+        floor = positions.start + (left + 99) / 100;
     }
 }

@@ -1,44 +1,64 @@
-//! Activation records, written in batches by a thread of their own, off the path of any call.
+//! Activation records. A call appends its record to its shard's log, and a thread of their own
+//! stores the logs in batches.
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use faas_io::shards;
 use faas_types::action::MIB;
-use faas_types::activation::{Activation, ActivationId};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use faas_types::activation::{Activation, ActivationId, Measures};
+use faas_types::source::Source;
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::StoreError;
 use super::progress::Progress;
+pub use super::record_log::{Accepted, Receipt};
+use super::record_log::{Log, Write};
 use super::record_query::RecordReader;
-pub use super::record_table::{Accepted, Receipt, Unfinished};
-use super::record_table::{RecordTable, Write};
+use super::record_table::RecordTable;
+pub use super::record_table::Unfinished;
 
+/// Shards count their unwritten bytes together in blocks of this size, and so seldom.
+const BLOCK_BYTES: usize = 64 * 1024;
 /// A batch this large is written without waiting for its window to close.
-const EAGER_BYTES: usize = 4 * MIB;
+const EAGER_BLOCKS: usize = 2 * MIB / BLOCK_BYTES;
 /// With this much unwritten, new invocations are refused.
-const BACKLOG_BYTES: usize = 128 * MIB;
+const BACKLOG_BLOCKS: usize = 128 * MIB / BLOCK_BYTES;
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// The logs' memory is freed when nothing has been written for this long.
+const IDLE_TIME: Duration = Duration::from_secs(1);
 
-pub type Observer = Box<dyn Fn(&Activation) + Send>;
+/// It is shown records of one source.
+pub type Observer = Box<dyn Fn(&Source, &[Measures]) + Send>;
+type Waiter = oneshot::Sender<Result<(), StoreError>>;
+
+/// A log, and who waits for it to be stored. It has cache lines of its own.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+struct OpenLog(Mutex<(Log, Vec<Waiter>)>);
 
 #[derive(Debug, Default)]
-struct Queue {
-    writes: Vec<Write>,
-    /// Counts the batch being written too.
-    bytes: usize,
-    /// Who waits for the writes so far to be stored.
-    waiters: Vec<oneshot::Sender<Result<(), StoreError>>>,
+struct Signals {
+    has_writes: bool,
+    is_urgent: bool,
+    /// A batch has been taken from the logs, and is not yet stored.
+    is_writing: bool,
     is_closing: bool,
 }
 
 #[derive(Debug, Default)]
 struct Shared {
-    queue: Mutex<Queue>,
+    /// The first is for whatever must be stored in order, and the rest are the shards'.
+    logs: Vec<OpenLog>,
+    /// It counts the batch being written too.
+    unwritten_blocks: AtomicUsize,
+    /// Never lock a log while holding this.
+    signals: Mutex<Signals>,
     changed: Condvar,
 }
 
@@ -61,16 +81,26 @@ impl Records {
     pub fn open(
         path: &Path,
         settings: &faas_config::Records,
+        shards: usize,
         observe: Observer,
     ) -> Result<(Self, Recovered), StoreError> {
         let table = RecordTable::open(path, settings.clone())?;
         let recovered =
             Recovered { last_serial: table.last_serial()?, unfinished: table.unfinished()? };
         let reader = RecordReader::open(path)?;
-        let shared = Arc::new(Shared::default());
+        let logs = std::iter::repeat_with(OpenLog::default).take(shards + 1).collect();
+        let shared = Arc::new(Shared { logs, ..Shared::default() });
         let window = Duration::from_millis(settings.batch_ms.into());
-        let writer =
-            Writer { shared: Arc::clone(&shared), table, window, observe, is_failing: false };
+        let (batch, spare) = Default::default();
+        let writer = Writer {
+            shared: Arc::clone(&shared),
+            table,
+            window,
+            observe,
+            batch,
+            spare,
+            is_failing: false,
+        };
         let writer = thread::Builder::new()
             .name("records".into())
             .spawn(|| writer.run())
@@ -79,34 +109,27 @@ impl Records {
     }
 
     /// Stores the record within the batch window.
-    pub fn add(&self, activation: Activation, closes: Option<Receipt>) {
-        self.store_soon(activation.size_bytes(), [Write::Record { activation, closes }]);
+    pub fn add(&self, activation: &Activation, closes: Option<Receipt>) {
+        self.add_with(Some(activation), closes.map(|it| Write::Close(activation.id, it)));
     }
 
     /// Stores a workflow's step and its record together. `progress` has the workflow's serial.
-    pub fn add_step(&self, record: Option<Activation>, progress: Option<(i64, Progress)>) {
-        let step_bytes =
-            progress.as_ref().map_or(0, |(_, step)| size_of::<Progress>() + step.result.len());
-        let size = record.as_ref().map_or(0, Activation::size_bytes) + step_bytes;
-        let record = record.map(|activation| Write::Record { activation, closes: None });
-        let progress = progress.map(|(serial, step)| Write::Progress(serial, step));
-        self.store_soon(size, record.into_iter().chain(progress));
+    pub fn add_step(&self, record: Option<&Activation>, progress: Option<(i64, Progress)>) {
+        self.add_with(record, progress.map(|(serial, step)| Write::Progress(serial, step)));
     }
 
     /// Stores a resumable workflow without waiting: its caller is still connected, and has no 202.
     pub fn begin(&self, accepted: Accepted) {
-        let size = size_of::<Accepted>() + accepted.resumes.as_ref().map_or(0, Bytes::len);
-        self.store_soon(size, [Write::Begin(accepted)]);
+        self.add_with(None, Some(Write::Begin(accepted)));
     }
 
-    fn store_soon(&self, size: usize, writes: impl IntoIterator<Item = Write>) {
-        let mut queue = self.shared.queue.lock();
-        let was_empty = queue.writes.is_empty();
-        queue.writes.extend(writes);
-        queue.bytes += size;
-        if size > 0 && (was_empty || queue.bytes >= EAGER_BYTES) {
-            self.shared.changed.notify_one();
-        }
+    fn add_with(&self, record: Option<&Activation>, write: Option<Write>) {
+        let own = shards::current().filter(|_| write.is_none());
+        let (log, _) = &mut *self.shared.logs[own.map_or(0, |shard| shard + 1)].0.lock();
+        let before = log.bytes;
+        record.into_iter().for_each(|record| log.append(record));
+        write.into_iter().for_each(|write| log.push(write));
+        self.shared.note_growth(before, log.bytes);
     }
 
     /// Returns once the invocation would survive a crash. Concurrent callers share one sync.
@@ -119,16 +142,17 @@ impl Records {
         &self,
         ended: Vec<(ActivationId, &'static str)>,
     ) -> Result<(), StoreError> {
-        self.store_now(ended.into_iter().map(|(id, reason)| Write::Abandon { id, reason })).await
+        self.store_now(ended.into_iter().map(|(id, reason)| Write::Abandon(id, reason))).await
     }
 
     pub fn is_backlogged(&self) -> bool {
-        self.shared.queue.lock().bytes > BACKLOG_BYTES
+        self.shared.unwritten_blocks.load(Ordering::Relaxed) > BACKLOG_BLOCKS
     }
 
     /// Returns once every record added so far has been observed and, if the disk allows, stored.
     pub async fn flush(&self) {
-        if self.shared.queue.lock().bytes > 0 {
+        let is_behind = |signals: &Signals| signals.has_writes || signals.is_writing;
+        if is_behind(&self.shared.signals.lock()) {
             let _ = self.store_now([]).await;
         }
     }
@@ -145,7 +169,7 @@ impl Records {
 
     /// Writes what is left and stops the writer.
     pub fn close(&self) {
-        self.shared.queue.lock().is_closing = true;
+        self.shared.signals.lock().is_closing = true;
         self.shared.changed.notify_one();
         if let Some(writer) = self.writer.lock().take() {
             let _ = writer.join();
@@ -156,15 +180,33 @@ impl Records {
         let closed = || StoreError::Failed("it is closing".into());
         let (waiter, stored) = oneshot::channel();
         {
-            let mut queue = self.shared.queue.lock();
-            if queue.is_closing {
+            let (log, waiters) = &mut *self.shared.logs[0].0.lock();
+            let mut signals = self.shared.signals.lock();
+            if signals.is_closing {
                 return Err(closed());
             }
-            queue.writes.extend(writes);
-            queue.waiters.push(waiter);
+            signals.is_urgent = true;
+            drop(signals);
+            let before = log.bytes;
+            writes.into_iter().for_each(|write| log.push(write));
+            waiters.push(waiter);
+            self.shared.note_growth(before, log.bytes);
         }
         self.shared.changed.notify_one();
         stored.await.map_err(|_| closed())?
+    }
+}
+
+impl Shared {
+    /// The caller still has the log locked, so that no flush can miss what it added.
+    fn note_growth(&self, before_bytes: usize, bytes: usize) {
+        let blocks = bytes / BLOCK_BYTES - before_bytes / BLOCK_BYTES;
+        let is_large = blocks > 0
+            && self.unwritten_blocks.fetch_add(blocks, Ordering::Relaxed) >= EAGER_BLOCKS;
+        if is_large || (before_bytes == 0 && bytes > 0) {
+            self.signals.lock().has_writes = true;
+            self.changed.notify_one();
+        }
     }
 }
 
@@ -173,12 +215,14 @@ struct Writer {
     table: RecordTable,
     window: Duration,
     observe: Observer,
+    batch: Vec<Log>,
+    /// Empty logs that still have their memory.
+    spare: Vec<Log>,
     is_failing: bool,
 }
 
 impl Writer {
     fn run(mut self) {
-        let mut batch = Vec::new();
         let mut next_expiry = Instant::now();
         loop {
             if Instant::now() >= next_expiry {
@@ -187,22 +231,10 @@ impl Writer {
                 }
                 next_expiry = Instant::now() + EXPIRY_INTERVAL;
             }
-            let shared = Arc::clone(&self.shared);
-            let mut queue = self.await_batch(&shared, next_expiry);
-            let retried = batch.len();
-            batch.append(&mut queue.writes);
-            let (waiters, bytes) = (std::mem::take(&mut queue.waiters), queue.bytes);
-            let is_last = queue.is_closing;
-            drop(queue);
-            for write in &batch[retried..] {
-                if let Write::Record { activation, .. } = write {
-                    (self.observe)(activation);
-                }
-            }
-            let stored = self.write(&mut batch);
-            if stored.is_ok() {
-                shared.queue.lock().bytes -= bytes;
-            }
+            let is_last = self.await_batch(next_expiry);
+            let waiters = self.take_logs();
+            let stored = self.write();
+            self.shared.signals.lock().is_writing = stored.is_err();
             waiters.into_iter().for_each(|waiter| drop(waiter.send(stored.clone())));
             if is_last {
                 return;
@@ -210,26 +242,57 @@ impl Writer {
         }
     }
 
-    fn await_batch<'a>(&self, shared: &'a Shared, until: Instant) -> MutexGuard<'a, Queue> {
-        let is_urgent = |queue: &Queue| {
-            let is_large = queue.bytes >= EAGER_BYTES && !self.is_failing;
-            queue.is_closing || !queue.waiters.is_empty() || is_large
+    /// True if the batch is the last.
+    fn await_batch(&mut self, until: Instant) -> bool {
+        let Shared { signals, changed, unwritten_blocks, logs } = &*self.shared;
+        let is_urgent = |it: &Signals| {
+            let is_large = unwritten_blocks.load(Ordering::Relaxed) > EAGER_BLOCKS;
+            it.is_closing || it.is_urgent || (is_large && !self.is_failing)
         };
-        let mut queue = shared.queue.lock();
-        let is_quiet = |queue: &mut Queue| queue.bytes == 0 && !is_urgent(queue);
-        shared.changed.wait_while_until(&mut queue, is_quiet, until);
+        let is_quiet = |it: &mut Signals| !(it.has_writes || it.is_writing || is_urgent(it));
+        if changed.wait_while_for(&mut signals.lock(), is_quiet, IDLE_TIME).timed_out() {
+            self.spare.clear();
+            for open in logs {
+                let (log, _) = &mut *open.0.lock();
+                (log.bytes == 0).then(|| std::mem::take(log));
+            }
+        }
+        let mut signals = signals.lock();
+        changed.wait_while_until(&mut signals, is_quiet, until);
         let window = if self.is_failing { RETRY_INTERVAL } else { self.window };
-        shared.changed.wait_while_for(&mut queue, |queue| !is_urgent(queue), window);
-        queue
+        changed.wait_while_for(&mut signals, |it| !is_urgent(it), window);
+        (signals.has_writes, signals.is_urgent, signals.is_writing) = (false, false, true);
+        signals.is_closing
     }
 
-    /// After a failure, writes stay in `batch` for the next try, except those whose callers are
+    /// The ordered log goes first, so the batch has every record that was added before its writes.
+    fn take_logs(&mut self) -> Vec<Waiter> {
+        let (mut waiters, retried) = (Vec::new(), self.batch.len());
+        for open in &self.shared.logs {
+            let (log, waiting) = &mut *open.0.lock();
+            waiters.append(waiting);
+            if log.bytes > 0 {
+                self.batch.push(std::mem::replace(log, self.spare.pop().unwrap_or_default()));
+            }
+        }
+        for log in &self.batch[retried..] {
+            let mut rest = &log.measures[..];
+            for alike in log.records.chunk_by(|one, other| one.source == other.source) {
+                let measures;
+                (measures, rest) = rest.split_at(alike.len());
+                (self.observe)(&log.sources[alike[0].source], measures);
+            }
+        }
+        waiters
+    }
+
+    /// After a failure, writes stay in the batch for the next try, except those whose callers are
     /// waiting and get the error.
-    fn write(&mut self, batch: &mut Vec<Write>) -> Result<(), StoreError> {
-        if batch.is_empty() {
+    fn write(&mut self) -> Result<(), StoreError> {
+        if self.batch.is_empty() {
             return Ok(());
         }
-        let stored = self.table.commit(batch);
+        let stored = self.table.commit(&self.batch);
         match (&stored, std::mem::replace(&mut self.is_failing, stored.is_err())) {
             (Err(error), false) => {
                 tracing::error!("cannot store activation records, will retry: {error}")
@@ -237,9 +300,16 @@ impl Writer {
             (Ok(()), true) => tracing::info!("activation records are being stored again"),
             _ => {}
         }
-        batch.retain(|write| {
-            stored.is_err() && !matches!(write, Write::Accept(_) | Write::Abandon { .. })
-        });
+        for mut log in std::mem::take(&mut self.batch) {
+            log.writes.retain(|write| !matches!(write, Write::Accept(_) | Write::Abandon(..)));
+            if stored.is_err() && !(log.records.is_empty() && log.writes.is_empty()) {
+                self.batch.push(log);
+                continue;
+            }
+            self.shared.unwritten_blocks.fetch_sub(log.bytes / BLOCK_BYTES, Ordering::Relaxed);
+            log.clear();
+            self.spare.extend((self.spare.len() < self.shared.logs.len()).then_some(log));
+        }
         Ok(stored?)
     }
 }

@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params};
 use tokio::sync::mpsc;
 
-use super::database::{self, Schema, blocking};
+use super::database::{self, Migration, Schema, blocking};
 use super::{Change, CodeStore, EntityStore, StoreError, Swap, Watch};
 
-const MIGRATIONS: Schema = Schema { first_format: 3, migrations: &[TABLES] };
+const MIGRATIONS: Schema = Schema { first_format: 3, migrations: &[Migration::Sql(TABLES)] };
 
 /// In `code`, the content is compressed unless `coding` is null. The digest is of the plain code.
 const TABLES: &str = "

@@ -4,6 +4,7 @@ mod contents;
 mod resolving;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use faas_types::action::{Action, CodeDigest, Revision};
 use faas_types::deployed::Deployed;
@@ -21,6 +22,8 @@ use super::{EntityStore, StoreError, Swap};
 pub struct Catalog {
     store: Arc<dyn EntityStore>,
     contents: Arc<RwLock<Contents>>,
+    /// How many changes have been applied to the contents.
+    version: Arc<AtomicU64>,
     applied: watch::Receiver<Revision>,
     trigger_changes: watch::Receiver<u64>,
 }
@@ -34,16 +37,24 @@ impl Catalog {
         let contents = Arc::new(RwLock::new(contents));
         let latest = watch.snapshot.iter().map(|change| change.revision).max();
         let (progress, applied) = watch::channel(latest.unwrap_or_default());
-        let followed = Arc::clone(&contents);
+        let version = Arc::new(AtomicU64::new(0));
+        let (followed, changes) = (Arc::clone(&contents), Arc::clone(&version));
         tokio::spawn(async move {
             while let Some(change) = watch.changes.recv().await {
                 if let Err(error) = followed.write().apply(&change) {
                     tracing::error!("{error}");
                 }
+                changes.fetch_add(1, Ordering::SeqCst);
                 progress.send_modify(|applied| *applied = change.revision.max(*applied));
             }
         });
-        Ok(Self { store, contents, applied, trigger_changes })
+        Ok(Self { store, contents, version, applied, trigger_changes })
+    }
+
+    /// Whatever is looked up after this still holds for as long as this stays the same. It changes
+    /// before a write returns.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::SeqCst)
     }
 
     /// The action as it is stored. To run one, use [`Self::resolve`].
