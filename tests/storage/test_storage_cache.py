@@ -287,3 +287,22 @@ def test_doctor_says_what_redis_would_lose(tmp_path, flags, persistence):
         found = json.loads(manx("doctor", "--json", "--redis", server.url()).stdout)["storage"]
         assert (found["persistence"], "appendfsync always" in found["fix"]) == (persistence, True)
     assert "storage    unknown" in manx("doctor", "--redis", server.url()).stdout
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_a_keys_absence_is_cached_until_anyone_makes_the_key(node, server, is_outside):
+    reads = [("GET", "unborn"), ("HGET", "unborn:table", "field"), ("HGETALL", "unborn:table")]
+    with Wire(node.storage) as wire, server.client() as outside:
+        wire.ask("DEL", "unborn", "unborn:table")
+        absent = cached(node, wire, *reads)
+        assert absent == [b"$-1\r\n", b"$-1\r\n", b"*0\r\n"]
+        outside.config_resetstat()
+        assert [wire.ask(*read) for read in reads] == absent
+        assert outside.info("stats")["keyspace_misses"] == 0
+        write = outside.execute_command if is_outside else wire.ask
+        write("SET", "unborn", 1)
+        write("HSET", "unborn:table", "field", 1)
+        eventually(
+            lambda: all(wire.ask(*read).endswith(b"$1\r\n1\r\n") for read in reads),
+            seconds=20 * is_outside,
+        )

@@ -26,8 +26,9 @@ const HEARTBEAT: Duration = Duration::from_millis(250);
 const LINGER: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(100);
 const REFUSED_RETRY: Duration = Duration::from_secs(60);
-/// What PTTL says of a key that never expires.
+/// What PTTL says of a key that never expires, and of one that does not exist.
 const FOR_EVER: i64 = -1;
+const ABSENT: i64 = -2;
 const FIELDS_SCRIPT: Bytes = Bytes::from_static(include_bytes!("fields.lua"));
 
 type Grants = watch::Receiver<Option<Grant>>;
@@ -48,7 +49,7 @@ struct Filler<'a> {
     fields_expire: bool,
     /// Each with when it was sent.
     due: VecDeque<(Due, Duration)>,
-    /// The expiry of the key whose value comes next. None if there is no such key.
+    /// The expiry of the key whose value comes next. None if Redis did not say.
     expiry: Option<Duration>,
     ticks: Interval,
     heard: Duration,
@@ -72,7 +73,8 @@ fn in_resp2(frame: &Bytes) -> Bytes {
 /// Turns the milliseconds left, as PTTL gave them when asked at `sent`, into a time of expiry.
 fn expiry(reply: &Bytes, sent: Duration) -> Option<Duration> {
     match resp::integer(reply)? {
-        FOR_EVER => Some(Duration::MAX),
+        // Redis tracks an absent key too, and reports its creation as it does any change.
+        FOR_EVER | ABSENT => Some(Duration::MAX),
         left_ms => sent.checked_add(Duration::from_millis(left_ms.try_into().ok()?)),
     }
 }
