@@ -175,8 +175,10 @@ fi
 if [[ $goal == debug-guest ]]; then
     need "the kernel's build dependencies" "bc bison flex libelf-dev xz-utils" has_kernel_build_tools
 fi
-if [[ $goal == bench ]]; then
+if [[ $goal == test || $goal == bench ]]; then
     need "wrk" wrk command -v wrk
+fi
+if [[ $goal == bench ]]; then
     need "fio" fio fio --version
     need "ip and tc" iproute2 hash ip tc
     need "PostgreSQL, with pgbench" postgresql has_postgresql
@@ -201,5 +203,7 @@ test)
 bench)
     install_python_packages tools/manx_tools/bench/requirements.txt bench
     unpack nginx nginx
+    [[ -d build/bun ]] ||
+        npm install --prefix build/bun --silent --ignore-scripts --no-save @oven/bun-linux-x64@1.5.0
     ;;
 esac

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+from collections import defaultdict
 from pathlib import Path
 
 
@@ -32,3 +34,22 @@ def cpu_seconds(pid: int) -> float:
         with contextlib.suppress(OSError):
             total_ns += int(Path(f"/proc/{member}/schedstat").read_text().split()[0])
     return total_ns / 1e9
+
+
+def cpu_seconds_by_thread(pid: int) -> dict[str, float]:
+    """The time that each of a process's threads has run, by name, and that of its descendants.
+
+    A descendant that has ended counts, if it has been waited for.
+    """
+    used: dict[str, float] = defaultdict(float)
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            name = (thread / "comm").read_text().strip()
+            used[name] += int((thread / "schedstat").read_text().split()[0]) / 1e9
+    for member in descendants(pid):
+        with contextlib.suppress(OSError):
+            ended_ticks = Path(f"/proc/{member}/stat").read_text().rpartition(")")[2].split()[13:15]
+            used["its processes"] += sum(map(int, ended_ticks)) / os.sysconf("SC_CLK_TCK")
+            # This is the id that clock_getcpuclockid gives.
+            used["its processes"] += time.clock_gettime((~member << 3) | 2)
+    return used

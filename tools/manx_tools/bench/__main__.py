@@ -15,6 +15,8 @@ from . import (
     agent,
     allocators,
     cluster,
+    density,
+    dispatching,
     flow,
     isolation,
     lending,
@@ -24,6 +26,7 @@ from . import (
     power,
     scale,
     scenarios,
+    serving,
     storage,
     tuning,
     warming,
@@ -34,7 +37,10 @@ from .neighbours import table as neighbours
 from .scenarios import Figure
 
 ALL = {
-    "warm": scenarios.warm,
+    "warm": serving.warm,
+    "interfaces": serving.interfaces,
+    "density": density.figures,
+    "dispatching": dispatching.figures,
     "burst": scenarios.bursts,
     "cold": scenarios.cold_start,
     "many": scenarios.many_actions,

@@ -1,5 +1,7 @@
 """The functions under test. Manx deploys this file, and peer_apps.py imports it."""
 
+import functools
+import os
 import time
 from typing import Any
 
@@ -9,6 +11,30 @@ COMPUTE_SECONDS = 0.002
 
 def noop(args: dict[str, Any]) -> dict[str, Any]:
     return args
+
+
+async def async_noop(args: dict[str, Any]) -> dict[str, Any]:
+    return args
+
+
+def print_line(args: dict[str, Any]) -> dict[str, Any]:
+    print("called with", len(args), "parameters", flush=True)
+    return args
+
+
+def web_page(args: dict[str, Any]) -> dict[str, Any]:
+    return {"body": {"n": args["n"], "method": args["__ow_method"]}}
+
+
+@functools.cache
+def store() -> Any:
+    import redis
+
+    return redis.Redis.from_url(os.environ["REDIS_URL"])
+
+
+def increment(_args: dict[str, Any]) -> dict[str, Any]:
+    return {"count": store().incr("count")}
 
 
 def compute(args: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
--- Posts a small object to the paths named on the command line, in turn.
+-- Posts the object in the file named first on the command line to the paths after it, in turn.
 local requests = {}
 local turn = 0
 
-function init(paths)
+function init(words)
+   local body = io.open(words[1]):read("*a")
    wrk.headers["Content-Type"] = "application/json"
-   for index, path in ipairs(paths) do
-      requests[index] = wrk.format("POST", path, nil, '{"n":1}')
+   for index = 2, #words do
+      requests[index - 1] = wrk.format("POST", words[index], nil, body)
    end
 end
 

@@ -3,11 +3,13 @@
 import itertools
 import re
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from .. import processes
 from ..node import ROOT, Node, basic, result_path
 
 SCRIPT = Path(__file__).with_name("load.lua")
@@ -16,26 +18,49 @@ _seeds = itertools.count(1)
 
 
 @dataclass(frozen=True)
+class Run:
+    per_second: float
+    cpu_us: dict[str, float]
+    """The server's CPU time for a call, by thread."""
+
+    @property
+    def total_cpu_us(self) -> float:
+        return sum(self.cpu_us.values())
+
+
+@dataclass(frozen=True)
 class Load:
     port: int
     key: str
     paths: Sequence[str]
+    pid: int
+    """The server's first process."""
+    body: bytes = b'{"n":1}'
 
     @classmethod
     def on(cls, node: Node, *actions: str) -> Self:
-        return cls(node.port, node.key, [result_path(name) for name in actions])
+        return cls(node.port, node.key, [result_path(name) for name in actions], node.process.pid)
+
+    def run(self, connections: int, seconds: int) -> Run:
+        with tempfile.NamedTemporaryFile(buffering=0) as body:
+            body.write(self.body)
+            command = [
+                *("wrk", "--threads=1", f"--connections={connections}", f"--duration={seconds}s"),
+                *(f"--script={SCRIPT}", f"--header=Authorization: {basic(self.key)}"),
+                *(f"http://127.0.0.1:{self.port}", "--", body.name, *self.paths),
+            ]
+            before = processes.cpu_seconds_by_thread(self.pid)
+            report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+            used = processes.cpu_seconds_by_thread(self.pid)
+        totals = re.search(r"(\d+) requests in.*Requests/sec:\s*([\d.]+)", report, re.S)
+        if totals is None or "Non-2xx" in report or "Socket errors" in report:
+            raise RuntimeError(f"some requests failed:\n{report}")
+        calls, per_second = map(float, totals.groups())
+        cpu_us = {name: 1e6 * (used[name] - before.get(name, 0)) / calls for name in used}
+        return Run(per_second, cpu_us)
 
     def per_second(self, connections: int, seconds: int) -> float:
-        command = [
-            *("wrk", "--threads=1", f"--connections={connections}", f"--duration={seconds}s"),
-            *(f"--script={SCRIPT}", f"--header=Authorization: {basic(self.key)}"),
-            *(f"http://127.0.0.1:{self.port}", "--", *self.paths),
-        ]
-        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        rate = re.search(r"Requests/sec:\s*([\d.]+)", report)
-        if rate is None or "Non-2xx" in report or "Socket errors" in report:
-            raise RuntimeError(f"some requests failed:\n{report}")
-        return float(rate[1])
+        return self.run(connections, seconds).per_second
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from .. import burst, processes
-from ..node import OWN, Node, result_path
+from ..node import Node, result_path
 from . import functions, peers
 from .load import Load
 
@@ -61,28 +61,6 @@ def took_ms(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def warm(node: Node) -> Iterator[Figure]:
-    node.deploy("noop", SOURCE, "noop")
-    targets = {1: 1.3, 32: 2.0}
-    trials: dict[int, dict[peers.Peer, float]] = {connections: {} for connections in targets}
-    for peer in peers.noop_peers():
-        with peers.running(peer) as (port, _):
-            for connections, rates in trials.items():
-                rates[peer] = Load(port, node.key, ["/"]).per_second(connections, ROUND_SECONDS)
-    result_only = Load.on(node, "noop")
-    whole_record = Load(node.port, node.key, [f"{OWN}/actions/noop?blocking=true"])
-    for connections, target in targets.items():
-        # One short trial is noisy, so the two best both go on.
-        first, second = sorted(trials[connections], key=trials[connections].__getitem__)[:-3:-1]
-        with peers.running(first) as (first_port, _), peers.running(second) as (second_port, _):
-            rivals = [Load(port, node.key, ["/"]) for port in (first_port, second_port)]
-            ours, ours_whole, *theirs = throughputs(connections, result_only, whole_record, *rivals)
-        best, best_name = max(zip(theirs, (first.name, second.name), strict=True))
-        name = f"no-op, {connections} connection{'s' * (connections > 1)}"
-        yield Figure(name, "/s", ours, best, best_name, at_least=target)
-        yield Figure(f"{name}, whole record returned", "/s", ours_whole, best, best_name)
-
-
 def bursts(node: Node) -> Iterator[Figure]:
     node.deploy("burst", f"import numpy\n{SOURCE}", "wait_compute_wait")
     node.result("burst", {"n": 0})
@@ -97,9 +75,9 @@ def bursts(node: Node) -> Iterator[Figure]:
         their_mib = processes.pss_mib(pid)
     ours, theirs = map(burst.Latency.median_of, zip(*pairs, strict=True))
     name = f"burst of {BURST_SIZE}"
-    yield Figure(f"{name}, mean", "ms", ours.mean_ms, theirs.mean_ms, peer.name, at_most=0.85)
+    yield Figure(f"{name}, mean", "ms", ours.mean_ms, theirs.mean_ms, peer.name, at_most=0.75)
     yield Figure(f"{name}, slowest", "ms", ours.slowest_ms, theirs.slowest_ms, peer.name, at_most=1)
-    yield Figure(f"{name}, peak PSS", "MiB", our_mib, their_mib, peer.name, at_most=0.5)
+    yield Figure(f"{name}, peak PSS", "MiB", our_mib, their_mib, peer.name, at_most=0.4)
     yield Figure(
         f"first {name}, from one handler, mean",
         "ms",

@@ -5,6 +5,7 @@ import functools
 import random
 import statistics
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ READS_EACH = 8
 VALUE_BYTES = 1024
 WARM_UPS, BURSTS = 5, 21
 LONE_ROUNDS = 21
+# The cache has the memory that loaded functions leave unused, which is measured once a second.
+CACHE_SIZING_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,21 @@ def overlapping_reads(folder: Path, server: RedisServer, workload: Workload) -> 
     yield Figure(f"{name}, slowest", "ms", our_ms, their_ms, PEER, at_most=1 / 1.3)
 
 
+def absent_reads(folder: Path, server: RedisServer) -> Figure:
+    """The node has its cache here."""
+    operator, reads_each = server.client(), 10
+    with Node(folder, f'[storage]\nredis = "{server.url()}"\ncache = true') as node:
+        node.deploy("absent", SOURCE, "read_absent")
+        node.result("absent", {"key": "another", "count": 1})
+        time.sleep(CACHE_SIZING_SECONDS)
+        request = burst.post(result_path("absent"), node.key, {"key": "none", "count": reads_each})
+        operator.config_resetstat()
+        burst.fire(node.port, [request] * BURST_SIZE)
+    reads = operator.info("stats")["keyspace_misses"]
+    name = f"{BURST_SIZE} calls that read an absent key {reads_each} times"
+    return Figure(name, "keys", reads, BURST_SIZE * reads_each, PEER, at_most=0.1)
+
+
 def lone_get(folder: Path, server: RedisServer) -> Iterator[Figure]:
     server.client().set("lone", bytes(VALUE_BYTES))
     with node_on(folder, server.url()) as node:
@@ -120,4 +138,5 @@ def figures(idle: Node) -> Iterator[Figure]:
     with RedisServer(folder / "redis") as server:
         for number, workload in enumerate(WORKLOADS):
             yield from overlapping_reads(folder / f"far{number}", server, workload)
+        yield absent_reads(folder / "absent", server)
         yield from lone_get(folder / "near", server)

@@ -21,6 +21,10 @@ def read_and_write(args: dict[str, Any]) -> dict[str, Any]:
     return {"size": size}
 
 
+def read_absent(args: dict[str, Any]) -> dict[str, Any]:
+    return {"found": [connection(None).get(args["key"]) for _ in range(args["count"])]}
+
+
 def time_gets(args: dict[str, Any]) -> dict[str, Any]:
     store = connection(args["direct"])
     times_us = []
