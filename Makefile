@@ -24,7 +24,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 # Where rustup puts cargo, for shells that have not read its profile.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: all alloc docs extras run demo cluster kmod test test-full test-kmod test-kmod-debug test-install lint bench bench-guest bench-kmod clean
+.PHONY: all alloc docs extras run demo cluster kmod test test-full test-shards test-kmod test-kmod-debug test-install lint bench bench-guest bench-kmod clean
 # The package manager and cargo each take a lock, and the tests measure time.
 .NOTPARALLEL:
 
@@ -88,7 +88,13 @@ test-kmod-debug: all bench-programs flow-programs
 test-full: PYTEST_FLAGS := --full
 test-full: CARGO_TEST_FLAGS := --include-ignored
 test-full: export PROPTEST_CASES := 5000
-test-full: test test-install
+test-full: test test-shards test-install
+
+# The function server's end-to-end tests, with four shards in every node.
+SERVED := $(addprefix tests/,api clients cluster formats functions isolation operations storage workflows)
+test-shards: test-tools all
+	$(PYTHON) -m pytest --shards 4 -m 'not alone' --numprocesses 3 --dist loadfile $(SERVED)
+	$(PYTHON) -m pytest --shards 4 -m alone $(SERVED)
 
 # This needs root, and installs a small Debian in a temporary folder.
 test-install: all
@@ -106,7 +112,7 @@ lint:
 	$(VENV)/bin/ruff format --check $(SOURCE) tests
 	$(VENV)/bin/mypy --strict $(SOURCE)
 	shellcheck .ci/run accel/*.sh tools/setup.sh tools/manx_tools/guest/init.sh deploy/debian/manx* deploy/dkms/kernel-hook
-	for script in faas/dashboard/*.js faas/languages/node/*.js tests/support/clients/*.js; do node --check $$script || exit; done
+	for script in faas/dashboard/*.js faas/languages/node/*.js tests/support/clients/*.js tools/manx_tools/bench/*.js; do node --check $$script || exit; done
 
 .PHONY: bench-programs flow-programs
 flow-programs:
@@ -122,6 +128,7 @@ build/bench/%: tools/manx_tools/bench/%.c
 bench: all alloc bench-programs
 	@tools/setup.sh bench
 	@$(FLOW) benches
+	cargo build --release --locked --workspace --example dispatch_cost
 	@$(PYTHON) -m manx_tools.bench $(BENCH_FLAGS)
 
 bench-guest: all

@@ -22,6 +22,11 @@ def pytest_addoption(parser):
         default=[],
         help="run tests/guest on a series such as 5.10 or 6.12, or on newest or debug",
     )
+    parser.addoption("--shards", type=int, help="give every node this many shards")
+
+
+def pytest_configure(config):
+    TestNode.shards = config.getoption("--shards")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -2,14 +2,17 @@
 
 use std::{env, path::PathBuf};
 
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 12] = [
     "blocking",
+    "detached",
     "effect_filter",
     "environment",
     "library",
     "lookups",
     "node",
     "python",
+    "python_json",
+    "python_streams",
     "ring",
     "signals",
 ];

@@ -167,14 +167,15 @@ def test_records_are_bounded_in_bytes(start_node):
 def test_records_are_bounded_in_age(start_node):
     node = start_node("[records]\nmax_age_hours = 1")
     node.deploy("echo", ECHO)
-    old, new = (node.invoke("echo").json["activationId"] for _ in range(2))
+    old = node.record(node.invoke("echo").json["activationId"])["activationId"]
+    new = node.invoke("echo").json["activationId"]
     node.stop()
     with (
         contextlib.closing(sqlite3.connect(node.data_dir / "activations.db")) as database,
         database,
     ):
         database.execute(
-            "UPDATE records SET start_epoch_ms = 0 WHERE serial = ?", [int(old[:16], 16)]
+            "UPDATE runs SET last_start_ms = 0 WHERE last_serial = ?", [int(old[:16], 16)]
         )
     node.start()
     eventually(lambda: [record["activationId"] for record in node.get("activations").json] == [new])

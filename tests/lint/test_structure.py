@@ -13,8 +13,8 @@ CRATE = {
 }
 
 
-def crate_faults(root, files, crate="crate"):
-    write_tree(root / crate / "src", files | {"../Cargo.toml": ""})
+def crate_faults(root, files):
+    write_tree(root / "crate/src", files | {"../Cargo.toml": ""})
     return list(faults(root))
 
 
@@ -37,17 +37,9 @@ def test_a_cycle_of_modules_is_found_however_it_is_written(tmp_path, code, is_cy
     assert ["low/inner.rs uses high" in fault for fault in found] == [True] * is_cycle
 
 
-@pytest.mark.parametrize(
-    ("crate", "name", "count", "is_fault"),
-    [
-        ("crate", "Wide", 4, False),
-        ("crate", "Wide", 5, True),
-        ("crate", "Engine", 5, True),
-        ("dispatch", "Engine", 5, False),
-    ],
-)
-def test_a_type_may_have_methods_in_four_files(tmp_path, crate, name, count, is_fault):
-    files = {f"part{at}.rs": f"impl<T: Into<u8>> crate::{name}<T> {{}}" for at in range(count)}
+@pytest.mark.parametrize(("count", "is_fault"), [(4, False), (5, True)])
+def test_a_type_may_have_methods_in_four_files(tmp_path, count, is_fault):
+    files = {f"part{at}.rs": "impl<T: Into<u8>> crate::Wide<T> {}" for at in range(count)}
     modules = "".join(f"mod part{at};\n" for at in range(count))
-    found = crate_faults(tmp_path, files | {"lib.rs": f"{modules}struct {name}<T>(T);"}, crate)
-    assert [fault.split(":")[0] for fault in found] == [f"{name} has methods in 5 files"] * is_fault
+    found = crate_faults(tmp_path, files | {"lib.rs": f"{modules}struct Wide<T>(T);"})
+    assert [fault.split(":")[0] for fault in found] == ["Wide has methods in 5 files"] * is_fault

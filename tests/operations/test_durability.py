@@ -75,9 +75,7 @@ def test_a_blocking_calls_record_is_stored_within_its_window(start_node):
     node.deploy("echo", ECHO)
     record = node.invoke("echo").json
     with contextlib.closing(sqlite3.connect(node.data_dir / "activations.db")) as database:
-        eventually(
-            lambda: database.execute("SELECT count(*) FROM records").fetchone()[0], seconds=2
-        )
+        eventually(lambda: database.execute("SELECT count(*) FROM runs").fetchone()[0], seconds=2)
     node.crash()
     node.start()
     assert node.get(f"activations/{record['activationId']}").json == record

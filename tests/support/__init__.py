@@ -53,6 +53,14 @@ GATED = """
 
 class TestNode(Node):
     __test__ = False
+    shards = None
+
+    def start(self):
+        folder = self.data_dir.parent
+        if self.shards and "server.threads" not in (folder / "manx.toml").read_text("utf-8-sig"):
+            (folder / "conf.d").mkdir(exist_ok=True)
+            (folder / "conf.d/shards.toml").write_text(f"server.threads = {self.shards}")
+        super().start()
 
     def deploy(self, name, code, main="main", **fields):
         super().deploy(name, textwrap.dedent(code), main, **fields)

@@ -14,8 +14,6 @@ from itertools import pairwise
 from pathlib import Path
 
 MAX_FILES_WITH_METHODS = 4
-# These are too large, and are allowed to be only under a folder named dispatch.
-EXEMPT_TYPES = ("Engine", "Policy")
 
 COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|/\*.*?\*/|\bb?r(\#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.S
@@ -100,9 +98,8 @@ def scattered_types(sources: dict[Path, str]) -> Iterator[str]:
             nearness = {it: len(os.path.commonpath([it, file])) for it in definitions[name]}
             if nearness:
                 files_with_methods[name, max(nearness, key=nearness.__getitem__)].add(file)
-    for (name, home), files in files_with_methods.items():
-        is_exempt = name in EXEMPT_TYPES and "dispatch" in home.parts
-        if len(files) > MAX_FILES_WITH_METHODS and not is_exempt:
+    for (name, _), files in files_with_methods.items():
+        if len(files) > MAX_FILES_WITH_METHODS:
             listing = "".join(f"\n  {file}" for file in sorted(files))
             yield f"{name} has methods in {len(files)} files:{listing}"
 

@@ -97,7 +97,7 @@ pub struct Server {
     /// This node's name in a cluster or a rack. If not set, it is the host's name.
     #[schemars(extend("default" = null))]
     pub node_name: String,
-    /// Threads for HTTP and dispatch. If not set, a quarter of the cores, from 1 to 8.
+    /// Shards, each a thread for HTTP and dispatch, up to 64. If not set, one for every 8 cores.
     pub threads: Option<NonZeroUsize>,
     /// How long invocations that have started may go on after SIGTERM.
     pub drain_seconds: u32,

@@ -10,19 +10,28 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 pub const KEY_BYTES: usize = 32;
+/// A handler's number names its shard, which leaves 17 bits to tell a shard's handlers apart.
+pub const MAX_SHARDS: u8 = 64;
 const MAX_RECENT_TRANSACTIONS: usize = 4096;
 /// A handler connects to the API from its own address in 127.128.0.0/9.
 const NETWORK: u32 = Ipv4Addr::new(127, 128, 0, 0).to_bits();
 const NUMBER_MASK: u32 = (1 << 23) - 1;
 
 /// Never zero. A caller can claim any number, so it is trusted only in the caller's namespace.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct HandlerNumber(pub u32);
 
 impl HandlerNumber {
-    /// The network's own address and its broadcast address are left out.
-    pub(super) fn next(self) -> Self {
-        Self(self.0 % (NUMBER_MASK - 1) + 1)
+    /// `serial` counts the shard's handlers. The network's own address and its broadcast address
+    /// are left out.
+    pub(super) fn new(serial: u32, shard: usize) -> Self {
+        let serials = NUMBER_MASK / u32::from(MAX_SHARDS) - 1;
+        let shard = u32::try_from(shard).expect("shards are few");
+        Self((serial % serials + 1) * u32::from(MAX_SHARDS) + shard)
+    }
+
+    pub(super) fn shard(self) -> usize {
+        (self.0 % u32::from(MAX_SHARDS)) as usize
     }
 
     pub(super) fn address(self) -> Ipv4Addr {

@@ -1,80 +1,82 @@
-//! The handle through which the rest of the server sends messages to the engine.
+//! The handle through which the rest of the server reaches the shards' engines.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use faas_config::Config;
+use faas_io::shards::{self, Shards};
 use faas_speculation::Turn;
 use faas_types::activation::{Outcome, Status};
 use faas_types::deployed::Deployed;
 use faas_types::namespace::Namespace;
-use tokio::sync::{mpsc, oneshot};
+use rustc_hash::FxHashMap;
+use tokio::sync::oneshot;
 
 use super::call::{Call, Cancellation, Lineage};
 use super::callers::HandlerNumber;
-use super::engine::pools::Snapshot;
-use super::engine::warming::{Demand, PoolOrder, Timings};
-use super::engine::{Engine, Message};
+use super::engine::inbox::{Inbox, Message};
+use super::engine::node::Node;
+use super::engine::warming::{self, Demand, PoolOrder, Timings};
+use super::engine::{Engine, Snapshot};
 use super::job::{CANCELLED, Job};
-use super::ring;
 use super::services::Services;
+use super::{memory, ring};
 use crate::power::Profiles;
 
-/// Tells the engine that a stage's turn has come, or that it has been squashed.
-#[derive(Debug)]
-struct EngineWaker(mpsc::UnboundedSender<Message>);
+/// Tells the shards that have stages that one's turn has come, or that one has been squashed.
+struct EngineWaker(Arc<Node>);
 
-impl std::task::Wake for EngineWaker {
+impl Wake for EngineWaker {
     fn wake(self: Arc<Self>) {
-        let _ = self.0.send(Message::Cancelled);
+        std::sync::atomic::fence(Ordering::SeqCst);
+        let with_stages = self.0.shards.iter().filter(|it| it.has_stages.load(Ordering::SeqCst));
+        with_stages.for_each(|shard| shard.inbox.send(Message::TurnChanged));
     }
 }
 
-/// Asks the engine to load actions, without waiting. Such a load raises no core's frequency.
-#[derive(Debug)]
-pub struct Loader(mpsc::UnboundedSender<Message>);
-
-impl Loader {
-    /// The action stays loaded until it is called, for as long as `workflow` lives.
-    pub fn load(&self, call: Call, workflow: Weak<()>) {
-        let _ = self.0.send(Message::WarmLater(call.into(), workflow));
-    }
-}
-
-#[derive(Debug)]
-pub struct Dispatcher {
-    engine: mpsc::UnboundedSender<Message>,
-    load: Arc<AtomicU32>,
-    pub timings: Arc<Timings>,
-}
+#[derive(Clone)]
+pub struct Dispatcher(Arc<Node>);
 
 pub fn answered(outcome: Result<Outcome, oneshot::error::RecvError>) -> Outcome {
     outcome.unwrap_or_else(|_| Outcome::error(Status::InternalError, CANCELLED))
 }
 
 impl Dispatcher {
-    pub fn start(config: &Config, services: Services) -> Self {
-        let profiles = Profiles::new(Arc::clone(&services.allocator));
-        Self::start_with(config, services, profiles.into())
+    pub fn start(
+        config: &Config,
+        services: Services,
+        profiles: Arc<Profiles>,
+        shards: &Shards,
+    ) -> Self {
+        let node = Arc::new(Node::new(config, services, profiles, shards.handles.len()));
+        for (number, shard) in shards.handles.iter().enumerate() {
+            shard.spawn(Engine::new(Arc::clone(&node), number).run());
+        }
+        tokio::spawn(memory::keep_within_budget(Arc::clone(&node)));
+        Self(node)
     }
 
-    pub fn start_with(config: &Config, services: Services, profiles: Arc<Profiles>) -> Self {
-        // Admission bounds the calls in flight. A handler's descriptor queues one message at most.
-        let (sender, inbox) = mpsc::unbounded_channel();
-        let engine = Engine::new(config, services, profiles, sender.clone());
-        let (load, timings) = (Arc::clone(&engine.shown_load), Arc::clone(&engine.timings));
-        tokio::spawn(engine.run(inbox));
-        Self { engine: sender, load, timings }
+    pub fn timings(&self) -> &Timings {
+        &self.0.timings
     }
 
     /// The share of the cores' time that calls have had of late.
     pub fn load(&self) -> f32 {
-        f32::from_bits(self.load.load(Ordering::Relaxed))
+        let loads = self.0.shards.iter().map(|it| f32::from_bits(it.load.load(Ordering::Relaxed)));
+        (loads.sum::<f32>() / self.0.cores.granted_count() as f32).min(1.0)
     }
 
-    pub fn waker(&self) -> std::task::Waker {
-        Arc::new(EngineWaker(self.engine.clone())).into()
+    pub fn waker(&self) -> Waker {
+        Arc::new(EngineWaker(Arc::clone(&self.0))).into()
+    }
+
+    /// The shard that runs all of the action's calls. `None` if the action has spilled, so that
+    /// each shard runs those that it has.
+    pub fn shard_of(&self, action: &Deployed, now: impl FnOnce() -> Duration) -> Option<usize> {
+        let has_spilled = self.0.shards.len() > 1 && self.0.has_spilled(action, now());
+        (!has_spilled).then(|| self.0.home_of(action))
     }
 
     pub async fn run(&self, call: Call) -> Outcome {
@@ -93,58 +95,98 @@ impl Dispatcher {
                 "payload and default parameters larger than allowed: {size} > {limit} bytes."
             );
             let _ = answer.send(Outcome::error(Status::ApplicationError, &message));
-        } else {
-            let _ = self.engine.send(Message::Call(Job::new(call, answer).into()));
+            return outcome;
         }
+        let job = Box::new(Job::new(call, answer));
+        let shard = self.shard_of(&job.call.action, || job.submitted).or_else(shards::current);
+        let shard = shard.unwrap_or_else(|| self.0.home_of(&job.call.action));
+        self.0.shards[shard].inbox.send(Message::Call(job));
         outcome
     }
 
     /// Starts a handler for the call's action, and runs nothing. The outcome is the import's.
     pub async fn warm(&self, call: Call) -> Outcome {
-        answered(self.ask(|answer| Message::Warm(Job::new(call, answer).into())).await)
+        let (answer, outcome) = oneshot::channel();
+        self.home_of(&call.action).run(|engine| {
+            engine.note_activity();
+            engine.scheduler.warm(Job::new(call, answer));
+        });
+        answered(outcome.await)
+    }
+
+    /// Loads an action without waiting, and raises no core's frequency for it. It stays loaded
+    /// until it is called, for as long as `workflow` lives.
+    pub fn load_for(&self, call: Call, workflow: Weak<()>) {
+        self.home_of(&call.action).run(move |engine| {
+            engine.note_activity();
+            warming::warm_for(&mut engine.scheduler.shard, &call, workflow);
+        });
     }
 
     /// Brings [`Deployed::keeps_files`] up to date.
     pub async fn check_files(&self, action: &Arc<Deployed>, early: Option<Arc<Turn>>) {
         if !action.keeps_files() {
-            let _ = self.ask(|done| Message::CheckFiles(Arc::clone(action), early, done)).await;
+            let checked = Arc::clone(action);
+            self.home_of(action).ask(move |it| it.check_files(&checked, early.as_ref())).await;
         }
     }
 
-    pub fn loader(&self) -> Loader {
-        Loader(self.engine.clone())
-    }
-
     pub async fn survey(&self) -> Vec<Demand> {
-        self.ask(Message::Survey).await.unwrap_or_default()
+        let demands = self.ask_all(|engine| warming::survey(&mut engine.scheduler.shard)).await;
+        Demand::merge(demands.into_iter().flatten())
     }
 
+    /// Sets pools' sizes, for as long as the `lease`.
     pub fn order(&self, orders: Vec<PoolOrder>, lease: Duration) {
-        let _ = self.engine.send(Message::Orders(orders, lease));
+        for order in orders {
+            self.home_of(&order.call.action).run(move |engine| {
+                engine.note_activity();
+                warming::apply_order(&mut engine.scheduler.shard, order, lease);
+            });
+        }
     }
 
     pub async fn lineage(&self, caller: HandlerNumber, namespace: &Arc<Namespace>) -> Lineage {
-        let lineage = self.ask(|answer| Message::Calling(caller, Arc::clone(namespace), answer));
+        let Some(shard) = self.0.shards.get(caller.shard()) else { return Lineage::UNKNOWN };
+        let namespace = Arc::clone(namespace);
+        let lineage = shard.inbox.ask(move |engine| engine.scheduler.lineage(caller, &namespace));
         lineage.await.unwrap_or(Lineage::UNKNOWN)
     }
 
     /// From now on, an invocation that has a start mark and has not started is withdrawn.
     pub fn stop_starting(&self) {
-        let _ = self.engine.send(Message::Stopping);
+        self.0.shards.iter().for_each(|shard| shard.inbox.run(|it| it.scheduler.stop_starting()));
     }
 
     pub fn cancel(&self, cancellation: &Cancellation) {
         cancellation.0.store(true, Ordering::Relaxed);
-        let _ = self.engine.send(Message::Cancelled);
+        for shard in &self.0.shards {
+            shard.inbox.run(|engine| engine.scheduler.expire_waiting());
+            shard.inbox.send(Message::TurnChanged);
+        }
     }
 
     pub async fn snapshot(&self) -> Snapshot {
-        self.ask(Message::Snapshot).await.unwrap_or_default()
+        let (mut whole, mut pools) = (Snapshot::default(), FxHashMap::default());
+        for part in self.ask_all(|engine| engine.snapshot()).await {
+            whole.cores = part.cores;
+            whole.boosts += part.boosts;
+            for (action, counts) in part.pools {
+                pools.entry(action.instance()).or_insert((action, Default::default())).1 += counts;
+            }
+        }
+        Snapshot { pools: pools.into_values().collect(), ..whole }
     }
 
-    fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> oneshot::Receiver<T> {
-        let (answer, answered) = oneshot::channel();
-        let _ = self.engine.send(message(answer));
-        answered
+    fn home_of(&self, action: &Deployed) -> &Inbox {
+        &self.0.shards[self.0.home_of(action)].inbox
+    }
+
+    async fn ask_all<T: Send + 'static>(&self, question: fn(&mut Engine) -> T) -> Vec<T> {
+        let mut answers = Vec::new();
+        for asked in Vec::from_iter(self.0.shards.iter().map(|shard| shard.inbox.ask(question))) {
+            answers.extend(asked.await);
+        }
+        answers
     }
 }

@@ -1,5 +1,6 @@
 //! A call inside the engine, with the channel for its outcome.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use faas_speculation::Phase;
@@ -10,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::task;
 
 use super::call::Call;
-use super::policy::CallId;
+use super::policy::{CallId, PoolId, Ticket};
 
 #[derive(Debug)]
 pub(super) struct Job {
@@ -18,8 +19,9 @@ pub(super) struct Job {
     pub(super) submitted: Duration,
     /// The task that submitted the call. For a blocking call, that is its connection's task.
     pub(super) caller: Option<task::Id>,
-    /// Assigned when the engine receives the job.
+    /// These two are assigned when an engine receives the job.
     pub(super) key: CallId,
+    pub(super) pool: PoolId,
     pub(super) dead_handlers: u8,
     /// The call's times will be added to its function's history.
     pub(super) is_sampled: bool,
@@ -34,11 +36,17 @@ impl Job {
             submitted: clock::monotonic(),
             caller: task::try_id(),
             key: CallId(0),
+            pool: PoolId(0),
             dead_handlers: 0,
             is_sampled: false,
             features: None,
             answer,
         }
+    }
+
+    pub(super) fn ticket(&self) -> Ticket {
+        let context = &self.call.context;
+        Ticket { depth: Reverse(context.depth), deadline: context.deadline, call: self.key }
     }
 
     pub(super) fn answer(self, outcome: Outcome) {

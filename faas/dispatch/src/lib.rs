@@ -1,7 +1,8 @@
 //! Runs calls on handler processes.
 //!
-//! The server gives each [`Call`] to the [`Dispatcher`], which sends it to one task, the `engine`.
-//! The `policy` decides where calls run; the engine observes handlers and carries decisions out.
+//! The server gives each [`Call`] to the [`Dispatcher`], which sends it to a shard's `engine`.
+//! The [`policy`] decides where calls run; the engine observes handlers and carries decisions out.
+//! The `ledger` divides the cores among the shards, and `memory` keeps the node within its budget.
 //! [`warming`] chooses which actions stay loaded, and [`power`] keeps functions' measured times.
 
 mod call;
@@ -11,7 +12,9 @@ pub mod effect_filter;
 mod engine;
 mod handler;
 mod job;
-mod policy;
+mod ledger;
+mod memory;
+pub mod policy;
 pub mod power;
 mod ring;
 mod services;
@@ -21,7 +24,7 @@ pub mod warming;
 
 pub use self::call::{Call, Cancellation, Context, Lineage, MAX_VARIABLES_BYTES};
 pub use self::dispatcher::{Dispatcher, answered};
-pub use self::engine::pools::Snapshot;
+pub use self::engine::Snapshot;
 pub use self::engine::warming::{Demand, PoolOrder};
 pub use self::policy::PoolCounts;
 pub use self::services::{Environment, LaunchCheck, Services};

@@ -35,6 +35,8 @@ const EMPTY: u32 = 0;
 const POSTED: u32 = 1;
 const DONE: u32 = 3;
 
+const IN_EVENT_LOOP: u32 = 2;
+
 const FILTER_WRITES: u32 = 1;
 const FILTER_WRITES_AND_READS: u32 = 2;
 
@@ -75,10 +77,19 @@ struct Shared {
     api_port: AtomicU32,
     filter: AtomicU32,
     listener: AtomicI32,
+    max_result_bytes: AtomicU32,
     slots: [Slot; SLOTS],
 }
 
 const _: () = assert!(size_of::<Slot>() == 128 && std::mem::offset_of!(Shared, slots) == 128);
+
+/// How a handler waited for its next call.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Sleep {
+    Awake,
+    OnFutex,
+    InEventLoop,
+}
 
 /// What a handler claims about a call that it finished.
 #[derive(Debug)]
@@ -133,6 +144,7 @@ impl Ring {
         let ring = Self { memory, head: 0, areas: VecDeque::new(), used_areas: 0, log_version: 0 };
         ring.shared().version.store(VERSION, Relaxed);
         ring.shared().area_bytes.store(word(AREA_BYTES), Relaxed);
+        ring.shared().max_result_bytes.store(word(MAX_PAYLOAD_BYTES), Relaxed);
         ring.shared().spin_ns.store(u32::from(spin_us) * 1000, Relaxed);
         ring.shared().brief_ns.store(BRIEF_STRETCH.subsec_nanos(), Relaxed);
         Ok((ring, file))
@@ -202,9 +214,18 @@ impl Ring {
         self.areas.push_back(area);
     }
 
-    /// Makes sure that the handler notices what has been posted. True if it was asleep.
-    pub(super) fn wake(&self) -> bool {
-        release(&self.shared().sleeping)
+    /// Makes sure that the handler notices what has been posted, unless it is in its event loop.
+    pub(super) fn wake(&self) -> Sleep {
+        let sleeping = &self.shared().sleeping;
+        let is_in_loop = sleeping.load(SeqCst) == IN_EVENT_LOOP;
+        if is_in_loop {
+            sleeping.store(0, SeqCst);
+            Sleep::InEventLoop
+        } else if release(sleeping) {
+            Sleep::OnFutex
+        } else {
+            Sleep::Awake
+        }
     }
 
     /// The call in progress has woken and waits for [`Self::grant`].

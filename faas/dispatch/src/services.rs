@@ -13,13 +13,13 @@ use super::call::Call;
 use super::effect_filter::FilterContext;
 
 /// The variables of the processes that will run a call, and later calls of its action.
-pub type Environment = Box<dyn Fn(&Call) -> BTreeMap<String, String> + Send>;
+pub type Environment = Box<dyn Fn(&Call) -> BTreeMap<String, String> + Send + Sync>;
 
 /// Is told how many bytes of their memory limits each namespace's loaded functions leave unused.
-pub type UnusedMemorySink = Box<dyn Fn(std::collections::HashMap<String, usize>) + Send>;
+pub type UnusedMemorySink = Box<dyn Fn(std::collections::HashMap<String, usize>) + Send + Sync>;
 
 /// Asked before each handler starts. An error is the reason that it must not.
-pub type LaunchCheck = Box<dyn Fn(&Deployed) -> Result<(), String> + Send>;
+pub type LaunchCheck = Box<dyn Fn(&Deployed) -> Result<(), String> + Send + Sync>;
 
 pub struct Services {
     pub launcher: Arc<Launcher>,

@@ -1,12 +1,11 @@
 //! Compressed responses, for clients that ask for them (RFC 9110, 12.5.3).
 
 use faas_io::codec::{self, Coding};
-use http_body_util::{BodyExt, Full};
-use hyper::HeaderMap;
-use hyper::body::Body as _;
-use hyper::header::{self, HeaderName, HeaderValue};
+use http::HeaderMap;
+use http::header::{self, HeaderName, HeaderValue};
 
-use super::response::{FromAction, Response};
+use super::head::Head;
+use super::response::Response;
 
 /// The comma-separated items of a header.
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
@@ -15,9 +14,9 @@ fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
 }
 
 /// At equal weights zstd wins. `*` stands only for gzip, which every client has.
-fn preferred(request: &HeaderMap) -> Option<Coding> {
+fn preferred(request: &Head) -> Option<Coding> {
     let (mut gzip, mut zstd, mut identity, mut others) = (None, 0.0, 0.0, 0.0);
-    for item in items(request, header::ACCEPT_ENCODING) {
+    for item in request.items("accept-encoding").flat_map(std::str::from_utf8) {
         let (name, weight) = item.split_once(';').unwrap_or((item, "q=1"));
         let weight = weight.split_once('=').and_then(|(_, it)| it.trim().parse().ok());
         let weight: f32 = weight.unwrap_or(0.0);
@@ -47,31 +46,29 @@ fn may_compress(headers: &HeaderMap) -> bool {
 /// Another site can have a browser send its cookies or its password with text of that site's
 /// choosing. Compressed sizes would then tell an eavesdropper whether that text matches a secret in
 /// the response (the BREACH attack).
-fn could_give_away_a_secret(request: &HeaderMap, response: &Response) -> bool {
-    let has_credentials =
-        request.contains_key(header::COOKIE) || request.contains_key(header::AUTHORIZATION);
-    let mut directives = items(response.headers(), header::CACHE_CONTROL);
-    response.extensions().get::<FromAction>().is_some()
-        && (has_credentials || response.headers().contains_key(header::SET_COOKIE))
+fn could_give_away_a_secret(request: &Head, response: &mut Response) -> bool {
+    let has_credentials = request.value("cookie").or(request.value("authorization")).is_some();
+    let (is_from_action, headers) = (response.is_from_action, &*response.headers_mut());
+    let mut directives = items(headers, header::CACHE_CONTROL);
+    is_from_action
+        && (has_credentials || headers.contains_key(header::SET_COOKIE))
         && !directives.any(|it| it.eq_ignore_ascii_case("public"))
 }
 
 pub(super) fn is_large(response: &Response, from_bytes: usize) -> bool {
-    from_bytes > 0 && response.body().size_hint().lower() >= from_bytes as u64
+    from_bytes > 0 && response.body.len() >= from_bytes
 }
 
-pub(super) async fn compress(request: &HeaderMap, response: &mut Response) {
-    if !may_compress(response.headers()) || could_give_away_a_secret(request, response) {
+pub(super) async fn compress(request: &Head, response: &mut Response) {
+    if !may_compress(response.headers_mut()) || could_give_away_a_secret(request, response) {
         return;
     }
     response.headers_mut().append(header::VARY, HeaderValue::from_static("Accept-Encoding"));
     let Some(coding) = preferred(request) else { return };
-    let Ok(plain) = response.body().clone().collect().await;
-    let Some(body) = codec::compress(coding, plain.to_bytes()).await else { return };
-    *response.body_mut() = Full::new(body);
+    let Some(body) = codec::compress(coding, response.body.clone()).await else { return };
+    response.body = body;
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding.name()));
-    headers.remove(header::CONTENT_LENGTH);
     let strong = headers.get(header::ETAG).filter(|tag| tag.as_bytes().starts_with(b"\""));
     let weak = strong.map(|tag| HeaderValue::from_bytes(&[b"W/", tag.as_bytes()].concat()));
     if let Some(Ok(weak)) = weak {

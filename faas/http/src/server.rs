@@ -1,67 +1,30 @@
-//! Accepts connections, and closes them in good order when the node stops.
+//! Accepts connections, deals them out to the shards, and closes them when the node stops.
 
-use std::convert::Infallible;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Poll;
 use std::time::Duration;
 
-use hyper::Request;
-use hyper::body::Incoming;
-use hyper::http::request::Parts;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use faas_io::shards::{self, Shards};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
-use super::body::Body;
-use super::compression;
-use super::response::Response;
-use super::timeouts::{Activity, Timeouts, TrackedStream};
+use super::client::{Client, Placement, Settings};
+use super::service::{Connection, HttpService, Peer};
 use super::tls::Tls;
+use super::wire::{self, Stream};
 
 /// Further connections wait in the kernel's backlog.
 pub const MAX_CONNECTIONS: u32 = 10_000;
 const LISTEN_BACKLOG: u32 = 4096;
-const MAX_HEAD_BYTES: usize = 256 * 1024;
 pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 /// How long a stopping server waits for its last responses to be sent.
 const CLOSE_GRACE: Duration = Duration::from_secs(2);
-
-/// The two ends of a TCP connection.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Connection {
-    client: (IpAddr, u16),
-    server: (IpAddr, u16),
-}
-
-impl Connection {
-    /// An IPv4-mapped IPv6 address counts as its IPv4 address.
-    pub fn new(client: SocketAddr, server: SocketAddr) -> Self {
-        let [client, server] = [client, server].map(|end| (end.ip().to_canonical(), end.port()));
-        Self { client, server }
-    }
-}
-
-/// The client of a connection.
-pub struct Peer {
-    pub ip: IpAddr,
-    /// Set for a client on loopback.
-    pub loopback: Option<Connection>,
-}
-
-/// What answers the requests that a [`Server`] reads.
-pub trait HttpService: Send + Sync + 'static {
-    fn answer(
-        &self,
-        head: &Parts,
-        body: &mut Body,
-        peer: &Peer,
-    ) -> impl Future<Output = Response> + Send;
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {cause}")]
@@ -87,23 +50,24 @@ pub struct Server<S> {
 
 struct Shared<S> {
     service: Arc<S>,
-    timeouts: Timeouts,
-    compress_bytes: usize,
-    closing: watch::Sender<bool>,
+    settings: Settings,
+    shards: Vec<Handle>,
+    /// Wakes every connection when `settings.is_closing` is set.
+    closing: Notify,
     slots: Arc<Semaphore>,
 }
 
 impl<S: HttpService> Server<S> {
-    pub fn new(service: Arc<S>, settings: &faas_config::Server) -> Self {
-        let stall = Duration::from_secs(settings.stall_seconds.get().into());
-        let idle = Duration::from_secs(settings.idle_seconds.get().into());
-        let shared = Shared {
-            service,
-            timeouts: Timeouts { stall, idle },
+    pub fn new(service: Arc<S>, settings: &faas_config::Server, shards: &Shards) -> Self {
+        let settings = Settings {
+            stall: Duration::from_secs(settings.stall_seconds.get().into()),
+            idle: Duration::from_secs(settings.idle_seconds.get().into()),
             compress_bytes: settings.compress_bytes,
-            closing: watch::Sender::new(false),
-            slots: Semaphore::new(MAX_CONNECTIONS as usize).into(),
+            is_closing: false.into(),
         };
+        let (shards, slots) = (shards.handles.clone(), Semaphore::new(MAX_CONNECTIONS as usize));
+        let shared =
+            Shared { service, settings, shards, closing: Notify::new(), slots: slots.into() };
         Self { shared: shared.into(), acceptors: JoinSet::new() }
     }
 
@@ -114,7 +78,8 @@ impl<S: HttpService> Server<S> {
     /// Takes no more connections, and closes each one after its current request.
     pub fn close(&mut self) {
         self.acceptors.abort_all();
-        self.shared.closing.send_replace(true);
+        self.shared.settings.is_closing.store(true, Ordering::SeqCst);
+        self.shared.closing.notify_waiters();
     }
 
     /// Waits up to `limit` for the connections to end, and a little longer.
@@ -126,13 +91,18 @@ impl<S: HttpService> Server<S> {
 
 impl<S: HttpService> Shared<S> {
     async fn accept(self: Arc<Self>, listener: TcpListener, tls: Option<Arc<Tls>>) {
-        while let Ok(slot) = Arc::clone(&self.slots).acquire_owned().await {
+        for shard in (0..self.shards.len()).cycle() {
+            let Ok(slot) = Arc::clone(&self.slots).acquire_owned().await else { return };
             match listener.accept().await {
                 Ok((stream, address)) => {
                     let (shared, tls) = (Arc::clone(&self), tls.clone());
-                    tokio::spawn(async move {
-                        shared.handshake_and_serve(stream, address, tls).await;
-                        drop(slot);
+                    let has_moved = shards::current() != Some(shard);
+                    self.shards[shard].spawn(async move {
+                        let opened = shared.open(stream, address, tls, has_moved).await;
+                        let Ok((stream, peer)) = opened else { return };
+                        let client =
+                            Client::new(stream, peer, Placement::new(shard), &shared.settings);
+                        shared.spawn(client.into(), slot, false);
                     });
                 }
                 Err(error) => {
@@ -143,62 +113,47 @@ impl<S: HttpService> Shared<S> {
         }
     }
 
-    async fn handshake_and_serve(
+    async fn open(
         &self,
-        stream: TcpStream,
+        mut stream: TcpStream,
         address: SocketAddr,
         tls: Option<Arc<Tls>>,
-    ) {
-        let _ = stream.set_nodelay(true);
+        has_moved: bool,
+    ) -> io::Result<(Box<dyn Stream>, Peer)> {
+        has_moved.then(|| wire::adopt(&mut stream)).transpose()?;
+        stream.set_nodelay(true)?;
         let is_loopback = address.ip().to_canonical().is_loopback();
         let own_address = is_loopback.then(|| stream.local_addr().ok()).flatten();
         let peer = Peer {
             ip: address.ip(),
             loopback: own_address.map(|server| Connection::new(address, server)),
         };
-        let Some(tls) = tls else { return self.serve(stream, peer).await };
-        // Boxed, so that a plain connection does not carry the size of TLS.
-        Box::pin(async {
-            match tokio::time::timeout(self.timeouts.stall, tls.accept(stream)).await {
-                Ok(Ok(stream)) => self.serve(stream, peer).await,
-                Ok(Err(error)) => tracing::debug!(%address, "a TLS handshake failed: {error}"),
-                Err(_) => {}
-            }
-        })
-        .await;
+        let Some(tls) = tls else { return Ok((Box::new(stream), peer)) };
+        let greeted =
+            Box::pin(tokio::time::timeout(self.settings.stall, tls.accept(stream))).await?;
+        let report = |error: &_| tracing::debug!(%address, "a TLS handshake failed: {error}");
+        Ok((Box::new(greeted.inspect_err(report)?), peer))
     }
 
-    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer) {
-        let activity = Activity::default();
-        let service = service_fn(|request: Request<Incoming>| async {
-            activity.begin_work();
-            let (head, incoming) = request.into_parts();
-            let mut body = Body::new(incoming, &head.headers, self.timeouts.stall);
-            let mut response = self.service.answer(&head, &mut body, &peer).await;
-            body.discard();
-            if compression::is_large(&response, self.compress_bytes) {
-                Box::pin(compression::compress(&head.headers, &mut response)).await;
+    /// Serves the client on its shard, until it ends or moves on.
+    #[expect(clippy::only_used_in_recursion, reason = "the connection holds `slot` until it ends")]
+    fn spawn(
+        self: Arc<Self>,
+        mut client: Box<Client<S>>,
+        slot: OwnedSemaphorePermit,
+        has_moved: bool,
+    ) {
+        self.shards[client.placement.shard].clone().spawn(async move {
+            if has_moved && client.adopt().is_err() {
+                return;
             }
-            activity.end_work();
-            Ok::<_, Infallible>(response)
+            // One poll registers the task for the wake. Each further one would take a shared lock.
+            let mut closing = pin!(self.closing.notified());
+            let _ =
+                std::future::poll_fn(|context| Poll::Ready(closing.as_mut().poll(context))).await;
+            if let Ok(true) = client.serve(&self.service, &self.settings).await {
+                Arc::clone(&self).spawn(client, slot, true);
+            }
         });
-        let mut builder = http1::Builder::new();
-        builder.max_buf_size(MAX_HEAD_BYTES).writev(false);
-        let stream = TokioIo::new(TrackedStream { stream, activity: &activity });
-        let mut connection = std::pin::pin!(builder.serve_connection(stream, service));
-        let mut stalled = std::pin::pin!(activity.stalled(self.timeouts));
-        let mut closing = self.closing.subscribe();
-        // An error on a connection is the client's doing, so it is not logged.
-        tokio::select! {
-            biased;
-            _ = &mut connection => return,
-            () = &mut stalled => return,
-            _ = closing.wait_for(|&is_closing| is_closing) => {}
-        }
-        connection.as_mut().graceful_shutdown();
-        tokio::select! {
-            _ = connection => {}
-            () = stalled => {}
-        }
     }
 }

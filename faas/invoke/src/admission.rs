@@ -1,26 +1,28 @@
 //! Counts invocations in flight, and refuses those past a limit before any work is done for them.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use faas_config::Limits;
 use faas_dispatch::{Cancellation, Context};
+use faas_io::shards;
 use faas_storage::buffer::Transaction;
 use faas_types::action::MIB;
 use faas_types::clock;
 use faas_types::namespace::Namespace;
-use faas_types::source::Instance;
+use faas_types::traffic::Traffic;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
+use super::counter::ShardedCounter;
 use super::parts::Parts;
 use super::request::Request;
 use crate::exposure::Gap;
 
 const RATE_WINDOW: Duration = Duration::from_secs(60);
+const INVOCATIONS_PER_BLOCK: usize = 64;
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
@@ -79,56 +81,73 @@ struct Tenant {
     firings: Window,
 }
 
-#[derive(Debug, Default)]
-struct InFlight {
-    limits: Limits,
-    in_flight: usize,
-    bytes: usize,
-    by_action: FxHashMap<Instance, usize>,
-    /// Invocations are counted here only while a namespace limit is set.
-    by_namespace: HashMap<String, Tenant>,
-    is_closed: bool,
+/// Invocations are counted here only while a namespace limit is set.
+type Tenants = Mutex<HashMap<String, Tenant>>;
+
+/// One shard's way to the node's counts. It has cache lines of its own.
+#[derive(Debug)]
+#[repr(align(128))]
+struct Lane {
+    number: usize,
+    /// A copy, so that no other shard takes its lock.
+    limits: Mutex<Limits>,
+    in_flight: ShardedCounter,
+    bytes: ShardedCounter,
+    tenants: Arc<Tenants>,
 }
 
 pub struct Admission {
     parts: Arc<Parts>,
     /// Cancels every admitted invocation, at the end of a drain.
     pub(super) stopping: Cancellation,
-    counts: Arc<Mutex<InFlight>>,
+    lanes: Vec<Arc<Lane>>,
+    is_closed: AtomicBool,
 }
 
 /// An invocation's share of the limits, given back when it is dropped.
 #[derive(Debug)]
 pub(super) struct Permit {
-    counts: Arc<Mutex<InFlight>>,
+    lane: Arc<Lane>,
     bytes: usize,
-    action: Instance,
+    action: Arc<Traffic>,
+    /// Set if the namespace has counted it.
     namespace: Option<Arc<Namespace>>,
 }
 
 impl Admission {
-    pub(super) fn new(parts: Arc<Parts>, limits: Limits) -> Self {
-        let counts = Arc::new(Mutex::new(InFlight { limits, ..InFlight::default() }));
-        Self { parts, stopping: Cancellation::default(), counts }
+    pub(super) fn new(parts: Arc<Parts>, limits: &Limits, shards: usize) -> Self {
+        let in_flight = ShardedCounter::new(shards, INVOCATIONS_PER_BLOCK);
+        let (bytes, tenants) = (ShardedCounter::new(shards, MIB), Arc::default());
+        let lane = |number| {
+            let (in_flight, bytes, tenants) =
+                (in_flight.clone(), bytes.clone(), Arc::clone(&tenants));
+            Arc::new(Lane { number, limits: limits.clone().into(), in_flight, bytes, tenants })
+        };
+        let lanes = (0..shards).map(lane).collect();
+        Self { parts, stopping: Cancellation::default(), lanes, is_closed: false.into() }
+    }
+
+    fn lane(&self) -> &Arc<Lane> {
+        &self.lanes[shards::current().unwrap_or(0)]
     }
 
     pub fn limits(&self) -> Limits {
-        self.counts.lock().limits.clone()
+        self.lane().limits.lock().clone()
     }
 
     pub fn set_limits(&self, limits: Limits) {
-        self.counts.lock().limits = limits;
+        self.lanes.iter().for_each(|lane| lane.limits.lock().clone_from(&limits));
     }
 
     pub(super) fn max_queue_time(&self) -> Duration {
-        Duration::from_secs(self.counts.lock().limits.max_queue_seconds.get().into())
+        Duration::from_secs(self.lane().limits.lock().max_queue_seconds.get().into())
     }
 
     pub(super) fn count_firing(&self, namespace: &Namespace) -> Result<(), Refusal> {
-        let InFlight { limits, by_namespace, .. } = &mut *self.counts.lock();
-        let firings = &mut by_namespace.entry(namespace.name.clone()).or_default().firings;
+        let (limit, mut tenants) = (self.limits().fires_per_minute, self.lane().tenants.lock());
+        let firings = &mut tenants.entry(namespace.name.clone()).or_default().firings;
         firings
-            .count(limits.fires_per_minute, clock::monotonic())
+            .count(limit, clock::monotonic())
             .map_err(|allowed| Refusal::Firings { allowed })
             .inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))
     }
@@ -141,42 +160,47 @@ impl Admission {
         } else if let Err(gap) = self.parts.exposure.check(&request.action) {
             Err(Refusal::Exposed(gap))
         } else {
-            self.check_limits(request, clock::monotonic())
+            self.check_limits(request)
         };
         admitted.inspect_err(|refusal| self.parts.metrics.count_refusal(refusal.label()))
     }
 
-    fn check_limits(&self, request: &Request, now: Duration) -> Result<Permit, Refusal> {
-        let counts = &mut *self.counts.lock();
-        let limits = &counts.limits;
-        let of_action = counts.by_action.get(&request.action.instance()).copied().unwrap_or(0);
-        if counts.is_closed {
+    /// The invocation is counted first, so that shards cannot pass a limit together.
+    fn check_limits(&self, request: &Request) -> Result<Permit, Refusal> {
+        let mut permit = self.readmit(request);
+        let (lane, limits) = (self.lane(), self.lane().limits.lock());
+        let max_bytes = limits.max_in_flight_mib.get().saturating_mul(MIB);
+        if self.is_closed.load(Ordering::SeqCst) {
             return Err(Refusal::Stopping);
         } else if request.lineage.is_some_and(|lineage| lineage.depth > limits.max_call_depth) {
             return Err(Refusal::Depth { allowed: limits.max_call_depth });
-        } else if counts.in_flight >= limits.max_in_flight.get() {
+        } else if lane.in_flight.exceeds(limits.max_in_flight.get()) {
             return Err(Refusal::Overloaded("max_in_flight"));
-        } else if of_action >= limits.max_in_flight_per_action.get() {
+        } else if permit.action.in_flight() > limits.max_in_flight_per_action.get() {
             return Err(Refusal::Overloaded("max_in_flight_per_action"));
-        } else if counts.bytes / MIB >= limits.max_in_flight_mib.get() {
+        } else if lane.bytes.exceeds(max_bytes.saturating_add(permit.bytes) - 1) {
             return Err(Refusal::Overloaded("max_in_flight_mib"));
         }
-        let is_limited =
-            limits.invocations_per_minute.is_some() || limits.concurrent_invocations.is_some();
-        if is_limited {
-            let tenant = counts.by_namespace.entry(request.namespace.name.clone()).or_default();
-            tenant.admit(limits, now)?;
+        if limits.invocations_per_minute.is_some() || limits.concurrent_invocations.is_some() {
+            let mut tenants = lane.tenants.lock();
+            let tenant = tenants.entry(request.namespace.name.clone()).or_default();
+            tenant.admit(&limits, clock::monotonic())?;
+            permit.namespace = Some(Arc::clone(&request.namespace));
         }
-        Ok(self.enter(counts, request, is_limited))
+        Ok(permit)
     }
 
     /// Admits an invocation without checking limits, because a server has already accepted it.
-    pub(super) fn readmit(&self, request: &Request) -> Permit {
-        self.enter(&mut self.counts.lock(), request, false)
+    pub(super) fn readmit(&self, Request { action, payload, .. }: &Request) -> Permit {
+        let (lane, bytes) = (Arc::clone(self.lane()), payload.len() + action.defaults_bytes());
+        lane.in_flight.add(lane.number, 1);
+        lane.bytes.add(lane.number, bytes);
+        action.traffic.enter();
+        Permit { lane, bytes, action: Arc::clone(&action.traffic), namespace: None }
     }
 
     pub fn in_flight(&self) -> usize {
-        self.counts.lock().in_flight
+        self.lane().in_flight.total()
     }
 
     pub(super) fn context_for(&self, request: &Request) -> Context {
@@ -211,7 +235,7 @@ impl Admission {
             () = self.emptied() => {}
             () = max_wait => {}
         }
-        self.counts.lock().is_closed = true;
+        self.is_closed.store(true, Ordering::SeqCst);
         self.parts.dispatcher.cancel(&self.stopping);
         self.emptied().await;
     }
@@ -220,16 +244,6 @@ impl Admission {
         while self.in_flight() > 0 {
             tokio::time::sleep(DRAIN_POLL).await;
         }
-    }
-
-    fn enter(&self, counts: &mut InFlight, request: &Request, is_limited: bool) -> Permit {
-        let bytes = request.payload.len() + request.action.defaults_bytes();
-        let action = request.action.instance();
-        counts.in_flight += 1;
-        counts.bytes += bytes;
-        *counts.by_action.entry(action).or_default() += 1;
-        let namespace = is_limited.then(|| Arc::clone(&request.namespace));
-        Permit { counts: Arc::clone(&self.counts), bytes, action, namespace }
     }
 }
 
@@ -262,19 +276,13 @@ impl Tenant {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut counts = self.counts.lock();
-        counts.in_flight -= 1;
-        counts.bytes -= self.bytes;
-        if let Entry::Occupied(mut count) = counts.by_action.entry(self.action) {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
-            }
+        let lane = &self.lane;
+        if let Some(namespace) = &self.namespace {
+            lane.tenants.lock().entry(namespace.name.clone()).or_default().in_flight -= 1;
         }
-        let namespace = self.namespace.as_ref();
-        if let Some(tenant) = namespace.and_then(|it| counts.by_namespace.get_mut(&it.name)) {
-            tenant.in_flight -= 1;
-        }
+        self.action.leave();
+        lane.bytes.subtract(lane.number, self.bytes);
+        lane.in_flight.subtract(lane.number, 1);
     }
 }
 

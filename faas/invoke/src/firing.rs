@@ -109,7 +109,7 @@ async fn apply_rules(
     outcome.logs = applied.iter().map(|(outcome, rule)| line(rule, outcome)).collect();
     let source = Source::new(&name.namespace, &name.name, &trigger.header.version, &name, &[]);
     let of = source.with_instance(trigger.instance).into();
-    invoker.parts.records.add(Activation { id, of, cause: None, outcome }, None);
+    invoker.parts.records.add(&Activation { id, of, cause: None, outcome }, None);
     invoker.parts.records.flush().await;
     for (outcome, _) in applied {
         if let Err(RuleFailure::Failed(error)) = outcome {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use faas_types::activation::{Outcome, Status};
+use faas_types::activation::{Measures, Status};
 use faas_types::name::FullName;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -98,15 +98,32 @@ impl Slot {
     }
 }
 
+impl Series {
+    fn add(&mut self, call: &Measures) {
+        self.open.counts[bucket_of(call.latency())] += 1;
+        self.open.errors += u32::from(call.status != Status::Success);
+        let (tally, times) = (&mut self.tally, call.times);
+        tally.calls += u64::from(call.joules.is_some());
+        tally.joules += call.joules.unwrap_or_default();
+        tally.met += u64::from(call.met_target == Some(true));
+        tally.missed += u64::from(call.met_target == Some(false));
+        let (profile, running) = (&mut self.profile, times.running.as_secs_f64());
+        profile.calls += 1;
+        profile.running_seconds += running;
+        profile.running_squares += running * running;
+        profile.blocked_seconds += times.blocked.as_secs_f64();
+    }
+}
+
 impl History {
-    pub fn add(&self, action: &FullName, epoch_ms: u64, latency: Duration, outcome: &Outcome) {
+    pub fn add(&self, action: &FullName, epoch_ms: u64, calls: &[Measures]) {
         let (time, table) = (epoch_ms - epoch_ms % SLOT_MS, &mut *self.0.lock());
         let is_recent = |earlier: u64| earlier + SPAN_MS > time;
         if table.by_action.len() >= MAX_ACTIONS && table.swept_slot != time {
             table.by_action.retain(|_, series| is_recent(series.open.time));
             table.swept_slot = time;
         }
-        table.missed += u64::from(outcome.met_target == Some(false));
+        table.missed += calls.iter().filter(|it| it.met_target == Some(false)).count() as u64;
         let has_room = table.by_action.len() < MAX_ACTIONS;
         let series = match table.by_action.get_mut(action) {
             Some(series) => series,
@@ -126,18 +143,7 @@ impl History {
             // Later ones are from before the clock was set back.
             series.closed.retain(|point| is_recent(point.time) && point.time < time);
         }
-        series.open.counts[bucket_of(latency)] += 1;
-        series.open.errors += u32::from(outcome.status != Status::Success);
-        let (tally, times) = (&mut series.tally, outcome.times);
-        tally.calls += u64::from(outcome.joules.is_some());
-        tally.joules += outcome.joules.unwrap_or_default();
-        tally.met += u64::from(outcome.met_target == Some(true));
-        tally.missed += u64::from(outcome.met_target == Some(false));
-        let (profile, running) = (&mut series.profile, times.running.as_secs_f64());
-        profile.calls += 1;
-        profile.running_seconds += running;
-        profile.running_squares += running * running;
-        profile.blocked_seconds += times.blocked.as_secs_f64();
+        calls.iter().for_each(|call| series.add(call));
     }
 
     pub fn profiles(&self) -> Vec<(FullName, Profile)> {
@@ -190,12 +196,13 @@ mod tests {
     #[test]
     fn each_slot_has_its_own_percentiles_until_the_span_has_passed() {
         let (history, action) = (History::default(), FullName::new("guest", "a"));
-        let [good, bad] =
-            [Status::Success, Status::DeveloperError].map(|it| Outcome::error(it, ""));
-        (1..=100).for_each(|ms| {
-            history.add(&action, 0, Duration::from_millis(ms), if ms > 97 { &bad } else { &good })
-        });
-        history.add(&action, SLOT_MS, Duration::ZERO, &good);
+        let call = |ms| {
+            let status = if ms > 97 { Status::DeveloperError } else { Status::Success };
+            let outcome = faas_types::activation::Outcome::error(status, "");
+            Measures { init: Some(Duration::from_millis(ms)), ..Measures::of(&outcome) }
+        };
+        history.add(&action, 0, &Vec::from_iter((1..=100).map(call)));
+        history.add(&action, SLOT_MS, &[call(0)]);
         let [first, second] = history.points(&action, SLOT_MS)[..] else { panic!("two slots") };
         assert_eq!((first.calls, first.errors, second.calls), (100, 3, 1));
         assert!((first.p50_us / 50_000.0 - 1.0).abs() < 0.045);

@@ -11,6 +11,7 @@
 mod admission;
 pub mod alarms;
 mod commits;
+mod counter;
 mod evaluator_code;
 mod executor;
 pub mod exposure;

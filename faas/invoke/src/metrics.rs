@@ -2,9 +2,10 @@
 
 use faas_dispatch::Snapshot;
 use faas_store::catalog::Catalog;
-use faas_types::activation::{Activation, Status};
+use faas_types::activation::{Measures, Status};
 use faas_types::clock;
 use faas_types::name::FullName;
+use faas_types::source::Source;
 use manx_protocol::messages::power::PowerStatus;
 use prometheus::core::Collector;
 use prometheus::{
@@ -125,30 +126,32 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn observe(&self, activation: &Activation, catalog: &Catalog) {
-        let Activation { of, outcome, .. } = activation;
+    pub fn observe(&self, of: &Source, calls: &[Measures], catalog: &Catalog) {
         let Some(action) = &of.counted_as else { return };
         // A record that outlives its action must not bring the action's series back.
         if of.is_superseded() && catalog.action(&action.namespace, &action.name).is_none() {
             return;
         }
         let labels = [action.namespace.as_str(), action.name.as_str()];
-        self.invocations
-            .with_label_values(&[labels[0], labels[1], status_label(outcome.status)])
-            .inc();
-        if outcome.init.is_some() {
-            self.cold_starts.with_label_values(&labels).inc();
+        // A series exists only once it has something to count.
+        let add =
+            |counters: &IntCounterVec, labels: &[&str], counts: &dyn Fn(&Measures) -> bool| {
+                if let count @ 1.. = calls.iter().filter(|call| counts(call)).count() {
+                    counters.with_label_values(labels).inc_by(count as u64);
+                }
+            };
+        for status in Status::ALL {
+            let labels = [labels[0], labels[1], status_label(status)];
+            add(&self.invocations, &labels, &|call| call.status == status);
         }
-        if outcome.is_memoised {
-            self.memo_hits.with_label_values(&labels).inc();
-        }
-        let times = outcome.times;
-        let total = times.queued + times.running + times.blocked + outcome.init.unwrap_or_default();
-        self.history.add(action, clock::epoch_ms(), total, outcome);
-        for (histogram, time) in
-            self.latencies.iter().zip([total, times.queued, times.running, times.blocked])
-        {
-            histogram.with_label_values(&labels).observe(time.as_secs_f64());
+        add(&self.cold_starts, &labels, &|call| call.init.is_some());
+        add(&self.memo_hits, &labels, &|call| call.is_memoised);
+        self.history.add(action, clock::epoch_ms(), calls);
+        // Each adds its counts to the shared histogram when it is dropped.
+        let local = self.latencies.each_ref().map(|it| it.with_label_values(&labels).local());
+        for call @ Measures { times, .. } in calls {
+            let spans = [call.latency(), times.queued, times.running, times.blocked];
+            local.iter().zip(spans).for_each(|(it, span)| it.observe(span.as_secs_f64()));
         }
     }
 

@@ -47,9 +47,8 @@ impl Prewarmer {
     /// Loads all later stages at once, for a workflow that has a latency target.
     pub(super) fn warm_for_target(&self, workflow: &Workflow, flow: &Flow<Arc<Deployed>>) {
         if self.settings.stages == Stages::Targeted {
-            let loader = self.parts.dispatcher.loader();
             let calls = self.later_calls(workflow, flow).into_iter().flatten();
-            calls.for_each(|call| loader.load(call, Weak::new()));
+            calls.for_each(|call| self.parts.dispatcher.load_for(call, Weak::new()));
         }
     }
 
@@ -61,12 +60,13 @@ impl Prewarmer {
         let (now, began) = (clock::monotonic(), Instant::now());
         *workflow.next_warming.try_lock().filter(|next| now >= **next)? = now + REST;
         let flow = Outline::new(&self.parts).of_workflow(workflow)?;
-        let (calls, loader) = (self.later_calls(workflow, &flow), self.parts.dispatcher.loader());
+        let (calls, dispatcher) =
+            (self.later_calls(workflow, &flow), self.parts.dispatcher.clone());
         // A speculative stage may start at any moment, so its load is not delayed.
         let is_timed = self.settings.stages == Stages::JustInTime && !self.speculates(workflow);
         let (mut seen, mut is_all_loaded) = (HashSet::new(), true);
         let timed = flow.map(&mut |step| {
-            let mut stage = self.parts.dispatcher.timings.of(step);
+            let mut stage = self.parts.dispatcher.timings().of(step);
             stage.is_loaded |= !seen.insert(step.instance());
             is_all_loaded &= stage.is_loaded;
             stage
@@ -89,7 +89,7 @@ impl Prewarmer {
             for (delay, call) in loads.into_iter().filter_map(|(at, call)| Some((at, call?))) {
                 tokio::time::sleep_until(began + Duration::from_secs_f64(delay)).await;
                 if running.strong_count() > 0 {
-                    loader.load(call, running.clone());
+                    dispatcher.load_for(call, running.clone());
                 }
             }
         });

@@ -18,8 +18,10 @@ typedef napi_value (*napi_callback)(napi_env, napi_callback_info);
 
 int napi_create_array(napi_env, napi_value *);
 int napi_create_function(napi_env, const char *, size_t, napi_callback, void *, napi_value *);
+int napi_create_double(napi_env, double, napi_value *);
 int napi_create_int32(napi_env, int32_t, napi_value *);
 int napi_create_string_utf8(napi_env, const char *, size_t, napi_value *);
+int napi_get_buffer_info(napi_env, napi_value, void **, size_t *);
 int napi_get_cb_info(napi_env, napi_callback_info, size_t *, napi_value *, napi_value *, void **);
 int napi_get_value_int32(napi_env, napi_value, int32_t *);
 int napi_get_value_string_utf8(napi_env, napi_value, char *, size_t, size_t *);
@@ -27,7 +29,7 @@ int napi_set_element(napi_env, napi_value, uint32_t, napi_value);
 int napi_set_named_property(napi_env, napi_value, const char *, napi_value);
 int napi_throw_error(napi_env, const char *code, const char *message);
 
-enum { MAX_PACKET_BYTES = 65536, MAX_DESCRIPTORS = 4, MAX_ARGUMENTS = 4 };
+enum { MAX_PACKET_BYTES = 65536, MAX_DESCRIPTORS = 5, MAX_ARGUMENTS = 4 };
 
 static int control = -1;
 
@@ -132,16 +134,44 @@ static napi_value reply(napi_env env, napi_callback_info info)
     return NULL;
 }
 
+/* detachCall() -> [activation id, deadline, parameters as JSON], or undefined if none is waiting */
+static napi_value detach_call(napi_env env, napi_callback_info info)
+{
+    (void)info;
+    struct call call;
+    if (!ring_try_take(&call))
+        return NULL;
+    napi_value parts, deadline;
+    napi_create_array(env, &parts);
+    napi_create_double(env, (double)call.deadline_epoch_ms, &deadline);
+    napi_set_element(env, parts, 0, string(env, call.activation_id, ACTIVATION_ID_CHARS));
+    napi_set_element(env, parts, 1, deadline);
+    napi_set_element(env, parts, 2, string(env, call.payload, call.length));
+    ring_reply(STATUS_DETACHED, "", 0);
+    return parts;
+}
+
+/* sendFrame(socket, activation id, kind, buffer) */
+static napi_value send_frame(napi_env env, napi_callback_info info)
+{
+    char id[ACTIVATION_ID_CHARS + 1] = {0};
+    void *bytes = NULL;
+    size_t length = 0;
+    napi_get_value_string_utf8(env, argument(env, info, 1), id, sizeof id, NULL);
+    napi_get_buffer_info(env, argument(env, info, 3), &bytes, &length);
+    detached_send(number_argument(env, info, 0), id, (uint32_t)number_argument(env, info, 2),
+                  length > 0 ? bytes : "", length);
+    return NULL;
+}
+
 EXPORTED napi_value napi_register_module_v1(napi_env env, napi_value exports)
 {
     static const struct {
         const char *name;
         napi_callback function;
-    } methods[] = {{"report", report},
-                   {"receive", receive},
-                   {"attach", attach},
-                   {"take", take},
-                   {"reply", reply}};
+    } methods[] = {{"report", report},       {"receive", receive}, {"attach", attach},
+                   {"take", take},           {"reply", reply},     {"detachCall", detach_call},
+                   {"sendFrame", send_frame}};
     for (size_t i = 0; i < sizeof methods / sizeof *methods; i++) {
         napi_value function;
         napi_create_function(env, methods[i].name, strlen(methods[i].name), methods[i].function,

@@ -1,63 +1,32 @@
-/*
- * The handler's loop, for Python. Only functions of CPython's stable ABI are used and no object
- * layout is assumed, so one build serves every interpreter and needs none of their headers.
- */
+/* The handler's loop, for Python. */
+#include "python.h"
 #include "environment.h"
 
 #include <errno.h>
 #include <linux/capability.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <sys/types.h>
 #include <unistd.h>
-
-typedef struct PyObject PyObject;
-
-typedef struct {
-    const char *name;
-    PyObject *(*function)(PyObject *self, PyObject *arguments);
-    int flags;
-    const char *doc;
-} PyMethodDef;
-
-enum { METH_VARARGS = 1, METH_NOARGS = 4 };
-
-int PyArg_ParseTuple(PyObject *arguments, const char *format, ...);
-PyObject *Py_BuildValue(const char *format, ...);
-PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
-PyObject *PyBytes_FromString(const char *text);
-PyObject *PyBytes_FromStringAndSize(const char *text, ssize_t size);
-int PyDict_DelItem(PyObject *dict, PyObject *key);
-int PyBytes_AsStringAndSize(PyObject *bytes, char **data, ssize_t *size);
-int PyDict_SetItem(PyObject *dict, PyObject *key, PyObject *value);
-PyObject *PyDict_GetItem(PyObject *dict, PyObject *key);
-void PyErr_Clear(void);
-void *PyEval_SaveThread(void);
-void PyEval_RestoreThread(void *thread);
-PyObject *PyLong_FromLong(long number);
-PyObject *PyObject_CallFunctionObjArgs(PyObject *function, ...);
-PyObject *PySequence_GetItem(PyObject *sequence, ssize_t index);
-PyObject *PyUnicode_InternFromString(const char *text);
-PyObject *PyUnicode_Join(PyObject *separator, PyObject *parts);
-PyObject *PyUnicode_AsEncodedString(PyObject *text, const char *encoding, const char *errors);
-PyObject *PyUnicode_DecodeUTF8(const char *data, ssize_t size, const char *errors);
-void Py_DecRef(PyObject *object);
 
 /* From glibc 2.32. With no other thread, nothing needs the interpreter's lock between calls. */
 extern char __libc_single_threaded __attribute__((weak));
 
-static PyObject *zero, *empty_text, *stream_keys[RING_STREAMS], *variable_keys[VARIABLES];
+static PyObject *stream_keys[RING_STREAMS], *variable_keys[VARIABLES];
 /* Borrowed from the caller of attach, which keeps them for the life of the process. */
-static PyObject *environ_data, *sys_names, *streams[RING_STREAMS];
+static PyObject *environ_data, *sys_names, *streams[RING_STREAMS], *parse_float, *decode_any;
 static bool needs_slow_path;
 
-/* attach(memory, bell, stdout, stderr, environ_data, sys_names, (stdout, stderr)) -> errno */
+/*
+ * attach(memory, bell, stdout, stderr, environ_data, sys_names, (stdout, stderr), parse_float,
+ *        decode_any) -> errno
+ */
 static PyObject *attach(PyObject *self, PyObject *arguments)
 {
     (void)self;
     int memory, bell, logs[RING_STREAMS];
-    if (!PyArg_ParseTuple(arguments, "iiiiOO(OO)", &memory, &bell, &logs[0], &logs[1],
-                          &environ_data, &sys_names, &streams[0], &streams[1]))
+    if (!PyArg_ParseTuple(arguments, "iiiiOO(OO)OO", &memory, &bell, &logs[0], &logs[1],
+                          &environ_data, &sys_names, &streams[0], &streams[1], &parse_float,
+                          &decode_any))
         return NULL;
     environment_define();
     return PyLong_FromLong(ring_attach(memory, bell, logs));
@@ -92,8 +61,20 @@ static bool mirror_own_variables(const struct call *call)
     return is_done;
 }
 
-/* Sets the call's variables, and returns its parameters. `rescan` reads what `scan` refuses. */
-static PyObject *open_call(struct call call, PyObject *scan, PyObject *rescan)
+static PyObject *decode(struct call call)
+{
+    call.payload[call.length] = '\0';
+    PyObject *parameters = json_decode(call.payload, parse_float);
+    if (parameters != NULL)
+        return parameters;
+    PyObject *text = PyUnicode_DecodeUTF8(call.payload, (ssize_t)call.length, NULL);
+    parameters = text == NULL ? NULL : PyObject_CallFunctionObjArgs(decode_any, text, NULL);
+    Py_DecRef(text);
+    return parameters;
+}
+
+/* Sets the call's variables, and returns its parameters. */
+static PyObject *open_call(struct call call)
 {
     environment_assign(&call);
     for (int i = 0; i < VARIABLES; i++) {
@@ -103,20 +84,7 @@ static PyObject *open_call(struct call call, PyObject *scan, PyObject *rescan)
         if (!is_set)
             return NULL;
     }
-    if (!mirror_own_variables(&call))
-        return NULL;
-    PyObject *payload = PyUnicode_DecodeUTF8(call.payload, (ssize_t)call.length, NULL);
-    if (payload == NULL)
-        return NULL;
-    PyObject *scanned = PyObject_CallFunctionObjArgs(scan, payload, zero, NULL);
-    if (scanned == NULL) {
-        PyErr_Clear();
-        scanned = PyObject_CallFunctionObjArgs(rescan, payload, zero, NULL);
-    }
-    Py_DecRef(payload);
-    PyObject *parameters = scanned == NULL ? NULL : PySequence_GetItem(scanned, 0);
-    Py_DecRef(scanned);
-    return parameters;
+    return mirror_own_variables(&call) ? decode(call) : NULL;
 }
 
 /* A lone surrogate becomes \uXXXX, which is also how JSON writes it. */
@@ -132,54 +100,49 @@ static bool streams_are_unchanged(void)
 }
 
 /* False, with nothing sent, unless the result is plain JSON and nothing else needs doing. */
-static bool answer_plainly(PyObject *encode, PyObject *result,
-                           void (*send)(uint32_t, const char *, size_t))
+static bool answer_plainly(PyObject *result, void (*send)(uint32_t, const char *, size_t))
 {
-    if (needs_slow_path || !streams_are_unchanged())
-        return false;
-    PyObject *chunks = PyObject_CallFunctionObjArgs(encode, result, zero, NULL);
-    PyObject *text = chunks == NULL ? NULL : PyUnicode_Join(empty_text, chunks);
-    PyObject *bytes = to_utf8(text);
-    char *data = NULL;
-    ssize_t size = 0;
-    if (bytes == NULL || PyBytes_AsStringAndSize(bytes, &data, &size) != 0)
-        PyErr_Clear();
-    bool is_plain = size > 0 && (data[0] == '{' || data[0] == '[');
-    if (is_plain)
-        send(STATUS_RETURNED, data, (size_t)size);
-    Py_DecRef(bytes);
-    Py_DecRef(text);
-    Py_DecRef(chunks);
-    return is_plain;
+    size_t length;
+    bool may_be_plain = !needs_slow_path && streams_are_unchanged();
+    const char *text = may_be_plain ? json_encode(result, &length) : NULL;
+    if (text != NULL) {
+        streams_flush();
+        send(STATUS_RETURNED, text, length);
+    }
+    return text != NULL;
+}
+
+/* try_reply(result) -> whether it was plain, and so has been sent */
+static PyObject *try_reply(PyObject *self, PyObject *result)
+{
+    (void)self;
+    return PyBool_FromLong(answer_plainly(result, ring_reply));
 }
 
 /*
- * run_calls(main, scan, rescan, encode) -> result
+ * run_calls(main) -> result
  *
  * Answers calls until one raises or needs the slow path, and leaves that one for Python to answer.
  * When many actions share the cores every call starts with cold caches, and each line of Python run
  * around the function would cost several misses.
  */
-static PyObject *run_calls(PyObject *self, PyObject *arguments)
+static PyObject *run_calls(PyObject *self, PyObject *function)
 {
     (void)self;
-    PyObject *function, *scan, *rescan, *encode;
-    if (!PyArg_ParseTuple(arguments, "OOOO", &function, &scan, &rescan, &encode))
-        return NULL;
     for (;;) {
-        PyObject *parameters = open_call(take(), scan, rescan);
+        PyObject *parameters = open_call(take());
         if (parameters == NULL)
             return NULL;
         PyObject *result = PyObject_CallFunctionObjArgs(function, parameters, NULL);
         Py_DecRef(parameters);
-        if (result == NULL || !answer_plainly(encode, result, ring_reply))
+        if (result == NULL || !answer_plainly(result, ring_reply))
             return result;
         Py_DecRef(result);
     }
 }
 
 /*
- * rehearse(scan, encode)
+ * rehearse()
  *
  * A new fork faults on each page that it first writes, and on each page of code. A handler that
  * will answer only one call takes those faults here, before the call arrives.
@@ -187,16 +150,14 @@ static PyObject *run_calls(PyObject *self, PyObject *arguments)
 static PyObject *rehearse(PyObject *self, PyObject *arguments)
 {
     (void)self;
-    PyObject *scan, *encode;
-    if (!PyArg_ParseTuple(arguments, "OO", &scan, &encode))
-        return NULL;
+    (void)arguments;
     char payload[] = "{\"key\":[\"text\",1,1000,0.5,true,null,{}]}";
     char id[ACTIVATION_ID_CHARS] = "00000000000000000000000000000000";
     struct call call = {payload, strlen(payload), id, 0, NULL, 0};
-    PyObject *parameters = open_call(call, scan, scan);
+    PyObject *parameters = open_call(call);
     if (parameters == NULL)
         return NULL;
-    answer_plainly(encode, parameters, ring_rehearse);
+    answer_plainly(parameters, ring_rehearse);
     Py_DecRef(parameters);
     return Py_BuildValue("");
 }
@@ -229,6 +190,48 @@ static PyObject *reply(PyObject *self, PyObject *arguments)
     return Py_BuildValue("");
 }
 
+/*
+ * detach_call() -> (activation id, deadline, payload), or None if no call is waiting
+ *
+ * The payload is left as text, so that a failure to decode it is the call's own.
+ */
+static PyObject *detach_call(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    (void)arguments;
+    struct call call;
+    if (!ring_try_take(&call))
+        return Py_BuildValue("");
+    PyObject *id = PyBytes_FromStringAndSize(call.activation_id, ACTIVATION_ID_CHARS);
+    PyObject *payload = PyBytes_FromStringAndSize(call.payload, (ssize_t)call.length);
+    ring_reply(STATUS_DETACHED, "", 0);
+    return Py_BuildValue("NKN", id, (unsigned long long)call.deadline_epoch_ms, payload);
+}
+
+/* send_frame(socket, activation id, kind, bytes) -> whether this process is the handler */
+static PyObject *send_frame(PyObject *self, PyObject *arguments)
+{
+    (void)self;
+    int socket, kind;
+    char *id, *data;
+    PyObject *bytes;
+    ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "iyiO", &socket, &id, &kind, &bytes) ||
+        PyBytes_AsStringAndSize(bytes, &data, &size) != 0)
+        return NULL;
+    return PyBool_FromLong(detached_send(socket, id, (uint32_t)kind, data, (size_t)size));
+}
+
+/* line_buffer(descriptor) -> (write, flush) */
+static PyObject *line_buffer(PyObject *self, PyObject *descriptor)
+{
+    (void)self;
+    static PyMethodDef write = {"write", stream_write, METH_O, NULL};
+    static PyMethodDef flush = {"flush", stream_flush, METH_NOARGS, NULL};
+    return Py_BuildValue("NN", PyCFunction_NewEx(&write, descriptor, NULL),
+                         PyCFunction_NewEx(&flush, descriptor, NULL));
+}
+
 /* Returns 0 or an errno. Through ctypes, this would cost each handler dozens of copied pages. */
 static PyObject *drop_capabilities(PyObject *self, PyObject *arguments)
 {
@@ -239,25 +242,29 @@ static PyObject *drop_capabilities(PyObject *self, PyObject *arguments)
     return PyLong_FromLong(syscall(SYS_capset, &header, none) == 0 ? 0 : errno);
 }
 
+/* Returns a dict of the functions above. */
 EXPORTED PyObject *manx_python_functions(void)
 {
     static PyMethodDef methods[] = {
         {"attach", attach, METH_VARARGS, NULL},
-        {"run_calls", run_calls, METH_VARARGS, NULL},
+        {"run_calls", run_calls, METH_O, NULL},
+        {"try_reply", try_reply, METH_O, NULL},
         {"request_slow_path", request_slow_path, METH_NOARGS, NULL},
         {"reply", reply, METH_VARARGS, NULL},
-        {"rehearse", rehearse, METH_VARARGS, NULL},
+        {"rehearse", rehearse, METH_NOARGS, NULL},
+        {"detach_call", detach_call, METH_NOARGS, NULL},
+        {"send_frame", send_frame, METH_VARARGS, NULL},
+        {"line_buffer", line_buffer, METH_O, NULL},
         {"drop_capabilities", drop_capabilities, METH_NOARGS, NULL},
     };
-    zero = PyLong_FromLong(0);
-    empty_text = PyUnicode_InternFromString("");
+    json_init();
     stream_keys[0] = PyUnicode_InternFromString("stdout");
     stream_keys[1] = PyUnicode_InternFromString("stderr");
     for (int i = 0; i < VARIABLES; i++)
         variable_keys[i] = PyBytes_FromString(variable_names[i]);
-    return Py_BuildValue(
-        "(NNNNNN)", PyCFunction_NewEx(&methods[0], NULL, NULL),
-        PyCFunction_NewEx(&methods[1], NULL, NULL), PyCFunction_NewEx(&methods[2], NULL, NULL),
-        PyCFunction_NewEx(&methods[3], NULL, NULL), PyCFunction_NewEx(&methods[4], NULL, NULL),
-        PyCFunction_NewEx(&methods[5], NULL, NULL));
+    PyObject *functions = PyDict_New();
+    for (size_t i = 0; i < sizeof methods / sizeof *methods; i++)
+        PyDict_SetItem(functions, PyUnicode_InternFromString(methods[i].name),
+                       PyCFunction_NewEx(&methods[i], NULL, NULL));
+    return functions;
 }

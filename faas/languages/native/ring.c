@@ -154,11 +154,11 @@ static void await_call(struct slot *slot)
     if (calls_come_quickly && poll_for_call(slot, start_ns + ring->spin_ns))
         return;
     do {
-        atomic_store(&ring->sleeping, 1);
+        atomic_store(&ring->sleeping, ON_FUTEX);
         if (atomic_load(&slot->state) != SLOT_POSTED)
-            syscall(SYS_futex, &ring->sleeping, FUTEX_WAIT, 1, NULL, NULL, 0);
+            syscall(SYS_futex, &ring->sleeping, FUTEX_WAIT, ON_FUTEX, NULL, NULL, 0);
     } while (!try_take(slot));
-    atomic_store(&ring->sleeping, 0);
+    atomic_store(&ring->sleeping, AWAKE);
     /* Sleeping itself lengthens the gap between a client's calls. */
     calls_come_quickly = now_ns() < start_ns + ring->spin_ns * 3 / 2;
 }
@@ -180,11 +180,8 @@ static uint64_t begin_stretch(struct slot *slot)
     return stretch_start_ns = now_ns();
 }
 
-struct call ring_take(void)
+static struct call begin_call(struct slot *slot)
 {
-    struct slot *slot = current_slot();
-    if (!try_take(slot))
-        await_call(slot);
     slot->started_ns = begin_stretch(slot);
     in_call = true;
     return (struct call){
@@ -195,6 +192,33 @@ struct call ring_take(void)
         .variables = area_of(slot) + slot->length + 1,
         .variables_length = slot->variables_length,
     };
+}
+
+struct call ring_take(void)
+{
+    struct slot *slot = current_slot();
+    if (!try_take(slot))
+        await_call(slot);
+    return begin_call(slot);
+}
+
+bool ring_try_take(struct call *call)
+{
+    if (ring == NULL)
+        _exit(0);
+    struct slot *slot = current_slot();
+    if (!try_take(slot)) {
+        atomic_store(&ring->sleeping, IN_EVENT_LOOP);
+        if (!try_take(slot))
+            return false;
+    }
+    *call = begin_call(slot);
+    return true;
+}
+
+size_t ring_max_result_bytes(void)
+{
+    return ring == NULL ? 0 : ring->max_result_bytes;
 }
 
 /*

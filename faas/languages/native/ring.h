@@ -25,6 +25,8 @@
  */
 enum slot_state { SLOT_EMPTY, SLOT_POSTED, SLOT_TAKEN, SLOT_DONE };
 
+enum sleep { AWAKE, ON_FUTEX, IN_EVENT_LOOP };
+
 enum effect_filter { FILTER_NONE, FILTER_WRITES, FILTER_WRITES_AND_READS };
 
 /* Returns the filter's listener, or a negative errno. */
@@ -55,7 +57,7 @@ struct ring {
     uint32_t spin_ns;
     _Atomic uint32_t watched;     /* the server wants the bell when a call blocks or wakes */
     _Atomic uint32_t bell_armed;  /* set by the server, cleared by whoever rings */
-    _Atomic uint32_t sleeping;    /* the handler needs a futex wake for its next call */
+    _Atomic uint32_t sleeping;    /* an enum sleep: how the handler must be woken for a call */
     _Atomic uint32_t log_version; /* odd while the server reads a stream */
     uint32_t brief_ns;
     _Atomic uint64_t log_read[RING_STREAMS];
@@ -67,6 +69,7 @@ struct ring {
     uint32_t api_port;
     _Atomic uint32_t filter;  /* an enum effect_filter; the server clears it to let us go on */
     _Atomic int32_t listener; /* its descriptor plus one, or a negative errno */
+    uint32_t max_result_bytes;
     struct slot slots[RING_SLOTS];
     char areas[];
 };
@@ -74,7 +77,7 @@ struct ring {
 _Static_assert(sizeof(struct slot) == 128, "layout is shared with ring.rs");
 _Static_assert(offsetof(struct ring, slots) == 128, "layout is shared with ring.rs");
 
-enum { STATUS_RETURNED = 0 };
+enum { STATUS_RETURNED = 0, STATUS_DETACHED = 4 };
 
 struct call {
     char *payload; /* with room for a terminator */
@@ -91,11 +94,24 @@ struct call {
 int ring_attach(int memory, int bell, const int logs[RING_STREAMS]);
 /* Waits for the next call. */
 struct call ring_take(void);
+/* The same for an event loop. After a false, the server wakes the loop for the next call. */
+bool ring_try_take(struct call *call);
+/* Zero in a process that the function has forked. */
+size_t ring_max_result_bytes(void);
 void ring_reply(uint32_t status, const char *reply, size_t length);
 /* Touches the pages that ring_reply does, to take their faults early. It sends nothing. */
 void ring_rehearse(uint32_t status, const char *reply, size_t length);
 /* Has a connection to the node's API come from the address that names this handler. */
 void ring_mark_connection(int fd, const struct sockaddr *peer, socklen_t peer_size);
+
+/*
+ * detached.c: a concurrent handler answers each call with STATUS_DETACHED at once, and later sends
+ * its log and its result in frames. A frame's kind is a status, or one of these.
+ */
+enum { FRAME_STDOUT = 5, FRAME_STDERR = 6, FRAME_DECLINED = 7 };
+/* False if this process is not the handler, and so has sent nothing. */
+bool detached_send(int socket, const char *activation_id, uint32_t kind, const char *bytes,
+                   size_t length);
 
 /* True on the thread that runs a call, while it runs one and is not already counted as blocked. */
 bool ring_in_call(void);

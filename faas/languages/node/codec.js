@@ -12,9 +12,9 @@ const MARK = `integer${Math.random().toString(36).slice(2)}${Math.random().toStr
 const MARKED = new RegExp(`"${MARK}(-?\\d+)"`, "g");
 
 /** The digits of this call's long integers by each of their labels, or null where they differ. */
-const spellings = new Map();
+let spellings = new Map();
 /** A number for each object and array that held one. */
-const holders = new Map();
+let holders = new Map();
 
 /**
  * Several integers can round to one Number, so a Number is labelled first by its exact place, then
@@ -59,8 +59,14 @@ exports.decode = (text) =>
 exports.encode = (value) =>
   spellings.size === 0 ? stringify(value) : stringify(value, recall)?.replace(MARKED, "$1");
 
+/** Returns what `recallInput` needs, so that other calls can be decoded meanwhile. */
 exports.forgetInput = () => {
-  if (spellings.size === 0) return;
-  spellings.clear();
-  holders.clear();
+  if (spellings.size === 0) return null;
+  const forgotten = [spellings, holders];
+  [spellings, holders] = [new Map(), new Map()];
+  return forgotten;
+};
+
+exports.recallInput = (forgotten) => {
+  if (forgotten) [spellings, holders] = forgotten;
 };

@@ -3,7 +3,7 @@
 
 const fs = require("node:fs");
 const { isNativeError } = require("node:util").types;
-const { decode, encode, forgetInput } = require("./codec.js");
+const { decode, encode, forgetInput, recallInput } = require("./codec.js");
 const { load } = require("./loader.js");
 
 // How a call ended; the dispatcher's reply.rs reads these. All but RETURNED carry plain text.
@@ -22,14 +22,15 @@ const nextTurn = setImmediate;
 const now = performance.now.bind(performance);
 const report = (message) => node.report(stringify(message));
 
-/** Rejects what is being awaited, if anything is. */
-let abandon = null;
+/** The call that the running code works for. Its `abandon` rejects what it awaits, if anything. */
+let currentCall = ((only) => () => only)({ abandon: null });
 
 function settled(value) {
+  const call = currentCall();
   return new Promise((resolve, reject) => {
-    abandon = reject;
+    call.abandon = reject;
     Promise.resolve(value).then(resolve, reject);
-  }).finally(() => (abandon = null));
+  }).finally(() => (call.abandon = null));
 }
 
 const isError = (value) => value instanceof Error || isNativeError(value);
@@ -42,10 +43,11 @@ function describe(error) {
 
 /** Returns a status and a text. */
 async function run(main, payload) {
-  let result;
+  let result, input;
   try {
-    forgetInput();
-    result = main(decode(payload));
+    const parameters = decode(payload);
+    input = forgetInput();
+    result = main(parameters);
     if (typeof result?.then === "function") result = await settled(result);
   } catch (error) {
     if (isError(error)) return [RAISED, describe(error)];
@@ -53,9 +55,12 @@ async function run(main, payload) {
     result = { error: error ?? {} };
   }
   try {
+    recallInput(input);
     return [RETURNED, encode(result ?? {}) ?? typeof result];
   } catch (error) {
     return [INVALID_RESULT, String(error)];
+  } finally {
+    forgetInput();
   }
 }
 
@@ -74,10 +79,11 @@ function serve(main) {
 
 /** By default these would end the process, and so fail whichever call came next. */
 function watchForStrayErrors() {
-  const neverSettles = () => abandon?.(new Error("it returned a promise that can never settle"));
-  process.on("beforeExit", () => abandon && nextTurn(neverSettles));
+  const abandon = () => currentCall()?.abandon;
+  const neverSettles = () => abandon()?.(new Error("it returned a promise that can never settle"));
+  process.on("beforeExit", () => abandon() && nextTurn(neverSettles));
   process.on("unhandledRejection", (error) => console.error("Unhandled rejection:", error));
-  process.on("uncaughtException", (error) => (abandon ?? describe)(error));
+  process.on("uncaughtException", (error) => (abandon() ?? describe)(error));
 }
 
 async function followOrders() {
@@ -101,8 +107,10 @@ async function followOrders() {
     process.exit(1);
   }
   report({ report: "loaded", obstacle: null });
-  node.attach(...node.receive());
-  nextTurn(serve, main);
+  const [memory, bell, stdout, stderr, socket] = node.receive();
+  node.attach(memory, bell, stdout, stderr);
+  if (socket === undefined) nextTurn(serve, main);
+  else currentCall = require("./concurrent.js").serve(node, socket, (input) => run(main, input));
 }
 
 followOrders();

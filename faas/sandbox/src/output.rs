@@ -1,5 +1,6 @@
 //! A process's standard output and error, and the log lines made from them.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -51,10 +52,14 @@ impl Output {
 
     /// Appends one chunk of what the pipe holds now. Returns its size.
     pub fn read(&self, stream: usize, into: &mut Vec<u8>) -> usize {
-        let mut chunk = [0; CHUNK_BYTES];
-        let length = nix::unistd::read(&self.0[stream], &mut chunk).unwrap_or(0);
-        into.extend_from_slice(&chunk[..length]);
-        length
+        thread_local! {
+            static CHUNK: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK_BYTES].into());
+        }
+        CHUNK.with_borrow_mut(|chunk| {
+            let length = nix::unistd::read(&self.0[stream], chunk).unwrap_or(0);
+            into.extend_from_slice(&chunk[..length]);
+            length
+        })
     }
 
     /// Calls `read` when the stream may have data, and is ready if that returned some. A closed
@@ -69,7 +74,10 @@ impl Output {
             let Ok(mut guard) = ready!(self.0[stream].poll_read_ready(context)) else {
                 return Poll::Pending;
             };
-            if read() > 0 {
+            // A pipe gives all that it has, so after a short read only a new event brings more.
+            let length = read();
+            if length > 0 {
+                (length < CHUNK_BYTES).then(|| guard.clear_ready());
                 return Poll::Ready(());
             }
             if guard.ready().is_read_closed() {

@@ -43,14 +43,15 @@ impl Process {
     /// Turns a process that holds an action into a handler.
     pub async fn serve(
         &self,
-        memory: BorrowedFd<'_>,
-        bell: BorrowedFd<'_>,
+        [memory, bell]: [BorrowedFd<'_>; 2],
         output: &Output,
+        detached: Option<OwnedFd>,
         number: u32,
         is_single_use: bool,
     ) -> io::Result<()> {
         let [stdout, stderr] = output.reopen()?;
-        let fds = [memory, bell, stdout.as_fd(), stderr.as_fd()];
+        let mut fds = vec![memory, bell, stdout.as_fd(), stderr.as_fd()];
+        fds.extend(detached.as_ref().map(OwnedFd::as_fd));
         self.control.send(Order::Serve { number, is_single_use }, &fds).await
     }
 

@@ -27,16 +27,20 @@ pub struct Vitals {
 
 /// All zeros for a process that is gone.
 pub fn vitals(pid: Pid) -> Vitals {
-    let status = status(pid);
-    let state = field(&status, "State:").unwrap_or_default();
-    let mut memory_bytes = sum_kib(&status, &OWN_MEMORY);
-    let mut zombies = 0;
+    let mut vitals = own_vitals(pid);
     for descendant in process::tree(pid.as_raw()).skip(1).take(MAX_DESCENDANTS) {
         let rollup = rollup(Pid::from_raw(descendant.pid));
-        memory_bytes += sum_kib(&rollup, &["Private_Dirty:"]);
-        zombies += usize::from(rollup.is_empty());
+        vitals.memory_bytes += sum_kib(&rollup, &["Private_Dirty:"]);
+        vitals.zombies += usize::from(rollup.is_empty());
     }
-    Vitals { is_asleep: state == "S" || state == "D", memory_bytes, zombies }
+    vitals
+}
+
+/// As [`vitals`], without the descendants, each of which can take a millisecond.
+pub fn own_vitals(pid: Pid) -> Vitals {
+    let status = status(pid);
+    let is_asleep = matches!(field(&status, "State:"), Some("S" | "D"));
+    Vitals { is_asleep, memory_bytes: sum_kib(&status, &OWN_MEMORY), zombies: 0 }
 }
 
 /// Where its main thread is, or last was.

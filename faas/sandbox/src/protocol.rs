@@ -66,7 +66,8 @@ pub(super) enum Order<'a> {
     Exec(&'a CommandLine),
     /// With a file that holds a [`LoadRequest`], which may be too large for a packet.
     Load,
-    /// With the ring's memory, its bell, and read ends of standard output and standard error.
+    /// With the ring's memory, its bell, and read ends of standard output and standard error. A
+    /// concurrent handler also gets the socket for its detached calls.
     Serve {
         number: u32,
         is_single_use: bool,

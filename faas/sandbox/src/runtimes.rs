@@ -31,9 +31,9 @@ const SOURCES: [(&str, &[(&str, &str)]); 3] = [
         "__init__.py", "__main__.py", "cell.py", "children.py", "codec.py", "confinement.py", "control.py",
         "enclosure.py", "forksafety.py", "generators.py", "landlock.py",
         "library.py", "linux.py", "loader.py", "lookups.py", "native.py", "preloading.py",
-        "serving.py", "streams.py"),
+        "event_loop.py", "replies.py", "serving.py", "streams.py"),
     embed!("python/manx" => "sdk/manx"; "__init__.py", "_link.py", "_scope.py", "_transactions.py", "workflow.py"),
-    embed!("languages/node" => ""; "codec.js", "handler.js", "loader.js", "openwhisk.js"),
+    embed!("languages/node" => ""; "codec.js", "concurrent.js", "handler.js", "loader.js", "openwhisk.js"),
 ];
 
 /// The Python package `manx`: each file's name and text.

@@ -141,11 +141,16 @@ pub struct Outcome {
 impl Outcome {
     /// An outcome that took no time, for the caller to complete.
     pub fn new(status: Status, result: Bytes) -> Self {
+        Self::at(clock::epoch_ms(), status, result)
+    }
+
+    /// The same, for a caller that has read the clock.
+    pub fn at(start_epoch_ms: u64, status: Status, result: Bytes) -> Self {
         Self {
             status,
             result,
             logs: Vec::new(),
-            start_epoch_ms: clock::epoch_ms(),
+            start_epoch_ms,
             duration: Duration::ZERO,
             times: Times::default(),
             init: None,
@@ -161,6 +166,30 @@ impl Outcome {
     }
 }
 
+/// What metrics count of an outcome.
+#[derive(Clone, Copy, Debug)]
+pub struct Measures {
+    pub status: Status,
+    pub times: Times,
+    pub init: Option<Duration>,
+    pub is_memoised: bool,
+    pub joules: Option<f64>,
+    pub met_target: Option<bool>,
+}
+
+impl Measures {
+    pub fn of(
+        &Outcome { status, times, init, is_memoised, joules, met_target, .. }: &Outcome,
+    ) -> Self {
+        Self { status, times, init, is_memoised, joules, met_target }
+    }
+
+    /// From admission to the result.
+    pub fn latency(&self) -> Duration {
+        self.times.queued + self.times.running + self.times.blocked + self.init.unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Activation {
     pub id: ActivationId,
@@ -171,12 +200,6 @@ pub struct Activation {
 }
 
 impl Activation {
-    /// Roughly the memory it holds.
-    pub fn size_bytes(&self) -> usize {
-        let logs: usize = self.outcome.logs.iter().map(String::len).sum();
-        size_of::<Self>() + self.outcome.result.len() + logs
-    }
-
     /// `logs` is this activation's log as a JSON array.
     pub fn record<'a>(&'a self, logs: &'a str) -> Record<'a> {
         let Source { namespace, name, version, annotations, .. } = &*self.of;

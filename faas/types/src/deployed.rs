@@ -16,6 +16,7 @@ use super::annotation_keys::*;
 use super::name::FullName;
 use super::pairs::{Pair, Pairs};
 use super::source::{Instance, Source};
+use super::traffic::Traffic;
 use crate::json::{self, is_same};
 
 #[derive(Clone, Debug)]
@@ -44,6 +45,8 @@ pub struct Deployed {
     pub is_filtered: bool,
     /// For a filtered copy, the action that it was made from.
     pub unfiltered: Option<Arc<Deployed>>,
+    /// Its copies share this, except those for a trial.
+    pub traffic: Arc<Traffic>,
     waits_for_turn: bool,
     /// Set once a call has been seen to leave files for later ones. Its copies share this.
     keeps_files: Arc<AtomicBool>,
@@ -114,6 +117,7 @@ impl Deployed {
             node: annotations.get(NODE_ANNOTATION),
             is_filtered: false,
             unfiltered: None,
+            traffic: Arc::default(),
             keeps_files: Arc::default(),
             waits_for_turn: annotations.is_true(NON_SPECULATIVE_ANNOTATION),
             is_native: matches!(&action.exec, Exec::Program(it) if it.runtime() == Runtime::Native),
@@ -157,7 +161,8 @@ impl Deployed {
     }
 
     pub fn allotted(&self, Allotment { caps, memory_mib }: Allotment) -> Self {
-        let mut copy = Self { source: self.source.apart().into(), caps, ..self.clone() };
+        let (source, traffic) = (self.source.apart().into(), Arc::default());
+        let mut copy = Self { source, caps, traffic, ..self.clone() };
         copy.action.limits.memory_mib = memory_mib;
         copy
     }

@@ -17,4 +17,5 @@ pub mod pairs;
 pub mod resolver;
 pub mod schedule;
 pub mod source;
+pub mod traffic;
 pub mod trigger;

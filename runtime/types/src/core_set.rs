@@ -57,6 +57,29 @@ impl CoreSet {
         self.0.get(core.0 / 64).is_some_and(|word| word & (1 << (core.0 % 64)) != 0)
     }
 
+    pub fn insert(&mut self, core: CoreId) {
+        self.0[core.0 / 64] |= 1 << (core.0 % 64);
+    }
+
+    pub fn remove(&mut self, core: CoreId) {
+        self.0[core.0 / 64] &= !(1 << (core.0 % 64));
+    }
+
+    /// The lowest core that both sets have.
+    pub fn first_shared(&self, other: &Self) -> Option<CoreId> {
+        let shared = self.0.iter().zip(&other.0).map(|(own, other)| own & other);
+        let (index, word) = shared.enumerate().find(|&(_, word)| word != 0)?;
+        Some(CoreId(index * 64 + word.trailing_zeros() as usize))
+    }
+
+    /// Its lowest core from `start` on.
+    pub fn first_from(&self, start: CoreId) -> Option<CoreId> {
+        let first = self.0.get(start.0 / 64)? & u64::MAX << (start.0 % 64);
+        let words = [first].into_iter().chain(self.0[start.0 / 64 + 1..].iter().copied());
+        let (index, word) = words.enumerate().find(|&(_, word)| word != 0)?;
+        Some(CoreId((start.0 / 64 + index) * 64 + word.trailing_zeros() as usize))
+    }
+
     pub fn iter(self) -> impl DoubleEndedIterator<Item = CoreId> {
         let spans = self.0.into_iter().enumerate().map(|(index, word)| {
             let (below, above) = (word.trailing_zeros() as usize, word.leading_zeros() as usize);

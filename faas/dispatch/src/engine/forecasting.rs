@@ -7,11 +7,11 @@ use faas_types::activation::{Outcome, Status};
 use manx_policy::pacing::history::Observation;
 use manx_policy::pacing::{JobId, Pace, Pacer};
 
-use super::Engine;
 use super::pacing::{BRIEF_HURRY, Pacing};
 use super::pools::Pool;
+use super::shard::Shard;
 use crate::job::Job;
-use crate::policy::{BRIEF_STRETCH, PoolId};
+use crate::policy::BRIEF_STRETCH;
 use crate::power::{SharedProfile, features};
 
 /// One in this many of a brief function's calls is learnt from.
@@ -24,24 +24,24 @@ pub(super) struct PoolHistory {
     is_brief: bool,
 }
 
-impl Engine {
+impl Pacing {
     /// True if the pacer has taken the call.
-    pub(super) fn offer_to_pacer(&mut self, id: PoolId, job: &mut Job) -> bool {
-        let pacing = &mut self.pacing;
+    pub(super) fn offer(&mut self, shard: &mut Shard, job: &mut Job) -> bool {
+        let Some(due) = job.call.context.due.filter(|_| shard.number == 0) else { return false };
         // An idle server does no housekeeping, so it may not know what the agent now offers.
-        if job.call.context.due.is_some() && pacing.pacer.is_none() {
-            pacing.power_info = self.services.allocator.power_info();
+        if self.pacer.is_none() {
+            self.power_info = shard.node.services.allocator.power_info();
         }
-        let Some(due) = job.call.context.due else { return false };
-        let Some(frequencies) = &pacing.power_info.frequencies else { return false };
-        (pacing.last_wanted, job.is_sampled) = (self.now, true);
-        let start =
-            || Pacer::new(Arc::clone(frequencies), self.cores.iter().copied().collect(), self.now);
-        let pacer = pacing.pacer.get_or_insert_with(start);
-        let pool = self.pools.by_id.get_mut(&id).expect("it was just asked for");
+        let Some(frequencies) = &self.power_info.frequencies else { return false };
+        (self.last_wanted, job.is_sampled) = (shard.now, true);
+        let start = || {
+            Pacer::new(Arc::clone(frequencies), shard.cores.iter().copied().collect(), shard.now)
+        };
+        let pacer = self.pacer.get_or_insert_with(start);
+        let pool = shard.pools.get_mut(job.pool);
         let machine = &frequencies.machine;
         let known = pool.history.get_or_insert_with(|| PoolHistory {
-            profile: pacing.profiles.open(&pool.deployed, machine),
+            profile: self.profiles.open(&pool.deployed, machine),
             is_brief: false,
         });
         if known.is_brief {
@@ -52,16 +52,14 @@ impl Engine {
         // Forecasts leave out the import, so a pool with no handler is not paced.
         let is_taken = forecast
             .filter(|it| it.running.high >= BRIEF_STRETCH.as_secs_f64())
-            .filter(|_| self.policy.counts(id).handlers() > 0)
+            .filter(|_| shard.policy.counts(job.pool).handlers() > 0)
             .is_some_and(|forecast| pacer.submit(JobId(job.key.0), due, forecast));
         if is_taken {
-            pacing.gate(job.key);
+            self.gate(job.key);
         }
         is_taken
     }
-}
 
-impl Pacing {
     /// Estimates a finished call's energy, and adds its times to its function's history.
     pub(super) fn conclude(
         &mut self,

@@ -1,219 +1,119 @@
-//! The engine's slow work: cores, expired calls, idle processes and the memory budget.
+//! A shard's slow work: its load, its pools' cores, expired calls and idle processes.
 
-use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use faas_config::Config;
-use faas_sandbox::files::Usage;
-use faas_sandbox::procfs::{self, Vitals};
-use faas_types::activation::{Outcome, Status};
-use manx_protocol::cores::CoreRequest;
-use nix::unistd::Pid;
-use rustc_hash::FxHashMap;
+use nix::time::ClockId;
 
-use super::{Engine, Message};
-use crate::handler::leftovers;
-use crate::job::CANCELLED;
-use crate::policy::{HandlerId, PoolId};
+use super::scheduler::Scheduler;
+use super::shard::Shard;
+use super::trading;
 
 /// How often cores are moved between pools.
-pub(super) const INTERVAL: Duration = Duration::from_millis(200);
-const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_millis(200);
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// Load is a mean over about this long.
+const LOAD_MEMORY: Duration = Duration::from_millis(500);
+/// An action spills once its overlapping calls come at this rate for each shard, or at this rate
+/// in all while its home's thread is busy. It stays spilled while a shard has a quarter of it.
+const SPILL_CALLS_PER_SECOND: f64 = 1000.0;
+const BUSY_SHARE: f64 = 0.5;
+const SPILL_LEASE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
 pub(super) struct Housekeeping {
-    pub(super) last: Duration,
-    budget_bytes: usize,
-    last_measured: Duration,
-    is_measuring: bool,
-    /// Calls have run since memory was last measured.
-    is_stale: bool,
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct MemoryReading {
-    handlers: Vec<(HandlerId, Vitals, Usage)>,
-    /// Left empty when a quicker upper bound shows that the budget holds.
-    pools: FxHashMap<PoolId, usize>,
+    last: Duration,
+    /// The thread's CPU time then.
+    used: Duration,
+    /// Calls have come, or actions have been loaded, since then.
+    pub(super) has_activity: bool,
+    had_activity: bool,
 }
 
 impl Housekeeping {
-    pub(super) fn new(config: &Config) -> Self {
-        Self { budget_bytes: config.functions.memory_budget_bytes(), ..Self::default() }
+    /// The timer's period when no call is in progress. A shard with nothing loaded does not wake.
+    pub(super) fn idle_interval(&self, shard: &Shard) -> Option<Duration> {
+        let is_active = self.has_activity || self.had_activity;
+        (!shard.pools.by_id.is_empty() || shard.node.services.launcher.shared_imports() > 0)
+            .then_some(if is_active { INTERVAL } else { IDLE_INTERVAL })
     }
 
-    pub(super) fn note_activity(&mut self) {
-        self.is_stale = true;
-    }
-}
-
-impl Engine {
-    /// The timer's period when no call is in progress. A node with nothing loaded does not wake.
-    pub(super) fn housekeeping_interval(&self) -> Option<Duration> {
-        let interval = if self.housekeeping.is_stale { INTERVAL } else { MEMORY_INTERVAL };
-        (!self.pools.by_id.is_empty() || self.services.launcher.shared_imports() > 0)
-            .then_some(interval)
-    }
-
-    pub(super) fn do_housekeeping(&mut self) {
-        self.housekeeping.last = self.now;
-        self.measure_load();
-        let have_changed = self.renew_cores();
-        self.renew_pacing(have_changed);
-        if !self.policy.has_long_work() {
-            self.short_slices.relax(self.now);
+    /// True if it was due.
+    pub(super) fn run_if_due(&mut self, scheduler: &mut Scheduler) -> bool {
+        let now = scheduler.shard.now;
+        if now < self.last + INTERVAL {
+            return false;
         }
-        self.policy.set_shares();
-        self.policy.shrink(false);
-        self.expire_waiting();
-        self.unload_unwanted();
-        self.renew_tiles();
-        let housekeeping = &mut self.housekeeping;
-        if housekeeping.is_stale
-            && !housekeeping.is_measuring
-            && self.now >= housekeeping.last_measured + MEMORY_INTERVAL
-        {
-            // A call that has not ended may use more afterwards.
-            housekeeping.is_stale = !(self.busy.is_empty() && self.waiting.is_empty());
-            housekeeping.is_measuring = true;
-            self.measure_memory();
+        let elapsed = now - std::mem::replace(&mut self.last, now);
+        measure_load(scheduler, elapsed);
+        trading::renew_grant(&scheduler.shard.node);
+        scheduler.pacing.renew(&mut scheduler.shard);
+        scheduler.expire_waiting();
+        let shard = &mut scheduler.shard;
+        shard.policy.set_shares();
+        shard.policy.shrink(false);
+        self.spill(shard, elapsed);
+        unload_unwanted(shard);
+        // A call that has not ended may use more memory afterwards.
+        let has_calls = shard.handlers.have_calls() || !shard.waiting.is_empty();
+        self.had_activity = std::mem::replace(&mut self.has_activity, has_calls);
+        if self.had_activity {
+            shard.node.memory_changed.notify_one();
         }
+        true
     }
 
-    /// Asks the agent for the current grant of cores. True if it has changed.
-    fn renew_cores(&mut self) -> bool {
-        let request = CoreRequest { at_most: self.config.dispatch.cores.map(usize::from) };
-        // Without an answer, the last grant stands.
-        let Ok(cores) = self.services.allocator.grant(request) else { return false };
-        let have_changed = cores != self.cores;
-        if have_changed {
-            self.policy.set_cores(&cores);
-            self.services.launcher.set_cores(cores.clone());
-            self.cores = cores;
-            self.renew_core_caps();
-        }
-        have_changed
-    }
-
-    pub(super) fn expire_waiting(&mut self) {
-        if self.waiting.is_empty() {
-            return;
-        }
-        self.dismiss_expired();
-        for &pool in self.pools.by_id.keys() {
-            self.policy.withdraw(pool, |call| {
-                let context = &self.waiting[&call].call.context;
-                let message = if context.is_cancelled() {
-                    CANCELLED
-                } else if self.now >= context.deadline {
-                    "The invocation waited longer than max_queue_seconds and was not run."
-                } else {
-                    return false;
-                };
-                self.pacing.end(call);
-                let job = self.waiting.remove(&call).expect("it was just read");
-                job.refuse(Outcome::error(Status::InternalError, message), self.now);
-                true
-            });
-        }
-    }
-
-    /// Unloads old revisions, pools whose time is up, and templates that lost their last
-    /// handler to the node's limit.
-    fn unload_unwanted(&mut self) {
-        let functions = &self.config.functions;
-        let keep_alive = Duration::from_secs(functions.keep_alive_seconds.into());
-        self.services.launcher.expire_shared_imports(keep_alive);
-        let is_crowded = self.pools.by_id.len() > functions.max_handlers.get();
-        let pools = self.pools.by_id.iter().filter(|&(&id, pool)| {
-            pool.deployed.is_superseded()
-                || pool.retention.is_over(pool.last_called + keep_alive, self.now)
-                || (is_crowded && self.policy.counts(id).handlers() == 0)
-        });
-        for id in pools.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.unload(id);
-        }
-    }
-
-    fn measure_memory(&self) {
-        let pools = self.pools.by_id.iter();
-        let templates = pools.filter_map(|(&id, pool)| Some((id, None, pool.template.pid()?)));
-        let handlers =
-            self.handlers.iter().map(|(&id, entry)| (entry.pool, Some(id), entry.handler.pid()));
-        let processes: Vec<_> = templates.chain(handlers).collect();
-        let (outbox, budget_bytes) = (self.outbox.clone(), self.housekeeping.budget_bytes);
-        tokio::task::spawn_blocking(move || {
-            outbox.send(Message::Measured(measure(&processes, budget_bytes)))
-        });
-    }
-
-    /// Reports, by namespace, the part of each action's limit that its largest handler leaves
-    /// unused.
-    fn offer_unused_memory(&self, reading: &MemoryReading) {
-        let mut used: FxHashMap<PoolId, usize> = FxHashMap::default();
-        for (id, vitals, _) in &reading.handlers {
-            let Some(entry) = self.handlers.get(id) else { continue };
-            let largest = used.entry(entry.pool).or_default();
-            *largest = vitals.memory_bytes.max(*largest);
-        }
-        let mut unused = HashMap::new();
-        for (id, pool) in &self.pools.by_id {
-            let (limit, namespace) =
-                (pool.deployed.action.limits.memory_bytes(), &pool.deployed.source.namespace);
-            *unused.entry(namespace.clone()).or_default() +=
-                limit.saturating_sub(used.get(id).copied().unwrap_or(0));
-        }
-        if let Some(sink) = &self.services.unused_memory {
-            sink(unused);
-        }
-    }
-
-    /// Over the budget, spare handlers go first, and then idle pools, least recently called first.
-    pub(super) fn apply_memory_reading(&mut self, reading: &MemoryReading) {
-        (self.housekeeping.is_measuring, self.housekeeping.last_measured) = (false, self.now);
-        for &(id, vitals, files) in &reading.handlers {
-            self.enforce_memory_limit(id, vitals.memory_bytes);
-            if leftovers::are_excessive(vitals.zombies, files) {
-                self.policy.replace(id);
-            }
-        }
-        self.offer_unused_memory(reading);
-        let mut excess =
-            reading.pools.values().sum::<usize>().saturating_sub(self.housekeeping.budget_bytes);
-        if excess == 0 {
-            return;
-        }
-        self.housekeeping.is_stale = true;
-        if self.policy.shrink(true) {
-            return;
-        }
-        let mut by_age: Vec<_> =
-            self.pools.by_id.iter().map(|(&id, pool)| (pool.last_called, id)).collect();
-        by_age.sort_unstable();
-        for (_, id) in by_age {
-            if excess > 0 && self.unload(id) {
-                excess = excess.saturating_sub(reading.pools.get(&id).copied().unwrap_or(0));
+    /// Lets every shard run its own calls of the actions that are too much for one.
+    fn spill(&mut self, Shard { node, pools, now, .. }: &mut Shard, elapsed: Duration) {
+        let used = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(self.used, Duration::from);
+        let busy_share = (used - std::mem::replace(&mut self.used, used)).div_duration_f64(elapsed);
+        let shards = if busy_share >= BUSY_SHARE { 1 } else { node.shards.len() };
+        for pool in pools.by_id.values_mut() {
+            let rate =
+                f64::from(std::mem::take(&mut pool.overlapping_calls)) / elapsed.as_secs_f64();
+            let traffic = &pool.deployed.traffic;
+            let share = if traffic.is_spilled(*now) { 0.25 } else { shards as f64 };
+            if rate >= SPILL_CALLS_PER_SECOND * share && node.may_spill(&pool.deployed) {
+                traffic.spill_until(*now + SPILL_LEASE);
             }
         }
     }
 }
 
-fn measure(processes: &[(PoolId, Option<HandlerId>, Pid)], budget_bytes: usize) -> MemoryReading {
-    let mut reading = MemoryReading::default();
-    let mut upper_bound = 0;
-    for &(_, handler, pid) in processes {
-        let files = Usage::of(pid);
-        // A template's descendants are its handlers, which are counted on their own.
-        let measured = handler.map(|id| (id, procfs::vitals(pid), files));
-        upper_bound += files.bytes
-            + measured.map_or_else(|| procfs::own_bytes(pid), |(_, it, _)| it.memory_bytes);
-        reading.handlers.extend(measured);
+/// Updates the moving average of the number of cores that the shard's calls use.
+fn measure_load(scheduler: &mut Scheduler, elapsed: Duration) {
+    // Brief calls show as time that has ended, and long ones only as cores that are full now.
+    let ended = std::mem::take(&mut scheduler.finished_running).div_duration_f32(elapsed);
+    let shard = &scheduler.shard;
+    let pools = shard.pools.by_id.keys().map(|&pool| shard.policy.counts(pool).running);
+    let is_saturated = shard.policy.long_calls() > 0
+        && pools.sum::<usize>() >= shard.own_cores
+        && scheduler.stages.early.is_empty();
+    let recent = if is_saturated { ended.max(shard.own_cores as f32) } else { ended };
+    let recent = recent.min(shard.cores.len() as f32);
+    let weight = elapsed.div_duration_f32(LOAD_MEMORY).min(1.0);
+    let old = f32::from_bits(shard.port().load.load(Relaxed));
+    // A shard with nothing loaded would never bring the figure down.
+    let new = if shard.pools.by_id.is_empty() { 0.0 } else { old + (recent - old) * weight };
+    shard.port().load.store(new.to_bits(), Relaxed);
+}
+
+/// Unloads old revisions, pools whose time is up, and templates that lost their last handler to
+/// the node's limit.
+fn unload_unwanted(shard: &mut Shard) {
+    let (functions, shards) = (&shard.node.config.functions, shard.node.shards.len());
+    let keep_alive = Duration::from_secs(functions.keep_alive_seconds.into());
+    let spare_time = Duration::from_secs(functions.spare_handler_seconds.into());
+    shard.node.services.launcher.expire_shared_imports(keep_alive);
+    let is_crowded = shard.pools.by_id.len() * shards > functions.max_handlers.get();
+    let pools = shard.pools.by_id.iter().filter(|&(&id, pool)| {
+        // The handlers of an action that has spilled here are spares.
+        let kept_until = pool.last_called + if pool.is_home { keep_alive } else { spare_time };
+        pool.deployed.is_superseded()
+            || pool.retention.is_over(kept_until, shard.now)
+            || (is_crowded && shard.policy.counts(id).handlers() == 0)
+    });
+    for id in Vec::from_iter(pools.map(|(&id, _)| id)) {
+        shard.unload(id);
     }
-    if upper_bound > budget_bytes {
-        for &(pool, _, pid) in processes {
-            *reading.pools.entry(pool).or_default() +=
-                procfs::proportional_bytes(pid) + Usage::of(pid).bytes;
-        }
-    }
-    reading
 }

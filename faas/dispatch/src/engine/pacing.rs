@@ -5,15 +5,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use faas_sandbox::procfs;
 use manx_policy::pacing::{Boosts, JobId, Pace, Pacer, Step};
 use manx_protocol::cores::PowerInfo;
 use manx_types::{CoreId, CoreSet};
 use rustc_hash::FxHashMap;
 
-use super::Engine;
+use super::shard::Shard;
 use crate::policy::{CallId, HandlerId, MAX_DELAY};
 use crate::power::Profiles;
 
@@ -110,205 +110,214 @@ impl Pacing {
         self.calls.remove(&call);
         pace
     }
-}
 
-impl Engine {
-    pub(super) fn seen_on(&mut self, id: HandlerId, core: CoreId) {
-        self.policy.seen_on(id, core);
-        let front = || self.handlers.get(&id)?.handler.front();
-        let call = self.pacing.has_calls().then(front).flatten().map(|job| job.key);
-        if let Some((pacer, job)) = call.and_then(|call| self.pacing.of(call)) {
+    /// A steered handler whose core is due to be checked.
+    pub(super) fn next_look(&mut self, now: Duration) -> Option<HandlerId> {
+        self.looks.front().filter(|&&(at, _)| at <= now)?;
+        self.looks.pop_front().map(|(_, handler)| handler)
+    }
+
+    pub(super) fn seen_on(&mut self, shard: &mut Shard, id: HandlerId, core: CoreId) {
+        shard.policy.seen_on(id, core);
+        let call = self.has_calls().then(|| shard.handlers.get(id)?.front()).flatten();
+        if let Some((pacer, job)) = call.and_then(|job| self.of(job.key)) {
             pacer.seen_on(job, core);
         }
     }
 
-    /// Finds a handler's core. Handlers are not pinned, so the frequency has to follow the call.
-    pub(super) fn locate(&mut self, id: HandlerId) {
-        let entry = self.handlers.get(&id).filter(|_| self.pacing.pacer.is_some());
-        let entry = entry.filter(|it| it.handler.is_unexplained());
-        if let Some(core) = entry.and_then(|entry| procfs::core(entry.handler.pid())) {
-            self.seen_on(id, core);
-        }
-    }
-
     /// Tells the pacer which cores have unpaced calls. True if that has changed.
-    pub(super) fn report_ordinary_calls(&mut self) -> bool {
-        let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
-        let is_ordinary = |(id, _): &(HandlerId, CoreId)| {
-            let front = self.handlers.get(id).and_then(|entry| entry.handler.front());
+    fn report_ordinary_calls(&mut self, shard: &Shard) -> bool {
+        let Self { pacer: Some(pacer), calls, .. } = self else { return false };
+        let is_ordinary = |&(id, _): &(HandlerId, CoreId)| {
+            let front = shard.handlers.get(id).and_then(|handler| handler.front());
             front.is_some_and(|job| !calls.contains_key(&job.key))
         };
         let taken: CoreSet =
-            self.policy.occupants().filter(is_ordinary).map(|(_, core)| core).collect();
+            shard.policy.occupants().filter(is_ordinary).map(|(_, core)| core).collect();
         pacer.set_taken(taken)
     }
 
     /// Carries out the pacer's plan, as far as that is not the policy's to do.
-    pub(super) fn pace(&mut self) {
-        while let Some(&(_, id)) = self.pacing.looks.front().filter(|&&(at, _)| at <= self.now) {
-            self.pacing.looks.pop_front();
-            self.locate(id);
-        }
-        self.report_ordinary_calls();
-        let Some(pacer) = &mut self.pacing.pacer else { return };
-        let mut steps = std::mem::take(&mut self.pacing.steps);
+    pub(super) fn pace(&mut self, shard: &mut Shard) {
+        self.report_ordinary_calls(shard);
+        let Some(pacer) = &mut self.pacer else { return };
+        let mut steps = std::mem::take(&mut self.steps);
         pacer.plan(&mut steps);
         for step in steps.drain(..) {
             match step {
-                Step::Run { job, core } => self.run_paced(CallId(job.0), core),
-                Step::Hold { job } => self.hold_paced(CallId(job.0)),
-                Step::Dismiss { job } => self.dismiss(CallId(job.0)),
+                Step::Run { job, core } => self.run(shard, CallId(job.0), core),
+                Step::Hold { job } => self.hold(shard, CallId(job.0)),
+                Step::Dismiss { job } => self.dismiss(shard, CallId(job.0)),
             }
         }
-        self.pacing.steps = steps;
+        self.steps = steps;
+    }
+
+    /// Tells the pacer what came of the policy's plan. True if the pacer must plan again.
+    pub(super) fn follow_plan(&mut self, shard: &mut Shard) -> bool {
+        self.pacer.is_some()
+            && self.dismiss_stuck(shard)
+                | self.report_ordinary_calls(shard)
+                | self.hurry_for_waiting(shard)
     }
 
     /// The handler that is running this call. A call that is queued behind another has none.
-    fn handler_running(&self, call: CallId) -> Option<HandlerId> {
-        let &Stage::Posted(id) = self.pacing.calls.get(&call)? else { return None };
-        (self.handlers.get(&id)?.handler.front()?.key == call).then_some(id)
+    fn handler_running(&self, shard: &Shard, call: CallId) -> Option<HandlerId> {
+        let &Stage::Posted(id) = self.calls.get(&call)? else { return None };
+        (shard.handlers.get(id)?.front()?.key == call).then_some(id)
     }
 
-    fn release(&mut self, call: CallId) {
-        let job = self.waiting.remove(&call).expect("a gated call is waiting");
-        let pool = self.pool_for(&job.call);
-        self.enqueue(pool, job);
-    }
-
-    fn run_paced(&mut self, call: CallId, core: CoreId) {
-        if self.pacing.calls.get(&call) == Some(&Stage::Gated) {
-            self.pacing.calls.insert(call, Stage::Released);
-            return self.release(call);
+    fn run(&mut self, shard: &mut Shard, call: CallId, core: CoreId) {
+        if self.calls.get(&call) == Some(&Stage::Gated) {
+            self.calls.insert(call, Stage::Released);
+            return release(shard, call);
         }
-        let Some(id) = self.handler_running(call) else { return };
-        let handler = &mut self.handlers.get_mut(&id).expect("it was just found").handler;
+        let Some(id) = self.handler_running(shard, call) else { return };
+        let handler = &mut shard.handlers.entry(id).handler;
         if handler.is_held() {
-            return self.policy.asked(id, handler.blocks());
+            return shard.policy.asked(id, handler.blocks());
         }
-        handler.pin(core);
-        if !self.config.dispatch.pin_handlers {
-            handler.unpin(&self.cores);
+        handler.steering.pin(core);
+        if !shard.node.config.dispatch.pin_handlers {
+            handler.steering.unpin(&shard.cores);
         }
-        self.policy.seen_on(id, core);
+        shard.policy.seen_on(id, core);
     }
 
-    fn hold_paced(&mut self, call: CallId) {
-        if let Some(id) = self.handler_running(call) {
-            self.handlers.get_mut(&id).expect("it was just found").handler.hold(self.now);
-            self.policy.blocked(id);
-        } else if self.pacing.calls.get(&call) == Some(&Stage::Released) {
-            self.pacing.calls.insert(call, Stage::Gated);
-            let pool = self.pools.of(&self.waiting[&call].call.action);
-            self.policy.withdraw(pool.expect("it has a call waiting"), |other| other == call);
+    fn hold(&mut self, shard: &mut Shard, call: CallId) {
+        if let Some(id) = self.handler_running(shard, call) {
+            shard.handlers.entry(id).handler.hold(shard.now);
+            shard.policy.blocked(id);
+        } else if self.calls.get(&call) == Some(&Stage::Released) {
+            self.calls.insert(call, Stage::Gated);
+            let job = &shard.waiting[&call];
+            shard.policy.withdraw(job.pool, job.ticket());
         }
     }
 
     /// Takes a call from the pacer, so that it runs at full speed like any other.
-    fn dismiss(&mut self, call: CallId) {
-        let (handler, stage) = (self.handler_running(call), self.pacing.calls.get(&call).copied());
-        self.pacing.end(call);
+    fn dismiss(&mut self, shard: &mut Shard, call: CallId) {
+        let (handler, stage) = (self.handler_running(shard, call), self.calls.get(&call).copied());
+        self.end(call);
         if stage == Some(Stage::Gated) {
-            self.release(call);
+            release(shard, call);
         } else if let Some(id) = handler {
-            let handler = &mut self.handlers.get_mut(&id).expect("it was just found").handler;
+            let handler = &mut shard.handlers.entry(id).handler;
             // The call has run at several speeds for unknown times, so nothing can be learnt from
             // it.
             handler.front_mut().into_iter().for_each(|job| job.is_sampled = false);
             if handler.is_held() {
-                self.policy.asked(id, handler.blocks());
+                shard.policy.asked(id, handler.blocks());
             }
         }
     }
 
-    fn dismiss_where(&mut self, is_due: impl Fn(&Self, CallId, Stage) -> bool) -> bool {
-        let due = self.pacing.calls.iter().filter(|&(&call, &stage)| is_due(self, call, stage));
+    fn dismiss_where(
+        &mut self,
+        shard: &mut Shard,
+        is_due: impl Fn(&Self, &Shard, CallId, Stage) -> bool,
+    ) -> bool {
+        let due = self.calls.iter().filter(|&(&call, &stage)| is_due(self, shard, call, stage));
         let mut due = Vec::from_iter(due.map(|(&call, _)| call));
         due.sort_unstable();
-        due.iter().for_each(|&call| self.dismiss(call));
+        due.iter().for_each(|&call| self.dismiss(shard, call));
         !due.is_empty()
     }
 
     /// Passes expired and cancelled calls to the policy's queue, where the engine refuses them.
-    pub(super) fn dismiss_expired(&mut self) {
-        self.dismiss_where(|engine, call, stage| {
-            let context = || &engine.waiting[&call].call.context;
-            stage == Stage::Gated && (context().is_cancelled() || engine.now >= context().deadline)
+    pub(super) fn dismiss_expired(&mut self, shard: &mut Shard) {
+        self.dismiss_where(shard, |_, shard, call, stage| {
+            let context = || &shard.waiting[&call].call.context;
+            stage == Stage::Gated && (context().is_cancelled() || shard.now >= context().deadline)
         });
     }
 
     /// Ends long holds. A started call may own a lock, however much slack it has.
-    pub(super) fn dismiss_overheld(&mut self) {
-        self.dismiss_where(|engine, call, _| {
-            let handler = engine.handler_running(call).map(|id| &engine.handlers[&id].handler);
-            handler.is_some_and(|it| it.is_held() && it.time_held(engine.now) >= MAX_DELAY)
+    pub(super) fn dismiss_overheld(&mut self, shard: &mut Shard) {
+        self.dismiss_where(shard, |pacing, shard, call, _| {
+            let handler = pacing.handler_running(shard, call).and_then(|id| shard.handlers.get(id));
+            handler.is_some_and(|it| it.is_held() && it.time_held(shard.now) >= MAX_DELAY)
         });
     }
 
     /// Dismisses calls that have a core but no handler: the call that they displaced may have it.
     /// True if there were any.
-    pub(super) fn dismiss_stuck(&mut self) -> bool {
-        let is_starting = |engine: &Self, call| {
-            let pool = engine.pools.of(&engine.waiting[&call].call.action);
-            pool.is_some_and(|pool| engine.policy.counts(pool).starting > 0)
-        };
-        self.pacing.has_calls()
-            && !self.waiting.is_empty()
-            && self.dismiss_where(|engine, call, stage| {
-                stage == Stage::Released && !is_starting(engine, call)
+    fn dismiss_stuck(&mut self, shard: &mut Shard) -> bool {
+        !shard.waiting.is_empty()
+            && self.dismiss_where(shard, |_, shard, call, stage| {
+                stage == Stage::Released
+                    && shard.policy.counts(shard.waiting[&call].pool).starting == 0
             })
     }
 
     /// The core for a handler that the policy would run on `core`. The pacer may choose another.
-    pub(super) fn paced_core(
+    pub(super) fn core_for(
         &mut self,
+        shard: &mut Shard,
         id: HandlerId,
         call: Option<CallId>,
         core: CoreId,
     ) -> CoreId {
-        if !self.pacing.has_calls() {
+        if !self.has_calls() {
             return core;
         }
-        let call = call.or_else(|| Some(self.handlers.get(&id)?.handler.front()?.key));
-        let paced = call.and_then(|call| self.pacing.of(call));
+        let call = call.or_else(|| Some(shard.handlers.get(id)?.front()?.key));
+        let paced = call.and_then(|call| self.of(call));
         let placement = paced.and_then(|(pacer, job)| pacer.prefer(job, core)).unwrap_or(core);
         if placement != core {
-            self.policy.seen_on(id, placement);
+            shard.policy.seen_on(id, placement);
         }
         placement
     }
 
     /// Speeds the cores up if unpaced calls still wait after a plan. True if the pacer must replan.
-    pub(super) fn hurry_for_waiting(&mut self) -> bool {
-        let Pacing { pacer: Some(pacer), calls, .. } = &mut self.pacing else { return false };
+    fn hurry_for_waiting(&mut self, shard: &Shard) -> bool {
+        let Self { pacer: Some(pacer), calls, .. } = self else { return false };
         let is_unposted = |stage: &&Stage| !matches!(stage, Stage::Posted(_));
-        !self.waiting.is_empty()
-            && self.waiting.len() > calls.values().filter(is_unposted).count()
+        !shard.waiting.is_empty()
+            && shard.waiting.len() > calls.values().filter(is_unposted).count()
             && pacer.force_top(WAITING_HURRY)
     }
 
-    pub(super) fn set_frequencies(&mut self) {
-        if let Some(settings) = self.pacing.pacer.as_mut().and_then(Pacer::take_settings) {
-            self.services.allocator.pace(settings);
+    pub(super) fn set_frequencies(&mut self, shard: &Shard) {
+        if let Some(settings) = self.pacer.as_mut().and_then(Pacer::take_settings) {
+            shard.node.services.allocator.pace(settings);
         }
     }
 
-    /// Takes the agent's latest offer. `have_changed` says whether the node's cores have changed.
-    pub(super) fn renew_pacing(&mut self, have_changed: bool) {
-        let (power_info, pacing) = (self.services.allocator.power_info(), &mut self.pacing);
+    /// Takes the agent's latest offer.
+    pub(super) fn renew(&mut self, shard: &mut Shard) {
+        let power_info = shard.node.services.allocator.power_info();
+        shard.node.is_paced.store(power_info.frequencies.is_some(), Relaxed);
         let [old, new] =
-            [&pacing.power_info, &power_info].map(|it| it.frequencies.as_ref().map(Arc::as_ptr));
-        pacing.power_info = power_info;
-        let span = self.now - std::mem::replace(&mut pacing.renewed_at, self.now);
-        let brief_load = std::mem::take(&mut pacing.brief_running).div_duration_f64(span);
-        let is_disused = !pacing.has_calls() && self.now >= pacing.last_wanted + DISUSE;
-        let Some(pacer) = &mut pacing.pacer else { return };
-        pacing.boosts += pacer.take_boosts();
-        if have_changed || old != new || is_disused {
-            self.dismiss_where(|_, _, _| true);
-            self.pacing.pacer = None;
-            self.services.allocator.pace(Vec::new());
+            [&self.power_info, &power_info].map(|it| it.frequencies.as_ref().map(Arc::as_ptr));
+        self.power_info = power_info;
+        let span = shard.now - std::mem::replace(&mut self.renewed_at, shard.now);
+        let brief_load = std::mem::take(&mut self.brief_running).div_duration_f64(span);
+        let is_disused = !self.has_calls() && shard.now >= self.last_wanted + DISUSE;
+        let Some(pacer) = &mut self.pacer else { return };
+        self.boosts += pacer.take_boosts();
+        if old != new || is_disused {
+            self.stop(shard);
         } else if brief_load > BRIEF_LOAD {
             pacer.force_top(BRIEF_HURRY);
         }
     }
+
+    /// Gives the cores back to their governors, until the next call that has a deadline.
+    pub(super) fn stop(&mut self, shard: &mut Shard) {
+        self.dismiss_where(shard, |_, _, _, _| true);
+        if let Some(mut pacer) = self.pacer.take() {
+            self.boosts += pacer.take_boosts();
+            shard.node.services.allocator.pace(Vec::new());
+        }
+    }
+}
+
+/// Lets the policy know of a call that was gated. Its pool may have been unloaded meanwhile.
+fn release(shard: &mut Shard, call: CallId) {
+    let mut job = shard.waiting.remove(&call).expect("a gated call is waiting");
+    job.pool = shard.pool_for(&job.call).0;
+    shard.policy.submit(job.pool, job.ticket());
+    shard.waiting.insert(call, job);
 }

@@ -8,39 +8,37 @@ use manx_host::tile_device::{Event, TileDevice};
 use manx_policy::tiles::states::StatesTable;
 use manx_protocol::messages::cache::FunctionReport;
 use manx_types::CoreId;
-use manx_types::caches::Caches;
 use rustc_hash::FxHashMap;
 
-use super::Engine;
 use super::pools::Pool;
-use crate::policy::{Policy, PoolId};
+use super::scheduler::Scheduler;
+use super::shard::Shard;
+use crate::policy::PoolId;
 
 /// How many handlers a report names. The agent finds the rest as their template's descendants.
 const NAMED_HANDLERS: usize = 4;
 const REVISION_DIGITS: usize = 16;
 /// The most recently called are reported, which keeps a request within the agent's limit.
 const MAX_REPORTED: usize = 2048;
+/// How many cores' tables and events are read in one turn.
+const CORES_PER_TURN: usize = 8;
 
 #[derive(Debug, Default)]
-pub(super) struct TileModule {
+pub(super) struct Tiles {
     device: Weak<TileDevice>,
     /// The module's thread ids match ours only if the agent is in our pid namespace.
     knows_our_pids: bool,
     /// For each core, the version of its table and the number of its next event.
     seen: FxHashMap<CoreId, (u32, u64)>,
+    /// The number of the core at which the next turn begins.
+    next_core: usize,
     events: Vec<Event>,
 }
 
-pub(super) fn follow_warmth(policy: &mut Policy, caches: &Caches) {
-    let leader = |core| caches.l2_of(CoreId(core)).1.iter().next().unwrap_or(CoreId(core));
-    let count = caches.cores().iter().last().map_or(0, |core| core.0 + 1);
-    policy.follow_warmth((0..count).map(leader).collect(), caches.l2_ways());
-}
-
 fn report(id: PoolId, pool: &Pool, handlers: &[i32]) -> Option<FunctionReport> {
-    let action = &pool.deployed.action;
+    let action = Some(&pool.deployed.action).filter(|_| pool.is_home)?;
     let Exec::Program(program) = &action.exec else { return None };
-    let template = pool.template.pid().map(|pid| pid.as_raw());
+    let template = pool.template_pid().map(|pid| pid.as_raw());
     // An action that shares no import has no template to find them by.
     let named = if template.is_some() { NAMED_HANDLERS } else { usize::MAX };
     Some(FunctionReport {
@@ -54,72 +52,75 @@ fn report(id: PoolId, pool: &Pool, handlers: &[i32]) -> Option<FunctionReport> {
     })
 }
 
-impl Engine {
-    fn reports(&self) -> Vec<FunctionReport> {
-        let mut entries = Vec::from_iter(&self.handlers);
-        entries.sort_unstable_by_key(|&(&id, _)| id);
-        let mut handlers = FxHashMap::<PoolId, Vec<i32>>::default();
-        for (_, entry) in entries {
-            handlers.entry(entry.pool).or_default().push(entry.handler.pid().as_raw());
+/// Those of every shard. The other shards' are as of their last housekeeping.
+fn reports(shard: &Shard) -> Vec<FunctionReport> {
+    let mut entries = Vec::from_iter(&shard.handlers.by_id);
+    entries.sort_unstable_by_key(|&(&id, _)| id);
+    let mut handlers = FxHashMap::<PoolId, Vec<i32>>::default();
+    for (_, entry) in entries {
+        handlers.entry(entry.pool).or_default().push(entry.handler.pid().as_raw());
+    }
+    let mut pools = Vec::from_iter(&shard.pools.by_id);
+    pools.sort_unstable_by_key(|(_, pool)| std::cmp::Reverse(pool.last_called));
+    pools.truncate(MAX_REPORTED / shard.node.shards.len());
+    let handlers = |id| handlers.get(id).map_or(&[][..], Vec::as_slice);
+    let own = pools.into_iter().filter_map(|(id, pool)| report(*id, pool, handlers(id)));
+    *shard.port().reports.lock() = own.collect();
+    let mut all = Vec::from_iter(shard.node.shards.iter().flat_map(|it| it.reports.lock().clone()));
+    all.sort_unstable_by_key(|report| report.id);
+    all
+}
+
+impl Tiles {
+    pub(super) fn new(Shard { node, policy, .. }: &mut Shard) -> Self {
+        if node.config.dispatch.warm_cores {
+            let caches = &node.caches;
+            let leader = |core| caches.l2_of(CoreId(core)).1.iter().next().unwrap_or(CoreId(core));
+            let count = caches.cores().iter().last().map_or(0, |core| core.0 + 1);
+            policy.follow_warmth((0..count).map(leader).collect(), caches.l2_ways());
         }
-        let mut pools = Vec::from_iter(&self.pools.by_id);
-        pools.sort_unstable_by_key(|(_, pool)| std::cmp::Reverse(pool.last_called));
-        pools.truncate(MAX_REPORTED);
-        pools.sort_unstable_by_key(|&(&id, _)| id);
-        let handlers = |id| handlers.get(id).map_or(&[][..], Vec::as_slice);
-        pools.into_iter().filter_map(|(id, pool)| report(*id, pool, handlers(id))).collect()
+        Self::default()
     }
 
-    pub(super) fn renew_tiles(&mut self) {
-        let tiles = self.services.allocator.tile(&|| self.reports());
+    pub(super) fn renew(&mut self, shard: &mut Shard) {
+        let tiles = shard.node.services.allocator.tile(&|| reports(shard));
         let first_function =
             (tiles.module.strong_count() > 0).then_some(tiles.tiling.first_function);
-        self.policy.set_tiles(&tiles.tiling.l2_ways, first_function);
-        if !self.module.device.ptr_eq(&tiles.module) {
+        shard.policy.set_tiles(&tiles.tiling.l2_ways, first_function);
+        if !self.device.ptr_eq(&tiles.module) {
             let knows_our_pids = tiles.tiling.server() == std::process::id();
-            self.module =
-                TileModule { device: tiles.module, knows_our_pids, ..TileModule::default() };
+            *self = Self { device: tiles.module, knows_our_pids, ..Self::default() };
         }
     }
 
     /// Brings the policy's tables up to date, and looks into waits that handlers did not announce.
-    pub(super) fn read_module(&mut self) {
-        let Some(device) = self.module.device.upgrade() else { return };
-        let mut events = std::mem::take(&mut self.module.events);
-        for &core in &self.cores {
-            let (version, next_event) = self.module.seen.entry(core).or_insert((1, 0));
+    pub(super) fn read_module(&mut self, scheduler: &mut Scheduler) {
+        let Some(device) = self.device.upgrade() else { return };
+        let shard = &mut scheduler.shard;
+        for _ in 0..shard.own_cores.min(CORES_PER_TURN) {
+            let Some(core) = shard.policy.core_from(CoreId(self.next_core)) else { break };
+            self.next_core = core.0 + 1;
+            let (version, next_event) = self.seen.entry(core).or_insert((1, 0));
             if let Some((ways, entries)) = device.table(core, version) {
-                let table = StatesTable::with_entries(ways, entries);
-                self.policy.set_table(core, table);
+                shard.policy.set_table(core, StatesTable::with_entries(ways, entries));
             }
-            if self.is_watching && self.module.knows_our_pids {
-                device.events(core, next_event, &mut events);
+            if scheduler.is_watching && self.knows_our_pids {
+                device.events(core, next_event, &mut self.events);
             }
         }
-        if !events.is_empty() {
-            events.sort_unstable_by_key(|event| (event.tid, event.time_ns));
-            self.follow_events(&events);
-            events.clear();
-        }
-        self.module.events = events;
-    }
-
-    /// `events` are in order of thread and then of time.
-    fn follow_events(&mut self, events: &[Event]) {
-        let has_news = |id: &_| {
-            let entry = &self.handlers[id];
-            let pid = entry.handler.pid().as_raw();
-            let latest = events[..events.partition_point(|event| event.tid <= pid)].last();
-            latest.is_some_and(|event| {
-                event.tid == pid
-                    && Duration::from_nanos(event.time_ns) > entry.changed_at
-                    && event.is_block() != entry.is_blocked
-                    && entry.handler.is_unexplained()
-            })
-        };
         // One thread may block while its process works on, so an event only prompts a check.
-        for id in Vec::from_iter(self.busy.iter().copied().filter(has_news)) {
-            self.examine(id);
+        self.events.sort_unstable_by_key(|event| (event.tid, std::cmp::Reverse(event.time_ns)));
+        self.events.dedup_by_key(|event| event.tid);
+        for event in self.events.drain(..) {
+            let handlers = &scheduler.shard.handlers;
+            let Some(&id) = handlers.by_pid.get(&event.tid) else { continue };
+            let entry = &handlers.by_id[&id];
+            if Duration::from_nanos(event.time_ns) > entry.changed_at
+                && event.is_block() != entry.is_blocked
+                && entry.handler.is_unexplained()
+            {
+                scheduler.sample(id);
+            }
         }
     }
 }

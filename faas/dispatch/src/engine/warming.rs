@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use faas_config::warming::{Policy, Stages};
+use faas_config::warming::Stages;
 use faas_sandbox::procfs;
 use faas_types::action::MIB;
 use faas_types::activation::Outcome;
@@ -13,10 +13,9 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Engine;
-use super::pools::Pool;
+use super::node::Node;
+use super::shard::Shard;
 use crate::call::Call;
-use crate::policy::PoolId;
 use crate::warming::stages::Stage;
 
 /// A pool that was called since the last survey.
@@ -72,6 +71,22 @@ impl Timings {
 }
 
 impl Demand {
+    /// Makes one of those for each action, which several shards and loads may have had.
+    pub(crate) fn merge(demands: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut merged = FxHashMap::<Instance, Self>::default();
+        for demand in demands {
+            let Some(known) = merged.get_mut(&demand.action.instance()) else {
+                merged.insert(demand.action.instance(), demand);
+                continue;
+            };
+            known.calls = known.calls.saturating_add(demand.calls);
+            known.peak = known.peak.max(demand.peak);
+            known.template = known.template.or(demand.template);
+            known.handlers.extend(demand.handlers);
+        }
+        merged.into_values().collect()
+    }
+
     /// The pool's memory with one handler, and that of each further one. This reads page tables.
     pub fn measure_mib(&self) -> Option<(f64, f64)> {
         let mib = |&pid: &Pid| procfs::proportional_bytes(pid) as f64 / MIB as f64;
@@ -99,6 +114,22 @@ impl Retention {
         }
     }
 
+    /// Records the time and memory of a pool's load, when its first handler is up.
+    pub(super) fn note_loaded(&mut self, of: &Arc<Deployed>, node: &Node, pid: Pid, now: Duration) {
+        let is_timed = node.config.warming.stages == Stages::JustInTime;
+        let Some(since) = self.loading_since.take().filter(|_| is_timed) else { return };
+        let stage = &mut *self.timing.insert(node.timings.open(of)).lock();
+        stage.loads.add((now - since).as_secs_f64());
+        (stage.is_loaded, stage.mib) = (true, procfs::own_bytes(pid) as f64 / MIB as f64);
+    }
+
+    /// `None` if the pool has had no call since this was last asked.
+    pub(super) fn take_demand(&mut self, action: &Arc<Deployed>, peak: u32) -> Option<Demand> {
+        let calls = Some(std::mem::take(&mut self.calls)).filter(|&calls| calls > 0)?;
+        let (action, handlers) = (Arc::clone(action), Vec::new());
+        Some(Demand { action, calls, peak: peak.max(1), template: None, handlers })
+    }
+
     /// `kept_until` is the end of its keep-alive.
     pub(super) fn is_over(&self, kept_until: Duration, now: Duration) -> bool {
         (self.is_dismissed || now >= kept_until.max(self.leased_until))
@@ -112,84 +143,42 @@ impl Drop for Retention {
     }
 }
 
-impl Engine {
-    /// Records the time and memory of a pool's load, when its first handler is up.
-    pub(super) fn note_loaded(&mut self, id: PoolId, handler: Pid) {
-        let Some(pool) = self.pools.by_id.get_mut(&id) else { return };
-        let is_timed = self.config.warming.stages == Stages::JustInTime;
-        let Some(since) = pool.retention.loading_since.take().filter(|_| is_timed) else { return };
-        let stage = &mut *pool.retention.timing.insert(self.timings.open(&pool.deployed)).lock();
-        stage.loads.add((self.now - since).as_secs_f64());
-        (stage.is_loaded, stage.mib) = (true, procfs::own_bytes(handler) as f64 / MIB as f64);
-    }
-
-    /// Keeps the demand of a pool that is unloaded between two surveys.
-    pub(super) fn note_unloaded(&mut self, mut pool: Pool) {
-        if self.config.warming.policy != Policy::KeepAlive && pool.retention.calls > 0 {
-            let entry = self.unsurveyed.entry(pool.deployed.instance());
-            let demand = pool.take_demand(1, None);
-            entry
-                .and_modify(|it| it.calls = it.calls.saturating_add(demand.calls))
-                .or_insert(demand);
+pub(crate) fn survey(shard: &mut Shard) -> Vec<Demand> {
+    let mut demands = FxHashMap::default();
+    for (&id, pool) in &mut shard.pools.by_id {
+        let peak = shard.policy.take_peak(id).try_into().unwrap_or(u32::MAX);
+        if let Some(demand) = pool.retention.take_demand(&pool.deployed, peak) {
+            demands.insert(id, Demand { template: pool.template_pid(), ..demand });
         }
     }
-
-    pub(super) fn survey(&mut self) -> Vec<Demand> {
-        let mut demands = std::mem::take(&mut self.unsurveyed);
-        for (&id, pool) in &mut self.pools.by_id {
-            let peak = self.policy.take_peak(id).try_into().unwrap_or(u32::MAX);
-            if pool.retention.calls > 0 {
-                let mut demand = pool.take_demand(peak, pool.template.pid());
-                let earlier = demands.get(&pool.deployed.instance()).map_or(0, |it| it.calls);
-                demand.calls = demand.calls.saturating_add(earlier);
-                demands.insert(pool.deployed.instance(), demand);
-            }
-        }
-        for entry in self.handlers.values() {
-            let pool = self.pools.by_id.get(&entry.pool);
-            if let Some(demand) = pool.and_then(|it| demands.get_mut(&it.deployed.instance())) {
-                demand.handlers.push(entry.handler.pid());
-            }
-        }
-        demands.into_values().collect()
+    for entry in shard.handlers.by_id.values() {
+        demands.entry(entry.pool).and_modify(|it| it.handlers.push(entry.handler.pid()));
     }
+    demands.into_values().chain(shard.pools.unsurveyed.drain(..)).collect()
+}
 
-    pub(super) fn apply_orders(&mut self, orders: Vec<PoolOrder>, lease: Duration) {
-        for PoolOrder { call, handlers } in orders {
-            let found = self.pools.of(&call.action);
-            let id = found.or_else(|| (handlers > 0).then(|| self.pool_for(&call)));
-            let Some(id) = id else { continue };
-            let until = self.now + lease;
-            let retention = &mut self.pool(id).retention;
-            // The order did not know of calls since the survey, so they keep the pool loaded.
-            retention.is_dismissed = handlers == 0 && retention.calls == 0;
-            retention.leased_until = until;
-            self.policy.keep(id, handlers, until);
-            if handlers > 0 {
-                self.policy.warm(id);
-            }
-        }
-        self.housekeeping.note_activity();
-    }
-
-    /// The pool stays until it is called, or until `workflow` is gone.
-    pub(super) fn warm_for(&mut self, call: &Call, workflow: Weak<()>) {
-        let id = self.pool_for(call);
-        let retention = &mut self.pool(id).retention;
-        (retention.is_dismissed, retention.awaited_by) = (false, workflow);
-        self.policy.warm(id);
-        self.housekeeping.note_activity();
-    }
-
-    pub(super) fn pool(&mut self, id: PoolId) -> &mut Pool {
-        self.pools.by_id.get_mut(&id).expect("it was just asked for")
+pub(crate) fn apply_order(
+    shard: &mut Shard,
+    PoolOrder { call, handlers }: PoolOrder,
+    lease: Duration,
+) {
+    let found = shard.pools.of(&call.action);
+    let Some(id) = found.or_else(|| (handlers > 0).then(|| shard.pool_for(&call).0)) else {
+        return;
+    };
+    let retention = &mut shard.pools.get_mut(id).retention;
+    // The order did not know of calls since the survey, so they keep the pool loaded.
+    retention.is_dismissed = handlers == 0 && retention.calls == 0;
+    retention.leased_until = shard.now + lease;
+    shard.policy.keep(id, handlers, shard.now + lease);
+    if handlers > 0 {
+        shard.policy.warm(id);
     }
 }
 
-impl Pool {
-    fn take_demand(&mut self, peak: u32, template: Option<Pid>) -> Demand {
-        let (action, calls) =
-            (Arc::clone(&self.deployed), std::mem::take(&mut self.retention.calls));
-        Demand { action, calls, peak: peak.max(1), template, handlers: Vec::new() }
-    }
+/// The pool stays until it is called, or until `workflow` is gone.
+pub(crate) fn warm_for(shard: &mut Shard, call: &Call, workflow: Weak<()>) {
+    let (id, pool) = shard.pool_for(call);
+    (pool.retention.is_dismissed, pool.retention.awaited_by) = (false, workflow);
+    shard.policy.warm(id);
 }

@@ -1,8 +1,10 @@
 //! One handler process: its calls, and where its time goes.
 
+mod detached;
 pub(super) mod leftovers;
 mod output_splitter;
 mod reply;
+mod steering;
 mod stopwatch;
 
 use std::collections::VecDeque;
@@ -18,7 +20,6 @@ use faas_speculation::Turn;
 use faas_types::action::Limits;
 use faas_types::activation::{Outcome, Status, Times};
 use faas_types::clock;
-use manx_host::scheduling;
 use manx_types::CoreId;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::Signal;
@@ -26,15 +27,46 @@ use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use self::detached::DetachedCalls;
 use self::leftovers::Leftovers;
 use self::output_splitter::OutputSplitter;
+use self::steering::Steering;
 use self::stopwatch::Stopwatch;
 use super::callers::HandlerNumber;
 use super::effect_filter::{EffectFilter, FilterContext};
-use super::job::Job;
-use super::policy::Sample;
-use super::ring::Ring;
+use super::job::{CANCELLED, Job};
+use super::policy::{CallId, Sample};
+use super::ring::{Ring, Sleep};
 use super::setup::Setup;
+
+/// Why the server ends a call.
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub(super) status: Status,
+    pub(super) message: String,
+    pub(super) timed_out: bool,
+}
+
+impl Failure {
+    pub(super) fn of_action(message: String) -> Self {
+        Self { status: Status::DeveloperError, message, timed_out: false }
+    }
+
+    pub(super) fn cancelled() -> Self {
+        Self { status: Status::InternalError, message: CANCELLED.into(), timed_out: false }
+    }
+
+    fn outcome(&self) -> Outcome {
+        Outcome { timed_out: self.timed_out, ..Outcome::error(self.status, &self.message) }
+    }
+}
+
+/// A call that has left a handler's ring.
+pub(super) enum Finished {
+    Call(Box<Job>, Outcome, Sample),
+    /// It goes on in the handler's event loop.
+    Detached(CallId, Sample),
+}
 
 #[derive(Debug)]
 pub(super) struct Handler {
@@ -43,6 +75,8 @@ pub(super) struct Handler {
     /// The eventfd that the handler writes to. It is edge-triggered, so its counter is never read.
     bell: AsyncFd<OwnedFd>,
     output_splitter: OutputSplitter,
+    /// That of the call in progress.
+    log: Log,
     pub(super) limits: Limits,
     pub(super) number: HandlerNumber,
     pub(super) is_single_use: bool,
@@ -59,11 +93,9 @@ pub(super) struct Handler {
     was_asleep: bool,
     /// Time in waits that the handler did not announce.
     found_asleep: Stopwatch,
-    pinned_to: Option<CoreId>,
-    /// Unless it is empty, the handler never leaves these cores.
-    pub(super) allowed_cores: Vec<CoreId>,
-    /// The core on which the handler went to sleep when it asked to run.
-    waiting_on: Option<CoreId>,
+    pub(super) steering: Steering,
+    /// Set if it may have several calls in progress.
+    pub(super) detached: Option<DetachedCalls>,
     filter: Option<EffectFilter>,
     /// `None` for a single-use handler.
     leftovers: Option<Leftovers>,
@@ -75,7 +107,7 @@ impl Handler {
         setup: Setup,
         filters: Option<Arc<FilterContext>>,
     ) -> Result<Self, LaunchError> {
-        let Setup { limits, spin_us, number, api_address, is_single_use } = setup;
+        let Setup { limits, spin_us, number, api_address, is_single_use, is_concurrent } = setup;
         let (process, output, import) = template.instantiate().await?;
         let (ring, memory) = Ring::create(spin_us)?;
         if let Some(SocketAddr::V4(api)) = api_address {
@@ -85,7 +117,10 @@ impl Handler {
             .map_err(std::io::Error::from)?;
         let bell = faas_io::readiness::watch(OwnedFd::from(bell), Interest::READABLE)?;
         filters.iter().for_each(|filters| ring.ask_for_filter(filters.watches_reads()));
-        process.serve(memory.as_fd(), bell.as_fd(), &output, number.0, is_single_use).await?;
+        let (detached, socket) =
+            is_concurrent.then(|| DetachedCalls::new(limits)).transpose()?.unzip();
+        let fds = [memory.as_fd(), bell.as_fd()];
+        process.serve(fds, &output, socket, number.0, is_single_use).await?;
         let filter = match filters {
             Some(filters) => {
                 Some(EffectFilter::attach(filters, setup, &process, &ring, &bell, &output).await?)
@@ -94,11 +129,14 @@ impl Handler {
         };
         Ok(Self {
             leftovers: (!is_single_use).then(|| Leftovers::new(process.files())),
+            steering: Steering::new(process.pid()),
+            detached,
             process,
             ring,
             bell,
             filter,
-            output_splitter: OutputSplitter::new(output, Log::new(limits.log_bytes())),
+            output_splitter: OutputSplitter::new(output),
+            log: Log::new(limits.log_bytes()),
             limits,
             import,
             number,
@@ -111,9 +149,6 @@ impl Handler {
             has_asked: false,
             was_asleep: true,
             found_asleep: Stopwatch::default(),
-            pinned_to: None,
-            allowed_cores: Vec::new(),
-            waiting_on: None,
         })
     }
 
@@ -150,7 +185,8 @@ impl Handler {
 
     /// Unlike [`Self::front`], this skips calls that have finished and are not yet collected.
     pub(super) fn in_progress(&self) -> Option<&Job> {
-        self.jobs.get(self.ring.finished()).map(Box::as_ref)
+        let detaching = self.detached.as_ref().and_then(|it| it.outermost().or(self.front()));
+        detaching.or_else(|| self.jobs.get(self.ring.finished()).map(Box::as_ref))
     }
 
     /// Whether what its calls left behind could explain its latest failures.
@@ -166,7 +202,13 @@ impl Handler {
         self.process.memory_kill(exit)
     }
 
-    pub(super) fn post(&mut self, job: Box<Job>, now: Duration, brief_stretches: u32) {
+    pub(super) fn post(
+        &mut self,
+        job: Box<Job>,
+        now: Duration,
+        epoch_ms: u64,
+        brief_stretches: u32,
+    ) {
         if self.jobs.is_empty() {
             self.front_since = now;
         }
@@ -174,14 +216,16 @@ impl Handler {
         self.ring.post(
             job.call.id,
             [&job.call.payload, &job.call.variables],
-            clock::epoch_ms() + u64::from(self.limits.timeout_ms),
+            epoch_ms + u64::from(self.limits.timeout_ms),
             brief_stretches,
         );
         self.jobs.push_back(job);
     }
 
     pub(super) fn wake(&mut self) {
-        self.was_asleep = self.ring.wake();
+        let sleep = self.ring.wake();
+        self.detached.iter().filter(|_| sleep == Sleep::InEventLoop).for_each(DetachedCalls::wake);
+        self.was_asleep = sleep != Sleep::Awake;
     }
 
     pub(super) fn took_lone_call_awake(&self) -> bool {
@@ -252,20 +296,13 @@ impl Handler {
 
     pub(super) fn take_core(&mut self) -> Option<CoreId> {
         let core = self.front().and_then(|_| self.ring.take_core());
-        self.waiting_on = core.or(self.waiting_on).filter(|_| self.has_asked);
+        self.steering.waiting_on = core.or(self.steering.waiting_on).filter(|_| self.has_asked);
         core
     }
 
     /// Where the oldest finished call last ran.
     pub(super) fn take_finished_core(&self) -> Option<CoreId> {
         (self.ring.finished() > 0).then(|| self.ring.take_core())?
-    }
-
-    /// Pins the handler to `core` for its wake, unless it would wake there anyway.
-    pub(super) fn steer(&mut self, core: CoreId) {
-        if self.waiting_on.take() != Some(core) {
-            self.pin(core);
-        }
     }
 
     /// Notes whether /proc shows the process asleep. That counts only for an unannounced wait.
@@ -276,29 +313,6 @@ impl Handler {
     /// True if the handler has a call and the server knows of no reason for it to be asleep.
     pub(super) fn is_unexplained(&self) -> bool {
         !(self.jobs.is_empty() || self.is_held() || self.ring.is_blocked())
-    }
-
-    pub(super) fn pin(&mut self, core: CoreId) {
-        if self.pinned_to.replace(core) != Some(core) {
-            self.confine(&[core]);
-        }
-    }
-
-    pub(super) fn is_pinned(&self) -> bool {
-        self.pinned_to.is_some()
-    }
-
-    pub(super) fn unpin(&mut self, cores: &[CoreId]) {
-        self.pinned_to = None;
-        self.confine(cores);
-    }
-
-    fn confine(&self, cores: &[CoreId]) {
-        let is_inside =
-            self.allowed_cores.is_empty() || cores.iter().all(|it| self.allowed_cores.contains(it));
-        let cores = if is_inside { cores } else { &self.allowed_cores };
-        // It fails for a process that has just died, which is about to be reported.
-        let _ = scheduling::confine(self.pid(), cores);
     }
 
     /// How long the call in progress has had, not counting time held for other calls.
@@ -317,42 +331,56 @@ impl Handler {
 
     /// Registers for output and for the process's end, and reads a chunk of output if there is any.
     pub(super) fn poll_process(&mut self, context: &mut Context<'_>) -> Option<Exit> {
+        let exit = self.process.poll_exit(context);
         self.output_splitter.poll(&mut self.ring, context);
-        match self.process.poll_exit(context) {
+        self.detached.iter_mut().for_each(|detached| detached.poll(context));
+        match exit {
             Poll::Ready(exit) => Some(exit),
             Poll::Pending => None,
         }
     }
 
-    pub(super) fn take_finished(&mut self, now: Duration) -> Option<(Box<Job>, Outcome, Sample)> {
+    pub(super) fn take_finished(&mut self, now: Duration, epoch_ms: u64) -> Option<Finished> {
         let Some(reply) = self.ring.take_reply() else {
             // No reply has appeared since these bytes were read, so they are the current call's.
             self.assign_output(self.output_splitter.read_so_far());
             return None;
         };
         self.assign_output(reply.log_end);
-        let (status, result) = reply::judge(reply.status, reply.body);
-        self.leftovers.iter_mut().for_each(|it| it.note(reply::ending(reply.status, status)));
+        let is_detached = reply.status == reply::DETACHED && self.detached.is_some();
+        let (status, result) = match is_detached {
+            true => (Status::Success, faas_types::json::EMPTY),
+            false => reply::judge(reply.status, reply.body),
+        };
         // The reply may be newer than `now`.
         let latest = if reply.finished > now { clock::monotonic() } else { now };
         let finished = reply.finished.min(latest);
-        let (job, outcome) =
-            self.conclude(Outcome::new(status, result), reply.started, finished, reply.blocked)?;
+        let outcome = Outcome::at(epoch_ms + clock::millis(latest - now), status, result);
+        let (job, outcome) = self.conclude(outcome, reply.started, finished, reply.blocked)?;
         let Times { running, blocked, .. } = outcome.times;
-        Some((job, outcome, Sample { running, blocked, stretches: reply.stretches }))
+        let (call, sample) = (job.key, Sample { running, blocked, stretches: reply.stretches });
+        if let Some(detached) = self.detached.as_mut().filter(|_| is_detached) {
+            detached.add(job, outcome, finished);
+            return Some(Finished::Detached(call, sample));
+        }
+        self.leftovers.iter_mut().for_each(|it| it.note(reply::ending(reply.status, status)));
+        Some(Finished::Call(job, outcome, sample))
     }
 
-    /// Ends the call in progress with an error. The handler must be dropped afterwards.
+    /// Kills the process, and fails the calls that it has.
     pub(super) fn abort(
-        &mut self,
-        status: Status,
-        message: &str,
+        mut self,
+        failure: &Failure,
         now: Duration,
-    ) -> Option<(Box<Job>, Outcome)> {
+        epoch_ms: u64,
+    ) -> Vec<(Box<Job>, Outcome)> {
         self.process.signal(Signal::SIGKILL);
         self.assign_output([u64::MAX; STREAMS]);
         let blocked = self.ring.blocked_so_far(now);
-        self.conclude(Outcome::error(status, message), self.front_since, now, blocked)
+        let next = || self.conclude(failure.outcome(), self.front_since, now, blocked);
+        let mut ended = Vec::from_iter(std::iter::from_fn(next));
+        ended.extend(self.detached.into_iter().flat_map(|it| it.abort(failure, now, epoch_ms)));
+        ended
     }
 
     /// The times are the handler's claims, and are bounded by what the server saw.
@@ -374,7 +402,7 @@ impl Handler {
         let queued = started.saturating_sub(job.submitted) + held;
         outcome.times = Times { queued, running: elapsed - held - blocked, blocked };
         outcome.duration = elapsed;
-        outcome.logs = self.output_splitter.log.finish();
+        outcome.logs = self.log.finish();
         if let Some(import) = self.import.take() {
             outcome.logs.splice(..0, import.logs);
             // Only a call that arrived before the handler was ready has waited for the import.
@@ -390,6 +418,10 @@ impl Handler {
     }
 
     fn assign_output(&mut self, ends: [u64; STREAMS]) {
-        self.output_splitter.assign(&mut self.ring, ends, !self.jobs.is_empty());
+        let log = match self.detached.as_mut().and_then(DetachedCalls::oldest_log) {
+            None => Some(&mut self.log).filter(|_| !self.jobs.is_empty()),
+            log => log,
+        };
+        self.output_splitter.assign(&mut self.ring, ends, log);
     }
 }

@@ -30,20 +30,19 @@ impl Unassigned {
 pub(super) struct OutputSplitter {
     output: Output,
     unassigned: [Unassigned; STREAMS],
-    /// The log of the call in progress.
-    pub(super) log: Log,
 }
 
 impl OutputSplitter {
-    pub(super) fn new(output: Output, log: Log) -> Self {
-        Self { output, unassigned: Default::default(), log }
+    pub(super) fn new(output: Output) -> Self {
+        Self { output, unassigned: Default::default() }
     }
 
-    /// Registers for output, and reads a chunk of it if there is any.
+    /// Registers for output, and reads some of it if there is any.
     pub(super) fn poll(&mut self, ring: &mut Ring, context: &mut Context<'_>) {
         for (stream, unassigned) in self.unassigned.iter_mut().enumerate() {
-            let read = || unassigned.read_chunk(ring, &self.output, stream);
-            if self.output.poll_read(stream, context, read).is_ready() {
+            let mut read = || unassigned.read_chunk(ring, &self.output, stream);
+            // The second poll registers for more, unless more is there already.
+            if (0..2).all(|_| self.output.poll_read(stream, context, &mut read).is_ready()) {
                 context.waker().wake_by_ref();
             }
         }
@@ -53,8 +52,13 @@ impl OutputSplitter {
         self.unassigned.each_ref().map(|it| it.end)
     }
 
-    /// Moves each stream's bytes up to `ends` into the current call's log, or drops them if idle.
-    pub(super) fn assign(&mut self, ring: &mut Ring, ends: [u64; STREAMS], has_call: bool) {
+    /// Moves each stream's bytes up to `ends` into the log, or drops them if there is none.
+    pub(super) fn assign(
+        &mut self,
+        ring: &mut Ring,
+        ends: [u64; STREAMS],
+        mut log: Option<&mut Log>,
+    ) {
         for (stream, (unassigned, end)) in self.unassigned.iter_mut().zip(ends).enumerate() {
             while unassigned.end < end
                 && unassigned.bytes.len() < 2 * MAX_PIPE_BYTES
@@ -64,10 +68,11 @@ impl OutputSplitter {
                 continue;
             }
             let later = usize::try_from(unassigned.end.saturating_sub(end)).unwrap_or(usize::MAX);
-            let rest = unassigned.bytes.split_off(unassigned.bytes.len().saturating_sub(later));
-            let own = std::mem::replace(&mut unassigned.bytes, rest);
-            if has_call {
-                self.log.push(stream, &own);
+            let own = unassigned.bytes.len().saturating_sub(later);
+            log.iter_mut().for_each(|log| log.push(stream, &unassigned.bytes[..own]));
+            unassigned.bytes.drain(..own);
+            if unassigned.bytes.is_empty() {
+                unassigned.bytes = Vec::new();
             }
         }
     }

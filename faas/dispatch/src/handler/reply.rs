@@ -11,6 +11,8 @@ use super::leftovers::Ending;
 const RETURNED: u32 = 0;
 const RAISED: u32 = 1;
 const OUT_OF_MEMORY: u32 = 3;
+/// The call goes on in the handler's event loop.
+pub(super) const DETACHED: u32 = 4;
 
 pub(super) fn judge(status: u32, body: Result<Vec<u8>, usize>) -> (Status, Bytes) {
     let body = match body {

@@ -1,38 +1,51 @@
-//! Decides which calls run where, and how many handlers each pool has. It does no I/O.
+//! Decides which of a shard's calls run where, and how many handlers each pool has. It does no I/O.
 //!
 //! The caller sets the time, reports events, and then collects [`Decision`]s. A pool runs its
 //! oldest ready calls on the cores it owns and borrows any core that would otherwise idle. A call
-//! that this puts too far behind runs out of turn; see [`fairness`].
+//! that this puts too far behind runs out of turn; see `fairness`.
+//!
+//! Events change the `roster`. A plan, in `placing`, then looks at the pools that have changed, and
+//! at the best of the `backlog`. So a call's cost does not grow with cores, pools or waiting calls.
 
+mod backlog;
 mod cores;
 mod fairness;
-mod moving;
+mod limit;
 mod placing;
 mod pool;
 mod profile;
+mod roster;
 mod shares;
 mod sizing;
 #[cfg(test)]
 mod tests;
 mod warmth;
 #[cfg(test)]
+mod warmth_tests;
+#[cfg(test)]
 mod world;
 
 use std::cmp::Reverse;
-use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use manx_types::CoreId;
+use manx_policy::tiles::states::StatesTable;
+use manx_types::{CoreId, CoreSet};
 use rustc_hash::FxHashMap;
 
-use self::cores::Cores;
-use self::fairness::Delay;
+use self::backlog::Backlog;
 pub use self::fairness::MAX_DELAY;
+pub use self::limit::HandlerLimit;
+use self::placing::Plan;
 use self::pool::Pool;
+pub use self::pool::PoolRules;
 pub use self::profile::{BRIEF_STRETCH, Sample, Stretches};
+use self::roster::Roster;
+use self::sizing::Sizer;
 use self::warmth::{Placement, Warmth};
 
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct PoolId(pub u64);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -83,40 +96,28 @@ impl Decision {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    pub max_handlers: usize,
+    /// The number of the shard that this policy is for.
+    pub shard: usize,
     pub max_handlers_per_pool: usize,
     /// How long a spare handler stays after a burst.
     pub handler_idle: Duration,
-    /// Cores kept unowned for spikes. `None` keeps an eighth of them.
+    /// The node's cores that are kept unowned for spikes. `None` keeps an eighth of them.
     pub reserve_cores: Option<usize>,
     /// The most calls that one handler can hold.
     pub handler_depth: usize,
 }
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 enum State {
+    /// It is about to join a pool, or to leave it.
+    #[default]
+    Unlisted,
     Idle,
     Running(CoreId),
+    /// Its call waits, or it has as many detached calls as it may.
     Blocked,
     /// Ready, but not among its pool's oldest.
     Held(Ticket),
-}
-
-#[derive(Debug)]
-struct Handler {
-    pool: PoolId,
-    state: State,
-    /// The call in progress, then those queued behind it (its followers).
-    calls: VecDeque<Ticket>,
-    /// When the state or the call in progress last changed.
-    since: Duration,
-    last_core: Option<CoreId>,
-    placement: Placement,
-    /// How often the call in progress has blocked.
-    blocks: u32,
-    delay: Delay,
-    /// It is retired as soon as it has no call.
-    is_spent: bool,
 }
 
 /// A pool as an operator sees it.
@@ -137,152 +138,257 @@ impl PoolCounts {
     }
 }
 
-#[derive(Debug)]
-pub struct Policy {
-    settings: Settings,
-    now: Duration,
-    cores: Cores,
-    warmth: Option<Warmth>,
-    pools: FxHashMap<PoolId, Pool>,
-    handlers: FxHashMap<HandlerId, Handler>,
-    /// Every running handler, of every pool.
-    running: Vec<HandlerId>,
-    /// Pools that may have calls waiting or held.
-    backlogged: Vec<PoolId>,
-    starting: usize,
-    shares_set_at: Duration,
-    decisions: Vec<Decision>,
+impl std::ops::AddAssign for PoolCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.waiting += other.waiting;
+        self.running += other.running;
+        self.blocked += other.blocked;
+        self.held += other.held;
+        self.idle += other.idle;
+        self.starting += other.starting;
+        self.owned_cores += other.owned_cores;
+    }
 }
 
+#[derive(Debug)]
+pub struct Policy {
+    roster: Roster,
+    backlog: Backlog,
+    sizer: Sizer,
+    shares_set_at: Duration,
+    /// What the other shards have been told that this one waits for.
+    claim: Option<Ticket>,
+}
+
+/// Cores and pools.
 impl Policy {
-    pub fn new(settings: Settings, cores: &[CoreId]) -> Self {
-        Self {
-            settings,
-            now: Duration::ZERO,
-            cores: Cores::new(cores),
-            warmth: None,
-            pools: FxHashMap::default(),
-            handlers: FxHashMap::default(),
-            running: Vec::new(),
-            backlogged: Vec::new(),
-            starting: 0,
-            shares_set_at: Duration::ZERO,
-            decisions: Vec::new(),
-        }
+    /// It starts with none of the `granted` cores for its own.
+    pub fn new(settings: Settings, limit: Arc<HandlerLimit>, granted: CoreSet) -> Self {
+        let mut roster = Roster::default();
+        roster.cores.set(granted, CoreSet::default());
+        let (backlog, sizer) = (Backlog::default(), Sizer { settings, limit });
+        Self { roster, backlog, sizer, shares_set_at: Duration::ZERO, claim: None }
     }
 
     pub fn set_time(&mut self, now: Duration) {
-        self.now = now;
+        self.roster.now = now;
     }
 
-    /// Adopts a new grant. Handlers on cores that left it are moved by the next plan.
-    pub fn set_cores(&mut self, cores: &[CoreId]) {
-        if self.cores.ids().eq(cores.iter().copied()) {
-            return;
+    /// `own` is the shard's part of the cores that the node has been `granted`.
+    pub fn set_cores(&mut self, granted: CoreSet, own: CoreSet) {
+        let loss = self.roster.cores.set(granted, own);
+        loss.owners.into_iter().for_each(|pool| self.roster.change(pool).share.owned -= 1);
+        loss.displaced.into_iter().for_each(|handler| self.roster.run(handler));
+    }
+
+    /// Sets each pool's cores from what it did since the last call of this.
+    pub fn set_shares(&mut self) {
+        let now = self.roster.now;
+        let window = now.saturating_sub(std::mem::replace(&mut self.shares_set_at, now));
+        shares::set(&mut self.roster, window, self.sizer.settings.reserve_cores);
+    }
+
+    /// Turns on placement by warmth. `leaders` has the first core of each core's L2.
+    pub fn follow_warmth(&mut self, leaders: Vec<CoreId>, all_ways: u32) {
+        self.roster.warmth = Some(Warmth::new(leaders, all_ways));
+    }
+
+    /// Tiles are by [`PoolId::function`]. With `first_function`, tables come from [`Self::set_table`].
+    pub fn set_tiles(&mut self, l2_ways: &[(u32, u32)], first_function: Option<u64>) {
+        self.roster.warmth.iter_mut().for_each(|warmth| warmth.set_source(first_function));
+        let l2_ways = FxHashMap::from_iter(l2_ways.iter().copied());
+        for (id, pool) in &mut self.roster.pools {
+            pool.footprint.l2_ways = l2_ways.get(&id.function()).copied();
         }
-        self.cores = Cores::new(cores);
-        self.pools.values_mut().for_each(|pool| pool.owned = 0);
-        for id in self.running.clone() {
-            self.run(id);
+    }
+
+    pub fn set_table(&mut self, core: CoreId, table: StatesTable) {
+        if let Some(warmth) = &mut self.roster.warmth {
+            warmth.set_table(core, table);
         }
     }
 
-    /// Each of the pool's handlers will run one call and be retired.
-    pub fn make_single_use(&mut self, pool: PoolId) {
-        self.pools.entry(pool).or_default().is_single_use = true;
-        self.make_exclusive(pool);
+    /// Call this before anything else for a pool. Without it, the pool has the default rules.
+    pub fn open(&mut self, pool: PoolId, rules: PoolRules) {
+        self.roster.change(pool).rules = rules;
     }
 
-    /// None of the pool's calls will be queued behind another, which might be waiting for it.
-    pub fn make_exclusive(&mut self, pool: PoolId) {
-        self.pools.entry(pool).or_default().is_exclusive = true;
+    /// The pool's handlers have turned out to take one call at a time.
+    pub fn end_concurrency(&mut self, pool: PoolId) {
+        self.roster.change(pool).rules.concurrency = None;
     }
 
+    /// Has a pool hold this many handlers, idle or not, where there is room.
+    pub fn keep(&mut self, id: PoolId, handlers: usize, until: Duration) {
+        self.roster.change(id).growth.kept = (handlers, until);
+        self.sizer.top_up(&mut self.roster, id);
+    }
+
+    /// Gives a pool with no handler its first, if there is room. True if one is starting.
+    pub fn warm(&mut self, id: PoolId) -> bool {
+        self.sizer.warm(&mut self.roster, id)
+    }
+
+    /// Retires spare handlers that have been idle for their time, or all of them if `at_once`.
+    /// True if any went.
+    pub fn shrink(&mut self, at_once: bool) -> bool {
+        self.sizer.shrink(&mut self.roster, at_once)
+    }
+
+    /// Forgets a pool and retires its handlers, unless it has work. True if it is gone.
+    pub fn unload(&mut self, id: PoolId) -> bool {
+        let roster = &mut self.roster;
+        let Some(pool) = roster.pools.get(&id) else { return true };
+        if pool.size() > pool.members.idle.len() || pool.waiting.len() + pool.members.detached > 0 {
+            return false;
+        }
+        pool.members.idle.clone().into_iter().for_each(|idle| self.sizer.retire(roster, idle));
+        while roster.cores.transfer(Some(id), None) {}
+        let mut pool = roster.pools.remove(&id).expect("it was just found");
+        pool.growth.stalled_since = None;
+        roster.totals.pools_with_spares -= usize::from(pool.standing.has_spare);
+        self.backlog.update(id, &mut pool);
+        roster.changed.retain(|&other| other != id);
+        true
+    }
+
+    /// Moves the decisions that follow from the events so far into `out`, which must be empty.
+    pub fn plan(&mut self, out: &mut Vec<Decision>) {
+        Plan { roster: &mut self.roster, backlog: &mut self.backlog, sizer: &self.sizer }.make();
+        std::mem::swap(out, &mut self.roster.decisions);
+        let starved = self.backlog.starved.iter();
+        let may_spawn = |id| self.roster.now >= self.roster.pools[&id].growth.no_spawn_until;
+        let claim = starved.take(1).find_map(|(ticket, id)| may_spawn(id).then_some(ticket));
+        if std::mem::replace(&mut self.claim, claim) != claim {
+            self.sizer.limit.set_claim(self.sizer.settings.shard, claim);
+        }
+    }
+}
+
+/// Events.
+impl Policy {
     pub fn submit(&mut self, pool: PoolId, ticket: Ticket) {
-        let queue = self.pools.entry(pool).or_default();
-        queue.accrue(self.now);
-        queue.enqueue(ticket);
-        self.want(pool);
+        let pool = self.roster.change(pool);
+        pool.standing.is_stuck = false;
+        pool.enqueue(ticket);
+    }
+
+    /// Takes a call out of its pool's queue, if it is there.
+    pub fn withdraw(&mut self, pool: PoolId, ticket: Ticket) {
+        let found = self.roster.pools.get(&pool).map(|it| it.waiting.binary_search(&ticket));
+        if let Some(Ok(index)) = found {
+            self.roster.change(pool).waiting.remove(index);
+        }
     }
 
     /// Takes the calls that `leaves` selects out of a pool's queue.
-    pub fn withdraw(&mut self, pool: PoolId, mut leaves: impl FnMut(CallId) -> bool) {
-        if let Some(queue) = self.pools.get_mut(&pool) {
-            queue.accrue(self.now);
-            queue.waiting.retain(|ticket| !leaves(ticket.call));
+    pub fn withdraw_where(&mut self, pool: PoolId, mut leaves: impl FnMut(Ticket) -> bool) {
+        if self.counts(pool).waiting > 0 {
+            self.roster.change(pool).waiting.retain(|&ticket| !leaves(ticket));
         }
+    }
+
+    pub fn spawned(&mut self, pool: PoolId, id: HandlerId) {
+        self.sizer.spawned(&mut self.roster, pool, id);
+    }
+
+    pub fn spawn_failed(&mut self, pool: PoolId) {
+        self.sizer.spawn_failed(&mut self.roster, pool);
     }
 
     /// The handler's call in progress ended.
     pub fn finished(&mut self, id: HandlerId, sample: Sample) {
-        let Some(handler) = self.handlers.get_mut(&id) else { return };
+        let now = self.roster.now;
+        let Some(pool) = self.roster.handlers.get(&id).map(|handler| handler.pool) else { return };
+        self.roster.change(pool);
+        let handler = self.roster.handlers.get_mut(&id).expect("it was just found");
+        let pool = self.roster.pools.get_mut(&pool).expect("it has just changed");
         handler.calls.pop_front();
-        handler.blocks = 0;
-        handler.since = self.now;
-        let (pool, state, next) = (handler.pool, handler.state, handler.calls.front().copied());
-        self.learn_warmth(id, sample);
-        self.pool_mut(pool).profile.learn(sample);
-        if next.is_some() {
-            self.forget_delay(id);
+        (handler.blocks, handler.since) = (0, now);
+        // A pool's first call imports modules, so it is not typical.
+        let found = std::mem::take(&mut handler.placement).warmth.filter(|_| pool.profile.has_run);
+        if let Some(warmth) = found {
+            let stretch = sample.running / sample.stretches.blocks.saturating_add(1);
+            pool.footprint.run_times.observe(warmth, stretch);
         }
-        match (next, state) {
-            (None, _) => {
-                self.set_state(id, State::Idle);
-                self.retire_if_spent(id);
-            }
-            (Some(next), State::Held(_)) => self.set_state(id, State::Held(next)),
-            _ => {}
+        pool.profile.learn(sample);
+        let Some(&next) = handler.calls.front() else { return self.rest(id) };
+        pool.delays.leave(id, handler.delay, handler.state, now);
+        handler.delay = pool.delays.enter(id, Duration::ZERO, handler.state, now);
+        match handler.state {
+            State::Held(_) => self.roster.set_state(id, State::Held(next)),
+            _ => self.roster.relist(id),
+        }
+    }
+
+    /// The call in progress goes on in the handler's event loop, and the handler can take another.
+    pub fn detached(&mut self, id: HandlerId, sample: Sample) {
+        let Some(handler) = self.roster.handlers.get_mut(&id) else { return };
+        handler.detached += 1;
+        let pool = handler.pool;
+        self.roster.change(pool).members.detached += 1;
+        self.finished(id, sample);
+    }
+
+    pub fn detached_call_ended(&mut self, id: HandlerId) {
+        let Some(handler) = self.roster.handlers.get_mut(&id) else { return };
+        handler.detached -= 1;
+        let (pool, has_no_other) = (handler.pool, handler.calls.is_empty());
+        self.roster.change(pool).members.detached -= 1;
+        if has_no_other {
+            self.rest(id);
         }
     }
 
     pub fn blocked(&mut self, id: HandlerId) {
-        if self.handlers.get(&id).is_some_and(|handler| handler.state != State::Idle) {
-            self.set_state(id, State::Blocked);
-            self.recall_followers(id);
+        if self.has_call(id) {
+            self.roster.set_state(id, State::Blocked);
+            self.roster.recall_followers(id);
         }
     }
 
     /// The handler has woken and waits for a `Run`.
     pub fn asked(&mut self, id: HandlerId, blocks: u32) {
-        if self.handlers.get(&id).is_some_and(|handler| handler.state != State::Idle) {
-            self.handler_mut(id).blocks = blocks;
-            self.set_state(id, State::Held(self.ticket(id)));
-            self.recall_followers(id);
+        if self.has_call(id) {
+            self.roster.handler_mut(id).blocks = blocks;
+            self.roster.set_held(id);
         }
     }
 
     /// A blocked handler is running again without having asked. If that makes too many, the next
     /// plan holds the youngest.
     pub fn woke(&mut self, id: HandlerId, blocks: u32) {
-        if self.handlers.get(&id).is_some_and(|handler| handler.state == State::Blocked) {
-            self.handler_mut(id).blocks = blocks;
-            self.occupy(id);
+        if self.has_call(id) && self.roster.handlers[&id].state == State::Blocked {
+            self.roster.handler_mut(id).blocks = blocks;
+            self.roster.occupy(id);
         }
     }
 
     /// The kernel, which picks the core of a handler that wakes, has put it on this one.
     pub fn seen_on(&mut self, id: HandlerId, core: CoreId) {
-        let Some(state) = self.handlers.get(&id).map(|handler| handler.state) else { return };
-        if !self.must_steer(id) || !self.cores.contains(core) {
+        let Roster { handlers, pools, cores, warmth, .. } = &mut self.roster;
+        let Some(handler) = handlers.get_mut(&id) else { return };
+        let pool = pools.get_mut(&handler.pool).expect("a pool outlives its handlers");
+        if !pool.profile.computes() || !cores.contains(core) {
             return;
         }
-        let has_moved = matches!(state, State::Running(assumed) if assumed != core);
         // A handler that woke only to ask for a core has not yet touched its cached state.
-        if !matches!(state, State::Held(_)) {
-            self.note_run(id, core, has_moved);
-        }
-        if has_moved {
-            self.set_state(id, State::Running(core));
+        let touched = warmth.as_mut().filter(|_| !matches!(handler.state, State::Held(_)));
+        let found = touched.and_then(|it| it.note_run(core, handler.pool, &mut pool.footprint));
+        if matches!(handler.state, State::Running(assumed) if assumed != core) {
+            handler.placement = Placement { warmth: found, ..Placement::default() };
+            self.roster.set_state(id, State::Running(core));
         }
     }
 
     /// The handler gave back its last call without beginning it.
     pub fn returned(&mut self, id: HandlerId) {
-        let Some(handler) = self.handlers.get_mut(&id) else { return };
+        let Some(handler) = self.roster.handlers.get_mut(&id) else { return };
         let Some(ticket) = handler.calls.pop_back() else { return };
         let pool = handler.pool;
-        if handler.calls.is_empty() {
-            self.set_state(id, State::Idle);
+        match handler.calls.is_empty() {
+            true => self.roster.set_state(id, State::Idle),
+            false => self.roster.relist(id),
         }
         self.submit(pool, ticket);
     }
@@ -290,81 +396,135 @@ impl Policy {
     /// The handler is dead, and whatever it still held has been answered. No later
     /// decision names it.
     pub fn gone(&mut self, id: HandlerId) {
-        if let Some(pool) = self.handlers.get(&id).map(|handler| handler.pool) {
-            self.set_state(id, State::Idle);
-            let pool = self.pool_mut(pool);
-            pool.idle.retain(|&other| other != id);
-            pool.overdraft = pool.overdraft.saturating_sub(1);
-            self.handlers.remove(&id);
-        }
-        self.decisions.retain(|decision| decision.handler() != Some(id));
+        self.sizer.remove(&mut self.roster, id);
     }
 
-    /// Moves the decisions that follow from the events so far into `out`, which must be empty.
-    pub fn plan(&mut self, out: &mut Vec<Decision>) {
-        self.place();
-        std::mem::swap(out, &mut self.decisions);
+    /// Gives the handler no more calls, and starts another if its pool would be left with none.
+    pub fn replace(&mut self, id: HandlerId) {
+        let Some(handler) = self.roster.handlers.get_mut(&id) else { return };
+        handler.is_spent = true;
+        match handler.calls.is_empty() {
+            true => self.rest(id),
+            false => self.roster.recall_followers(id),
+        }
+    }
+
+    /// Moves a handler to another pool, whose next call it will get. False unless it is idle.
+    pub fn transfer(&mut self, id: HandlerId, to: PoolId) -> bool {
+        let roster = &mut self.roster;
+        if roster.handlers.get(&id).is_none_or(|handler| handler.state != State::Idle) {
+            return false;
+        }
+        roster.set_state(id, State::Unlisted);
+        let from = std::mem::replace(&mut roster.handler_mut(id).pool, to);
+        roster.pool_mut(from).rules.handlers_on_node.fetch_sub(1, Relaxed);
+        roster.change(to).rules.handlers_on_node.fetch_add(1, Relaxed);
+        roster.set_state(id, State::Idle);
+        true
+    }
+
+    fn has_call(&self, id: HandlerId) -> bool {
+        self.roster.handlers.get(&id).is_some_and(|handler| !handler.calls.is_empty())
+    }
+
+    /// For a handler whose ring is empty. It is idle, unless detached calls keep new ones from it.
+    fn rest(&mut self, id: HandlerId) {
+        let handler = &self.roster.handlers[&id];
+        let most = || self.roster.pools[&handler.pool].rules.concurrency.unwrap_or(1);
+        let is_full = handler.detached > 0 && (handler.is_spent || handler.detached >= most());
+        self.roster.set_state(id, if is_full { State::Blocked } else { State::Idle });
+        self.sizer.retire_if_spent(&mut self.roster, id);
+    }
+}
+
+/// Questions.
+impl Policy {
+    pub fn counts(&self, pool: PoolId) -> PoolCounts {
+        self.roster.pools.get(&pool).map(Pool::counts).unwrap_or_default()
+    }
+
+    /// The most calls that the pool has had in progress at once, since this was last called.
+    pub fn take_peak(&mut self, id: PoolId) -> usize {
+        let take = |pool: &mut Pool| {
+            let admitted = pool.admitted();
+            std::mem::replace(&mut pool.growth.peak, admitted)
+        };
+        self.roster.pools.get_mut(&id).map_or(0, take)
+    }
+
+    /// The idle handler that the pool's next call will go to.
+    pub fn next_handler(&self, pool: PoolId) -> Option<HandlerId> {
+        self.roster.pools.get(&pool)?.members.idle.last().copied()
     }
 
     /// The stretches of the pool's calls that are expected to be brief, as bits. A handler that
     /// wakes into one of those need not ask, or even report.
     pub fn brief_stretches(&self, pool: PoolId) -> u32 {
-        self.pools[&pool].profile.brief_stretches()
+        self.roster.pools[&pool].profile.brief_stretches()
+    }
+
+    /// The handler's last `Run` is to a core that the kernel would not have chosen.
+    pub fn needs_steering(&self, id: HandlerId) -> bool {
+        self.roster.handlers.get(&id).is_some_and(|handler| handler.placement.needs_steering)
+    }
+
+    /// Whether the handler is to wait for the call that has its core, and not preempt it.
+    pub fn is_queued(&self, id: HandlerId) -> bool {
+        self.roster.handlers.get(&id).is_some_and(|handler| handler.is_queued(self.roster.now))
     }
 
     /// True while the plan expects something to happen soon, and must be remade if it does not.
     pub fn needs_ticks(&self) -> bool {
-        self.long_running(&self.running).count() < self.running.len()
-            || self.has_followers()
+        let (totals, backlog) = (&self.roster.totals, &self.backlog);
+        totals.long < totals.running
+            || totals.with_followers + backlog.stalled + backlog.unvisited > 0
             || self.has_queued()
-            || self.backlogged.iter().any(|id| self.pools[id].stalled_since.is_some())
     }
 
     /// True while a block or a wake can change the plan, and so should be reported at once.
     pub fn is_contended(&self) -> bool {
-        !self.backlogged.is_empty()
-            || self.running.len() > self.cores.len()
-            || self.has_followers()
+        let totals = &self.roster.totals;
+        self.backlog.pools + totals.with_followers > 0
+            || totals.running > self.roster.cores.len()
             || self.has_queued()
     }
 
-    /// True while a call is running that is not brief.
-    pub fn has_long_work(&self) -> bool {
-        self.long_running(&self.running).next().is_some()
+    /// How many calls are running that are not brief.
+    pub fn long_calls(&self) -> usize {
+        self.roster.totals.long
     }
 
-    /// The handlers of the running calls that are not brief, each with its core.
+    /// The handlers of those calls, each with its core.
     pub fn occupants(&self) -> impl Iterator<Item = (HandlerId, CoreId)> {
-        self.long_running(&self.running).filter_map(|id| Some((id, self.handlers[&id].last_core?)))
+        let handlers = self.roster.handlers.iter();
+        handlers.filter_map(|(&id, it)| Some((id, it.listing.long?.1))).take(self.long_calls())
     }
 
-    fn has_followers(&self) -> bool {
-        self.running.iter().any(|id| self.handlers[id].calls.len() > 1)
+    pub fn running_calls(&self) -> usize {
+        self.roster.totals.running
     }
 
-    pub fn counts(&self, pool: PoolId) -> PoolCounts {
-        self.pools.get(&pool).map(Pool::counts).unwrap_or_default()
+    /// The next of its cores from `start` on, going round.
+    pub fn core_from(&self, start: CoreId) -> Option<CoreId> {
+        self.roster.cores.first_from(start).or_else(|| self.roster.cores.first_from(CoreId(0)))
     }
 
-    fn pool_mut(&mut self, pool: PoolId) -> &mut Pool {
-        self.pools.get_mut(&pool).expect("a pool outlives its handlers and calls")
+    /// How many cores its pools could use, after the events so far.
+    pub fn wanted_cores(&mut self) -> usize {
+        self.backlog.update_changed(&mut self.roster);
+        self.backlog.wanted_cores
     }
 
-    fn handler_mut(&mut self, id: HandlerId) -> &mut Handler {
-        self.handlers.get_mut(&id).expect("lists hold only live handlers")
+    pub fn empty_cores(&self) -> CoreSet {
+        self.roster.cores.empty_cores()
     }
 
-    fn ticket(&self, id: HandlerId) -> Ticket {
-        self.handlers[&id].calls[0]
+    /// A call whose pool has no handler, and cannot get one unless another shard gives one up.
+    pub fn claim(&self) -> Option<Ticket> {
+        self.claim
     }
 
-    fn want(&mut self, pool: PoolId) {
-        if !std::mem::replace(&mut self.pool_mut(pool).is_backlogged, true) {
-            self.backlogged.push(pool);
-        }
-    }
-
-    fn must_steer(&self, id: HandlerId) -> bool {
-        self.pools[&self.handlers[&id].pool].profile.computes()
+    fn has_queued(&self) -> bool {
+        self.roster.totals.queued > 0 && self.roster.cores.empty() > 0
     }
 }

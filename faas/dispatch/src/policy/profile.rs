@@ -115,6 +115,10 @@ impl Profile {
         })
     }
 
+    pub(super) fn mean_running(&self) -> Duration {
+        Duration::from_secs_f64(self.estimate.map_or(0.0, |mean| mean.running))
+    }
+
     /// The ready time that counts as overload for one call.
     pub(super) fn high_ready(&self) -> Duration {
         let total = self.estimate.map_or(0.0, |mean| mean.running + mean.blocked);

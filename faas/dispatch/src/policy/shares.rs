@@ -1,7 +1,10 @@
 //! Moves cores between pools by their load and their calls' ready time.
 
+use std::time::Duration;
+
+use super::PoolId;
 use super::profile::{HIGH_READY, LOW_READY, whole};
-use super::{Policy, PoolId};
+use super::roster::Roster;
 
 /// A pool that uses less of a core than this owns none, and only borrows.
 const NEGLIGIBLE_LOAD: f64 = 0.1;
@@ -18,43 +21,40 @@ struct Claim {
     ready: f64,
 }
 
-impl Policy {
-    /// Sets each pool's cores from what it did since the last call of this.
-    pub fn set_shares(&mut self) {
-        let now = self.now;
-        let window = now.saturating_sub(std::mem::replace(&mut self.shares_set_at, now));
-        let window = window.as_secs_f64().max(f64::MIN_POSITIVE);
-        let cores = |load: f64| whole((load - NEGLIGIBLE_LOAD).ceil());
-        let mut claims = Vec::new();
-        for (&id, pool) in &mut self.pools {
-            pool.accrue(now);
-            let usage = std::mem::take(&mut pool.usage);
-            let executing = (usage.running + usage.blocked).as_secs_f64();
-            let claim = Claim {
-                pool: id,
-                owned: pool.owned,
-                used: cores(usage.running.as_secs_f64() / window),
-                wanted: pool.capped(cores((usage.running + usage.ready).as_secs_f64() / window)),
-                ready: usage.ready.as_secs_f64() / executing.max(f64::MIN_POSITIVE),
-            };
-            pool.was_overloaded = claim.ready > HIGH_READY;
-            if claim.owned > 0 || claim.wanted > 0 {
-                claims.push(claim);
-            }
+/// Sets each pool's cores from what it did in the last `window`. `reserve` is the node's.
+pub(super) fn set(roster: &mut Roster, window: Duration, reserve: Option<usize>) {
+    let window = window.as_secs_f64().max(f64::MIN_POSITIVE);
+    let cores = |load: f64| whole((load - NEGLIGIBLE_LOAD).ceil());
+    let mut claims = Vec::new();
+    for (&id, pool) in &mut roster.pools {
+        pool.accrue(roster.now);
+        let usage = std::mem::take(&mut pool.share.usage);
+        let executing = (usage.running + usage.blocked).as_secs_f64();
+        let claim = Claim {
+            pool: id,
+            owned: pool.share.owned,
+            used: cores(usage.running.as_secs_f64() / window),
+            wanted: pool.capped(cores((usage.running + usage.ready).as_secs_f64() / window)),
+            ready: usage.ready.as_secs_f64() / executing.max(f64::MIN_POSITIVE),
+        };
+        pool.share.was_overloaded = claim.ready > HIGH_READY;
+        if claim.owned > 0 || claim.wanted > 0 {
+            claims.push(claim);
         }
-        let reserve = self.settings.reserve_cores.unwrap_or(self.cores.len().div_ceil(8));
-        divide(&mut claims, self.cores.len().saturating_sub(reserve).max(1));
-        for claim in &claims {
-            for _ in claim.owned..self.pools[&claim.pool].owned {
-                self.cores.transfer(Some(claim.pool), None);
-            }
+    }
+    let (own, on_node) = (roster.cores.len(), roster.cores.on_node());
+    let reserve = reserve.map_or(own.div_ceil(8), |reserve| reserve.min(on_node) * own / on_node);
+    divide(&mut claims, (own - reserve).max(1).min(own));
+    for claim in &claims {
+        for _ in claim.owned..roster.pools[&claim.pool].share.owned {
+            roster.cores.transfer(Some(claim.pool), None);
         }
-        for claim in &claims {
-            for _ in self.pools[&claim.pool].owned..claim.owned {
-                self.cores.transfer(None, Some(claim.pool));
-            }
-            self.pool_mut(claim.pool).owned = claim.owned;
+    }
+    for claim in &claims {
+        for _ in roster.pools[&claim.pool].share.owned..claim.owned {
+            roster.cores.transfer(None, Some(claim.pool));
         }
+        roster.change(claim.pool).share.owned = claim.owned;
     }
 }
 

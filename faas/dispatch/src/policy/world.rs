@@ -47,11 +47,12 @@ pub(super) struct World {
     spawns: VecDeque<(u32, PoolId)>,
     last_id: u64,
     deepest: usize,
+    max_handlers: usize,
 }
 
 pub(super) fn settings() -> Settings {
     Settings {
-        max_handlers: 1000,
+        shard: 0,
         max_handlers_per_pool: 1000,
         handler_idle: Duration::from_secs(1),
         reserve_cores: None,
@@ -59,14 +60,26 @@ pub(super) fn settings() -> Settings {
     }
 }
 
-pub(super) fn core_ids(count: usize) -> Vec<CoreId> {
+pub(super) fn core_ids(count: usize) -> CoreSet {
     (0..count).map(CoreId).collect()
+}
+
+/// The policy of a node's only shard.
+pub(super) fn lone_policy(cores: usize, settings: Settings, max_handlers: usize) -> Policy {
+    let mut policy = Policy::new(settings, HandlerLimit::new(max_handlers).into(), core_ids(cores));
+    policy.set_cores(core_ids(cores), core_ids(cores));
+    policy
 }
 
 impl World {
     pub(super) fn new(cores: usize, settings: Settings) -> Self {
+        Self::limited(cores, settings, 1000)
+    }
+
+    pub(super) fn limited(cores: usize, settings: Settings, max_handlers: usize) -> Self {
         Self {
-            policy: Policy::new(settings, &core_ids(cores)),
+            policy: lone_policy(cores, settings, max_handlers),
+            max_handlers,
             step: 0,
             ended: BTreeMap::new(),
             most_handlers: 0,
@@ -104,8 +117,9 @@ impl World {
         let progress = Progress { script, phase: 0, spent: 0, ticket, below, awaited: Vec::new() };
         self.calls.insert(ticket.call, progress);
         self.deepest = self.deepest.max(depth.into());
-        if pool == SINGLE_USE_POOL {
-            self.policy.make_single_use(PoolId(pool));
+        if pool == SINGLE_USE_POOL && !self.policy.roster.pools.contains_key(&PoolId(pool)) {
+            let rules = PoolRules { is_single_use: true, is_exclusive: true, ..Default::default() };
+            self.policy.open(PoolId(pool), rules);
         }
         self.policy.submit(PoolId(pool), ticket);
         ticket.call
@@ -203,7 +217,7 @@ impl World {
             Decision::Post { handler, call } => {
                 let calls = &mut self.processes.get_mut(&handler).unwrap().calls;
                 calls.push_back(call);
-                assert!(calls.len() <= self.policy.settings.handler_depth);
+                assert!(calls.len() <= self.policy.sizer.settings.handler_depth);
             }
             Decision::Run { handler, .. } | Decision::Hold { handler } => {
                 self.processes.get_mut(&handler).unwrap().may_run =
@@ -229,7 +243,8 @@ impl World {
         let Some(&call) = process.calls.front() else { return };
         let progress = self.calls.get_mut(&call).unwrap();
         let was_blocked = progress.phase % 2 == 1;
-        if let (State::Running(core), 0) = (self.policy.handlers[&id].state, progress.spent) {
+        if let (State::Running(core), 0) = (self.policy.roster.handlers[&id].state, progress.spent)
+        {
             self.policy.seen_on(id, core);
         }
         progress.spent += u32::from(was_blocked || process.may_run);
@@ -242,13 +257,14 @@ impl World {
         if progress.phase == progress.script.len() {
             process.calls.pop_front();
             process.calls_ended += 1;
-            let is_single_use = self.policy.handlers[&id].pool == PoolId(SINGLE_USE_POOL);
+            let is_single_use = self.policy.roster.handlers[&id].pool == PoolId(SINGLE_USE_POOL);
             assert!(!is_single_use || process.calls_ended == 1, "a single-use handler was reused");
             self.policy.finished(id, sample(&progress.script));
             self.end(call);
         } else if was_blocked {
-            process.may_run =
-                self.policy.brief_stretches(self.policy.handlers[&id].pool) & (1 << blocks) != 0;
+            process.may_run = self.policy.brief_stretches(self.policy.roster.handlers[&id].pool)
+                & (1 << blocks)
+                != 0;
             if process.may_run {
                 self.policy.woke(id, blocks)
             } else {
@@ -267,33 +283,37 @@ impl World {
 
     /// What must hold after every plan.
     fn check(&self) {
-        let policy = &self.policy;
-        let cores = policy.cores.len();
+        let Policy { roster, backlog, sizer, .. } = &self.policy;
+        let (cores, totals) = (roster.cores.len(), &roster.totals);
+        let sum = |count: fn(&Pool) -> usize| roster.pools.values().map(count).sum::<usize>();
         // Each pool may have one more handler for each level of nesting.
-        let overdrafts = policy.pools.len() * self.deepest;
-        assert!(
-            policy.handlers.len() + policy.starting <= policy.settings.max_handlers + overdrafts
-        );
-        assert!(policy.pools.values().map(|pool| pool.owned).sum::<usize>() <= cores);
-        let is_oversubscribed = policy.long_running(&policy.running).count() > cores;
-        for pool in policy.pools.values() {
-            assert!(pool.size() <= policy.settings.max_handlers_per_pool + self.deepest);
-            assert!(
-                !is_oversubscribed || policy.long_running(&pool.running).count() <= pool.entitled()
-            );
-            let could_start = !pool.waiting.is_empty() && !pool.idle.is_empty();
-
-            if !pool.held.is_empty() || could_start {
-                assert!(!pool.running.is_empty(), "a pool with ready work runs nothing");
-                assert!(policy.running.len() >= cores, "a core idles while work waits");
+        assert!(sum(Pool::size) <= self.max_handlers + roster.pools.len() * self.deepest);
+        assert_eq!(sizer.limit.room(), self.max_handlers.saturating_sub(sum(Pool::size)));
+        assert!(sum(|pool| pool.share.owned) <= cores);
+        assert_eq!(totals.running, sum(|pool| pool.members.running));
+        assert_eq!(totals.long, sum(|pool| pool.members.long.len()));
+        assert_eq!(totals.idle, sum(|pool| pool.members.idle.len()));
+        assert_eq!(backlog.pools, sum(|pool| pool.next_ticket().is_some().into()));
+        assert_eq!(backlog.wanted_cores, sum(Pool::wanted_cores));
+        for handler in roster.handlers.values().filter(|it| it.is_overdue(roster.now)) {
+            let is_running = matches!(handler.state, State::Running(_));
+            assert_eq!(handler.listing.long.is_some(), is_running, "overdue work is not long");
+        }
+        for pool in roster.pools.values() {
+            let members = &pool.members;
+            assert!(pool.size() <= sizer.settings.max_handlers_per_pool + self.deepest);
+            assert!(totals.long <= cores || members.long.len() <= pool.entitled());
+            if !members.held.is_empty() || !pool.waiting.is_empty() && !members.idle.is_empty() {
+                assert!(members.running > 0, "a pool with ready work runs nothing");
+                assert!(totals.running >= cores, "a core idles while work waits");
             }
-            let oldest_held = pool.held.iter().map(|(_, id)| policy.handlers[id].calls[0]).min();
-            let latest_held = pool.held.iter().map(|&(_, id)| policy.delay(id)).max();
-            for id in policy.long_running(&pool.running) {
-                let allowed = MAX_DELAY.max(policy.delay(id) + SLICE);
+            let oldest_held = members.held.iter().map(|(_, id)| roster.handlers[id].calls[0]).min();
+            let latest_held = members.held.iter().map(|&(_, id)| roster.delay(id)).max();
+            for &(_, id) in &members.long {
+                let allowed = MAX_DELAY.max(roster.delay(id) + SLICE);
                 assert!(latest_held.is_none_or(|delay| delay < allowed), "a late call is held");
-                let is_older = oldest_held.is_none_or(|held| policy.handlers[&id].calls[0] < held);
-                assert!(is_older || policy.is_catching_up(id));
+                let is_older = oldest_held.is_none_or(|held| roster.handlers[&id].calls[0] < held);
+                assert!(is_older || roster.is_catching_up(id));
             }
         }
     }

@@ -107,7 +107,7 @@ impl Executor {
 
     fn add_step(&self, whole: &mut Outcome, step: Activation) {
         absorb(whole, Some(step.id), &step.outcome);
-        self.parts.records.add(step, None);
+        self.parts.records.add(&step, None);
     }
 
     fn find_component(

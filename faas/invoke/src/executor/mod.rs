@@ -62,6 +62,14 @@ impl Executor {
         }
     }
 
+    /// Whether [`Self::run`] would only add the default parameters and call the dispatcher.
+    pub(super) fn is_plain(of: &Deployed, context: &Context, origin: &Origin) -> bool {
+        let has_more = of.is_transaction || of.is_pure || of.needs_key || of.target.is_some();
+        matches!(origin, Origin::Plain)
+            && of.is_function()
+            && !(has_more || of.speculates == Some(true) || context.transaction.is_some())
+    }
+
     /// `nesting` counts the actions that the outermost conductor has run.
     pub(super) async fn run(
         &self,

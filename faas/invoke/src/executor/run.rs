@@ -94,7 +94,7 @@ impl Run<'_> {
 
     pub(super) fn keep(&self, record: Option<Activation>, progress: Option<Progress>) {
         let progress = self.journal.map(|it| it.id.serial).zip(progress);
-        self.executor.parts.records.add_step(record, progress);
+        self.executor.parts.records.add_step(record.as_ref(), progress);
     }
 }
 

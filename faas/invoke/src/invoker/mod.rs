@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use faas_cluster::Cluster;
 use faas_config::Config;
-use faas_dispatch::Context;
+use faas_dispatch::{Call, Context};
 use faas_storage::buffer::Transaction;
 use faas_store::StoreError;
 use faas_store::records::Accepted;
@@ -18,7 +18,7 @@ use faas_store::start_marks::StartMark;
 use faas_types::activation::{Activation, ActivationId};
 use parking_lot::Mutex;
 
-use self::running::Running;
+use self::running::{Running, Work};
 use super::admission::{Admission, Permit, Refusal};
 use super::executor::{Executor, Nesting, Origin};
 use super::journal::Journal;
@@ -52,9 +52,9 @@ pub struct Invoker {
 }
 
 impl Invoker {
-    pub fn new(config: &Config, parts: Parts) -> Arc<Self> {
+    pub fn new(config: &Config, parts: Parts, shards: usize) -> Arc<Self> {
         let parts = Arc::new(parts);
-        let admission = Arc::new(Admission::new(Arc::clone(&parts), config.limits.clone()));
+        let admission = Arc::new(Admission::new(Arc::clone(&parts), &config.limits, shards));
         Arc::new(Self {
             executor: Executor::new(config, Arc::clone(&parts), Arc::clone(&admission)),
             parts,
@@ -105,7 +105,7 @@ impl Invoker {
         if let Some(shown) = running.finish(max_wait, show).await {
             return Ok(Answer::Finished(shown));
         }
-        running.store(of, payload).await?;
+        Box::pin(running.store(of, payload)).await?;
         Ok(Answer::Accepted(id))
     }
 
@@ -204,17 +204,17 @@ impl Invoker {
         // A nested call needs no mark, since its caller's invocation has already started.
         let start_mark = request.lineage.is_none().then(|| Arc::clone(&mark));
         let context = Context { start_mark, ..self.admission.context_for(&request) };
-        let invoker = Arc::clone(self);
-        let work = async move {
-            let mut nesting = Nesting::default();
-            (
-                invoker
-                    .executor
-                    .run(id, request.action, request.payload, context, &mut nesting, origin)
-                    .await,
-                permit,
-            )
+        let Request { action, payload, .. } = request;
+        let work = if Executor::is_plain(&action, &context, &origin) {
+            let (of, payload) = (Arc::clone(&action.source), action.with_defaults(payload));
+            Work::Call(of, self.parts.dispatcher.submit(Call::new(id, action, payload, context)))
+        } else {
+            let invoker = Arc::clone(self);
+            Work::Other(Box::pin(async move {
+                let nesting = &mut Nesting::default();
+                invoker.executor.run(id, action, payload, context, nesting, origin).await
+            }))
         };
-        Running::new(Arc::clone(self), id, Box::pin(work), mark, resumes)
+        Running::new(Arc::clone(self), id, (work, permit), mark, resumes)
     }
 }

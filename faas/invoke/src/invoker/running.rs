@@ -5,23 +5,44 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use faas_dispatch::answered;
+use faas_io::timer;
 use faas_store::StoreError;
 use faas_store::records::{Accepted, Receipt};
 use faas_store::start_marks::StartMark;
-use faas_types::activation::{Activation, ActivationId, Status};
+use faas_types::activation::{Activation, ActivationId, Outcome, Status};
 use faas_types::source::Source;
+use tokio::sync::oneshot;
 
 use super::Invoker;
 use crate::admission::Permit;
 use crate::commits::CommitKey;
 
-type Work = Pin<Box<dyn Future<Output = (Activation, Permit)> + Send>>;
+pub(super) enum Work {
+    /// The warm path, which needs no future of its own.
+    Call(Arc<Source>, oneshot::Receiver<Outcome>),
+    Other(Pin<Box<dyn Future<Output = Activation> + Send>>),
+}
+
+impl Work {
+    fn end(&mut self, id: ActivationId) -> impl Future<Output = Activation> + Unpin {
+        std::future::poll_fn(move |context| match self {
+            Self::Call(of, outcome) => Pin::new(outcome).poll(context).map(|outcome| Activation {
+                id,
+                of: Arc::clone(of),
+                cause: None,
+                outcome: answered(outcome),
+            }),
+            Self::Other(work) => work.as_mut().poll(context),
+        })
+    }
+}
 
 /// The invocation continues in a task if this is dropped, as happens when a client hangs up.
 pub(super) struct Running {
     invoker: Arc<Invoker>,
     id: ActivationId,
-    work: Option<Work>,
+    work: Option<(Work, Permit)>,
     mark: Arc<StartMark>,
     resumes: bool,
     /// Whether the record store holds the invocation as accepted.
@@ -33,7 +54,7 @@ impl Running {
     pub(super) fn new(
         invoker: Arc<Invoker>,
         id: ActivationId,
-        work: Work,
+        work: (Work, Permit),
         mark: Arc<StartMark>,
         resumes: bool,
     ) -> Self {
@@ -52,19 +73,18 @@ impl Running {
         max_wait: Duration,
         show: impl FnOnce(&Activation) -> T,
     ) -> Option<T> {
-        let (activation, permit) =
-            tokio::time::timeout(max_wait, self.work.as_mut()?).await.ok()?;
+        let activation = timer::within(max_wait, self.work.as_mut()?.0.end(self.id)).await?;
+        let (_, permit) = self.work.take()?;
         if self.is_left_for_later(&activation) {
-            self.work = Some(Box::pin(std::future::ready((activation, permit))));
+            self.work = Some((Work::Other(Box::pin(std::future::ready(activation))), permit));
             return None;
         }
-        self.work = None;
         let shown = show(&activation);
-        self.close(activation, permit);
+        self.close(&activation, permit);
         if self.resumes {
             // Otherwise a crash could rerun the stages of a workflow whose caller has had its
             // answer.
-            self.invoker.parts.records.flush().await;
+            Box::pin(self.invoker.parts.records.flush()).await;
         }
         Some(shown)
     }
@@ -92,8 +112,8 @@ impl Running {
         self.mark.is_withdrawn() || self.resumes && was_cut_short()
     }
 
-    fn close(&self, activation: Activation, permit: Permit) {
-        if !(self.is_stored && self.is_left_for_later(&activation)) {
+    fn close(&self, activation: &Activation, permit: Permit) {
+        if !(self.is_stored && self.is_left_for_later(activation)) {
             let receipt = || Receipt { _mark: Arc::clone(&self.mark) };
             self.invoker.parts.records.add(activation, self.is_stored.then(receipt));
             if self.resumes {
@@ -106,12 +126,12 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if let Some(work) = self.work.take() {
+        if let Some((mut work, permit)) = self.work.take() {
             let (invoker, mark) = (Arc::clone(&self.invoker), Arc::clone(&self.mark));
             let rest = Self { invoker, mark, work: None, ..*self };
             tokio::spawn(async move {
-                let (activation, permit) = work.await;
-                rest.close(activation, permit);
+                let activation = work.end(rest.id).await;
+                rest.close(&activation, permit);
             });
         }
     }

@@ -93,7 +93,7 @@ impl Relays {
         let logged = Outcome { logs, ..outcome.clone() };
         parts
             .records
-            .add(Activation { id, of: source, cause: handoff.cause, outcome: logged }, None);
+            .add(&Activation { id, of: source, cause: handoff.cause, outcome: logged }, None);
 
         let mut machine = Machine::at(workflow, std::mem::take(&mut handoff.position));
         machine.take_answer(Answer { status: outcome.status, result: outcome.result.clone() });

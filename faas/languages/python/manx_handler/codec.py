@@ -1,4 +1,7 @@
-"""JSON to and from a function, keeping every value that the function hands back untouched."""
+"""JSON to and from a function, keeping every value that the function hands back untouched.
+
+python_json.c does the same for the usual values, and leaves the rest to this.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ SMALLEST, LARGEST = 1e-300, 1e300
 _spellings: dict[int, tuple[float, str]] = {}
 
 
-def _parse_float(text: str) -> float:
+def parse_float(text: str) -> float:
     value = float(text)
     if (len(text) > EXACT_CHARS or not SMALLEST < abs(value) < LARGEST) and repr(value) != text:
         _spellings[id(value)] = (value, text)
@@ -31,13 +34,13 @@ def _parse_float(text: str) -> float:
     return value
 
 
-_decoder: Any = json.JSONDecoder(parse_float=_parse_float)
-# The server has checked each payload and trimmed its white space.
+_decoder: Any = json.JSONDecoder(parse_float=parse_float)
+# The server has checked each text and trimmed its white space. The SDK uses this too.
 scan = _decoder.scan_once
 _encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 # JSONEncoder.encode builds this anew for every value, which doubles the cost of a small one.
 # Without its table of visited objects, a cycle ends in a RecursionError.
-chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+_chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     None, _encoder.default, json.encoder.encode_basestring, None, ":", ",", False, False, False
 )
 
@@ -60,10 +63,13 @@ def _any_digits() -> Iterator[None]:
         limit_digits(before)
 
 
-def scan_any_digits(payload: str, start: int) -> object:
-    """For a payload that `scan` refuses. An earlier stage's result can hold any integer."""
-    with _any_digits():
-        return scan(payload, start)
+def decode(payload: str) -> object:
+    """An earlier stage's result can hold any integer."""
+    try:
+        return scan(payload, 0)[0]
+    except ValueError:
+        with _any_digits():
+            return scan(payload, 0)[0]
 
 
 def encode(value: object) -> str:
@@ -75,11 +81,18 @@ def encode(value: object) -> str:
 
 
 def _encode(value: object) -> str:
-    return "".join(_spell(value, []) if _spellings else chunks(value, 0))
+    return "".join(_spell(value, []) if _spellings else _chunks(value, 0))
 
 
-def forget_payload() -> None:
+def forget_payload() -> dict[int, tuple[float, str]]:
+    """Returns what `recall_payload` needs."""
+    forgotten = _spellings.copy()
     _spellings.clear()
+    return forgotten
+
+
+def recall_payload(spellings: dict[int, tuple[float, str]]) -> None:
+    _spellings.update(spellings)
 
 
 def _spell(value: object, parts: list[str]) -> list[str]:
@@ -97,10 +110,10 @@ def _spell(value: object, parts: list[str]) -> list[str]:
             _spell(item, parts)
         parts.append("]")
     else:
-        parts += chunks(value, 0)
+        parts += _chunks(value, 0)
     return parts
 
 
 def _encode_key(key: object) -> str:
     """Returns `"key":`, with the standard conversions for keys that are not strings."""
-    return "".join(chunks({key: 0}, 0))[1:-2]
+    return "".join(_chunks({key: 0}, 0))[1:-2]

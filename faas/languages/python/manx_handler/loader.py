@@ -12,7 +12,7 @@ import time
 import types
 from typing import TYPE_CHECKING, NoReturn, TypedDict
 
-from . import forksafety, generators, native, serving, streams
+from . import forksafety, generators, native, replies, serving, streams
 from .control import Report
 from .library import Library
 
@@ -69,7 +69,7 @@ def load(encoded_request: bytes) -> tuple[Action | None, Report]:
         is_native = request["is_native"]
         main = Library(request["folder"], request["main"]) if is_native else _import_main(request)
     except BaseException as error:
-        summary = serving.log_exception(error)
+        summary = replies.log_exception(error)
         _flush()
         return None, Report(report="failed", error=summary[:MAX_ERROR_CHARS])
     _flush()

@@ -12,19 +12,22 @@ note_lookups = _process.manx_note_lookups
 note_lookups.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 note_lookups.restype = ctypes.c_size_t
 
-attach: Callable[[int, int, int, int, object, object, object], int]
-run_calls: Callable[[object, object, object, object], object]
-request_slow_path: Callable[[], None]
-reply: Callable[[int, str], None]
-rehearse: Callable[[object, object], None]
-_drop_capabilities: Callable[[], int]
-attach, run_calls, request_slow_path, reply, rehearse, _drop_capabilities = (
-    _process.manx_python_functions()
-)
+_functions = _process.manx_python_functions()
+attach: Callable[..., int] = _functions["attach"]
+run_calls: Callable[[object], object] = _functions["run_calls"]
+try_reply: Callable[[object], bool] = _functions["try_reply"]
+request_slow_path: Callable[[], None] = _functions["request_slow_path"]
+reply: Callable[[int, str], None] = _functions["reply"]
+rehearse: Callable[[], None] = _functions["rehearse"]
+detach_call: Callable[[], tuple[bytes, int, bytes] | None] = _functions["detach_call"]
+send_frame: Callable[[int, bytes, int, bytes], bool] = _functions["send_frame"]
+line_buffer: Callable[[int], tuple[Callable[[bytes], int], Callable[[], None]]] = _functions[
+    "line_buffer"
+]
 
 
 def drop_capabilities() -> None:
-    if (errno := _drop_capabilities()) != 0:
+    if (errno := _functions["drop_capabilities"]()) != 0:
         raise OSError(errno, "cannot drop capabilities")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import native
 
@@ -13,31 +13,48 @@ if TYPE_CHECKING:
 
 
 class _Descriptor(io.BufferedWriter):
-    """Buffers nothing. Unlike a raw file, it finishes a write that a signal cuts short."""
+    """What a function gets as `sys.stdout.buffer`. It buffers nothing."""
+
+    def __init__(self, lines: LineBuffer) -> None:
+        super().__init__(io.FileIO(lines.fileno(), "w", closefd=False))
+        self._lines = lines
 
     def write(self, data: ReadableBuffer) -> int:
-        written = super().write(data)
-        self.flush()
+        written = self._lines.write(bytes(data))
+        self._lines.flush()
         return written
 
 
-class _Stream(io.TextIOWrapper):
-    """Whole lines leave at once, so a function that is killed keeps its log."""
-
-    mode = "w"
+class LineBuffer(io.FileIO):
+    """python_streams.c has the buffer, so that printing runs no Python code."""
 
     def __init__(self, fd: int) -> None:
-        unbuffered = _Descriptor(io.FileIO(fd, "w", closefd=False))
-        super().__init__(unbuffered, "utf-8", "backslashreplace", line_buffering=True)
-
-    def write(self, text: str) -> int:
-        if text[-1:] != "\n":
-            # The rest of the line may never come, and must not land in the next call's log.
-            native.request_slow_path()
-        return super().write(text)
+        super().__init__(fd, "w", closefd=False)
+        vars(self).update(zip(("write", "flush"), native.line_buffer(fd)))
 
 
-OWN = (_Stream(1), _Stream(2))
+class _Stream(io.TextIOWrapper):
+    mode = "w"
+
+    def __init__(self, lines: LineBuffer) -> None:
+        super().__init__(lines, "utf-8", "backslashreplace", write_through=True)
+        self._unbuffered = _Descriptor(lines)
+
+    @property
+    def buffer(self) -> _Descriptor:
+        return self._unbuffered
+
+    def detach(self) -> _Descriptor:
+        super().detach()
+        return self._unbuffered
+
+    def reconfigure(self, **settings: Any) -> None:
+        """Text that this object kept back would land in a later call's log."""
+        super().reconfigure(**{**settings, "write_through": True})
+
+
+LINE_BUFFERS = (LineBuffer(1), LineBuffer(2))
+OWN = tuple(map(_Stream, LINE_BUFFERS))
 
 
 def install() -> None:
@@ -46,7 +63,7 @@ def install() -> None:
 
 
 def flush() -> None:
-    for stream in (sys.stdout, sys.stderr, *OWN):
+    for stream in (sys.stdout, sys.stderr, *OWN, *LINE_BUFFERS):
         try:
             stream.flush()
         except Exception:  # The function may have closed or replaced it.

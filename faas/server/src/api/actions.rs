@@ -13,7 +13,7 @@ use faas_types::name::FullName;
 use faas_types::package::Package;
 use faas_types::resolver::Unresolved;
 use faas_workflow::sequence::check_sequence;
-use hyper::Method;
+use http::Method;
 use tokio::sync::RwLock;
 
 use super::action_document::{Document, MAX_PUT_BYTES, apply_put};

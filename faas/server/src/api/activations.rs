@@ -9,7 +9,7 @@ use faas_store::record_query::{Filter, Tail};
 use faas_types::action::MIB;
 use faas_types::activation::{ActivationId, Record, node_number};
 use faas_types::name::FullName;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 
 use super::cluster::ask_others;
 use super::error::{ApiError, ApiResult};

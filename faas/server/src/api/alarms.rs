@@ -279,7 +279,7 @@ pub(super) async fn call_feed(request: ApiRequest<'_>, feed: &str) -> ApiResult 
         true => invoke::finished(&activation, result_only),
         false => invoke::accepted(activation.id),
     };
-    invoker.parts.records.add(activation, None);
+    invoker.parts.records.add(&activation, None);
     invoker.parts.records.flush().await;
     Ok(response)
 }

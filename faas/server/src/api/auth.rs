@@ -4,28 +4,27 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use faas_http::head::Head;
 use faas_store::catalog::Catalog;
 use faas_types::namespace::{FIRST_NAMESPACE, Namespace};
-use hyper::header::AUTHORIZATION;
-use hyper::{HeaderMap, StatusCode};
+use http::StatusCode;
 
 use super::error::{ApiError, ApiResult};
 
 const MAX_KEY_BYTES: usize = 256;
 
 /// The namespace whose key the request carries, or a 401.
-pub(super) fn authenticate(catalog: &Catalog, headers: &HeaderMap) -> ApiResult<Arc<Namespace>> {
+pub(super) fn authenticate(catalog: &Catalog, head: &Head) -> ApiResult<Arc<Namespace>> {
     let refuse = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
-    let header = headers.get(AUTHORIZATION).ok_or_else(|| {
+    let header = head.value("authorization").ok_or_else(|| {
         refuse("The resource requires authentication, which was not supplied with the request.")
     })?;
-    identify(catalog, header.as_bytes())
-        .ok_or_else(|| refuse("The supplied authentication is invalid."))
+    identify(catalog, header).ok_or_else(|| refuse("The supplied authentication is invalid."))
 }
 
 /// For a request that needs no key, and may have one all the same.
-pub(super) fn key_owner(catalog: &Catalog, headers: &HeaderMap) -> Option<Arc<Namespace>> {
-    identify(catalog, headers.get(AUTHORIZATION)?.as_bytes())
+pub(super) fn key_owner(catalog: &Catalog, head: &Head) -> Option<Arc<Namespace>> {
+    identify(catalog, head.value("authorization")?)
 }
 
 fn identify(catalog: &Catalog, header: &[u8]) -> Option<Arc<Namespace>> {

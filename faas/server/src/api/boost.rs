@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use faas_http::response;
 use faas_types::json;
-use hyper::Method;
+use http::Method;
 use manx_protocol::messages::boost::Command;
 
 use super::error::{ApiError, ApiResult};

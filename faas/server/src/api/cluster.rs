@@ -9,7 +9,7 @@ use faas_cluster::status::Status;
 use faas_http::response;
 use faas_invoke::Invoker;
 use futures_util::future::join_all;
-use hyper::Method;
+use http::Method;
 use tokio::time::timeout;
 
 use super::error::{ApiError, ApiResult};

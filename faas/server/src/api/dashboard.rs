@@ -8,8 +8,8 @@ use faas_dispatch::power::report::ActionPower;
 use faas_http::response::{self, Response};
 use faas_invoke::history::{self, Point};
 use faas_types::clock;
-use hyper::header::{CONTENT_SECURITY_POLICY, HeaderValue};
-use hyper::{Method, StatusCode};
+use http::header::{CONTENT_SECURITY_POLICY, HeaderValue};
+use http::{Method, StatusCode};
 use manx_host::doctor::Diagnosis;
 use manx_protocol::messages::Status;
 use rustc_hash::FxHashMap;
@@ -78,7 +78,7 @@ pub(super) fn page() -> Response {
         let page = MARKUP.replace("/* style */", STYLE).replace("/* script */", SCRIPT);
         (page, policy.try_into().expect("base64 is a valid header value"))
     });
-    let html = HeaderValue::from_static("text/html; charset=UTF-8");
+    let html = "text/html; charset=UTF-8";
     let mut response = response::typed(StatusCode::OK, html, PAGE.0.as_str());
     response.headers_mut().insert(CONTENT_SECURITY_POLICY, PAGE.1.clone());
     response

@@ -8,7 +8,7 @@ use faas_types::action::{
     MAX_PAYLOAD_BYTES, MAX_SEQUENCE_ACTIONS, MIN_MEMORY_MIB, NATIVE_KIND, NODE_KIND, PYTHON_KIND,
     SEQUENCE_KIND,
 };
-use hyper::Method;
+use http::Method;
 use serde_json::json;
 
 use super::Api;

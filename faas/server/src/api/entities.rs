@@ -10,7 +10,7 @@ use faas_types::header::Header;
 use faas_types::pairs::Pairs;
 use faas_types::resolver::Unresolved;
 use faas_types::{clock, json};
-use hyper::StatusCode;
+use http::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

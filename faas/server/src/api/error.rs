@@ -11,8 +11,8 @@ use faas_types::json;
 use faas_types::name::NameError;
 use faas_types::resolver::Unresolved;
 use faas_workflow::sequence::SequenceError;
-use hyper::StatusCode;
-use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::StatusCode;
+use http::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 
 /// Parsers quote what they could not read, and that may be megabytes.
 const MAX_MESSAGE_CHARS: usize = 1000;

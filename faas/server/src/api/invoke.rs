@@ -6,26 +6,24 @@ use std::time::Duration;
 use bytes::Bytes;
 use faas_dispatch::Lineage;
 use faas_dispatch::callers::HandlerNumber;
-use faas_http::response::{self, Response};
+use faas_http::response::{self, BestShard, Response};
 use faas_invoke::{Answer, Invoker, Request};
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::activation::{Activation, ActivationId, Status};
 use faas_types::deployed::Deployed;
-use faas_types::json;
 use faas_types::namespace::Namespace;
-use hyper::StatusCode;
-use hyper::header::{HeaderName, HeaderValue};
+use faas_types::{clock, json};
+use http::StatusCode;
 
 use super::entities::find_action;
 use super::error::{ApiError, ApiResult};
+use super::last_invocation::InvocationRoute;
 use super::record_document;
 use super::request::ApiRequest;
 
 const MAX_WAIT_MS: u64 = 60_000;
-static ACTIVATION_ID: HeaderName = HeaderName::from_static("x-openwhisk-activation-id");
 
 pub(super) async fn invoke(request: ApiRequest<'_>, name: &str) -> ApiResult {
-    let invoker = request.invoker;
     let is_blocking = request.query.flag("blocking", false)?;
     let result_only = request.query.flag("result", false)?;
     let wait_ms = request.query.number("timeout")?.unwrap_or(MAX_WAIT_MS);
@@ -36,18 +34,42 @@ pub(super) async fn invoke(request: ApiRequest<'_>, name: &str) -> ApiResult {
     }
     let body = request.body.read("request", MAX_PAYLOAD_BYTES).await?;
     let action = find_action(&request, name)?;
-    let handler = request.handler.filter(|_| is_blocking);
-    let mut invocation = prepare(invoker, request.caller, action, body, handler).await?;
-    if !is_blocking {
+    let max_wait = is_blocking.then(|| Duration::from_millis(wait_ms));
+    let route = InvocationRoute { caller: request.caller, action, max_wait, result_only };
+    request.last.remember(&route);
+    run(request.invoker, &route, body, request.handler).await
+}
+
+/// `handler` is the function's handler that sent the request, if one did.
+pub(super) async fn run(
+    invoker: &Arc<Invoker>,
+    route: &InvocationRoute,
+    body: Bytes,
+    handler: Option<HandlerNumber>,
+) -> ApiResult {
+    let (caller, action) = (Arc::clone(&route.caller), Arc::clone(&route.action));
+    let mut invocation = Request::checked(caller, action, body)?;
+    let Some(max_wait) = route.max_wait else {
         invocation.lineage =
-            lineage_in_transaction(invoker, request.handler, &invocation.namespace).await;
-        return Ok(accepted(invoker.invoke_later(invocation).await?));
+            Box::pin(lineage_in_transaction(invoker, handler, &route.caller)).await;
+        let id = Box::pin(invoker.invoke_later(invocation)).await?;
+        return Ok(accepted(id).best_on(best_shard(invoker, &route.action)));
+    };
+    if handler.is_some() {
+        invocation.lineage = Box::pin(lineage(invoker, handler, &route.caller)).await;
     }
-    let show = |activation: &Activation| finished(activation, result_only);
-    match invoker.invoke(invocation, Duration::from_millis(wait_ms), show).await? {
-        Answer::Finished(response) => Ok(response),
-        Answer::Accepted(id) => Ok(accepted(id)),
-    }
+    let show = |activation: &Activation| finished(activation, route.result_only);
+    let response = match invoker.invoke(invocation, max_wait, show).await? {
+        Answer::Finished(response) => response,
+        Answer::Accepted(id) => accepted(id),
+    };
+    Ok(response.best_on(best_shard(invoker, &route.action)))
+}
+
+/// A workflow's stages each have their own.
+pub(super) fn best_shard(invoker: &Invoker, action: &Deployed) -> BestShard {
+    let home = || invoker.parts.dispatcher.shard_of(action, clock::monotonic)?.try_into().ok();
+    action.is_function().then(home).flatten().map_or(BestShard::Any, BestShard::This)
 }
 
 /// Checks the payload, and notes which call is waiting for this one.
@@ -102,7 +124,6 @@ pub(super) fn accepted(id: ActivationId) -> Response {
 }
 
 pub(super) fn with_id(mut response: Response, id: ActivationId) -> Response {
-    let value = HeaderValue::from_bytes(&id.to_hex()).expect("digits are a valid header value");
-    response.headers_mut().insert(ACTIVATION_ID.clone(), value);
+    response.activation_id = Some(id);
     response
 }

@@ -3,7 +3,7 @@
 use faas_http::response;
 use faas_types::clock;
 use faas_types::namespace::{FIRST_NAMESPACE, Key};
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 use serde::Serialize;
 
 use super::auth_file::AuthFile;

@@ -22,15 +22,17 @@ use faas_dispatch::Lineage;
 use faas_dispatch::callers::{CallKeys, HandlerNumber, KEY_BYTES};
 use faas_http::server::{ACCEPT_BACKOFF, MAX_CONNECTIONS};
 use faas_invoke::{Answer, Invoker, Refusal};
+use faas_io::shards::Shards;
 use faas_speculation::TransactionId;
 use faas_types::action::{MAX_PAYLOAD_BYTES, MIB};
 use faas_types::activation::{Activation, ActivationId};
 use faas_types::name::FullName;
 use faas_types::namespace::Namespace;
-use hyper::StatusCode;
+use http::StatusCode;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::runtime::Handle;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::error::{ApiError, ApiResult};
@@ -69,20 +71,20 @@ struct Reply {
 }
 
 /// The socket stays open during a drain, so that the calls in flight can make calls and finish.
-pub fn start(invoker: Arc<Invoker>, keys: Arc<CallKeys>) -> io::Result<()> {
+pub fn start(invoker: Arc<Invoker>, keys: Arc<CallKeys>, shards: &Shards) -> io::Result<()> {
     let address = SocketAddr::from_abstract_name(&keys.socket_name)?;
     let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
     let unread_mib = invoker.admission.limits().max_in_flight_mib.get();
     let unread = unread_mib.saturating_mul(MIB).min(Semaphore::MAX_PERMITS);
     let server = LocalServer { invoker, keys, unread: Semaphore::new(unread) };
-    tokio::spawn(accept(UnixListener::from_std(listener)?, server.into()));
+    tokio::spawn(accept(UnixListener::from_std(listener)?, server.into(), shards.handles.clone()));
     Ok(())
 }
 
-async fn accept(listener: UnixListener, server: Arc<LocalServer>) {
+async fn accept(listener: UnixListener, server: Arc<LocalServer>, shards: Vec<Handle>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-    loop {
+    for shard in shards.iter().cycle() {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
@@ -90,13 +92,14 @@ async fn accept(listener: UnixListener, server: Arc<LocalServer>) {
         // The connection is closed at once. If it waited, its own ancestors could hold every slot.
         let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else { continue };
         let server = Arc::clone(&server);
-        tokio::spawn(async move { drop((server.serve(stream).await, slot)) });
+        let Ok(stream) = stream.into_std() else { continue };
+        shard.spawn(async move { drop((server.serve(stream).await, slot)) });
     }
 }
 
 impl LocalServer {
-    async fn serve(self: Arc<Self>, stream: UnixStream) -> io::Result<()> {
-        let (reader, writer) = stream.into_split();
+    async fn serve(self: Arc<Self>, stream: std::os::unix::net::UnixStream) -> io::Result<()> {
+        let (reader, writer) = UnixStream::from_std(stream)?.into_split();
         let (mut reader, writer) = (BufReader::new(reader), Arc::new(Mutex::new(writer)));
         let mut handshake = [0; 4 + KEY_BYTES];
         tokio::time::timeout(HANDSHAKE_TIMEOUT, reader.read_exact(&mut handshake)).await??;

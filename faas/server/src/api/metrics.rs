@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
+use faas_http::head::Head;
 use faas_http::response;
-use faas_http::server::Peer;
+use faas_http::service::Peer;
 use faas_invoke::metrics::Totals;
-use hyper::header::HeaderValue;
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 
 use super::error::{ApiError, ApiResult};
 use super::{Api, auth};
 
-pub(super) async fn get(api: &Api, head: &Parts, peer: &Peer) -> ApiResult {
+pub(super) async fn get(api: &Api, head: &Head, peer: &Peer) -> ApiResult {
     if head.method != Method::GET {
         return Err(ApiError::wrong_method());
     }
-    let caller = auth::authenticate(&api.invoker.parts.catalog, &head.headers);
+    let caller = auth::authenticate(&api.invoker.parts.catalog, head);
     if let Err(refusal) = caller.and_then(|caller| auth::must_be_operator(&caller)) {
         match peer.loopback {
             Some(connection) if api.host_clients.is_sender(head, connection).await => {}
@@ -37,5 +36,5 @@ pub(super) async fn get(api: &Api, head: &Parts, peer: &Peer) -> ApiResult {
     let render =
         move || invoker.parts.metrics.render(&snapshot, &totals, machine.power().as_deref());
     let text = tokio::task::spawn_blocking(render).await.unwrap_or_default();
-    Ok(response::typed(StatusCode::OK, HeaderValue::from_static(prometheus::TEXT_FORMAT), text))
+    Ok(response::typed(StatusCode::OK, prometheus::TEXT_FORMAT, text))
 }

@@ -3,7 +3,8 @@
 //! This file maps each path to the module that serves it. [`Api::route`] has `auth.rs` check the
 //! request's key before any route under `/api/v1/` or `/manx/v1/`. Web actions (`web/`) and
 //! `/metrics` call `auth.rs` themselves, when they need a key. Functions that call through the SDK
-//! use `local.rs`, which has keys of its own.
+//! use `local.rs`, which has keys of its own. A connection that invokes the same action again takes
+//! its route from `last_invocation.rs`.
 
 pub(crate) mod action_document;
 mod actions;
@@ -20,6 +21,7 @@ pub(crate) mod error;
 mod host_clients;
 mod invoke;
 mod keys;
+mod last_invocation;
 pub(crate) mod local;
 mod machine;
 mod metrics;
@@ -42,19 +44,19 @@ use std::sync::Arc;
 use faas_config::Config;
 use faas_dispatch::callers::HandlerNumber;
 use faas_http::body::Body;
+use faas_http::head::Head;
 use faas_http::response::{self, Response};
-use faas_http::server::{HttpService, Peer};
+use faas_http::service::{HttpService, Peer};
 use faas_invoke::Invoker;
 use faas_sandbox::Launcher;
 use faas_store::CodeStore;
-use hyper::header::ORIGIN;
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 
 use self::actions::Actions;
 use self::auth_file::AuthFile;
 use self::error::{ApiError, ApiResult};
 use self::host_clients::HostClients;
+use self::last_invocation::LastInvocation;
 pub use self::machine::MachineInfo;
 use self::query::Query;
 use self::request::{ApiRequest, entity_name};
@@ -74,21 +76,34 @@ pub(crate) struct Api {
 }
 
 impl HttpService for Api {
-    async fn answer(&self, head: &Parts, body: &mut Body, peer: &Peer) -> Response {
-        if let Err(error) = cluster::check_membership(&self.invoker, head.uri.path()) {
+    type Session = LastInvocation;
+
+    async fn answer(
+        &self,
+        head: &Head,
+        body: &mut Body,
+        peer: &Peer,
+        last: &mut LastInvocation,
+    ) -> Response {
+        if let Err(error) = cluster::check_membership(&self.invoker, head.path()) {
             return error.into_response();
         }
-        if let Some(path) = head.uri.path().strip_prefix("/api/v1/web/") {
+        if let Some(path) = head.path().strip_prefix("/api/v1/web/") {
             let answered = Box::pin(web::serve(&self.invoker, path, head, body, peer)).await;
             return answered.unwrap_or_else(ApiError::into_response);
         }
-        body.expand_as(&head.headers);
-        let mut response =
-            self.route(head, body, peer).await.unwrap_or_else(ApiError::into_response);
+        body.expand_as(head);
+        let answered = match last.repeated_by(head, body, &self.invoker.parts.catalog) {
+            Some((route, payload)) => {
+                invoke::run(&self.invoker, route, payload, HandlerNumber::of_peer(peer.ip)).await
+            }
+            None => Box::pin(self.route(head, body, peer, last)).await,
+        };
+        let mut response = answered.unwrap_or_else(ApiError::into_response);
         // As in OpenWhisk, a page from any origin may call these routes, since it needs a key.
-        let needs_key = || ["/api/", "/manx/"].iter().any(|top| head.uri.path().starts_with(top));
-        if head.headers.contains_key(ORIGIN) && needs_key() {
-            response::allow_any_origin(&mut response, None);
+        let needs_key = || ["/api/", "/manx/"].iter().any(|top| head.path().starts_with(top));
+        if head.value("origin").is_some() && needs_key() {
+            response.allow_any_origin(None);
         }
         response
     }
@@ -117,10 +132,16 @@ impl Api {
         }
     }
 
-    async fn route(&self, head: &Parts, body: &mut Body, peer: &Peer) -> ApiResult {
+    async fn route(
+        &self,
+        head: &Head,
+        body: &mut Body,
+        peer: &Peer,
+        last: &mut LastInvocation,
+    ) -> ApiResult {
         let mut segments = [""; MAX_SEGMENTS];
         let mut count = 0_usize;
-        for part in head.uri.path().trim_matches('/').split('/') {
+        for part in head.path().trim_matches('/').split('/') {
             // wskdeploy reaches a feed this way, and OpenWhisk's front end resolves it.
             if part == ".." {
                 count = count.saturating_sub(1);
@@ -143,18 +164,19 @@ impl Api {
         }
         let mut request = ApiRequest {
             invoker: &self.invoker,
-            caller: auth::authenticate(&self.invoker.parts.catalog, &head.headers)?,
+            caller: auth::authenticate(&self.invoker.parts.catalog, head)?,
             other: None,
             handler: HandlerNumber::of_peer(peer.ip),
             method: &head.method,
-            query: Query::new(head.uri.query()),
+            query: Query::new(head.query()),
             body,
+            last,
         };
         match segments {
             ["api", "v1", "namespaces", namespace, rest @ ..] => {
                 request.select_namespace(namespace)?;
                 match rest {
-                    ["actions", package] if head.uri.path().ends_with('/') => {
+                    ["actions", package] if head.path().ends_with('/') => {
                         Box::pin(self.actions.route_folder(request, &entity_name(package)?)).await
                     }
                     _ => self.route_in_namespace(request, rest).await,

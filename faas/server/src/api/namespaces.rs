@@ -4,7 +4,7 @@ use faas_http::response;
 use faas_store::StoreError;
 use faas_types::name::OWN_NAMESPACE;
 use faas_types::namespace::{Key, Namespace};
-use hyper::Method;
+use http::Method;
 use serde::Serialize;
 
 use super::alarms::SYSTEM_NAMESPACE;

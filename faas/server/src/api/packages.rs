@@ -9,7 +9,7 @@ use faas_types::name::{self, FullName, OWN_NAMESPACE};
 use faas_types::package::{NO_PACKAGE, Package};
 use faas_types::pairs::{Pair, Pairs};
 use faas_types::resolver::Unresolved;
-use hyper::Method;
+use http::Method;
 use serde::{Deserialize, Serialize};
 
 use super::actions::{Actions, remove};

@@ -10,7 +10,7 @@ use faas_http::response;
 use faas_invoke::Invoker;
 use faas_invoke::history::Tally;
 use faas_types::deployed::Deployed;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 use serde::Serialize;
 
 use super::error::{ApiError, ApiResult};

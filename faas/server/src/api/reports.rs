@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use faas_http::response;
 use faas_invoke::history::Profile;
 use faas_types::name::FullName;
-use hyper::Method;
+use http::Method;
 use serde::Serialize;
 
 use super::error::ApiResult;

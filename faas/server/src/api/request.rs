@@ -12,12 +12,13 @@ use faas_invoke::Invoker;
 use faas_store::catalog::Catalog;
 use faas_types::name::{self, OWN_NAMESPACE};
 use faas_types::namespace::Namespace;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::auth;
 use super::error::{ApiError, ApiResult};
+use super::last_invocation::LastInvocation;
 use super::query::Query;
 
 pub(super) struct ApiRequest<'a> {
@@ -31,6 +32,7 @@ pub(super) struct ApiRequest<'a> {
     pub(super) method: &'a Method,
     pub(super) query: Query<'a>,
     pub(super) body: &'a mut Body,
+    pub(super) last: &'a mut LastInvocation,
 }
 
 impl<'a> ApiRequest<'a> {

@@ -7,7 +7,7 @@ use faas_types::header::Header;
 use faas_types::json;
 use faas_types::name::FullName;
 use faas_types::trigger::{Rule, RuleStatus, Trigger};
-use hyper::Method;
+use http::Method;
 use serde::{Deserialize, Serialize};
 
 use super::entities::{Put, find, parse, read_put};

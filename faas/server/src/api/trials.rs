@@ -12,7 +12,7 @@ use faas_types::action::{MAX_PAYLOAD_BYTES, MIN_MEMORY_MIB};
 use faas_types::activation::{Activation, Status};
 use faas_types::clock;
 use futures_util::future::try_join_all;
-use hyper::Method;
+use http::Method;
 
 use super::entities::find_action;
 use super::error::{ApiError, ApiResult};

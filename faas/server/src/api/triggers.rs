@@ -12,7 +12,7 @@ use faas_types::json;
 use faas_types::name::FullName;
 use faas_types::pairs::Pairs;
 use faas_types::trigger::{RuleStatus, Trigger};
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 

@@ -5,7 +5,7 @@ use faas_http::response;
 use faas_invoke::Invoker;
 use faas_types::activation::ActivationId;
 use faas_workflow::report::{RunReport, TableReport};
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 
 use super::activations::{Documents, array, merged};
 use super::cluster::ask_others;

@@ -16,7 +16,7 @@ use faas_config::Config;
 use faas_config::data_dir::{
     AUTH_FILE, DataDir, DataDirError, ENTITIES_FILE, RECORDS_FILE, REDIS_FOLDER, URL_FILE,
 };
-use faas_dispatch::callers::CallKeys;
+use faas_dispatch::callers::{CallKeys, MAX_SHARDS};
 use faas_dispatch::effect_filter::FilterContext;
 use faas_dispatch::power::Profiles;
 use faas_dispatch::power::archive::{self, Archive};
@@ -26,6 +26,7 @@ use faas_http::tls::{Tls, TlsError};
 use faas_invoke::exposure::Exposure;
 use faas_invoke::metrics::Metrics;
 use faas_invoke::{Invoker, Parts, WithEvaluator, alarms};
+use faas_io::shards::Shards;
 use faas_sandbox::{LaunchError, Launcher};
 use faas_storage::Storage;
 use faas_storage::peers::ClusterAccess;
@@ -55,9 +56,8 @@ use crate::environment;
 use crate::reload::{Reloader, Reread};
 use crate::signals::StopSignals;
 
-/// One I/O thread keeps about this many cores of no-op handlers busy.
-const CORES_PER_THREAD: usize = 4;
-const MAX_DEFAULT_THREADS: usize = 8;
+/// A shard keeps about this many cores of no-op handlers busy, and more of any other.
+const CORES_PER_SHARD: usize = 8;
 /// File descriptors: five of its own, four for a template, and a share of the connections.
 const FILES_PER_HANDLER: u64 = 12;
 
@@ -106,28 +106,21 @@ pub fn serve(
     data_dir: &DataDir,
     dependencies: Dependencies<'_>,
 ) -> Result<(), NodeError> {
-    prepare(&mut config, &*dependencies.allocator)?.block_on(run(&config, data_dir, dependencies))
+    let (shards, runtime) = prepare(&mut config, &*dependencies.allocator)?;
+    runtime.block_on(run(&config, data_dir, dependencies, &shards))
 }
 
 /// Fits the configuration to the machine, and makes the threads that serve.
 pub(crate) fn prepare(
     config: &mut Config,
     allocator: &dyn CoreAllocator,
-) -> Result<Runtime, NodeError> {
+) -> Result<(Shards, Runtime), NodeError> {
     config.functions.max_handlers = config.functions.max_handlers.min(raise_file_limit()?);
     faas_io::codec::open(&config.server.flow)
         .map_err(|error| io::Error::other(format!("server.flow is not usable: {error}")))?;
     let cores = allocator.grant(CoreRequest::default())?.len();
-    let default_threads = (cores / CORES_PER_THREAD).clamp(1, MAX_DEFAULT_THREADS);
-    let mut runtime = match config.server.threads.map_or(default_threads, usize::from) {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        threads => {
-            let mut builder = tokio::runtime::Builder::new_multi_thread();
-            builder.worker_threads(threads);
-            builder
-        }
-    };
-    Ok(runtime.enable_all().max_blocking_threads(32).build()?)
+    let count = config.server.threads.map_or(cores / CORES_PER_SHARD, usize::from);
+    Ok(Shards::start(count.clamp(1, MAX_SHARDS.into()))?)
 }
 
 /// Raises the limit on open files, which is usually 1,024, and says how many handlers fit in it.
@@ -143,6 +136,7 @@ async fn run(
     config: &Config,
     data_dir: &DataDir,
     Dependencies { allocator, machine, reread }: Dependencies<'_>,
+    shards: &Shards,
 ) -> Result<(), NodeError> {
     let (mut signals, mut hangups) = (StopSignals::listen()?, signal(SignalKind::hangup())?);
     let tls = Tls::load(&config.server)?.map(Arc::new);
@@ -157,10 +151,11 @@ async fn run(
 
     let machine = Arc::new(machine);
     let Node { api, ref invoker, launcher, storage, archive, member } =
-        assemble(config, data_dir, allocator, Arc::clone(&machine), api_address, tls_port).await?;
+        assemble(config, data_dir, allocator, Arc::clone(&machine), api_address, tls_port, shards)
+            .await?;
     let alarms = tokio::spawn(alarms::run(Arc::clone(invoker)));
     tokio::spawn(Arc::clone(&archive).keep_saving());
-    let mut server = Server::new(Arc::new(api), &config.server);
+    let mut server = Server::new(Arc::new(api), &config.server, shards);
     server.listen(public, tls.clone());
     plain.into_iter().for_each(|listener| server.listen(listener, None));
     data_dir.publish(URL_FILE, &format!("http://{api_address}\n"))?;
@@ -222,6 +217,7 @@ async fn assemble(
     machine: Arc<MachineInfo>,
     api_address: SocketAddr,
     tls_port: Option<u16>,
+    shards: &Shards,
 ) -> Result<Node, NodeError> {
     let (joining, cluster_access) = match &config.cluster.etcd {
         Some(urls) => {
@@ -243,9 +239,13 @@ async fn assemble(
     let auth_file = Arc::new(AuthFile::new(data_dir, Arc::clone(&catalog)));
     let metrics = Arc::new(Metrics::default());
     let (observer, observed) = (Arc::clone(&metrics), Arc::clone(&catalog));
-    let observe = Box::new(move |activation: &_| observer.observe(activation, &observed));
-    let (records, recovered) =
-        Records::open(&data_dir.file(RECORDS_FILE), &config.records, observe)?;
+    let observe = Box::new(move |of: &_, endings: &[_]| observer.observe(of, endings, &observed));
+    let (records, recovered) = Records::open(
+        &data_dir.file(RECORDS_FILE),
+        &config.records,
+        shards.handles.len(),
+        observe,
+    )?;
 
     let cores = allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
     let launcher = Arc::new(Launcher::start(config, &data_dir.scratch(), cores).await?);
@@ -283,7 +283,7 @@ async fn assemble(
     };
     let parts = Parts {
         catalog,
-        dispatcher: Dispatcher::start_with(config, services, Arc::clone(&profiles)),
+        dispatcher: Dispatcher::start(config, services, Arc::clone(&profiles), shards),
         records,
         marks: StartMarks::open(&data_dir.file("started"))?,
         ids: IdSource::new(&config.server.node_name, recovered.last_serial),
@@ -297,7 +297,7 @@ async fn assemble(
         timelines: Timelines::default(),
         cluster,
     };
-    let invoker = Invoker::new(config, parts);
+    let invoker = Invoker::new(config, parts, shards.handles.len());
     let member = match joining {
         Some((cluster, listener)) => {
             let joined = ClusterMember::join(cluster, listener, &invoker, &auth_file).await;
@@ -307,7 +307,7 @@ async fn assemble(
     };
     make_first_namespace(&invoker.parts.catalog).await?;
     auth_file.update()?;
-    local::start(Arc::clone(&invoker), call_keys)?;
+    local::start(Arc::clone(&invoker), call_keys, shards)?;
     invoker.recover(recovered.unfinished).await?;
     let api = Api::new(config, &invoker, &launcher, store, auth_file, machine, tls_port);
     Ok(Node { api, invoker, launcher, storage, archive, member })

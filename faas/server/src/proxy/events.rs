@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use faas_http::head::Head;
 use faas_http::response::{self, Response};
 use faas_types::json;
-use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
-use hyper::{HeaderMap, StatusCode};
+use http::StatusCode;
+use http::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 
 use crate::api::error::{ApiError, ApiResult};
@@ -21,8 +22,8 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 const MAX_ATTRIBUTES: usize = 200;
 
 /// `None` if the request is not an event.
-pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> ApiResult<Option<Bytes>> {
-    let media = Media::of(headers);
+pub(super) fn read(head: &Head, body: &Bytes) -> ApiResult<Option<Bytes>> {
+    let media = Media::of(head);
     let event = match &media {
         Some(media) if media.is("application/cloudevents+json") => {
             json::object(body.clone(), |_| ()).map_err(ApiError::malformed)?
@@ -31,7 +32,7 @@ pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> ApiResult<Option<Bytes>
             let message = "Send one event, in binary mode or as application/cloudevents+json.";
             return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
-        _ if headers.contains_key("ce-specversion") => from_binary(headers, media.as_ref(), body)?,
+        _ if head.value("ce-specversion").is_some() => from_binary(head, media.as_ref(), body)?,
         _ => return Ok(None),
     };
     let members = json::members(&event).unwrap_or_default();
@@ -43,13 +44,13 @@ pub(super) fn read(headers: &HeaderMap, body: &Bytes) -> ApiResult<Option<Bytes>
     }
 }
 
-fn from_binary(headers: &HeaderMap, media: Option<&Media>, body: &[u8]) -> ApiResult<Bytes> {
+fn from_binary(head: &Head, media: Option<&Media>, body: &[u8]) -> ApiResult<Bytes> {
     let mut event = BTreeMap::new();
-    for (name, value) in headers {
-        if let Some(attribute) = name.as_str().strip_prefix(PREFIX) {
-            event.insert(attribute, quoted(&percent_decode(value.as_bytes()).decode_utf8_lossy()));
-        } else if name == CONTENT_TYPE {
-            event.insert("datacontenttype", quoted(&String::from_utf8_lossy(value.as_bytes())));
+    for (name, value) in head.fields() {
+        if let Some(attribute) = name.strip_prefix(PREFIX) {
+            event.insert(attribute, quoted(&percent_decode(value).decode_utf8_lossy()));
+        } else if name == "content-type" {
+            event.insert("datacontenttype", quoted(&String::from_utf8_lossy(value)));
         }
     }
     let parsed = || json::value(body).map_err(ApiError::malformed);
@@ -96,7 +97,8 @@ pub(super) fn write(result: &[u8]) -> ApiResult<Option<Response>> {
         let header = HeaderName::try_from(format!("{PREFIX}{name}")).map_err(|_| bad(name))?;
         headers.insert(header, value.map_err(|_| bad(name))?);
     }
-    let is_json = Media::of(headers).is_some_and(|media| media.is_json());
+    let media = headers.get(CONTENT_TYPE).and_then(|it| Media::named(it.as_bytes()));
+    let is_json = media.is_some_and(|media| media.is_json());
     let body = match (data, encoded) {
         (Some(data), _) => unquoted(data).filter(|_| !is_json).unwrap_or(data.get().into()).into(),
         (None, Some(encoded)) => {
@@ -105,6 +107,6 @@ pub(super) fn write(result: &[u8]) -> ApiResult<Option<Response>> {
         }
         (None, None) => Vec::new(),
     };
-    *response.body_mut() = body.into();
+    response.body = body.into();
     Ok(Some(response))
 }

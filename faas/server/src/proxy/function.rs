@@ -8,8 +8,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use faas_config::Config;
+use faas_dispatch::power::Profiles;
 use faas_dispatch::{Call, Context, Dispatcher, Services};
 use faas_invoke::{InvokeError, Refusal};
+use faas_io::shards::Shards;
 use faas_sandbox::kinds::guess_kind;
 use faas_sandbox::output::split_line;
 use faas_sandbox::{Launcher, archive};
@@ -20,7 +22,7 @@ use faas_types::clock;
 use faas_types::deployed::Deployed;
 use faas_types::namespace::{FIRST_NAMESPACE, Namespace};
 use faas_types::pairs::{Pair, Pairs};
-use hyper::StatusCode;
+use http::StatusCode;
 use manx_protocol::cores::CoreAllocator;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -83,6 +85,7 @@ impl Runner {
         launcher: Arc<Launcher>,
         allocator: Arc<dyn CoreAllocator>,
         tenancy: Option<Tenancy>,
+        shards: &Shards,
     ) -> Self {
         let tenancy = tenancy.map(Arc::new);
         let storage = tenancy.clone();
@@ -95,6 +98,7 @@ impl Runner {
             env
         });
         let code = Arc::new(SingleCodeStore::default());
+        let profiles = Profiles::new(Arc::clone(&allocator)).into();
         let services = Services {
             launcher,
             code: code.clone(),
@@ -107,7 +111,7 @@ impl Runner {
         };
         let memory_mib = config.limits.max_action_memory_mib.get();
         Self {
-            dispatcher: Dispatcher::start(config, services),
+            dispatcher: Dispatcher::start(config, services, profiles, shards),
             code,
             ids: IdSource::new(&config.server.node_name, 0),
             namespace: Namespace { name: FIRST_NAMESPACE.into(), keys: Vec::new() }.into(),

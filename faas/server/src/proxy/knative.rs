@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use faas_http::body::Body;
+use faas_http::head::Head;
 use faas_http::response::{self, Response};
-use faas_http::server::{HttpService, Peer};
+use faas_http::service::{HttpService, Peer};
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::activation::{Outcome, Status};
 use faas_types::deployed::Deployed;
 use faas_types::json;
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 
 use super::events;
 use super::function::{Definition, Runner, print_log};
@@ -27,7 +27,9 @@ pub(super) struct Service {
 }
 
 impl HttpService for Service {
-    async fn answer(&self, head: &Parts, body: &mut Body, _: &Peer) -> Response {
+    type Session = ();
+
+    async fn answer(&self, head: &Head, body: &mut Body, _: &Peer, (): &mut ()) -> Response {
         self.call(head, body).await.unwrap_or_else(ApiError::into_response)
     }
 }
@@ -48,15 +50,15 @@ impl Service {
         }
     }
 
-    async fn call(&self, head: &Parts, body: &mut Body) -> ApiResult {
-        if head.method == Method::GET && head.uri.path() == "/healthz" {
+    async fn call(&self, head: &Head, body: &mut Body) -> ApiResult {
+        if head.method == Method::GET && head.path() == "/healthz" {
             return Ok(response::healthy());
         }
         let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
-        let event = events::read(&head.headers, &body)?;
+        let event = events::read(head, &body)?;
         let is_event = event.is_some();
         let from_http =
-            || input::payload(&self.function, head, head.uri.path(), &WebCaller::default(), body);
+            || input::payload(&self.function, head, head.path(), &WebCaller::default(), body);
         let payload = event.map_or_else(from_http, Ok)?;
         let outcome = self.runner.run(&self.function, payload, Bytes::new(), None).await?;
         if !outcome.logs.is_empty() {
@@ -80,7 +82,7 @@ fn respond(outcome: &Outcome, is_event: bool) -> ApiResult {
             Some(reply) => Ok(reply),
             None if describes_http(result) => {
                 let response = output::response(outcome, Extension::Http)?;
-                Ok(if is_event && response.status().is_success() { accepted() } else { response })
+                Ok(if is_event && response.status.is_success() { accepted() } else { response })
             }
             None if is_event => Ok(accepted()),
             None => Ok(response::json(StatusCode::OK, result.clone())),

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use faas_config::Config;
 use faas_config::data_dir::DataDir;
-use faas_http::server::{HttpService, Server, bind};
+use faas_http::server::{Server, bind};
+use faas_http::service::HttpService;
+use faas_io::shards::Shards;
 use faas_sandbox::Launcher;
 use faas_storage::Storage;
 use faas_types::pairs::Pairs;
@@ -45,7 +47,8 @@ pub fn serve(
     allocator: Arc<dyn CoreAllocator>,
 ) -> Result<(), NodeError> {
     let data_dir = DataDir::open(&config.server.data_dir)?;
-    node::prepare(&mut config, &*allocator)?.block_on(async {
+    let (shards, runtime) = node::prepare(&mut config, &*allocator)?;
+    runtime.block_on(async {
         let mut signals = StopSignals::listen()?;
         let cores =
             allocator.grant(CoreRequest { at_most: config.dispatch.cores.map(usize::from) })?;
@@ -53,14 +56,19 @@ pub fn serve(
         // A private Redis would end with the container.
         let storage = config.storage.redis.as_ref().map(|_| Storage::start(&config, &data_dir));
         let tenancy = storage.transpose()?.map(|it| Tenancy::new(it, first_namespace, &config));
-        let runner = Runner::new(&config, Arc::clone(&launcher), allocator, tenancy);
+        let runner = Runner::new(&config, Arc::clone(&launcher), allocator, tenancy, &shards);
         let served = match role {
             Role::OpenWhisk { kind, annotations } => {
-                listen(&config, openwhisk::Container::new(runner, kind, annotations), &mut signals)
-                    .await
+                listen(
+                    &config,
+                    openwhisk::Container::new(runner, kind, annotations),
+                    &shards,
+                    &mut signals,
+                )
+                .await
             }
             Role::Knative(definition) => match knative::Service::load(runner, definition).await {
-                Ok(service) => listen(&config, service, &mut signals).await,
+                Ok(service) => listen(&config, service, &shards, &mut signals).await,
                 Err(problem) => Err(NodeError::Function(problem)),
             },
         };
@@ -72,11 +80,12 @@ pub fn serve(
 async fn listen(
     config: &Config,
     service: impl HttpService,
+    shards: &Shards,
     signals: &mut StopSignals,
 ) -> Result<(), NodeError> {
     let listener = bind(config.server.listen)?;
     tracing::info!("serving at http://{}", listener.local_addr()?);
-    let mut server = Server::new(service.into(), &config.server);
+    let mut server = Server::new(service.into(), &config.server, shards);
     server.listen(listener, None);
     signals.next().await;
     server.close();

@@ -6,15 +6,15 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use faas_dispatch::MAX_VARIABLES_BYTES;
 use faas_http::body::Body;
+use faas_http::head::Head;
 use faas_http::response::{self, Response};
-use faas_http::server::{HttpService, Peer};
+use faas_http::service::{HttpService, Peer};
 use faas_types::action::MAX_PAYLOAD_BYTES;
 use faas_types::activation::Status;
 use faas_types::deployed::Deployed;
 use faas_types::json;
 use faas_types::pairs::Pairs;
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::{Mutex, OnceCell};
@@ -71,8 +71,10 @@ fn refusal(error: ApiError) -> Response {
 }
 
 impl HttpService for Container {
-    async fn answer(&self, head: &Parts, body: &mut Body, _: &Peer) -> Response {
-        match (&head.method, head.uri.path()) {
+    type Session = ();
+
+    async fn answer(&self, head: &Head, body: &mut Body, _: &Peer, (): &mut ()) -> Response {
+        match (&head.method, head.path()) {
             (&Method::POST, "/run") => {
                 let ran = self.run(body).await;
                 ran.inspect_err(|_| print_log(&[], END_OF_LOG)).unwrap_or_else(refusal)

@@ -1,6 +1,7 @@
 //! Checks JSON in one pass without building it, so payloads and results travel as they came.
 
 mod merging;
+mod nesting;
 mod repeats;
 
 use std::borrow::Cow;
@@ -91,20 +92,7 @@ pub fn boxed(key: &str, value: &[u8]) -> Bytes {
 }
 
 pub fn check_depth(text: &[u8]) -> Result<(), JsonError> {
-    // Counting is much faster than following strings, and settles nearly every case.
-    if memchr::memchr2_iter(b'[', b'{', text).nth(MAX_DEPTH).is_none() {
-        return Ok(());
-    }
-    let mut depth = 0_usize;
-    for byte in outside_strings(text) {
-        match byte {
-            b'[' | b'{' if depth == MAX_DEPTH => return Err(JsonError::TooDeep),
-            b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    Ok(())
+    if nesting::exceeds(text, MAX_DEPTH) { Err(JsonError::TooDeep) } else { Ok(()) }
 }
 
 fn check_numbers(text: &[u8]) -> Result<(), JsonError> {
@@ -124,16 +112,8 @@ fn check_numbers(text: &[u8]) -> Result<(), JsonError> {
 
 /// Each string leaves only its closing quote.
 fn outside_strings(text: &[u8]) -> impl Iterator<Item = u8> {
-    let (mut in_string, mut escaped) = (false, false);
-    text.iter().copied().filter(move |&byte| {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' => escaped = in_string,
-            b'"' => in_string = !in_string,
-            _ => {}
-        }
-        !in_string
-    })
+    let mut strings = nesting::Strings::default();
+    text.iter().copied().filter(move |&byte| strings.is_outside_after(byte))
 }
 
 /// Takes a string with its quotes, or else one byte, after any white space.

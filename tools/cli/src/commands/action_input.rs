@@ -92,6 +92,9 @@ struct Limits {
     /// The log limit in MB [default: 10]
     #[arg(long = "logsize", short, value_name = "MB")]
     logs: Option<u32>,
+    /// How many calls one Node.js or `async def` handler may have in progress [default: 1]
+    #[arg(long, short, value_name = "CALLS")]
+    concurrency: Option<u32>,
 }
 
 #[derive(Default, Serialize)]

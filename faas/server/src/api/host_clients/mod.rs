@@ -10,10 +10,9 @@ use std::cell::LazyCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use faas_http::server::Connection;
+use faas_http::head::Head;
+use faas_http::service::Connection;
 use faas_sandbox::Launcher;
-use hyper::Version;
-use hyper::http::request::Parts;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -44,7 +43,7 @@ impl HostClients {
     }
 
     /// Whether a request on loopback comes straight from a program that is no function.
-    pub(super) async fn is_sender(self: &Arc<Self>, head: &Parts, connection: Connection) -> bool {
+    pub(super) async fn is_sender(self: &Arc<Self>, head: &Head, connection: Connection) -> bool {
         if is_proxied(head) {
             return false;
         }
@@ -93,12 +92,12 @@ impl HostClients {
 
 /// A reverse proxy is one of the host's programs, but it speaks for anyone. nginx adds no header by
 /// default, but it forwards in HTTP/1.0, which no scraper speaks.
-fn is_proxied(head: &Parts) -> bool {
+fn is_proxied(head: &Head) -> bool {
     let is_a_proxys = |name: &str| {
         ["forwarded", "via", "x-real-ip"].contains(&name) || name.starts_with("x-forwarded-")
     };
     // A proxy that is meant to forward only /api/ may pass /api/../metrics.
-    head.uri.path().contains("..")
-        || head.version < Version::HTTP_11
-        || head.headers.keys().any(|name| is_a_proxys(name.as_str()))
+    head.path().contains("..")
+        || head.is_http_1_0
+        || head.fields().any(|(name, _)| is_a_proxys(name))
 }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-use faas_http::server::Connection;
+use faas_http::service::Connection;
 
 /// An IPv6 socket can have an IPv4 connection.
 const TABLES: [&str; 2] = ["/proc/net/tcp", "/proc/net/tcp6"];

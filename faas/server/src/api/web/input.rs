@@ -6,12 +6,10 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
+use faas_http::head::Head;
 use faas_io::codec::Coding;
 use faas_types::deployed::Deployed;
 use faas_types::json;
-use hyper::HeaderMap;
-use hyper::header::{AUTHORIZATION, CONTENT_ENCODING, COOKIE};
-use hyper::http::request::Parts;
 use percent_encoding::percent_decode;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -28,7 +26,7 @@ struct Envelope<'a> {
     #[serde(rename = "__ow_method")]
     method: String,
     #[serde(rename = "__ow_headers")]
-    headers: BTreeMap<&'a str, String>,
+    headers: BTreeMap<&'a str, Cow<'a, str>>,
     #[serde(rename = "__ow_path")]
     path: &'a str,
     #[serde(rename = "__ow_user", skip_serializing_if = "Option::is_none")]
@@ -39,12 +37,15 @@ struct Envelope<'a> {
     body: Option<Box<RawValue>>,
 }
 
-fn joined(headers: &HeaderMap) -> BTreeMap<&str, String> {
-    let join = |name| {
-        let values = headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
-        Vec::from_iter(values).join(if name == COOKIE { "; " } else { ", " })
-    };
-    headers.keys().map(|name| (name.as_str(), join(name))).collect()
+fn joined(head: &Head) -> BTreeMap<&str, Cow<'_, str>> {
+    let mut joined = BTreeMap::<_, Cow<'_, str>>::new();
+    for (name, value) in head.fields().map(|(name, value)| (name, String::from_utf8_lossy(value))) {
+        match joined.get_mut(name) {
+            Some(all) => all.to_mut().extend([if name == "cookie" { "; " } else { ", " }, &value]),
+            None => _ = joined.insert(name, value),
+        }
+    }
+    joined
 }
 
 fn unreadable(part: &str) -> ApiError {
@@ -88,21 +89,21 @@ pub(crate) struct WebCaller {
 /// `path` is what follows the action's name.
 pub(crate) fn payload(
     action: &Deployed,
-    head: &Parts,
+    head: &Head,
     path: &str,
     caller: &WebCaller,
     body: Bytes,
 ) -> ApiResult<Bytes> {
-    let query = head.uri.query().unwrap_or_default();
+    let query = head.query().unwrap_or_default();
     // A compressed body is binary, whatever it would expand to.
-    let coding = head.headers.get(CONTENT_ENCODING).and_then(|name| name.to_str().ok());
+    let coding = head.value("content-encoding").and_then(|name| std::str::from_utf8(name).ok());
     let is_compressed =
         coding.and_then(Coding::named).is_some() && std::str::from_utf8(&body).is_err();
-    let media = Media::of(&head.headers).filter(|media| !is_compressed || media.is_json());
-    let (method, mut headers) = (head.method.as_str().to_ascii_lowercase(), joined(&head.headers));
+    let media = Media::of(head).filter(|media| !is_compressed || media.is_json());
+    let (method, mut headers) = (head.method.as_str().to_ascii_lowercase(), joined(head));
     // That key would open all of its namespace to the action.
     if caller.has_foreign_key {
-        headers.remove(AUTHORIZATION.as_str());
+        headers.remove("authorization");
     }
     let user = caller.user.as_deref();
     let mut envelope = Envelope { method, headers, path, user, query: None, body: None };
@@ -123,9 +124,12 @@ pub(crate) fn payload(
             }
             _ => envelope.body = Some(opaque(media.as_ref(), &body)?),
         }
-        let from_query = form(query.as_bytes(), |part| String::from_utf8(part.into()).ok());
-        let from_query = from_query.ok_or_else(|| unreadable("query"))?;
-        parameters = json::merge(&allowed(action, from_query)?, allowed(action, parameters)?);
+        parameters = allowed(action, parameters)?;
+        if !query.is_empty() {
+            let from_query = form(query.as_bytes(), |part| String::from_utf8(part.into()).ok());
+            let from_query = from_query.ok_or_else(|| unreadable("query"))?;
+            parameters = json::merge(&allowed(action, from_query)?, parameters);
+        }
     }
     // The envelope's keys are reserved, so the parameters have none of them.
     Ok(json::join_disjoint(&parameters, serde_json::to_vec(&envelope).expect("it is JSON").into()))

@@ -1,7 +1,6 @@
 //! Which media types travel in JSON as text, and which in base64.
 
-use hyper::HeaderMap;
-use hyper::header::CONTENT_TYPE;
+use faas_http::head::Head;
 
 const TEXTUAL_APPLICATIONS: [&str; 6] = [
     "application/javascript",
@@ -27,9 +26,12 @@ pub(crate) struct Media {
 }
 
 impl Media {
-    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
-        let value =
-            String::from_utf8_lossy(headers.get(CONTENT_TYPE)?.as_bytes()).to_ascii_lowercase();
+    pub(crate) fn of(head: &Head) -> Option<Self> {
+        Self::named(head.value("content-type")?)
+    }
+
+    pub(crate) fn named(content_type: &[u8]) -> Option<Self> {
+        let value = String::from_utf8_lossy(content_type).to_ascii_lowercase();
         let mut parts = value.split(';').map(str::trim);
         let name = parts.next()?.to_owned();
         let charset = parts.find_map(|part| part.strip_prefix("charset=")).unwrap_or_default();

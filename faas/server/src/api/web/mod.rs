@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use faas_dispatch::callers::HandlerNumber;
 use faas_http::body::Body;
+use faas_http::head::Head;
 use faas_http::response;
-use faas_http::server::Peer;
+use faas_http::service::Peer;
 use faas_invoke::{Answer, Invoker, Request};
 use faas_store::catalog::Catalog;
 use faas_types::action::MAX_PAYLOAD_BYTES;
@@ -19,9 +20,7 @@ use faas_types::activation::Activation;
 use faas_types::deployed::Deployed;
 use faas_types::namespace::Namespace;
 use faas_types::package::NO_PACKAGE;
-use hyper::header::{ACCESS_CONTROL_REQUEST_HEADERS, HeaderMap};
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode};
+use http::{Method, StatusCode};
 use subtle::ConstantTimeEq;
 
 use self::input::WebCaller;
@@ -50,17 +49,16 @@ struct Target<'a> {
     rest: &'a str,
 }
 
-fn has_secret(headers: &HeaderMap, secret: &str) -> bool {
-    let offered = headers.get("x-require-whisk-auth");
-    !secret.is_empty()
-        && offered.is_some_and(|offered| offered.as_bytes().ct_eq(secret.as_bytes()).into())
+fn has_secret(head: &Head, secret: &str) -> bool {
+    let offered = head.value("x-require-whisk-auth");
+    !secret.is_empty() && offered.is_some_and(|offered| offered.ct_eq(secret.as_bytes()).into())
 }
 
 /// `path` is what follows `/api/v1/web/`.
 pub(super) async fn serve(
     invoker: &Arc<Invoker>,
     path: &str,
-    head: &Parts,
+    head: &Head,
     body: &mut Body,
     peer: &Peer,
 ) -> ApiResult {
@@ -84,7 +82,7 @@ pub(super) async fn serve(
             answered.unwrap_or_else(ApiError::into_response)
         }
     };
-    response::allow_any_origin(&mut response, head.headers.get(ACCESS_CONTROL_REQUEST_HEADERS));
+    response.allow_any_origin(head.value("access-control-request-headers"));
     Ok(response)
 }
 
@@ -111,17 +109,17 @@ fn find_target<'a>(catalog: &Catalog, path: &'a str) -> ApiResult<Target<'a>> {
 }
 
 /// Applies `require-whisk-auth`. Returns the caller's namespace if that annotation asks for a key.
-fn authorize(catalog: &Catalog, action: &Deployed, head: &Parts) -> ApiResult<Option<String>> {
+fn authorize(catalog: &Catalog, action: &Deployed, head: &Head) -> ApiResult<Option<String>> {
     let annotations = &action.action.annotations;
     let is_admitted = match annotations.raw("require-whisk-auth").map(|value| value.get()) {
         None | Some("false") => true,
         Some("true") => {
-            return Ok(Some(auth::authenticate(catalog, &head.headers)?.name.clone()));
+            return Ok(Some(auth::authenticate(catalog, head)?.name.clone()));
         }
-        Some(number) if number.parse::<f64>().is_ok() => has_secret(&head.headers, number),
+        Some(number) if number.parse::<f64>().is_ok() => has_secret(head, number),
         Some(_) => annotations
             .get::<String>("require-whisk-auth")
-            .is_some_and(|secret| has_secret(&head.headers, &secret)),
+            .is_some_and(|secret| has_secret(head, &secret)),
     };
     let message = "Authentication is possible but has failed or not yet been provided.";
     is_admitted.then_some(None).ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message))
@@ -130,22 +128,23 @@ fn authorize(catalog: &Catalog, action: &Deployed, head: &Parts) -> ApiResult<Op
 async fn run(
     invoker: &Arc<Invoker>,
     Target { owner, action, extension, rest }: Target<'_>,
-    head: &Parts,
+    head: &Head,
     body: &mut Body,
     peer: &Peer,
 ) -> ApiResult {
     let catalog = &invoker.parts.catalog;
     let user = authorize(catalog, &action, head)?;
-    let has_foreign_key =
-        auth::key_owner(catalog, &head.headers).is_some_and(|it| it.name != owner.name);
+    let has_foreign_key = auth::key_owner(catalog, head).is_some_and(|it| it.name != owner.name);
     let body = body.read("request", MAX_PAYLOAD_BYTES).await?;
     let payload = input::payload(&action, head, rest, &WebCaller { user, has_foreign_key }, body)?;
     let lineage = invoke::lineage(invoker, HandlerNumber::of_peer(peer.ip), &owner).await;
+    let best_shard = invoke::best_shard(invoker, &action);
     let request =
         Request { is_placed: false, namespace: owner, action, payload, lineage, trial: None };
     let show = |Activation { id, outcome, .. }: &Activation| {
         let response = output::response(outcome, extension);
-        invoke::with_id(response.unwrap_or_else(ApiError::into_response), *id)
+        let response = response.unwrap_or_else(ApiError::into_response);
+        invoke::with_id(response, *id).best_on(best_shard)
     };
     Ok(match invoker.invoke(request, MAX_WAIT, show).await? {
         Answer::Finished(response) => response,

@@ -3,11 +3,11 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use faas_http::response::{self, FromAction, Response};
+use faas_http::response;
 use faas_types::activation::{Outcome, Status};
 use faas_types::json;
-use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
-use hyper::{HeaderMap, StatusCode};
+use http::header::{CONTENT_TYPE, HeaderName, HeaderValue};
+use http::{HeaderMap, StatusCode};
 use serde_json::value::RawValue;
 
 use super::media::Media;
@@ -66,7 +66,7 @@ pub(crate) fn failure(status: StatusCode) -> ApiError {
 /// record, because anyone may call a web action.
 pub(crate) fn response(outcome: &Outcome, extension: Extension) -> ApiResult {
     let mut response = render(outcome, extension)?;
-    response.extensions_mut().insert(FromAction);
+    response.is_from_action = true;
     Ok(response)
 }
 
@@ -102,7 +102,7 @@ fn render(outcome: &Outcome, extension: Extension) -> ApiResult {
             ("text/plain; charset=UTF-8", text(found?))
         }
     };
-    Ok(response::typed(StatusCode::OK, HeaderValue::from_static(media), body))
+    Ok(response::typed(StatusCode::OK, media, body))
 }
 
 fn http(result: &RawValue) -> ApiResult {
@@ -116,11 +116,21 @@ fn http(result: &RawValue) -> ApiResult {
             .ok_or_else(|| not_http("its statusCode must be from 200 to 599"))
     });
     let mut response = match field("body").filter(|body| body.get() != r#""""#) {
-        Some(body) => Response::new(encode(body, &mut headers)?.into()),
         None => response::empty(StatusCode::NO_CONTENT),
+        Some(body) if headers.contains_key(CONTENT_TYPE) => {
+            let mut response = response::empty(StatusCode::OK);
+            response.body = encode(body, &mut headers)?;
+            response
+        }
+        Some(body) => match unquoted(body) {
+            Some(page) => response::typed(StatusCode::OK, HTML, page),
+            None => response::json(StatusCode::OK, body.get().to_owned()),
+        },
     };
-    *response.status_mut() = status.transpose()?.unwrap_or(response.status());
-    *response.headers_mut() = headers;
+    response.status = status.transpose()?.unwrap_or(response.status);
+    if !headers.is_empty() {
+        response.headers_mut().extend(headers);
+    }
     Ok(response)
 }
 
@@ -143,16 +153,15 @@ fn headers(object: &RawValue) -> ApiResult<HeaderMap> {
     Ok(headers)
 }
 
-/// Also sets the content type, if the action did not.
+/// For a result whose headers have a content type.
 fn encode(body: &RawValue, headers: &mut HeaderMap) -> ApiResult<Bytes> {
     let string = unquoted(body);
-    let default = if string.is_some() { HTML } else { "application/json" };
-    let declared = headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(default));
+    let declared = headers.get_mut(CONTENT_TYPE).expect("the caller has found it");
     let written = String::from_utf8_lossy(declared.as_bytes()).into_owned();
     if written.starts_with("text/") && !written.contains(';') {
         *declared = format!("{written}; charset=UTF-8").try_into().map_err(not_http)?;
     }
-    let media = Media::of(headers).filter(Media::is_well_formed);
+    let media = Media::named(declared.as_bytes()).filter(Media::is_well_formed);
     let media = media.ok_or_else(|| not_http(format_args!("{written:?} is not a content type")))?;
     let mismatch = |needed| not_http(format_args!("a body of type {written} must be {needed}"));
     let Some(string) = string else {

@@ -4,18 +4,20 @@ use std::time::Duration;
 
 use faas_types::clock;
 use manx_types::CoreId;
+use tokio::task;
 
-use super::Engine;
+use super::handlers::LastCall;
+use super::shard::Shard;
 use crate::policy::HandlerId;
 
-/// The longest spin. The server's thread does nothing else during it.
+/// The longest spin. The shard's thread does nothing else during it.
 const MAX_SPIN: Duration = Duration::from_micros(25);
 
 const LONE_CALLS: u8 = 8;
 
 /// Counts one caller's consecutive calls. A spin would leave another caller's request unread.
 #[derive(Debug, Default)]
-pub(super) struct Streak<Caller> {
+pub(super) struct Streak<Caller = Option<task::Id>> {
     caller: Caller,
     calls: u8,
 }
@@ -26,16 +28,9 @@ impl<Caller: PartialEq> Streak<Caller> {
         self.caller = caller;
     }
 
-    fn is_alone(&self) -> bool {
+    pub(super) fn is_alone(&self) -> bool {
         self.calls >= LONE_CALLS
     }
-}
-
-/// How a handler's last call went.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct LastCall {
-    pub(super) took: Duration,
-    pub(super) core: CoreId,
 }
 
 impl LastCall {
@@ -45,22 +40,17 @@ impl LastCall {
     }
 }
 
-impl Engine {
-    /// Returns the handler that it spun for. That handler's bell stays off until it is answered.
-    pub(super) fn await_lone_call(&mut self) -> Option<HandlerId> {
-        if self.busy.len() != 1 || !self.streak.is_alone() {
-            return None;
-        }
-        let &id = self.busy.iter().next()?;
-        let entry = self.handlers.get_mut(&id)?;
-        let last_call = entry.last_call.take()?;
-        let server_core = || nix::sched::sched_getcpu().ok().map(CoreId);
-        if !(entry.handler.took_lone_call_awake() && last_call.is_worth_awaiting(server_core())) {
-            return None;
-        }
+/// True if it spun for the handler, whose bell then stays off until it is answered.
+pub(super) fn await_reply(shard: &mut Shard, id: HandlerId) -> bool {
+    let Some(entry) = shard.handlers.by_id.get_mut(&id) else { return false };
+    let server_core = || nix::sched::sched_getcpu().ok().map(CoreId);
+    let is_worth_it = shard.policy.running_calls() == 1
+        && entry.handler.took_lone_call_awake()
+        && entry.last_call.take().is_some_and(|call| call.is_worth_awaiting(server_core()));
+    if is_worth_it {
         entry.handler.spin_for_reply(clock::monotonic() + MAX_SPIN);
-        Some(id)
     }
+    is_worth_it
 }
 
 #[cfg(test)]
