@@ -55,8 +55,8 @@ def test_a_flooded_action_spills_to_every_shard_with_one_import_and_then_goes_ho
         return len({shard_of(it) for it in results}) == 4 and results
 
     assert {it["import"] for it in eventually(during_flood)} == {first["import"]}
+    eventually(lambda: {shard_of(node.result("count")) for _ in range(4)} == {shard_of(first)})
     eventually(lambda: node.metric("manx_handlers") == 1)
-    assert {shard_of(node.result("count")) for _ in range(4)} == {shard_of(first)}
     counted = node.metric("manx_invocations_total", action="count")
     assert node.get("activations?count=true").json == {"activations": counted}
 
