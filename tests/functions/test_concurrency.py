@@ -118,6 +118,42 @@ def test_a_handler_that_dies_fails_all_of_its_calls_with_their_logs(node, deploy
     assert texts(node.record(waiting)) == ["stdout: before 1"]
 
 
+def test_a_function_that_blocks_its_loop_on_a_nested_call_stops_sharing_handlers(node):
+    code = """
+        import manx, time
+        async def main(args):
+            if args["depth"] == 0:
+                time.sleep(args.get("seconds", 0))
+                return {"leaf": True}
+            return manx.invoke("deep", {**args, "depth": args["depth"] - 1})
+    """
+    node.deploy("deep", code, limits={"concurrency": 20, "timeout": 5000})
+    assert node.result("deep", {"depth": 3}) == {"leaf": True}
+    slow = {"depth": 1, "seconds": 1.5}
+    assert at_once(lambda _: node.result("deep", slow), range(5)) == [{"leaf": True}] * 5
+
+
+def test_threads_and_subprocesses_work_for_the_call_that_started_them(node):
+    code = """
+        import asyncio, os, subprocess, threading
+        def say(how):
+            print(how, os.environ["__OW_ACTIVATION_ID"])
+        async def main(args):
+            await asyncio.sleep(0.3)
+            await asyncio.get_running_loop().run_in_executor(None, say, "pool")
+            thread = threading.Thread(target=say, args=["thread"])
+            thread.start()
+            thread.join()
+            echo = ["printenv", "__OW_ACTIVATION_ID"]
+            print("child", subprocess.check_output(echo, env=os.environ, text=True), end="")
+            await asyncio.sleep(0.3)
+    """
+    node.deploy("waits", code, limits={"concurrency": 20})
+    for record in call_all(node, [{}] * 6):
+        own = record["activationId"]
+        assert texts(record) == [f"stdout: {how} {own}" for how in ("pool", "thread", "child")]
+
+
 def test_a_plain_python_function_still_gets_a_handler_for_each_call(node):
     code = "import os, time\ndef main(args):\n    time.sleep(0.5)\n    return [os.getpid()]"
     node.deploy("plain", code, limits={"concurrency": 50})

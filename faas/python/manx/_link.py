@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import struct
+import sys
 from typing import Tuple
 
 from . import _scope
@@ -71,6 +72,9 @@ os.register_at_fork(after_in_child=_close_idle)
 
 
 def exchange(requests: list[Request], wait: bool) -> list[Reply]:
+    event_loop = sys.modules.get("manx_handler.event_loop")
+    if wait and event_loop and event_loop.before_waiting:
+        event_loop.before_waiting()
     try:
         link = _idle.pop()
     except IndexError:

@@ -29,8 +29,11 @@ use crate::job::Job;
 
 const STDOUT: u32 = 5;
 const STDERR: u32 = 6;
-/// The function is not one for an event loop, so the handler will detach no call.
+/// The function is not one for an event loop, or blocks it. So calls must not share a handler.
 const DECLINED: u32 = 7;
+/// The bytes that the server sends: look at the ring, and `DECLINED` has been taken in.
+const WAKE: u8 = 0;
+const HEARD: u8 = 1;
 const ID_BYTES: usize = 32;
 const HEADER_BYTES: usize = ID_BYTES + 8;
 const READ_BYTES: usize = 1 << 16;
@@ -99,7 +102,11 @@ impl DetachedCalls {
 
     /// Makes the handler's event loop look at its ring.
     pub(super) fn wake(&self) {
-        let _ = send(self.socket.as_raw_fd(), &[0], MsgFlags::MSG_NOSIGNAL);
+        self.send(WAKE);
+    }
+
+    fn send(&self, byte: u8) {
+        let _ = send(self.socket.as_raw_fd(), &[byte], MsgFlags::MSG_NOSIGNAL);
     }
 
     /// Registers for frames, and reads some if there are any. Follow this with the ring's replies,
@@ -126,7 +133,10 @@ impl DetachedCalls {
             let sent = if length <= MAX_PAYLOAD_BYTES { length } else { 0 };
             let Some(bytes) = self.unread.get(HEADER_BYTES..HEADER_BYTES + sent) else { break };
             match (kind, self.calls.get_mut(&id)) {
-                (DECLINED, _) => self.has_declined = true,
+                (DECLINED, _) => {
+                    self.has_declined = true;
+                    self.send(HEARD);
+                }
                 (STDOUT | STDERR, Some(call)) => call.log.push(usize::from(kind == STDERR), bytes),
                 (_, Some(_)) => {
                     let body = if sent == length { Ok(bytes.to_vec()) } else { Err(length) };

@@ -215,7 +215,13 @@ impl Policy {
 
     /// The pool's handlers have turned out to take one call at a time.
     pub fn end_concurrency(&mut self, pool: PoolId) {
-        self.roster.change(pool).rules.concurrency = None;
+        let pool = self.roster.change(pool);
+        pool.rules.concurrency = None;
+        for id in pool.members.idle.clone() {
+            if self.roster.handlers[&id].detached > 0 {
+                self.rest(id);
+            }
+        }
     }
 
     /// Has a pool hold this many handlers, idle or not, where there is room.

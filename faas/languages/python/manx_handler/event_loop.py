@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import select
 import time
 import warnings
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,11 +20,15 @@ if TYPE_CHECKING:
 
 # Kinds of frame, as in ring.h. Standard error's follows standard output's.
 FRAME_STDOUT, FRAME_DECLINED = 5, 7
+# The server's answer to the last.
+HEARD = b"\x01"
 # Calls that never wait still let the loop attend to its timers and sockets this often.
 MAX_UNATTENDED_SECONDS = 0.001
 
 # The variables of the detached call that a task works for.
 _variables: contextvars.ContextVar[dict[bytes, bytes]] = contextvars.ContextVar("variables")
+# The SDK runs this before it waits for a nested call.
+before_waiting: Callable[[], None] | None = None
 
 
 def current() -> Any:
@@ -100,6 +105,54 @@ def _log_by_call(lines: streams.LineBuffer, socket: int) -> None:
     vars(lines)["write"] = write
 
 
+def _pass_calls_to_threads() -> None:
+    """A thread, or work for a pool of them, belongs to the call that started it."""
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    def for_this_call(work: Any) -> Any:
+        context = contextvars.Context()
+        context.run(_variables.set, _variables.get({}))
+        return functools.partial(context.run, work)
+
+    def start_for_call(thread: threading.Thread) -> None:
+        vars(thread)["run"] = for_this_call(thread.run)
+        start(thread)
+
+    def submit_for_call(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **named: Any) -> Any:
+        def run(variables: dict[bytes, bytes]) -> Any:
+            _variables.set(variables)
+            return work(*args, **named)
+
+        return submit(pool, run, _variables.get({}))
+
+    threading.Thread.start = start_for_call  # type: ignore[assignment,method-assign]
+    ThreadPoolExecutor.submit = submit_for_call  # type: ignore[assignment,method-assign]
+
+
+def _decline_before_blocking(socket: int, take_calls: Callable[[], None]) -> None:
+    """A wait on the loop's thread stops every call here, and the nested call could be one."""
+    import asyncio
+
+    global before_waiting
+
+    def decline() -> None:
+        global before_waiting
+        if (loop := asyncio._get_running_loop()) is not serving or os.getpid() != pid:
+            return
+        before_waiting = None
+        decline_concurrency(socket)
+        while select.select([socket], [], []) and HEARD not in (os.read(socket, 4096) or HEARD):
+            pass
+        # That reading may have taken a wake too.
+        loop.call_soon(take_calls, context=unchanged)
+
+    serving, pid, unchanged = current(), os.getpid(), contextvars.copy_context()
+    before_waiting = decline
+
+
 def serve_concurrently(main: Main, socket: int) -> NoReturn:
     loop, running = current(), set()
     variables = _Environment(os.environ._data)  # type: ignore[attr-defined]
@@ -108,6 +161,7 @@ def serve_concurrently(main: Main, socket: int) -> NoReturn:
         vars(view)["_data"] = variables
     for lines in streams.LINE_BUFFERS:
         _log_by_call(lines, socket)
+    _pass_calls_to_threads()
 
     def start(activation_id: bytes, deadline_ms: int, payload: bytes) -> None:
         _variables.set(
@@ -128,6 +182,8 @@ def serve_concurrently(main: Main, socket: int) -> NoReturn:
         codec.forget_payload()
         streams.flush()
         native.send_frame(socket, activation_id, status, text.encode(errors="backslashreplace"))
+        # Threads and tasks that outlive the call no longer work for it.
+        _variables.get().clear()
 
     def take_calls() -> None:
         with contextlib.suppress(BlockingIOError):
@@ -136,6 +192,7 @@ def serve_concurrently(main: Main, socket: int) -> NoReturn:
         while (call := native.detach_call()) is not None:
             contextvars.copy_context().run(start, *call)
 
+    _decline_before_blocking(socket, take_calls)
     os.set_blocking(socket, False)
     loop.add_reader(socket, take_calls)
     loop.call_soon(take_calls)
