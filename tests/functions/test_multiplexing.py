@@ -172,7 +172,7 @@ def test_cores_follow_the_load_and_a_loan_is_taken_back(two_cores):
     for activation in backlog:
         two_cores.record(activation)
     eventually(lambda: two_cores.metric("manx_owned_cores", action="second") == 1)
-    assert two_cores.metric("manx_owned_cores", action="first") == 0
+    eventually(lambda: two_cores.metric("manx_owned_cores", action="first") == 0)
 
 
 def test_handlers_keep_to_the_granted_cores_and_follow_a_change(two_cores):
