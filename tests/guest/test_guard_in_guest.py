@@ -33,7 +33,10 @@ def disk(shared):
     shared.run(f"""
         mount -t configfs none /sys/kernel/config; mkdir {DISK}; cd {DISK}
         echo 2 >irqmode; echo 20000000 >completion_nsec; echo 2 >hw_queue_depth; echo 1 >power""")
-    yield shared.run(f"ls /dev/slow 2>/dev/null || echo /dev/nullb$(cat {DISK}/index)")
+    device = shared.run(f"ls /dev/slow 2>/dev/null || echo /dev/nullb$(cat {DISK}/index)")
+    # The kernel's writeback throttle can hold a flood to one request, which delays no reader.
+    shared.rig.guest.attempt(f"echo 0 >/sys/block/$(basename {device})/queue/wbt_lat_usec")
+    yield device
     shared.kill_all(f"{TREE}/shared")
     shared.rig.clean_up()
     shared.run(f"rmdir {DISK}; umount /sys/kernel/config")
