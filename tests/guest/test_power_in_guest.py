@@ -52,13 +52,9 @@ class Machine:
         return [int(khz) for khz in self.host.run(f"cat {POLICIES}/cpuinfo_cur_freq").split()]
 
     def serve(self):
-        self.host.run("rm -f /tmp/server.log")
-        self.pid = self.host.rig.background(
+        self.pid = self.host.start_daemon(
             f"exec {self.prefix} /tmp/node/manx serve --python /usr/bin/python3 "
-            "--config /tmp/manx.toml --data-dir /tmp/node/data 2>/tmp/server.log"
-        )
-        eventually(
-            lambda: "serving at" in self.host.run("cat /tmp/server.log || true"), seconds=300
+            "--config /tmp/manx.toml --data-dir /tmp/node/data"
         )
 
     def signal(self, name):

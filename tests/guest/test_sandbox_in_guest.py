@@ -48,14 +48,12 @@ def server(host, on_host_root, user):
         f"chmod 666 /dev/null; chown -R {user} {SERVICE} /tmp/node"
     )
     # The kernel refuses user namespaces in a mere chroot.
-    pid = host.rig.background(
+    pid = host.start_daemon(
         f"echo $$ >{SERVICE}/cgroup.procs\n"
         "exec unshare -m sh -c 'cd /host; mount --move . /; exec chroot . /usr/bin/setpriv "
         f"--reuid={user} --regid={user} --clear-groups /tmp/node/manx serve "
-        "--python /usr/bin/python3 --config /tmp/node/manx.toml --data-dir /tmp/node/data' "
-        "2>/tmp/server.log"
+        "--python /usr/bin/python3 --config /tmp/node/manx.toml --data-dir /tmp/node/data'"
     )
-    eventually(lambda: "serving at" in host.run("cat /tmp/server.log || true"), seconds=300)
     yield pid
     print(host.run("cat /tmp/server.log"))
     host.rig.guest.attempt(f"kill -9 {pid}")

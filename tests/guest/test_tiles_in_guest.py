@@ -191,12 +191,11 @@ def test_every_bad_request_gets_its_error_while_threads_come_and_go(rig, request
 def test_a_node_reserves_classes_and_its_calls_switch_the_masks(host, on_host_root):
     client = f"{on_host_root} MANX_DATA_DIR=/tmp/node/data {MANX}"
     host.run(f"insmod /manx_tile.ko record=1 record_classes=7,6,7,6\n{SYSROOT}")
-    server = host.rig.background(
+    server = host.start_daemon(
         f"exec {client} serve --python /usr/bin/python3 --config /tmp/node/manx.toml "
-        "--sysroot /tmp/root --data-dir /tmp/node/data 2>/tmp/server.log"
+        "--sysroot /tmp/root --data-dir /tmp/node/data"
     )
     try:
-        eventually(lambda: "serving at" in host.run("cat /tmp/server.log || true"), seconds=300)
         tile = json.dumps({"l2": 3})
         host.run(f"{client} action create echo /tmp/node/echo.py -t 300000 -a cache-tile '{tile}'")
         call = lambda: host.run(f"{client} action invoke echo --result")  # noqa: E731

@@ -104,16 +104,14 @@ def test_nothing_fights_and_stopping_leaves_the_machine_as_it_was(host, machine)
     host.configure(AGENT)
     for name, text in (("manx.toml", SERVER), ("stage.py", STAGE)):
         host.run(f"cat >/tmp/node/{name} <<'END'{text}END")
-    host.agent = host.rig.background(
-        "exec manx agent --config /tmp/manx.toml --sysroot /tmp/root --socket /tmp/agent.sock "
-        "2>/tmp/agent.log"
+    host.agent = host.start_daemon(
+        "exec manx agent --config /tmp/manx.toml --sysroot /tmp/root --socket /tmp/agent.sock",
+        log="/tmp/agent.log",
+        ready="is listening",
     )
-    eventually(lambda: "is listening" in host.run("cat /tmp/agent.log || true"), seconds=60)
-    server = host.rig.background(
-        f"exec {machine} {MANX} serve --python /usr/bin/python3 --config /tmp/node/manx.toml "
-        "2>/tmp/server.log"
+    server = host.start_daemon(
+        f"exec {machine} {MANX} serve --python /usr/bin/python3 --config /tmp/node/manx.toml"
     )
-    eventually(lambda: "serving at" in host.run("cat /tmp/server.log || true"), seconds=300)
     tile = json.dumps({"l2": 3})
     for name in ("wait", "count", "read"):
         manx(f"action create {name} /tmp/node/stage.py -t 300000 -a cache-tile '{tile}'")

@@ -56,6 +56,13 @@ class Host:
         self.agent = self.rig.background("exec manx agent --config /tmp/manx.toml 2>/tmp/agent.log")
         eventually(lambda: self.rig.guest.attempt("manx status")[0] == 0, seconds=60)
 
+    def start_daemon(self, script, log="/tmp/server.log", ready="serving at"):
+        """An earlier test's log would say at once that it is ready."""
+        self.run(f": >{log}")
+        pid = self.rig.background(f"{script} 2>{log}")
+        eventually(lambda: ready in self.run(f"cat {log}"), seconds=300)
+        return pid
+
     def reload(self, config):
         self.configure(f"guard.enabled = false\n{config}")
         self.run("manx reload")
