@@ -216,7 +216,9 @@ impl Policy {
     /// The pool's handlers have turned out to take one call at a time.
     pub fn end_concurrency(&mut self, pool: PoolId) {
         let pool = self.roster.change(pool);
-        pool.rules.concurrency = None;
+        // A handler that detaches calls would start those queued behind its own too.
+        let detaches = pool.members.detached > 0 || pool.rules.concurrency == Some(1);
+        pool.rules.concurrency = detaches.then_some(1);
         for id in pool.members.idle.clone() {
             if self.roster.handlers[&id].detached > 0 {
                 self.rest(id);
